@@ -1,0 +1,63 @@
+"""Every error that shmbuf raises on purpose, each also the built-in that a caller would catch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shmbuf.budget import Plan
+
+
+class ShmbufError(Exception):
+    """The base of all shmbuf's errors."""
+
+
+class BudgetExceeded(ShmbufError, MemoryError):
+    """The arena does not fit. ``plan`` holds the sizes, the limits and the remedies."""
+
+    def __init__(self, message: str, plan: Plan) -> None:
+        super().__init__(message)
+        self.plan = plan
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.plan)
+
+
+class SchemaError(ShmbufError, ValueError):
+    """A spec, an argument or the data given does not have the form that it must."""
+
+
+class NameTaken(ShmbufError, FileExistsError):
+    """The name belongs to a live or kept arena, or to a file that is not ours."""
+
+
+class NotFound(ShmbufError, FileNotFoundError):
+    """No live arena has that name, or a directory or file is missing."""
+
+
+class Timeout(ShmbufError, TimeoutError):
+    """A wait ran out of time. The message says what it was waiting for."""
+
+
+class PeerDied(ShmbufError):
+    """The process at the other end was killed or crashed."""
+
+
+class Closed(ShmbufError):
+    """This handle was closed, or the other end left in order."""
+
+
+class BadValue(ShmbufError):
+    """A NaN, an Inf or an out-of-bound value stops this call."""
+
+
+class CorruptSegment(ShmbufError):
+    """An arena or a snapshot is truncated, damaged, foreign or of a newer format."""
+
+
+class NoFreeLane(ShmbufError):
+    """Every lane, or the one asked for, has a live writer."""
+
+
+class BudgetWarning(UserWarning):
+    """Memory is tight, or over budget at the caller's own risk."""

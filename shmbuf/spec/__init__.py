@@ -1,0 +1,22 @@
+"""Descriptions of buffers and their byte layout. Nothing here does I/O."""
+
+from shmbuf.spec.fields import Field, fields_like
+from shmbuf.spec.options import Episodes, Pacing, Priority
+from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Spec, Specs, WeightsSpec
+from shmbuf.spec.stock import appo, offpolicy
+
+__all__ = [
+    "BatchSpec",
+    "Episodes",
+    "Field",
+    "Pacing",
+    "Priority",
+    "ReplaySpec",
+    "RingSpec",
+    "Spec",
+    "Specs",
+    "WeightsSpec",
+    "appo",
+    "fields_like",
+    "offpolicy",
+]

@@ -1,0 +1,180 @@
+"""Fields, and the nested dicts that they come in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from shmbuf.errors import SchemaError
+from shmbuf.spec.arguments import (
+    MAX_BYTES,
+    FrozenMap,
+    flag,
+    label,
+    real_number,
+    settle,
+    whole_number,
+)
+from shmbuf.text import listing, suggestion
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+DTYPES = (
+    "bool",
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *FLOAT_DTYPES,
+)
+MAX_DIMENSIONS = 16
+MAX_NESTING = 8
+MAX_FIELDS = 4096
+
+Path: TypeAlias = tuple[str, ...]
+Fields: TypeAlias = Mapping[str, "Field | Fields"]
+
+
+@dataclass(frozen=True, init=False)
+class Field:
+    """The shape and dtype of one named value.
+
+    The guard reports NaN and Inf in it, and any magnitude above ``bound``, unless
+    ``check`` is false. NumPy has no ``bfloat16``, so such a field is seen as its ``uint16`` bits.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    bound: float | None
+    check: bool
+
+    def __init__(
+        self,
+        shape: int | Sequence[int] = (),
+        dtype: DTypeLike = "float32",
+        *,
+        bound: float | None = None,
+        check: bool = True,
+    ) -> None:
+        settle(
+            self,
+            shape=_checked_shape(shape),
+            dtype=_dtype_name(dtype),
+            bound=None if bound is None else real_number("bound", bound, above=True),
+            check=flag("check", check),
+        )
+        if self.nbytes > MAX_BYTES:
+            raise SchemaError(f"a field of shape {self.shape} is larger than any machine can map")
+        if self.bound is not None and self.dtype == "bool":
+            raise SchemaError("a bool field cannot have a bound; leave bound out")
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * storage_dtype(self).itemsize
+
+
+def _checked_shape(shape: object) -> tuple[int, ...]:
+    sizes = list(shape) if isinstance(shape, tuple | list | np.ndarray) else [shape]
+    if len(sizes) > MAX_DIMENSIONS:
+        raise SchemaError(f"a field has at most {MAX_DIMENSIONS} dimensions, got {len(sizes)}")
+    return tuple(whole_number("each size in a field's shape", size) for size in sizes)
+
+
+def _dtype_name(dtype: Any) -> str:
+    if isinstance(dtype, str) and dtype in DTYPES:
+        return str(dtype)
+    try:
+        name = np.dtype(dtype).name if isinstance(dtype, str | type | np.dtype) else None
+    except (TypeError, ValueError, SyntaxError):
+        name = None
+    if name is None or name not in DTYPES:
+        raise SchemaError(
+            f"dtype must be one of {listing(DTYPES)}, got {dtype!r}.{suggestion(dtype, DTYPES)}"
+        )
+    return name
+
+
+def storage_dtype(field: Field) -> np.dtype[Any]:
+    return np.dtype("uint16" if field.dtype == "bfloat16" else field.dtype)
+
+
+def is_scanned(field: Field) -> bool:
+    return field.check and (field.dtype in FLOAT_DTYPES or field.bound is not None)
+
+
+def path_name(path: Path) -> str:
+    """How a nested field is named in options, messages, events and dumps."""
+    return "/".join(path)
+
+
+def leaves(tree: Mapping[str, Any], prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each value of a nested mapping with its path, in the order declared."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, (*prefix, key))
+        else:
+            yield (*prefix, key), value
+
+
+def nest(items: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
+    """The inverse of `leaves`."""
+    tree: dict[str, Any] = {}
+    for path, value in items:
+        group = tree
+        for key in path[:-1]:
+            group = group.setdefault(key, {})
+        group[path[-1]] = value
+    return tree
+
+
+def freeze_fields(fields: object) -> Fields:
+    frozen = _freeze_group(fields, ())
+    names: set[str] = set()
+    for path, _ in leaves(frozen):
+        if path_name(path) in names:
+            raise SchemaError(f"two fields are both called {path_name(path)!r}; rename one")
+        names.add(path_name(path))
+    if len(names) > MAX_FIELDS:
+        raise SchemaError(f"a buffer has at most {MAX_FIELDS:,} fields, got {len(names):,}")
+    return frozen
+
+
+def _freeze_group(group: object, path: Path) -> Fields:
+    if not isinstance(group, Mapping) or not group:
+        what = f"field {path_name(path)!r} must be a Field or" if path else "fields must be"
+        raise SchemaError(
+            f"{what} a non-empty dict of Fields, such as {{'obs': Field((17,))}}; "
+            f"got {group!r:.200}"
+        )
+    if len(path) >= MAX_NESTING:
+        raise SchemaError(f"fields nest at most {MAX_NESTING} deep; {path_name(path)!r} is deeper")
+    frozen: dict[str, Field | Fields] = {}
+    for key, value in group.items():
+        name = label("a field's name", key)
+        frozen[name] = value if isinstance(value, Field) else _freeze_group(value, (*path, name))
+    return FrozenMap(frozen)
+
+
+def fields_like(example: Mapping[str, Any], *, batched: bool = False) -> dict[str, Any]:
+    """The fields of one example transition, nested as it is.
+
+    Arrays keep their dtype; Python floats become float32. With ``batched``, axis 0 of
+    every value counts rows and is left out.
+    """
+    if not isinstance(example, Mapping) or not example:
+        raise SchemaError(f"the example must be a non-empty dict of values, got {example!r:.200}")
+    return nest((path, _field_like(path, value, batched)) for path, value in leaves(example))
+
+
+def _field_like(path: Path, value: object, batched: bool) -> Field:
+    try:
+        array = np.asarray(value)
+        if batched and array.ndim == 0:
+            raise SchemaError("batched=True needs a leading axis")
+        python_floats = array.dtype.kind == "f" and not hasattr(value, "dtype")
+        return Field(array.shape[batched:], "float32" if python_floats else array.dtype)
+    except (ValueError, TypeError) as error:
+        raise SchemaError(f"no field can hold the example's {path_name(path)!r}: {error}") from None

@@ -1,0 +1,101 @@
+"""The optional features of a replay buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from shmbuf.errors import SchemaError
+from shmbuf.spec.arguments import FrozenMap, flag, label, one_of, real_number, settle, whole_number
+
+MAX_WINDOW = 1 << 20
+MAX_STACK = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episodes:
+    """Tells a replay buffer which fields carry time, for n-step returns, sequences and stacks.
+
+    An episode ends where ``terminated`` or ``truncated`` is non-zero; ``None`` says that there is
+    no such field. ``next_of`` defaults to every ``next_x`` that has an ``x``. A field in ``stack``
+    is declared and added as one frame, and sampled as its latest frames, oldest first.
+
+    With ``store_once``, the ``next_of`` fields take no room but at the ends of episodes. There is
+    room for one end in ``mean_length`` rows; with shorter episodes, the buffer holds fewer rows.
+    """
+
+    reward: str | None = "reward"
+    terminated: str | None = "terminated"
+    truncated: str | None = "truncated"
+    next_of: Mapping[str, str] | None = None
+    store_once: bool = False
+    stack: Mapping[str, int] | None = None
+    pad: Literal["repeat", "zero"] = "repeat"
+    mean_length: int = 50
+
+    def __post_init__(self) -> None:
+        for option in ("reward", "terminated", "truncated"):
+            if getattr(self, option) is not None:
+                label(option, getattr(self, option))
+        settle(
+            self,
+            store_once=flag("store_once", self.store_once),
+            pad=one_of("pad", self.pad, ("repeat", "zero")),
+            mean_length=whole_number("mean_length", self.mean_length),
+        )
+        if self.next_of is not None:
+            pairs = _entries("next_of", self.next_of, "{'next_obs': 'obs'}")
+            settle(self, next_of=FrozenMap({k: label("a name in next_of", v) for k, v in pairs}))
+        if self.stack is not None:
+            depths = {
+                name: whole_number(f"stack[{name!r}]", depth, 1, MAX_STACK)
+                for name, depth in _entries("stack", self.stack, "{'obs': 4}")
+            }
+            settle(self, stack=FrozenMap(depths))
+
+
+def _entries(option: str, mapping: object, example: str) -> list[tuple[str, object]]:
+    if not isinstance(mapping, Mapping):
+        raise SchemaError(f"{option} must be a dict such as {example}, got {mapping!r}")
+    return [(label(f"a name in {option}", key), value) for key, value in mapping.items()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Priority:
+    """Samples a row in proportion to ``(abs(priority) + epsilon) ** alpha``.
+
+    ``beta`` is the exponent of the importance weights where a call names none.
+    """
+
+    alpha: float = 0.6
+    beta: float = 0.4
+    epsilon: float = 1e-6
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            alpha=real_number("alpha", self.alpha),
+            beta=real_number("beta", self.beta, 0, 1),
+            epsilon=real_number("epsilon", self.epsilon),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pacing:
+    """Holds rows sampled to ``samples_per_insert`` times the rows added beyond ``min_size``.
+
+    Whichever side is more than ``tolerance`` sampled rows ahead waits for the other.
+    """
+
+    samples_per_insert: float
+    tolerance: float
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            samples_per_insert=real_number(
+                "samples_per_insert", self.samples_per_insert, 0, 1e12, above=True
+            ),
+            tolerance=real_number("tolerance", self.tolerance, above=True),
+        )

@@ -1,0 +1,257 @@
+"""The four kinds of buffer, and the checks that each passes when it is described."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, TypeAlias
+
+from shmbuf.errors import SchemaError
+from shmbuf.spec.arguments import MAX_BYTES, label, one_of, real_number, settle, whole_number
+from shmbuf.spec.fields import Fields, freeze_fields, leaves
+from shmbuf.spec.options import MAX_WINDOW, Episodes, Pacing, Priority
+from shmbuf.spec.rows import Role, row_format
+from shmbuf.text import listing, suggestion
+
+MAX_PEERS = 1024
+MAX_SLOTS = 4096
+MAX_BUFFERS = 1024
+
+
+@dataclass(frozen=True)
+class ReplaySpec:
+    """A replay buffer of ``capacity`` rows, split into one lane per writer.
+
+    A lane holds whole steps of ``envs_per_writer`` rows, so a remainder of the capacity is unused.
+    """
+
+    fields: Fields
+    capacity: int
+    _: KW_ONLY
+    writers: int = 1
+    envs_per_writer: int = 1
+    min_size: int = 1
+    episodes: Episodes | None = None
+    priority: Priority | None = None
+    pacing: Pacing | None = None
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            fields=freeze_fields(self.fields),
+            capacity=whole_number("capacity", self.capacity),
+            writers=whole_number("writers", self.writers, 1, MAX_PEERS),
+            envs_per_writer=whole_number("envs_per_writer", self.envs_per_writer),
+            min_size=whole_number("min_size", self.min_size),
+        )
+        for option, kind in (("episodes", Episodes), ("priority", Priority), ("pacing", Pacing)):
+            if not isinstance(value := getattr(self, option), kind | None):
+                raise SchemaError(f"{option} must be shmbuf.{kind.__name__}(...), got {value!r}")
+        _check_size(f"{self.capacity:,} rows", self.capacity, self.fields)
+        self._check_capacity()
+        check_pacing(self, rows_per_sample=1)
+
+    def _check_capacity(self) -> None:
+        rows = row_format(self.fields, self.episodes)
+        steps = max(1, *(column.stack for column in rows.columns)) + bool(rows.final_bytes)
+        least = steps * self.writers * self.envs_per_writer
+        if self.capacity < least:
+            raise SchemaError(
+                f"capacity must be at least {least:,} rows, for {steps} step(s) of "
+                f"{self.envs_per_writer:,} env(s) from {self.writers} writer(s); "
+                f"got {self.capacity:,}"
+            )
+        if self.min_size > (held := lane_rows(self) * self.writers):
+            raise SchemaError(
+                f"min_size={self.min_size:,} is never reached, since the buffer holds {held:,} "
+                "rows; lower it or raise capacity"
+            )
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    """A double buffer: two slots of ``updates_per_step`` minibatches sampled from ``replay``.
+
+    The options are those of `Replay.sample` or, with ``length``, of `Replay.sample_sequences`.
+    """
+
+    replay: str
+    batch_size: int
+    updates_per_step: int = 1
+    _: KW_ONLY
+    n_step: int = 1
+    gamma: float = 0.99
+    beta: float | None = None
+    length: int | None = None
+    burn_in: int = 0
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            replay=label("the key of a BatchSpec's replay buffer", self.replay),
+            batch_size=whole_number("batch_size", self.batch_size),
+            updates_per_step=whole_number("updates_per_step", self.updates_per_step, 1, 1 << 16),
+            n_step=whole_number("n_step", self.n_step, 1, MAX_WINDOW),
+            gamma=real_number("gamma", self.gamma, 0, 1),
+            burn_in=whole_number("burn_in", self.burn_in, 0, MAX_WINDOW),
+        )
+        whole_number("batch_size * updates_per_step", self.batch_size * self.updates_per_step)
+        if self.beta is not None:
+            settle(self, beta=real_number("beta", self.beta, 0, 1))
+        if self.length is not None:
+            settle(self, length=whole_number("length", self.length, 1, MAX_WINDOW))
+            if self.n_step > 1:
+                raise SchemaError("a sequence holds single steps: give n_step or length, not both")
+        elif self.burn_in:
+            raise SchemaError("burn_in is for sequences: give length too")
+
+
+@dataclass(frozen=True)
+class RingSpec:
+    """A queue of ``slots`` rollouts, written and read in place.
+
+    ``envs`` and ``steps`` are the sizes of axes 0 and 1 in the fields that have them, so that the
+    guard can name an env and a step. ``steps`` defaults to the commonest size of axis 1.
+    """
+
+    fields: Fields
+    slots: int = 4
+    _: KW_ONLY
+    envs: int | None = None
+    steps: int | None = None
+    when_full: Literal["block", "drop_oldest"] = "block"
+    writers: int = 1
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            fields=freeze_fields(self.fields),
+            slots=whole_number("slots", self.slots, 1, MAX_SLOTS),
+            when_full=one_of("when_full", self.when_full, ("block", "drop_oldest")),
+            writers=whole_number("writers", self.writers, 1, MAX_PEERS),
+        )
+        _check_size(f"{self.slots} slots", self.slots, self.fields)
+        if self.when_full == "drop_oldest" and self.slots < self.writers + 2:
+            raise SchemaError(
+                f"drop_oldest needs at least {self.writers + 2} slots: one for each of "
+                f"{self.writers} writer(s), one being read and one to drop; got {self.slots}"
+            )
+        self._settle_axes()
+
+    def _settle_axes(self) -> None:
+        shapes = [field.shape for _, field in leaves(self.fields)]
+        if self.envs is None:
+            if self.steps is not None:
+                raise SchemaError("steps is the axis after the envs: give envs too")
+            return
+        envs = whole_number("envs", self.envs)
+        if not any(shape[:1] == (envs,) for shape in shapes):
+            raise SchemaError(f"envs={envs}, but no field's shape starts with it: {shapes[:20]}")
+        lengths = Counter(shape[1] for shape in shapes if len(shape) > 1 and shape[0] == envs)
+        steps = max(lengths, key=lengths.__getitem__, default=None)
+        if self.steps is not None and (steps := whole_number("steps", self.steps)) not in lengths:
+            raise SchemaError(f"steps={steps}, but no field's shape starts with ({envs}, {steps})")
+        settle(self, envs=envs, steps=steps)
+
+
+@dataclass(frozen=True)
+class WeightsSpec:
+    """The newest version of a set of arrays, such as a policy's parameters."""
+
+    fields: Fields
+
+    def __post_init__(self) -> None:
+        settle(self, fields=freeze_fields(self.fields))
+        _check_size("two copies", 2, self.fields)
+
+
+Spec: TypeAlias = ReplaySpec | BatchSpec | RingSpec | WeightsSpec
+Specs: TypeAlias = Mapping[str, Spec]
+
+KINDS: dict[str, type[Spec]] = {
+    "replay": ReplaySpec,
+    "batches": BatchSpec,
+    "ring": RingSpec,
+    "weights": WeightsSpec,
+}
+
+
+def kind_of(spec: Spec) -> str:
+    return next(kind for kind, spec_type in KINDS.items() if isinstance(spec, spec_type))
+
+
+def field_bytes(fields: Fields) -> int:
+    return sum(field.nbytes for _, field in leaves(fields))
+
+
+def lane_rows(spec: ReplaySpec) -> int:
+    return spec.capacity // (spec.writers * spec.envs_per_writer) * spec.envs_per_writer
+
+
+def _check_size(what: str, count: int, fields: Fields) -> None:
+    if count * field_bytes(fields) > MAX_BYTES:
+        raise SchemaError(
+            f"{what} of {field_bytes(fields):,} bytes each are more than any machine can map"
+        )
+
+
+def check_pacing(spec: ReplaySpec, rows_per_sample: int) -> None:
+    """Refuses a tolerance under which a step and a sample could each wait for the other."""
+    if spec.pacing is None:
+        return
+    step = spec.envs_per_writer * spec.pacing.samples_per_insert
+    least = max(step, (step + rows_per_sample) / 2)
+    if spec.pacing.tolerance < least:
+        raise SchemaError(
+            f"this pacing would deadlock: one step earns {step:g} samples and one sample takes "
+            f"{rows_per_sample:,}, which needs tolerance={math.ceil(least)} or more, "
+            f"not {spec.pacing.tolerance:g}"
+        )
+
+
+def check_sampling(spec: ReplaySpec, *, n_step: int, sequences: bool, beta: float | None) -> None:
+    """Refuses a way of sampling that the buffer was not described for."""
+    if beta is not None and spec.priority is None:
+        raise SchemaError("beta needs priorities: pass priority=Priority() to the ReplaySpec")
+    if (n_step > 1 or sequences) and spec.episodes is None:
+        raise SchemaError(
+            "n-step returns, sequences and episodes need to know where episodes end: "
+            "pass episodes=Episodes(...) to the ReplaySpec"
+        )
+    if n_step > 1:
+        columns = row_format(spec.fields, spec.episodes).columns
+        dtypes = {column.field.dtype for column in columns if column.role == Role.REWARD}
+        if not dtypes or dtypes - {"float32", "float64"}:
+            raise SchemaError(
+                "n-step returns need Episodes(reward=...) to name a float32 or float64 field; "
+                f"its dtype is {listing(dtypes)}"
+            )
+
+
+def checked_specs(specs: object) -> dict[str, Spec]:
+    """The buffers of one arena, checked against each other."""
+    if not isinstance(specs, Mapping) or not 0 < len(specs) <= MAX_BUFFERS:
+        raise SchemaError(
+            f"specs must be a dict of 1 to {MAX_BUFFERS} specs, such as "
+            f"{{'replay': ReplaySpec(...)}}; got {specs!r:.200}"
+        )
+    replays = {key: spec for key, spec in specs.items() if isinstance(spec, ReplaySpec)}
+    for key, spec in specs.items():
+        label("a buffer's key", key)
+        if not isinstance(spec, Spec):
+            raise SchemaError(
+                f"{key!r} must be a ReplaySpec, BatchSpec, RingSpec or WeightsSpec, "
+                f"got {spec!r:.200}"
+            )
+        if isinstance(spec, BatchSpec):
+            if spec.replay not in replays:
+                raise SchemaError(
+                    f"{key!r} samples from {spec.replay!r}, but the replay buffers are "
+                    f"{listing(replays)}.{suggestion(spec.replay, map(str, replays))}"
+                )
+            replay = replays[spec.replay]
+            check_sampling(replay, n_step=spec.n_step, sequences=bool(spec.length), beta=spec.beta)
+            check_pacing(replay, spec.batch_size * spec.updates_per_step)
+    return dict(specs)
