@@ -43,7 +43,7 @@ def decode_specs(encoded: bytes) -> dict[str, Spec]:
         return checked_specs({key: _spec(plain) for key, plain in json.loads(encoded).items()})
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise CorruptSegment(
-            f"its description of its buffers is unusable: {error!r:.300}"
+            f"its list of buffers is unusable: {error!r:.300}"
         ) from None
 
 

@@ -90,7 +90,7 @@ class _Needs(NamedTuple):
 
 
 def layout_of(specs: Specs, description: bytes | None = None) -> Layout:
-    """An attacher passes the ``description`` that it read, which another release may have worded."""
+    """An attacher passes the ``description`` that it read, as another release may word it."""
     specs = checked_specs(specs)
     description = description or encode_specs(specs)
     regions, end = _place(

@@ -1,0 +1,3 @@
+from shmbuf.cli import main
+
+main()

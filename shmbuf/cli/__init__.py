@@ -1,0 +1,48 @@
+"""The ``shmbuf`` command. Each subcommand is the ``command`` of the module with its name."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import click
+
+from shmbuf.errors import ShmbufError
+from shmbuf.text import printable
+
+_COMMANDS = ("demo", "plan", "doctor", "ls", "top", "gc", "guard", "inspect")
+
+
+class _Commands(click.Group):
+    """Imports only the command that runs, which keeps the guard process small."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"shmbuf.cli.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ShmbufError, OSError) as error:
+            message = "\n".join(printable(line) for line in str(error).split("\n"))
+            raise click.ClickException(message) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="shmbuf")
+def _shmbuf() -> None:
+    """Shared memory for async actor-learner RL trainers.
+
+    Exits with 0 for fine, 1 for refused or failed, and 2 for a wrong call.
+    """
+
+
+def main() -> None:
+    _shmbuf(prog_name="shmbuf")
