@@ -1,0 +1,20 @@
+"""Reads the memory limits, holds specs against them, and says what to do when they do not fit."""
+
+from shmbuf.budget.admission import Admission, admit
+from shmbuf.budget.host import resolve_directory
+from shmbuf.budget.limit import Limit
+from shmbuf.budget.machine import current_limits
+from shmbuf.budget.planning import Plan, largest_fit, plan
+from shmbuf.budget.sizes import parse_size
+
+__all__ = [
+    "Admission",
+    "Limit",
+    "Plan",
+    "admit",
+    "current_limits",
+    "largest_fit",
+    "parse_size",
+    "plan",
+    "resolve_directory",
+]

@@ -1,0 +1,129 @@
+"""The budget's part in an allocation: the check before it, and the checks while it runs."""
+
+from __future__ import annotations
+
+import errno
+import inspect
+import os
+import warnings
+from dataclasses import replace
+
+from shmbuf.budget.footprint import Footprint, Usage, page_index_bytes
+from shmbuf.budget.limit import Limit
+from shmbuf.budget.machine import Machine
+from shmbuf.budget.planning import Plan, plan_here
+from shmbuf.budget.stated import Size
+from shmbuf.errors import BudgetExceeded, BudgetWarning, NotFound, ShmbufError
+from shmbuf.spec.arguments import one_of
+from shmbuf.spec.specs import Specs
+from shmbuf.text import format_bytes
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CAUSES = {
+    errno.ENOSPC: "the mount filled up, or strict overcommit ran out",
+    errno.EDQUOT: "your quota on the mount is used up; delete your files there, or have it raised",
+    errno.ENOMEM: "the kernel has no memory or address space left for this process",
+    errno.EFBIG: "the file is larger than `ulimit -f` or the file system allows",
+}
+
+
+class Admission:
+    """Leave to reserve an arena, for as long as the rest of it still fits."""
+
+    def __init__(self, plan: Plan, machine: Machine, at_own_risk: bool) -> None:
+        self.plan = plan
+        self._footprint = plan._footprint
+        self._machine = machine
+        self._at_own_risk = at_own_risk
+        self._reserved_bytes = 0
+
+    def _refuses(self, limit: Limit, reserved_bytes: int = 0) -> bool:
+        """Only memory can be risked: past any other limit the reservation is sure to fail."""
+        if self._at_own_risk and limit.kind == "memory":
+            return False
+        return self._footprint.exceeds(limit, reserved_bytes=reserved_bytes)
+
+    def recheck(self, reserved_bytes: int) -> None:
+        """Raises `BudgetExceeded` if others have taken the room for what is not yet reserved."""
+        self._reserved_bytes = reserved_bytes
+        limits = self._machine.moving_limits()
+        if any(self._refuses(limit, reserved_bytes) for limit in limits):
+            raise self._failure(limits, "something else took the room")
+
+    def refusal(self, error: OSError) -> BudgetExceeded:
+        """The report for an error of ``fallocate`` or ``mmap``. Call it before the file goes."""
+        cause = _CAUSES.get(error.errno or 0, "the kernel refused")
+        return self._failure(self._machine.moving_limits(), f"{cause} ({error.strerror})")
+
+    def _failure(self, fresh: list[Limit], cause: str) -> BudgetExceeded:
+        reread = {limit.name for limit in fresh}
+        limits = [self._rolled_back(limit) for limit in fresh]
+        limits += [limit for limit in self.plan.limits if limit.name not in reread]
+        failure = f"The reservation stopped after {format_bytes(self._reserved_bytes)}: {cause}."
+        plan = Plan(self._footprint, limits, self._machine.directory, failure=failure)
+        return BudgetExceeded(str(plan), plan)
+
+    def _rolled_back(self, limit: Limit) -> Limit:
+        """The limit as it will be without the half-made arena, which is what remedies need."""
+        if limit.used_bytes is None:
+            return limit
+        ours = self._reserved_bytes
+        ours += page_index_bytes(ours) if limit.kind == "memory" else 0
+        return replace(limit, used_bytes=max(0, limit.used_bytes - ours))
+
+
+def admit(
+    specs: Specs,
+    *,
+    over_budget: str | None = None,
+    processes: int | None = None,
+    reserve: Size = 0,
+    guard: object = False,
+    directory: str | os.PathLike[str] | None = None,
+    memory_limit: Size | None = None,
+) -> Admission:
+    """Plans, then raises `BudgetExceeded`, or lets the arena through with at most one warning."""
+    at_own_risk = _policy(over_budget) == "warn"
+    footprint = Footprint(specs, Usage.checked(processes, reserve, guard))
+    machine = Machine(directory)
+    check_directory(machine.directory)
+    plan = plan_here(footprint, machine, memory_limit)
+    admission = Admission(plan, machine, at_own_risk)
+    if any(map(admission._refuses, plan.limits)):
+        raise BudgetExceeded(str(plan), plan)
+    if plan.verdict != "ok":
+        risk = "Going on over budget, as asked; the kernel may kill this job.\n"
+        message = (risk if plan.verdict == "refuse" else "") + str(plan)
+        warnings.warn(message, BudgetWarning, stacklevel=_levels_to_caller())
+    return admission
+
+
+def _policy(over_budget: str | None) -> str:
+    if over_budget is not None:
+        return one_of("over_budget", over_budget, ("refuse", "warn"))
+    chosen = os.environ.get("SHMBUF_OVER_BUDGET", "").strip().lower() or "refuse"
+    return one_of("SHMBUF_OVER_BUDGET", chosen, ("refuse", "warn"))
+
+
+def check_directory(directory: str) -> None:
+    remedy = "pass directory= or set SHMBUF_DIR to name a writable tmpfs"
+    try:
+        read_only = os.statvfs(directory).f_flag & os.ST_RDONLY
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFound(f"{directory} does not exist; {remedy}") from None
+    except OSError as error:
+        raise ShmbufError(f"{directory} cannot be used ({error.strerror}); {remedy}") from None
+    if not os.path.isdir(directory):
+        raise NotFound(f"{directory} is not a directory; {remedy}")
+    if read_only:
+        raise ShmbufError(f"{directory} is mounted read-only; {remedy}")
+    if not os.access(directory, os.W_OK | os.X_OK, effective_ids=True):
+        raise ShmbufError(f"this user may not write to {directory}; {remedy}")
+
+
+def _levels_to_caller() -> int:
+    """The ``stacklevel`` of the first frame outside shmbuf, for the function that calls this."""
+    frame, levels = inspect.currentframe(), 0
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, levels = frame.f_back, levels + 1
+    return levels

@@ -1,0 +1,92 @@
+"""All the memory that an arena costs, which is more than its file."""
+
+from __future__ import annotations
+
+import mmap
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shmbuf.budget.limit import Limit
+from shmbuf.budget.sizes import KIB, MIB, parse_size
+from shmbuf.budget.stated import Size
+from shmbuf.spec.arguments import whole_number
+from shmbuf.spec.layout import BufferLayout, Layout, layout_of
+from shmbuf.spec.rows import round_up
+from shmbuf.spec.specs import MAX_PEERS, ReplaySpec, RingSpec, Specs, WeightsSpec
+
+GUARD_BYTES = 32 * MIB
+_HUGE_PAGE = 2 * MIB
+_MARGIN_BYTES = 2 * MIB
+_MARGIN_BYTES_PER_PROCESS = 512 * KIB
+
+
+class Part(NamedTuple):
+    name: str
+    size_bytes: int
+    exact: bool
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How the arena will be used, as far as that costs memory."""
+
+    processes: int | None
+    reserve_bytes: int
+    guard: bool
+
+    @classmethod
+    def checked(cls, processes: int | None, reserve: Size, guard: object) -> Usage:
+        if processes is not None:
+            processes = whole_number("processes", processes, 1, MAX_PEERS)
+        return cls(processes, parse_size(reserve, "reserve"), bool(guard))
+
+
+class Footprint:
+    def __init__(self, specs: Specs, usage: Usage) -> None:
+        self.layout: Layout = layout_of(specs)
+        self.usage = usage
+        writers = [s.writers for s in specs.values() if isinstance(s, ReplaySpec | RingSpec)]
+        self.processes = usage.processes or 1 + max(writers, default=1)
+        self.file_bytes = round_up(self.layout.segment_bytes, mmap.PAGESIZE)
+        attached = self.processes + usage.guard
+        staging = sum(map(self._staging_bytes, self.layout.buffers.values()))
+        parts = (
+            Part("arena file", self.file_bytes, True),
+            Part("page index", page_index_bytes(self.file_bytes), False),
+            # Eight bytes a page in each process. Huge pages save them, but are never promised.
+            Part("page tables", attached * (self.file_bytes * 8 // mmap.PAGESIZE), False),
+            Part("private staging", staging, False),
+            Part("guard process", GUARD_BYTES * usage.guard, False),
+            Part("margin", _MARGIN_BYTES + attached * _MARGIN_BYTES_PER_PROCESS, False),
+            Part("reserve", usage.reserve_bytes, True),
+        )
+        self.parts = tuple(part for part in parts if part.size_bytes)
+        self.memory_bytes = sum(part.size_bytes for part in parts)
+
+    def _staging_bytes(self, buffer: BufferLayout) -> int:
+        if isinstance(buffer.spec, WeightsSpec):
+            return buffer.private_bytes * max(1, self.processes - 1)
+        if isinstance(buffer.spec, ReplaySpec):
+            return buffer.private_bytes * min(buffer.spec.writers, self.processes)
+        return buffer.private_bytes
+
+    def needed(self, limit: Limit, reserved_bytes: int = 0) -> int:
+        """What is still to come out of the limit's headroom, with that much already reserved."""
+        match limit.kind:
+            case "memory":
+                return self.memory_bytes - reserved_bytes - page_index_bytes(reserved_bytes)
+            case "mount":
+                return self.file_bytes - reserved_bytes
+            case "address_space":  # the mapping is placed inside a larger one, to align it
+                return round_up(self.file_bytes, _HUGE_PAGE) + _HUGE_PAGE
+            case "file_size":
+                return self.layout.segment_bytes
+
+    def exceeds(self, limit: Limit, share: float = 1.0, reserved_bytes: int = 0) -> bool:
+        headroom = limit.headroom_bytes
+        return headroom is not None and self.needed(limit, reserved_bytes) > share * headroom
+
+
+def page_index_bytes(file_bytes: int) -> int:
+    """The kernel's tree of a file's pages: a 576-byte node, and a little more, per 64 pages."""
+    return file_bytes * 4096 // (440 * mmap.PAGESIZE)

@@ -1,0 +1,91 @@
+"""Reads /proc and /sys. What is absent, denied or garbled comes back as None, never an error."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+# The tests point this at trees that stand for other machines.
+ROOT = ""
+
+# cgroup v1 and gVisor spell "no limit" as numbers just under 2**63.
+UNLIMITED = 1 << 62
+
+_MOST_BYTES = 16 << 20
+_KEYED_NUMBER = re.compile(r"^([\w()]+):?[ \t]+(\d{1,20})( kB)?[ \t]*$", re.MULTILINE | re.ASCII)
+_ESCAPE = re.compile(r"\\([0-3][0-7]{2})")
+
+
+def read_text(path: str) -> str | None:
+    try:
+        with open(ROOT + path, "rb") as file:
+            return os.fsdecode(file.read(_MOST_BYTES))
+    except (OSError, ValueError):
+        return None
+
+
+def is_absent(path: str) -> bool:
+    """False also where the path may not be looked at, since then nothing is known."""
+    try:
+        os.stat(ROOT + path)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def subdirectories(path: str) -> list[str]:
+    try:
+        with os.scandir(ROOT + path) as entries:
+            return sorted(f"{path}/{e.name}" for e in entries if e.is_dir(follow_symlinks=False))
+    except OSError:
+        return []
+
+
+def read_number(path: str) -> int | None:
+    """The one number in a file, with ``max`` and its like as `UNLIMITED`."""
+    text = (read_text(path) or "").strip()
+    if text in ("max", "-1"):
+        return UNLIMITED
+    return min(int(text), UNLIMITED) if re.fullmatch(r"[0-9]{1,20}", text) else None
+
+
+def read_table(path: str) -> dict[str, int]:
+    """The numbers of a file such as memory.stat or meminfo by their keys, with kB as bytes."""
+    rows = _KEYED_NUMBER.findall(read_text(path) or "")
+    return {key: int(number) * (1024 if in_kib else 1) for key, number, in_kib in rows}
+
+
+class Mount(NamedTuple):
+    device: str
+    root: str
+    point: str
+    type: str
+    options: tuple[str, ...]
+
+
+def read_mounts() -> list[Mount]:
+    mounts = []
+    for line in (read_text("/proc/self/mountinfo") or "").split("\n"):
+        head, _, tail = line.partition(" - ")
+        before, after = head.split(" "), tail.split(" ", 2)
+        if len(before) >= 6 and len(after) == 3:
+            root, point = _unescape(before[3]), _unescape(before[4])
+            mounts.append(Mount(before[2], root, point, after[0], tuple(after[2].split(","))))
+    return mounts
+
+
+def _unescape(field: str) -> str:
+    return _ESCAPE.sub(lambda escape: chr(int(escape[1], 8)), field)
+
+
+def mount_of(directory: str, mounts: list[Mount]) -> Mount | None:
+    """By device and not by path, since mounts can be stacked on one point."""
+    try:
+        device = os.stat(directory).st_dev
+    except OSError:
+        return None
+    wanted = f"{os.major(device)}:{os.minor(device)}"
+    return next((mount for mount in reversed(mounts) if mount.device == wanted), None)

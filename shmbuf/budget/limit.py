@@ -1,0 +1,33 @@
+"""One bound on an arena's size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Kind: TypeAlias = Literal["memory", "mount", "address_space", "file_size"]
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A limit, where it was read, and how much of it is taken.
+
+    ``limit_bytes`` is ``None`` both where there is no limit and where it could not be read;
+    ``known`` tells the two apart. ``used_bytes`` leaves out file cache, which the kernel gives
+    back, and ``dirty_bytes`` is the part of that cache which must first be written to disk.
+    """
+
+    name: str
+    kind: Kind
+    source: str
+    limit_bytes: int | None = None
+    used_bytes: int | None = None
+    dirty_bytes: int = 0
+    known: bool = True
+    note: str = ""
+
+    @property
+    def headroom_bytes(self) -> int | None:
+        if self.limit_bytes is None:
+            return None
+        return max(0, self.limit_bytes - (self.used_bytes or 0))

@@ -1,0 +1,165 @@
+"""What to type, on each platform, to give a plan the room that it needs."""
+
+from __future__ import annotations
+
+import json
+import math
+import shlex
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from shmbuf.budget.footprint import Footprint
+from shmbuf.budget.host import DEFAULT_DIRECTORY
+from shmbuf.budget.kernel_files import read_text
+from shmbuf.budget.limit import Limit
+from shmbuf.budget.machine import INTERPRETER_BYTES
+from shmbuf.budget.search import DEFAULT_SHARE, capacity_dial, envs_dial, envs_of, search
+from shmbuf.budget.sizes import setting
+from shmbuf.errors import SchemaError
+from shmbuf.text import format_bytes
+
+
+class Room(NamedTuple):
+    """The sizes to ask a platform for; 0 where the present one will do."""
+
+    memory_bytes: int
+    mount_bytes: int
+    directory: str
+
+
+def size_for(footprint: Footprint, limit: Limit) -> int:
+    """A value for the limit under which the plan passes without a warning."""
+    return (limit.used_bytes or 0) + math.ceil(footprint.needed(limit) / DEFAULT_SHARE)
+
+
+def room_for_job(footprint: Footprint, directory: str) -> Room:
+    """For a new job that holds nothing but this arena and its processes."""
+    memory = Limit("", "memory", "", used_bytes=footprint.processes * INTERPRETER_BYTES)
+    return Room(size_for(footprint, memory), size_for(footprint, Limit("", "mount", "")), directory)
+
+
+def _docker(room: Room) -> list[str]:
+    flags = []
+    if room.memory_bytes:
+        flags.append(f"--memory={setting(room.memory_bytes, 'm', 'g')}")
+    if room.mount_bytes:
+        size = setting(room.mount_bytes, "m", "g")
+        other = f"--tmpfs {shlex.quote(f'{room.directory}:size={size}')}"
+        flags.append(f"--shm-size={size}" if room.directory == DEFAULT_DIRECTORY else other)
+    return [" ".join(flags)]
+
+
+def _compose(room: Room) -> list[str]:
+    lines = [f"mem_limit: {setting(room.memory_bytes, 'm', 'g')}"] if room.memory_bytes else []
+    if room.mount_bytes:
+        size = setting(room.mount_bytes, "m", "g")
+        other = f"tmpfs: [{json.dumps(f'{room.directory}:size={size}')}]"
+        lines.append(f"shm_size: {size}" if room.directory == DEFAULT_DIRECTORY else other)
+    return lines
+
+
+def _kubernetes(room: Room) -> list[str]:
+    pod, container = [], ["containers:", "- name: trainer"]
+    if room.mount_bytes:
+        size = setting(room.mount_bytes, "Mi", "Gi")
+        path = room.directory if room.directory == DEFAULT_DIRECTORY else json.dumps(room.directory)
+        pod = ["volumes:", f"- {{name: shm, emptyDir: {{medium: Memory, sizeLimit: {size}}}}}"]
+        container.append(f"  volumeMounts: [{{name: shm, mountPath: {path}}}]")
+    if room.memory_bytes:
+        memory = f"{{memory: {setting(room.memory_bytes, 'Mi', 'Gi')}}}"
+        container.append(f"  resources: {{requests: {memory}, limits: {memory}}}")
+    return pod + container
+
+
+def _slurm(room: Room) -> list[str]:
+    return [f"#SBATCH --mem={setting(room.memory_bytes, 'M', 'G')}"] if room.memory_bytes else []
+
+
+def _systemd(room: Room) -> list[str]:
+    size = setting(room.memory_bytes, "M", "G")
+    return [f"MemoryMax={size}", f"MemoryHigh={size}"] if room.memory_bytes else []
+
+
+def _host(room: Room) -> list[str]:
+    size, directory = setting(room.mount_bytes, "M", "G"), shlex.quote(room.directory)
+    return [f"sudo mount -o remount,size={size} {directory}"] if room.mount_bytes else []
+
+
+PLATFORMS: dict[str, Callable[[Room], list[str]]] = {
+    "Docker": _docker,
+    "Compose": _compose,
+    "Kubernetes": _kubernetes,
+    "Slurm": _slurm,
+    "systemd": _systemd,
+    "host": _host,
+}
+
+
+def settings_table(room: Room) -> list[str]:
+    return [
+        f"  {'' if index else platform:<12}{line}"
+        for platform, lines_for in PLATFORMS.items()
+        for index, line in enumerate(lines_for(room))
+    ]
+
+
+class Smaller(NamedTuple):
+    """A value of one buffer's ``capacity`` or ``envs`` at which the plan passes."""
+
+    buffer: str
+    vary: str
+    value: int
+
+
+def smaller_specs(footprint: Footprint, limits: Sequence[Limit]) -> Smaller | None:
+    for vary, dial_for in (("capacity", capacity_dial), ("envs", envs_dial)):
+        try:
+            dial = dial_for(footprint.layout.specs, None)
+            found = search(dial, footprint.usage, limits, DEFAULT_SHARE)
+        except SchemaError:
+            continue
+        if found.fits:
+            return Smaller(dial.buffer, vary, found.value)
+    return None
+
+
+def remedies(
+    footprint: Footprint, tight: Sequence[Limit], smaller: Smaller | None, directory: str
+) -> list[str]:
+    lines = []
+    if smaller:
+        buffer, vary, value = smaller
+        line = f"Use {vary}={value:_} for {buffer!r}"
+        if vary == "capacity" and (envs := envs_of(footprint.layout.specs[buffer]) or 1) > 1:
+            line += f" ({value // envs:_} steps of {envs:_} envs)"
+        lines.append(line + ".")
+    sizes = {"memory": 0, "mount": 0}
+    for limit in tight:
+        size = size_for(footprint, limit)
+        if advice := _advice(limit, size):
+            lines.append(advice)
+        if limit.kind in sizes and limit.name not in ("host", "commit"):
+            sizes[limit.kind] = max(size, sizes[limit.kind])
+    if any(sizes.values()):
+        lines.append("Give the job more room:")
+        lines += settings_table(Room(sizes["memory"], sizes["mount"], directory))
+    if sizes["mount"]:
+        lines.append("Choose another tmpfs with directory=. `shmbuf doctor` shows what fills this.")
+    return lines
+
+
+def _advice(limit: Limit, size: int) -> str:
+    if limit.name == "host" and "microsoft" in (read_text("/proc/version") or "").lower():
+        return (
+            f"Under [wsl2] in %UserProfile%\\.wslconfig set memory={setting(size, 'MB', 'GB')}, "
+            "then run `wsl --shutdown`."
+        )
+    if limit.name == "host":
+        return f"Free memory on this machine, or use one with {format_bytes(size)}."
+    if limit.name == "commit":
+        return "Raise vm.overcommit_ratio, or set vm.overcommit_memory=0."
+    if limit.kind in ("address_space", "file_size"):
+        return f"Lift {limit.name}: run `{limit.source} unlimited` in the shell first."
+    if "parent" in limit.name:
+        return f"Raise the parent's limit, not this cgroup's own: {limit.source}."
+    return ""

@@ -1,0 +1,129 @@
+"""Finds the largest version of some specs that fits given limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from shmbuf.budget.footprint import Footprint, Usage
+from shmbuf.budget.limit import Limit
+from shmbuf.errors import SchemaError
+from shmbuf.spec.arguments import MAX_BYTES
+from shmbuf.spec.fields import Field, leaves, nest
+from shmbuf.spec.specs import ReplaySpec, RingSpec, Spec, Specs, field_bytes, lane_rows
+from shmbuf.text import listing, suggestion
+
+# Under the share at which a plan warns, so that the answer stays quiet when headroom drifts.
+DEFAULT_SHARE = 0.75
+
+
+class Dial(NamedTuple):
+    """Specs as a function of one number, which moves in multiples of ``step``."""
+
+    specs_for: Callable[[int], Specs]
+    step: int
+    buffer: str = ""
+
+
+def capacity_dial(specs: Specs, buffer: str | None = None) -> Dial:
+    """The capacity of the named replay buffer, or else of the largest."""
+    replays = {key: spec for key, spec in specs.items() if isinstance(spec, ReplaySpec)}
+    if not replays:
+        raise SchemaError("only a replay buffer has a capacity, and there is none; vary the envs")
+    sizes = {key: spec.capacity * field_bytes(spec.fields) for key, spec in replays.items()}
+    key = _chosen(buffer, sizes, "replay buffers")
+    replay = replays[key]
+    step = replay.writers * replay.envs_per_writer
+    return Dial(lambda capacity: {**specs, key: replace(replay, capacity=capacity)}, step, key)
+
+
+def envs_dial(specs: Specs, buffer: str | None = None) -> Dial:
+    """The envs of one buffer. Every other follows in proportion, and steps per env stay."""
+    counts = {key: envs for key, spec in specs.items() if (envs := envs_of(spec))}
+    if not counts:
+        raise SchemaError("no buffer has envs to vary; give envs= to the RingSpec")
+    key = _chosen(buffer, counts, "buffers with envs")
+    lead = specs[key]
+
+    def specs_for(envs: int) -> Specs:
+        return {name: _scaled(spec, envs, counts[key]) for name, spec in specs.items()}
+
+    return Dial(specs_for, lead.writers if isinstance(lead, ReplaySpec) else 1, key)
+
+
+def _chosen(buffer: str | None, sizes: dict[str, int], what: str) -> str:
+    if buffer is None:
+        return max(sizes, key=sizes.__getitem__)
+    if buffer not in sizes:
+        raise SchemaError(
+            f"buffer is {buffer!r}, but the {what} are {listing(sizes)}.{suggestion(buffer, sizes)}"
+        )
+    return buffer
+
+
+def envs_of(spec: Spec) -> int | None:
+    if isinstance(spec, ReplaySpec):
+        return spec.writers * spec.envs_per_writer
+    return spec.envs if isinstance(spec, RingSpec) else None
+
+
+def _scaled(spec: Spec, times: int, over: int) -> Spec:
+    if isinstance(spec, ReplaySpec):
+        each = -(-spec.envs_per_writer * times // over)
+        steps = lane_rows(spec) // spec.envs_per_writer
+        return replace(spec, envs_per_writer=each, capacity=steps * each * spec.writers)
+    if isinstance(spec, RingSpec) and spec.envs:
+        envs = -(-spec.envs * times // over)
+        fields = [
+            (path, Field((envs, *f.shape[1:]), f.dtype) if f.shape[:1] == (spec.envs,) else f)
+            for path, f in leaves(spec.fields)
+        ]
+        return replace(spec, fields=nest(fields), envs=envs)
+    return spec
+
+
+class Found(NamedTuple):
+    value: int
+    fits: bool  # if not, the value is the smallest that the specs allow
+
+
+def search(dial: Dial, usage: Usage, limits: Sequence[Limit], share: float) -> Found:
+    """Specs may be invalid below some value and above another; between, they grow with it."""
+    errors: list[SchemaError] = []
+
+    def fits(steps: int) -> bool | None:
+        try:
+            footprint = Footprint(dial.specs_for(steps * dial.step), usage)
+        except SchemaError as error:
+            errors.append(error)
+            return None
+        return not any(footprint.exceeds(limit, share) for limit in limits)
+
+    valid = 1
+    while fits(valid) is None:
+        if (valid := valid * 2) > MAX_BYTES:
+            raise SchemaError(f"no value tried gives valid specs; {_HINT}: {errors[0]}")
+    least = _last(valid // 2, valid, lambda steps: fits(steps) is None) + 1
+    if not fits(least):
+        return Found(least * dial.step, False)
+    high = valid
+    while fits(high):
+        if (high := high * 2) > MAX_BYTES:
+            raise SchemaError("the specs fit at every value, so there is no largest")
+    errors.clear()
+    best = _last(max(least, high // 2), high, lambda steps: bool(fits(steps)))
+    if errors and fits(high) is not None:
+        raise SchemaError(f"some values give valid specs and some do not; {_HINT}: {errors[0]}")
+    return Found(best * dial.step, True)
+
+
+_HINT = "if the value must be a multiple of something, pass multiple_of="
+
+
+def _last(low: int, high: int, holds: Callable[[int], bool]) -> int:
+    """The last number for which ``holds``, given that it does at ``low`` and not at ``high``."""
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
