@@ -10,7 +10,7 @@ from shmbuf.budget.footprint import Footprint, Usage
 from shmbuf.budget.limit import Limit
 from shmbuf.errors import SchemaError
 from shmbuf.spec.arguments import MAX_BYTES
-from shmbuf.spec.fields import Field, leaves, nest
+from shmbuf.spec.fields import leaves, nest
 from shmbuf.spec.specs import ReplaySpec, RingSpec, Spec, Specs, field_bytes, lane_rows
 from shmbuf.text import listing, suggestion
 
@@ -76,7 +76,7 @@ def _scaled(spec: Spec, times: int, over: int) -> Spec:
     if isinstance(spec, RingSpec) and spec.envs:
         envs = -(-spec.envs * times // over)
         fields = [
-            (path, Field((envs, *f.shape[1:]), f.dtype) if f.shape[:1] == (spec.envs,) else f)
+            (path, replace(f, shape=(envs, *f.shape[1:])) if f.shape[:1] == (spec.envs,) else f)
             for path, f in leaves(spec.fields)
         ]
         return replace(spec, fields=nest(fields), envs=envs)

@@ -1,0 +1,233 @@
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+import shmbuf
+from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec, WeightsSpec
+from shmbuf.cli import _shmbuf
+from shmbuf.cli.spec_file import read_spec_file
+
+GOLDEN = Path(__file__).parent / "golden"
+FORMS = ["toml", "yaml", "json"]
+G1 = "--num-envs 2048 --obs-dim 98 --action-dim 29 --critic-dim 101"
+OFFPOLICY = f"offpolicy {G1} --batch-size 8192 --updates-per-step 8"
+ROOMY = "--memory-limit 64Gi --shm-size 8g"
+
+OBSERVATION = {"pixels": Field((16, 16), "uint8"), "joints": Field(12)}
+GOLDEN_SPECS = {
+    "replay": ReplaySpec(
+        {
+            "obs": OBSERVATION,
+            "after": OBSERVATION,
+            "action": Field(4, bound=100),
+            "logits": Field(4, "float16", check=False),
+            "gain": Field(),
+            "done": Field(dtype="bool"),
+        },
+        10**6,
+        writers=4,
+        envs_per_writer=250,
+        min_size=10_000,
+        priority=Priority(alpha=0.7, beta=0.5, epsilon=1e-5),
+        pacing=Pacing(samples_per_insert=8, tolerance=5000.5),
+        episodes=Episodes(
+            reward="gain",
+            terminated="done",
+            truncated=None,
+            next_of={"after": "obs"},
+            store_once=True,
+            stack={"obs/pixels": 4},
+            pad="zero",
+            mean_length=200,
+        ),
+    ),
+    "returns": BatchSpec("replay", 256, 4, n_step=3, gamma=0.95, beta=0.6),
+    "sequences": BatchSpec("replay", 32, length=80, burn_in=40),
+    "rollouts": RingSpec(
+        {"obs": Field((64, 24, 98))}, 6, envs=64, steps=24, when_full="drop_oldest", writers=2
+    ),
+    "policy": WeightsSpec({"w": Field((256, 98)), "b": Field(256)}),
+}
+
+
+def run(arguments, **options):
+    return CliRunner().invoke(_shmbuf, f"plan {arguments}", catch_exceptions=False, **options)
+
+
+def report(arguments, **options):
+    return json.loads(run(f"{arguments} --json", **options).stdout)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(form, content):
+        path = tmp_path / f"run.{form}"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(path)
+
+    return save
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_golden_files_read_as_their_specs(form):
+    specs, options = read_spec_file(str(GOLDEN / f"specs_v1.{form}"))
+    assert specs == GOLDEN_SPECS
+    assert options == {"processes": 6, "reserve": 2 << 30, "guard": True}
+
+
+def test_the_golden_files_use_every_option():
+    text = (GOLDEN / "specs_v1.json").read_text()
+    types = (ReplaySpec, BatchSpec, RingSpec, WeightsSpec, Field, Episodes, Priority, Pacing)
+    options = {option.name for kind in types for option in dataclasses.fields(kind)}
+    assert options <= set(re.findall(r'"(\w+)":', text))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("named", [True, False])
+def test_files_saved_on_windows_or_without_a_suffix(saved, form, encoding, named):
+    text = (GOLDEN / f"specs_v1.{form}").read_text().replace("\n", "\r\n")
+    path = saved(form if named else "txt", text.encode(encoding))
+    assert read_spec_file(path).specs == GOLDEN_SPECS
+
+
+@pytest.mark.parametrize(
+    "count", ["1e6", "1_000_000", "1,000,000", "1M", "1000k", "'1000000'", "1.0E+6", "01000000"]
+)
+def test_counts_as_people_type_them(saved, count):
+    path = saved(
+        "yaml", f"buffers:\n replay:\n  capacity: {count}\n  fields: {{on: 84x84, no: '(3,)'}}"
+    )
+    fields = {"on": Field((84, 84)), "no": Field(3)}
+    assert read_spec_file(path).specs == {"replay": ReplaySpec(fields, 10**6)}
+
+
+def test_json_may_have_comments_and_trailing_commas(saved):
+    text = '// policy\n{"buffers": {"weights": {"fields": {"a//b,]": [2, 3,], /* bias */},},},}'
+    assert read_spec_file(saved("json", text)).specs["weights"].fields == {"a//b,]": Field((2, 3))}
+
+
+def test_stock_layouts_and_own_buffers_share_a_file(saved):
+    text = """
+        appo: {<<: &task {num_envs: 8, obs_dim: 5, action_dim: 2, critic_dim: 0}, steps_per_env: 4}
+        offpolicy: {<<: *task, num_envs: 2, replay_buffer_n: 9, batch_size: 3, updates_per_step: 1,
+                    priority: yes}
+        buffers: {weights: {fields: {w: 7}}}
+    """
+    assert read_spec_file(saved("yml", text)).specs == {
+        **shmbuf.offpolicy(2, 9, 5, 2, 0, 3, 1, priority=Priority()),
+        **shmbuf.appo(8, 4, 5, 2, 0),
+        "weights": WeightsSpec({"w": Field(7)}),
+    }
+
+
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
+    f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12)
+)
+BAD_FILES = [
+    (
+        "yaml",
+        "buffers: {replay: {capacty: 9}}",
+        "buffers: replay: unknown key 'capacty'. Did you mean 'capacity'?",
+    ),
+    ("yaml", "bufers: {}", "Did you mean 'buffers'?"),
+    (
+        "yaml",
+        "buffers: {weights: {fields: {w: {dtyp: int8}}}}",
+        "w: unknown key 'dtyp'. Did you mean 'dtype'?",
+    ),
+    ("yaml", "buffers: {weights: {fields: {w: {pixels: 3}}}}", "A group goes under 'fields'"),
+    ("yaml", "buffers: {weights: {fields: {w: '64,128'}}}", "ambiguous"),
+    ("yaml", "buffers: {weights: {fields: {w: 1.000}}}", "ambiguous"),
+    ("yaml", "buffers: {weights: {fields: {w: }}}", "no shape"),
+    ("yaml", "buffers: {a: {fields: {w: 1}}}", "'kind' is missing"),
+    ("yaml", "buffers: {ring: {slots: 2}}", "needs 'fields'"),
+    ("yaml", "appo: {num_envs: 2}", "needs 'steps_per_env'"),
+    ("yaml", "version: 2\nnovelty: 1", "upgrade shmbuf"),
+    ("yaml", "version: 1", "no buffer"),
+    ("yaml", "guard: 1\nguard: 0", "given twice"),
+    ("json", '{"guard": 1, "guard": 0}', "given twice"),
+    ("yaml", "buffers: !!python/object/apply:os.getpid []", "data only"),
+    ("yaml", "a: 1\n---\nb: 2", "several"),
+    ("yaml", "- 1", "expected keys"),
+    ("yaml", "a: &a [*a]", "deep"),
+    ("yaml", ALIAS_BOMB, "100,000 values"),
+    ("yaml", "- " * 100_000, "deep"),
+    ("json", "[" * 100_000, "deep"),
+    ("json", "[" * 30 + "]" * 30, "deep"),
+    ("toml", "a = " + "[" * 100_000, "deep"),
+    ("toml", "a." * 100_000 + "a = 1", "deep"),
+    ("toml", "#" * (2 << 20), "larger than 1 MiB"),
+    ("toml", "version = 1\nguard = \n", "line 2"),
+    ("toml", "\n", "empty"),
+    ("toml", b"\x93NUMPY\x01\0\0\0", "not text"),
+]
+
+
+@pytest.mark.parametrize(("form", "content", "words"), BAD_FILES, ids=[bad[2] for bad in BAD_FILES])
+def test_a_bad_file_is_a_wrong_call_that_names_the_cause(saved, form, content, words):
+    result = run(saved(form, content))
+    assert result.exit_code == 2
+    assert f"run.{form}: " in result.output
+    assert words in result.output
+
+
+def test_the_stock_layouts_as_flags_give_the_known_sizes():
+    buffers = report(f"{OFFPOLICY} --replay-buffer-n 512 {ROOMY}")["buffers"]
+    assert [b["payload_bytes"] for b in buffers.values()] == [1_803_550_720, 225_443_840]
+    assert report(f"appo {G1} --steps-per-env 24 {ROOMY}")["payload_bytes"] == 188_973_056
+
+
+def test_standard_input_is_read_and_flags_beat_the_file():
+    judged = report(
+        f"- --processes 9 --no-guard {ROOMY}", input=(GOLDEN / "specs_v1.toml").read_text()
+    )
+    names = [part["name"] for part in judged["memory"]]
+    assert (judged["processes"], "guard process" in names, "reserve" in names) == (9, False, True)
+
+
+def test_the_exit_status_is_the_verdict_and_the_settings_printed_then_pass():
+    job = f"{OFFPOLICY} --replay-buffer-n 512"
+    assert run(f"{job} --shm-size 64m").exit_code == 1
+    docker = run(f"{job} --settings docker").stdout.replace("--memory", "--memory-limit")
+    passed = run(f"{job} {docker}")
+    assert (passed.exit_code, passed.stdout[:3]) == (0, "ok:")
+    assert re.fullmatch(r"#SBATCH --mem=\d+[MG]\n", run(f"{job} --settings slurm").stdout)
+    assert set(yaml.safe_load(run(f"{job} --settings compose").stdout)) == {"mem_limit", "shm_size"}
+    assert "volumes" in yaml.safe_load(run(f"{job} --settings kubernetes").stdout)
+
+
+def test_the_largest_flag_gives_a_value_that_fits_its_share():
+    steps = report(f"{OFFPOLICY} {ROOMY} --largest capacity --share 50%")["largest"][
+        "steps_per_env"
+    ]
+    at, past = (report(f"{OFFPOLICY} {ROOMY} --replay-buffer-n {n}") for n in (steps, steps + 1))
+    assert at["segment_bytes"] <= 4 << 30 < past["segment_bytes"]
+    envs = run(f"appo --obs-dim 9 --action-dim 2 --steps-per-env 1k {ROOMY} --largest envs")
+    assert re.match(r"envs=[\d_]+ is the most for 'rollouts' in 75%", envs.stdout)
+    assert run(f"{OFFPOLICY} --shm-size 64m --largest capacity").exit_code == 1
+    assert report(f"{OFFPOLICY} --shm-size 64m --largest capacity")["largest"] is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("offpolicy --num-envs 4", "needs --replay-buffer-n, --obs-dim"),
+        ("ofpolicy", "Did you mean 'offpolicy'?"),
+        (f"appo {G1} --batch-size 4", "takes no --batch-size"),
+        ("appo --num-envs 1.5", "whole number"),
+        ("appo --memory-limit lots", "--memory-limit must be"),
+        ("appo --largest envs --share 80", "50%"),
+        ("appo --share 0.5", "--largest"),
+        (f"{GOLDEN}/specs_v1.toml --num-envs 4", "not a file"),
+    ],
+)
+def test_a_wrong_call_exits_with_2(arguments, words):
+    result = run(arguments)
+    assert result.exit_code == 2
+    assert words in result.output
