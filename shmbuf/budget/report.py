@@ -13,7 +13,7 @@ from shmbuf.text import format_bytes, printable
 _MOST_BUFFERS = 20
 
 
-def _aligned(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     forms = [f"{alignment}{width}" for alignment, width in zip(alignments, widths, strict=True)]
     return ["  ".join(map(format, row, forms)).rstrip() for row in rows]
@@ -51,7 +51,7 @@ def size_lines(footprint: Footprint) -> list[str]:
             how += " and the guard" if footprint.usage.guard else ""
         rows.append((f"  {name}", format_bytes(size), how))
     rows.append(("  total", format_bytes(footprint.memory_bytes), ""))
-    return _aligned(rows, "<><")
+    return aligned(rows, "<><")
 
 
 def limit_lines(limits: Sequence[Limit], footprint: Footprint | None = None) -> list[str]:
@@ -68,7 +68,7 @@ def limit_lines(limits: Sequence[Limit], footprint: Footprint | None = None) -> 
                 share = "too much" if needed > headroom else f"{needed / headroom:.0%}"
                 row[4:] = format_bytes(needed), share
         rows.append(row)
-    heading, *figures = _aligned(rows, "<>>>>>")
+    heading, *figures = aligned(rows, "<>>>>>")
     lines = [heading]
     for limit, line in zip(limits, figures, strict=True):
         origin = f"{limit.source}: {limit.note}" if limit.note else limit.source

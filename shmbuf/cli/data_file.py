@@ -32,7 +32,7 @@ def read_data(path: str) -> object:
             raw = file.read(MAX_FILE_BYTES + 1)
     if len(raw) > MAX_FILE_BYTES:
         raise SchemaError("it is larger than 1 MiB, which no spec file needs")
-    text = _decoded(raw)
+    text = _unpasted(_decoded(raw))
     if not text.strip():
         raise SchemaError("it is empty")
     form = _SUFFIXES.get(os.path.splitext(path)[1].lower()) or _guessed_form(text)
@@ -42,6 +42,8 @@ def read_data(path: str) -> object:
         raise SchemaError(_TOO_DEEP) from None
     except SchemaError:
         raise
+    except yaml.MarkedYAMLError as error:
+        raise SchemaError(f"it is not valid YAML: {_yaml_problem(error, text)}") from None
     except (ValueError, yaml.YAMLError) as error:
         raise SchemaError(f"it is not valid {form}: {error}") from None
     _check_extent(data)
@@ -57,6 +59,14 @@ def _decoded(raw: bytes) -> str:
             raise SchemaError("it is not text; save it as UTF-8") from None
         text = raw.decode("cp1252", "replace")
     return re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+
+
+def _unpasted(text: str) -> str:
+    """Drops what copying from a web page brings along, and keeps the line numbers."""
+    lines = text.replace("\xa0", " ").rstrip().split("\n")
+    if len(lines) > 1 and lines[0].startswith("```") and lines[-1] == "```":
+        lines[0] = lines[-1] = ""
+    return "\n".join(lines) + "\n"
 
 
 def _guessed_form(text: str) -> str:
@@ -112,6 +122,13 @@ def _yaml(text: str) -> object:
     if len(documents) > 1:
         raise SchemaError("it holds several YAML documents; keep one")
     return documents[0] if documents else None
+
+
+def _yaml_problem(error: yaml.MarkedYAMLError, text: str) -> str:
+    line = error.problem_mark.line if error.problem_mark else 0
+    if re.match(r" *\t", "".join(text.split("\n")[line : line + 1])):
+        return f"line {line + 1} is indented with a tab; use spaces"
+    return f"{error.problem}, in line {line + 1}"
 
 
 class _YamlData:

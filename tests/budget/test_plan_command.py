@@ -107,6 +107,12 @@ def test_counts_as_people_type_them(saved, count):
     assert read_spec_file(path).specs == {"replay": ReplaySpec(fields, 10**6)}
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_files_pasted_from_a_web_page(saved, form):
+    text = (GOLDEN / f"specs_v1.{form}").read_text().replace(" ", "\xa0")
+    assert read_spec_file(saved(form, f"```{form}\n{text}```\n")).specs == GOLDEN_SPECS
+
+
 def test_json_may_have_comments_and_trailing_commas(saved):
     text = '// policy\n{"buffers": {"weights": {"fields": {"a//b,]": [2, 3,], /* bias */},},},}'
     assert read_spec_file(saved("json", text)).specs["weights"].fields == {"a//b,]": Field((2, 3))}
@@ -154,6 +160,7 @@ BAD_FILES = [
     ("json", '{"guard": 1, "guard": 0}', "given twice"),
     ("yaml", "buffers: !!python/object/apply:os.getpid []", "data only"),
     ("yaml", "a: 1\n---\nb: 2", "several"),
+    ("yaml", "buffers:\n\treplay: {}", "line 2 is indented with a tab"),
     ("yaml", "- 1", "expected keys"),
     ("yaml", "a: &a [*a]", "deep"),
     ("yaml", ALIAS_BOMB, "100,000 values"),
