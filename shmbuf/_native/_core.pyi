@@ -1,0 +1,199 @@
+from collections.abc import Callable, Sequence
+from typing import Any, Self, final
+
+from numpy.typing import NDArray
+from typing_extensions import Buffer, disjoint_base
+
+from shmbuf.buffers.ring import Slot as _Slot
+
+DATA_SIGNAL: int
+ROOM_SIGNAL: int
+DELIVERED: int
+READERS_WAITED_NS: int
+STALE: int
+QUARANTINED: int
+LATE_UPDATES: int
+GRANT: int
+WRITTEN: int
+DROPPED: int
+WRITERS_WAITED_NS: int
+FINDINGS: int
+MISSED: int
+SCANNED: int
+HOLDER: int
+TOP_LEAF: int
+STAMPS: int
+DONE: int
+NEEDS_UPKEEP: int
+NEEDS_CONVERSION: int
+STARVED: int
+ALL_BAD: int
+OVERTAKEN: int
+CORRUPT: int
+NO_MEMORY: int
+GUARD_OFF: int
+GUARD_OBSERVE: int
+GUARD_QUARANTINE: int
+GUARD_HALT: int
+GUARD_MODE: int
+HALTED: int
+EVENT_COUNT: int
+ROW_INVALID: int
+ROW_CUT: int
+ROW_STARTS: int
+ROW_ENDS: int
+ROW_REPORTED: int
+SLOT_FREE: int
+SLOT_WRITING: int
+SLOT_FILLED: int
+SLOT_READING: int
+TICKET_LIMIT: int
+
+def choose_vectors(most: int = ..., /) -> str: ...
+def read_event(mapping: Mapping, offset: int, number: int, /) -> tuple[int, ...] | None: ...
+
+@final
+class Mapping:
+    def __new__(cls, descriptor: int, size: int, /) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def advise(self, advice: int, offset: int, size: int, /) -> None: ...
+    def fileno(self) -> int: ...
+
+@final
+class Words:
+    def __new__(cls, mapping: Mapping, offset: int, count: int, /) -> Self: ...
+    def __getitem__(self, index: int, /) -> int: ...
+    def __setitem__(self, index: int, value: int, /) -> None: ...
+    def add(self, index: int, amount: int, /) -> int: ...
+    def replace(self, index: int, old: int, new: int, /) -> bool: ...
+    def wait(self, index: int, seen: int, seconds: float, /) -> int: ...
+    def notify(self, index: int, /) -> None: ...
+
+@final
+class Checklist:
+    def __new__(cls, checks: list[tuple[int, ...]], /) -> Self: ...
+    def find(self, record: Buffer | NDArray[Any], most: int, /) -> list[tuple[int, int, int]]: ...
+
+@final
+class Store:
+    def __new__(
+        cls,
+        mapping: Mapping,
+        regions: dict[str, Any],
+        /,
+        *,
+        index: int,
+        lanes: int,
+        capacity: int,
+        envs: int,
+        final_capacity: int,
+        row_bytes: int,
+        final_bytes: int,
+        columns: list[tuple[Any, ...]],
+        nesting: tuple[Any, ...],
+        row_checks: Checklist,
+        final_checks: Checklist,
+        episodic: bool,
+        pad_with_zeros: bool,
+        priority: tuple[float, float] | None,
+    ) -> Self: ...
+    def sample(
+        self,
+        count: int,
+        seed: int,
+        options: tuple[Any, ...],
+        out: tuple[NDArray[Any], ...] | None,
+        vetted: bool,
+        /,
+    ) -> tuple[Any, ...] | int: ...
+    def fill(
+        self,
+        count: int,
+        minibatch: int,
+        seed: int,
+        options: tuple[Any, ...],
+        regions: dict[str, Any],
+        offsets: list[int],
+        step_bytes: int,
+        /,
+    ) -> int: ...
+    def fetch(self, ids: NDArray[Any], /) -> tuple[dict[str, Any], NDArray[Any]] | int: ...
+    def choose_episode(self, seed: int, /) -> tuple[int, int] | int: ...
+    def lane(self, index: int, /) -> tuple[int, int, int, int, int]: ...
+    def totals(self) -> tuple[int, int]: ...
+    def restore_lane(
+        self,
+        index: int,
+        oldest: int,
+        end: int,
+        invalid_gone: int,
+        invalid_ever: int,
+        synced: int,
+        next_final: int,
+        /,
+    ) -> None: ...
+    def vouch(self, most_bytes: int, /) -> int: ...
+    def rebuild_tree(self) -> None: ...
+    def update_priorities(self, ids: NDArray[Any], priorities: object, /) -> int | None: ...
+    def close(self, forked: bool, /) -> None: ...
+
+@final
+class Writer:
+    def __new__(cls, store: Store, lane: int, /) -> Self: ...
+    def add(
+        self, rows: object, valid: object, priorities: object, single: bool, vetted: bool, /
+    ) -> int: ...
+    def cut(self) -> None: ...
+
+@final
+class Ring:
+    def __new__(
+        cls,
+        mapping: Mapping,
+        regions: dict[str, Any],
+        /,
+        *,
+        index: int,
+        slots: int,
+        slot_bytes: int,
+        drop_oldest: bool,
+        checks: Checklist,
+        ticket: int,
+        presence: object,
+        slot_type: type[Lease],
+    ) -> Self: ...
+    def write(
+        self,
+        handle: object,
+        views: Sequence[object],
+        version: int,
+        seconds: float,
+        seat: int,
+        vetted: bool,
+        /,
+    ) -> _Slot | None: ...
+    def read(
+        self, handle: object, views: Sequence[object], min_version: int, seconds: float, /
+    ) -> _Slot | None: ...
+    def look(self, slot: int, /) -> tuple[Any, ...]: ...
+    def judge(self, slot: int, on_bad: Callable[[], object], /) -> bool: ...
+    def close(self, forked: bool, /) -> None: ...
+
+@disjoint_base
+class Lease:
+    @property
+    def version(self) -> int: ...
+    @property
+    def writer(self) -> int: ...
+    @property
+    def sequence(self) -> int | None: ...
+    @property
+    def _handle(self) -> Any: ...
+    @property
+    def _bad(self) -> bool: ...
+    @property
+    def _fields(self) -> dict[str, Any]: ...
+    def __getitem__(self, key: str, /) -> Any: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def discard(self) -> None: ...

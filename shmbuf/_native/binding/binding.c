@@ -1,0 +1,52 @@
+#include "binding.h"
+
+#include <unistd.h>
+
+void free_instance(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
+}
+
+bool has_arguments(Py_ssize_t given, Py_ssize_t wanted) {
+    if (given != wanted) {
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", wanted, given);
+    }
+    return given == wanted;
+}
+
+PyObject *raise_shmbuf_error(const char *name, const char *message) {
+    PyObject *errors = PyImport_ImportModule("shmbuf.errors");
+    PyObject *type = errors ? PyObject_GetAttrString(errors, name) : NULL;
+    if (type) {
+        PyErr_SetString(type, message);
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(errors);
+    return NULL;
+}
+
+bool endpoint_open(struct endpoint *endpoint, Mapping *mapping, PyObject *regions) {
+    endpoint->mapping = (Mapping *)Py_NewRef((PyObject *)mapping);
+    endpoint->arena_closed = mapping_region(mapping, regions, "arena_closed", 1, sizeof(word));
+    return endpoint->arena_closed;
+}
+
+void endpoint_close(struct endpoint *endpoint, bool forked) {
+    endpoint->closed = true;
+    if (forked) {
+        endpoint->calls = 0;
+    }
+    while (endpoint->calls) {
+        PyThreadState *thread_state = PyEval_SaveThread();
+        usleep(100);
+        PyEval_RestoreThread(thread_state);
+    }
+}
+
+bool endpoint_is_open(const struct endpoint *endpoint) {
+    if (endpoint->closed) {
+        raise_shmbuf_error("Closed", "this arena was closed; attach again to go on using it");
+    }
+    return !endpoint->closed;
+}

@@ -1,0 +1,102 @@
+#include "ring_type.h"
+
+#include <structmember.h>
+
+/* Returns false if the slot was to be published and was not. */
+static bool end_lease(Lease *self, bool publish) {
+    Ring *ring = self->ring;
+    bool done = true;
+    if (!ring) {
+        return true;
+    }
+    self->ring = NULL;
+    if (ring->forked) {
+        /* The lease is the parent's. */
+    } else if (publish && !ring->endpoint.closed) {
+        self->lease.label.serial = ring->serial++;
+        done = self->labelled = ring_publish(&ring->ring, &self->lease);
+    } else {
+        ring_release(&ring->ring, &self->lease);
+        done = !publish;
+    }
+    ring->leases--;
+    ring_let_go_if_unused(ring);
+    Py_DECREF(ring);
+    Py_CLEAR(self->fields);
+    Py_CLEAR(self->handle);
+    return done;
+}
+
+static void lease_dealloc(Lease *self) {
+    end_lease(self, false);
+    free_instance((PyObject *)self);
+}
+
+static PyObject *lease_fields(Lease *self, void *unused) {
+    if (!self->ring || self->ring->forked) {
+        return raise_shmbuf_error("Closed", "this slot's lease has ended, or is the parent "
+                                            "process's; copy what you need inside its with block");
+    }
+    return Py_NewRef(self->fields);
+}
+
+static PyObject *lease_field(Lease *self, PyObject *key) {
+    PyObject *fields = lease_fields(self, NULL);
+    PyObject *value = fields ? PyObject_GetItem(fields, key) : NULL;
+    Py_XDECREF(fields);
+    return value;
+}
+
+static PyObject *lease_enter(Lease *self, PyObject *unused) {
+    return Py_NewRef((PyObject *)self);
+}
+
+static PyObject *lease_exit(Lease *self, PyObject *const *args, Py_ssize_t count) {
+    if (!has_arguments(count, 3)) {
+        return NULL;
+    }
+    if (!end_lease(self, args[0] == Py_None && phase_of(self->lease.state) == SLOT_WRITING)) {
+        return raise_shmbuf_error("Closed", "the slot was not published, since the arena was "
+                                            "closed while it was being written");
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *lease_discard(Lease *self, PyObject *unused) {
+    end_lease(self, false);
+    Py_RETURN_NONE;
+}
+
+static PyObject *lease_sequence(Lease *self, void *unused) {
+    return self->labelled ? PyLong_FromUnsignedLongLong(self->lease.label.sequence)
+                          : Py_NewRef(Py_None);
+}
+
+static PyMethodDef methods[] = {
+    METHOD("__enter__", lease_enter, METH_NOARGS),
+    METHOD("__exit__", lease_exit, METH_FASTCALL),
+    METHOD("discard", lease_discard, METH_NOARGS),
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"version", T_ULONGLONG, offsetof(Lease, lease.label.version), READONLY, NULL},
+    {"writer", T_ULONGLONG, offsetof(Lease, lease.label.writer), READONLY, NULL},
+    {"_handle", T_OBJECT, offsetof(Lease, handle), READONLY, NULL},
+    {"_bad", T_BOOL, offsetof(Lease, bad), READONLY, NULL},
+    {0},
+};
+
+static PyGetSetDef properties[] = {
+    {"sequence", (getter)lease_sequence, NULL, NULL, NULL},
+    {"_fields", (getter)lease_fields, NULL, NULL, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, lease_dealloc}, {Py_tp_methods, methods},       {Py_tp_members, members},
+    {Py_tp_getset, properties},     {Py_mp_subscript, lease_field}, {0},
+};
+
+PyType_Spec lease_spec = {"shmbuf._native.Lease", sizeof(Lease), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

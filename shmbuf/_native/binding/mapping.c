@@ -1,0 +1,137 @@
+/* Mapping: an arena's file in memory. Every array and endpoint holds a reference to it, and it
+ * has no close, so no order of calls leaves a pointer into unmapped memory. */
+#include "binding.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define HUGE_PAGE ((size_t)2 << 20)
+
+static PyObject *raise_from(const char *system_call) {
+    int number = errno;
+    PyObject *error = PyObject_CallFunction(
+        PyExc_OSError, "iN", number, PyUnicode_FromFormat("%s: %s", system_call, strerror(number)));
+    if (error) {
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+        Py_DECREF(error);
+    }
+    return NULL;
+}
+
+/* A huge page needs address and file offset to agree modulo its size, which mmap does not see to
+ * on a stock /dev/shm. So reserve more, map inside that, and give the rest back. */
+static char *map_aligned(int descriptor, size_t size) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), mapped = (size + page - 1) / page * page;
+    char *room = mmap(NULL, mapped + HUGE_PAGE, PROT_NONE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (room == MAP_FAILED) {
+        return NULL;
+    }
+    size_t lead = -(uintptr_t)room % HUGE_PAGE;
+    if (mmap(room + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0) ==
+        MAP_FAILED) {
+        int number = errno;
+        munmap(room, mapped + HUGE_PAGE);
+        errno = number;
+        return NULL;
+    }
+    if (lead) {
+        munmap(room, lead);
+    }
+    munmap(room + lead + mapped, HUGE_PAGE - lead);
+    /* A crashing worker should not write the whole arena into its core file. */
+    madvise(room + lead, size, MADV_DONTDUMP);
+    return room + lead;
+}
+
+static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    int descriptor;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "in", &descriptor, &size)) {
+        return NULL;
+    }
+    Mapping *self = (Mapping *)PyType_GenericAlloc(type, 0);
+    if (!self) {
+        return NULL;
+    }
+    self->size = (size_t)size;
+    self->descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 3);
+    if (self->descriptor < 0 || !(self->base = map_aligned(descriptor, self->size))) {
+        raise_from(self->descriptor < 0 ? "fcntl" : "mmap");
+        Py_DECREF(self);
+        return NULL;
+    }
+    return (PyObject *)self;
+}
+
+static void mapping_dealloc(Mapping *self) {
+    if (self->base) {
+        munmap(self->base, self->size);
+    }
+    if (self->descriptor >= 0) {
+        close(self->descriptor);
+    }
+    free_instance((PyObject *)self);
+}
+
+void *mapping_at(Mapping *mapping, size_t offset, size_t count, size_t item_bytes) {
+    size_t size;
+    if (__builtin_mul_overflow(count, item_bytes, &size) || offset > mapping->size ||
+        size > mapping->size - offset || offset % sizeof(word)) {
+        PyErr_SetString(PyExc_ValueError, "a region is misaligned or lies outside the mapping");
+        return NULL;
+    }
+    return mapping->base + offset;
+}
+
+void *mapping_region(Mapping *mapping, PyObject *regions, const char *name, size_t count,
+                     size_t item_bytes) {
+    Py_ssize_t offset, size;
+    PyObject *region = PyDict_GetItemString(regions, name);
+    if (!region || !PyArg_ParseTuple(region, "nn", &offset, &size) ||
+        (item_bytes && count > (size_t)size / item_bytes)) {
+        PyErr_Format(PyExc_ValueError, "region '%s' is missing or too small", name);
+        return NULL;
+    }
+    return mapping_at(mapping, (size_t)offset, count, item_bytes);
+}
+
+static int mapping_export(Mapping *self, Py_buffer *view, int flags) {
+    return PyBuffer_FillInfo(view, (PyObject *)self, self->base, (Py_ssize_t)self->size, 0, flags);
+}
+
+static PyObject *mapping_advise(Mapping *self, PyObject *args) {
+    int advice, result;
+    Py_ssize_t offset, size;
+    char *start;
+    if (!PyArg_ParseTuple(args, "inn", &advice, &offset, &size) ||
+        !(start = mapping_at(self, (size_t)offset, (size_t)size, 1))) {
+        return NULL;
+    }
+    PyThreadState *thread_state = PyEval_SaveThread();
+    result = madvise(start, (size_t)size, advice);
+    PyEval_RestoreThread(thread_state);
+    return result ? raise_from("madvise") : Py_NewRef(Py_None);
+}
+
+static PyObject *mapping_fileno(Mapping *self, PyObject *unused) {
+    return PyLong_FromLong(self->descriptor);
+}
+
+static PyMethodDef methods[] = {
+    METHOD("advise", mapping_advise, METH_VARARGS),
+    METHOD("fileno", mapping_fileno, METH_NOARGS),
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, mapping_new},
+    {Py_tp_dealloc, mapping_dealloc},
+    {Py_tp_methods, methods},
+    {Py_bf_getbuffer, mapping_export},
+    {0},
+};
+
+PyType_Spec mapping_spec = {"shmbuf._native.Mapping", sizeof(Mapping), 0, Py_TPFLAGS_DEFAULT,
+                            slots};

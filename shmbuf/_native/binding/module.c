@@ -1,0 +1,66 @@
+#define IMPORTS_NUMPY
+#include "binding.h"
+
+#include "../cpu.h"
+#include "../ring.h"
+#include "../store.h"
+
+PyTypeObject *mapping_type, *checklist_type, *store_type, *lease_type;
+
+static PyObject *py_choose_vectors(PyObject *module, PyObject *args) {
+    static const char *const names[] = {"baseline", "avx2", "avx512"};
+    int most = -1;
+    if (!PyArg_ParseTuple(args, "|i", &most)) {
+        return NULL;
+    }
+    if (most >= 0) {
+        cpu_choose((enum vectors)MIN(most, VECTORS_AVX512));
+    }
+    return PyUnicode_FromString(names[cpu_vectors]);
+}
+
+static PyMethodDef functions[] = {
+    METHOD("choose_vectors", py_choose_vectors, METH_VARARGS),
+    METHOD("read_event", py_read_event, METH_VARARGS),
+    {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmbuf._native._core",
+                                 .m_size = -1, .m_methods = functions};
+
+static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **kept) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    if (kept) {
+        *kept = type;
+    }
+    return type && PyModule_AddType(module, type) == 0;
+}
+
+static bool add_constants(PyObject *module) {
+#define AS_ROW(name, value) {#name, value},
+    static const struct {
+        const char *name;
+        long value;
+    } constants[] = {CONTROL_WORDS(AS_ROW) OUTCOMES(AS_ROW) GUARD_MODES(AS_ROW) FINDINGS_WORDS(
+        AS_ROW) ROW_FLAGS(AS_ROW) PHASES(AS_ROW){"TICKET_LIMIT", TICKET_LIMIT}};
+    for (size_t i = 0; i < sizeof constants / sizeof *constants; i++) {
+        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+PyMODINIT_FUNC PyInit__core(void) {
+    import_array();
+    cpu_choose(VECTORS_AVX512);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && add_constants(module) && add_type(module, &mapping_spec, &mapping_type) &&
+        add_type(module, &words_spec, NULL) && add_type(module, &checklist_spec, &checklist_type) &&
+        add_type(module, &store_spec, &store_type) && add_type(module, &writer_spec, NULL) &&
+        add_type(module, &ring_spec, NULL) && add_type(module, &lease_spec, &lease_type)) {
+        return module;
+    }
+    Py_XDECREF(module);
+    return NULL;
+}

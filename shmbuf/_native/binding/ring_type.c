@@ -1,0 +1,219 @@
+#include "ring_type.h"
+
+static bool ring_parse(Ring *self, PyObject *args, PyObject *keywords) {
+    static char *names[] = {
+        "",       "",       "index",    "slots",     "slot_bytes", "drop_oldest",
+        "checks", "ticket", "presence", "slot_type", NULL};
+    struct ring *ring = &self->ring;
+    Mapping *mapping;
+    Checklist *checks;
+    PyObject *regions, *presence;
+    PyTypeObject *slot_type;
+    int drop_oldest;
+    if (!PyArg_ParseTupleAndKeywords(
+            args, keywords, "O!O!KnnpO!KOO!", names, mapping_type, &mapping, &PyDict_Type, &regions,
+            &ring->buffer_index, &ring->slot_count, &ring->slot_bytes, &drop_oldest, checklist_type,
+            &checks, &ring->ticket, &presence, &PyType_Type, &slot_type)) {
+        return false;
+    }
+    if (checks->extent > ring->slot_bytes || ring->ticket >= TICKET_LIMIT ||
+        !PyType_IsSubtype(slot_type, lease_type)) {
+        PyErr_SetString(PyExc_ValueError, "the ring's arguments do not agree");
+        return false;
+    }
+    ring->drop_oldest = drop_oldest;
+    ring->checks = &checks->list;
+    ring->probe_descriptor = mapping->descriptor;
+    self->checks = Py_NewRef((PyObject *)checks);
+    self->presence = Py_NewRef(presence);
+    self->slot_type = (PyTypeObject *)Py_NewRef((PyObject *)slot_type);
+    return endpoint_open(&self->endpoint, mapping, regions) &&
+           (ring->control =
+                mapping_region(mapping, regions, "control", CONTROL_WORD_COUNT, sizeof(word))) &&
+           (ring->findings =
+                mapping_region(mapping, regions, "findings", 1, sizeof(struct findings))) &&
+           (ring->slots = mapping_region(mapping, regions, "states", ring->slot_count,
+                                         sizeof(struct slot))) &&
+           (ring->data =
+                mapping_region(mapping, regions, "slots", ring->slot_count, ring->slot_bytes));
+}
+
+static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Ring *self = (Ring *)PyType_GenericAlloc(type, 0);
+    if (self && !ring_parse(self, args, keywords)) {
+        Py_CLEAR(self);
+    }
+    return (PyObject *)self;
+}
+
+void ring_let_go_if_unused(Ring *self) {
+    if (self->endpoint.closed && !self->endpoint.calls && !self->leases) {
+        Py_CLEAR(self->endpoint.mapping);
+        Py_CLEAR(self->presence);
+    }
+}
+
+static void ring_dealloc(Ring *self) {
+    Py_XDECREF((PyObject *)self->endpoint.mapping);
+    Py_XDECREF(self->presence);
+    Py_XDECREF(self->checks);
+    Py_XDECREF((PyObject *)self->slot_type);
+    free_instance((PyObject *)self);
+}
+
+static PyObject *ring_close(Ring *self, PyObject *forked) {
+    self->forked |= forked == Py_True;
+    if (!self->endpoint.closed && !self->forked) {
+        signal_notify(&self->ring.control[DATA_SIGNAL]);
+        signal_notify(&self->ring.control[ROOM_SIGNAL]);
+    }
+    endpoint_close(&self->endpoint, self->forked);
+    ring_let_go_if_unused(self);
+    Py_RETURN_NONE;
+}
+
+static bool try_lease(Ring *self, bool writing, uint64_t version, struct lease *lease) {
+    return writing ? ring_lease_free(&self->ring, lease)
+                   : !findings_halted(self->ring.findings) &&
+                         ring_lease_filled(&self->ring, version, lease);
+}
+
+static bool lease_or_wait(Ring *self, bool writing, uint64_t version, double seconds,
+                          struct lease *lease) {
+    word *control = self->ring.control, *signal = &control[writing ? ROOM_SIGNAL : DATA_SIGNAL];
+    uint64_t seen = signal_read(signal), waited;
+    if (try_lease(self, writing, version, lease)) {
+        return true;
+    }
+    if (!(seconds > 0)) {
+        return false;
+    }
+    RUN_ENDPOINT(&self->endpoint, true,
+                 waited = signal_wait(signal, seen, (uint64_t)(MIN(seconds, 1) * 1e9)));
+    count_up(&control[writing ? WRITERS_WAITED_NS : READERS_WAITED_NS], waited);
+    return !self->endpoint.closed && try_lease(self, writing, version, lease);
+}
+
+/* Arguments are (handle, views, version, seconds); `views` has each slot's fields. */
+static Lease *take_lease(Ring *self, PyObject *const *args, bool writing) {
+    uint64_t version = PyLong_AsUnsignedLongLong(args[2]);
+    double seconds = PyErr_Occurred() ? 0 : PyFloat_AsDouble(args[3]);
+    Lease *lease = PyErr_Occurred() ? NULL : (Lease *)PyType_GenericAlloc(self->slot_type, 0);
+    if (!lease) {
+        return NULL;
+    }
+    if (self->endpoint.closed || !lease_or_wait(self, writing, version, seconds, &lease->lease)) {
+        Py_DECREF(lease);
+        return NULL;
+    }
+    self->leases++;
+    lease->ring = (Ring *)Py_NewRef((PyObject *)self);
+    lease->handle = Py_NewRef(args[0]);
+    if (writing) {
+        lease->lease.label.version = version;
+    }
+    if (!(lease->fields = PySequence_GetItem(args[1], (Py_ssize_t)lease->lease.slot))) {
+        Py_CLEAR(lease);
+    }
+    return lease;
+}
+
+static PyObject *lease_or_none(Lease *lease) {
+    return lease || PyErr_Occurred() ? (PyObject *)lease : Py_NewRef(Py_None);
+}
+
+/* (handle, views, version, seconds, seat, vetted) -> a lease, or None after one wait at most. */
+static PyObject *ring_write(Ring *self, PyObject *const *args, Py_ssize_t count) {
+    if (!has_arguments(count, 6)) {
+        return NULL;
+    }
+    uint64_t seat = PyLong_AsUnsignedLongLong(args[4]);
+    Lease *lease = endpoint_admits(&self->endpoint, &self->writing_due_ns, args[5] == Py_True)
+                       ? take_lease(self, args, true)
+                       : NULL;
+    if (lease) {
+        lease->lease.label.writer = seat;
+    }
+    return lease_or_none(lease);
+}
+
+static enum verdict scan_slot(Ring *self, const struct lease *seen) {
+    enum verdict verdict;
+    RUN_ENDPOINT(&self->endpoint, self->ring.slot_bytes >= GIL_FREE_BYTES,
+                 verdict = ring_scan(&self->ring, seen));
+    return verdict;
+}
+
+/* (handle, views, min_version, seconds) -> a lease, or None after one wait at most. */
+static PyObject *ring_read(Ring *self, PyObject *const *args, Py_ssize_t count) {
+    Lease *lease = has_arguments(count, 4) ? take_lease(self, args, false) : NULL;
+    if (lease) {
+        lease->labelled = true;
+        if (load_relaxed(&self->ring.findings->words[GUARD_MODE]) != GUARD_OFF) {
+            enum verdict verdict = ring_verdict(&self->ring, &lease->lease);
+            lease->bad = (verdict ? verdict : scan_slot(self, &lease->lease)) != VERDICT_CLEAN;
+        }
+        count_up(&self->ring.control[DELIVERED], !lease->bad);
+    }
+    return lease_or_none(lease);
+}
+
+static bool has_slot(Ring *self, size_t index) {
+    if (index >= self->ring.slot_count) {
+        PyErr_SetString(PyExc_IndexError, "no such slot");
+        return false;
+    }
+    return endpoint_is_open(&self->endpoint);
+}
+
+static PyObject *ring_look(Ring *self, PyObject *args) {
+    size_t index;
+    struct lease seen;
+    if (!PyArg_ParseTuple(args, "n", &index) || !has_slot(self, index)) {
+        return NULL;
+    }
+    fence_acquire(); /* [reuse], for copies that Python has made */
+    bool published = ring_peek(&self->ring, index, &seen);
+    return Py_BuildValue("nKKNNKKKKK", index, phase_of(seen.state), generation_of(seen.state),
+                         PyBool_FromLong(published),
+                         PyBool_FromLong(ring_verdict(&self->ring, &seen)), seen.label.sequence,
+                         seen.label.version, seen.label.writer, seen.label.ticket,
+                         seen.label.serial);
+}
+
+/* (slot, on_bad) -> whether there was anything to judge. `on_bad` runs before the verdict is
+ * out, since a reader that sees it frees the slot, and with it the evidence. */
+static PyObject *ring_judge(Ring *self, PyObject *args) {
+    size_t index;
+    PyObject *on_bad;
+    struct lease seen;
+    if (!PyArg_ParseTuple(args, "nO", &index, &on_bad) || !has_slot(self, index)) {
+        return NULL;
+    }
+    if (!ring_peek(&self->ring, index, &seen) || ring_verdict(&self->ring, &seen)) {
+        Py_RETURN_FALSE;
+    }
+    enum verdict verdict = scan_slot(self, &seen);
+    if (verdict == VERDICT_BAD) {
+        PyObject *result = PyObject_CallNoArgs(on_bad);
+        if (!result) {
+            return NULL;
+        }
+        Py_DECREF(result);
+    }
+    if (verdict && !self->endpoint.closed) {
+        ring_vouch(&self->ring, &seen, verdict);
+    }
+    Py_RETURN_TRUE;
+}
+
+static PyMethodDef methods[] = {
+    METHOD("write", ring_write, METH_FASTCALL), METHOD("read", ring_read, METH_FASTCALL),
+    METHOD("look", ring_look, METH_VARARGS),    METHOD("judge", ring_judge, METH_VARARGS),
+    METHOD("close", ring_close, METH_O),        {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, ring_new}, {Py_tp_dealloc, ring_dealloc}, {Py_tp_methods, methods}, {0}};
+
+PyType_Spec ring_spec = {"shmbuf._native.Ring", sizeof(Ring), 0, Py_TPFLAGS_DEFAULT, slots};

@@ -1,0 +1,309 @@
+#include "store_type.h"
+
+#include "../priority.h"
+#include "../vouch.h"
+
+static bool parse_column(Store *self, PyObject *row, size_t index) {
+    struct column *column = &self->store.columns[index];
+    struct form *form = &self->forms[index];
+    PyObject *dtype, *shape;
+    Py_ssize_t width, offset, source, stack;
+    int role, in_row, is_float;
+    if (!PyArg_ParseTuple(row, "O!O!npnpinn", &PyArrayDescr_Type, &dtype, &PyTuple_Type, &shape,
+                          &width, &is_float, &offset, &in_row, &role, &source, &stack)) {
+        return false;
+    }
+    form->dtype = (PyArray_Descr *)Py_NewRef(dtype);
+    form->dimensions = (int)MIN(PyTuple_Size(shape), MOST_DIMENSIONS);
+    form->stacked = stack > 0;
+    *column = (struct column){.size = (size_t)width,
+                              .width = (size_t)width,
+                              .offset = (size_t)offset,
+                              .source = (size_t)source,
+                              .frames = (size_t)MAX(stack, 1),
+                              .role = (enum role)role,
+                              .in_row = in_row,
+                              .is_float = is_float};
+    for (int axis = 0; axis < form->dimensions; axis++) {
+        form->shape[axis] = PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));
+        column->size *= (size_t)form->shape[axis];
+    }
+    self->sampled_bytes += column->size * column->frames;
+    self->store.most_frames = MAX(self->store.most_frames, column->frames);
+    size_t room = in_row ? self->store.row_bytes : self->store.final_bytes;
+    if (column->size > room || column->offset > room - column->size ||
+        column->source >= self->store.column_count) {
+        PyErr_SetString(PyExc_ValueError, "a column lies outside its row");
+    }
+    return !PyErr_Occurred();
+}
+
+static bool parse_columns(Store *self, PyObject *rows) {
+    size_t count = (size_t)PyList_Size(rows);
+    self->store.columns = calloc(count + 1, sizeof(struct column));
+    self->forms = calloc(count + 1, sizeof(struct form));
+    if (!self->store.columns || !self->forms) {
+        PyErr_NoMemory();
+        return false;
+    }
+    self->store.column_count = count;
+    for (size_t index = 0; index < count; index++) {
+        if (!parse_column(self, PyList_GetItem(rows, (Py_ssize_t)index), index)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool find_regions(struct store *store, Mapping *mapping, PyObject *regions,
+                         bool prioritized) {
+#define FIND(member, name, count, size)                                                            \
+    (store->member = mapping_region(mapping, regions, name, count, size))
+    size_t rows = store->lane_count * store->capacity;
+    size_t finals = store->lane_count * store->final_capacity;
+    if (prioritized) {
+        float *nodes = mapping_region(mapping, regions, "tree", rows, sizeof(float));
+        if (!nodes || !FIND(first_priorities, "first_priorities", rows, sizeof(float)) ||
+            !mapping_region(mapping, regions, "tree", tree_init(&store->tree, nodes, rows),
+                            sizeof(float))) {
+            return false;
+        }
+    }
+    return FIND(control, "control", CONTROL_WORD_COUNT, sizeof(word)) &&
+           FIND(findings, "findings", 1, sizeof(struct findings)) &&
+           FIND(lanes, "lanes", store->lane_count, sizeof(struct lane)) &&
+           FIND(rows, "rows", rows, store->row_bytes) && FIND(flags, "flags", rows, 1) &&
+           FIND(verdicts, "verdicts", rows, 1) &&
+           FIND(finals, "finals", finals, store->final_bytes) &&
+           FIND(final_owners, "final_owners", finals, sizeof(word)) &&
+           FIND(final_slots, "final_slots", finals ? rows : 0, sizeof(uint32_t));
+}
+
+static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"",
+                            "",
+                            "index",
+                            "lanes",
+                            "capacity",
+                            "envs",
+                            "final_capacity",
+                            "row_bytes",
+                            "final_bytes",
+                            "columns",
+                            "nesting",
+                            "row_checks",
+                            "final_checks",
+                            "episodic",
+                            "pad_with_zeros",
+                            "priority",
+                            NULL};
+    struct store *store = &self->store;
+    Mapping *mapping;
+    Checklist *row_checks, *final_checks;
+    PyObject *regions, *columns, *nesting, *priority;
+    int episodic, pad_with_zeros;
+    if (!PyArg_ParseTupleAndKeywords(
+            args, keywords, "O!O!KnnnnnnO!O!O!O!ppO", names, mapping_type, &mapping, &PyDict_Type,
+            &regions, &store->buffer_index, &store->lane_count, &store->capacity, &store->envs,
+            &store->final_capacity, &store->row_bytes, &store->final_bytes, &PyList_Type, &columns,
+            &PyTuple_Type, &nesting, checklist_type, &row_checks, checklist_type, &final_checks,
+            &episodic, &pad_with_zeros, &priority) ||
+        (priority != Py_None &&
+         !PyArg_ParseTuple(priority, "dd", &store->alpha, &store->epsilon))) {
+        return false;
+    }
+    if (!store->lane_count || !store->envs || !store->capacity || store->capacity % store->envs ||
+        !store->row_bytes || !store->final_bytes != !store->final_capacity ||
+        row_checks->extent > store->row_bytes || final_checks->extent > store->final_bytes) {
+        PyErr_SetString(PyExc_ValueError, "the buffer's sizes do not agree");
+        return false;
+    }
+    store->episodic = episodic;
+    store->pad_with_zeros = pad_with_zeros;
+    store->row_checks = &row_checks->list;
+    store->final_checks = &final_checks->list;
+    self->nesting = Py_NewRef(nesting);
+    return (self->checklists = PyTuple_Pack(2, row_checks, final_checks)) &&
+           endpoint_open(&self->endpoint, mapping, regions) && parse_columns(self, columns) &&
+           find_regions(store, mapping, regions, priority != Py_None);
+}
+
+static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Store *self = (Store *)PyType_GenericAlloc(type, 0);
+    if (self) {
+        pthread_mutex_init(&self->store.tree_mutex, NULL);
+        if (!store_parse(self, args, keywords)) {
+            Py_CLEAR(self);
+        }
+    }
+    return (PyObject *)self;
+}
+
+static void drop_memory(Store *self) {
+    Py_CLEAR(self->endpoint.mapping);
+    for (size_t c = 0; c < self->store.column_count; c++) {
+        Py_CLEAR(self->forms[c].blocks[0]);
+        Py_CLEAR(self->forms[c].blocks[1]);
+    }
+}
+
+static void store_dealloc(Store *self) {
+    drop_memory(self);
+    for (size_t c = 0; c < self->store.column_count; c++) {
+        Py_XDECREF((PyObject *)self->forms[c].dtype);
+    }
+    Py_XDECREF(self->nesting);
+    Py_XDECREF(self->checklists);
+    free(self->forms);
+    free(self->store.columns);
+    free_instance((PyObject *)self);
+}
+
+static PyObject *store_close(Store *self, PyObject *forked) {
+    endpoint_close(&self->endpoint, forked == Py_True);
+    drop_memory(self);
+    Py_RETURN_NONE;
+}
+
+void *vector_data(PyObject *object, int type, npy_intp length) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    return PyArray_CheckExact(object) && PyArray_TYPE(array) == type && PyArray_NDIM(array) == 1 &&
+                   PyArray_DIM(array, 0) == length && PyArray_ISCARRAY_RO(array)
+               ? PyArray_DATA(array)
+               : NULL;
+}
+
+static PyObject *raise_damaged_lane(void) {
+    return raise_shmbuf_error("CorruptSegment",
+                              "a lane's counters make no sense: something other than shmbuf has "
+                              "written to the arena. Allocate it anew, or restore a snapshot");
+}
+
+static struct lane *lane_at(Store *self, Py_ssize_t index) {
+    if (index < 0 || (size_t)index >= self->store.lane_count) {
+        PyErr_SetString(PyExc_IndexError, "no such lane");
+        return NULL;
+    }
+    return endpoint_is_open(&self->endpoint) ? &self->store.lanes[index] : NULL;
+}
+
+static PyObject *store_lane(Store *self, PyObject *args) {
+    Py_ssize_t index;
+    struct lane_counts counts;
+    struct lane *lane = PyArg_ParseTuple(args, "n", &index) ? lane_at(self, index) : NULL;
+    if (!lane) {
+        return NULL;
+    }
+    fence_acquire();                               /* [claim], for copies that Python has made */
+    uint64_t synced = load_acquire(&lane->synced); /* [leaves] */
+    if (!lane_count(lane, self->store.capacity, &counts)) {
+        return raise_damaged_lane();
+    }
+    return Py_BuildValue("KKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
+                         load_relaxed(&lane->vouched), synced);
+}
+
+static PyObject *store_totals(Store *self, PyObject *unused) {
+    uint64_t held = 0, added = 0;
+    if (!endpoint_is_open(&self->endpoint)) {
+        return NULL;
+    }
+    for (size_t index = 0; index < self->store.lane_count; index++) {
+        struct lane_counts counts;
+        if (!lane_count(&self->store.lanes[index], self->store.capacity, &counts)) {
+            return raise_damaged_lane();
+        }
+        added += counts.span.end - counts.invalid_ever;
+        held += counts.span.end - counts.span.oldest - (counts.invalid_ever - counts.invalid_gone);
+    }
+    return Py_BuildValue("KK", held, added);
+}
+
+static PyObject *store_restore_lane(Store *self, PyObject *args) {
+    Py_ssize_t index;
+    unsigned long long oldest, end, invalid_gone, invalid_ever, synced, next_final;
+    struct lane *lane = PyArg_ParseTuple(args, "nKKKKKK", &index, &oldest, &end, &invalid_gone,
+                                         &invalid_ever, &synced, &next_final)
+                            ? lane_at(self, index)
+                            : NULL;
+    if (!lane) {
+        return NULL;
+    }
+    lane_claim(lane, oldest ? oldest + self->store.capacity : end, invalid_gone);
+    lane_commit(lane, end, invalid_ever);
+    store_relaxed(&lane->vouched, oldest);
+    store_relaxed(&lane->synced, synced);
+    store_relaxed(&lane->next_final, next_final);
+    Py_RETURN_NONE;
+}
+
+static PyObject *store_vouch(Store *self, PyObject *args) {
+    Py_ssize_t most_bytes;
+    size_t judged;
+    enum outcome outcome;
+    if (!PyArg_ParseTuple(args, "n", &most_bytes) || !endpoint_is_open(&self->endpoint)) {
+        return NULL;
+    }
+    RUN_ENDPOINT(&self->endpoint, true,
+                 outcome = vouch_for_rows(&self->store, (size_t)most_bytes, &judged));
+    return outcome == DONE ? PyLong_FromSize_t(judged) : raise_damaged_lane();
+}
+
+static bool has_priorities(Store *self) {
+    if (!self->store.first_priorities) {
+        PyErr_SetString(PyExc_ValueError, "the buffer has no priorities");
+    }
+    return self->store.first_priorities && endpoint_is_open(&self->endpoint);
+}
+
+static PyObject *store_rebuild_tree(Store *self, PyObject *unused) {
+    if (!has_priorities(self)) {
+        return NULL;
+    }
+    RUN_ENDPOINT(&self->endpoint, true, priority_rebuild(&self->store));
+    Py_RETURN_NONE;
+}
+
+static PyObject *store_update_priorities(Store *self, PyObject *args) {
+    PyObject *id_array, *priority_array;
+    if (!PyArg_ParseTuple(args, "O!O", &PyArray_Type, &id_array, &priority_array) ||
+        !has_priorities(self)) {
+        return NULL;
+    }
+    npy_intp count = PyArray_SIZE((PyArrayObject *)id_array);
+    const int64_t *ids = vector_data(id_array, NPY_INT64, count);
+    const float *priorities = vector_data(priority_array, NPY_FLOAT32, count);
+    for (npy_intp i = 0; ids && priorities && i < count; i++) {
+        if (ids[i] < 0 || !isfinite(priorities[i])) {
+            ids = NULL;
+        }
+    }
+    if (!ids || !priorities) {
+        Py_RETURN_NONE;
+    }
+    size_t late;
+    enum outcome outcome;
+    RUN_ENDPOINT(&self->endpoint, count > 2048,
+                 outcome = priority_update(&self->store, ids, priorities, (size_t)count, &late));
+    return outcome == DONE ? PyLong_FromSize_t(late) : raise_damaged_lane();
+}
+
+static PyMethodDef methods[] = {
+    METHOD("sample", store_sample, METH_FASTCALL),
+    METHOD("fill", store_fill, METH_VARARGS),
+    METHOD("fetch", store_fetch, METH_O),
+    METHOD("choose_episode", store_choose_episode, METH_O),
+    METHOD("lane", store_lane, METH_VARARGS),
+    METHOD("totals", store_totals, METH_NOARGS),
+    METHOD("restore_lane", store_restore_lane, METH_VARARGS),
+    METHOD("vouch", store_vouch, METH_VARARGS),
+    METHOD("rebuild_tree", store_rebuild_tree, METH_NOARGS),
+    METHOD("update_priorities", store_update_priorities, METH_VARARGS),
+    METHOD("close", store_close, METH_O),
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, store_new}, {Py_tp_dealloc, store_dealloc}, {Py_tp_methods, methods}, {0}};
+
+PyType_Spec store_spec = {"shmbuf._native.Store", sizeof(Store), 0, Py_TPFLAGS_DEFAULT, slots};

@@ -1,0 +1,77 @@
+/* A ring: slots that change hands by compare-and-swap on one word each.
+ *
+ * The word holds a slot's phase, its holder's ticket and its generation, so there is no moment at
+ * which a slot is taken and its holder unknown. Whoever finds the holder dead frees the slot. The
+ * generation grows whenever writing starts, which lets the guard read without a lease. */
+#pragma once
+
+#include "findings.h"
+
+#define PHASES(X) X(SLOT_FREE, 0) X(SLOT_WRITING, 1) X(SLOT_FILLED, 2) X(SLOT_READING, 3)
+enum { PHASES(AS_ENUMERATOR) };
+
+#define TICKET_LIMIT (UINT64_C(1) << 30)
+
+/* Says what a slot holds. It is written under the writer's lease. */
+struct label {
+    uint64_t sequence; /* the order of publication over all writers, from 0 */
+    uint64_t version, writer, ticket;
+    uint64_t serial; /* the order within one writer's rollouts */
+};
+
+struct slot {
+    _Alignas(CACHE_LINE) word state;
+    word sequence, version, writer, ticket, serial;
+    word published;                    /* the generation that the label is about */
+    word reported;                     /* the latest generation whose findings are in the log */
+    _Alignas(CACHE_LINE) word verdict; /* the guard's: generation << 1 | bad */
+};
+
+struct ring {
+    size_t slot_count, slot_bytes;
+    bool drop_oldest;
+    const struct checklist *checks;
+    uint64_t buffer_index, ticket;
+    int probe_descriptor;
+
+    word *control;
+    struct findings *findings;
+    struct slot *slots;
+    char *data;
+};
+
+struct lease {
+    size_t slot;
+    uint64_t state;
+    struct label label;
+};
+
+static inline uint64_t phase_of(uint64_t state) {
+    return state & 3;
+}
+
+static inline uint64_t generation_of(uint64_t state) {
+    return state >> 32;
+}
+
+/* None of these waits. */
+bool ring_lease_free(struct ring *ring, struct lease *lease);
+bool ring_lease_filled(struct ring *ring, uint64_t min_version, struct lease *lease);
+bool ring_publish(struct ring *ring, struct lease *lease);
+void ring_release(struct ring *ring, const struct lease *lease);
+
+/* Looks at a slot without leasing it. False if it holds no published rollout. */
+bool ring_peek(struct ring *ring, size_t slot, struct lease *seen);
+
+/* Whether all that was read from the slot since it was seen is of that rollout. */
+bool ring_unchanged(struct ring *ring, const struct lease *seen);
+
+enum verdict { VERDICT_NONE, VERDICT_CLEAN, VERDICT_BAD };
+
+enum verdict ring_verdict(struct ring *ring, const struct lease *seen);
+
+/* Scans, and reports a bad slot once. VERDICT_NONE if the slot was reused meanwhile. */
+enum verdict ring_scan(struct ring *ring, const struct lease *seen);
+
+/* For the guard alone. */
+void ring_vouch(struct ring *ring, const struct lease *seen, enum verdict verdict);

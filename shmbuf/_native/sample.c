@@ -1,0 +1,218 @@
+#include "sample.h"
+
+#include "copy.h"
+#include "draw.h"
+#include "priority.h"
+#include "random.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Rows are copied a block at a time, field by field, with this much on its way from memory. */
+#define BLOCK_BYTES 2048
+#define AHEAD_BYTES 8192
+#define WINDOWS_AHEAD 4
+#define MOST_REDRAWS 1000
+
+static bool drawing_open(struct drawing *drawing, struct reading *reading, struct store *store,
+                         const struct request *request, uint64_t seed) {
+    struct view *views = malloc(store->lane_count * (sizeof *views + sizeof(uint64_t)));
+    *reading = (struct reading){store, request, views, findings_withhold(store->findings), false};
+    *drawing = (struct drawing){.reading = reading, .random = scramble(seed)};
+    drawing->rows_through = views ? (uint64_t *)(views + store->lane_count) : NULL;
+    return views;
+}
+
+static void drawing_close(struct drawing *drawing) {
+    free(drawing->reading->views);
+    free(drawing->census);
+}
+
+static int64_t id_of(const struct store *store, const struct pick *pick) {
+    return (int64_t)(pick->position * store->lane_count + pick->lane);
+}
+
+static void copy_block(const struct reading *reading, const char *const *rows, size_t index,
+                       size_t count) {
+    const struct store *store = reading->store;
+    const struct request *request = reading->request;
+    if (request->packed) {
+        copy_gathered(request->packed + index * store->row_bytes, (ptrdiff_t)store->row_bytes, rows,
+                      0, store->row_bytes, count);
+        return;
+    }
+    for (size_t c = 0; c < store->column_count; c++) {
+        const struct target *target = &request->targets[c];
+        copy_gathered(target->data + (ptrdiff_t)index * target->stride, target->stride, rows,
+                      store->columns[c].offset, store->columns[c].size, count);
+    }
+}
+
+/* Rows that the guard has not reached are scanned here, while they are in the cache. */
+static void copy_plain(struct reading *reading, const struct pick *picks, size_t index,
+                       size_t count, bool *clean) {
+    const struct store *store = reading->store;
+    const struct request *request = reading->request;
+    size_t size = store->row_bytes, block = MAX(BLOCK_BYTES / size, 1), prefetched = 0;
+    size_t ahead = MAX(AHEAD_BYTES / (size + CACHE_LINE), 1);
+    bool streaming = request->packed && request->count * size >= STREAMING_BYTES && size >= 256;
+    const char *rows[MOST_PICKS];
+    struct stream stream;
+    for (size_t i = 0; i < count; i++) {
+        rows[i] = row_at(store, picks[i].cell);
+    }
+    if (streaming) {
+        stream_open(&stream, request->packed + index * size);
+    }
+    for (size_t first = 0; first < count; first += block) {
+        size_t end = MIN(first + block, count);
+        for (; prefetched < MIN(end + ahead, count); prefetched++) {
+            prefetch_row(rows[prefetched], size);
+        }
+        for (size_t i = first; streaming && i < end; i++) {
+            stream_write(&stream, rows[i], size);
+        }
+        if (!streaming) {
+            copy_block(reading, rows + first, index + first, end - first);
+        }
+        for (size_t i = first; reading->withholding && i < end; i++) {
+            clean[i] =
+                row_is_usable(reading, picks[i].lane, picks[i].position, picks[i].cell, true);
+        }
+    }
+    if (streaming) {
+        stream_close(&stream);
+    }
+}
+
+static void copy_windows(const struct reading *reading, const struct pick *picks, size_t index,
+                         size_t count) {
+    for (size_t i = 0, prefetched = 0; i < count; i++) {
+        for (; prefetched < MIN(i + WINDOWS_AHEAD, count); prefetched++) {
+            window_prefetch(reading, &picks[prefetched]);
+        }
+        window_copy(reading, &picks[i], index + i);
+    }
+}
+
+static enum outcome redraw(struct drawing *drawing, struct pick *pick, float *leaf, size_t index) {
+    for (int attempt = 0; attempt < MOST_REDRAWS; attempt++) {
+        enum outcome outcome = draw_picks(drawing, pick, leaf, 1, true);
+        if (outcome != DONE) {
+            return outcome;
+        }
+        window_copy(drawing->reading, pick, index);
+        if (window_is_intact(drawing->reading->store, pick)) {
+            return DONE;
+        }
+    }
+    return OVERTAKEN;
+}
+
+static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t count) {
+    struct reading *reading = drawing->reading;
+    const struct request *request = reading->request;
+    struct pick picks[MOST_PICKS];
+    float leaves[MOST_PICKS];
+    bool good[MOST_PICKS], plain = request_is_plain(reading->store, request);
+    enum outcome outcome = draw_picks(drawing, picks, leaves, count, !plain);
+    if (outcome != DONE) {
+        return outcome;
+    }
+    CRASH_POINT("sample.drawn");
+    memset(good, true, count);
+    if (plain) {
+        copy_plain(reading, picks, index, count, good);
+    } else {
+        copy_windows(reading, picks, index, count);
+    }
+    CRASH_POINT("sample.copied");
+    for (size_t i = 0; i < count; i++) {
+        good[i] &= window_is_intact(reading->store, &picks[i]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (!good[i] && (outcome = redraw(drawing, &picks[i], &leaves[i], index + i)) != DONE) {
+            return outcome;
+        }
+        request->ids[index + i] = id_of(reading->store, &picks[i]);
+    }
+    if (request->weights) {
+        memcpy(request->weights + index, leaves, count * sizeof *leaves);
+    }
+    for (size_t i = 0; request->discounts && i < count; i++) {
+        double discount = request->gamma;
+        for (size_t k = 1; k < picks[i].ahead; k++) {
+            discount *= request->gamma;
+        }
+        request->discounts[index + i] = (float)discount;
+    }
+    return DONE;
+}
+
+enum outcome sample_rows(struct store *store, const struct request *request, uint64_t seed) {
+    struct reading reading;
+    struct drawing drawing;
+    enum outcome outcome =
+        drawing_open(&drawing, &reading, store, request, seed) ? DONE : NO_MEMORY;
+    for (size_t index = 0; outcome == DONE && index < request->count; index += MOST_PICKS) {
+        outcome = sample_chunk(&drawing, index, MIN(MOST_PICKS, request->count - index));
+    }
+    drawing_close(&drawing);
+    if (outcome != DONE) {
+        return outcome;
+    }
+    for (size_t i = 0; request->weights && i < request->count; i += request->minibatch) {
+        priority_weigh(request->weights + i, MIN(request->minibatch, request->count - i),
+                       (float)request->beta);
+    }
+    return DONE;
+}
+
+static bool fetch_row(struct reading *reading, uint64_t id, size_t index) {
+    const struct store *store = reading->store;
+    struct pick pick = {.position = id / store->lane_count,
+                        .lane = (uint32_t)(id % store->lane_count)};
+    struct span span = reading->views[pick.lane].span;
+    pick.cell = cell_of(store, pick.lane, pick.position);
+    if (pick.position < span.oldest || pick.position >= span.end ||
+        !window_resolve(reading, &pick)) {
+        return false;
+    }
+    window_copy(reading, &pick, index);
+    return window_is_intact(store, &pick);
+}
+
+enum outcome fetch_rows(struct store *store, const struct request *request, uint8_t *found) {
+    struct reading reading;
+    struct drawing drawing;
+    if (!drawing_open(&drawing, &reading, store, request, 0)) {
+        return NO_MEMORY;
+    }
+    enum outcome outcome = view_refresh(&reading) ? DONE : CORRUPT;
+    for (size_t i = 0; outcome == DONE && i < request->count; i++) {
+        found[i] = fetch_row(&reading, (uint64_t)request->ids[i], i);
+        for (size_t c = 0; !found[i] && c < store->column_count; c++) {
+            memset(request->targets[c].data + (ptrdiff_t)i * request->targets[c].stride, 0,
+                   store->columns[c].size * store->columns[c].frames);
+        }
+    }
+    drawing_close(&drawing);
+    return outcome;
+}
+
+enum outcome sample_episode(struct store *store, uint64_t seed, int64_t *first_id, size_t *steps) {
+    struct request request = {.count = 1, .n_step = 1, .whole_episodes = true};
+    struct reading reading;
+    struct drawing drawing;
+    struct pick pick;
+    enum outcome outcome = drawing_open(&drawing, &reading, store, &request, seed)
+                               ? draw_picks(&drawing, &pick, NULL, 1, true)
+                               : NO_MEMORY;
+    drawing_close(&drawing);
+    if (outcome != DONE) {
+        return outcome;
+    }
+    *first_id = id_of(store, &pick);
+    *steps = pick.ahead;
+    return window_is_intact(store, &pick) ? DONE : OVERTAKEN;
+}

@@ -1,0 +1,69 @@
+/* Words of shared memory, and the meaning of those in a buffer's control block.
+ *
+ * Every ordering that a protocol rests on has a label, such as [claim]. The release and the
+ * acquire that pair with each other carry the same one.
+ *
+ * Any peer may have written anything to a shared word. Read it once, and check it before use. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef _Atomic uint64_t word;
+
+#define CACHE_LINE 64
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#define load_relaxed(at) atomic_load_explicit(at, memory_order_relaxed)
+#define load_acquire(at) atomic_load_explicit(at, memory_order_acquire)
+#define store_relaxed(at, value) atomic_store_explicit(at, value, memory_order_relaxed)
+#define store_release(at, value) atomic_store_explicit(at, value, memory_order_release)
+#define count_up(at, by) atomic_fetch_add_explicit(at, by, memory_order_relaxed)
+#define fence_acquire() atomic_thread_fence(memory_order_acquire)
+#define fence_release() atomic_thread_fence(memory_order_release)
+
+/* Indices, grouped into cache lines by who writes them. Python gets them by name. */
+#define CONTROL_WORDS(X)                                                                           \
+    X(DATA_SIGNAL, 0)                                                                              \
+    X(ROOM_SIGNAL, 8)                                                                              \
+    X(DELIVERED, 16)                                                                               \
+    X(READERS_WAITED_NS, 17)                                                                       \
+    X(STALE, 18)                                                                                   \
+    X(QUARANTINED, 19)                                                                             \
+    X(LATE_UPDATES, 20)                                                                            \
+    X(GRANT, 21)                                                                                   \
+    X(WRITTEN, 24)                                                                                 \
+    X(DROPPED, 25)                                                                                 \
+    X(WRITERS_WAITED_NS, 26)                                                                       \
+    X(FINDINGS, 32)                                                                                \
+    X(MISSED, 33)                                                                                  \
+    X(SCANNED, 34)                                                                                 \
+    X(HOLDER, 40)                                                                                  \
+    X(TOP_LEAF, 41)                                                                                \
+    X(STAMPS, 42) /* and 43 */
+
+#define AS_ENUMERATOR(name, value) name = value,
+enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
+
+#define OUTCOMES(X)                                                                                \
+    X(DONE, 0)                                                                                     \
+    X(NEEDS_UPKEEP, 1)                                                                             \
+    X(NEEDS_CONVERSION, 2)                                                                         \
+    X(STARVED, 3)                                                                                  \
+    X(ALL_BAD, 4)                                                                                  \
+    X(OVERTAKEN, 5)                                                                                \
+    X(CORRUPT, 6)                                                                                  \
+    X(NO_MEMORY, 7)
+
+enum outcome { OUTCOMES(AS_ENUMERATOR) };
+
+/* A build with -DSHMBUF_CRASH_POINTS can signal itself at each of these; see crash.c. */
+#ifdef SHMBUF_CRASH_POINTS
+void crash_point(const char *name);
+#define CRASH_POINT(name) crash_point(name)
+#else
+#define CRASH_POINT(name) ((void)0)
+#endif

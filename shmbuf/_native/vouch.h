@@ -1,0 +1,18 @@
+/* Judging replay rows, by the guard ahead of time or by a reader that cannot wait for it.
+ *
+ * Only the guard writes verdicts, in order of position, before it moves `vouched` past them. A
+ * verdict about a later lap can replace one that a reader wants, but only after that lap's claim,
+ * which [verdict] then shows to the reader, so that it throws its copy away. */
+#pragma once
+
+#include "store.h"
+
+/* Scans a row and its final. A bad one is reported, once, unless it was being overwritten. */
+bool row_is_clean(struct store *store, size_t lane, uint64_t position, size_t cell);
+
+static inline bool verdict_is_bad(const struct store *store, size_t cell) {
+    return __atomic_load_n(&store->verdicts[cell], __ATOMIC_ACQUIRE); /* [verdict] */
+}
+
+/* The guard's step: judges up to `most_bytes` of each lane, and counts the rows in `judged`. */
+enum outcome vouch_for_rows(struct store *store, size_t most_bytes, size_t *judged);
