@@ -42,9 +42,7 @@ def decode_specs(encoded: bytes) -> dict[str, Spec]:
     try:
         return checked_specs({key: _spec(plain) for key, plain in json.loads(encoded).items()})
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise CorruptSegment(
-            f"its list of buffers is unusable: {error!r:.300}"
-        ) from None
+        raise CorruptSegment(f"its list of buffers is unusable: {error!r:.300}") from None
 
 
 def _spec(plain: Mapping[str, Any]) -> Spec:

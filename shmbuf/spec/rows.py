@@ -123,7 +123,7 @@ class _Finder:
         if next_of is None:
             prefixed = {path[0] for path in self.paths if path[0].startswith("next_")}
             next_of = {name: name[5:] for name in sorted(prefixed) if name[5:] in self.groups}
-        sources = {}
+        sources: dict[int, int] = {}
         for later, earlier in next_of.items():
             followers, followed = self.members("next_of", later), self.members("next_of", earlier)
             if self._forms(followers) != self._forms(followed):

@@ -1,0 +1,158 @@
+"""What every handle holds: the way to this process's membership, across fork and pickle."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+import weakref
+from typing import Any
+
+from shmbuf.errors import Closed, NotFound
+from shmbuf.segment.deadline import Deadline
+from shmbuf.segment.mapped import ENDED, Segment
+from shmbuf.segment.member import Member, closed_error
+from shmbuf.segment.names import Address, OtherUsersFile
+
+_RETRY_SECONDS = 0.01
+
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+_exit_hook: Any = None
+
+
+def open_live(address: Address, timeout: float | None, other_users: bool) -> Segment:
+    """An arena whose owner died is as good as absent, unless it is kept."""
+    deadline = Deadline(timeout)
+    while True:
+        try:
+            segment = Segment.open(address, other_users=other_users)
+            if segment.header.kept or (segment.has_owner and not segment.control[ENDED]):
+                return segment
+            del segment
+            raise address.not_found(": the owner of the one by that name is gone")
+        except NotFound as error:
+            if deadline.expired or isinstance(error, OtherUsersFile):
+                raise
+        time.sleep(min(_RETRY_SECONDS, deadline.left))
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """Ctrl-C, `sys.exit` and the news of an orderly end are themselves orderly."""
+    return isinstance(error, Exception) and not isinstance(error, Closed)
+
+
+class Link:
+    """After a fork or an unpickling it joins on first use. Dropping it closes it."""
+
+    _member: Member | None = None
+
+    def __init__(self, address: Address, uuid: bytes, other_users: bool = False) -> None:
+        self.address = address
+        self._uuid = uuid
+        self._other_users = other_users
+        self._segment: Segment | None = None
+        self._mutex = threading.RLock()
+        self.closed = False
+        self.process = object()  # another object in a forked child
+        _links.add(self)
+
+    @classmethod
+    def of(cls, member: Member, other_users: bool = False) -> Link:
+        link = cls(member.segment.address, member.segment.header.uuid, other_users)
+        link._segment, link._member = member.segment, member
+        _close_before_multiprocessing_exits()
+        return link
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.address, self._uuid, self._other_users)
+
+    def member(self) -> Member:
+        _close_before_multiprocessing_exits()
+        if (member := self._member) is not None:
+            return member
+        with self._mutex:
+            if self.closed:
+                raise closed_error()
+            if self._member is None:
+                joining = Member(self._segment or self._reopen())
+                joining.join()
+                self._segment, self._member = joining.segment, joining
+            return self._member
+
+    def _reopen(self) -> Segment:
+        segment = open_live(self.address, 0, self._other_users)
+        if segment.header.uuid != self._uuid:
+            raise NotFound(
+                f"the arena that this handle was made for is gone, and {self.address.path} is a "
+                "later one; attach to that by name"
+            )
+        return segment
+
+    def close(self, *, by_error: bool = False) -> None:
+        with self._mutex:
+            self.closed = True
+            member, self._member, self._segment = self._member, None, None
+        if member is not None:
+            member.close(by_error=by_error)
+
+    def __del__(self) -> None:
+        if self._member is not None:
+            self.close(by_error=is_failure(_uncaught_error()))
+
+    def _forget(self) -> None:
+        self._mutex, self.process = threading.RLock(), object()
+        member, self._member = self._member, None
+        if member is not None:
+            member.forget()
+
+
+def _uncaught_error() -> BaseException | None:
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _close_all() -> None:
+    """A child of multiprocessing runs its exit hooks before it waits for its own threads."""
+    by_error = is_failure(sys.exception() or _uncaught_error())
+    working = [
+        thread
+        for thread in threading.enumerate()
+        if thread.is_alive() and not thread.daemon and thread is not threading.current_thread()
+    ]
+
+    def close_after_them() -> None:
+        for thread in working:
+            thread.join()
+        for link in list(_links):
+            link.close(by_error=by_error)
+
+    if working:
+        threading.Thread(target=close_after_them, name="shmbuf-exit").start()
+    else:
+        close_after_them()
+
+
+def _close_before_multiprocessing_exits() -> None:
+    """Its children skip `atexit`, and it clears its own hooks when each starts."""
+    global _exit_hook
+    if not (_exit_hook and _exit_hook.still_active()) and "multiprocessing.util" in sys.modules:
+        finalize = sys.modules["multiprocessing.util"].Finalize
+        # Below zero it runs after a parent has joined its children, which may still need the arena.
+        _exit_hook = finalize(None, _close_all, exitpriority=-1)
+
+
+def _forget_all() -> None:
+    global _exit_hook
+    _exit_hook = None
+    for link in list(_links):
+        link._forget()
+
+
+def _close_at_exit() -> None:
+    if not (_exit_hook and _exit_hook.still_active()):
+        _close_all()
+
+
+atexit.register(_close_at_exit)
+os.register_at_fork(after_in_child=_forget_all)

@@ -1,0 +1,89 @@
+"""Liveness, by open-file-description locks on single bytes of an arena's file.
+
+The kernel drops such a lock when its holder dies, in any PID namespace, and before it is reaped.
+Byte ``n`` is the peer with ticket ``n``; the offices come after all tickets.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import struct
+import threading
+import weakref
+
+from shmbuf._native import TICKET_LIMIT
+
+OWNER_BYTE = TICKET_LIMIT
+GUARD_BYTE = TICKET_LIMIT + 1
+NAME_BYTE = TICKET_LIMIT + 2  # held while the name is checked and removed
+
+_FLOCK = struct.Struct("hhqqi4x")
+
+# A child shares its parent's descriptions, and would keep a dead parent's locks alive. No fork
+# may fall between opening one and recording it.
+_no_fork = threading.RLock()
+_open_holders: weakref.WeakSet[LockHolder] = weakref.WeakSet()
+
+
+def is_locked(descriptor: int, byte: int, count: int = 1) -> bool:
+    """Locks held through ``descriptor`` itself do not show."""
+    answer = fcntl.fcntl(
+        descriptor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, count, 0)
+    )
+    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+
+def has_peers(descriptor: int) -> bool:
+    return is_locked(descriptor, 1, TICKET_LIMIT - 1)
+
+
+class LockHolder:
+    """A description of its own, which is never mapped: a mapping would outlive `close`."""
+
+    _descriptor = -1
+
+    def __init__(self, same_file_as: int) -> None:
+        with _no_fork:
+            _open_holders.add(self)
+            self._descriptor = os.open(f"/proc/self/fd/{same_file_as}", os.O_RDWR)
+
+    def take(self, byte: int) -> bool:
+        try:
+            self._set(fcntl.F_WRLCK, byte)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                return False
+            raise
+        return True
+
+    def release(self, byte: int) -> None:
+        self._set(fcntl.F_UNLCK, byte)
+
+    def _set(self, kind: int, byte: int) -> None:
+        fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, 0, byte, 1, 0))
+
+    def sees_other_peers(self) -> bool:
+        return has_peers(self._descriptor)
+
+    def close(self) -> None:
+        with _no_fork:
+            descriptor, self._descriptor = self._descriptor, -1
+            if descriptor >= 0:
+                os.close(descriptor)
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _close_inherited() -> None:
+    # Close, never unlock: that would release the parent's locks too.
+    for holder in list(_open_holders):
+        holder.close()
+    _no_fork.release()
+
+
+os.register_at_fork(
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_close_inherited
+)

@@ -1,0 +1,155 @@
+"""This process as one peer of an arena."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast
+
+from shmbuf._native import TICKET_LIMIT
+from shmbuf.errors import Closed, CorruptSegment, PeerDied
+from shmbuf.segment import peer_table
+from shmbuf.segment.locks import GUARD_BYTE, OWNER_BYTE, LockHolder, has_peers
+from shmbuf.segment.mapped import (
+    ENDED,
+    ENDED_BY_ERROR,
+    ENDED_IN_ORDER,
+    LAST_TICKET,
+    OWNER_TICKET,
+    Segment,
+)
+from shmbuf.segment.roster import Roster
+
+
+class Part(Protocol):
+    """Something that a member has running or holds, such as its end of a buffer."""
+
+    def close(self, forked: bool) -> None:
+        """In a ``forked`` child, it must leave shared memory and the parent's threads alone."""
+
+
+_Part = TypeVar("_Part", bound=Part)
+
+
+def closed_error() -> Closed:
+    return Closed("this arena was closed; attach again to go on using it")
+
+
+class Member:
+    """Until it has called `join` it only observes, and the peers cannot tell that it is there."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self.presence: LockHolder | None = None
+        self.ticket = 0
+        self.entry: Any = None
+        self.is_owner = False
+        self.closed = False
+        # Reentrant, since a signal handler or the garbage collector may close at any point.
+        self._mutex = threading.RLock()
+        self._parts: dict[object, Part] = {}
+        self._rosters: set[Roster] = set()
+
+    def join(self) -> None:
+        self.presence = self.presence or LockHolder(self.segment.descriptor)
+        ticket = self.segment.control.add(LAST_TICKET, 1) + 1
+        if not (ticket < TICKET_LIMIT and self.presence.take(ticket)):
+            raise CorruptSegment(
+                f"{self.segment.address.path} has run out of tickets, or their counter is damaged; "
+                "allocate it anew"
+            )
+        self.ticket = ticket
+        self.entry = peer_table.enter(self.segment, ticket)
+
+    def lock_as_owner(self) -> bool:
+        self.presence = self.presence or LockHolder(self.segment.descriptor)
+        return self.presence.take(OWNER_BYTE)
+
+    def become_owner(self) -> bool:
+        if self.lock_as_owner():
+            self.is_owner = True
+            self.segment.control[OWNER_TICKET] = self.ticket
+        return self.is_owner
+
+    def become_guard(self) -> bool:
+        if not (self.presence and self.presence.take(GUARD_BYTE)):
+            return False
+        self.entry[peer_table.IS_GUARD] = 1
+        return True
+
+    def part(self, key: object, make: Callable[[], _Part]) -> _Part:
+        """The one part with that key. Parts close in the reverse order of their making."""
+        if (part := self._parts.get(key)) is None:
+            with self._mutex:
+                self.check_open()
+                if (part := self._parts.get(key)) is None:
+                    part = self._parts[key] = make()
+        return cast(_Part, part)
+
+    def take_seat(self, roster: Roster, seat: int | None = None) -> int | None:
+        with self._mutex:
+            self.check_open()
+            self._rosters.add(roster)
+            return roster.take(self.ticket, seat)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise closed_error()
+
+    def check_owner(self) -> None:
+        """Raises if the owner is gone for good."""
+        segment, name = self.segment, self.segment.address.name
+        if self.is_owner or (segment.has_owner and not segment.control[ENDED]):
+            return
+        if segment.header.kept:
+            if segment.address.names(segment.descriptor):
+                return
+            raise Closed(f"the kept arena {name!r} has no owner and was unlinked")
+        # Read after the probe: an owner that leaves in order says so before it unlocks.
+        if segment.control[ENDED] == ENDED_IN_ORDER:
+            raise Closed(f"the owner of arena {name!r} has closed it")
+        raise PeerDied(
+            f"the owner of arena {name!r} died; allocate with keep=True to let workers outlive it"
+        )
+
+    def close(self, *, by_error: bool = False) -> None:
+        """Leaving ``by_error`` looks like a death to the others, and not like a job well done."""
+        with self._mutex:
+            if self.closed:
+                return
+            self.closed = True
+        with contextlib.ExitStack() as steps:  # which runs them last first, and all despite Ctrl-C
+            if self.ticket:
+                steps.callback(self._leave, by_error)
+            parts, self._parts = self._parts, {}  # they refer back here, and hold the memory
+            for part in parts.values():
+                steps.callback(part.close, False)
+
+    def _leave(self, by_error: bool) -> None:
+        segment = self.segment
+        try:
+            if self.is_owner and not segment.header.kept:
+                segment.control[ENDED] = ENDED_BY_ERROR if by_error else ENDED_IN_ORDER
+                segment.address.remove(segment.descriptor)
+            if not by_error:
+                for roster in self._rosters:
+                    roster.leave(self.ticket)
+                if self.entry is not None:
+                    self.entry.replace(peer_table.TICKET, self.ticket, 0)
+        finally:
+            if self.is_owner and self.presence:
+                self.presence.release(OWNER_BYTE)
+            # Not closed but dropped: a lease that is still running keeps this peer's ticket alive.
+            self.presence = None
+        # Each of two peers that leave at once has unlocked by now, so one of them sees nobody.
+        if not (segment.header.kept or has_peers(segment.descriptor)):
+            segment.address.remove(segment.descriptor)
+
+    def forget(self) -> None:
+        """In a forked child: all that this holds is the parent's."""
+        self.closed = True
+        self._mutex = threading.RLock()
+        parts, self._parts = self._parts, {}
+        for part in reversed(parts.values()):
+            part.close(True)

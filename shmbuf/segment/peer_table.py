@@ -1,0 +1,58 @@
+"""The table in which peers say who they are. It is for display; liveness is the locks'."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.errors import ShmbufError
+from shmbuf.segment.mapped import Segment
+from shmbuf.spec.layout import PEER_BYTES, Region
+from shmbuf.spec.specs import MAX_PEERS
+
+# The words of an entry.
+TICKET = 0
+PID = 1
+PID_NAMESPACE = 2
+JOINED_NS = 3
+IS_GUARD = 4
+FIGURES = 8  # from here on, the step tracker's
+
+ENTRY_WORDS = PEER_BYTES // 8
+
+
+def pid_namespace() -> int:
+    """A pid means something only to processes for which this is the same."""
+    with contextlib.suppress(OSError):
+        return os.stat("/proc/self/ns/pid").st_ino
+    return 0
+
+
+def entries(segment: Segment, *, used: bool = True) -> Iterator[_native.Words]:
+    table = segment.layout.regions["peers"]
+    tickets = segment.array(table, np.uint64)[TICKET::ENTRY_WORDS]
+    for index in np.flatnonzero((tickets != 0) == used):
+        yield segment.words(Region(table.offset + int(index) * PEER_BYTES, PEER_BYTES))
+
+
+def enter(segment: Segment, ticket: int) -> _native.Words:
+    """A dead peer's entry stays, to be seen, until the table is full."""
+    for used in (False, True):
+        for entry in entries(segment, used=used):
+            holder = entry[TICKET]
+            if not segment.is_alive(holder) and entry.replace(TICKET, holder, ticket):
+                for index in range(IS_GUARD, ENTRY_WORDS):
+                    entry[index] = 0
+                entry[PID] = os.getpid()
+                entry[PID_NAMESPACE] = pid_namespace()
+                entry[JOINED_NS] = time.time_ns()
+                return entry
+    raise ShmbufError(
+        f"an arena has room for {MAX_PEERS:,} live peers; attach once in each process, and close "
+        "handles that are no longer used"
+    )
