@@ -1,0 +1,63 @@
+"""Turns fields into the integer tests that the scan kernel runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.spec.fields import FLOAT_DTYPES, Field, is_scanned, storage_dtype
+
+
+class Placed(NamedTuple):
+    """A field in a record. ``parts`` equal parts of it, such as envs, get a finding each."""
+
+    number: int
+    field: Field
+    offset: int
+    parts: int = 1
+
+
+def checklist(fields: Iterable[Placed]) -> _native.Checklist:
+    checks: list[tuple[int, ...]] = []
+    for number, field, offset, parts in sorted(fields, key=lambda placed: placed.offset):
+        if is_scanned(field) and (test := _test(field)):
+            count = math.prod(field.shape)
+            width = storage_dtype(field).itemsize
+            checks.append((number, offset, count, count // parts, width, *test))
+    return _native.Checklist(checks)
+
+
+def _test(field: Field) -> tuple[int, int, int] | None:
+    """Bias, mask and limit: bits are bad when ``(bits + bias) & mask > limit``."""
+    dtype = storage_dtype(field)
+    all_bits = (1 << 8 * dtype.itemsize) - 1
+    bound = math.inf if field.bound is None else field.bound
+    if field.dtype in FLOAT_DTYPES:
+        return 0, all_bits >> 1, _largest_float_bits(field.dtype, bound)
+    limit = int(bound)
+    if dtype.kind == "u":
+        return (0, all_bits, limit) if limit < all_bits else None
+    return (limit, all_bits, 2 * limit) if 2 * limit < all_bits else None
+
+
+def _largest_float_bits(dtype: str, bound: float) -> int:
+    """The bound is rounded as a stored value is, so that a value clipped to it passes."""
+    if dtype == "bfloat16":
+        return min((_largest_float_bits("float32", bound) + 0x8000) >> 16, 0x7F7F)
+    largest = np.array(min(bound, float(np.finfo(dtype).max)), dtype)
+    return int(largest.view(f"u{largest.itemsize}"))
+
+
+def value_of(field: Field, bits: int) -> float:
+    if field.dtype == "bfloat16":
+        return value_of(Field(), bits << 16)
+    dtype = storage_dtype(field)
+    return float(np.frombuffer(bits.to_bytes(16, "little"), dtype, 1)[0])
+
+
+def element_of(field: Field, flat_index: int) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(flat_index, field.shape))) if field.shape else ()

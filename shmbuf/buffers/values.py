@@ -1,0 +1,136 @@
+"""Checks and converts what callers hand in. Nothing is written until all of it has passed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf.errors import SchemaError
+from shmbuf.spec.fields import Field, Fields, Path, path_name, storage_dtype
+from shmbuf.text import listing, suggestion
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# Values may move to a kind of the same or a higher rank.
+_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2}
+
+
+def matched(fields: Fields, values: object, prefix: Path = ()) -> Iterator[tuple[Path, Field, Any]]:
+    """Pairs every field with its value, in the order declared."""
+    where = f" in {path_name(prefix)!r}" if prefix else ""
+    if not isinstance(values, Mapping):
+        raise SchemaError(
+            f"expected a dict with the fields {listing(fields)}{where}, got {type(values).__name__}"
+        )
+    missing = [name for name in fields if name not in values]
+    unknown = [name for name in values if name not in fields]
+    if missing or unknown:
+        faults = [f"missing {listing(missing)}"] if missing else []
+        faults += [f"unknown {listing(unknown)}"] if unknown else []
+        hint = suggestion(unknown[0], missing) if unknown else ""
+        raise SchemaError(
+            f"expected the fields {listing(fields)}{where}, got {listing(values)}: "
+            f"{' and '.join(faults)}.{hint}"
+        )
+    for name, field in fields.items():
+        if isinstance(field, Field):
+            yield (*prefix, name), field, values[name]
+        else:
+            yield from matched(field, values[name], (*prefix, name))
+
+
+def as_array(what: str, value: object) -> NDArray[Any]:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SchemaError(f"{what} cannot be read as an array: {error}") from None
+
+
+def converted(path: Path, field: Field, value: object, leading: tuple[int, ...]) -> NDArray[Any]:
+    """The value in the field's dtype, which must have the shape ``leading + field.shape``."""
+    what = f"field {path_name(path)!r}"
+    array, shape = as_array(what, value), (*leading, *field.shape)
+    if array.shape != shape:
+        raise SchemaError(
+            f"{what}: expected shape {shape}, got {array.shape}. Values are never broadcast"
+        )
+    dtype = storage_dtype(field)
+    if field.dtype == "bfloat16":
+        if array.dtype.name not in ("uint16", "bfloat16"):
+            raise SchemaError(
+                f"{what}: expected bfloat16, or its bits as uint16, got {array.dtype}"
+            )
+        return array if array.dtype.name == "uint16" else array.view(dtype)
+    if array.dtype == dtype or not array.size:
+        return array.astype(dtype, copy=False)
+    if _RANKS.get(array.dtype.kind, 3) > _RANKS[dtype.kind]:
+        raise SchemaError(
+            f"{what}: expected dtype {field.dtype}, got {array.dtype}, which could lose "
+            "information; convert it yourself, or declare another dtype"
+        )
+    if dtype.kind in "iu" and not np.can_cast(array.dtype, dtype):
+        low, high, limits = int(array.min()), int(array.max()), np.iinfo(dtype)
+        if low < limits.min or high > limits.max:
+            raise SchemaError(
+                f"{what}: expected dtype {field.dtype}, got {array.dtype} with values from {low} "
+                f"to {high}, which do not fit; declare a wider dtype"
+            )
+    return array.astype(dtype)
+
+
+def destination(path: Path, field: Field, value: object, leading: tuple[int, ...]) -> NDArray[Any]:
+    """An array of the caller's that is about to be overwritten."""
+    shape, dtype = (*leading, *field.shape), storage_dtype(field)
+    if not isinstance(value, np.ndarray):
+        found = type(value).__name__
+    elif (value.shape, value.dtype) != (shape, dtype):
+        found = f"{value.dtype} {value.shape}"
+    elif not value.flags.writeable:
+        found = "a read-only one"
+    else:
+        return value
+    raise SchemaError(
+        f"field {path_name(path)!r}: expected a writable NumPy array of {dtype} {shape}, "
+        f"got {found}"
+    )
+
+
+def per_row(name: str, value: object, count: int, kinds: str, spread: bool = False) -> NDArray[Any]:
+    """One value for each row. With ``spread``, one for all will do, and so will a column."""
+    array = as_array(name, value)
+    if spread and array.shape in ((), (count, 1)):
+        array = np.broadcast_to(array.reshape(-1), count)
+    if array.shape != (count,) or (array.dtype.kind not in kinds and count):
+        kind = {"b": "bools", "iu": "integers"}.get(kinds, "numbers")
+        raise SchemaError(
+            f"{name}: expected {kind} of shape ({count},), got {array.dtype} {array.shape}"
+        )
+    return array
+
+
+def priorities(name: str, value: object, count: int) -> NDArray[np.float32]:
+    array = per_row(name, value, count, "fiu", spread=True)
+    if not (finite := np.isfinite(array)).all():
+        row = int(finite.argmin())
+        raise SchemaError(
+            f"{name} must be finite, got {array[row]} for row {row}; nothing was changed"
+        )
+    magnitudes = np.minimum(np.abs(array, dtype=np.float64), np.finfo(np.float32).max)
+    return np.asarray(magnitudes, dtype=np.float32)
+
+
+def row_ids(value: object) -> NDArray[np.int64]:
+    array = as_array("ids", value)
+    ids = np.ascontiguousarray(per_row("ids", array, array.size, "iu"), np.int64)
+    if ids.size and ids.min() < 0:
+        raise SchemaError(f"ids must come from a batch's ids, got {ids.min()}")
+    return ids
+
+
+def field_view(memory: NDArray[np.uint8], offset: int, field: Field) -> NDArray[Any]:
+    """A field of the record in the last axis of ``memory``, with the other axes in front."""
+    part = memory[..., offset : offset + field.nbytes].view(storage_dtype(field))
+    return part.reshape((*memory.shape[:-1], *field.shape))
