@@ -1,0 +1,56 @@
+"""The owner's background thread: it logs findings and keeps the guard alive."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+
+from shmbuf.errors import Closed
+from shmbuf.guard.event_log import EventLog
+from shmbuf.guard.keeper import GuardKeeper
+from shmbuf.segment.member import Member
+
+_log = logging.getLogger("shmbuf")
+_ROUND_SECONDS = 0.2
+
+
+class Caretaker:
+    def __init__(self, member: Member, guarded: bool) -> None:
+        self._events = EventLog(member)
+        self._keeper = GuardKeeper(member.segment)
+        self._guarded = guarded
+        self._chores: list[Callable[[], None]] = [self._events.catch_up]
+        if guarded:
+            self._chores.append(self._keeper.restart_if_dead)
+        self._running = threading.Lock()  # held until closing; unlike an Event it suits Ctrl-C
+        self._running.acquire()
+        self._thread = threading.Thread(target=self._run, name="shmbuf-caretaker", daemon=True)
+
+    def start(self) -> None:
+        if self._guarded:
+            self._keeper.start()
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._running.acquire(timeout=_ROUND_SECONDS):
+            for chore in list(self._chores):
+                try:
+                    chore()
+                except Closed:
+                    return
+                except Exception:
+                    _log.exception("a background task failed, and will not be tried again")
+                    self._chores.remove(chore)
+
+    def close(self, forked: bool) -> None:
+        if forked:
+            self._keeper.disown()
+            return
+        try:
+            self._running.release()
+            if self._thread.is_alive() and self._thread is not threading.current_thread():
+                self._thread.join()
+        finally:
+            self._keeper.stop()
+        self._events.catch_up(last=True)

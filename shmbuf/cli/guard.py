@@ -1,0 +1,79 @@
+"""``shmbuf guard``"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import os
+import signal
+from typing import Any
+
+import click
+
+from shmbuf.budget import resolve_directory
+from shmbuf.cli.common import directory_option
+from shmbuf.errors import NotFound, ShmbufError
+from shmbuf.guard.event_log import EventLog
+from shmbuf.guard.scanner import Scanner
+from shmbuf.guard.settings import MODES, Guard, read_settings, write_settings
+from shmbuf.segment.link import open_live
+from shmbuf.segment.member import Member
+from shmbuf.segment.names import Address, checked_name
+
+# Readers scan what the guard has not reached, so it gives way when cores are short.
+_NICENESS = 10
+
+
+@click.command()
+@click.argument("name")
+@click.option(
+    "--mode", type=click.Choice(list(MODES)), help="[default: the arena's, or quarantine]"
+)
+@click.option("--dump-dir", metavar="DIR", help="Where the first finding is dumped.")
+@click.option("--history", type=click.IntRange(1), help="Steps in the dump.  [default: 100]")
+@click.option("--max-envs-to-dump", type=click.IntRange(1), help="[default: 5]")
+@click.option("--model-file", metavar="FILE", help="A file to copy beside the dump.")
+@click.option(
+    "--timeout", type=click.FloatRange(0), default=0, help="Seconds to wait for the arena."
+)
+@click.option("--quiet", is_flag=True, help="Print no findings, and leave quietly if not needed.")
+@directory_option
+def command(name: str, timeout: float, quiet: bool, directory: str | None, **chosen: Any) -> None:
+    """Scan an arena for NaN, Inf and out-of-bound values.
+
+    Runs until it is interrupted or no other peer is left. If the arena had no guard before, it has
+    none afterwards.
+    """
+    stop_signals: list[int] = []
+    address = Address(resolve_directory(directory), checked_name(name))
+    try:
+        member = Member(open_live(address, timeout, other_users=False))
+    except NotFound:
+        if quiet:
+            return
+        raise
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: stop_signals.append(number))
+    with contextlib.closing(member):
+        member.join()
+        scanner = Scanner(member)
+        if not member.become_guard():
+            if quiet:
+                return
+            raise ShmbufError(f"arena {name!r} already has a live guard; `shmbuf top` shows it")
+        before = read_settings(member.segment)
+        changes = {option: value for option, value in chosen.items() if value is not None}
+        guard = dataclasses.replace(before or Guard(), **changes)
+        events = EventLog(member)
+        if guard != before:
+            write_settings(member.segment, guard)
+        if not quiet:
+            logging.basicConfig(format="%(asctime)s %(message)s")
+            click.echo(f"Guarding {name} in mode {guard.mode}. Ctrl-C stops it.")
+        os.nice(_NICENESS)
+        scanner.run(lambda: bool(stop_signals), (lambda: None) if quiet else events.catch_up)
+        if not quiet:
+            events.catch_up(last=True)
+        if guard != before and read_settings(member.segment) == guard:
+            write_settings(member.segment, before)

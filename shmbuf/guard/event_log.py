@@ -1,0 +1,48 @@
+"""Tells of findings in the log, at a rate that a flood of them cannot raise."""
+
+from __future__ import annotations
+
+import logging
+
+from shmbuf import _native
+from shmbuf.buffers.findings import read_events
+from shmbuf.guard.first_dump import await_dump
+from shmbuf.segment.deadline import Deadline
+from shmbuf.segment.member import Member
+
+_log = logging.getLogger("shmbuf")
+_EVENTS_PER_PERIOD = 5
+_PERIOD_SECONDS = 10.0
+
+
+class EventLog:
+    """Up to five events in ten seconds, and then one line that counts the rest."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._next = member.segment.findings[_native.EVENT_COUNT]
+        self._period = Deadline(_PERIOD_SECONDS)
+        self._allowance = _EVENTS_PER_PERIOD
+        self._dump_note = member.segment.read_note("dump_note")
+
+    def catch_up(self, *, last: bool = False) -> None:
+        segment = self._member.segment
+        count = segment.findings[_native.EVENT_COUNT]
+        if count > self._next and self._allowance:
+            await_dump(self._member)
+            for event in read_events(segment, self._next, self._allowance):
+                _log.warning("bad value in arena %r: %s", segment.address.name, event)
+                self._next, self._allowance = event.number + 1, self._allowance - 1
+        if count and (note := segment.read_note("dump_note")) != self._dump_note:
+            self._dump_note = note
+            if "error" in note:
+                _log.error("arena %r has no dump: %r", segment.address.name, note["error"])
+        if self._period.expired or last:
+            if count > self._next:
+                _log.warning(
+                    "%d more bad values in arena %r; arena.guard_events() has the latest",
+                    count - self._next,
+                    segment.address.name,
+                )
+                self._next = count
+            self._period, self._allowance = Deadline(_PERIOD_SECONDS), _EVENTS_PER_PERIOD

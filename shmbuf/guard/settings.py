@@ -1,0 +1,71 @@
+"""The guard's settings, which live in the arena so that every peer acts on the same ones."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from shmbuf import _native
+from shmbuf.errors import SchemaError
+from shmbuf.segment.mapped import Segment
+from shmbuf.spec.arguments import one_of, settle, whole_number
+
+MODES = {
+    "observe": _native.GUARD_OBSERVE,
+    "quarantine": _native.GUARD_QUARANTINE,
+    "halt": _native.GUARD_HALT,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guard:
+    """What to do about NaN, Inf and out-of-bound values.
+
+    ``"observe"`` reports them. ``"quarantine"`` also keeps their rows and slots from readers.
+    Under ``"halt"`` the first makes readers raise `BadValue`. The first is also dumped, with the
+    last ``history`` steps of up to ``max_envs_to_dump`` envs and a copy of ``model_file``, to
+    ``dump_dir`` or else to a new private temporary directory.
+    """
+
+    mode: Literal["observe", "quarantine", "halt"] = "quarantine"
+    dump_dir: str | os.PathLike[str] | None = None
+    history: int = 100
+    max_envs_to_dump: int = 5
+    model_file: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            mode=one_of("mode", self.mode, list(MODES)),
+            dump_dir=_absolute("dump_dir", self.dump_dir),
+            history=whole_number("history", self.history),
+            max_envs_to_dump=whole_number("max_envs_to_dump", self.max_envs_to_dump),
+            model_file=_absolute("model_file", self.model_file),
+        )
+
+
+def _absolute(name: str, path: object) -> str | None:
+    """Other processes write the dump, and they may have other working directories."""
+    if path is None:
+        return None
+    if not isinstance(path, str | os.PathLike):
+        raise SchemaError(f"{name} must be a path, got {path!r}")
+    return os.path.abspath(os.path.expanduser(os.fsdecode(path)))
+
+
+def write_settings(segment: Segment, guard: Guard | None) -> None:
+    if guard is not None:
+        segment.write_note("guard_note", asdict(guard))
+    segment.findings[_native.GUARD_MODE] = MODES[guard.mode] if guard else _native.GUARD_OFF
+    if guard is None or guard.mode != "halt":
+        segment.findings[_native.HALTED] = 0
+
+
+def read_settings(segment: Segment) -> Guard | None:
+    if segment.findings[_native.GUARD_MODE] == _native.GUARD_OFF:
+        return None
+    try:
+        return Guard(**segment.read_note("guard_note"))
+    except (TypeError, ValueError):
+        return Guard()

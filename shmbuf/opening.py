@@ -1,0 +1,194 @@
+"""The three ways to an arena: allocate, restore and attach."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from typing import Literal, TypedDict, Unpack
+
+from shmbuf.arena import Arena
+from shmbuf.budget import admit, resolve_directory
+from shmbuf.caretaker import Caretaker
+from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
+from shmbuf.guard.first_dump import start_afresh
+from shmbuf.guard.settings import Guard, write_settings
+from shmbuf.segment.collect import collect_garbage, free_name
+from shmbuf.segment.link import Link, open_live
+from shmbuf.segment.mapped import Segment
+from shmbuf.segment.member import Member
+from shmbuf.segment.names import Address, checked_name, unique_name
+from shmbuf.segment.reserve import allocators_turn, draft
+from shmbuf.spec.arguments import flag, one_of
+from shmbuf.spec.fields import leaves, path_name
+from shmbuf.spec.layout import layout_of
+from shmbuf.spec.specs import Spec, Specs
+
+
+class _Options(TypedDict, total=False):
+    guard: Guard | None
+    over_budget: Literal["refuse", "warn"] | None
+    processes: int | None
+    reserve: int | str
+    memory_limit: int | str | None
+    keep: bool
+    if_exists: Literal["fail", "adopt"]
+    directory: str | os.PathLike[str] | None
+
+
+def allocate(
+    name: str | None,
+    specs: Specs,
+    *,
+    guard: Guard | None = None,
+    over_budget: Literal["refuse", "warn"] | None = None,
+    processes: int | None = None,
+    reserve: int | str = 0,
+    memory_limit: int | str | None = None,
+    keep: bool = False,
+    if_exists: Literal["fail", "adopt"] = "fail",
+    directory: str | os.PathLike[str] | None = None,
+) -> Arena:
+    """Plans, reserves every page, and returns the arena with this process as its owner.
+
+    ``name=None`` makes a unique name. ``processes``, ``reserve`` and ``memory_limit`` are those of
+    `plan`. ``over_budget`` defaults to ``SHMBUF_OVER_BUDGET``, or ``"refuse"``. An arena made with
+    ``keep`` outlives its owner until `unlink`, and ``if_exists="adopt"`` takes such a one over.
+    """
+    options = _Options(
+        guard=guard,
+        over_budget=over_budget,
+        processes=processes,
+        reserve=reserve,
+        memory_limit=memory_limit,
+        keep=keep,
+        if_exists=if_exists,
+        directory=directory,
+    )
+    return _own(name, specs, lambda member: None, options)
+
+
+def restore(name: str | None, path: str | os.PathLike[str], **options: Unpack[_Options]) -> Arena:
+    """Allocates the arena that `Arena.save` wrote to ``path``. The options are `allocate`'s.
+
+    Nobody can attach until all of it has been read and checked. If a kept arena is adopted instead,
+    its rows stand, since they are newer.
+    """
+    from shmbuf.snapshot.loading import open_snapshot
+
+    if unknown := options.keys() - _Options.__optional_keys__:
+        raise TypeError(f"restore() got an unexpected keyword argument {min(unknown)!r}")
+    with open_snapshot(path) as snapshot:
+        return _own(name, snapshot.specs, snapshot.load_into, options)
+
+
+def attach(
+    name: str,
+    *,
+    timeout: float | None = 0,
+    directory: str | os.PathLike[str] | None = None,
+    other_users: bool = False,
+) -> Arena:
+    """Joins an arena from any process, waiting up to ``timeout`` for it to be allocated.
+
+    Another user's arena is refused unless ``other_users`` is set.
+    """
+    address = Address(resolve_directory(directory), checked_name(name))
+    member = Member(open_live(address, timeout, other_users))
+    with _closed_on_failure(Link.of(member, other_users)) as link:
+        member.join()
+    return Arena(link)
+
+
+@contextlib.contextmanager
+def _closed_on_failure(link: Link) -> Iterator[Link]:
+    try:
+        yield link
+    except BaseException:
+        link.close()
+        raise
+
+
+def _own(
+    name: str | None, specs: Specs, fill: Callable[[Member], None], options: _Options
+) -> Arena:
+    directory = resolve_directory(options.get("directory"))
+    address = Address(directory, unique_name() if name is None else checked_name(name))
+    layout, guard = layout_of(specs), options.get("guard")
+    keep = flag("keep", options.get("keep", False))
+    if not isinstance(guard, Guard | None):
+        raise SchemaError(f"guard must be shmbuf.Guard(...) or None, got {guard!r}")
+    adopt = one_of("if_exists", options.get("if_exists", "fail"), ("fail", "adopt")) == "adopt"
+    with contextlib.ExitStack() as on_failure:
+        if adopt and (member := _kept_arena(address, layout.specs)):
+            link = on_failure.enter_context(_closed_on_failure(Link.of(member)))
+            _take_over(member, guard)
+        else:
+            free_name(address)
+            with contextlib.ExitStack() as drafting:
+                with allocators_turn(directory):
+                    collect_garbage(directory=directory)
+                    admission = admit(
+                        layout.specs,
+                        over_budget=options.get("over_budget"),
+                        processes=options.get("processes"),
+                        reserve=options.get("reserve", 0),
+                        memory_limit=options.get("memory_limit"),
+                        guard=guard,
+                        directory=directory,
+                    )
+                    made = drafting.enter_context(draft(address, layout, keep, admission))
+                    member = Member(made.segment)
+                    link = drafting.enter_context(_closed_on_failure(Link.of(member)))
+                    made.reserve(member)
+                write_settings(member.segment, guard)
+                fill(member)
+                on_failure.enter_context(_closed_on_failure(link))
+                made.publish()
+        member.part(Caretaker, lambda: Caretaker(member, guard is not None)).start()
+    return Arena(link)
+
+
+def _kept_arena(address: Address, specs: Specs) -> Member | None:
+    try:
+        segment = Segment.open(address)
+    except (NotFound, CorruptSegment):
+        return None
+    if not segment.header.kept:
+        return None
+    if differences := list(_differences(segment.layout.specs, specs)):
+        raise SchemaError(
+            f"the kept arena {address.name!r} was made from other specs: "
+            f"{'; '.join(differences[:5])}. Pass the same specs, or drop its data with "
+            f"shmbuf.unlink({address.name!r})"
+        )
+    return Member(segment)
+
+
+def _take_over(member: Member, guard: Guard | None) -> None:
+    member.join()
+    if not member.become_owner():
+        raise NameTaken(
+            f"{member.segment.address.path} has a live owner, so it cannot be adopted; "
+            "end that process, or attach instead"
+        )
+    start_afresh(member.segment)
+    write_settings(member.segment, guard)
+
+
+def _differences(held: Specs, wanted: Specs) -> Iterator[str]:
+    for key in {**held, **wanted}:
+        if key not in held or key not in wanted:
+            yield f"{key!r} is only in {'the arena' if key in held else 'the specs given'}"
+        elif held[key] != wanted[key]:
+            ours, theirs = _settings(held[key]), _settings(wanted[key])
+            for name in {**ours, **theirs}:
+                if ours.get(name) != theirs.get(name):
+                    yield f"{key!r} has {name} = {ours.get(name)}, not {theirs.get(name)}"
+
+
+def _settings(spec: Spec) -> dict[str, object]:
+    settings = {option.name: getattr(spec, option.name) for option in dataclasses.fields(spec)}
+    fields = {f"field {path_name(p)!r}": field for p, field in leaves(settings.pop("fields", {}))}
+    return {"kind": type(spec).__name__, **settings, **fields}
