@@ -8,7 +8,7 @@ import os
 import warnings
 from dataclasses import replace
 
-from shmbuf.budget.footprint import Footprint, Usage, page_index_bytes
+from shmbuf.budget.footprint import DRIFT_BYTES, Footprint, Usage, page_index_bytes
 from shmbuf.budget.limit import Limit
 from shmbuf.budget.machine import Machine
 from shmbuf.budget.planning import Plan, plan_here
@@ -35,7 +35,6 @@ class Admission:
         self._footprint = plan._footprint
         self._machine = machine
         self._at_own_risk = at_own_risk
-        self._reserved_bytes = 0
 
     def _refuses(self, limit: Limit, reserved_bytes: int = 0) -> bool:
         """Only memory can be risked: past any other limit the reservation is sure to fail."""
@@ -45,31 +44,34 @@ class Admission:
 
     def recheck(self, reserved_bytes: int) -> None:
         """Raises `BudgetExceeded` if others have taken the room for what is not yet reserved."""
-        self._reserved_bytes = reserved_bytes
         limits = self._machine.moving_limits()
-        if any(self._refuses(limit, reserved_bytes) for limit in limits):
-            raise self._failure(limits, "something else took the room")
+        for limit in limits:
+            # Some of the margin is for this allocation's own objects, which exist by now.
+            spent = DRIFT_BYTES if limit.kind == "memory" else 0
+            if self._refuses(limit, reserved_bytes + spent):
+                raise self._failure(limits, reserved_bytes, "something else took the room")
 
-    def refusal(self, error: OSError) -> BudgetExceeded:
-        """The report for an error of ``fallocate`` or ``mmap``. Call it before the file goes."""
+    def refusal(self, error: OSError, reserved_bytes: int = 0) -> BudgetExceeded:
+        """The report for an error of ``fallocate`` or ``mmap``, with that much still held."""
         cause = _CAUSES.get(error.errno or 0, "the kernel refused")
-        return self._failure(self._machine.moving_limits(), f"{cause} ({error.strerror})")
+        limits = self._machine.moving_limits()
+        return self._failure(limits, reserved_bytes, f"{cause} ({error.strerror})")
 
-    def _failure(self, fresh: list[Limit], cause: str) -> BudgetExceeded:
+    def _failure(self, fresh: list[Limit], reserved_bytes: int, cause: str) -> BudgetExceeded:
         reread = {limit.name for limit in fresh}
-        limits = [self._rolled_back(limit) for limit in fresh]
+        limits = [_rolled_back(limit, reserved_bytes) for limit in fresh]
         limits += [limit for limit in self.plan.limits if limit.name not in reread]
-        failure = f"The reservation stopped after {format_bytes(self._reserved_bytes)}: {cause}."
+        failure = f"The reservation stopped after {format_bytes(reserved_bytes)}: {cause}."
         plan = Plan(self._footprint, limits, self._machine.directory, failure=failure)
         return BudgetExceeded(str(plan), plan)
 
-    def _rolled_back(self, limit: Limit) -> Limit:
-        """The limit as it will be without the half-made arena, which is what remedies need."""
-        if limit.used_bytes is None:
-            return limit
-        ours = self._reserved_bytes
-        ours += page_index_bytes(ours) if limit.kind == "memory" else 0
-        return replace(limit, used_bytes=max(0, limit.used_bytes - ours))
+
+def _rolled_back(limit: Limit, reserved_bytes: int) -> Limit:
+    """The limit as it will be without the half-made arena, which is what remedies need."""
+    if limit.used_bytes is None:
+        return limit
+    ours = reserved_bytes + (page_index_bytes(reserved_bytes) if limit.kind == "memory" else 0)
+    return replace(limit, used_bytes=max(0, limit.used_bytes - ours))
 
 
 def admit(

@@ -17,6 +17,7 @@ from shmbuf.spec.specs import MAX_PEERS, ReplaySpec, RingSpec, Specs, WeightsSpe
 GUARD_BYTES = 32 * MIB
 _HUGE_PAGE = 2 * MIB
 _MARGIN_BYTES = 2 * MIB
+DRIFT_BYTES = _MARGIN_BYTES // 2
 _MARGIN_BYTES_PER_PROCESS = 512 * KIB
 
 

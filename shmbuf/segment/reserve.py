@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from shmbuf import _native
 from shmbuf.budget import Admission
+from shmbuf.budget.kernel_files import read_table
 from shmbuf.errors import NameTaken
 from shmbuf.progress import progress
 from shmbuf.segment.deadline import poll
@@ -34,16 +35,31 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 def allocators_turn(directory: str) -> Iterator[None]:
     """Lets one allocator at a time plan and reserve, so that each sees what the last one took.
 
-    The wait is bounded, since the holder may be stopped. After it both go on, and the check
-    before each chunk makes one of them roll back.
+    The holder may be stopped, so the wait lasts only while shared memory keeps growing. After it
+    both go on, and the check before each chunk makes one of them roll back.
     """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # the plan explains an unusable directory
             descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, descriptor)
-            poll(lambda: _try_flock(descriptor), _TURN_SECONDS)
+            _wait_for_turn(descriptor)
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         yield
+
+
+def _wait_for_turn(descriptor: int) -> None:
+    def held_bytes() -> int:
+        status = os.fstatvfs(descriptor)
+        if not status.f_blocks:  # a mount without a cap keeps no count
+            return read_table("/proc/meminfo").get("Shmem", 0)
+        return (status.f_blocks - status.f_bfree) * status.f_frsize
+
+    # Each further round needs a chunk more than the last, so the mount's size bounds the rounds.
+    before = held_bytes()
+    while not poll(lambda: _try_flock(descriptor), _TURN_SECONDS):
+        if (now := held_bytes()) < before + _CHUNK_BYTES:
+            return
+        before = now
 
 
 def _try_flock(descriptor: int) -> bool:
@@ -89,7 +105,7 @@ class Draft:
         owner.lock_as_owner()  # so that a draft with a name is not collected meanwhile
         segment, size = self.segment, self.segment.layout.segment_bytes
         huge = os.environ.get("SHMBUF_HUGE_PAGES") != "0"
-        with _refusing(self._admission), progress("reserving", size) as show:
+        with _refusing(self._admission, segment.descriptor), progress("reserving", size) as show:
             for start in range(0, size, _CHUNK_BYTES):
                 self._admission.recheck(start)
                 length = min(_CHUNK_BYTES, size - start)
@@ -132,12 +148,13 @@ def draft(address: Address, layout: Layout, keep: bool, admission: Admission) ->
 
 
 @contextlib.contextmanager
-def _refusing(admission: Admission) -> Iterator[None]:
+def _refusing(admission: Admission, descriptor: int | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno in _NO_ROOM:
-            raise admission.refusal(error) from error
+            held_bytes = 0 if descriptor is None else 512 * os.fstat(descriptor).st_blocks
+            raise admission.refusal(error, held_bytes) from error
         raise
 
 
