@@ -172,6 +172,8 @@ def _check_extent(data: object) -> None:
         level = [value for group in groups for value in group]  # type: ignore[attr-defined]
         if (values := values + len(level)) > MAX_VALUES:
             raise SchemaError(_TOO_MANY)
+        if any(isinstance(value, int) and value.bit_length() > 1024 for value in level):
+            raise SchemaError("it holds a number of over 300 digits")
     if level:
         raise SchemaError(_TOO_DEEP)
 

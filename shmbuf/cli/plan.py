@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,9 +18,10 @@ from shmbuf.budget.stated import cap_bytes
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.cli.spec_file import STOCK_LAYOUTS, SpecFile, read_spec_file
 from shmbuf.errors import BudgetExceeded, SchemaError
+from shmbuf.segment import survey
 from shmbuf.spec import Priority, Specs
 from shmbuf.spec.arguments import real_number
-from shmbuf.text import printable, suggestion
+from shmbuf.text import format_bytes, printable, suggestion
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -132,9 +134,18 @@ def command(
         print_json({**error.plan.to_dict(), "verdict": "refuse", "largest": None})
         raise SystemExit(1) from None
     _show(judged, answer, settings, as_json, elsewhere)
+    if not (elsewhere or settings) and (largest or judged.verdict != "ok"):
+        _mention_dead_arenas(options.get("directory"))
     # Settings are for a job that does not exist yet, so this machine's verdict is beside the point.
     if judged.verdict == "refuse" and not settings:
         raise SystemExit(1)
+
+
+def _mention_dead_arenas(directory: str | None) -> None:
+    with contextlib.suppress(OSError):
+        if dead := sum(arena.size for arena in survey(directory) if arena.state == "dead"):
+            note = f"Dead arenas hold {format_bytes(dead)} of what is in use; `shmbuf gc` frees it."
+            click.echo(f"\n{note}", err=True)
 
 
 class _WrongInput(click.ClickException):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -152,7 +153,7 @@ def _shape(shape: object) -> list[int]:
         text = shape.strip().lower()
         if text.startswith(("(", "[")) and text.endswith((")", "]")):
             shape = [size for size in text[1:-1].split(",") if size.strip()]
-        elif "," in text:
+        elif "," in text or re.search(r"\d\s+\d", text):
             raise SchemaError(f"the shape {shape!r:.100} is ambiguous; write a list, as in [3, 4]")
         else:
             shape = text.split("x")

@@ -161,6 +161,8 @@ BAD_FILES = [
     ("yaml", "buffers: !!python/object/apply:os.getpid []", "data only"),
     ("yaml", "a: 1\n---\nb: 2", "several"),
     ("yaml", "buffers:\n\treplay: {}", "line 2 is indented with a tab"),
+    ("yaml", "buffers: {weights: {fields: {w: 64 128}}}", "ambiguous"),
+    ("toml", "buffers = 0x" + "f" * 9000, "300 digits"),
     ("yaml", "- 1", "expected keys"),
     ("yaml", "a: &a [*a]", "deep"),
     ("yaml", ALIAS_BOMB, "100,000 values"),
@@ -238,3 +240,9 @@ def test_a_wrong_call_exits_with_2(arguments, words):
     result = run(arguments)
     assert result.exit_code == 2
     assert words in result.output
+
+
+def test_the_spec_file_in_the_manual_is_valid(saved):
+    manual = (Path(__file__).parents[2] / "docs" / "budget.md").read_text()
+    example = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]
+    assert list(report(f"{saved('toml', example)} {ROOMY}")["buffers"]) == ["rollouts", "replay"]

@@ -210,7 +210,8 @@ def test_a_long_allocation_shows_progress_on_a_terminal_only(with_own_mounts):
 def test_odd_mounts(with_own_mounts):
     with_own_mounts("""
     mount("size=0")
-    assert [(x.limit_bytes, x.known) for x in shmbuf.plan(rows(MIB)).limits if x.kind == "mount"] == [(None, True)]
+    [limit] = [limit for limit in shmbuf.plan(rows(MIB)).limits if limit.kind == "mount"]
+    assert (limit.limit_bytes, limit.known) == (None, True)
     shmbuf.allocate("run", rows(8 * MIB)).close()
 
     mount("nr_inodes=1")

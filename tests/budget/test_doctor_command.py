@@ -1,0 +1,85 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from shmbuf.budget.logind import remove_ipc_risk
+from shmbuf.cli import _shmbuf
+
+
+def doctor(*arguments):
+    return CliRunner().invoke(_shmbuf, ["doctor", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_it_shows_what_fills_the_mount_and_changes_nothing(with_own_mounts):
+    done = with_own_mounts("""
+    import signal
+    from shmbuf.cli.doctor import command
+    mount("size=64m")
+    live = shmbuf.allocate("live", rows(4 * MIB))
+    if not (child := os.fork()):
+        doomed = shmbuf.allocate("killed", rows(8 * MIB))
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
+    os.mkdir("/dev/shm/cache")
+    for name in ("cache/a", "cache/b", "torch\\x1b[2J"):
+        with open(f"/dev/shm/{name}", "wb") as file:
+            file.write(bytes(MIB))
+            file.truncate(50 * MIB)
+    os.posix_fallocate(os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR), 0, 3 * MIB)
+    before = os.listdir("/dev/shm"), used()
+    command([], standalone_mode=False)
+    assert (os.listdir("/dev/shm"), used()) == before
+    live.close()
+    from shmbuf.cli.plan import command
+    flags = "appo --obs-dim 9 --action-dim 2 --steps-per-env 4 --largest envs"
+    command(flags.split(), standalone_mode=False)
+    """)
+    rows = {tuple(line.split()[:1]): " ".join(line.split()) for line in done.stdout.splitlines()}
+    assert rows["shmbuf.killed",].endswith("dead arena")
+    assert rows["shmbuf.live",].endswith("live arena")
+    assert "2.00 MiB" in rows["cache",]
+    assert "1.00 MiB" in rows["torch\\x1b[2J",]
+    assert "3.00 MiB" in rows["deleted",]
+    assert "shmbuf gc" in done.stdout
+    assert "default of 64 MiB" in done.stdout
+    assert ("huge",) in rows
+    assert "Dead arenas hold 8." in done.stderr
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_it_shows_limits_and_past_kills(tree, tmp_path, version):
+    if version == 2:
+        tree.container(4)
+        counter = "/sys/fs/cgroup/memory.events"
+    else:
+        tree.member("4:memory:/", tree.v1_mount())
+        tree.v1("/sys/fs/cgroup/memory", 4)
+        counter = "/sys/fs/cgroup/memory/memory.oom_control"
+    tree.write(counter, "oom_kill_disable 0\noom 7\noom_kill 3")
+    assert f"3 in {counter}" in doctor("--directory", tmp_path).stdout
+    found = json.loads(doctor("--directory", tmp_path, "--json").stdout)
+    assert found["oom_kills"] == {counter: 3}
+    assert 4 << 30 in [limit["headroom_bytes"] for limit in found["limits"]]
+
+
+def test_a_missing_directory_fails_but_the_rest_is_still_shown(tmp_path):
+    result = doctor("--directory", tmp_path / "gone")
+    assert result.exit_code == 1
+    assert "SHMBUF_DIR" in result.stdout
+    assert "/proc/meminfo" in result.stdout
+
+
+def test_remove_ipc_follows_loginds_configuration(tree):
+    assert not remove_ipc_risk("/dev/shm", 1000).at_risk
+    tree.write("/run/systemd/system/unit", "")
+    tree.write("/etc/systemd/logind.conf", "[Login]\n#RemoveIPC=yes")
+    assert remove_ipc_risk("/dev/shm", 1000).at_risk
+    assert not remove_ipc_risk("/dev/shm", 0).at_risk
+    assert not remove_ipc_risk("/mnt/fast", 1000).at_risk
+    tree.write("/etc/systemd/logind.conf", "[Login]\nRemoveIPC = no")
+    assert not remove_ipc_risk("/dev/shm", 1000).at_risk
+    tree.write("/usr/lib/systemd/logind.conf.d/20-site.conf", "[Login]\nRemoveIPC=true")
+    assert "20-site.conf" in remove_ipc_risk("/dev/shm", 1000).reason
+    tree.write("/etc/systemd/logind.conf.d/20-site.conf", "")
+    assert not remove_ipc_risk("/dev/shm", 1000).at_risk
