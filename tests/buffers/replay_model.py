@@ -1,0 +1,132 @@
+"""A replay buffer as plain lists, written for being obviously right and for nothing else."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass
+class Row:
+    id: int
+    obs: np.ndarray
+    next_obs: np.ndarray
+    reward: float
+    terminated: bool
+    truncated: bool
+    valid: bool
+    bad: bool
+    after_break: bool
+    priority: float | None
+
+    @property
+    def ends(self):
+        return self.terminated or self.truncated
+
+
+class Model:
+    """``history[lane][env]`` has every row ever added; ``oldest[lane]`` is the first step held."""
+
+    def __init__(self, lanes, envs, frames, pad, store_once):
+        self.history = [[[] for _ in range(envs)] for _ in range(lanes)]
+        self.oldest = [0] * lanes
+        self.lanes, self.envs = lanes, envs
+        self.frames, self.pad, self.store_once = frames, pad, store_once
+
+    def locate(self, row_id):
+        position, lane = divmod(int(row_id), self.lanes)
+        step, env = divmod(position, self.envs)
+        return lane, self.history[lane][env], step
+
+    def held(self):
+        return [
+            row
+            for lane, envs in enumerate(self.history)
+            for step in range(self.oldest[lane], len(envs[0]))
+            for row in (rows[step] for rows in envs)
+        ]
+
+    @staticmethod
+    def follows(rows, step):
+        """Whether that step goes on from the one before, in one episode and under one writer."""
+        if not 0 < step < len(rows):
+            return False
+        before, row = rows[step - 1], rows[step]
+        return before.valid and row.valid and not before.ends and not row.after_break
+
+    def stack(self, lane, rows, step):
+        """The frames up to the step, or None if one has aged out or is bad."""
+        frames = [rows[step].obs]
+        while len(frames) < self.frames and self.follows(rows, step):
+            step -= 1
+            if step < self.oldest[lane] or rows[step].bad:
+                return None
+            frames.insert(0, rows[step].obs)
+        padding = frames[0] if self.pad == "repeat" else np.zeros_like(frames[0])
+        return [padding] * (self.frames - len(frames)) + frames
+
+    def has_next(self, rows, step):
+        if not self.store_once or rows[step].ends:
+            return True
+        return self.follows(rows, step + 1) and not rows[step + 1].bad
+
+    def can_sample(self, row_id):
+        lane, rows, step = self.locate(row_id)
+        return (
+            self.oldest[lane] <= step < len(rows)
+            and rows[step].valid
+            and not rows[step].bad
+            and self.has_next(rows, step)
+            and self.stack(lane, rows, step) is not None
+        )
+
+    def steps_ahead(self, row_id, most):
+        _, rows, step = self.locate(row_id)
+        count = 1
+        while (
+            count < most
+            and self.follows(rows, step + count)
+            and not rows[step + count].bad
+            and self.has_next(rows, step + count)
+        ):
+            count += 1
+        return count
+
+    def steps_behind(self, row_id, most):
+        lane, rows, step = self.locate(row_id)
+        count = 0
+        while (
+            count < most
+            and self.follows(rows, step - count)
+            and step - count - 1 >= self.oldest[lane]
+            and not rows[step - count - 1].bad
+            and self.stack(lane, rows, step - count - 1) is not None
+        ):
+            count += 1
+        return count
+
+    def transition(self, row_id, n_step=1, gamma=1.0):
+        lane, rows, step = self.locate(row_id)
+        window = rows[step : step + self.steps_ahead(row_id, n_step)]
+        last = window[-1]
+        obs = np.array(self.stack(lane, rows, step))
+        later = [*self.stack(lane, rows, step + len(window) - 1)[1:], last.next_obs]
+        return {
+            "obs": obs if self.frames > 1 else obs[0],
+            "next_obs": np.array(later) if self.frames > 1 else later[0],
+            "reward": sum(gamma**k * row.reward for k, row in enumerate(window)),
+            "terminated": last.terminated,
+            "truncated": last.truncated,
+        }, gamma ** len(window)
+
+    def episode_length(self, row_id):
+        """The steps of the whole episode that starts at that row, or None if none does."""
+        _, rows, step = self.locate(row_id)
+        before = step
+        while not rows[before].after_break and not (
+            rows[before - 1].valid or rows[before - 1].ends
+        ):
+            before -= 1
+        if not (self.can_sample(row_id) and (rows[before].after_break or rows[before - 1].ends)):
+            return None
+        length = self.steps_ahead(row_id, len(rows))
+        return length if rows[step + length - 1].ends else None

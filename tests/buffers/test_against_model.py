@@ -1,0 +1,270 @@
+"""Random histories over every combination of features, each compared with the naive model."""
+
+import os
+import shutil
+import tempfile
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from replay_model import Model, Row
+
+import shmbuf
+from shmbuf import BatchSpec, Episodes, Field, Guard, Priority, ReplaySpec
+from shmbuf.buffers.replay_end import ReplayEnd
+from shmbuf.guard.scanner import Scanner
+from shmbuf.guard.settings import write_settings
+from shmbuf.spec import layout
+
+GAMMA = 0.9
+FIELDS = {
+    "terminated": Field(dtype="bool"),
+    "obs": Field((2,), "int16"),
+    "reward": Field(dtype="float64"),
+    "next_obs": Field((2,), "int16"),
+    "truncated": Field(),
+}
+seeds = st.integers(0, 2**32)
+
+
+def assert_same(batch, index, expected):
+    for name, value in expected.items():
+        assert np.allclose(batch[name][index], value, rtol=1e-12, atol=0), name
+
+
+class ReplayMachine(RuleBasedStateMachine):
+    @initialize(seed=seeds)
+    def allocate(self, seed):
+        rng = np.random.default_rng(seed)
+        lanes, envs, frames = (int(n) for n in rng.integers(1, 4, 3))
+        store_once, self.prioritized, self.guarded = (bool(b) for b in rng.integers(0, 2, 3))
+        pad, self.lane_steps = str(rng.choice(["repeat", "zero"])), int(rng.integers(4, 14))
+        self.end_chance = rng.choice([0.05, 0.2, 0.7])
+        stack = {"obs": frames} if frames > 1 else None
+        replay = ReplaySpec(
+            FIELDS,
+            self.lane_steps * lanes * envs,
+            writers=lanes,
+            envs_per_writer=envs,
+            episodes=Episodes(store_once=store_once, stack=stack, pad=pad),
+            priority=Priority(alpha=0.5, epsilon=0) if self.prioritized else None,
+        )
+        self.folder = tempfile.mkdtemp(dir=os.environ["SHMBUF_DIR"])
+        self.model = Model(lanes, envs, frames, pad, store_once)
+        self.serial = 0
+        specs = {"replay": replay, "batches": BatchSpec("replay", 6, 2, n_step=3, gamma=GAMMA)}
+        self.adopt(shmbuf.allocate(None, specs))
+
+    def adopt(self, arena):
+        self.arena, self.replay = arena, arena.replay(seed=0)
+        self.writers = [shmbuf.attach(arena.name) for _ in range(self.model.lanes)]
+        self.fresh = [True] * self.model.lanes
+        self.member = arena._link.member()
+        if self.guarded:  # without its process, so that a rule decides how far it has come
+            write_settings(self.member.segment, Guard(dump_dir=self.folder))
+
+    def close(self):
+        for arena in (*self.writers, self.arena):
+            arena.close()
+
+    def teardown(self):
+        if hasattr(self, "arena"):
+            self.close()
+            shutil.rmtree(self.folder)
+
+    def new_obs(self):
+        self.serial += 1
+        return np.array([self.serial, -self.serial], np.int16)
+
+    def new_row(self, rng, lane, env, priority):
+        model = self.model
+        rows = model.history[lane][env]
+        goes_on = rows and not self.fresh[lane] and not rows[-1].ends
+        bad = self.guarded and rng.random() < 0.05
+        ends = rng.random() < self.end_chance
+        return Row(
+            id=(len(rows) * model.envs + env) * model.lanes + lane,
+            obs=rows[-1].next_obs if goes_on else self.new_obs(),
+            next_obs=self.new_obs(),
+            reward=np.nan if bad else float(rng.normal()),
+            terminated=bool(ends and (kind := rng.integers(3)) != 0),
+            truncated=bool(ends and kind != 1),
+            valid=rng.random() > 0.08,
+            bad=bad,
+            after_break=self.fresh[lane],
+            priority=float(rng.uniform(0.1, 0.9)) if priority else None,
+        )
+
+    @rule(seed=seeds)
+    def add(self, seed):
+        rng, model, added = np.random.default_rng(seed), self.model, []
+        lane, priority = int(rng.integers(model.lanes)), self.prioritized and rng.random() < 0.7
+        for _ in range(rng.choice([1, 1, 2, 3, 5, 17])):
+            for env in range(model.envs):
+                added.append(self.new_row(rng, lane, env, priority))
+                model.history[lane][env].append(added[-1])
+            self.fresh[lane] = False
+        self.writers[lane].replay(lane=lane).add(
+            {name: np.array([getattr(row, name) for row in added]) for name in FIELDS},
+            valid=[row.valid for row in added],
+            priority=[row.priority for row in added] if priority else None,
+        )
+        self.age_out(lane)
+
+    def age_out(self, lane):
+        """Rows go when the lane is full or, stored once, when their finals' room is reused."""
+        model, end = self.model, ReplayEnd.of(self.member, "replay")
+        steps = len(model.history[lane][0])
+        model.oldest[lane] = max(model.oldest[lane], steps - self.lane_steps)
+        if model.store_once:
+            envs = model.history[lane]
+            finals = [t for t in range(steps) for rows in envs if rows[t].ends and rows[t].valid]
+            for step in finals[: max(0, len(finals) - end.lane_finals)]:
+                model.oldest[lane] = max(model.oldest[lane], step + 1)
+
+    @rule(lane=st.integers(0, 2), leave=st.booleans())
+    def break_time(self, lane, leave):
+        lane %= self.model.lanes
+        if leave:
+            self.writers[lane].close()
+            self.writers[lane] = shmbuf.attach(self.arena.name)
+        else:
+            self.writers[lane].replay(lane=lane).break_episodes()
+        self.fresh[lane] = True
+
+    @precondition(lambda self: self.guarded)
+    @rule()
+    def let_the_guard_catch_up(self):
+        Scanner(self.member).scan_round()
+
+    @rule()
+    def save_and_restore(self):
+        self.arena.save(path := os.path.join(self.folder, "snapshot"))
+        self.close()
+        self.adopt(shmbuf.restore(None, path))
+
+    def usable(self):
+        return [row for row in self.model.held() if self.model.can_sample(row.id)]
+
+    def drawable(self):
+        """By priority, a stored-once row also waits for the step after it."""
+        model = self.model
+        if not (self.prioritized and model.store_once):
+            return self.usable()
+        return [r for r in self.usable() if model.locate(r.id)[2] + 1 < len(model.locate(r.id)[1])]
+
+    def check_transitions(self, batch, n_step):
+        for index, row_id in enumerate(batch.ids):
+            assert self.model.can_sample(row_id)
+            expected, discount = self.model.transition(row_id, n_step, GAMMA)
+            assert_same(batch, index, expected)
+            assert batch.discounts[index] == pytest.approx(discount)
+
+    def check_weights(self, batch, beta):
+        if not self.prioritized:
+            assert batch.weights is None
+            return
+        located = map(self.model.locate, batch.ids)
+        leaves = np.array([rows[step].priority or 1.0 for _, rows, step in located]) ** 0.5
+        assert np.allclose(batch.weights, (leaves.min() / leaves) ** beta, rtol=1e-4)
+
+    @rule(n_step=st.integers(1, 5))
+    def sample(self, n_step):
+        if not self.drawable():
+            with pytest.raises((shmbuf.Timeout, shmbuf.BadValue)):
+                self.replay.sample(1, n_step=n_step, timeout=0)
+            return
+        batch = self.replay.sample(20, n_step=n_step, gamma=GAMMA, timeout=0)
+        self.check_transitions(batch, n_step)
+        self.check_weights(batch, 0.4)
+
+    @precondition(lambda self: self.drawable())
+    @rule()
+    def every_drawable_row_is_drawn(self):
+        drawn = self.replay.sample(8000, timeout=0).ids
+        assert set(drawn.tolist()) == {row.id for row in self.drawable()}
+
+    @precondition(lambda self: self.drawable())
+    @rule()
+    def go_through_the_double_buffer(self):
+        self.save_and_restore()  # so that no slot was filled before the latest rows came
+        for batch in next(self.arena.batches(timeout=30)):
+            self.check_transitions(batch, 3)
+            self.check_weights(batch, 0.4)
+        self.save_and_restore()
+
+    @precondition(lambda self: self.drawable())
+    @rule(length=st.integers(1, 5), burn_in=st.integers(0, 3))
+    def sample_sequences(self, length, burn_in):
+        model = self.model
+        batch = self.replay.sample_sequences(8, length, burn_in=burn_in, timeout=0)
+        for index, row_id in enumerate(batch.ids):
+            assert model.can_sample(row_id)
+            real = range(-model.steps_behind(row_id, burn_in), model.steps_ahead(row_id, length))
+            for t, offset in enumerate(range(-burn_in, length)):
+                assert batch.mask[index, t] == (offset in real)
+                if offset in real:
+                    expected = model.transition(row_id + offset * model.envs * model.lanes)[0]
+                assert_same(
+                    batch, (index, t), expected if offset in real else dict.fromkeys(FIELDS, 0)
+                )
+
+    @rule()
+    def sample_episodes(self):
+        lengths = {row.id: self.model.episode_length(row.id) for row in self.model.held()}
+        if not any(lengths.values()):
+            with pytest.raises((shmbuf.Timeout, shmbuf.BadValue)):
+                self.replay.sample_episodes(1, timeout=0)
+            return
+        episodes = self.replay.sample_episodes(9, timeout=0)
+        sizes = [len(episode.ids) for episode in episodes]
+        assert sum(sizes[:-1]) < 9 <= sum(sizes)
+        for episode in episodes:
+            assert len(episode.ids) == lengths[episode.ids[0]]
+            for index, row_id in enumerate(episode.ids):
+                assert_same(episode, index, self.model.transition(row_id)[0])
+
+    @precondition(lambda self: self.prioritized and self.drawable())
+    @rule(seed=seeds)
+    def update_priorities(self, seed):
+        rng, model = np.random.default_rng(seed), self.model
+        gone = [
+            rows[0]
+            for lane, envs in enumerate(model.history)
+            for rows in envs
+            if model.oldest[lane]
+        ]
+        chosen = [row for row in self.drawable() if rng.random() < 0.5]
+        for row in chosen:
+            row.priority = float(rng.uniform(0.1, 0.9))
+        errors = [-row.priority for row in chosen] + [0.5] * len(gone)
+        assert self.replay.update_priorities([row.id for row in chosen + gone], errors) == len(gone)
+
+    @rule()
+    def export(self):
+        chunks = list(self.replay.export(chunk_rows=5))
+        assert [i for chunk in chunks for i in chunk.ids] == [row.id for row in self.usable()]
+        for chunk in chunks:
+            for index, row_id in enumerate(chunk.ids):
+                assert_same(chunk, index, self.model.transition(row_id)[0])
+
+    @invariant()
+    def counts_agree(self):
+        assert len(self.replay) == sum(row.valid for row in self.model.held())
+        history = self.model.history
+        assert self.replay.added == sum(
+            row.valid for envs in history for rows in envs for row in rows
+        )
+
+
+@pytest.fixture(autouse=True)
+def little_room_for_finals(monkeypatch):
+    monkeypatch.setattr(layout, "_FINALS_FLOOR_BYTES", 0)
+
+
+TestReplayMachine = ReplayMachine.TestCase
+TestReplayMachine.settings = settings(
+    max_examples=int(os.environ.get("SHMBUF_TEST_EXAMPLES", 80)), stateful_step_count=40
+)
