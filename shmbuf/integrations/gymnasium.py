@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from shmbuf.buffers.replay import Replay
 from shmbuf.buffers.values import matched
-from shmbuf.errors import SchemaError, Timeout
+from shmbuf.errors import PeerDied, SchemaError, Timeout
 from shmbuf.spec.fields import Field, Path, leaves, nest, path_name
 from shmbuf.text import listing
 
@@ -128,7 +128,7 @@ class Recorder(VectorWrapper):
     def step(self, actions: Any, extra: Mapping[str, Any] | None = None) -> _Result:
         """``extra`` has the buffer's other fields, with one row for each env.
 
-        After `Timeout`, the next call finishes the step that timed out, and ignores its arguments.
+        After `Timeout` or `PeerDied`, the next call finishes that step, and ignores its arguments.
         """
         if not self._held_back:
             self._take_step(actions, extra or {})
@@ -177,7 +177,7 @@ class Recorder(VectorWrapper):
         self._broken = True  # stays so if these rows are lost, so that no window spans the gap
         try:
             self._replay.add(rows, valid=valid, timeout=self._timeout)
-        except Timeout:
+        except (Timeout, PeerDied):
             self._held_back, self._broken = held_back, False
             raise
         self._broken = False

@@ -1,0 +1,91 @@
+"""Moves a slot's block of memory to a torch device in one copy."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from shmbuf.buffers.end import Handle
+from shmbuf.errors import ShmbufError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_PINNED_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
+
+
+def address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class Transfers:
+    """One member's copies out of one buffer. Closing the arena ends them and unpins its slots."""
+
+    def __init__(self) -> None:
+        # Holding a block keeps it mapped, which it must be for as long as it is pinned.
+        self._pinned: dict[int, NDArray[np.uint8]] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._in_flight: list[torch.cuda.Event] = []
+        self._mutex = threading.RLock()
+
+    @classmethod
+    def of(cls, handle: Handle) -> Transfers:
+        return handle._link.member().part((cls, handle._key), cls)
+
+    def start(self, block: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
+        """The block on the device, for the current stream. It must not change until `finish`."""
+        source = torch.from_numpy(block)
+        # A block that owns its data is a private copy, which is used once and not worth pinning.
+        if device.type != "cuda" or block.flags.owndata:
+            return source.to(device)
+        with self._mutex, torch.cuda.device(device):
+            self._pin(block)
+            # On a stream of its own, the copy does not queue behind the last step's updates.
+            user = torch.cuda.current_stream()
+            if user.device not in self._streams:
+                self._streams[user.device] = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            stream = self._streams[user.device]
+            with torch.cuda.stream(stream):
+                try:
+                    target = source.to(user.device, non_blocking=True)
+                finally:
+                    self._in_flight.append(done := stream.record_event())
+            user.wait_event(done)
+            target.record_stream(user)  # or its memory could be reused while updates still read it
+        return target
+
+    def finish(self) -> None:
+        """Waits until no copy reads shared memory."""
+        with self._mutex:
+            for done in self._in_flight:
+                done.synchronize()
+            self._in_flight.clear()
+
+    def _pin(self, block: NDArray[np.uint8]) -> None:
+        if (start := address(block)) in self._pinned:
+            return
+        if status := int(_runtime().cudaHostRegister(start, block.nbytes, _PINNED_FOR_EVERY_GPU)):
+            raise ShmbufError(
+                f"cudaHostRegister could not pin a slot of {block.nbytes:,} bytes (CUDA error "
+                f"{status}). Keep the arena on a tmpfs such as /dev/shm, or do without pinning: "
+                "take tensors on the CPU, and call .to(device) on them"
+            )
+        self._pinned[start] = block
+
+    def close(self, forked: bool) -> None:
+        if forked:
+            return
+        # After a CUDA failure these fail too, and must not keep the arena from closing.
+        with contextlib.suppress(RuntimeError):
+            self.finish()
+        for start in self._pinned:
+            _runtime().cudaHostUnregister(start)
+        self._pinned.clear()
+
+
+def _runtime() -> Any:
+    return torch.cuda.cudart()  # type: ignore[no-untyped-call]

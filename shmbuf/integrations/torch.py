@@ -1,0 +1,297 @@
+"""PyTorch: batches and slots as tensors, and a module's state as weights."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from shmbuf.buffers.batch import Batch
+from shmbuf.buffers.batches import Batches
+from shmbuf.buffers.replay import Replay
+from shmbuf.buffers.ring import RingEnd, Slot
+from shmbuf.buffers.weights import Weights
+from shmbuf.errors import SchemaError
+from shmbuf.integrations._transfer import Transfers, address
+from shmbuf.spec.fields import FLOAT_DTYPES, Field, Fields, leaves, nest
+from shmbuf.spec.specs import BatchSpec, WeightsSpec, check_pacing, check_sampling
+from shmbuf.text import listing
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+__all__ = [
+    "ReplayDataset",
+    "TensorBatch",
+    "TensorSteps",
+    "as_tensors",
+    "publish_module",
+    "read_into_module",
+    "weights_spec",
+]
+
+_EXTRAS = ("weights", "discounts", "mask")
+
+
+class TensorBatch(dict[str, Any]):
+    """Tensors by field, with the attributes of a `Batch`. Those that do not apply are None.
+
+    ``ids`` stay a NumPy array, ready for `Replay.update_priorities`.
+    """
+
+    ids: NDArray[np.int64] | None = None
+    weights: torch.Tensor | None = None
+    discounts: torch.Tensor | None = None
+    mask: torch.Tensor | None = None
+
+    def to(self, device: torch.device | str, *, non_blocking: bool = False) -> TensorBatch:
+        """Moves every tensor. Those that are already there are not copied."""
+        return _mapped(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> TensorBatch:
+        """What a DataLoader with ``pin_memory=True`` calls."""
+        return _mapped(self, torch.Tensor.pin_memory)
+
+
+def _mapped(source: Mapping[str, Any], convert: Callable[[Any], Any]) -> TensorBatch:
+    result = TensorBatch(nest((path, convert(value)) for path, value in leaves(source)))
+    if isinstance(source, Batch | TensorBatch):
+        result.ids = source.ids
+        for name in _EXTRAS:
+            if (value := getattr(source, name)) is not None:
+                setattr(result, name, convert(value))
+    return result
+
+
+def as_tensors(
+    arrays: Mapping[str, Any], *, device: torch.device | str = "cpu", fields: Fields | None = None
+) -> TensorBatch:
+    """A batch, a slot or a dict of arrays as tensors, which on the CPU share its memory.
+
+    Torch has no read-only tensors, so do not write to those of a slot that is being read. A slot
+    goes to another device in one copy. It also knows its bfloat16 fields; anything else needs the
+    spec's ``fields`` for that.
+    """
+    if not isinstance(arrays, Mapping):
+        raise SchemaError(
+            f"expected a Batch, a Slot or a dict of arrays, got {type(arrays).__name__}; "
+            "for the steps of a double buffer use TensorSteps"
+        )
+    device = torch.device(device)
+    if isinstance(arrays, Slot):
+        tensors = _mapped(arrays, _shared) if device.type == "cpu" else _slot_on(device, arrays)
+        fields = arrays._handle.spec.fields
+    else:
+        tensors = _mapped(arrays, lambda array: _shared(array).to(device))
+    _retype_bfloat16(tensors, fields or {})
+    return tensors
+
+
+class _Writable:
+    """A read-only array without that flag, which torch cannot honour and so warns about."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.owner = array
+        self.__array_interface__ = {**array.__array_interface__, "data": (address(array), False)}
+
+
+def _shared(value: object) -> torch.Tensor:
+    array = np.asarray(value)
+    return torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
+
+
+def _retype_bfloat16(tensors: dict[str, Any], fields: Fields) -> None:
+    for name in tensors.keys() & fields.keys():
+        if not isinstance(field := fields[name], Field):
+            _retype_bfloat16(tensors[name], field)
+        elif field.dtype == "bfloat16":
+            tensors[name] = tensors[name].view(torch.bfloat16)
+
+
+def _views(arrays: Mapping[str, Any], block: NDArray[np.uint8], moved: torch.Tensor) -> TensorBatch:
+    """What the arrays are to the block, the result is to the tensor that the block has become."""
+    start = address(block)
+
+    def view(array: NDArray[Any]) -> torch.Tensor:
+        width = array.itemsize
+        strides = [stride // width for stride in array.strides]
+        elements = moved.view(getattr(torch, array.dtype.name))
+        return elements.as_strided(array.shape, strides, (address(array) - start) // width)
+
+    return _mapped(arrays, view)
+
+
+def _slot_on(device: torch.device, slot: Slot) -> TensorBatch:
+    first = next(leaves(slot))[1]  # which raises if the lease has ended
+    end: RingEnd = slot._handle._end()
+    block = end.memory[(address(first) - address(end.memory)) // end.memory.shape[1]]
+    transfers = Transfers.of(slot._handle)
+    try:
+        return _views(slot, block, transfers.start(block, device))
+    finally:
+        transfers.finish()  # the caller may end the lease at any moment
+
+
+class TensorSteps(Iterator[list[TensorBatch]]):
+    """The steps of a double buffer, each a list of minibatches on ``device``.
+
+    On the CPU they are views, valid until the next step is asked for. Elsewhere they are the
+    caller's to keep. For CUDA, both slots are pinned and one asynchronous copy moves a step. Take
+    steps only through this, since it holds each lease until that copy is done.
+    """
+
+    def __init__(self, batches: Batches, *, device: torch.device | str = "cpu") -> None:
+        if not isinstance(batches, Batches):
+            raise SchemaError(f"expected arena.batches(), got {batches!r:.200}")
+        self._batches, self._device = batches, torch.device(device)
+        self._batch_size = batches.spec.batch_size
+        self._fields = batches._end().replay.spec.fields
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[TensorBatch]:
+        transfers = Transfers.of(self._batches)
+        transfers.finish()  # asking for a step hands the last one's slot back to the packer
+        step = next(self._batches)
+        moved = transfers.start(step.block, self._device)
+        whole = _views(step.whole, step.block, moved)
+        _retype_bfloat16(whole, self._fields)
+        minibatches = []
+        for start in range(0, len(step.whole.ids), self._batch_size):
+            rows = slice(start, start + self._batch_size)
+            minibatches.append(batch := _mapped(whole, operator.itemgetter(rows)))
+            batch.ids = step.whole.ids[rows]
+        return minibatches
+
+
+class ReplayDataset(IterableDataset[TensorBatch]):
+    """Batches from a replay buffer, without end. Give its DataLoader ``batch_size=None``.
+
+    The options are those of `BatchSpec`, and ``timeout`` is for each batch. Every worker joins as
+    a peer and draws rows of its own.
+    """
+
+    def __init__(
+        self,
+        replay: Replay,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        beta: float | None = None,
+        length: int | None = None,
+        burn_in: int = 0,
+        timeout: float | None = None,
+    ) -> None:
+        if not isinstance(replay, Replay):
+            raise SchemaError(f"expected arena.replay(), got {replay!r:.200}")
+        self._replay, self._timeout = replay, timeout
+        self._how = how = BatchSpec(
+            replay._key,
+            batch_size,
+            n_step=n_step,
+            gamma=gamma,
+            beta=beta,
+            length=length,
+            burn_in=burn_in,
+        )
+        check_sampling(replay.spec, n_step=how.n_step, sequences=bool(length), beta=beta)
+        check_pacing(replay.spec, how.batch_size)
+
+    def __iter__(self) -> Iterator[TensorBatch]:
+        how, replay = self._how, self._replay
+        if how.length:
+            draw = functools.partial(
+                replay.sample_sequences, length=how.length, burn_in=how.burn_in
+            )
+        else:
+            draw = functools.partial(replay.sample, n_step=how.n_step, gamma=how.gamma)
+        draw = functools.partial(draw, how.batch_size, beta=how.beta, timeout=self._timeout)
+        fields = replay.spec.fields
+        # Not a generator, which Timeout or PeerDied would end for good.
+        return iter(lambda: as_tensors(draw(), fields=fields), None)
+
+
+def weights_spec(module: torch.nn.Module) -> WeightsSpec:
+    """A field for each tensor in the module's ``state_dict``, under the same name.
+
+    A buffer that holds Inf or NaN now, such as an attention mask, is exempt from the guard.
+    """
+    fields = {}
+    for name, tensor in _tensors_in(_state_of(module)).items():
+        exempt = not (
+            isinstance(tensor, torch.nn.Parameter) or tensor.is_meta or tensor.isfinite().all()
+        )
+        try:
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            fields[name] = Field(tuple(tensor.shape), dtype, check=not exempt)
+        except SchemaError as error:
+            raise SchemaError(f"no field can hold the module's {name!r}: {error}") from None
+    if not fields:
+        raise SchemaError(f"{type(module).__name__} has no parameters or buffers to publish")
+    return WeightsSpec(fields)
+
+
+def publish_module(
+    weights: Weights, module: torch.nn.Module, *, timeout: float | None = None
+) -> int:
+    """`Weights.publish` for a module on any device. Floats are cast to the spec's dtypes."""
+    arrays = {}
+    for name, tensor, field in _matched(weights, _state_of(module)):
+        cast = getattr(torch, field.dtype) if field.dtype in FLOAT_DTYPES else tensor.dtype
+        host = tensor.detach().to("cpu", cast)
+        arrays[name] = (host.view(torch.uint16) if cast is torch.bfloat16 else host).numpy()
+    return weights.publish(arrays, timeout=timeout)
+
+
+def read_into_module(
+    weights: Weights, module: torch.nn.Module, *, newer_than: int = 0, timeout: float | None = None
+) -> int:
+    """`Weights.read_into` for a module on any device, through its ``load_state_dict``."""
+    state = _state_of(module)
+    _matched(weights, state)
+    version, arrays = weights.read(newer_than=newer_than, timeout=timeout)
+    state.update(as_tensors(arrays, fields=weights.spec.fields))
+    module.load_state_dict(state)
+    return version
+
+
+def _state_of(module: torch.nn.Module) -> dict[str, Any]:
+    if not isinstance(module, torch.nn.Module):
+        raise SchemaError(f"expected a torch.nn.Module itself, got {type(module).__name__}")
+    return module.state_dict(keep_vars=True)
+
+
+def _tensors_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """All but the empty ones, which have nothing to send."""
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            raise SchemaError(
+                f"the module's {name!r} is not a dense tensor, so no field can hold it; "
+                "make it one, or publish a submodule that does not have it"
+            )
+        if torch.nn.parameter.is_lazy(value):
+            raise SchemaError(f"the module's {name!r} has no shape yet; call the module once first")
+    return {name: tensor for name, tensor in state.items() if tensor.numel()}
+
+
+def _matched(weights: Weights, state: Mapping[str, Any]) -> list[tuple[str, torch.Tensor, Field]]:
+    tensors, fields = _tensors_in(state), weights.spec.fields
+    matches = [
+        (name, tensor, field)
+        for name, tensor in tensors.items()
+        if isinstance(field := fields.get(name), Field) and field.shape == tensor.shape
+    ]
+    if unlike := {*tensors, *fields} - {name for name, _, _ in matches}:
+        raise SchemaError(
+            f"the module and {weights._key!r} differ in the name or the shape of "
+            f"{listing(sorted(unlike))}; make the spec with weights_spec, from a module like this "
+            "one, and pass the module from inside a DistributedDataParallel or torch.compile"
+        )
+    return matches

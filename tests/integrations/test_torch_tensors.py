@@ -1,0 +1,208 @@
+# ruff: noqa: E402
+import contextlib
+import gc
+import itertools
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.utils.data import DataLoader
+
+import shmbuf
+from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, SchemaError
+from shmbuf.integrations.torch import ReplayDataset, TensorSteps, as_tensors
+from shmbuf.spec.fields import DTYPES, leaves, storage_dtype
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:shmbuf")
+every_device = pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param(
+            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+        ),
+    ],
+)
+
+FIELDS = {
+    "obs": {dtype: Field((3,), dtype) for dtype in DTYPES},
+    "reward": Field(),
+    "terminated": Field(dtype="bool"),
+}
+
+
+def numbered(numbers):
+    """Rows that hold their own number in every dtype."""
+    numbers = np.asarray(numbers)
+    wide = np.stack([numbers] * 3, axis=-1)
+    obs = {dtype: wide.astype(storage_dtype(field)) for dtype, field in FIELDS["obs"].items()}
+    obs["bfloat16"] = (obs["float32"].view(np.uint32) >> 16).astype(np.uint16)
+    return {"obs": obs, "reward": np.ones(numbers.shape), "terminated": numbers % 10 == 9}
+
+
+def assert_numbered(tensors, numbers):
+    wide = torch.tensor(np.stack([numbers] * 3, axis=-1))
+    for name, tensor in tensors["obs"].items():
+        assert tensor.dtype == getattr(torch, name)
+        assert tensor.tolist() == wide.to(tensor.dtype).tolist()
+
+
+def filled(priority=None, **sampling):
+    specs = {
+        "replay": ReplaySpec(FIELDS, 100, episodes=Episodes(truncated=None), priority=priority),
+        "batches": BatchSpec("replay", 5, 3, **sampling),
+        "ring": RingSpec(FIELDS, 3),
+    }
+    arena = shmbuf.allocate(None, specs)
+    arena.replay().add(numbered(range(100)))
+    return arena
+
+
+def publish(ring, number):
+    with ring.write() as slot:
+        for name, value in numbered(number).items():
+            slot[name] = value
+
+
+def assert_shared(tensors, arrays):
+    for (_, tensor), (_, array) in zip(leaves(tensors), leaves(arrays), strict=True):
+        assert tensor.data_ptr() == array.ctypes.data
+
+
+def test_a_batch_becomes_tensors_without_a_copy():
+    with filled(Priority()) as arena:
+        batch = arena.replay().sample(8, n_step=2)
+        tensors = as_tensors(batch, fields=FIELDS)
+        assert_shared(tensors, batch)
+        assert_numbered(tensors, batch.ids)
+        assert tensors.weights.data_ptr() == batch.weights.ctypes.data
+        assert tensors.discounts.tolist() == batch.discounts.tolist()
+        assert tensors.mask is None
+        assert arena.replay().update_priorities(tensors.ids, tensors["reward"]) == 0
+        assert tensors.to("meta").weights.is_meta and tensors.to("meta")["obs"]["int8"].is_meta
+
+
+def test_slots_are_written_and_read_through_tensors_without_a_copy():
+    with filled() as arena:
+        with arena.ring().write() as slot:
+            for _, tensor in leaves(as_tensors(slot)):
+                tensor.fill_(1)
+        with arena.ring().read() as slot:
+            tensors = as_tensors(slot)
+            assert_shared(tensors, slot)
+            assert not slot["reward"].flags.writeable
+    del arena, slot
+    gc.collect()
+    assert_numbered(tensors, 1)  # they keep the memory mapped
+
+
+@every_device
+def test_each_slot_of_a_ring_reaches_the_device(device):
+    with filled() as arena:
+        for number in range(3):
+            publish(arena.ring(), number)
+        for number in range(3):
+            with arena.ring().read() as slot:
+                tensors = as_tensors(slot, device=device)
+                assert tensors["reward"].device.type == device
+                assert_numbered(tensors, number)
+
+
+@every_device
+@pytest.mark.parametrize("copy", [False, True])
+def test_steps_are_minibatches_of_the_rows_that_their_ids_name(device, copy):
+    with filled(Priority(), n_step=2, gamma=0.5) as arena:
+        for step in itertools.islice(TensorSteps(arena.batches(copy=copy), device=device), 6):
+            assert [len(batch.ids) for batch in step] == [5, 5, 5]
+            blocks = {t.untyped_storage().data_ptr() for batch in step for _, t in leaves(batch)}
+            assert len(blocks) == 1
+            for batch in step:
+                assert_numbered(batch, batch.ids)
+                assert batch.weights.device.type == device
+                assert batch.weights.tolist() == [1] * 5
+                assert batch.discounts.tolist() == [0.5 if i % 10 == 9 else 0.25 for i in batch.ids]
+
+
+@every_device
+def test_steps_of_sequences_have_their_mask(device):
+    with filled(length=4) as arena:
+        for batch in next(TensorSteps(arena.batches(), device=device)):
+            numbers = batch.ids[:, None] + np.arange(4)
+            mask = numbers // 10 == batch.ids[:, None] // 10
+            assert batch.mask.tolist() == mask.tolist()
+            assert_numbered(batch, numbers * mask)
+
+
+def test_steps_on_the_cpu_are_the_two_slots_themselves():
+    with filled() as arena:
+        slots = {next(arena.batches()).block.ctypes.data for _ in range(2)}
+        for step in itertools.islice(TensorSteps(arena.batches()), 3):
+            assert step[0]["reward"].untyped_storage().data_ptr() in slots
+
+
+@pytest.mark.parametrize("make", [lambda a: TensorSteps(a.batches(timeout=0.01)), None])
+def test_iteration_goes_on_after_a_timeout(make):
+    specs = {"replay": ReplaySpec(FIELDS, 9), "batches": BatchSpec("replay", 2)}
+    with shmbuf.allocate(None, specs) as arena:
+        source = make(arena) if make else iter(ReplayDataset(arena.replay(), 2, timeout=0.01))
+        with pytest.raises(shmbuf.Timeout):
+            next(source)
+        arena.replay().add(numbered([7]))
+        got = None
+        while got is None:
+            with contextlib.suppress(shmbuf.Timeout):
+                got = next(source)
+        assert_numbered(got[0] if make else got, [7, 7])
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize(("workers", "method"), [(0, None), (2, "fork"), (1, "spawn")])
+def test_a_data_loader_yields_batches_that_differ_between_workers(workers, method):
+    with filled() as arena:
+        dataset = ReplayDataset(arena.replay(seed=1), 16, n_step=2)
+        loader = DataLoader(dataset, None, num_workers=workers, multiprocessing_context=method)
+        batches = list(itertools.islice(loader, 4))
+    assert len({tuple(batch.ids) for batch in batches}) == 4
+    for batch in batches:
+        assert_numbered(batch, batch.ids)
+        assert batch.discounts.shape == (16,)
+
+
+def test_a_dataset_of_sequences():
+    with filled() as arena:
+        batch = next(iter(ReplayDataset(arena.replay(), 4, length=3, burn_in=2)))
+    assert batch.mask.shape == batch["reward"].shape == (4, 5)
+    assert batch["obs"]["int64"][:, 2, 0].tolist() == batch.ids.tolist()
+
+
+def test_wrong_arguments_are_refused_at_once():
+    with filled() as arena:
+        with pytest.raises(SchemaError, match="TensorSteps"):
+            as_tensors(next(arena.batches()))
+        with pytest.raises(SchemaError, match=r"arena\.batches\(\)"):
+            TensorSteps(arena)
+        with pytest.raises(SchemaError, match=r"arena\.replay\(\)"):
+            ReplayDataset(arena, 4)
+        with pytest.raises(SchemaError, match="beta needs priorities"):
+            ReplayDataset(arena.replay(), 4, beta=0.5)
+        publish(arena.ring(), 1)
+        with arena.ring().read() as slot:
+            pass
+        with pytest.raises(shmbuf.Closed, match="lease has ended"):
+            as_tensors(slot)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_steps_on_a_busy_gpu_are_whole_and_the_callers_to_keep():
+    with filled() as arena:
+        block = next(arena.batches()).block
+        work, kept = torch.eye(4096, device="cuda"), []
+        for step in itertools.islice(TensorSteps(arena.batches(), device="cuda"), 200):
+            work = work @ work
+            kept += step
+        assert torch.from_numpy(block).is_pinned()
+    assert not torch.from_numpy(block).is_pinned()
+    for batch in kept:
+        assert_numbered(batch, batch.ids)

@@ -1,0 +1,126 @@
+"""The order of pinning, copying and releasing, against a stand-in for CUDA.
+
+It shows what shmbuf asks of CUDA and when. What a real GPU makes of that, it cannot show.
+"""
+
+# ruff: noqa: E402
+import contextlib
+import itertools
+import time
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from processes import run_to_end
+
+import shmbuf
+from shmbuf import BatchSpec, Field, ReplaySpec, RingSpec
+from shmbuf.integrations.torch import TensorSteps, as_tensors
+
+
+class LateCuda:
+    """The runtime, a stream and an event in one. A copy happens only once it is waited for."""
+
+    device = torch.device("cuda", 0)
+
+    def __init__(self):
+        self.pins, self.pinned, self.queued = [], {}, []
+        self.copies = self.status = 0
+
+    def cudaHostRegister(self, start, size, flags):
+        if not self.status:
+            self.pins.append(start)
+            self.pinned[start] = size
+        return self.status
+
+    def cudaHostUnregister(self, start):
+        assert not self.queued
+        del self.pinned[start]
+
+    def copy(self, source, device, non_blocking=False):
+        self.copies += 1
+        if not non_blocking:
+            return source.clone()
+        assert self.pinned[source.data_ptr()] == source.nbytes
+        self.queued.append((target := torch.zeros_like(source), source))
+        return target
+
+    def record_event(self):
+        return self
+
+    def wait_event(self, event):
+        pass
+
+    def synchronize(self):
+        time.sleep(0.01)  # time for the packer to refill a slot that was handed back too soon
+        while self.queued:
+            torch.Tensor.copy_(*self.queued.pop())
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    cuda = LateCuda()
+    for name in ("cudart", "Stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda: cuda)
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
+    monkeypatch.setattr(torch.Tensor, "to", lambda *args, **kw: cuda.copy(*args, **kw))
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    return cuda
+
+
+@pytest.fixture
+def arena(cuda):
+    fields = {"x": Field(dtype="int64"), "y": Field()}
+    specs = {"r": ReplaySpec(fields, 999), "b": BatchSpec("r", 8, 2), "ring": RingSpec(fields, 3)}
+    with shmbuf.allocate(None, specs) as arena:
+        arena.replay().add({"x": np.arange(999), "y": np.zeros(999)})
+        yield arena
+
+
+def test_a_slot_is_pinned_once_and_leased_until_its_one_copy_is_done(cuda, arena):
+    # A new iterator each time, since the copy in flight belongs to the buffer.
+    steps = [next(TensorSteps(arena.batches(), device="cuda")) for _ in range(8)]
+    assert (len(cuda.pins), cuda.copies, len(cuda.queued)) == (2, 8, 1)
+    arena.close()
+    assert not cuda.pinned
+    for batch in itertools.chain(*steps):
+        assert batch["x"].tolist() == batch.ids.tolist()
+
+
+def test_a_rollout_has_arrived_before_its_lease_can_end(cuda, arena):
+    ring, kept = arena.ring(), []
+    for _ in range(2):
+        for number in range(3):
+            with ring.write() as slot:
+                slot["x"] = len(kept) + number
+        for _ in range(3):
+            with ring.read() as slot:
+                kept.append(as_tensors(slot, device="cuda"))
+                assert not cuda.queued
+    assert [int(tensors["x"]) for tensors in kept] == list(range(6))
+    assert (len(cuda.pins), cuda.copies) == (3, 6)
+
+
+def test_private_copies_of_steps_are_not_pinned(cuda, arena):
+    batch, _ = next(TensorSteps(arena.batches(copy=True), device="cuda"))
+    assert batch["x"].tolist() == batch.ids.tolist()
+    assert not cuda.pins
+
+
+def test_a_forked_child_leaves_its_parents_pins_alone(cuda, arena):
+    next(TensorSteps(arena.batches(), device="cuda"))
+
+    def child():
+        arena.close()
+        assert cuda.pinned and cuda.queued
+
+    run_to_end(child)
+
+
+def test_a_refusal_to_pin_names_the_way_around_it(cuda, arena):
+    cuda.status = 801
+    with pytest.raises(shmbuf.ShmbufError, match=r"CUDA error 801.*\.to\(device\)"):
+        next(TensorSteps(arena.batches(), device="cuda"))

@@ -1,0 +1,116 @@
+# ruff: noqa: E402
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from processes import finish, running
+from torch import nn
+
+import shmbuf
+from shmbuf import Field, SchemaError
+from shmbuf.integrations.torch import publish_module, read_into_module, weights_spec
+
+
+def network(dtype=torch.float32, width=4):
+    module = nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width), nn.Linear(width, width))
+    module(torch.randn(5, 3))
+    module[2].weight.data = module[2].weight.data.T
+    module.scale = nn.Parameter(torch.randn(()))
+    module.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    module.register_buffer("empty", torch.zeros(0, 3))
+    module.register_buffer("flags", torch.rand(9) > 0.5)
+    return module.to(dtype)
+
+
+def arena_for(module, **options):
+    return shmbuf.allocate(None, {"policy": weights_spec(module)}, **options)
+
+
+def assert_same(left, right):
+    torch.testing.assert_close(left.state_dict(), right.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_a_module_arrives_bit_for_bit(dtype):
+    learner, actor = network(getattr(torch, dtype)), network(getattr(torch, dtype))
+    with arena_for(learner) as arena:
+        fields = arena.weights().spec.fields
+        assert fields["0.weight"] == Field((4, 3), dtype)
+        assert fields["1.num_batches_tracked"] == Field((), "int64")
+        assert publish_module(arena.weights(), learner) == 1
+        assert read_into_module(arena.weights(), actor) == 1
+    assert_same(learner, actor)
+
+
+def test_a_float32_module_can_be_sent_as_bfloat16():
+    learner, actor = network(), network()
+    with arena_for(network(torch.bfloat16)) as arena:
+        publish_module(arena.weights(), learner)
+        read_into_module(arena.weights(), actor)
+    assert_same(learner.bfloat16().float(), actor)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_modules_on_a_gpu():
+    learner, actor = network(torch.bfloat16).cuda(), network(torch.bfloat16).cuda()
+    with arena_for(learner) as arena:
+        publish_module(arena.weights(), learner)
+        read_into_module(arena.weights(), actor)
+    assert_same(learner, actor)
+
+
+def test_an_actor_in_another_process_sees_only_whole_versions():
+    def act(weights):
+        module, version = nn.Linear(64, 64), 0
+        while version < 200:
+            version = read_into_module(weights, module, newer_than=version, timeout=60)
+            assert all((parameter == version).all() for parameter in module.parameters())
+
+    learner = nn.Linear(64, 64)
+    with arena_for(learner) as arena, running(act, arena.weights()) as actor:
+        for version in range(1, 201):
+            for parameter in learner.parameters():
+                nn.init.constant_(parameter, version)
+            publish_module(arena.weights(), learner)
+        finish(actor)
+
+
+def test_the_guard_refuses_a_diverged_parameter_but_not_a_mask():
+    module = network(torch.bfloat16)
+    with arena_for(module, guard=shmbuf.Guard()) as arena:
+        publish_module(arena.weights(), module)
+        module[0].bias.data[2] = torch.nan
+        with pytest.raises(shmbuf.BadValue, match=r"'0\.bias' has nan"):
+            publish_module(arena.weights(), module)
+
+
+def test_a_module_is_untouched_by_a_read_that_fails():
+    with arena_for(network()) as arena:
+        publish_module(arena.weights(), network())
+        wider, same = network(width=5), network()
+        scales = wider.scale.item(), same.scale.item()
+        with pytest.raises(SchemaError, match=r"'0\.bias'.*weights_spec"):
+            read_into_module(arena.weights(), wider)
+        with pytest.raises(shmbuf.Timeout):
+            read_into_module(arena.weights(), same, newer_than=1, timeout=0)
+    assert scales == (wider.scale.item(), same.scale.item())
+
+
+class WithExtraState(nn.Linear):
+    def get_extra_state(self):
+        return {"steps": 1}
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.ReLU(), "no parameters"),
+        (nn.Linear(1, 1).state_dict(), "Module itself"),
+        (nn.LazyLinear(1), "call the module once"),
+        (nn.Linear(1, 1, dtype=torch.complex64), "'weight'.*complex64"),
+        (WithExtraState(1, 1), "'_extra_state' is not a dense tensor"),
+    ],
+)
+def test_a_state_that_fields_cannot_hold_is_refused(module, message):
+    with pytest.raises(SchemaError, match=message):
+        weights_spec(module)
