@@ -15,7 +15,7 @@ from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
 from shmbuf.guard.first_dump import start_afresh
 from shmbuf.guard.settings import Guard, write_settings
 from shmbuf.segment.collect import collect_garbage, free_name
-from shmbuf.segment.link import Link, open_live
+from shmbuf.segment.link import Link, is_failure, open_live
 from shmbuf.segment.mapped import Segment
 from shmbuf.segment.member import Member
 from shmbuf.segment.names import Address, checked_name, unique_name
@@ -54,7 +54,8 @@ def allocate(
 
     ``name=None`` makes a unique name. ``processes``, ``reserve`` and ``memory_limit`` are those of
     `plan`. ``over_budget`` defaults to ``SHMBUF_OVER_BUDGET``, or ``"refuse"``. An arena made with
-    ``keep`` outlives its owner until `unlink`, and ``if_exists="adopt"`` takes such a one over.
+    ``keep`` outlives its owner until `unlink`, and ``if_exists="adopt"`` takes such a one over;
+    it stays kept. The arena is closed when the last of its handles is dropped.
     """
     options = _Options(
         guard=guard,
@@ -105,8 +106,8 @@ def attach(
 def _closed_on_failure(link: Link) -> Iterator[Link]:
     try:
         yield link
-    except BaseException:
-        link.close()
+    except BaseException as error:
+        link.close(by_error=is_failure(error))
         raise
 
 

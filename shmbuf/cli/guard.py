@@ -38,8 +38,11 @@ _NICENESS = 10
     "--timeout", type=click.FloatRange(0), default=0, help="Seconds to wait for the arena."
 )
 @click.option("--quiet", is_flag=True, help="Print no findings, and leave quietly if not needed.")
+@click.option("--uuid", hidden=True, help="From an owner: guard that arena alone, as it was told.")
 @directory_option
-def command(name: str, timeout: float, quiet: bool, directory: str | None, **chosen: Any) -> None:
+def command(
+    name: str, timeout: float, quiet: bool, uuid: str | None, directory: str | None, **chosen: Any
+) -> None:
     """Scan an arena for NaN, Inf and out-of-bound values.
 
     Runs until it is interrupted or no other peer is left. If the arena had no guard before, it has
@@ -53,6 +56,8 @@ def command(name: str, timeout: float, quiet: bool, directory: str | None, **cho
         if quiet:
             return
         raise
+    if uuid not in (None, member.segment.header.uuid.hex()):
+        return  # its owner died while this process was starting, and the name is a later run's
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: stop_signals.append(number))
     with contextlib.closing(member):
@@ -63,6 +68,8 @@ def command(name: str, timeout: float, quiet: bool, directory: str | None, **cho
                 return
             raise ShmbufError(f"arena {name!r} already has a live guard; `shmbuf top` shows it")
         before = read_settings(member.segment)
+        if uuid and before is None:
+            return  # an owner who wants no guard has adopted the arena meanwhile
         changes = {option: value for option, value in chosen.items() if value is not None}
         guard = dataclasses.replace(before or Guard(), **changes)
         events = EventLog(member)
@@ -72,8 +79,10 @@ def command(name: str, timeout: float, quiet: bool, directory: str | None, **cho
             logging.basicConfig(format="%(asctime)s %(message)s")
             click.echo(f"Guarding {name} in mode {guard.mode}. Ctrl-C stops it.")
         os.nice(_NICENESS)
-        scanner.run(lambda: bool(stop_signals), (lambda: None) if quiet else events.catch_up)
-        if not quiet:
-            events.catch_up(last=True)
-        if guard != before and read_settings(member.segment) == guard:
-            write_settings(member.segment, before)
+        try:
+            scanner.run(lambda: bool(stop_signals), (lambda: None) if quiet else events.catch_up)
+            if not quiet:
+                events.catch_up(last=True)
+        finally:
+            if guard != before and read_settings(member.segment) == guard:
+                write_settings(member.segment, before)

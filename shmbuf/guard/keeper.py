@@ -42,13 +42,17 @@ class GuardKeeper:
     def _spawn(self) -> None:
         address = self._segment.address
         # The guard must import the shmbuf and the NumPy that this process found, wherever that was.
-        search_path = [entry for entry in sys.path if entry and os.path.isabs(entry)]
+        search_path = [path for path in sys.path if isinstance(path, str) and os.path.isabs(path)]
         if _PACKAGE_PARENT not in search_path:
-            search_path.append(_PACKAGE_PARENT)
-        command = [sys.executable, "-P", "-m", "shmbuf", "guard", address.name]
+            search_path.insert(0, _PACKAGE_PARENT)
+        command = [sys.executable, "-P", "-m", "shmbuf", "guard", address.name, "--quiet"]
+        uuid = self._segment.header.uuid.hex()
         try:
+            if not sys.executable or getattr(sys, "frozen", False):
+                # A frozen program's executable is the program, which would start itself again.
+                raise OSError("this program has no Python to run; start `shmbuf guard` yourself")
             self._process = subprocess.Popen(
-                [*command, "--directory", address.directory, "--quiet"],
+                [*command, "--directory", address.directory, "--uuid", uuid],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 env={

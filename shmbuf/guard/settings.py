@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from shmbuf import _native
 from shmbuf.errors import SchemaError
@@ -16,6 +16,7 @@ MODES = {
     "quarantine": _native.GUARD_QUARANTINE,
     "halt": _native.GUARD_HALT,
 }
+_MODE_NAMES = {word: name for name, word in MODES.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,9 +64,11 @@ def write_settings(segment: Segment, guard: Guard | None) -> None:
 
 
 def read_settings(segment: Segment) -> Guard | None:
-    if segment.findings[_native.GUARD_MODE] == _native.GUARD_OFF:
+    """The mode is the word that readers act on, even while the note is half written."""
+    if (word := segment.findings[_native.GUARD_MODE]) == _native.GUARD_OFF:
         return None
+    mode: dict[str, Any] = {"mode": _MODE_NAMES.get(word, "quarantine")}
     try:
-        return Guard(**segment.read_note("guard_note"))
+        return Guard(**segment.read_note("guard_note") | mode)
     except (TypeError, ValueError):
-        return Guard()
+        return Guard(**mode)

@@ -126,4 +126,7 @@ def unlink(name: str, *, directory: str | os.PathLike[str] | None = None) -> Non
         if not has_magic(descriptor):
             raise CorruptSegment(f"{address.path} is not a shmbuf arena, so it was left alone")
         if not address.remove(descriptor) and address.names(descriptor):
-            raise NameTaken(f"could not remove {address.path}; check the mount's permissions")
+            raise NameTaken(
+                f"could not remove {address.path}: the mount forbids it, or a stopped process is "
+                "in the midst of removing it; check the permissions, or end that process"
+            )

@@ -47,6 +47,7 @@ class Link:
     """After a fork or an unpickling it joins on first use. Dropping it closes it."""
 
     _member: Member | None = None
+    _leaving: Member | None = None  # until its closing is through, so that one can close again
 
     def __init__(self, address: Address, uuid: bytes, other_users: bool = False) -> None:
         self.address = address
@@ -55,6 +56,7 @@ class Link:
         self._segment: Segment | None = None
         self._mutex = threading.RLock()
         self.closed = False
+        self._pid = os.getpid()
         self.process = object()  # another object in a forked child
         _links.add(self)
 
@@ -91,19 +93,24 @@ class Link:
         return segment
 
     def close(self, *, by_error: bool = False) -> None:
+        # A forked child finalises the other threads' locals before it runs the fork hooks.
+        if self._pid != os.getpid():
+            self._forget()
         with self._mutex:
             self.closed = True
-            member, self._member, self._segment = self._member, None, None
+            member = self._leaving = self._member or self._leaving
+            self._member = self._segment = None
         if member is not None:
             member.close(by_error=by_error)
+            self._leaving = None
 
     def __del__(self) -> None:
-        if self._member is not None:
+        if self._member or self._leaving:
             self.close(by_error=is_failure(_uncaught_error()))
 
     def _forget(self) -> None:
-        self._mutex, self.process = threading.RLock(), object()
-        member, self._member = self._member, None
+        self._mutex, self.process, self._pid = threading.RLock(), object(), os.getpid()
+        member, self._member, self._leaving = self._member or self._leaving, None, None
         if member is not None:
             member.forget()
 

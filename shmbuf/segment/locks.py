@@ -14,12 +14,14 @@ import threading
 import weakref
 
 from shmbuf._native import TICKET_LIMIT
+from shmbuf.errors import ShmbufError
 
 OWNER_BYTE = TICKET_LIMIT
 GUARD_BYTE = TICKET_LIMIT + 1
 NAME_BYTE = TICKET_LIMIT + 2  # held while the name is checked and removed
 
 _FLOCK = struct.Struct("hhqqi4x")
+_TO_THE_END = 0  # as a lock's length
 
 # A child shares its parent's descriptions, and would keep a dead parent's locks alive. No fork
 # may fall between opening one and recording it.
@@ -47,7 +49,13 @@ class LockHolder:
     def __init__(self, same_file_as: int) -> None:
         with _no_fork:
             _open_holders.add(self)
-            self._descriptor = os.open(f"/proc/self/fd/{same_file_as}", os.O_RDWR)
+            self._pid = os.getpid()
+            try:
+                self._descriptor = os.open(f"/proc/self/fd/{same_file_as}", os.O_RDWR)
+            except FileNotFoundError:
+                raise ShmbufError(
+                    "shmbuf needs /proc/self/fd to hold its locks; mount /proc in this sandbox"
+                ) from None
 
     def take(self, byte: int) -> bool:
         try:
@@ -61,17 +69,22 @@ class LockHolder:
     def release(self, byte: int) -> None:
         self._set(fcntl.F_UNLCK, byte)
 
-    def _set(self, kind: int, byte: int) -> None:
-        fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, 0, byte, 1, 0))
+    def _set(self, kind: int, byte: int, count: int = 1) -> None:
+        fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, 0, byte, count, 0))
 
     def sees_other_peers(self) -> bool:
         return has_peers(self._descriptor)
 
-    def close(self) -> None:
+    def close(self, forked: bool = False) -> None:
+        """Closing alone leaves the locks to a child that has not yet closed its own copy."""
         with _no_fork:
-            descriptor, self._descriptor = self._descriptor, -1
-            if descriptor >= 0:
-                os.close(descriptor)
+            try:
+                if self._descriptor >= 0 and not forked and self._pid == os.getpid():
+                    self._set(fcntl.F_UNLCK, 0, _TO_THE_END)
+            finally:
+                descriptor, self._descriptor = self._descriptor, -1
+                if descriptor >= 0:
+                    os.close(descriptor)
 
     def __del__(self) -> None:
         self.close()
@@ -80,7 +93,7 @@ class LockHolder:
 def _close_inherited() -> None:
     # Close, never unlock: that would release the parent's locks too.
     for holder in list(_open_holders):
-        holder.close()
+        holder.close(forked=True)
     _no_fork.release()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
@@ -21,12 +22,17 @@ from shmbuf.segment.mapped import (
 )
 from shmbuf.segment.roster import Roster
 
+_log = logging.getLogger("shmbuf")
+
 
 class Part(Protocol):
     """Something that a member has running or holds, such as its end of a buffer."""
 
     def close(self, forked: bool) -> None:
-        """In a ``forked`` child, it must leave shared memory and the parent's threads alone."""
+        """In a ``forked`` child, it must leave shared memory and the parent's threads alone.
+
+        If it is interrupted, it is called again.
+        """
 
 
 _Part = TypeVar("_Part", bound=Part)
@@ -50,6 +56,8 @@ class Member:
         self._mutex = threading.RLock()
         self._parts: dict[object, Part] = {}
         self._rosters: set[Roster] = set()
+        self._parts_to_close: list[Part] = []
+        self._closing = False
 
     def join(self) -> None:
         self.presence = self.presence or LockHolder(self.segment.descriptor)
@@ -115,41 +123,59 @@ class Member:
 
     def close(self, *, by_error: bool = False) -> None:
         """Leaving ``by_error`` looks like a death to the others, and not like a job well done."""
+        if self._closing:  # in another thread, or below this signal handler
+            return
+        self._closing = True
+        try:
+            self._wind_up(by_error)
+        except BaseException:
+            # Ctrl-C must not leave a thread running, or a peer that looks alive and is not.
+            self._wind_up(by_error)
+            raise
+        finally:
+            self._closing = False
+
+    def _wind_up(self, by_error: bool) -> None:
+        """It goes on from where it was interrupted. Nothing is given up while a part may use it."""
         with self._mutex:
-            if self.closed:
-                return
             self.closed = True
-        with contextlib.ExitStack() as steps:  # which runs them last first, and all despite Ctrl-C
-            if self.ticket:
-                steps.callback(self._leave, by_error)
-            parts, self._parts = self._parts, {}  # they refer back here, and hold the memory
-            for part in parts.values():
-                steps.callback(part.close, False)
+            self._parts_to_close += self._parts.values()
+            self._parts = {}  # they refer back here, and hold the memory
+        while self._parts_to_close:
+            try:
+                self._parts_to_close[-1].close(False)
+            except Exception:
+                _log.exception("a part of arena %r failed to close", self.segment.address.name)
+            del self._parts_to_close[-1]
+        if self.presence:
+            self._leave(by_error)
+        # Each of two peers that leave at once has unlocked by now, so one of them sees nobody.
+        segment = self.segment
+        if self.ticket and not (segment.header.kept or has_peers(segment.descriptor)):
+            segment.address.remove(segment.descriptor)
 
     def _leave(self, by_error: bool) -> None:
         segment = self.segment
-        try:
-            if self.is_owner and not segment.header.kept:
-                segment.control[ENDED] = ENDED_BY_ERROR if by_error else ENDED_IN_ORDER
+        if self.is_owner and not segment.header.kept:
+            segment.control[ENDED] = ENDED_BY_ERROR if by_error else ENDED_IN_ORDER
+            # Out of descriptors, say. The name is then collected like a killed owner's.
+            with contextlib.suppress(OSError):
                 segment.address.remove(segment.descriptor)
-            if not by_error:
-                for roster in self._rosters:
-                    roster.leave(self.ticket)
-                if self.entry is not None:
-                    self.entry.replace(peer_table.TICKET, self.ticket, 0)
-        finally:
-            if self.is_owner and self.presence:
-                self.presence.release(OWNER_BYTE)
-            # Not closed but dropped: a lease that is still running keeps this peer's ticket alive.
-            self.presence = None
-        # Each of two peers that leave at once has unlocked by now, so one of them sees nobody.
-        if not (segment.header.kept or has_peers(segment.descriptor)):
-            segment.address.remove(segment.descriptor)
+        if not by_error:
+            for roster in self._rosters:
+                roster.leave(self.ticket)
+            if self.entry is not None:
+                self.entry.replace(peer_table.TICKET, self.ticket, 0)
+        if self.presence:
+            self.presence.release(OWNER_BYTE)
+        # Not closed but dropped: a lease that is still running keeps this peer's ticket alive.
+        self.presence = None
 
     def forget(self) -> None:
         """In a forked child: all that this holds is the parent's."""
-        self.closed = True
+        self.closed = self._closing = True
         self._mutex = threading.RLock()
-        parts, self._parts = self._parts, {}
-        for part in reversed(parts.values()):
+        parts = [*self._parts_to_close, *self._parts.values()]
+        self._parts_to_close, self._parts = [], {}
+        for part in reversed(parts):
             part.close(True)

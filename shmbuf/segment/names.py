@@ -102,7 +102,7 @@ class Address:
         if status.st_uid != os.geteuid() and not other_users:
             raise OtherUsersFile(
                 f"{printable(self.path)} belongs to user {status.st_uid}; run as that user or, "
-                "if you trust it, pass other_users=True"
+                "if you trust it, attach with other_users=True"
             )
 
     def names(self, descriptor: int) -> bool:

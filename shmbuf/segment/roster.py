@@ -45,6 +45,9 @@ class Roster:
         """Any seat means an unused one first, so that a lane's rows are displaced last."""
         if seat is not None:
             return seat if self._try_seat(seat, ticket) else None
+        for held, holder in self.holders().items():
+            if holder == ticket:  # taken by a call that was then interrupted
+                return held
         for unused in np.flatnonzero(self._glance == 0):
             if self._words.replace(int(unused), 0, ticket << 2 | _ACTIVE):
                 return int(unused)
