@@ -1,0 +1,108 @@
+"""``shmbuf ls``"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+from dataclasses import asdict, dataclass
+
+import click
+
+from shmbuf.budget import resolve_directory
+from shmbuf.cli.common import directory_option, json_option, print_json
+from shmbuf.errors import NotFound, ShmbufError
+from shmbuf.segment import ArenaFile, peer_table, survey
+from shmbuf.segment.mapped import OWNER_TICKET, Segment
+from shmbuf.segment.names import Address
+from shmbuf.text import format_bytes, printable
+
+other_users_option = click.option(
+    "--other-users", is_flag=True, help="Open other users' arenas too, which takes root."
+)
+
+_ADVICE = {
+    "dead": "dead: no process uses it. `shmbuf gc` frees it, and so does the next allocation.",
+    "orphaned": "orphaned: its owner is gone. It is freed when its last peer leaves.",
+    "kept": "kept: it waits for an owner to adopt it. shmbuf.unlink(name) frees it.",
+    "foreign": "foreign: another user's, or not an arena that this shmbuf reads. It is left alone.",
+}
+
+
+@dataclass(frozen=True)
+class _Row:
+    """``owner_pid`` is as the owner sees it. What cannot be known is None."""
+
+    name: str
+    state: str
+    bytes: int
+    user: str
+    keep: bool | None = None
+    peers: int | None = None
+    owner_pid: int | None = None
+    owner_in_other_namespace: bool = False
+
+
+def existing_directory(directory: str | None) -> str:
+    if not os.path.isdir(resolved := resolve_directory(directory)):
+        raise NotFound(
+            f"{resolved} is not a directory; give --directory the mount that holds the arenas"
+        )
+    os.listdir(resolved)  # one that may not be read must not pass for an empty one
+    return resolved
+
+
+def _user(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _row(directory: str, file: ArenaFile, other_users: bool) -> _Row:
+    """It looks without joining, so that listing an arena does not keep it alive."""
+    known = file.name, file.state, file.size, _user(file.uid)
+    with contextlib.suppress(OSError, ShmbufError):
+        segment = Segment.open(Address(directory, file.name), other_users=other_users)
+        entries = {entry[peer_table.TICKET]: entry for entry in peer_table.entries(segment)}
+        live = {ticket: entry for ticket, entry in entries.items() if segment.is_alive(ticket)}
+        owner = live.get(segment.control[OWNER_TICKET]) if file.state == "live" else None
+        if owner is None:
+            return _Row(*known, segment.header.kept, len(live))
+        elsewhere = owner[peer_table.PID_NAMESPACE] != peer_table.pid_namespace()
+        return _Row(*known, segment.header.kept, len(live), owner[peer_table.PID], elsewhere)
+    return _Row(*known)
+
+
+def _cells(row: _Row) -> tuple[str, ...]:
+    owner = "-" if row.owner_pid is None else f"pid {row.owner_pid}"
+    return (
+        printable(row.name),
+        "live, keep" if row.state == "live" and row.keep else row.state,
+        format_bytes(row.bytes),
+        printable(row.user),
+        "-" if row.peers is None else str(row.peers),
+        owner + (" of another PID namespace" if row.owner_in_other_namespace else ""),
+    )
+
+
+@click.command()
+@other_users_option
+@json_option
+@directory_option
+def command(other_users: bool, as_json: bool, directory: str | None) -> None:
+    """List arenas, with their state, size, live peers and owner."""
+    directory = existing_directory(directory)
+    rows = [_row(directory, f, other_users) for f in survey(directory, other_users=other_users)]
+    if as_json:
+        print_json({"directory": directory, "arenas": [asdict(row) for row in rows]})
+    elif not rows:
+        click.echo(f"No arenas in {printable(directory)}.")
+    else:
+        table = [("NAME", "STATE", "SIZE", "USER", "PEERS", "OWNER"), *map(_cells, rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for cells in table:
+            click.echo("  ".join(map(str.ljust, cells, widths)).rstrip())
+        states = {row.state for row in rows}
+        if advice := [text for state, text in _ADVICE.items() if state in states]:
+            click.echo("\n" + "\n".join(advice))
