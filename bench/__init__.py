@@ -1,0 +1,1 @@
+"""shmbuf's benchmarks. docs/performance.md gives the method."""

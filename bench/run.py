@@ -1,0 +1,59 @@
+"""The settings of one run of the suite, and what it has found."""
+
+import importlib
+import importlib.util
+import os
+
+import pytest
+
+import shmbuf
+
+# Of the tightest limit. The rest is for the contenders' outputs and for the checks.
+SHARE_OF_BUDGET = 0.7
+OURS = "shmbuf"
+SMALL_PAGES = "shmbuf, no huge pages"
+MEMCPY = "memcpy"
+
+
+class Run:
+    def __init__(self, full, scale):
+        self.full, self.scale = full, scale
+        self.rounds = 9 if full else 5
+        self.lines = []
+        self.left_out = {}
+        self.load_at_start = os.getloadavg()[0]
+
+    def scaled(self, count, least=1):
+        return max(least, int(count * self.scale))
+
+    @property
+    def turn_seconds(self):
+        return max(0.03, (0.3 if self.full else 0.2) * self.scale)
+
+    def available(self, peers):
+        """Those of the peers that take part. They are imported now, so that `fit` counts them."""
+        taking_part = []
+        for peer in peers:
+            if not (self.full or peer.quick):
+                self.left_out.setdefault(peer.name, "only with --full")
+            elif importlib.util.find_spec(peer.module) is None:
+                self.left_out[peer.name] = f"{peer.module} is not installed"
+            else:
+                importlib.import_module(peer.module)
+                taking_part.append(peer)
+        return taking_part
+
+    def fit(self, specs_for, wanted, *, copies, step=1):
+        """``wanted``, or the largest number below it for which ``copies`` of the specs fit."""
+        try:
+            most = shmbuf.largest_fit(specs_for, share=SHARE_OF_BUDGET / copies, multiple_of=step)
+        except shmbuf.BudgetExceeded:
+            pytest.skip("too little memory, or too small a /dev/shm")
+        return min(most, self.scaled(wanted // step) * step)
+
+
+def allocate(specs, *, huge_pages=True, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        if not huge_pages:
+            patch.setenv("SHMBUF_HUGE_PAGES", "0")
+        return shmbuf.allocate(None, specs, **options)

@@ -1,0 +1,83 @@
+"""A humanoid's rows by the thousand, where the memory's speed is the limit."""
+
+import time
+
+import numpy as np
+import pytest
+
+from bench import turns
+from bench.lines import Line
+from bench.replays import PEERS, Shmbuf, opened, sized
+from bench.run import MEMCPY, OURS
+from bench.timing import Turn, spin
+from bench.workloads import G1, g1_capacity, g1_specs
+
+ROW_BYTES = 4 * G1.width
+
+
+@pytest.fixture(scope="module")
+def buffers(run):
+    with opened(run, G1, g1_capacity(run), PEERS, specs_for=g1_specs) as buffers:
+        yield buffers
+
+
+@pytest.fixture(scope="module")
+def memory(buffers):
+    """What memcpy copies from and to: up to 512 MiB, which no cache holds."""
+    words = min(buffers[OURS].capacity * ROW_BYTES, 512 << 20) // 8
+    return np.arange(words, dtype=np.int64).view(np.uint8)
+
+
+def test_g1_add(run, race, buffers, memory, one_core):
+    adds = {
+        name: turns.adding(race, name, buffer, G1.envs, 200) for name, buffer in buffers.items()
+    }
+    adds[MEMCPY] = turns.copying(race, MEMCPY, memory, G1.envs * ROW_BYTES, 200, into=True)
+    size = sized(buffers, g1_capacity(run))
+    race.record(Line.of("G1: add 2,048 rows", race.times(adds), faster=1.8, charted=True, **size))
+
+
+def test_g1_sample(run, race, buffers, memory, one_core):
+    count = min(8192, buffers[OURS].capacity)
+    samples = {n: turns.sampling(race, n, buffer, count, 40) for n, buffer in buffers.items()}
+    samples[MEMCPY] = turns.copying(race, MEMCPY, memory, count * ROW_BYTES, 40, into=False)
+    case, size = f"G1: sample {count:,} rows", sized(buffers, g1_capacity(run))
+    race.record(Line.of(case, race.times(samples), faster=2.5, charted=True, **size))
+
+
+def test_g1_fill_slot(run, race, buffers, memory, one_core):
+    count, fills = turns.Learner(buffers[OURS]).rows, {}
+    for name, buffer in buffers.items():
+        if isinstance(buffer, Shmbuf):
+            fills[name] = turns.Learner(buffer).turn(run.scaled(12, least=4))
+        else:
+            fills[name] = turns.sampling(race, name, buffer, count, 12, buffer.slot_filler)
+    fills[MEMCPY] = turns.copying(race, MEMCPY, memory, count * ROW_BYTES, 12, into=False)
+    times, size = race.times(fills), sized(buffers, g1_capacity(run))
+    race.record(
+        Line.of(f"G1: fill a slot of {count:,} rows", times, faster=4, charted=True, **size),
+        Line.of("G1: that fill against memcpy", times, against=MEMCPY, within=1.3, **size),
+    )
+
+
+@pytest.mark.parametrize(
+    ("work", "what"),
+    [(time.sleep, "waits for a device"), (spin, "holds the GIL")],
+    ids=["device", "python"],
+)
+def test_learner_wait(run, race, buffers, work, what):
+    learner = turns.Learner(buffers[OURS])
+    step_seconds = 2 * np.median(learner.turn(6).play())
+
+    def learn():
+        waits, started = [], time.perf_counter()
+        for _ in range(run.scaled(10, least=3)):
+            asked = time.perf_counter()
+            learner.take()
+            waits.append(time.perf_counter() - asked)
+            work(step_seconds)
+        return sum(waits) / (time.perf_counter() - started)
+
+    shares = race.times({OURS: Turn(learn, learner.check)})
+    case = f"Learner's wait, if its step {what} for two fills"
+    race.record(Line.of(case, shares, unit="%", under=0.01, **sized(buffers, g1_capacity(run))))

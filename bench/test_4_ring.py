@@ -1,0 +1,127 @@
+"""Handing a slot to another process, and what waiting for one costs."""
+
+import contextlib
+import gc
+import itertools
+import time
+
+import numpy as np
+import pytest
+
+from bench import channels
+from bench.lines import Line
+from bench.report import quantity
+from bench.run import OURS
+from bench.timing import Turn, spin
+from bench.workers import Worker
+
+LARGE_WORDS = 8 << 20
+LARGE = "large slots"
+
+
+def asker(out, back):
+    """Sends numbers, each after the echo of the last, and notes when each send began."""
+    with contextlib.ExitStack() as stack:
+        send, receive, clock = out.sender(stack), back.receiver(stack), time.monotonic_ns
+        numbers = itertools.count(1)
+        gc.disable()
+
+        def ask(count, pause):
+            began = []
+            for number in itertools.islice(numbers, count):
+                if pause:
+                    spin(pause)
+                began.append(clock())
+                send(number)
+                assert receive() == number
+            return np.array(began)
+
+        yield ask
+
+
+def echoer(out, back):
+    """Sends each number back, and notes when it had it in hand."""
+    with contextlib.ExitStack() as stack:
+        receive, send, clock = out.receiver(stack), back.sender(stack), time.monotonic_ns
+        gc.disable()
+
+        def echo(count):
+            arrived = []
+            for _ in range(count):
+                number = receive()
+                arrived.append(clock())
+                send(number)
+            return np.array(arrived)
+
+        yield echo
+
+
+def exchange(stack, out, back, count, pause):
+    asking = stack.enter_context(Worker(asker, out, back, core=0))
+    echoing = stack.enter_context(Worker(echoer, out, back, core=1))
+
+    def play():
+        echoing.tell(count)
+        began = asking.ask(count, pause)
+        return (echoing.answer() - began)[1:] / 1e9
+
+    return Turn(play)
+
+
+# The ring's waiter spins before it sleeps, which only the first of these rewards.
+@pytest.mark.parametrize(
+    ("pause", "count", "when"),
+    [(0, 1500, "back to back"), (300e-6, 250, "to a sleeper")],
+    ids=["busy", "asleep"],
+)
+def test_ring_hand_over(run, race, pause, count, when):
+    words = run.fit(channels.ring_specs, LARGE_WORDS, copies=2, step=512)
+    with contextlib.ExitStack() as stack:
+        pairs = {
+            OURS: (channels.Ring(stack), channels.Ring(stack)),
+            LARGE: (channels.Ring(stack, words), channels.Ring(stack)),
+        }
+        pairs |= {kind.name: (kind(stack), kind(stack)) for kind in run.available(channels.PEERS)}
+        count = run.scaled(count, least=20)
+        times = race.times({n: exchange(stack, *pair, count, pause) for n, pair in pairs.items()})
+    large = {OURS: times.pop(LARGE)}
+    case = f"Ring hand-over {when}, slot of"
+    race.record(
+        Line.of(f"{case} 8 B", times, faster=1),
+        Line.of(
+            f"{case} {quantity(8 * words, 'B')}",
+            times | large,
+            faster=1,
+            reduced=words < LARGE_WORDS,
+        ),
+    )
+
+
+def waiter(channel):
+    with contextlib.ExitStack() as stack:
+        receive = channel.receiver(stack)
+
+        def wait():
+            wall, processor = time.perf_counter(), time.process_time()
+            number = receive()
+            return number, (time.process_time() - processor) / (time.perf_counter() - wall)
+
+        yield wait
+
+
+def test_ring_idle_waiter(run, race):
+    with contextlib.ExitStack() as stack:
+        channel = channels.Ring(stack)
+        worker, send = stack.enter_context(Worker(waiter, channel)), channel.sender(stack)
+        numbers = itertools.count(1)
+
+        def idle():
+            worker.tell()
+            time.sleep(max(0.1, 1.2 * run.scale))
+            send(number := next(numbers))
+            received, share = worker.answer()
+            assert received == number
+            return share
+
+        shares = race.times({OURS: Turn(idle)}, count=3)
+    race.record(Line.of("Ring: an idle waiter's share of a core", shares, unit="%", under=0.01))

@@ -1,0 +1,185 @@
+"""Priorities, n-step returns and stacked frames, each against the peers that have them."""
+
+import contextlib
+from functools import partial
+
+import numpy as np
+
+import shmbuf
+from bench import turns
+from bench.lines import Line
+from bench.replays import Cpprb, Shmbuf, StableBaselines, opened, sized
+from bench.run import OURS, SMALL_PAGES, allocate
+from bench.workloads import CAPACITY, POOL_ROWS, SMALL, origins
+
+BATCH, BETA, N_STEP, GAMMA = 256, 0.4, 3, 0.99
+
+
+class CpprbPrioritized(Cpprb):
+    kind = "PrioritizedReplayBuffer"
+
+
+class CpprbSharedPrioritized(Cpprb):
+    name, kind = "cpprb MP", "MPPrioritizedReplayBuffer"
+
+
+def prioritized(buffer):
+    """A call that samples, sets the priorities of what it drew, and returns rows and weights."""
+
+    def ours(priorities):
+        batch = buffer.replay.sample(BATCH, beta=BETA)
+        buffer.replay.update_priorities(batch.ids, priorities)
+        return batch, batch.weights
+
+    def theirs(priorities):
+        batch = buffer.buffer.sample(BATCH, beta=BETA)
+        buffer.buffer.update_priorities(batch["indexes"], priorities)
+        return batch, batch["weights"]
+
+    return ours if isinstance(buffer, Shmbuf) else theirs
+
+
+def test_prioritized_sample_and_update(run, race, one_core):
+    def check(buffer, result):
+        batch, weights = result
+        turns.check_sample(buffer, BATCH, batch)
+        assert ((weights > 0) & (weights <= 1.0001)).all()
+
+    errors = np.random.default_rng(0).uniform(0.1, 1, BATCH).astype(np.float32)
+    peers = (CpprbPrioritized, CpprbSharedPrioritized)
+    specs_for = partial(SMALL.specs, priority=shmbuf.Priority(alpha=0.6))
+    with opened(run, SMALL, CAPACITY, peers, specs_for=specs_for) as buffers:
+        times = race.times(
+            {
+                name: race.calls(name, partial(prioritized(b), errors), 1000, partial(check, b))
+                for name, b in buffers.items()
+            }
+        )
+        for name, buffer in buffers.items():
+            favoured, _ = prioritized(buffer)(np.full(BATCH, 1e12, np.float32))
+            drawn, _ = prioritized(buffer)(errors)
+            assert np.isin(origins(drawn), origins(favoured)).mean() > 0.9, f"{name} lost updates"
+        size = sized(buffers, CAPACITY)
+    case = "small: prioritized sample and update"
+    for peer, target, suffix in zip(peers, (2, 5), ("", ", shared"), strict=True):
+        if peer.name in times:
+            options = {"against": peer.name, "faster": target, "charted": not suffix}
+            race.record(Line.of(case + suffix, times, **options, **size))
+    if not any(peer.name in times for peer in peers):
+        race.record(Line.of(case, times, **size))
+
+
+class StableBaselinesNStep(StableBaselines):
+    name, kind, quick = "Stable-Baselines3 n-step", "NStepReplayBuffer", True
+
+    def __init__(self, workload, capacity):
+        super().__init__(workload, capacity, n_steps=N_STEP, gamma=GAMMA)
+
+
+def check_n_step(buffer, sampled):
+    """The pool is whole episodes in order, so a row's origin gives its whole window."""
+    batch, pool = buffer.fields(sampled), SMALL.pool
+    first = origins(batch)
+    last, returns = first.copy(), pool["rewards"][first].astype(np.float64)
+    for step in range(1, N_STEP):
+        going = pool["dones"][last] == 0
+        last += going
+        returns += going * GAMMA**step * pool["rewards"][last]
+    assert len(first) == BATCH
+    assert np.allclose(batch["rewards"].ravel(), returns, atol=1e-5)
+    assert np.allclose(np.asarray(sampled.discounts).ravel(), GAMMA ** (last - first + 1))
+    for name, row in (("obs", first), ("actions", first), ("next_obs", last), ("dones", last)):
+        assert np.array_equal(batch[name].ravel(), pool[name][row].ravel()), name
+
+
+def test_n_step_sample(run, race, one_core):
+    specs_for = partial(SMALL.specs, episodes=shmbuf.Episodes(reward="rewards", terminated="dones"))
+    with opened(run, SMALL, CAPACITY, [StableBaselinesNStep], specs_for=specs_for) as buffers:
+        samples = {}
+        for name, buffer in buffers.items():
+            options = {"n_step": N_STEP, "gamma": GAMMA} if isinstance(buffer, Shmbuf) else {}
+            call = partial(buffer.sampler(BATCH), **options)
+            samples[name] = race.calls(name, call, 2000, partial(check_n_step, buffer))
+        times, size = race.times(samples), sized(buffers, CAPACITY)
+    race.record(Line.of("small: sample 256 3-step returns", times, faster=1, **size))
+
+
+FRAME, STACK, EPISODE, ATARI_BATCH = (84, 84), 4, 512, 32
+
+
+def atari_specs(capacity):
+    frame = shmbuf.Field(FRAME, "uint8")
+    fields = {"obs": frame, "next_obs": frame, "action": shmbuf.Field(dtype="int32")}
+    fields |= {"reward": shmbuf.Field(), "terminated": shmbuf.Field(dtype="bool")}
+    episodes = shmbuf.Episodes(
+        truncated=None, store_once=True, stack={"obs": STACK}, mean_length=EPISODE // 2
+    )
+    return {"replay": shmbuf.ReplaySpec(fields, capacity, episodes=episodes)}
+
+
+class Game:
+    """One episode of random frames, played over and over. The action is the step's number."""
+
+    def __init__(self):
+        self._frames = np.random.default_rng(0).integers(0, 256, (EPISODE + 1, *FRAME), np.uint8)
+        self._steps = steps = np.arange(EPISODE, dtype=np.int32)
+        self._rest = {
+            "action": steps,
+            "reward": np.float32(steps),
+            "terminated": steps == steps[-1],
+        }
+
+    def _stacks(self, steps, axis):
+        stacks = self._frames[np.maximum(0, steps[:, None] + np.arange(1 - STACK, 1))]
+        return np.moveaxis(stacks, 1, axis)
+
+    def frames(self):
+        return {"obs": self._frames[:-1], "next_obs": self._frames[1:], **self._rest}
+
+    def stacks(self):
+        obs, next_obs = (self._stacks(self._steps + later, -1).copy() for later in (0, 1))
+        return {"obs": obs, "next_obs": next_obs, **self._rest}
+
+    def check(self, axis, batch):
+        steps = batch["action"].reshape(ATARI_BATCH)
+        assert np.array_equal(batch["obs"], self._stacks(steps, axis))
+        assert np.array_equal(batch["next_obs"], self._stacks(steps + 1, axis))
+        for name, values in self._rest.items():
+            assert np.array_equal(batch[name].ravel(), values[steps])
+
+
+def cpprb_atari(game, capacity):
+    """With both of its compressions, which want the stack as the last axis."""
+    import cpprb
+
+    fields = {"obs": {"shape": (*FRAME, STACK), "dtype": np.uint8}, "action": {"dtype": np.int32}}
+    fields |= {"reward": {}, "terminated": {"dtype": np.bool_}}
+    buffer = cpprb.ReplayBuffer(capacity, fields, next_of="obs", stack_compress="obs")
+    episode = game.stacks()
+    for _ in range(capacity // EPISODE):
+        buffer.add(**episode)
+        buffer.on_episode_end()
+    return buffer
+
+
+def test_atari_sample(run, race, one_core):
+    wanted, peers, game = (64 if run.full else 16) * POOL_ROWS, run.available([Cpprb]), Game()
+    capacity = run.fit(atari_specs, wanted, copies=4, step=EPISODE)
+
+    def sampling(name, buffer, stack_axis):
+        call = partial(buffer.sample, ATARI_BATCH)
+        return race.calls(name, call, 500, partial(game.check, stack_axis))
+
+    with contextlib.ExitStack() as stack:
+        samples = {}
+        for name in (OURS, SMALL_PAGES):
+            arena = stack.enter_context(allocate(atari_specs(capacity), huge_pages=name == OURS))
+            replay = arena.replay()
+            for _ in range(capacity // EPISODE):
+                replay.add(game.frames())
+            samples[name] = sampling(name, replay, 1)
+        if peers:
+            samples[Cpprb.name] = sampling(Cpprb.name, cpprb_atari(game, capacity), -1)
+        times = race.times(samples)
+    size = {"size": f"{capacity:,} frames", "reduced": capacity < wanted}
+    race.record(Line.of("Atari: sample 32 stacks, with the next", times, faster=1, **size))
