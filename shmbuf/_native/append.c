@@ -230,6 +230,9 @@ static void write_finals(struct store *store, const struct appender *appender,
 
 static void write_piece(struct store *store, const struct appender *appender,
                         const struct addition *addition, const struct piece *piece) {
+    if (MAX(store->row_bytes, store->final_bytes) > STAGING_BYTES) {
+        atomic_thread_fence(memory_order_seq_cst); /* [claim], as memcpy may stream large values */
+    }
     write_rows(store, addition, piece);
     memcpy(store->flags + piece->cell, appender->flags, piece->count);
     for (size_t i = 0; store->first_priorities && i < piece->count; i++) {

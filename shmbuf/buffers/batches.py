@@ -76,6 +76,8 @@ class BatchesEnd(End[BatchSpec]):
         self._unmet = "its slot is still being filled"
         self._learner_mutex = threading.Lock()
         self._packer: threading.Thread | None = None
+        self._packing = threading.Lock()
+        self._started = False
         self._upkeep = Deadline(0)
 
     def no_seat_message(self, side: Side) -> str:
@@ -86,11 +88,11 @@ class BatchesEnd(End[BatchSpec]):
         self.options = self.replay.options(spec.n_step, spec.gamma, beta, spec.length, spec.burn_in)
 
     def close(self, forked: bool) -> None:
-        if self._packer and not forked:
+        if not forked:
             self.wake("writers")
             self.wake("readers")
             self.replay.wake("readers")
-            if self._packer.is_alive() and self._packer is not threading.current_thread():
+            if self._packer and self._packer is not threading.current_thread():
                 self._packer.join()
 
     def _views(self, block: NDArray[np.uint8]) -> Batch:
@@ -115,9 +117,13 @@ class BatchesEnd(End[BatchSpec]):
         )
 
     def _pack(self) -> None:
+        # A Ctrl-C inside Thread.start can lead to a second thread, which must not pack too.
+        if not self._packing.acquire(blocking=False):
+            return
+        self._packer = threading.current_thread()
         while not self.member.closed:
             seen = self.signal("writers")
-            if self._failure is not None or self._filled - self._released == 2:
+            if self._failure is not None or self._filled - self._released >= 2:
                 self.wait("writers", seen, 1.0)
                 continue
             try:
@@ -152,8 +158,8 @@ class BatchesEnd(End[BatchSpec]):
         self.serve_as("readers")
         if self.replay.spec.priority:
             self.replay.own_priorities()
-        self._packer = threading.Thread(target=self._pack, name="shmbuf-packer", daemon=True)
-        self._packer.start()
+        threading.Thread(target=self._pack, name="shmbuf-packer", daemon=True).start()
+        self._started = True
 
     def take(self, deadline: Deadline, copy: bool) -> Step:
         """Ends the lease on the last step, and waits for the next."""
@@ -165,7 +171,7 @@ class BatchesEnd(End[BatchSpec]):
             seen = self.signal("readers")
             with self._learner_mutex:
                 self.member.check_open()
-                if self._packer is None or self._packer.ident is None:
+                if not self._started:
                     self._start_packer()
                 self._release()
                 ready = self._taken < self._filled

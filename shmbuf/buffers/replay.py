@@ -12,7 +12,7 @@ from shmbuf.buffers import values
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.end import FindingHook, Handle
 from shmbuf.buffers.replay_end import Options, ReplayEnd, seeds
-from shmbuf.errors import BadValue, SchemaError
+from shmbuf.errors import SchemaError
 from shmbuf.segment.link import Link
 from shmbuf.spec.arguments import whole_number
 from shmbuf.spec.fields import leaves, nest
@@ -111,7 +111,8 @@ class Replay(Handle):
         end.wait_to_add(timeout)
         if outcome := writer.add(checked, valid, priority, single, True):
             end.member.check_open()
-            raise SchemaError(f"the rows changed while being added ({end.explain(outcome)})")
+            end.raise_if_broken(outcome)
+            raise SchemaError("another thread reshaped the rows while they were being added")
         if end.spec.pacing:
             end.wake("readers")
         else:
@@ -154,7 +155,9 @@ class Replay(Handle):
         The drawn row, which ``ids`` names, is at index ``burn_in``. Steps outside its episode are
         zero, and false in ``mask``.
         """
-        return self._sample(count, (1, 1.0, beta, length, burn_in), out, timeout)
+        return self._sample(
+            count, (1, 1.0, beta, whole_number("length", length), burn_in), out, timeout
+        )
 
     def _sample(
         self, count: int, way: tuple[Any, ...], out: Mapping[str, Any] | None, timeout: float | None
@@ -292,7 +295,8 @@ def _checked_outputs(
 
 def _fetch(end: ReplayEnd, ids: NDArray[np.int64]) -> tuple[Batch, NDArray[np.bool_]]:
     if isinstance(result := end.store.fetch(ids), int):
-        raise BadValue(end.explain(result))
+        end.raise_if_broken(result)
+        raise AssertionError(f"fetch gave outcome {result}")
     return Batch(result[0], ids), result[1]
 
 

@@ -281,7 +281,7 @@ class ReplayEnd(End[ReplaySpec]):
             return f"pacing holds readers back until {more:,} more rows have been added"
         return ""
 
-    def explain(self, outcome: int) -> str:
+    def raise_if_broken(self, outcome: int) -> None:
         """Raises for an outcome that waiting cannot mend."""
         if outcome == _native.NO_MEMORY:
             raise MemoryError(f"no memory to work on {self.key!r}")
@@ -290,6 +290,9 @@ class ReplayEnd(End[ReplaySpec]):
                 f"the counters of {self.key!r} make no sense: something other than shmbuf has "
                 "written to the arena. Allocate it anew, or restore a snapshot"
             )
+
+    def explain(self, outcome: int) -> str:
+        self.raise_if_broken(outcome)
         if outcome == _native.OVERTAKEN:
             return "its rows are overwritten faster than they can be copied; raise capacity"
         return (

@@ -6,8 +6,11 @@ before and after its own copy has read that version whole, since versions are ne
 
 from __future__ import annotations
 
+import operator
 import threading
+from collections import deque
 from collections.abc import Mapping
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -133,8 +136,8 @@ class WeightsEnd(End[WeightsSpec]):
             views = self.views_of(staging)
         try:
             version = self.read(staging, newer_than, deadline)
-            for array, view in zip(arrays, views, strict=True):
-                np.copyto(array, view)
+            # No bytecode runs inside this loop, so Ctrl-C cannot leave the arrays half new.
+            deque(map(operator.setitem, arrays, repeat(...), views), maxlen=0)
             return version
         finally:
             self._spare_staging.append((staging, views))
@@ -168,7 +171,7 @@ class Weights(Handle):
     ) -> int:
         """Waits for a version above ``newer_than``, copies the newest, and returns its number.
 
-        If it raises, ``arrays`` are untouched.
+        After an error ``arrays`` are untouched, and after Ctrl-C they are all old or all new.
         """
         end = self._end()
         given = values.matched(end.spec.fields, arrays)

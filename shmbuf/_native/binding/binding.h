@@ -51,6 +51,10 @@ void *mapping_region(Mapping *mapping, PyObject *regions, const char *name, size
 void free_instance(PyObject *self);
 bool has_arguments(Py_ssize_t given, Py_ssize_t wanted);
 
+/* Grows in the child at each fork, before any Python code runs there. CPython drops the other
+ * threads' objects before it calls its own hooks, so those are too late for a lease. */
+extern unsigned fork_depth;
+
 /* A process's end of one buffer. Only a thread that holds the GIL touches these. */
 struct endpoint {
     Mapping *mapping; /* dropped on closing, so that a stale handle holds no memory */

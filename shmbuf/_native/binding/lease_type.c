@@ -10,7 +10,7 @@ static bool end_lease(Lease *self, bool publish) {
         return true;
     }
     self->ring = NULL;
-    if (ring->forked) {
+    if (ring_is_inherited(ring)) {
         /* The lease is the parent's. */
     } else if (publish && !ring->endpoint.closed) {
         self->lease.label.serial = ring->serial++;
@@ -33,7 +33,7 @@ static void lease_dealloc(Lease *self) {
 }
 
 static PyObject *lease_fields(Lease *self, void *unused) {
-    if (!self->ring || self->ring->forked) {
+    if (!self->ring || ring_is_inherited(self->ring)) {
         return raise_shmbuf_error("Closed", "this slot's lease has ended, or is the parent "
                                             "process's; copy what you need inside its with block");
     }

@@ -7,6 +7,12 @@
 
 PyTypeObject *mapping_type, *checklist_type, *store_type, *lease_type;
 
+unsigned fork_depth;
+
+static void count_fork(void) {
+    fork_depth++;
+}
+
 static PyObject *py_choose_vectors(PyObject *module, PyObject *args) {
     static const char *const names[] = {"baseline", "avx2", "avx512"};
     int most = -1;
@@ -54,6 +60,9 @@ static bool add_constants(PyObject *module) {
 PyMODINIT_FUNC PyInit__core(void) {
     import_array();
     cpu_choose(VECTORS_AVX512);
+    if (pthread_atfork(NULL, NULL, count_fork) != 0) {
+        return PyErr_NoMemory();
+    }
     PyObject *module = PyModule_Create(&definition);
     if (module && add_constants(module) && add_type(module, &mapping_spec, &mapping_type) &&
         add_type(module, &words_spec, NULL) && add_type(module, &checklist_spec, &checklist_type) &&

@@ -21,6 +21,7 @@ static bool ring_parse(Ring *self, PyObject *args, PyObject *keywords) {
         PyErr_SetString(PyExc_ValueError, "the ring's arguments do not agree");
         return false;
     }
+    self->fork_depth = fork_depth;
     ring->drop_oldest = drop_oldest;
     ring->checks = &checks->list;
     ring->probe_descriptor = mapping->descriptor;
@@ -62,12 +63,11 @@ static void ring_dealloc(Ring *self) {
 }
 
 static PyObject *ring_close(Ring *self, PyObject *forked) {
-    self->forked |= forked == Py_True;
-    if (!self->endpoint.closed && !self->forked) {
+    if (!self->endpoint.closed && !ring_is_inherited(self)) {
         signal_notify(&self->ring.control[DATA_SIGNAL]);
         signal_notify(&self->ring.control[ROOM_SIGNAL]);
     }
-    endpoint_close(&self->endpoint, self->forked);
+    endpoint_close(&self->endpoint, ring_is_inherited(self));
     ring_let_go_if_unused(self);
     Py_RETURN_NONE;
 }

@@ -13,7 +13,7 @@ typedef struct {
     PyTypeObject *slot_type; /* Python's subclass of Lease */
     PyObject *presence;      /* keeps this peer alive to the others, so that its leases stand */
     size_t leases;
-    bool forked;
+    unsigned fork_depth;
     uint64_t writing_due_ns, serial;
 } Ring;
 
@@ -27,6 +27,10 @@ typedef struct {
     struct lease lease;
     bool bad, labelled;
 } Lease;
+
+static inline bool ring_is_inherited(const Ring *self) {
+    return self->fork_depth != fork_depth;
+}
 
 /* A closed ring lets go of its memory and its presence when its last lease ends. */
 void ring_let_go_if_unused(Ring *self);

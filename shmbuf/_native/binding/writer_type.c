@@ -101,7 +101,8 @@ static bool take_value(struct intake *intake, size_t index, PyObject *value) {
     if (!has_shape(intake, array, form)) {
         return false;
     }
-    bool same_type = PyArray_TYPE(array) == type;
+    bool same_type =
+        PyArray_TYPE(array) == type || PyArray_EquivTypenums(PyArray_TYPE(array), type);
     if (!same_type || !PyArray_ISNOTSWAPPED(array) ||
         !rows_are_contiguous(array, form, intake->owner->store.columns[index].width)) {
         bool real = PyArray_ISBOOL(array) || PyArray_ISINTEGER(array) || PyArray_ISFLOAT(array);
