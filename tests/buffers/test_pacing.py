@@ -1,0 +1,96 @@
+import time
+
+import numpy as np
+import pytest
+from processes import eventually, finish, running
+
+import shmbuf
+from shmbuf import BatchSpec, Episodes, Field, Pacing, ReplaySpec
+
+ROW = {"x": 1.0}
+
+
+def paced(tolerance=20, **options):
+    pacing = Pacing(samples_per_insert=4, tolerance=tolerance)
+    replay = ReplaySpec({"x": Field()}, 100, min_size=10, pacing=pacing, **options)
+    return shmbuf.allocate(None, {"replay": replay, "batches": BatchSpec("replay", 4, 2)})
+
+
+def times_until_held_back(call, message):
+    for count in range(1000):
+        try:
+            call()
+        except shmbuf.Timeout as error:
+            assert message in str(error)
+            return count
+
+
+def test_whichever_side_runs_ahead_is_held_at_the_tolerance():
+    with paced() as arena:
+        replay = arena.replay()
+        assert times_until_held_back(lambda: replay.add_one(ROW, timeout=0), "holds writers") == 15
+        assert replay.added == 15
+        assert times_until_held_back(lambda: replay.sample(8, timeout=0), "holds readers") == 5
+        assert times_until_held_back(lambda: replay.add_one(ROW, timeout=0), "holds writers") == 10
+
+
+def test_a_sample_too_large_for_the_tolerance_is_refused_and_not_waited_for():
+    with paced() as arena, pytest.raises(shmbuf.SchemaError, match="would deadlock"):
+        arena.replay().sample(37)
+
+
+def add_rows(replay, count):
+    for _ in range(count):
+        replay.add_one(ROW, timeout=60)
+
+
+def test_the_ratio_holds_through_the_double_buffer_and_ends_with_the_writers():
+    with paced(writers=2) as arena:
+        sampled = 0
+        with (
+            running(add_rows, arena.replay(), 500) as one,
+            running(add_rows, arena.replay(), 500) as two,
+        ):
+            eventually(lambda: sum(bool(peer.writes) for peer in arena.peers()) == 2)
+            with pytest.raises(shmbuf.Closed, match="have all left"):
+                for step in arena.batches(timeout=60):
+                    sampled += len(step.whole.ids)
+                    owed = 4 * (arena.replay().added - 10) - sampled
+                    assert -20 <= owed <= 20 + 4 + 16  # a second writer's row, and two slots
+            finish(one), finish(two)
+        assert abs(4 * 990 - sampled) <= 20
+
+
+def sample_and_stay(replay):
+    replay.sample(4, timeout=60)
+    time.sleep(60)
+
+
+def test_a_held_writer_hears_that_the_learner_died():
+    with paced() as arena:
+        replay = arena.replay()
+        add_rows(replay, 15)
+        with running(sample_and_stay, replay):
+            replay.add_one(ROW, timeout=60)
+        with pytest.raises(shmbuf.PeerDied, match="readers"):
+            replay.add_one(ROW, timeout=60)
+
+
+def add_one_long_episode(replay):
+    for t in range(50):
+        replay.add_one({"terminated": t == 49}, timeout=60)
+
+
+def test_pacing_lets_through_the_rows_that_a_starved_sampler_needs():
+    spec = ReplaySpec(
+        {"terminated": Field(dtype="bool")},
+        100,
+        episodes=Episodes(reward=None, truncated=None),
+        pacing=Pacing(samples_per_insert=1, tolerance=2),
+    )
+    with (
+        shmbuf.allocate(None, {"replay": spec}) as arena,
+        running(add_one_long_episode, arena.replay()),
+    ):
+        (episode,) = arena.replay().sample_episodes(1, timeout=60)
+        assert np.array_equal(episode.ids, np.arange(50))
