@@ -1,0 +1,57 @@
+import json
+import os
+import subprocess
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+
+import shmbuf
+from shmbuf.demo.job import ACTORS, Job, learn_from_rollouts, learn_off_policy
+from shmbuf.demo.pendulums import GRAVITY, GravityFit, Pendulums
+
+
+def test_the_demo_passes_its_checks_on_a_mount_of_dockers_size():
+    if subprocess.run(["unshare", "-Urm", "true"]).returncode:
+        pytest.skip("needs user namespaces, for a small mount")
+    script = (
+        'mount -t tmpfs -o size=64m tmpfs "$SHMBUF_DIR" && "$1" -m shmbuf demo --json'
+        ' && ls -A "$SHMBUF_DIR" >&2'
+    )
+    command = ["unshare", "-Urm", "sh", "-c", script, "sh", sys.executable]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    report = json.loads(result.stdout)
+    assert len(report["checks"]) == 5 and all(report["checks"].values())
+    assert report["plan"]["verdict"] == "ok"
+
+
+def gymnasium_pendulums(count):
+    envs = gymnasium.make_vec("Pendulum-v1", count, "sync", g=GRAVITY)
+    envs.set_attr("max_speed", 1000.0)  # clipping is not in the learner's equation
+    return envs
+
+
+def test_the_same_job_runs_on_gymnasium_vector_environments(tmp_path, shm_dir):
+    job = Job(gymnasium_pendulums, envs=4, steps=450, rollouts=10)
+    with shmbuf.allocate(None, job.specs, guard=shmbuf.Guard(dump_dir=tmp_path)) as arena:
+        off_policy, on_policy = learn_off_policy(arena, job), learn_from_rollouts(arena, job)
+        (event,) = arena.guard_events()
+    assert off_policy.fit.is_right and on_policy.fit.is_right
+    assert off_policy.rows_written == ACTORS * 4 * (450 - 2)  # less two autoresets
+    assert on_policy.fit.rows == ACTORS * 4 * (240 - 1)
+    assert (event.field, event.env, event.step) == ("obs", *job.spoiled)
+    assert os.listdir(shm_dir) == []
+
+
+@pytest.mark.parametrize("wrong", [np.nan, 0.123])
+def test_one_wrong_value_among_many_spoils_the_learners_result(wrong):
+    envs, fit = Pendulums(5000), GravityFit()
+    obs, torques = envs.reset(seed=0)[0], np.linspace(-2, 2, 5000, dtype="f")[:, None]
+    next_obs = envs.step(torques)[0]
+    fit.learn(obs, torques, next_obs)
+    assert fit.is_right
+    next_obs[17, 2] = wrong
+    fit.learn(obs, torques, next_obs)
+    assert not fit.is_right
