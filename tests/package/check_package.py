@@ -1,0 +1,119 @@
+"""Builds the wheel and the sdist, installs each away from the checkout, and runs the demo there."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import tomllib
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    built = ROOT / "build" / f"python{version}" / "bin" / "python"
+    for candidate in (
+        shutil.which(f"python{version}"),
+        *pyenv.glob(f"versions/{version}.*/bin/python"),
+        built,
+    ):
+        exists = candidate and os.path.exists(candidate)
+        if (
+            exists
+            and subprocess.run(
+                [candidate, "-c", "import ensurepip"], capture_output=True
+            ).returncode
+            == 0
+        ):
+            return candidate
+    if not shutil.which("micromamba"):
+        sys.exit(f"Python {version} is needed: put python{version} on the PATH, or micromamba")
+    run(
+        "micromamba",
+        "create",
+        "-y",
+        "-p",
+        built.parents[1],
+        "-c",
+        "conda-forge",
+        f"python={version}",
+        cwd=ROOT,
+    )
+    return built
+
+
+def oldest_numpy():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return "numpy==" + re.search(r"numpy>=([\d.]+)", " ".join(dependencies))[1]
+
+
+def check_contents(wheel, sdist):
+    assert "-cp311-abi3-" in wheel.name, wheel.name
+    shipped = set(zipfile.ZipFile(wheel).namelist())
+    assert {
+        "shmbuf/py.typed",
+        "shmbuf/_native/_core.pyi",
+        "shmbuf/_native/_core.abi3.so",
+    } <= shipped
+    assert all(name.startswith("shmbuf") for name in shipped)
+    with tarfile.open(sdist) as archive:
+        assert any(name.endswith("binding/binding.h") for name in archive.getnames())
+
+
+def check_install(folder, version, source, *requirements):
+    folder.mkdir()
+    run(find_python(version), "-m", "venv", "--without-pip", "venv", cwd=folder)
+    python = folder / "venv" / "bin" / "python"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--no-compile",
+        source,
+        *requirements,
+        cwd=folder,
+    )
+    checks = json.loads(run(python.with_name("shmbuf"), "demo", "--json", cwd=folder))["checks"]
+    assert checks and all(checks.values()), checks
+    probe = "import numpy, shmbuf; print(numpy.__version__, shmbuf.__file__)"
+    numpy_version, location = run(python, "-c", probe, cwd=folder).split(maxsplit=1)
+    assert location.startswith(str(folder)), location
+    return f"the demo runs from the {folder.name} on Python {version} with NumPy {numpy_version}"
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        scratch = Path(scratch)
+        jobs = [pool.submit(check_install, scratch / "git-url", "3.12", f"git+{ROOT.as_uri()}")]
+        run(sys.executable, "-m", "build", "--outdir", scratch / "dist", ROOT, cwd=scratch)
+        (wheel,), (sdist,) = scratch.glob("dist/*.whl"), scratch.glob("dist/*.tar.gz")
+        check_contents(wheel, sdist)
+        jobs += [
+            pool.submit(check_install, scratch / "sdist", "3.13", sdist),
+            pool.submit(check_install, scratch / "wheel", "3.11", wheel, oldest_numpy()),
+            pool.submit(check_install, scratch / "same-wheel", "3.13", wheel),
+        ]
+        for job in jobs:
+            print(job.result())
+
+
+if __name__ == "__main__":
+    main()
