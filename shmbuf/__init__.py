@@ -31,6 +31,7 @@ from shmbuf.errors import (
 )
 from shmbuf.figures import BufferStats, GuardStats, Peer, Stats
 from shmbuf.guard.settings import Guard
+from shmbuf.monitor.tracker import StepStats, StepTracker
 from shmbuf.opening import allocate, attach, restore
 from shmbuf.segment import collect_garbage, unlink
 from shmbuf.spec import (
@@ -81,6 +82,8 @@ __all__ = [
     "Slot",
     "Stats",
     "Step",
+    "StepStats",
+    "StepTracker",
     "Timeout",
     "Weights",
     "WeightsSpec",

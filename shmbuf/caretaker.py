@@ -1,4 +1,4 @@
-"""The owner's background thread: it logs findings and keeps the guard alive."""
+"""The owner's background thread: it logs findings, keeps the guard alive and watches memory."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import logging
 import threading
 from collections.abc import Callable
 
+from shmbuf.budget.stated import Size
 from shmbuf.errors import Closed
 from shmbuf.guard.event_log import EventLog
 from shmbuf.guard.keeper import GuardKeeper
+from shmbuf.headroom import HeadroomWatch
 from shmbuf.segment.member import Member
 
 _log = logging.getLogger("shmbuf")
@@ -16,11 +18,14 @@ _ROUND_SECONDS = 0.2
 
 
 class Caretaker:
-    def __init__(self, member: Member, guarded: bool) -> None:
+    def __init__(self, member: Member, guarded: bool, memory_limit: Size | None = None) -> None:
         self._events = EventLog(member)
         self._keeper = GuardKeeper(member.segment)
         self._guarded = guarded
-        self._chores: list[Callable[[], None]] = [self._events.catch_up]
+        self._chores: list[Callable[[], None]] = [
+            self._events.catch_up,
+            HeadroomWatch(member, memory_limit).check,
+        ]
         if guarded:
             self._chores.append(self._keeper.restart_if_dead)
         self._running = threading.Lock()  # held until closing; unlike an Event it suits Ctrl-C

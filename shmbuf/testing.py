@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from shmbuf.budget.sizes import parse_size
 from shmbuf.budget.stated import PRETENDED, Size, cap_bytes
+from shmbuf.buffers.replay import Replay
 from shmbuf.errors import SchemaError
 
-__all__ = ["pretend_limits"]
+__all__ = ["always_sample", "pretend_limits"]
+
+
+def always_sample(replay: Replay, batch: Mapping[str, Any]) -> None:
+    """Makes this handle's ``sample`` return ``batch`` itself, at once and whatever is asked.
+
+    Other handles, and so `Arena.batches`, still draw from the buffer.
+    """
+    if not callable(getattr(replay, "sample", None)):
+        raise SchemaError(f"expected a replay buffer, from arena.replay(); got {replay!r:.200}")
+    vars(replay)["sample"] = lambda *arguments, **options: batch
 
 
 @contextlib.contextmanager

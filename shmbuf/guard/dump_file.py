@@ -46,7 +46,7 @@ def write_dump(
     import shutil
     import tempfile
 
-    folder = Path(directory or tempfile.mkdtemp(prefix="shmbuf-dumps-"))
+    folder = Path(os.path.expanduser(directory or tempfile.mkdtemp(prefix="shmbuf-dumps-")))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     now = time.time()
     with _staged(folder) as staged:
@@ -54,9 +54,8 @@ def write_dump(
             np.savez(file, **_arrays(evidence, history, model_file, now))
             file.flush()
             os.fsync(file.fileno())
-        while os.path.lexists(path := folder / f"nan_dump_{_stamp(now)}_step{evidence.step}.npz"):
+        while not _take_name(staged, path := folder / _name(now, evidence.step)):
             now += 1
-        staged.replace(path)
     # The dump is of use without these two, and some file systems have no links.
     if model_file and os.path.isfile(model_file):
         with contextlib.suppress(OSError), _staged(folder) as staged:
@@ -79,24 +78,39 @@ def _staged(folder: Path) -> Iterator[Path]:
         staged.unlink(missing_ok=True)
 
 
-def _stamp(seconds: float) -> str:
-    return time.strftime("%Y%m%d_%H%M%S", time.localtime(seconds))
+def _take_name(staged: Path, path: Path) -> bool:
+    """The ranks of one job may share a directory, and diverge in the same second and step."""
+    try:
+        os.link(staged, path)
+    except OSError:  # the name is taken, or the file system has no hard links
+        if os.path.lexists(path):
+            return False
+        staged.replace(path)
+    return True
 
 
-def _arrays(evidence: Evidence, history: int, model_file: object, now: float) -> dict[str, Any]:
+def _name(seconds: float, step: int) -> str:
+    return f"nan_dump_{time.strftime('%Y%m%d_%H%M%S', time.localtime(seconds))}_step{step}.npz"
+
+
+def _arrays(
+    evidence: Evidence, history: int, model_file: str | os.PathLike[str] | None, now: float
+) -> dict[str, Any]:
     timed = dict(evidence.timed)
     length = max(map(len, timed.values()), default=0)
     states = timed.pop(STATE_FIELD, None)
+    if STATE_FIELD in evidence.untimed:  # one state for a whole rollout
+        states = evidence.untimed[STATE_FIELD][None]
     meta = {
         "format_version": DUMP_VERSION,
         "num_envs_total": evidence.total_envs,
         "nan_env_ids": np.array(evidence.bad_envs, np.int32),
         "dumped_env_ids": np.array(evidence.dumped_envs, np.int32),
         "buffer_size": history,
-        "buffer_len": length,
+        "buffer_len": length if states is None else len(states),
         "detection_step": evidence.step,
         "timestamp": now,
-        "model_file": str(model_file or ""),
+        "model_file": os.fspath(model_file or ""),
         "supports_state_playback": states is not None,
         **evidence.meta,
     }

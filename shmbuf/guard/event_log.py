@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 import logging
+import shlex
 
 from shmbuf import _native
 from shmbuf.buffers.findings import read_events
 from shmbuf.guard.first_dump import await_dump
 from shmbuf.segment.deadline import Deadline
 from shmbuf.segment.member import Member
+from shmbuf.text import printable
 
 _log = logging.getLogger("shmbuf")
 _EVENTS_PER_PERIOD = 5
 _PERIOD_SECONDS = 10.0
+
+
+def _log_dump(name: str, note: dict[str, object]) -> None:
+    if "error" in note:
+        _log.error(
+            "could not write the dump of arena %r: %s. The guard goes on; for the next run, give "
+            "it a dump_dir that is writable and has room",
+            name,
+            printable(note["error"]),
+        )
+    elif "path" in note:
+        command = f"shmbuf inspect {shlex.quote(printable(note['path']))}"
+        _log.warning("to see what led to the first bad value in arena %r: %s", name, command)
 
 
 class EventLog:
@@ -35,8 +50,7 @@ class EventLog:
                 self._next, self._allowance = event.number + 1, self._allowance - 1
         if count and (note := segment.read_note("dump_note")) != self._dump_note:
             self._dump_note = note
-            if "error" in note:
-                _log.error("arena %r has no dump: %r", segment.address.name, note["error"])
+            _log_dump(segment.address.name, note)
         if self._period.expired or last:
             if count > self._next:
                 _log.warning(

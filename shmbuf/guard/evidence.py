@@ -49,6 +49,10 @@ class _Lane:
         if end.lane_finals:
             self.finals = end.lane_array("finals", width=end.form.final_bytes)[lane]
             self.final_slots = end.lane_array("final_slots", "uint32")[lane]
+        self._index = lane
+
+    def oldest_step(self) -> int:
+        return -(-self.end.lane(self._index).oldest // self.envs)
 
     def final(self, cells: Any) -> NDArray[np.uint8]:
         finals: NDArray[np.uint8] = self.finals[self.final_slots[cells] % len(self.finals)]
@@ -81,14 +85,25 @@ class _Lane:
 
 
 def _from_lane(end: ReplayEnd, event: GuardEvent, guard: Guard) -> Evidence | None:
-    lane, step = _Lane(end, event.writer), event.step or 0
-    first = max(step - guard.history + 1, end.lane(event.writer).oldest // lane.envs)
-    if first > step:
+    lane, found = _Lane(end, event.writer), event.step or 0
+    if (oldest := lane.oldest_step()) > found:
         return None
+    # A simulator that has diverged stays so, and a reader ahead of the guard meets any of its rows.
+    start = found
+    while start > oldest and lane.is_bad((start - 1) * lane.envs + (event.env or 0)):
+        start -= 1
+    evidence = _up_to(lane, start, oldest, event, guard)
+    return evidence or _up_to(lane, found, oldest, event, guard)
+
+
+def _up_to(lane: _Lane, step: int, oldest: int, event: GuardEvent, guard: Guard) -> Evidence | None:
+    first = max(step - guard.history + 1, oldest)
     bad = [env for env in range(lane.envs) if lane.is_bad(step * lane.envs + env)]
     dumped = bad[: guard.max_envs_to_dump]
-    timed = lane.fields(np.arange(first, step + 1)[:, None] * lane.envs + np.array(dumped, int))
-    lost = max(0, end.lane(event.writer).oldest // lane.envs - first)
+    positions = np.arange(first, step + 1)[:, None] * lane.envs + np.array(dumped, int)
+    timed = lane.fields(positions)
+    valid = lane.flags[positions % len(lane.rows)] & _native.ROW_INVALID == 0
+    lost = max(0, lane.oldest_step() - first)
     if first + lost > step or not bad:
         return None
     return Evidence(
@@ -97,7 +112,7 @@ def _from_lane(end: ReplayEnd, event: GuardEvent, guard: Guard) -> Evidence | No
         bad_envs=bad,
         dumped_envs=dumped,
         timed={name: array[lost:] for name, array in timed.items()},
-        meta=_meta(event, end.spec.fields),
+        meta={**_meta(event, lane.end.spec.fields), "valid": valid[lost:]},
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import contextlib
 import threading
 
 from shmbuf import _native
@@ -15,7 +15,6 @@ from shmbuf.segment.deadline import poll
 from shmbuf.segment.mapped import DUMP_FINISHED, DUMP_HOLDER, DUMP_NEXT_EVENT, Segment
 from shmbuf.segment.member import Member
 
-_log = logging.getLogger("shmbuf")
 _PATIENCE_SECONDS = 2.0
 
 
@@ -42,39 +41,52 @@ def dump_if_due(member: Member) -> None:
     if not _is_due(segment) or not member.ticket or not (guard := read_settings(segment)):
         return
     try:
-        mutex = member.part(_Turn, _Turn).mutex
-        if not mutex.locked():
-            with mutex:
-                _dump(member, guard)
+        _dump(member, guard)
     except Closed:
         pass
     except Exception as error:
+        _note_failure(segment, error)
+
+
+def _note_failure(segment: Segment, error: Exception) -> None:
+    if not segment.control[DUMP_FINISHED]:
+        segment.write_note("dump_note", {"error": f"{str(error) or repr(error):.1000}"})
         segment.control[DUMP_FINISHED] = 1
-        segment.write_note("dump_note", {"error": f"{error!s:.1000}"})
-        _log.error("could not write the dump for arena %r: %s", segment.address.name, error)
+
+
+def _is_being_written(member: Member) -> bool:
+    holder = member.segment.control[DUMP_HOLDER]
+    if holder and holder == member.ticket:
+        return member.part(_Turn, _Turn).mutex.locked()
+    return member.segment.is_alive(holder)
 
 
 def _dump(member: Member, guard: Guard) -> None:
     segment, control = member.segment, member.segment.control
-    holder = control[DUMP_HOLDER]
-    if holder != member.ticket and segment.is_alive(holder):
+    holder, mutex = control[DUMP_HOLDER], member.part(_Turn, _Turn).mutex
+    if _is_being_written(member):
         return
     # The evidence is copied before the turn is taken, so that a reader who finds the turn taken
     # can free its slot at once.
-    if not (found := _first_evidence(member, guard)):
+    if not (found := _first_evidence(member, guard)) or _is_being_written(member):
         return
+    with mutex:
+        try:
+            if control.replace(DUMP_HOLDER, holder, member.ticket) and not control[DUMP_FINISHED]:
+                _write(segment, guard, *found)
+        finally:
+            control.replace(DUMP_HOLDER, member.ticket, 0)
+
+
+def _write(segment: Segment, guard: Guard, subject: list[object], evidence: Evidence) -> None:
     try:
-        if control.replace(DUMP_HOLDER, holder, member.ticket) and not control[DUMP_FINISHED]:
-            path = write_dump(
-                found[1],
-                directory=guard.dump_dir,
-                history=guard.history,
-                model_file=guard.model_file,
-            )
-            segment.write_note("dump_note", {"path": str(path), "subject": found[0]})
-            control[DUMP_FINISHED] = 1
-    finally:
-        control.replace(DUMP_HOLDER, member.ticket, 0)
+        path = write_dump(
+            evidence, directory=guard.dump_dir, history=guard.history, model_file=guard.model_file
+        )
+        segment.write_note("dump_note", {"path": str(path), "subject": subject})
+        segment.control[DUMP_FINISHED] = 1
+    except Exception as error:  # noted before the turn is free, or the next peer would try too
+        _note_failure(segment, error)
 
 
 def _first_evidence(member: Member, guard: Guard) -> tuple[list[object], Evidence] | None:
@@ -90,16 +102,19 @@ def _first_evidence(member: Member, guard: Guard) -> tuple[list[object], Evidenc
 
 def await_dump(member: Member) -> None:
     """Gives a peer that is writing the dump a moment, so that events can name its path."""
-    segment = member.segment
-    dump_if_due(member)
-    poll(
-        lambda: not (_is_due(segment) and segment.is_alive(segment.control[DUMP_HOLDER])),
-        _PATIENCE_SECONDS,
-    )
+
+    def settled() -> bool:
+        dump_if_due(member)  # each time, since the peer that was writing may have died
+        return bool(member.segment.control[DUMP_FINISHED]) or not _is_being_written(member)
+
+    with contextlib.suppress(Closed):
+        poll(settled, _PATIENCE_SECONDS)
 
 
 def start_afresh(segment: Segment) -> None:
     """For a new owner: the last run's halt and dump are not this run's."""
     segment.findings[_native.HALTED] = 0
     segment.control[DUMP_NEXT_EVENT] = segment.findings[_native.EVENT_COUNT]
+    if "error" in segment.read_note("dump_note"):
+        segment.write_note("dump_note", {})
     segment.control[DUMP_FINISHED] = 0

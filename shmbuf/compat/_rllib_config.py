@@ -1,0 +1,202 @@
+"""RLlib's ``replay_buffer_config``: its validation, and the specs that it stands for."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any
+
+from shmbuf.errors import SchemaError
+from shmbuf.spec.arguments import one_of, whole_number
+from shmbuf.spec.fields import Fields
+from shmbuf.spec.options import Episodes, Priority
+from shmbuf.spec.specs import BatchSpec, ReplaySpec, Spec, checked_specs
+
+_log = logging.getLogger("shmbuf")
+_SECTION = "replay_buffer_config"
+_UNSET = (None, -1)  # -1 is what RLlib leaves in a retired key
+_DEFAULT_CAPACITY = 10_000
+
+_PRIORITIZED = (
+    "PrioritizedReplayBuffer",
+    "PrioritizedEpisodeReplayBuffer",
+    "MultiAgentPrioritizedReplayBuffer",
+    "MultiAgentPrioritizedEpisodeReplayBuffer",
+    "MultiAgentMixInReplayBuffer",
+)
+_UNIFORM = (
+    "ReplayBuffer",
+    "EpisodeReplayBuffer",
+    "MultiAgentReplayBuffer",
+    "MultiAgentEpisodeReplayBuffer",
+    "ReservoirReplayBuffer",
+    "FifoReplayBuffer",
+)
+_WITHOUT_SPEC = {
+    "ReservoirReplayBuffer": "a lane always drops its oldest rows; use 'ReplayBuffer'",
+    "FifoReplayBuffer": "a queue is a shmbuf.RingSpec",
+    "MultiAgentMixInReplayBuffer": "mix a ring's rollouts with a replay buffer's samples yourself",
+}
+
+_REFUSED = {
+    "buffer_size": f"use {_SECTION}['capacity']",
+    "prioritized_replay": (
+        f"choose by {_SECTION}['type'], such as 'MultiAgentPrioritizedReplayBuffer'"
+    ),
+}
+_MOVED = {
+    "burn_in": "replay_burn_in",
+    **{
+        key: key
+        for key in (
+            "prioritized_replay_alpha",
+            "prioritized_replay_beta",
+            "prioritized_replay_eps",
+            "learning_starts",
+            "replay_batch_size",
+            "replay_sequence_length",
+            "replay_mode",
+            "worker_side_prioritization",
+        )
+    },
+}
+
+
+def _first_set(settings: Mapping[str, Any], *keys: str, default: Any = None) -> Any:
+    return next((settings[key] for key in keys if settings.get(key) not in _UNSET), default)
+
+
+def _type_name(section: Mapping[str, Any]) -> str:
+    """A class counts as the nearest of RLlib's that it derives from."""
+    known = (*_UNIFORM, *_PRIORITIZED)
+    if (kind := section.get("type")) is None:
+        raise SchemaError(f"{_SECTION} needs a 'type', such as 'MultiAgentReplayBuffer'")
+    if isinstance(kind, type):
+        kind = next((base.__name__ for base in kind.__mro__ if base.__name__ in known), kind)
+    name = kind.rpartition(".")[2] if isinstance(kind, str) else kind
+    return one_of(f"{_SECTION}['type']", name, known)
+
+
+def _section(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The validated section, as a new dict."""
+    given = config.get(_SECTION) or {}
+    if not isinstance(given, Mapping):
+        raise SchemaError(f"{_SECTION} must be a dict, got {given!r:.200}")
+    section = dict(given)
+    for key, remedy in _REFUSED.items():
+        if any(_first_set(place, key) is not None for place in (config, section)):
+            raise SchemaError(f"the key {key!r} is retired; {remedy}")
+    for old, new in _MOVED.items():
+        value = _first_set(config, old, default=_first_set(section, old))
+        if value is not None and section.get(new) != value:
+            _log.warning("the key %r is retired there; use %s[%r]", old, _SECTION, new)
+            section[new] = value
+    if _first_set(section, "replay_batch_size") is None and "train_batch_size" in config:
+        section["replay_batch_size"] = config["train_batch_size"]
+    name = _type_name(section)
+    mode = section.get("replay_mode") or "independent"
+    mode = one_of("replay_mode", getattr(mode, "value", mode), ("independent", "lockstep"))
+    if name in _PRIORITIZED and mode == "lockstep":
+        raise SchemaError(
+            f"a {name} keeps priorities for each policy, which replay_mode='lockstep' cannot "
+            "follow; use 'independent', or a type without priorities"
+        )
+    if name not in _PRIORITIZED and section.get("worker_side_prioritization"):
+        raise SchemaError(
+            f"worker_side_prioritization needs priorities, and a {name} has none; turn it off, "
+            "or use a prioritized type"
+        )
+    return section
+
+
+def validate_buffer_config(config: MutableMapping[str, Any]) -> None:
+    """Moves retired keys under ``replay_buffer_config``, or raises `ValueError` and moves none."""
+    section = _section(config)
+    if isinstance(config.get(_SECTION), MutableMapping):
+        config[_SECTION].update(section)
+    else:
+        config[_SECTION] = section
+
+
+def _episodes(fields: Fields) -> Episodes:
+    """By RLlib's column names, or by shmbuf's."""
+
+    def column(*names: str) -> str | None:
+        return next((name for name in names if name in fields), None)
+
+    terminated = column("terminateds", "dones", "terminated")
+    if terminated is None:
+        raise SchemaError(
+            "n-step returns, sequences and episodes need a field 'terminateds'; "
+            "or pass episodes=shmbuf.Episodes(...) to name yours"
+        )
+    return Episodes(
+        reward=column("rewards", "reward"),
+        terminated=terminated,
+        truncated=column("truncateds", "truncated"),
+        next_of={"new_obs": "obs"} if "new_obs" in fields and "obs" in fields else None,
+    )
+
+
+def _priority(section: Mapping[str, Any]) -> Priority:
+    options = {
+        "alpha": _first_set(section, "prioritized_replay_alpha", "alpha"),
+        "beta": _first_set(section, "prioritized_replay_beta", "beta"),
+        "epsilon": _first_set(section, "prioritized_replay_eps"),
+    }
+    return Priority(**{name: value for name, value in options.items() if value is not None})
+
+
+def specs_from_config(
+    config: Mapping[str, Any],
+    fields: Fields,
+    *,
+    writers: int = 1,
+    envs_per_writer: int = 1,
+    episodes: Episodes | None = None,
+    policies: Iterable[str] | None = None,
+) -> dict[str, Spec]:
+    """``"replay"`` and, if the config has a batch size, ``"batches"``. The config is not changed.
+
+    With ``policies``, each gets a buffer under its own id, and ``"<id>_batches"``.
+    """
+    section = _section(config)
+    if (name := _type_name(section)) in _WITHOUT_SPEC:
+        raise SchemaError(f"shmbuf has no {name}: {_WITHOUT_SPEC[name]}")
+    keys = {"replay": "batches"}
+    if policies is not None:
+        keys = {p: f"{p}_batches" for p in ([policies] if isinstance(policies, str) else policies)}
+        if len(keys) > 1 and "lockstep" in str(section.get("replay_mode")).lower():
+            raise SchemaError(
+                "policies in buffers of their own are sampled independently; for "
+                "replay_mode='lockstep', nest each policy's fields in one buffer"
+            )
+    length = _first_set(section, "replay_sequence_length", "batch_length_T", default=1)
+    length = whole_number("replay_sequence_length", length)
+    n_step, burn_in = config.get("n_step", 1), _first_set(section, "replay_burn_in", default=0)
+    unit = section.get("storage_unit") or "timesteps"
+    by_steps = getattr(unit, "value", unit) == "timesteps"
+    if episodes is None and (length > 1 or burn_in or n_step != 1 or not by_steps):
+        episodes = _episodes(fields)
+    starts = _first_set(config, "num_steps_sampled_before_learning_starts", default=1)
+    replay = ReplaySpec(
+        fields,
+        _first_set(section, "capacity", default=_DEFAULT_CAPACITY),
+        writers=writers,
+        envs_per_writer=envs_per_writer,
+        min_size=_first_set(section, "learning_starts", default=starts) or 1,
+        episodes=episodes,
+        priority=_priority(section) if name in _PRIORITIZED else None,
+    )
+    specs: dict[str, Spec] = dict.fromkeys(keys, replay)
+    if (steps := _first_set(section, "replay_batch_size")) is not None:
+        for key, batches_key in keys.items():
+            specs[batches_key] = BatchSpec(
+                key,
+                max(1, whole_number("replay_batch_size", steps) // length),
+                n_step=n_step,
+                gamma=config.get("gamma", 0.99),
+                length=length if length > 1 or burn_in else None,
+                burn_in=burn_in,
+            )
+    return checked_specs(specs)

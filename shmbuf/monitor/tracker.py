@@ -1,0 +1,145 @@
+"""The step tracker. A step only reads the clock; the process is sampled four times a second."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from dataclasses import astuple, dataclass, fields
+from time import perf_counter_ns, process_time_ns
+from typing import Any, Self
+
+from shmbuf import _native
+from shmbuf.arena import Arena
+from shmbuf.budget.kernel_files import read_table
+from shmbuf.errors import SchemaError, ShmbufError
+from shmbuf.segment import peer_table
+
+_SAMPLE_NS = 250_000_000
+
+_trackers: weakref.WeakSet[StepTracker] = weakref.WeakSet()
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepStats:
+    """Memory is the process's heap, without arenas and mapped files; its peak is over the samples.
+
+    ``cpu_percent`` is of one core, over all threads, between the last two samples.
+    """
+
+    steps: int
+    last_seconds: float
+    mean_seconds: float
+    total_seconds: float
+    memory_bytes: int
+    peak_memory_bytes: int
+    cpu_percent: float
+
+
+@dataclass(frozen=True)
+class Published:
+    """A tracker's words in its peer's entry, in order. ``clock_ns`` is on that peer's own clock."""
+
+    steps: int = 0
+    last_ns: int = 0
+    total_ns: int = 0
+    memory_bytes: int = 0
+    peak_memory_bytes: int = 0
+    cpu_permille: int = 0
+    clock_ns: int = 0
+
+    @classmethod
+    def read(cls, entry: _native.Words) -> Self:
+        return cls(*(entry[peer_table.FIGURES + index] for index in range(len(fields(cls)))))
+
+
+def heap_bytes(process: int | str) -> int:
+    """0 for a process that cannot be read."""
+    status = read_table(f"/proc/{process}/status")
+    return status.get("RssAnon", status.get("VmRSS", 0))
+
+
+class StepTracker:
+    """Times one loop's steps: put each in ``with tracker:``, or call `step` at the end of each.
+
+    Given an arena, its figures show in ``shmbuf top`` as this peer's. It is for one thread. In a
+    forked child, or unpickled, it counts from zero.
+    """
+
+    def __init__(self, arena: Arena | None = None) -> None:
+        if not isinstance(arena, Arena | None):
+            raise SchemaError(
+                f"arena must come from allocate or attach, or be None; got {arena!r:.200}"
+            )
+        self._arena = arena
+        self.reset()
+        _trackers.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._arena,)
+
+    def reset(self) -> None:
+        """Forgets the steps and the peak, and starts the next step now."""
+        self._steps = self._last_ns = self._total_ns = self._next_sample_ns = 0
+        self._sampled = Published(clock_ns=perf_counter_ns())
+        self._cpu_ns = process_time_ns()
+        self._started_ns = perf_counter_ns()
+
+    def __enter__(self) -> Self:
+        self._started_ns = perf_counter_ns()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is None:
+            self.step()
+
+    def step(self) -> None:
+        """Ends a step, which began when the last one ended."""
+        now = perf_counter_ns()
+        self._last_ns = took = now - self._started_ns
+        self._started_ns = now
+        self._total_ns += took
+        self._steps += 1
+        if now >= self._next_sample_ns:
+            self._sample()
+
+    def stats(self) -> StepStats:
+        """The times are exact, and memory and CPU at most a quarter of a second old."""
+        if perf_counter_ns() >= self._next_sample_ns:
+            self._sample()
+        return StepStats(
+            steps=self._steps,
+            last_seconds=self._last_ns / 1e9,
+            mean_seconds=self._total_ns / max(self._steps, 1) / 1e9,
+            total_seconds=self._total_ns / 1e9,
+            memory_bytes=self._sampled.memory_bytes,
+            peak_memory_bytes=self._sampled.peak_memory_bytes,
+            cpu_percent=self._sampled.cpu_permille / 10,
+        )
+
+    def _sample(self) -> None:
+        before, cpu_ns, now = self._sampled, process_time_ns(), perf_counter_ns()
+        memory = heap_bytes("self")
+        self._sampled = Published(
+            self._steps,
+            self._last_ns,
+            self._total_ns,
+            memory,
+            max(memory, before.peak_memory_bytes),
+            1000 * (cpu_ns - self._cpu_ns) // max(now - before.clock_ns, 1),
+            now,
+        )
+        self._cpu_ns, self._next_sample_ns = cpu_ns, now + _SAMPLE_NS
+        if self._arena is not None:
+            with contextlib.suppress(ShmbufError):  # the arena's end is not the loop's
+                entry = self._arena._link.member().entry
+                for index, word in enumerate(astuple(self._sampled)):
+                    entry[peer_table.FIGURES + index] = word
+
+
+def _reset_all() -> None:
+    for tracker in list(_trackers):
+        tracker.reset()
+
+
+os.register_at_fork(after_in_child=_reset_all)
