@@ -3,6 +3,7 @@
 #include "copy.h"
 #include "futex.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -237,7 +238,7 @@ static void write_piece(struct store *store, const struct appender *appender,
     memcpy(store->flags + piece->cell, appender->flags, piece->count);
     for (size_t i = 0; store->first_priorities && i < piece->count; i++) {
         store->first_priorities[piece->cell + i] =
-            addition->priorities ? addition->priorities[piece->first + i] : -1.0f;
+            addition->priorities ? fabsf(addition->priorities[piece->first + i]) : -1.0f;
     }
     if (piece->ends) {
         write_finals(store, appender, addition, piece);

@@ -79,7 +79,7 @@ class Replay(Handle):
         far. Only pacing makes this wait.
         """
         writer = self._writer
-        if writer is None or priority is not None or writer.add(rows, valid, None, False, False):
+        if writer is None or writer.add(rows, valid, priority, False, False):
             self._add_with_care(rows, valid, priority, False, timeout)
 
     def add_one(
@@ -92,8 +92,7 @@ class Replay(Handle):
     ) -> None:
         """Adds one row, whose values have no leading axis."""
         writer = self._writer
-        plain = writer is not None and valid is True and priority is None
-        if not plain or writer.add(row, None, None, True, False):  # type: ignore[union-attr]
+        if writer is None or valid is not True or writer.add(row, None, priority, True, False):
             self._add_with_care(row, [valid], priority, True, timeout)
 
     def _add_with_care(

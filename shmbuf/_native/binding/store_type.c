@@ -174,6 +174,16 @@ void *vector_data(PyObject *object, int type, npy_intp length) {
                : NULL;
 }
 
+const float *priority_data(PyObject *object, npy_intp length) {
+    const float *priorities = vector_data(object, NPY_FLOAT32, length);
+    for (npy_intp i = 0; priorities && i < length; i++) {
+        if (!isfinite(priorities[i])) {
+            return NULL;
+        }
+    }
+    return priorities;
+}
+
 static PyObject *raise_damaged_lane(void) {
     return raise_shmbuf_error("CorruptSegment",
                               "a lane's counters make no sense: something other than shmbuf has "
@@ -273,9 +283,9 @@ static PyObject *store_update_priorities(Store *self, PyObject *args) {
     }
     npy_intp count = PyArray_SIZE((PyArrayObject *)id_array);
     const int64_t *ids = vector_data(id_array, NPY_INT64, count);
-    const float *priorities = vector_data(priority_array, NPY_FLOAT32, count);
-    for (npy_intp i = 0; ids && priorities && i < count; i++) {
-        if (ids[i] < 0 || !isfinite(priorities[i])) {
+    const float *priorities = priority_data(priority_array, count);
+    for (npy_intp i = 0; ids && i < count; i++) {
+        if (ids[i] < 0) {
             ids = NULL;
         }
     }

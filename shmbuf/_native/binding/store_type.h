@@ -35,3 +35,6 @@ PyObject *store_choose_episode(Store *self, PyObject *seed);
 
 /* The data of a C-contiguous vector of that type and length, or NULL. */
 void *vector_data(PyObject *object, int type, npy_intp length);
+
+/* The same for float32, and NULL too unless all are finite. */
+const float *priority_data(PyObject *object, npy_intp length);

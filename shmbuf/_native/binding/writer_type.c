@@ -154,7 +154,7 @@ static enum outcome add_taken(Writer *self, const struct intake *intake, PyObjec
     if (addition.count % store->envs ||
         (valid != Py_None && !(addition.valid = vector_data(valid, NPY_BOOL, rows))) ||
         (priorities != Py_None &&
-         !(addition.priorities = vector_data(priorities, NPY_FLOAT32, rows)))) {
+         !(store->first_priorities && (addition.priorities = priority_data(priorities, rows))))) {
         return NEEDS_CONVERSION;
     }
     if (endpoint->closed) {
