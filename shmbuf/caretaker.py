@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -53,7 +54,8 @@ class Caretaker:
             self._keeper.disown()
             return
         try:
-            self._running.release()
+            with contextlib.suppress(RuntimeError):  # Ctrl-C makes closing start over
+                self._running.release()
             if self._thread.is_alive() and self._thread is not threading.current_thread():
                 self._thread.join()
         finally:

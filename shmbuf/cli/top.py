@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
+import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -75,6 +77,8 @@ def _show(reports: Iterator[Report], live: bool) -> None:
 
     from shmbuf.monitor.screen import draw
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # names and ellipses on an ASCII terminal
     console = Console(highlight=False)
 
     def drawn(report: Report, most_lines: int | None = None) -> RenderableType:
@@ -86,6 +90,6 @@ def _show(reports: Iterator[Report], live: bool) -> None:
             for report in reports:
                 screen.update(drawn(report, console.height), refresh=True)
     for report in reports:
-        console.print(drawn(report), end="\n")
+        console.print(drawn(report))
         if live:
             console.print()

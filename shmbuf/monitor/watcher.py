@@ -46,7 +46,7 @@ class Watcher:
         self._last = self._read()
 
     def close(self) -> None:
-        self._member.close()
+        self._member.forget()  # closing would wake the buffers' waiters
 
     def report(self) -> Report:
         """Covers the time since the last call. Raises `Closed` or `PeerDied` once the run ends."""
