@@ -1,0 +1,104 @@
+"""The learner's line to one node: calls to its shard, and what their answers say of it."""
+
+from __future__ import annotations
+
+import warnings
+from concurrent.futures import Future
+from typing import Any, Literal
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shmbuf.budget.admission import _levels_to_caller
+from shmbuf.errors import BudgetWarning
+from shmbuf.integrations._ray_shard import Reply, ShardServer
+
+State = Literal["up", "silent", "lost"]
+
+
+class NodeWarning(UserWarning):
+    """A node was lost, has fallen silent or has come back, or something is wrong with its rows."""
+
+
+def pinned_to(node_id: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node_id, soft=False)
+
+
+class Node:
+    """One that is silent or lost counts as empty. A silent one has a probe out until it answers."""
+
+    def __init__(self, node_id: str, host: str) -> None:
+        self.node_id, self.host = node_id, host
+        self.state: State = "up"
+        self.problem = ""
+        self.rows: dict[str, int] = {}
+        self.owed_weights: dict[str, Any] = {}
+        self.probe: Future[Reply] | None = None
+        remote: Any = ray.remote(ShardServer)
+        self.server = remote.options(num_cpus=0, scheduling_strategy=pinned_to(node_id)).remote()
+
+    def __str__(self) -> str:
+        return f"node {self.node_id[:8]} ({self.host})"
+
+    def call(self, method: str, *arguments: Any) -> Future[Reply]:
+        """Unlike a bare reference, a future has Ray bring the answer over as soon as it exists."""
+        future: Future[Reply] = getattr(self.server, method).remote(*arguments).future()
+        return future
+
+    def send_probe(self) -> None:
+        if self.probe is None and self.state != "lost":
+            self.probe = self.call("count")
+
+    def read_probe(self, timeout: float) -> None:
+        if (probe := self.probe) is None or not probe.done():
+            return
+        self.probe = None
+        if (reply := self.answer(probe)) and self.state == "silent":
+            self.state, self.problem, self.rows = "up", "", reply.rows
+            while self.owed_weights:
+                self.call("publish", *self.owed_weights.popitem(), timeout)
+            self._warn("answers again, and is back in the pool")
+
+    def answer(self, future: Future[Reply]) -> Reply | None:
+        """Takes a finished call. The shard's own errors are raised; its loss is only reported."""
+        try:
+            reply = future.result()
+        except RayTaskError as error:
+            cause: BaseException = error.cause
+            cause.add_note(f"This happened on {self}.")
+            raise cause from None
+        except RayError as error:
+            self._lose(error)
+            return None
+        if self.state == "up":
+            self.rows, self.problem = reply.rows, reply.obstacle or self._standing_problem(reply)
+        for news in reply.news:
+            self._warn(str(news), type(news) if isinstance(news, BudgetWarning) else NodeWarning)
+        return reply
+
+    def _standing_problem(self, reply: Reply) -> str:
+        return "" if reply.batch is not None else self.problem
+
+    def set_aside(self, waited: float) -> None:
+        if self.state == "up":
+            self.state, self.rows, self.problem = "silent", {}, f"no answer in {waited:g} s"
+            self.send_probe()
+            self._warn(f"gave {self.problem}, and is left out until it answers")
+
+    def _lose(self, error: RayError) -> None:
+        if self.state == "lost":
+            return
+        if isinstance(error, ray.exceptions.ActorDiedError):
+            held, self.rows = sum(self.rows.values()), {}
+            self.state, self.probe, self.problem = "lost", None, " ".join(str(error).split())
+            self.owed_weights.clear()
+            self._warn(f"is lost, and the pool goes on without its {held:,} rows: {self.problem}")
+        elif self.state == "up":
+            # A dropped connection or a lost answer. The probe finds out whether the node is gone.
+            self.state, self.rows, self.problem = "silent", {}, type(error).__name__
+            self.send_probe()
+            self._warn(f"cannot be reached ({self.problem}), and is left out until it answers")
+
+    def _warn(self, text: str, category: type[Warning] = NodeWarning) -> None:
+        warnings.warn(f"{self}: {text}", category, stacklevel=_levels_to_caller())

@@ -1,0 +1,124 @@
+"""The Ray actor that owns one node's arena. None of its calls waits for rows."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import ray
+
+from shmbuf.budget import Plan, plan, resolve_directory
+from shmbuf.budget.sizes import parse_size
+from shmbuf.buffers.batch import Batch
+from shmbuf.buffers.replay import Replay
+from shmbuf.errors import BadValue, BudgetExceeded, Closed, PeerDied, Timeout
+from shmbuf.opening import allocate
+from shmbuf.segment.names import Address
+from shmbuf.spec.specs import ReplaySpec, Specs
+from shmbuf.text import format_bytes
+
+
+class Reply(NamedTuple):
+    rows: dict[str, int]  # by replay buffer: how many can be sampled from now
+    batch: Batch | None = None
+    obstacle: str = ""  # why there is no batch
+    news: tuple[Warning | str, ...] = ()  # for the learner to be warned of
+
+
+def arena_name(name: str, node_id: str) -> str:
+    """Several nodes can share a host, and with it a /dev/shm."""
+    return f"{name}-{node_id[:8]}"
+
+
+class ShardServer:
+    def __init__(self) -> None:
+        self._replays: dict[str, Replay] = {}
+        self._all_bad: set[str] = set()
+
+    def open(
+        self, name: str, specs: Specs, store_bytes: int, seed: int | None, options: dict[str, Any]
+    ) -> Reply:
+        reserve = parse_size(options.get("reserve", 0), "reserve") + store_bytes
+        options = {**options, "reserve": reserve}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            # A kept arena that is about to be adopted has its room already.
+            if options.get("if_exists") != "adopt" or not _exists(name, options):
+                _check_mount(specs, store_bytes, options)
+            self._arena = allocate(name, specs, **options)
+        for key, spec in specs.items():
+            if isinstance(spec, ReplaySpec):
+                self._replays[key] = self._arena.replay(key, seed=seed)
+        return self.count()._replace(news=tuple(warning.message for warning in caught))
+
+    def count(self) -> Reply:
+        held = {key: (len(replay), replay.spec.min_size) for key, replay in self._replays.items()}
+        return Reply({key: rows if rows >= least else 0 for key, (rows, least) in held.items()})
+
+    def sample(self, key: str, count: int, options: dict[str, Any]) -> Reply:
+        replay = self._replays[key]
+        draw = replay.sample_sequences if "length" in options else replay.sample
+        news: tuple[str, ...] = ()
+        try:
+            batch = draw(count, timeout=0, **options)
+        except PeerDied as error:
+            obstacle, news = str(error), (f"its last writer of {key!r} died; the rows stay",)
+        except BadValue as error:
+            if self._arena.stats().guard.halted:
+                raise
+            obstacle, news = str(error), () if key in self._all_bad else (str(error),)
+            self._all_bad.add(key)
+        except (Timeout, Closed) as error:
+            obstacle = str(error)
+        else:
+            self._all_bad.discard(key)
+            return self.count()._replace(batch=batch)
+        return Reply({**self.count().rows, key: 0}, None, obstacle, news)
+
+    def publish(self, key: str, arrays: Mapping[str, Any], timeout: float) -> Reply:
+        self._arena.weights(key).publish(arrays, timeout=timeout)
+        return self.count()
+
+    def update_priorities(self, key: str, ids: Any, priorities: Any) -> None:
+        self._replays[key].update_priorities(ids, priorities)
+
+    def close(self) -> None:
+        if hasattr(self, "_arena"):
+            self._arena.close()
+
+
+def _exists(name: str, options: dict[str, Any]) -> bool:
+    return os.path.exists(Address(resolve_directory(options.get("directory")), name).path)
+
+
+def _check_mount(specs: Specs, store_bytes: int, options: dict[str, Any]) -> None:
+    """Ray reserves no pages, so its workers would get SIGBUS on a mount that the arena filled."""
+    directory = resolve_directory(options.get("directory"))
+    if not os.path.isdir(directory) or os.stat(directory).st_dev != _object_store_device():
+        return
+    names = ("processes", "reserve", "guard", "directory", "memory_limit")
+    alone = plan(specs, **{name: options[name] for name in names if name in options})
+    limits = [
+        dataclasses.replace(limit, used_bytes=(limit.used_bytes or 0) + store_bytes)
+        if limit.kind == "mount"
+        else limit
+        for limit in alone.limits
+    ]
+    if any(limit.kind == "mount" and alone._footprint.exceeds(limit) for limit in limits):
+        failure = f"The object store will take {format_bytes(store_bytes)} of the same mount."
+        beside = Plan(alone._footprint, limits, directory, failure=failure)
+        raise BudgetExceeded(str(beside), beside)
+
+
+def _object_store_device() -> int:
+    """Ray has no call that tells, but a worker that has stored an object maps the store's file."""
+    ray.put(b"")
+    with open("/proc/self/maps", errors="replace") as maps:
+        found = re.search(r" ([0-9a-f]+):([0-9a-f]+) \d+ +/.*plasma\w+ \(deleted\)", maps.read())
+    if found is None:
+        return os.stat("/dev/shm").st_dev
+    return os.makedev(int(found[1], 16), int(found[2], 16))

@@ -1,0 +1,403 @@
+"""One arena on each node of a Ray cluster, sampled by the learner as one pool."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import itertools
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
+
+import numpy as np
+import ray
+
+from shmbuf import opening
+from shmbuf.arena import Arena, _checked_seed
+from shmbuf.buffers import values
+from shmbuf.buffers.batch import Batch
+from shmbuf.buffers.replay import _require_priorities
+from shmbuf.errors import (
+    BudgetExceeded,
+    Closed,
+    NotFound,
+    PeerDied,
+    SchemaError,
+    ShmbufError,
+    Timeout,
+)
+from shmbuf.integrations._ray_node import Node, NodeWarning, State, pinned_to
+from shmbuf.integrations._ray_shard import Reply, arena_name
+from shmbuf.segment.deadline import Deadline
+from shmbuf.segment.names import checked_name
+from shmbuf.spec.arguments import real_number, whole_number
+from shmbuf.spec.fields import leaves, nest
+from shmbuf.spec.specs import BatchSpec, ReplaySpec, Specs, WeightsSpec, checked_specs, kind_of
+from shmbuf.text import format_bytes, listing
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+__all__ = ["NodeWarning", "Pool", "Shard", "allocate", "attach"]
+
+_EMPTY_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """One node's arena, as the learner last heard of it.
+
+    ``rows`` is what each replay buffer offers: 0 below its ``min_size``. ``state`` is ``"up"``,
+    ``"silent"`` or ``"lost"``, and ``problem`` says why it gives no rows, if that is known.
+    """
+
+    node_id: str
+    host: str
+    state: State
+    rows: Mapping[str, int]
+    problem: str
+
+    @property
+    def scheduling_strategy(self) -> NodeAffinitySchedulingStrategy:
+        """For ``Actor.options(scheduling_strategy=...)``, to start a writer on this node."""
+        return pinned_to(self.node_id)
+
+
+class _Call(NamedTuple):
+    node: int
+    rows: int
+    future: Future[Reply]
+    patience: Deadline
+
+
+@dataclass
+class _Draw:
+    """One batch on its way: rows not yet asked for, calls in flight, and parts that have come."""
+
+    unasked: int
+    calls: list[_Call] = field(default_factory=list)
+    parts: list[tuple[int, Batch]] = field(default_factory=list)
+
+
+class Pool:
+    """The arenas from `allocate`. It belongs to the process that made it, and to one thread."""
+
+    def __init__(self, specs: Specs, nodes: list[Node], patience: float, seed: int | None) -> None:
+        self._specs, self._nodes, self._patience = specs, nodes, patience
+        self._random = np.random.default_rng(seed)
+        self._closed = False
+
+    @property
+    def shards(self) -> list[Shard]:
+        """Asks every node that is up. Lost ones stay in the list."""
+        self._upkeep()
+        self._await([(node, node.call("count")) for node in self._nodes if node.state == "up"])
+        keys = [key for key, spec in self._specs.items() if isinstance(spec, ReplaySpec)]
+        return [
+            Shard(
+                node_id=node.node_id,
+                host=node.host,
+                state=node.state,
+                rows={key: node.rows.get(key, 0) for key in keys},
+                problem=node.problem,
+            )
+            for node in self._nodes
+        ]
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        key: str | None = None,
+        prefetch: int = 2,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        beta: float | None = None,
+        length: int | None = None,
+        burn_in: int = 0,
+        timeout: float | None = None,
+    ) -> Iterator[Batch]:
+        """Endless batches, drawn from the nodes in proportion to the rows that they hold.
+
+        ``prefetch`` more are on their way while the caller works on one. ``timeout`` is for each
+        batch, and the iterator can go on after it. The other options are those of `BatchSpec`.
+        """
+        key = self._key("replay", key)
+        way = BatchSpec(
+            key, batch_size, n_step=n_step, gamma=gamma, beta=beta, length=length, burn_in=burn_in
+        )
+        checked_specs({key: self._specs[key], f"{key}.batches": way})
+        names = ("length", "burn_in", "beta") if length else ("n_step", "gamma", "beta")
+        options = {name: getattr(way, name) for name in names}
+        prefetch = whole_number("prefetch", prefetch, 0, 1024)
+        Deadline(timeout)
+        draws: deque[_Draw] = deque()
+
+        def next_batch() -> Batch:
+            draws.extend(_Draw(way.batch_size) for _ in range(prefetch + 1 - len(draws)))
+            self._complete(draws, key, options, Deadline(timeout))
+            return self._merged(draws.popleft().parts)
+
+        # Not a generator, which its first exception would end.
+        return map(lambda _: next_batch(), itertools.count())  # noqa: C417
+
+    def _complete(
+        self, draws: deque[_Draw], key: str, options: dict[str, Any], deadline: Deadline
+    ) -> None:
+        first = draws[0]
+        while True:
+            self._upkeep()
+            for draw in draws:
+                self._ask(draw, key, options)
+            if first.calls:
+                seconds = min(deadline.left, *(call.patience.left for call in first.calls))
+                futures = [call.future for call in first.calls]
+                concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_COMPLETED)
+                self._gather(first)
+            elif first.unasked:
+                time.sleep(min(_EMPTY_POLL_SECONDS, deadline.left))
+            if not first.calls and not first.unasked:
+                return
+            if deadline.expired:
+                raise Timeout(f"waited {deadline.timeout:g} s on {key!r}: {self._states(key)}")
+
+    def _ask(self, draw: _Draw, key: str, options: dict[str, Any]) -> None:
+        if not draw.unasked:
+            return
+        shares = sizes = np.array([node.rows.get(key, 0) for node in self._nodes])
+        if sizes.any():
+            shares = self._random.multinomial(draw.unasked, sizes / sizes.sum())
+        for number, (node, rows) in enumerate(zip(self._nodes, shares.tolist(), strict=True)):
+            if rows:
+                future = node.call("sample", key, rows, options)
+                draw.calls.append(_Call(number, rows, future, Deadline(self._patience)))
+                draw.unasked -= rows
+            else:
+                node.send_probe()  # or its size would never be heard of again
+
+    def _gather(self, draw: _Draw) -> None:
+        """What a node fails to bring goes back to ``unasked``, for the others to make up."""
+        for call in list(draw.calls):
+            node, done = self._nodes[call.node], call.future.done()
+            if not done and node.state == "up" and not call.patience.expired:
+                continue
+            draw.calls.remove(call)
+            draw.unasked += call.rows
+            if not done:
+                node.set_aside(self._patience)
+            elif (reply := node.answer(call.future)) and reply.batch is not None:
+                draw.parts.append((call.node, reply.batch))
+                draw.unasked -= call.rows
+
+    def _merged(self, parts: list[tuple[int, Batch]]) -> Batch:
+        """In random order, so that any slice of a batch is a fair sample of the pool."""
+        counts = [len(part.ids) for _, part in parts]
+        places = np.split(self._random.permutation(sum(counts)), np.cumsum(counts)[:-1])
+
+        def merge(pieces: list[Any]) -> Any:
+            if pieces[0] is None:
+                return None
+            whole = np.empty((sum(counts), *pieces[0].shape[1:]), pieces[0].dtype)
+            for where, piece in zip(places, pieces, strict=True):
+                whole[where] = piece
+            return whole
+
+        columns = [dict(leaves(part)) for _, part in parts]
+        extras = ("weights", "discounts", "mask")
+        return Batch(
+            nest((path, merge([part[path] for part in columns])) for path in columns[0]),
+            merge([part.ids * len(self._nodes) + number for number, part in parts]),
+            *(merge([getattr(part, name) for _, part in parts]) for name in extras),
+        )
+
+    def update_priorities(
+        self, ids: ArrayLike, priorities: ArrayLike, *, key: str | None = None
+    ) -> None:
+        """Sends each priority to the node that its row came from, and does not wait."""
+        key = self._key("replay", key)
+        spec = self._specs[key]
+        assert isinstance(spec, ReplaySpec)
+        _require_priorities(spec)
+        local_ids, numbers = np.divmod(values.row_ids(ids), len(self._nodes))
+        checked: NDArray[np.float32] = values.priorities("priorities", priorities, len(numbers))
+        self._upkeep()
+        for number, node in enumerate(self._nodes):
+            if node.state == "up" and (own := numbers == number).any():
+                node.server.update_priorities.remote(key, local_ids[own], checked[own])
+
+    def publish(self, arrays: Mapping[str, Any], *, key: str | None = None) -> None:
+        """Returns when every node that is up has the weights. A silent one gets them on its return.
+
+        They cross the network once for each node, whatever the number of its actors.
+        """
+        key = self._key("weights", key)
+        spec = self._specs[key]
+        assert isinstance(spec, WeightsSpec)
+        given = values.matched(spec.fields, arrays)
+        checked = nest((path, values.converted(path, f, value, ())) for path, f, value in given)
+        self._upkeep()
+        stored = ray.put(checked)
+        up = [node for node in self._nodes if node.state == "up"]
+        self._await([(node, node.call("publish", key, stored, self._patience)) for node in up])
+        for node in self._nodes:
+            if node.state == "silent":
+                node.owed_weights[key] = stored
+        self._upkeep()
+
+    def _await(self, calls: list[tuple[Node, Future[Reply]]]) -> None:
+        concurrent.futures.wait([call for _, call in calls], self._patience)
+        for node, call in calls:
+            if call.done():
+                node.answer(call)
+            else:
+                node.set_aside(self._patience)
+
+    def _upkeep(self) -> None:
+        if self._closed:
+            raise Closed("this pool was closed")
+        for node in self._nodes:
+            node.read_probe(self._patience)
+            if node.state == "silent":
+                node.send_probe()
+        if all(node.state == "lost" for node in self._nodes):
+            causes = "; ".join(f"{node}: {node.problem}" for node in self._nodes)
+            raise PeerDied(f"every node of the pool is lost, so allocate a new one. {causes}")
+
+    def _states(self, key: str) -> str:
+        def state(node: Node) -> str:
+            if node.problem:
+                return f"is {node.state}: {node.problem}"
+            return "has yet to answer" if node.rows.get(key) else "holds fewer rows than min_size"
+
+        return "; ".join(f"{node} {state(node)}" for node in self._nodes)
+
+    def _key(self, kind: str, key: str | None) -> str:
+        keys = [name for name, spec in self._specs.items() if kind_of(spec) == kind]
+        if key is None and len(keys) == 1:
+            return keys[0]
+        if key is None or key not in keys:
+            raise SchemaError(f"key must name one of the pool's {kind} buffers: {listing(keys)}")
+        return key
+
+    def close(self) -> None:
+        """Closes every node's arena, so that its writers get `Closed`."""
+        if self._closed:
+            return
+        self._closed = True
+        if not ray.is_initialized():
+            return
+        try:
+            calls = [node.call("close") for node in self._nodes if node.state == "up"]
+            concurrent.futures.wait(calls, self._patience)
+        finally:
+            for node in self._nodes:
+                ray.kill(node.server)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Pool stays with its learner; give actors its name, to pass to attach")
+
+
+def allocate(
+    name: str,
+    specs: Specs,
+    *,
+    nodes: Iterable[str] | None = None,
+    patience: float = 10,
+    seed: int | None = None,
+    timeout: float | None = 300,
+    **options: Unpack[opening._Options],
+) -> Pool:
+    """Allocates ``specs`` on each node, within that node's own limits, or else on none.
+
+    ``nodes`` are Ray's node ids, by default those of all live nodes that have CPUs. Each node's
+    whole object store is added to ``reserve``. A node that does not answer a call in ``patience``
+    seconds is left out until it does. The other options are those of `shmbuf.allocate`.
+    """
+    if unknown := options.keys() - opening._Options.__optional_keys__:
+        raise TypeError(f"allocate() got an unexpected keyword argument {min(unknown)!r}")
+    specs, deadline, seed = checked_specs(specs), Deadline(timeout), _checked_seed(seed)
+    patience = real_number("patience", patience, above=True)
+    checked_name(name)
+    chosen = _chosen_nodes(nodes)
+    members = [Node(info["NodeID"], info["NodeManagerHostname"]) for info in chosen]
+    pool = Pool(specs, members, patience, seed)
+    try:
+        openings = []
+        for node, info in zip(members, chosen, strict=True):
+            store_bytes = int(info["Resources"].get("object_store_memory", 0))
+            own_seed = None if seed is None else int(pool._random.integers(1 << 62))
+            arguments = arena_name(name, node.node_id), specs, store_bytes, own_seed, options
+            openings.append((node, store_bytes, node.call("open", *arguments)))
+        # All of them, so that none is still allocating when a refusal closes the pool.
+        concurrent.futures.wait([call for *_, call in openings], _seconds(deadline))
+        for node, store_bytes, call in openings:
+            _check_opened(node, store_bytes, call, deadline)
+    except BaseException:
+        pool.close()
+        raise
+    return pool
+
+
+def _seconds(deadline: Deadline) -> float:
+    return min(deadline.left, threading.TIMEOUT_MAX)
+
+
+def _check_opened(node: Node, store_bytes: int, call: Future[Reply], deadline: Deadline) -> None:
+    if not call.done():
+        raise Timeout(f"waited {deadline.timeout:g} s for {node} to allocate; raise timeout")
+    try:
+        reply = node.answer(call)
+    except BudgetExceeded as error:
+        raise BudgetExceeded(
+            f"{node} has no room for the arena beside Ray's object store of "
+            f"{format_bytes(store_bytes)}, which counts as reserve. Follow a remedy below, or "
+            f"start the node with a smaller --object-store-memory.\n\n{error}",
+            error.plan,
+        ) from None
+    if reply is None:
+        raise PeerDied(f"{node} was lost while it allocated: {node.problem}")
+
+
+def _require_ray() -> None:
+    if not ray.is_initialized():
+        raise ShmbufError("this process is not connected to Ray; call ray.init() first")
+
+
+def _chosen_nodes(node_ids: Iterable[str] | None) -> list[dict[str, Any]]:
+    _require_ray()
+    live = {info["NodeID"]: info for info in ray.nodes() if info["Alive"]}  # type: ignore[no-untyped-call]
+    if node_ids is None:
+        node_ids = [node_id for node_id, info in live.items() if info["Resources"].get("CPU")]
+    wanted = list(dict.fromkeys([node_ids] if isinstance(node_ids, str) else node_ids))
+    if not wanted or any(node_id not in live for node_id in wanted):
+        raise SchemaError(
+            f"nodes must be one or more ids of live nodes, which are {listing(live)}; "
+            f"got {listing(wanted)}"
+        )
+    return [live[node_id] for node_id in wanted]
+
+
+def attach(
+    name: str, *, timeout: float | None = 0, directory: str | os.PathLike[str] | None = None
+) -> Arena:
+    """Joins the pool's arena on the node where this Ray actor, task or driver runs."""
+    _require_ray()
+    node_id = ray.get_runtime_context().get_node_id()
+    try:
+        return opening.attach(arena_name(name, node_id), timeout=timeout, directory=directory)
+    except NotFound as error:
+        raise NotFound(
+            f"node {node_id[:8]} has no arena of the pool {name!r}; start this actor with the "
+            f"scheduling_strategy of one of the pool's shards ({error})"
+        ) from None

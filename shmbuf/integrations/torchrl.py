@@ -1,0 +1,356 @@
+"""TorchRL: a storage and a writer through which its buffers sample what any process adds.
+
+TorchRL picks indices in one call and fetches their rows in another, which is not safe beside
+writers that it does not know of. Here shmbuf draws the rows in the first call, and the index that
+is handed on, which holds their ids, carries them to the second.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.data import RandomSampler, ReplayBuffer, Storage, TensorDictReplayBuffer, Writer
+from torchrl.data.replay_buffers.checkpointers import StorageCheckpointerBase
+
+from shmbuf.buffers.batch import Batch
+from shmbuf.buffers.replay import Replay
+from shmbuf.errors import NotFound, SchemaError, ShmbufError, Timeout
+from shmbuf.integrations._row_stream import RunReader, add_run, records
+from shmbuf.integrations.torch import as_tensors
+from shmbuf.opening import attach
+from shmbuf.segment.deadline import Deadline
+from shmbuf.snapshot.replacing import replacing
+from shmbuf.spec.fields import leaves, nest
+from shmbuf.spec.specs import BatchSpec, check_sampling, lane_rows
+
+__all__ = ["ShmReplayBuffer", "ShmStorage", "ShmWriter"]
+
+_CARRIED = "_shmbuf_rows"
+_ROWS_FILE = "rows.shmbuf"
+_POLL_SECONDS = 0.02
+# What TorchRL's buffers and losses leave in a TensorDict that passes through them.
+_BOOKKEEPING = ("index", "priority_weight", "steps_to_next_obs", "td_error")
+
+
+class _Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
+    def dumps(self, storage: ShmStorage, path: str | Path) -> None:
+        storage._check_can_be_saved()
+        with replacing(Path(path, _ROWS_FILE)) as file:
+            file.writelines(records(storage.replay))
+
+    def loads(self, storage: ShmStorage, path: str | Path) -> None:
+        if not (saved := Path(path, _ROWS_FILE)).is_file():
+            raise NotFound(f"there is no {saved}; pass the path given to a ShmStorage's dumps")
+
+        def pieces() -> Iterator[bytes]:
+            with saved.open("rb") as file:
+                yield from iter(lambda: file.read(1 << 20), b"")
+
+        storage._load(pieces)
+
+
+class ShmStorage(Storage):  # type: ignore[misc]
+    """A replay buffer's rows as TensorDicts, nested as its fields are.
+
+    An index is a row's id, as in a sample's ``"index"``, and is never used for another row. A
+    slice counts the rows now held, lane by lane and oldest first. Use it with `ShmWriter`.
+    """
+
+    _default_checkpointer = _Checkpointer
+
+    def __init__(self, replay: Replay) -> None:
+        if not isinstance(replay, Replay):
+            raise SchemaError(f"expected arena.replay(), got {replay!r:.200}")
+        super().__init__(lane_rows(replay.spec) * replay.spec.writers)
+        self.replay = replay
+
+    def attach(self, buffer: Any) -> None:
+        """Fills in the two things that a buffer knows only for TorchRL's own storages."""
+        super().attach(buffer)
+        if isinstance(buffer, ReplayBuffer):
+            buffer._init_collate_fn = buffer._init_collate_fn or _unchanged
+            buffer.wait_until_sampleable = functools.partial(_wait_until_sampleable, buffer)
+
+    def __len__(self) -> int:
+        return len(self.replay)
+
+    def _tensordict(self, batch: Batch) -> TensorDict:
+        size = batch.ids.shape if batch.mask is None else batch.mask.shape
+        return TensorDict(dict(as_tensors(batch, fields=self.replay.spec.fields)), list(size))
+
+    def _index_of(self, batch: Batch) -> torch.Tensor:
+        index = torch.from_numpy(batch.ids)
+        setattr(index, _CARRIED, self._tensordict(batch))
+        return index
+
+    def _rand_given_ndim(self, batch_size: int) -> torch.Tensor:
+        """What TorchRL's default sampler calls."""
+        return self._index_of(self.replay.sample(batch_size, timeout=0))
+
+    def get(self, index: Any) -> TensorDict:
+        if (carried := getattr(index, _CARRIED, None)) is not None:
+            delattr(index, _CARRIED)
+            return carried
+        self._check_samplers()
+        if isinstance(index, slice):
+            held = [chunk.ids for chunk in self.replay.export()]
+            ids = np.concatenate([np.empty(0, np.int64), *held])[index]
+            return self._tensordict(self.replay.get(ids))
+        ids = np.asarray(index)
+        batch = self.replay.get(ids.reshape(-1)) if (ids >= 0).all() else None
+        if batch is None or len(batch.ids) < ids.size:
+            gone = np.setdiff1d(ids, batch.ids) if batch else ids[ids < 0]
+            raise IndexError(
+                f"no row has the id {gone[0]}, or it was overwritten. An index is an id from a "
+                "sample; take rows by their place with a slice, such as buffer[-10:]"
+            )
+        return self._tensordict(batch).reshape(ids.shape)
+
+    def _check_samplers(self) -> None:
+        for buffer in self._attached_entities:
+            sampler = buffer.sampler if isinstance(buffer, ReplayBuffer) else None
+            if sampler is not None and type(sampler) not in (RandomSampler, _Sampler):
+                raise SchemaError(
+                    f"{type(sampler).__name__} picks rows by their place, which other processes "
+                    "change under it. Use ShmReplayBuffer: it samples by the spec's priorities, "
+                    "and takes length= for slices and n_step= for returns"
+                )
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        for chunk in self.replay.export():
+            yield from self._tensordict(chunk).unbind(0)
+
+    def contains(self, item: Any) -> Any:
+        ids = np.asarray(item)
+        found = np.isin(ids, self.replay.get(ids[ids >= 0]).ids)
+        return torch.from_numpy(found) if ids.ndim else bool(found)
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        raise SchemaError(
+            "a ShmStorage's rows cannot be assigned, only added: pass writer=ShmWriter() to the "
+            "buffer, and use add or extend"
+        )
+
+    def _empty(self) -> None:
+        raise ShmbufError("rows that other processes share cannot be emptied; allocate a new arena")
+
+    def state_dict(self) -> dict[str, Any]:
+        self._check_can_be_saved()
+        stream = map(bytearray, records(self.replay))
+        return {"rows": [torch.frombuffer(record, dtype=torch.uint8) for record in stream]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._load(lambda: (record.cpu().numpy().tobytes() for record in state_dict["rows"]))
+
+    def _check_can_be_saved(self) -> None:
+        spec = self.replay.spec
+        if spec.pacing or (spec.episodes and spec.episodes.stack):
+            raise SchemaError(
+                "a buffer with pacing or frame stacks cannot go into a TorchRL checkpoint; use "
+                "arena.save(path) and shmbuf.restore"
+            )
+
+    def _load(self, pieces: Callable[[], Iterable[bytes]]) -> None:
+        self._check_can_be_saved()
+        if self.replay.added:
+            raise SchemaError("a checkpoint loads only into a new arena, before its writers start")
+        spec, address = self.replay.spec, self.replay._link.address
+        # As a peer of its own, whose leaving frees the lanes for the writers.
+        with attach(address.name, directory=address.directory) as arena:
+            lanes = [arena.replay(self.replay._key, lane=lane) for lane in range(spec.writers)]
+            # The first pass only checks, so that a damaged checkpoint adds nothing.
+            for take in (lambda run: None, lambda run: add_run(lanes[run.lane], run)):
+                reader = RunReader(spec, take)
+                for piece in pieces():
+                    reader.feed(piece)
+                reader.finish()
+
+
+def _unchanged(data: Any) -> Any:
+    return data
+
+
+def _wait_until_sampleable(
+    buffer: Any,
+    min_items: int | None = None,
+    timeout: float | None = None,
+    cancel_event: Any = None,
+) -> bool:
+    """TorchRL sleeps until its own writer wakes it, which one in another process never does."""
+    deadline, replay = Deadline(timeout), buffer.storage.replay
+    while True:
+        pause = min(_POLL_SECONDS, deadline.left)
+        if not type(buffer).wait_until_sampleable(buffer, min_items, pause, cancel_event):
+            if cancel_event is not None and cancel_event.is_set():
+                return False
+        elif len(replay) >= replay.spec.min_size:
+            return True
+        try:
+            replay.sample(1, timeout=pause)  # which is what tells of dead writers
+        except Timeout:
+            if deadline.expired:
+                return False
+        else:
+            return True
+
+
+class ShmWriter(Writer):  # type: ignore[misc]
+    """Adds to this process's lane of the `ShmStorage`, which the first add claims.
+
+    ``extend`` takes a TensorDict shaped ``[envs_per_writer, time]``, as collectors give, or a flat
+    one in the order of `Replay.add`. ``timeout`` is for pacing.
+    """
+
+    def __init__(self, *, timeout: float | None = None) -> None:
+        super().__init__()
+        Deadline(timeout)
+        self._timeout = timeout
+
+    def register_storage(self, storage: Storage) -> None:
+        if not isinstance(storage, ShmStorage):
+            raise SchemaError(f"ShmWriter needs a ShmStorage, got {type(storage).__name__}")
+        super().register_storage(storage)
+
+    @property
+    def _write_count(self) -> int:
+        return int(self._storage.replay.added)
+
+    def add(self, data: Any) -> int:
+        return int(self.extend(_as_tensordict(data, 0).unsqueeze(0))[0])
+
+    def extend(self, data: Any) -> torch.Tensor:
+        replay: Replay = self._storage.replay
+        spec, data = replay.spec, _as_tensordict(data, 1)
+        by_env = data.ndim == 2 and data.shape[0] == spec.envs_per_writer
+        if data.ndim != 1 and not by_env and spec.episodes:
+            raise SchemaError(
+                f"expected a TensorDict shaped [{spec.envs_per_writer}, time] or flat, got "
+                f"{list(data.shape)}; set envs_per_writer in the ReplaySpec to the number of envs"
+            )
+        flat = (data.transpose(0, 1) if by_env else data).reshape(-1)
+        unwanted = [name for name in _BOOKKEEPING if name not in spec.fields]
+        tensors = leaves(flat.exclude(*unwanted).to_dict())
+        replay.add(nest((path, _array(value)) for path, value in tensors), timeout=self._timeout)
+        end = replay._end()
+        lane = end.writer(replay._wanted_lane)[0]
+        stop = end.lane(lane).end
+        ids = torch.arange(stop - flat.shape[0], stop) * spec.writers + lane
+        return ids.reshape(data.shape[::-1]).T if by_env else ids.reshape(data.shape)
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        pass
+
+    # The arena holds the cursors, so there is nothing here to save.
+    def dumps(self, path: str | Path) -> None:
+        pass
+
+    def loads(self, path: str | Path) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+def _as_tensordict(data: Any, batch_dims: int) -> TensorDictBase:
+    if isinstance(data, TensorDictBase):
+        return data
+    if not isinstance(data, Mapping):
+        raise SchemaError(f"expected a TensorDict or a dict of tensors, got {type(data).__name__}")
+    return TensorDict.from_dict(dict(data), auto_batch_size=True, batch_dims=batch_dims)
+
+
+def _array(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    bits = value.view(torch.uint16) if value.dtype == torch.bfloat16 else value
+    return bits.numpy(force=True)
+
+
+class _Sampler(RandomSampler):  # type: ignore[misc]
+    def __init__(self, way: BatchSpec, timeout: float | None) -> None:
+        self.way, self._timeout = way, timeout
+        self.beta = way.beta
+
+    def can_sample(self, storage: ShmStorage, batch_size: int) -> bool:
+        return len(storage) >= storage.replay.spec.min_size
+
+    def sample(self, storage: ShmStorage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
+        way, replay = self.way, storage.replay
+        common: dict[str, Any] = {"beta": self.beta, "timeout": self._timeout}
+        if way.length:
+            batch = replay.sample_sequences(batch_size, way.length, burn_in=way.burn_in, **common)
+        else:
+            batch = replay.sample(batch_size, n_step=way.n_step, gamma=way.gamma, **common)
+        info = {"priority_weight": batch.weights, "mask": batch.mask}
+        if way.n_step > 1 and 0 < way.gamma < 1 and batch.discounts is not None:
+            # Value estimators raise gamma to this power, which changes neither 0 nor 1.
+            steps = np.log(np.maximum(batch.discounts, 1e-45), dtype=float) / math.log(way.gamma)
+            info["steps_to_next_obs"] = np.rint(steps).astype(np.int64)
+        tensors = {name: torch.from_numpy(a) for name, a in info.items() if a is not None}
+        return storage._index_of(batch), tensors
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        if storage.replay.spec.priority is None:
+            warnings.warn("priorities are ignored: the ReplaySpec has no Priority()", stacklevel=4)
+            return
+        ids = torch.as_tensor(index).numpy(force=True).reshape(-1)
+        magnitudes = torch.as_tensor(priority).float().abs()
+        if magnitudes.ndim and len(ids):
+            magnitudes = magnitudes.reshape(len(ids), -1).amax(1)
+        storage.replay.update_priorities(ids, magnitudes.numpy(force=True))
+
+
+class ShmReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
+    """A TensorDictReplayBuffer on a `ShmStorage` and a `ShmWriter`, sampled in shmbuf's ways.
+
+    The options from ``n_step`` to ``burn_in`` are those of `BatchSpec`, and ``sampler.beta`` can
+    be set, for annealing. ``timeout`` is how long pacing may hold a sample or an add back. The
+    other options are TorchRL's.
+    """
+
+    def __init__(
+        self,
+        replay: Replay,
+        *,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        beta: float | None = None,
+        length: int | None = None,
+        burn_in: int = 0,
+        timeout: float | None = 0,
+        **options: Any,
+    ) -> None:
+        storage = ShmStorage(replay)
+        way = BatchSpec(
+            replay._key, 1, n_step=n_step, gamma=gamma, beta=beta, length=length, burn_in=burn_in
+        )
+        check_sampling(replay.spec, n_step=way.n_step, sequences=bool(length), beta=beta)
+        writer, sampler = ShmWriter(timeout=timeout), _Sampler(way, timeout)
+        super().__init__(storage=storage, writer=writer, sampler=sampler, **options)
+
+    def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> Any:
+        """New rows get the highest priority so far, since only the sampling process may set one."""
+        return super().extend(tensordicts, update_priority=bool(update_priority))
+
+    def add(self, data: Any) -> Any:
+        return self.extend(_as_tensordict(data, 0).unsqueeze(0))[0].item()
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """A slice gets the largest ``priority_key`` among its real steps."""
+        priority = data.get(self.priority_key, None)
+        if priority is None or self.storage.replay.spec.priority is None:
+            return
+        if self.sampler.way.length:
+            priority = priority.reshape(*data.shape, -1) * data["mask"].unsqueeze(-1)
+        self.update_priority(data["index"].reshape(data.shape[0], -1)[:, 0], priority)
