@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shmbuf.budget.limit import Limit
-from shmbuf.budget.sizes import KIB, MIB, parse_size
+from shmbuf.budget.sizes import MIB, parse_size
 from shmbuf.budget.stated import Size
 from shmbuf.spec.arguments import whole_number
 from shmbuf.spec.layout import BufferLayout, Layout, layout_of
@@ -18,7 +18,8 @@ GUARD_BYTES = 32 * MIB
 _HUGE_PAGE = 2 * MIB
 _MARGIN_BYTES = 2 * MIB
 DRIFT_BYTES = _MARGIN_BYTES // 2
-_MARGIN_BYTES_PER_PROCESS = 512 * KIB
+# What attaching adds to a heap. With half of this, the kernel sweep kills jobs at the very edge.
+_MARGIN_BYTES_PER_PROCESS = MIB
 
 
 class Part(NamedTuple):

@@ -10,7 +10,7 @@ from fractions import Fraction
 from shmbuf.errors import SchemaError
 from shmbuf.spec.arguments import whole_number
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 
 _MOST = 1 << 62
 _PREFIXES = "kmgtp"

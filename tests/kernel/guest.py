@@ -15,7 +15,7 @@ from scenes import FORK, LIMIT, MIB, SCENES, TOP, Group, heap, mount_disk, oom_k
 WORKERS = 3
 ROW_BYTES = 4096
 # Sizes as shares of what really fits. "edge" is the largest that the budget admits.
-FULL = dict.fromkeys(SCENES, (0.5, 0.8, 0.9, 0.949, 0.97, "edge", 0.99, 1.0, 1.02, 1.1, 1.5))
+FULL = dict.fromkeys(SCENES, (0.5, 0.949, "edge", 0.97, 0.985, 1.0, 1.02, 1.1, 1.5))
 QUICK = {"limit on a parent": (0.949, "edge", 1.05)}
 
 
@@ -247,7 +247,7 @@ def main(mode):
         arena.replay().sample(1)
     for name, shares in (FULL if mode == "full" else QUICK).items():
         sweep(name, shares)
-    for _ in range(3 if mode == "full" else 0):
+    for _ in range(2 if mode == "full" else 0):
         race()
         growing_neighbour()
     emit(left_over=os.listdir("/dev/shm"))

@@ -7,6 +7,7 @@ import argparse
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -78,7 +79,9 @@ def main():
     options = parser.parse_args()
     mode = "quick" if options.quick else "full"
     versions = [options.cgroup] if options.cgroup else ["v2", "v1"]
-    records = [record for cgroup in versions for record in run_guest(cgroup, mode)]
+    with ThreadPoolExecutor() as pool:
+        runs = pool.map(lambda cgroup: run_guest(cgroup, mode), versions)
+    records = [record for run in runs for record in run]
     if options.cases:
         print(*map(json.dumps, records), sep="\n")
     cases = [record for record in records if "scene" in record]
