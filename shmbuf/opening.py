@@ -147,7 +147,8 @@ def _own(
                 fill(member)
                 on_failure.enter_context(_closed_on_failure(link))
                 made.publish()
-        member.part(Caretaker, lambda: Caretaker(member, guard is not None)).start()
+        memory_limit = options.get("memory_limit")
+        member.part(Caretaker, lambda: Caretaker(member, guard is not None, memory_limit)).start()
     return Arena(link)
 
 

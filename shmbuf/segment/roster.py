@@ -38,7 +38,8 @@ class Roster:
 
     def holders(self) -> dict[int, int]:
         """The ticket in each seat that was not left in order, be its peer alive or dead."""
-        words = ((seat, self._words[seat]) for seat in self._used())
+        active = (self._glance & 3 == _ACTIVE).nonzero()[0].tolist()
+        words = ((seat, self._words[seat]) for seat in active)
         return {seat: word >> 2 for seat, word in words if word & 3 == _ACTIVE}
 
     def take(self, ticket: int, seat: int | None = None) -> int | None:

@@ -1,0 +1,61 @@
+"""SIGKILL and SIGSTOP at every visit to every crash point in the C source."""
+
+import signal
+from functools import partial
+from pathlib import Path
+
+import crash_scenes as scenes
+import pytest
+from crash_victim import at_crash_point, package_in_use, sweep
+from crash_workers import copy_with_crash_points, crash_point_names, warm_process
+
+from shmbuf._native import _core
+
+# By the first word of a point's name. A point that no scene reaches fails its test.
+SCENES = {
+    "append": [scenes.Adding, scenes.AddingEpisodes],
+    "lane": [scenes.Adding, scenes.AddingEpisodes],
+    "sample": [scenes.Sampling, scenes.Prioritizing],
+    "priority": [scenes.Prioritizing],
+    "tree": [scenes.Prioritizing],
+    "ring": [scenes.Leasing, scenes.Dropping, scenes.Guarding],
+    "signal": [scenes.Leasing],
+    "vouch": [scenes.Guarding],
+    "findings": [scenes.Guarding],
+}
+
+each_signal = pytest.mark.parametrize(
+    "number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name
+)
+
+
+@pytest.fixture(scope="module")
+def call(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("crash-points")
+    copy_with_crash_points(folder)
+    with warm_process(folder) as call:
+        assert call(package_in_use) == folder / "shmbuf"
+        yield call
+
+
+@each_signal
+@pytest.mark.parametrize("point", crash_point_names())
+def test_the_promises_hold(call, point, number, shm_dir, record_property):
+    strikes = sum(
+        call(sweep, scene, partial(at_crash_point, point), number, shm_dir)
+        for scene in SCENES[point.partition(".")[0]]
+    )
+    record_property("strikes", strikes)
+    assert strikes, "no scene reaches this point"
+
+
+@each_signal
+@pytest.mark.parametrize("point", ["ring.published", "signal.changed"])
+def test_a_lost_wake_up_strands_no_reader(call, point, number, shm_dir, record_property):
+    record_property("strikes", 1)
+    assert call(sweep, scenes.Waking, partial(at_crash_point, point), number, shm_dir) == 1
+
+
+def test_the_normal_build_has_no_crash_points():
+    assert crash_point_names()
+    assert b"SHMBUF_CRASH_AT" not in Path(_core.__file__).read_bytes()

@@ -1,0 +1,161 @@
+"""Ctrl-C at every place where Python can deliver it.
+
+Those are the start of a function and the return from a built-in one, which is what a profile hook
+sees. A line hook would also strike between a ``with`` block and its exit, where no signal can.
+"""
+
+import contextlib
+import gc
+import itertools
+import os
+import sys
+import threading
+
+import pytest
+from crash_lifetime_scenes import SPECS, assert_works
+from crash_scenes import (
+    FIELDS,
+    assert_all_slots_are_free,
+    drain,
+    numbers_in,
+    rows_of,
+    write_rollout,
+)
+from crash_victim import in_protocol
+
+import shmbuf
+
+# Python reports and drops an exception that lands in a finaliser or a weak reference's callback.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def interrupted_everywhere(act, prepare=lambda: None):
+    """Yields what ``prepare`` gave after each interrupted ``act``, once the exception is gone."""
+    for step in itertools.count(1):
+        places, prepared = itertools.count(1), prepare()
+        struck = []
+
+        def profile(frame, event, argument, step=step, places=places, struck=struck):
+            entered = event == "call" and (in_protocol(frame) or in_protocol(frame.f_back))
+            if (entered or (event == "c_return" and in_protocol(frame))) and next(places) == step:
+                struck.append(True)
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                sys.setprofile(profile)
+                act(prepared)
+            finally:
+                sys.setprofile(None)
+        gc.collect()
+        yield prepared
+        if not struck:
+            assert step > 5
+            return
+
+
+def background_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("shmbuf")]
+
+
+@pytest.mark.parametrize("first_use", [True, False])
+def test_no_slot_is_stranded(first_use):
+    with shmbuf.allocate("run", {"ring": shmbuf.RingSpec(FIELDS, slots=2)}) as arena:
+        survivor, own = arena.ring(), shmbuf.attach("run").ring()
+        write_rollout(survivor, 0)
+        drain(survivor)
+
+        def act(ring):
+            with ring.write(timeout=0) as slot:
+                for name, value in rows_of(5).items():
+                    slot[name] = value
+            with ring.read(timeout=0) as slot:
+                numbers_in(slot)
+
+        prepare = (lambda: shmbuf.attach("run").ring()) if first_use else (lambda: own)
+        for ring in interrupted_everywhere(act, prepare):
+            assert drain(survivor) in ([], [5])
+            assert_all_slots_are_free(survivor)
+            act(ring)
+
+
+def test_a_first_add_takes_one_lane_however_often_it_is_tried():
+    with shmbuf.allocate("run", SPECS):
+        for arena in interrupted_everywhere(
+            lambda arena: arena.replay().add(rows_of([1])), lambda: shmbuf.attach("run")
+        ):
+            with arena, shmbuf.attach("run") as other:
+                assert_works(arena)
+                assert_works(other)
+
+
+def test_weights_stay_whole_and_the_turn_to_publish_passes_on():
+    with shmbuf.allocate("run", {"policy": shmbuf.WeightsSpec(FIELDS)}) as arena:
+        own, other, arrays = arena.weights(), shmbuf.attach("run").weights(), rows_of(0)
+
+        def act(weights):
+            weights.publish(rows_of(weights.version + 1), timeout=0)
+            weights.read_into(arrays, timeout=0)
+
+        for _ in interrupted_everywhere(act, lambda: own):
+            numbers_in(arrays)
+            act(other)
+            assert numbers_in(arrays) == other.version
+
+
+def test_the_double_buffer_goes_on_with_one_packer():
+    specs = {**SPECS, "batches": shmbuf.BatchSpec("replay", 8)}
+    with shmbuf.allocate("run", specs) as owner:
+        owner.replay().add(rows_of(range(8)))
+        for arena in interrupted_everywhere(
+            lambda arena: next(arena.batches(timeout=30)), lambda: shmbuf.attach("run")
+        ):
+            with arena:
+                for step in itertools.islice(arena.batches(timeout=30), 3):
+                    numbers_in(step.whole)
+
+
+def test_an_allocation_leaves_no_name_lock_or_thread(shm_dir):
+    before = background_threads()
+    for _ in interrupted_everywhere(lambda _: shmbuf.allocate("run", SPECS).close()):
+        assert os.listdir(shm_dir) == []
+        for thread in set(background_threads()) - set(before):
+            thread.join(30)
+            assert not thread.is_alive()
+
+
+def test_an_attachment_leaves_no_peer():
+    with shmbuf.allocate("run", SPECS) as arena:
+        for _ in interrupted_everywhere(lambda _: shmbuf.attach("run").close()):
+            assert sum(peer.alive for peer in arena.peers()) == 1
+
+
+def test_an_adoption_can_be_tried_again():
+    def adopt(_):
+        shmbuf.allocate("run", SPECS, keep=True, if_exists="adopt").close()
+
+    adopt(None)
+    for _ in interrupted_everywhere(adopt):
+        adopt(None)
+
+
+def test_closing_again_finishes_the_job(shm_dir):
+    def prepare():
+        arena = shmbuf.allocate("run", SPECS)
+        assert_works(arena)
+        return arena, arena.replay(), shmbuf.attach("run")
+
+    for arena, replay, peer in interrupted_everywhere(lambda held: held[0].close(), prepare):
+        arena.close()
+        assert os.listdir(shm_dir) == []
+        assert sum(other.alive for other in peer.peers()) == 1
+        with pytest.raises(shmbuf.Closed):
+            replay.add(rows_of([1]))
+        peer.close()

@@ -1,0 +1,93 @@
+"""Specs and process helpers for the tests in this folder."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import unittest
+from pathlib import Path
+
+import numpy as np
+from processes import running
+
+import shmbuf
+
+PATIENCE = 30
+FIELDS = {"x": shmbuf.Field((4,), dtype="int64")}
+SPECS = {
+    "replay": shmbuf.ReplaySpec(FIELDS, 64, writers=2),
+    "ring": shmbuf.RingSpec(FIELDS, slots=2),
+    "policy": shmbuf.WeightsSpec(FIELDS),
+}
+
+
+def rows(*numbers):
+    return {"x": np.repeat(np.array(numbers, np.int64)[:, None], 4, axis=1)}
+
+
+def held(replay):
+    """The numbers of all rows, each checked to be whole."""
+    chunks = [chunk["x"] for chunk in replay.export()]
+    assert all((x == x[:, :1]).all() for x in chunks)
+    return sorted(int(number) for x in chunks for number in x[:, 0])
+
+
+def put(ring, number, timeout=PATIENCE):
+    with ring.write(timeout=timeout) as slot:
+        slot["x"][:] = number
+
+
+def take(ring, timeout=PATIENCE):
+    with ring.read(timeout=timeout) as slot:
+        (number,) = set(slot["x"].tolist())
+        return number
+
+
+@contextlib.contextmanager
+def holding(act):
+    """A child that runs ``act`` and then sleeps with what it returned, until it is killed."""
+    ready = multiprocessing.get_context("fork").Event()
+
+    def hold():
+        kept = act()  # noqa: F841
+        ready.set()
+        signal.pause()
+
+    with running(hold) as process:
+        while not ready.wait(0.05):
+            assert process.is_alive()
+        yield process
+
+
+def killed_after(act):
+    with holding(act):
+        pass
+
+
+def kill(process):
+    process.kill()
+    process.join()
+
+
+def python(source, *prefix):
+    """Runs a program that shares nothing with this one but the environment."""
+    start = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+    start += f"sys.path.insert(0, {str(Path(__file__).parents[1])!r})\n"
+    command = [*prefix, sys.executable, "-c", start + textwrap.dedent(source)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=100)
+
+
+def unshare(*options):
+    """The start of a command line for new namespaces."""
+    command = ["unshare", "--map-root-user", *options]
+    if subprocess.run([*command, "true"], capture_output=True).returncode:
+        raise unittest.SkipTest("this machine allows no user namespaces")
+    return command
+
+
+def used_bytes(directory):
+    status = os.statvfs(directory)
+    return (status.f_blocks - status.f_bfree) * status.f_frsize
