@@ -181,8 +181,7 @@ class Ring:
 
 @disjoint_base
 class Lease:
-    @property
-    def version(self) -> int: ...
+    version: int
     @property
     def writer(self) -> int: ...
     @property

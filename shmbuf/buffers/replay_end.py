@@ -201,7 +201,8 @@ class ReplayEnd(End[ReplaySpec]):
             credit = self._credit()
             if credit + step <= pacing.tolerance or self.control.replace(_native.GRANT, 1, 0):
                 return
-            self.check_served_by("readers")
+            if not self.segment.header.kept:  # whose writers wait for the next learner
+                self.check_served_by("readers")
             if deadline.expired:
                 more = math.ceil(credit + step - pacing.tolerance)
                 raise self.timed_out(

@@ -33,8 +33,8 @@ _LEAST_BAD_STREAK = 8
 class Slot(_native.Lease, Mapping[str, Any]):
     """A lease on one slot: its fields as views of shared memory, valid inside the ``with`` block.
 
-    ``version`` is what the writer gave, ``writer`` its number, and ``sequence`` the rollout's place
-    among all published, from 0. `discard` ends the lease at once, and publishes nothing.
+    ``version`` is what the writer gave or set, ``writer`` its number, and ``sequence`` the
+    rollout's place among all published, from 0. `discard` ends the lease and publishes nothing.
     """
 
     __slots__ = ()

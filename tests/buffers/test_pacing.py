@@ -10,10 +10,12 @@ from shmbuf import BatchSpec, Episodes, Field, Pacing, ReplaySpec
 ROW = {"x": 1.0}
 
 
-def paced(tolerance=20, **options):
+def paced(tolerance=20, keep=False, **options):
     pacing = Pacing(samples_per_insert=4, tolerance=tolerance)
     replay = ReplaySpec({"x": Field()}, 100, min_size=10, pacing=pacing, **options)
-    return shmbuf.allocate(None, {"replay": replay, "batches": BatchSpec("replay", 4, 2)})
+    return shmbuf.allocate(
+        None, {"replay": replay, "batches": BatchSpec("replay", 4, 2)}, keep=keep
+    )
 
 
 def times_until_held_back(call, message):
@@ -66,14 +68,15 @@ def sample_and_stay(replay):
     time.sleep(60)
 
 
-def test_a_held_writer_hears_that_the_learner_died():
-    with paced() as arena:
+@pytest.mark.parametrize(("keep", "error"), [(False, shmbuf.PeerDied), (True, shmbuf.Timeout)])
+def test_a_held_writer_hears_that_the_learner_died_unless_the_arena_is_kept(keep, error):
+    with paced(keep=keep) as arena:
         replay = arena.replay()
         add_rows(replay, 15)
         with running(sample_and_stay, replay):
             replay.add_one(ROW, timeout=60)
-        with pytest.raises(shmbuf.PeerDied, match="readers"):
-            replay.add_one(ROW, timeout=60)
+        with pytest.raises(error):
+            replay.add_one(ROW, timeout=0.01)
 
 
 def add_one_long_episode(replay):

@@ -105,6 +105,17 @@ def test_rollouts_of_an_old_policy_are_skipped_and_counted():
         assert (stats.written, stats.read, stats.stale) == (6, 3, 3)
 
 
+def test_a_writer_can_set_the_version_once_it_has_the_slot():
+    with ring_of() as arena:
+        with arena.ring().write() as slot:
+            slot.version = np.int64(9)
+            with pytest.raises(shmbuf.SchemaError, match="0 or more"):
+                slot.version = -1
+        with arena.ring().read() as slot, pytest.raises(shmbuf.SchemaError, match="being written"):
+            slot.version = 1
+        assert slot.version == 9
+
+
 def read_twice(ring):
     assert [take(ring, timeout=60), take(ring, timeout=60)] == [1, 2]
 

@@ -72,6 +72,22 @@ static PyObject *lease_sequence(Lease *self, void *unused) {
                           : Py_NewRef(Py_None);
 }
 
+static PyObject *lease_version(Lease *self, void *unused) {
+    return PyLong_FromUnsignedLongLong(self->lease.label.version);
+}
+
+static int lease_set_version(Lease *self, PyObject *value, void *unused) {
+    long long version = value ? PyLong_AsLongLong(value) : -1;
+    if (version < 0 || !self->ring || self->labelled) {
+        PyErr_Clear();
+        raise_shmbuf_error("SchemaError", "a slot's version can be set only while it is being "
+                                          "written, and to a whole number of 0 or more");
+        return -1;
+    }
+    self->lease.label.version = (uint64_t)version;
+    return 0;
+}
+
 static PyMethodDef methods[] = {
     METHOD("__enter__", lease_enter, METH_NOARGS),
     METHOD("__exit__", lease_exit, METH_FASTCALL),
@@ -80,7 +96,6 @@ static PyMethodDef methods[] = {
 };
 
 static PyMemberDef members[] = {
-    {"version", T_ULONGLONG, offsetof(Lease, lease.label.version), READONLY, NULL},
     {"writer", T_ULONGLONG, offsetof(Lease, lease.label.writer), READONLY, NULL},
     {"_handle", T_OBJECT, offsetof(Lease, handle), READONLY, NULL},
     {"_bad", T_BOOL, offsetof(Lease, bad), READONLY, NULL},
@@ -88,6 +103,7 @@ static PyMemberDef members[] = {
 };
 
 static PyGetSetDef properties[] = {
+    {"version", (getter)lease_version, (setter)lease_set_version, NULL, NULL},
     {"sequence", (getter)lease_sequence, NULL, NULL, NULL},
     {"_fields", (getter)lease_fields, NULL, NULL, NULL},
     {0},
