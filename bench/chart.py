@@ -32,7 +32,8 @@ def draw(lines, host, path):
     figure = Figure(figsize=(11, 2.0 * rows + 0.7), layout="constrained", facecolor="white")
     for place, line in enumerate(lines, 1):
         _panel(figure.add_subplot(rows, 2, place), line)
-    figure.suptitle("Calls per second: longer is faster", fontsize=13, fontweight="bold")
+    title = "Longer bars are faster. Labels give the time of one call, or calls a second."
+    figure.suptitle(title, fontsize=12, fontweight="bold")
     figure.supxlabel(
         f"Medians on {host['cores']} cores of {host['processor']}. "
         "Rows are 172 bytes (small) or 1,720 bytes (G1), and the buffers are full.",

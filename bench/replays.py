@@ -257,7 +257,7 @@ SHARED_PEERS = (CpprbShared, TorchRLShared, PackedTensor)
 def opened(run, workload, wanted, peers, *, ours=BOTH_PAGE_SIZES, specs_for=None, full=True):
     """shmbuf and those of the peers that take part, by name, all of the same capacity."""
     specs_for, peers = specs_for or workload.specs, run.available(peers)
-    capacity = run.fit(specs_for, wanted, copies=len(ours) + len(peers) + 1, step=POOL_ROWS)
+    capacity = run.fit(specs_for, wanted, copies=len(ours) + len(peers), step=POOL_ROWS)
     with contextlib.ExitStack() as stack:
         buffers = {}
         for kind in (*ours, *peers):

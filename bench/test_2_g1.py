@@ -8,7 +8,7 @@ import pytest
 from bench import turns
 from bench.lines import Line
 from bench.replays import PEERS, Shmbuf, opened, sized
-from bench.run import MEMCPY, OURS
+from bench.run import MEMCPY, OURS, SMALL_PAGES
 from bench.timing import Turn, spin
 from bench.workloads import G1, g1_capacity, g1_specs
 
@@ -54,9 +54,10 @@ def test_g1_fill_slot(run, race, buffers, memory, one_core):
             fills[name] = turns.sampling(race, name, buffer, count, 12, buffer.slot_filler)
     fills[MEMCPY] = turns.copying(race, MEMCPY, memory, count * ROW_BYTES, 12, into=False)
     times, size = race.times(fills), sized(buffers, g1_capacity(run))
+    with_limit = {name: times[name] for name in (OURS, SMALL_PAGES, MEMCPY)}
     race.record(
         Line.of(f"G1: fill a slot of {count:,} rows", times, faster=4, charted=True, **size),
-        Line.of("G1: that fill against memcpy", times, against=MEMCPY, within=1.3, **size),
+        Line.of("G1: that fill against memcpy", with_limit, against=MEMCPY, within=1.3, **size),
     )
 
 

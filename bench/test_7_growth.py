@@ -106,7 +106,7 @@ def writing(stack, buffer, writers, seconds):
 
 def test_growth_with_writers(run, race):
     counts = (1, 4, 16)
-    capacity = run.fit(partial(SMALL.specs, writers=16), CAPACITY, copies=6, step=16 * POOL_ROWS)
+    capacity = run.fit(partial(SMALL.specs, writers=16), CAPACITY, copies=3, step=16 * POOL_ROWS)
     with contextlib.ExitStack() as stack:
         plays = {}
         for writers in counts:
