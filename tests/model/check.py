@@ -1,0 +1,77 @@
+"""Has Spin search every state of the sound models, and find the fault in each broken one."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_BLOCKING = "SLOTS=2 WRITERS=2 READERS=1 ROLLOUTS=2 CRASHES=2"
+_TWO_READERS = "SLOTS=2 WRITERS=1 READERS=2 ROLLOUTS=3 CRASHES=2"
+_DROPPING = "SLOTS=3 WRITERS=1 READERS=1 ROLLOUTS=5 CRASHES=1 DROP_OLDEST"
+_GUARDED = "SLOTS=2 WRITERS=1 READERS=1 ROLLOUTS=3 CRASHES=1 DROP_OLDEST GUARDED"
+
+# Each sound model, with the macros that break it.
+MODELS = {
+    ("lane", "CAPACITY=2 LAST=4"): [
+        "CLAIM_AFTER_WRITING",
+        "COMMIT_BEFORE_WRITING",
+        "SUCCESSOR_MOVES_CLAIM_BACK",
+        "RECHECK_BEFORE_COPYING",
+        "RECHECK_BEFORE_VERDICT",
+        "VOUCH_BEFORE_VERDICT",
+        "READER_DOES_NOT_SCAN",
+    ],
+    ("tally", ""): ["ONE_TALLY", "TALLY_NOT_CLOSED"],
+    ("ring", _BLOCKING): ["STORE_FOR_SWAP", "LIVE_HOLDERS_ARE_FREED"],
+    ("ring", _TWO_READERS): ["PUBLISH_BEFORE_WRITING", "DEAD_HOLDERS_STAY"],
+    ("ring", _DROPPING): ["ONE_PASS"],
+    ("ring", _GUARDED): ["VERDICT_WITHOUT_GENERATION", "GUARD_JUDGES_UNPUBLISHED"],
+}
+
+
+def search(model, macros, optimization):
+    with tempfile.TemporaryDirectory(prefix="shmbuf-model-") as folder:
+        source = Path(__file__).resolve().with_name(f"{model}.pml")
+        for command in (
+            ["spin", *(f"-D{macro}" for macro in macros.split()), "-a", source],
+            ["cc", optimization, "-w", "-DSAFETY", "-DMEMLIM=1024", "-o", "pan", "pan.c"],
+            ["./pan", "-m100000", "-w22", "-n"],
+        ):
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            if done.returncode:
+                sys.exit(f"{command[0]} failed on {model} {macros}:\n{done.stdout}{done.stderr}")
+        return done.stdout
+
+
+def check(model, macros, fault):
+    """Returns whether the outcome is the one wanted, and a line about it."""
+    output = search(model, f"{macros} {fault}", "-O0" if fault else "-O1")
+    if fault:
+        found = re.search(r"pan:1: (assertion violated) .*\(at depth (\d+)\)", output)
+        if found and "invalid array index" not in found[0]:
+            return True, f"  {fault}: counterexample of {found[2]} steps"
+        return False, f"  {fault}: NO COUNTEREXAMPLE\n{output}"
+    if "errors: 0" in output and not re.search("not completed|depth too small", output):
+        states = int(float(re.search(r"(\S+) states, stored", output)[1]))
+        return True, f"{model} {macros}: sound in all {states:,} states"
+    return False, f"{model} {macros}: FAILED\n{output}"
+
+
+def main():
+    if not shutil.which("spin"):
+        sys.exit("this needs Spin: apt install spin")
+    cases = [(*model, fault) for model, faults in MODELS.items() for fault in ("", *faults)]
+    failures = 0
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for passed, line in pool.map(lambda case: check(*case), cases):
+            print(line, flush=True)
+            failures += not passed
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,130 @@
+/* One lane under a quarantining guard: append_rows, vouch_for_rows and sample_chunk. Its CAPACITY
+ * and the LAST position that is written come from check.py. */
+#include "crashes.pml"
+
+#define MOST_PIECE 2
+
+byte claimed, committed, vouched, bad_end;
+byte head[CAPACITY], tail[CAPACITY]; /* a row's halves: position + 1, and twice that + 1 if bad */
+bit verdicts[CAPACITY];
+
+#define OLDEST (claimed > CAPACITY -> claimed - CAPACITY : 0)
+#define CELL(position) ((position) % CAPACITY)
+#define IS_BAD(half) ((half) % 2)
+
+#ifdef SUCCESSOR_MOVES_CLAIM_BACK
+#define CLAIM STEP(claimed = committed + count)
+#else
+#define CLAIM STEP(claimed = MAX(claimed, committed + count))
+#endif
+
+active proctype writer() {
+    byte position, count, end;
+successor:
+    atomic { position = 0; count = 0; end = 0 }
+    if
+    :: atomic {
+        committed < LAST;
+        if
+        :: count = 1
+        :: CELL(committed) + MOST_PIECE <= CAPACITY && committed + MOST_PIECE <= LAST ->
+            count = MOST_PIECE
+        fi;
+        position = committed;
+        end = committed + count
+    }
+    :: else -> goto done
+    fi;
+#ifndef CLAIM_AFTER_WRITING
+    CLAIM;
+#endif
+#ifdef COMMIT_BEFORE_WRITING
+    STEP(committed = end);
+#endif
+    do
+    :: position < end ->
+        STEP(head[CELL(position)] = position + 1);
+        if
+        :: d_step { tail[CELL(position)] = 2 * position + 2; position++ }
+        :: d_step { tail[CELL(position)] = 2 * position + 3; position++ }
+        :: DIE
+        fi
+    :: else -> break
+    od;
+#ifdef CLAIM_AFTER_WRITING
+    CLAIM;
+#endif
+    STEP(committed = end);
+    goto successor;
+done:
+}
+
+active proctype guard() {
+    byte position, end;
+    bit bad;
+successor:
+    atomic { position = 0; end = 0; bad = 0 }
+end_idle:
+    atomic { vouched < committed -> end = committed }
+    position = MAX(vouched, OLDEST);
+    if
+    :: atomic { position >= end -> goto successor }
+    :: atomic { else -> end = 0 }
+    fi;
+    bad = IS_BAD(tail[CELL(position)]);
+#ifdef VOUCH_BEFORE_VERDICT
+    STEP(vouched = position + 1);
+#endif
+    STEP(bad_end = (bad -> position + 1 : bad_end));
+    STEP(verdicts[CELL(position)] = bad);
+    STEP(vouched = position + 1);
+    goto successor
+}
+
+/* However many writers die, they displace no more than one piece of acknowledged rows. */
+active proctype rows_stay() {
+end_watching:
+    atomic { claimed > committed + MOST_PIECE -> assert(false) }
+}
+
+/* Readers write nothing, so one reader of one row, at any time, stands for all. */
+active proctype reader() {
+    byte position, end;
+    bit whole, copied_bad, has_verdict, may_be_bad, bad, intact;
+    end = committed;
+end_starved:
+    atomic {
+        OLDEST < end;
+        position = OLDEST;
+        do
+        :: position + 1 < end -> position++
+        :: break
+        od;
+        end = 0
+    }
+    has_verdict = position < vouched;
+    may_be_bad = has_verdict && position < bad_end;
+#ifdef RECHECK_BEFORE_COPYING
+    intact = position >= OLDEST;
+#endif
+    whole = head[CELL(position)] == position + 1;
+    d_step {
+        whole = whole && tail[CELL(position)] / 2 == position + 1;
+        copied_bad = IS_BAD(tail[CELL(position)])
+    }
+#ifdef RECHECK_BEFORE_VERDICT
+    intact = position >= OLDEST;
+#endif
+    if
+    :: has_verdict -> bad = may_be_bad && verdicts[CELL(position)]
+#ifdef READER_DOES_NOT_SCAN
+    :: else
+#else
+    :: else -> bad = IS_BAD(tail[CELL(position)])
+#endif
+    fi;
+#if !defined(RECHECK_BEFORE_COPYING) && !defined(RECHECK_BEFORE_VERDICT)
+    intact = position >= OLDEST;
+#endif
+    assert(!intact || whole && bad == copied_bad)
+}

@@ -1,0 +1,236 @@
+/* A row is an observation, its next one and an end flag, and all follow from its position. */
+#include "harness.h"
+
+#include "append.h"
+#include "priority.h"
+#include "random.h"
+#include "sample.h"
+#include "vouch.h"
+
+#define WORDS 9
+#define OBS_BYTES (WORDS * sizeof(uint32_t))
+#define MOST_ADDED 4096
+#define SAMPLED 64
+
+struct row {
+    uint32_t obs[WORDS], next_obs[WORDS], ends;
+};
+
+struct bench {
+    struct store store;
+    struct column columns[3];
+    struct check checks[2];
+    struct checklist row_checks, final_checks;
+    struct appender appender;
+    struct row *rows;
+    uint8_t *valid;
+    uint64_t end;
+    bool prioritized;
+    word samples, finished; /* relaxed, so that they order nothing for ThreadSanitizer */
+};
+
+static bool is_valid(uint64_t position) {
+    return scramble(position + 1) % 11;
+}
+
+static bool is_poisoned(uint64_t position) {
+    return scramble(position + 1) % 29 == 0;
+}
+
+static struct row row_for(uint64_t position) {
+    struct row row = {.ends = scramble(position + 1) % 3 == 0};
+    for (uint32_t w = 0; w < WORDS; w++) {
+        row.obs[w] = (uint32_t)position + w;
+        row.next_obs[w] = (uint32_t)position + w + (row.ends ? 1u << 28 : 1);
+    }
+    row.obs[4] = is_poisoned(position) ? NAN_BITS : row.obs[4];
+    row.next_obs[4] = is_poisoned(position + 1) ? NAN_BITS : row.next_obs[4];
+    return row;
+}
+
+/* With room for `finals`, next observations are stored once. */
+static struct bench *new_bench(size_t capacity, size_t finals) {
+    struct bench *bench = scratch(sizeof *bench);
+    size_t row_bytes = finals ? OBS_BYTES + 4 : sizeof(struct row);
+    bench->columns[0] = (struct column){OBS_BYTES, 4, 0, 0, 1, ROLE_FIRST, true, true};
+    bench->columns[1] =
+        (struct column){OBS_BYTES, 4, finals ? 0 : OBS_BYTES, 0, 1, ROLE_NEXT, !finals, true};
+    bench->columns[2] = (struct column){4, 4, row_bytes - 4, 2, 1, ROLE_END_FLAG, true, false};
+    bench->checks[0] = (struct check)FINITE_FLOATS(0, row_bytes / 4);
+    bench->checks[1] = (struct check)FINITE_FLOATS(0, WORDS);
+    bench->row_checks = (struct checklist){1, 1, &bench->checks[0], &bench->checks[0]};
+    bench->final_checks = (struct checklist){1, 1, &bench->checks[1], &bench->checks[1]};
+    bench->store = (struct store){
+        .lane_count = 1,
+        .capacity = capacity,
+        .envs = 1,
+        .final_capacity = finals,
+        .row_bytes = row_bytes,
+        .final_bytes = finals ? OBS_BYTES : 0,
+        .column_count = 3,
+        .most_frames = 1,
+        .columns = bench->columns,
+        .episodic = true,
+        .row_checks = &bench->row_checks,
+        .final_checks = &bench->final_checks,
+        .control = scratch(CONTROL_WORD_COUNT * sizeof(word)),
+        .findings = scratch(sizeof(struct findings)),
+        .lanes = scratch(sizeof(struct lane)),
+        .rows = scratch(capacity * row_bytes),
+        .finals = scratch(finals * OBS_BYTES),
+        .flags = scratch(capacity),
+        .verdicts = scratch(capacity),
+        .final_slots = scratch(capacity * sizeof(uint32_t)),
+        .final_owners = scratch(finals * sizeof(word)),
+        .first_priorities = scratch(capacity * sizeof(float)),
+        .alpha = 1,
+        .tree_mutex = PTHREAD_MUTEX_INITIALIZER,
+    };
+    tree_init(&bench->store.tree, scratch((2 * capacity + 32) * sizeof(float)), capacity);
+    store_relaxed(&bench->store.findings->words[GUARD_MODE], GUARD_QUARANTINE);
+    bench->rows = scratch(MOST_ADDED * sizeof(struct row));
+    bench->valid = scratch(MOST_ADDED);
+    CHECK(appender_init(&bench->appender, &bench->store, 0));
+    return bench;
+}
+
+static void add(struct bench *bench, size_t count) {
+    struct row *rows = bench->rows;
+    for (size_t i = 0; i < count; i++, bench->end++) {
+        rows[i] = row_for(bench->end);
+        bench->valid[i] = is_valid(bench->end);
+    }
+    struct source sources[] = {{(char *)rows->obs, sizeof *rows},
+                               {(char *)rows->next_obs, sizeof *rows},
+                               {(char *)&rows->ends, sizeof *rows}};
+    struct addition addition = {.count = count, .sources = sources, .valid = bench->valid};
+    CHECK(append_rows(&bench->store, &bench->appender, &addition) == DONE);
+}
+
+static bool sample_and_check(struct bench *bench, uint64_t seed) {
+    struct row rows[SAMPLED];
+    int64_t ids[SAMPLED];
+    float weights[SAMPLED];
+    struct target targets[] = {{(char *)rows->obs, sizeof *rows},
+                               {(char *)rows->next_obs, sizeof *rows},
+                               {(char *)&rows->ends, sizeof *rows}};
+    struct request request = {
+        .count = SAMPLED, .minibatch = SAMPLED, .n_step = 1, .targets = targets, .ids = ids};
+    request.weights = bench->prioritized ? weights : NULL;
+    enum outcome outcome = sample_rows(&bench->store, &request, seed);
+    CHECK(outcome != CORRUPT);
+    for (size_t i = 0; outcome == DONE && i < SAMPLED; i++) {
+        uint64_t position = (uint64_t)ids[i];
+        struct row wanted = row_for(position);
+        CHECK(memcmp(&rows[i], &wanted, sizeof wanted) == 0);
+        CHECK(is_valid(position) && !is_poisoned(position) && !is_poisoned(position + 1));
+    }
+    return outcome == DONE;
+}
+
+static struct span checked_counts(struct bench *bench) {
+    struct lane_counts counts;
+    uint64_t invalid = 0;
+    CHECK(lane_count(bench->store.lanes, bench->store.capacity, &counts));
+    for (uint64_t position = counts.span.oldest; position < counts.span.end; position++) {
+        invalid += !is_valid(position);
+    }
+    CHECK(counts.invalid_ever - counts.invalid_gone == invalid);
+    return counts.span;
+}
+
+/* The largest additions are written around the cache. */
+void lane_counts_match_its_rows(void) {
+    struct bench *bench = new_bench(20001, 0);
+    for (uint64_t round = 0, chance = 2; round < 40; round++) {
+        add(bench, round % 2 ? MOST_ADDED : 8 + random_below(&chance, 300));
+        struct span span = checked_counts(bench);
+        CHECK(span.end == bench->end && span.end - span.oldest == MIN(span.end, 20001));
+        for (uint64_t position = span.end - 8; position < span.end; position++) {
+            struct row wanted = row_for(position);
+            CHECK(!memcmp(row_at(&bench->store, position % 20001), &wanted, sizeof wanted));
+        }
+        CHECK(sample_and_check(bench, round));
+    }
+    appender_free(&bench->appender);
+}
+
+void rows_go_with_their_finals(void) {
+    struct bench *bench = new_bench(200, 16);
+    size_t sampled = 0;
+    for (uint64_t round = 0, chance = 3; round < 500; round++) {
+        add(bench, 1 + random_below(&chance, 40));
+        struct span span = checked_counts(bench);
+        size_t finals = 0;
+        for (uint64_t position = span.oldest; position < span.end; position++) {
+            finals += row_for(position).ends && is_valid(position);
+        }
+        CHECK(span.oldest ? finals == 16 : finals <= 16);
+        sampled += sample_and_check(bench, round);
+    }
+    CHECK(sampled > 490);
+    appender_free(&bench->appender);
+}
+
+static void *read_until_finished(void *argument) {
+    struct bench *bench = argument;
+    for (uint64_t seed = (uintptr_t)&seed; !load_relaxed(&bench->finished); seed++) {
+        if (!sample_and_check(bench, seed) || count_up(&bench->samples, 1) % 16 == 0) {
+            sched_yield();
+        }
+        checked_counts(bench);
+    }
+    return NULL;
+}
+
+static void *guard_until_finished(void *argument) {
+    struct bench *bench = argument;
+    for (size_t judged; !load_relaxed(&bench->finished); sched_yield()) {
+        CHECK(vouch_for_rows(&bench->store, 4096, &judged) == DONE);
+    }
+    return NULL;
+}
+
+static void with_readers_and_guard(struct bench *bench, void (*write)(struct bench *)) {
+    pthread_t threads[] = {start(read_until_finished, bench), start(read_until_finished, bench),
+                           start(guard_until_finished, bench)};
+    write(bench);
+    store_relaxed(&bench->finished, true);
+    for (size_t i = 0; i < COUNT_OF(threads); i++) {
+        pthread_join(threads[i], NULL);
+    }
+    appender_free(&bench->appender);
+}
+
+/* It waits after each addition, since the next claim would publish those rows as well. */
+static void write_one_lap(struct bench *bench) {
+    while (bench->end + 20 <= bench->store.capacity) {
+        add(bench, 20);
+        for (uint64_t seen = load_relaxed(&bench->samples);
+             load_relaxed(&bench->samples) < seen + 4;) {
+            sched_yield();
+        }
+    }
+}
+
+void committed_rows_are_visible(void) {
+    for (int variant = 0; variant < 4; variant++) {
+        struct bench *bench = new_bench(400, variant & 1 ? 400 : 0);
+        bench->prioritized = variant & 2;
+        with_readers_and_guard(bench, write_one_lap);
+    }
+}
+
+static void write_many_laps(struct bench *bench) {
+    for (uint64_t chance = 4; load_relaxed(&bench->samples) < 4000 || bench->end < 200000;) {
+        add(bench, 1 + random_below(&chance, 30));
+    }
+}
+
+void lapped_readers_see_whole_rows(void) {
+    for (int variant = 0; variant < 4; variant++) {
+        struct bench *bench = new_bench(301, variant & 1 ? 64 : 0);
+        bench->prioritized = variant & 2;
+        with_readers_and_guard(bench, write_many_laps);
+    }
+}

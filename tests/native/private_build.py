@@ -1,0 +1,45 @@
+"""A copy of the package under build/, compiled with other flags or with an edit."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def copy_project(name, *extras):
+    folder = ROOT / "build" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    for entry in ("shmbuf", "setup.py", "pyproject.toml", "README.md", *extras):
+        if (ROOT / entry).is_dir():
+            skipped = shutil.ignore_patterns("*.so", "__pycache__")
+            shutil.copytree(ROOT / entry, folder / entry, ignore=skipped)
+        elif (ROOT / entry).exists():
+            shutil.copy(ROOT / entry, folder)
+    return folder
+
+
+def compile_extension(folder, flags=""):
+    done = subprocess.run(
+        [sys.executable, "setup.py", "build_ext", "--inplace", "--force"],
+        cwd=folder,
+        env={**os.environ, "CFLAGS": flags, "LDFLAGS": flags},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+
+
+def environment_for(folder, **variables):
+    """Checks that Python then imports the copy, and not the installed package."""
+    environment = {**os.environ, "PYTHONPATH": str(folder), **variables}
+    command = [sys.executable, "-P", "-c", "import shmbuf._native._core as c; print(c.__file__)"]
+    if not (found := subprocess.check_output(command, env=environment, text=True)).startswith(
+        str(folder)
+    ):
+        sys.exit(f"Python imports {found.strip()} in place of the copy in {folder}")
+    return environment

@@ -1,0 +1,95 @@
+"""One process of the campaign: it plays a role, and takes the signals that it is sent."""
+
+import ctypes
+import os
+import random
+import signal
+import time
+import traceback
+
+import roles
+
+import shmbuf
+
+INTERRUPT, FORK, RESTART = signal.SIGINT, signal.SIGUSR1, signal.SIGTERM
+_HANDLED = {INTERRUPT, FORK, RESTART}
+_PR_SET_PDEATHSIG = 1
+_GUARD_NICENESS = 10
+# What a peer is told when another has just died, left or stopped.
+_NEWS = (shmbuf.Timeout, shmbuf.PeerDied, shmbuf.Closed, shmbuf.NotFound)
+# A forked child holds its dead parent's locks until it first runs.
+_STILL_HELD = ("has a live owner", "a live writer holds", "another live peer")
+
+
+def start(kind, number, tallies, seed, dump_dir):
+    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+    if not (pid := os.fork()):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _exit_after(lambda: Worker(kind, number, tallies).run(random.Random(seed), dump_dir))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+    return pid
+
+
+def _exit_after(work):
+    try:
+        work()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+class Worker:
+    def __init__(self, kind, number, tallies):
+        self.kind, self.number, self.tallies = kind, number, tallies
+        self.tally = tallies[kind][number]
+        self.role = None
+        self.in_step = self.leaving = False
+        self.deferred = []
+
+    def run(self, chance, dump_dir):
+        for number in _HANDLED:
+            signal.signal(number, self.on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        if self.kind is not roles.Owner:
+            os.nice(_GUARD_NICENESS)  # or the guard, which the owner starts, would never run
+        while not self.leaving:
+            try:
+                self.role = self.role or self.kind(self.number, self.tallies, chance, dump_dir)
+                self.step()
+            except KeyboardInterrupt:
+                pass
+            except shmbuf.ShmbufError as error:
+                if not (isinstance(error, _NEWS) or any(s in str(error) for s in _STILL_HELD)):
+                    raise
+                time.sleep(0.005)
+            if self.role:
+                self.role.lease = None
+            self.tally.calls += 1
+        if self.role:
+            self.role.arena.close()
+
+    def step(self):
+        try:
+            self.in_step = True
+            while self.deferred:
+                self.on_signal(self.deferred.pop(), None)
+            self.role.step()
+            self.tally.successes += 1
+        finally:
+            self.in_step = False
+
+    def on_signal(self, number, frame):
+        if number == RESTART:
+            self.leaving = True
+        elif not self.in_step:
+            self.deferred.append(number)
+        elif number == INTERRUPT:
+            self.in_step = False
+            raise KeyboardInterrupt
+        else:
+            self.in_step = False
+            if not (child := os.fork()):
+                _exit_after(self.role.as_forked_child)
+            self.tally.errors += os.waitpid(child, 0)[1] != 0
+            self.in_step = True
