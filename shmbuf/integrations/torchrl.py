@@ -17,8 +17,16 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.data import RandomSampler, ReplayBuffer, Storage, TensorDictReplayBuffer, Writer
-from torchrl.data.replay_buffers.checkpointers import StorageCheckpointerBase
+from torchrl.data import (  # type: ignore[import-untyped]
+    RandomSampler,
+    ReplayBuffer,
+    Storage,
+    TensorDictReplayBuffer,
+    Writer,
+)
+from torchrl.data.replay_buffers.checkpointers import (  # type: ignore[import-untyped]
+    StorageCheckpointerBase,
+)
 
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay import Replay
@@ -96,7 +104,7 @@ class ShmStorage(Storage):  # type: ignore[misc]
         return self._index_of(self.replay.sample(batch_size, timeout=0))
 
     def get(self, index: Any) -> TensorDict:
-        if (carried := getattr(index, _CARRIED, None)) is not None:
+        if isinstance(carried := getattr(index, _CARRIED, None), TensorDict):
             delattr(index, _CARRIED)
             return carried
         self._check_samplers()
@@ -292,7 +300,7 @@ class _Sampler(RandomSampler):  # type: ignore[misc]
             batch = replay.sample_sequences(batch_size, way.length, burn_in=way.burn_in, **common)
         else:
             batch = replay.sample(batch_size, n_step=way.n_step, gamma=way.gamma, **common)
-        info = {"priority_weight": batch.weights, "mask": batch.mask}
+        info: dict[str, Any] = {"priority_weight": batch.weights, "mask": batch.mask}
         if way.n_step > 1 and 0 < way.gamma < 1 and batch.discounts is not None:
             # Value estimators raise gamma to this power, which changes neither 0 nor 1.
             steps = np.log(np.maximum(batch.discounts, 1e-45), dtype=float) / math.log(way.gamma)

@@ -236,7 +236,7 @@ def test_a_node_without_room_beside_its_object_store_refuses_for_all(node_ids):
 def test_the_object_store_keeps_its_share_of_the_mount(node_ids):
     mount = os.statvfs(os.environ["SHMBUF_DIR"])
     free = mount.f_bavail * mount.f_frsize // MIB
-    with pytest.raises(shmbuf.BudgetExceeded, match="200.0 MiB of the same mount"):
+    with pytest.raises(shmbuf.BudgetExceeded, match=r"200\.0 MiB of the same mount"):
         shmbuf_ray.allocate("large", of_size(free - 100), nodes=node_ids[:1])
 
 

@@ -284,6 +284,11 @@ def test_what_does_not_fit_is_refused_with_a_size_that_does(shm_dir):
         assert model.replay_buffer.size() == 50 and size > 100_000
 
 
+def test_a_saved_buffer_that_does_not_fit_is_refused_too():
+    with pretend_limits(memory_limit="1MiB"), pytest.raises(shmbuf.BudgetExceeded):
+        pickle.loads(GOLDEN.read_bytes())
+
+
 def test_a_guard_keeps_a_nan_from_the_learner():
     buffer = ShmReplayBuffer(8, LINE, PUSH, "cpu", guard=shmbuf.Guard())
     for reward in (1, np.nan):

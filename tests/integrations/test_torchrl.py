@@ -1,4 +1,5 @@
 import multiprocessing
+import pickle
 import threading
 from pathlib import Path
 
@@ -10,12 +11,14 @@ pytest.importorskip("torchrl")
 import torch
 from processes import eventually, run_to_end, running
 from tensordict import TensorDict
+from torchrl.collectors import Collector
 from torchrl.data import (
     ReplayBuffer,
     SamplerWithoutReplacement,
     SliceSampler,
     TensorDictReplayBuffer,
 )
+from torchrl.envs import GymEnv
 from torchrl.envs.transforms import RenameTransform
 from torchrl.objectives.value import TD0Estimator
 
@@ -155,6 +158,23 @@ def test_a_collectors_batch_keeps_each_envs_time_order():
         assert torch.equal(numbers(data), expected * real)
         with pytest.raises(shmbuf.SchemaError, match="envs_per_writer"):
             buffer.extend(TensorDict(rows(np.zeros((4, 2))), [4, 2]))
+
+
+def test_a_real_collector_in_another_process_writes_through_a_pickled_buffer():
+    def collect(pickled):
+        torch.set_num_threads(1)
+        theirs = pickle.loads(pickled)
+        for batch in Collector(GymEnv("Pendulum-v1"), frames_per_batch=8, total_frames=16):
+            theirs.extend(batch.select("observation", ("next", "observation")))
+
+    pytest.importorskip("gymnasium")
+    fields = {"observation": Field(3), "next": {"observation": Field(3)}}
+    with shmbuf.allocate(None, {"replay": ReplaySpec(fields, 100)}) as arena:
+        buffer = ShmReplayBuffer(arena.replay())
+        run_to_end(collect, pickle.dumps(buffer))
+        held = buffer[:]
+        assert len(held) == 16
+        assert torch.equal(held["observation"][1:], held["next", "observation"][:-1])
 
 
 def test_torchrls_value_estimator_discounts_n_step_rows_rightly():
