@@ -25,8 +25,10 @@ LOW_SHARE, FALLING_SHARE = 0.10, 0.25
 _SOON_SECONDS = 60.0
 _TREND_SECONDS = 10.0
 _QUIET_SECONDS = 300.0
-_RELAXED_SECONDS = 1.0
-_MOST_CPU_SHARE = 0.005
+
+# Checks take these shares of a core at most: as a rule, and while headroom is low or falling.
+_CALM_CPU_SHARE, _ALERT_CPU_SHARE = 0.005, 0.05
+_CALM_PAUSE_SECONDS = (1.0, 3.0)
 
 # The owner's tightest limits follow the step tracker's words in its peer entry: name, cap, used.
 LIMITS_WORD = peer_table.FIGURES + 8
@@ -52,6 +54,7 @@ class Trend:
         self._recent: deque[tuple[float, int]] = deque()
         self._reference = 0
         self._warned_at = -math.inf
+        self.alert = False
 
     def warning(self, limit: Limit, now: float) -> str | None:
         left, cap = limit.headroom_bytes or 0, limit.limit_bytes or 0
@@ -63,6 +66,7 @@ class Trend:
         then, before = self._recent[0]
         seconds_left = left * (now - then) / (before - left) if before > left else math.inf
         share = FALLING_SHARE if seconds_left < _SOON_SECONDS else LOW_SHARE
+        self.alert = seconds_left < _SOON_SECONDS or left < LOW_SHARE * cap
         if 2 * left >= self._reference or left >= share * cap:
             return None
         earlier, self._reference, self._warned_at = self._reference, left, now
@@ -84,8 +88,9 @@ class HeadroomWatch:
     def check(self) -> None:
         if not self._next_check.expired:
             return
-        started, address = time.thread_time(), self._member.segment.address
+        address = self._member.segment.address
         self._machine = self._machine or Machine(address.directory)
+        started = time.thread_time()
         limits = memory_limits(self._machine.limits(self._memory_limit))
         self._publish(limits)
         for limit in limits:
@@ -97,9 +102,13 @@ class HeadroomWatch:
                     warning,
                     address.name,
                 )
-        tight = any((x.headroom_bytes or 0) < FALLING_SHARE * (x.limit_bytes or 0) for x in limits)
-        affordable = (time.thread_time() - started) / _MOST_CPU_SHARE
-        self._next_check = Deadline(max(affordable, 0.0 if tight else _RELAXED_SECONDS))
+        self._next_check = Deadline(self._pause(time.thread_time() - started))
+
+    def _pause(self, cost: float) -> float:
+        if any(trend.alert for trend in self._trends.values()):
+            return cost / _ALERT_CPU_SHARE
+        least, most = _CALM_PAUSE_SECONDS
+        return max(least, min(cost / _CALM_CPU_SHARE, most), cost / _ALERT_CPU_SHARE)
 
     def _publish(self, limits: list[Limit]) -> None:
         records = b"".join(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import math
 import sys
@@ -49,19 +48,18 @@ def command(
     if math.isnan(interval):
         raise click.BadParameter("nan is not a number of seconds", param_hint="--interval")
     address = Address(resolve_directory(directory), checked_name(name))
-    with contextlib.closing(Watcher(open_live(address, timeout, other_users=False))) as watcher:
-        reports = _reports(watcher, interval)
-        if as_json:
-            print_json(next(reports).to_dict())
-        elif once:
-            _show(iter([next(reports)]), live=False)
-        else:
-            try:
-                _show(reports, live=True)
-            except KeyboardInterrupt:
-                pass
-            except Closed as ending:
-                click.echo(f"Stopped: {ending}.")
+    reports = _reports(Watcher(open_live(address, timeout, other_users=False)), interval)
+    if as_json:
+        print_json(next(reports).to_dict())
+    elif once:
+        _show(iter([next(reports)]), live=False)
+    else:
+        try:
+            _show(reports, live=True)
+        except KeyboardInterrupt:
+            pass
+        except Closed as ending:
+            click.echo(f"Stopped: {ending}.")
 
 
 def _reports(watcher: Watcher, interval: float) -> Iterator[Report]:

@@ -37,6 +37,8 @@ class _Reading:
 
 
 class Watcher:
+    """It holds no lock, so there is nothing to close."""
+
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
         self._member = Member(segment)
@@ -44,9 +46,6 @@ class Watcher:
         self._namespace = peer_table.pid_namespace()
         self._gauges: dict[int, HeapGauge] = {}
         self._last = self._read()
-
-    def close(self) -> None:
-        self._member.forget()  # closing would wake the buffers' waiters
 
     def report(self) -> Report:
         """Covers the time since the last call. Raises `Closed` or `PeerDied` once the run ends."""
