@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import weakref
+from types import FrameType
 from typing import Any
 
 from shmbuf.errors import Closed, NotFound
@@ -20,6 +21,7 @@ _RETRY_SECONDS = 0.01
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
 _exit_hook: Any = None
+_child_frame: FrameType | None = None  # in a child of multiprocessing, the one that runs its target
 
 
 def open_live(address: Address, timeout: float | None, other_users: bool) -> Segment:
@@ -106,7 +108,7 @@ class Link:
 
     def __del__(self) -> None:
         if self._member or self._leaving:
-            self.close(by_error=is_failure(_uncaught_error()))
+            self.close(by_error=_program_failed())
 
     def _forget(self) -> None:
         self._mutex, self.process, self._pid = threading.RLock(), object(), os.getpid()
@@ -115,13 +117,24 @@ class Link:
             member.forget()
 
 
-def _uncaught_error() -> BaseException | None:
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+def _program_failed() -> bool:
+    # Since Python 3.13, a child's exception is gone by the time of its exit hooks.
+    if _child_frame is not None and _child_frame.f_locals.get("exitcode"):
+        return True
+    return not hasattr(sys, "ps1") and is_failure(getattr(sys, "last_value", None))
+
+
+def _find_child_frame() -> FrameType | None:
+    bootstrap = getattr(sys.modules["multiprocessing.process"].BaseProcess, "_bootstrap", None)
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_code is not getattr(bootstrap, "__code__", None):
+        frame = frame.f_back
+    return frame
 
 
 def _close_all() -> None:
     """A child of multiprocessing runs its exit hooks before it waits for its own threads."""
-    by_error = is_failure(sys.exception() or _uncaught_error())
+    by_error = is_failure(sys.exception()) or _program_failed()
     working = [
         thread
         for thread in threading.enumerate()
@@ -142,16 +155,17 @@ def _close_all() -> None:
 
 def _close_before_multiprocessing_exits() -> None:
     """Its children skip `atexit`, and it clears its own hooks when each starts."""
-    global _exit_hook
+    global _exit_hook, _child_frame
     if not (_exit_hook and _exit_hook.still_active()) and "multiprocessing.util" in sys.modules:
         finalize = sys.modules["multiprocessing.util"].Finalize
         # Below zero it runs after a parent has joined its children, which may still need the arena.
         _exit_hook = finalize(None, _close_all, exitpriority=-1)
+        _child_frame = _find_child_frame()
 
 
 def _forget_all() -> None:
-    global _exit_hook
-    _exit_hook = None
+    global _exit_hook, _child_frame
+    _exit_hook = _child_frame = None
     for link in list(_links):
         link._forget()
 

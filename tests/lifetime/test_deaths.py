@@ -100,6 +100,20 @@ def test_a_learner_drains_the_ring_and_then_learns_how_its_collector_ended(arena
         take(arena.ring())
 
 
+def attach_and_fail():
+    arena = shmbuf.attach("run")
+    fail_uncaught(arena.ring())
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_that_fails_with_its_arena_in_a_local_counts_as_dead(arena, method):
+    with running(attach_and_fail, method=method) as collector:
+        collector.join()
+    assert take(arena.ring()) == 1
+    with pytest.raises(shmbuf.PeerDied):
+        take(arena.ring())
+
+
 def test_a_script_that_fails_without_a_with_block_counts_as_dead(arena):
     python("from lifetime_kit import *; ring = shmbuf.attach('run').ring(); put(ring, 1); 1 / 0")
     assert take(arena.ring()) == 1
