@@ -105,8 +105,8 @@ def act(arena, seed):
     with arena, contextlib.suppress(shmbuf.Closed, shmbuf.PeerDied, KeyboardInterrupt):
         ring, weights = arena.ring(), arena.weights()
         while True:
-            version = read_into_module(weights, policy)
-            with ring.write(version=version) as slot:
+            with ring.write() as slot:
+                slot.version = read_into_module(weights, policy)
                 for t in range(STEPS):
                     log_probs = policy(torch.from_numpy(obs))
                     action = torch.multinomial(log_probs.exp(), 1)

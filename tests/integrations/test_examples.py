@@ -1,0 +1,77 @@
+"""The examples, run as a user runs them. Each trains until it reaches its target."""
+
+import os
+import runpy
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from processes import eventually
+
+import shmbuf
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.timeout(600)
+
+ROOT = Path(__file__).parents[2]
+harness = runpy.run_path(str(ROOT / "bench" / "trainers.py"))
+Run, EVALUATED, ACTOR_STARTED = (harness[name] for name in ("Run", "EVALUATED", "ACTOR_STARTED"))
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_ended_cleanly(run, *folders):
+    assert run.finish() == 0, run.output
+    assert "Traceback" not in run.output and "Warning" not in run.output, run.output
+    assert not any(os.listdir(folder) for folder in folders)
+
+
+def test_appo_learns_although_all_its_actors_are_killed(tmp_path, shm_dir):
+    with Run("appo", tmp_path, "--evaluate-every", 5) as run:
+        run.wait_for(EVALUATED)
+        for pid in run.actors:
+            os.kill(pid, signal.SIGKILL)
+        assert_ended_cleanly(run, tmp_path, shm_dir)
+    assert len(run.actors) == 4
+    assert run.last_evaluation[2] >= 475
+
+
+def test_sac_learns_although_an_actor_and_then_its_learner_are_killed(tmp_path, shm_dir):
+    with Run("sac", tmp_path, "--evaluate-every", 100) as first:
+        first.wait_for(EVALUATED)
+        os.kill(first.actors[0], signal.SIGKILL)
+        first.wait_for(ACTOR_STARTED)
+        with shmbuf.attach("sac") as arena:
+            eventually(lambda: any(p.pid == first.actors[2] and p.writes for p in arena.peers()))
+        updates, rows, _ = map(float, first.wait_for(EVALUATED))
+        first.process.kill()
+        first.process.wait()
+
+        with Run("sac", tmp_path) as second:
+            resumed = second.wait_for(r"resumed at update (\d+) with (\d+) rows")
+            assert int(resumed[0]) >= updates and int(resumed[1]) >= rows
+            assert_ended_cleanly(second, tmp_path, shm_dir)
+        assert second.last_evaluation[2] > -200
+        assert not second.actors, "the first learner's actors should have gone on"
+        eventually(lambda: not any(map(is_running, first.actors)))
+        first.finish()
+    assert "Traceback" not in first.output, first.output
+
+
+def test_vtrace_agrees_with_its_definition():
+    appo = runpy.run_path(str(ROOT / "examples" / "appo.py"))
+    torch.manual_seed(0)
+    values, rewards = torch.randn(3, 7), torch.randn(3, 6)
+    discounts, ratios = 0.9 * (torch.rand(3, 6) > 0.2), 2 * torch.rand(3, 6)
+    capped = ratios.clamp(max=1)
+    errors = capped * (rewards + discounts * values[:, 1:] - values[:, :-1])
+    decay = discounts * appo["LAMBDA"] * capped
+    sums = [sum(decay[:, s:t].prod(1) * errors[:, t] for t in range(s, 6)) for s in range(6)]
+    targets, _ = appo["vtrace"](values, rewards, discounts, ratios)
+    torch.testing.assert_close(targets, values[:, :-1] + torch.stack(sums, 1))
