@@ -36,7 +36,7 @@ def _is_due(segment: Segment) -> bool:
 
 
 def dump_if_due(member: Member) -> None:
-    """Never waits and never raises: a run must not end for want of its dump."""
+    """Never raises, nor waits for another peer: a run must not end for want of its dump."""
     segment = member.segment
     if not _is_due(segment) or not member.ticket or not (guard := read_settings(segment)):
         return
@@ -56,9 +56,9 @@ def _note_failure(segment: Segment, error: Exception) -> None:
 
 def _is_being_written(member: Member) -> bool:
     holder = member.segment.control[DUMP_HOLDER]
-    if holder and holder == member.ticket:
-        return member.part(_Turn, _Turn).mutex.locked()
-    return member.segment.is_alive(holder)
+    if holder != member.ticket and member.segment.is_alive(holder):
+        return True
+    return member.part(_Turn, _Turn).mutex.locked()
 
 
 def _dump(member: Member, guard: Guard) -> None:

@@ -14,7 +14,8 @@ from processes import finish, running
 
 import shmbuf
 from shmbuf import Episodes, Field, Guard, ReplaySpec, RingSpec
-from shmbuf.guard import dump_file, first_dump
+from shmbuf.buffers.findings import read_events
+from shmbuf.guard import dump_file, evidence, first_dump
 
 GOLDEN = Path(__file__).parent / "golden" / "dump_v1.npz"
 ENVS = 8
@@ -43,6 +44,11 @@ def dump_of(arena):
     """Scans in the order of writing, as the guard process would."""
     list(arena.replay().export())
     return load(arena.guard_events()[0].dump)
+
+
+def no_dumping(arena):
+    """Holds this peer's turn, so that its background thread cannot dump meanwhile."""
+    return arena._link.member().part(first_dump._Turn, first_dump._Turn).mutex
 
 
 def golden_scene(folder):
@@ -96,6 +102,33 @@ def test_a_reader_that_meets_a_late_row_of_a_diverged_env_dumps_the_onset(tmp_pa
     np.testing.assert_array_equal(load(event.dump)["states"][..., 0], stamp([3, 4, 5], [2]))
 
 
+def test_steps_that_a_writer_overwrites_during_the_copy_are_left_out(tmp_path, monkeypatch):
+    copy, writes = evidence._Lane.fields, iter([range(16, 19)])
+
+    def overtaken_copy(lane, positions):
+        with one_at_a_time:
+            add_steps(arena, next(writes, ()))
+        return copy(lane, positions)
+
+    one_at_a_time = threading.Lock()
+    monkeypatch.setattr(evidence._Lane, "fields", overtaken_copy)
+    with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
+        add_steps(arena, range(16), bad=lambda step: [2] * (step == 10))
+        states = dump_of(arena)["states"]
+    np.testing.assert_array_equal(states[..., 0], stamp(range(3, 11), [2]))
+
+
+def test_if_the_first_bad_step_is_gone_the_next_finding_is_dumped(tmp_path):
+    with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
+        with no_dumping(arena):
+            add_steps(arena, [0], bad=lambda step: [1])
+            arena.replay().get([1])
+            add_steps(arena, range(1, 20), bad=lambda step: [4] * (step == 19))
+        arena.replay().get([19 * ENVS + 4])
+        first, second = arena.guard_events()
+    assert (first.dump, load(second.dump)["meta_detection_step"]) == (None, 19)
+
+
 def test_invalid_rows_are_not_findings_and_are_marked_in_the_dump(tmp_path):
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
         add_steps(
@@ -146,6 +179,26 @@ def test_a_ring_dump_runs_back_through_the_same_writers_earlier_rollouts(tmp_pat
     assert np.isnan(dump["field_reward"]).tolist() == [[False] * 2] * 8 + [[True] * 2]
     assert dump["untimed_last"].tolist() == [5, 7]
     assert (dump["meta_detection_step"], dump["meta_sequence"]) == (2, 4)
+
+
+def test_a_slot_that_is_reused_during_the_copy_is_left_out(tmp_path, monkeypatch):
+    copy = evidence._copy_envs
+
+    def overtaken_copy(end, state, envs):
+        if state.sequence == 0:
+            write_rollout(arena, 5000)
+        return copy(end, state, envs)
+
+    monkeypatch.setattr(evidence, "_copy_envs", overtaken_copy)
+    specs = {"ring": RingSpec(ROLLOUT, slots=2, envs=ENVS)}
+    with without_scanner(specs, mode="observe", dump_dir=tmp_path) as arena:
+        write_rollout(arena, 0)
+        write_rollout(arena, 4, bad=[(3, 1)])
+        arena.ring().read().discard()
+        with no_dumping(arena), arena.ring().read():
+            (event,) = read_events(arena._link.member().segment)
+            found = evidence.gather_evidence(arena._link.member(), event, Guard())
+    np.testing.assert_array_equal(found.timed["physics_state"][..., 0], stamp([4, 5], [3]))
 
 
 def test_a_reader_dumps_a_bad_slot_before_it_frees_it(tmp_path):
@@ -213,7 +266,7 @@ def test_a_peer_killed_in_mid_dump_leaves_no_dump_and_the_next_peer_writes_it(tm
         arena.replay().sample(200)
 
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
-        with arena._link.member().part(first_dump._Turn, first_dump._Turn).mutex:
+        with no_dumping(arena):
             with running(die_writing, arena.name) as peer:
                 peer.join()
             assert (peer.exitcode, dumps_in(tmp_path)) == (-signal.SIGKILL, [])
@@ -252,8 +305,8 @@ def test_many_readers_of_one_bad_row_give_one_event_and_one_dump(tmp_path):
 def test_runs_that_share_a_directory_never_replace_each_others_dumps(tmp_path, monkeypatch):
     monkeypatch.setattr(dump_file.time, "time", lambda: 1.7e9)
     for run in range(3):
-        evidence = dump_file.Evidence(step=1, total_envs=run, bad_envs=[], dumped_envs=[], timed={})
-        dump_file.write_dump(evidence, directory=tmp_path, history=1, model_file="absent.xml")
+        found = dump_file.Evidence(step=1, total_envs=run, bad_envs=[], dumped_envs=[], timed={})
+        dump_file.write_dump(found, directory=tmp_path, history=1, model_file="absent.xml")
     assert [load(path)["meta_num_envs_total"] for path in dumps_in(tmp_path)] == [0, 1, 2]
     assert load(tmp_path / "nan_dump_latest.npz")["meta_num_envs_total"] == 2
 
