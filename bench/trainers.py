@@ -85,7 +85,7 @@ def measure(example, seed):
         f"{time.monotonic() - started:.0f} | {'yes' if replaced else 'no'} |",
         flush=True,
     )
-    if not reached:
+    if not (reached and replaced):
         print(run.output, file=sys.stderr)
     return reached and replaced
 
