@@ -1,7 +1,8 @@
 from collections.abc import Callable, Sequence
+from collections.abc import Mapping as _Mapping
 from typing import Any, Self, final
 
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Buffer, disjoint_base
 
 from shmbuf.buffers.ring import Slot as _Slot
@@ -140,10 +141,30 @@ class Store:
 @final
 class Writer:
     def __new__(cls, store: Store, lane: int, /) -> Self: ...
-    def add(
-        self, rows: object, valid: object, priorities: object, single: bool, vetted: bool, /
-    ) -> int: ...
+    def add(self, rows: object, valid: object, priorities: object, single: bool, /) -> int: ...
     def cut(self) -> None: ...
+
+@disjoint_base
+class Adder:
+    _writer: Writer | None
+    def add(
+        self,
+        rows: _Mapping[str, Any],
+        *,
+        valid: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Adds whole steps, with rows along axis 0: step ``t`` of env ``e`` at ``t * envs + e``."""
+    def add_one(
+        self,
+        row: _Mapping[str, Any],
+        *,
+        valid: bool = True,
+        priority: float | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Adds one row, whose values have no leading axis."""
 
 @final
 class Ring:

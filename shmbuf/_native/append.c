@@ -20,7 +20,8 @@ struct piece {
 bool appender_init(struct appender *appender, const struct store *store, size_t lane) {
     /* A quarter of the lane at most, so that readers never find it empty. */
     size_t steps = MIN(store->capacity / 4, MOST_PIECE_ROWS) / store->envs;
-    *appender = (struct appender){.lane = lane, .cut = true};
+    *appender = (struct appender){.lane = lane, .cell = lane * store->capacity, .cut = true};
+    appender->block_rows = MAX(STAGING_BYTES / store->row_bytes, 1);
     appender->piece_rows = MAX(steps, 1) * store->envs;
     appender->flags = malloc(appender->piece_rows);
     appender->last_next = malloc(store->envs * store->final_bytes + 1);
@@ -168,7 +169,9 @@ static void pack_rows(const struct store *store, const struct addition *addition
                       size_t count, char *to) {
     for (size_t c = 0; c < store->column_count; c++) {
         const struct column *column = &store->columns[c];
-        if (column->in_row) {
+        if (column->in_row && count == 1) {
+            copy_one(to + column->offset, value_at(addition, c, first), column->size);
+        } else if (column->in_row) {
             copy_strided(to + column->offset, (ptrdiff_t)store->row_bytes,
                          value_at(addition, c, first), addition->sources[c].stride, column->size,
                          count);
@@ -178,8 +181,7 @@ static void pack_rows(const struct store *store, const struct addition *addition
 }
 
 static void write_rows(const struct store *store, const struct addition *addition,
-                       const struct piece *piece) {
-    size_t block = MAX(STAGING_BYTES / store->row_bytes, 1);
+                       const struct piece *piece, size_t block) {
     char *to = row_at(store, piece->cell);
     if (piece->count * store->row_bytes < STREAMING_BYTES / 4 || store->row_bytes > STAGING_BYTES) {
         for (size_t i = 0; i < piece->count; i += block) {
@@ -234,8 +236,8 @@ static void write_piece(struct store *store, const struct appender *appender,
     if (MAX(store->row_bytes, store->final_bytes) > STAGING_BYTES) {
         atomic_thread_fence(memory_order_seq_cst); /* [claim], as memcpy may stream large values */
     }
-    write_rows(store, addition, piece);
-    memcpy(store->flags + piece->cell, appender->flags, piece->count);
+    write_rows(store, addition, piece, appender->block_rows);
+    copy_one((char *)store->flags + piece->cell, (const char *)appender->flags, piece->count);
     for (size_t i = 0; store->first_priorities && i < piece->count; i++) {
         store->first_priorities[piece->cell + i] =
             addition->priorities ? fabsf(addition->priorities[piece->first + i]) : -1.0f;
@@ -245,16 +247,27 @@ static void write_piece(struct store *store, const struct appender *appender,
     }
 }
 
+static bool seek(const struct store *store, struct appender *appender, uint64_t position) {
+    if (position == appender->position && appender->cell < (appender->lane + 1) * store->capacity) {
+        return true;
+    }
+    if (position % store->envs) {
+        return false;
+    }
+    appender->position = position;
+    appender->cell = cell_of(store, appender->lane, position);
+    return true;
+}
+
 enum outcome append_rows(struct store *store, struct appender *appender,
                          const struct addition *addition) {
     struct lane *lane = &store->lanes[appender->lane];
     for (size_t first = 0; first < addition->count;) {
         struct span held;
-        if (!lane_span(lane, store->capacity, &held) || held.end % store->envs) {
+        if (!lane_span(lane, store->capacity, &held) || !seek(store, appender, held.end)) {
             return CORRUPT;
         }
-        struct piece piece = {.first = first, .position = held.end};
-        piece.cell = cell_of(store, appender->lane, held.end);
+        struct piece piece = {.first = first, .position = held.end, .cell = appender->cell};
         piece.count = MIN(MIN(addition->count - first, appender->piece_rows),
                           (appender->lane + 1) * store->capacity - piece.cell);
         flag_piece(store, appender, addition, &piece);
@@ -266,6 +279,8 @@ enum outcome append_rows(struct store *store, struct appender *appender,
         lane_commit(lane, piece.position + piece.count, piece.invalid);
         CRASH_POINT("append.committed");
         first += piece.count;
+        appender->position += piece.count;
+        appender->cell += piece.count;
     }
     if (store->final_bytes && addition->count) {
         pack_finals(store, addition, addition->count - store->envs, store->envs,

@@ -17,7 +17,9 @@ struct addition {
 
 /* The private state of a lane's writer. One thread uses it at a time. */
 struct appender {
-    size_t lane, piece_rows;
+    size_t lane, piece_rows, block_rows;
+    uint64_t position; /* where the last piece ended, and its cell, which spares a division */
+    size_t cell;
     bool cut;        /* the next step does not follow from the last */
     uint8_t *flags;  /* of the piece being written */
     char *last_next; /* store-once: what each env's next observation was said to be */

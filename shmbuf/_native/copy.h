@@ -3,8 +3,44 @@
 
 #include "shared.h"
 
+#include <string.h>
+
 /* Above this a copy would only flush the cache, so it goes around it. */
 #define STREAMING_BYTES ((size_t)1 << 20)
+
+/* Two moves of a constant `width`, overlapping, copy any size from one width to two. The size is
+ * decided once for all rows, since for small fields a call to memcpy costs more than the copy. */
+#define COPY_EACH(source, width)                                                                   \
+    for (size_t i = 0; i < count; i++, to += to_stride) {                                          \
+        memcpy(to, source, width);                                                                 \
+        memcpy(to + size - (width), source + size - (width), width);                               \
+    }
+
+#define COPY_BY_SIZE(source)                                                                       \
+    if (size > 128) {                                                                              \
+        for (size_t i = 0; i < count; i++, to += to_stride) {                                      \
+            memcpy(to, source, size);                                                              \
+        }                                                                                          \
+    } else if (size > 64) {                                                                        \
+        COPY_EACH(source, 64)                                                                      \
+    } else if (size > 32) {                                                                        \
+        COPY_EACH(source, 32)                                                                      \
+    } else if (size > 16) {                                                                        \
+        COPY_EACH(source, 16)                                                                      \
+    } else if (size >= 8) {                                                                        \
+        COPY_EACH(source, 8)                                                                       \
+    } else if (size >= 4) {                                                                        \
+        COPY_EACH(source, 4)                                                                       \
+    } else if (size >= 2) {                                                                        \
+        COPY_EACH(source, 2)                                                                       \
+    } else if (size == 1) {                                                                        \
+        COPY_EACH(source, 1)                                                                       \
+    }
+
+static inline void copy_one(char *to, const char *from, size_t size) {
+    const size_t count = 1, to_stride = 0;
+    COPY_BY_SIZE(from)
+}
 
 void copy_strided(char *to, ptrdiff_t to_stride, const char *from, ptrdiff_t from_stride,
                   size_t size, size_t count);

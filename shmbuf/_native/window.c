@@ -134,7 +134,7 @@ static void copy_frames(const struct store *store, const struct column *column, 
         if (age > 0 && age <= step.behind) {
             step.cell = cell_before(store, step.lane, step.cell);
         }
-        memcpy(frame, row_at(store, step.cell) + column->offset, column->size);
+        copy_one(frame, row_at(store, step.cell) + column->offset, column->size);
     }
 }
 
@@ -180,7 +180,7 @@ static void copy_transition(const struct reading *reading, struct step first, si
         if (column->role == ROLE_NEXT) {
             size_t older = column->frames - 1;
             copy_frames(store, &store->columns[column->source], last, older, to);
-            memcpy(to + older * column->size, next_value(store, column, last), column->size);
+            copy_one(to + older * column->size, next_value(store, column, last), column->size);
         } else if (column->role == ROLE_REWARD && steps > 1) {
             sum_rewards(reading, column, first, steps, to);
         } else {

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _EXPORT_CHUNK_BYTES = 16 << 20
 
 
-class Replay(Handle):
+class Replay(Handle, _native.Adder):
     """A replay buffer, from `Arena.replay`. Its first `add` claims a lane."""
 
     def __init__(
@@ -35,7 +35,7 @@ class Replay(Handle):
         self._seeds = seeds(seed)
         # The native objects, once calls may go straight to them. They refuse when they need
         # attention: after a fork, after closing, and ten times a second.
-        self._writer: _native.Writer | None = None
+        self._writer = None
         self._store: _native.Store | None = None
         self._last_options: tuple[tuple[Any, ...], Options] | None = None
         self._seeded_in = link.process
@@ -65,35 +65,25 @@ class Replay(Handle):
         """The valid rows ever added, by all writers."""
         return self._end().store.totals()[1]
 
-    def add(
+    def _add(
         self,
-        rows: Mapping[str, Any],
+        rows: object,
         *,
-        valid: ArrayLike | None = None,
-        priority: ArrayLike | None = None,
+        valid: object = None,
+        priority: object = None,
         timeout: float | None = None,
     ) -> None:
-        """Adds whole steps, with rows along axis 0: step ``t`` of env ``e`` at ``t * envs + e``.
+        self._add_with_care(rows, valid, priority, False, timeout)
 
-        A row that is not ``valid`` is never sampled. One without a ``priority`` gets the highest so
-        far. Only pacing makes this wait.
-        """
-        writer = self._writer
-        if writer is None or writer.add(rows, valid, priority, False, False):
-            self._add_with_care(rows, valid, priority, False, timeout)
-
-    def add_one(
+    def _add_one(
         self,
-        row: Mapping[str, Any],
+        row: object,
         *,
-        valid: bool = True,
-        priority: float | None = None,
+        valid: object = True,
+        priority: object = None,
         timeout: float | None = None,
     ) -> None:
-        """Adds one row, whose values have no leading axis."""
-        writer = self._writer
-        if writer is None or valid is not True or writer.add(row, None, priority, True, False):
-            self._add_with_care(row, [valid], priority, True, timeout)
+        self._add_with_care(row, [valid], priority, True, timeout)
 
     def _add_with_care(
         self, rows: object, valid: object, priority: object, single: bool, timeout: float | None
@@ -108,7 +98,7 @@ class Replay(Handle):
         end.member.check_owner()
         writer = end.writer(self._wanted_lane)[1]
         end.wait_to_add(timeout)
-        if outcome := writer.add(checked, valid, priority, single, True):
+        if outcome := writer.add(checked, valid, priority, single):
             end.member.check_open()
             end.raise_if_broken(outcome)
             raise SchemaError("another thread reshaped the rows while they were being added")

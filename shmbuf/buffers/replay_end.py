@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -60,11 +61,12 @@ def seeds(seed: int | None) -> Iterator[int]:
     return count(start % (1 << 62))
 
 
-def _nesting(fields: Fields, numbers: Iterator[int]) -> tuple[Any, ...]:
-    return tuple(
-        (name, next(numbers) if isinstance(field, Field) else _nesting(field, numbers))
-        for name, field in fields.items()
-    )
+def _nesting(key: str, fields: Field | Fields) -> Iterator[tuple[str, int]]:
+    """Each key with its number of members. Interned, a key is found by identity in most dicts."""
+    members = {} if isinstance(fields, Field) else fields
+    yield sys.intern(key), len(members)
+    for name, member in members.items():
+        yield from _nesting(name, member)
 
 
 class ReplayEnd(End[ReplaySpec]):
@@ -99,7 +101,7 @@ class ReplayEnd(End[ReplaySpec]):
                 )
                 for c in form.columns
             ],
-            nesting=_nesting(spec.fields, count()),
+            nesting=tuple(_nesting("", spec.fields)),
             row_checks=self.row_checks,
             final_checks=self.final_checks,
             episodic=spec.episodes is not None,

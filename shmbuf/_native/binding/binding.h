@@ -37,9 +37,9 @@ typedef struct {
     size_t extent; /* the bytes of a record that it reads */
 } Checklist;
 
-extern PyType_Spec mapping_spec, words_spec, checklist_spec, store_spec, writer_spec, ring_spec,
-    lease_spec;
-extern PyTypeObject *mapping_type, *checklist_type, *store_type, *lease_type;
+extern PyType_Spec mapping_spec, words_spec, checklist_spec, store_spec, writer_spec, adder_spec,
+    ring_spec, lease_spec;
+extern PyTypeObject *mapping_type, *checklist_type, *store_type, *writer_type, *lease_type;
 
 /* The address of `count` items at `offset`, or NULL with an error if they leave the mapping. */
 void *mapping_at(Mapping *mapping, size_t offset, size_t count, size_t item_bytes);

@@ -5,7 +5,7 @@
 #include "../ring.h"
 #include "../store.h"
 
-PyTypeObject *mapping_type, *checklist_type, *store_type, *lease_type;
+PyTypeObject *mapping_type, *checklist_type, *store_type, *writer_type, *lease_type;
 
 unsigned fork_depth;
 
@@ -66,7 +66,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_constants(module) && add_type(module, &mapping_spec, &mapping_type) &&
         add_type(module, &words_spec, NULL) && add_type(module, &checklist_spec, &checklist_type) &&
-        add_type(module, &store_spec, &store_type) && add_type(module, &writer_spec, NULL) &&
+        add_type(module, &store_spec, &store_type) &&
+        add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, NULL) &&
         add_type(module, &ring_spec, NULL) && add_type(module, &lease_spec, &lease_type)) {
         return module;
     }

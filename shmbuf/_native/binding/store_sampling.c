@@ -68,31 +68,45 @@ static PyObject *given_column(PyObject *out, size_t index, size_t size) {
     return Py_XNewRef(array);
 }
 
-/* Builds the nested dict of a sample, from new arrays or those in `out`, and aims `targets`. */
-static PyObject *build_fields(Store *self, PyObject *nesting, const struct request *request,
-                              PyObject *out, struct target *targets) {
-    PyObject *fields = PyDict_New();
-    for (Py_ssize_t i = 0, count = PyTuple_Size(nesting); fields && i < count; i++) {
-        PyObject *pair = PyTuple_GetItem(nesting, i), *inner = PyTuple_GetItem(pair, 1), *value;
-        if (PyLong_CheckExact(inner)) {
-            size_t index = PyLong_AsSize_t(inner);
-            size_t item = self->store.columns[index].size * self->store.columns[index].frames;
-            size_t size = item * request->count * steps_per_row(request);
-            value = out == Py_None ? new_column(self, index, request, size)
-                                   : given_column(out, index, size);
-            if (value) {
-                targets[index] =
-                    (struct target){PyArray_DATA((PyArrayObject *)value), (ptrdiff_t)item};
-            }
-        } else {
-            value = build_fields(self, inner, request, out, targets);
-        }
-        if (!value || PyDict_SetItem(fields, PyTuple_GetItem(pair, 0), value) < 0) {
-            Py_CLEAR(fields);
+/* A walk over the nodes that builds a sample's nested dict, from new arrays or those in `out`. */
+struct building {
+    const struct request *request;
+    PyObject *out;
+    struct target *targets;
+    const struct node *node;
+    size_t column;
+};
+
+static PyObject *build_column(Store *self, struct building *building) {
+    const struct request *request = building->request;
+    size_t index = building->column++;
+    size_t item = self->store.columns[index].size * self->store.columns[index].frames;
+    size_t size = item * request->count * steps_per_row(request);
+    PyObject *array = building->out == Py_None ? new_column(self, index, request, size)
+                                               : given_column(building->out, index, size);
+    if (array) {
+        building->targets[index] =
+            (struct target){PyArray_DATA((PyArrayObject *)array), (ptrdiff_t)item};
+    }
+    return array;
+}
+
+static PyObject *build_node(Store *self, struct building *building) {
+    Py_ssize_t members = building->node++->members;
+    PyObject *built = members ? PyDict_New() : build_column(self, building);
+    for (Py_ssize_t i = 0; built && i < members; i++) {
+        PyObject *key = building->node->key, *value = build_node(self, building);
+        if (!value || PyDict_SetItem(built, key, value) < 0) {
+            Py_CLEAR(built);
         }
         Py_XDECREF(value);
     }
-    return fields;
+    return built;
+}
+
+static PyObject *build_fields(Store *self, const struct request *request, PyObject *out,
+                              struct target *targets) {
+    return build_node(self, &(struct building){request, out, targets, self->nodes, 0});
 }
 
 /* Puts a new array, or None, into the result. */
@@ -164,7 +178,7 @@ PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
     PyObject *result = targets ? PyTuple_New(5) : PyErr_NoMemory(), *fields;
     request.targets = targets;
     bool discounted = self->store.episodic && !request.length;
-    if (result && (fields = build_fields(self, self->nesting, &request, args[3], targets)) &&
+    if (result && (fields = build_fields(self, &request, args[3], targets)) &&
         PyTuple_SetItem(result, 0, fields) == 0 &&
         add_extra(result, 1, true, NPY_INT64, 1, &request, &request.ids) &&
         add_extra(result, 2, self->store.first_priorities, NPY_FLOAT32, 1, &request,
@@ -246,7 +260,7 @@ PyObject *store_fetch(Store *self, PyObject *ids) {
     struct target *targets = malloc(self->store.column_count * sizeof *targets);
     PyObject *result = targets ? PyTuple_New(2) : PyErr_NoMemory(), *fields;
     request.targets = targets;
-    if (result && (fields = build_fields(self, self->nesting, &request, Py_None, targets)) &&
+    if (result && (fields = build_fields(self, &request, Py_None, targets)) &&
         PyTuple_SetItem(result, 0, fields) == 0 &&
         add_extra(result, 1, true, NPY_BOOL, 1, &request, &found) &&
         endpoint_is_open(&self->endpoint)) {

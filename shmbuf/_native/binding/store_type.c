@@ -55,6 +55,28 @@ static bool parse_columns(Store *self, PyObject *rows) {
     return true;
 }
 
+static bool parse_nesting(Store *self, PyObject *nesting) {
+    Py_ssize_t count = PyTuple_Size(nesting), expected = 1;
+    size_t fields = 0;
+    self->nesting = Py_NewRef(nesting);
+    if (!(self->nodes = calloc((size_t)count + 1, sizeof(struct node)))) {
+        PyErr_NoMemory();
+        return false;
+    }
+    for (struct node *node = self->nodes; node < self->nodes + count && expected > 0; node++) {
+        if (!PyArg_ParseTuple(PyTuple_GetItem(nesting, node - self->nodes), "Un", &node->key,
+                              &node->members)) {
+            return false;
+        }
+        expected += node->members - 1;
+        fields += !node->members;
+    }
+    if (expected || fields != self->store.column_count) {
+        PyErr_SetString(PyExc_ValueError, "the nesting does not agree with the columns");
+    }
+    return !PyErr_Occurred();
+}
+
 static bool find_regions(struct store *store, Mapping *mapping, PyObject *regions,
                          bool prioritized) {
 #define FIND(member, name, count, size)                                                            \
@@ -122,9 +144,9 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     store->pad_with_zeros = pad_with_zeros;
     store->row_checks = &row_checks->list;
     store->final_checks = &final_checks->list;
-    self->nesting = Py_NewRef(nesting);
     return (self->checklists = PyTuple_Pack(2, row_checks, final_checks)) &&
            endpoint_open(&self->endpoint, mapping, regions) && parse_columns(self, columns) &&
+           parse_nesting(self, nesting) &&
            find_regions(store, mapping, regions, priority != Py_None);
 }
 
@@ -154,6 +176,7 @@ static void store_dealloc(Store *self) {
     }
     Py_XDECREF(self->nesting);
     Py_XDECREF(self->checklists);
+    free(self->nodes);
     free(self->forms);
     free(self->store.columns);
     free_instance((PyObject *)self);

@@ -17,12 +17,19 @@ struct form {
     PyObject *blocks[2];
 };
 
+/* A field, or a group of fields. */
+struct node {
+    PyObject *key;
+    Py_ssize_t members; /* 0 for a field */
+};
+
 typedef struct {
     PyObject ob_base;
     struct endpoint endpoint;
     struct store store;
     struct form *forms;
-    PyObject *nesting; /* a tuple of (key, column index or nesting) */
+    struct node *nodes; /* the root first, and each group before its members */
+    PyObject *nesting;  /* owns their keys */
     PyObject *checklists;
     size_t sampled_bytes; /* of one step of a sample */
     uint64_t sampling_due_ns;
@@ -32,6 +39,10 @@ PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count);
 PyObject *store_fill(Store *self, PyObject *args);
 PyObject *store_fetch(Store *self, PyObject *ids);
 PyObject *store_choose_episode(Store *self, PyObject *seed);
+
+/* NEEDS_CONVERSION may come with an error set. */
+enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
+                             PyObject *priorities, bool single, bool vetted);
 
 /* The data of a C-contiguous vector of that type and length, or NULL. */
 void *vector_data(PyObject *object, int type, npy_intp length);

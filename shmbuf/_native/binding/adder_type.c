@@ -1,0 +1,92 @@
+/* Adder: the base of Replay that gives it `add` and `add_one`, since for a small row a Python frame
+ * would cost more than the work. A call that the writer declines goes on, as it came, to Python. */
+#include "store_type.h"
+
+#include <structmember.h>
+
+typedef struct {
+    PyObject ob_base;
+    PyObject *writer; /* a Writer, once calls may go straight to it */
+} Adder;
+
+static PyObject *call_python(Adder *self, const char *name, PyObject *const *args, Py_ssize_t count,
+                             PyObject *keys) {
+    PyObject *method = PyObject_GetAttrString((PyObject *)self, name), *result = NULL;
+    PyObject *positional = method ? PyTuple_New(count) : NULL;
+    PyObject *keywords = positional ? PyDict_New() : NULL;
+    for (Py_ssize_t i = 0; keywords && i < count; i++) {
+        PyTuple_SetItem(positional, i, Py_NewRef(args[i]));
+    }
+    for (Py_ssize_t i = 0; keywords && keys && i < PyTuple_Size(keys); i++) {
+        if (PyDict_SetItem(keywords, PyTuple_GetItem(keys, i), args[count + i]) < 0) {
+            Py_CLEAR(keywords);
+        }
+    }
+    if (keywords) {
+        result = PyObject_Call(method, positional, keywords);
+    }
+    Py_XDECREF(keywords);
+    Py_XDECREF(positional);
+    Py_XDECREF(method);
+    return result;
+}
+
+static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObject *keys,
+                     bool single) {
+    PyObject *valid = Py_None, *priorities = Py_None;
+    bool straight = count == 1 && self->writer && Py_IS_TYPE(self->writer, writer_type);
+    for (Py_ssize_t i = 0; straight && keys && i < PyTuple_Size(keys); i++) {
+        PyObject *key = PyTuple_GetItem(keys, i), *value = args[count + i];
+        if (PyUnicode_CompareWithASCIIString(key, "valid") == 0) {
+            valid = single && value == Py_True ? Py_None : value;
+        } else if (PyUnicode_CompareWithASCIIString(key, "priority") == 0) {
+            priorities = value;
+        } else { /* only pacing waits, and a paced buffer never comes straight here */
+            straight = PyUnicode_CompareWithASCIIString(key, "timeout") == 0;
+        }
+    }
+    if (straight) {
+        PyObject *writer = Py_NewRef(self->writer);
+        enum outcome outcome = writer_add_rows(writer, args[0], valid, priorities, single, false);
+        Py_DECREF(writer);
+        if (outcome == DONE) {
+            Py_RETURN_NONE;
+        }
+    }
+    return PyErr_Occurred() ? NULL
+                            : call_python(self, single ? "_add_one" : "_add", args, count, keys);
+}
+
+static PyObject *adder_add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
+    return add(self, args, count, keys, false);
+}
+
+static PyObject *adder_add_one(Adder *self, PyObject *const *args, Py_ssize_t count,
+                               PyObject *keys) {
+    return add(self, args, count, keys, true);
+}
+
+static void adder_dealloc(Adder *self) {
+    Py_XDECREF(self->writer);
+    free_instance((PyObject *)self);
+}
+
+static PyMethodDef methods[] = {
+    {"add", (PyCFunction)(void (*)(void))adder_add, METH_FASTCALL | METH_KEYWORDS,
+     "add($self, rows, *, valid=None, priority=None, timeout=None)\n--\n\n"
+     "Adds whole steps, with rows along axis 0: step t of env e at t * envs + e.\n\n"
+     "A row that is not valid is never sampled. One without a priority gets the highest so far.\n"
+     "Only pacing makes this wait."},
+    {"add_one", (PyCFunction)(void (*)(void))adder_add_one, METH_FASTCALL | METH_KEYWORDS,
+     "add_one($self, row, *, valid=True, priority=None, timeout=None)\n--\n\n"
+     "Adds one row, whose values have no leading axis."},
+    {0},
+};
+
+static PyMemberDef members[] = {{"_writer", T_OBJECT, offsetof(Adder, writer), 0, NULL}, {0}};
+
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, adder_dealloc}, {Py_tp_methods, methods}, {Py_tp_members, members}, {0}};
+
+PyType_Spec adder_spec = {"shmbuf._native.Adder", sizeof(Adder), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
