@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _BLOCKING = "SLOTS=2 WRITERS=2 READERS=1 ROLLOUTS=2 CRASHES=2"
-_TWO_READERS = "SLOTS=2 WRITERS=1 READERS=2 ROLLOUTS=3 CRASHES=2"
+_CONTENDED = "SLOTS=1 WRITERS=2 READERS=1 ROLLOUTS=3 CRASHES=2"
+_TWO_READERS = "SLOTS=2 WRITERS=1 READERS=2 ROLLOUTS=3 CRASHES=1"
 _DROPPING = "SLOTS=3 WRITERS=1 READERS=1 ROLLOUTS=5 CRASHES=1 DROP_OLDEST"
 _GUARDED = "SLOTS=2 WRITERS=1 READERS=1 ROLLOUTS=3 CRASHES=1 DROP_OLDEST GUARDED"
 
@@ -26,9 +27,10 @@ MODELS = {
         "READER_DOES_NOT_SCAN",
     ],
     ("tally", ""): ["ONE_TALLY", "TALLY_NOT_CLOSED"],
-    ("ring", _BLOCKING): ["STORE_FOR_SWAP", "LIVE_HOLDERS_ARE_FREED"],
-    ("ring", _TWO_READERS): ["PUBLISH_BEFORE_WRITING", "DEAD_HOLDERS_STAY"],
-    ("ring", _DROPPING): ["ONE_PASS"],
+    ("ring", _BLOCKING): ["STORE_FOR_SWAP", "ONE_PASS"],
+    ("ring", _CONTENDED): ["LIVE_HOLDERS_ARE_FREED", "DEAD_HOLDERS_STAY"],
+    ("ring", _TWO_READERS): ["PUBLISH_BEFORE_WRITING"],
+    ("ring", _DROPPING): [],
     ("ring", _GUARDED): ["VERDICT_WITHOUT_GENERATION", "GUARD_JUDGES_UNPUBLISHED"],
 }
 
@@ -55,16 +57,20 @@ def check(model, macros, fault):
         if found and "invalid array index" not in found[0]:
             return True, f"  {fault}: counterexample of {found[2]} steps"
         return False, f"  {fault}: NO COUNTEREXAMPLE\n{output}"
+    name = f"{model} {macros}".strip()
     if "errors: 0" in output and not re.search("not completed|depth too small", output):
         states = int(float(re.search(r"(\S+) states, stored", output)[1]))
-        return True, f"{model} {macros}: sound in all {states:,} states"
-    return False, f"{model} {macros}: FAILED\n{output}"
+        return True, f"{name}: sound in all {states:,} states"
+    return False, f"{name}: FAILED\n{output}"
 
 
 def main():
     if not shutil.which("spin"):
         sys.exit("this needs Spin: apt install spin")
-    cases = [(*model, fault) for model, faults in MODELS.items() for fault in ("", *faults)]
+    chosen = {key: faults for key, faults in MODELS.items() if key[0] in (sys.argv[1:] or key)}
+    if not chosen:
+        sys.exit("usage: check.py [lane] [tally] [ring]")
+    cases = [(*model, fault) for model, faults in chosen.items() for fault in ("", *faults)]
     failures = 0
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for passed, line in pool.map(lambda case: check(*case), cases):

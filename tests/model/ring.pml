@@ -140,8 +140,10 @@ active [READERS] proctype reader() {
     LOCALS;
     byte rollout, latest[WRITERS];
     bit bad;
+    goto search; /* at any time, even into an empty ring; later searches wait, so that it can rest */
 end_idle:
     ANY(IS_FILLED);
+search:
     find_oldest_filled();
     if :: slot == NONE -> goto end_idle :: else fi;
     d_step {
