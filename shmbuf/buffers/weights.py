@@ -6,7 +6,6 @@ before and after its own copy has read that version whole, since versions are ne
 
 from __future__ import annotations
 
-import operator
 import threading
 from collections import deque
 from collections.abc import Mapping
@@ -137,7 +136,7 @@ class WeightsEnd(End[WeightsSpec]):
         try:
             version = self.read(staging, newer_than, deadline)
             # No bytecode runs inside this loop, so Ctrl-C cannot leave the arrays half new.
-            deque(map(operator.setitem, arrays, repeat(...), views), maxlen=0)
+            deque(map(np.ndarray.__setitem__, arrays, repeat(...), views), maxlen=0)
             return version
         finally:
             self._spare_staging.append((staging, views))

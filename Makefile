@@ -1,0 +1,84 @@
+# Every target installs what it needs into one virtual environment. docs/development.md lists the
+# Debian packages that the slower checks need besides.
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the adapters are tested against. `TORCH=torch` keeps one that is installed.
+TORCH ?= torch==2.13.0
+
+PY := $(VENV)/bin/python
+PIP := $(PY) -m pip install --quiet --disable-pip-version-check
+PYTEST := $(PY) -m pytest -q
+IN_PARALLEL := -n 2 --dist worksteal
+NATIVE := $(wildcard shmbuf/_native/*.[ch] shmbuf/_native/binding/*.[ch])
+C_FILES := $(NATIVE) $(wildcard tests/native/*.[ch])
+BUILT := $(VENV)/.built
+# The tests that need torch, Stable-Baselines3, TorchRL or Ray.
+HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.py))
+WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
+
+.PHONY: demo test test-all test-rest test-kernel test-native test-sanitized test-model \
+	test-package soak lint format bench bench-full clean
+
+demo: $(BUILT)
+	$(PY) -m shmbuf demo
+
+test: $(BUILT) $(VENV)/.has-test
+	$(PYTEST) $(IN_PARALLEL) -m "not exhaustive" $(WITHOUT_HEAVY)
+
+test-all: test test-rest
+
+test-rest: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
+	$(PYTEST) $(IN_PARALLEL) -m exhaustive $(WITHOUT_HEAVY)
+	$(PYTEST) $(IN_PARALLEL) $(HEAVY)
+
+test-kernel: $(BUILT)
+	$(PY) tests/kernel/sweep.py $(ARGS)
+
+test-model: | $(PY)
+	$(PY) tests/model/check.py
+
+test-native: | $(PY)
+	$(PY) tests/native/run.py
+
+test-sanitized: $(BUILT) $(VENV)/.has-test
+	$(PY) tests/native/sanitized_suite.py
+
+test-package: $(VENV)/.has-test
+	$(PY) tests/package/check_package.py
+
+soak: $(BUILT) $(VENV)/.has-test
+	$(PY) tests/soak/campaign.py $(ARGS)
+
+lint: $(BUILT) $(VENV)/.has-lint $(VENV)/.has-adapters
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
+	CFLAGS=-Werror $(PY) setup.py --quiet build_ext --force --build-lib build/lint --build-temp build/lint
+
+format: $(VENV)/.has-lint
+	$(PY) -m ruff check --fix-only .
+	$(PY) -m ruff format .
+	$(VENV)/bin/clang-format -i $(C_FILES)
+
+bench: $(BUILT) $(VENV)/.has-bench
+	$(PYTEST) bench
+
+bench-full: $(BUILT) $(VENV)/.has-bench $(VENV)/.has-adapters $(VENV)/.has-peers
+	$(PYTEST) bench --full
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info shmbuf/_native/*.so
+
+$(PY):
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) "pip>=25.1"
+
+$(BUILT): $(NATIVE) setup.py pyproject.toml | $(PY)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.has-adapters: ALSO := "$(TORCH)"
+$(VENV)/.has-%: pyproject.toml | $(PY)
+	$(PIP) --group $* $(ALSO)
+	touch $@
