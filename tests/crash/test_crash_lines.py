@@ -29,6 +29,7 @@ def call():
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
 @pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "lines", ["every-fourth", pytest.param("the-rest", marks=pytest.mark.exhaustive)]
 )

@@ -36,29 +36,41 @@ def quick_collections():
     gc.unfreeze()
 
 
-def interrupted_everywhere(act, prepare=lambda: None):
-    """Yields what ``prepare`` gave after each interrupted ``act``, once the exception is gone."""
-    for step in itertools.count(1):
-        places, prepared = itertools.count(1), prepare()
-        struck = []
+def interrupt(step, act, prepared):
+    """Returns whether ``act`` came as far as that step. The exception is gone by then."""
+    places = 0
 
-        def profile(frame, event, argument, step=step, places=places, struck=struck):
-            entered = event == "call" and (in_protocol(frame) or in_protocol(frame.f_back))
-            if (entered or (event == "c_return" and in_protocol(frame))) and next(places) == step:
-                struck.append(True)
+    def profile(frame, event, argument):
+        nonlocal places
+        entered = event == "call" and (in_protocol(frame) or in_protocol(frame.f_back))
+        if entered or (event == "c_return" and in_protocol(frame)):
+            places += 1
+            if places == step:
                 raise KeyboardInterrupt
 
-        with contextlib.suppress(KeyboardInterrupt):
-            try:
-                sys.setprofile(profile)
-                act(prepared)
-            finally:
-                sys.setprofile(None)
-        gc.collect()
-        yield prepared
-        if not struck:
-            assert step > 5
-            return
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            sys.setprofile(profile)
+            act(prepared)
+        finally:
+            sys.setprofile(None)
+    gc.collect()
+    return places >= step
+
+
+@pytest.fixture
+def interrupted_everywhere(record_property):
+    def sweep(act, prepare=lambda: None):
+        """Yields what ``prepare`` gave, after each interrupted ``act``."""
+        for step in itertools.count(1):
+            struck = interrupt(step, act, prepared := prepare())
+            yield prepared
+            if not struck:
+                record_property("strikes", step - 1)
+                assert step > 5
+                return
+
+    return sweep
 
 
 def background_threads():
@@ -66,7 +78,7 @@ def background_threads():
 
 
 @pytest.mark.parametrize("first_use", [True, False])
-def test_no_slot_is_stranded(first_use):
+def test_no_slot_is_stranded(interrupted_everywhere, first_use):
     with shmbuf.allocate("run", {"ring": shmbuf.RingSpec(FIELDS, slots=2)}) as arena:
         survivor, own = arena.ring(), shmbuf.attach("run").ring()
         write_rollout(survivor, 0)
@@ -86,7 +98,7 @@ def test_no_slot_is_stranded(first_use):
             act(ring)
 
 
-def test_a_first_add_takes_one_lane_however_often_it_is_tried():
+def test_a_first_add_takes_one_lane_however_often_it_is_tried(interrupted_everywhere):
     with shmbuf.allocate("run", SPECS):
         for arena in interrupted_everywhere(
             lambda arena: arena.replay().add(rows_of([1])), lambda: shmbuf.attach("run")
@@ -96,7 +108,7 @@ def test_a_first_add_takes_one_lane_however_often_it_is_tried():
                 assert_works(other)
 
 
-def test_weights_stay_whole_and_the_turn_to_publish_passes_on():
+def test_weights_stay_whole_and_the_turn_to_publish_passes_on(interrupted_everywhere):
     with shmbuf.allocate("run", {"policy": shmbuf.WeightsSpec(FIELDS)}) as arena:
         own, other, arrays = arena.weights(), shmbuf.attach("run").weights(), rows_of(0)
 
@@ -110,7 +122,7 @@ def test_weights_stay_whole_and_the_turn_to_publish_passes_on():
             assert numbers_in(arrays) == other.version
 
 
-def test_the_double_buffer_goes_on_with_one_packer():
+def test_the_double_buffer_goes_on_with_one_packer(interrupted_everywhere):
     specs = {**SPECS, "batches": shmbuf.BatchSpec("replay", 8)}
     with shmbuf.allocate("run", specs) as owner:
         owner.replay().add(rows_of(range(8)))
@@ -122,7 +134,7 @@ def test_the_double_buffer_goes_on_with_one_packer():
                     numbers_in(step.whole)
 
 
-def test_an_allocation_leaves_no_name_lock_or_thread(shm_dir):
+def test_an_allocation_leaves_no_name_lock_or_thread(interrupted_everywhere, shm_dir):
     before = background_threads()
     for _ in interrupted_everywhere(lambda _: shmbuf.allocate("run", SPECS).close()):
         assert os.listdir(shm_dir) == []
@@ -131,13 +143,13 @@ def test_an_allocation_leaves_no_name_lock_or_thread(shm_dir):
             assert not thread.is_alive()
 
 
-def test_an_attachment_leaves_no_peer():
+def test_an_attachment_leaves_no_peer(interrupted_everywhere):
     with shmbuf.allocate("run", SPECS) as arena:
         for _ in interrupted_everywhere(lambda _: shmbuf.attach("run").close()):
             assert sum(peer.alive for peer in arena.peers()) == 1
 
 
-def test_an_adoption_can_be_tried_again():
+def test_an_adoption_can_be_tried_again(interrupted_everywhere):
     def adopt(_):
         shmbuf.allocate("run", SPECS, keep=True, if_exists="adopt").close()
 
@@ -146,7 +158,7 @@ def test_an_adoption_can_be_tried_again():
         adopt(None)
 
 
-def test_closing_again_finishes_the_job(shm_dir):
+def test_closing_again_finishes_the_job(interrupted_everywhere, shm_dir):
     def prepare():
         arena = shmbuf.allocate("run", SPECS)
         assert_works(arena)
