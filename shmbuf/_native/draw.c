@@ -28,15 +28,16 @@ static enum outcome nothing_usable(const struct reading *reading) {
     return reading->met_bad ? ALL_BAD : STARVED;
 }
 
-static void pick_blindly(struct drawing *drawing, uint64_t total, struct pick *pick) {
-    const struct store *store = drawing->reading->store;
-    uint64_t rank = random_below(&drawing->random, total);
+static inline void pick_blindly(const struct reading *reading, const uint64_t *rows_through,
+                                uint64_t *random, uint64_t total, struct pick *restrict pick) {
+    const struct store *store = reading->store;
+    uint64_t rank = random_below(random, total);
     size_t lane = 0;
     for (size_t among = store->lane_count; among > 1; among -= among / 2) {
-        lane += drawing->rows_through[lane + among / 2 - 1] <= rank ? among / 2 : 0;
+        lane += rows_through[lane + among / 2 - 1] <= rank ? among / 2 : 0;
     }
-    const struct view *view = &drawing->reading->views[lane];
-    uint64_t position = view->span.end - (drawing->rows_through[lane] - rank);
+    const struct view *view = &reading->views[lane];
+    uint64_t position = view->span.end - (rows_through[lane] - rank);
     size_t cell = view->oldest_cell + (position - view->span.oldest);
     cell -= cell >= (lane + 1) * store->capacity ? store->capacity : 0;
     *pick = (struct pick){.position = position, .cell = cell, .lane = (uint32_t)lane, .ahead = 1};
@@ -71,13 +72,23 @@ static enum outcome take_census(struct drawing *drawing) {
 static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, size_t count,
                                    bool resolve) {
     struct reading *reading = drawing->reading;
-    uint64_t total = 0;
+    uint64_t total = 0, random = drawing->random;
+    bool all_usable = true;
     for (size_t lane = 0; lane < reading->store->lane_count; lane++) {
-        total += reading->views[lane].span.end - reading->views[lane].span.oldest;
+        const struct view *view = &reading->views[lane];
+        total += view->span.end - view->span.oldest;
+        all_usable &= MAX(view->invalid_end, view->bad_end) <= view->span.oldest;
         drawing->rows_through[lane] = total;
     }
     if (!total) {
         return STARVED;
+    }
+    if (!resolve && !drawing->census && all_usable) {
+        for (size_t made = 0; made < count; made++) {
+            pick_blindly(reading, drawing->rows_through, &random, total, &picks[made]);
+        }
+        drawing->random = random;
+        return DONE;
     }
     /* A census is taken once the misses have cost about as much as it does. */
     uint64_t patience = total + 2 * reading->request->count + MOST_PICKS;
@@ -87,7 +98,7 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
             size_t chosen = random_below(&drawing->random, drawing->census_size);
             placed = place(reading, drawing->census[chosen], &picks[made]);
         } else {
-            pick_blindly(drawing, total, &picks[made]);
+            pick_blindly(reading, drawing->rows_through, &drawing->random, total, &picks[made]);
         }
         if (placed && accept(reading, &picks[made], resolve)) {
             made++;

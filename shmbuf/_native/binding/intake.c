@@ -87,7 +87,8 @@ static bool take_value(struct intake *intake, PyObject *value) {
     bool same_type =
         PyArray_TYPE(array) == type || PyArray_EquivTypenums(PyArray_TYPE(array), type);
     if (!same_type || !PyArray_ISNOTSWAPPED(array) ||
-        !rows_are_contiguous(array, form, intake->owner->store.columns[index].width)) {
+        !(PyArray_IS_C_CONTIGUOUS(array) ||
+          rows_are_contiguous(array, form, intake->owner->store.columns[index].width))) {
         bool real = PyArray_ISBOOL(array) || PyArray_ISINTEGER(array) || PyArray_ISFLOAT(array);
         if (!same_type && !(real && PyTypeNum_ISFLOAT(type))) {
             return false;
@@ -112,8 +113,14 @@ static const struct node *take_group(struct intake *intake, const struct node *g
         return NULL;
     }
     const struct node *node = group + 1;
+    Py_ssize_t place = 0;
     for (Py_ssize_t i = 0; node && i < group->members; i++) {
-        PyObject *value = Py_XNewRef(PyDict_GetItemWithError(values, node->key));
+        /* Most dicts have the very same keys in the order declared, which needs no lookup. */
+        PyObject *key, *value;
+        if (!PyDict_Next(values, &place, &key, &value) || key != node->key) {
+            value = PyDict_GetItemWithError(values, node->key);
+        }
+        Py_XINCREF(value);
         if (value && node->members) {
             node = take_group(intake, node, value);
         } else {
