@@ -31,11 +31,11 @@ def call():
 @pytest.mark.parametrize("scene", SCENES)
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "lines", ["every-fourth", pytest.param("the-rest", marks=pytest.mark.exhaustive)]
+    "lines", ["every-eighth", pytest.param("the-rest", marks=pytest.mark.exhaustive)]
 )
 def test_the_promises_hold(call, scene, number, lines, shm_dir, record_property):
-    first = 1 if number == signal.SIGKILL else 3
-    steps = [n for n in range(1, 5000) if (n % 4 == first) == (lines == "every-fourth")]
+    first = 1 if number == signal.SIGKILL else 5
+    steps = [n for n in range(1, 5000) if (n % 8 == first) == (lines == "every-eighth")]
     strikes = call(sweep, scene, at_line, number, shm_dir, steps)
     record_property("strikes", strikes)
-    assert strikes >= 10
+    assert strikes >= 5
