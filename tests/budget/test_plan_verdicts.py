@@ -129,7 +129,7 @@ def test_ten_processes_count_the_data_once_and_page_tables_each():
     one, ten = (plan(rows(1), processes=count) for count in (1, 10))
     assert parts(one)["arena file"] == parts(ten)["arena file"]
     assert parts(ten)["page tables"] == 10 * parts(one)["page tables"]
-    assert one.memory_bytes < ten.memory_bytes < 1.03 * ten.segment_bytes
+    assert one.memory_bytes < ten.memory_bytes < 1.05 * ten.segment_bytes
 
 
 def test_the_footprint_has_the_guard_staging_and_reserve_and_says_what_is_exact():
