@@ -20,7 +20,7 @@ LEFT_OUT = {
     "tests/crash": "they build an extension of their own, or repeat one call many times over",
     "tests/demo": "it fills memory limits that leave no room for the shadow",
 }
-_DEFAULT_OPTIONS = ("-n", "2", "--dist", "worksteal", "-m", "not exhaustive", "--durations=5")
+_DEFAULT_OPTIONS = ("-n", "2", "--dist", "worksteal", "-m", "not exhaustive", "--timeout=600")
 
 
 def library(name):
