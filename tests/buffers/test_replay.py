@@ -116,6 +116,7 @@ def test_add_one_takes_python_and_numpy_scalars(scalar):
     assert batch["action"].tolist() == [0, 1, 2, 3, 5]
 
 
+STRINGS = "T" if hasattr(np.dtypes, "StringDType") else "U"  # no built-in type number
 BAD_ROWS = {
     "missing 'reward'": lambda r: r.pop("reward"),
     "unknown 'extra'": lambda r: r.update(extra=r["reward"]),
@@ -129,6 +130,7 @@ BAD_ROWS = {
     "expected dtype int64, got float64": lambda r: r.update(action=np.zeros(4)),
     "expected dtype bool, got int64": lambda r: r.update(done=np.zeros(4, int)),
     "got object": lambda r: r.update(reward=[None] * 4),
+    "got (<U1|StringDType)": lambda r: r.update(action=np.array(list("abcd"), STRINGS)),
     "got complex": lambda r: r.update(reward=np.zeros(4, complex)),
     "from 300 to 300": lambda r: r["obs"].update(camera=np.full((4, 3, 5), 300)),
     "cannot be read as an array": lambda r: r.update(reward=[1, [2], 3, 4]),
@@ -153,6 +155,7 @@ def test_a_bad_add_says_why_and_writes_nothing(message):
     [
         ("use add_one", lambda r: r.add({"x": np.zeros(3)})),
         ("valid: expected bools", lambda r: r.add({"x": np.zeros((2, 3))}, valid=[1, 0])),
+        ("valid: expected bools", lambda r: r.add_one({"x": np.zeros(3)}, valid=None)),
         ("no priorities", lambda r: r.add({"x": np.zeros((2, 3))}, priority=1.0)),
         ("count must be at least 1", lambda r: r.sample(0)),
         ("count must be a whole number", lambda r: r.sample("4")),

@@ -38,7 +38,8 @@ static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObj
     for (Py_ssize_t i = 0; straight && keys && i < PyTuple_Size(keys); i++) {
         PyObject *key = PyTuple_GetItem(keys, i), *value = args[count + i];
         if (PyUnicode_CompareWithASCIIString(key, "valid") == 0) {
-            valid = single && value == Py_True ? Py_None : value;
+            straight = !single || value == Py_True;
+            valid = single ? Py_None : value;
         } else if (PyUnicode_CompareWithASCIIString(key, "priority") == 0) {
             priorities = value;
         } else { /* only pacing waits, and a paced buffer never comes straight here */

@@ -84,8 +84,7 @@ static bool take_value(struct intake *intake, PyObject *value) {
     if (!has_shape(intake, array, form)) {
         return false;
     }
-    bool same_type =
-        PyArray_TYPE(array) == type || PyArray_EquivTypenums(PyArray_TYPE(array), type);
+    bool same_type = has_type(array, type);
     if (!same_type || !PyArray_ISNOTSWAPPED(array) ||
         !(PyArray_IS_C_CONTIGUOUS(array) ||
           rows_are_contiguous(array, form, intake->owner->store.columns[index].width))) {

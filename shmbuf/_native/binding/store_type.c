@@ -190,9 +190,8 @@ static PyObject *store_close(Store *self, PyObject *forked) {
 
 void *vector_data(PyObject *object, int type, npy_intp length) {
     PyArrayObject *array = (PyArrayObject *)object;
-    return PyArray_CheckExact(object) && PyArray_EquivTypenums(PyArray_TYPE(array), type) &&
-                   PyArray_NDIM(array) == 1 && PyArray_DIM(array, 0) == length &&
-                   PyArray_ISCARRAY_RO(array)
+    return PyArray_CheckExact(object) && has_type(array, type) && PyArray_NDIM(array) == 1 &&
+                   PyArray_DIM(array, 0) == length && PyArray_ISCARRAY_RO(array)
                ? PyArray_DATA(array)
                : NULL;
 }

@@ -44,6 +44,13 @@ PyObject *store_choose_episode(Store *self, PyObject *seed);
 enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
                              PyObject *priorities, bool single, bool vetted);
 
+/* NumPy has two numbers for each 64-bit integer. Its own test for that crashes on user dtypes. */
+static inline bool has_type(PyArrayObject *array, int type) {
+    int actual = PyArray_TYPE(array);
+    return actual == type || (actual == NPY_LONGLONG && type == NPY_INT64) ||
+           (actual == NPY_ULONGLONG && type == NPY_UINT64);
+}
+
 /* The data of a C-contiguous vector of that type and length, or NULL. */
 void *vector_data(PyObject *object, int type, npy_intp length);
 
