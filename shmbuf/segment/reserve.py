@@ -38,13 +38,20 @@ def allocators_turn(directory: str) -> Iterator[None]:
     The holder may be stopped, so the wait lasts only while shared memory keeps growing. After it
     both go on, and the check before each chunk makes one of them roll back.
     """
-    with contextlib.ExitStack() as stack:
+    descriptor = -1
+    try:  # not an ExitStack, whose own exit Ctrl-C can skip
         with contextlib.suppress(OSError):  # the plan explains an unusable directory
             descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, descriptor)
             _wait_for_turn(descriptor)
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         yield
+    finally:
+        if descriptor >= 0:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share it
+            except OSError:
+                pass
+            finally:
+                os.close(descriptor)
 
 
 def _wait_for_turn(descriptor: int) -> None:
@@ -76,19 +83,21 @@ def _draft_file(directory: str) -> Iterator[tuple[int, str]]:
 
     Without O_TMPFILE it has a draft's name, which the next collection removes after a kill.
     """
-    with contextlib.ExitStack() as stack:
-        try:
-            descriptor = os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o600)
-            path = f"/proc/self/fd/{descriptor}"
-        except OSError as error:
-            if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
-                raise
-            path = Address(directory, os.urandom(8).hex(), DRAFT_PREFIX).path
-            descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-            stack.callback(os.unlink, path)
-        stack.callback(os.close, descriptor)
+    name = None
+    try:
+        descriptor = os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o600)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
+            raise
+        name = Address(directory, os.urandom(8).hex(), DRAFT_PREFIX).path
+        descriptor = os.open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    try:
         os.fchmod(descriptor, 0o600)
-        yield descriptor, path
+        yield descriptor, name or f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+        if name:
+            os.unlink(name)
 
 
 class Draft:
