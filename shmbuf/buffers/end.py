@@ -68,7 +68,7 @@ class End(Generic[_Spec]):
     def all_bad(self, what: str) -> BadValue:
         return BadValue(
             f"every {what} of {self.key!r} has a bad value and is in quarantine; the latest: "
-            f"{describe_finding(self.segment, first=False)}"
+            f"{describe_finding(self.segment, first=False, buffer=self.key)}"
         )
 
     def death_of(self, side: Side) -> PeerDied:

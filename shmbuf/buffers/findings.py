@@ -77,10 +77,12 @@ def read_events(segment: Segment, start: int = 0, most: int | None = None) -> li
     return events
 
 
-def describe_finding(segment: Segment, *, first: bool) -> str:
-    start = 0 if first else max(0, segment.findings[_native.EVENT_COUNT] - 1)
-    events = read_events(segment, start, most=1)
-    return str(events[0]) if events else "see arena.guard_events()"
+def describe_finding(segment: Segment, *, first: bool, buffer: str | None = None) -> str:
+    count, decoder = segment.findings[_native.EVENT_COUNT], _Decoder(segment)
+    for number in [0] if first else reversed(range(count)[-FINDINGS_KEPT:]):
+        if (event := decoder.event(number)) and buffer in (None, event.buffer):
+            return str(event)
+    return "see arena.guard_events()"
 
 
 class _Decoder:

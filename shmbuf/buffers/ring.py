@@ -132,6 +132,7 @@ class Ring(Handle):
         # What a call needs to go straight to the native ring, which refuses when it must not.
         self._writing: tuple[_native.Ring, list[dict[str, Any]], int] | None = None
         self._reading: tuple[_native.Ring, list[dict[str, Any]]] | None = None
+        self._bad_streak = 0  # over calls, since one bad rollout before a timeout proves nothing
 
     def _end(self) -> RingEnd:
         return RingEnd.of(self._link.member(), self._key)
@@ -180,6 +181,7 @@ class Ring(Handle):
             core, views = self._reading
             slot = core.read(self, views, min_version, 1.0 if timeout is None else timeout)
             if slot is not None and not slot._bad:
+                self._bad_streak = 0
                 return slot
         return self._read_with_care(slot, min_version, Deadline(timeout, started))
 
@@ -187,7 +189,6 @@ class Ring(Handle):
         end = self._end()
         end.serve_as("readers")
         core, views = self._reading = end.core, end.views("readers")
-        bad_streak, attendance = 0, Attendance.PRESENT
         while True:
             if slot is None:
                 slot = core.read(self, views, min_version, 0.0)
@@ -199,15 +200,16 @@ class Ring(Handle):
                 if (slot := core.read(self, views, min_version, 0.0)) is None:
                     end.raise_for("writers", attendance)
                     if deadline.expired:
-                        if bad_streak:
+                        if self._bad_streak and not end.control[_native.DELIVERED]:
                             raise end.all_bad("rollout")
                         raise end.timed_out(deadline, _nothing_to_read(attendance, min_version))
                     slot = core.read(self, views, min_version, deadline.left)
             if slot is not None:
                 if self._passes(end, slot):
+                    self._bad_streak = 0
                     return slot
-                slot, bad_streak = None, bad_streak + 1
-                if bad_streak >= max(_LEAST_BAD_STREAK, 2 * end.spec.slots):
+                slot, self._bad_streak = None, self._bad_streak + 1
+                if self._bad_streak >= max(_LEAST_BAD_STREAK, 2 * end.spec.slots):
                     raise end.all_bad("rollout")
 
     def _passes(self, end: RingEnd, slot: Slot) -> bool:
@@ -226,4 +228,4 @@ class Ring(Handle):
 def _nothing_to_read(attendance: Attendance, min_version: int) -> str:
     version = f" of version {min_version} or later" if min_version else ""
     writers = "" if attendance is Attendance.PRESENT else ", and it has no writer"
-    return f"no rollout{version} was published{writers}"
+    return f"no usable rollout{version} was published{writers}"

@@ -164,6 +164,23 @@ def test_a_reader_starved_by_quarantine_is_told_why(tmp_path):
             arena.ring().read(timeout=0)
 
 
+def test_a_polling_reader_outlives_one_bad_rollout_but_not_a_streak(tmp_path):
+    with without_scanner(ALL_KINDS, dump_dir=tmp_path) as arena:
+        ring = arena.ring()
+
+        def publish_and_poll(value):
+            with ring.write() as slot:
+                slot["x"][:] = value
+            ring.read(timeout=0).discard()
+
+        publish_and_poll(1)
+        for _ in range(7):
+            with pytest.raises(shmbuf.Timeout):
+                publish_and_poll(np.nan)
+        with pytest.raises(shmbuf.BadValue, match="every rollout"):
+            publish_and_poll(np.nan)
+
+
 def test_bad_weights_are_refused_and_the_last_good_ones_stand(tmp_path):
     with without_scanner(ALL_KINDS, dump_dir=tmp_path) as arena:
         arena.weights().publish({"x": np.ones(4)})
