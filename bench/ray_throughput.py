@@ -69,7 +69,7 @@ def measure(seconds):
                 link = bytes_per_second / 2 * 8 / PAYLOAD_SHARE  # half the rows are the learner's
                 print(
                     f"| {batch_size:,} | {prefetch} | {rate:,.0f} | {rate * batch_size:,.0f} | "
-                    f"{bytes_per_second / 1e6:,.0f} | {link / 1e9:.1f} Gbit/s |",
+                    f"{bytes_per_second / 1e6:,.0f} | {link / 1e9:.2f} Gbit/s |",
                     flush=True,
                 )
         weights = {"w": np.ones(WEIGHTS, np.float32)}

@@ -5,12 +5,12 @@
 
 This is a report from SB3's tracker at 1/64 of its size: a 64 GB container, 40 GB of it in use,
 and a buffer of 30 GB. It is not part of the test suite, since importing torch under emulation
-takes minutes. It exits with 0 if the stock buffer is killed unwarned and shmbuf's is refused.
+takes minutes. It exits with 0 if the run is refused. With --stock it then tries SB3's own buffer,
+and the guest can thrash for a long time before the kernel kills that.
 """
 
 import mmap
 import os
-import signal
 import sys
 import traceback
 import warnings
@@ -26,15 +26,16 @@ from shmbuf.integrations.sb3 import ShmReplayBuffer
 
 MIB = 1 << 20
 IN_USE_BYTES = 640 * MIB
-BUFFER_SIZE = 15_000  # of 32 KiB each
+WIDTH = 65_536
+BUFFER_SIZE = 960  # transitions of 512 KiB
 
 
 class Wide(gymnasium.Env):
-    observation_space = gymnasium.spaces.Box(-1, 1, (4096,))
+    observation_space = gymnasium.spaces.Box(-1, 1, (WIDTH,))
     action_space = gymnasium.spaces.Box(-1, 1, (1,))
 
     def reset(self, *, seed=None, options=None):
-        return np.ones(4096, np.float32), {}
+        return np.ones(WIDTH, np.float32), {}
 
     def step(self, action):
         return self.reset()[0], 0.0, False, False, {}
@@ -46,7 +47,9 @@ def train(**options):
         Wide(),
         buffer_size=BUFFER_SIZE,
         learning_starts=BUFFER_SIZE,
-        policy_kwargs={"net_arch": [8]},
+        # The buffer fills before the first update, and a real optimizer imports for minutes more.
+        policy_kwargs={"net_arch": [2], "optimizer_class": lambda *_, **__: None},
+        ent_coef=0.1,
         **options,
     )
     model.learn(BUFFER_SIZE)
@@ -78,11 +81,11 @@ def main():
     print(f"psutil sees {psutil.virtual_memory().available // MIB} MiB available\n")
     print("== ShmReplayBuffer")
     ours = in_child(replay_buffer_class=ShmReplayBuffer)
-    print("== the stock ReplayBuffer")
-    stock = in_child()
-    print(f"exit code {stock}")
+    if "--stock" in sys.argv:
+        print("== the stock ReplayBuffer")
+        print(f"exit code {in_child()}")
     other_script.close()
-    return (ours, stock) != (3, -signal.SIGKILL)
+    return int(ours != 3)
 
 
 def _tiny():
