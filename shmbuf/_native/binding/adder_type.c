@@ -51,7 +51,7 @@ static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObj
         enum outcome outcome = writer_add_rows(writer, args[0], valid, priorities, single, false);
         Py_DECREF(writer);
         if (outcome == DONE) {
-            Py_RETURN_NONE;
+            return Py_NewRef(Py_None);
         }
     }
     return PyErr_Occurred() ? NULL

@@ -19,6 +19,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Newer Pythons' headers return these without a reference, which a wheel for 3.11 must not. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+
 /* Below this a copy is over before another thread could make use of the GIL. */
 #define GIL_FREE_BYTES ((size_t)128 << 10)
 

@@ -97,7 +97,7 @@ PyObject *py_read_event(PyObject *module, PyObject *args) {
         return NULL;
     }
     if (!findings_read(log, number, &event)) {
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     }
     return Py_BuildValue("KKKKKKK", event.buffer, event.writer, event.position, event.finding.field,
                          event.finding.element, event.finding.bits, event.time_ns);

@@ -59,12 +59,12 @@ static PyObject *lease_exit(Lease *self, PyObject *const *args, Py_ssize_t count
         return raise_shmbuf_error("Closed", "the slot was not published, since the arena was "
                                             "closed while it was being written");
     }
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *lease_discard(Lease *self, PyObject *unused) {
     end_lease(self, false);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *lease_sequence(Lease *self, void *unused) {

@@ -69,7 +69,7 @@ static PyObject *ring_close(Ring *self, PyObject *forked) {
     }
     endpoint_close(&self->endpoint, ring_is_inherited(self));
     ring_let_go_if_unused(self);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static bool try_lease(Ring *self, bool writing, uint64_t version, struct lease *lease) {
@@ -191,7 +191,7 @@ static PyObject *ring_judge(Ring *self, PyObject *args) {
         return NULL;
     }
     if (!ring_peek(&self->ring, index, &seen) || ring_verdict(&self->ring, &seen)) {
-        Py_RETURN_FALSE;
+        return Py_NewRef(Py_False);
     }
     enum verdict verdict = scan_slot(self, &seen);
     if (verdict == VERDICT_BAD) {
@@ -204,7 +204,7 @@ static PyObject *ring_judge(Ring *self, PyObject *args) {
     if (verdict && !self->endpoint.closed) {
         ring_vouch(&self->ring, &seen, verdict);
     }
-    Py_RETURN_TRUE;
+    return Py_NewRef(Py_True);
 }
 
 static PyMethodDef methods[] = {

@@ -185,7 +185,7 @@ static void store_dealloc(Store *self) {
 static PyObject *store_close(Store *self, PyObject *forked) {
     endpoint_close(&self->endpoint, forked == Py_True);
     drop_memory(self);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 void *vector_data(PyObject *object, int type, npy_intp length) {
@@ -267,7 +267,7 @@ static PyObject *store_restore_lane(Store *self, PyObject *args) {
     store_relaxed(&lane->vouched, oldest);
     store_relaxed(&lane->synced, synced);
     store_relaxed(&lane->next_final, next_final);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *store_vouch(Store *self, PyObject *args) {
@@ -294,7 +294,7 @@ static PyObject *store_rebuild_tree(Store *self, PyObject *unused) {
         return NULL;
     }
     RUN_ENDPOINT(&self->endpoint, true, priority_rebuild(&self->store));
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *store_update_priorities(Store *self, PyObject *args) {
@@ -312,7 +312,7 @@ static PyObject *store_update_priorities(Store *self, PyObject *args) {
         }
     }
     if (!ids || !priorities) {
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     }
     size_t late;
     enum outcome outcome;

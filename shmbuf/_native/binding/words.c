@@ -95,7 +95,7 @@ static PyObject *words_notify(Words *self, PyObject *args) {
         return NULL;
     }
     signal_notify(at);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyMethodDef methods[] = {

@@ -76,7 +76,7 @@ static PyObject *writer_cut(Writer *self, PyObject *unused) {
         return NULL;
     }
     append_without_gil(self, NULL);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
