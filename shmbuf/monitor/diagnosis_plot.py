@@ -22,7 +22,7 @@ def plot(diagnosis: Diagnosis, path: Path) -> None:
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
     except ImportError:
-        raise ShmbufError("--plot needs matplotlib: pip install 'shmbuf[plot]'") from None
+        raise ShmbufError("--plot needs matplotlib: pip install matplotlib") from None
     if not diagnosis.curves:
         raise ShmbufError("the dump has no history to plot; capture states before each check")
 

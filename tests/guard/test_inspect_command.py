@@ -96,7 +96,7 @@ def test_plot_copes_with_the_largest_floats_and_a_single_step(tmp_path):
 def test_plot_names_its_extra_and_never_overwrites_the_dump(blow_up, monkeypatch):
     assert "must end in .png" in inspect(blow_up, "--plot", blow_up, status=2)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "shmbuf[plot]" in inspect(blow_up, "--plot", status=1)
+    assert "pip install matplotlib" in inspect(blow_up, "--plot", status=1)
 
 
 def test_it_judges_as_the_guard_did(tmp_path):
