@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from shmbuf import _native
 from shmbuf.buffers.replay_end import ReplayEnd
 from shmbuf.buffers.ring import RingEnd
-from shmbuf.guard.keeper import guard_is_alive
 from shmbuf.guard.settings import read_settings
 from shmbuf.segment import peer_table
 from shmbuf.segment.mapped import GUARD_RESTARTS, OWNER_TICKET, Segment
@@ -86,7 +85,7 @@ def read_stats(member: Member) -> Stats:
         buffers=buffers,
         guard=GuardStats(
             mode=guard.mode if guard else None,
-            alive=guard_is_alive(segment),
+            alive=segment.has_guard,
             halted=bool(segment.findings[_native.HALTED]),
             restarts=segment.control[GUARD_RESTARTS],
             findings=sum(buffer.findings for buffer in buffers.values()),

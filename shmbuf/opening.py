@@ -10,7 +10,6 @@ from typing import Literal, TypedDict, Unpack
 
 from shmbuf.arena import Arena
 from shmbuf.budget import admit, resolve_directory
-from shmbuf.caretaker import Caretaker
 from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
 from shmbuf.guard.first_dump import start_afresh
 from shmbuf.guard.settings import Guard, write_settings
@@ -114,6 +113,8 @@ def _closed_on_failure(link: Link) -> Iterator[Link]:
 def _own(
     name: str | None, specs: Specs, fill: Callable[[Member], None], options: _Options
 ) -> Arena:
+    from shmbuf.caretaker import Caretaker  # with subprocess, which other peers need not import
+
     directory = resolve_directory(options.get("directory"))
     address = Address(directory, unique_name() if name is None else checked_name(name))
     layout, guard = layout_of(specs), options.get("guard")

@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 from shmbuf.segment.deadline import Deadline, poll
-from shmbuf.segment.locks import GUARD_BYTE, is_locked
 from shmbuf.segment.mapped import GUARD_RESTARTS, Segment
 
 _log = logging.getLogger("shmbuf")
@@ -17,10 +16,6 @@ _START_SECONDS = 30.0
 _STOP_SECONDS = 5.0
 _LONGEST_BACKOFF_SECONDS = 60.0
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-
-
-def guard_is_alive(segment: Segment) -> bool:
-    return is_locked(segment.descriptor, GUARD_BYTE)
 
 
 class GuardKeeper:
@@ -35,9 +30,9 @@ class GuardKeeper:
 
     def start(self) -> None:
         """An adopted arena's guard may still be at work, and is then left to it."""
-        if not guard_is_alive(self._segment):
+        if not self._segment.has_guard:
             self._spawn()
-            poll(lambda: guard_is_alive(self._segment) or not self._running(), _START_SECONDS)
+            poll(lambda: self._segment.has_guard or not self._running(), _START_SECONDS)
 
     def _spawn(self) -> None:
         address = self._segment.address
@@ -66,7 +61,7 @@ class GuardKeeper:
             _log.error("could not start the guard of arena %r: %s", address.name, error)
 
     def restart_if_dead(self) -> None:
-        if guard_is_alive(self._segment):
+        if self._segment.has_guard:
             self._backoff = 0.0
         elif not self._running() and self._next_start.expired:
             _log.warning(
