@@ -10,7 +10,7 @@ from shmbuf import _native as _native  # first, since it explains an unsupported
 from shmbuf.arena import Arena
 from shmbuf.budget import Limit, Plan, largest_fit, plan
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.batches import Batches, Step
+from shmbuf.buffers.batches import Batches, Minibatches
 from shmbuf.buffers.findings import GuardEvent
 from shmbuf.buffers.replay import Replay
 from shmbuf.buffers.ring import Ring, Slot
@@ -48,6 +48,8 @@ from shmbuf.spec import (
     offpolicy,
 )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Arena",
     "BadValue",
@@ -65,6 +67,7 @@ __all__ = [
     "GuardEvent",
     "GuardStats",
     "Limit",
+    "Minibatches",
     "NameTaken",
     "NoFreeLane",
     "NotFound",
@@ -81,7 +84,6 @@ __all__ = [
     "ShmbufError",
     "Slot",
     "Stats",
-    "Step",
     "StepStats",
     "StepTracker",
     "Timeout",

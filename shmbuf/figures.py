@@ -31,7 +31,7 @@ class BufferStats:
     read: int
     dropped: int  # recycled unread
     stale: int  # below a reader's min_version
-    quarantined: int  # slots kept from readers
+    quarantined: int  # kept from readers
     late_updates: int  # of priorities
     writers_waited: float  # seconds
     readers_waited: float

@@ -26,7 +26,7 @@ from shmbuf.spec.specs import Spec, Specs
 
 
 class _Options(TypedDict, total=False):
-    guard: Guard | None
+    guard: Guard | bool | None
     over_budget: Literal["refuse", "warn"] | None
     processes: int | None
     reserve: int | str
@@ -40,7 +40,7 @@ def allocate(
     name: str | None,
     specs: Specs,
     *,
-    guard: Guard | None = None,
+    guard: Guard | bool | None = None,
     over_budget: Literal["refuse", "warn"] | None = None,
     processes: int | None = None,
     reserve: int | str = 0,
@@ -119,6 +119,8 @@ def _own(
     address = Address(directory, unique_name() if name is None else checked_name(name))
     layout, guard = layout_of(specs), options.get("guard")
     keep = flag("keep", options.get("keep", False))
+    if isinstance(guard, bool):
+        guard = Guard() if guard else None
     if not isinstance(guard, Guard | None):
         raise SchemaError(f"guard must be shmbuf.Guard(...) or None, got {guard!r}")
     adopt = one_of("if_exists", options.get("if_exists", "fail"), ("fail", "adopt")) == "adopt"

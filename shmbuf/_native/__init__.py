@@ -8,4 +8,12 @@ if sys.platform != "linux":
         "Run it in a Linux container, a virtual machine or WSL2."
     )
 
-from shmbuf._native._core import *  # noqa: F403
+try:
+    from shmbuf._native._core import *  # noqa: F403
+except ModuleNotFoundError as error:
+    if error.name != f"{__name__}._core":
+        raise
+    raise ImportError(
+        "this is shmbuf's source folder, where its C extension has not been built. Run Python from "
+        "another folder to use an installed shmbuf, or build it here with `pip install -e .`"
+    ) from None

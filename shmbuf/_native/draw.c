@@ -24,7 +24,17 @@ static bool place(const struct reading *reading, struct candidate row, struct pi
     return row.position >= span.oldest && row.position < span.end;
 }
 
-static enum outcome nothing_usable(const struct reading *reading) {
+/* A clean row that only lacks its successor or its episode's end is a reason to wait. */
+static enum outcome nothing_usable(struct reading *reading) {
+    for (size_t lane = 0; reading->withholding && lane < reading->store->lane_count; lane++) {
+        struct span span = reading->views[lane].span;
+        for (uint64_t position = span.oldest; position < span.end; position++) {
+            if (row_is_usable(reading, lane, position, cell_of(reading->store, lane, position),
+                              true)) {
+                return STARVED;
+            }
+        }
+    }
     return reading->met_bad ? ALL_BAD : STARVED;
 }
 
@@ -121,9 +131,7 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
         float total = tree_total(&store->tree), masses[MOST_PICKS];
         size_t cells[MOST_PICKS], wanted = count - made;
         if (total == 0) {
-            /* Bad rows lose their leaves when first met, and `met_bad` is only this call's. */
-            return load_relaxed(&store->control[FINDINGS]) && reading->withholding ? ALL_BAD
-                                                                                   : STARVED;
+            return nothing_usable(reading);
         }
         if (!(total > 0) || rounds > store->tree.sizes[0] + MOST_PICKS) {
             return CORRUPT;

@@ -25,6 +25,7 @@ bool row_is_clean(struct store *store, size_t lane, uint64_t position, size_t ce
               ROW_REPORTED)) {
             struct event about = {
                 .buffer = store->buffer_index, .writer = lane, .position = position};
+            count_up(&store->control[QUARANTINED], findings_withhold(store->findings));
             findings_append(store->findings, store->control, about, found, total);
         }
     }

@@ -18,7 +18,7 @@ from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.end import End, FindingHook, Handle, Side
 from shmbuf.buffers.replay_end import ReplayEnd, seeds
 from shmbuf.buffers.values import field_view
-from shmbuf.errors import PeerDied
+from shmbuf.errors import PeerDied, SchemaError
 from shmbuf.segment.deadline import Deadline
 from shmbuf.segment.link import Link
 from shmbuf.segment.member import Member
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-class Step(Sequence[Batch]):
+class Minibatches(Sequence[Batch]):
     """The minibatches of one slot. Their fields may be strided.
 
     ``whole`` is all of them as one batch, and ``block`` the bytes that its arrays are views of,
@@ -46,11 +46,18 @@ class Step(Sequence[Batch]):
     def __len__(self) -> int:
         return len(self.whole.ids) // self._batch_size
 
+    def __repr__(self) -> str:
+        return f"<shmbuf.Minibatches: {len(self)} of {self._batch_size:,} rows>"
+
     @overload
     def __getitem__(self, index: int) -> Batch: ...
     @overload
     def __getitem__(self, index: slice) -> list[Batch]: ...
     def __getitem__(self, index: int | slice) -> Batch | list[Batch]:
+        if isinstance(index, str):
+            raise SchemaError(
+                f"a step is a sequence of minibatches: loop over it, or use step.whole[{index!r}]"
+            )
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         start = range(len(self))[index] * self._batch_size
@@ -161,7 +168,7 @@ class BatchesEnd(End[BatchSpec]):
         threading.Thread(target=self._pack, name="shmbuf-packer", daemon=True).start()
         self._started = True
 
-    def take(self, deadline: Deadline, copy: bool) -> Step:
+    def take(self, deadline: Deadline, copy: bool) -> Minibatches:
         """Ends the lease on the last step, and waits for the next."""
         self.check_not_halted()
         if self._upkeep.expired:
@@ -190,7 +197,7 @@ class BatchesEnd(End[BatchSpec]):
             self._released = self._taken
             self.wake("writers")
 
-    def _take_filled(self, copy: bool) -> Step:
+    def _take_filled(self, copy: bool) -> Minibatches:
         block, slot = self._blocks[self._taken % 2], self._slots[self._taken % 2]
         if copy:
             slot = self._views(block := block.copy())
@@ -199,10 +206,10 @@ class BatchesEnd(End[BatchSpec]):
         self.control.add(_native.DELIVERED, 1)
         if copy:
             self._release()
-        return Step(block, whole, self.spec.batch_size)
+        return Minibatches(block, whole, self.spec.batch_size)
 
 
-class Batches(Handle, Iterator[Step]):
+class Batches(Handle, Iterator[Minibatches]):
     """The steps of a double buffer, without end, from `Arena.batches`.
 
     A step is valid until the next is asked for. After `Timeout` or `PeerDied`, iterate again.
@@ -238,7 +245,7 @@ class Batches(Handle, Iterator[Step]):
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Step:
+    def __next__(self) -> Minibatches:
         end = self._end()
         try:
             return end.take(Deadline(self._timeout), self._copy)

@@ -85,13 +85,18 @@ class Replay(Handle, _native.Adder):
     ) -> None:
         self._add_with_care(row, [valid], priority, True, timeout)
 
+    # `add` and `add_one` pass on what they decline, and a wrong call should be told their names.
+    _add.__qualname__, _add_one.__qualname__ = "Replay.add", "Replay.add_one"
+
     def _add_with_care(
         self, rows: object, valid: object, priority: object, single: bool, timeout: float | None
     ) -> None:
         end = self._end()
         checked, count = _checked_rows(end.spec, rows, single)
         if valid is not None:
-            valid = np.ascontiguousarray(values.per_row("valid", valid, count, "b"), bool)
+            valid = np.ascontiguousarray(
+                values.per_row("valid", valid, count, "b", spread=True), bool
+            )
         if priority is not None:
             _require_priorities(end.spec)
             priority = values.priorities("priority", priority, count)
@@ -113,7 +118,7 @@ class Replay(Handle, _native.Adder):
 
     def sample(
         self,
-        count: int,
+        batch_size: int,
         *,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -127,11 +132,11 @@ class Replay(Handle, _native.Adder):
         ``next_*`` fields and end flags are the last step's. ``out`` takes arrays to fill, such as
         an earlier batch.
         """
-        return self._sample(count, (n_step, gamma, beta, None, 0), out, timeout)
+        return self._sample(batch_size, (n_step, gamma, beta, None, 0), out, timeout)
 
     def sample_sequences(
         self,
-        count: int,
+        batch_size: int,
         length: int,
         *,
         burn_in: int = 0,
@@ -139,17 +144,21 @@ class Replay(Handle, _native.Adder):
         out: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Batch:
-        """Draws runs of one env's steps, shaped ``(count, burn_in + length, ...)``.
+        """Draws runs of one env's steps, shaped ``(batch_size, burn_in + length, ...)``.
 
         The drawn row, which ``ids`` names, is at index ``burn_in``. Steps outside its episode are
         zero, and false in ``mask``.
         """
         return self._sample(
-            count, (1, 1.0, beta, whole_number("length", length), burn_in), out, timeout
+            batch_size, (1, 1.0, beta, whole_number("length", length), burn_in), out, timeout
         )
 
     def _sample(
-        self, count: int, way: tuple[Any, ...], out: Mapping[str, Any] | None, timeout: float | None
+        self,
+        batch_size: int,
+        way: tuple[Any, ...],
+        out: Mapping[str, Any] | None,
+        timeout: float | None,
     ) -> Batch:
         last = self._last_options
         if last is None or last[0] != way:
@@ -158,18 +167,21 @@ class Replay(Handle, _native.Adder):
         options, store, stream = last[1], self._store, self._seeds
         seed = next(stream)
         if store is not None and out is None:
-            result = store.sample(count, seed, options, None, False)
+            result = store.sample(batch_size, seed, options, None, False)
             if not isinstance(result, int):
                 return Batch(*result)
-        end, count = self._end(), whole_number("count", count)
-        check_pacing(end.spec, count)
-        arrays = None if out is None else _checked_outputs(end, out, count, options)
+        end, batch_size = self._end(), whole_number("batch_size", batch_size)
+        check_pacing(end.spec, batch_size)
+        arrays = None if out is None else _checked_outputs(end, out, batch_size, options)
         if end.spec.priority:
             end.own_priorities()
         if self._seeds is not stream:
             seed = next(self._seeds)
         drawn = self._draw(
-            end, lambda: end.store.sample(count, seed, options, arrays, True), count, timeout
+            end,
+            lambda: end.store.sample(batch_size, seed, options, arrays, True),
+            batch_size,
+            timeout,
         )
         self._store = None if end.spec.pacing else end.store
         return Batch(*drawn)
@@ -262,6 +274,11 @@ def _checked_rows(spec: ReplaySpec, rows: object, single: bool) -> tuple[dict[st
         leading = first.shape[:1] or (1,)
     checked = nest((path, values.converted(path, f, value, leading)) for path, f, value in given)
     count = leading[0] if leading else 1
+    if single and spec.envs_per_writer > 1:
+        raise SchemaError(
+            f"add_one needs envs_per_writer=1, and this buffer has {spec.envs_per_writer}; "
+            "add a row for each env with add"
+        )
     if count % spec.envs_per_writer:
         raise SchemaError(
             f"expected whole steps, a multiple of envs_per_writer={spec.envs_per_writer} rows, got "

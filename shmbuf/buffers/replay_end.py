@@ -274,7 +274,11 @@ class ReplayEnd(End[ReplaySpec]):
     def _below_min_size(self) -> str:
         if not self._reached_min_size:
             if (held := self.store.totals()[0]) < self.spec.min_size:
-                return f"it holds {held:,} valid rows, and min_size is {self.spec.min_size:,}"
+                idle = sum(not self.lane(lane).end for lane in range(self.spec.writers))
+                lanes = f"; {idle} of its {self.spec.writers} lanes have had no row" if idle else ""
+                return (
+                    f"it holds {held:,} valid rows, and min_size is {self.spec.min_size:,}{lanes}"
+                )
             self._reached_min_size = True
         return ""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from shmbuf import __version__
 from shmbuf.errors import ShmbufError
 from shmbuf.text import printable
 
@@ -36,7 +37,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="shmbuf")
+@click.version_option(__version__)
 def _shmbuf() -> None:
     """Shared memory for async actor-learner RL trainers.
 

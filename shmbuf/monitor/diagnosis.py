@@ -102,7 +102,9 @@ def _jsonable(value: float) -> float | str:
 def diagnose(dump: Dump, env: int | None = None) -> Diagnosis:
     """Follows ``env``, or else the one that went bad first."""
     if env is not None and env not in dump.dumped_envs:
-        raise SchemaError(f"env {env} is not in the dump, which has {listing(dump.dumped_envs)}")
+        raise SchemaError(
+            f"env {env} is not in the dump, whose envs are {listing(dump.dumped_envs)}"
+        )
     faults, curves, growths = [], {}, {}
     for column, dumped in enumerate(dump.dumped_envs):
         valid = dump.valid[:, column]

@@ -66,7 +66,7 @@ class Address:
             return NotFound(f"{self.directory} is not a directory; pass the owner's directory=")
         return NotFound(
             f"no arena {self.name!r} in {self.directory}{why}. Arenas there: "
-            f"{listing(names_in(self.directory))}. If its owner is still starting, pass timeout=. "
+            f"{listing(names_in(self.directory))}. To wait for one, attach with a timeout. "
             "Containers and Slurm jobs can each have a /dev/shm of their own"
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import glob
 import os
@@ -37,10 +38,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     except OSError as error:
         if isinstance(error, ShmbufError):
             raise
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         raise SaveFailed(
             error.errno,
             f"could not save to {path}: {error.strerror}. An earlier snapshot there is untouched; "
-            "make room for both, or save to another place",
+            f"{'make room for both' if full else 'check the path'}, or save to another place",
         ) from error
     finally:
         with contextlib.suppress(OSError):

@@ -58,7 +58,8 @@ def test_only_a_clean_exit_publishes_and_no_slot_is_lost_otherwise():
             slot.discard()
         with pytest.raises(KeyboardInterrupt), ring.write(timeout=0):
             raise KeyboardInterrupt
-        ring.write(timeout=0)
+        with pytest.warns(RuntimeWarning, match="without being published"):
+            ring.write(timeout=0)
         assert len(ring) == 0
         put(ring, 5, timeout=0)
         assert (len(ring), take(ring, timeout=0)) == (1, 5)

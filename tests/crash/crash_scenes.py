@@ -359,7 +359,10 @@ class Guarding:
         assert set(numbers_in(self.replay.sample(1000, timeout=0))) == self.good_rows
         delivered = []
         while len(self.ring):
-            with contextlib.suppress(shmbuf.BadValue), self.ring.read(timeout=0) as slot:
+            with (
+                contextlib.suppress(shmbuf.BadValue, shmbuf.Timeout),
+                self.ring.read(timeout=0) as slot,
+            ):
                 delivered.append(numbers_in(slot))
         assert delivered == self.good_rollouts
         for path in self.dumps.glob("nan_dump_*"):

@@ -215,7 +215,7 @@ def test_in_a_ring_without_axes_each_slot_is_a_step(tmp_path):
         for value in (1, 2, np.inf):
             with arena.ring().write() as slot:
                 slot["x"][:] = value
-            with contextlib.suppress(shmbuf.BadValue):
+            with contextlib.suppress(shmbuf.Timeout):
                 arena.ring().read(timeout=0).discard()
     assert load(*dumps_in(tmp_path))["field_x"][:, 0, 0].tolist() == [1, 2, np.inf]
 

@@ -181,6 +181,22 @@ def test_a_polling_reader_outlives_one_bad_rollout_but_not_a_streak(tmp_path):
             publish_and_poll(np.nan)
 
 
+@pytest.mark.parametrize("priority", [None, shmbuf.Priority(epsilon=0)])
+def test_a_sampler_that_is_starved_beside_clean_rows_waits(tmp_path, priority):
+    fields = {"reward": shmbuf.Field(), "terminated": shmbuf.Field(dtype="bool")}
+    episodes = shmbuf.Episodes(truncated=None)
+    specs = {"replay": shmbuf.ReplaySpec(fields, 10, episodes=episodes, priority=priority)}
+    with without_scanner(specs, dump_dir=tmp_path) as arena:
+        replay, rows = (
+            arena.replay(),
+            {"reward": [1, np.nan, 1], "terminated": [False, False, True]},
+        )
+        replay.add(rows, priority=priority and [0, 1, 0])
+        with pytest.raises(shmbuf.Timeout):
+            replay.sample(1, timeout=0) if priority else replay.sample_episodes(1, timeout=0)
+        assert arena.stats()["replay"].quarantined == 1
+
+
 def test_bad_weights_are_refused_and_the_last_good_ones_stand(tmp_path):
     with without_scanner(ALL_KINDS, dump_dir=tmp_path) as arena:
         arena.weights().publish({"x": np.ones(4)})

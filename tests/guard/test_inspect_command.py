@@ -76,7 +76,7 @@ def test_json_is_strict_and_has_every_magnitude(blow_up):
 
 def test_another_env_can_be_followed_if_the_dump_has_it(blow_up):
     assert "Nothing in env 0 grew" in inspect(blow_up, "--env", 0)
-    assert "which has 0, 2" in inspect(blow_up, "--env", 1, status=1)
+    assert "whose envs are 0, 2" in inspect(blow_up, "--env", 1, status=1)
 
 
 def test_plot_writes_a_png_beside_the_dump(blow_up):

@@ -57,7 +57,7 @@ REFUSALS = {
     "deadlock.*tolerance=32": lambda: paced(31),
     "deadlock.*tolerance=80": lambda: with_batches(paced(79), 32, 4),
     "specs must be a dict": lambda: shmbuf.allocate(None, ReplaySpec(X, 5)),
-    "guard must be": lambda: shmbuf.allocate(None, {"r": ReplaySpec(X, 5)}, guard=True),
+    "guard must be": lambda: shmbuf.allocate(None, {"r": ReplaySpec(X, 5)}, guard="halt"),
 }
 
 

@@ -28,7 +28,16 @@ static bool end_lease(Lease *self, bool publish) {
 }
 
 static void lease_dealloc(Lease *self) {
+    bool forgotten =
+        self->ring && !self->labelled && !self->entered && !ring_is_inherited(self->ring);
     end_lease(self, false);
+    if (forgotten && !PyErr_Occurred() &&
+        PyErr_WarnEx(PyExc_RuntimeWarning,
+                     "a slot was dropped without being published; write it inside `with "
+                     "ring.write() as slot:`",
+                     1) < 0) {
+        PyErr_WriteUnraisable(NULL);
+    }
     free_instance((PyObject *)self);
 }
 
@@ -48,6 +57,7 @@ static PyObject *lease_field(Lease *self, PyObject *key) {
 }
 
 static PyObject *lease_enter(Lease *self, PyObject *unused) {
+    self->entered = true;
     return Py_NewRef((PyObject *)self);
 }
 

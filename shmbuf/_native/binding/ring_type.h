@@ -25,7 +25,7 @@ typedef struct {
     PyObject *handle; /* keeps the arena open meanwhile */
     PyObject *fields;
     struct lease lease;
-    bool bad, labelled;
+    bool bad, labelled, entered;
 } Lease;
 
 static inline bool ring_is_inherited(const Ring *self) {
