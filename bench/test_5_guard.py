@@ -69,8 +69,9 @@ def test_guard_scan(run, race, one_core, tmp_path, wanted, calls):
         # The timed call does scan, and to the very end: it keeps back a slot that ends in a NaN.
         with ring.write() as slot:
             slot["values"][-1] = np.nan
-        with pytest.raises(shmbuf.BadValue):
+        with pytest.raises(shmbuf.Timeout):
             ring.read(timeout=0.05)
+        assert arena.stats()["ring"].quarantined == 1
     case = f"Guard: scan {quantity(4 * count, 'B')} of float32"
     race.record(Line.of(case, times, faster=1.5, reduced=count < wanted))
 

@@ -4,11 +4,13 @@ The names here are the public interface, with `shmbuf.testing`, `shmbuf.compat` 
 `shmbuf.integrations`. Every other module is internal.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from shmbuf import _native as _native  # first, since it explains an unsupported system
 
 # isort: split
-from shmbuf.arena import Arena
-from shmbuf.budget import Limit, Plan, largest_fit, plan
+from shmbuf.arena import Arena, attach
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.batches import Batches, Minibatches
 from shmbuf.buffers.findings import GuardEvent
@@ -29,11 +31,7 @@ from shmbuf.errors import (
     ShmbufError,
     Timeout,
 )
-from shmbuf.figures import BufferStats, GuardStats, Peer, Stats
 from shmbuf.guard.settings import Guard
-from shmbuf.monitor.tracker import StepStats, StepTracker
-from shmbuf.opening import allocate, attach, restore
-from shmbuf.segment import collect_garbage, unlink
 from shmbuf.spec import (
     BatchSpec,
     Episodes,
@@ -47,6 +45,34 @@ from shmbuf.spec import (
     fields_like,
     offpolicy,
 )
+
+# Most actors need none of these, so a module is imported when one of its names is first used.
+_ON_DEMAND = {
+    "shmbuf.budget": ("Limit", "Plan", "largest_fit", "plan"),
+    "shmbuf.figures": ("BufferStats", "GuardStats", "Peer", "Stats"),
+    "shmbuf.monitor.tracker": ("StepStats", "StepTracker"),
+    "shmbuf.opening": ("allocate", "restore"),
+    "shmbuf.segment.collect": ("collect_garbage", "unlink"),
+}
+
+if _typing.TYPE_CHECKING:
+    from shmbuf.budget import Limit, Plan, largest_fit, plan
+    from shmbuf.figures import BufferStats, GuardStats, Peer, Stats
+    from shmbuf.monitor.tracker import StepStats, StepTracker
+    from shmbuf.opening import allocate, restore
+    from shmbuf.segment.collect import collect_garbage, unlink
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _ON_DEMAND.items():
+            if name in names:
+                globals()[name] = getattr(_importlib.import_module(module), name)
+                return globals()[name]
+        raise AttributeError(f"module 'shmbuf' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
 
 __version__ = "0.1.0"
 

@@ -1,25 +1,30 @@
-"""An arena as its peers hold it."""
+"""An arena as its peers hold it, and the way to join one."""
 
 from __future__ import annotations
 
 import os
 from types import TracebackType
-from typing import Literal, Self, overload
+from typing import TYPE_CHECKING, Literal, Self, overload
 
-from shmbuf import figures
 from shmbuf.buffers.batches import Batches, BatchesEnd
 from shmbuf.buffers.findings import GuardEvent, read_events
 from shmbuf.buffers.replay import Replay
 from shmbuf.buffers.replay_end import seeds
 from shmbuf.buffers.ring import Ring
 from shmbuf.buffers.weights import Weights
+from shmbuf.directory import resolve_directory
 from shmbuf.errors import SchemaError
 from shmbuf.guard.first_dump import await_dump, dump_if_due
 from shmbuf.segment.deadline import Deadline
-from shmbuf.segment.link import Link, is_failure
+from shmbuf.segment.link import Link, closed_on_failure, is_failure, open_live
+from shmbuf.segment.member import Member
+from shmbuf.segment.names import Address, checked_name
 from shmbuf.spec.arguments import FrozenMap, flag, whole_number
 from shmbuf.spec.specs import KINDS, Specs
 from shmbuf.text import listing, suggestion
+
+if TYPE_CHECKING:
+    from shmbuf.figures import Peer, Stats
 
 _MAX_SEED = (1 << 128) - 1
 
@@ -97,17 +102,21 @@ class Arena:
     def weights(self, key: str | None = None) -> Weights:
         return Weights(self._link, self._key("weights", key), dump_if_due)
 
-    def peers(self) -> list[figures.Peer]:
-        return figures.read_peers(self._link.member().segment)
+    def peers(self) -> list[Peer]:
+        from shmbuf.figures import read_peers
+
+        return read_peers(self._link.member().segment)
 
     @overload
-    def stats(self, *, flat: Literal[False] = False) -> figures.Stats: ...
+    def stats(self, *, flat: Literal[False] = False) -> Stats: ...
     @overload
     def stats(self, *, flat: Literal[True]) -> dict[str, float]: ...
-    def stats(self, *, flat: bool = False) -> figures.Stats | dict[str, float]:
+    def stats(self, *, flat: bool = False) -> Stats | dict[str, float]:
         """With ``flat``, a dict of numbers for TensorBoard or W&B."""
-        stats = figures.read_stats(self._link.member())
-        return figures.flatten(stats) if flat else stats
+        from shmbuf.figures import flatten, read_stats
+
+        stats = read_stats(self._link.member())
+        return flatten(stats) if flat else stats
 
     def guard_events(self, *, start: int = 0) -> list[GuardEvent]:
         """The first finding and the latest 1,024, from the one numbered ``start`` on."""
@@ -141,6 +150,24 @@ class Arena:
 
     def __repr__(self) -> str:
         return f"<shmbuf.Arena {self.name!r}{' (closed)' if self.closed else ''}>"
+
+
+def attach(
+    name: str,
+    *,
+    timeout: float | None = 0,
+    directory: str | os.PathLike[str] | None = None,
+    other_users: bool = False,
+) -> Arena:
+    """Joins an arena from any process, waiting up to ``timeout`` for it to be allocated.
+
+    Another user's arena is refused unless ``other_users`` is set.
+    """
+    address = Address(resolve_directory(directory), checked_name(name))
+    member = Member(open_live(address, timeout, other_users))
+    with closed_on_failure(Link.of(member, other_users)) as link:
+        member.join()
+    return Arena(link)
 
 
 def _checked_seed(seed: int | None) -> int | None:

@@ -1,4 +1,4 @@
-"""The three ways to an arena: allocate, restore and attach."""
+"""Becoming an arena's owner, by allocating, adopting or restoring it."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import Literal, TypedDict, Unpack
 
 from shmbuf.arena import Arena
-from shmbuf.budget import admit, resolve_directory
+from shmbuf.budget import admit
+from shmbuf.caretaker import Caretaker
+from shmbuf.directory import resolve_directory
 from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
 from shmbuf.guard.first_dump import start_afresh
 from shmbuf.guard.settings import Guard, write_settings
 from shmbuf.segment.collect import collect_garbage, free_name
-from shmbuf.segment.link import Link, is_failure, open_live
+from shmbuf.segment.link import Link, closed_on_failure
 from shmbuf.segment.mapped import Segment
 from shmbuf.segment.member import Member
 from shmbuf.segment.names import Address, checked_name, unique_name
@@ -83,38 +85,9 @@ def restore(name: str | None, path: str | os.PathLike[str], **options: Unpack[_O
         return _own(name, snapshot.specs, snapshot.load_into, options)
 
 
-def attach(
-    name: str,
-    *,
-    timeout: float | None = 0,
-    directory: str | os.PathLike[str] | None = None,
-    other_users: bool = False,
-) -> Arena:
-    """Joins an arena from any process, waiting up to ``timeout`` for it to be allocated.
-
-    Another user's arena is refused unless ``other_users`` is set.
-    """
-    address = Address(resolve_directory(directory), checked_name(name))
-    member = Member(open_live(address, timeout, other_users))
-    with _closed_on_failure(Link.of(member, other_users)) as link:
-        member.join()
-    return Arena(link)
-
-
-@contextlib.contextmanager
-def _closed_on_failure(link: Link) -> Iterator[Link]:
-    try:
-        yield link
-    except BaseException as error:
-        link.close(by_error=is_failure(error))
-        raise
-
-
 def _own(
     name: str | None, specs: Specs, fill: Callable[[Member], None], options: _Options
 ) -> Arena:
-    from shmbuf.caretaker import Caretaker  # with subprocess, which other peers need not import
-
     directory = resolve_directory(options.get("directory"))
     address = Address(directory, unique_name() if name is None else checked_name(name))
     layout, guard = layout_of(specs), options.get("guard")
@@ -126,7 +99,7 @@ def _own(
     adopt = one_of("if_exists", options.get("if_exists", "fail"), ("fail", "adopt")) == "adopt"
     with contextlib.ExitStack() as on_failure:
         if adopt and (member := _kept_arena(address, layout.specs)):
-            link = on_failure.enter_context(_closed_on_failure(Link.of(member)))
+            link = on_failure.enter_context(closed_on_failure(Link.of(member)))
             _take_over(member, guard)
         else:
             free_name(address)
@@ -144,11 +117,11 @@ def _own(
                     )
                     made = drafting.enter_context(draft(address, layout, keep, admission))
                     member = Member(made.segment)
-                    link = drafting.enter_context(_closed_on_failure(Link.of(member)))
+                    link = drafting.enter_context(closed_on_failure(Link.of(member)))
                     made.reserve(member)
                 write_settings(member.segment, guard)
                 fill(member)
-                on_failure.enter_context(_closed_on_failure(link))
+                on_failure.enter_context(closed_on_failure(link))
                 made.publish()
         memory_limit = options.get("memory_limit")
         member.part(Caretaker, lambda: Caretaker(member, guard is not None, memory_limit)).start()

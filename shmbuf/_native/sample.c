@@ -95,6 +95,18 @@ static void copy_windows(const struct reading *reading, const struct pick *picks
     }
 }
 
+/* Each lane's claim is read once, since every read takes its cache line from the writer. */
+static void keep_intact(struct reading *reading, const struct pick *picks, size_t count,
+                        bool *good) {
+    const struct store *store = reading->store;
+    for (size_t lane = 0; lane < store->lane_count; lane++) {
+        reading->views[lane].intact = lane_oldest_intact(&store->lanes[lane], store->capacity);
+    }
+    for (size_t i = 0; i < count; i++) {
+        good[i] &= window_start(store, &picks[i]) >= reading->views[picks[i].lane].intact;
+    }
+}
+
 static enum outcome redraw(struct drawing *drawing, struct pick *pick, float *leaf, size_t index) {
     for (int attempt = 0; attempt < MOST_REDRAWS; attempt++) {
         enum outcome outcome = draw_picks(drawing, pick, leaf, 1, true);
@@ -127,9 +139,7 @@ static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t c
         copy_windows(reading, picks, index, count);
     }
     CRASH_POINT("sample.copied");
-    for (size_t i = 0; i < count; i++) {
-        good[i] &= window_is_intact(reading->store, &picks[i]);
-    }
+    keep_intact(reading, picks, count, good);
     for (size_t i = 0; i < count; i++) {
         if (!good[i] && (outcome = redraw(drawing, &picks[i], &leaves[i], index + i)) != DONE) {
             return outcome;

@@ -11,6 +11,7 @@ struct view {
     struct span span;
     uint64_t invalid_end, vouched, bad_end;
     size_t oldest_cell;
+    uint64_t intact; /* the oldest position after the copying */
 };
 
 struct target {
@@ -61,7 +62,11 @@ bool window_resolve(struct reading *reading, struct pick *pick);
 void window_prefetch(const struct reading *reading, const struct pick *pick);
 void window_copy(const struct reading *reading, const struct pick *pick, size_t index);
 
+static inline uint64_t window_start(const struct store *store, const struct pick *pick) {
+    return pick->position - pick->behind * store->envs;
+}
+
 static inline bool window_is_intact(const struct store *store, const struct pick *pick) {
-    return pick->position - pick->behind * store->envs >=
+    return window_start(store, pick) >=
            lane_oldest_intact(&store->lanes[pick->lane], store->capacity);
 }

@@ -1,7 +1,6 @@
 """Reads the memory limits, holds specs against them, and says what to do when they do not fit."""
 
 from shmbuf.budget.admission import Admission, admit
-from shmbuf.budget.host import resolve_directory
 from shmbuf.budget.limit import Limit
 from shmbuf.budget.machine import current_limits
 from shmbuf.budget.planning import Plan, largest_fit, plan
@@ -16,5 +15,4 @@ __all__ = [
     "largest_fit",
     "parse_size",
     "plan",
-    "resolve_directory",
 ]

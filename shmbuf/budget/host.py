@@ -8,16 +8,8 @@ import resource
 from shmbuf.budget.kernel_files import UNLIMITED, Mount, read_number, read_table
 from shmbuf.budget.limit import Limit
 
-DEFAULT_DIRECTORY = "/dev/shm"
-
 _MEMINFO = "/proc/meminfo"
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
-
-
-def resolve_directory(directory: str | os.PathLike[str] | None = None) -> str:
-    """The argument, else ``SHMBUF_DIR``, else /dev/shm, as an absolute path."""
-    chosen = directory or os.environ.get("SHMBUF_DIR") or DEFAULT_DIRECTORY
-    return os.path.abspath(os.path.expanduser(os.fsdecode(chosen)))
 
 
 def host_limits() -> list[Limit]:

@@ -8,8 +8,8 @@ import re
 from typing import NamedTuple
 
 from shmbuf.budget import kernel_files
-from shmbuf.budget.host import DEFAULT_DIRECTORY
 from shmbuf.budget.kernel_files import is_absent, read_text
+from shmbuf.directory import DEFAULT_DIRECTORY
 
 _FIRST_REGULAR_UID = 1000
 _CONFIG_DIRECTORIES = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")

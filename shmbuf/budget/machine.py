@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 
 from shmbuf.budget.cgroup import Cgroup, cgroup_limits, find_cgroup
-from shmbuf.budget.host import host_limits, mount_limits, process_limits, resolve_directory
+from shmbuf.budget.host import host_limits, mount_limits, process_limits
 from shmbuf.budget.kernel_files import mount_of, read_mounts
 from shmbuf.budget.limit import Kind, Limit
 from shmbuf.budget.sizes import MIB
@@ -18,6 +18,7 @@ from shmbuf.budget.stated import (
     pretended_limits,
     slurm_limit,
 )
+from shmbuf.directory import resolve_directory
 
 # A generous figure for Python with NumPy, for machines whose processes cannot be measured.
 INTERPRETER_BYTES = 32 * MIB

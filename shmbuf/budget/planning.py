@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from shmbuf.budget.footprint import Footprint, Usage
-from shmbuf.budget.host import DEFAULT_DIRECTORY, resolve_directory
 from shmbuf.budget.limit import Limit
 from shmbuf.budget.machine import Machine, limits_elsewhere
 from shmbuf.budget.remedies import Room, Smaller, remedies, room_for_job, smaller_specs
 from shmbuf.budget.report import limit_lines, size_lines
 from shmbuf.budget.search import DEFAULT_SHARE, Dial, capacity_dial, envs_dial, search
 from shmbuf.budget.stated import Size
+from shmbuf.directory import DEFAULT_DIRECTORY, resolve_directory
 from shmbuf.errors import BudgetExceeded, SchemaError
 from shmbuf.spec.arguments import one_of, real_number, whole_number
 from shmbuf.spec.specs import Specs, checked_specs, kind_of

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shmbuf.budget.footprint import Footprint
-from shmbuf.budget.host import DEFAULT_DIRECTORY
 from shmbuf.budget.kernel_files import read_text
 from shmbuf.budget.limit import Limit
 from shmbuf.budget.machine import INTERPRETER_BYTES
 from shmbuf.budget.search import DEFAULT_SHARE, capacity_dial, envs_dial, envs_of, search
 from shmbuf.budget.sizes import setting
+from shmbuf.directory import DEFAULT_DIRECTORY
 from shmbuf.errors import SchemaError
 from shmbuf.text import format_bytes
 

@@ -78,6 +78,7 @@ class BatchesEnd(End[BatchSpec]):
         self.seeds = seeds(None)
         self._blocks = self.segment.array(self.layout.regions["slots"]).reshape(2, -1)
         self._slots = [self._views(block) for block in self._blocks]
+        self._steps: dict[int, Minibatches] = {}
         self._filled = self._taken = self._released = 0
         self._failure: BaseException | None = None
         self._unmet = "its slot is still being filled"
@@ -135,6 +136,7 @@ class BatchesEnd(End[BatchSpec]):
                 continue
             try:
                 self.replay.draw(self._fill, self.form.rows, None, self._note_starved)
+                self._steps[self._filled % 2] = self._step_of(self._filled % 2)
                 self._filled += 1
                 self.control.add(_native.WRITTEN, 1)
             except Exception as error:
@@ -157,6 +159,13 @@ class BatchesEnd(End[BatchSpec]):
             form.step_bytes,
         )
         return outcome or ()
+
+    def _step_of(self, index: int) -> Minibatches:
+        """Made by the packer, off the learner's time. NumPy's own copy would give up the GIL."""
+        slot = self._slots[index]
+        ids = np.frombuffer(bytearray(slot.ids.data), np.int64)
+        whole = Batch(dict(slot), ids, slot.weights, slot.discounts, slot.mask)
+        return Minibatches(self._blocks[index], whole, self.spec.batch_size)
 
     def _note_starved(self, unmet: str) -> None:
         self._unmet = f"{self.spec.replay!r} cannot be sampled: {unmet}"
@@ -198,15 +207,16 @@ class BatchesEnd(End[BatchSpec]):
             self.wake("writers")
 
     def _take_filled(self, copy: bool) -> Minibatches:
-        block, slot = self._blocks[self._taken % 2], self._slots[self._taken % 2]
+        step = self._steps[self._taken % 2]
         if copy:
-            slot = self._views(block := block.copy())
-        whole = Batch(dict(slot), slot.ids.copy(), slot.weights, slot.discounts, slot.mask)
+            ids, whole = step.whole.ids, self._views(block := step.block.copy())
+            whole.ids = ids
+            step = Minibatches(block, whole, self.spec.batch_size)
         self._taken += 1
         self.control.add(_native.DELIVERED, 1)
         if copy:
             self._release()
-        return Minibatches(block, whole, self.spec.batch_size)
+        return step
 
 
 class Batches(Handle, Iterator[Minibatches]):

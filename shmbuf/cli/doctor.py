@@ -21,7 +21,7 @@ from shmbuf.budget.report import aligned, limit_lines
 from shmbuf.budget.sizes import MIB
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.errors import ShmbufError
-from shmbuf.segment import survey
+from shmbuf.segment.collect import survey
 from shmbuf.segment.reserve import huge_pages_work
 from shmbuf.text import format_bytes, printable
 

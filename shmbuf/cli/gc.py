@@ -9,7 +9,7 @@ import click
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.cli.ls import existing_directory, other_users_option
 from shmbuf.errors import ShmbufError
-from shmbuf.segment import collect_garbage, survey
+from shmbuf.segment.collect import collect_garbage, survey
 from shmbuf.text import format_bytes, listing, printable
 
 

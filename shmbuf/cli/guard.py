@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-from shmbuf.budget import resolve_directory
 from shmbuf.cli.common import directory_option
+from shmbuf.directory import resolve_directory
 from shmbuf.errors import NotFound, ShmbufError
 from shmbuf.guard.event_log import EventLog
 from shmbuf.guard.scanner import Scanner

@@ -9,10 +9,11 @@ from dataclasses import asdict, dataclass
 
 import click
 
-from shmbuf.budget import resolve_directory
 from shmbuf.cli.common import directory_option, json_option, print_json
+from shmbuf.directory import resolve_directory
 from shmbuf.errors import NotFound, ShmbufError
-from shmbuf.segment import ArenaFile, peer_table, survey
+from shmbuf.segment import peer_table
+from shmbuf.segment.collect import ArenaFile, survey
 from shmbuf.segment.mapped import OWNER_TICKET, Segment
 from shmbuf.segment.names import Address
 from shmbuf.text import format_bytes, printable

@@ -18,7 +18,7 @@ from shmbuf.budget.stated import cap_bytes
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.cli.spec_file import STOCK_LAYOUTS, SpecFile, read_spec_file
 from shmbuf.errors import BudgetExceeded, SchemaError
-from shmbuf.segment import survey
+from shmbuf.segment.collect import survey
 from shmbuf.spec import Priority, Specs
 from shmbuf.spec.arguments import real_number
 from shmbuf.text import format_bytes, printable, suggestion

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from shmbuf.budget import resolve_directory
 from shmbuf.cli.common import directory_option, json_option, print_json
+from shmbuf.directory import resolve_directory
 from shmbuf.errors import Closed
 from shmbuf.monitor.report import Report
 from shmbuf.monitor.watcher import Watcher

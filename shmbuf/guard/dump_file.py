@@ -7,12 +7,13 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from numpy.typing import NDArray
 
 DUMP_VERSION = 1
@@ -45,6 +46,7 @@ def write_dump(
     """The dump appears whole or not at all, and never replaces another."""
     import shutil
     import tempfile
+    from pathlib import Path
 
     folder = Path(os.path.expanduser(directory or tempfile.mkdtemp(prefix="shmbuf-dumps-")))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import ray
 
-from shmbuf.budget import Plan, plan, resolve_directory
+from shmbuf.budget import Plan, plan
 from shmbuf.budget.sizes import parse_size
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay import Replay
+from shmbuf.directory import resolve_directory
 from shmbuf.errors import BadValue, BudgetExceeded, Closed, PeerDied, Timeout
 from shmbuf.opening import allocate
 from shmbuf.segment.names import Address

@@ -18,6 +18,7 @@ import ray
 
 from shmbuf import opening
 from shmbuf.arena import Arena, _checked_seed
+from shmbuf.arena import attach as attach_by_name
 from shmbuf.buffers import values
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay import _require_priorities
@@ -395,7 +396,7 @@ def attach(
     _require_ray()
     node_id = ray.get_runtime_context().get_node_id()
     try:
-        return opening.attach(arena_name(name, node_id), timeout=timeout, directory=directory)
+        return attach_by_name(arena_name(name, node_id), timeout=timeout, directory=directory)
     except NotFound as error:
         raise NotFound(
             f"node {node_id[:8]} has no arena of the pool {name!r}; start this actor with the "

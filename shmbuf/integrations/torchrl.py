@@ -28,12 +28,12 @@ from torchrl.data.replay_buffers.checkpointers import (  # type: ignore[import-u
     StorageCheckpointerBase,
 )
 
+from shmbuf.arena import attach
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay import Replay
 from shmbuf.errors import NotFound, SchemaError, ShmbufError, Timeout
 from shmbuf.integrations._row_stream import RunReader, add_run, records
 from shmbuf.integrations.torch import as_tensors
-from shmbuf.opening import attach
 from shmbuf.segment.deadline import Deadline
 from shmbuf.snapshot.replacing import replacing
 from shmbuf.spec.fields import leaves, nest

@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from shmbuf.budget import resolve_directory
+from shmbuf.directory import resolve_directory
 from shmbuf.errors import CorruptSegment, NameTaken, NotFound
 from shmbuf.segment.deadline import poll
 from shmbuf.segment.header import has_magic, read_header

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -115,6 +117,15 @@ class Link:
         member, self._member, self._leaving = self._member or self._leaving, None, None
         if member is not None:
             member.forget()
+
+
+@contextlib.contextmanager
+def closed_on_failure(link: Link) -> Iterator[Link]:
+    try:
+        yield link
+    except BaseException as error:
+        link.close(by_error=is_failure(error))
+        raise
 
 
 def _program_failed() -> bool:

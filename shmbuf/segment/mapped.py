@@ -14,7 +14,7 @@ import numpy as np
 from shmbuf import _native
 from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.segment.header import Header, read_header
-from shmbuf.segment.locks import GUARD_BYTE, OWNER_BYTE, is_locked
+from shmbuf.segment.locks import GUARD_BYTE, OWNER_BYTE
 from shmbuf.segment.names import Address
 from shmbuf.spec.codec import decode_specs
 from shmbuf.spec.layout import Layout, Region, layout_of
@@ -71,14 +71,14 @@ class Segment:
 
     @property
     def has_owner(self) -> bool:
-        return is_locked(self.descriptor, OWNER_BYTE)
+        return self.mapping.is_locked(OWNER_BYTE)
 
     @property
     def has_guard(self) -> bool:
-        return is_locked(self.descriptor, GUARD_BYTE)
+        return self.mapping.is_locked(GUARD_BYTE)
 
     def is_alive(self, ticket: int) -> bool:
-        return 0 < ticket < _native.TICKET_LIMIT and is_locked(self.descriptor, ticket)
+        return 0 < ticket < _native.TICKET_LIMIT and self.mapping.is_locked(ticket)
 
     def words(self, region: Region) -> _native.Words:
         return _native.Words(self.mapping, region.offset, region.size // 8)

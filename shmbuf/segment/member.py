@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
@@ -21,8 +20,6 @@ from shmbuf.segment.mapped import (
     Segment,
 )
 from shmbuf.segment.roster import Roster
-
-_log = logging.getLogger("shmbuf")
 
 
 class Part(Protocol):
@@ -145,7 +142,11 @@ class Member:
             try:
                 self._parts_to_close[-1].close(False)
             except Exception:
-                _log.exception("a part of arena %r failed to close", self.segment.address.name)
+                import logging
+
+                logging.getLogger("shmbuf").exception(
+                    "a part of arena %r failed to close", self.segment.address.name
+                )
             del self._parts_to_close[-1]
         if self.presence:
             self._leave(by_error)

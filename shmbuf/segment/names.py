@@ -12,13 +12,13 @@ from dataclasses import dataclass
 
 import posix_ipc
 
+from shmbuf.directory import DEFAULT_DIRECTORY
 from shmbuf.errors import CorruptSegment, NotFound, SchemaError
 from shmbuf.segment.deadline import poll
 from shmbuf.segment.locks import NAME_BYTE, LockHolder
 from shmbuf.text import listing, printable
 
 PREFIX = "shmbuf."
-POSIX_DIRECTORY = "/dev/shm"
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@+=,-]{0,199}")
 _NAME_LOCK_SECONDS = 0.5
@@ -58,7 +58,7 @@ class Address:
 
     @property
     def _posix_name(self) -> str | None:
-        usable = self.directory == POSIX_DIRECTORY and _NAME.fullmatch(self.name)
+        usable = self.directory == DEFAULT_DIRECTORY and _NAME.fullmatch(self.name)
         return f"/{self.prefix}{self.name}" if usable else None
 
     def not_found(self, why: str = "") -> NotFound:

@@ -18,7 +18,7 @@ BREAKAGES = {
     ),
     "a sampler does not look at the claim again": (
         "_native/sample.c",
-        ("good[i] &= window_is_intact(reading->store, &picks[i]);", ""),
+        ("keep_intact(reading, picks, count, good);", ""),
         "torn",
     ),
     "a sampler does not scan what the guard has not reached": (

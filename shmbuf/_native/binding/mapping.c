@@ -119,8 +119,17 @@ static PyObject *mapping_fileno(Mapping *self, PyObject *unused) {
     return PyLong_FromLong(self->descriptor);
 }
 
+/* Unlike Python's fcntl it keeps the GIL, which a thread can wait milliseconds to get back. */
+static PyObject *mapping_is_locked(Mapping *self, PyObject *args) {
+    long long byte;
+    return PyArg_ParseTuple(args, "L", &byte)
+               ? PyBool_FromLong(byte_is_locked(self->descriptor, (uint64_t)byte))
+               : NULL;
+}
+
 static PyMethodDef methods[] = {
     METHOD("advise", mapping_advise, METH_VARARGS),
+    METHOD("is_locked", mapping_is_locked, METH_VARARGS),
     METHOD("fileno", mapping_fileno, METH_NOARGS),
     {0},
 };
