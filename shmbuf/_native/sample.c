@@ -11,6 +11,8 @@
 /* Rows are copied a block at a time, field by field, with this much on its way from memory. */
 #define BLOCK_BYTES 2048
 #define AHEAD_BYTES 8192
+#define LEAST_STREAMED_PART 256
+#define MOST_STREAMS 32
 #define WINDOWS_AHEAD 4
 #define MOST_REDRAWS 1000
 
@@ -32,56 +34,67 @@ static int64_t id_of(const struct store *store, const struct pick *pick) {
     return (int64_t)(pick->position * store->lane_count + pick->lane);
 }
 
-static void copy_block(const struct reading *reading, const char *const *rows, size_t index,
-                       size_t count) {
+/* A plain sample is copied in parts: whole rows if it is packed, and otherwise each column. */
+struct part {
+    char *to;
+    ptrdiff_t stride;
+    size_t offset, size;
+    bool streamed;
+};
+
+static struct part part_of(const struct reading *reading, size_t number, size_t index) {
     const struct store *store = reading->store;
     const struct request *request = reading->request;
-    if (request->packed) {
-        copy_gathered(request->packed + index * store->row_bytes, (ptrdiff_t)store->row_bytes, rows,
-                      0, store->row_bytes, count);
-        return;
+    struct part part = {request->packed, (ptrdiff_t)store->row_bytes, 0, store->row_bytes, false};
+    if (!request->packed) {
+        part = (struct part){request->targets[number].data, request->targets[number].stride,
+                             store->columns[number].offset, store->columns[number].size, false};
     }
-    for (size_t c = 0; c < store->column_count; c++) {
-        const struct target *target = &request->targets[c];
-        copy_gathered(target->data + (ptrdiff_t)index * target->stride, target->stride, rows,
-                      store->columns[c].offset, store->columns[c].size, count);
-    }
+    part.to += (ptrdiff_t)index * part.stride;
+    part.streamed = part.size >= LEAST_STREAMED_PART &&
+                    request->count * part.size >= STREAMING_BYTES &&
+                    part.stride == (ptrdiff_t)part.size && number < MOST_STREAMS;
+    return part;
 }
 
 /* Rows that the guard has not reached are scanned here, while they are in the cache. */
 static void copy_plain(struct reading *reading, const struct pick *picks, size_t index,
                        size_t count, bool *clean) {
     const struct store *store = reading->store;
-    const struct request *request = reading->request;
     size_t size = store->row_bytes, block = MAX(BLOCK_BYTES / size, 1), prefetched = 0;
     size_t ahead = MAX(AHEAD_BYTES / (size + CACHE_LINE), 1);
-    bool streaming = request->packed && request->count * size >= STREAMING_BYTES && size >= 256;
+    size_t part_count = reading->request->packed ? 1 : store->column_count;
     const char *rows[MOST_PICKS];
-    struct stream stream;
+    struct stream streams[MOST_STREAMS];
     for (size_t i = 0; i < count; i++) {
         rows[i] = row_at(store, picks[i].cell);
-    }
-    if (streaming) {
-        stream_open(&stream, request->packed + index * size);
     }
     for (size_t first = 0; first < count; first += block) {
         size_t end = MIN(first + block, count);
         for (; prefetched < MIN(end + ahead, count); prefetched++) {
             prefetch_row(rows[prefetched], size);
         }
-        for (size_t i = first; streaming && i < end; i++) {
-            stream_write(&stream, rows[i], size);
-        }
-        if (!streaming) {
-            copy_block(reading, rows + first, index + first, end - first);
+        for (size_t p = 0; p < part_count; p++) {
+            struct part part = part_of(reading, p, index + first);
+            if (!part.streamed) {
+                copy_gathered(part.to, part.stride, rows + first, part.offset, part.size,
+                              end - first);
+                continue;
+            }
+            if (first == 0) {
+                stream_open(&streams[p], part.to);
+            }
+            for (size_t i = first; i < end; i++) {
+                stream_write(&streams[p], rows[i] + part.offset, part.size);
+            }
+            if (end == count) {
+                stream_close(&streams[p]);
+            }
         }
         for (size_t i = first; reading->withholding && i < end; i++) {
             clean[i] =
                 row_is_usable(reading, picks[i].lane, picks[i].position, picks[i].cell, true);
         }
-    }
-    if (streaming) {
-        stream_close(&stream);
     }
 }
 

@@ -73,6 +73,16 @@ def test_every_dtype_and_size_is_copied_exactly(width):
             assert np.array_equal(batch[name], rows[name][batch.ids])
 
 
+def test_a_sample_that_is_streamed_field_by_field_is_exact():
+    fields = {"a": Field(257, "uint8"), "b": Field(), "c": Field(101), "d": Field(3, "int16")}
+    random = np.random.default_rng(0)
+    rows = {n: random.integers(0, 255, (500, *f.shape)).astype(f.dtype) for n, f in fields.items()}
+    replay = replay_of(500, fields)
+    replay.add(rows)
+    batch = replay.sample(5003)
+    assert all(np.array_equal(batch[name], rows[name][batch.ids]) for name in fields)
+
+
 def test_more_fields_than_the_native_code_keeps_on_its_stack():
     replay = replay_of(4, {f"f{i}": Field() for i in range(100)})
     for _ in range(2):
