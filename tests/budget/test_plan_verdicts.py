@@ -19,8 +19,8 @@ from shmbuf.budget import (
     largest_fit,
     parse_size,
     plan,
-    resolve_directory,
 )
+from shmbuf.directory import resolve_directory
 from shmbuf.testing import pretend_limits
 
 MIB, GIB = 1 << 20, 1 << 30
