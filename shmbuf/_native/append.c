@@ -91,7 +91,9 @@ static void link_step(const struct store *store, struct appender *appender,
                                   ? flags - store->envs
                                   : store->flags + cell_before(store, appender->lane, piece->cell);
     for (size_t env = 0; env < store->envs; env++) {
-        uint8_t link = flags_following(appender->cut ? ROW_ENDS : previous[env]);
+        /* Atomic, since a reader may be marking the last step's row as reported. */
+        uint8_t before = __atomic_load_n(&previous[env], __ATOMIC_RELAXED);
+        uint8_t link = flags_following(appender->cut ? ROW_ENDS : before);
         if (!link && store->final_bytes && !(flags[env] & ROW_INVALID) &&
             !continues(store, appender, addition, piece->first + start + env)) {
             link = ROW_CUT | ROW_STARTS;
