@@ -1,4 +1,3 @@
-import multiprocessing
 import pickle
 import threading
 from pathlib import Path
@@ -135,7 +134,7 @@ def test_waiting_ends_when_the_writers_die():
     def add_one_and_stay(name):
         replay = shmbuf.attach(name).replay()
         replay.add(rows([0]))
-        multiprocessing.Event().wait()
+        threading.Event().wait()
 
     with allocated(min_size=5) as arena:
         buffer = plain(arena.replay())
