@@ -25,6 +25,7 @@ from shmbuf.spec.rows import row_format
 from shmbuf.spec.specs import ReplaySpec, check_sampling, lane_rows
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import NDArray
 
 _Result = TypeVar("_Result")
@@ -59,6 +60,12 @@ def seeds(seed: int | None) -> Iterator[int]:
     """One number for each call, which the native code scrambles into a generator of its own."""
     start = int.from_bytes(os.urandom(8)) if seed is None else seed * 0x9E3779B97F4A7C15
     return count(start % (1 << 62))
+
+
+def has_final(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Which rows of a store-once buffer have a final observation. Mirrors append.c."""
+    ends: NDArray[np.bool_] = flags & (_native.ROW_ENDS | _native.ROW_INVALID) == _native.ROW_ENDS
+    return ends
 
 
 def _nesting(key: str, fields: Field | Fields) -> Iterator[tuple[str, int]]:

@@ -13,7 +13,7 @@ import numpy as np
 from shmbuf import _native
 from shmbuf.buffers.checks import element_of
 from shmbuf.buffers.findings import GuardEvent, leading_axes
-from shmbuf.buffers.replay_end import ReplayEnd
+from shmbuf.buffers.replay_end import ReplayEnd, has_final
 from shmbuf.buffers.ring import RingEnd, SlotState, slot_fields
 from shmbuf.buffers.values import field_view
 from shmbuf.guard.dump_file import Evidence
@@ -62,10 +62,10 @@ class _Lane:
         cell = position % len(self.rows)
         if self.flags[cell] & _native.ROW_INVALID:
             return False
-        has_final = self.end.lane_finals and self.flags[cell] & _native.ROW_ENDS
+        ends = self.end.lane_finals and self.flags[cell] & _native.ROW_ENDS
         return bool(
             self.end.row_checks.find(self.rows[cell], 1)
-            or (has_final and self.end.final_checks.find(self.final(cell), 1))
+            or (ends and self.end.final_checks.find(self.final(cell), 1))
         )
 
     def fields(self, positions: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
@@ -78,7 +78,7 @@ class _Lane:
                 continue
             source = field_view(records, columns[column.source].offset, column.field)
             values = np.concatenate([source[1:], np.zeros_like(source[:1])])
-            ends = self.flags[cells] & (_native.ROW_ENDS | _native.ROW_INVALID) == _native.ROW_ENDS
+            ends = has_final(self.flags[cells])
             values[ends] = field_view(self.final(cells[ends]), column.offset, column.field)
             fields[column.name] = values
         return fields

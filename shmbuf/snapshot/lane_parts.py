@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shmbuf import _native
-from shmbuf.buffers.replay_end import ReplayEnd
+from shmbuf.buffers.replay_end import ReplayEnd, has_final
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -32,8 +31,7 @@ class LaneParts:
 
     def rows_with_finals(self, cells: slice) -> NDArray[np.intp]:
         """Counted from the first of ``cells``."""
-        kinds = self.flags[cells] & (_native.ROW_ENDS | _native.ROW_INVALID)
-        return np.flatnonzero((kinds == _native.ROW_ENDS) & self.stores_once)
+        return np.flatnonzero(has_final(self.flags[cells]) & self.stores_once)
 
     def final_runs(self, cells: slice, rows: NDArray[np.intp]) -> list[NDArray[np.uint8]]:
         """Those rows' finals. They were handed out in order, so they lie in few runs."""
