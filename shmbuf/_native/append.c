@@ -8,7 +8,8 @@
 #include <string.h>
 
 #define MOST_PIECE_ROWS 4096
-#define STAGING_BYTES 4096
+/* No memcpy uses streaming stores for so little. */
+#define PLAINLY_COPIED_BYTES 4096
 
 /* The part of an addition that is claimed, written and committed in one go. It never wraps. */
 struct piece {
@@ -21,14 +22,14 @@ bool appender_init(struct appender *appender, const struct store *store, size_t 
     /* A quarter of the lane at most, so that readers never find it empty. */
     size_t steps = MIN(store->capacity / 4, MOST_PIECE_ROWS) / store->envs;
     *appender = (struct appender){.lane = lane, .cell = lane * store->capacity, .cut = true};
-    appender->block_rows = MAX(STAGING_BYTES / store->row_bytes, 1);
     appender->piece_rows = MAX(steps, 1) * store->envs;
     appender->flags = malloc(appender->piece_rows);
     appender->last_next = malloc(store->envs * store->final_bytes + 1);
-    return appender->flags && appender->last_next;
+    return appender->flags && appender->last_next && packing_init(&appender->packing, store);
 }
 
 void appender_free(struct appender *appender) {
+    packing_free(&appender->packing);
     free(appender->flags);
     free(appender->last_next);
 }
@@ -167,42 +168,6 @@ static void claim_piece(struct store *store, size_t lane_index, struct span held
     lane_claim(lane, claimed, invalid);
 }
 
-static void pack_rows(const struct store *store, const struct addition *addition, size_t first,
-                      size_t count, char *to) {
-    for (size_t c = 0; c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
-        if (column->in_row && count == 1) {
-            copy_one(to + column->offset, value_at(addition, c, first), column->size);
-        } else if (column->in_row) {
-            copy_strided(to + column->offset, (ptrdiff_t)store->row_bytes,
-                         value_at(addition, c, first), addition->sources[c].stride, column->size,
-                         count);
-        }
-        CRASH_POINT("append.half_written");
-    }
-}
-
-static void write_rows(const struct store *store, const struct addition *addition,
-                       const struct piece *piece, size_t block) {
-    char *to = row_at(store, piece->cell);
-    if (piece->count * store->row_bytes < STREAMING_BYTES / 4 || store->row_bytes > STAGING_BYTES) {
-        for (size_t i = 0; i < piece->count; i += block) {
-            pack_rows(store, addition, piece->first + i, MIN(block, piece->count - i),
-                      to + i * store->row_bytes);
-        }
-        return;
-    }
-    _Alignas(CACHE_LINE) char staging[STAGING_BYTES] = {0};
-    struct stream stream;
-    stream_open(&stream, to);
-    for (size_t i = 0; i < piece->count; i += block) {
-        size_t count = MIN(block, piece->count - i);
-        pack_rows(store, addition, piece->first + i, count, staging);
-        stream_write(&stream, staging, count * store->row_bytes);
-    }
-    stream_close(&stream);
-}
-
 static void pack_finals(const struct store *store, const struct addition *addition, size_t first,
                         size_t count, char *to) {
     for (size_t c = 0; c < store->column_count; c++) {
@@ -235,10 +200,11 @@ static void write_finals(struct store *store, const struct appender *appender,
 
 static void write_piece(struct store *store, const struct appender *appender,
                         const struct addition *addition, const struct piece *piece) {
-    if (MAX(store->row_bytes, store->final_bytes) > STAGING_BYTES) {
+    if (MAX(store->row_bytes, store->final_bytes) > PLAINLY_COPIED_BYTES) {
         atomic_thread_fence(memory_order_seq_cst); /* [claim], as memcpy may stream large values */
     }
-    write_rows(store, addition, piece, appender->block_rows);
+    pack_rows(&appender->packing, addition->sources, piece->first, piece->count,
+              row_at(store, piece->cell));
     copy_one((char *)store->flags + piece->cell, (const char *)appender->flags, piece->count);
     for (size_t i = 0; store->first_priorities && i < piece->count; i++) {
         store->first_priorities[piece->cell + i] =

@@ -1,12 +1,7 @@
 /* Writing rows to a lane. */
 #pragma once
 
-#include "store.h"
-
-struct source {
-    const char *data;
-    ptrdiff_t stride;
-};
+#include "pack.h"
 
 struct addition {
     size_t count; /* a multiple of the envs */
@@ -17,7 +12,8 @@ struct addition {
 
 /* The private state of a lane's writer. One thread uses it at a time. */
 struct appender {
-    size_t lane, piece_rows, block_rows;
+    size_t lane, piece_rows;
+    struct packing packing;
     uint64_t position; /* where the last piece ended, and its cell, which spares a division */
     size_t cell;
     bool cut;        /* the next step does not follow from the last */

@@ -5,9 +5,6 @@
 
 #include <string.h>
 
-/* Above this a copy would only flush the cache, so it goes around it. */
-#define STREAMING_BYTES ((size_t)1 << 20)
-
 /* Two moves of a constant `width`, overlapping, copy any size from one width to two. The size is
  * decided once for all rows, since for small fields a call to memcpy costs more than the copy. */
 #define COPY_EACH(source, width)                                                                   \
@@ -49,26 +46,19 @@ void copy_strided(char *to, ptrdiff_t to_stride, const char *from, ptrdiff_t fro
 void copy_gathered(char *to, ptrdiff_t to_stride, const char *const *rows, size_t offset,
                    size_t size, size_t count);
 
-/* Writes consecutive pieces around the cache, in whole lines, which is what makes that fast. */
-struct stream {
-    _Alignas(CACHE_LINE) char carry[CACHE_LINE];
-    char *to;       /* where the carry belongs */
-    size_t carried; /* less than a line; while any, `to` is aligned */
-};
-
-/* Streaming stores ignore C11 fences on x86, so both of these fence them against other stores. */
-void stream_open(struct stream *stream, char *to);
-void stream_close(struct stream *stream);
-
-void stream_write(struct stream *stream, const char *from, size_t size);
-
 /* Past this the hardware's own prefetcher has picked up the pattern. */
 #define PREFETCH_BYTES 2048
+
+/* Into the second-level cache. The first is too small for both these rows and the sample being
+ * written, and on Zen 4 aiming there makes a small sample take three times as long. */
+static inline void prefetch_line(const char *at) {
+    __builtin_prefetch(at, 0, 2);
+}
 
 static inline void prefetch_row(const char *row, size_t size) {
     size = MIN(size, PREFETCH_BYTES);
     for (size_t offset = 0; offset < size; offset += CACHE_LINE) {
-        __builtin_prefetch(row + offset);
+        prefetch_line(row + offset);
     }
-    __builtin_prefetch(row + size - 1);
+    prefetch_line(row + size - 1);
 }

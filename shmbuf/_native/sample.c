@@ -4,14 +4,17 @@
 #include "draw.h"
 #include "priority.h"
 #include "random.h"
+#include "stream.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 /* Rows are copied a block at a time, field by field, with this much on its way from memory. */
-#define BLOCK_BYTES 2048
+#define BLOCK_ROWS 32
+#define BLOCK_BYTES 65536
 #define AHEAD_BYTES 8192
 #define LEAST_STREAMED_PART 256
+#define LEAST_STREAMED_BYTES ((size_t)1 << 20)
 #define MOST_STREAMS 32
 #define WINDOWS_AHEAD 4
 #define MOST_REDRAWS 1000
@@ -52,7 +55,7 @@ static struct part part_of(const struct reading *reading, size_t number, size_t 
     }
     part.to += (ptrdiff_t)index * part.stride;
     part.streamed = part.size >= LEAST_STREAMED_PART &&
-                    request->count * part.size >= STREAMING_BYTES &&
+                    request->count * part.size >= LEAST_STREAMED_BYTES &&
                     part.stride == (ptrdiff_t)part.size && number < MOST_STREAMS;
     return part;
 }
@@ -61,7 +64,8 @@ static struct part part_of(const struct reading *reading, size_t number, size_t 
 static void copy_plain(struct reading *reading, const struct pick *picks, size_t index,
                        size_t count, bool *clean) {
     const struct store *store = reading->store;
-    size_t size = store->row_bytes, block = MAX(BLOCK_BYTES / size, 1), prefetched = 0;
+    size_t size = store->row_bytes, prefetched = 0;
+    size_t block = MIN(MAX(BLOCK_BYTES / size, 1), BLOCK_ROWS);
     size_t ahead = MAX(AHEAD_BYTES / (size + CACHE_LINE), 1);
     size_t part_count = reading->request->packed ? 1 : store->column_count;
     const char *rows[MOST_PICKS];

@@ -1,4 +1,5 @@
 import array
+import itertools
 import sys
 import threading
 import tracemalloc
@@ -8,7 +9,7 @@ import pytest
 from processes import finish, running
 
 import shmbuf
-from shmbuf import Field, ReplaySpec
+from shmbuf import Field, ReplaySpec, _native
 from shmbuf.spec.fields import DTYPES, leaves, storage_dtype
 
 FIELDS = {
@@ -272,6 +273,32 @@ def test_no_row_is_torn_while_writers_lap_their_readers():
     ):
         check_samples(arena.name)
         finish(other_reader)
+
+
+@pytest.mark.parametrize("vectors", range(3), ids=["baseline", "avx2", "avx512"])
+def test_no_row_is_torn_by_adds_that_are_streamed(vectors):
+    """The rows are reordered by width and padded, and most adds start within a cache line."""
+    fields = {"frame": Field(4099, "uint8"), "done": Field(dtype="bool"), "joints": Field(101)}
+    count, capacity = 67, 301
+
+    def filled_with(n):
+        return {k: np.add.outer(n, np.zeros(f.shape)).astype(f.dtype) for k, f in fields.items()}
+
+    def write(replay):
+        _native.choose_vectors(vectors)
+        additions = [
+            filled_with(np.arange(first, first + count)) for first in (0, count, 2 * count)
+        ]
+        for rows in itertools.cycle(additions):
+            replay.add(rows)
+
+    replay = replay_of(capacity, fields)
+    with running(write, replay):
+        samples = 0
+        while samples < 100 or replay.added < 300 * capacity:
+            batch, samples = replay.sample(64, timeout=60), samples + 1
+            wanted = filled_with(batch.ids % (3 * count))
+            assert all(np.array_equal(batch[name], wanted[name]) for name in fields)
 
 
 def test_one_writer_too_many_is_told_what_to_raise():

@@ -34,6 +34,7 @@ pthread_t start(void *(*run)(void *), void *argument);
 
 void copies_match_plain_loops(void);
 void streams_match_plain_loops(void);
+void packed_rows_match_plain_loops(void);
 void scans_match_plain_loops(void);
 void tree_matches_a_running_sum(void);
 

@@ -1,11 +1,15 @@
 #include "harness.h"
 
 #include "copy.h"
+#include "pack.h"
 #include "random.h"
 #include "scan.h"
+#include "stream.h"
 #include "tree.h"
 
 #include <math.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define ROOM 8192
 
@@ -66,6 +70,65 @@ void streams_match_plain_loops(void) {
         stream_close(&stream);
         CHECK(memcmp(got, wanted, ROOM) == 0);
     }
+}
+
+#define FENCED_BYTES ((size_t)1 << 20)
+#define MOST_COLUMNS 6
+
+/* Noise between two pages that cannot be read. Sanitizers do not see into masked loads. */
+static char *fenced_noise(void) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    char *all = mmap(NULL, FENCED_BYTES + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(all != MAP_FAILED && mprotect(all + page, FENCED_BYTES, PROT_READ | PROT_WRITE) == 0);
+    return memcpy(all + page, noise(FENCED_BYTES), FENCED_BYTES);
+}
+
+/* Each source starts or ends at a fence, and runs forwards, backwards or on the spot. */
+static struct source source_in(const char *fenced, size_t size, size_t rows) {
+    ptrdiff_t stride = ((ptrdiff_t)below(3) - 1) * (ptrdiff_t)(size + below(2) * size / 8);
+    size_t reach = (rows - 1) * (size_t)labs(stride);
+    const char *lowest = below(2) ? fenced : fenced + FENCED_BYTES - reach - size;
+    return (struct source){lowest + (stride < 0 ? reach : 0), stride};
+}
+
+void packed_rows_match_plain_loops(void) {
+    static const size_t longest[] = {4, 70, 200, 900, 9000};
+    char *from = fenced_noise(), *around = noise(FENCED_BYTES / 2);
+    char *got = scratch(FENCED_BYTES / 2), *wanted = scratch(FENCED_BYTES / 2);
+    for (size_t trial = 0; trial < COUNT_OF(longest) * CACHE_LINE; trial++) {
+        struct column columns[MOST_COLUMNS];
+        struct source sources[MOST_COLUMNS];
+        struct store store = {.columns = columns, .column_count = 1 + below(MOST_COLUMNS)};
+        for (size_t i = 0, turn = below(MOST_COLUMNS); i < store.column_count; i++) {
+            struct column *column = &columns[(i + turn) % store.column_count];
+            *column = (struct column){.size = 1 + below(longest[trial % COUNT_OF(longest)]),
+                                      .offset = store.row_bytes,
+                                      .in_row = !i || below(5)};
+            store.row_bytes += column->in_row ? column->size : 0;
+        }
+        store.row_bytes += below(2) * below(8);
+        /* Most trials have enough rows to be streamed. */
+        size_t count = 1 + (below(8) ? 300000 : below(20000)) / store.row_bytes;
+        size_t first = below(3), lead = trial % CACHE_LINE;
+        memcpy(wanted, around, FENCED_BYTES / 2);
+        memset(wanted + lead, 0, count * store.row_bytes);
+        memcpy(got, wanted, FENCED_BYTES / 2);
+        for (size_t c = 0; c < store.column_count; c++) {
+            sources[c] = columns[c].in_row ? source_in(from, columns[c].size, first + count)
+                                           : (struct source){0};
+            for (size_t i = 0; columns[c].in_row && i < count; i++) {
+                memcpy(wanted + lead + i * store.row_bytes + columns[c].offset,
+                       sources[c].data + (ptrdiff_t)(first + i) * sources[c].stride,
+                       columns[c].size);
+            }
+        }
+        struct packing packing;
+        CHECK(packing_init(&packing, &store));
+        pack_rows(&packing, sources, first, count, got + lead);
+        packing_free(&packing);
+        CHECK(memcmp(got, wanted, FENCED_BYTES / 2) == 0);
+    }
+    CHECK(munmap(from, FENCED_BYTES) == 0);
 }
 
 /* The reference judges by value, in the element's own type, and not by the kernel's bit test. */

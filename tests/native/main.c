@@ -28,6 +28,7 @@ static const struct test {
 } tests[] = {
     TEST(copies_match_plain_loops, SEQUENTIAL),
     TEST(streams_match_plain_loops, KERNEL),
+    TEST(packed_rows_match_plain_loops, KERNEL),
     TEST(scans_match_plain_loops, KERNEL),
     TEST(tree_matches_a_running_sum, SEQUENTIAL),
     TEST(lane_counts_match_its_rows, KERNEL),
