@@ -35,7 +35,7 @@ void appender_free(struct appender *appender) {
 }
 
 static const char *value_at(const struct addition *addition, size_t column, size_t row) {
-    return addition->sources[column].data + (ptrdiff_t)row * addition->sources[column].stride;
+    return source_row(&addition->sources[column], row);
 }
 
 static void mark_ends(const struct store *store, const struct addition *addition, size_t first,

@@ -5,12 +5,14 @@
 
 #include <string.h>
 
-/* Two moves of a constant `width`, overlapping, copy any size from one width to two. The size is
- * decided once for all rows, since for small fields a call to memcpy costs more than the copy. */
-#define COPY_EACH(source, width)                                                                   \
+/* Two moves of constant widths, which may overlap, copy any size from `head` to `head + tail`. The
+ * size is decided once for all rows, since for small fields a call to memcpy costs more than the
+ * copy. */
+#define COPY_EACH(source, head, tail)                                                              \
     for (size_t i = 0; i < count; i++, to += to_stride) {                                          \
-        memcpy(to, source, width);                                                                 \
-        memcpy(to + size - (width), source + size - (width), width);                               \
+        const char *value = source;                                                                \
+        memcpy(to, value, head);                                                                   \
+        memcpy(to + size - (tail), value + size - (tail), tail);                                   \
     }
 
 #define COPY_BY_SIZE(source)                                                                       \
@@ -18,20 +20,26 @@
         for (size_t i = 0; i < count; i++, to += to_stride) {                                      \
             memcpy(to, source, size);                                                              \
         }                                                                                          \
+    } else if (size > 96) {                                                                        \
+        COPY_EACH(source, 64, 64)                                                                  \
+    } else if (size > 80) {                                                                        \
+        COPY_EACH(source, 64, 32)                                                                  \
     } else if (size > 64) {                                                                        \
-        COPY_EACH(source, 64)                                                                      \
+        COPY_EACH(source, 64, 16)                                                                  \
+    } else if (size > 48) {                                                                        \
+        COPY_EACH(source, 32, 32)                                                                  \
     } else if (size > 32) {                                                                        \
-        COPY_EACH(source, 32)                                                                      \
+        COPY_EACH(source, 32, 16)                                                                  \
     } else if (size > 16) {                                                                        \
-        COPY_EACH(source, 16)                                                                      \
+        COPY_EACH(source, 16, 16)                                                                  \
     } else if (size >= 8) {                                                                        \
-        COPY_EACH(source, 8)                                                                       \
+        COPY_EACH(source, 8, 8)                                                                    \
     } else if (size >= 4) {                                                                        \
-        COPY_EACH(source, 4)                                                                       \
+        COPY_EACH(source, 4, 4)                                                                    \
     } else if (size >= 2) {                                                                        \
-        COPY_EACH(source, 2)                                                                       \
+        COPY_EACH(source, 2, 2)                                                                    \
     } else if (size == 1) {                                                                        \
-        COPY_EACH(source, 1)                                                                       \
+        COPY_EACH(source, 1, 1)                                                                    \
     }
 
 static inline void copy_one(char *to, const char *from, size_t size) {

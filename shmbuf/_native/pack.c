@@ -48,20 +48,16 @@ void packing_free(struct packing *packing) {
     free(packing->placements);
 }
 
-static const char *value_at(const struct source *source, size_t row) {
-    return source->data + (ptrdiff_t)row * source->stride;
-}
-
 static void pack_block(const struct packing *packing, const struct source *sources, size_t first,
                        size_t count, char *to) {
     for (size_t i = 0; i < packing->placement_count; i++) {
         struct placement placed = packing->placements[i];
         const struct source *source = &sources[placed.column];
         if (count == 1) {
-            copy_one(to + placed.offset, value_at(source, first), placed.size);
+            copy_one(to + placed.offset, source_row(source, first), placed.size);
         } else {
-            copy_strided(to + placed.offset, (ptrdiff_t)packing->row_bytes, value_at(source, first),
-                         source->stride, placed.size, count);
+            copy_strided(to + placed.offset, (ptrdiff_t)packing->row_bytes,
+                         source_row(source, first), source->stride, placed.size, count);
         }
         CRASH_POINT("append.half_written");
     }
@@ -129,7 +125,7 @@ FOR_AVX512 static void stream_merged(const struct packing *packing, const struct
     for (size_t row = first; row < first + count; row++) {
         for (size_t i = 0; i < packing->placement_count; i++) {
             struct placement placed = packing->placements[i];
-            line_append(&line, value_at(&sources[placed.column], row), placed.size);
+            line_append(&line, source_row(&sources[placed.column], row), placed.size);
         }
         if (packing->padding) {
             line_append(&line, zeros, packing->padding);

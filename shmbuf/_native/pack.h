@@ -8,6 +8,10 @@ struct source {
     ptrdiff_t stride;
 };
 
+static inline const char *source_row(const struct source *source, size_t row) {
+    return source->data + (ptrdiff_t)row * source->stride;
+}
+
 /* One column's place in a row. */
 struct placement {
     size_t column, offset, size;
