@@ -102,7 +102,7 @@ class BatchesEnd(End[BatchSpec]):
 
     def set_seed(self, seed: int | None) -> None:
         """A fill's seed follows from its number, so that timing cannot change the draws."""
-        self._first_seed = next(seeds(seed)) - self._filled
+        self._first_seed = next(seeds(seed)) - self._taken
 
     def close(self, forked: bool) -> None:
         if not forked:
@@ -148,7 +148,7 @@ class BatchesEnd(End[BatchSpec]):
             try:
                 if has_room:
                     self.replay.draw(self._fill, self.form.rows, None, self._note_starved)
-                elif self._fill((seen, self._filled - 1)):
+                elif self._fill((seen, self._grant(self._filled - 1))):
                     continue
                 self._steps[self._filled % 2] = self._step_of(self._filled % 2)
                 self._filled += 1
@@ -156,6 +156,10 @@ class BatchesEnd(End[BatchSpec]):
             except Exception as error:
                 self._failure = error.with_traceback(None)
             self.wake("readers")
+
+    def _grant(self, released: int) -> int:
+        """With the ticket, so that an earlier learner's never counts, however late it comes."""
+        return released * _native.TICKET_LIMIT + self.member.ticket
 
     def _fill(self, held: tuple[int, int] | None = None) -> tuple[()] | int:
         """Returns the native outcome if it filled nothing."""
@@ -189,7 +193,6 @@ class BatchesEnd(End[BatchSpec]):
 
     def _start_packer(self) -> None:
         self.serve_as("readers")
-        self.control[_native.GRANT] = 0  # an earlier learner's counted other steps
         if self.replay.spec.priority:
             self.replay.own_priorities()
         threading.Thread(target=self._pack, name="shmbuf-packer", daemon=True).start()
@@ -223,7 +226,7 @@ class BatchesEnd(End[BatchSpec]):
         if self._released < self._taken:
             self._released = self._taken
             if self._prepared_with == (self.options, self._first_seed):
-                self.control[_native.GRANT] = self._released
+                self.control[_native.GRANT] = self._grant(self._released)
             self.wake("writers")
 
     def _take_filled(self, copy: bool) -> Minibatches:

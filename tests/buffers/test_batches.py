@@ -80,16 +80,22 @@ def test_a_released_slot_is_filled_while_the_learner_keeps_the_gil():
             sys.setswitchinterval(interval)
 
 
-def test_a_leased_slot_stands_still_whatever_an_earlier_learner_released():
+@pytest.mark.parametrize("late", [False, True], ids=["before", "after"])
+def test_a_leased_slot_stands_still_whatever_an_earlier_learner_released(late):
+    """A thread can be overtaken by the closing of its arena, and release its slot after that."""
     with arena_of() as arena:
         add(arena, 0)
         with shmbuf.attach(arena.name) as earlier:
             steps = earlier.batches(timeout=60)
-            next(steps), next(steps)
-        written = arena.stats()["batches"].written
+            next(steps)
+            release = steps._end()._release
+            if not late:
+                release()
         step = next(arena.batches(timeout=60))
         before = step.block.copy()
-        eventually(lambda: arena.stats()["batches"].written >= written + 2)
+        if late:
+            time.sleep(0.1)
+            release()
         time.sleep(0.3)  # several of the packer's sleeps
         assert np.array_equal(step.block, before)
 
@@ -103,6 +109,20 @@ def test_a_seed_repeats_its_steps_however_long_the_learner_takes():
 
     drawn = ids_drawn(0)
     assert drawn == ids_drawn(0.12) and len({tuple(ids) for ids in drawn}) == 5
+
+
+def test_a_later_seed_repeats_its_steps_but_for_the_one_that_was_filled():
+    def ids_drawn(pause):
+        with arena_of() as arena:
+            add(arena, 0)
+            steps = arena.batches(timeout=60)
+            next(steps), next(steps)
+            if pause:
+                wait_for_both_slots(arena)
+            steps = arena.batches(timeout=60, seed=7)
+            return [next(steps).whole.ids.tolist() for _ in range(4)][1:]
+
+    assert ids_drawn(pause=False) == ids_drawn(pause=True)
 
 
 def test_a_fill_that_was_prepared_takes_a_later_beta():
