@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, Self, overload
 from shmbuf.buffers.batches import Batches, BatchesEnd
 from shmbuf.buffers.findings import GuardEvent, read_events
 from shmbuf.buffers.replay import Replay
+from shmbuf.buffers.replay_end import seeds
 from shmbuf.buffers.ring import Ring
 from shmbuf.buffers.weights import Weights
 from shmbuf.directory import resolve_directory
@@ -92,7 +93,7 @@ class Arena:
         key = self._key("batches", key)
         Deadline(timeout)
         if seed is not None:
-            BatchesEnd.of(self._link.member(), key).set_seed(_checked_seed(seed))
+            BatchesEnd.of(self._link.member(), key).seeds = seeds(_checked_seed(seed))
         return Batches(self._link, key, dump_if_due, timeout, flag("copy", copy))
 
     def ring(self, key: str | None = None) -> Ring:

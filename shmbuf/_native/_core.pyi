@@ -117,7 +117,6 @@ class Store:
         regions: dict[str, Any],
         offsets: list[int],
         step_bytes: int,
-        held: tuple[int, int] | None,
         /,
     ) -> int: ...
     def fetch(self, ids: NDArray[Any], /) -> tuple[dict[str, Any], NDArray[Any]] | int: ...

@@ -3,10 +3,6 @@
 Both are in one process, so the hand-over is three counters that only grow, each with one writer:
 the packer fills slot ``filled % 2`` while ``filled - released < 2``, and the learner takes slot
 ``taken % 2`` while ``taken < filled``. No interrupt can leave those in a state that blocks.
-
-A learner's step may keep the GIL from the packer for milliseconds. So the packer prepares its next
-fill beforehand and sleeps inside that native call, until the learner grants it the slot by writing
-``released`` to the GRANT word. Without a grant the call fills nothing, and Python looks again.
 """
 
 from __future__ import annotations
@@ -20,7 +16,7 @@ import numpy as np
 from shmbuf import _native
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.end import End, FindingHook, Handle, Side
-from shmbuf.buffers.replay_end import Options, ReplayEnd, seeds
+from shmbuf.buffers.replay_end import ReplayEnd, seeds
 from shmbuf.buffers.values import field_view
 from shmbuf.errors import PeerDied, SchemaError
 from shmbuf.segment.deadline import Deadline
@@ -79,12 +75,11 @@ class BatchesEnd(End[BatchSpec]):
         self.replay = ReplayEnd.of(member, self.spec.replay)
         self.form = batch_format(self.spec, self.replay.form)
         self.set_beta(self.spec.beta)
+        self.seeds = seeds(None)
         self._blocks = self.segment.array(self.layout.regions["slots"]).reshape(2, -1)
         self._slots = [self._views(block) for block in self._blocks]
         self._steps: dict[int, Minibatches] = {}
         self._filled = self._taken = self._released = 0
-        self.set_seed(None)
-        self._prepared_with: tuple[Options, int] | None = None
         self._failure: BaseException | None = None
         self._unmet = "its slot is still being filled"
         self._learner_mutex = threading.Lock()
@@ -99,10 +94,6 @@ class BatchesEnd(End[BatchSpec]):
     def set_beta(self, beta: float | None) -> None:
         spec = self.spec
         self.options = self.replay.options(spec.n_step, spec.gamma, beta, spec.length, spec.burn_in)
-
-    def set_seed(self, seed: int | None) -> None:
-        """A fill's seed follows from its number, so that timing cannot change the draws."""
-        self._first_seed = next(seeds(seed)) - self._taken
 
     def close(self, forked: bool) -> None:
         if not forked:
@@ -140,16 +131,11 @@ class BatchesEnd(End[BatchSpec]):
         self._packer = threading.current_thread()
         while not self.member.closed:
             seen = self.signal("writers")
-            has_room = self._filled - self._released < 2
-            # Pacing must be asked just before a fill, so a paced one cannot be prepared.
-            if self._failure is not None or (self.replay.spec.pacing and not has_room):
+            if self._failure is not None or self._filled - self._released >= 2:
                 self.wait("writers", seen, 1.0)
                 continue
             try:
-                if has_room:
-                    self.replay.draw(self._fill, self.form.rows, None, self._note_starved)
-                elif self._fill((seen, self._grant(self._filled - 1))):
-                    continue
+                self.replay.draw(self._fill, self.form.rows, None, self._note_starved)
                 self._steps[self._filled % 2] = self._step_of(self._filled % 2)
                 self._filled += 1
                 self.control.add(_native.WRITTEN, 1)
@@ -157,13 +143,7 @@ class BatchesEnd(End[BatchSpec]):
                 self._failure = error.with_traceback(None)
             self.wake("readers")
 
-    def _grant(self, released: int) -> int:
-        """With the ticket, so that an earlier learner's never counts, however late it comes."""
-        return released * _native.TICKET_LIMIT + self.member.ticket
-
-    def _fill(self, held: tuple[int, int] | None = None) -> tuple[()] | int:
-        """Returns the native outcome if it filled nothing."""
-        options, first_seed = self._prepared_with = self.options, self._first_seed
+    def _fill(self) -> tuple[()] | int:
         self._unmet = "its slot is still being filled"
         form = self.form
         start = self.layout.regions["slots"].offset + self._filled % 2 * form.slot_bytes
@@ -172,12 +152,11 @@ class BatchesEnd(End[BatchSpec]):
         outcome = self.replay.store.fill(
             form.rows,
             self.spec.batch_size,
-            first_seed + self._filled,
-            options,
-            {**regions, "control": self.layout.regions["control"]},
+            next(self.seeds),
+            self.options,
+            regions,
             offsets,
             form.step_bytes,
-            held,
         )
         return outcome or ()
 
@@ -225,8 +204,6 @@ class BatchesEnd(End[BatchSpec]):
     def _release(self) -> None:
         if self._released < self._taken:
             self._released = self._taken
-            if self._prepared_with == (self.options, self._first_seed):
-                self.control[_native.GRANT] = self._grant(self._released)
             self.wake("writers")
 
     def _take_filled(self, copy: bool) -> Minibatches:

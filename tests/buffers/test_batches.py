@@ -1,6 +1,3 @@
-import sys
-import time
-
 import numpy as np
 import pytest
 from processes import eventually
@@ -51,90 +48,6 @@ def test_the_other_slot_fills_while_the_leased_one_stands_still():
         add(arena, 100)
         assert np.array_equal(step.block, before)
         assert next(steps).whole.ids.max() < 100 <= next(steps).whole.ids.min()
-
-
-def wait_for_both_slots(arena):
-    eventually(lambda: arena.stats()["batches"].held)
-    time.sleep(0.01)  # for the packer to prepare its next fill
-
-
-def test_a_released_slot_is_filled_while_the_learner_keeps_the_gil():
-    def is_refilled():
-        released = next(steps).block
-        wait_for_both_slots(arena)
-        before, end = released.tobytes(), time.monotonic() + 1
-        next(steps)
-        while (unchanged := released.tobytes() == before) and time.monotonic() < end:
-            pass
-        return not unchanged
-
-    interval = sys.getswitchinterval()
-    with arena_of() as arena:
-        add(arena, 0)
-        steps = arena.batches(timeout=60)
-        sys.setswitchinterval(1000)
-        try:
-            # Ten times a second the packer is briefly back in Python, where it needs the GIL.
-            eventually(is_refilled)
-        finally:
-            sys.setswitchinterval(interval)
-
-
-@pytest.mark.parametrize("late", [False, True], ids=["before", "after"])
-def test_a_leased_slot_stands_still_whatever_an_earlier_learner_released(late):
-    """A thread can be overtaken by the closing of its arena, and release its slot after that."""
-    with arena_of() as arena:
-        add(arena, 0)
-        with shmbuf.attach(arena.name) as earlier:
-            steps = earlier.batches(timeout=60)
-            next(steps)
-            release = steps._end()._release
-            if not late:
-                release()
-        step = next(arena.batches(timeout=60))
-        before = step.block.copy()
-        if late:
-            time.sleep(0.1)
-            release()
-        time.sleep(0.3)  # several of the packer's sleeps
-        assert np.array_equal(step.block, before)
-
-
-def test_a_seed_repeats_its_steps_however_long_the_learner_takes():
-    def ids_drawn(pause):
-        with arena_of() as arena:
-            add(arena, 0)
-            steps = arena.batches(timeout=60, seed=7)
-            return [(time.sleep(pause), next(steps).whole.ids.tolist())[1] for _ in range(5)]
-
-    drawn = ids_drawn(0)
-    assert drawn == ids_drawn(0.12) and len({tuple(ids) for ids in drawn}) == 5
-
-
-def test_a_later_seed_repeats_its_steps_but_for_the_one_that_was_filled():
-    def ids_drawn(pause):
-        with arena_of() as arena:
-            add(arena, 0)
-            steps = arena.batches(timeout=60)
-            next(steps), next(steps)
-            if pause:
-                wait_for_both_slots(arena)
-            steps = arena.batches(timeout=60, seed=7)
-            return [next(steps).whole.ids.tolist() for _ in range(4)][1:]
-
-    assert ids_drawn(pause=False) == ids_drawn(pause=True)
-
-
-def test_a_fill_that_was_prepared_takes_a_later_beta():
-    with arena_of(priority=shmbuf.Priority()) as arena:
-        add(arena, 0)
-        arena.replay().update_priorities(np.arange(100), np.arange(1, 101))
-        steps = arena.batches(timeout=60, seed=0)
-        next(steps)
-        wait_for_both_slots(arena)
-        steps.beta = 0
-        assert next(steps).whole.weights.min() < 1
-        assert next(steps).whole.weights.min() == 1
 
 
 @pytest.mark.parametrize("copy", [False, True])

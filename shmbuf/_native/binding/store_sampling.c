@@ -139,27 +139,12 @@ static bool may_sample(Store *self, bool vetted) {
            !findings_halted(self->store.findings);
 }
 
-/* A double buffer's slot that the learner still holds; see batches.py. */
-struct held_slot {
-    word *control;
-    uint64_t seen, grant;
-};
-
-static bool is_granted(const struct held_slot *held) {
-    count_up(&held->control[WRITERS_WAITED_NS],
-             signal_wait(&held->control[ROOM_SIGNAL], held->seen, LONGEST_SLEEP_NS));
-    return load_acquire(&held->control[GRANT]) == held->grant; /* [python] */
-}
-
 static enum outcome run_sample(Store *self, const struct request *request, uint64_t seed,
-                               size_t bytes, const struct held_slot *held) {
+                               size_t bytes) {
     enum outcome outcome = NEEDS_UPKEEP;
     if (!self->endpoint.closed) {
-        RUN_ENDPOINT(&self->endpoint, held || bytes >= GIL_FREE_BYTES, {
-            if (!held || is_granted(held)) {
-                outcome = sample_rows(&self->store, request, seed);
-            }
-        });
+        RUN_ENDPOINT(&self->endpoint, bytes >= GIL_FREE_BYTES,
+                     outcome = sample_rows(&self->store, request, seed));
     }
     if (outcome != DONE) {
         return outcome;
@@ -200,7 +185,7 @@ PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
                   &request.weights) &&
         add_extra(result, 3, discounted, NPY_FLOAT32, 1, &request, &request.discounts) &&
         add_extra(result, 4, request.length, NPY_BOOL, 2, &request, &request.mask)) {
-        enum outcome outcome = run_sample(self, &request, seed, bytes, NULL);
+        enum outcome outcome = run_sample(self, &request, seed, bytes);
         if (outcome != DONE) {
             Py_DECREF(result);
             result = PyLong_FromLong(outcome);
@@ -238,24 +223,15 @@ static bool aim_at_slot(Store *self, struct request *request, PyObject *regions,
                       NULL);
 }
 
-static bool parse_held(Store *self, PyObject *regions, PyObject *given, struct held_slot *held) {
-    return PyArg_ParseTuple(given, "KK", &held->seen, &held->grant) &&
-           (held->control = mapping_region(self->endpoint.mapping, regions, "control",
-                                           CONTROL_WORD_COUNT, sizeof(word)));
-}
-
-/* With (seen, grant) as its last argument it first sleeps once, and fills only if granted. */
 PyObject *store_fill(Store *self, PyObject *args) {
-    struct held_slot held;
     struct request request = {0};
     unsigned long long seed;
-    PyObject *options, *regions, *offsets, *given;
+    PyObject *options, *regions, *offsets;
     size_t step_bytes, bytes;
-    if (!PyArg_ParseTuple(args, "nnKOO!O!nO", &request.count, &request.minibatch, &seed, &options,
-                          &PyDict_Type, &regions, &PyList_Type, &offsets, &step_bytes, &given) ||
+    if (!PyArg_ParseTuple(args, "nnKOO!O!n", &request.count, &request.minibatch, &seed, &options,
+                          &PyDict_Type, &regions, &PyList_Type, &offsets, &step_bytes) ||
         !parse_options(options, &request) || !total_bytes(self, &request, &bytes) ||
-        !endpoint_is_open(&self->endpoint) ||
-        (given != Py_None && !parse_held(self, regions, given, &held))) {
+        !endpoint_is_open(&self->endpoint)) {
         return NULL;
     }
     struct target *targets = malloc(self->store.column_count * sizeof *targets);
@@ -263,8 +239,7 @@ PyObject *store_fill(Store *self, PyObject *args) {
         return PyErr_NoMemory();
     }
     PyObject *result = aim_at_slot(self, &request, regions, offsets, step_bytes, targets)
-                           ? PyLong_FromLong(run_sample(self, &request, seed, bytes,
-                                                        given == Py_None ? NULL : &held))
+                           ? PyLong_FromLong(run_sample(self, &request, seed, bytes))
                            : NULL;
     free(targets);
     return result;
