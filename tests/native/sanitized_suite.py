@@ -20,6 +20,7 @@ LEFT_OUT = {
     "tests/crash": "they build an extension of their own, or repeat one call many times over",
     "tests/demo": "it fills memory limits that leave no room for the shadow",
 }
+_PLUGINS = ("-p", "no:cacheprovider", "-p", "tests.native.settled_forks")
 _DEFAULT_OPTIONS = ("-n", "2", "--dist", "worksteal", "-m", "not exhaustive", "--timeout=600")
 
 
@@ -42,7 +43,7 @@ def main():
         PYTHONMALLOC="malloc",  # so that a reference too few is a use after free
     )
     selection = sys.argv[1:] or [*_DEFAULT_OPTIONS, *(f"--ignore={path}" for path in LEFT_OUT)]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection]
+    command = [sys.executable, "-m", "pytest", "-q", *_PLUGINS, *selection]
     status = subprocess.run(command, cwd=folder, env=environment).returncode
     logs = [file.read_text(errors="replace") for file in folder.glob("report.*")]
     reports = [text for text in logs if "ERROR" in text or "runtime error" in text]
