@@ -57,8 +57,8 @@ void copy_gathered(char *to, ptrdiff_t to_stride, const char *const *rows, size_
 /* Past this the hardware's own prefetcher has picked up the pattern. */
 #define PREFETCH_BYTES 2048
 
-/* Into the second-level cache. The first is too small for both these rows and the sample being
- * written, and on Zen 4 aiming there makes a small sample take three times as long. */
+/* Into the second-level cache: on Zen 4, aiming at the first makes a gather of small rows take
+ * three times as long. */
 static inline void prefetch_line(const char *at) {
     __builtin_prefetch(at, 0, 2);
 }

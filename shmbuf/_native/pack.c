@@ -79,8 +79,8 @@ static void stream_staged(const struct packing *packing, const struct source *so
 #ifdef __x86_64__
 #include <immintrin.h>
 
-/* A line of the destination, put together in a register. Staging it in memory would halve the
- * speed, since those stores queue up behind the streaming ones. */
+/* A line of the destination, put together in a register. On Zen 4, staging it in memory nearly
+ * halves the speed. */
 struct line {
     __m512i bytes;
     char *at;
