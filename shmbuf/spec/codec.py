@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +9,43 @@ from typing import Any
 from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.spec.fields import Field, leaves, nest
 from shmbuf.spec.options import Episodes, Pacing, Priority
-from shmbuf.spec.specs import KINDS, Spec, Specs, checked_specs, kind_of
+from shmbuf.spec.specs import (
+    KINDS,
+    BatchSpec,
+    ReplaySpec,
+    RingSpec,
+    Spec,
+    Specs,
+    WeightsSpec,
+    checked_specs,
+    kind_of,
+)
 
 MAX_DESCRIPTION_BYTES = 8 << 20
 
 _OPTION_TYPES = {"episodes": Episodes, "priority": Priority, "pacing": Pacing}
+
+# Format 1's keys, in the order stored. They are frozen: an attribute that a class gains later is
+# not stored unless a new format lists it.
+_KEYS: dict[type, tuple[str, ...]] = {
+    Field: ("shape", "dtype", "bound", "check"),
+    ReplaySpec: (
+        *("fields", "capacity", "writers", "envs_per_writer", "min_size"),
+        *("episodes", "priority", "pacing"),
+    ),
+    BatchSpec: (
+        *("replay", "batch_size", "updates_per_step"),
+        *("n_step", "gamma", "beta", "length", "burn_in"),
+    ),
+    RingSpec: ("fields", "slots", "envs", "steps", "when_full", "writers"),
+    WeightsSpec: ("fields",),
+    Episodes: (
+        *("reward", "terminated", "truncated", "next_of"),
+        *("store_once", "stack", "pad", "mean_length"),
+    ),
+    Priority: ("alpha", "beta", "epsilon"),
+    Pacing: ("samples_per_insert", "tolerance"),
+}
 
 
 def encode_specs(specs: Specs) -> bytes:
@@ -25,15 +56,15 @@ def encode_specs(specs: Specs) -> bytes:
     return encoded
 
 
-def _attributes(described: Any) -> dict[str, Any]:
+def _attributes(described: object) -> dict[str, Any]:
     plain = {}
-    for attribute in dataclasses.fields(described):
-        value = getattr(described, attribute.name)
-        if attribute.name == "fields":
+    for key in next(keys for kind, keys in _KEYS.items() if isinstance(described, kind)):
+        value = getattr(described, key)
+        if key == "fields":
             value = [{"path": path, **_attributes(field)} for path, field in leaves(value)]
-        elif dataclasses.is_dataclass(value):
+        elif key in _OPTION_TYPES and value is not None:
             value = _attributes(value)
-        plain[attribute.name] = value
+        plain[key] = value
     return plain
 
 
