@@ -1,7 +1,7 @@
 """Shared memory for async actor-learner RL trainers.
 
-The names here are the public interface, with `shmbuf.testing`, `shmbuf.compat` and
-`shmbuf.integrations`. Every other module is internal.
+The names here are the public interface, with `shmbuf.testing`, `shmbuf.adapter`, `shmbuf.compat`
+and `shmbuf.integrations`. Every other module is internal.
 """
 
 import importlib as _importlib

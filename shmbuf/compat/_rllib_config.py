@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import difflib
 import logging
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from typing import Any
 
-from shmbuf.errors import SchemaError
-from shmbuf.spec.arguments import one_of, whole_number
-from shmbuf.spec.fields import Fields
-from shmbuf.spec.options import Episodes, Priority
-from shmbuf.spec.specs import BatchSpec, ReplaySpec, Spec, checked_specs
+from shmbuf import BatchSpec, Episodes, Priority, ReplaySpec, SchemaError
+from shmbuf.adapter import whole_number
+from shmbuf.integrations._common import check_specs, quoted
 
 _log = logging.getLogger("shmbuf")
 _SECTION = "replay_buffer_config"
@@ -66,6 +65,19 @@ def _first_set(settings: Mapping[str, Any], *keys: str, default: Any = None) -> 
     return next((settings[key] for key in keys if settings.get(key) not in _UNSET), default)
 
 
+def _nearest(wrong: object, known: Collection[str], cutoff: float = 0.6) -> str:
+    matches = difflib.get_close_matches(str(wrong), known, 1, cutoff)
+    return "".join(f" Did you mean {match!r}?" for match in matches)
+
+
+def _one_of(what: str, value: object, known: Collection[str]) -> str:
+    if isinstance(value, str) and value in known:
+        return value
+    raise SchemaError(
+        f"{what} is {value!r:.200}, not one of {quoted(known)}.{_nearest(value, known)}"
+    )
+
+
 def _type_name(section: Mapping[str, Any]) -> str:
     """A class counts as the nearest of RLlib's that it derives from."""
     known = (*_UNIFORM, *_PRIORITIZED)
@@ -74,7 +86,7 @@ def _type_name(section: Mapping[str, Any]) -> str:
     if isinstance(kind, type):
         kind = next((base.__name__ for base in kind.__mro__ if base.__name__ in known), kind)
     name = kind.rpartition(".")[2] if isinstance(kind, str) else kind
-    return one_of(f"{_SECTION}['type']", name, known)
+    return _one_of(f"{_SECTION}['type']", name, known)
 
 
 def _section(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,7 +107,7 @@ def _section(config: Mapping[str, Any]) -> dict[str, Any]:
         section["replay_batch_size"] = config["train_batch_size"]
     name = _type_name(section)
     mode = section.get("replay_mode") or "independent"
-    mode = one_of("replay_mode", getattr(mode, "value", mode), ("independent", "lockstep"))
+    mode = _one_of("replay_mode", getattr(mode, "value", mode), ("independent", "lockstep"))
     if name in _PRIORITIZED and mode == "lockstep":
         raise SchemaError(
             f"a {name} keeps priorities for each policy, which replay_mode='lockstep' cannot "
@@ -118,7 +130,7 @@ def validate_buffer_config(config: MutableMapping[str, Any]) -> None:
         config[_SECTION] = section
 
 
-def _episodes(fields: Fields) -> Episodes:
+def _episodes(fields: Mapping[str, Any]) -> Episodes:
     """By RLlib's column names, or by shmbuf's."""
 
     def column(*names: str) -> str | None:
@@ -149,13 +161,13 @@ def _priority(section: Mapping[str, Any]) -> Priority:
 
 def specs_from_config(
     config: Mapping[str, Any],
-    fields: Fields,
+    fields: Mapping[str, Any],
     *,
     writers: int = 1,
     envs_per_writer: int = 1,
     episodes: Episodes | None = None,
     policies: Iterable[str] | None = None,
-) -> dict[str, Spec]:
+) -> dict[str, Any]:
     """``"replay"`` and, if the config has a batch size, ``"batches"``. The config is not changed.
 
     With ``policies``, each gets a buffer under its own id, and ``"<id>_batches"``.
@@ -188,7 +200,7 @@ def specs_from_config(
         episodes=episodes,
         priority=_priority(section) if name in _PRIORITIZED else None,
     )
-    specs: dict[str, Spec] = dict.fromkeys(keys, replay)
+    specs: dict[str, Any] = dict.fromkeys(keys, replay)
     if (steps := _first_set(section, "replay_batch_size")) is not None:
         for key, batches_key in keys.items():
             specs[batches_key] = BatchSpec(
@@ -199,4 +211,5 @@ def specs_from_config(
                 length=length if length > 1 or burn_in else None,
                 burn_in=burn_in,
             )
-    return checked_specs(specs)
+    check_specs(specs)
+    return specs

@@ -6,9 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from shmbuf.arena import Arena
-from shmbuf.budget.sizes import MIB
-from shmbuf.monitor.tracker import StepTracker
+from shmbuf import Arena, StepTracker
 
 __all__ = ["GreenAgentTracker", "GreenMetrics"]
 
@@ -68,8 +66,8 @@ class GreenAgentTracker:
             avg_step_time_ms=1000 * stats.mean_seconds,
             total_steps=stats.steps,
             total_time_s=stats.total_seconds,
-            peak_memory_mb=stats.peak_memory_bytes / MIB,
-            current_memory_mb=stats.memory_bytes / MIB,
+            peak_memory_mb=stats.peak_memory_bytes / 2**20,
+            current_memory_mb=stats.memory_bytes / 2**20,
             cpu_percent=stats.cpu_percent,
         )
 

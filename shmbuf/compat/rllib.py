@@ -13,18 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shmbuf.budget import Limit, current_limits
-from shmbuf.budget.stated import pretended_limits
-from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.replay import Replay
-from shmbuf.buffers.values import as_array
+from shmbuf import Batch, Limit, Replay, SchemaError, Timeout
+from shmbuf.adapter import (
+    as_array,
+    current_limits,
+    format_bytes,
+    leaves,
+    nest,
+    real_number,
+    whole_number,
+)
+from shmbuf.compat._limits import tightest
 from shmbuf.compat._rllib_config import specs_from_config, validate_buffer_config
-from shmbuf.errors import SchemaError, Timeout
-from shmbuf.headroom import memory_limits
-from shmbuf.spec.arguments import real_number, whole_number
-from shmbuf.spec.fields import leaves, nest
+from shmbuf.integrations._common import quoted
 from shmbuf.testing import always_sample
-from shmbuf.text import format_bytes, listing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -65,12 +67,12 @@ def warn_replay_buffer_capacity(*, item: Any, capacity: float) -> None:
     again only for a buffer of over twice the size.
     """
     capacity, each = math.ceil(real_number("capacity", capacity, above=True)), _item_bytes(item)
-    size, pretended = capacity * each, tuple(pretended_limits())
+    size, pretended = capacity * each, current_limits(only_pretended=True)
     if size <= _cleared_bytes.get(pretended, -1):
         return
     message = f"the replay buffer will take {format_bytes(size)} ({capacity:,} items of {each:,} B)"
     room = math.inf
-    for limit in memory_limits(current_limits())[:1]:
+    if limit := tightest(current_limits(), "memory"):
         room = limit.headroom_bytes or 0
         message += f", and {format_bytes(room)} is left under the {limit.name} limit"
         message += f" ({limit.source})"
@@ -153,7 +155,7 @@ def update_priorities_in_replay_buffer(
         if not isinstance(results, Mapping):
             raise SchemaError(
                 "train_results must be a dict by policy id, such as {'default_policy': "
-                f"{{'td_error': errors}}}}; got the keys {listing(train_results)}"
+                f"{{'td_error': errors}}}}; got the keys {quoted(train_results)}"
             )
         replay = replay_buffer.get(policy) if isinstance(replay_buffer, Mapping) else replay_buffer
         errors = results.get("td_error")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import math
 import os
@@ -14,18 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shmbuf import _native
-from shmbuf.budget import current_limits
-from shmbuf.budget.sizes import MIB
-from shmbuf.buffers.checks import Placed, checklist
-from shmbuf.buffers.values import as_array
-from shmbuf.errors import SchemaError
-from shmbuf.guard.dump_file import STATE_FIELD, Evidence, write_dump
-from shmbuf.headroom import memory_limits
-from shmbuf.spec.arguments import real_number, whole_number
-from shmbuf.spec.fields import Field, leaves, path_name
-from shmbuf.spec.layout import layout_of
-from shmbuf.spec.stock import appo, offpolicy
+from shmbuf import SchemaError, appo, offpolicy, plan
+from shmbuf.adapter import (
+    as_array,
+    current_limits,
+    leaves,
+    real_number,
+    whole_number,
+    write_nan_dump,
+)
+from shmbuf.compat._limits import tightest
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -44,7 +41,11 @@ _SKIP_VARIABLE = "UNILAB_SKIP_MEMORY_CHECK"
 
 
 def _megabytes(count: float) -> str:
-    return f"{count / MIB:,.1f} MB"
+    return f"{count / 2**20:,.1f} MB"
+
+
+def _payload_bytes(specs: Mapping[str, Any]) -> int:
+    return plan(specs, elsewhere=True).payload_bytes
 
 
 def _product(name: str, size: int, counts: Mapping[str, int]) -> str:
@@ -66,8 +67,8 @@ def estimate_offpolicy_bytes(
     specs = offpolicy(
         num_envs, replay_buffer_n, obs_dim, action_dim, critic_dim, batch_size, updates_per_step
     )
-    buffers = layout_of(specs).buffers
-    replay, slots = buffers["replay"].payload_bytes, buffers["batches"].payload_bytes
+    replay = _payload_bytes({"replay": specs["replay"]})
+    slots = _payload_bytes(specs) - replay
     lines = [
         _product("replay buffer", replay, {"envs": num_envs, "steps": replay_buffer_n}),
         _product(
@@ -92,7 +93,7 @@ def estimate_appo_bytes(
 ) -> dict[str, Any]:
     """``ring_buffer`` and ``total`` in bytes, and a ``breakdown``."""
     specs = appo(num_envs, steps_per_env, obs_dim, action_dim, critic_dim, num_slots)
-    ring = layout_of(specs).payload_bytes
+    ring = _payload_bytes(specs)
     line = _product("ring buffer", ring, {"slots": num_slots, "envs": num_envs})
     breakdown = f"{line}\n    (each env: {steps_per_env:,} steps, and the observations after them)"
     return {"ring_buffer": ring, "total": ring, "breakdown": breakdown}
@@ -100,8 +101,8 @@ def estimate_appo_bytes(
 
 def get_available_memory_bytes() -> int | None:
     """The least headroom under the host's, the cgroups' and the stated limits."""
-    if limits := memory_limits(current_limits()):
-        return limits[0].headroom_bytes
+    if limit := tightest(current_limits(), "memory"):
+        return limit.headroom_bytes
     import psutil
 
     try:
@@ -137,11 +138,6 @@ class NanGuardCfg:
     buffer_size: int = 100
     max_envs_to_dump: int = 5
     output_dir: str | os.PathLike[str] | None = None
-
-
-@functools.lru_cache(maxsize=64)
-def _checks_by_env(shape: tuple[int, ...], dtype: str) -> _native.Checklist:
-    return checklist([Placed(0, Field(shape, dtype), 0, shape[0])])
 
 
 class NanGuard:
@@ -180,7 +176,7 @@ class NanGuard:
         if not self.cfg.enabled:
             return None
         arrays = {
-            path_name(path): self._by_env(path_name(path), value)
+            "/".join(path): self._by_env("/".join(path), value)
             for path, value in leaves({"obs": obs, "reward": reward})
         }
         bad = {env for array in arrays.values() for env in self._bad_envs(array)}
@@ -191,12 +187,10 @@ class NanGuard:
         return np.array(sorted(bad), np.int32)
 
     def _bad_envs(self, array: NDArray[Any]) -> list[int]:
-        if array.dtype.kind != "f" or not array.size:
+        if array.dtype.kind != "f" or (finite := np.isfinite(array)).all():
             return []
-        dtype = f"float{8 * min(array.itemsize, 8)}"
-        checks = _checks_by_env(array.shape, dtype)
-        found = checks.find(np.ascontiguousarray(array, dtype), self.num_envs)
-        return [flat_index * self.num_envs // array.size for _, flat_index, _ in found]
+        bad: list[int] = np.flatnonzero(~finite.reshape(self.num_envs, -1).all(1)).tolist()
+        return bad
 
     def dump(
         self, nan_env_ids: ArrayLike, model_file: str | os.PathLike[str] | None, step: int
@@ -206,27 +200,26 @@ class NanGuard:
             return None
         last = self.num_envs - 1
         bad = [whole_number("an env id", env, 0, last) for env in np.ravel(nan_env_ids).tolist()]
-        dumped, states = bad[: self._most_envs], [*self._states]
-        evidence = Evidence(
-            step=whole_number("step", step, 0),
-            total_envs=self.num_envs,
-            bad_envs=bad,
-            dumped_envs=dumped,
-            timed={STATE_FIELD: np.stack([state[dumped] for state in states])} if states else {},
-            untimed={name: array[dumped] for name, array in self._last_bad.items()},
-            meta={"supports_state_playback": self.supports_state_playback},
-        )
+        step, dumped = whole_number("step", step, 0), bad[: self._most_envs]
+        states = np.stack([state[dumped] for state in self._states]) if self._states else None
+        latest = {name: array[dumped] for name, array in self._last_bad.items()}
         self._dumped, self._last_bad = True, {}
         self._states.clear()
         try:
-            path = write_dump(
-                evidence,
-                directory=self.cfg.output_dir,
+            path = write_nan_dump(
+                states,
+                latest,
+                step=step,
+                num_envs=self.num_envs,
+                bad_envs=bad,
+                dumped_envs=dumped,
                 history=self._history,
+                playback=self.supports_state_playback,
+                directory=self.cfg.output_dir,
                 model_file=model_file,
             )
         except OSError as error:
             _log.error("could not write the NaN dump: %s. Set a writable output_dir", error)
             return None
         _log.warning("NaN or Inf in %d env(s) at step %d; dump in %s", len(bad), step, path)
-        return str(path)
+        return path

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from concurrent.futures import Future
 from typing import Any, Literal
 
@@ -10,8 +9,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shmbuf.budget.admission import _levels_to_caller
-from shmbuf.errors import BudgetWarning
+from shmbuf import BudgetWarning
+from shmbuf.integrations._common import warn_caller
 from shmbuf.integrations._ray_shard import Reply, ShardServer
 
 State = Literal["up", "silent", "lost"]
@@ -101,4 +100,4 @@ class Node:
             self._warn(f"cannot be reached ({self.problem}), and is left out until it answers")
 
     def _warn(self, text: str, category: type[Warning] = NodeWarning) -> None:
-        warnings.warn(f"{self}: {text}", category, stacklevel=_levels_to_caller())
+        warn_caller(f"{self}: {text}", category)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 import warnings
@@ -11,16 +10,21 @@ from typing import Any, NamedTuple
 
 import ray
 
-from shmbuf.budget import Plan, plan
-from shmbuf.budget.sizes import parse_size
-from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.replay import Replay
-from shmbuf.directory import resolve_directory
-from shmbuf.errors import BadValue, BudgetExceeded, Closed, PeerDied, Timeout
-from shmbuf.opening import allocate
-from shmbuf.segment.names import Address
-from shmbuf.spec.specs import ReplaySpec, Specs
-from shmbuf.text import format_bytes
+from shmbuf import (
+    BadValue,
+    Batch,
+    BudgetExceeded,
+    Closed,
+    NotFound,
+    PeerDied,
+    Replay,
+    ReplaySpec,
+    Timeout,
+    allocate,
+    attach,
+    plan,
+)
+from shmbuf.adapter import format_bytes, parse_size
 
 
 class Reply(NamedTuple):
@@ -41,9 +45,14 @@ class ShardServer:
         self._all_bad: set[str] = set()
 
     def open(
-        self, name: str, specs: Specs, store_bytes: int, seed: int | None, options: dict[str, Any]
+        self,
+        name: str,
+        specs: Mapping[str, Any],
+        store_bytes: int,
+        seed: int | None,
+        options: dict[str, Any],
     ) -> Reply:
-        reserve = parse_size(options.get("reserve", 0), "reserve") + store_bytes
+        reserve = parse_size(options.get("reserve") or 0, "reserve") + store_bytes
         options = {**options, "reserve": reserve}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -93,26 +102,30 @@ class ShardServer:
 
 
 def _exists(name: str, options: dict[str, Any]) -> bool:
-    return os.path.exists(Address(resolve_directory(options.get("directory")), name).path)
+    try:
+        attach(name, directory=options.get("directory")).close()
+    except NotFound:
+        return False
+    return True
 
 
-def _check_mount(specs: Specs, store_bytes: int, options: dict[str, Any]) -> None:
+def _check_mount(specs: Mapping[str, Any], store_bytes: int, options: dict[str, Any]) -> None:
     """Ray reserves no pages, so its workers would get SIGBUS on a mount that the arena filled."""
-    directory = resolve_directory(options.get("directory"))
-    if not os.path.isdir(directory) or os.stat(directory).st_dev != _object_store_device():
-        return
     names = ("processes", "reserve", "guard", "directory", "memory_limit")
-    alone = plan(specs, **{name: options[name] for name in names if name in options})
-    limits = [
-        dataclasses.replace(limit, used_bytes=(limit.used_bytes or 0) + store_bytes)
-        if limit.kind == "mount"
-        else limit
-        for limit in alone.limits
-    ]
-    if any(limit.kind == "mount" and alone._footprint.exceeds(limit) for limit in limits):
-        failure = f"The object store will take {format_bytes(store_bytes)} of the same mount."
-        beside = Plan(alone._footprint, limits, directory, failure=failure)
-        raise BudgetExceeded(str(beside), beside)
+    plan_options = {name: options[name] for name in names if name in options}
+    alone = plan(specs, **plan_options)
+    directory = alone.to_dict()["directory"]
+    mount = next(limit for limit in alone.limits if limit.name == "mount")
+    shared = os.path.isdir(directory) and os.stat(directory).st_dev == _object_store_device()
+    if not shared or mount.limit_bytes is None:
+        return
+    if alone.segment_bytes + store_bytes > (mount.headroom_bytes or 0):
+        beside = plan(specs, shm_size=max(1, mount.limit_bytes - store_bytes), **plan_options)
+        raise BudgetExceeded(
+            f"The object store will take {format_bytes(store_bytes)} of the same mount, which "
+            f"leaves the declared mount below.\n\n{beside}",
+            beside,
+        )
 
 
 def _object_store_device() -> int:

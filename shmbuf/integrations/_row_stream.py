@@ -9,7 +9,6 @@ later one a run of whole steps from one lane, and the last one is empty.
 
 from __future__ import annotations
 
-import itertools
 import struct
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,13 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shmbuf import _native
-from shmbuf.buffers.replay import Replay
-from shmbuf.buffers.replay_end import ReplayEnd
-from shmbuf.errors import CorruptSegment, SchemaError
-from shmbuf.spec.codec import decode_specs, encode_specs
-from shmbuf.spec.fields import leaves, nest, storage_dtype
-from shmbuf.spec.specs import ReplaySpec, field_bytes
+from shmbuf import CorruptSegment, Replay, ReplaySpec, SchemaError
+from shmbuf.adapter import decode_specs, encode_specs, leaves, nest, read_runs
+from shmbuf.integrations._common import numpy_dtype
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,10 +26,11 @@ if TYPE_CHECKING:
 _VERSION_1 = b"shmbuf rows 1\n"
 _FRAME = struct.Struct("<QI")
 _RUN = struct.Struct("<IQ?")  # lane, rows, whether a break in time comes before them
-_RUN_BYTES = 2 << 20
 
 
-class Run(NamedTuple):
+class SavedRun(NamedTuple):
+    """A `shmbuf.adapter.Run` as it is stored, which is without its ids."""
+
     lane: int
     after_break: bool
     rows: dict[str, Any]
@@ -47,46 +43,18 @@ def _framed(body: bytes) -> bytes:
 
 def records(replay: Replay) -> Iterator[bytes]:
     """Writers may go on. Rows that cannot be sampled keep their places, as invalid ones."""
-    end = replay._end()
-    spec, envs = end.spec, end.spec.envs_per_writer
-    yield _framed(_VERSION_1 + encode_specs({"replay": spec}))
-    most = max(1, _RUN_BYTES // (field_bytes(spec.fields) * envs)) * envs
-    for lane in range(spec.writers):
-        oldest, stop = end.lane(lane)[:2]
-        for start in range(oldest, stop, most):
-            positions = np.arange(start, min(start + most, stop))
-            breaks = _breaks(end, lane, positions)  # before the rows, whose copy vouches for them
-            for first, last in itertools.pairwise(sorted({0, *breaks, len(positions)})):
-                head = _RUN.pack(lane, last - first, first in breaks)
-                yield _framed(
-                    head + _row_bytes(replay, positions[first:last] * spec.writers + lane)
-                )
+    yield _framed(_VERSION_1 + encode_specs({"replay": replay.spec}))
+    for run in read_runs(replay):
+        head = _RUN.pack(run.lane, len(run.valid), run.after_break)
+        columns = [run.valid, *(array for _, array in leaves(run.rows))]
+        yield _framed(b"".join([head, *(column.tobytes() for column in columns)]))
     yield _framed(b"")
-
-
-def _breaks(end: ReplayEnd, lane: int, positions: NDArray[np.int64]) -> set[int]:
-    """Where in ``positions`` a step is cut off from the last, with no end flag to say so."""
-    flags, envs = end.lane_array("flags")[lane], end.spec.envs_per_writer
-    cut = flags[positions % end.lane_rows] & _native.ROW_CUT != 0
-    before = flags[(positions - envs) % end.lane_rows]
-    unexplained = cut & (before & (_native.ROW_ENDS | _native.ROW_INVALID) == 0)
-    return set((np.flatnonzero(unexplained) // envs * envs).tolist())
-
-
-def _row_bytes(replay: Replay, ids: NDArray[np.int64]) -> bytes:
-    found = replay.get(ids)
-    valid = np.isin(ids, found.ids)
-    columns = [valid]
-    for _, array in leaves(found):
-        columns.append(np.zeros((len(ids), *array.shape[1:]), array.dtype))
-        columns[-1][valid] = array
-    return b"".join(column.tobytes() for column in columns)
 
 
 class RunReader:
     """Takes the stream in pieces of any size, and hands each checked run to ``take``."""
 
-    def __init__(self, spec: ReplaySpec, take: Callable[[Run], None]) -> None:
+    def __init__(self, spec: ReplaySpec, take: Callable[[SavedRun], None]) -> None:
         self._spec, self._take = spec, take
         self._pending = bytearray()
         self._begun = self._ended = False
@@ -129,17 +97,17 @@ class RunReader:
             )
         self._fields = list(leaves(saved.fields))
 
-    def _run(self, body: bytearray) -> Run:
+    def _run(self, body: bytearray) -> SavedRun:
         lane, count, after_break = _RUN.unpack_from(body)
         valid = np.frombuffer(body, bool, count, _RUN.size)
         offset, rows = _RUN.size + count, []
         for path, field in self._fields:
             raw = body[offset : (offset := offset + count * field.nbytes)]
-            rows.append((path, np.frombuffer(raw, storage_dtype(field)).reshape(-1, *field.shape)))
-        return Run(lane, after_break, nest(rows), valid)
+            rows.append((path, np.frombuffer(raw, numpy_dtype(field)).reshape(count, *field.shape)))
+        return SavedRun(lane, after_break, nest(rows), valid)
 
 
-def add_run(replay: Replay, run: Run) -> None:
+def add_run(replay: Replay, run: SavedRun) -> None:
     if run.after_break:
         replay.break_episodes()
     replay.add(run.rows, valid=run.valid)

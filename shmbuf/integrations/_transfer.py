@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from shmbuf.buffers.end import Handle
-from shmbuf.errors import ShmbufError
+from shmbuf import ShmbufError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -23,7 +22,7 @@ def address(array: NDArray[Any]) -> int:
 
 
 class Transfers:
-    """One member's copies out of one buffer. Closing the arena ends them and unpins its slots."""
+    """One process's copies out of one buffer. Closing the arena ends them and unpins its slots."""
 
     def __init__(self) -> None:
         # Holding a block keeps it mapped, which it must be for as long as it is pinned.
@@ -31,10 +30,6 @@ class Transfers:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._in_flight: list[torch.cuda.Event] = []
         self._mutex = threading.RLock()
-
-    @classmethod
-    def of(cls, handle: Handle) -> Transfers:
-        return handle._link.member().part((cls, handle._key), cls)
 
     def start(self, block: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
         """The block on the device, for the current stream. It must not change until `finish`."""

@@ -10,11 +10,9 @@ from gymnasium import Env, Space, spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from shmbuf.buffers.replay import Replay
-from shmbuf.buffers.values import matched
-from shmbuf.errors import PeerDied, SchemaError, Timeout
-from shmbuf.spec.fields import Field, Path, leaves, nest, path_name
-from shmbuf.text import listing
+from shmbuf import Field, PeerDied, Replay, SchemaError, Timeout
+from shmbuf.adapter import as_fields, leaves, nest
+from shmbuf.integrations._common import quoted
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -33,10 +31,10 @@ def fields_of(space: Space[Any]) -> Field | dict[str, Any]:
     return _fields_of(space, ())
 
 
-def _fields_of(space: object, path: Path) -> Field | dict[str, Any]:
+def _fields_of(space: object, path: tuple[str, ...]) -> Field | dict[str, Any]:
     if isinstance(space, _ARRAY_SPACES):
         return Field(space.shape or (), np.dtype(space.dtype))
-    where = f" at {path_name(path)!r}" if path else ""
+    where = f" at {'/'.join(path)!r}" if path else ""
     if not (parts := _parts(space)):
         raise SchemaError(
             f"no field can hold {space!r:.200}{where}. Fields have a fixed size: use Box, "
@@ -138,7 +136,9 @@ class Recorder(VectorWrapper):
         if self._obs is None:
             raise ResetNeeded("call reset on the Recorder before its first step")
         if extra or self._extra_fields:
-            list(matched(self._extra_fields, extra, ("extra",)))
+            extra = as_fields({"extra": self._extra_fields}, {"extra": extra}, (self.num_envs,))[
+                "extra"
+            ]
         # Envs may clip the actions in place, and reuse the arrays that they return.
         rows = _copied({**extra, "action": values_of(self.single_action_space, actions)})
         obs, reward, terminated, truncated, info = result = self.env.step(actions)
@@ -201,10 +201,10 @@ def _extra_fields(envs: VectorEnv, replay: Replay) -> dict[str, Any]:
             f"{spec.envs_per_writer}; give its ReplaySpec envs_per_writer={envs.num_envs}"
         )
     ours = {name: field for name, field in spec.fields.items() if name in wanted}
-    held, needed = ({path_name(p): f.shape for p, f in leaves(side)} for side in (ours, wanted))
+    held, needed = ({"/".join(p): f.shape for p, f in leaves(side)} for side in (ours, wanted))
     if unlike := [name for name in {**needed, **held} if held.get(name) != needed.get(name)]:
         raise SchemaError(
-            f"the buffer's fields do not fit these envs at {listing(unlike)}: it has {held}, and "
+            f"the buffer's fields do not fit these envs at {quoted(unlike)}: it has {held}, and "
             f"they need {needed}. Make its ReplaySpec from transition_fields(envs)"
         )
     return {name: field for name, field in spec.fields.items() if name not in wanted}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import inspect
 import itertools
 import os
 import threading
@@ -11,34 +12,39 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import ray
 
-from shmbuf import opening
-from shmbuf.arena import Arena, _checked_seed
-from shmbuf.arena import attach as attach_by_name
-from shmbuf.buffers import values
-from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.replay import _require_priorities
-from shmbuf.errors import (
+import shmbuf
+from shmbuf import (
+    Arena,
+    Batch,
     BudgetExceeded,
     Closed,
+    Field,
     NotFound,
     PeerDied,
+    ReplaySpec,
     SchemaError,
     ShmbufError,
     Timeout,
+    WeightsSpec,
 )
+from shmbuf.adapter import (
+    Deadline,
+    as_array,
+    as_fields,
+    format_bytes,
+    leaves,
+    nest,
+    real_number,
+    whole_number,
+)
+from shmbuf.integrations._common import check_specs, quoted, sampling
 from shmbuf.integrations._ray_node import Node, NodeWarning, State, pinned_to
 from shmbuf.integrations._ray_shard import Reply, arena_name
-from shmbuf.segment.deadline import Deadline
-from shmbuf.segment.names import checked_name
-from shmbuf.spec.arguments import real_number, whole_number
-from shmbuf.spec.fields import leaves, nest
-from shmbuf.spec.specs import BatchSpec, ReplaySpec, Specs, WeightsSpec, checked_specs, kind_of
-from shmbuf.text import format_bytes, listing
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -47,6 +53,7 @@ if TYPE_CHECKING:
 __all__ = ["NodeWarning", "Pool", "Shard", "allocate", "attach"]
 
 _EMPTY_POLL_SECONDS = 0.02
+_KINDS = {"replay": ReplaySpec, "weights": WeightsSpec}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +95,9 @@ class _Draw:
 class Pool:
     """The arenas from `allocate`. It belongs to the process that made it, and to one thread."""
 
-    def __init__(self, specs: Specs, nodes: list[Node], patience: float, seed: int | None) -> None:
+    def __init__(
+        self, specs: Mapping[str, Any], nodes: list[Node], patience: float, seed: int | None
+    ) -> None:
         self._specs, self._nodes, self._patience = specs, nodes, patience
         self._random = np.random.default_rng(seed)
         self._closed = False
@@ -129,10 +138,15 @@ class Pool:
         batch, and the iterator can go on after it. The other options are those of `BatchSpec`.
         """
         key = self._key("replay", key)
-        way = BatchSpec(
-            key, batch_size, n_step=n_step, gamma=gamma, beta=beta, length=length, burn_in=burn_in
+        way = sampling(
+            self._specs[key],
+            batch_size,
+            n_step=n_step,
+            gamma=gamma,
+            beta=beta,
+            length=length,
+            burn_in=burn_in,
         )
-        checked_specs({key: self._specs[key], f"{key}.batches": way})
         names = ("length", "burn_in", "beta") if length else ("n_step", "gamma", "beta")
         options = {name: getattr(way, name) for name in names}
         prefetch = whole_number("prefetch", prefetch, 0, 1024)
@@ -221,11 +235,10 @@ class Pool:
     ) -> None:
         """Sends each priority to the node that its row came from, and does not wait."""
         key = self._key("replay", key)
-        spec = self._specs[key]
-        assert isinstance(spec, ReplaySpec)
-        _require_priorities(spec)
-        local_ids, numbers = np.divmod(values.row_ids(ids), len(self._nodes))
-        checked: NDArray[np.float32] = values.priorities("priorities", priorities, len(numbers))
+        if self._specs[key].priority is None:
+            raise SchemaError(f"{key!r} has no priorities: pass priority=Priority() to its spec")
+        ids, checked = _checked_priorities(ids, priorities)
+        local_ids, numbers = np.divmod(ids, len(self._nodes))
         self._upkeep()
         for number, node in enumerate(self._nodes):
             if node.state == "up" and (own := numbers == number).any():
@@ -237,10 +250,7 @@ class Pool:
         They cross the network once for each node, whatever the number of its actors.
         """
         key = self._key("weights", key)
-        spec = self._specs[key]
-        assert isinstance(spec, WeightsSpec)
-        given = values.matched(spec.fields, arrays)
-        checked = nest((path, values.converted(path, f, value, ())) for path, f, value in given)
+        checked = as_fields(self._specs[key].fields, arrays)
         self._upkeep()
         stored = ray.put(checked)
         up = [node for node in self._nodes if node.state == "up"]
@@ -278,11 +288,11 @@ class Pool:
         return "; ".join(f"{node} {state(node)}" for node in self._nodes)
 
     def _key(self, kind: str, key: str | None) -> str:
-        keys = [name for name, spec in self._specs.items() if kind_of(spec) == kind]
+        keys = [name for name, spec in self._specs.items() if isinstance(spec, _KINDS[kind])]
         if key is None and len(keys) == 1:
             return keys[0]
         if key is None or key not in keys:
-            raise SchemaError(f"key must name one of the pool's {kind} buffers: {listing(keys)}")
+            raise SchemaError(f"key must name one of the pool's {kind} buffers: {quoted(keys)}")
         return key
 
     def close(self) -> None:
@@ -309,15 +319,29 @@ class Pool:
         raise TypeError("a Pool stays with its learner; give actors its name, to pass to attach")
 
 
+def _checked_priorities(ids: ArrayLike, priorities: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Raises here for what a node would refuse, since nobody waits for the node's answer."""
+    ids, priorities = as_array("ids", ids), as_array("priorities", priorities)
+    if priorities.shape in ((), (ids.size, 1)):
+        priorities = np.broadcast_to(priorities.reshape(-1), ids.size)
+    fields = {"ids": Field(dtype="int64"), "priorities": Field(dtype="float64")}
+    checked = as_fields(fields, {"ids": ids, "priorities": priorities}, (ids.size,))
+    if (ids < 0).any() or not np.isfinite(priorities).all():
+        raise SchemaError(
+            "ids must come from a batch's ids, and priorities must be finite; nothing was changed"
+        )
+    return checked["ids"], checked["priorities"]
+
+
 def allocate(
     name: str,
-    specs: Specs,
+    specs: Mapping[str, Any],
     *,
     nodes: Iterable[str] | None = None,
     patience: float = 10,
     seed: int | None = None,
     timeout: float | None = 300,
-    **options: Unpack[opening._Options],
+    **options: Any,
 ) -> Pool:
     """Allocates ``specs`` on each node, within that node's own limits, or else on none.
 
@@ -325,11 +349,14 @@ def allocate(
     whole object store is added to ``reserve``. A node that does not answer a call in ``patience``
     seconds is left out until it does. The other options are those of `shmbuf.allocate`.
     """
-    if unknown := options.keys() - opening._Options.__optional_keys__:
+    if unknown := options.keys() - inspect.signature(shmbuf.allocate).parameters.keys():
         raise TypeError(f"allocate() got an unexpected keyword argument {min(unknown)!r}")
-    specs, deadline, seed = checked_specs(specs), Deadline(timeout), _checked_seed(seed)
+    check_specs(specs)
+    specs, deadline = dict(specs), Deadline(timeout)
+    seed = None if seed is None else whole_number("seed", seed, 0, 2**128 - 1)
     patience = real_number("patience", patience, above=True)
-    checked_name(name)
+    if not isinstance(name, str):
+        raise SchemaError(f"a pool needs a name, by which its actors attach; got {name!r:.200}")
     chosen = _chosen_nodes(nodes)
     members = [Node(info["NodeID"], info["NodeManagerHostname"]) for info in chosen]
     pool = Pool(specs, members, patience, seed)
@@ -383,8 +410,8 @@ def _chosen_nodes(node_ids: Iterable[str] | None) -> list[dict[str, Any]]:
     wanted = list(dict.fromkeys([node_ids] if isinstance(node_ids, str) else node_ids))
     if not wanted or any(node_id not in live for node_id in wanted):
         raise SchemaError(
-            f"nodes must be one or more ids of live nodes, which are {listing(live)}; "
-            f"got {listing(wanted)}"
+            f"nodes must be one or more ids of live nodes, which are {quoted(live)}; "
+            f"got {quoted(wanted)}"
         )
     return [live[node_id] for node_id in wanted]
 
@@ -396,7 +423,7 @@ def attach(
     _require_ray()
     node_id = ray.get_runtime_context().get_node_id()
     try:
-        return attach_by_name(arena_name(name, node_id), timeout=timeout, directory=directory)
+        return shmbuf.attach(arena_name(name, node_id), timeout=timeout, directory=directory)
     except NotFound as error:
         raise NotFound(
             f"node {node_id[:8]} has no arena of the pool {name!r}; start this actor with the "

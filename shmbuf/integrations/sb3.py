@@ -13,18 +13,24 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
-from shmbuf.arena import Arena
-from shmbuf.budget import largest_fit
-from shmbuf.buffers.batch import Batch
-from shmbuf.errors import BudgetExceeded, CorruptSegment, SchemaError
-from shmbuf.guard.settings import Guard
-from shmbuf.integrations._row_stream import Run, RunReader, add_run, records
+from shmbuf import (
+    Arena,
+    Batch,
+    BatchSpec,
+    BudgetExceeded,
+    CorruptSegment,
+    Episodes,
+    Field,
+    Guard,
+    ReplaySpec,
+    SchemaError,
+    allocate,
+    largest_fit,
+)
+from shmbuf.adapter import real_number, whole_number
+from shmbuf.integrations._common import numpy_dtype
+from shmbuf.integrations._row_stream import RunReader, SavedRun, add_run, records
 from shmbuf.integrations.gymnasium import fields_of
-from shmbuf.opening import allocate
-from shmbuf.spec.arguments import flag, real_number, whole_number
-from shmbuf.spec.fields import Field, storage_dtype
-from shmbuf.spec.options import MAX_WINDOW, Episodes
-from shmbuf.spec.specs import ReplaySpec
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -76,9 +82,9 @@ class ShmReplayBuffer(ReplayBuffer):
         BaseBuffer.__init__(self, steps, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps = whole_number("n_steps", n_steps, 1, MAX_WINDOW)
+        self.n_steps = BatchSpec("replay", 1, n_step=whole_number("n_steps", n_steps)).n_step
         self.gamma = real_number("gamma", gamma, 0, 1)
-        self._store_once = flag("store_once", store_once)
+        self._store_once = Episodes(store_once=store_once).store_once
         self._over_budget = over_budget
         self._plan_options: dict[str, Any] = {
             "guard": guard,
@@ -166,7 +172,7 @@ class ShmReplayBuffer(ReplayBuffer):
         self._allocated()
         if self.n_steps > 1:
             self._notice_reset(rows)
-        self._append(Run(0, False, rows, np.ones(self.n_envs, bool)))
+        self._append(SavedRun(0, False, rows, np.ones(self.n_envs, bool)))
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
@@ -174,7 +180,7 @@ class ShmReplayBuffer(ReplayBuffer):
         """Casts and reshapes as freely as the stock buffer does."""
         if not isinstance(field, Field):
             return {key: self._as_stored(f"{name}/{key}", field[key], value[key]) for key in field}
-        array, shape = np.asarray(value, storage_dtype(field)), (self.n_envs, *field.shape)
+        array, shape = np.asarray(value, numpy_dtype(field)), (self.n_envs, *field.shape)
         if array.shape != shape and array.squeeze().shape != tuple(n for n in shape if n != 1):
             raise SchemaError(f"{name}: expected shape {shape}, got {array.shape}")
         return array.reshape(shape)
@@ -193,7 +199,7 @@ class ShmReplayBuffer(ReplayBuffer):
         going_on = ~(rows["terminated"] | rows["truncated"])
         self._expected = [obs[going_on].tobytes() for obs in parts(rows["next_obs"])], going_on
 
-    def _append(self, run: Run) -> None:
+    def _append(self, run: SavedRun) -> None:
         if self._rewards is None:
             add_run(self._replay, run)
             return

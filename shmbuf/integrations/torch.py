@@ -5,22 +5,27 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.batches import Batches
-from shmbuf.buffers.replay import Replay
-from shmbuf.buffers.ring import RingEnd, Slot
-from shmbuf.buffers.weights import Weights
-from shmbuf.errors import SchemaError
+from shmbuf import (
+    Arena,
+    Batch,
+    Batches,
+    BatchSpec,
+    Field,
+    Replay,
+    SchemaError,
+    Slot,
+    Weights,
+    WeightsSpec,
+)
+from shmbuf.adapter import leaves, local_state, nest, origin, slot_bytes
+from shmbuf.integrations._common import quoted, sampling
 from shmbuf.integrations._transfer import Transfers, address
-from shmbuf.spec.fields import FLOAT_DTYPES, Field, Fields, leaves, nest
-from shmbuf.spec.specs import BatchSpec, WeightsSpec, check_pacing, check_sampling
-from shmbuf.text import listing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -34,6 +39,8 @@ __all__ = [
     "read_into_module",
     "weights_spec",
 ]
+
+Fields: TypeAlias = Mapping[str, Any]
 
 _EXTRAS = ("weights", "discounts", "mask")
 
@@ -85,11 +92,16 @@ def as_tensors(
     device = torch.device(device)
     if isinstance(arrays, Slot):
         tensors = _mapped(arrays, _shared) if device.type == "cpu" else _slot_on(device, arrays)
-        fields = arrays._handle.spec.fields
+        fields = _fields_of(*origin(arrays))
     else:
         tensors = _mapped(arrays, lambda array: _shared(array).to(device))
     _retype_bfloat16(tensors, fields or {})
     return tensors
+
+
+def _fields_of(arena: Arena, key: str) -> Fields:
+    spec = arena.specs[key]
+    return _fields_of(arena, spec.replay) if isinstance(spec, BatchSpec) else spec.fields
 
 
 class _Writable:
@@ -127,10 +139,7 @@ def _views(arrays: Mapping[str, Any], block: NDArray[np.uint8], moved: torch.Ten
 
 
 def _slot_on(device: torch.device, slot: Slot) -> TensorBatch:
-    first = next(leaves(slot))[1]  # which raises if the lease has ended
-    end: RingEnd = slot._handle._end()
-    block = end.memory[(address(first) - address(end.memory)) // end.memory.shape[1]]
-    transfers = Transfers.of(slot._handle)
+    block, transfers = slot_bytes(slot), local_state(slot, Transfers)
     try:
         return _views(slot, block, transfers.start(block, device))
     finally:
@@ -150,13 +159,13 @@ class TensorSteps(Iterator[list[TensorBatch]]):
             raise SchemaError(f"expected arena.batches(), got {batches!r:.200}")
         self._batches, self._device = batches, torch.device(device)
         self._batch_size = batches.spec.batch_size
-        self._fields = batches._end().replay.spec.fields
+        self._fields = _fields_of(*origin(batches))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> list[TensorBatch]:
-        transfers = Transfers.of(self._batches)
+        transfers = local_state(self._batches, Transfers)
         transfers.finish()  # asking for a step hands the last one's slot back to the packer
         step = next(self._batches)
         moved = transfers.start(step.block, self._device)
@@ -192,8 +201,8 @@ class ReplayDataset(IterableDataset[TensorBatch]):
         if not isinstance(replay, Replay):
             raise SchemaError(f"expected arena.replay(), got {replay!r:.200}")
         self._replay, self._timeout = replay, timeout
-        self._how = how = BatchSpec(
-            replay._key,
+        self._how = sampling(
+            replay.spec,
             batch_size,
             n_step=n_step,
             gamma=gamma,
@@ -201,8 +210,6 @@ class ReplayDataset(IterableDataset[TensorBatch]):
             length=length,
             burn_in=burn_in,
         )
-        check_sampling(replay.spec, n_step=how.n_step, sequences=bool(length), beta=beta)
-        check_pacing(replay.spec, how.batch_size)
 
     def __iter__(self) -> Iterator[TensorBatch]:
         how, replay = self._how, self._replay
@@ -244,7 +251,7 @@ def publish_module(
     """`Weights.publish` for a module on any device. Floats are cast to the spec's dtypes."""
     arrays = {}
     for name, tensor, field in _matched(weights, _state_of(module)):
-        cast = getattr(torch, field.dtype) if field.dtype in FLOAT_DTYPES else tensor.dtype
+        cast = getattr(torch, field.dtype) if "float" in field.dtype else tensor.dtype
         host = tensor.detach().to("cpu", cast)
         arrays[name] = (host.view(torch.uint16) if cast is torch.bfloat16 else host).numpy()
     return weights.publish(arrays, timeout=timeout)
@@ -290,8 +297,8 @@ def _matched(weights: Weights, state: Mapping[str, Any]) -> list[tuple[str, torc
     ]
     if unlike := {*tensors, *fields} - {name for name, _, _ in matches}:
         raise SchemaError(
-            f"the module and {weights._key!r} differ in the name or the shape of "
-            f"{listing(sorted(unlike))}; make the spec with weights_spec, from a module like this "
+            f"the module and {origin(weights)[1]!r} differ in the name or the shape of "
+            f"{quoted(sorted(unlike))}; make the spec with weights_spec, from a module like this "
             "one, and pass the module from inside a DistributedDataParallel or torch.compile"
         )
     return matches

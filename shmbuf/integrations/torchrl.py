@@ -28,16 +28,11 @@ from torchrl.data.replay_buffers.checkpointers import (  # type: ignore[import-u
     StorageCheckpointerBase,
 )
 
-from shmbuf.arena import attach
-from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.replay import Replay
-from shmbuf.errors import NotFound, SchemaError, ShmbufError, Timeout
+from shmbuf import Batch, BatchSpec, NotFound, Replay, SchemaError, ShmbufError, Timeout, attach
+from shmbuf.adapter import Deadline, add_rows, atomic_write, leaves, nest, origin, read_runs
+from shmbuf.integrations._common import sampling
 from shmbuf.integrations._row_stream import RunReader, add_run, records
 from shmbuf.integrations.torch import as_tensors
-from shmbuf.segment.deadline import Deadline
-from shmbuf.snapshot.replacing import replacing
-from shmbuf.spec.fields import leaves, nest
-from shmbuf.spec.specs import BatchSpec, check_sampling, lane_rows
 
 __all__ = ["ShmReplayBuffer", "ShmStorage", "ShmWriter"]
 
@@ -51,7 +46,7 @@ _BOOKKEEPING = ("index", "priority_weight", "steps_to_next_obs", "td_error")
 class _Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
     def dumps(self, storage: ShmStorage, path: str | Path) -> None:
         storage._check_can_be_saved()
-        with replacing(Path(path, _ROWS_FILE)) as file:
+        with atomic_write(Path(path, _ROWS_FILE)) as file:
             file.writelines(records(storage.replay))
 
     def loads(self, storage: ShmStorage, path: str | Path) -> None:
@@ -77,7 +72,8 @@ class ShmStorage(Storage):  # type: ignore[misc]
     def __init__(self, replay: Replay) -> None:
         if not isinstance(replay, Replay):
             raise SchemaError(f"expected arena.replay(), got {replay!r:.200}")
-        super().__init__(lane_rows(replay.spec) * replay.spec.writers)
+        spec = replay.spec
+        super().__init__(spec.capacity - spec.capacity % (spec.writers * spec.envs_per_writer))
         self.replay = replay
 
     def attach(self, buffer: Any) -> None:
@@ -109,7 +105,7 @@ class ShmStorage(Storage):  # type: ignore[misc]
             return carried
         self._check_samplers()
         if isinstance(index, slice):
-            held = [chunk.ids for chunk in self.replay.export()]
+            held = [run.ids[run.valid] for run in read_runs(self.replay)]
             ids = np.concatenate([np.empty(0, np.int64), *held])[index]
             return self._tensordict(self.replay.get(ids))
         ids = np.asarray(index)
@@ -133,8 +129,8 @@ class ShmStorage(Storage):  # type: ignore[misc]
                 )
 
     def __iter__(self) -> Iterator[TensorDict]:
-        for chunk in self.replay.export():
-            yield from self._tensordict(chunk).unbind(0)
+        for run in read_runs(self.replay):
+            yield from self._tensordict(self.replay.get(run.ids[run.valid])).unbind(0)
 
     def contains(self, item: Any) -> Any:
         ids = np.asarray(item)
@@ -170,10 +166,10 @@ class ShmStorage(Storage):  # type: ignore[misc]
         self._check_can_be_saved()
         if self.replay.added:
             raise SchemaError("a checkpoint loads only into a new arena, before its writers start")
-        spec, address = self.replay.spec, self.replay._link.address
+        spec, (shared, key) = self.replay.spec, origin(self.replay)
         # As a peer of its own, whose leaving frees the lanes for the writers.
-        with attach(address.name, directory=address.directory) as arena:
-            lanes = [arena.replay(self.replay._key, lane=lane) for lane in range(spec.writers)]
+        with attach(shared.name, directory=shared.directory) as arena:
+            lanes = [arena.replay(key, lane=lane) for lane in range(spec.writers)]
             # The first pass only checks, so that a damaged checkpoint adds nothing.
             for take in (lambda run: None, lambda run: add_run(lanes[run.lane], run)):
                 reader = RunReader(spec, take)
@@ -246,11 +242,8 @@ class ShmWriter(Writer):  # type: ignore[misc]
         flat = (data.transpose(0, 1) if by_env else data).reshape(-1)
         unwanted = [name for name in _BOOKKEEPING if name not in spec.fields]
         tensors = leaves(flat.exclude(*unwanted).to_dict())
-        replay.add(nest((path, _array(value)) for path, value in tensors), timeout=self._timeout)
-        end = replay._end()
-        lane = end.writer(replay._wanted_lane)[0]
-        stop = end.lane(lane).end
-        ids = torch.arange(stop - flat.shape[0], stop) * spec.writers + lane
+        rows = nest((path, _array(value)) for path, value in tensors)
+        ids = torch.from_numpy(add_rows(replay, rows, timeout=self._timeout))
         return ids.reshape(data.shape[::-1]).T if by_env else ids.reshape(data.shape)
 
     def _empty(self, empty_write_count: bool = True) -> None:
@@ -340,10 +333,9 @@ class ShmReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         storage = ShmStorage(replay)
-        way = BatchSpec(
-            replay._key, 1, n_step=n_step, gamma=gamma, beta=beta, length=length, burn_in=burn_in
+        way = sampling(
+            replay.spec, 1, n_step=n_step, gamma=gamma, beta=beta, length=length, burn_in=burn_in
         )
-        check_sampling(replay.spec, n_step=way.n_step, sequences=bool(length), beta=beta)
         writer, sampler = ShmWriter(timeout=timeout), _Sampler(way, timeout)
         super().__init__(storage=storage, writer=writer, sampler=sampler, **options)
 

@@ -216,13 +216,13 @@ def test_a_step_that_timed_out_is_finished_by_the_next_call():
 
 
 def test_no_window_spans_a_step_that_the_buffer_refused():
-    with arena_for(envs := counters(lengths=(9,)), {"note": Field()}) as arena:
+    with arena_for(envs := counters(lengths=(9,))) as arena:
         envs = Recorder(envs, arena.replay())
         envs.reset()
-        envs.step(actions(envs), {"note": [0.0]})
-        with pytest.raises(SchemaError, match="note"):
-            envs.step(actions(envs), {"note": [[0.0]]})
-        envs.step(actions(envs), {"note": [0.0]})
+        envs.step(actions(envs))
+        with pytest.raises(SchemaError, match="action/0"):
+            envs.step(actions(envs, 0.5))
+        envs.step(actions(envs))
         assert_true_transitions(arena.replay(seed=0).sample(50, n_step=2, gamma=1))
 
 

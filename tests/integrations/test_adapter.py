@@ -1,0 +1,99 @@
+"""`shmbuf.adapter`, and the rule that the adapters use nothing else."""
+
+import ast
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shmbuf
+from shmbuf import Episodes, Field, ReplaySpec, RingSpec, adapter
+
+PACKAGE = Path(shmbuf.__file__).parent
+ADAPTERS = sorted([*PACKAGE.glob("integrations/*.py"), *PACKAGE.glob("compat/*.py")])
+PUBLIC = {"shmbuf": shmbuf.__all__, "shmbuf.adapter": adapter.__all__}
+# The private names of other libraries that the adapters rely on.
+FOREIGN = {"_init_collate_fn"}
+
+
+@pytest.mark.parametrize("path", ADAPTERS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_an_adapter_uses_only_public_names(path):
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    beside = ("shmbuf.integrations", "shmbuf.compat", "shmbuf.testing")
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
+            own.add(node.attr)
+        elif isinstance(node, ast.Import):
+            assert not any(alias.name.startswith("shmbuf.") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("shmbuf"):
+            names = {alias.name for alias in node.names}
+            assert node.module.startswith(beside) or names <= set(PUBLIC.get(node.module, ()))
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    private = {name for name in used if name.startswith("_") and not name.endswith("__")}
+    assert private - own - FOREIGN <= {"_replace", "_asdict"}
+
+
+def steps(numbers):
+    """Two envs. Env 1's episodes end at every fourth step."""
+    obs = (np.array(numbers)[:, None] + [0, 1000]).reshape(-1).astype(np.float32)
+    ends = (obs > 999) & (obs % 4 == 3)
+    return {"obs": obs, "next_obs": obs + 1, "reward": obs, "terminated": ends}
+
+
+def allocated(capacity=80, **episodes):
+    fields = {
+        **dict.fromkeys(("obs", "next_obs", "reward"), Field()),
+        "terminated": Field((), bool),
+    }
+    episodes = Episodes(truncated=None, mean_length=2, **episodes)
+    spec = ReplaySpec(fields, capacity, writers=2, envs_per_writer=2, episodes=episodes)
+    return shmbuf.allocate(None, {"replay": spec})
+
+
+def windows(arena):
+    batch = arena.replay(seed=0).sample(3000, n_step=3)
+    return {tuple(np.hstack(row)) for row in zip(*batch.values(), strict=True)}
+
+
+@pytest.mark.parametrize("episodes", [{}, {"stack": {"obs": 3}, "pad": "zero"}], ids=str)
+def test_adding_the_runs_again_gives_the_same_windows(episodes):
+    with allocated(**episodes) as arena, allocated(**episodes) as copy:
+        first, second = arena.replay(lane=0), arena.replay(lane=1)
+        first.add(steps(range(6)), valid=np.arange(12) != 4)
+        first.break_episodes()
+        first.add(steps(range(6, 10)))
+        second.add(steps(range(100, 105)))
+        runs = list(adapter.read_runs(first))
+        assert [(run.lane, len(run.ids)) for run in runs] == [(0, 12), (0, 8), (1, 10)]
+        assert runs[1].after_break and runs[0].valid.tolist() == list(np.arange(12) != 4)
+        lanes = [copy.replay(lane=lane) for lane in range(2)]
+        for run in runs:
+            if run.after_break:
+                lanes[run.lane].break_episodes()
+            ids = adapter.add_rows(lanes[run.lane], run.rows, valid=run.valid)
+            assert ids.tolist() == run.ids.tolist()
+        assert windows(copy) == windows(arena)
+
+
+def test_runs_start_at_the_oldest_row_and_are_of_bounded_size():
+    with shmbuf.allocate(None, {"r": ReplaySpec({"x": Field(1 << 16)}, 40)}) as arena:
+        arena.replay().add({"x": np.arange(50.0)[:, None].repeat(1 << 16, 1)})
+        runs = list(adapter.read_runs(arena.replay()))
+    assert max(run.rows["x"].nbytes for run in runs) == 2 << 20
+    assert [x for run in runs for x in run.rows["x"][:, 0]] == list(range(10, 50))
+
+
+def test_local_state_is_one_for_each_buffer_and_closes_with_the_arena():
+    class State(list):
+        close = list.append
+
+    specs = dict.fromkeys("ab", RingSpec({"x": Field(3, "uint8")}))
+    with shmbuf.allocate(None, specs) as arena, arena.ring("b").write() as slot:
+        state = adapter.local_state(slot, State)
+        assert state is adapter.local_state(arena.ring("b"), State)
+        assert state is not adapter.local_state(arena.ring("a"), State)
+        assert (adapter.origin(slot)[0].name, adapter.origin(slot)[1]) == (arena.name, "b")
+        slot["x"] = [1, 2, 3]
+        assert adapter.slot_bytes(slot)[:3].tolist() == [1, 2, 3]
+    assert state == [False]
