@@ -17,7 +17,7 @@ HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.p
 WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
 .PHONY: demo test test-all test-rest test-kernel test-native test-sanitized test-model \
-	test-package soak lint format bench bench-full clean
+	test-package test-compatibility soak lint format bench bench-full clean
 
 demo: $(BUILT)
 	$(PY) -m shmbuf demo
@@ -28,8 +28,12 @@ test: $(BUILT) $(VENV)/.has-test
 test-all: test test-rest
 
 test-rest: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
-	$(PYTEST) $(IN_PARALLEL) -m exhaustive $(WITHOUT_HEAVY)
+	$(PYTEST) $(IN_PARALLEL) -m exhaustive $(WITHOUT_HEAVY) --ignore=tests/compatibility
 	$(PYTEST) $(IN_PARALLEL) $(HEAVY)
+
+test-compatibility: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
+	$(PY) tests/compatibility/release.py
+	$(PYTEST) $(IN_PARALLEL) tests/compatibility $(ARGS)
 
 test-kernel: $(BUILT)
 	$(PY) tests/kernel/sweep.py $(ARGS)
