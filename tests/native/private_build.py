@@ -22,6 +22,16 @@ def copy_project(name, *extras):
     return folder
 
 
+def edited(paths, old, new):
+    """The one file among them that has ``old``, and its text with ``new`` in that place."""
+    if len(found := [path for path in paths if old in path.read_text()]) != 1:
+        sys.exit(
+            f"{old!r} is in {len(found)} of the package's files, and must be in one. "
+            f"Make the edit in {sys.argv[0]} break the same thing in today's code"
+        )
+    return found[0], found[0].read_text().replace(old, new)
+
+
 def compile_extension(folder, flags=""):
     done = subprocess.run(
         [sys.executable, "setup.py", "build_ext", "--inplace", "--force"],

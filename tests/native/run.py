@@ -9,10 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from private_build import edited
+
 ROOT = Path(__file__).resolve().parents[2]
 NATIVE = ROOT / "shmbuf" / "_native"
-SOURCES = [*sorted(NATIVE.glob("*.c")), *sorted(Path(__file__).resolve().parent.glob("*.c"))]
-FLAGS = f"-std=c11 -D_GNU_SOURCE -g -pthread -Wall -Wextra -Wshadow -Werror -I{NATIVE}".split()
+WITHOUT_PYTHON = [path for path in sorted(NATIVE.rglob("*.c")) if path.parent.name != "binding"]
+SOURCES = [*WITHOUT_PYTHON, *sorted(Path(__file__).resolve().parent.glob("*.c"))]
+FLAGS = [
+    *("-std=c11", "-D_GNU_SOURCE", "-g", "-pthread", "-Wall", "-Wextra", "-Wshadow", "-Werror"),
+    *(f"-iquote{folder}" for folder in sorted({NATIVE, *(path.parent for path in WITHOUT_PYTHON)})),
+]
 _MOST_SECONDS = 300
 
 
@@ -35,17 +41,14 @@ WAYS = {
 # On x86 these compile to the same instructions, so only ThreadSanitizer can tell.
 WEAKENED = {
     "[commit]": (
-        "lane.c",
         "store_release(&counter->position,",
         "store_relaxed(&counter->position,",
     ),
     "[hand-over]": (
-        "ring.c",
         "atomic_compare_exchange_strong(&slot->state, &from, to)",
         "atomic_compare_exchange_strong_explicit(&slot->state, &from, to, 0, 0)",
     ),
     "[signal]": (
-        "futex.c",
         "atomic_compare_exchange_weak(signal, &old, (old | 1) + 1)",
         "atomic_compare_exchange_weak_explicit(signal, &old, (old | 1) + 1, 0, 0)",
     ),
@@ -53,7 +56,7 @@ WEAKENED = {
 
 
 def compiled(way, source, folder):
-    target = folder / f"{source.stem}.o"
+    target = folder / f"{source.parent.name}-{source.stem}.o"
     subprocess.run(
         [way.compiler, *FLAGS, *way.flags.split(), "-c", source, "-o", target], check=True
     )
@@ -74,12 +77,9 @@ def link_and_run(way, objects, folder):
 
 
 def weakening_is_reported(label, objects, folder):
-    name, old, new = WEAKENED[label]
-    text = (NATIVE / name).read_text()
-    if old not in text:
-        sys.exit(f"{name} no longer has {old!r}; update WEAKENED")
-    (weakened := folder / f"weakened_{name}").write_text(text.replace(old, new))
-    others = [file for file in objects if file.stem != Path(name).stem]
+    source, text = edited(WITHOUT_PYTHON, *WEAKENED[label])
+    (weakened := folder / f"weakened_{source.name}").write_text(text)
+    others = [file for file, origin in zip(objects, SOURCES, strict=True) if origin != source]
     way = WAYS["thread"]
     done = link_and_run(way, [*others, compiled(way, weakened, folder)], folder)
     reported = "ThreadSanitizer: data race" in done.stderr
