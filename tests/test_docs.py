@@ -1,6 +1,7 @@
 """Runs each page's Python examples, in order, as one script."""
 
 import importlib.util
+import inspect
 import re
 import subprocess
 import sys
@@ -13,6 +14,16 @@ import shmbuf
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HEAVY = ("torch", "torchrl", "stable_baselines3", "ray", "cpprb")
+# The Green Agent tracker's own record, and what PyTorch's DataLoader calls.
+FOR_OTHER_TOOLS = {"GreenMetrics", "pin_memory"}
+PUBLIC_MODULES = [
+    "shmbuf.testing",
+    *(
+        f"shmbuf.{path.parent.name}.{path.stem}"
+        for folder in ("compat", "integrations")
+        for path in sorted(ROOT.glob(f"shmbuf/{folder}/[a-z]*.py"))
+    ),
+]
 
 
 def script_of(page):
@@ -61,16 +72,49 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target), anchor
 
 
+def public_members(kind):
+    """Its own and those that it inherits from shmbuf's other classes, native ones included."""
+    ours = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == "shmbuf"]
+    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
+    others = [base for base in kind.__mro__ if base not in ours]
+    return {n for n in names if n[0] != "_" and not any(hasattr(base, n) for base in others)}
+
+
+def undocumented(names, pages):
+    quoted = re.findall(r"```.*?```|`[^`]+`", "".join(page.read_text() for page in pages), re.S)
+    return sorted(set(names) - set(re.findall(r"\w+", " ".join(quoted))))
+
+
 def test_the_reference_has_every_public_name():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    names = list(shmbuf.__all__)
-    for handle in (
-        shmbuf.Arena,
-        shmbuf.Replay,
-        shmbuf.Ring,
-        shmbuf.Batches,
-        shmbuf.Weights,
-        shmbuf.Plan,
-    ):
-        names += [name for name in vars(handle) if not name.startswith("_")]
-    assert [name for name in names if not re.search(rf"`[^`]*\b{name}\b", reference)] == []
+    assert undocumented(shmbuf.__all__, [ROOT / "docs" / "api.md"]) == []
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in shmbuf.__all__ if inspect.isclass(getattr(shmbuf, name))]
+)
+def test_every_member_of_a_public_class_is_documented(name):
+    """Records of figures and the tracker are described beside their use, not in the reference."""
+    elsewhere = name.endswith("Stats") or name in ("Peer", "GuardEvent", "StepTracker")
+    pages = PAGES if elsewhere else [ROOT / "docs" / "api.md"]
+    assert undocumented(public_members(getattr(shmbuf, name)), pages) == []
+
+
+def test_inherited_and_native_members_count():
+    assert {"add", "add_one", "sample"} <= public_members(shmbuf.Replay)
+    assert {"discard", "version"} <= public_members(shmbuf.Slot)
+    assert "held" in public_members(shmbuf.BufferStats)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (".integrations." in name))
+        for name in PUBLIC_MODULES
+    ],
+)
+def test_the_other_public_modules_are_documented(module):
+    module = pytest.importorskip(module, exc_type=ModuleNotFoundError)
+    names = set(module.__all__) - FOR_OTHER_TOOLS
+    classes = filter(inspect.isclass, (getattr(module, name) for name in names))
+    members = {member for kind in classes for member in public_members(kind)} - FOR_OTHER_TOOLS
+    assert undocumented(names | members, PAGES) == []
