@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from shmbuf.forking import importing
+
 
 def printable(text: object) -> str:
     """Text from a file or another user, with control characters spelled out for a terminal."""
@@ -30,7 +32,8 @@ def listing(names: Iterable[object], most: int = 20) -> str:
 
 def suggestion(wrong: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
-    import difflib
+    with importing:
+        import difflib
 
-    nearest = difflib.get_close_matches(str(wrong), list(known), n=1)
+    nearest = difflib.get_close_matches(str(wrong)[:200], list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from shmbuf import __version__
-from shmbuf.errors import ShmbufError
+from shmbuf.errors import BudgetExceeded, ShmbufError
 from shmbuf.text import printable
 
 _COMMANDS = ("demo", "plan", "doctor", "ls", "top", "gc", "guard", "inspect")
@@ -32,8 +32,9 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except (ShmbufError, OSError) as error:
-            message = "\n".join(printable(line) for line in str(error).split("\n"))
-            raise click.ClickException(message) from error
+            # Only a refusal has lines of its own. Any other line break came with a name.
+            lines = str(error).split("\n") if isinstance(error, BudgetExceeded) else [error]
+            raise click.ClickException("\n".join(map(printable, lines))) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

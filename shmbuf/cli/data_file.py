@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
 import sys
 import tomllib
 from collections.abc import Callable, Hashable, Iterable
+from itertools import islice
 from typing import Any
 
+import rapidjson
 import yaml
+from bs4.dammit import UnicodeDammit
 
 from shmbuf.errors import SchemaError
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 24
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 4 << 20  # of YAML, once its aliases and tags are spelled out
 
 _TOO_DEEP = f"it nests more than {MAX_DEPTH} deep"
 _TOO_MANY = f"it holds more than {MAX_VALUES:,} values"
+_TOO_LONG = "its aliases or tags expand to more than 4 MiB of text"
 
 
 def read_data(path: str) -> object:
@@ -45,6 +49,8 @@ def read_data(path: str) -> object:
     except yaml.MarkedYAMLError as error:
         raise SchemaError(f"it is not valid YAML: {_yaml_problem(error, text)}") from None
     except (ValueError, yaml.YAMLError) as error:
+        if "\0" in text:
+            raise SchemaError("it is not text; save it as UTF-8") from None
         raise SchemaError(f"it is not valid {form}: {error}") from None
     _check_extent(data)
     return data
@@ -52,12 +58,8 @@ def read_data(path: str) -> object:
 
 def _decoded(raw: bytes) -> str:
     """UTF-8, or what Windows tools write: UTF-16, or a code page."""
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:
-        if b"\0" in raw or raw.startswith(codecs.BOM_UTF8):
-            raise SchemaError("it is not text; save it as UTF-8") from None
-        text = raw.decode("cp1252", "replace")
+    encodings = [json.detect_encoding(raw), "windows-1252"]
+    text = UnicodeDammit(raw, user_encodings=encodings).unicode_markup or ""
     return re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
 
 
@@ -87,38 +89,60 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return table
 
 
+_TOML_PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
+
+
 def _toml(text: str) -> object:
-    # tomllib takes quadratic time over a dotted key, so a long one is refused unread.
-    part = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
-    if re.search(rf"(?:\.[ \t]*+{part}[ \t]*+){{{MAX_DEPTH}}}", text):
+    # tomllib takes quadratic time over a dotted key, and a kilobyte for each table that keys name.
+    if re.search(rf"(?:\.[ \t]*+{_TOML_PART}[ \t]*+){{{MAX_DEPTH}}}", text):
         raise SchemaError(_TOO_DEEP)
+    tables: dict[tuple[int, str], int] = {}
+    section = 0
+    for key in re.finditer(rf"(?m)^[ \t]*+(\[*+)((?:[ \t]*+{_TOML_PART}[ \t]*+\.?)++)", text):
+        names = re.findall(_TOML_PART, key[2])
+        table = 0 if key[1] else section
+        for name in names if key[1] else names[:-1]:
+            table = tables.setdefault((table, name), len(tables) + 1)
+            if table > MAX_VALUES:
+                raise SchemaError(_TOO_MANY)
+        section = table if key[1] else section
     return tomllib.loads(text)
 
 
-_JSON_STRING = r'("(?:[^"\\]|\\.?)*+"?)'
+class _JsonDecoder(rapidjson.Decoder):
+    def start_object(self) -> list[tuple[str, object]]:
+        return []
+
+    def end_object(self, pairs: Any) -> dict[str, object]:
+        return _unique(pairs)
 
 
 def _json(text: str) -> object:
-    """Comments and trailing commas pass, as in editors' settings. Blanks keep errors in place."""
-
-    def blanked(match: re.Match[str]) -> str:
-        return match[1] or re.sub(r"[^\n]", " ", match[0])
-
-    text = re.sub(_JSON_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", blanked, text, flags=re.DOTALL)
-    text = re.sub(_JSON_STRING + r"|,(?=\s*+[]}])", blanked, text, flags=re.DOTALL)
-    return json.loads(text, object_pairs_hook=_unique)
+    """Comments and trailing commas pass, as in editors' settings."""
+    decode = _JsonDecoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)
+    try:
+        return decode(text + "/**/")  # which ends a last comment that was left open
+    except rapidjson.JSONDecodeError as error:
+        if not (place := re.fullmatch(r"Parse error at offset (\d+): (.*?)\.?", str(error))):
+            raise
+        line = text.encode()[: int(place[1])].count(b"\n") + 1
+        raise ValueError(f"{place[2]}, in line {line}") from None
 
 
 def _yaml(text: str) -> object:
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    depth = 0
+    depth = tag_characters = 0
     for count, event in enumerate(yaml.parse(text, loader)):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH or count > 2 * MAX_VALUES:
             raise SchemaError(_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)
-    documents = [_YamlData().of(node) for node in yaml.compose_all(text, loader)]
-    documents = [document for document in documents if document is not None]
+        # A %TAG directive's prefix is copied into every tag that uses it.
+        tag_characters += len(getattr(event, "tag", "") or "")
+        if tag_characters > MAX_CHARACTERS:
+            raise SchemaError(_TOO_LONG)
+    read = (_YamlData().of(node) for node in yaml.compose_all(text, loader))
+    documents = list(islice((document for document in read if document is not None), 2))
     if len(documents) > 1:
         raise SchemaError("it holds several YAML documents; keep one")
     return documents[0] if documents else None
@@ -135,32 +159,41 @@ class _YamlData:
     """Keeps scalars as typed, since YAML 1.1 reads 010 as eight and a field ``on`` as True."""
 
     def __init__(self) -> None:
-        self._values = 0
+        self._values = self._characters = 0
+
+    def _text(self, text: str) -> str:
+        self._characters += len(text)
+        if self._characters > MAX_CHARACTERS:
+            raise SchemaError(_TOO_LONG)
+        return text
 
     def of(self, node: yaml.Node, depth: int = 0) -> Any:
         self._values += 1
         if depth > MAX_DEPTH or self._values > MAX_VALUES:
             raise SchemaError(_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)
-        kind = node.tag.removeprefix("tag:yaml.org,2002:")
+        kind = self._text(node.tag.removeprefix("tag:yaml.org,2002:"))
         if not kind.isalpha():
             line = node.start_mark.line + 1
-            raise SchemaError(f"line {line} has the tag {node.tag}, but a spec file is data only")
+            raise SchemaError(
+                f"line {line} has the tag {node.tag:.100}, but a spec file is data only"
+            )
         if isinstance(node, yaml.ScalarNode):
-            return None if kind == "null" else node.value
+            return None if kind == "null" else self._text(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.of(item, depth + 1) for item in node.value]
         table = _unique((self._key(key), self.of(value, depth + 1)) for key, value in node.value)
         merged = table.pop("<<", [])
-        for defaults in merged if isinstance(merged, list) else [merged]:
+        whole: dict[Any, Any] = {}
+        for defaults in reversed(merged) if isinstance(merged, list) else [merged]:
             if not isinstance(defaults, dict):
                 raise SchemaError(f"line {node.start_mark.line + 1}: << merges only tables")
-            table = defaults | table
-        return table
+            whole |= defaults
+        return whole | table
 
     def _key(self, node: yaml.Node) -> Hashable:
         if not isinstance(node, yaml.ScalarNode):
             raise SchemaError(f"line {node.start_mark.line + 1}: a key must be a name")
-        return str(node.value)
+        return self._text(node.value)
 
 
 def _check_extent(data: object) -> None:

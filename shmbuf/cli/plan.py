@@ -152,7 +152,7 @@ class _WrongInput(click.ClickException):
     exit_code = 2
 
     def format_message(self) -> str:
-        return "\n".join(map(printable, self.message.split("\n")))
+        return printable(self.message)
 
 
 def _described(source: str, stock: dict[str, Any], largest: str | None) -> SpecFile:

@@ -13,8 +13,9 @@ from shmbuf.cli.data_file import read_data
 from shmbuf.errors import SchemaError
 from shmbuf.spec import Episodes, Field, Pacing, Priority, Spec, Specs, appo, offpolicy
 from shmbuf.spec.arguments import one_of, whole_number
+from shmbuf.spec.fields import MAX_DIMENSIONS
 from shmbuf.spec.specs import KINDS, checked_specs
-from shmbuf.text import listing, suggestion
+from shmbuf.text import listing, printable, suggestion
 
 VERSION = 1
 STOCK_LAYOUTS: dict[str, Callable[..., dict[str, Spec]]] = {"offpolicy": offpolicy, "appo": appo}
@@ -52,7 +53,7 @@ def _at(place: str) -> Iterator[None]:
     try:
         yield
     except SchemaError as error:
-        raise SchemaError(f"{place}: {error}") from None
+        raise SchemaError(printable(f"{place:.300}: {error}")) from None
 
 
 def _plan_options(top: dict[str, Any]) -> dict[str, Any]:
@@ -158,6 +159,8 @@ def _shape(shape: object) -> list[int]:
         else:
             shape = text.split("x")
     sizes = shape if isinstance(shape, list) else [shape]
+    if len(sizes) > MAX_DIMENSIONS:
+        raise SchemaError(f"a field has at most {MAX_DIMENSIONS} dimensions, got {len(sizes):,}")
     return [_count(size, "each size in a shape") for size in sizes]
 
 

@@ -171,6 +171,15 @@ BAD_FILES = [
     ("json", "[" * 30 + "]" * 30, "deep"),
     ("toml", "a = " + "[" * 100_000, "deep"),
     ("toml", "a." * 100_000 + "a = 1", "deep"),
+    ("yaml", f"a: [&s {'9' * 500_000}, {'*s,' * 20_000}]", "expand"),
+    ("yaml", f"a: [&s {{? {'k' * 500_000} : 1}}, {'*s,' * 20_000}]", "expand"),
+    ("yaml", f"%TAG !e! {'t' * 500_000}\n---\n[{'!e!a 1,' * 20_000}]", "expand"),
+    ("yaml", "---\n".join([ALIAS_BOMB[: ALIAS_BOMB.index("a5:")]] * 3000), "several"),
+    ("toml", "".join(f"k{n}{'.a' * 22}=1\n" for n in range(19_000)), "100,000 values"),
+    ("json", '{"version": 1,\n// é\n"guard" true}', "in line 3"),
+    ("json", '{"a": ' * 100_000, "deep"),
+    ("json", "/* " * 300_000, "not valid JSON"),
+    ("yaml", f"buffers: {{weights: {{fields: {{w: {'1x' * 500_000}1}}}}}}", "16 dimensions"),
     ("toml", "#" * (2 << 20), "larger than 1 MiB"),
     ("toml", "version = 1\nguard = \n", "line 2"),
     ("toml", "\n", "empty"),
@@ -184,6 +193,60 @@ def test_a_bad_file_is_a_wrong_call_that_names_the_cause(saved, form, content, w
     assert result.exit_code == 2
     assert f"run.{form}: " in result.output
     assert words in result.output
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("encoding", "comment"),
+    [
+        ("cp1252", "Größe \u2013 5 €"),
+        ("cp1251", "ЃЌ размер"),
+        ("shift_jis", "容量、。"),
+        ("utf-16-be", "é"),
+        ("utf-32", "é"),
+    ],
+)
+def test_comments_in_any_encoding(saved, form, encoding, comment):
+    text = f"{'//' if form == 'json' else '#'} {comment}\n"
+    text += (GOLDEN / f"specs_v1.{form}").read_text()
+    assert read_spec_file(saved(form, text.encode(encoding))).specs == GOLDEN_SPECS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "mark"),
+    [("cp1252", ""), ("utf-8", ""), ("utf-16-be", "\ufeff"), ("utf-32-le", "")],
+)
+def test_a_name_keeps_its_letters_in_each_encoding(saved, encoding, mark):
+    path = saved("yaml", f"{mark}buffers: {{weights: {{fields: {{größe: 3}}}}}}".encode(encoding))
+    assert list(read_spec_file(path).specs["weights"].fields) == ["größe"]
+
+
+def test_the_first_of_several_merged_tables_wins(saved):
+    text = "buffers: {weights: {fields: {<<: [{a: 1, b: 2}, {b: 3, c: 4}], c: 5}}}"
+    fields = read_spec_file(saved("yaml", text)).specs["weights"].fields
+    assert [(name, *field.shape) for name, field in fields.items()] == [
+        ("b", 2),
+        ("c", 5),
+        ("a", 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("run.json", '{"buffers": {"a\\nFORGED": {"kind": "replay", "nope": 1}}}'),
+        ("run.json", '{"buffers": {"weights": {"fields": {"a\\nFORGED": null}}}}'),
+        ("run.json", '{"buffers": {"weights": {"fields": {"a\\nFORGED": 1}}}}'),
+        ("run.json", '{"buffers": {"a\\nFORGED": {"kind": "weights", "fields": {"a": 1}}}}'),
+        ("run.yaml", "buffers: !a%0AFORGED 1"),
+        ("a\nFORGED.toml", "nope = 1"),
+        ("a\nFORGED.toml", None),
+    ],
+)
+def test_no_name_starts_a_line_of_its_own(tmp_path, name, content):
+    if content:
+        (tmp_path / name).write_text(content)
+    assert "\nFORGED" not in CliRunner().invoke(_shmbuf, ["plan", str(tmp_path / name)]).output
 
 
 def test_the_stock_layouts_as_flags_give_the_known_sizes():
