@@ -31,6 +31,7 @@ from shmbuf.errors import (
     ShmbufError,
     Timeout,
 )
+from shmbuf.forking import importing as _importing
 from shmbuf.guard.settings import Guard
 from shmbuf.spec import (
     BatchSpec,
@@ -66,7 +67,8 @@ else:
     def __getattr__(name: str) -> object:
         for module, names in _ON_DEMAND.items():
             if name in names:
-                globals()[name] = getattr(_importlib.import_module(module), name)
+                with _importing:
+                    globals()[name] = getattr(_importlib.import_module(module), name)
                 return globals()[name]
         raise AttributeError(f"module 'shmbuf' has no attribute {name!r}")
 

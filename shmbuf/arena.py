@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal, Self, overload
 
@@ -14,11 +15,13 @@ from shmbuf.buffers.ring import Ring
 from shmbuf.buffers.weights import Weights
 from shmbuf.directory import resolve_directory
 from shmbuf.errors import SchemaError
-from shmbuf.guard.first_dump import await_dump, dump_if_due
+from shmbuf.forking import importing
+from shmbuf.guard.first_dump import await_dump, dump_if_due, dump_leased_slot
 from shmbuf.segment.deadline import Deadline
-from shmbuf.segment.link import Link, closed_on_failure, is_failure, open_live
+from shmbuf.segment.link import Link, closed_on_failure, open_live
 from shmbuf.segment.member import Member
 from shmbuf.segment.names import Address, checked_name
+from shmbuf.segment.program_end import is_failure
 from shmbuf.spec.arguments import FrozenMap, flag, whole_number
 from shmbuf.spec.specs import KINDS, Specs
 from shmbuf.text import listing, suggestion
@@ -97,13 +100,15 @@ class Arena:
         return Batches(self._link, key, dump_if_due, timeout, flag("copy", copy))
 
     def ring(self, key: str | None = None) -> Ring:
-        return Ring(self._link, self._key("ring", key), dump_if_due)
+        key = self._key("ring", key)
+        return Ring(self._link, key, partial(dump_leased_slot, key))
 
     def weights(self, key: str | None = None) -> Weights:
         return Weights(self._link, self._key("weights", key), dump_if_due)
 
     def peers(self) -> list[Peer]:
-        from shmbuf.figures import read_peers
+        with importing:
+            from shmbuf.figures import read_peers
 
         return read_peers(self._link.member().segment)
 
@@ -113,7 +118,8 @@ class Arena:
     def stats(self, *, flat: Literal[True]) -> dict[str, float]: ...
     def stats(self, *, flat: bool = False) -> Stats | dict[str, float]:
         """With ``flat``, a dict of numbers for TensorBoard or W&B."""
-        from shmbuf.figures import flatten, read_stats
+        with importing:
+            from shmbuf.figures import flatten, read_stats
 
         stats = read_stats(self._link.member())
         return flatten(stats) if flat else stats
@@ -129,7 +135,8 @@ class Arena:
 
         ``timeout`` bounds the retries for weights that are published faster than they are copied.
         """
-        from shmbuf.snapshot.saving import save
+        with importing:
+            from shmbuf.snapshot.saving import save
 
         save(self._link.member(), path, timeout)
 

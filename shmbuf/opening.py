@@ -13,6 +13,7 @@ from shmbuf.budget import admit
 from shmbuf.caretaker import Caretaker
 from shmbuf.directory import resolve_directory
 from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
+from shmbuf.forking import importing
 from shmbuf.guard.first_dump import start_afresh
 from shmbuf.guard.settings import Guard, write_settings
 from shmbuf.segment.collect import collect_garbage, free_name
@@ -77,7 +78,8 @@ def restore(name: str | None, path: str | os.PathLike[str], **options: Unpack[_O
     Nobody can attach until all of it has been read and checked. If a kept arena is adopted instead,
     its rows stand, since they are newer.
     """
-    from shmbuf.snapshot.loading import open_snapshot
+    with importing:
+        from shmbuf.snapshot.loading import open_snapshot
 
     if unknown := options.keys() - _Options.__optional_keys__:
         raise TypeError(f"restore() got an unexpected keyword argument {min(unknown)!r}")

@@ -10,11 +10,16 @@ from shmbuf.budget.limit import Limit
 from shmbuf.budget.sizes import MIB, parse_size
 from shmbuf.budget.stated import Size
 from shmbuf.spec.arguments import whole_number
-from shmbuf.spec.layout import BufferLayout, Layout, layout_of
+from shmbuf.spec.layout import BufferLayout, Layout, layout_of, slot_format
 from shmbuf.spec.rows import round_up
-from shmbuf.spec.specs import MAX_PEERS, ReplaySpec, RingSpec, Specs, WeightsSpec
+from shmbuf.spec.specs import MAX_PEERS, ReplaySpec, RingSpec, Specs, WeightsSpec, field_bytes
 
 GUARD_BYTES = 32 * MIB
+# Whichever peer makes the dump: its spool, the pieces in flight, its modules, and unwritten cache.
+DUMP_BYTES = 16 * MIB
+# A save stages one record at a time, and a larger one in parts.
+MOST_STAGING_BYTES = 8 * MIB
+_ROW_EXTRA_BYTES = 32
 _HUGE_PAGE = 2 * MIB
 _MARGIN_BYTES = 2 * MIB
 DRIFT_BYTES = _MARGIN_BYTES // 2
@@ -59,6 +64,8 @@ class Footprint:
             Part("page tables", attached * (self.file_bytes * 8 // mmap.PAGESIZE), False),
             Part("private staging", staging, False),
             Part("guard process", GUARD_BYTES * usage.guard, False),
+            Part("dump", DUMP_BYTES * usage.guard, False),
+            Part("saving", _saving_bytes(self.layout), False),
             Part("margin", _MARGIN_BYTES + attached * _MARGIN_BYTES_PER_PROCESS, False),
             Part("reserve", usage.reserve_bytes, True),
         )
@@ -87,6 +94,18 @@ class Footprint:
     def exceeds(self, limit: Limit, share: float = 1.0, reserved_bytes: int = 0) -> bool:
         headroom = limit.headroom_bytes
         return headroom is not None and self.needed(limit, reserved_bytes) > share * headroom
+
+
+def _saving_bytes(layout: Layout) -> int:
+    """The largest record is a run of rows, or else one step, one slot or one copy of weights."""
+    records = [MIB]
+    for buffer in layout.buffers.values():
+        spec = buffer.spec
+        if isinstance(spec, ReplaySpec):
+            records.append(spec.envs_per_writer * (field_bytes(spec.fields) + _ROW_EXTRA_BYTES))
+        elif isinstance(spec, RingSpec | WeightsSpec):
+            records.append(slot_format(spec.fields)[1])
+    return min(max(records), MOST_STAGING_BYTES)
 
 
 def page_index_bytes(file_bytes: int) -> int:

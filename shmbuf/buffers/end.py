@@ -74,7 +74,9 @@ class End(Generic[_Spec]):
     def death_of(self, side: Side) -> PeerDied:
         self.rosters[side].mourn()
         return PeerDied(
-            f"the last of the {side} of {self.key!r} died; start another and call again"
+            f"the last of the {side} of {self.key!r} died; start another and call again. If it "
+            "was a worker of a multiprocessing.Pool: leaving `with Pool(...)` ends even idle "
+            "workers by SIGTERM, so call pool.close() and pool.join() inside the block"
         )
 
     def departure_of(self, side: Side) -> Closed:

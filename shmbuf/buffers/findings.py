@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from shmbuf import _native
 from shmbuf.buffers.checks import element_of, value_of
@@ -12,9 +12,6 @@ from shmbuf.spec.fields import Field, leaves, path_name
 from shmbuf.spec.layout import FINDINGS_KEPT
 from shmbuf.spec.specs import ReplaySpec, RingSpec
 from shmbuf.text import printable
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +128,5 @@ class _Decoder:
             dump=None,
         )
         if self._dump.get("subject") == dump_subject(event):
-            from pathlib import Path
-
             return replace(event, dump=Path(str(self._dump.get("path"))))
         return event

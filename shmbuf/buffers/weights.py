@@ -2,14 +2,19 @@
 
 A copy's stamp is its version, or 0 while it is being written. A reader that finds the same stamp
 before and after its own copy has read that version whole, since versions are never reused.
+
+A signal handler may close or publish in the midst of a publish. It cancels the stores that the
+interrupted call has yet to make, and that call then starts over.
 """
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections import deque
-from collections.abc import Mapping
-from itertools import repeat
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import chain, repeat, starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,12 +28,37 @@ from shmbuf.errors import BadValue
 from shmbuf.segment.deadline import Deadline
 from shmbuf.segment.member import Member
 from shmbuf.spec.arguments import MAX_BYTES, whole_number
-from shmbuf.spec.fields import leaves, path_name
+from shmbuf.spec.fields import Field, Path, leaves, path_name, storage_dtype
 from shmbuf.spec.layout import slot_format
 from shmbuf.spec.specs import WeightsSpec
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+# The control word with the newest version that is known to have no bad value.
+_CHECKED = _native.SCANNED
+
+
+class _Stores:
+    """Stores to shared memory, of which none is made once `cancel` has been called."""
+
+    def __init__(self) -> None:
+        self._due: list[tuple[Any, Any, Any]] = []
+        self._gate = [self._due]
+
+    def make(self, *stores: tuple[Any, Any, Any]) -> None:
+        """Sets each ``target[index] = value``. No bytecode runs, so no handler comes between."""
+        self._due[:] = stores
+        deque(starmap(operator.setitem, chain.from_iterable(self._gate)), maxlen=0)
+        self._due.clear()
+
+    def cancel(self) -> None:
+        self._gate.clear()
+        self._due.clear()
+
+    @property
+    def cancelled(self) -> bool:
+        return not self._gate
 
 
 class WeightsEnd(End[WeightsSpec]):
@@ -42,15 +72,22 @@ class WeightsEnd(End[WeightsSpec]):
         )
         self._views = [self.views_of(copy) for copy in self.copies]
         self._publishing = threading.RLock()
+        self._stores = _Stores()
+        self._forked = False
+        self._staging_turn = threading.RLock()
         self._spare_staging: list[tuple[NDArray[np.uint8], list[NDArray[Any]]]] = []
 
     def views_of(self, memory: NDArray[np.uint8]) -> list[NDArray[Any]]:
         return [view for _, view in leaves(slot_fields(self.spec.fields, memory))]
 
     def close(self, forked: bool) -> None:
-        if not forked:
-            with self._publishing:  # the turn must not pass on while a copy is being written
-                pass
+        self._forked = forked
+        if forked:
+            self._stores.cancel()
+            return
+        with self._publishing:  # the turn must not pass on while another thread writes a copy
+            self._stores.cancel()
+            self.control.replace(_native.HOLDER, self.member.ticket, 0)
 
     @property
     def version(self) -> int:
@@ -64,51 +101,82 @@ class WeightsEnd(End[WeightsSpec]):
         self.control[_native.WRITTEN] = version
         self.wake("readers")
 
+    def guards_objection(self, memory: NDArray[np.uint8]) -> str | None:
+        """Names the first bad value in a copy, if there is one and the arena has a guard."""
+        if self._is_guarded():
+            for number, flat_index, bits in self._checks.find(memory, 1):
+                path, field = self.fields[number]
+                where = element_of(field, flat_index)
+                return f"{path_name(path)!r} has {value_of(field, bits):g} at {where}"
+        return None
+
+    def _is_guarded(self) -> bool:
+        return self.segment.findings[_native.GUARD_MODE] != _native.GUARD_OFF
+
     def publish(self, arrays: list[NDArray[Any]], deadline: Deadline) -> int:
         ticket = self.member.ticket
         while True:
             seen = self.signal("writers")
             with self._publishing:
+                self._stores.cancel()
+                stores = self._stores = _Stores()
                 self.member.check_open()
                 holder = self.control[_native.HOLDER]
                 if holder == ticket or not self.segment.is_alive(holder):
                     try:
-                        if self.control.replace(_native.HOLDER, holder, ticket):
-                            return self._write(arrays)
+                        if self.control.replace(_native.HOLDER, holder, ticket) and (
+                            version := self._write(arrays, stores)
+                        ):
+                            return version
                     finally:
-                        self.control.replace(_native.HOLDER, ticket, 0)
-                        self.wake("writers")
+                        if not self._forked:
+                            self.control.replace(_native.HOLDER, ticket, 0)
+                            self.wake("writers")
+                    continue
             if deadline.expired:
                 raise self.timed_out(deadline, "another peer is in the midst of publishing")
             self.wait("writers", seen, deadline.left)
 
-    def _write(self, arrays: list[NDArray[Any]]) -> int:
-        version = self.version + 1
-        self.control[_native.STAMPS + version % 2] = 0
-        for view, array in zip(self._views[version % 2], arrays, strict=True):
-            np.copyto(view, array)
-        if self.segment.findings[_native.GUARD_MODE] != _native.GUARD_OFF:
-            for number, flat_index, bits in self._checks.find(self.copies[version % 2], 1):
-                path, field = self.fields[number]
-                self.control.add(_native.FINDINGS, 1)
-                raise BadValue(
-                    f"{self.key!r} was not published: {path_name(path)!r} has "
-                    f"{value_of(field, bits):g} at {element_of(field, flat_index)}. "
-                    f"Version {version - 1} stands"
-                )
-        self.stamp(version)
-        return version
+    def _write(self, arrays: list[NDArray[Any]], stores: _Stores) -> int:
+        """Returns the new version, or 0 if it was cancelled."""
+        control, version, published = self.control, self.version + 1, [0]
+        stamp, views = _native.STAMPS + version % 2, self._views[version % 2]
+        stores.make((control, stamp, 0), *zip(views, repeat(...), arrays))
+        checked = version if self._is_guarded() else 0
+        fault = checked and self.guards_objection(self.copies[version % 2])
+        if fault and not stores.cancelled:
+            control.add(_native.FINDINGS, 1)
+            raise BadValue(f"{self.key!r} was not published: {fault}. Version {version - 1} stands")
+        stores.make(
+            (control, _CHECKED, checked),
+            (control, stamp, version),
+            (control, _native.WRITTEN, version),
+            (published, 0, version),
+        )
+        self.wake("readers")
+        return published[0]
 
-    def read(self, staging: NDArray[np.uint8], newer_than: int, deadline: Deadline) -> int:
+    def copy_into(self, memory: NDArray[np.uint8], version: int) -> bool:
+        """Returns whether it got that version whole. One published with no guard is checked now."""
+        checked = self.control[_CHECKED] == version
+        np.copyto(memory, self.copies[version % 2])
+        if not self.is_whole(version):
+            return False
+        if not checked and (fault := self.guards_objection(memory)):
+            raise BadValue(
+                f"version {version} of {self.key!r} was published before the guard came, and is "
+                f"withheld: {fault}. Publish good weights, or wait with newer_than={version}"
+            )
+        return True
+
+    def read(self, copy: Callable[[int], bool], newer_than: int, deadline: Deadline) -> int:
         self.serve_as("readers")
         while True:
             seen = self.signal("readers")
             self.member.check_open()
-            if (version := self.version) > newer_than and self.is_whole(version):
-                np.copyto(staging, self.copies[version % 2])
-                if self.is_whole(version):
-                    self.control.add(_native.DELIVERED, 1)
-                    return version
+            if (version := self.version) > newer_than and self.is_whole(version) and copy(version):
+                self.control.add(_native.DELIVERED, 1)
+                return version
             if self.version == version:
                 self._wait_for_version(version, newer_than, seen, deadline)
             elif deadline.expired and deadline.timeout:
@@ -127,19 +195,21 @@ class WeightsEnd(End[WeightsSpec]):
             )
         self.wait("readers", seen, deadline.left)
 
-    def read_into(self, arrays: list[NDArray[Any]], newer_than: int, deadline: Deadline) -> int:
-        try:
-            staging, views = self._spare_staging.pop()
-        except IndexError:
-            staging = np.empty_like(self.copies[0])
-            views = self.views_of(staging)
-        try:
-            version = self.read(staging, newer_than, deadline)
-            # No bytecode runs inside this loop, so Ctrl-C cannot leave the arrays half new.
-            deque(map(np.ndarray.__setitem__, arrays, repeat(...), views), maxlen=0)
-            return version
-        finally:
-            self._spare_staging.append((staging, views))
+    def copy_through_staging(self, arrays: list[NDArray[Any]], version: int) -> bool:
+        """Threads take turns, since the plan counts one staging for each process."""
+        with self._staging_turn:
+            try:
+                staging, views = self._spare_staging.pop()
+            except IndexError:  # the first read, or a signal handler's in the midst of another
+                staging = np.empty_like(self.copies[0])
+                views = self.views_of(staging)
+            try:
+                if whole := self.copy_into(staging, version):
+                    # No bytecode runs inside this loop, so Ctrl-C cannot leave the arrays half new.
+                    deque(map(np.ndarray.__setitem__, arrays, repeat(...), views), maxlen=0)
+                return whole
+            finally:
+                self._spare_staging[:] = [(staging, views)]
 
 
 class Weights(Handle):
@@ -161,7 +231,7 @@ class Weights(Handle):
         """Returns the new version. It waits only for another publisher, never for readers."""
         end = self._end()
         given = values.matched(end.spec.fields, arrays)
-        checked = [values.converted(path, field, value, ()) for path, field, value in given]
+        checked = [_publishable(path, field, value) for path, field, value in given]
         end.serve_as("writers")
         return end.publish(checked, Deadline(timeout))
 
@@ -175,7 +245,8 @@ class Weights(Handle):
         end = self._end()
         given = values.matched(end.spec.fields, arrays)
         checked = [values.destination(path, field, value, ()) for path, field, value in given]
-        return end.read_into(checked, _checked_version(newer_than), Deadline(timeout))
+        copy = partial(end.copy_through_staging, checked)
+        return end.read(copy, _checked_version(newer_than), Deadline(timeout))
 
     def read(
         self, *, newer_than: int = 0, timeout: float | None = None
@@ -183,8 +254,20 @@ class Weights(Handle):
         """Like `read_into`, but returns the version and new arrays."""
         end = self._end()
         memory = np.empty_like(end.copies[0])
-        version = end.read(memory, _checked_version(newer_than), Deadline(timeout))
+        copy = partial(end.copy_into, memory)
+        version = end.read(copy, _checked_version(newer_than), Deadline(timeout))
         return version, slot_fields(end.spec.fields, memory)
+
+
+def _publishable(path: Path, field: Field, value: object) -> NDArray[Any]:
+    """Floats of another width are cast as they are stored, which takes no copy of the model."""
+    if (
+        type(value) is np.ndarray
+        and value.shape == field.shape
+        and value.dtype.kind == "f" == storage_dtype(field).kind
+    ):
+        return value
+    return values.converted(path, field, value, ())
 
 
 def _checked_version(newer_than: int) -> int:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
+from numpy.lib import format as npy
+
+from shmbuf.forking import importing
+from shmbuf.part_file import part_file
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from numpy.typing import NDArray
 
 DUMP_VERSION = 1
@@ -23,16 +26,31 @@ LATEST_LINK = "nan_dump_latest.npz"
 TIMED, UNTIMED = "field_", "untimed_"
 
 
+@dataclass(frozen=True)
+class Streamed:
+    """An array that is never whole in memory. ``pieces`` gives its bytes in C order."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    pieces: Callable[[], Iterator[bytes]]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def reshape(self, shape: tuple[int, ...]) -> Streamed:
+        return replace(self, shape=shape)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
     """``timed`` arrays are shaped (time, dumped envs, ...), oldest first, up to ``step``."""
 
     step: int
     total_envs: int
-    bad_envs: Sequence[int]
-    dumped_envs: Sequence[int]
-    timed: Mapping[str, NDArray[Any]]
-    untimed: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    bad_envs: Sequence[int] | NDArray[np.intp]
+    dumped_envs: Sequence[int] | NDArray[np.intp]
+    timed: Mapping[str, NDArray[Any] | Streamed]
+    untimed: Mapping[str, NDArray[Any] | Streamed] = field(default_factory=dict)
     meta: Mapping[str, Any] = field(default_factory=dict)  # more keys, or other values for them
 
 
@@ -44,40 +62,50 @@ def write_dump(
     model_file: str | os.PathLike[str] | None,
 ) -> Path:
     """The dump appears whole or not at all, and never replaces another."""
-    import shutil
-    import tempfile
-    from pathlib import Path
+    with importing:
+        import shutil
+        import tempfile
 
     folder = Path(os.path.expanduser(directory or tempfile.mkdtemp(prefix="shmbuf-dumps-")))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     now = time.time()
-    with _staged(folder) as staged:
-        with staged.open("wb") as file:
-            np.savez(file, **_arrays(evidence, history, model_file, now))
-            file.flush()
-            os.fsync(file.fileno())
+    with part_file(folder, "nan_dump") as file:
+        _write_npz(file, _arrays(evidence, history, model_file, now))
+        staged = file.finish()
         while not _take_name(staged, path := folder / _name(now, evidence.step)):
             now += 1
     # The dump is of use without these two, and some file systems have no links.
     if model_file and os.path.isfile(model_file):
-        with contextlib.suppress(OSError), _staged(folder) as staged:
-            shutil.copyfile(model_file, staged)
-            staged.replace(folder / f"{path.stem}_model{Path(model_file).suffix}")
-    with contextlib.suppress(OSError), _staged(folder) as staged:
-        staged.unlink()
-        staged.symlink_to(path.name)
-        staged.replace(folder / LATEST_LINK)
+        with (
+            contextlib.suppress(OSError),
+            open(model_file, "rb") as model,
+            part_file(folder, "nan_dump") as file,
+        ):
+            shutil.copyfileobj(model, file)
+            file.finish().replace(folder / f"{path.stem}_model{Path(model_file).suffix}")
+    with contextlib.suppress(OSError):
+        try:
+            staged.symlink_to(path.name)
+            staged.replace(folder / LATEST_LINK)
+        finally:
+            staged.unlink(missing_ok=True)
     return path
 
 
-@contextlib.contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    staged = folder / f".nan_dump_{os.urandom(8).hex()}.part"
-    staged.touch(mode=0o600, exist_ok=False)
-    try:
-        yield staged
-    finally:
-        staged.unlink(missing_ok=True)
+def _write_npz(file: BinaryIO, arrays: Mapping[str, Any]) -> None:
+    """Writes what `np.savez` would, which takes only arrays that are in memory."""
+    with importing:
+        import zipfile
+
+    with zipfile.ZipFile(file, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
+                if isinstance(array, Streamed):
+                    header = {"descr": array.dtype.str, "fortran_order": False}
+                    npy.write_array_header_1_0(entry, {**header, "shape": array.shape})
+                    entry.writelines(array.pieces())
+                else:
+                    npy.write_array(entry, np.asanyarray(array))
 
 
 def _take_name(staged: Path, path: Path) -> bool:
@@ -102,7 +130,8 @@ def _arrays(
     length = max(map(len, timed.values()), default=0)
     states = timed.pop(STATE_FIELD, None)
     if STATE_FIELD in evidence.untimed:  # one state for a whole rollout
-        states = evidence.untimed[STATE_FIELD][None]
+        state = evidence.untimed[STATE_FIELD]
+        states = state.reshape((1, *state.shape))
     meta = {
         "format_version": DUMP_VERSION,
         "num_envs_total": evidence.total_envs,

@@ -15,6 +15,7 @@ from shmbuf.text import printable
 _log = logging.getLogger("shmbuf")
 _EVENTS_PER_PERIOD = 5
 _PERIOD_SECONDS = 10.0
+_DUMP_SECONDS = 2.0  # how long a line is held back, so that it can name the dump
 
 
 def _log_dump(name: str, note: dict[str, object]) -> None:
@@ -44,7 +45,7 @@ class EventLog:
         segment = self._member.segment
         count = segment.findings[_native.EVENT_COUNT]
         if count > self._next and self._allowance:
-            await_dump(self._member)
+            await_dump(self._member, _DUMP_SECONDS)
             for event in read_events(segment, self._next, self._allowance):
                 _log.warning("bad value in arena %r: %s", segment.address.name, event)
                 self._next, self._allowance = event.number + 1, self._allowance - 1

@@ -1,9 +1,18 @@
-"""One dump for each run, written by whichever peer comes to the first finding first."""
+"""One dump for each run, made by whichever peer comes to the first finding first.
+
+A peer takes two turns. DUMP_HOLDER is the turn to copy the evidence, which passes on if its holder
+dies or is stopped. DUMP_WRITER is the turn to write the file, which passes on only at a death, so
+that there is one file. A reader leaves both to a thread, since its call has a timeout.
+"""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import math
 import threading
+import time
+from collections.abc import Callable
 
 from shmbuf import _native
 from shmbuf.buffers.findings import dump_subject, read_events
@@ -11,104 +20,234 @@ from shmbuf.errors import Closed
 from shmbuf.guard.dump_file import Evidence, write_dump
 from shmbuf.guard.evidence import gather_evidence
 from shmbuf.guard.settings import Guard, read_settings
-from shmbuf.segment.deadline import poll
-from shmbuf.segment.mapped import DUMP_FINISHED, DUMP_HOLDER, DUMP_NEXT_EVENT, Segment
+from shmbuf.guard.slot_pin import SlotPin
+from shmbuf.guard.spool import Spool
+from shmbuf.segment import peer_table
+from shmbuf.segment.deadline import Deadline, poll
+from shmbuf.segment.mapped import (
+    DUMP_FINISHED,
+    DUMP_HOLDER,
+    DUMP_NEXT_EVENT,
+    DUMP_PROGRESS,
+    DUMP_WRITER,
+    Segment,
+)
 from shmbuf.segment.member import Member
 
-_PATIENCE_SECONDS = 2.0
-
-
-class _Turn:
-    """Keeps a member's own threads apart, as its ticket in DUMP_HOLDER cannot."""
-
-    def __init__(self) -> None:
-        self.mutex = threading.Lock()
-
-    def close(self, forked: bool) -> None:
-        pass
+# How long the call that meets the first finding waits, which is enough for a usual dump.
+_READERS_PATIENCE_SECONDS = 0.08
+# How long a wait for another peer's dump goes on with no sign of progress.
+_STALL_SECONDS = 2.0
+_RETRY_SECONDS = 0.05
 
 
 def _is_due(segment: Segment) -> bool:
     return (
         segment.findings[_native.EVENT_COUNT] > segment.control[DUMP_NEXT_EVENT]
         and not segment.control[DUMP_FINISHED]
+        and segment.findings[_native.GUARD_MODE] != _native.GUARD_OFF
     )
 
 
-def dump_if_due(member: Member) -> None:
-    """Never raises, nor waits for another peer: a run must not end for want of its dump."""
+def _needs_evidence(segment: Segment) -> bool:
+    return _is_due(segment) and not segment.is_alive(segment.control[DUMP_WRITER])
+
+
+def _can_advance(segment: Segment) -> bool:
+    writer = segment.control[DUMP_WRITER]
+    return _is_due(segment) and not (writer and peer_table.is_stopped(segment, writer))
+
+
+def _is_elsewhere(member: Member) -> bool:
+    """Whether another peer is making the dump."""
     segment = member.segment
-    if not _is_due(segment) or not member.ticket or not (guard := read_settings(segment)):
-        return
-    try:
-        _dump(member, guard)
-    except Closed:
-        pass
-    except Exception as error:
-        _note_failure(segment, error)
-
-
-def _note_failure(segment: Segment, error: Exception) -> None:
-    if not segment.control[DUMP_FINISHED]:
-        segment.write_note("dump_note", {"error": f"{str(error) or repr(error):.1000}"})
-        segment.control[DUMP_FINISHED] = 1
-
-
-def _is_being_written(member: Member) -> bool:
-    holder = member.segment.control[DUMP_HOLDER]
-    if holder != member.ticket and member.segment.is_alive(holder):
+    holder, writer = segment.control[DUMP_HOLDER], segment.control[DUMP_WRITER]
+    if writer != member.ticket and segment.is_alive(writer):
         return True
-    return member.part(_Turn, _Turn).mutex.locked()
+    return (
+        holder != member.ticket
+        and segment.is_alive(holder)
+        and not peer_table.is_stopped(segment, holder)
+    )
 
 
-def _dump(member: Member, guard: Guard) -> None:
-    segment, control = member.segment, member.segment.control
-    holder, mutex = control[DUMP_HOLDER], member.part(_Turn, _Turn).mutex
-    if _is_being_written(member):
-        return
-    # The evidence is copied before the turn is taken, so that a reader who finds the turn taken
-    # can free its slot at once.
-    if not (found := _first_evidence(member, guard)) or _is_being_written(member):
-        return
-    with mutex:
+class _Dumper:
+    """A member's share in the dump. Closing waits for it, so that no exit cuts the dump short."""
+
+    def __init__(self, member: Member) -> None:
+        self._member, self._segment = member, member.segment
+        # Keeps the member's threads apart, as its ticket cannot.
+        self.mutex = threading.RLock()
+        self._dumping = False
+        self._in_background = False
+        self._pinning = False
+        self._patience = Deadline(0)
+
+    @classmethod
+    def of(cls, member: Member) -> _Dumper:
+        return member.part(cls, lambda: cls(member))
+
+    def close(self, forked: bool) -> None:
+        if not forked:
+            self.finish()
+
+    def start(self) -> None:
+        if not self._in_background:
+            self._patience = Deadline(_READERS_PATIENCE_SECONDS)
+            _in_thread(self._run)
+        poll(lambda: not _is_due(self._segment), self._patience.left)
+
+    def _run(self) -> None:
+        """Stays while another peer makes the dump, since that one may die."""
+        if self._in_background:
+            return
+        self._in_background = True
         try:
-            if control.replace(DUMP_HOLDER, holder, member.ticket) and not control[DUMP_FINISHED]:
-                _write(segment, guard, *found)
+            while _is_due(self._segment) and not self._member.closed:
+                with self.mutex:
+                    if not self._member.closed:
+                        self._attempt()
+                if _is_due(self._segment):
+                    time.sleep(_RETRY_SECONDS)
         finally:
+            self._in_background = False
+
+    def pin_slot(self, key: str) -> None:
+        """One slot at a time, so that a flood of bad ones leaves the writers the others."""
+        if self._pinning or not _needs_evidence(self._segment):
+            return
+        pin, segment, member = SlotPin(self._member, key), self._segment, self._member
+
+        def release() -> None:
+            pin.release()
+            self._pinning = False
+
+        def hold() -> None:
+            poll(lambda: not _needs_evidence(segment) or member.presence is None, math.inf)
+            release()
+
+        try:
+            self._pinning = True
+            pin.take()
+            _in_thread(hold)
+        except BaseException:
+            release()
+            raise
+
+    def finish(self) -> None:
+        """Makes the dump in this thread, or waits for whoever is making it."""
+
+        def settled() -> bool:
+            with self.mutex:
+                self._attempt()  # each time, since the peer that was at it may have died
+            return not (_can_advance(self._segment) and _is_elsewhere(self._member))
+
+        poll_while_dump_advances(self._segment, settled, _STALL_SECONDS)
+
+    def attempt(self) -> None:
+        with self.mutex:
+            self._attempt()
+
+    def _attempt(self) -> None:
+        member, segment, control = self._member, self._segment, self._segment.control
+        holder = control[DUMP_HOLDER]
+        # A signal handler or a finaliser gets through the mutex of the thread that it interrupts.
+        if self._dumping or not _is_due(segment) or _is_elsewhere(member):
+            return
+        try:
+            self._dumping = True
+            if control.replace(DUMP_HOLDER, holder, member.ticket):
+                self._copy_and_write(read_settings(segment) or Guard())
+        except Exception as error:  # noted before the turn is free, or the next peer would try too
+            if self._take_turn_to_write():
+                self._conclude({"error": f"{str(error) or repr(error):.1000}"})
+        finally:
+            self._dumping = False
+            control.replace(DUMP_WRITER, member.ticket, 0)
             control.replace(DUMP_HOLDER, member.ticket, 0)
 
+    def _copy_and_write(self, guard: Guard) -> None:
+        control, gone = self._segment.control, []
+        for event in read_events(self._segment, control[DUMP_NEXT_EVENT]):
+            if (subject := dump_subject(event)) not in gone:
+                with Spool(guard.dump_dir, self._tick) as spool:
+                    if evidence := gather_evidence(self._member, event, guard, spool):
+                        if self._take_turn_to_write():
+                            spool.end_copying()
+                            self._write(evidence, guard, subject)
+                        return
+                gone.append(subject)
+            control[DUMP_NEXT_EVENT] = event.number + 1
 
-def _write(segment: Segment, guard: Guard, subject: list[object], evidence: Evidence) -> None:
-    try:
+    def _tick(self) -> None:
+        self._segment.control.add(DUMP_PROGRESS, 1)
+
+    def _take_turn_to_write(self) -> bool:
+        control, ticket = self._segment.control, self._member.ticket
+        writer = control[DUMP_WRITER]
+        return (
+            (writer == ticket or not self._segment.is_alive(writer))
+            and control.replace(DUMP_WRITER, writer, ticket)
+            and not control[DUMP_FINISHED]
+        )
+
+    def _write(self, evidence: Evidence, guard: Guard, subject: list[object]) -> None:
         path = write_dump(
             evidence, directory=guard.dump_dir, history=guard.history, model_file=guard.model_file
         )
-        segment.write_note("dump_note", {"path": str(path), "subject": subject})
-        segment.control[DUMP_FINISHED] = 1
-    except Exception as error:  # noted before the turn is free, or the next peer would try too
-        _note_failure(segment, error)
+        self._conclude({"path": str(path), "subject": subject})
+
+    def _conclude(self, note: dict[str, object]) -> None:
+        self._segment.write_note("dump_note", note)
+        self._segment.control[DUMP_FINISHED] = 1
 
 
-def _first_evidence(member: Member, guard: Guard) -> tuple[list[object], Evidence] | None:
-    control, gone = member.segment.control, []
-    for event in read_events(member.segment, control[DUMP_NEXT_EVENT]):
-        if (subject := dump_subject(event)) not in gone:
-            if evidence := gather_evidence(member, event, guard):
-                return subject, evidence
-            gone.append(subject)
-        control[DUMP_NEXT_EVENT] = event.number + 1
-    return None
+def _in_thread(work: Callable[[], None]) -> None:
+    """Ctrl-C inside `threading.Thread.start` can leave the thread's target referenced for good."""
+    _thread.start_new_thread(work, ())
 
 
-def await_dump(member: Member) -> None:
-    """Gives a peer that is writing the dump a moment, so that events can name its path."""
+def dump_if_due(member: Member) -> None:
+    """For a reader: starts the dump in the background. A run must not end for want of its dump."""
+    if _is_due(member.segment) and member.ticket:
+        with contextlib.suppress(Closed, RuntimeError):  # without a thread, closing makes it
+            _Dumper.of(member).start()
 
-    def settled() -> bool:
-        dump_if_due(member)  # each time, since the peer that was writing may have died
-        return bool(member.segment.control[DUMP_FINISHED]) or not _is_being_written(member)
 
-    with contextlib.suppress(Closed):
-        poll(settled, _PATIENCE_SECONDS)
+def dump_leased_slot(key: str, member: Member) -> None:
+    """For a ring's reader that holds a bad slot: also sees that the dump will find it there."""
+    withheld = member.segment.findings[_native.GUARD_MODE] >= _native.GUARD_QUARANTINE
+    dump_if_due(member)
+    if withheld and _is_due(member.segment):
+        with contextlib.suppress(Closed, RuntimeError):
+            _Dumper.of(member).pin_slot(key)
+
+
+def dump_now(member: Member) -> None:
+    """For the guard: makes the dump in this thread, unless another peer is at it."""
+    if _is_due(member.segment):
+        _Dumper.of(member).attempt()
+
+
+def await_dump(member: Member, timeout: float | None = None) -> None:
+    """Waits for a dump that is due, so that events can name its path."""
+    if not (_is_due(member.segment) and member.ticket):
+        return
+    if timeout is None:
+        with contextlib.suppress(Closed):
+            _Dumper.of(member).finish()
+    else:
+        dump_if_due(member)
+        poll(lambda: member.closed or not _can_advance(member.segment), timeout)
+
+
+def poll_while_dump_advances(
+    segment: Segment, condition: Callable[[], bool], seconds: float
+) -> None:
+    """Waits for ``condition``, and gives up once the dump has not advanced for ``seconds``."""
+    seen = None
+    while seen != (seen := segment.control[DUMP_PROGRESS]) and not poll(condition, seconds):
+        pass
 
 
 def start_afresh(segment: Segment) -> None:

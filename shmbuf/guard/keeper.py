@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 
+from shmbuf.guard.first_dump import poll_while_dump_advances
 from shmbuf.segment.deadline import Deadline, poll
 from shmbuf.segment.mapped import GUARD_RESTARTS, Segment
 
@@ -81,7 +82,7 @@ class GuardKeeper:
         try:
             self._process.terminate()
             self._process.send_signal(signal.SIGCONT)
-            poll(lambda: not self._running(), _STOP_SECONDS)
+            poll_while_dump_advances(self._segment, lambda: not self._running(), _STOP_SECONDS)
         finally:
             self._process.kill()
             self._process.wait()

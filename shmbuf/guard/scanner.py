@@ -8,7 +8,7 @@ from collections.abc import Callable
 from shmbuf import _native
 from shmbuf.buffers.replay_end import ReplayEnd
 from shmbuf.buffers.ring import RingEnd
-from shmbuf.guard.first_dump import dump_if_due
+from shmbuf.guard.first_dump import dump_now
 from shmbuf.segment.deadline import Deadline
 from shmbuf.segment.member import Member
 from shmbuf.spec.specs import ReplaySpec, RingSpec
@@ -29,7 +29,7 @@ class Scanner:
         self._rings = [RingEnd.of(member, key) for key, spec in specs if isinstance(spec, RingSpec)]
 
     def _dump(self) -> None:
-        dump_if_due(self._member)
+        dump_now(self._member)
 
     def scan_round(self) -> bool:
         """Returns whether there was anything to judge."""

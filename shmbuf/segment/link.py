@@ -10,20 +10,20 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from shmbuf.errors import Closed, NotFound
+from shmbuf.forking import is_inside_fork
 from shmbuf.segment.deadline import Deadline
 from shmbuf.segment.mapped import ENDED, Segment
 from shmbuf.segment.member import Member, closed_error
 from shmbuf.segment.names import Address, OtherUsersFile
+from shmbuf.segment.program_end import is_failure, program_failed, watch_child_of_multiprocessing
 
 _RETRY_SECONDS = 0.01
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()
 _exit_hook: Any = None
-_child_frame: FrameType | None = None  # in a child of multiprocessing, the one that runs its target
 
 
 def open_live(address: Address, timeout: float | None, other_users: bool) -> Segment:
@@ -40,11 +40,6 @@ def open_live(address: Address, timeout: float | None, other_users: bool) -> Seg
             if deadline.expired or isinstance(error, OtherUsersFile):
                 raise
         time.sleep(min(_RETRY_SECONDS, deadline.left))
-
-
-def is_failure(error: BaseException | None) -> bool:
-    """Ctrl-C, `sys.exit` and the news of an orderly end are themselves orderly."""
-    return isinstance(error, Exception) and not isinstance(error, Closed)
 
 
 class Link:
@@ -75,6 +70,11 @@ class Link:
         return type(self), (self.address, self._uuid, self._other_users)
 
     def member(self) -> Member:
+        if self._pid != os.getpid():
+            self._forget()
+        if self._member is None and is_inside_fork():
+            # The child is finalising its parent's other threads, whose work is not its own.
+            raise Closed("an arena cannot be joined from inside os.fork; use it after the fork")
         _close_before_multiprocessing_exits()
         if (member := self._member) is not None:
             return member
@@ -85,7 +85,11 @@ class Link:
                 joining = Member(self._segment or self._reopen())
                 joining.join()
                 self._segment, self._member = joining.segment, joining
-            return self._member
+            joined: Member | None = self._member
+            if self.closed or joined is None:  # by a signal handler
+                self.close()
+                raise closed_error()
+            return joined
 
     def _reopen(self) -> Segment:
         segment = open_live(self.address, 0, self._other_users)
@@ -110,7 +114,7 @@ class Link:
 
     def __del__(self) -> None:
         if self._member or self._leaving:
-            self.close(by_error=_program_failed())
+            self.close(by_error=program_failed())
 
     def _forget(self) -> None:
         self._mutex, self.process, self._pid = threading.RLock(), object(), os.getpid()
@@ -128,24 +132,9 @@ def closed_on_failure(link: Link) -> Iterator[Link]:
         raise
 
 
-def _program_failed() -> bool:
-    # Since Python 3.13, a child's exception is gone by the time of its exit hooks.
-    if _child_frame is not None and _child_frame.f_locals.get("exitcode"):
-        return True
-    return not hasattr(sys, "ps1") and is_failure(getattr(sys, "last_value", None))
-
-
-def _find_child_frame() -> FrameType | None:
-    bootstrap = getattr(sys.modules["multiprocessing.process"].BaseProcess, "_bootstrap", None)
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None and frame.f_code is not getattr(bootstrap, "__code__", None):
-        frame = frame.f_back
-    return frame
-
-
 def _close_all() -> None:
     """A child of multiprocessing runs its exit hooks before it waits for its own threads."""
-    by_error = is_failure(sys.exception()) or _program_failed()
+    by_error = is_failure(sys.exception()) or program_failed()
     working = [
         thread
         for thread in threading.enumerate()
@@ -166,17 +155,17 @@ def _close_all() -> None:
 
 def _close_before_multiprocessing_exits() -> None:
     """Its children skip `atexit`, and it clears its own hooks when each starts."""
-    global _exit_hook, _child_frame
+    global _exit_hook
     if not (_exit_hook and _exit_hook.still_active()) and "multiprocessing.util" in sys.modules:
         finalize = sys.modules["multiprocessing.util"].Finalize
         # Below zero it runs after a parent has joined its children, which may still need the arena.
         _exit_hook = finalize(None, _close_all, exitpriority=-1)
-        _child_frame = _find_child_frame()
+        watch_child_of_multiprocessing()
 
 
 def _forget_all() -> None:
-    global _exit_hook, _child_frame
-    _exit_hook = _child_frame = None
+    global _exit_hook
+    _exit_hook = None
     for link in list(_links):
         link._forget()
 

@@ -10,11 +10,11 @@ import errno
 import fcntl
 import os
 import struct
-import threading
 import weakref
 
 from shmbuf._native import TICKET_LIMIT
 from shmbuf.errors import ShmbufError
+from shmbuf.forking import recording_descriptor
 
 OWNER_BYTE = TICKET_LIMIT
 GUARD_BYTE = TICKET_LIMIT + 1
@@ -23,9 +23,7 @@ NAME_BYTE = TICKET_LIMIT + 2  # held while the name is checked and removed
 _FLOCK = struct.Struct("hhqqi4x")
 _TO_THE_END = 0  # as a lock's length
 
-# A child shares its parent's descriptions, and would keep a dead parent's locks alive. No fork
-# may fall between opening one and recording it.
-_no_fork = threading.RLock()
+# A child shares its parent's descriptions, and would keep a dead parent's locks alive.
 _open_holders: weakref.WeakSet[LockHolder] = weakref.WeakSet()
 
 
@@ -47,7 +45,7 @@ class LockHolder:
     _descriptor = -1
 
     def __init__(self, same_file_as: int) -> None:
-        with _no_fork:
+        with recording_descriptor:
             _open_holders.add(self)
             self._pid = os.getpid()
             try:
@@ -77,7 +75,7 @@ class LockHolder:
 
     def close(self, forked: bool = False) -> None:
         """Closing alone leaves the locks to a child that has not yet closed its own copy."""
-        with _no_fork:
+        with recording_descriptor:
             try:
                 if self._descriptor >= 0 and not forked and self._pid == os.getpid():
                     self._set(fcntl.F_UNLCK, 0, _TO_THE_END)
@@ -94,9 +92,6 @@ def _close_inherited() -> None:
     # Close, never unlock: that would release the parent's locks too.
     for holder in list(_open_holders):
         holder.close(forked=True)
-    _no_fork.release()
 
 
-os.register_at_fork(
-    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_close_inherited
-)
+os.register_at_fork(after_in_child=_close_inherited)

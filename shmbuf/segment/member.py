@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
@@ -89,14 +90,22 @@ class Member:
             with self._mutex:
                 self.check_open()
                 if (part := self._parts.get(key)) is None:
-                    part = self._parts[key] = make()
+                    part = self._parts.setdefault(key, make())
+                    if self.closed:  # by a signal handler, which could not know of this part
+                        self._parts = {}
+                        part.close(False)
+                        raise closed_error()
         return cast(_Part, part)
 
     def take_seat(self, roster: Roster, seat: int | None = None) -> int | None:
         with self._mutex:
             self.check_open()
             self._rosters.add(roster)
-            return roster.take(self.ticket, seat)
+            taken = roster.take(self.ticket, seat)
+            if self.closed:  # by a signal handler, and a seat that is kept would tell of a death
+                roster.leave(self.ticket)
+                raise closed_error()
+            return taken
 
     def check_open(self) -> None:
         if self.closed:
@@ -142,8 +151,6 @@ class Member:
             try:
                 self._parts_to_close[-1].close(False)
             except Exception:
-                import logging
-
                 logging.getLogger("shmbuf").exception(
                     "a part of arena %r failed to close", self.segment.address.name
                 )

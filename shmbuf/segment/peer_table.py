@@ -40,6 +40,15 @@ def entries(segment: Segment, *, used: bool = True) -> Iterator[_native.Words]:
         yield segment.words(Region(table.offset + int(index) * PEER_BYTES, PEER_BYTES))
 
 
+def is_stopped(segment: Segment, ticket: int) -> bool:
+    """Whether a signal or a debugger holds that peer. False for one in another PID namespace."""
+    for entry in entries(segment):
+        if entry[TICKET] == ticket and entry[PID_NAMESPACE] == pid_namespace():
+            with contextlib.suppress(OSError), open(f"/proc/{entry[PID]}/stat", "rb") as file:
+                return file.read().rpartition(b") ")[2].startswith((b"T", b"t"))
+    return False
+
+
 def enter(segment: Segment, ticket: int) -> _native.Words:
     """A dead peer's entry stays, to be seen, until the table is full."""
     for used in (False, True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -85,6 +86,13 @@ class Snapshot:
             _require(0 < record.first < _MAX_COUNT)
             self._reader.read_into(weights.copies[record.first % 2])
             weights.stamp(record.first)
+            if fault := weights.guards_objection(weights.copies[record.first % 2]):
+                logging.getLogger("shmbuf").warning(
+                    "the restored weights %r will not be handed out: %s. Publish good ones, or "
+                    "restore an earlier snapshot",
+                    weights.key,
+                    fault,
+                )
         elif record.kind == Kind.SLOT:
             self._load_slot(RingEnd.of(member, self._key(record, RingSpec)), record)
         elif record.kind == Kind.ROWS:

@@ -5,6 +5,8 @@ The checksum runs on from record to record, so a missing or moved record fails i
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 import os
 import struct
 import zlib
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from shmbuf.budget.footprint import MOST_STAGING_BYTES
 from shmbuf.errors import CorruptSegment
 from shmbuf.spec.codec import MAX_DESCRIPTION_BYTES
 
@@ -22,13 +25,11 @@ if TYPE_CHECKING:
 
 MAGIC = b"\x89shmsnap"
 VERSION = 1
-STAGING_BYTES = 8 << 20
+STAGING_BYTES = 1 << 20  # what a record of rows may take, and what is read at once
 
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, length of the description
 _RECORD = struct.Struct("<IIQQQQ")  # kind, buffer, four numbers
 _CHECKSUM = struct.Struct("<I")
-# Unwritten page cache counts against a cgroup, and cannot be dropped until it is on disk.
-_MOST_DIRTY_BYTES = 32 << 20
 
 
 class Kind(IntEnum):
@@ -59,8 +60,12 @@ class RecordWriter:
     def __init__(self, file: BinaryIO, description: bytes, show: Callable[[int], None]) -> None:
         self._file = file
         self._show = show
-        self._staging = np.empty(STAGING_BYTES, np.uint8)
-        self._staged = self._checksum = self._synced = 0
+        # Only the pages that the largest record touches take memory, and the plan counts those.
+        memory = mmap.mmap(-1, MOST_STAGING_BYTES, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+        self._staging = np.frombuffer(memory, np.uint8)
+        self._staged = self._checksum = 0
         self._put(_PREAMBLE.pack(MAGIC, VERSION, len(description)) + description)
         self._seal()
 
@@ -92,9 +97,9 @@ class RecordWriter:
     def _put(self, data: bytes | NDArray[np.uint8]) -> None:
         rest = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
         while len(rest):
-            if self._staged == STAGING_BYTES:
+            if self._staged == len(self._staging):
                 self._flush()
-            count = min(len(rest), STAGING_BYTES - self._staged)
+            count = min(len(rest), len(self._staging) - self._staged)
             self._staging[self._staged : self._staged + count] = rest[:count]
             self._staged, rest = self._staged + count, rest[count:]
 
@@ -102,12 +107,7 @@ class RecordWriter:
         staged, self._staged = self._staging[: self._staged].data, 0
         self._checksum = zlib.crc32(staged, self._checksum)
         self._file.write(staged)
-        self._show(written := self._file.tell())
-        if abs(written - self._synced) >= _MOST_DIRTY_BYTES:
-            self._file.flush()
-            os.fdatasync(self._file.fileno())
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            self._synced = written
+        self._show(self._file.tell())
 
     def _seal(self) -> None:
         self._flush()

@@ -14,7 +14,6 @@ from processes import finish, running
 
 import shmbuf
 from shmbuf import Episodes, Field, Guard, ReplaySpec, RingSpec
-from shmbuf.buffers.findings import read_events
 from shmbuf.guard import dump_file, evidence, first_dump
 
 GOLDEN = Path(__file__).parent / "golden" / "dump_v1.npz"
@@ -48,7 +47,7 @@ def dump_of(arena):
 
 def no_dumping(arena):
     """Holds this peer's turn, so that its background thread cannot dump meanwhile."""
-    return arena._link.member().part(first_dump._Turn, first_dump._Turn).mutex
+    return first_dump._Dumper.of(arena._link.member()).mutex
 
 
 def golden_scene(folder):
@@ -103,15 +102,15 @@ def test_a_reader_that_meets_a_late_row_of_a_diverged_env_dumps_the_onset(tmp_pa
 
 
 def test_steps_that_a_writer_overwrites_during_the_copy_are_left_out(tmp_path, monkeypatch):
-    copy, writes = evidence._Lane.fields, iter([range(16, 19)])
+    copy, writes = evidence._Lane.read, iter([range(16, 19)])
 
-    def overtaken_copy(lane, positions):
+    def overtaken_copy(*arguments):
         with one_at_a_time:
             add_steps(arena, next(writes, ()))
-        return copy(lane, positions)
+        return copy(*arguments)
 
     one_at_a_time = threading.Lock()
-    monkeypatch.setattr(evidence._Lane, "fields", overtaken_copy)
+    monkeypatch.setattr(evidence._Lane, "read", overtaken_copy)
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
         add_steps(arena, range(16), bad=lambda step: [2] * (step == 10))
         states = dump_of(arena)["states"]
@@ -182,23 +181,22 @@ def test_a_ring_dump_runs_back_through_the_same_writers_earlier_rollouts(tmp_pat
 
 
 def test_a_slot_that_is_reused_during_the_copy_is_left_out(tmp_path, monkeypatch):
-    copy = evidence._copy_envs
+    copy = evidence._Rollouts.copy
 
-    def overtaken_copy(end, state, envs):
+    def overtaken_copy(rollouts, state, *rest):
         if state.sequence == 0:
             write_rollout(arena, 5000)
-        return copy(end, state, envs)
+        return copy(rollouts, state, *rest)
 
-    monkeypatch.setattr(evidence, "_copy_envs", overtaken_copy)
+    monkeypatch.setattr(evidence._Rollouts, "copy", overtaken_copy)
     specs = {"ring": RingSpec(ROLLOUT, slots=2, envs=ENVS)}
     with without_scanner(specs, mode="observe", dump_dir=tmp_path) as arena:
         write_rollout(arena, 0)
         write_rollout(arena, 4, bad=[(3, 1)])
         arena.ring().read().discard()
-        with no_dumping(arena), arena.ring().read():
-            (event,) = read_events(arena._link.member().segment)
-            found = evidence.gather_evidence(arena._link.member(), event, Guard())
-    np.testing.assert_array_equal(found.timed["physics_state"][..., 0], stamp([4, 5], [3]))
+        with arena.ring().read():
+            states = load(arena.guard_events()[0].dump)["states"]
+    np.testing.assert_array_equal(states[..., 0], stamp([4, 5], [3]))
 
 
 def test_a_reader_dumps_a_bad_slot_before_it_frees_it(tmp_path):
@@ -260,16 +258,17 @@ def test_a_failed_dump_is_logged_once_and_the_guard_goes_on(tmp_path, caplog, ca
 
 def test_a_peer_killed_in_mid_dump_leaves_no_dump_and_the_next_peer_writes_it(tmp_path):
     def die_writing(name):
-        np.savez = lambda file, **arrays: (file.write(b"PK"), os.kill(os.getpid(), signal.SIGKILL))
+        dump_file._write_npz = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         arena = shmbuf.attach(name)
         add_steps(arena, [0], bad=lambda step: [1])
         arena.replay().sample(200)
+        arena.close()
 
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
         with no_dumping(arena):
             with running(die_writing, arena.name) as peer:
                 peer.join()
-            assert (peer.exitcode, dumps_in(tmp_path)) == (-signal.SIGKILL, [])
+            assert (peer.exitcode, os.listdir(tmp_path)) == (-signal.SIGKILL, [])
         assert load(arena.guard_events()[0].dump)["meta_nan_env_ids"].tolist() == [1]
         assert len(dumps_in(tmp_path)) == 1
 
@@ -288,8 +287,8 @@ def test_events_name_the_dump_while_another_thread_is_still_gathering_it(tmp_pat
         add_steps(arena, [0], bad=lambda step: [1])
         arena.replay().get([1])
         assert gathering.wait(30)
+        threading.Timer(0.05, go_on.set).start()
         events = arena.guard_events()
-        go_on.set()
     assert [event.dump for event in events] == dumps_in(tmp_path)
 
 

@@ -1,0 +1,90 @@
+"""Large files that get their name only when they are whole, and take little memory meanwhile."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import io
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+# Unwritten page cache counts against a cgroup, and cannot be dropped until it is on disk.
+MOST_DIRTY_BYTES = 8 << 20
+_ABANDONED_SECONDS = 3600
+
+
+class UncachedFile(io.BufferedRandom):
+    """A file that syncs and drops its page cache each time `MOST_DIRTY_BYTES` have been written."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(io.FileIO(descriptor, "r+"))
+        self._dirty_bytes = 0
+
+    def write(self, data: Buffer, /) -> int:
+        count = super().write(data)
+        self._dirty_bytes += count
+        if self._dirty_bytes >= MOST_DIRTY_BYTES:
+            self.sync()
+        return count
+
+    def sync(self) -> None:
+        self.flush()
+        os.fdatasync(self.fileno())
+        os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self._dirty_bytes = 0
+
+
+class PartFile(UncachedFile):
+    """A private file in the making. One that is not ``named`` dies with its process."""
+
+    def __init__(self, path: Path, named: bool) -> None:
+        self._path, descriptor = path, None
+        if not named:
+            # Some builds of Python lack the flag, and opening a directory to write then fails.
+            with contextlib.suppress(OSError):
+                descriptor = os.open(path.parent, getattr(os, "O_TMPFILE", 0) | os.O_RDWR, 0o600)
+        self._named = descriptor is None
+        if descriptor is None:
+            descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+        super().__init__(descriptor)
+        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(self, fcntl.LOCK_EX)
+
+    def finish(self) -> Path:
+        """Puts it on disk, and returns a hidden path to rename or link it from."""
+        self.sync()
+        if not self._named:
+            # Naming any directory descriptor makes Python use linkat, which can follow /proc.
+            os.link(f"/proc/self/fd/{self.fileno()}", self._path, src_dir_fd=self.fileno())
+        return self._path
+
+
+@contextlib.contextmanager
+def part_file(folder: Path, name: str, *, named: bool = False) -> Iterator[PartFile]:
+    """Yields a file that will become ``name``, having removed what killed processes left."""
+    prefix, host = f".{name[:50]}.shmbuf-", f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
+    for other in folder.glob(".*.shmbuf-" + "[0-9a-f]" * 16 + ".part"):
+        _remove_if_abandoned(other, other.name.startswith(prefix) or host in other.name)
+    path = folder / f"{prefix}{host}{os.urandom(4).hex()}.part"
+    try:
+        with PartFile(path, named) as file:
+            yield file
+    finally:
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _remove_if_abandoned(part: Path, trust_lock: bool) -> None:
+    """Another host's lock may not show here, and an empty part may be about to be locked."""
+    with contextlib.suppress(OSError), part.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        status = os.fstat(file.fileno())
+        if (trust_lock and status.st_size) or time.time() - status.st_mtime > _ABANDONED_SECONDS:
+            part.unlink()
