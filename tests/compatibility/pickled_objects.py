@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from plain_values import assert_unchanged, outline, plain
+from plain_values import assert_unchanged, differences, outline, plain
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec, WeightsSpec
@@ -160,7 +160,8 @@ def check_object(dumped, name, fresh):
     assert type(loaded) is type(fresh) or name == "the arena's specs"
     for each in (loaded, copy.deepcopy(loaded)):
         assert_unchanged(dumped["held"][name], _described(each))
-        assert_unchanged(outline(_described(fresh)), outline(_described(each)))  # none is lacking
+        lacking = differences(outline(_described(fresh)), outline(_described(each)))
+        assert [line for line in lacking if "has lost" in line] == []
         assert repr(each) and str(each)
     if dataclasses.is_dataclass(loaded):
         assert dataclasses.replace(loaded) == loaded

@@ -1,7 +1,8 @@
 """Seeded runs over combinations of the release's options, which either version can play.
 
-A recipe is a number. The streams avoid the release's known wrong results, which main corrects:
-no stored-once row is cut off from its successor, and the first priority is above 1.
+A recipe is a number. The streams avoid the release's wrong results, which main corrects: no
+stored-once row is cut off from its successor, "the highest priority so far" is asked for only at
+the very end, and no episode ends in the newest step of a stored-once buffer with priorities.
 """
 
 import numpy as np
@@ -93,11 +94,11 @@ def _mapped(function, *trees):
     return {name: _mapped(function, *(tree[name] for tree in trees)) for name in trees[0]}
 
 
-def _stream(random, spec, steps, invalid_share):
-    """Rows in the order of `add`, and which are valid. Every env's last step ends an episode."""
+def _stream(random, spec, steps, invalid_share, finished):
+    """Rows in the order of `add`, and which are valid."""
     envs, rows = spec.envs_per_writer, _values(random, spec.fields, steps * spec.envs_per_writer)
     ends = random.random(steps * envs) < 0.1
-    ends[-envs:] = True
+    ends[-envs:] = finished or not spec.priority
     valid = random.random(steps * envs) >= invalid_share
     if spec.episodes and spec.episodes.store_once:
         valid[envs:] |= ~ends[:-envs]
@@ -110,16 +111,16 @@ def _stream(random, spec, steps, invalid_share):
     return rows, valid
 
 
-def play(recipe, name="run", priorities=True, invalid_share=0.1):
+def play(recipe, name="run", priorities=True, invalid_share=0.1, finished=False):
     """Allocates a kept arena, and uses every buffer in it. Returns the arena."""
     random, specs = np.random.default_rng([recipe, 1]), specs_of(recipe, priorities)
     arena, spec = shmbuf.allocate(name, specs, keep=True), specs["replay"]
     for lane in range(spec.writers):
         replay, start = arena.replay(lane=lane), 0
-        rows, valid = _stream(random, spec, _pick(random, 30, 150), invalid_share)
+        rows, valid = _stream(random, spec, _pick(random, 30, 150), invalid_share, finished)
         while start < len(valid):
             part = slice(start, start + spec.envs_per_writer * random.integers(1, 20))
-            given = spec.priority and (start == 0 or random.random() < 0.5)
+            given = spec.priority and (lane < spec.writers - 1 or start < len(valid) - 10)
             priority = random.integers(2, 9, len(valid[part])) if given else None
             piece = _mapped(lambda array, part=part: array[part], rows)
             replay.add(piece, valid=valid[part], priority=priority)
