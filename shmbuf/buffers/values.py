@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import Field, Fields, Path, path_name, storage_dtype
+from shmbuf.spec.foreign import dtype_name, to_mapping, to_numpy
 from shmbuf.text import listing, suggestion
 
 if TYPE_CHECKING:
@@ -18,12 +20,12 @@ if TYPE_CHECKING:
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 
-def matched(fields: Fields, values: object, prefix: Path = ()) -> Iterator[tuple[Path, Field, Any]]:
+def matched(fields: Fields, given: object, prefix: Path = ()) -> Iterator[tuple[Path, Field, Any]]:
     """Pairs every field with its value, in the order declared."""
     where = f" in {path_name(prefix)!r}" if prefix else ""
-    if not isinstance(values, Mapping):
+    if (values := to_mapping(given)) is None:
         raise SchemaError(
-            f"expected a dict with the fields {listing(fields)}{where}, got {type(values).__name__}"
+            f"expected a dict with the fields {listing(fields)}{where}, got {type(given).__name__}"
         )
     missing = [name for name in fields if name not in values]
     unknown = [name for name in values if name not in fields]
@@ -43,8 +45,9 @@ def matched(fields: Fields, values: object, prefix: Path = ()) -> Iterator[tuple
 
 
 def as_array(what: str, value: object) -> NDArray[Any]:
+    """Any library's array, on the host. bfloat16 becomes float32. ``what`` is for the error."""
     try:
-        return np.asarray(value)
+        return to_numpy(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise SchemaError(f"{what} cannot be read as an array: {error}") from None
 
@@ -59,11 +62,7 @@ def converted(path: Path, field: Field, value: object, leading: tuple[int, ...])
         )
     dtype = storage_dtype(field)
     if field.dtype == "bfloat16":
-        if array.dtype.name not in ("uint16", "bfloat16"):
-            raise SchemaError(
-                f"{what}: expected bfloat16, or its bits as uint16, got {array.dtype}"
-            )
-        return array if array.dtype.name == "uint16" else array.view(dtype)
+        return _bfloat16_bits(what, array)
     if array.dtype == dtype or not array.size:
         return array.astype(dtype, copy=False)
     if _RANKS.get(array.dtype.kind, 3) > _RANKS[dtype.kind]:
@@ -81,9 +80,36 @@ def converted(path: Path, field: Field, value: object, leading: tuple[int, ...])
     return array.astype(dtype)
 
 
+def _bfloat16_bits(what: str, array: NDArray[Any]) -> NDArray[np.uint16]:
+    """Floats are rounded to the nearest, ties to even. uint16 are bits already."""
+    if array.dtype.name == "uint16" or not array.size:
+        return array.astype(np.uint16, copy=False)
+    if array.dtype.kind != "f":
+        raise SchemaError(
+            f"{what}: expected floats, or the bits of bfloat16 as uint16, got {array.dtype}"
+        )
+    floats = array.astype(np.float32, copy=False).reshape(-1)
+    bits = floats.view(np.uint32)
+    rounded: NDArray[np.uint16] = (bits + (bits >> 16 & 1) + 0x7FFF >> 16).astype(np.uint16)
+    rounded[np.isnan(floats)] = 0x7FC0  # rounding could carry a NaN's payload over to Inf or zero
+    return rounded.reshape(array.shape)
+
+
+def _memory_of(value: Any) -> Any:
+    """A CPU tensor as an array of the same memory, and bfloat16 as its bits."""
+    is_bfloat16 = dtype_name(value) == "bfloat16"
+    if isinstance(value, np.ndarray):
+        return value.view(np.uint16) if is_bfloat16 else value
+    if getattr(value, "is_cpu", False) and (torch := sys.modules.get("torch")):
+        return (value.detach().view(torch.uint16) if is_bfloat16 else value.detach()).numpy()
+    return value
+
+
 def destination(path: Path, field: Field, value: object, leading: tuple[int, ...]) -> NDArray[Any]:
     """An array of the caller's that is about to be overwritten."""
     shape, dtype = (*leading, *field.shape), storage_dtype(field)
+    if type(value) is not np.ndarray or value.dtype != dtype:
+        value = _memory_of(value)
     if not isinstance(value, np.ndarray):
         found = type(value).__name__
     elif (value.shape, value.dtype) != (shape, dtype):
@@ -93,8 +119,8 @@ def destination(path: Path, field: Field, value: object, leading: tuple[int, ...
     else:
         return value
     raise SchemaError(
-        f"field {path_name(path)!r}: expected a writable NumPy array of {dtype} {shape}, "
-        f"got {found}"
+        f"field {path_name(path)!r}: expected a writable NumPy array or CPU tensor of "
+        f"{dtype} {shape}, got {found}"
     )
 
 

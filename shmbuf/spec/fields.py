@@ -19,6 +19,7 @@ from shmbuf.spec.arguments import (
     settle,
     whole_number,
 )
+from shmbuf.spec.foreign import dtype_name, to_mapping, to_numpy
 from shmbuf.text import listing, suggestion
 
 if TYPE_CHECKING:
@@ -76,16 +77,19 @@ class Field:
         return math.prod(self.shape) * storage_dtype(self).itemsize
 
 
-def _checked_shape(shape: object) -> tuple[int, ...]:
-    sizes = list(shape) if isinstance(shape, tuple | list | np.ndarray) else [shape]
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    is_sequence = isinstance(shape, Sequence) and not isinstance(shape, str | bytes)
+    sizes = list(shape) if is_sequence or getattr(shape, "ndim", None) else [shape]
     if len(sizes) > MAX_DIMENSIONS:
         raise SchemaError(f"a field has at most {MAX_DIMENSIONS} dimensions, got {len(sizes)}")
-    return tuple(whole_number("each size in a field's shape", size) for size in sizes)
+    return tuple(whole_number("each size in a field's shape", size, 0) for size in sizes)
 
 
 def _dtype_name(dtype: Any) -> str:
-    if isinstance(dtype, str) and dtype in DTYPES:
-        return str(dtype)
+    # As torch and TensorFlow spell their dtypes, and as a config file names those of a library.
+    spelled = str(getattr(dtype, "name", dtype))
+    if (bare := spelled.rpartition(".")[2]) in DTYPES:
+        return bare
     try:
         name = np.dtype(dtype).name if isinstance(dtype, str | type | np.dtype) else None
     except (TypeError, ValueError, SyntaxError):
@@ -102,7 +106,8 @@ def storage_dtype(field: Field) -> np.dtype[Any]:
 
 
 def is_scanned(field: Field) -> bool:
-    return field.check and (field.dtype in FLOAT_DTYPES or field.bound is not None)
+    can_be_bad = field.dtype in FLOAT_DTYPES or field.bound is not None
+    return field.check and can_be_bad and field.nbytes > 0
 
 
 def path_name(path: Path) -> str:
@@ -137,17 +142,19 @@ def freeze_fields(fields: object) -> Fields:
         if path_name(path) in names:
             raise SchemaError(f"two fields are both called {path_name(path)!r}; rename one")
         names.add(path_name(path))
+    if not any(field.nbytes for _, field in leaves(frozen)):
+        raise SchemaError("every field has a size of 0 in its shape, so there is nothing to store")
     if len(names) > MAX_FIELDS:
         raise SchemaError(f"a buffer has at most {MAX_FIELDS:,} fields, got {len(names):,}")
     return frozen
 
 
-def _freeze_group(group: object, path: Path) -> Fields:
-    if not isinstance(group, Mapping) or not group:
+def _freeze_group(given: object, path: Path) -> Fields:
+    if not (group := to_mapping(given)):
         what = f"field {path_name(path)!r} must be a Field or" if path else "fields must be"
         raise SchemaError(
             f"{what} a non-empty dict of Fields, such as {{'obs': Field((17,))}}; "
-            f"got {group!r:.200}"
+            f"got {given!r:.200}"
         )
     if len(path) >= MAX_NESTING:
         raise SchemaError(f"fields nest at most {MAX_NESTING} deep; {path_name(path)!r} is deeper")
@@ -164,17 +171,34 @@ def fields_like(example: Mapping[str, Any], *, batched: bool = False) -> dict[st
     Arrays keep their dtype; Python floats become float32. With ``batched``, axis 0 of
     every value counts rows and is left out.
     """
-    if not isinstance(example, Mapping) or not example:
+    if not (parts := to_mapping(example)):
         raise SchemaError(f"the example must be a non-empty dict of values, got {example!r:.200}")
-    return nest((path, _field_like(path, value, batched)) for path, value in leaves(example))
+    return nest(_fields_like(parts, (), batched))
 
 
-def _field_like(path: Path, value: object, batched: bool) -> Field:
-    try:
-        array = np.asarray(value)
-        if batched and array.ndim == 0:
-            raise SchemaError("batched=True needs a leading axis")
-        python_floats = array.dtype.kind == "f" and not hasattr(value, "dtype")
-        return Field(array.shape[batched:], "float32" if python_floats else array.dtype)
-    except (ValueError, TypeError) as error:
-        raise SchemaError(f"no field can hold the example's {path_name(path)!r}: {error}") from None
+def _fields_like(
+    parts: Mapping[str, Any], prefix: Path, batched: bool
+) -> Iterator[tuple[Path, Field]]:
+    for key, value in parts.items():
+        path = (*prefix, key)
+        try:
+            if not isinstance(value, Mapping):
+                yield path, _field_like(value, batched)
+                continue
+        except (ValueError, TypeError, RuntimeError) as error:
+            # A named tuple of numbers is an array, and one of anything else is a group.
+            if to_mapping(value) is None:
+                raise SchemaError(
+                    f"no field can hold the example's {path_name(path)!r}: {error}"
+                ) from None
+        yield from _fields_like(to_mapping(value) or {}, path, batched)
+
+
+def _field_like(value: object, batched: bool) -> Field:
+    array = to_numpy(value)
+    if batched and array.ndim == 0:
+        raise SchemaError("batched=True needs a leading axis")
+    if dtype_name(value) == "bfloat16":
+        return Field(array.shape[batched:], "bfloat16")
+    python_floats = array.dtype.kind == "f" and not hasattr(value, "dtype")
+    return Field(array.shape[batched:], "float32" if python_floats else array.dtype)

@@ -21,7 +21,8 @@ def paced(tolerance):
 
 
 REFUSALS = {
-    "at least 1, got 0": lambda: Field((3, 0)),
+    "at least 0, got -1": lambda: Field((3, -1)),
+    "nothing to store": lambda: ReplaySpec({"x": Field((3, 0))}, 5),
     "at least 1, got -5": lambda: ReplaySpec(X, -5),
     "whole number, got 2.5": lambda: ReplaySpec(X, 2.5),
     "whole number, got True": lambda: ReplaySpec(X, True),

@@ -1,0 +1,65 @@
+"""Reads other libraries' arrays and containers as NumPy arrays and dicts. It imports none."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+def dtype_name(value: object) -> str:
+    """The name of an array's dtype as NumPy or ml_dtypes spells it, or ``""``."""
+    dtype = getattr(value, "dtype", "")
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+
+
+def to_numpy(value: Any) -> NDArray[Any]:
+    """The array on the host, without a copy where it is there already.
+
+    Floats that NumPy lacks, such as bfloat16 and float8, become float32, which holds them exactly.
+    """
+    if type(value) is not np.ndarray:
+        value = _on_host(value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, RuntimeError):
+        if not isinstance(value, list | tuple):
+            raise
+        array = np.asarray([to_numpy(part) for part in value])
+    is_narrow = array.dtype.isbuiltin == 2 and "float" in array.dtype.name
+    return array.astype(np.float32) if is_narrow else array
+
+
+def _on_host(value: Any) -> Any:
+    if hasattr(value, "detach") and hasattr(value, "is_floating_point"):  # a torch tensor
+        is_narrow = dtype_name(value).startswith(("bfloat", "float8"))
+        return (value.float() if is_narrow else value).numpy(force=True)
+    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+        return value.get()
+    if hasattr(value, "numpy") and not hasattr(value, "__array__"):  # Warp
+        return value.numpy()
+    return value
+
+
+def to_mapping(value: Any) -> Mapping[Any, Any] | None:
+    """The named parts of a mapping, a named tuple, a dataclass or a record array, or else None."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, type):
+        return None
+    if callable(getattr(value, "keys", None)):
+        # Iterating over a TensorDict gives its rows, and a tensorclass is indexed by row only.
+        part = value.get if dataclasses.is_dataclass(value) and hasattr(value, "get") else None
+        return {key: part(key) if part else value[key] for key in value.keys()}  # noqa: SIM118
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names:
+        return {name: value[name] for name in value.dtype.names}
+    return None
