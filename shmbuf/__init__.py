@@ -50,7 +50,7 @@ from shmbuf.spec import (
 # Most actors need none of these, so a module is imported when one of its names is first used.
 _ON_DEMAND = {
     "shmbuf.budget": ("Limit", "Plan", "largest_fit", "plan"),
-    "shmbuf.figures": ("BufferStats", "GuardStats", "Peer", "Stats"),
+    "shmbuf.figures": ("BufferStats", "GuardStats", "LaneStats", "Peer", "Stats"),
     "shmbuf.monitor.tracker": ("StepStats", "StepTracker"),
     "shmbuf.opening": ("allocate", "restore"),
     "shmbuf.segment.collect": ("collect_garbage", "unlink"),
@@ -58,7 +58,7 @@ _ON_DEMAND = {
 
 if _typing.TYPE_CHECKING:
     from shmbuf.budget import Limit, Plan, largest_fit, plan
-    from shmbuf.figures import BufferStats, GuardStats, Peer, Stats
+    from shmbuf.figures import BufferStats, GuardStats, LaneStats, Peer, Stats
     from shmbuf.monitor.tracker import StepStats, StepTracker
     from shmbuf.opening import allocate, restore
     from shmbuf.segment.collect import collect_garbage, unlink
@@ -94,6 +94,7 @@ __all__ = [
     "Guard",
     "GuardEvent",
     "GuardStats",
+    "LaneStats",
     "Limit",
     "Minibatches",
     "NameTaken",

@@ -123,7 +123,7 @@ def add_rows(replay: Replay, rows: Mapping[str, Any], **options: Any) -> NDArray
     """Calls `Replay.add`, and returns the new rows' ids. One thread may add at a time."""
     replay.add(rows, **options)
     end = replay._end()
-    lane = end.writer(replay._wanted_lane)[0]
+    lane = end.writer(replay._wanted_lane).lane
     stop, count = end.lane(lane).end, len(next(leaves(rows))[1])
     return np.arange(stop - count, stop, dtype=np.int64) * end.spec.writers + lane
 

@@ -1,4 +1,4 @@
-"""The owner's background thread: it logs findings, keeps the guard alive and watches memory."""
+"""The owner's background thread: it logs findings and losses, and watches the guard and memory."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import threading
 from collections.abc import Callable
 
 from shmbuf.budget.stated import Size
-from shmbuf.errors import Closed
+from shmbuf.errors import Closed, CorruptSegment
 from shmbuf.guard.event_log import EventLog
 from shmbuf.guard.keeper import GuardKeeper
 from shmbuf.headroom import HeadroomWatch
+from shmbuf.loss_watch import LossWatch
 from shmbuf.segment.member import Member
 
 _log = logging.getLogger("shmbuf")
@@ -23,8 +24,10 @@ class Caretaker:
         self._events = EventLog(member)
         self._keeper = GuardKeeper(member.segment)
         self._guarded = guarded
+        self._losses = LossWatch(member)
         self._chores: list[Callable[[], None]] = [
             self._events.catch_up,
+            self._losses.check,
             HeadroomWatch(member, memory_limit).check,
         ]
         if guarded:
@@ -61,3 +64,5 @@ class Caretaker:
         finally:
             self._keeper.stop()
         self._events.catch_up(last=True)
+        with contextlib.suppress(Closed, CorruptSegment):
+            self._losses.check(last=True)

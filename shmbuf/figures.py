@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from shmbuf import _native
+from shmbuf.buffers.replay.losses import count_losses
 from shmbuf.buffers.replay_end import ReplayEnd
 from shmbuf.buffers.ring import RingEnd
 from shmbuf.guard.settings import read_settings
@@ -14,6 +16,16 @@ from shmbuf.segment.mapped import GUARD_RESTARTS, OWNER_TICKET, Segment
 from shmbuf.segment.member import Member
 from shmbuf.segment.roster import Roster
 from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, kind_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaneStats:
+    """One lane of a replay buffer. ``held`` and ``written`` count valid rows."""
+
+    capacity: int
+    held: int
+    written: int
+    has_writer: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +50,12 @@ class BufferStats:
     findings: int
     guard_lag: int  # held, and not yet judged by the guard
     guard_missed: int  # overwritten before the guard came to them
+    unused: int = 0  # room left empty in some lanes while others overwrite their rows
+    outdated: int = 0  # held in a slow or abandoned lane in place of newer rows
+    evicted_early: int = 0  # would be held, had store_once room for more final observations
+    unsampleable: int = 0  # take up room, but are invalid or lack frames or a successor
+    breaks: int = 0  # stored-once rows that kept a final observation in mid-episode
+    lanes: tuple[LaneStats, ...] = ()
 
     @property
     def samples_per_insert(self) -> float:
@@ -97,11 +115,25 @@ def _buffer_stats(member: Member, key: str, guarded: bool) -> BufferStats:
     layout = member.segment.layout.buffers[key]
     spec, control = layout.spec, member.segment.words(layout.regions["control"])
     written, read, lag = control[_native.WRITTEN], control[_native.DELIVERED], 0
+    extras: dict[str, Any] = {}
     if isinstance(spec, ReplaySpec):
         replay = ReplayEnd.of(member, key)
-        capacity, (held, written) = replay.lane_rows * spec.writers, replay.store.totals()
-        lanes = map(replay.lane, range(spec.writers))
-        lag = sum(max(0, lane.end - max(lane.oldest, lane.vouched)) for lane in lanes)
+        storage, live = replay.storage, replay.live_lanes()
+        states = storage.lanes()
+        lanes = tuple(
+            LaneStats(
+                capacity=storage.lane_rows,
+                held=state.end - state.oldest - state.invalid_held,
+                written=state.end - state.invalid_ever,
+                has_writer=index in live,
+            )
+            for index, state in enumerate(states)
+        )
+        capacity = storage.lane_rows * spec.writers
+        held, written = sum(lane.held for lane in lanes), sum(lane.written for lane in lanes)
+        lag = sum(max(0, state.end - max(state.oldest, state.vouched)) for state in states)
+        losses = count_losses(storage, states, control[_native.OUTDATED])
+        extras = {**losses._asdict(), "lanes": lanes}
     elif isinstance(spec, RingSpec):
         filled = [s for s in RingEnd.of(member, key).states() if s.phase == _native.SLOT_FILLED]
         capacity, held, lag = spec.slots, len(filled), sum(not slot.vouched for slot in filled)
@@ -124,13 +156,14 @@ def _buffer_stats(member: Member, key: str, guarded: bool) -> BufferStats:
         findings=control[_native.FINDINGS],
         guard_lag=lag if guarded else 0,
         guard_missed=control[_native.MISSED],
+        **extras,
     )
 
 
 def flatten(stats: Stats) -> dict[str, float]:
     """Numbers only, under keys such as ``replay/held``, which loggers group by their prefix."""
     groups = {
-        key: {**asdict(buffer), "samples_per_insert": buffer.samples_per_insert}
+        key: {**vars(buffer), "samples_per_insert": buffer.samples_per_insert}
         for key, buffer in stats.buffers.items()
     }
     return {

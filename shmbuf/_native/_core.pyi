@@ -15,6 +15,10 @@ STALE: int
 QUARANTINED: int
 LATE_UPDATES: int
 GRANT: int
+QUEUE_SINCE: int
+QUEUE_ROWS: int
+QUEUE_SEEN: int
+OUTDATED: int
 WRITTEN: int
 DROPPED: int
 WRITERS_WAITED_NS: int
@@ -32,6 +36,7 @@ ALL_BAD: int
 OVERTAKEN: int
 CORRUPT: int
 NO_MEMORY: int
+UNFINISHED: int
 GUARD_OFF: int
 GUARD_OBSERVE: int
 GUARD_QUARANTINE: int
@@ -44,6 +49,8 @@ ROW_CUT: int
 ROW_STARTS: int
 ROW_ENDS: int
 ROW_REPORTED: int
+ROW_BREAKS: int
+ROW_JUMPS: int
 SLOT_FREE: int
 SLOT_WRITING: int
 SLOT_FILLED: int
@@ -95,6 +102,8 @@ class Store:
         nesting: tuple[Any, ...],
         row_checks: Checklist,
         final_checks: Checklist,
+        borrowed_checks: Checklist,
+        borrowed_checks_differ: bool,
         episodic: bool,
         pad_with_zeros: bool,
         priority: tuple[float, float] | None,
@@ -119,9 +128,10 @@ class Store:
         step_bytes: int,
         /,
     ) -> int: ...
-    def fetch(self, ids: NDArray[Any], /) -> tuple[dict[str, Any], NDArray[Any]] | int: ...
-    def choose_episode(self, seed: int, /) -> tuple[int, int] | int: ...
-    def lane(self, index: int, /) -> tuple[int, int, int, int, int]: ...
+    def fetch(self, ids: NDArray[Any], /) -> tuple[dict[str, Any], int] | int: ...
+    def choose_episodes(self, seed: int, min_steps: int, /) -> list[tuple[int, int]] | int: ...
+    def lane(self, index: int, /) -> tuple[int, ...]: ...
+    def locate(self, lane: int, position: int, /) -> tuple[int, int, int]: ...
     def totals(self) -> tuple[int, int]: ...
     def restore_lane(
         self,
@@ -135,14 +145,15 @@ class Store:
         /,
     ) -> None: ...
     def vouch(self, most_bytes: int, /) -> int: ...
-    def rebuild_tree(self) -> None: ...
     def update_priorities(self, ids: NDArray[Any], priorities: object, /) -> int | None: ...
     def close(self, forked: bool, /) -> None: ...
 
 @final
 class Writer:
     def __new__(cls, store: Store, lane: int, /) -> Self: ...
-    def add(self, rows: object, valid: object, priorities: object, single: bool, /) -> int: ...
+    def add(
+        self, rows: object, valid: object, priorities: object, links: object, single: bool, /
+    ) -> int: ...
     def cut(self) -> None: ...
 
 @disjoint_base

@@ -1,8 +1,8 @@
-/* Choosing rows: uniformly over all lanes, or by priority. Rows that cannot be sampled are drawn
- * again, which keeps the distribution exact over the rest. */
+/* Choosing rows: uniformly over all lanes, or by priority. Rejection sampling keeps the
+ * distribution exact over the rows that can be sampled. */
 #pragma once
 
-#include "window.h"
+#include "search.h"
 
 #define MOST_PICKS 256
 
@@ -11,8 +11,7 @@ struct drawing {
     uint64_t random;
     uint64_t *rows_through; /* per lane: the readable rows in it and in all before it */
     uint64_t rejected;
-    struct candidate *census; /* the rows found usable, once drawing blindly has failed */
-    size_t census_size;
+    struct search *search; /* its candidates are drawn from, once rejection sampling has failed */
 };
 
 /* Refreshes the views and makes up to MOST_PICKS picks; with priorities, it gives their `leaves`.

@@ -34,6 +34,10 @@ struct findings {
     struct entry latest[FINDINGS_KEPT];
 };
 
+static inline bool findings_wanted(struct findings *log) {
+    return load_relaxed(&log->words[GUARD_MODE]) != GUARD_OFF;
+}
+
 static inline bool findings_withhold(struct findings *log) {
     return load_relaxed(&log->words[GUARD_MODE]) >= GUARD_QUARANTINE;
 }

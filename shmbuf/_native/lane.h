@@ -22,10 +22,12 @@ struct counter {
 };
 
 struct lane {
-    _Alignas(CACHE_LINE) struct counter claimed;   /* counts the invalid rows that have aged out */
+    _Alignas(CACHE_LINE) struct counter claimed; /* counts the invalid rows that have aged out */
+    word finals_floor; /* rows below went when their finals' room was reused */
     _Alignas(CACHE_LINE) struct counter committed; /* counts all invalid rows */
     word invalid_end;                              /* no row from here on is invalid */
     word next_final;
+    word breaks; /* rows that keep a final though their episode has not ended */
     _Alignas(CACHE_LINE) word vouched; /* the guard's: rows below have a verdict */
     word bad_end;                      /* the guard's: no verdict from here on is bad */
     _Alignas(CACHE_LINE) word synced;  /* the sampler's: rows below have a leaf */

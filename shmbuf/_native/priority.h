@@ -2,22 +2,21 @@
  * the sampler turns those into leaves when it next looks, so the two share no lock. */
 #pragma once
 
+#include "effort.h"
 #include "store.h"
 
-/* The first three need `tree_mutex` held. */
-bool priority_catch_up(struct store *store);
+/* Takes the tree from this process's other threads, and brings it up to date. Unless the outcome is
+ * DONE, it has given the tree back. */
+enum outcome priority_lock(struct store *store, struct effort *effort);
+void priority_unlock(struct store *store);
 
-/* The position whose leaf lies in that cell, if any does. */
-bool priority_position(const struct store *store, size_t cell, uint64_t *position);
-
+/* These two need the lock. The first finds the row whose leaf lies in that cell, if any does. */
+bool priority_row(const struct store *store, size_t cell, struct row *row);
 void priority_drop(struct store *store, size_t cell);
-
-/* For a new sampler, since the last may have died between a leaf and its sums. */
-void priority_rebuild(struct store *store);
 
 /* Priorities must be finite. Counts in `late` the ids whose rows are gone. */
 enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,
-                             size_t count, size_t *late);
+                             size_t count, size_t *late, struct effort *effort);
 
 /* Turns the leaves of sampled rows into importance weights, the largest of them 1. */
 void priority_weigh(float *leaves, size_t count, float beta);

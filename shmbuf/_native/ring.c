@@ -106,7 +106,7 @@ bool ring_lease_free(struct ring *ring, struct lease *lease) {
             fence_release(); /* [reuse] */
             CRASH_POINT("ring.write_leased");
             if (phase_of(old.state) == SLOT_FILLED) {
-                bool guarded = load_relaxed(&ring->findings->words[GUARD_MODE]) != GUARD_OFF;
+                bool guarded = findings_wanted(ring->findings);
                 count_up(&ring->control[DROPPED], 1);
                 count_up(&ring->control[MISSED], guarded && !ring_verdict(ring, &old));
             }
@@ -200,13 +200,20 @@ enum verdict ring_scan(struct ring *ring, const struct lease *seen) {
     if (!ring_unchanged(ring, seen)) {
         return VERDICT_NONE;
     }
-    if (total && last != generation) {
+    /* A scanner that was stopped may yet store an older generation, which is no reason to give up.
+     */
+    while (total && last != generation) {
         findings_halt_if_asked(ring->findings);
+        CRASH_POINT("ring.reporting");
         if (atomic_compare_exchange_strong(reported, &last, generation)) {
             struct event about = {.buffer = ring->buffer_index,
                                   .writer = seen->label.writer,
                                   .position = seen->label.sequence};
             findings_append(ring->findings, ring->control, about, found, total);
+            break;
+        }
+        if (!ring_unchanged(ring, seen)) {
+            break;
         }
     }
     return total ? VERDICT_BAD : VERDICT_CLEAN;

@@ -20,9 +20,10 @@
 #define MOST_REDRAWS 1000
 
 static bool drawing_open(struct drawing *drawing, struct reading *reading, struct store *store,
-                         const struct request *request, uint64_t seed) {
+                         const struct request *request, uint64_t seed, struct effort *effort) {
     struct view *views = malloc(store->lane_count * (sizeof *views + sizeof(uint64_t)));
-    *reading = (struct reading){store, request, views, findings_withhold(store->findings), false};
+    *reading =
+        (struct reading){store, request, views, effort, findings_withhold(store->findings), false};
     *drawing = (struct drawing){.reading = reading, .random = scramble(seed)};
     drawing->rows_through = views ? (uint64_t *)(views + store->lane_count) : NULL;
     return views;
@@ -30,11 +31,7 @@ static bool drawing_open(struct drawing *drawing, struct reading *reading, struc
 
 static void drawing_close(struct drawing *drawing) {
     free(drawing->reading->views);
-    free(drawing->census);
-}
-
-static int64_t id_of(const struct store *store, const struct pick *pick) {
-    return (int64_t)(pick->position * store->lane_count + pick->lane);
+    free(drawing->search);
 }
 
 /* A plain sample is copied in parts: whole rows if it is packed, and otherwise each column. */
@@ -70,8 +67,9 @@ static void copy_plain(struct reading *reading, const struct pick *picks, size_t
     size_t part_count = reading->request->packed ? 1 : store->column_count;
     const char *rows[MOST_PICKS];
     struct stream streams[MOST_STREAMS];
+    uint64_t spent = reading->effort->spent;
     for (size_t i = 0; i < count; i++) {
-        rows[i] = row_at(store, picks[i].cell);
+        rows[i] = row_at(store, picks[i].row.cell);
     }
     for (size_t first = 0; first < count; first += block) {
         size_t end = MIN(first + block, count);
@@ -96,13 +94,13 @@ static void copy_plain(struct reading *reading, const struct pick *picks, size_t
             }
         }
         for (size_t i = first; reading->withholding && i < end; i++) {
-            clean[i] =
-                row_is_usable(reading, picks[i].lane, picks[i].position, picks[i].cell, true);
+            clean[i] = row_is_usable(reading, picks[i].row, true);
         }
     }
+    reading->effort->spent = spent; /* these scans are part of the copy */
 }
 
-static void copy_windows(const struct reading *reading, const struct pick *picks, size_t index,
+static void copy_windows(const struct reading *reading, struct pick *picks, size_t index,
                          size_t count) {
     for (size_t i = 0, prefetched = 0; i < count; i++) {
         for (; prefetched < MIN(i + WINDOWS_AHEAD, count); prefetched++) {
@@ -120,7 +118,8 @@ static void keep_intact(struct reading *reading, const struct pick *picks, size_
         reading->views[lane].intact = lane_oldest_intact(&store->lanes[lane], store->capacity);
     }
     for (size_t i = 0; i < count; i++) {
-        good[i] &= window_start(store, &picks[i]) >= reading->views[picks[i].lane].intact;
+        good[i] &= window_start(store, &picks[i]) >= reading->views[picks[i].row.lane].intact &&
+                   window_kept_its_final(store, &picks[i]);
     }
 }
 
@@ -161,7 +160,7 @@ static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t c
         if (!good[i] && (outcome = redraw(drawing, &picks[i], &leaves[i], index + i)) != DONE) {
             return outcome;
         }
-        request->ids[index + i] = id_of(reading->store, &picks[i]);
+        request->ids[index + i] = id_of(reading->store, picks[i].row);
     }
     if (request->weights) {
         memcpy(request->weights + index, leaves, count * sizeof *leaves);
@@ -176,11 +175,12 @@ static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t c
     return DONE;
 }
 
-enum outcome sample_rows(struct store *store, const struct request *request, uint64_t seed) {
+enum outcome sample_rows(struct store *store, const struct request *request, uint64_t seed,
+                         struct effort *effort) {
     struct reading reading;
     struct drawing drawing;
     enum outcome outcome =
-        drawing_open(&drawing, &reading, store, request, seed) ? DONE : NO_MEMORY;
+        drawing_open(&drawing, &reading, store, request, seed, effort) ? DONE : NO_MEMORY;
     for (size_t index = 0; outcome == DONE && index < request->count; index += MOST_PICKS) {
         outcome = sample_chunk(&drawing, index, MIN(MOST_PICKS, request->count - index));
     }
@@ -196,50 +196,51 @@ enum outcome sample_rows(struct store *store, const struct request *request, uin
 }
 
 static bool fetch_row(struct reading *reading, uint64_t id, size_t index) {
-    const struct store *store = reading->store;
-    struct pick pick = {.position = id / store->lane_count,
-                        .lane = (uint32_t)(id % store->lane_count)};
-    struct span span = reading->views[pick.lane].span;
-    pick.cell = cell_of(store, pick.lane, pick.position);
-    if (pick.position < span.oldest || pick.position >= span.end ||
-        !window_resolve(reading, &pick)) {
+    struct pick pick = {.row = row_of_id(reading->store, id)};
+    if (!view_has(reading, pick.row) || !window_resolve(reading, &pick)) {
         return false;
     }
     window_copy(reading, &pick, index);
-    return window_is_intact(store, &pick);
+    return window_is_intact(reading->store, &pick);
 }
 
-enum outcome fetch_rows(struct store *store, const struct request *request, uint8_t *found) {
+enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found) {
     struct reading reading;
     struct drawing drawing;
-    if (!drawing_open(&drawing, &reading, store, request, 0)) {
+    struct effort effort = {0};
+    if (!drawing_open(&drawing, &reading, store, request, 0, &effort)) {
         return NO_MEMORY;
     }
     enum outcome outcome = view_refresh(&reading) ? DONE : CORRUPT;
+    *found = 0;
     for (size_t i = 0; outcome == DONE && i < request->count; i++) {
-        found[i] = fetch_row(&reading, (uint64_t)request->ids[i], i);
-        for (size_t c = 0; !found[i] && c < store->column_count; c++) {
-            memset(request->targets[c].data + (ptrdiff_t)i * request->targets[c].stride, 0,
-                   store->columns[c].size * store->columns[c].frames);
+        if (fetch_row(&reading, (uint64_t)request->ids[i], *found)) {
+            request->ids[(*found)++] = request->ids[i];
         }
     }
     drawing_close(&drawing);
     return outcome;
 }
 
-enum outcome sample_episode(struct store *store, uint64_t seed, int64_t *first_id, size_t *steps) {
+enum outcome sample_episodes(struct store *store, uint64_t seed, size_t min_steps,
+                             struct candidate *episodes, size_t *count, struct effort *effort) {
     struct request request = {.count = 1, .n_step = 1, .whole_episodes = true};
     struct reading reading;
     struct drawing drawing;
-    struct pick pick;
-    enum outcome outcome = drawing_open(&drawing, &reading, store, &request, seed)
-                               ? draw_picks(&drawing, &pick, NULL, 1, true)
-                               : NO_MEMORY;
-    drawing_close(&drawing);
-    if (outcome != DONE) {
-        return outcome;
+    enum outcome outcome =
+        drawing_open(&drawing, &reading, store, &request, seed, effort) ? DONE : NO_MEMORY;
+    size_t made = 0;
+    for (size_t steps = 0; outcome == DONE && made < *count && steps < min_steps; made++) {
+        struct pick pick;
+        drawing.random = scramble(seed + made);
+        drawing.rejected = 0;
+        if ((outcome = draw_picks(&drawing, &pick, NULL, 1, true)) == DONE) {
+            episodes[made] = (struct candidate){(uint64_t)id_of(store, pick.row), pick.ahead};
+            steps += pick.ahead;
+            outcome = window_is_intact(store, &pick) ? DONE : OVERTAKEN;
+        }
     }
-    *first_id = id_of(store, &pick);
-    *steps = pick.ahead;
-    return window_is_intact(store, &pick) ? DONE : OVERTAKEN;
+    drawing_close(&drawing);
+    *count = made;
+    return outcome;
 }

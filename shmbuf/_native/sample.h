@@ -1,12 +1,16 @@
 /* Reading rows: draw, copy, check that the writer has not come by, and redo those where it has. */
 #pragma once
 
-#include "window.h"
+#include "search.h"
 
-enum outcome sample_rows(struct store *store, const struct request *request, uint64_t seed);
+enum outcome sample_rows(struct store *store, const struct request *request, uint64_t seed,
+                         struct effort *effort);
 
-/* Copies the rows with the request's ids. `found` tells which could be read; the rest are zero. */
-enum outcome fetch_rows(struct store *store, const struct request *request, uint8_t *found);
+/* Copies those of the rows with the request's ids that can be sampled, side by side. It overwrites
+ * the ids with theirs, and counts them in `found`. */
+enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found);
 
-/* Chooses one of the episodes that are held from start to end, each as likely as any other. */
-enum outcome sample_episode(struct store *store, uint64_t seed, int64_t *first_id, size_t *steps);
+/* Chooses up to `*count` of the episodes that are held from start to end, each as likely as any
+ * other, and stops once they have `min_steps`. Episode i uses `seed + i`. */
+enum outcome sample_episodes(struct store *store, uint64_t seed, size_t min_steps,
+                             struct candidate *episodes, size_t *count, struct effort *effort);

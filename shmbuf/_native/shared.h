@@ -14,8 +14,16 @@
 typedef _Atomic uint64_t word;
 
 #define CACHE_LINE 64
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* Each argument is evaluated once, since it may be a shared word. */
+#define MIN(a, b) CHOOSE(<, a, b, __COUNTER__)
+#define MAX(a, b) CHOOSE(>, a, b, __COUNTER__)
+#define CHOOSE(is, a, b, n) CHOOSE_NAMED(is, a, b, n)
+#define CHOOSE_NAMED(is, a, b, n)                                                                  \
+    __extension__({                                                                                \
+        __typeof__((a) + (b)) first_##n = (a), second_##n = (b);                                   \
+        first_##n is second_##n ? first_##n : second_##n;                                          \
+    })
 
 #define load_relaxed(at) atomic_load_explicit(at, memory_order_relaxed)
 #define load_acquire(at) atomic_load_explicit(at, memory_order_acquire)
@@ -35,15 +43,14 @@ typedef _Atomic uint64_t word;
     X(QUARANTINED, 19)                                                                             \
     X(LATE_UPDATES, 20)                                                                            \
     X(GRANT, 21)                                                                                   \
+    X(QUEUE_SINCE, 48)                                                                             \
+    X(QUEUE_ROWS, 49)                                                                              \
+    X(QUEUE_SEEN, 50)                                                                              \
+    X(OUTDATED, 51)                                                                                \
     X(WRITTEN, 24)                                                                                 \
     X(DROPPED, 25)                                                                                 \
-    X(WRITERS_WAITED_NS, 26)                                                                       \
-    X(FINDINGS, 32)                                                                                \
-    X(MISSED, 33)                                                                                  \
-    X(SCANNED, 34)                                                                                 \
-    X(HOLDER, 40)                                                                                  \
-    X(TOP_LEAF, 41)                                                                                \
-    X(STAMPS, 42) /* and 43 */
+    X(WRITERS_WAITED_NS, 26) X(FINDINGS, 32) X(MISSED, 33) X(SCANNED, 34) X(HOLDER, 40)            \
+        X(TOP_LEAF, 41) X(STAMPS, 42) /* and 43 */
 
 #define AS_ENUMERATOR(name, value) name = value,
 enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
@@ -56,7 +63,7 @@ enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
     X(ALL_BAD, 4)                                                                                  \
     X(OVERTAKEN, 5)                                                                                \
     X(CORRUPT, 6)                                                                                  \
-    X(NO_MEMORY, 7)
+    X(NO_MEMORY, 7) X(UNFINISHED, 8)
 
 enum outcome { OUTCOMES(AS_ENUMERATOR) };
 

@@ -46,8 +46,8 @@ void tree_refresh_each(struct tree *tree, size_t *leaves, size_t count) {
 }
 
 /* Counts instead of branching, since which child it is cannot be predicted. */
-static size_t child_at(const float *group, float *mass) {
-    float before[FAN_OUT], sum = 0;
+static size_t child_at(const float *group, double *mass) {
+    double before[FAN_OUT], sum = 0;
     size_t child = 0;
     for (size_t i = 0; i < FAN_OUT; i++) {
         before[i] = sum;
@@ -63,7 +63,7 @@ static size_t child_at(const float *group, float *mass) {
 }
 
 /* All searches go down one level together, so that their cache misses overlap. */
-void tree_find(const struct tree *tree, float *masses, size_t *leaves, size_t count) {
+void tree_find(const struct tree *tree, double *masses, size_t *leaves, size_t count) {
     for (size_t i = 0; i < count; i++) {
         leaves[i] = 0;
     }

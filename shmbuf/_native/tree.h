@@ -22,5 +22,6 @@ float tree_total(const struct tree *tree);
 void tree_refresh_range(struct tree *tree, size_t first, size_t end);
 void tree_refresh_each(struct tree *tree, size_t *leaves, size_t count);
 
-/* Finds the leaf at each of the `masses` along the total, and uses those up. */
-void tree_find(const struct tree *tree, float *masses, size_t *leaves, size_t count);
+/* Finds the leaf at each of the `masses` along the total, and uses those up. They are doubles,
+ * since a float has too few bits to tell the leaves of a large tree apart. */
+void tree_find(const struct tree *tree, double *masses, size_t *leaves, size_t count);

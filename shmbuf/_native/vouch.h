@@ -7,8 +7,16 @@
 
 #include "store.h"
 
-/* Scans a row and its final. A bad one is reported, once, unless it was being overwritten. */
-bool row_is_clean(struct store *store, size_t lane, uint64_t position, size_t cell);
+/* Scans a row, and its final if it ends an episode. A bad row is reported once, unless it was being
+ * overwritten. */
+bool row_is_clean(struct store *store, struct row row);
+
+/* The same for a stored-once next observation that no verdict covers: a break's final, or a value
+ * in the next row that has checks of its own. The lane's rows are committed up to `end`. */
+bool next_is_clean(struct store *store, struct row row, uint64_t end);
+
+/* Reports a value that was computed from the row and those before it. */
+void report_computed(struct store *store, struct row row, struct finding found);
 
 static inline bool verdict_is_bad(const struct store *store, size_t cell) {
     return __atomic_load_n(&store->verdicts[cell], __ATOMIC_ACQUIRE); /* [verdict] */

@@ -16,7 +16,8 @@ import numpy as np
 from shmbuf import _native
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.end import End, FindingHook, Handle, Side
-from shmbuf.buffers.replay_end import ReplayEnd, seeds
+from shmbuf.buffers.replay.sampler import seeds
+from shmbuf.buffers.replay.state import ReplayEnd
 from shmbuf.buffers.values import field_view
 from shmbuf.errors import PeerDied, SchemaError
 from shmbuf.segment.deadline import Deadline
@@ -73,7 +74,7 @@ class BatchesEnd(End[BatchSpec]):
     def __init__(self, member: Member, key: str) -> None:
         super().__init__(member, key)
         self.replay = ReplayEnd.of(member, self.spec.replay)
-        self.form = batch_format(self.spec, self.replay.form)
+        self.form = batch_format(self.spec, self.replay.storage.form)
         self.set_beta(self.spec.beta)
         self.seeds = seeds(None)
         self._blocks = self.segment.array(self.layout.regions["slots"]).reshape(2, -1)
@@ -93,7 +94,9 @@ class BatchesEnd(End[BatchSpec]):
 
     def set_beta(self, beta: float | None) -> None:
         spec = self.spec
-        self.options = self.replay.options(spec.n_step, spec.gamma, beta, spec.length, spec.burn_in)
+        self.options = self.replay.sampler.options(
+            spec.n_step, spec.gamma, beta, spec.length, spec.burn_in
+        )
 
     def close(self, forked: bool) -> None:
         if not forked:
@@ -114,7 +117,7 @@ class BatchesEnd(End[BatchSpec]):
         records = part("steps", "uint8").reshape(*leading, form.step_bytes)
         fields = nest(
             (column.path, field_view(records, form.offsets[number], column.sampled))
-            for number, column in enumerate(self.replay.form.columns)
+            for number, column in enumerate(self.replay.storage.form.columns)
         )
         return Batch(
             fields,
@@ -135,7 +138,9 @@ class BatchesEnd(End[BatchSpec]):
                 self.wait("writers", seen, 1.0)
                 continue
             try:
-                self.replay.draw(self._fill, self.form.rows, None, self._note_starved)
+                self.replay.sampler.draw(
+                    self._fill, self.form.rows, Deadline(None), self._note_starved
+                )
                 self._steps[self._filled % 2] = self._step_of(self._filled % 2)
                 self._filled += 1
                 self.control.add(_native.WRITTEN, 1)
@@ -149,7 +154,7 @@ class BatchesEnd(End[BatchSpec]):
         start = self.layout.regions["slots"].offset + self._filled % 2 * form.slot_bytes
         regions = {name: Region(start + at, size) for name, (at, size) in form.regions.items()}
         offsets = [form.offsets[number] for number in range(len(form.offsets))]
-        outcome = self.replay.store.fill(
+        outcome = self.replay.storage.native.fill(
             form.rows,
             self.spec.batch_size,
             next(self.seeds),
@@ -173,7 +178,7 @@ class BatchesEnd(End[BatchSpec]):
     def _start_packer(self) -> None:
         self.serve_as("readers")
         if self.replay.spec.priority:
-            self.replay.own_priorities()
+            self.replay.sampler.own_priorities()
         threading.Thread(target=self._pack, name="shmbuf-packer", daemon=True).start()
         self._started = True
 
@@ -182,7 +187,7 @@ class BatchesEnd(End[BatchSpec]):
         self.check_not_halted()
         if self._upkeep.expired:
             self._upkeep = Deadline(0.1)
-            self.replay.check_writers()
+            self.replay.sampler.check_writers()
         while True:
             seen = self.signal("readers")
             with self._learner_mutex:

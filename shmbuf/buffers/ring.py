@@ -118,6 +118,15 @@ class RingEnd(End[RingSpec]):
     def states(self) -> list[SlotState]:
         return [self.look(slot) for slot in range(self.spec.slots)]
 
+    def explain_stale(self) -> str:
+        """Says how many rollouts were below a reader's ``min_version``, and what to do."""
+        newest = max((state.version for state in self.states() if state.published), default=0)
+        return (
+            f"has dropped {self.control[_native.STALE]:,} of its {self.control[_native.WRITTEN]:,} "
+            f"rollouts as stale, and the newest has version {newest}. Lower min_version, or have "
+            "the writers fetch newer weights and pass version="
+        )
+
     def close(self, forked: bool) -> None:
         self.core.close(forked)
         for views in self._views.values():
@@ -202,7 +211,9 @@ class Ring(Handle):
                     if deadline.expired:
                         if self._bad_streak and not end.control[_native.DELIVERED]:
                             raise end.all_bad("rollout")
-                        raise end.timed_out(deadline, _nothing_to_read(attendance, min_version))
+                        raise end.timed_out(
+                            deadline, _nothing_to_read(end, attendance, min_version)
+                        )
                     slot = core.read(self, views, min_version, deadline.left)
             if slot is not None:
                 if self._passes(end, slot):
@@ -225,7 +236,8 @@ class Ring(Handle):
         return not withheld
 
 
-def _nothing_to_read(attendance: Attendance, min_version: int) -> str:
+def _nothing_to_read(end: RingEnd, attendance: Attendance, min_version: int) -> str:
     version = f" of version {min_version} or later" if min_version else ""
     writers = "" if attendance is Attendance.PRESENT else ", and it has no writer"
-    return f"no usable rollout{version} was published{writers}"
+    stale = f". It {end.explain_stale()}" if min_version and end.control[_native.STALE] else ""
+    return f"no usable rollout{version} was published{writers}{stale}"

@@ -14,6 +14,7 @@ from shmbuf.monitor.report import BufferReport, PeerReport, Report
 from shmbuf.text import format_bytes, printable
 
 _ABSENT = "-"
+_MOST_LANES = 4  # in the live view: the slowest, and the fastest
 _UNITS = {"replay": "rows", "ring": "slots", "batches": "slots", "weights": "vers."}
 _SIDES = {"actors": "the actors", "learner": "the learner", "sampling": "sampling", None: "none"}
 
@@ -22,7 +23,8 @@ def draw(report: Report, *, most_lines: int | None = None, blocks: bool = True) 
     """With ``most_lines``, peers are left out to fit. Without ``blocks``, the bars are ASCII."""
     glyphs = "█░" if blocks else "#."
     heading = _heading(report)
-    taken = len(heading) + len(report.buffers) + len(report.limits) + 7
+    lanes = _lanes(report, glyphs, brief=most_lines is not None)
+    taken = len(heading) + len(lanes) + len(report.buffers) + len(report.limits) + 7
     room = len(report.peers) if most_lines is None else max(2, most_lines - taken)
     return Group(
         *heading,
@@ -43,6 +45,7 @@ def draw(report: Report, *, most_lines: int | None = None, blocks: bool = True) 
             [_buffer_row(key, buffer, report) for key, buffer in report.buffers.items()],
             left=(0,),
         ),
+        *lanes,
         "",
         *_peers(report.peers, room),
         "",
@@ -154,6 +157,37 @@ def _buffer_row(key: str, buffer: BufferReport, report: Report) -> list[str | Te
         _line(_count(totals.guard_lag), (lapped, "bold yellow")) if scanned else _ABSENT,
         _alarming(totals.findings, "bold red") if report.guard.mode or totals.findings else _ABSENT,
     ]
+
+
+def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
+    """Lines on each replay buffer's lanes, if it has several, and on the rows that it loses."""
+    lines = []
+    for key, buffer in report.buffers.items():
+        totals = buffer.totals
+        lanes = list(enumerate(totals.lanes)) if len(totals.lanes) > 1 else []
+        if brief and len(lanes) > _MOST_LANES:
+            ranked = sorted(lanes, key=lambda item: item[1].written)
+            lanes = sorted(ranked[: _MOST_LANES - 1] + ranked[-1:], key=lambda item: item[0])
+        for index, lane in lanes:
+            filled = round(10 * lane.held / lane.capacity)
+            lines.append(
+                _line(
+                    f"  {printable(key):.16} lane {index:<4}",
+                    glyphs[0] * filled,
+                    (glyphs[1] * (10 - filled), "dim"),
+                    f" {lane.held / max(totals.held, 1):4.0%} of held,",
+                    f" {lane.written / max(totals.written, 1):4.0%} of added",
+                    ("" if lane.has_writer else ", no writer", "yellow"),
+                )
+            )
+        losses = [
+            f"{_count(rows)} {name.replace('_', ' ')}"
+            for name in ("unused", "outdated", "evicted_early", "unsampleable")
+            if 100 * (rows := getattr(totals, name)) >= totals.capacity
+        ]
+        if losses:
+            lines.append(_line((f"  {printable(key):.16} rows: {', '.join(losses)}", "yellow")))
+    return lines
 
 
 def _peers(peers: Sequence[PeerReport], room: int) -> list[RenderableType]:

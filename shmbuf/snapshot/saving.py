@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 from shmbuf import _native
+from shmbuf.buffers.replay.sampler import WAIT_REASONS
 from shmbuf.buffers.replay_end import ReplayEnd
 from shmbuf.buffers.ring import RingEnd, SlotState
 from shmbuf.buffers.weights import WeightsEnd
@@ -17,9 +16,6 @@ from shmbuf.snapshot.lane_parts import LaneParts
 from shmbuf.snapshot.records import STAGING_BYTES, Kind, Record, RecordWriter
 from shmbuf.snapshot.replacing import replacing
 from shmbuf.spec.specs import ReplaySpec, RingSpec, WeightsSpec
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _ROW_EXTRA_BYTES = 32  # flags, priorities, and the indices that saving works with
 
@@ -49,7 +45,7 @@ def _save_replay(writer: RecordWriter, end: ReplayEnd, timeout: float | None) ->
         deadline = Deadline(timeout)
         while not _save_lane(writer, end, lane):
             if deadline.expired:
-                raise end.timed_out(deadline, end.explain(_native.OVERTAKEN))
+                raise end.timed_out(deadline, WAIT_REASONS[_native.OVERTAKEN])
 
 
 def _save_lane(writer: RecordWriter, end: ReplayEnd, lane: int) -> bool:
@@ -78,14 +74,8 @@ def _save_lane(writer: RecordWriter, end: ReplayEnd, lane: int) -> bool:
 def _save_rows(writer: RecordWriter, end: ReplayEnd, parts: LaneParts, record: Record) -> bool:
     lane, start, count = record[2:5]
     cells = slice(start % end.lane_rows, start % end.lane_rows + count)
-
-    def arrays() -> Iterator[NDArray[Any]]:
-        yield parts.flags[cells]
-        yield from (array[cells] for array in parts.per_row)
-        if parts.stores_once:
-            yield from parts.final_runs(cells, parts.rows_with_finals(cells))
-
-    return writer.write(record, arrays(), lambda: end.lane(lane).oldest <= start)
+    arrays, finals_kept = parts.saved(cells, start)
+    return writer.write(record, arrays, lambda: end.lane(lane).oldest <= start and finals_kept())
 
 
 def _save_ring(writer: RecordWriter, end: RingEnd) -> None:

@@ -25,6 +25,7 @@ def offpolicy(
     n_step: int = 1,
     gamma: float = 0.99,
     store_once: bool = False,
+    mean_length: int = 50,
     priority: Priority | None = None,
     pacing: Pacing | None = None,
 ) -> dict[str, Spec]:
@@ -46,7 +47,9 @@ def offpolicy(
         writers=writers,
         envs_per_writer=num_envs // writers,
         min_size=min_size,
-        episodes=Episodes(reward="rewards", terminated="dones", store_once=store_once),
+        episodes=Episodes(
+            reward="rewards", terminated="dones", store_once=store_once, mean_length=mean_length
+        ),
         priority=priority,
         pacing=pacing,
     )

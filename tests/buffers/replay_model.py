@@ -15,8 +15,12 @@ class Row:
     truncated: bool
     valid: bool
     bad: bool
-    after_break: bool
+    after_break: bool  # of break_episodes, or a change of writer
     priority: float | None
+    jumps: bool = False  # stored once, its obs is not the next_obs before it
+    settled: bool = False  # its writer has gone on from it, or has said that it will not
+    keeps_final: bool = False
+    leaf: float | None = None  # None where the order of catching up decides
 
     @property
     def ends(self):
@@ -51,7 +55,7 @@ class Model:
         if not 0 < step < len(rows):
             return False
         before, row = rows[step - 1], rows[step]
-        return before.valid and row.valid and not before.ends and not row.after_break
+        return before.valid and row.valid and not (before.ends or row.after_break or row.jumps)
 
     def stack(self, lane, rows, step):
         """The frames up to the step, or None if one has aged out or is bad."""
@@ -64,10 +68,34 @@ class Model:
         padding = frames[0] if self.pad == "repeat" else np.zeros_like(frames[0])
         return [padding] * (self.frames - len(frames)) + frames
 
+    def append(self, lane, env, row):
+        rows = self.history[lane][env]
+        if rows and not row.after_break:
+            before = rows[-1]
+            going_on = before.valid and not before.ends
+            if self.store_once and going_on and row.valid:
+                row.jumps = before.next_obs.tobytes() != row.obs.tobytes()
+            before.settled = True
+            before.keeps_final |= going_on and (row.jumps or not row.valid)
+        row.keeps_final = row.valid and row.ends
+        rows.append(row)
+
+    def settle(self, lane):
+        """The lane's writer says that nothing follows from its last step."""
+        for rows in self.history[lane]:
+            rows[-1].settled, rows[-1].keeps_final = True, rows[-1].valid
+
+    def age_out(self, lane, lane_steps, final_room):
+        """Rows go when the lane is full or, stored once, when their finals' room is reused."""
+        envs = self.history[lane]
+        steps = len(envs[0])
+        finals = [t for t in range(steps) for rows in envs if rows[t].keeps_final]
+        reused = finals[: max(0, len(finals) - final_room)] if self.store_once else []
+        self.oldest[lane] = max(self.oldest[lane], steps - lane_steps, *(t + 1 for t in reused))
+
     def has_next(self, rows, step):
-        if not self.store_once or rows[step].ends:
-            return True
-        return self.follows(rows, step + 1) and not rows[step + 1].bad
+        """The one way in which storing once shows: the newest row waits."""
+        return not self.store_once or rows[step].ends or rows[step].settled
 
     def can_sample(self, row_id):
         lane, rows, step = self.locate(row_id)
@@ -118,15 +146,27 @@ class Model:
             "truncated": last.truncated,
         }, gamma ** len(window)
 
+    def drifts(self, lane, rows, step):
+        """Whether the row is one of several that jump, as under a running normaliser."""
+        around = [rows[t] for t in (step - 1, step + 1) if self.oldest[lane] <= t < len(rows)]
+        unknown = step == self.oldest[lane]
+        return rows[step].jumps and (unknown or any(row.jumps for row in around))
+
     def episode_length(self, row_id):
         """The steps of the whole episode that starts at that row, or None if none does."""
-        _, rows, step = self.locate(row_id)
+        lane, rows, step = self.locate(row_id)
         before = step
-        while not rows[before].after_break and not (
+        while not (rows[before].after_break or rows[before].jumps) and not (
             rows[before - 1].valid or rows[before - 1].ends
         ):
             before -= 1
-        if not (self.can_sample(row_id) and (rows[before].after_break or rows[before - 1].ends)):
+        starts = rows[before].after_break or rows[before].jumps or rows[before - 1].ends
+        if not starts or self.drifts(lane, rows, step):
             return None
-        length = self.steps_ahead(row_id, len(rows))
-        return length if rows[step + length - 1].ends else None
+        for last in range(step, len(rows)):
+            goes_on = last == step or self.follows(rows, last) or self.drifts(lane, rows, last)
+            if not (goes_on and self.can_sample(rows[last].id)):
+                return None
+            if rows[last].ends:
+                return last - step + 1
+        return None

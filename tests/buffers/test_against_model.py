@@ -19,19 +19,26 @@ from shmbuf.guard.settings import write_settings
 from shmbuf.spec import layout
 
 GAMMA = 0.9
-FIELDS = {
-    "terminated": Field(dtype="bool"),
-    "obs": Field((2,), "int16"),
-    "reward": Field(dtype="float64"),
-    "next_obs": Field((2,), "int16"),
-    "truncated": Field(),
-}
+BOUND = 1e6
+NAMES = ("terminated", "obs", "reward", "next_obs", "truncated")
+# The checks of obs and of next_obs.
+CHECKS = [
+    ({}, {}),
+    ({}, {}),
+    ({"check": False}, {}),
+    ({}, {"bound": BOUND}),
+    ({"bound": BOUND}, {}),
+]
 seeds = st.integers(0, 2**32)
 
 
 def assert_same(batch, index, expected):
     for name, value in expected.items():
-        assert np.allclose(batch[name][index], value, rtol=1e-12, atol=0), name
+        assert np.allclose(batch[name][index], value, rtol=1e-12, atol=0, equal_nan=True), name
+
+
+def fails(field, value):
+    return field.check and not (abs(value) <= (field.bound or 1e38)).all()
 
 
 class ReplayMachine(RuleBasedStateMachine):
@@ -41,10 +48,15 @@ class ReplayMachine(RuleBasedStateMachine):
         lanes, envs, frames = (int(n) for n in rng.integers(1, 4, 3))
         store_once, self.prioritized, self.guarded = (bool(b) for b in rng.integers(0, 2, 3))
         pad, self.lane_steps = str(rng.choice(["repeat", "zero"])), int(rng.integers(4, 14))
-        self.end_chance = rng.choice([0.05, 0.2, 0.7])
+        self.end_chance = rng.choice([0.05, 0.2, 0.7, 1.0], p=[0.3, 0.4, 0.2, 0.1])
+        self.jump_chance = rng.choice([0, 0.1, 0.6, 1.0])  # resets, interventions, a normaliser
+        obs, next_obs = (Field(2, **checks) for checks in CHECKS[rng.integers(len(CHECKS))])
+        kinds = (Field(dtype="bool"), obs, Field(dtype="float64"), next_obs, Field())
+        self.fields = dict(zip(NAMES, kinds, strict=True))
+        self.top_certain = self.top_possible = 0.0
         stack = {"obs": frames} if frames > 1 else None
         replay = ReplaySpec(
-            FIELDS,
+            self.fields,
             self.lane_steps * lanes * envs,
             writers=lanes,
             envs_per_writer=envs,
@@ -74,25 +86,28 @@ class ReplayMachine(RuleBasedStateMachine):
             self.close()
             shutil.rmtree(self.folder)
 
-    def new_obs(self):
+    def new_obs(self, rng):
         self.serial += 1
-        return np.array([self.serial, -self.serial], np.int16)
+        odd = self.guarded and rng.random() < 0.04
+        return np.array([self.serial, rng.choice([np.nan, 2 * BOUND]) if odd else 0], np.float32)
 
     def new_row(self, rng, lane, env, priority):
-        model = self.model
+        model, fields = self.model, self.fields
         rows = model.history[lane][env]
-        goes_on = rows and not self.fresh[lane] and not rows[-1].ends
-        bad = self.guarded and rng.random() < 0.05
+        goes_on = rows and not rows[-1].ends and rng.random() >= self.jump_chance
+        obs, next_obs = rows[-1].next_obs if goes_on else self.new_obs(rng), self.new_obs(rng)
+        reward = np.nan if self.guarded and rng.random() < 0.04 else float(rng.normal())
+        bad = np.isnan(reward) or fails(fields["obs"], obs) or fails(fields["next_obs"], next_obs)
         ends = rng.random() < self.end_chance
         return Row(
             id=(len(rows) * model.envs + env) * model.lanes + lane,
-            obs=rows[-1].next_obs if goes_on else self.new_obs(),
-            next_obs=self.new_obs(),
-            reward=np.nan if bad else float(rng.normal()),
+            obs=obs,
+            next_obs=next_obs,
+            reward=reward,
             terminated=bool(ends and (kind := rng.integers(3)) != 0),
             truncated=bool(ends and kind != 1),
             valid=rng.random() > 0.08,
-            bad=bad,
+            bad=bad or (model.frames > 1 and fails(fields["next_obs"], obs)),
             after_break=self.fresh[lane],
             priority=float(rng.uniform(0.1, 0.9)) if priority else None,
         )
@@ -104,25 +119,33 @@ class ReplayMachine(RuleBasedStateMachine):
         for _ in range(rng.choice([1, 1, 2, 3, 5, 17])):
             for env in range(model.envs):
                 added.append(self.new_row(rng, lane, env, priority))
-                model.history[lane][env].append(added[-1])
+                model.append(lane, env, added[-1])
             self.fresh[lane] = False
         self.writers[lane].replay(lane=lane).add(
-            {name: np.array([getattr(row, name) for row in added]) for name in FIELDS},
+            {name: np.array([getattr(row, name) for row in added]) for name in NAMES},
             valid=[row.valid for row in added],
             priority=[row.priority for row in added] if priority else None,
         )
         self.age_out(lane)
+        if self.prioritized:
+            self.give_leaves(added, look=not priority or rng.random() < 0.5)
+
+    def give_leaves(self, added, look):
+        """A row without a priority gets the highest that the sampler has seen at its next look."""
+        usable = {row.id for row in self.usable()} if look else ()
+        for row in added:
+            if row.priority is not None:
+                row.leaf = row.priority**0.5
+                self.top_possible = max(self.top_possible, row.leaf)
+                self.top_certain = max(self.top_certain, row.leaf * (row.id in usable))
+            elif self.top_certain == self.top_possible and row.id in usable:
+                row.leaf = self.top_certain or 1.0
+        if look:
+            self.replay.update_priorities([], [])
 
     def age_out(self, lane):
-        """Rows go when the lane is full or, stored once, when their finals' room is reused."""
-        model, end = self.model, ReplayEnd.of(self.member, "replay")
-        steps = len(model.history[lane][0])
-        model.oldest[lane] = max(model.oldest[lane], steps - self.lane_steps)
-        if model.store_once:
-            envs = model.history[lane]
-            finals = [t for t in range(steps) for rows in envs if rows[t].ends and rows[t].valid]
-            for step in finals[: max(0, len(finals) - end.lane_finals)]:
-                model.oldest[lane] = max(model.oldest[lane], step + 1)
+        storage = ReplayEnd.of(self.member, "replay").storage
+        self.model.age_out(lane, self.lane_steps, storage.lane_finals)
 
     @rule(lane=st.integers(0, 2), leave=st.booleans())
     def break_time(self, lane, leave):
@@ -132,6 +155,9 @@ class ReplayMachine(RuleBasedStateMachine):
             self.writers[lane] = shmbuf.attach(self.arena.name)
         else:
             self.writers[lane].replay(lane=lane).break_episodes()
+        if not self.fresh[lane]:
+            self.model.settle(lane)
+            self.age_out(lane)
         self.fresh[lane] = True
 
     @precondition(lambda self: self.guarded)
@@ -144,16 +170,12 @@ class ReplayMachine(RuleBasedStateMachine):
         self.arena.save(path := os.path.join(self.folder, "snapshot"))
         self.close()
         self.adopt(shmbuf.restore(None, path))
+        for envs in self.model.history if self.model.store_once else ():
+            for row in (rows[-1] for rows in envs if rows):
+                row.leaf = None  # the newest step's leaves are given again
 
     def usable(self):
         return [row for row in self.model.held() if self.model.can_sample(row.id)]
-
-    def drawable(self):
-        """By priority, a stored-once row also waits for the step after it."""
-        model = self.model
-        if not (self.prioritized and model.store_once):
-            return self.usable()
-        return [r for r in self.usable() if model.locate(r.id)[2] + 1 < len(model.locate(r.id)[1])]
 
     def check_transitions(self, batch, n_step):
         for index, row_id in enumerate(batch.ids):
@@ -167,12 +189,13 @@ class ReplayMachine(RuleBasedStateMachine):
             assert batch.weights is None
             return
         located = map(self.model.locate, batch.ids)
-        leaves = np.array([rows[step].priority or 1.0 for _, rows, step in located]) ** 0.5
-        assert np.allclose(batch.weights, (leaves.min() / leaves) ** beta, rtol=1e-4)
+        leaves = np.array([rows[step].leaf or np.nan for _, rows, step in located])
+        least = (batch.weights ** (1 / beta) * leaves)[~np.isnan(leaves)]
+        assert batch.weights.max() == 1 and np.allclose(least, least[:1], rtol=1e-4)
 
     @rule(n_step=st.integers(1, 5))
     def sample(self, n_step):
-        if not self.drawable():
+        if not self.usable():
             with pytest.raises((shmbuf.Timeout, shmbuf.BadValue)):
                 self.replay.sample(1, n_step=n_step, timeout=0)
             return
@@ -180,13 +203,13 @@ class ReplayMachine(RuleBasedStateMachine):
         self.check_transitions(batch, n_step)
         self.check_weights(batch, 0.4)
 
-    @precondition(lambda self: self.drawable())
+    @precondition(lambda self: self.usable())
     @rule()
-    def every_drawable_row_is_drawn(self):
+    def every_usable_row_is_drawn(self):
         drawn = self.replay.sample(8000, timeout=0).ids
-        assert set(drawn.tolist()) == {row.id for row in self.drawable()}
+        assert set(drawn.tolist()) == {row.id for row in self.usable()}
 
-    @precondition(lambda self: self.drawable())
+    @precondition(lambda self: self.usable())
     @rule()
     def go_through_the_double_buffer(self):
         self.save_and_restore()  # so that no slot was filled before the latest rows came
@@ -195,7 +218,7 @@ class ReplayMachine(RuleBasedStateMachine):
             self.check_weights(batch, 0.4)
         self.save_and_restore()
 
-    @precondition(lambda self: self.drawable())
+    @precondition(lambda self: self.usable())
     @rule(length=st.integers(1, 5), burn_in=st.integers(0, 3))
     def sample_sequences(self, length, burn_in):
         model = self.model
@@ -208,7 +231,7 @@ class ReplayMachine(RuleBasedStateMachine):
                 if offset in real:
                     expected = model.transition(row_id + offset * model.envs * model.lanes)[0]
                 assert_same(
-                    batch, (index, t), expected if offset in real else dict.fromkeys(FIELDS, 0)
+                    batch, (index, t), expected if offset in real else dict.fromkeys(NAMES, 0)
                 )
 
     @rule()
@@ -226,7 +249,7 @@ class ReplayMachine(RuleBasedStateMachine):
             for index, row_id in enumerate(episode.ids):
                 assert_same(episode, index, self.model.transition(row_id)[0])
 
-    @precondition(lambda self: self.prioritized and self.drawable())
+    @precondition(lambda self: self.prioritized and self.usable())
     @rule(seed=seeds)
     def update_priorities(self, seed):
         rng, model = np.random.default_rng(seed), self.model
@@ -236,9 +259,12 @@ class ReplayMachine(RuleBasedStateMachine):
             for rows in envs
             if model.oldest[lane]
         ]
-        chosen = [row for row in self.drawable() if rng.random() < 0.5]
+        chosen = [row for row in self.usable() if rng.random() < 0.5]
         for row in chosen:
             row.priority = float(rng.uniform(0.1, 0.9))
+            row.leaf = row.priority**0.5
+            self.top_certain = max(self.top_certain, row.leaf)
+            self.top_possible = max(self.top_possible, row.leaf)
         errors = [-row.priority for row in chosen] + [0.5] * len(gone)
         assert self.replay.update_priorities([row.id for row in chosen + gone], errors) == len(gone)
 
@@ -250,10 +276,38 @@ class ReplayMachine(RuleBasedStateMachine):
             for index, row_id in enumerate(chunk.ids):
                 assert_same(chunk, index, self.model.transition(row_id)[0])
 
+    @precondition(lambda self: self.model.frames == 1 and self.usable())
+    @rule(seed=seeds)
+    def export_and_add_elsewhere(self, seed):
+        """Windows in the copy are never wrong, and as long as the original's in whole chunks."""
+        rng, model = np.random.default_rng(seed), self.model
+        envs, chunk_rows = rng.choice([1, model.envs]), rng.choice([None, 4, 2 * model.envs])
+        episodes = Episodes(store_once=bool(rng.integers(2)), mean_length=1)
+        fields = {**self.fields, "obs": Field(2, check=False), "next_obs": Field(2, check=False)}
+        spec = ReplaySpec(fields, 2000 * envs, envs_per_writer=envs, episodes=episodes)
+        by_reward = {row.reward: row.id for row in self.usable()}
+        with shmbuf.allocate(None, {"copy": spec}) as arena:
+            copy = arena.replay(seed=0)
+            for chunk in self.replay.export(chunk_rows=chunk_rows):
+                copy.add(chunk)
+            copy.break_episodes()
+            assert len(copy) == len(by_reward)
+            batch = copy.sample(200, n_step=3, gamma=GAMMA, timeout=0)
+            for index, reward in enumerate(copy.get(batch.ids)["reward"]):
+                steps = round(np.log(batch.discounts[index]) / np.log(GAMMA))
+                expected, discount = model.transition(by_reward[reward], steps, GAMMA)
+                assert_same(batch, index, expected)
+                assert batch.discounts[index] == pytest.approx(discount)
+                if chunk_rows is None and (model.store_once or not episodes.store_once):
+                    assert steps == model.steps_ahead(by_reward[reward], 3)
+
     @invariant()
     def counts_agree(self):
         assert len(self.replay) == sum(row.valid for row in self.model.held())
-        history = self.model.history
+        history, stats = self.model.history, self.arena.stats()["replay"]
+        for lane, envs in enumerate(history):
+            held = [row for rows in envs for row in rows[self.model.oldest[lane] :]]
+            assert stats.lanes[lane].held == sum(row.valid for row in held)
         assert self.replay.added == sum(
             row.valid for envs in history for rows in envs for row in rows
         )

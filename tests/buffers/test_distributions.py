@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from replay_kit import one_replay
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec
@@ -78,3 +79,34 @@ def test_episodes_are_equally_likely_whatever_their_length():
             )
         firsts = [episode["x"][0] for episode in replay.sample_episodes(100_000)]
         assert_distributed(np.array(firsts), np.ones(39))
+
+
+def test_priorities_tell_neighbours_apart_in_a_tree_beyond_a_floats_precision():
+    """The first row outweighs 2 ** 25 of the others, as that many rows would."""
+    with one_replay({"x": Field()}, 1 << 20, priority=Priority(alpha=1, epsilon=0)) as (_, replay):
+        priority = np.ones(1 << 20)
+        priority[0] = 1 << 25
+        replay.add({"x": np.zeros(1 << 20)}, priority=priority)
+        ids = replay.sample(1_000_000).ids
+    ids = ids[ids > 0]
+    assert len(ids) == pytest.approx(1_000_000 / 33, rel=0.03)
+    assert np.bincount(ids % 4) / len(ids) == pytest.approx([0.25] * 4, abs=0.012)
+
+
+@pytest.mark.parametrize("way", ["added", "added in a later lane", "updated"])
+def test_the_highest_priority_so_far_may_be_small(way):
+    with one_replay({"x": Field()}, 100, writers=2, priority=Priority(alpha=1)) as (arena, replay):
+        first = arena.replay(lane=int(way == "added in a later lane"))
+        first.add({"x": np.zeros(9)}, priority=None if way == "updated" else 0.01)
+        if way == "updated":
+            replay.update_priorities(np.arange(0, 18, 2), np.full(9, 0.01))
+        arena.replay(lane=0).add({"x": np.ones(1)})
+        assert replay.sample(20_000)["x"].mean() == pytest.approx(0.1, abs=0.01)
+
+
+def test_seeds_that_differ_in_any_one_bit_draw_differently():
+    specs = {"replay": shmbuf.ReplaySpec({"x": Field()}, 1000)}
+    with shmbuf.allocate(None, specs) as arena:
+        arena.replay().add({"x": np.zeros(1000)})
+        seeds = [0, *(1 << bit for bit in range(128))]
+        assert len({arena.replay(seed=seed).sample(8).ids.tobytes() for seed in seeds}) == 129

@@ -1,3 +1,5 @@
+import os
+import signal
 import time
 
 import numpy as np
@@ -97,3 +99,43 @@ def test_pacing_lets_through_the_rows_that_a_starved_sampler_needs():
     ):
         (episode,) = arena.replay().sample_episodes(1, timeout=60)
         assert np.array_equal(episode.ids, np.arange(50))
+
+
+def _paced_arena():
+    pacing = shmbuf.Pacing(samples_per_insert=8, tolerance=512)
+    spec = shmbuf.ReplaySpec({"x": shmbuf.Field()}, 1000, pacing=pacing)
+    return shmbuf.allocate(None, {"replay": spec})
+
+
+def _sample_for_ever(replay, rows):
+    while True:
+        replay.sample(rows)
+
+
+def _trickle(replay):
+    while True:
+        replay.add({"x": np.zeros(2)})
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(8, 500), (500, 8)])
+def test_samplers_of_unequal_batches_are_all_served(theirs, ours):
+    with (
+        _paced_arena() as arena,
+        running(_trickle, arena.replay()),
+        running(_sample_for_ever, arena.replay(), theirs),
+    ):
+        eventually(lambda: arena.stats()["replay"].read >= 1000)
+        for _ in range(4):
+            assert len(arena.replay().sample(ours, timeout=20).ids) == ours
+
+
+def test_a_stopped_sampler_loses_its_place():
+    with _paced_arena() as arena:
+        replay = arena.replay()
+        replay.add({"x": np.zeros(1)})
+        replay.sample(400)
+        with running(_sample_for_ever, replay, 500) as waiter:
+            eventually(lambda: arena.stats()["replay"].readers_waited)
+            os.kill(waiter.pid, signal.SIGSTOP)
+            assert len(replay.sample(100, timeout=20).ids) == 100

@@ -64,7 +64,7 @@ def test_a_reset_without_an_end_flag_never_gives_a_wrong_next_observation():
         for obs in (0, 1, 2, 50, 51):
             replay.add_one({"obs": obs, "next_obs": obs + 1, **dict.fromkeys(ENDS, False)})
         held = next(replay.export())
-    assert (held["obs"].tolist(), held["next_obs"].tolist()) == ([0, 1, 50], [1, 2, 51])
+    assert (held["obs"].tolist(), held["next_obs"].tolist()) == ([0, 1, 2, 50], [1, 2, 3, 51])
 
 
 @pytest.mark.parametrize("store_once", [False, True])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import crash_scenes as scenes
 import pytest
+from crash_replay_scenes import AddingBreaks, LateMark, LateSlotMark
 from crash_victim import at_crash_point, package_in_use, sweep
 from crash_workers import copy_with_crash_points, crash_point_names, warm_process
 
@@ -13,7 +14,7 @@ from shmbuf._native import _core
 
 # By the first word of a point's name. A point that no scene reaches fails its test.
 SCENES = {
-    "append": [scenes.Adding, scenes.AddingEpisodes],
+    "append": [scenes.Adding, scenes.AddingEpisodes, AddingBreaks],
     "lane": [scenes.Adding, scenes.AddingEpisodes],
     "sample": [scenes.Sampling, scenes.Prioritizing],
     "priority": [scenes.Prioritizing],
@@ -54,6 +55,13 @@ def test_the_promises_hold(call, point, number, shm_dir, record_property):
 def test_a_lost_wake_up_strands_no_reader(call, point, number, shm_dir, record_property):
     record_property("strikes", 1)
     assert call(sweep, scenes.Waking, partial(at_crash_point, point), number, shm_dir) == 1
+
+
+@pytest.mark.parametrize(
+    ("scene", "point"), [(LateMark, "vouch.found"), (LateSlotMark, "ring.reporting")]
+)
+def test_a_late_mark_costs_no_event(call, scene, point, shm_dir):
+    assert call(sweep, scene, partial(at_crash_point, point), signal.SIGSTOP, shm_dir) == 1
 
 
 def test_the_normal_build_has_no_crash_points():

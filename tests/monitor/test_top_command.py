@@ -285,3 +285,15 @@ def test_the_live_view_leaves_with_the_job_and_restores_the_terminal(ending):
     assert restored
     assert {"closed": b"has closed it", "killed": b"died", "interrupted": b""}[ending] in last_words
     assert b"Traceback" not in shown
+
+
+def test_each_lane_and_the_rows_lost_are_shown():
+    spec = shmbuf.ReplaySpec({"x": shmbuf.Field()}, 200, writers=2)
+    with shmbuf.allocate(None, {"replay": spec}) as arena:
+        arena.replay().add({"x": np.zeros(150)})
+        command = [sys.executable, "-m", "shmbuf", "top", arena.name, "--interval", "0.1"]
+        shown = subprocess.check_output([*command, "--once"], text=True)
+        report = json.loads(subprocess.check_output([*command, "--json"]))
+    assert "100% of held, 100% of added" in shown and "0% of added, no writer" in shown
+    assert "replay rows: 50 unused" in shown
+    assert [lane["held"] for lane in report["buffers"]["replay"]["lanes"]] == [100, 0]

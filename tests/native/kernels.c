@@ -211,14 +211,14 @@ void tree_matches_a_running_sum(void) {
         }
         tree_refresh_each(&tree, changed, COUNT_OF(changed));
         for (size_t leaf = 0; leaf < *size; before += leaves[leaf++]) {
-            float masses[] = {before, before + leaves[leaf] - 0.5f};
+            double masses[] = {before, before + leaves[leaf] - 0.5f};
             size_t found[2];
             tree_find(&tree, masses, found, leaves[leaf] > 0 ? 2 : 0);
             CHECK(leaves[leaf] == 0 || (found[0] == leaf && found[1] == leaf));
         }
         CHECK(tree_total(&tree) == before);
         size_t last;
-        tree_find(&tree, &before, &last, 1);
+        tree_find(&tree, &(double){before}, &last, 1);
         CHECK(last < *size && leaves[last] > 0);
     }
 }

@@ -12,7 +12,7 @@
 #define MOST_ADDED 4096
 #define SAMPLED 64
 
-struct row {
+struct record {
     uint32_t obs[WORDS], next_obs[WORDS], ends;
 };
 
@@ -21,8 +21,9 @@ struct bench {
     struct column columns[3];
     struct check checks[2];
     struct checklist row_checks, final_checks;
+    struct leaf_cursor leaf_cursor;
     struct appender appender;
-    struct row *rows;
+    struct record *rows;
     uint8_t *valid;
     uint64_t end;
     bool prioritized;
@@ -37,11 +38,16 @@ static bool is_poisoned(uint64_t position) {
     return scramble(position + 1) % 29 == 0;
 }
 
-static struct row row_for(uint64_t position) {
-    struct row row = {.ends = scramble(position + 1) % 3 == 0};
+static bool jumps_after(uint64_t position) {
+    return scramble(position + 1) % 7 == 0;
+}
+
+static struct record row_for(uint64_t position) {
+    struct record row = {.ends = scramble(position + 1) % 3 == 0};
     for (uint32_t w = 0; w < WORDS; w++) {
         row.obs[w] = (uint32_t)position + w;
-        row.next_obs[w] = (uint32_t)position + w + (row.ends ? 1u << 28 : 1);
+        row.next_obs[w] =
+            (uint32_t)position + w + (row.ends || jumps_after(position) ? 1u << 28 : 1);
     }
     row.obs[4] = is_poisoned(position) ? NAN_BITS : row.obs[4];
     row.next_obs[4] = is_poisoned(position + 1) ? NAN_BITS : row.next_obs[4];
@@ -51,11 +57,12 @@ static struct row row_for(uint64_t position) {
 /* With room for `finals`, next observations are stored once. */
 static struct bench *new_bench(size_t capacity, size_t finals) {
     struct bench *bench = scratch(sizeof *bench);
-    size_t row_bytes = finals ? OBS_BYTES + 4 : sizeof(struct row);
-    bench->columns[0] = (struct column){OBS_BYTES, 4, 0, 0, 1, ROLE_FIRST, true, true};
+    size_t row_bytes = finals ? OBS_BYTES + 4 : sizeof(struct record);
+    bench->columns[0] = (struct column){OBS_BYTES, 4, 0, 0, 1, ROLE_FIRST, true, true, true};
     bench->columns[1] =
-        (struct column){OBS_BYTES, 4, finals ? 0 : OBS_BYTES, 0, 1, ROLE_NEXT, !finals, true};
-    bench->columns[2] = (struct column){4, 4, row_bytes - 4, 2, 1, ROLE_END_FLAG, true, false};
+        (struct column){OBS_BYTES, 4, finals ? 0 : OBS_BYTES, 0, 1, ROLE_NEXT, !finals, true, true};
+    bench->columns[2] =
+        (struct column){4, 4, row_bytes - 4, 2, 1, ROLE_END_FLAG, true, false, true};
     bench->checks[0] = (struct check)FINITE_FLOATS(0, row_bytes / 4);
     bench->checks[1] = (struct check)FINITE_FLOATS(0, WORDS);
     bench->row_checks = (struct checklist){1, 1, &bench->checks[0], &bench->checks[0]};
@@ -73,6 +80,8 @@ static struct bench *new_bench(size_t capacity, size_t finals) {
         .episodic = true,
         .row_checks = &bench->row_checks,
         .final_checks = &bench->final_checks,
+        .borrowed_checks = &bench->final_checks,
+        .leaf_cursors = &bench->leaf_cursor,
         .control = scratch(CONTROL_WORD_COUNT * sizeof(word)),
         .findings = scratch(sizeof(struct findings)),
         .lanes = scratch(sizeof(struct lane)),
@@ -88,14 +97,14 @@ static struct bench *new_bench(size_t capacity, size_t finals) {
     };
     tree_init(&bench->store.tree, scratch((2 * capacity + 32) * sizeof(float)), capacity);
     store_relaxed(&bench->store.findings->words[GUARD_MODE], GUARD_QUARANTINE);
-    bench->rows = scratch(MOST_ADDED * sizeof(struct row));
+    bench->rows = scratch(MOST_ADDED * sizeof(struct record));
     bench->valid = scratch(MOST_ADDED);
     CHECK(appender_init(&bench->appender, &bench->store, 0));
     return bench;
 }
 
 static void add(struct bench *bench, size_t count) {
-    struct row *rows = bench->rows;
+    struct record *rows = bench->rows;
     for (size_t i = 0; i < count; i++, bench->end++) {
         rows[i] = row_for(bench->end);
         bench->valid[i] = is_valid(bench->end);
@@ -108,7 +117,7 @@ static void add(struct bench *bench, size_t count) {
 }
 
 static bool sample_and_check(struct bench *bench, uint64_t seed) {
-    struct row rows[SAMPLED];
+    struct record rows[SAMPLED];
     int64_t ids[SAMPLED];
     float weights[SAMPLED];
     struct target targets[] = {{(char *)rows->obs, sizeof *rows},
@@ -117,11 +126,11 @@ static bool sample_and_check(struct bench *bench, uint64_t seed) {
     struct request request = {
         .count = SAMPLED, .minibatch = SAMPLED, .n_step = 1, .targets = targets, .ids = ids};
     request.weights = bench->prioritized ? weights : NULL;
-    enum outcome outcome = sample_rows(&bench->store, &request, seed);
+    enum outcome outcome = sample_rows(&bench->store, &request, seed, &(struct effort){0});
     CHECK(outcome != CORRUPT);
     for (size_t i = 0; outcome == DONE && i < SAMPLED; i++) {
         uint64_t position = (uint64_t)ids[i];
-        struct row wanted = row_for(position);
+        struct record wanted = row_for(position);
         CHECK(memcmp(&rows[i], &wanted, sizeof wanted) == 0);
         CHECK(is_valid(position) && !is_poisoned(position) && !is_poisoned(position + 1));
     }
@@ -147,7 +156,7 @@ void lane_counts_match_its_rows(void) {
         struct span span = checked_counts(bench);
         CHECK(span.end == bench->end && span.end - span.oldest == MIN(span.end, 20001));
         for (uint64_t position = span.end - 8; position < span.end; position++) {
-            struct row wanted = row_for(position);
+            struct record wanted = row_for(position);
             CHECK(!memcmp(row_at(&bench->store, position % 20001), &wanted, sizeof wanted));
         }
         CHECK(sample_and_check(bench, round));
@@ -163,7 +172,9 @@ void rows_go_with_their_finals(void) {
         struct span span = checked_counts(bench);
         size_t finals = 0;
         for (uint64_t position = span.oldest; position < span.end; position++) {
-            finals += row_for(position).ends && is_valid(position);
+            bool breaks =
+                position + 1 < span.end && (!is_valid(position + 1) || jumps_after(position));
+            finals += (row_for(position).ends || breaks) && is_valid(position);
         }
         CHECK(span.oldest ? finals == 16 : finals <= 16);
         sampled += sample_and_check(bench, round);

@@ -48,7 +48,8 @@ static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObj
     }
     if (straight) {
         PyObject *writer = Py_NewRef(self->writer);
-        enum outcome outcome = writer_add_rows(writer, args[0], valid, priorities, single, false);
+        enum outcome outcome =
+            writer_add_rows(writer, args[0], valid, priorities, Py_None, single, false);
         Py_DECREF(writer);
         if (outcome == DONE) {
             return Py_NewRef(Py_None);

@@ -11,6 +11,7 @@
 #endif
 #include <numpy/arrayobject.h>
 
+#include "../effort.h"
 #include "../findings.h"
 #include "../futex.h"
 
@@ -65,15 +66,21 @@ struct endpoint {
     Mapping *mapping; /* dropped on closing, so that a stale handle holds no memory */
     word *arena_closed;
     bool closed;
+    unsigned fork_depth;
     int calls; /* in flight without the GIL */
 };
 
 bool endpoint_open(struct endpoint *endpoint, Mapping *mapping, PyObject *regions);
 
+/* A forked child must leave its parent's endpoints alone, even before Python has closed them. */
+static inline bool endpoint_is_usable(const struct endpoint *endpoint) {
+    return !endpoint->closed && endpoint->fork_depth == fork_depth;
+}
+
 /* Python looks after the peers ten times a second, and in between calls go straight through.
  * `vetted` says that it just has. */
 static inline bool endpoint_admits(struct endpoint *endpoint, uint64_t *due_ns, bool vetted) {
-    if (endpoint->closed) {
+    if (!endpoint_is_usable(endpoint)) {
         return false;
     }
     if (vetted) {
@@ -83,18 +90,37 @@ static inline bool endpoint_admits(struct endpoint *endpoint, uint64_t *due_ns, 
     return coarse_clock_ns() < *due_ns && !load_relaxed(endpoint->arena_closed);
 }
 
-/* No Python code may run between the test of `closed` and this: it could close the endpoint. */
+/* Native work on an endpoint, which releases the GIL at once or when its effort turns long. No
+ * Python code may run between the test of `closed` and `call_end`: it could close the endpoint. */
+struct call {
+    struct effort effort;
+    struct endpoint *endpoint;
+    PyThreadState *thread_state;
+};
+
+void call_release_gil(struct effort *effort);
+
+static inline void call_begin(struct call *call, struct endpoint *endpoint, bool without_gil) {
+    *call = (struct call){.effort.on_long = call_release_gil, .endpoint = endpoint};
+    if (without_gil) {
+        effort_turns_long(&call->effort);
+    }
+}
+
+static inline void call_end(struct call *call) {
+    if (call->thread_state) {
+        PyEval_RestoreThread(call->thread_state);
+        call->endpoint->calls--;
+    }
+}
+
+/* The statement can name `call`. */
 #define RUN_ENDPOINT(endpoint, without_gil, statement)                                             \
     do {                                                                                           \
-        if (without_gil) {                                                                         \
-            (endpoint)->calls++;                                                                   \
-            PyThreadState *thread_state = PyEval_SaveThread();                                     \
-            statement;                                                                             \
-            PyEval_RestoreThread(thread_state);                                                    \
-            (endpoint)->calls--;                                                                   \
-        } else {                                                                                   \
-            statement;                                                                             \
-        }                                                                                          \
+        struct call call;                                                                          \
+        call_begin(&call, endpoint, without_gil);                                                  \
+        statement;                                                                                 \
+        call_end(&call);                                                                           \
     } while (0)
 
 /* Refuses new calls and waits for those in flight. A forked child has none to wait for. */

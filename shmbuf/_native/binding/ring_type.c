@@ -21,7 +21,6 @@ static bool ring_parse(Ring *self, PyObject *args, PyObject *keywords) {
         PyErr_SetString(PyExc_ValueError, "the ring's arguments do not agree");
         return false;
     }
-    self->fork_depth = fork_depth;
     ring->drop_oldest = drop_oldest;
     ring->checks = &checks->list;
     ring->probe_descriptor = mapping->descriptor;
@@ -102,7 +101,8 @@ static Lease *take_lease(Ring *self, PyObject *const *args, bool writing) {
     if (!lease) {
         return NULL;
     }
-    if (self->endpoint.closed || !lease_or_wait(self, writing, version, seconds, &lease->lease)) {
+    if (!endpoint_is_usable(&self->endpoint) ||
+        !lease_or_wait(self, writing, version, seconds, &lease->lease)) {
         Py_DECREF(lease);
         return NULL;
     }
@@ -149,7 +149,7 @@ static PyObject *ring_read(Ring *self, PyObject *const *args, Py_ssize_t count) 
     Lease *lease = has_arguments(count, 4) ? take_lease(self, args, false) : NULL;
     if (lease) {
         lease->labelled = true;
-        if (load_relaxed(&self->ring.findings->words[GUARD_MODE]) != GUARD_OFF) {
+        if (findings_wanted(self->ring.findings)) {
             enum verdict verdict = ring_verdict(&self->ring, &lease->lease);
             lease->bad = (verdict ? verdict : scan_slot(self, &lease->lease)) != VERDICT_CLEAN;
         }

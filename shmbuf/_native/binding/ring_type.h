@@ -13,7 +13,6 @@ typedef struct {
     PyTypeObject *slot_type; /* Python's subclass of Lease */
     PyObject *presence;      /* keeps this peer alive to the others, so that its leases stand */
     size_t leases;
-    unsigned fork_depth;
     uint64_t writing_due_ns, serial;
 } Ring;
 
@@ -29,7 +28,7 @@ typedef struct {
 } Lease;
 
 static inline bool ring_is_inherited(const Ring *self) {
-    return self->fork_depth != fork_depth;
+    return self->endpoint.fork_depth != fork_depth;
 }
 
 /* A closed ring lets go of its memory and its presence when its last lease ends. */

@@ -5,6 +5,7 @@
 
 /* From here on malloc tends to hand back fresh pages, whose faults cost more than the copy. */
 #define BLOCK_REUSE_BYTES ((size_t)64 << 10)
+#define MOST_EPISODES 1024
 
 /* A view's base is the block, so a block with no other reference is out of the caller's reach. */
 static PyObject *unused_block(struct form *form, size_t size) {
@@ -142,9 +143,9 @@ static bool may_sample(Store *self, bool vetted) {
 static enum outcome run_sample(Store *self, const struct request *request, uint64_t seed,
                                size_t bytes) {
     enum outcome outcome = NEEDS_UPKEEP;
-    if (!self->endpoint.closed) {
+    if (endpoint_is_usable(&self->endpoint)) {
         RUN_ENDPOINT(&self->endpoint, bytes >= GIL_FREE_BYTES,
-                     outcome = sample_rows(&self->store, request, seed));
+                     outcome = sample_rows(&self->store, request, seed, &call.effort));
     }
     if (outcome != DONE) {
         return outcome;
@@ -245,49 +246,52 @@ PyObject *store_fill(Store *self, PyObject *args) {
     return result;
 }
 
-/* ids -> (fields, found), or an outcome. */
+/* ids -> (fields, how many rows were found), or an outcome. The found rows' ids replace the first.
+ */
 PyObject *store_fetch(Store *self, PyObject *ids) {
     npy_intp rows = PyArray_Check(ids) ? PyArray_SIZE((PyArrayObject *)ids) : 0;
     struct request request = {.count = (size_t)rows, .n_step = 1};
-    size_t bytes;
-    uint8_t *found;
-    if (!(request.ids = vector_data(ids, NPY_INT64, rows))) {
-        return PyErr_Format(PyExc_TypeError, "ids must be a contiguous vector of int64");
+    size_t bytes, found;
+    if (!(request.ids = vector_data(ids, NPY_INT64, rows)) ||
+        !PyArray_ISWRITEABLE((PyArrayObject *)ids)) {
+        return PyErr_Format(PyExc_TypeError, "ids must be a writable, contiguous vector of int64");
     }
     if (!total_bytes(self, &request, &bytes)) {
         return NULL;
     }
     struct target *targets = malloc(self->store.column_count * sizeof *targets);
-    PyObject *result = targets ? PyTuple_New(2) : PyErr_NoMemory(), *fields;
+    PyObject *fields = targets ? build_fields(self, &request, Py_None, targets) : PyErr_NoMemory();
+    PyObject *result = NULL;
     request.targets = targets;
-    if (result && (fields = build_fields(self, &request, Py_None, targets)) &&
-        PyTuple_SetItem(result, 0, fields) == 0 &&
-        add_extra(result, 1, true, NPY_BOOL, 1, &request, &found) &&
-        endpoint_is_open(&self->endpoint)) {
+    if (fields && endpoint_is_open(&self->endpoint)) {
         enum outcome outcome;
-        RUN_ENDPOINT(&self->endpoint, bytes >= GIL_FREE_BYTES,
-                     outcome = fetch_rows(&self->store, &request, found));
-        if (outcome != DONE) {
-            Py_DECREF(result);
-            result = PyLong_FromLong(outcome);
-        }
-    } else {
-        Py_CLEAR(result);
+        RUN_ENDPOINT(&self->endpoint, bytes + CACHE_LINE * request.count >= GIL_FREE_BYTES,
+                     outcome = fetch_rows(&self->store, &request, &found));
+        result = outcome == DONE ? Py_BuildValue("On", fields, found) : PyLong_FromLong(outcome);
     }
+    Py_XDECREF(fields);
     free(targets);
     return result;
 }
 
-/* seed -> (first id, steps), or an outcome. */
-PyObject *store_choose_episode(Store *self, PyObject *seed_object) {
-    uint64_t seed = PyLong_AsUnsignedLongLongMask(seed_object);
-    int64_t first_id = 0;
-    size_t steps = 0;
+/* (seed, min_steps) -> a list of (first id, steps), which may fall short, or an outcome. */
+PyObject *store_choose_episodes(Store *self, PyObject *args) {
+    unsigned long long seed;
+    size_t min_steps, count = MOST_EPISODES;
+    struct candidate episodes[MOST_EPISODES];
     enum outcome outcome;
-    if (PyErr_Occurred() || !endpoint_is_open(&self->endpoint)) {
+    if (!PyArg_ParseTuple(args, "Kn", &seed, &min_steps) || !endpoint_is_open(&self->endpoint)) {
         return NULL;
     }
-    RUN_ENDPOINT(&self->endpoint, false,
-                 outcome = sample_episode(&self->store, seed, &first_id, &steps));
-    return outcome == DONE ? Py_BuildValue("Ln", first_id, steps) : PyLong_FromLong(outcome);
+    RUN_ENDPOINT(
+        &self->endpoint, false,
+        outcome = sample_episodes(&self->store, seed, min_steps, episodes, &count, &call.effort));
+    PyObject *result = outcome == DONE ? PyList_New((Py_ssize_t)count) : PyLong_FromLong(outcome);
+    for (size_t i = 0; outcome == DONE && result && i < count; i++) {
+        PyObject *episode = Py_BuildValue("KI", episodes[i].id, episodes[i].steps);
+        if (!episode || PyList_SetItem(result, (Py_ssize_t)i, episode) < 0) {
+            Py_CLEAR(result);
+        }
+    }
+    return result;
 }

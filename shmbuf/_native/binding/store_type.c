@@ -1,6 +1,8 @@
 #include "store_type.h"
 
+#include "../append.h"
 #include "../priority.h"
+#include "../search.h"
 #include "../vouch.h"
 
 static bool parse_column(Store *self, PyObject *row, size_t index) {
@@ -8,9 +10,9 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
     struct form *form = &self->forms[index];
     PyObject *dtype, *shape;
     Py_ssize_t width, offset, source, stack;
-    int role, in_row, is_float;
-    if (!PyArg_ParseTuple(row, "O!O!npnpinn", &PyArrayDescr_Type, &dtype, &PyTuple_Type, &shape,
-                          &width, &is_float, &offset, &in_row, &role, &source, &stack)) {
+    int role, in_row, is_float, checked;
+    if (!PyArg_ParseTuple(row, "O!O!npnpinnp", &PyArrayDescr_Type, &dtype, &PyTuple_Type, &shape,
+                          &width, &is_float, &offset, &in_row, &role, &source, &stack, &checked)) {
         return false;
     }
     form->dtype = (PyArray_Descr *)Py_NewRef(dtype);
@@ -23,7 +25,8 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
                               .frames = (size_t)MAX(stack, 1),
                               .role = (enum role)role,
                               .in_row = in_row,
-                              .is_float = is_float};
+                              .is_float = is_float,
+                              .checked = checked};
     for (int axis = 0; axis < form->dimensions; axis++) {
         form->shape[axis] = PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));
         column->size *= (size_t)form->shape[axis];
@@ -115,20 +118,23 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
                             "nesting",
                             "row_checks",
                             "final_checks",
+                            "borrowed_checks",
+                            "borrowed_checks_differ",
                             "episodic",
                             "pad_with_zeros",
                             "priority",
                             NULL};
     struct store *store = &self->store;
     Mapping *mapping;
-    Checklist *row_checks, *final_checks;
+    Checklist *row_checks, *final_checks, *borrowed_checks;
     PyObject *regions, *columns, *nesting, *priority;
-    int episodic, pad_with_zeros;
+    int checks_differ, episodic, pad_with_zeros;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!KnnnnnnO!O!O!O!ppO", names, mapping_type, &mapping, &PyDict_Type,
-            &regions, &store->buffer_index, &store->lane_count, &store->capacity, &store->envs,
-            &store->final_capacity, &store->row_bytes, &store->final_bytes, &PyList_Type, &columns,
-            &PyTuple_Type, &nesting, checklist_type, &row_checks, checklist_type, &final_checks,
+            args, keywords, "O!O!KnnnnnnO!O!O!O!O!pppO", names, mapping_type, &mapping,
+            &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->capacity,
+            &store->envs, &store->final_capacity, &store->row_bytes, &store->final_bytes,
+            &PyList_Type, &columns, &PyTuple_Type, &nesting, checklist_type, &row_checks,
+            checklist_type, &final_checks, checklist_type, &borrowed_checks, &checks_differ,
             &episodic, &pad_with_zeros, &priority) ||
         (priority != Py_None &&
          !PyArg_ParseTuple(priority, "dd", &store->alpha, &store->epsilon))) {
@@ -136,7 +142,8 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     }
     if (!store->lane_count || !store->envs || !store->capacity || store->capacity % store->envs ||
         !store->row_bytes || !store->final_bytes != !store->final_capacity ||
-        row_checks->extent > store->row_bytes || final_checks->extent > store->final_bytes) {
+        MAX(row_checks->extent, borrowed_checks->extent) > store->row_bytes ||
+        final_checks->extent > store->final_bytes) {
         PyErr_SetString(PyExc_ValueError, "the buffer's sizes do not agree");
         return false;
     }
@@ -144,7 +151,13 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     store->pad_with_zeros = pad_with_zeros;
     store->row_checks = &row_checks->list;
     store->final_checks = &final_checks->list;
-    return (self->checklists = PyTuple_Pack(2, row_checks, final_checks)) &&
+    store->borrowed_checks = &borrowed_checks->list;
+    store->borrowed_checks_differ = checks_differ;
+    if (!(store->leaf_cursors = calloc(store->lane_count, sizeof *store->leaf_cursors))) {
+        PyErr_NoMemory();
+        return false;
+    }
+    return (self->checklists = PyTuple_Pack(3, row_checks, final_checks, borrowed_checks)) &&
            endpoint_open(&self->endpoint, mapping, regions) && parse_columns(self, columns) &&
            parse_nesting(self, nesting) &&
            find_regions(store, mapping, regions, priority != Py_None);
@@ -163,6 +176,7 @@ static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 
 static void drop_memory(Store *self) {
     Py_CLEAR(self->endpoint.mapping);
+    search_forget(&self->store);
     for (size_t c = 0; c < self->store.column_count; c++) {
         Py_CLEAR(self->forms[c].blocks[0]);
         Py_CLEAR(self->forms[c].blocks[1]);
@@ -179,6 +193,7 @@ static void store_dealloc(Store *self) {
     free(self->nodes);
     free(self->forms);
     free(self->store.columns);
+    free(self->store.leaf_cursors);
     free_instance((PyObject *)self);
 }
 
@@ -232,8 +247,29 @@ static PyObject *store_lane(Store *self, PyObject *args) {
     if (!lane_count(lane, self->store.capacity, &counts)) {
         return raise_damaged_lane();
     }
-    return Py_BuildValue("KKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
-                         load_relaxed(&lane->vouched), synced);
+    /* Without the floor, as after a restore, all that no claim in flight can explain is counted. */
+    uint64_t due = oldest_after(counts.span.end, self->store.capacity), evicted = 0;
+    if (self->store.final_bytes) {
+        uint64_t oldest = counts.span.oldest;
+        uint64_t floor = MAX(MIN(load_relaxed(&lane->finals_floor), oldest),
+                             oldest - MIN(oldest, most_piece_rows(&self->store)));
+        evicted = floor - MIN(floor, due);
+    }
+    return Py_BuildValue("KKKKKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
+                         load_relaxed(&lane->vouched), synced,
+                         counts.invalid_ever - counts.invalid_gone, evicted,
+                         load_relaxed(&lane->breaks));
+}
+
+/* (lane, position) -> (cell, the contiguous rows before it, and those from it on) */
+static PyObject *store_locate(Store *self, PyObject *args) {
+    Py_ssize_t index;
+    unsigned long long position;
+    if (!PyArg_ParseTuple(args, "nK", &index, &position) || !lane_at(self, index)) {
+        return NULL;
+    }
+    struct row row = locate(&self->store, (size_t)index, position);
+    return Py_BuildValue("nnn", row.cell, row.offset, contiguous_rows(&self->store, row));
 }
 
 static PyObject *store_totals(Store *self, PyObject *unused) {
@@ -289,14 +325,7 @@ static bool has_priorities(Store *self) {
     return self->store.first_priorities && endpoint_is_open(&self->endpoint);
 }
 
-static PyObject *store_rebuild_tree(Store *self, PyObject *unused) {
-    if (!has_priorities(self)) {
-        return NULL;
-    }
-    RUN_ENDPOINT(&self->endpoint, true, priority_rebuild(&self->store));
-    return Py_NewRef(Py_None);
-}
-
+/* (ids, priorities) -> how many came too late, -1 to be called again, or None to be converted. */
 static PyObject *store_update_priorities(Store *self, PyObject *args) {
     PyObject *id_array, *priority_array;
     if (!PyArg_ParseTuple(args, "O!O", &PyArray_Type, &id_array, &priority_array) ||
@@ -317,7 +346,11 @@ static PyObject *store_update_priorities(Store *self, PyObject *args) {
     size_t late;
     enum outcome outcome;
     RUN_ENDPOINT(&self->endpoint, count > 2048,
-                 outcome = priority_update(&self->store, ids, priorities, (size_t)count, &late));
+                 outcome = priority_update(&self->store, ids, priorities, (size_t)count, &late,
+                                           &call.effort));
+    if (outcome == UNFINISHED) {
+        return PyLong_FromLong(-1);
+    }
     return outcome == DONE ? PyLong_FromSize_t(late) : raise_damaged_lane();
 }
 
@@ -325,12 +358,12 @@ static PyMethodDef methods[] = {
     METHOD("sample", store_sample, METH_FASTCALL),
     METHOD("fill", store_fill, METH_VARARGS),
     METHOD("fetch", store_fetch, METH_O),
-    METHOD("choose_episode", store_choose_episode, METH_O),
+    METHOD("choose_episodes", store_choose_episodes, METH_VARARGS),
     METHOD("lane", store_lane, METH_VARARGS),
+    METHOD("locate", store_locate, METH_VARARGS),
     METHOD("totals", store_totals, METH_NOARGS),
     METHOD("restore_lane", store_restore_lane, METH_VARARGS),
     METHOD("vouch", store_vouch, METH_VARARGS),
-    METHOD("rebuild_tree", store_rebuild_tree, METH_NOARGS),
     METHOD("update_priorities", store_update_priorities, METH_VARARGS),
     METHOD("close", store_close, METH_O),
     {0},

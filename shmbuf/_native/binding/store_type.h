@@ -38,11 +38,11 @@ typedef struct {
 PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count);
 PyObject *store_fill(Store *self, PyObject *args);
 PyObject *store_fetch(Store *self, PyObject *ids);
-PyObject *store_choose_episode(Store *self, PyObject *seed);
+PyObject *store_choose_episodes(Store *self, PyObject *args);
 
 /* NEEDS_CONVERSION may come with an error set. */
 enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
-                             PyObject *priorities, bool single, bool vetted);
+                             PyObject *priorities, PyObject *links, bool single, bool vetted);
 
 /* NumPy has two numbers for each 64-bit integer. Its own test for that crashes on user dtypes. */
 static inline bool has_type(PyArrayObject *array, int type) {

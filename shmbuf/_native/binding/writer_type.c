@@ -17,11 +17,8 @@ static enum outcome append_without_gil(Writer *self, const struct addition *addi
     self->threads_without_gil++;
     RUN_ENDPOINT(&self->owner->endpoint, true, {
         pthread_mutex_lock(&self->mutex);
-        if (addition) {
-            outcome = append_rows(&self->owner->store, &self->appender, addition);
-        } else {
-            self->appender.cut = true;
-        }
+        outcome = addition ? append_rows(&self->owner->store, &self->appender, addition)
+                           : append_break(&self->owner->store, &self->appender);
         pthread_mutex_unlock(&self->mutex);
     });
     self->threads_without_gil--;
@@ -29,17 +26,18 @@ static enum outcome append_without_gil(Writer *self, const struct addition *addi
 }
 
 static enum outcome add_taken(Writer *self, const struct intake *intake, PyObject *valid,
-                              PyObject *priorities) {
+                              PyObject *priorities, PyObject *links) {
     struct store *store = &self->owner->store;
     npy_intp rows = intake->rows;
     struct addition addition = {.count = (size_t)rows, .sources = intake->sources};
     if ((store->envs > 1 && addition.count % store->envs) ||
         (valid != Py_None && !(addition.valid = vector_data(valid, NPY_BOOL, rows))) ||
+        (links != Py_None && !(addition.links = vector_data(links, NPY_UINT8, rows))) ||
         (priorities != Py_None &&
          !(store->first_priorities && (addition.priorities = priority_data(priorities, rows))))) {
         return NEEDS_CONVERSION;
     }
-    if (self->owner->endpoint.closed) {
+    if (!endpoint_is_usable(&self->owner->endpoint)) {
         return NEEDS_UPKEEP;
     }
     return self->threads_without_gil || addition.count * store->row_bytes >= GIL_FREE_BYTES
@@ -48,26 +46,27 @@ static enum outcome add_taken(Writer *self, const struct intake *intake, PyObjec
 }
 
 enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
-                             PyObject *priorities, bool single, bool vetted) {
+                             PyObject *priorities, PyObject *links, bool single, bool vetted) {
     Writer *self = (Writer *)writer;
     if (!endpoint_admits(&self->owner->endpoint, &self->due_ns, vetted)) {
         return NEEDS_UPKEEP;
     }
     struct intake intake;
     enum outcome outcome = intake_open(&intake, self->owner, rows, single)
-                               ? add_taken(self, &intake, valid, priorities)
+                               ? add_taken(self, &intake, valid, priorities, links)
                                : NEEDS_CONVERSION;
     intake_close(&intake);
     return outcome;
 }
 
-/* (rows, valid, priorities, single) -> an outcome. Python has just looked after the peers. */
+/* (rows, valid, priorities, links, single) -> an outcome. Python has just looked after the peers.
+ */
 static PyObject *writer_add(Writer *self, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 4)) {
+    if (!has_arguments(count, 5)) {
         return NULL;
     }
-    enum outcome outcome =
-        writer_add_rows((PyObject *)self, args[0], args[1], args[2], args[3] == Py_True, true);
+    enum outcome outcome = writer_add_rows((PyObject *)self, args[0], args[1], args[2], args[3],
+                                           args[4] == Py_True, true);
     return PyErr_Occurred() ? NULL : PyLong_FromLong(outcome);
 }
 

@@ -11,17 +11,18 @@ from shmbuf import _native
 from shmbuf.buffers import values
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.end import FindingHook, Handle
-from shmbuf.buffers.replay_end import Options, ReplayEnd, seeds
+from shmbuf.buffers.replay.export import export_chunks
+from shmbuf.buffers.replay.sampler import Options, seeds
+from shmbuf.buffers.replay.state import ReplayEnd
+from shmbuf.buffers.replay.writer import Addition, require_priorities
 from shmbuf.errors import SchemaError
+from shmbuf.segment.deadline import Deadline
 from shmbuf.segment.link import Link
 from shmbuf.spec.arguments import whole_number
-from shmbuf.spec.fields import leaves, nest
 from shmbuf.spec.specs import ReplaySpec, check_pacing, check_sampling
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
-
-_EXPORT_CHUNK_BYTES = 16 << 20
 
 
 class Replay(Handle, _native.Adder):
@@ -55,7 +56,7 @@ class Replay(Handle, _native.Adder):
 
     def __len__(self) -> int:
         """The valid rows held."""
-        return self._end().store.totals()[0]
+        return self._end().storage.native.totals()[0]
 
     def __bool__(self) -> bool:
         return True
@@ -63,7 +64,7 @@ class Replay(Handle, _native.Adder):
     @property
     def added(self) -> int:
         """The valid rows ever added, by all writers."""
-        return self._end().store.totals()[1]
+        return self._end().storage.native.totals()[1]
 
     def _add(
         self,
@@ -73,7 +74,7 @@ class Replay(Handle, _native.Adder):
         priority: object = None,
         timeout: float | None = None,
     ) -> None:
-        self._add_with_care(rows, valid, priority, False, timeout)
+        self._add_slow(rows, valid, priority, False, timeout)
 
     def _add_one(
         self,
@@ -83,38 +84,32 @@ class Replay(Handle, _native.Adder):
         priority: object = None,
         timeout: float | None = None,
     ) -> None:
-        self._add_with_care(row, [valid], priority, True, timeout)
+        self._add_slow(row, [valid], priority, True, timeout)
 
     # `add` and `add_one` pass on what they decline, and a wrong call should be told their names.
     _add.__qualname__, _add_one.__qualname__ = "Replay.add", "Replay.add_one"
 
-    def _add_with_care(
+    def _add_slow(
         self, rows: object, valid: object, priority: object, single: bool, timeout: float | None
     ) -> None:
         end = self._end()
-        checked, count = _checked_rows(end.spec, rows, single)
-        if valid is not None:
-            valid = np.ascontiguousarray(
-                values.per_row("valid", valid, count, "b", spread=True), bool
-            )
-        if priority is not None:
-            _require_priorities(end.spec)
-            priority = values.priorities("priority", priority, count)
+        addition = Addition(end.spec, rows, valid, priority, single)
         end.member.check_owner()
-        writer = end.writer(self._wanted_lane)[1]
+        writer = end.writer(self._wanted_lane)
         end.wait_to_add(timeout)
-        if outcome := writer.add(checked, valid, priority, single):
+        writer.note_handle(self)
+        if outcome := writer.add(addition):
             end.member.check_open()
-            end.raise_if_broken(outcome)
+            end.storage.raise_if_broken(outcome)
             raise SchemaError("another thread reshaped the rows while they were being added")
         if end.spec.pacing:
             end.wake("readers")
-        else:
-            self._writer = writer
+        # Rows that follow an exported chunk must come here too, to be cut off from it.
+        self._writer = None if end.spec.pacing or addition.chunk is not None else writer.native
 
     def break_episodes(self) -> None:
         """Says that this writer's envs were reset without an end flag. No window will span that."""
-        self._end().writer(self._wanted_lane)[1].cut()
+        self._end().writer(self._wanted_lane).native.cut()
 
     def sample(
         self,
@@ -162,7 +157,7 @@ class Replay(Handle, _native.Adder):
     ) -> Batch:
         last = self._last_options
         if last is None or last[0] != way:
-            last = self._last_options = way, self._end().options(*way)
+            last = self._last_options = way, self._end().sampler.options(*way)
         # One seed for each call, whichever path it takes, so that timing cannot change the draws.
         options, store, stream = last[1], self._store, self._seeds
         seed = next(stream)
@@ -170,25 +165,27 @@ class Replay(Handle, _native.Adder):
             result = store.sample(batch_size, seed, options, None, False)
             if not isinstance(result, int):
                 return Batch(*result)
+        deadline = Deadline(timeout)
         end, batch_size = self._end(), whole_number("batch_size", batch_size)
         check_pacing(end.spec, batch_size)
         arrays = None if out is None else _checked_outputs(end, out, batch_size, options)
         if end.spec.priority:
-            end.own_priorities()
+            end.sampler.own_priorities()
         if self._seeds is not stream:
             seed = next(self._seeds)
+        native = end.storage.native
         drawn = self._draw(
             end,
-            lambda: end.store.sample(batch_size, seed, options, arrays, True),
+            lambda: native.sample(batch_size, seed, options, arrays, True),
             batch_size,
-            timeout,
+            deadline,
         )
-        self._store = None if end.spec.pacing else end.store
+        self._store = None if end.spec.pacing else native
         return Batch(*drawn)
 
-    def _draw(self, end: ReplayEnd, attempt: Any, rows: int, timeout: float | None) -> Any:
+    def _draw(self, end: ReplayEnd, attempt: Any, rows: int, deadline: Deadline) -> Any:
         try:
-            return end.draw(attempt, rows, timeout)
+            return end.sampler.draw(attempt, rows, deadline)
         finally:
             self._on_finding(end.member)
 
@@ -197,22 +194,27 @@ class Replay(Handle, _native.Adder):
         end, min_steps = self._end(), whole_number("min_steps", min_steps)
         check_sampling(end.spec, n_step=1, sequences=True, beta=None)
         check_pacing(end.spec, min_steps)
+        storage = end.storage
+        episodes: list[Batch] = []
 
         def attempt() -> list[Batch] | int:
-            episodes, steps = [], 0
+            steps = sum(len(episode.ids) for episode in episodes)
             while steps < min_steps:
-                if isinstance(chosen := end.store.choose_episode(next(self._seeds)), int):
+                chosen = storage.native.choose_episodes(next(self._seeds), min_steps - steps)
+                if isinstance(chosen, int):
                     return chosen
-                stride = end.spec.envs_per_writer * end.spec.writers
-                episode, found = _fetch(end, chosen[0] + stride * np.arange(chosen[1]))
-                if not found.all():
-                    return _native.OVERTAKEN
-                episodes.append(episode)
-                steps += chosen[1]
+                for _ in chosen[1:]:  # each has used a seed
+                    next(self._seeds)
+                for first_id, length in chosen:
+                    episode = storage.fetch(storage.episode_ids(first_id, length))
+                    if len(episode.ids) < length:
+                        return _native.OVERTAKEN
+                    episodes.append(episode)
+                    steps += length
             end.control.add(_native.DELIVERED, steps)
             return episodes
 
-        episodes: list[Batch] = self._draw(end, attempt, min_steps, timeout)
+        self._draw(end, attempt, min_steps, Deadline(timeout))
         return episodes
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
@@ -221,92 +223,40 @@ class Replay(Handle, _native.Adder):
         Returns how many came too late, because their rows have been overwritten.
         """
         end = self._end()
-        _require_priorities(end.spec)
-        end.own_priorities()
-        late = end.store.update_priorities(ids, priorities) if type(ids) is np.ndarray else None
-        if late is None:
+        require_priorities(end.spec)
+        end.sampler.own_priorities()
+        update = end.storage.native.update_priorities
+        late = update(ids, priorities) if type(ids) is np.ndarray else None
+        while late is None or late < 0:  # to be converted, or the tree is still catching up
             ids = values.row_ids(ids)
-            checked = values.priorities("priorities", priorities, len(ids))
-            late = end.store.update_priorities(ids, checked)
-        return late or 0
+            priorities = values.priorities("priorities", priorities, len(ids))
+            late = update(ids, priorities)
+        return late
 
     def get(self, ids: ArrayLike) -> Batch:
         """The rows with those ids that can still be sampled; ``ids`` in the result tells which."""
         end = self._end()
         end.check_not_halted()
-        return _found_only(*_fetch(end, values.row_ids(ids)))
+        return end.storage.fetch(values.row_ids(ids).copy())
 
     def export(self, *, chunk_rows: int | None = None) -> Iterator[Batch]:
         """The rows that can be sampled, lane by lane and oldest first, in chunks of up to 16 MiB.
 
-        Writers may go on. A row that they overwrite before it is reached is left out.
+        Writers may go on. A row that they overwrite before it is reached is left out. `add` takes
+        a chunk as it is, and keeps each env's steps in order.
         """
-        end = self._end()
-        step_bytes = sum(column.sampled.nbytes for column in end.form.columns)
-        default = max(1, _EXPORT_CHUNK_BYTES // (step_bytes + 8))
-        size = default if chunk_rows is None else whole_number("chunk_rows", chunk_rows)
-        return self._chunks([end.lane(lane)[:2] for lane in range(end.spec.writers)], size)
-
-    def _chunks(self, spans: list[tuple[int, int]], size: int) -> Iterator[Batch]:
-        for lane, (oldest, stop) in enumerate(spans):
-            for start in range(oldest, stop, size):
-                ids = np.arange(start, min(start + size, stop)) * len(spans) + lane
-                if len((chunk := _found_only(*_fetch(self._end(), ids))).ids):
-                    yield chunk
-
-
-def _require_priorities(spec: ReplaySpec) -> None:
-    if spec.priority is None:
-        raise SchemaError("this buffer has no priorities: pass priority=Priority() to its spec")
-
-
-def _checked_rows(spec: ReplaySpec, rows: object, single: bool) -> tuple[dict[str, Any], int]:
-    given = list(values.matched(spec.fields, rows))
-    leading: tuple[int, ...] = ()
-    if not single:
-        path, field, value = given[0]
-        first = values.as_array(f"field {path[-1]!r}", value)
-        if first.shape == field.shape:
-            raise SchemaError(
-                f"field {path[-1]!r}: expected shape {('rows', *field.shape)}, got {first.shape}. "
-                "add takes rows along axis 0; for a single row use add_one"
-            )
-        leading = first.shape[:1] or (1,)
-    checked = nest((path, values.converted(path, f, value, leading)) for path, f, value in given)
-    count = leading[0] if leading else 1
-    if single and spec.envs_per_writer > 1:
-        raise SchemaError(
-            f"add_one needs envs_per_writer=1, and this buffer has {spec.envs_per_writer}; "
-            "add a row for each env with add"
-        )
-    if count % spec.envs_per_writer:
-        raise SchemaError(
-            f"expected whole steps, a multiple of envs_per_writer={spec.envs_per_writer} rows, got "
-            f"{count}; mark the rows to leave out with valid="
-        )
-    return checked, count
+        size = None if chunk_rows is None else whole_number("chunk_rows", chunk_rows)
+        return export_chunks(lambda: self._end().storage, size)
 
 
 def _checked_outputs(
     end: ReplayEnd, out: object, count: int, options: Options
 ) -> tuple[NDArray[Any], ...]:
     leading = (count, options.burn_in + options.length) if options.length else (count,)
-    given = zip(end.form.columns, values.matched(end.spec.fields, out), strict=True)
+    columns = end.storage.form.columns
+    given = zip(columns, values.matched(end.spec.fields, out), strict=True)
     arrays = tuple(values.destination(c.path, c.sampled, match[2], leading) for c, match in given)
-    for column, array in zip(end.form.columns, arrays, strict=True):
+    for column, array in zip(columns, arrays, strict=True):
         if not array.flags.carray:
             raise SchemaError(f"out[{column.name!r}] must be C-contiguous and aligned")
     return arrays
-
-
-def _fetch(end: ReplayEnd, ids: NDArray[np.int64]) -> tuple[Batch, NDArray[np.bool_]]:
-    if isinstance(result := end.store.fetch(ids), int):
-        end.raise_if_broken(result)
-        raise AssertionError(f"fetch gave outcome {result}")
-    return Batch(result[0], ids), result[1]
-
-
-def _found_only(batch: Batch, found: NDArray[np.bool_]) -> Batch:
-    if found.all():
-        return batch
-    return Batch(nest((path, array[found]) for path, array in leaves(batch)), batch.ids[found])

@@ -1,0 +1,35 @@
+/* The work that one call has spent on anything but what it returns: rejected draws, searches and
+ * the upkeep of priorities. A call stops when its share is gone, and a later one goes on from
+ * there, so that the caller can keep its timeout and hear Ctrl-C.
+ *
+ * Work is counted in nominal nanoseconds and not read off a clock, so that a seed gives the same
+ * rows on a busy machine. */
+#pragma once
+
+#include "shared.h"
+
+#define EFFORT_LONG 500000
+#define EFFORT_MOST 30000000
+
+struct effort {
+    uint64_t spent;
+    void (*on_long)(struct effort *); /* called once; the binding releases the GIL in it */
+};
+
+static inline void effort_turns_long(struct effort *effort) {
+    void (*on_long)(struct effort *) = effort->on_long;
+    effort->on_long = NULL;
+    if (on_long) {
+        on_long(effort);
+    }
+}
+
+static inline void effort_spend(struct effort *effort, uint64_t cost) {
+    if ((effort->spent += cost) > EFFORT_LONG && effort->on_long) {
+        effort_turns_long(effort);
+    }
+}
+
+static inline bool effort_is_spent(const struct effort *effort) {
+    return effort->spent >= EFFORT_MOST;
+}

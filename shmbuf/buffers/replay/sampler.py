@@ -1,0 +1,197 @@
+"""The reader's side of a replay buffer: its options and seeds, and the waits around a draw."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import NamedTuple, TypeVar
+
+from shmbuf import _native
+from shmbuf.buffers.end import End
+from shmbuf.buffers.replay.losses import shortfall_hint
+from shmbuf.buffers.replay.pacing import Pacer
+from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.errors import ShmbufError
+from shmbuf.segment.deadline import Deadline
+from shmbuf.segment.roster import Attendance
+from shmbuf.spec.arguments import real_number, whole_number
+from shmbuf.spec.options import MAX_WINDOW
+from shmbuf.spec.specs import ReplaySpec, check_sampling
+
+_Result = TypeVar("_Result")
+
+# A writer's nudge can be missed, so a starved sampler looks again this often.
+_STARVED_POLL_SECONDS = 0.02
+# Long enough for good rows to follow a bad first one.
+_ALL_BAD_PATIENCE_SECONDS = 1.0
+_SMALL_SEED_BITS = 62
+
+WAIT_REASONS = {
+    _native.OVERTAKEN: "its rows are overwritten faster than they can be copied; raise capacity",
+    _native.UNFINISHED: "it is still being searched for rows that can be sampled, or its new rows "
+    "are still being given priorities. The next call goes on from here; or raise timeout",
+    _native.STARVED: "none of its rows can be sampled that way yet: a stored-once row needs its "
+    "successor, a stack its frames, an episode its end, and a prioritized row a priority above 0",
+}
+
+
+class Options(NamedTuple):
+    """How to sample, in the order that the native code takes."""
+
+    n_step: int
+    gamma: float
+    beta: float
+    length: int
+    burn_in: int
+
+
+def seeds(seed: int | None) -> Iterator[int]:
+    """One number for each call, which the native code scrambles into a generator of its own."""
+    if seed is None:
+        return count(int.from_bytes(os.urandom(8)))
+    if seed >> _SMALL_SEED_BITS:
+        import hashlib
+
+        return count(int.from_bytes(hashlib.blake2b(seed.to_bytes(16), digest_size=8).digest()))
+    return count(seed * 0x9E3779B97F4A7C15 % (1 << _SMALL_SEED_BITS))
+
+
+class Sampler:
+    """Waits until a draw can be made, and says why if it cannot."""
+
+    def __init__(self, end: End[ReplaySpec], storage: ReplayStorage, pacer: Pacer | None) -> None:
+        self._end, self._storage, self._pacer = end, storage, pacer
+        self._spec = end.spec
+        self._mutex = threading.RLock()
+        self._ways_checked: set[tuple[bool, ...]] = set()
+        self._reached_min_size = False
+        self._owns_priorities = False
+
+    def own_priorities(self) -> None:
+        """Makes this peer the one that samples by priority, or raises if a live one does."""
+        if self._owns_priorities:
+            return
+        end = self._end
+        with self._mutex:
+            end.member.check_open()
+            holder, ticket = end.control[_native.HOLDER], end.member.ticket
+            if holder != ticket and (
+                end.segment.is_alive(holder)
+                or not end.control.replace(_native.HOLDER, holder, ticket)
+            ):
+                raise ShmbufError(
+                    f"another live peer samples {end.key!r} by priority, and only one can; "
+                    "sample through one handle, or give each learner a buffer of its own"
+                )
+            self._owns_priorities = True
+
+    def options(
+        self, n_step: int, gamma: float, beta: float | None, length: int | None, burn_in: int
+    ) -> Options:
+        spec = self._spec
+        if beta is not None:
+            beta = real_number("beta", beta, 0, 1)
+        options = Options(
+            whole_number("n_step", n_step, 1, MAX_WINDOW),
+            real_number("gamma", gamma, 0, 1),
+            beta if beta is not None else spec.priority.beta if spec.priority else 0.0,
+            0 if length is None else whole_number("length", length, 1, MAX_WINDOW),
+            whole_number("burn_in", burn_in, 0, MAX_WINDOW),
+        )
+        way = (options.n_step > 1, length is not None, beta is not None)
+        if way not in self._ways_checked:
+            check_sampling(spec, n_step=options.n_step, sequences=way[1], beta=beta)
+            self._ways_checked.add(way)
+        return options
+
+    def check_writers(self) -> Attendance:
+        """Raises what any reader must hear of, starved or not."""
+        end = self._end
+        end.member.check_open()
+        end.check_not_halted()
+        if (attendance := end.rosters["writers"].attendance()) is Attendance.DIED:
+            raise end.death_of("writers")
+        return attendance
+
+    def draw(
+        self,
+        attempt: Callable[[], _Result | int],
+        rows: int,
+        deadline: Deadline,
+        on_starved: Callable[[str], None] = lambda reason: None,
+    ) -> _Result:
+        """Calls ``attempt`` until it gives a result and not a native outcome."""
+        self._end.serve_as("readers")
+        if self._pacer is None:
+            return self._draw(attempt, rows, deadline, on_starved)
+        served = False
+        try:
+            result, served = self._draw(attempt, rows, deadline, on_starved), True
+            self._end.wake("writers")
+            return result
+        finally:
+            if self._pacer.leave_queue(served=served):
+                self._end.wake("readers")
+
+    def _draw(
+        self,
+        attempt: Callable[[], _Result | int],
+        rows: int,
+        deadline: Deadline,
+        on_starved: Callable[[str], None],
+    ) -> _Result:
+        end, all_bad = self._end, None
+        while True:
+            seen, attendance = end.signal("readers"), self.check_writers()
+            outcome, reason = _native.STARVED, self._below_min_size()
+            paced = "" if reason else self._paced(rows, attendance, deadline)
+            if not (reason := reason or paced):
+                if not isinstance(result := attempt(), int):
+                    return result
+                self._storage.raise_if_broken(outcome := result)
+                reason = WAIT_REASONS.get(outcome, WAIT_REASONS[_native.STARVED])
+            if outcome == _native.ALL_BAD:
+                all_bad = all_bad or Deadline(_ALL_BAD_PATIENCE_SECONDS)
+                if all_bad.expired or deadline.expired or attendance is Attendance.LEFT:
+                    raise end.all_bad("row")
+            elif outcome != _native.UNFINISHED:
+                all_bad = None
+            if outcome in (_native.STARVED, _native.ALL_BAD):
+                self._raise_if_no_writer(attendance, bool(paced), deadline)
+                on_starved(reason)
+                # Each look at a buffer full of bad rows is a pass over all of it.
+                seen = end.signal("readers") if all_bad else seen
+                if not deadline.expired:
+                    end.wait("readers", seen, min(deadline.left, _STARVED_POLL_SECONDS))
+                    continue
+            if deadline.expired and outcome != _native.NEEDS_UPKEEP:
+                left = "; its writers have all left" if attendance is Attendance.LEFT else ""
+                raise end.timed_out(deadline, reason + left)
+
+    def _paced(self, rows: int, attendance: Attendance, deadline: Deadline) -> str:
+        if self._pacer is None:
+            return ""
+        reason = self._pacer.reader_wait_reason(rows, take_turns=attendance is Attendance.PRESENT)
+        if reason and not deadline.expired:
+            self._pacer.queue(rows)
+        return reason
+
+    def _raise_if_no_writer(self, attendance: Attendance, paced: bool, deadline: Deadline) -> None:
+        self._end.member.check_owner()
+        # Short-lived writers may come one after another, so a bounded wait for rows runs its time.
+        if attendance is Attendance.LEFT and (paced or deadline.timeout == math.inf):
+            raise self._end.departure_of("writers")
+        if self._pacer and not paced and self._pacer.grant_a_step():
+            self._end.wake("writers")
+
+    def _below_min_size(self) -> str:
+        if self._reached_min_size:
+            return ""
+        if (held := self._storage.native.totals()[0]) >= self._spec.min_size:
+            self._reached_min_size = True
+            return ""
+        hint = shortfall_hint(self._storage)
+        return f"it holds {held:,} valid rows, and min_size is {self._spec.min_size:,}{hint}"

@@ -1,0 +1,130 @@
+"""A process's hold on one lane, and the checks of what is added to it."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.buffers import values
+from shmbuf.buffers.replay.export import ExportedBatch, arrange, sequel_key
+from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.errors import SchemaError
+from shmbuf.spec.fields import nest
+from shmbuf.spec.specs import ReplaySpec
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Addition:
+    """The arguments of one `Replay.add`, checked and in the forms that the native code takes."""
+
+    def __init__(
+        self, spec: ReplaySpec, rows: object, valid: object, priority: object, single: bool
+    ) -> None:
+        self.single = single
+        self.chunk = rows if isinstance(rows, ExportedBatch) and spec.episodes else None
+        given = rows._fields if isinstance(rows, ExportedBatch) else rows
+        self.rows, self.count = _checked_rows(spec, given, single)
+        if not (self.chunk and self.chunk._export.envs == spec.envs_per_writer):
+            _check_whole_steps(spec, self.count, single)
+        self.valid: NDArray[np.bool_] | None = None
+        self.priorities: NDArray[np.float32] | None = None
+        self.links: NDArray[np.uint8] | None = None
+        if valid is not None:
+            marks = values.per_row("valid", valid, self.count, "b", spread=True)
+            self.valid = np.ascontiguousarray(marks, bool)
+        if priority is not None:
+            require_priorities(spec)
+            self.priorities = values.priorities("priority", priority, self.count)
+
+    def put_in_place(self, chunk: ExportedBatch, envs: int, continues: bool) -> None:
+        places = arrange(chunk, envs, continues)
+        if not np.array_equal(places.source, np.arange(self.count)):
+            self.rows = places.of(self.rows)
+        self.valid = places.valid & (True if self.valid is None else self.valid[places.source])
+        self.priorities = None if self.priorities is None else self.priorities[places.source]
+        self.links = places.links
+
+
+class LaneWriter:
+    """Writes one lane. All handles of a process that name no other lane share it."""
+
+    def __init__(self, storage: ReplayStorage, key: str, lane: int) -> None:
+        self.lane = lane
+        self.native = _native.Writer(storage.native, lane)
+        self._key, self._envs = key, storage.envs
+        self._awaited_chunk: tuple[bytes, int] | None = None
+        # The last two handles to add, while it is still of interest whether they take turns.
+        self._watching = storage.spec.episodes is not None
+        self._handles: list[weakref.ref[_native.Adder]] = []
+
+    def add(self, addition: Addition) -> int:
+        """Returns a native outcome."""
+        if (chunk := addition.chunk) is not None:
+            addition.put_in_place(chunk, self._envs, sequel_key(chunk) == self._awaited_chunk)
+        elif self._awaited_chunk:
+            self.native.cut()
+        self._awaited_chunk = None if chunk is None else sequel_key(chunk, 1)
+        return self.native.add(
+            addition.rows, addition.valid, addition.priorities, addition.links, addition.single
+        )
+
+    def note_handle(self, handle: _native.Adder) -> None:
+        """Warns when two live handles take turns, which mixes their envs' steps in one lane.
+
+        Only the last handle to add keeps its fast path, so every change of handle comes here.
+        """
+        earlier, last = [None, None, *(reference() for reference in self._handles)][-2:]
+        if last is handle:
+            return
+        self._handles = [*self._handles[-1:], weakref.ref(handle)]
+        if self._watching and last is not None:
+            last._writer = None
+            if earlier is handle:
+                self._watching = False
+                logging.getLogger("shmbuf").warning(
+                    "two handles of this process take turns on lane %d of %r, so its n-step "
+                    "returns, sequences and stacks mix their steps. If they step different envs, "
+                    "give each a lane of its own with arena.replay(lane=...)",
+                    self.lane,
+                    self._key,
+                )
+
+
+def require_priorities(spec: ReplaySpec) -> None:
+    if spec.priority is None:
+        raise SchemaError("this buffer has no priorities: pass priority=Priority() to its spec")
+
+
+def _checked_rows(spec: ReplaySpec, rows: object, single: bool) -> tuple[dict[str, Any], int]:
+    given = list(values.matched(spec.fields, rows))
+    leading: tuple[int, ...] = ()
+    if not single:
+        path, field, value = given[0]
+        first = values.as_array(f"field {path[-1]!r}", value)
+        if first.shape == field.shape:
+            raise SchemaError(
+                f"field {path[-1]!r}: expected shape {('rows', *field.shape)}, got {first.shape}. "
+                "add takes rows along axis 0; for a single row use add_one"
+            )
+        leading = first.shape[:1] or (1,)
+    checked = nest((path, values.converted(path, f, value, leading)) for path, f, value in given)
+    return checked, leading[0] if leading else 1
+
+
+def _check_whole_steps(spec: ReplaySpec, count: int, single: bool) -> None:
+    if single and spec.envs_per_writer > 1:
+        raise SchemaError(
+            f"add_one needs envs_per_writer=1, and this buffer has {spec.envs_per_writer}; "
+            "add a row for each env with add"
+        )
+    if count % spec.envs_per_writer:
+        raise SchemaError(
+            f"expected whole steps, a multiple of envs_per_writer={spec.envs_per_writer} rows, got "
+            f"{count}; mark the rows to leave out with valid="
+        )

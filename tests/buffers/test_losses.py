@@ -1,0 +1,176 @@
+"""No silent loss: a counter says how much, and the logger says once why."""
+
+import time
+
+import numpy as np
+import pytest
+from replay_kit import FLAG, STEP_FIELDS, episodes, one_replay, steps
+
+import shmbuf
+from shmbuf import Field, ReplaySpec, RingSpec
+from shmbuf.loss_watch import LossWatch
+
+X = {"x": Field()}
+WIDE = {"obs": Field(1024), "next_obs": Field(1024), "done": FLAG}
+
+
+def add(replay, count):
+    replay.add({"x": np.zeros(count)})
+
+
+def told(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "shmbuf"]
+
+
+def test_equal_writers_hear_nothing(caplog):
+    with one_replay(STEP_FIELDS, 4000, writers=4, episodes=episodes(store_once=True)) as (arena, _):
+        lanes = [arena.replay(lane=lane) for lane in range(4)]
+        for t in np.split(np.arange(5000), 50):
+            for lane in lanes:
+                lane.add(steps(t, done=t % 100 == 99), valid=t % 100 != 0)
+        stats = arena.stats()["replay"]
+        assert (stats.unused, stats.outdated, stats.evicted_early, stats.breaks) == (0, 0, 0, 0)
+        assert stats.lanes == 4 * (
+            shmbuf.LaneStats(capacity=1000, held=990, written=4950, has_writer=True),
+        )
+    assert told(caplog) == []
+
+
+def test_a_prefill_of_one_lane_is_told_once(caplog):
+    with one_replay(X, 1000, writers=4) as (arena, replay):
+        add(replay, 600)
+        assert arena.stats()["replay"].unused == arena.stats(flat=True)["replay/unused"] == 350
+        time.sleep(1)
+    (message,) = told(caplog)
+    assert "350 rows" in message and "writers=" in message
+
+
+def test_unequal_writers_are_told(caplog):
+    with one_replay(X, 400, writers=4) as (arena, _):
+        for lane, rows in enumerate((88_000, 9000, 1500, 1500)):
+            add(arena.replay(lane=lane), rows)
+        assert arena.stats()["replay"].outdated == 64 + 2 * 94
+    (message,) = told(caplog)
+    assert "slow writers" in message
+
+
+def test_a_lane_that_is_abandoned_late_in_a_long_run_is_told(caplog):
+    with one_replay(X, 400, writers=2) as (arena, replay):
+        watch = LossWatch(arena._link.member())
+        add(replay, 100_000)
+        with shmbuf.attach(arena.name) as actor:
+            add(actor.replay(), 100_000)
+        watch.check(last=True)
+        add(replay, 300)
+        watch.check(last=True)
+        assert not any("nobody writes" in message for message in told(caplog))
+        add(replay, 100)
+        watch.check(last=True)
+        assert "nobody writes, such as lane 1" in told(caplog)[-1]
+        assert [lane.has_writer for lane in arena.stats()["replay"].lanes] == [True, False]
+
+
+def test_short_episodes_name_a_mean_length_that_holds_them(caplog):
+    def fill(mean_length):
+        short = episodes(reward=None, store_once=True, mean_length=mean_length)
+        with one_replay(WIDE, 20_000, episodes=short, min_size=15_000) as (arena, replay):
+            obs = np.zeros((2000, 1024), np.float32)
+            for _ in range(12):
+                replay.add({"obs": obs, "next_obs": obs, "done": np.arange(2000) % 10 == 9})
+            if len(replay) < 15_000:
+                with pytest.raises(shmbuf.Timeout, match="mean_length=9"):
+                    replay.sample(1, timeout=0)
+            return len(replay), arena.stats()["replay"].evicted_early
+
+    assert fill(50) == (4010, 15_990)
+    assert fill(9) == (20_000, 0)
+    (message,) = told(caplog)
+    assert "mean_length=9" in message
+
+
+def test_the_stock_layout_takes_a_mean_length():
+    specs = shmbuf.offpolicy(4, 100, 3, 1, 0, 8, 1, store_once=True, mean_length=7)
+    assert specs["replay"].episodes.mean_length == 7
+
+
+def test_a_running_normaliser_is_told(caplog):
+    with one_replay(STEP_FIELDS, 1000, episodes=episodes(store_once=True)) as (arena, replay):
+        replay.add(steps(np.arange(500), np.arange(500) + 0.5))
+        assert arena.stats()["replay"].breaks == 499
+    (message,) = told(caplog)
+    assert "normaliser" in message and "store_once off" in message
+
+
+def test_invalid_rows_that_put_min_size_out_of_reach_are_named(caplog):
+    with one_replay(X, 100, min_size=80) as (arena, replay):
+        replay.add({"x": np.zeros(200)}, valid=np.arange(200) % 2 == 0)
+        with pytest.raises(shmbuf.Timeout, match="50 invalid rows take up room"):
+            replay.sample(1, timeout=0)
+        assert arena.stats()["replay"].unsampleable == 50
+    assert "cannot sample 50 of its 100 rows" in told(caplog)[0]
+
+
+def test_a_capacity_that_whole_steps_leave_unused_is_told(caplog):
+    with one_replay(X, 100, envs_per_writer=40) as (_, replay):
+        add(replay, 120)
+    assert "holds 80 rows and not 100" in told(caplog)[0]
+
+
+def test_handles_that_take_turns_are_told_once(caplog):
+    with one_replay(STEP_FIELDS, 1000, episodes=episodes()) as (arena, first):
+        for handle in 20 * [first, arena.replay()]:
+            handle.add(steps([0]))
+    (message,) = told(caplog)
+    assert "lane=" in message
+
+
+def test_passing_handles_are_not(caplog):
+    with one_replay(STEP_FIELDS, 1000, episodes=episodes()) as (arena, replay):
+        for t in range(0, 30, 3):
+            replay.add(steps([t]))
+            arena.replay().add(steps([t + 1]))
+            arena.replay().add(steps([t + 2]))
+        assert replay.sample(500, n_step=3, gamma=1)["reward"].mean() > 2.8
+    assert told(caplog) == []
+
+
+def test_a_reader_that_min_version_starves_is_told(caplog):
+    with shmbuf.allocate(None, {"ring": RingSpec(X, slots=2)}) as arena:
+        ring = arena.ring()
+        for count in range(1, 9):
+            with ring.write(version=3):
+                pass
+            with pytest.raises(shmbuf.Timeout, match=f"{count} of its {count} .* stale.*version 3"):
+                ring.read(min_version=5, timeout=0)
+    assert "min_version" in told(caplog)[0]
+
+
+@pytest.mark.parametrize(("envs", "windows"), [(4, True), (1, True), (3, False)])
+def test_exported_chunks_keep_their_envs_apart(envs, windows, caplog):
+    t = np.arange(400)
+    obs = t // 4 + 1000 * (t % 4)
+    specs = {
+        key: ReplaySpec(STEP_FIELDS, 1200, envs_per_writer=count, episodes=episodes())
+        for key, count in (("from", 4), ("to", envs))
+    }
+    with shmbuf.allocate(None, specs) as arena:
+        source, copy = arena.replay("from"), arena.replay("to", seed=0)
+        source.add(steps(obs), valid=t % 41 != 7)
+        for chunk in source.export():
+            copy.add(chunk)
+        copy.add(steps(np.full(envs, -1), done=True))
+        batch = copy.sample(5000, n_step=3, gamma=1)
+        assert len(copy) == 390 + envs
+    assert np.array_equal(batch["next_obs"], batch["obs"] + batch["reward"])
+    assert (batch["reward"].mean() > 2.7) == windows == (told(caplog) == [])
+
+
+def test_reading_chunks_that_are_not_whole_steps_is_told_once(caplog):
+    with one_replay(STEP_FIELDS, 40, envs_per_writer=4, episodes=episodes()) as (_, replay):
+        replay.add(steps(np.arange(20)))
+        assert [len(chunk["obs"]) for chunk in replay.export(chunk_rows=9)] == [9, 9, 2]
+        assert told(caplog) == []
+        replay.add(steps(np.arange(20)), valid=np.arange(20) % 9 != 0)
+        assert sum(len(dict(chunk)["obs"]) for chunk in replay.export(chunk_rows=9)) == 37
+    (message,) = told(caplog)
+    assert "Pass each chunk itself" in message
