@@ -9,7 +9,7 @@ PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 PYTEST := $(PY) -m pytest -q
 IN_PARALLEL := -n 2 --dist worksteal
-NATIVE := $(wildcard shmbuf/_native/*.[ch] shmbuf/_native/binding/*.[ch])
+NATIVE := $(wildcard shmbuf/_native/*.[ch] shmbuf/_native/*/*.[ch])
 C_FILES := $(NATIVE) $(wildcard tests/native/*.[ch])
 BUILT := $(VENV)/.built
 # The tests that need torch, Stable-Baselines3, TorchRL or Ray.

@@ -114,7 +114,7 @@ class Store:
         seed: int,
         options: tuple[Any, ...],
         out: tuple[NDArray[Any], ...] | None,
-        vetted: bool,
+        checked_peers: bool,
         /,
     ) -> tuple[Any, ...] | int: ...
     def fill(
@@ -144,7 +144,7 @@ class Store:
         next_final: int,
         /,
     ) -> None: ...
-    def vouch(self, most_bytes: int, /) -> int: ...
+    def scan_ahead(self, most_bytes: int, /) -> int: ...
     def update_priorities(self, ids: NDArray[Any], priorities: object, /) -> int | None: ...
     def close(self, forked: bool, /) -> None: ...
 
@@ -192,7 +192,7 @@ class Ring:
         drop_oldest: bool,
         checks: Checklist,
         ticket: int,
-        presence: object,
+        liveness_lock: object,
         slot_type: type[Lease],
     ) -> Self: ...
     def write(
@@ -202,14 +202,14 @@ class Ring:
         version: int,
         seconds: float,
         seat: int,
-        vetted: bool,
+        checked_peers: bool,
         /,
     ) -> _Slot | None: ...
     def read(
         self, handle: object, views: Sequence[object], min_version: int, seconds: float, /
     ) -> _Slot | None: ...
     def look(self, slot: int, /) -> tuple[Any, ...]: ...
-    def judge(self, slot: int, on_bad: Callable[[], object], /) -> bool: ...
+    def scan_slot(self, slot: int, on_bad: Callable[[], object], /) -> bool: ...
     def close(self, forked: bool, /) -> None: ...
 
 @disjoint_base

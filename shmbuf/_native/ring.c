@@ -2,8 +2,6 @@
 
 #include "futex.h"
 
-_Static_assert(sizeof(struct slot) == 128, "SLOT_STATE_BYTES in layout.py");
-
 /* Only another peer's progress spoils an attempt; after this many the caller waits and retries. */
 #define MOST_ATTEMPTS 10000
 
@@ -219,8 +217,8 @@ enum verdict ring_scan(struct ring *ring, const struct lease *seen) {
     return total ? VERDICT_BAD : VERDICT_CLEAN;
 }
 
-void ring_vouch(struct ring *ring, const struct lease *seen, enum verdict verdict) {
-    CRASH_POINT("ring.vouching");
+void ring_store_verdict(struct ring *ring, const struct lease *seen, enum verdict verdict) {
+    CRASH_POINT("ring.storing_verdict");
     store_release(&ring->slots[seen->slot].verdict, /* [slot verdict] */
                   generation_of(seen->state) << 1 | (verdict == VERDICT_BAD));
     count_up(&ring->control[SCANNED], 1);

@@ -5,7 +5,7 @@
  * generation grows whenever writing starts, which lets the guard read without a lease. */
 #pragma once
 
-#include "findings.h"
+#include "events.h"
 
 #define PHASES(X) X(SLOT_FREE, 0) X(SLOT_WRITING, 1) X(SLOT_FILLED, 2) X(SLOT_READING, 3)
 enum { PHASES(AS_ENUMERATOR) };
@@ -74,4 +74,4 @@ enum verdict ring_verdict(struct ring *ring, const struct lease *seen);
 enum verdict ring_scan(struct ring *ring, const struct lease *seen);
 
 /* For the guard alone. */
-void ring_vouch(struct ring *ring, const struct lease *seen, enum verdict verdict);
+void ring_store_verdict(struct ring *ring, const struct lease *seen, enum verdict verdict);

@@ -49,8 +49,9 @@ typedef _Atomic uint64_t word;
     X(OUTDATED, 51)                                                                                \
     X(WRITTEN, 24)                                                                                 \
     X(DROPPED, 25)                                                                                 \
-    X(WRITERS_WAITED_NS, 26) X(FINDINGS, 32) X(MISSED, 33) X(SCANNED, 34) X(HOLDER, 40)            \
-        X(TOP_LEAF, 41) X(STAMPS, 42) /* and 43 */
+    X(WRITERS_WAITED_NS, 26)                                                                       \
+    X(FINDINGS, 32)                                                                                \
+    X(MISSED, 33) X(SCANNED, 34) X(HOLDER, 40) X(TOP_LEAF, 41) X(STAMPS, 42) /* and 43 */
 
 #define AS_ENUMERATOR(name, value) name = value,
 enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };

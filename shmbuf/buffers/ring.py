@@ -99,7 +99,7 @@ class RingEnd(End[RingSpec]):
             drop_oldest=spec.when_full == "drop_oldest",
             checks=self.checks,
             ticket=member.ticket,
-            presence=member.presence,
+            liveness_lock=member.presence,
             slot_type=Slot,
         )
         self._views: dict[Side, list[dict[str, Any]]] = {}

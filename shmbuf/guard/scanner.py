@@ -33,11 +33,11 @@ class Scanner:
 
     def scan_round(self) -> bool:
         """Returns whether there was anything to judge."""
-        judged = sum(end.store.vouch(_ROUND_BYTES) for end in self._replays)
+        judged = sum(end.store.scan_ahead(_ROUND_BYTES) for end in self._replays)
         for end in self._rings:
             waiting = [state for state in end.states() if state.published and not state.vouched]
             for state in sorted(waiting, key=lambda state: state.sequence):
-                judged += end.core.judge(state.slot, self._dump)
+                judged += end.core.scan_slot(state.slot, self._dump)
         self._dump()
         return judged > 0
 

@@ -21,7 +21,7 @@ SCENES = {
     "tree": [scenes.Prioritizing],
     "ring": [scenes.Leasing, scenes.Dropping, scenes.Guarding],
     "signal": [scenes.Leasing],
-    "vouch": [scenes.Guarding],
+    "scan": [scenes.Guarding],
     "findings": [scenes.Guarding],
 }
 
@@ -58,7 +58,7 @@ def test_a_lost_wake_up_strands_no_reader(call, point, number, shm_dir, record_p
 
 
 @pytest.mark.parametrize(
-    ("scene", "point"), [(LateMark, "vouch.found"), (LateSlotMark, "ring.reporting")]
+    ("scene", "point"), [(LateMark, "scan.found"), (LateSlotMark, "ring.reporting")]
 )
 def test_a_late_mark_costs_no_event(call, scene, point, shm_dir):
     assert call(sweep, scene, partial(at_crash_point, point), signal.SIGSTOP, shm_dir) == 1

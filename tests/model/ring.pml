@@ -1,5 +1,5 @@
 /* A ring: ring_lease_free, ring_publish, ring_lease_filled, ring_release, and the guard's
- * ring_peek, ring_scan and ring_vouch. SLOTS, WRITERS, READERS and ROLLOUTS come from check.py. */
+ * ring_peek, ring_scan and ring_store_verdict. SLOTS, WRITERS, READERS and ROLLOUTS come from check.py. */
 #include "crashes.pml"
 
 #define FREE 0

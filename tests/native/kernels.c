@@ -4,6 +4,7 @@
 #include "pack.h"
 #include "random.h"
 #include "scan.h"
+#include "storage.h"
 #include "stream.h"
 #include "tree.h"
 
@@ -123,7 +124,14 @@ void packed_rows_match_plain_loops(void) {
             }
         }
         struct packing packing;
-        CHECK(packing_init(&packing, &store));
+        struct placement *placements = malloc(store.column_count * sizeof *placements);
+        size_t placed = 0;
+        for (size_t c = 0; c < store.column_count; c++) {
+            if (columns[c].in_row) {
+                placements[placed++] = (struct placement){c, columns[c].offset, columns[c].size};
+            }
+        }
+        packing_init(&packing, placements, placed, store.row_bytes);
         pack_rows(&packing, sources, first, count, got + lead);
         packing_free(&packing);
         CHECK(memcmp(got, wanted, FENCED_BYTES / 2) == 0);

@@ -4,8 +4,8 @@
 #include "append.h"
 #include "priority.h"
 #include "random.h"
+#include "row_scan.h"
 #include "sample.h"
-#include "vouch.h"
 
 #define WORDS 9
 #define OBS_BYTES (WORDS * sizeof(uint32_t))
@@ -196,8 +196,8 @@ static void *read_until_finished(void *argument) {
 
 static void *guard_until_finished(void *argument) {
     struct bench *bench = argument;
-    for (size_t judged; !load_relaxed(&bench->finished); sched_yield()) {
-        CHECK(vouch_for_rows(&bench->store, 4096, &judged) == DONE);
+    for (size_t scanned; !load_relaxed(&bench->finished); sched_yield()) {
+        CHECK(scan_ahead(&bench->store, 4096, &scanned) == DONE);
     }
     return NULL;
 }

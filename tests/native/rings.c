@@ -47,10 +47,10 @@ static int join(struct bench *bench, struct ring *ring) {
     *ring = bench->ring;
     ring->ticket = count_up(&bench->tickets, 1) + 1;
     snprintf(path, sizeof path, "/proc/self/fd/%d", ring->probe_descriptor);
-    int presence = open(path, O_RDWR);
+    int liveness_lock = open(path, O_RDWR);
     struct flock lock = {.l_type = F_WRLCK, .l_start = (off_t)ring->ticket, .l_len = 1};
-    CHECK(fcntl(presence, F_OFD_SETLK, &lock) == 0);
-    return presence;
+    CHECK(fcntl(liveness_lock, F_OFD_SETLK, &lock) == 0);
+    return liveness_lock;
 }
 
 static uint32_t *words_of(const struct ring *ring, const struct lease *lease) {
@@ -72,7 +72,7 @@ static void *write_rollouts(void *argument) {
     struct bench *bench = argument;
     struct ring ring;
     struct lease lease;
-    int presence = join(bench, &ring);
+    int liveness_lock = join(bench, &ring);
     uint64_t writer = count_up(&bench->writers_begun, 1);
     for (uint64_t serial = 0; serial < ROLLOUTS; serial++) {
         while (!ring_lease_free(&ring, &lease)) {
@@ -88,7 +88,7 @@ static void *write_rollouts(void *argument) {
         CHECK(ring_publish(&ring, &lease));
     }
     atomic_fetch_add(&bench->writers_done, 1);
-    close(presence);
+    close(liveness_lock);
     return NULL;
 }
 
@@ -96,7 +96,7 @@ static void *read_rollouts(void *argument) {
     struct bench *bench = argument;
     struct ring ring;
     struct lease lease;
-    int presence = join(bench, &ring);
+    int liveness_lock = join(bench, &ring);
     uint64_t next_serial[WRITERS] = {0};
     for (bool last_look = false;;) {
         if (!ring_lease_filled(&ring, 0, &lease)) {
@@ -120,7 +120,7 @@ static void *read_rollouts(void *argument) {
         count_up(&bench->read, 1);
         ring_release(&ring, &lease);
     }
-    close(presence);
+    close(liveness_lock);
     return NULL;
 }
 
@@ -132,7 +132,7 @@ static void *judge_rollouts(void *argument) {
         if (ring_peek(&bench->ring, turn % SLOTS, &seen) && !ring_verdict(&bench->ring, &seen) &&
             (verdict = ring_scan(&bench->ring, &seen))) {
             CHECK(verdict == (is_poisoned(&seen.label) ? VERDICT_BAD : VERDICT_CLEAN));
-            ring_vouch(&bench->ring, &seen, verdict);
+            ring_store_verdict(&bench->ring, &seen, verdict);
         } else if (turn % 64 == 0) {
             sched_yield();
         }
@@ -173,19 +173,19 @@ void only_dead_holders_lose_their_slots(void) {
     struct bench *bench = new_bench(false);
     struct ring holder, waiter;
     struct lease lease = {0};
-    int holder_presence = join(bench, &holder), waiter_presence = join(bench, &waiter);
+    int holder_liveness_lock = join(bench, &holder), waiter_liveness_lock = join(bench, &waiter);
     for (size_t i = 0; i < SLOTS; i++) {
         CHECK(ring_lease_free(&holder, &lease));
     }
     CHECK(ring_publish(&holder, &lease) && ring_lease_filled(&holder, 0, &lease));
     CHECK(!ring_lease_free(&waiter, &lease));
-    close(holder_presence);
+    close(holder_liveness_lock);
     CHECK(!ring_lease_filled(&waiter, 0, &lease));
     for (size_t i = 0; i < SLOTS; i++) {
         CHECK(ring_lease_free(&waiter, &lease));
     }
     CHECK(!ring_lease_free(&waiter, &lease));
-    close(waiter_presence);
+    close(waiter_liveness_lock);
     close(bench->ring.probe_descriptor);
 }
 

@@ -1,6 +1,6 @@
-/* Adder: the base of Replay that gives it `add` and `add_one`, since for a small row a Python frame
- * would cost more than the work. A call that the writer declines goes on, as it came, to Python. */
-#include "store_type.h"
+#include "adder_type.h"
+
+#include "writer_type.h"
 
 #include <structmember.h>
 

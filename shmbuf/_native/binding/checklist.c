@@ -1,5 +1,9 @@
-/* Checklist: the tests for one record's fields. Also the reading of logged findings. */
-#include "binding.h"
+#include "checklist.h"
+
+#include "../events.h"
+#include "mapping.h"
+
+PyTypeObject *checklist_type;
 
 static bool parse_check(PyObject *row, struct check *check) {
     unsigned long long field, offset, count, group, width, bias, mask, limit;

@@ -2,9 +2,9 @@
  * converts it or explains what is wrong. */
 #pragma once
 
-#include "store_type.h"
+#include "store_object.h"
 
-#include "../append.h"
+#include "../replay/append.h"
 
 #define COLUMNS_ON_STACK 32
 

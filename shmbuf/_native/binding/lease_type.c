@@ -1,6 +1,10 @@
-#include "ring_type.h"
+#include "lease_type.h"
+
+#include "ring_object.h"
 
 #include <structmember.h>
+
+PyTypeObject *lease_type;
 
 /* Returns false if the slot was to be published and was not. */
 static bool end_lease(Lease *self, bool publish) {

@@ -1,12 +1,14 @@
-/* Mapping: an arena's file in memory. Every array and endpoint holds a reference to it, and it
- * has no close, so no order of calls leaves a pointer into unmapped memory. */
-#include "binding.h"
+#include "mapping.h"
+
+#include "../futex.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #define HUGE_PAGE ((size_t)2 << 20)
+
+PyTypeObject *mapping_type;
 
 static PyObject *raise_from(const char *system_call) {
     int number = errno;

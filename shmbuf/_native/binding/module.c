@@ -1,13 +1,19 @@
 #define IMPORTS_NUMPY
-#include "binding.h"
+#include "python.h"
 
-#include "../cpu.h"
-#include "../ring.h"
-#include "../store.h"
+#include "adder_type.h"
+#include "checklist.h"
+#include "endpoint.h"
+#include "format.h"
+#include "lease_type.h"
+#include "ring_type.h"
+#include "store_type.h"
+#include "words.h"
+#include "writer_type.h"
 
-PyTypeObject *mapping_type, *checklist_type, *store_type, *writer_type, *lease_type;
+#include "../kernels/cpu.h"
 
-unsigned fork_depth;
+#include <pthread.h>
 
 static void count_fork(void) {
     fork_depth++;
@@ -42,19 +48,9 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **kept) {
     return type && PyModule_AddType(module, type) == 0;
 }
 
-static bool add_constants(PyObject *module) {
-#define AS_ROW(name, value) {#name, value},
-    static const struct {
-        const char *name;
-        long value;
-    } constants[] = {CONTROL_WORDS(AS_ROW) OUTCOMES(AS_ROW) GUARD_MODES(AS_ROW) FINDINGS_WORDS(
-        AS_ROW) ROW_FLAGS(AS_ROW) PHASES(AS_ROW){"TICKET_LIMIT", TICKET_LIMIT}};
-    for (size_t i = 0; i < sizeof constants / sizeof *constants; i++) {
-        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0) {
-            return false;
-        }
-    }
-    return true;
+static bool add_outcomes(PyObject *module) {
+#define ADD_OUTCOME(name, value) PyModule_AddIntMacro(module, name) == 0 &&
+    return OUTCOMES(ADD_OUTCOME) true;
 }
 
 PyMODINIT_FUNC PyInit__core(void) {
@@ -64,8 +60,9 @@ PyMODINIT_FUNC PyInit__core(void) {
         return PyErr_NoMemory();
     }
     PyObject *module = PyModule_Create(&definition);
-    if (module && add_constants(module) && add_type(module, &mapping_spec, &mapping_type) &&
-        add_type(module, &words_spec, NULL) && add_type(module, &checklist_spec, &checklist_type) &&
+    if (module && add_outcomes(module) && add_format(module) &&
+        add_type(module, &mapping_spec, &mapping_type) && add_type(module, &words_spec, NULL) &&
+        add_type(module, &checklist_spec, &checklist_type) &&
         add_type(module, &store_spec, &store_type) &&
         add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, NULL) &&
         add_type(module, &ring_spec, NULL) && add_type(module, &lease_spec, &lease_type)) {

@@ -1,19 +1,23 @@
 #include "ring_type.h"
 
+#include "checklist.h"
+#include "lease_type.h"
+#include "ring_object.h"
+
 static bool ring_parse(Ring *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {
-        "",       "",       "index",    "slots",     "slot_bytes", "drop_oldest",
-        "checks", "ticket", "presence", "slot_type", NULL};
+        "",       "",       "index",         "slots",     "slot_bytes", "drop_oldest",
+        "checks", "ticket", "liveness_lock", "slot_type", NULL};
     struct ring *ring = &self->ring;
     Mapping *mapping;
     Checklist *checks;
-    PyObject *regions, *presence;
+    PyObject *regions, *liveness_lock;
     PyTypeObject *slot_type;
     int drop_oldest;
     if (!PyArg_ParseTupleAndKeywords(
             args, keywords, "O!O!KnnpO!KOO!", names, mapping_type, &mapping, &PyDict_Type, &regions,
             &ring->buffer_index, &ring->slot_count, &ring->slot_bytes, &drop_oldest, checklist_type,
-            &checks, &ring->ticket, &presence, &PyType_Type, &slot_type)) {
+            &checks, &ring->ticket, &liveness_lock, &PyType_Type, &slot_type)) {
         return false;
     }
     if (checks->extent > ring->slot_bytes || ring->ticket >= TICKET_LIMIT ||
@@ -25,7 +29,7 @@ static bool ring_parse(Ring *self, PyObject *args, PyObject *keywords) {
     ring->checks = &checks->list;
     ring->probe_descriptor = mapping->descriptor;
     self->checks = Py_NewRef((PyObject *)checks);
-    self->presence = Py_NewRef(presence);
+    self->liveness_lock = Py_NewRef(liveness_lock);
     self->slot_type = (PyTypeObject *)Py_NewRef((PyObject *)slot_type);
     return endpoint_open(&self->endpoint, mapping, regions) &&
            (ring->control =
@@ -46,16 +50,9 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     return (PyObject *)self;
 }
 
-void ring_let_go_if_unused(Ring *self) {
-    if (self->endpoint.closed && !self->endpoint.calls && !self->leases) {
-        Py_CLEAR(self->endpoint.mapping);
-        Py_CLEAR(self->presence);
-    }
-}
-
 static void ring_dealloc(Ring *self) {
     Py_XDECREF((PyObject *)self->endpoint.mapping);
-    Py_XDECREF(self->presence);
+    Py_XDECREF(self->liveness_lock);
     Py_XDECREF(self->checks);
     Py_XDECREF((PyObject *)self->slot_type);
     free_instance((PyObject *)self);
@@ -122,17 +119,18 @@ static PyObject *lease_or_none(Lease *lease) {
     return lease || PyErr_Occurred() ? (PyObject *)lease : Py_NewRef(Py_None);
 }
 
-/* (handle, views, version, seconds, seat, vetted) -> a lease, or None after one wait at most. */
+/* (handle, views, version, seconds, writer_number, checked_peers) -> a lease, or None after one
+ * wait at most. */
 static PyObject *ring_write(Ring *self, PyObject *const *args, Py_ssize_t count) {
     if (!has_arguments(count, 6)) {
         return NULL;
     }
-    uint64_t seat = PyLong_AsUnsignedLongLong(args[4]);
+    uint64_t writer_number = PyLong_AsUnsignedLongLong(args[4]);
     Lease *lease = endpoint_admits(&self->endpoint, &self->writing_due_ns, args[5] == Py_True)
                        ? take_lease(self, args, true)
                        : NULL;
     if (lease) {
-        lease->lease.label.writer = seat;
+        lease->lease.label.writer = writer_number;
     }
     return lease_or_none(lease);
 }
@@ -181,9 +179,9 @@ static PyObject *ring_look(Ring *self, PyObject *args) {
                          seen.label.serial);
 }
 
-/* (slot, on_bad) -> whether there was anything to judge. `on_bad` runs before the verdict is
+/* (slot, on_bad) -> whether there was anything to scan. `on_bad` runs before the verdict is
  * out, since a reader that sees it frees the slot, and with it the evidence. */
-static PyObject *ring_judge(Ring *self, PyObject *args) {
+static PyObject *ring_scan_slot(Ring *self, PyObject *args) {
     size_t index;
     PyObject *on_bad;
     struct lease seen;
@@ -202,14 +200,14 @@ static PyObject *ring_judge(Ring *self, PyObject *args) {
         Py_DECREF(result);
     }
     if (verdict && !self->endpoint.closed) {
-        ring_vouch(&self->ring, &seen, verdict);
+        ring_store_verdict(&self->ring, &seen, verdict);
     }
     return Py_NewRef(Py_True);
 }
 
 static PyMethodDef methods[] = {
     METHOD("write", ring_write, METH_FASTCALL), METHOD("read", ring_read, METH_FASTCALL),
-    METHOD("look", ring_look, METH_VARARGS),    METHOD("judge", ring_judge, METH_VARARGS),
+    METHOD("look", ring_look, METH_VARARGS),    METHOD("scan_slot", ring_scan_slot, METH_VARARGS),
     METHOD("close", ring_close, METH_O),        {0},
 };
 

@@ -1,35 +1,6 @@
-/* Ring: one process's end of a rollout ring. Lease: its hold on one slot. */
+/* The Ring type. */
 #pragma once
 
-#include "binding.h"
+#include "python.h"
 
-#include "../ring.h"
-
-typedef struct {
-    PyObject ob_base;
-    struct endpoint endpoint;
-    struct ring ring;
-    PyObject *checks;
-    PyTypeObject *slot_type; /* Python's subclass of Lease */
-    PyObject *presence;      /* keeps this peer alive to the others, so that its leases stand */
-    size_t leases;
-    uint64_t writing_due_ns, serial;
-} Ring;
-
-/* It is made before its slot is taken and frees the slot when it is dropped, so that there is no
- * point at which an exception could strand one. */
-typedef struct {
-    PyObject ob_base;
-    Ring *ring;       /* NULL unless the lease runs */
-    PyObject *handle; /* keeps the arena open meanwhile */
-    PyObject *fields;
-    struct lease lease;
-    bool bad, labelled, entered;
-} Lease;
-
-static inline bool ring_is_inherited(const Ring *self) {
-    return self->endpoint.fork_depth != fork_depth;
-}
-
-/* A closed ring lets go of its memory and its presence when its last lease ends. */
-void ring_let_go_if_unused(Ring *self);
+extern PyType_Spec ring_spec;

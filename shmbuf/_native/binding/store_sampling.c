@@ -1,7 +1,6 @@
-/* Store's methods that read rows, and the arrays that they return. */
-#include "store_type.h"
+#include "store_sampling.h"
 
-#include "../sample.h"
+#include "../replay/sample.h"
 
 /* From here on malloc tends to hand back fresh pages, whose faults cost more than the copy. */
 #define BLOCK_REUSE_BYTES ((size_t)64 << 10)
@@ -135,8 +134,8 @@ static bool parse_options(PyObject *options, struct request *request) {
                             &request->length, &request->burn_in);
 }
 
-static bool may_sample(Store *self, bool vetted) {
-    return endpoint_admits(&self->endpoint, &self->sampling_due_ns, vetted) &&
+static bool may_sample(Store *self, bool checked_peers) {
+    return endpoint_admits(&self->endpoint, &self->sampling_due_ns, checked_peers) &&
            !findings_halted(self->store.findings);
 }
 
@@ -158,7 +157,8 @@ static enum outcome run_sample(Store *self, const struct request *request, uint6
     return DONE;
 }
 
-/* (count, seed, options, out, vetted) -> (fields, ids, weights, discounts, mask), or an outcome. */
+/* (count, seed, options, out, checked_peers) -> (fields, ids, weights, discounts, mask), or an
+ * outcome. */
 PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
     struct request request = {0};
     size_t bytes;

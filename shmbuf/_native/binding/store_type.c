@@ -1,9 +1,14 @@
 #include "store_type.h"
 
-#include "../append.h"
-#include "../priority.h"
-#include "../search.h"
-#include "../vouch.h"
+#include "checklist.h"
+#include "store_sampling.h"
+
+#include "../replay/append.h"
+#include "../replay/priority.h"
+#include "../replay/row_scan.h"
+#include "../replay/search.h"
+
+PyTypeObject *store_type;
 
 static bool parse_column(Store *self, PyObject *row, size_t index) {
     struct column *column = &self->store.columns[index];
@@ -203,24 +208,6 @@ static PyObject *store_close(Store *self, PyObject *forked) {
     return Py_NewRef(Py_None);
 }
 
-void *vector_data(PyObject *object, int type, npy_intp length) {
-    PyArrayObject *array = (PyArrayObject *)object;
-    return PyArray_CheckExact(object) && has_type(array, type) && PyArray_NDIM(array) == 1 &&
-                   PyArray_DIM(array, 0) == length && PyArray_ISCARRAY_RO(array)
-               ? PyArray_DATA(array)
-               : NULL;
-}
-
-const float *priority_data(PyObject *object, npy_intp length) {
-    const float *priorities = vector_data(object, NPY_FLOAT32, length);
-    for (npy_intp i = 0; priorities && i < length; i++) {
-        if (!isfinite(priorities[i])) {
-            return NULL;
-        }
-    }
-    return priorities;
-}
-
 static PyObject *raise_damaged_lane(void) {
     return raise_shmbuf_error("CorruptSegment",
                               "a lane's counters make no sense: something other than shmbuf has "
@@ -256,7 +243,7 @@ static PyObject *store_lane(Store *self, PyObject *args) {
         evicted = floor - MIN(floor, due);
     }
     return Py_BuildValue("KKKKKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
-                         load_relaxed(&lane->vouched), synced,
+                         load_relaxed(&lane->scanned_end), synced,
                          counts.invalid_ever - counts.invalid_gone, evicted,
                          load_relaxed(&lane->breaks));
 }
@@ -300,22 +287,22 @@ static PyObject *store_restore_lane(Store *self, PyObject *args) {
     }
     lane_claim(lane, oldest ? oldest + self->store.capacity : end, invalid_gone);
     lane_commit(lane, end, invalid_ever);
-    store_relaxed(&lane->vouched, oldest);
+    store_relaxed(&lane->scanned_end, oldest);
     store_relaxed(&lane->synced, synced);
     store_relaxed(&lane->next_final, next_final);
     return Py_NewRef(Py_None);
 }
 
-static PyObject *store_vouch(Store *self, PyObject *args) {
+static PyObject *store_scan_ahead(Store *self, PyObject *args) {
     Py_ssize_t most_bytes;
-    size_t judged;
+    size_t scanned;
     enum outcome outcome;
     if (!PyArg_ParseTuple(args, "n", &most_bytes) || !endpoint_is_open(&self->endpoint)) {
         return NULL;
     }
     RUN_ENDPOINT(&self->endpoint, true,
-                 outcome = vouch_for_rows(&self->store, (size_t)most_bytes, &judged));
-    return outcome == DONE ? PyLong_FromSize_t(judged) : raise_damaged_lane();
+                 outcome = scan_ahead(&self->store, (size_t)most_bytes, &scanned));
+    return outcome == DONE ? PyLong_FromSize_t(scanned) : raise_damaged_lane();
 }
 
 static bool has_priorities(Store *self) {
@@ -363,7 +350,7 @@ static PyMethodDef methods[] = {
     METHOD("locate", store_locate, METH_VARARGS),
     METHOD("totals", store_totals, METH_NOARGS),
     METHOD("restore_lane", store_restore_lane, METH_VARARGS),
-    METHOD("vouch", store_vouch, METH_VARARGS),
+    METHOD("scan_ahead", store_scan_ahead, METH_VARARGS),
     METHOD("update_priorities", store_update_priorities, METH_VARARGS),
     METHOD("close", store_close, METH_O),
     {0},

@@ -1,6 +1,7 @@
-/* Words: atomic access from Python. Every access is a full fence, so Python code can take the
- * order of its statements, NumPy's copies among them, to be the order that peers see. */
-#include "binding.h"
+#include "words.h"
+
+#include "../futex.h"
+#include "mapping.h"
 
 typedef struct {
     PyObject ob_base;
@@ -63,7 +64,7 @@ static PyObject *words_add(Words *self, PyObject *args) {
     return at ? PyLong_FromUnsignedLongLong(atomic_fetch_add(at, amount)) : NULL;
 }
 
-static PyObject *words_replace(Words *self, PyObject *args) {
+static PyObject *words_compare_exchange(Words *self, PyObject *args) {
     Py_ssize_t index;
     unsigned long long old, new;
     word *at = PyArg_ParseTuple(args, "nKK", &index, &old, &new) ? word_at(self, index) : NULL;
@@ -100,7 +101,7 @@ static PyObject *words_notify(Words *self, PyObject *args) {
 
 static PyMethodDef methods[] = {
     METHOD("add", words_add, METH_VARARGS),
-    METHOD("replace", words_replace, METH_VARARGS),
+    METHOD("replace", words_compare_exchange, METH_VARARGS),
     METHOD("wait", words_wait, METH_VARARGS),
     METHOD("notify", words_notify, METH_VARARGS),
     {0},

@@ -1,5 +1,9 @@
-/* Writer: a process's hold on one lane. */
+#include "writer_type.h"
+
 #include "intake.h"
+#include "store_type.h"
+
+PyTypeObject *writer_type;
 
 typedef struct {
     PyObject ob_base;
@@ -46,9 +50,10 @@ static enum outcome add_taken(Writer *self, const struct intake *intake, PyObjec
 }
 
 enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
-                             PyObject *priorities, PyObject *links, bool single, bool vetted) {
+                             PyObject *priorities, PyObject *links, bool single,
+                             bool checked_peers) {
     Writer *self = (Writer *)writer;
-    if (!endpoint_admits(&self->owner->endpoint, &self->due_ns, vetted)) {
+    if (!endpoint_admits(&self->owner->endpoint, &self->due_ns, checked_peers)) {
         return NEEDS_UPKEEP;
     }
     struct intake intake;

@@ -1,0 +1,63 @@
+#include "format.h"
+
+#include "../replay/storage.h"
+#include "../ring.h"
+
+#define CONSTANT(name, value) {#name, name},
+#define WORD_OF(name, type, member) {#name, offsetof(type, member) / sizeof(word)}
+
+static const struct {
+    const char *name;
+    uint64_t value;
+} facts[] = {
+    // clang-format off
+    CONTROL_WORDS(CONSTANT)
+    GUARD_MODES(CONSTANT)
+    FINDINGS_WORDS(CONSTANT)
+    ROW_FLAGS(CONSTANT)
+    PHASES(CONSTANT)
+    // clang-format on
+    {"TICKET_LIMIT", TICKET_LIMIT},
+    {"OWNER_BREAKS", OWNER_BREAKS},
+    {"POSITION_LIMIT", POSITION_LIMIT},
+    {"FINDINGS_KEPT", FINDINGS_KEPT},
+    {"TREE_FAN_OUT", FAN_OUT},
+    {"CONTROL_BYTES", CONTROL_WORD_COUNT * sizeof(word)},
+    {"FINDINGS_BYTES", sizeof(struct findings)},
+    WORD_OF(FIRST_EVENT, struct findings, first),
+    WORD_OF(LATEST_EVENTS, struct findings, latest),
+    {"EVENT_BYTES", sizeof(struct entry)},
+    {"LANE_BYTES", sizeof(struct lane)},
+    WORD_OF(LANE_CLAIMED, struct lane, claimed),
+    WORD_OF(LANE_FINALS_FLOOR, struct lane, finals_floor),
+    WORD_OF(LANE_COMMITTED, struct lane, committed),
+    WORD_OF(LANE_INVALID_END, struct lane, invalid_end),
+    WORD_OF(LANE_NEXT_FINAL, struct lane, next_final),
+    WORD_OF(LANE_BREAKS, struct lane, breaks),
+    WORD_OF(LANE_SCANNED_END, struct lane, scanned_end),
+    WORD_OF(LANE_BAD_END, struct lane, bad_end),
+    WORD_OF(LANE_SYNCED, struct lane, synced),
+    {"SLOT_STATE_BYTES", sizeof(struct slot)},
+    WORD_OF(SLOT_STATE, struct slot, state),
+    WORD_OF(SLOT_SEQUENCE, struct slot, sequence),
+    WORD_OF(SLOT_VERSION, struct slot, version),
+    WORD_OF(SLOT_WRITER, struct slot, writer),
+    WORD_OF(SLOT_TICKET, struct slot, ticket),
+    WORD_OF(SLOT_SERIAL, struct slot, serial),
+    WORD_OF(SLOT_PUBLISHED, struct slot, published),
+    WORD_OF(SLOT_REPORTED, struct slot, reported),
+    WORD_OF(SLOT_VERDICT, struct slot, verdict),
+};
+
+bool add_format(PyObject *module) {
+    PyObject *format = PyDict_New();
+    bool added = format && PyModule_AddObjectRef(module, "FORMAT", format) == 0;
+    for (size_t i = 0; added && i < sizeof facts / sizeof *facts; i++) {
+        PyObject *value = PyLong_FromUnsignedLongLong(facts[i].value);
+        added = value && PyDict_SetItemString(format, facts[i].name, value) == 0;
+        added = added && PyModule_AddObjectRef(module, facts[i].name, value) == 0;
+        Py_XDECREF(value);
+    }
+    Py_XDECREF(format);
+    return added;
+}

@@ -1,0 +1,22 @@
+/* Mapping: an arena's file in memory. Every array and endpoint holds a reference to it, and it
+ * has no close, so no order of calls leaves a pointer into unmapped memory. */
+#pragma once
+
+#include "python.h"
+
+typedef struct {
+    PyObject ob_base;
+    char *base;
+    size_t size;
+    int descriptor;
+} Mapping;
+
+extern PyType_Spec mapping_spec;
+extern PyTypeObject *mapping_type;
+
+/* The address of `count` items at `offset`, or NULL with an error if they leave the mapping. */
+void *mapping_at(Mapping *mapping, size_t offset, size_t count, size_t item_bytes);
+
+/* The same for a named entry in a dict of (offset, size). */
+void *mapping_region(Mapping *mapping, PyObject *regions, const char *name, size_t count,
+                     size_t item_bytes);

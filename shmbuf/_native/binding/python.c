@@ -1,0 +1,43 @@
+#include "python.h"
+
+void free_instance(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
+}
+
+bool has_arguments(Py_ssize_t given, Py_ssize_t wanted) {
+    if (given != wanted) {
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", wanted, given);
+    }
+    return given == wanted;
+}
+
+PyObject *raise_shmbuf_error(const char *name, const char *message) {
+    PyObject *errors = PyImport_ImportModule("shmbuf.errors");
+    PyObject *type = errors ? PyObject_GetAttrString(errors, name) : NULL;
+    if (type) {
+        PyErr_SetString(type, message);
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(errors);
+    return NULL;
+}
+
+void *vector_data(PyObject *object, int type, npy_intp length) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    return PyArray_CheckExact(object) && has_type(array, type) && PyArray_NDIM(array) == 1 &&
+                   PyArray_DIM(array, 0) == length && PyArray_ISCARRAY_RO(array)
+               ? PyArray_DATA(array)
+               : NULL;
+}
+
+const float *priority_data(PyObject *object, npy_intp length) {
+    const float *priorities = vector_data(object, NPY_FLOAT32, length);
+    for (npy_intp i = 0; priorities && i < length; i++) {
+        if (!isfinite(priorities[i])) {
+            return NULL;
+        }
+    }
+    return priorities;
+}

@@ -1,0 +1,47 @@
+/* Python's and NumPy's headers, and the helpers that every type here uses. Only this folder knows
+ * of Python. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL shmbuf_array_api
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "../shared.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Newer Pythons' headers return these without a reference, which a wheel for 3.11 must not. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+
+/* Below this a copy is over before another thread could make use of the GIL. */
+#define GIL_FREE_BYTES ((size_t)128 << 10)
+
+#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
+
+void free_instance(PyObject *self);
+bool has_arguments(Py_ssize_t given, Py_ssize_t wanted);
+PyObject *raise_shmbuf_error(const char *name, const char *message);
+
+/* NumPy has two numbers for each 64-bit integer. Its own test for that crashes on user dtypes. */
+static inline bool has_type(PyArrayObject *array, int type) {
+    int actual = PyArray_TYPE(array);
+    return actual == type || (actual == NPY_LONGLONG && type == NPY_INT64) ||
+           (actual == NPY_ULONGLONG && type == NPY_UINT64);
+}
+
+/* The data of a C-contiguous vector of that type and length, or NULL. */
+void *vector_data(PyObject *object, int type, npy_intp length);
+
+/* The same for float32, and NULL too unless all are finite. */
+const float *priority_data(PyObject *object, npy_intp length);

@@ -1,0 +1,36 @@
+/* The fields of Store: one process's view of a replay buffer. */
+#pragma once
+
+#include "endpoint.h"
+
+#include "../replay/storage.h"
+
+#define MOST_DIMENSIONS 16
+
+/* A column as NumPy sees it. */
+struct form {
+    PyArray_Descr *dtype;
+    int dimensions;
+    npy_intp shape[MOST_DIMENSIONS];
+    bool stacked;
+    /* Memory for large samples. Two, since a loop holds its last batch while it draws the next. */
+    PyObject *blocks[2];
+};
+
+/* A field, or a group of fields. */
+struct node {
+    PyObject *key;
+    Py_ssize_t members; /* 0 for a field */
+};
+
+typedef struct {
+    PyObject ob_base;
+    struct endpoint endpoint;
+    struct store store;
+    struct form *forms;
+    struct node *nodes; /* the root first, and each group before its members */
+    PyObject *nesting;  /* owns their keys */
+    PyObject *checklists;
+    size_t sampled_bytes; /* of one step of a sample */
+    uint64_t sampling_due_ns;
+} Store;

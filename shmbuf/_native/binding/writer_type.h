@@ -1,0 +1,12 @@
+/* Writer: a process's hold on one lane. */
+#pragma once
+
+#include "python.h"
+
+extern PyType_Spec writer_spec;
+extern PyTypeObject *writer_type;
+
+/* NEEDS_CONVERSION may come with an error set. */
+enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
+                             PyObject *priorities, PyObject *links, bool single,
+                             bool checked_peers);

@@ -1,0 +1,155 @@
+#include "pack.h"
+
+#include "copy.h"
+#include "cpu.h"
+#include "stream.h"
+
+#include <stdlib.h>
+
+/* Rows are packed a block at a time, column by column, within the first-level cache. */
+#define BLOCK_BYTES 16384
+#define LEAST_STREAMED_BYTES ((size_t)256 << 10)
+/* Of a row's values, on average. Smaller ones are packed faster by column than one by one. */
+#define LEAST_MERGED_BYTES 64
+
+static int by_offset(const void *first, const void *second) {
+    size_t a = ((const struct placement *)first)->offset;
+    size_t b = ((const struct placement *)second)->offset;
+    return (a > b) - (a < b);
+}
+
+void packing_init(struct packing *packing, struct placement *placements, size_t count,
+                  size_t row_bytes) {
+    size_t end = 0;
+    bool gapless = true;
+    qsort(placements, count, sizeof *placements, by_offset);
+    for (size_t i = 0; i < count; end += placements[i++].size) {
+        gapless &= placements[i].offset == end;
+    }
+    *packing = (struct packing){.row_bytes = row_bytes,
+                                .block_rows = MAX(BLOCK_BYTES / row_bytes, 1),
+                                .placement_count = count,
+                                .placements = placements,
+                                .gapless = gapless && row_bytes - end < CACHE_LINE,
+                                .padding = row_bytes - end};
+}
+
+void packing_free(struct packing *packing) {
+    free(packing->placements);
+}
+
+static void pack_block(const struct packing *packing, const struct source *sources, size_t first,
+                       size_t count, char *to) {
+    for (size_t i = 0; i < packing->placement_count; i++) {
+        struct placement placed = packing->placements[i];
+        const struct source *source = &sources[placed.column];
+        if (count == 1) {
+            copy_one(to + placed.offset, source_row(source, first), placed.size);
+        } else {
+            copy_strided(to + placed.offset, (ptrdiff_t)packing->row_bytes,
+                         source_row(source, first), source->stride, placed.size, count);
+        }
+        CRASH_POINT("append.half_written");
+    }
+}
+
+static void stream_staged(const struct packing *packing, const struct source *sources, size_t first,
+                          size_t count, char *to) {
+    _Alignas(CACHE_LINE) char staging[BLOCK_BYTES] = {0};
+    struct stream stream;
+    stream_open(&stream, to);
+    for (size_t i = 0; i < count; i += packing->block_rows) {
+        size_t rows = MIN(packing->block_rows, count - i);
+        pack_block(packing, sources, first + i, rows, staging);
+        stream_write(&stream, staging, rows * packing->row_bytes);
+    }
+    stream_close(&stream);
+}
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+/* A line of the destination, put together in a register. On Zen 4, staging it in memory nearly
+ * halves the speed. */
+struct line {
+    __m512i bytes;
+    char *at;
+    size_t filled;  /* less than a line */
+    __mmask64 ours; /* all of it, unless the rows start within this line */
+};
+
+static inline __mmask64 lowest(size_t count) {
+    return (UINT64_C(1) << count) - 1;
+}
+
+/* A masked load reads only the bytes that its mask names, so none outside the value. */
+FOR_AVX512 static inline void line_append(struct line *line, const char *from, size_t size) {
+    const void *shifted = (const void *)((uintptr_t)from - line->filled);
+    size_t taken = CACHE_LINE - line->filled;
+    if (size < taken) {
+        line->bytes = _mm512_mask_loadu_epi8(line->bytes, lowest(size) << line->filled, shifted);
+        line->filled += size;
+        return;
+    }
+    __m512i full = _mm512_mask_loadu_epi8(line->bytes, ~lowest(line->filled), shifted);
+    if (line->ours == UINT64_MAX) {
+        _mm512_stream_si512((__m512i *)line->at, full);
+    } else {
+        _mm512_mask_storeu_epi8(line->at, line->ours, full);
+        line->ours = UINT64_MAX;
+    }
+    for (line->at += CACHE_LINE; taken + CACHE_LINE <= size; taken += CACHE_LINE) {
+        _mm512_stream_si512((__m512i *)line->at, _mm512_loadu_si512(from + taken));
+        line->at += CACHE_LINE;
+    }
+    line->filled = size - taken;
+    line->bytes = _mm512_maskz_loadu_epi8(lowest(line->filled), from + taken);
+}
+
+FOR_AVX512 static void stream_merged(const struct packing *packing, const struct source *sources,
+                                     size_t first, size_t count, char *to) {
+    static const char zeros[CACHE_LINE];
+    size_t before = (uintptr_t)to % CACHE_LINE;
+    struct line line = {_mm512_setzero_si512(), to - before, before, ~lowest(before)};
+    fence_streaming();
+    for (size_t row = first; row < first + count; row++) {
+        for (size_t i = 0; i < packing->placement_count; i++) {
+            struct placement placed = packing->placements[i];
+            line_append(&line, source_row(&sources[placed.column], row), placed.size);
+        }
+        if (packing->padding) {
+            line_append(&line, zeros, packing->padding);
+        }
+    }
+    _mm512_mask_storeu_epi8(line.at, line.ours & lowest(line.filled), line.bytes);
+    fence_streaming();
+}
+#endif
+
+static bool stream_rows(const struct packing *packing, const struct source *sources, size_t first,
+                        size_t count, char *to) {
+#ifdef __x86_64__
+    if (cpu_vectors == VECTORS_AVX512 && packing->gapless &&
+        packing->row_bytes >= LEAST_MERGED_BYTES * packing->placement_count) {
+        stream_merged(packing, sources, first, count, to);
+        return true;
+    }
+#endif
+    if (packing->row_bytes > BLOCK_BYTES) {
+        return false;
+    }
+    stream_staged(packing, sources, first, count, to);
+    return true;
+}
+
+void pack_rows(const struct packing *packing, const struct source *sources, size_t first,
+               size_t count, char *to) {
+    if (count * packing->row_bytes >= LEAST_STREAMED_BYTES &&
+        stream_rows(packing, sources, first, count, to)) {
+        return;
+    }
+    for (size_t i = 0; i < count; i += packing->block_rows) {
+        pack_block(packing, sources, first + i, MIN(packing->block_rows, count - i),
+                   to + i * packing->row_bytes);
+    }
+}

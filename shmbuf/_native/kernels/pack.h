@@ -1,0 +1,34 @@
+/* Turning a caller's arrays, one for each column, into packed rows. */
+#pragma once
+
+#include "../shared.h"
+
+struct source {
+    const char *data;
+    ptrdiff_t stride;
+};
+
+static inline const char *source_row(const struct source *source, size_t row) {
+    return source->data + (ptrdiff_t)row * source->stride;
+}
+
+/* One column's place in a row. */
+struct placement {
+    size_t column, offset, size;
+};
+
+struct packing {
+    size_t row_bytes, block_rows, placement_count;
+    struct placement *placements; /* by offset */
+    bool gapless;                 /* but for less than a line of padding at the row's end */
+    size_t padding;
+};
+
+/* Takes over `placements`, which come from malloc, and sorts them. */
+void packing_init(struct packing *packing, struct placement *placements, size_t count,
+                  size_t row_bytes);
+void packing_free(struct packing *packing);
+
+/* Writes `count` rows, from the sources' row `first` on, and touches no byte beside them. */
+void pack_rows(const struct packing *packing, const struct source *sources, size_t first,
+               size_t count, char *to);

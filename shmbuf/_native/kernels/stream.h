@@ -1,0 +1,28 @@
+/* Writing around the cache, for copies that would only flush it. They go in whole lines, which is
+ * what makes that fast. */
+#pragma once
+
+#include "../shared.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+/* Streaming stores ignore C11 fences on x86, so a run of them has this on both sides. Before, it
+ * extends the release of [claim] to them, and after, that of [commit]. */
+static inline void fence_streaming(void) {
+#ifdef __x86_64__
+    _mm_sfence();
+#endif
+}
+
+/* Takes consecutive pieces of any size. Opening and closing it fence. */
+struct stream {
+    _Alignas(CACHE_LINE) char carry[CACHE_LINE];
+    char *to;       /* where the carry belongs */
+    size_t carried; /* less than a line; while any, `to` is aligned */
+};
+
+void stream_open(struct stream *stream, char *to);
+void stream_write(struct stream *stream, const char *from, size_t size);
+void stream_close(struct stream *stream);

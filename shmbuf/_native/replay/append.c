@@ -1,0 +1,363 @@
+#include "append.h"
+
+#include "../futex.h"
+#include "../kernels/copy.h"
+#include "row_scan.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MOST_PIECE_ROWS 4096
+/* No memcpy uses streaming stores for so little. */
+#define PLAINLY_COPIED_BYTES 4096
+
+/* The part of an addition that is claimed, written and committed in one go. It is contiguous. */
+struct piece {
+    size_t first, count; /* in the addition */
+    struct row start;
+    size_t invalid;
+    size_t finals, breaks; /* those of its rows, and how many of them are for a break */
+    size_t late_breaks;    /* rows of the step before it that now need a final */
+};
+
+size_t most_piece_rows(const struct store *store) {
+    /* A quarter of the lane at most, so that readers never find it empty. */
+    return MAX(MIN(store->capacity / 4, MOST_PIECE_ROWS) / store->envs, 1) * store->envs;
+}
+
+bool appender_init(struct appender *appender, const struct store *store, size_t lane) {
+    *appender = (struct appender){.next = locate(store, lane, 0), .cut = true};
+    appender->piece_rows = most_piece_rows(store);
+    appender->flags = malloc(appender->piece_rows);
+    appender->last_next = malloc(store->envs * store->final_bytes + 1);
+    appender->last_breaks = malloc(store->envs);
+    struct placement *placements = malloc(store->column_count * sizeof *placements);
+    size_t count = 0;
+    for (size_t c = 0; placements && c < store->column_count; c++) {
+        const struct column *column = &store->columns[c];
+        if (column->in_row) {
+            placements[count++] = (struct placement){c, column->offset, column->size};
+        }
+    }
+    if (placements) {
+        packing_init(&appender->packing, placements, count, store->row_bytes);
+    }
+    return placements && appender->flags && appender->last_next && appender->last_breaks;
+}
+
+void appender_free(struct appender *appender) {
+    packing_free(&appender->packing);
+    free(appender->flags);
+    free(appender->last_next);
+    free(appender->last_breaks);
+}
+
+static const char *value_at(const struct addition *addition, size_t column, size_t row) {
+    return source_row(&addition->sources[column], row);
+}
+
+static void mark_ends(const struct store *store, const struct addition *addition, size_t first,
+                      size_t count, uint8_t *flags) {
+    for (size_t c = 0; c < store->column_count; c++) {
+        const struct column *column = &store->columns[c];
+        if (column->role != ROLE_END_FLAG) {
+            continue;
+        }
+        /* The top byte of a float is zero but for its sign when the float is. */
+        uint8_t top_mask = column->is_float ? 0x7f : 0xff;
+        for (size_t i = 0; i < count; i++) {
+            const uint8_t *bytes = (const uint8_t *)value_at(addition, c, first + i);
+            uint8_t any = bytes[column->width - 1] & top_mask;
+            for (size_t b = 0; b + 1 < column->width; b++) {
+                any |= bytes[b];
+            }
+            flags[i] |= any ? ROW_ENDS : 0;
+        }
+    }
+}
+
+/* Whether the row's observation is the next one of its env's previous row. */
+static bool continues(const struct store *store, const struct appender *appender,
+                      const struct addition *addition, size_t row) {
+    for (size_t c = 0; c < store->column_count; c++) {
+        const struct column *column = &store->columns[c];
+        if (column->in_row) {
+            continue;
+        }
+        const char *said = row < store->envs
+                               ? appender->last_next + row * store->final_bytes + column->offset
+                               : value_at(addition, c, row - store->envs);
+        if (memcmp(said, value_at(addition, column->source, row), column->size) != 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static uint8_t flags_following(uint8_t previous) {
+    if (previous & ROW_ENDS) {
+        return ROW_CUT | ROW_STARTS;
+    }
+    /* An invalid row between two episodes passes the start on. */
+    return previous & ROW_INVALID ? ROW_CUT | (previous & ROW_STARTS) : 0;
+}
+
+static bool awaits_successor(uint8_t flags) {
+    return !(flags & (ROW_ENDS | ROW_INVALID));
+}
+
+/* Flags how one step follows from the one before. Stored once, a row that nothing follows from,
+ * as after a reset without an end flag or under a running normaliser, must keep a final. */
+static void link_step(const struct store *store, struct appender *appender,
+                      const struct addition *addition, struct piece *piece, size_t start) {
+    uint8_t *flags = appender->flags + start;
+    uint8_t *previous = start           ? flags - store->envs
+                        : appender->cut ? NULL
+                                        : store->flags + step_before(store, piece->start).cell;
+    for (size_t env = 0, row = piece->first + start; env < store->envs; env++, row++) {
+        /* Atomic, since a reader may be marking the last step's row as reported. */
+        uint8_t before = previous ? __atomic_load_n(&previous[env], __ATOMIC_RELAXED) : ROW_ENDS;
+        uint8_t link = flags_following(before);
+        if (addition->links) {
+            link = (link & ROW_CUT) | (addition->links[row] & (ROW_CUT | ROW_STARTS | ROW_JUMPS));
+        }
+        if (store->final_bytes) {
+            bool invalid = flags[env] & ROW_INVALID;
+            if (!link && !invalid && !continues(store, appender, addition, row)) {
+                link = ROW_CUT | ROW_STARTS | ROW_JUMPS;
+            }
+            bool breaks = (link || invalid) && awaits_successor(before);
+            if (!start) {
+                piece->late_breaks += appender->last_breaks[env] = breaks;
+            } else if (breaks) {
+                previous[env] |= ROW_BREAKS;
+                piece->breaks++;
+                piece->finals++;
+            }
+            piece->finals += has_final(flags[env]);
+        }
+        flags[env] |= link;
+    }
+    appender->cut = false;
+}
+
+/* Works out the piece's flags, and shortens it to the steps whose finals fill half their room. */
+static void flag_piece(const struct store *store, struct appender *appender,
+                       const struct addition *addition, struct piece *piece) {
+    uint8_t *flags = appender->flags;
+    memset(flags, 0, piece->count);
+    for (size_t i = 0; addition->valid && i < piece->count; i++) {
+        flags[i] = addition->valid[piece->first + i] ? 0 : ROW_INVALID;
+    }
+    if (store->episodic) {
+        mark_ends(store, addition, piece->first, piece->count, flags);
+        for (size_t start = 0; start < piece->count; start += store->envs) {
+            if (start && store->final_bytes &&
+                piece->finals + piece->late_breaks + store->envs > store->final_capacity / 2) {
+                piece->count = start;
+                break;
+            }
+            link_step(store, appender, addition, piece, start);
+        }
+    }
+    for (size_t i = 0; addition->valid && i < piece->count; i++) {
+        piece->invalid += flags[i] & ROW_INVALID;
+    }
+}
+
+/* The oldest position that can stay once the next `count` finals are reused. Rows go with their
+ * finals, and all older rows too: dropping only the ends of episodes would bias every sample. */
+static uint64_t oldest_keeping_its_final(const struct store *store, size_t lane, struct span held,
+                                         size_t count) {
+    uint64_t oldest = 0, next = load_relaxed(&store->lanes[lane].next_final);
+    for (size_t i = 0; i < count; i++) {
+        size_t final = lane * store->final_capacity +
+                       (next % store->final_capacity + i) % store->final_capacity;
+        uint64_t owner = load_relaxed(&store->final_owners[final]) & ~OWNER_BREAKS;
+        if (owner < held.oldest || owner >= held.end) {
+            continue;
+        }
+        /* A dead writer may have named an owner that it never committed. */
+        struct row row = locate(store, lane, owner);
+        if (has_final(flags_at(store, row.cell)) && final_index(store, row) == final) {
+            oldest = MAX(oldest, (owner / store->envs + 1) * store->envs);
+        }
+    }
+    return oldest;
+}
+
+static uint64_t count_invalid(const struct store *store, size_t lane, uint64_t position,
+                              uint64_t end) {
+    uint64_t invalid = 0;
+    while (position < end) {
+        struct row row = locate(store, lane, position);
+        size_t count = MIN(end - position, contiguous_rows(store, row));
+        for (size_t i = 0; i < count; i++) {
+            invalid += flags_at(store, row.cell + i) & ROW_INVALID;
+        }
+        position += count;
+    }
+    return invalid;
+}
+
+static void claim_piece(struct store *store, struct span held, const struct piece *piece) {
+    size_t index = piece->start.lane;
+    struct lane *lane = &store->lanes[index];
+    uint64_t claimed = piece->start.position + piece->count;
+    uint64_t keep_from =
+        oldest_keeping_its_final(store, index, held, piece->finals + piece->late_breaks);
+    if (keep_from && keep_from + store->capacity > claimed) {
+        claimed = keep_from + store->capacity;
+        store_relaxed(&lane->finals_floor, keep_from);
+    }
+    uint64_t end = MIN(oldest_after(claimed, store->capacity), load_relaxed(&lane->invalid_end));
+    lane_claim(lane, claimed, count_invalid(store, index, held.oldest, end));
+    if (MAX(store->row_bytes, store->final_bytes) > PLAINLY_COPIED_BYTES) {
+        atomic_thread_fence(memory_order_seq_cst); /* [claim], as memcpy may stream large values */
+    }
+}
+
+static void pack_finals(const struct store *store, const struct addition *addition, size_t first,
+                        size_t count, char *to) {
+    for (size_t c = 0; c < store->column_count; c++) {
+        const struct column *column = &store->columns[c];
+        if (!column->in_row) {
+            copy_strided(to + column->offset, (ptrdiff_t)store->final_bytes,
+                         value_at(addition, c, first), addition->sources[c].stride, column->size,
+                         count);
+        }
+    }
+}
+
+/* Gives the lane's next final to the row, and returns where to write it. */
+static char *take_final(struct store *store, struct row row, bool for_break) {
+    word *next = &store->lanes[row.lane].next_final;
+    size_t slot = load_relaxed(next) % store->final_capacity;
+    size_t final = row.lane * store->final_capacity + slot;
+    store_relaxed(&store->final_owners[final], row.position | (for_break ? OWNER_BREAKS : 0));
+    __atomic_store_n(&store->final_slots[row.cell], (uint32_t)slot, __ATOMIC_RELAXED);
+    store_relaxed(next, (slot + 1) % store->final_capacity);
+    CRASH_POINT("append.final_owned");
+    return store->finals + final * store->final_bytes;
+}
+
+static void count_breaks(struct lane *lane, size_t breaks) {
+    store_release(&lane->breaks, load_relaxed(&lane->breaks) + breaks); /* [breaks] */
+}
+
+/* These rows are committed, so each gets its flag only once its final is whole. */
+static void write_late_finals(struct store *store, const struct appender *appender,
+                              const struct addition *addition, const struct piece *piece) {
+    struct row step = step_before(store, piece->start);
+    for (size_t env = 0; env < store->envs; env++) {
+        if (!appender->last_breaks[env]) {
+            continue;
+        }
+        char *final = take_final(store, row_plus(store, step, env), true);
+        if (piece->first) {
+            pack_finals(store, addition, piece->first - store->envs + env, 1, final);
+        } else {
+            memcpy(final, appender->last_next + env * store->final_bytes, store->final_bytes);
+        }
+        CRASH_POINT("append.late_final_written");
+        __atomic_fetch_or(&store->flags[step.cell + env], ROW_BREAKS,
+                          __ATOMIC_RELEASE); /* [break] */
+    }
+    count_breaks(&store->lanes[step.lane], piece->late_breaks);
+}
+
+static void write_piece(struct store *store, const struct appender *appender,
+                        const struct addition *addition, const struct piece *piece) {
+    size_t cell = piece->start.cell;
+    if (piece->late_breaks) {
+        write_late_finals(store, appender, addition, piece);
+    }
+    pack_rows(&appender->packing, addition->sources, piece->first, piece->count,
+              row_at(store, cell));
+    copy_one((char *)store->flags + cell, (const char *)appender->flags, piece->count);
+    for (size_t i = 0; store->first_priorities && i < piece->count; i++) {
+        store->first_priorities[cell + i] =
+            addition->priorities ? fabsf(addition->priorities[piece->first + i]) : -1.0f;
+    }
+    for (size_t i = 0; piece->finals && i < piece->count; i++) {
+        uint8_t flags = appender->flags[i];
+        if (has_final(flags)) {
+            pack_finals(store, addition, piece->first + i, 1,
+                        take_final(store, row_plus(store, piece->start, i), flags & ROW_BREAKS));
+        }
+    }
+    if (piece->breaks) {
+        count_breaks(&store->lanes[piece->start.lane], piece->breaks);
+    }
+}
+
+/* Reads the lane's span, and moves the appender to its end. */
+static bool seek(const struct store *store, struct appender *appender, struct span *held) {
+    size_t lane = appender->next.lane;
+    if (!lane_span(&store->lanes[lane], store->capacity, held)) {
+        return false;
+    }
+    if (held->end != appender->next.position) {
+        if (held->end % store->envs) {
+            return false;
+        }
+        appender->next = locate(store, lane, held->end);
+        appender->cut = true;
+    }
+    return true;
+}
+
+enum outcome append_rows(struct store *store, struct appender *appender,
+                         const struct addition *addition) {
+    struct lane *lane = &store->lanes[appender->next.lane];
+    for (size_t first = 0; first < addition->count;) {
+        struct span held;
+        if (!seek(store, appender, &held)) {
+            return CORRUPT;
+        }
+        struct piece piece = {.first = first, .start = appender->next};
+        piece.count = MIN(MIN(addition->count - first, appender->piece_rows),
+                          contiguous_rows(store, piece.start));
+        flag_piece(store, appender, addition, &piece);
+        CRASH_POINT("append.planned");
+        claim_piece(store, held, &piece);
+        CRASH_POINT("append.claimed");
+        write_piece(store, appender, addition, &piece);
+        CRASH_POINT("append.written");
+        lane_commit(lane, piece.start.position + piece.count, piece.invalid);
+        CRASH_POINT("append.committed");
+        first += piece.count;
+        appender->next = row_plus(store, piece.start, piece.count);
+    }
+    if (store->final_bytes && addition->count) {
+        pack_finals(store, addition, addition->count - store->envs, store->envs,
+                    appender->last_next);
+    }
+    signal_nudge(&store->control[DATA_SIGNAL]);
+    return DONE;
+}
+
+enum outcome append_break(struct store *store, struct appender *appender) {
+    struct span held;
+    if (!seek(store, appender, &held)) {
+        return CORRUPT;
+    }
+    if (store->final_bytes && !appender->cut) {
+        struct piece piece = {.start = appender->next};
+        struct row step = step_before(store, piece.start);
+        for (size_t env = 0; env < store->envs; env++) {
+            piece.late_breaks += appender->last_breaks[env] =
+                awaits_successor(flags_at(store, step.cell + env));
+        }
+        claim_piece(store, held, &piece);
+        write_late_finals(store, appender, NULL, &piece);
+        /* The guard has passed these rows, and no successor may come to send it back. */
+        for (size_t env = 0; findings_wanted(store->findings) && env < store->envs; env++) {
+            next_is_clean(store, row_plus(store, step, env), held.end);
+        }
+        signal_nudge(&store->control[DATA_SIGNAL]);
+    }
+    appender->cut = true;
+    return DONE;
+}

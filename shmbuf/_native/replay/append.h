@@ -1,0 +1,38 @@
+/* Writing rows to a lane. */
+#pragma once
+
+#include "../kernels/pack.h"
+#include "storage.h"
+
+struct addition {
+    size_t count; /* a multiple of the envs */
+    const struct source *sources;
+    const uint8_t *valid;    /* or NULL */
+    const float *priorities; /* or NULL */
+    const uint8_t *links;    /* or NULL: flags that say how each row follows from its env's last */
+};
+
+/* The private state of a lane's writer. One thread uses it at a time. */
+struct appender {
+    size_t piece_rows;
+    struct packing packing;
+    struct row next; /* where the last piece ended, which spares a division */
+    bool cut;        /* the next step does not follow from the last */
+    uint8_t *flags;  /* of the piece being written */
+    /* Stored once: what each env's next observation was said to be, and which of the last step's
+     * rows turn out to need it as their final. */
+    char *last_next;
+    uint8_t *last_breaks;
+};
+
+/* A writer's claim is at most this far ahead of its commit, finals aside. */
+size_t most_piece_rows(const struct store *store);
+
+bool appender_init(struct appender *appender, const struct store *store, size_t lane);
+void appender_free(struct appender *appender);
+
+enum outcome append_rows(struct store *store, struct appender *appender,
+                         const struct addition *addition);
+
+/* Marks a break in time after the last step. Stored once, its rows keep their next observations. */
+enum outcome append_break(struct store *store, struct appender *appender);

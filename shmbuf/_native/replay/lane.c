@@ -1,0 +1,71 @@
+#include "lane.h"
+
+/* Only a writer that moves on spoils an attempt, so this many in a row mean damage. */
+#define MOST_ATTEMPTS 1000000
+#define NO_POSITION UINT64_MAX
+
+static void counter_advance(struct counter *counter, uint64_t position, uint64_t more_invalid) {
+    uint64_t old = load_relaxed(&counter->position);
+    if (position <= old) {
+        return;
+    }
+    bool second_in_use = load_relaxed(&counter->tallies[0].position) != old;
+    struct tally *spare = &counter->tallies[!second_in_use];
+    uint64_t invalid = load_relaxed(&counter->tallies[second_in_use].invalid) + more_invalid;
+    store_relaxed(&spare->position, NO_POSITION);
+    store_release(&spare->invalid, invalid); /* [tally] */
+    CRASH_POINT("lane.tally_open");
+    store_release(&spare->position, position); /* [tally] */
+    CRASH_POINT("lane.tally_ready");
+    store_release(&counter->position, position); /* [commit] */
+}
+
+static bool counter_read(struct counter *counter, uint64_t *position, uint64_t *invalid) {
+    *position = load_acquire(&counter->position); /* [commit] */
+    for (struct tally *tally = counter->tallies; tally < counter->tallies + 2; tally++) {
+        if (load_acquire(&tally->position) == *position) { /* [tally] */
+            *invalid = load_acquire(&tally->invalid);      /* [tally] */
+            return load_relaxed(&tally->position) == *position;
+        }
+    }
+    return false;
+}
+
+void lane_claim(struct lane *lane, uint64_t claimed, uint64_t invalid_evicted) {
+    counter_advance(&lane->claimed, claimed, invalid_evicted);
+    fence_release(); /* [claim] */
+}
+
+void lane_commit(struct lane *lane, uint64_t committed, uint64_t invalid_written) {
+    if (invalid_written) {
+        store_relaxed(&lane->invalid_end, committed);
+    }
+    counter_advance(&lane->committed, committed, invalid_written);
+}
+
+bool lane_span(struct lane *lane, uint64_t capacity, struct span *span) {
+    for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
+        span->end = load_acquire(&lane->committed.position);      /* [commit] */
+        uint64_t claimed = load_acquire(&lane->claimed.position); /* [commit] */
+        span->oldest = oldest_after(claimed, capacity);
+        if (span->oldest <= span->end) {
+            return span->end <= claimed && span->end < POSITION_LIMIT;
+        }
+    }
+    return false;
+}
+
+bool lane_count(struct lane *lane, uint64_t capacity, struct lane_counts *counts) {
+    struct span *span = &counts->span;
+    for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
+        uint64_t claimed;
+        if (counter_read(&lane->committed, &span->end, &counts->invalid_ever) &&
+            counter_read(&lane->claimed, &claimed, &counts->invalid_gone) &&
+            (span->oldest = oldest_after(claimed, capacity)) <= span->end) {
+            return span->end <= claimed && span->end < POSITION_LIMIT &&
+                   counts->invalid_gone <= MIN(counts->invalid_ever, span->oldest) &&
+                   counts->invalid_ever - counts->invalid_gone <= span->end - span->oldest;
+        }
+    }
+    return false;
+}

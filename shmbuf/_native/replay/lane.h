@@ -1,0 +1,61 @@
+/* A lane: a circular log with one writer, whose readers write nothing.
+ *
+ * Two counters only grow. `claimed` moves before rows are written and `committed` after, so the
+ * positions from claimed - capacity up to committed are whole. A reader copies first and asks
+ * afterwards: if its copy saw any byte of a later lap, then by [claim] it also sees the claim that
+ * came before that byte, which puts its position out of range. A writer that dies leaves `claimed`
+ * ahead, and its successor never moves it back, so what it half overwrote stays out of range. */
+#pragma once
+
+#include "../shared.h"
+
+/* Far beyond any run, and low enough for position * lanes to fit an int64 id. */
+#define POSITION_LIMIT (UINT64_C(1) << 53)
+
+/* A position together with a count of invalid rows that belongs to it. The writer fills the tally
+ * that is not in use and then moves the position, so that no death separates the two. */
+struct counter {
+    word position;
+    struct tally {
+        word position, invalid;
+    } tallies[2];
+};
+
+struct lane {
+    _Alignas(CACHE_LINE) struct counter claimed; /* counts the invalid rows that have aged out */
+    word finals_floor; /* rows below went when their finals' room was reused */
+    _Alignas(CACHE_LINE) struct counter committed; /* counts all invalid rows */
+    word invalid_end;                              /* no row from here on is invalid */
+    word next_final;
+    word breaks; /* rows that keep a final though their episode has not ended */
+    _Alignas(CACHE_LINE) word scanned_end; /* the guard's: rows below have a verdict */
+    word bad_end;                          /* the guard's: no verdict from here on is bad */
+    _Alignas(CACHE_LINE) word synced;      /* the sampler's: rows below have a leaf */
+};
+
+struct span {
+    uint64_t oldest, end;
+};
+
+struct lane_counts {
+    struct span span;
+    uint64_t invalid_gone, invalid_ever;
+};
+
+static inline uint64_t oldest_after(uint64_t claimed, uint64_t capacity) {
+    return claimed > capacity ? claimed - capacity : 0;
+}
+
+/* The readable positions. These two return false when the counters make no sense. */
+bool lane_span(struct lane *lane, uint64_t capacity, struct span *span);
+bool lane_count(struct lane *lane, uint64_t capacity, struct lane_counts *counts);
+
+/* What was read before this call, at the position returned or later, is whole. */
+static inline uint64_t lane_oldest_intact(struct lane *lane, uint64_t capacity) {
+    fence_acquire(); /* [claim] */
+    return oldest_after(load_relaxed(&lane->claimed.position), capacity);
+}
+
+/* For the writer. The counts are the invalid rows that this move adds to each tally. */
+void lane_claim(struct lane *lane, uint64_t claimed, uint64_t invalid_evicted);
+void lane_commit(struct lane *lane, uint64_t committed, uint64_t invalid_written);

@@ -1,0 +1,254 @@
+#include "priority.h"
+
+#include "row_scan.h"
+
+#include <math.h>
+#include <string.h>
+#include <time.h>
+
+/* No sum of leaves this large overflows a float, at any capacity that fits a machine. */
+#define LARGEST_LEAF 1e26f
+#define UPDATE_BLOCK 256
+#define LEAVES_TOGETHER 16384
+#define LEAF_COST 3
+#define POWER_COST 8
+#define LOCK_WAIT_NS 20000000
+
+static float leaf_for(const struct store *store, float priority) {
+    float leaf = powf(fabsf(priority) + (float)store->epsilon, (float)store->alpha);
+    return leaf < LARGEST_LEAF ? leaf : LARGEST_LEAF;
+}
+
+/* The largest leaf that any priority has given so far, or 0 before the first. */
+static float load_top_leaf(const struct store *store) {
+    uint32_t bits = (uint32_t)load_relaxed(&store->control[TOP_LEAF]);
+    float top;
+    memcpy(&top, &bits, sizeof top);
+    return top > 0 && top <= LARGEST_LEAF ? top : 0;
+}
+
+static void store_top_leaf(struct store *store, float top) {
+    uint32_t bits;
+    memcpy(&bits, &top, sizeof bits);
+    store_relaxed(&store->control[TOP_LEAF], bits);
+}
+
+/* Lanes are caught up one by one, but "the highest so far" is over all of them. Of a long backlog
+ * this looks at the newest rows only. */
+static float top_leaf_waiting(const struct store *store, size_t first_lane, struct effort *effort) {
+    float highest = -1;
+    for (size_t lane = first_lane; lane < store->lane_count; lane++) {
+        uint64_t end = store->leaf_cursors[lane].goal;
+        uint64_t start = MAX(load_relaxed(&store->lanes[lane].synced),
+                             end - MIN(end, MIN(store->capacity, LEAVES_TOGETHER)));
+        for (struct row row = locate(store, lane, start); row.position < end;
+             row = row_plus(store, row, 1)) {
+            float given = store->first_priorities[row.cell];
+            highest =
+                given > highest && !(flags_at(store, row.cell) & ROW_INVALID) ? given : highest;
+            effort->spent++;
+        }
+    }
+    return highest >= 0 ? leaf_for(store, highest) : 0;
+}
+
+struct catch_up {
+    struct effort *effort;
+    bool looked_ahead; /* at the later lanes' priorities */
+};
+
+/* Gives leaves to contiguous rows. With `provisional`, only to those that have a final. A row that
+ * is overwritten meanwhile gets a wrong leaf. Drawing it is harmless, since its position is out of
+ * range, and the next catch-up passes its cell again. */
+static void give_leaves(struct store *store, struct catch_up *pass, struct row first, size_t count,
+                        bool provisional) {
+    struct lane *lane = &store->lanes[first.lane];
+    float top = load_top_leaf(store), *leaves = store->tree.levels[0];
+    uint64_t known_end = store->leaf_cursors[first.lane].end, cost = count * LEAF_COST;
+    uint64_t verdicts_end =
+        findings_withhold(store->findings) ? load_acquire(&lane->scanned_end) : 0; /* [scanned] */
+    verdicts_end = MIN(verdicts_end, load_relaxed(&lane->bad_end));
+    for (size_t i = 0, cell = first.cell; i < count; i++, cell++) {
+        uint8_t flags = flags_at(store, cell);
+        float given = store->first_priorities[cell];
+        if (first.position + i < known_end && leaves[cell] > 0) {
+            continue; /* a provisional leaf, which may have been updated since */
+        }
+        if (flags & ROW_INVALID ||
+            (first.position + i < verdicts_end && verdict_is_bad(store, cell)) ||
+            (provisional && !has_final(flags))) {
+            leaves[cell] = 0;
+        } else if (given >= 0) {
+            leaves[cell] = leaf_for(store, given);
+            top = MAX(top, leaves[cell]);
+            cost += POWER_COST;
+        } else {
+            if (!pass->looked_ahead) {
+                float waiting = top_leaf_waiting(store, first.lane + 1, pass->effort);
+                top = MAX(top, waiting);
+                pass->looked_ahead = true;
+            }
+            leaves[cell] = top > 0 ? top : 1;
+        }
+    }
+    CRASH_POINT("priority.leaves_given");
+    tree_refresh_range(&store->tree, first.cell, first.cell + count);
+    store_top_leaf(store, top);
+    effort_spend(pass->effort, cost);
+}
+
+/* A stored-once row that lacks a final waits for its successor, so that a row with a leaf which
+ * cannot be sampled never can be, and may lose the leaf. So `synced` stays a step behind, and that
+ * step's leaves are provisional. */
+static enum outcome catch_up_lane(struct store *store, struct catch_up *pass, size_t index) {
+    struct lane *lane = &store->lanes[index];
+    struct leaf_cursor *cursor = &store->leaf_cursors[index];
+    uint64_t end = cursor->goal - (store->final_bytes ? MIN(cursor->goal, store->envs) : 0);
+    uint64_t synced = load_relaxed(&lane->synced);
+    if (synced > end) {
+        return CORRUPT;
+    }
+    while (synced < end) {
+        if (effort_is_spent(pass->effort)) {
+            return UNFINISHED;
+        }
+        uint64_t oldest = lane_oldest_intact(lane, store->capacity);
+        struct row first = locate(store, index, MIN(MAX(synced, oldest), end));
+        size_t count =
+            MIN(MIN(end - first.position, contiguous_rows(store, first)), LEAVES_TOGETHER);
+        give_leaves(store, pass, first, count, false);
+        synced = first.position + count;
+        store_release(&lane->synced, synced); /* [leaves], which a snapshot acquires */
+    }
+    uint64_t breaks = end < cursor->goal ? load_acquire(&lane->breaks) : 0; /* [breaks] */
+    if (end < cursor->goal && (cursor->end != cursor->goal || cursor->breaks != breaks)) {
+        give_leaves(store, pass, locate(store, index, end), store->envs, true);
+    }
+    cursor->end = cursor->goal;
+    cursor->breaks = breaks;
+    return DONE;
+}
+
+/* A new sampler recomputes the sums, since the last may have died between a leaf and them. */
+static bool rebuild(struct store *store, struct effort *effort) {
+    float *leaves = store->tree.levels[0];
+    while (store->leaves_rebuilt < store->tree.sizes[0] && !effort_is_spent(effort)) {
+        size_t first = store->leaves_rebuilt,
+               end = MIN(first + LEAVES_TOGETHER, store->tree.sizes[0]);
+        for (size_t cell = first; cell < end; cell++) {
+            if (!(leaves[cell] >= 0 && leaves[cell] <= LARGEST_LEAF)) {
+                leaves[cell] = 0;
+            }
+        }
+        tree_refresh_range(&store->tree, first, end);
+        store->leaves_rebuilt = end;
+        effort_spend(effort, 2 * (end - first));
+    }
+    return store->leaves_rebuilt == store->tree.sizes[0];
+}
+
+/* Its goals are fixed when it begins, so that it ends however fast the writers are. */
+static enum outcome catch_up(struct store *store, struct effort *effort) {
+    if (!rebuild(store, effort)) {
+        return UNFINISHED;
+    }
+    for (size_t index = 0; !store->catching_up && index < store->lane_count; index++) {
+        struct span span;
+        if (!lane_span(&store->lanes[index], store->capacity, &span) || span.end % store->envs) {
+            return CORRUPT;
+        }
+        store->leaf_cursors[index].goal = span.end;
+    }
+    store->catch_ups_begun += !store->catching_up;
+    struct catch_up pass = {.effort = effort};
+    enum outcome outcome = DONE;
+    for (size_t index = 0; outcome == DONE && index < store->lane_count; index++) {
+        outcome = catch_up_lane(store, &pass, index);
+    }
+    store->catching_up = outcome == UNFINISHED;
+    return outcome;
+}
+
+static bool wait_for_tree(struct store *store, struct effort *effort) {
+    struct timespec until;
+    effort_turns_long(effort);
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_sec += (until.tv_nsec + LOCK_WAIT_NS) / 1000000000;
+    until.tv_nsec = (until.tv_nsec + LOCK_WAIT_NS) % 1000000000;
+    return pthread_mutex_timedlock(&store->tree_mutex, &until) == 0;
+}
+
+enum outcome priority_lock(struct store *store, struct effort *effort) {
+    if (pthread_mutex_trylock(&store->tree_mutex) != 0 && !wait_for_tree(store, effort)) {
+        return UNFINISHED;
+    }
+    /* Goals that an earlier call left may be long out of date, so a second round follows. No third
+     * does, or writers that are faster than the sampler would keep it from ever drawing. */
+    bool resumed = store->catching_up;
+    enum outcome outcome = catch_up(store, effort);
+    if (outcome == DONE && resumed && store->catch_ups_begun < 2) {
+        outcome = catch_up(store, effort);
+    }
+    store->catch_ups_begun = outcome == DONE ? 0 : store->catch_ups_begun;
+    if (outcome != DONE) {
+        priority_unlock(store);
+    }
+    return outcome;
+}
+
+void priority_unlock(struct store *store) {
+    pthread_mutex_unlock(&store->tree_mutex);
+}
+
+bool priority_row(const struct store *store, size_t cell, struct row *row) {
+    size_t lane = cell / store->capacity;
+    return lane < store->lane_count && row_in_cell(store, cell, store->leaf_cursors[lane].end, row);
+}
+
+void priority_drop(struct store *store, size_t cell) {
+    store->tree.levels[0][cell] = 0;
+    tree_refresh_each(&store->tree, &cell, 1);
+}
+
+static size_t update_block(struct store *store, const int64_t *ids, const float *priorities,
+                           size_t count) {
+    size_t cells[UPDATE_BLOCK], applied = 0;
+    float top = load_top_leaf(store);
+    for (size_t i = 0; i < count; i++) {
+        struct row row = row_of_id(store, (uint64_t)ids[i]);
+        if (row_is_intact(store, row.lane, row.position) &&
+            row.position < store->leaf_cursors[row.lane].end) {
+            float leaf = store->tree.levels[0][row.cell] = leaf_for(store, priorities[i]);
+            cells[applied++] = row.cell;
+            top = MAX(top, leaf);
+        }
+    }
+    tree_refresh_each(&store->tree, cells, applied);
+    store_top_leaf(store, top);
+    return count - applied;
+}
+
+enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,
+                             size_t count, size_t *late, struct effort *effort) {
+    enum outcome outcome = priority_lock(store, effort);
+    *late = 0;
+    if (outcome == DONE) {
+        for (size_t i = 0; i < count; i += UPDATE_BLOCK) {
+            *late += update_block(store, ids + i, priorities + i, MIN(UPDATE_BLOCK, count - i));
+        }
+        priority_unlock(store);
+        count_up(&store->control[LATE_UPDATES], *late);
+    }
+    return outcome;
+}
+
+/* (N * P) ** -beta over its largest value: N and the total cancel. */
+void priority_weigh(float *leaves, size_t count, float beta) {
+    float least = INFINITY;
+    for (size_t i = 0; i < count; i++) {
+        least = MIN(least, leaves[i]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        leaves[i] = powf(least / leaves[i], beta);
+    }
+}

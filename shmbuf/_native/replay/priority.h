@@ -1,0 +1,22 @@
+/* The sampler's side of prioritized replay. Writers only leave a first priority beside each row;
+ * the sampler turns those into leaves when it next looks, so the two share no lock. */
+#pragma once
+
+#include "../effort.h"
+#include "storage.h"
+
+/* Takes the tree from this process's other threads, and brings it up to date. Unless the outcome is
+ * DONE, it has given the tree back. */
+enum outcome priority_lock(struct store *store, struct effort *effort);
+void priority_unlock(struct store *store);
+
+/* These two need the lock. The first finds the row whose leaf lies in that cell, if any does. */
+bool priority_row(const struct store *store, size_t cell, struct row *row);
+void priority_drop(struct store *store, size_t cell);
+
+/* Priorities must be finite. Counts in `late` the ids whose rows are gone. */
+enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,
+                             size_t count, size_t *late, struct effort *effort);
+
+/* Turns the leaves of sampled rows into importance weights, the largest of them 1. */
+void priority_weigh(float *leaves, size_t count, float beta);

@@ -1,0 +1,143 @@
+#include "row_scan.h"
+
+#define BLOCK_BYTES 65536
+
+/* The mark lands on whichever row is in the cell by now. If that is a later one, the guard may have
+ * passed over it in silence, so this takes the mark back and scans that row itself. */
+static void unmark_successor(struct store *store, struct row marked) {
+    __atomic_fetch_and(&store->flags[marked.cell], (uint8_t)~ROW_REPORTED,
+                       __ATOMIC_ACQ_REL); /* [mark] */
+    struct span span;
+    struct row row;
+    if (lane_span(&store->lanes[marked.lane], store->capacity, &span) &&
+        row_in_cell(store, marked.cell, span.end, &row) && row.position >= span.oldest &&
+        !(flags_at(store, row.cell) & ROW_INVALID) && row_is_clean(store, row)) {
+        next_is_clean(store, row, span.end);
+    }
+}
+
+static void report(struct store *store, struct row row, const struct finding *found, size_t total,
+                   bool withheld) {
+    if (!total || !row_is_intact(store, row.lane, row.position)) {
+        return;
+    }
+    findings_halt_if_asked(store->findings);
+    CRASH_POINT("scan.found");
+    if (__atomic_fetch_or(&store->flags[row.cell], ROW_REPORTED, __ATOMIC_ACQ_REL) &
+        ROW_REPORTED) { /* [mark] */
+        return;
+    }
+    bool lapped = !row_is_intact(store, row.lane, row.position);
+    struct event about = {
+        .buffer = store->buffer_index, .writer = row.lane, .position = row.position};
+    count_up(&store->control[QUARANTINED], withheld && findings_withhold(store->findings));
+    findings_append(store->findings, store->control, about, found, total);
+    if (lapped) {
+        unmark_successor(store, row);
+    }
+}
+
+static bool is_reported(const struct store *store, struct row row) {
+    return __atomic_load_n(&store->flags[row.cell], __ATOMIC_RELAXED) & ROW_REPORTED;
+}
+
+/* Scans up to two records of the row, the second of which may be NULL. */
+static bool records_are_clean(struct store *store, struct row row, const struct checklist *checks,
+                              const char *record, const char *final) {
+    if (checklist_passes(checks, record) &&
+        (!final || checklist_passes(store->final_checks, final))) {
+        return true;
+    }
+    if (!is_reported(store, row)) {
+        struct finding found[FINDINGS_PER_RECORD];
+        size_t total = checklist_collect(checks, record, found, 0, FINDINGS_PER_RECORD);
+        if (final) {
+            total =
+                checklist_collect(store->final_checks, final, found, total, FINDINGS_PER_RECORD);
+        }
+        report(store, row, found, total, true);
+    }
+    return false;
+}
+
+bool row_is_clean(struct store *store, struct row row) {
+    bool ends = store->final_bytes && flags_at(store, row.cell) & ROW_ENDS;
+    return records_are_clean(store, row, store->row_checks, row_at(store, row.cell),
+                             ends ? final_of(store, row) : NULL);
+}
+
+bool next_is_clean(struct store *store, struct row row, uint64_t end) {
+    uint8_t flags = flags_at(store, row.cell);
+    if (!store->final_bytes || flags & (ROW_ENDS | ROW_INVALID)) {
+        return true;
+    }
+    if (flags & ROW_BREAKS) {
+        return !owns_break_final(store, row) ||
+               records_are_clean(store, row, store->final_checks, final_of(store, row), NULL);
+    }
+    if (!store->borrowed_checks_differ || row.position + store->envs >= end) {
+        return true;
+    }
+    size_t next = step_after(store, row).cell;
+    return flags_at(store, next) & (ROW_CUT | ROW_INVALID) ||
+           records_are_clean(store, row, store->borrowed_checks, row_at(store, next), NULL);
+}
+
+void report_computed(struct store *store, struct row row, struct finding found) {
+    if (!is_reported(store, row)) {
+        report(store, row, &found, 1, false);
+    }
+}
+
+/* A row settles where its predecessor's next observation is, so that is scanned with it. */
+static void scan_block(struct store *store, struct row first, size_t count, struct span span) {
+    bool all_clean =
+        checklist_passes_all(store->row_checks, row_at(store, first.cell), store->row_bytes, count);
+    for (size_t i = 0; i < count; i++) {
+        uint8_t flags = flags_at(store, first.cell + i);
+        if (store->final_bytes && first.position + i >= span.oldest + store->envs &&
+            (store->borrowed_checks_differ || flags & (ROW_CUT | ROW_INVALID))) {
+            next_is_clean(store, step_before(store, row_plus(store, first, i)), span.end);
+        }
+        bool settled =
+            flags & ROW_INVALID || (all_clean && !(store->final_bytes && flags & ROW_ENDS));
+        bool bad = !settled && !row_is_clean(store, row_plus(store, first, i));
+        if (bad) {
+            store_release(&store->lanes[first.lane].bad_end,
+                          first.position + i + 1); /* [verdict] */
+        }
+        __atomic_store_n(&store->verdicts[first.cell + i], bad, __ATOMIC_RELEASE); /* [verdict] */
+    }
+}
+
+enum outcome scan_ahead(struct store *store, size_t most_bytes, size_t *scanned) {
+    size_t block = MAX(BLOCK_BYTES / store->row_bytes, 1);
+    *scanned = 0;
+    for (size_t index = 0; index < store->lane_count; index++) {
+        struct lane *lane = &store->lanes[index];
+        for (size_t bytes = 0; bytes < most_bytes;) {
+            uint64_t scanned_end = load_relaxed(&lane->scanned_end);
+            struct span span;
+            if (!lane_span(lane, store->capacity, &span) || scanned_end > span.end) {
+                return CORRUPT;
+            }
+            uint64_t position = MAX(scanned_end, span.oldest);
+            struct row first = locate(store, index, position);
+            size_t count = MIN(MIN(span.end - position, block), contiguous_rows(store, first));
+            if (!count) {
+                break;
+            }
+            scan_block(store, first, count, span);
+            CRASH_POINT("vouch.scanned");
+            uint64_t intact = lane_oldest_intact(lane, store->capacity);
+            uint64_t missed = MIN(MAX(intact, position), position + count) - scanned_end;
+            store_release(&lane->scanned_end, position + count); /* [scanned] */
+            CRASH_POINT("scan.end_moved");
+            count_up(&store->control[MISSED], missed);
+            count_up(&store->control[SCANNED], position + count - scanned_end - missed);
+            *scanned += count;
+            bytes += count * store->row_bytes;
+        }
+    }
+    return DONE;
+}

@@ -1,0 +1,138 @@
+#include "search.h"
+
+#include "../kernels/random.h"
+
+#include <stdlib.h>
+
+#define MOST_CANDIDATES 65536
+#define SKIPPED_TOGETHER 4096
+#define VISIT_COST 12
+
+/* Moves past the rows that their flags alone rule out, and returns how many. */
+static size_t skip_by_flags(const struct reading *reading, const struct search *search,
+                            struct row row) {
+    const struct store *store = reading->store;
+    uint8_t wanted = reading->request->whole_episodes && search->met_clean ? ROW_STARTS : 0;
+    size_t most =
+        MIN(MIN(search->end - row.position, contiguous_rows(store, row)), SKIPPED_TOGETHER);
+    size_t count = 0;
+    while (count < most && (flags_at(store, row.cell + count) & (ROW_INVALID | wanted)) != wanted) {
+        count++;
+    }
+    return count;
+}
+
+/* Reservoir sampling. */
+static void keep(struct search *search, struct candidate candidate, uint64_t *random) {
+    uint64_t at = search->usable < MOST_CANDIDATES ? search->usable
+                                                   : random_below(random, search->usable + 1);
+    if (at < MOST_CANDIDATES) {
+        search->candidates[at] = candidate;
+    }
+    search->kept = MIN(++search->usable, MOST_CANDIDATES);
+}
+
+/* Returns false if the effort ran out inside the row's episode. */
+static bool visit(struct reading *reading, struct search *search, struct row row,
+                  uint64_t *random) {
+    struct pick pick = {.row = row, .ahead = search->steps};
+    bool usable;
+    search->met_clean = search->met_clean || row_is_usable(reading, row, true);
+    if (reading->request->whole_episodes) {
+        enum episode episode = episode_resolve(reading, &pick);
+        if (episode == EPISODE_UNDECIDED) {
+            search->steps = pick.ahead;
+            return false;
+        }
+        usable = episode == EPISODE_WHOLE;
+    } else {
+        usable = search->met_clean && window_resolve(reading, &pick);
+    }
+    if (usable) {
+        keep(search, (struct candidate){(uint64_t)id_of(reading->store, row), pick.ahead}, random);
+    }
+    search->steps = 0;
+    return true;
+}
+
+static bool search_lane(struct reading *reading, struct search *search, uint64_t *random) {
+    const struct store *store = reading->store;
+    struct span span = reading->views[search->lane].span;
+    if (!search->end) {
+        search->end = span.end;
+    }
+    if (search->position < span.oldest) {
+        search->position = span.oldest;
+        search->steps = 0;
+    }
+    search->end = MIN(search->end, span.end);
+    struct row row = locate(store, search->lane, search->position);
+    while ((search->position = row.position) < search->end) {
+        /* By priority, all that is asked is whether any row is clean. */
+        if (reading->request->weights && search->met_clean) {
+            break;
+        }
+        if (effort_is_spent(reading->effort)) {
+            return false;
+        }
+        size_t skipped = search->steps ? 0 : skip_by_flags(reading, search, row);
+        if (!skipped && !visit(reading, search, row, random)) {
+            return false;
+        }
+        effort_spend(reading->effort, skipped ? skipped : VISIT_COST);
+        search->visited += MAX(skipped, 1);
+        row = row_plus(store, row, MAX(skipped, 1));
+    }
+    return true;
+}
+
+static struct search *swap_pending(struct store *store, bool episodes, struct search *search) {
+    return atomic_exchange_explicit(&store->searches[episodes], search,
+                                    memory_order_acq_rel); /* [search] */
+}
+
+/* Of two threads' searches, the one that has come further stays. */
+static void put_aside(struct store *store, bool episodes, struct search *search) {
+    uint64_t visited = search->visited;
+    struct search *other = swap_pending(store, episodes, search);
+    free(other && other->visited > visited ? swap_pending(store, episodes, other) : other);
+}
+
+enum outcome search_rows(struct reading *reading, uint64_t *random, struct search **found) {
+    struct store *store = reading->store;
+    const struct request *request = reading->request;
+    /* Whether a row can be sampled does not depend on how many steps are asked for. */
+    struct request least = {
+        .n_step = 1, .whole_episodes = request->whole_episodes, .weights = request->weights};
+    struct reading passing = *reading;
+    struct search *search = swap_pending(store, request->whole_episodes, NULL);
+    if (!search) {
+        if (!(search = malloc(sizeof *search + MOST_CANDIDATES * sizeof *search->candidates))) {
+            return NO_MEMORY;
+        }
+        *search = (struct search){0};
+    }
+    passing.request = &least;
+    while (search->lane < store->lane_count && search_lane(&passing, search, random)) {
+        search->lane++;
+        search->position = search->end = search->steps = 0;
+    }
+    search->met_bad |= passing.met_bad;
+    if (search->lane < store->lane_count) {
+        put_aside(store, request->whole_episodes, search);
+        return UNFINISHED;
+    }
+    if (search->kept && !request->weights) {
+        *found = search;
+        return DONE;
+    }
+    /* A clean row that only lacks its successor or its episode's end is a reason to wait. */
+    bool all_bad = search->met_bad && !search->met_clean;
+    free(search);
+    return all_bad ? ALL_BAD : STARVED;
+}
+
+void search_forget(struct store *store) {
+    free(swap_pending(store, false, NULL));
+    free(swap_pending(store, true, NULL));
+}

@@ -1,0 +1,27 @@
+/* A sum tree whose nodes each have a cache line of children. A sum is always recomputed from its
+ * children and never adjusted, so rounding errors do not build up. */
+#pragma once
+
+#include "../shared.h"
+
+#define FAN_OUT 16
+#define MOST_LEVELS 16
+
+struct tree {
+    size_t depth;
+    float *levels[MOST_LEVELS]; /* the leaves first; the last level is one group */
+    size_t sizes[MOST_LEVELS];
+};
+
+/* Returns the number of nodes that it uses from `nodes` on. */
+size_t tree_init(struct tree *tree, float *nodes, size_t leaves);
+
+float tree_total(const struct tree *tree);
+
+/* Recompute the sums above leaves that have changed. The second overwrites its list. */
+void tree_refresh_range(struct tree *tree, size_t first, size_t end);
+void tree_refresh_each(struct tree *tree, size_t *leaves, size_t count);
+
+/* Finds the leaf at each of the `masses` along the total, and uses those up. They are doubles,
+ * since a float has too few bits to tell the leaves of a large tree apart. */
+void tree_find(const struct tree *tree, double *masses, size_t *leaves, size_t count);

@@ -1,0 +1,36 @@
+"""The C has no cycle among its modules, and its layers depend only on those below them."""
+
+import re
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+NATIVE = Path(__file__).resolve().parents[2] / "shmbuf" / "_native"
+SOURCES = sorted(NATIVE.rglob("*.[ch]"))
+LAYERS = {"kernels": 1, "_native": 2, "replay": 3, "binding": 4}
+
+
+def included(path):
+    names = re.findall(r'^#include "(.*)"', path.read_text(), re.M)
+    return [(path.parent / name).resolve() for name in names]
+
+
+def test_no_modules_include_each_other():
+    graph = TopologicalSorter()
+    for path in SOURCES:
+        graph.add(path.stem, *(other.stem for other in included(path) if other.stem != path.stem))
+    assert list(graph.static_order())[-1] == "module"
+
+
+def test_no_file_includes_a_higher_layer():
+    def layer(path):
+        return 0 if path.name == "shared.h" else LAYERS[path.parent.name]
+
+    assert [(a.name, b.name) for a in SOURCES for b in included(a) if layer(b) > layer(a)] == []
+
+
+def test_a_header_declares_only_its_own_modules_functions():
+    """Otherwise two modules could call each other with no include to show it."""
+    declared = re.compile(r"^(?!static|typedef|#)\w[\w *]*?(\w+)\([^;{]*\);", re.M)
+    for header in NATIVE.rglob("*.h"):
+        for name in set(declared.findall(header.read_text())) - {"crash_point"}:
+            assert re.search(rf"^\w.*\b{name}\(", header.with_suffix(".c").read_text(), re.M), name
