@@ -136,6 +136,8 @@ def as_fields(fields: Fields, values: object, leading: tuple[int, ...] = ()) -> 
 
 def origin(source: Replay | Batches | Ring | Weights | Slot) -> tuple[Arena, str]:
     """The arena that a handle or a slot belongs to, and its buffer's key there."""
+    if isinstance(source, Slot):
+        len(source)  # raises once the lease has ended
     handle = source._handle if isinstance(source, Slot) else source
     return Arena(handle._link), handle._key
 

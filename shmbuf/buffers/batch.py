@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from shmbuf.spec.fields import leaves, path_name
+from shmbuf.buffers.pytree import when_jax_is_imported
+from shmbuf.spec.fields import Path, leaves, nest, path_name
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+_EXTRAS = ("ids", "weights", "discounts", "mask")
 
 
 class Batch(Mapping[str, Any]):
@@ -18,9 +21,12 @@ class Batch(Mapping[str, Any]):
     ``ids`` name the rows. ``weights`` are importance weights, with priorities. ``discounts`` are
     ``gamma ** k`` for the k steps summed, with episodes. ``mask`` marks a sequence's real steps.
     Those that do not apply are None.
+
+    Once JAX is imported it is a pytree, whose leaves are the fields and those four. The fields at
+    the paths in ``bfloat16``, which NumPy sees as their bits, are leaves of that dtype.
     """
 
-    __slots__ = ("_fields", "discounts", "ids", "mask", "weights")
+    __slots__ = ("_bfloat16", "_fields", "discounts", "ids", "mask", "weights")
 
     def __init__(
         self,
@@ -29,12 +35,17 @@ class Batch(Mapping[str, Any]):
         weights: NDArray[np.float32] | None = None,
         discounts: NDArray[np.float32] | None = None,
         mask: NDArray[np.bool_] | None = None,
+        bfloat16: Collection[Path] = (),
     ) -> None:
         self._fields = fields
         self.ids = ids
         self.weights = weights
         self.discounts = discounts
         self.mask = mask
+        self._bfloat16 = bfloat16
+
+    def __init_subclass__(cls) -> None:
+        _register_as_pytree(cls)
 
     def __getitem__(self, name: str) -> Any:
         return self._fields[name]
@@ -46,5 +57,35 @@ class Batch(Mapping[str, Any]):
         return len(self._fields)
 
     def __repr__(self) -> str:
-        fields = (f"{path_name(path)}: {a.dtype}{list(a.shape)}" for path, a in leaves(self))
+        fields = (f"{path_name(path)}: {_form(value)}" for path, value in leaves(self))
         return f"<shmbuf.Batch {', '.join(fields)}>"
+
+
+def _form(value: Any) -> str:
+    """Mapping over a pytree can leave anything in an array's place."""
+    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else repr(value)
+
+
+def _register_as_pytree(kind: type[Batch]) -> None:
+    def register(jax: Any) -> None:
+        trees = jax.tree_util
+
+        def flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+            fields = batch._fields
+            if bits := getattr(batch, "_bfloat16", ()):  # an older pickle has no such attribute
+                half = jax.numpy.bfloat16
+                fields = nest((p, a.view(half) if p in bits else a) for p, a in leaves(fields))
+            children = [(trees.DictKey(name), value) for name, value in fields.items()]
+            children += [(trees.GetAttrKey(name), getattr(batch, name)) for name in _EXTRAS]
+            return children, tuple(fields)
+
+        def unflatten(names: tuple[str, ...], children: Any) -> Batch:
+            values = list(children)
+            return Batch(dict(zip(names, values, strict=False)), *values[len(names) :])
+
+        trees.register_pytree_with_keys(kind, flatten, unflatten)
+
+    when_jax_is_imported(register)
+
+
+_register_as_pytree(Batch)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
-from collections.abc import Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from shmbuf import BatchSpec, Episodes, Priority, ReplaySpec, SchemaError
 from shmbuf.adapter import whole_number
-from shmbuf.integrations._common import check_specs, quoted
+from shmbuf.compat._rllib_keys import SECTION as _SECTION
+from shmbuf.compat._rllib_keys import name_unknown_keys, name_unused_keys
+from shmbuf.integrations._common import check_specs, nearest, quoted
 
 _log = logging.getLogger("shmbuf")
-_SECTION = "replay_buffer_config"
 _UNSET = (None, -1)  # -1 is what RLlib leaves in a retired key
 _DEFAULT_CAPACITY = 10_000
 
@@ -65,16 +65,11 @@ def _first_set(settings: Mapping[str, Any], *keys: str, default: Any = None) -> 
     return next((settings[key] for key in keys if settings.get(key) not in _UNSET), default)
 
 
-def _nearest(wrong: object, known: Collection[str], cutoff: float = 0.6) -> str:
-    matches = difflib.get_close_matches(str(wrong), known, 1, cutoff)
-    return "".join(f" Did you mean {match!r}?" for match in matches)
-
-
 def _one_of(what: str, value: object, known: Collection[str]) -> str:
     if isinstance(value, str) and value in known:
         return value
     raise SchemaError(
-        f"{what} is {value!r:.200}, not one of {quoted(known)}.{_nearest(value, known)}"
+        f"{what} is {value!r:.200}, not one of {quoted(known)}.{nearest(value, known)}"
     )
 
 
@@ -87,6 +82,20 @@ def _type_name(section: Mapping[str, Any]) -> str:
         kind = next((base.__name__ for base in kind.__mro__ if base.__name__ in known), kind)
     name = kind.rpartition(".")[2] if isinstance(kind, str) else kind
     return _one_of(f"{_SECTION}['type']", name, known)
+
+
+def _settings(config: Any) -> Mapping[str, Any]:
+    """An AlgorithmConfig as a dict. Reading some of its keys directly raises."""
+    return config if isinstance(config, Mapping) else dict(config.to_dict())
+
+
+def _batch_steps(config: Mapping[str, Any]) -> Any:
+    """The steps that RLlib samples at once, for all its learners together."""
+    each = _first_set(config, "train_batch_size_per_learner", "_train_batch_size_per_learner")
+    if each is None or config.get("enable_rl_module_and_learner") is False:
+        return config.get("train_batch_size")
+    learners = whole_number("num_learners", config.get("num_learners") or 1)
+    return whole_number("train_batch_size_per_learner", each) * learners
 
 
 def _section(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,8 +112,12 @@ def _section(config: Mapping[str, Any]) -> dict[str, Any]:
         if value is not None and section.get(new) != value:
             _log.warning("the key %r is retired there; use %s[%r]", old, _SECTION, new)
             section[new] = value
-    if _first_set(section, "replay_batch_size") is None and "train_batch_size" in config:
-        section["replay_batch_size"] = config["train_batch_size"]
+    if (
+        _first_set(section, "replay_batch_size") is None
+        and (steps := _batch_steps(config)) is not None
+    ):
+        section["replay_batch_size"] = steps
+    name_unknown_keys(config, section, [*_MOVED, *_REFUSED])
     name = _type_name(section)
     mode = section.get("replay_mode") or "independent"
     mode = _one_of("replay_mode", getattr(mode, "value", mode), ("independent", "lockstep"))
@@ -123,7 +136,7 @@ def _section(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def validate_buffer_config(config: MutableMapping[str, Any]) -> None:
     """Moves retired keys under ``replay_buffer_config``, or raises `ValueError` and moves none."""
-    section = _section(config)
+    section = _section(_settings(config))
     if isinstance(config.get(_SECTION), MutableMapping):
         config[_SECTION].update(section)
     else:
@@ -159,6 +172,21 @@ def _priority(section: Mapping[str, Any]) -> Priority:
     return Priority(**{name: value for name, value in options.items() if value is not None})
 
 
+def _n_step(config: Mapping[str, Any], batch_size: int | None) -> Any:
+    """RLlib draws each row's n from a pair, without its upper end."""
+    n_step = _first_set(config, "n_step", default=1)
+    if not isinstance(n_step, Sequence) or isinstance(n_step, str):
+        return n_step
+    if len(n_step) == 2 and n_step[1] - n_step[0] in (0, 1):
+        return n_step[0]
+    if batch_size is not None:
+        raise SchemaError(
+            f"n_step={n_step} asks for a random n for each row, and a BatchSpec has one n_step. "
+            "Give one number; to vary it, call replay.sample(size, n_step=n) yourself"
+        )
+    return n_step
+
+
 def specs_from_config(
     config: Mapping[str, Any],
     fields: Mapping[str, Any],
@@ -172,6 +200,7 @@ def specs_from_config(
 
     With ``policies``, each gets a buffer under its own id, and ``"<id>_batches"``.
     """
+    config = _settings(config)
     section = _section(config)
     if (name := _type_name(section)) in _WITHOUT_SPEC:
         raise SchemaError(f"shmbuf has no {name}: {_WITHOUT_SPEC[name]}")
@@ -183,9 +212,27 @@ def specs_from_config(
                 "policies in buffers of their own are sampled independently; for "
                 "replay_mode='lockstep', nest each policy's fields in one buffer"
             )
-    length = _first_set(section, "replay_sequence_length", "batch_length_T", default=1)
+    length = _first_set(config, "batch_length_T", default=1)
+    length = _first_set(section, "replay_sequence_length", "batch_length_T", default=length)
     length = whole_number("replay_sequence_length", length)
-    n_step, burn_in = config.get("n_step", 1), _first_set(section, "replay_burn_in", default=0)
+    if (steps := _first_set(section, "replay_batch_size")) is not None:
+        batch_size = max(1, whole_number("replay_batch_size", steps) // length)
+    else:
+        batch_size = _first_set(config, "batch_size_B", default=_first_set(section, "batch_size_B"))
+    n_step, burn_in = _n_step(config, batch_size), _first_set(section, "replay_burn_in", default=0)
+    name_unused_keys(
+        config,
+        section,
+        prioritized=name in _PRIORITIZED,
+        sequences=length > 1,
+        by_policy=policies is not None,
+    )
+    if batch_size is None and (n_step != 1 or length > 1 or burn_in):
+        _log.warning(
+            "the config has no train_batch_size, so no spec holds its n_step=%s, sequence length "
+            "of %s and burn-in of %s; pass them to sample or sample_sequences",
+            *(n_step, length, burn_in),
+        )
     unit = section.get("storage_unit") or "timesteps"
     by_steps = getattr(unit, "value", unit) == "timesteps"
     if episodes is None and (length > 1 or burn_in or n_step != 1 or not by_steps):
@@ -201,11 +248,11 @@ def specs_from_config(
         priority=_priority(section) if name in _PRIORITIZED else None,
     )
     specs: dict[str, Any] = dict.fromkeys(keys, replay)
-    if (steps := _first_set(section, "replay_batch_size")) is not None:
+    if batch_size is not None:
         for key, batches_key in keys.items():
             specs[batches_key] = BatchSpec(
                 key,
-                max(1, whole_number("replay_batch_size", steps) // length),
+                batch_size,
                 n_step=n_step,
                 gamma=config.get("gamma", 0.99),
                 length=length if length > 1 or burn_in else None,

@@ -25,7 +25,7 @@ from shmbuf.adapter import (
 )
 from shmbuf.compat._limits import tightest
 from shmbuf.compat._rllib_config import specs_from_config, validate_buffer_config
-from shmbuf.integrations._common import quoted
+from shmbuf.integrations._common import bfloat16_paths, quoted
 from shmbuf.testing import always_sample
 
 if TYPE_CHECKING:
@@ -99,11 +99,6 @@ def _warn_once(policy: str, lacking: str) -> None:
     _log.warning("policy %r has no %s, so its priorities are not updated", policy, lacking)
 
 
-def _array(what: str, value: Any) -> NDArray[Any]:
-    """A loss is often still a tensor, on a device and with its graph."""
-    return as_array(what, value.detach().cpu() if hasattr(value, "detach") else value)
-
-
 def _batch_of(train_batch: Any, policy: str) -> Any:
     if hasattr(train_batch, "policy_batches"):
         return train_batch.policy_batches.get(policy)
@@ -118,11 +113,11 @@ def _one_id_each(batch: Any, count: int, length: int | None) -> NDArray[Any] | N
         return batch.ids
     if batch is None or batch.get("batch_indexes") is None:
         return None
-    ids = _array("batch_indexes", batch["batch_indexes"]).reshape(-1)
+    ids = as_array("batch_indexes", batch["batch_indexes"]).reshape(-1)
     if len(ids) == count:
         return ids
     if batch.get("seq_lens") is not None:
-        lengths = _array("seq_lens", batch["seq_lens"])
+        lengths = as_array("seq_lens", batch["seq_lens"])
         if getattr(batch, "zero_padded", False):
             lengths = np.full(len(lengths), batch.max_seq_len)
         return np.asarray(ids[(np.cumsum(lengths) - lengths)[:count]])
@@ -168,14 +163,14 @@ def update_priorities_in_replay_buffer(
         elif errors is None:
             _warn_once(policy, "td_error in train_results")
         else:
-            errors = np.atleast_1d(_array("td_error", errors))
+            errors = np.atleast_1d(as_array("td_error", errors))
             if (ids := _one_id_each(_batch_of(train_batch, policy), len(errors), length)) is None:
                 _warn_once(policy, "batch_indexes in train_batch")
             else:
                 replay.update_priorities(ids, errors)
 
 
-def _joined(batches: Sequence[Batch]) -> Batch:
+def _joined(replay: Replay, batches: Sequence[Batch]) -> Batch:
     columns = zip(*map(leaves, batches), strict=True)
     fields = nest(
         (column[0][0], np.concatenate([part for _, part in column])) for column in columns
@@ -185,7 +180,7 @@ def _joined(batches: Sequence[Batch]) -> Batch:
         for name in ("ids", "weights", "discounts", "mask")
         if getattr(batches[0], name) is not None
     }
-    return Batch(fields, **extras)
+    return Batch(fields, **extras, bfloat16=bfloat16_paths(replay.spec.fields))
 
 
 def _at_least(replay: Replay, steps: int, length: int | None) -> Batch | None:
@@ -198,9 +193,9 @@ def _at_least(replay: Replay, steps: int, length: int | None) -> Batch | None:
                 count = math.ceil(steps / whole_number("length", length))
                 batches.append(replay.sample_sequences(count, length, timeout=_RETRY_SECONDS))
                 steps -= np.asarray(batches[-1].mask).sum()
-            return _joined(batches)
+            return _joined(replay, batches)
         if replay.spec.episodes:
-            return _joined(replay.sample_episodes(steps, timeout=_RETRY_SECONDS))
+            return _joined(replay, replay.sample_episodes(steps, timeout=_RETRY_SECONDS))
         return replay.sample(steps, timeout=_RETRY_SECONDS)
     except Timeout:  # as when no episode has ended yet
         return None

@@ -1,4 +1,7 @@
-"""UniLab's ``ipc.memory_budget`` and ``utils.nan_guard``. "MB" is 2**20 bytes, as it is there."""
+"""UniLab's ``ipc.memory_budget`` and ``utils.nan_guard``. "MB" is 2**20 bytes, as it is there.
+
+The calls are those of its commit 08f4282, which include those of the revisions before it.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +36,8 @@ __all__ = [
     "estimate_appo_bytes",
     "estimate_offpolicy_bytes",
     "get_available_memory_bytes",
+    "get_shared_memory_available_bytes",
+    "raise_if_shared_memory_over_budget",
     "warn_if_over_budget",
 ]
 
@@ -49,8 +54,9 @@ def _payload_bytes(specs: Mapping[str, Any]) -> int:
 
 
 def _product(name: str, size: int, counts: Mapping[str, int]) -> str:
-    each = size // math.prod(map(int, counts.values()))
-    factors = " x ".join(f"{int(count):,} {unit}" for unit, count in counts.items())
+    counts = {unit: whole_number(unit, count) for unit, count in counts.items()}
+    each = size // math.prod(counts.values())
+    factors = " x ".join(f"{count:,} {unit}" for unit, count in counts.items())
     return f"  {name}: {factors} x {each:,} B = {_megabytes(size)}"
 
 
@@ -62,23 +68,30 @@ def estimate_offpolicy_bytes(
     critic_dim: int,
     batch_size: int,
     updates_per_step: int,
+    critic_graph_staging_width: int = 0,
 ) -> dict[str, Any]:
-    """``replay_buffer``, ``double_buffer_slots`` and ``total`` in bytes, and a ``breakdown``."""
+    """``replay_buffer``, ``double_buffer_slots`` and ``total`` in bytes, and a ``breakdown``.
+
+    ``critic_graph_staging_slots`` are two more slots, of float32 rows of that width.
+    """
     specs = offpolicy(
         num_envs, replay_buffer_n, obs_dim, action_dim, critic_dim, batch_size, updates_per_step
     )
     replay = _payload_bytes({"replay": specs["replay"]})
     slots = _payload_bytes(specs) - replay
+    width = whole_number("critic_graph_staging_width", critic_graph_staging_width, 0)
+    counts = {"slots": 2, "rows": batch_size, "updates": updates_per_step}
+    staging = math.prod(whole_number(*count) for count in counts.items()) * width * 4
     lines = [
         _product("replay buffer", replay, {"envs": num_envs, "steps": replay_buffer_n}),
-        _product(
-            "double buffer", slots, {"slots": 2, "rows": batch_size, "updates": updates_per_step}
-        ),
+        _product("double buffer", slots, counts),
+        *([_product("critic graph staging", staging, counts)] if staging else []),
     ]
     return {
         "replay_buffer": replay,
         "double_buffer_slots": slots,
-        "total": replay + slots,
+        "critic_graph_staging_slots": staging,
+        "total": replay + slots + staging,
         "breakdown": "\n".join(lines),
     }
 
@@ -111,23 +124,64 @@ def get_available_memory_bytes() -> int | None:
         return None
 
 
+def get_shared_memory_available_bytes(path: str | os.PathLike[str] = "/dev/shm") -> int | None:
+    """The mount's free bytes, or None if it is not there or has no size."""
+    mount = tightest(current_limits(path), "mount")
+    return mount.headroom_bytes if mount else None
+
+
+def _excess(
+    estimated: Mapping[str, Any], label: str, threshold: float, room: int | None, where: str
+) -> list[str]:
+    """The lines of a complaint, if the ``total`` is above that share of the room."""
+    total, threshold = (
+        whole_number("total", estimated["total"], 0),
+        real_number("threshold", threshold),
+    )
+    if room is None or total <= threshold * room:
+        return []
+    share = f"{total / room:.0%} of" if room else "more than"
+    ring = "ring_buffer" in estimated
+    settings = "steps_per_env or num_slots" if ring else "replay_buffer_n or batch_size"
+    lines = [
+        f"{label} needs {_megabytes(total)} of shared memory, {share} the "
+        f"{_megabytes(room)} {where}.",
+        estimated.get("breakdown"),
+        f"Lower num_envs, {settings}. `shmbuf doctor` shows each limit, and how to raise it.",
+    ]
+    return [line for line in lines if line]
+
+
 def warn_if_over_budget(estimated: Mapping[str, Any], label: str, threshold: float = 0.8) -> None:
-    """Writes to stderr if the ``total`` is above that share of the available memory."""
-    threshold = real_number("threshold", threshold)
-    if os.environ.get(_SKIP_VARIABLE) or (available := get_available_memory_bytes()) is None:
+    """Writes to stderr if the ``total`` is above that share of the memory, or of /dev/shm."""
+    if os.environ.get(_SKIP_VARIABLE):
         return
-    if (total := estimated["total"]) > threshold * available:
-        share = f"{total / available:.0%} of" if available else "more than"
-        ring = "ring_buffer" in estimated
-        settings = "steps_per_env or num_slots" if ring else "replay_buffer_n or batch_size"
-        lines = [
-            f"WARNING: {label} needs {_megabytes(total)} of shared memory, {share} the "
-            f"{_megabytes(available)} available.",
-            estimated.get("breakdown"),
-            f"Lower num_envs, {settings}. `shmbuf doctor` shows each limit.",
+    rooms = {
+        "available": get_available_memory_bytes(),
+        "free in /dev/shm": get_shared_memory_available_bytes(),
+    }
+    known = ((room, where) for where, room in rooms.items() if room is not None)
+    room, where = min(known, default=(None, ""))
+    if lines := _excess(estimated, f"WARNING: {label}", threshold, room, where):
+        print(
+            *lines,
             f"Set {_SKIP_VARIABLE}=1 to silence this.",
-        ]
-        print("\n".join(filter(None, lines)), file=sys.stderr, flush=True)
+            sep="\n",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def raise_if_shared_memory_over_budget(
+    estimated: Mapping[str, Any],
+    label: str,
+    threshold: float = 0.8,
+    path: str | os.PathLike[str] = "/dev/shm",
+) -> None:
+    """Raises `MemoryError` if the ``total`` is above that share of the mount's free bytes."""
+    room = get_shared_memory_available_bytes(path)
+    if lines := _excess(estimated, label, threshold, room, f"free in {os.fspath(path)}"):
+        raise MemoryError("\n".join(lines))
 
 
 @dataclass
@@ -166,25 +220,38 @@ class NanGuard:
         """Keeps a copy, so the simulator may reuse its array. A new shape starts a new history."""
         if physics_state is None or not self.cfg.enabled or self._dumped:
             return
-        state = self._by_env("physics_state", physics_state)
+        if not (state := as_array("physics_state", physics_state)).size:
+            return  # what a backend without playback gives
+        state = self._by_env("physics_state", state)
         if self._states and self._states[-1].shape != state.shape:
             self._states.clear()
         self._states.append(state.copy())
 
-    def check(self, obs: Mapping[str, Any], reward: ArrayLike) -> NDArray[np.int32] | None:
+    def check(
+        self, obs: Mapping[str, Any], reward: ArrayLike, step: int = 0
+    ) -> NDArray[np.int32] | None:
         """The sorted ids of the envs with a NaN or an Inf. It goes on checking after the dump."""
+        return self._check({"obs": obs, "reward": reward}, step)
+
+    def check_ctrl(self, ctrl: ArrayLike, step: int = 0) -> NDArray[np.int32] | None:
+        """`check` for the controls."""
+        return self._check({"ctrl": ctrl}, step)
+
+    def _check(self, values: Mapping[str, Any], step: int) -> NDArray[np.int32] | None:
         if not self.cfg.enabled:
             return None
-        arrays = {
-            "/".join(path): self._by_env("/".join(path), value)
-            for path, value in leaves({"obs": obs, "reward": reward})
-        }
+        named = (("/".join(map(str, path)), value) for path, value in leaves(values))
+        arrays = {name: self._by_env(name, value) for name, value in named if value is not None}
         bad = {env for array in arrays.values() for env in self._bad_envs(array)}
         if not bad:
             return None
         if not self._dumped:
             self._last_bad = {name: array.copy() for name, array in arrays.items()}
-        return np.array(sorted(bad), np.int32)
+        ids, what = sorted(bad), " or ".join(values)
+        _log.warning(
+            "NaN or Inf in %s of %d env(s) at step %s, first %s", what, len(ids), step, ids[:5]
+        )
+        return np.array(ids, np.int32)
 
     def _bad_envs(self, array: NDArray[Any]) -> list[int]:
         if array.dtype.kind != "f" or (finite := np.isfinite(array)).all():
@@ -199,7 +266,8 @@ class NanGuard:
         if self._dumped:
             return None
         last = self.num_envs - 1
-        bad = [whole_number("an env id", env, 0, last) for env in np.ravel(nan_env_ids).tolist()]
+        ids = as_array("nan_env_ids", nan_env_ids).ravel().tolist()
+        bad = [whole_number("an env id", env, 0, last) for env in ids]
         step, dumped = whole_number("step", step, 0), bad[: self._most_envs]
         states = np.stack([state[dumped] for state in self._states]) if self._states else None
         latest = {name: array[dumped] for name, array in self._last_bad.items()}

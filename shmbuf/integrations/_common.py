@@ -2,19 +2,44 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 import shmbuf
-from shmbuf import BatchSpec, Field, ReplaySpec
+from shmbuf import Arena, BatchSpec, Field, ReplaySpec
+from shmbuf.adapter import leaves
 
 
 def quoted(names: Iterable[object]) -> str:
     return f"{', '.join(map(repr, names)) or 'none':.2000}"
+
+
+def nearest(wrong: object, known: Collection[str], cutoff: float = 0.6) -> str:
+    """A sentence to append that offers the nearest known name, if one is near."""
+    matches = difflib.get_close_matches(str(wrong), known, 1, cutoff)
+    return "".join(f" Did you mean {match!r}?" for match in matches)
+
+
+def refuse_keywords(function: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise TypeError(
+                f"{function}() got an unexpected keyword argument {name!r}.{nearest(name, known)}"
+            )
+
+
+def buffer_fields(arena: Arena, key: str) -> Mapping[str, Any]:
+    spec = arena.specs[key]
+    return buffer_fields(arena, spec.replay) if isinstance(spec, BatchSpec) else spec.fields
+
+
+def bfloat16_paths(fields: Mapping[str, Any]) -> set[tuple[str, ...]]:
+    return {path for path, field in leaves(fields) if field.dtype == "bfloat16"}
 
 
 def numpy_dtype(field: Field) -> np.dtype[Any]:

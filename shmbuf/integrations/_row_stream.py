@@ -11,13 +11,13 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from shmbuf import CorruptSegment, Replay, ReplaySpec, SchemaError
-from shmbuf.adapter import decode_specs, encode_specs, leaves, nest, read_runs
+from shmbuf.adapter import Run, decode_specs, encode_specs, leaves, nest
 from shmbuf.integrations._common import numpy_dtype
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _VERSION_1 = b"shmbuf rows 1\n"
 _FRAME = struct.Struct("<QI")
 _RUN = struct.Struct("<IQ?")  # lane, rows, whether a break in time comes before them
+_SPARE_BYTES = 32 << 20  # a record is a spec, a few megabytes of rows, or one step
 
 
 class SavedRun(NamedTuple):
@@ -41,10 +42,9 @@ def _framed(body: bytes) -> bytes:
     return _FRAME.pack(len(body), zlib.crc32(body)) + body
 
 
-def records(replay: Replay) -> Iterator[bytes]:
-    """Writers may go on. Rows that cannot be sampled keep their places, as invalid ones."""
-    yield _framed(_VERSION_1 + encode_specs({"replay": replay.spec}))
-    for run in read_runs(replay):
+def records(spec: ReplaySpec, runs: Iterable[Run]) -> Iterator[bytes]:
+    yield _framed(_VERSION_1 + encode_specs({"replay": spec}))
+    for run in runs:
         head = _RUN.pack(run.lane, len(run.valid), run.after_break)
         columns = [run.valid, *(array for _, array in leaves(run.rows))]
         yield _framed(b"".join([head, *(column.tobytes() for column in columns)]))
@@ -58,12 +58,16 @@ class RunReader:
         self._spec, self._take = spec, take
         self._pending = bytearray()
         self._begun = self._ended = False
+        step_bytes = spec.envs_per_writer * sum(f.nbytes + 1 for _, f in leaves(spec.fields))
+        self._longest = _SPARE_BYTES + step_bytes
 
     def feed(self, piece: bytes) -> None:
         pending = self._pending
         pending += piece
         while len(pending) >= _FRAME.size:
             length, checksum = _FRAME.unpack_from(pending)
+            if length > self._longest:  # or all the rest would pile up in memory
+                raise CorruptSegment("the saved rows are damaged; use an earlier checkpoint")
             if len(pending) < _FRAME.size + length:
                 return
             body = pending[_FRAME.size : _FRAME.size + length]

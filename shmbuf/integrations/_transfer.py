@@ -64,6 +64,7 @@ class Transfers:
         if (start := address(block)) in self._pinned:
             return
         if status := int(_runtime().cudaHostRegister(start, block.nbytes, _PINNED_FOR_EVERY_GPU)):
+            _clear_pending_error()
             raise ShmbufError(
                 f"cudaHostRegister could not pin a slot of {block.nbytes:,} bytes (CUDA error "
                 f"{status}). Keep the arena on a tmpfs such as /dev/shm, or do without pinning: "
@@ -78,8 +79,18 @@ class Transfers:
         with contextlib.suppress(RuntimeError):
             self.finish()
         for start in self._pinned:
-            _runtime().cudaHostUnregister(start)
+            if int(_runtime().cudaHostUnregister(start)):
+                _clear_pending_error()
         self._pinned.clear()
+
+
+def _clear_pending_error() -> None:
+    """CUDA keeps a failed call's error for this thread, and torch would blame its next kernel.
+
+    Torch does not expose cudaGetLastError, but calls it after each launch, so launch one.
+    """
+    with contextlib.suppress(RuntimeError):
+        torch.ones(1, device="cuda")
 
 
 def _runtime() -> Any:

@@ -42,7 +42,13 @@ from shmbuf.adapter import (
     real_number,
     whole_number,
 )
-from shmbuf.integrations._common import check_specs, quoted, sampling
+from shmbuf.integrations._common import (
+    bfloat16_paths,
+    check_specs,
+    quoted,
+    refuse_keywords,
+    sampling,
+)
 from shmbuf.integrations._ray_node import Node, NodeWarning, State, pinned_to
 from shmbuf.integrations._ray_shard import Reply, arena_name
 
@@ -156,7 +162,7 @@ class Pool:
         def next_batch() -> Batch:
             draws.extend(_Draw(way.batch_size) for _ in range(prefetch + 1 - len(draws)))
             self._complete(draws, key, options, Deadline(timeout))
-            return self._merged(draws.popleft().parts)
+            return self._merged(draws.popleft().parts, key)
 
         # Not a generator, which its first exception would end.
         return map(lambda _: next_batch(), itertools.count())  # noqa: C417
@@ -209,7 +215,7 @@ class Pool:
                 draw.parts.append((call.node, reply.batch))
                 draw.unasked -= call.rows
 
-    def _merged(self, parts: list[tuple[int, Batch]]) -> Batch:
+    def _merged(self, parts: list[tuple[int, Batch]], key: str) -> Batch:
         """In random order, so that any slice of a batch is a fair sample of the pool."""
         counts = [len(part.ids) for _, part in parts]
         places = np.split(self._random.permutation(sum(counts)), np.cumsum(counts)[:-1])
@@ -224,10 +230,14 @@ class Pool:
 
         columns = [dict(leaves(part)) for _, part in parts]
         extras = ("weights", "discounts", "mask")
+        weights, discounts, mask = (merge([getattr(p, name) for _, p in parts]) for name in extras)
         return Batch(
             nest((path, merge([part[path] for part in columns])) for path in columns[0]),
             merge([part.ids * len(self._nodes) + number for number, part in parts]),
-            *(merge([getattr(part, name) for _, part in parts]) for name in extras),
+            weights,
+            discounts,
+            mask,
+            bfloat16=bfloat16_paths(self._specs[key].fields),
         )
 
     def update_priorities(
@@ -349,8 +359,8 @@ def allocate(
     whole object store is added to ``reserve``. A node that does not answer a call in ``patience``
     seconds is left out until it does. The other options are those of `shmbuf.allocate`.
     """
-    if unknown := options.keys() - inspect.signature(shmbuf.allocate).parameters.keys():
-        raise TypeError(f"allocate() got an unexpected keyword argument {min(unknown)!r}")
+    own = ("nodes", "patience", "seed", "timeout")
+    refuse_keywords("allocate", options, [*own, *inspect.signature(shmbuf.allocate).parameters])
     check_specs(specs)
     specs, deadline = dict(specs), Deadline(timeout)
     seed = None if seed is None else whole_number("seed", seed, 0, 2**128 - 1)

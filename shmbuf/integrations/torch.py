@@ -12,10 +12,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from shmbuf import (
-    Arena,
     Batch,
     Batches,
-    BatchSpec,
     Field,
     Replay,
     SchemaError,
@@ -24,7 +22,7 @@ from shmbuf import (
     WeightsSpec,
 )
 from shmbuf.adapter import leaves, local_state, nest, origin, slot_bytes
-from shmbuf.integrations._common import quoted, sampling
+from shmbuf.integrations._common import buffer_fields, quoted, sampling
 from shmbuf.integrations._transfer import Transfers, address
 
 if TYPE_CHECKING:
@@ -76,10 +74,15 @@ def _mapped(source: Mapping[str, Any], convert: Callable[[Any], Any]) -> TensorB
 
 
 def as_tensors(
-    arrays: Mapping[str, Any], *, device: torch.device | str = "cpu", fields: Fields | None = None
+    arrays: Mapping[str, Any],
+    *,
+    device: torch.device | str = "cpu",
+    fields: Fields | None = None,
+    copy: bool = False,
 ) -> TensorBatch:
     """A batch, a slot or a dict of arrays as tensors, which on the CPU share its memory.
 
+    A slot's memory is recycled when its lease ends, so pass ``copy=True`` to keep its tensors.
     Torch has no read-only tensors, so do not write to those of a slot that is being read. A slot
     goes to another device in one copy. It also knows its bfloat16 fields; anything else needs the
     spec's ``fields`` for that.
@@ -91,17 +94,17 @@ def as_tensors(
         )
     device = torch.device(device)
     if isinstance(arrays, Slot):
-        tensors = _mapped(arrays, _shared) if device.type == "cpu" else _slot_on(device, arrays)
-        fields = _fields_of(*origin(arrays))
+        fields = buffer_fields(*origin(arrays))
+    if isinstance(arrays, Slot) and device.type != "cpu":
+        tensors = _slot_on(device, arrays)
     else:
-        tensors = _mapped(arrays, lambda array: _shared(array).to(device))
+        tensors = _mapped(arrays, lambda array: _moved(_shared(array), device, copy))
     _retype_bfloat16(tensors, fields or {})
     return tensors
 
 
-def _fields_of(arena: Arena, key: str) -> Fields:
-    spec = arena.specs[key]
-    return _fields_of(arena, spec.replay) if isinstance(spec, BatchSpec) else spec.fields
+def _moved(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tensor:
+    return tensor.clone() if copy and device.type == "cpu" else tensor.to(device)
 
 
 class _Writable:
@@ -114,6 +117,8 @@ class _Writable:
 
 def _shared(value: object) -> torch.Tensor:
     array = np.asarray(value)
+    if not array.size:  # it has no address to share
+        array = np.empty(array.shape, array.dtype)
     return torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
 
 
@@ -130,6 +135,8 @@ def _views(arrays: Mapping[str, Any], block: NDArray[np.uint8], moved: torch.Ten
     start = address(block)
 
     def view(array: NDArray[Any]) -> torch.Tensor:
+        if not array.size:
+            return moved.new_empty(array.shape, dtype=getattr(torch, array.dtype.name))
         width = array.itemsize
         strides = [stride // width for stride in array.strides]
         elements = moved.view(getattr(torch, array.dtype.name))
@@ -149,17 +156,20 @@ def _slot_on(device: torch.device, slot: Slot) -> TensorBatch:
 class TensorSteps(Iterator[list[TensorBatch]]):
     """The steps of a double buffer, each a list of minibatches on ``device``.
 
-    On the CPU they are views, valid until the next step is asked for. Elsewhere they are the
-    caller's to keep. For CUDA, both slots are pinned and one asynchronous copy moves a step. Take
-    steps only through this, since it holds each lease until that copy is done.
+    On the CPU they are views, valid until the next step is asked for. Elsewhere, or with ``copy``,
+    they are the caller's to keep. For CUDA, both slots are pinned and one asynchronous copy moves a
+    step. Take steps only through this, since it holds each lease until that copy is done.
     """
 
-    def __init__(self, batches: Batches, *, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, batches: Batches, *, device: torch.device | str = "cpu", copy: bool = False
+    ) -> None:
         if not isinstance(batches, Batches):
             raise SchemaError(f"expected arena.batches(), got {batches!r:.200}")
         self._batches, self._device = batches, torch.device(device)
+        self._copy = copy and self._device.type == "cpu"
         self._batch_size = batches.spec.batch_size
-        self._fields = _fields_of(*origin(batches))
+        self._fields = buffer_fields(*origin(batches))
 
     def __iter__(self) -> Self:
         return self
@@ -169,7 +179,7 @@ class TensorSteps(Iterator[list[TensorBatch]]):
         transfers.finish()  # asking for a step hands the last one's slot back to the packer
         step = next(self._batches)
         moved = transfers.start(step.block, self._device)
-        whole = _views(step.whole, step.block, moved)
+        whole = _views(step.whole, step.block, moved.clone() if self._copy else moved)
         _retype_bfloat16(whole, self._fields)
         minibatches = []
         for start in range(0, len(step.whole.ids), self._batch_size):
@@ -249,12 +259,7 @@ def publish_module(
     weights: Weights, module: torch.nn.Module, *, timeout: float | None = None
 ) -> int:
     """`Weights.publish` for a module on any device. Floats are cast to the spec's dtypes."""
-    arrays = {}
-    for name, tensor, field in _matched(weights, _state_of(module)):
-        cast = getattr(torch, field.dtype) if "float" in field.dtype else tensor.dtype
-        host = tensor.detach().to("cpu", cast)
-        arrays[name] = (host.view(torch.uint16) if cast is torch.bfloat16 else host).numpy()
-    return weights.publish(arrays, timeout=timeout)
+    return weights.publish(_matched(weights, _state_of(module)), timeout=timeout)
 
 
 def read_into_module(
@@ -288,17 +293,17 @@ def _tensors_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in state.items() if tensor.numel()}
 
 
-def _matched(weights: Weights, state: Mapping[str, Any]) -> list[tuple[str, torch.Tensor, Field]]:
+def _matched(weights: Weights, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     tensors, fields = _tensors_in(state), weights.spec.fields
-    matches = [
-        (name, tensor, field)
+    matches = {
+        name
         for name, tensor in tensors.items()
         if isinstance(field := fields.get(name), Field) and field.shape == tensor.shape
-    ]
-    if unlike := {*tensors, *fields} - {name for name, _, _ in matches}:
+    }
+    if unlike := {*tensors, *fields} - matches:
         raise SchemaError(
             f"the module and {origin(weights)[1]!r} differ in the name or the shape of "
             f"{quoted(sorted(unlike))}; make the spec with weights_spec, from a module like this "
             "one, and pass the module from inside a DistributedDataParallel or torch.compile"
         )
-    return matches
+    return tensors

@@ -8,7 +8,9 @@ is handed on, which holds their ids, carries them to the second.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -28,10 +30,31 @@ from torchrl.data.replay_buffers.checkpointers import (  # type: ignore[import-u
     StorageCheckpointerBase,
 )
 
-from shmbuf import Batch, BatchSpec, NotFound, Replay, SchemaError, ShmbufError, Timeout, attach
-from shmbuf.adapter import Deadline, add_rows, atomic_write, leaves, nest, origin, read_runs
-from shmbuf.integrations._common import sampling
+from shmbuf import (
+    Batch,
+    BatchSpec,
+    NotFound,
+    Replay,
+    ReplaySpec,
+    SchemaError,
+    ShmbufError,
+    Timeout,
+    attach,
+)
+from shmbuf.adapter import (
+    Deadline,
+    add_rows,
+    as_array,
+    as_fields,
+    atomic_write,
+    leaves,
+    nest,
+    origin,
+    read_runs,
+)
+from shmbuf.integrations._common import sampling, warn_caller
 from shmbuf.integrations._row_stream import RunReader, add_run, records
+from shmbuf.integrations._torchrl_order import END_FLAGS, Timeline
 from shmbuf.integrations.torch import as_tensors
 
 __all__ = ["ShmReplayBuffer", "ShmStorage", "ShmWriter"]
@@ -41,13 +64,20 @@ _ROWS_FILE = "rows.shmbuf"
 _POLL_SECONDS = 0.02
 # What TorchRL's buffers and losses leave in a TensorDict that passes through them.
 _BOOKKEEPING = ("index", "priority_weight", "steps_to_next_obs", "td_error")
+_MOST_DIRTY_BYTES = 32 << 20
 
 
 class _Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
     def dumps(self, storage: ShmStorage, path: str | Path) -> None:
         storage._check_can_be_saved()
         with atomic_write(Path(path, _ROWS_FILE)) as file:
-            file.writelines(records(storage.replay))
+            synced = 0
+            for record in records(storage.replay.spec, read_runs(storage.replay)):
+                file.write(record)
+                # Page cache counts against a memory limit, and stays until it is on disk.
+                if file.tell() - synced > _MOST_DIRTY_BYTES:
+                    os.fdatasync(file.fileno())
+                    synced = file.tell()
 
     def loads(self, storage: ShmStorage, path: str | Path) -> None:
         if not (saved := Path(path, _ROWS_FILE)).is_file():
@@ -148,7 +178,7 @@ class ShmStorage(Storage):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         self._check_can_be_saved()
-        stream = map(bytearray, records(self.replay))
+        stream = map(bytearray, records(self.replay.spec, read_runs(self.replay)))
         return {"rows": [torch.frombuffer(record, dtype=torch.uint8) for record in stream]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -210,13 +240,14 @@ class ShmWriter(Writer):  # type: ignore[misc]
     """Adds to this process's lane of the `ShmStorage`, which the first add claims.
 
     ``extend`` takes a TensorDict shaped ``[envs_per_writer, time]``, as collectors give, or a flat
-    one in the order of `Replay.add`. ``timeout`` is for pacing.
+    one, whose order it reads off the rows. ``timeout`` is for pacing.
     """
 
     def __init__(self, *, timeout: float | None = None) -> None:
         super().__init__()
         Deadline(timeout)
         self._timeout = timeout
+        self._timeline: Timeline | None = None
 
     def register_storage(self, storage: Storage) -> None:
         if not isinstance(storage, ShmStorage):
@@ -227,24 +258,30 @@ class ShmWriter(Writer):  # type: ignore[misc]
     def _write_count(self) -> int:
         return int(self._storage.replay.added)
 
-    def add(self, data: Any) -> int:
-        return int(self.extend(_as_tensordict(data, 0).unsqueeze(0))[0])
+    def add(self, data: Any) -> Any:
+        return _add_step(self.extend, data)
 
     def extend(self, data: Any) -> torch.Tensor:
         replay: Replay = self._storage.replay
         spec, data = replay.spec, _as_tensordict(data, 1)
-        by_env = data.ndim == 2 and data.shape[0] == spec.envs_per_writer
-        if data.ndim != 1 and not by_env and spec.episodes:
-            raise SchemaError(
-                f"expected a TensorDict shaped [{spec.envs_per_writer}, time] or flat, got "
-                f"{list(data.shape)}; set envs_per_writer in the ReplaySpec to the number of envs"
-            )
-        flat = (data.transpose(0, 1) if by_env else data).reshape(-1)
-        unwanted = [name for name in _BOOKKEEPING if name not in spec.fields]
-        tensors = leaves(flat.exclude(*unwanted).to_dict())
-        rows = nest((path, _array(value)) for path, value in tensors)
-        ids = torch.from_numpy(add_rows(replay, rows, timeout=self._timeout))
-        return ids.reshape(data.shape[::-1]).T if by_env else ids.reshape(data.shape)
+        timeline = self._timeline = self._timeline or Timeline(spec)
+        flat = data.reshape(-1).exclude(*(name for name in _BOOKKEEPING if name not in spec.fields))
+        arrays = {path: as_array("/".join(path), value) for path, value in leaves(flat.to_dict())}
+        order = timeline.order(arrays, data.shape, data.names)
+        if (np.diff(order) < 0).any():
+            arrays = {path: array[order] for path, array in arrays.items()}
+        rows, valid = nest(arrays.items()), np.ones(len(order), bool)
+        if "collector" not in spec.fields:
+            valid = rows.pop("collector", {}).get("mask", valid)  # false in a trajectory's padding
+        rows = as_fields(spec.fields, rows, order.shape)
+        breaks, ids = timeline.breaks(arrays, len(order)), np.empty(len(order), np.int64)
+        for start, stop in itertools.pairwise(sorted({0, *breaks, len(order)})):
+            if start in breaks:
+                replay.break_episodes()
+            piece = nest((path, array[start:stop]) for path, array in leaves(rows))
+            added = add_rows(replay, piece, valid=valid[start:stop], timeout=self._timeout)
+            ids[order[start:stop]] = added
+        return torch.from_numpy(ids).reshape(data.shape)
 
     def _empty(self, empty_write_count: bool = True) -> None:
         pass
@@ -271,11 +308,54 @@ def _as_tensordict(data: Any, batch_dims: int) -> TensorDictBase:
     return TensorDict.from_dict(dict(data), auto_batch_size=True, batch_dims=batch_dims)
 
 
-def _array(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    bits = value.view(torch.uint16) if value.dtype == torch.bfloat16 else value
-    return bits.numpy(force=True)
+def _add_step(extend: Callable[[Any], torch.Tensor], data: Any) -> Any:
+    """Adds one row, or one step of several envs, as a collector does without ``extend_buffer``."""
+    ids = extend(_as_tensordict(data, 0).unsqueeze(-1)).squeeze(-1)
+    return ids if ids.ndim else int(ids)
+
+
+def _needs_whole_window(spec: ReplaySpec) -> bool:
+    """Whether some field under ``next`` has no part in `Episodes`, so is the first step's."""
+    assert spec.episodes
+    episodes = spec.episodes
+    known = (episodes.reward, episodes.terminated, episodes.truncated, *(episodes.next_of or ()))
+    names = ("/".join(path) for path, _ in leaves(spec.fields) if path[0] == "next")
+    return any(not any(_is_in(name, group) for group in known) for name in names)
+
+
+def _is_in(name: str, group: str | None) -> bool:
+    return f"{name}/".startswith(f"{group}/")
+
+
+def _n_step_rows(spec: ReplaySpec, windows: Batch, gamma: float) -> tuple[Batch, Any]:
+    """Sums each sequence up to its first end flag. All else under ``next`` is its last step's."""
+    assert spec.episodes and windows.mask is not None
+    episodes, real, rows = spec.episodes, windows.mask.copy(), []
+    for path, array in leaves(windows):
+        if path[:-1] == ("next",) and path[-1] in END_FLAGS and array.size == real.size:
+            real[:, 1:] &= array.reshape(real.shape)[:, :-1].cumsum(1) == 0
+    steps, factors = real.sum(1), real * gamma ** np.arange(real.shape[1])
+    of_last = ("next", episodes.terminated, episodes.truncated, *(episodes.next_of or ()))
+    for path, array in leaves(windows):
+        name = "/".join(path)
+        if _is_in(name, episodes.reward):
+            rows.append((path, np.einsum("bt,bt...->b...", factors, array).astype(array.dtype)))
+        elif name.startswith("next_") or any(_is_in(name, group) for group in of_last):
+            rows.append((path, array[np.arange(len(steps)), steps - 1]))
+        else:
+            rows.append((path, array[:, 0].copy()))
+    return Batch(nest(rows), windows.ids, windows.weights), steps
+
+
+def _warn_of_unnamed_flags(spec: ReplaySpec) -> None:
+    assert spec.episodes
+    named = {spec.episodes.terminated, spec.episodes.truncated}
+    present = {"/".join(path) for path, _ in leaves(spec.fields)} & {f"next/{x}" for x in END_FLAGS}
+    if present - named and "next/done" not in named and len(present & named) < 2:
+        warn_caller(
+            f"the spec's Episodes do not name {min(present - named)!r}, so a slice may run past "
+            "it; pass terminated='next/done', which is set at every end of an episode"
+        )
 
 
 class _Sampler(RandomSampler):  # type: ignore[misc]
@@ -289,15 +369,21 @@ class _Sampler(RandomSampler):  # type: ignore[misc]
     def sample(self, storage: ShmStorage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         way, replay = self.way, storage.replay
         common: dict[str, Any] = {"beta": self.beta, "timeout": self._timeout}
+        steps = None
         if way.length:
             batch = replay.sample_sequences(batch_size, way.length, burn_in=way.burn_in, **common)
+        elif way.n_step > 1 and _needs_whole_window(replay.spec):
+            windows = replay.sample_sequences(batch_size, way.n_step, **common)
+            batch, steps = _n_step_rows(replay.spec, windows, way.gamma)
         else:
             batch = replay.sample(batch_size, n_step=way.n_step, gamma=way.gamma, **common)
-        info: dict[str, Any] = {"priority_weight": batch.weights, "mask": batch.mask}
         if way.n_step > 1 and 0 < way.gamma < 1 and batch.discounts is not None:
             # Value estimators raise gamma to this power, which changes neither 0 nor 1.
-            steps = np.log(np.maximum(batch.discounts, 1e-45), dtype=float) / math.log(way.gamma)
-            info["steps_to_next_obs"] = np.rint(steps).astype(np.int64)
+            exponents = np.log(np.maximum(batch.discounts, 1e-45), dtype=float) / math.log(
+                way.gamma
+            )
+            steps = np.rint(exponents).astype(np.int64)
+        info = {"priority_weight": batch.weights, "mask": batch.mask, "steps_to_next_obs": steps}
         tensors = {name: torch.from_numpy(a) for name, a in info.items() if a is not None}
         return storage._index_of(batch), tensors
 
@@ -336,6 +422,8 @@ class ShmReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         way = sampling(
             replay.spec, 1, n_step=n_step, gamma=gamma, beta=beta, length=length, burn_in=burn_in
         )
+        if length:
+            _warn_of_unnamed_flags(replay.spec)
         writer, sampler = ShmWriter(timeout=timeout), _Sampler(way, timeout)
         super().__init__(storage=storage, writer=writer, sampler=sampler, **options)
 
@@ -344,7 +432,7 @@ class ShmReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         return super().extend(tensordicts, update_priority=bool(update_priority))
 
     def add(self, data: Any) -> Any:
-        return self.extend(_as_tensordict(data, 0).unsqueeze(0))[0].item()
+        return _add_step(self.extend, data)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """A slice gets the largest ``priority_key`` among its real steps."""

@@ -270,3 +270,58 @@ def test_sequences_and_policies_become_specs_and_other_types_are_refused():
         rllib.specs_from_config(config, X)
     with pytest.raises(ValueError, match="RingSpec"):
         rllib.specs_from_config(config_with("FifoReplayBuffer"), X)
+
+
+@pytest.mark.parametrize(
+    ("settings", "batches"),
+    [
+        ({"train_batch_size": 32, "train_batch_size_per_learner": 64}, BatchSpec("replay", 64)),
+        ({"_train_batch_size_per_learner": 64, "num_learners": 2}, BatchSpec("replay", 128)),
+        (
+            {
+                "train_batch_size": 8,
+                "train_batch_size_per_learner": 64,
+                "enable_rl_module_and_learner": False,
+            },
+            BatchSpec("replay", 8),
+        ),
+        ({"batch_size_B": 4, "batch_length_T": 16}, BatchSpec("replay", 4, length=16)),
+        ({"train_batch_size": 8, "n_step": [3, 4], "minibatch_size": None}, BatchSpec("replay", 8, n_step=3)),
+    ],
+)
+def test_each_way_of_giving_the_batch_is_honoured_before_and_after_validation(
+    settings, batches, caplog
+):
+    config = config_with("EpisodeReplayBuffer", **settings)
+    for _ in range(2):
+        assert rllib.specs_from_config(config, COLUMNS)["batches"] == batches
+        rllib.validate_buffer_config(config)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside", "said"),
+    [
+        ({"capacty": 5}, {}, "Did you mean 'capacity'"),
+        ({"n_step": 3}, {}, "belongs outside"),
+        ({"alpha": 0.5}, {}, "'alpha'; choose a prioritized"),
+        ({"underlying_buffer_config": {"type": "PrioritizedReplayBuffer"}}, {}, "move its keys"),
+        ({"num_shards": 4}, {}, "writers="),
+        ({}, {"n_steps": 3}, "Did you mean 'n_step'"),
+        ({}, {"gama": 0.9}, "Did you mean 'gamma'"),
+        ({}, {"capacity": 5}, "use replay_buffer_config['capacity']"),
+        ({}, {"n_step": (2, 5)}, "n_step=(2, 5)"),
+        ({}, {"training_intensity": 8}, "Pacing"),
+        ({}, {"burn_in_len": 4}, "replay_burn_in"),
+        ({}, {"model": {"use_lstm": True}}, "replay_sequence_length"),
+        ({}, {"policies": {"p", "q"}}, "policies="),
+    ],
+)
+def test_a_key_that_is_not_honoured_is_named(inside, outside, said, caplog):
+    rllib.specs_from_config(config_with("ReplayBuffer", inside, **outside), COLUMNS)
+    assert [said in text for text in caplog.messages] == [True]
+
+
+def test_a_range_of_n_steps_is_refused_for_a_batch_spec():
+    with pytest.raises(ValueError, match=r"n_step=\(2, 5\).*one number"):
+        rllib.specs_from_config(config_with(n_step=(2, 5), train_batch_size=8), COLUMNS)

@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ def test_the_g1_task_has_unilabs_sizes():
     assert offpolicy == {
         "replay_buffer": 1_803_550_720,
         "double_buffer_slots": 225_443_840,
+        "critic_graph_staging_slots": 0,
         "total": 2_028_994_560,
     }
     assert appo == {"ring_buffer": 188_973_056, "total": 188_973_056}
@@ -48,7 +50,7 @@ def test_the_budget_warning_says_all_that_is_needed_and_can_be_silenced(capsys, 
         return capsys.readouterr().err
 
     monkeypatch.setenv("UNILAB_SKIP_MEMORY_CHECK", "")
-    with pretend_limits(memory_limit="2GiB"):
+    with pretend_limits(memory_limit="2GiB", shm_size="8GiB"):
         text = said()
         for part in ("SAC", "1,935.0 MB", "2,048.0 MB", "94%", "replay_buffer_n", "UNILAB_SKIP"):
             assert part in text
@@ -58,6 +60,40 @@ def test_the_budget_warning_says_all_that_is_needed_and_can_be_silenced(capsys, 
         assert "more than" in said()
         monkeypatch.setenv("UNILAB_SKIP_MEMORY_CHECK", "0")
         assert said() == ""
+
+
+def test_the_critics_staging_slots_are_counted():
+    estimate = unilab.estimate_offpolicy_bytes(2048, 512, 98, 29, 101, 8192, 8, 10)
+    assert estimate["critic_graph_staging_slots"] == 2 * 65_536 * 40
+    assert estimate["total"] == g1_offpolicy()["total"] + 2 * 65_536 * 40
+    assert "8 updates x 40 B = 5.0 MB" in estimate["breakdown"]
+
+
+def test_a_small_mount_is_warned_of_and_refused(capsys, shm_dir):
+    free = unilab.get_shared_memory_available_bytes(shm_dir)
+    assert free == pytest.approx(shutil.disk_usage(shm_dir).free, abs=GIB)
+    assert unilab.get_shared_memory_available_bytes(f"{shm_dir}/absent") is None
+    unilab.raise_if_shared_memory_over_budget(g1_offpolicy(), "SAC", path=f"{shm_dir}/absent")
+    with pretend_limits(memory_limit="64GiB", shm_size="3GiB", shm_used="1GiB"):
+        unilab.warn_if_over_budget(g1_offpolicy(), "SAC")
+        assert "2,048.0 MB free in /dev/shm" in capsys.readouterr().err
+        with pytest.raises(MemoryError, match=r"(?s)SAC.*1,935.0.*2,048.0.*/dev/shm.*num_envs"):
+            unilab.raise_if_shared_memory_over_budget(g1_offpolicy(), "SAC")
+        unilab.raise_if_shared_memory_over_budget(g1_offpolicy(), "SAC", threshold=0.95)
+
+
+def test_bad_controls_are_logged_at_every_step_and_dumped(tmp_path, caplog):
+    guard, ctrl = guard_for(tmp_path), np.zeros((6, 2))
+    for empty in (np.zeros(0), np.zeros((6, 0)), []):
+        guard.capture(empty)
+    assert guard.check_ctrl(ctrl, step=6) is guard.check({"x": ctrl[:, :0]}, ctrl[:, 0], 6) is None
+    ctrl[[4, 2], 1] = np.inf
+    with np.load(guard.dump(guard.check_ctrl(ctrl, step=7), None, 7)) as dump:
+        assert np.isinf(dump["untimed_ctrl"][:, 1]).tolist() == [True, True]
+        assert not dump["states"].size
+    assert guard.check({"x": ctrl}, ctrl[:, 0], step=8).tolist() == [2, 4]
+    assert "ctrl of 2 env(s) at step 7, first [2, 4]" in caplog.messages[0]
+    assert "at step 8, first [2, 4]" in caplog.messages[-1]
 
 
 def guard_for(folder, envs=6, **options):

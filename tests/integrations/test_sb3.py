@@ -173,7 +173,9 @@ def assert_returns_stay_in_one_episode(buffer):
 
 
 def test_no_return_spans_the_reset_of_a_second_learn_even_after_saving():
-    model = collected(counters(), ShmReplayBuffer, steps=4, n_steps=3).learn(4).learn(20)
+    model = (
+        collected(counters(), ShmReplayBuffer, steps=4, n_steps=3, gamma=0.99).learn(4).learn(20)
+    )
     assert_returns_stay_in_one_episode(model.replay_buffer)
     assert_returns_stay_in_one_episode(pickle.loads(pickle.dumps(model.replay_buffer)))
 
@@ -194,7 +196,11 @@ def test_store_once_halves_the_memory_and_keeps_final_observations():
 
 @pytest.mark.parametrize(
     ("algorithm", "env_options", "options"),
-    [(SAC, {"as_dict": True}, {"n_steps": 3}), (TD3, {}, {}), (DQN, {"discrete": True}, {})],
+    [
+        (SAC, {"as_dict": True}, {"n_steps": 3, "gamma": 0.99}),
+        (TD3, {}, {}),
+        (DQN, {"discrete": True}, {}),
+    ],
 )
 def test_trains_and_repeats_with_a_seed(algorithm, env_options, options):
     def parameters(steps):
@@ -215,7 +221,9 @@ def test_trains_and_repeats_with_a_seed(algorithm, env_options, options):
     assert torch.equal(trained, parameters(32))
 
 
-@pytest.mark.parametrize(("as_dict", "options"), [(False, {"n_steps": 3}), (True, {})])
+@pytest.mark.parametrize(
+    ("as_dict", "options"), [(False, {"n_steps": 3, "gamma": 0.99}), (True, {})]
+)
 def test_a_run_resumes_from_its_files(tmp_path, shm_dir, as_dict, options):
     model = collected(counters(as_dict=as_dict), ShmReplayBuffer, **options)
     before = distinct(model.replay_buffer)
@@ -277,10 +285,10 @@ def test_a_damaged_file_is_refused():
 def test_what_does_not_fit_is_refused_with_a_size_that_does(shm_dir):
     with pretend_limits(memory_limit="64MiB", memory_used="40MiB"):
         with pytest.raises(shmbuf.BudgetExceeded, match="buffer_size=1000000 does not fit") as no:
-            collected(counters(), ShmReplayBuffer, buffer_size=1_000_000, n_steps=3)
+            collected(counters(), ShmReplayBuffer, buffer_size=1_000_000, n_steps=3, gamma=0.99)
         assert os.listdir(shm_dir) == []
         size = int(re.search(r"buffer_size=(\d+) would", str(no.value))[1])
-        model = collected(counters(), ShmReplayBuffer, buffer_size=size, n_steps=3)
+        model = collected(counters(), ShmReplayBuffer, buffer_size=size, n_steps=3, gamma=0.99)
         assert model.replay_buffer.size() == 50 and size > 100_000
 
 

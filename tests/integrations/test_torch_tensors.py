@@ -206,3 +206,27 @@ def test_steps_on_a_busy_gpu_are_whole_and_the_callers_to_keep():
     assert not torch.from_numpy(block).is_pinned()
     for batch in kept:
         assert_numbered(batch, batch.ids)
+
+
+def test_with_copy_tensors_outlast_the_recycling_of_their_memory():
+    with filled() as arena:
+        kept = []
+        for number in range(7):
+            publish(arena.ring(), number)
+            with arena.ring().read() as slot:
+                kept.append(as_tensors(slot, copy=True))
+        steps = list(itertools.islice(TensorSteps(arena.batches(), copy=True), 6))
+    for number, tensors in enumerate(kept):
+        assert_numbered(tensors, number)
+    for batch in itertools.chain(*steps):
+        assert_numbered(batch, batch.ids)
+
+
+def test_an_empty_field_is_an_empty_tensor():
+    fields = {"none": Field(0, "bfloat16"), "x": Field()}
+    specs = {"r": ReplaySpec(fields, 4), "b": BatchSpec("r", 3), "q": RingSpec(fields)}
+    with shmbuf.allocate(None, specs) as arena, arena.ring().write() as slot:
+        arena.replay().add_one({"none": [], "x": 1})
+        assert next(TensorSteps(arena.batches()))[0]["none"].shape == (3, 0)
+        for device in ("cpu", "meta"):
+            assert as_tensors(slot, device=device)["none"].dtype == torch.bfloat16

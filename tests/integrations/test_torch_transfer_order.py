@@ -27,17 +27,25 @@ class LateCuda:
 
     def __init__(self):
         self.pins, self.pinned, self.queued = [], {}, []
-        self.copies = self.status = 0
+        self.copies = self.status = self.pending = 0
 
     def cudaHostRegister(self, start, size, flags):
         if not self.status:
             self.pins.append(start)
             self.pinned[start] = size
+        self.pending = self.status
         return self.status
+
+    def launch(self, *shape, device):
+        """As torch does after each kernel, it raises the pending error, which clears it."""
+        error, self.pending = self.pending, 0
+        if error:
+            raise RuntimeError(f"CUDA error {error}")
 
     def cudaHostUnregister(self, start):
         assert not self.queued
         del self.pinned[start]
+        return 0
 
     def copy(self, source, device, non_blocking=False):
         self.copies += 1
@@ -68,6 +76,7 @@ def cuda(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
     monkeypatch.setattr(torch.Tensor, "to", lambda *args, **kw: cuda.copy(*args, **kw))
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    monkeypatch.setattr(torch, "ones", cuda.launch)
     return cuda
 
 
@@ -124,3 +133,4 @@ def test_a_refusal_to_pin_names_the_way_around_it(cuda, arena):
     cuda.status = 801
     with pytest.raises(shmbuf.ShmbufError, match=r"CUDA error 801.*\.to\(device\)"):
         next(TensorSteps(arena.batches(), device="cuda"))
+    assert not cuda.pending

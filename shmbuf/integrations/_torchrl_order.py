@@ -1,0 +1,131 @@
+"""Works out which env and step each row of a TorchRL batch is, and where time breaks.
+
+A collector's batch is ``[envs, time]``, and flattening it puts one env after the other. The buffer
+takes one step after the other. A flat batch does not say which it is, but its rows do: a row's
+``next`` is the root of the row that follows it, and its trajectory's id is the same.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf import ReplaySpec, SchemaError
+from shmbuf.integrations._common import warn_caller
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Path = tuple[str, ...]
+TRAJECTORY: Path = ("collector", "traj_ids")
+END_FLAGS = ("done", "terminated", "truncated")
+
+
+class Timeline:
+    """One writer's batches, each as flat arrays by path. It remembers the last step."""
+
+    def __init__(self, spec: ReplaySpec) -> None:
+        self._envs, self._is_timed = spec.envs_per_writer, spec.episodes is not None
+        names = (spec.episodes.terminated, spec.episodes.truncated) if spec.episodes else ()
+        self._end_flags = {name for name in names if name}
+        self._next_of = (spec.episodes and spec.episodes.next_of) or {}
+        self._last: dict[Path, NDArray[Any]] = {}
+        self._last_goes_on = np.zeros(self._envs, bool)
+        # By clue: how many more links have held than broken. Made-up data has none that hold.
+        self._trust: dict[Path, int] = {}
+
+    def order(
+        self, arrays: Mapping[Path, Any], shape: Sequence[int], names: Sequence[str | None]
+    ) -> NDArray[np.int64]:
+        """The rows' places in the batch, in the order that `Replay.add` takes."""
+        envs, places = self._envs, np.arange(math.prod(shape))
+        if "time" in names and len(shape) > 1 and len(places) == envs * shape[names.index("time")]:
+            return np.moveaxis(places.reshape(shape), names.index("time"), 0).ravel()
+        is_by_env = len(shape) > 1 and math.prod(shape[:-1]) == envs
+        if self._is_timed and len(shape) > 1 and not is_by_env:
+            raise SchemaError(
+                f"expected a TensorDict shaped [{envs}, time], got {list(shape)}. Set "
+                "envs_per_writer in the ReplaySpec to the number of envs, and if time is another "
+                "axis, name it: data.refine_names('time', ...)"
+            )
+        if len(places) % envs or len(places) <= envs or envs == 1:
+            return places
+        by_env = places.reshape(envs, -1).T.ravel()
+        usual, other = (by_env, places) if is_by_env else (places, by_env)
+        if not self._is_timed or (is_by_env and shape[0] != shape[-1]):
+            return usual
+        fit, other_fit = (self._fit(arrays, order) for order in (usual, other))
+        if other_fit > max(fit, 0.5):
+            return other
+        if not is_by_env and not fit > max(other_fit, 0.5):
+            warn_caller(
+                "nothing in this flat batch tells which env a row is from, so it is read as all "
+                f"envs' first step, then all envs' second. Pass it shaped [{envs}, time], as a "
+                "collector gives it"
+            )
+        return usual
+
+    def _clues(self, arrays: Mapping[Path, Any]) -> list[tuple[Path, Path]]:
+        """Pairs of a key in one row, and the key of the following row that should equal it."""
+        if TRAJECTORY in arrays:
+            return [(TRAJECTORY, TRAJECTORY)]
+        by_name, pairs = {"/".join(path): path for path in arrays}, []
+        for name, path in by_name.items():
+            earlier = name[5:] if name.startswith(("next/", "next_")) else ""
+            for later, source in self._next_of.items():
+                if f"{name}/".startswith(f"{later}/"):
+                    earlier = source + name.removeprefix(later)
+            if earlier in by_name and path[-1] not in (*END_FLAGS, "reward"):
+                pairs.append((path, by_name[earlier]))
+        return [(a, b) for a, b in pairs if arrays[a].shape == arrays[b].shape and arrays[a].size]
+
+    def _goes_on(self, arrays: Mapping[Path, Any], count: int) -> NDArray[np.bool_]:
+        ends = np.zeros(count, bool)
+        for path, array in arrays.items():
+            if "/".join(path) in self._end_flags and array.size == count:
+                ends |= array.ravel() != 0
+        return ~ends
+
+    def _fit(self, arrays: Mapping[Path, Any], order: NDArray[np.int64]) -> float:
+        """The share of links between steps that hold in that order, by the clue that fits worst."""
+        rows, following = order[: -self._envs], order[self._envs :]
+        goes_on = self._goes_on(arrays, len(order))[rows]
+        rows, following = rows[goes_on], following[goes_on]
+        if not len(rows):
+            return 1.0
+        shares = [
+            _same(arrays[a][rows], arrays[b][following]).mean() for a, b in self._clues(arrays)
+        ]
+        return float(min(shares, default=0.0))
+
+    def breaks(self, arrays: Mapping[Path, Any], count: int) -> list[int]:
+        """The first rows of the steps where an env starts afresh with no end flag before.
+
+        ``arrays`` are in the order of `Replay.add`.
+        """
+        envs = self._envs
+        if not self._is_timed or not count or count % envs:
+            return []
+        goes_on = np.concatenate([self._last_goes_on, self._goes_on(arrays, count)])
+        broken, last = np.zeros(count, bool), {}
+        for said, seen in self._clues(arrays):
+            first = _same(self._last.get(said, arrays[seen][:envs]), arrays[seen][:envs])
+            holds = np.concatenate([first, _same(arrays[said][:-envs], arrays[seen][envs:])])
+            votes = np.where(holds, 1, -1)[goes_on[:count]]
+            self._trust[said] = self._trust.get(said, 0) + int(votes.sum())
+            if said == TRAJECTORY or self._trust[said] > 0:
+                broken |= goes_on[:count] & ~holds
+            last[said] = arrays[said][-envs:].copy()
+        self._last, self._last_goes_on = last, goes_on[count:]
+        return [step * envs for step in np.flatnonzero(broken.reshape(-1, envs).any(1)).tolist()]
+
+
+def _same(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
+    """For each row. A NaN equals a NaN."""
+    if first.shape != second.shape:
+        return np.zeros(len(second), bool)
+    equal = (first == second) | ((first != first) & (second != second))
+    return np.asarray(equal.all(tuple(range(1, equal.ndim))))

@@ -1,0 +1,77 @@
+# ruff: noqa: E402
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+jax = pytest.importorskip("jax")
+
+import shmbuf
+from shmbuf import BatchSpec, Field, Priority, ReplaySpec, RingSpec, WeightsSpec
+from shmbuf.integrations.jax import as_arrays
+
+FIELDS = {"z": Field(64), "obs": {"half": Field(2, "bfloat16"), "bits": Field(2, "uint16")}}
+
+
+def numbered(numbers):
+    x = np.array(numbers)[..., None]
+    return {"z": x + np.zeros(64), "obs": {"half": x + np.zeros(2), "bits": x + np.zeros(2, int)}}
+
+
+@pytest.fixture
+def arena():
+    specs = {"r": ReplaySpec(FIELDS, 50, priority=Priority()), "b": BatchSpec("r", 4, 2)}
+    with shmbuf.allocate(
+        None, {**specs, "q": RingSpec(FIELDS, 2), "w": WeightsSpec(FIELDS)}
+    ) as arena:
+        arena.replay().add(numbered(range(50)))
+        yield arena
+
+
+def test_a_batch_passes_through_jit_and_tree_map(arena):
+    traces = []
+
+    @jax.jit
+    def loss(batch):
+        traces.append(list(batch))
+        return batch["z"][:, 0] * batch.weights, batch
+
+    for _ in range(3):
+        values, back = loss(batch := arena.replay().sample(8))
+        assert values.tolist() == back.ids.tolist() == batch.ids.tolist() and back.mask is None
+    assert traces == [["z", "obs"]]
+    assert "z: (8, 64)" in repr(jax.tree.map(np.shape, batch))
+    paths = [jax.tree_util.keystr(p) for p, _ in jax.tree_util.tree_leaves_with_path(batch)]
+    assert {"['obs']['half']", ".weights"} < set(paths)
+
+
+def test_what_as_arrays_gives_outlasts_the_slot_and_has_its_dtypes(arena):
+    kept = []
+    for number in range(5):
+        with arena.ring().write() as slot:
+            for name, value in numbered(number).items():
+                slot[name] = value
+        with arena.ring().read() as slot:
+            kept.append(as_arrays(slot))
+    arena.weights().publish(kept[3])
+    kept.append(as_arrays(arena.weights().read()[1], fields=FIELDS))
+    assert [float(arrays["z"][0]) for arrays in kept] == [0, 1, 2, 3, 4, 3]
+    assert [float(arrays["obs"]["half"][0]) for arrays in kept] == [0, 1, 2, 3, 4, 3]
+    for batch in [as_arrays(next(arena.batches()).whole) for _ in range(5)]:
+        assert batch.ids.dtype == np.int64 and batch["z"][:, 0].tolist() == batch.ids.tolist()
+
+
+CHECK = """
+batch = shmbuf.Batch({"x": numpy.ones(2)}, numpy.arange(2))
+assert not {"torch", "jax", "gymnasium", "ray", "ml_dtypes"} & set(sys.modules) or early
+assert importlib.util.find_spec("jax")
+import jax
+assert len(jax.tree.leaves(batch)) == 2 and "shmbuf" not in repr(jax.__spec__.loader.__class__)
+"""
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_jax_may_be_imported_before_or_after_and_never_by_shmbuf(early):
+    program = f"import importlib.util, sys, numpy, {'jax, ' * early}shmbuf\nearly = {early}{CHECK}"
+    subprocess.run([sys.executable, "-c", program], check=True)
