@@ -286,7 +286,10 @@ def test_sequences_and_policies_become_specs_and_other_types_are_refused():
             BatchSpec("replay", 8),
         ),
         ({"batch_size_B": 4, "batch_length_T": 16}, BatchSpec("replay", 4, length=16)),
-        ({"train_batch_size": 8, "n_step": [3, 4], "minibatch_size": None}, BatchSpec("replay", 8, n_step=3)),
+        (
+            {"train_batch_size": 8, "n_step": [3, 4], "minibatch_size": None},
+            BatchSpec("replay", 8, n_step=3),
+        ),
     ],
 )
 def test_each_way_of_giving_the_batch_is_honoured_before_and_after_validation(

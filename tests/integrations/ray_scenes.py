@@ -222,6 +222,18 @@ def test_closing_leaves_no_arena_and_tells_the_writers(shared):
         pool.publish({"w": np.zeros(50_000)})
 
 
+def test_every_bit_of_a_seed_counts(node_ids):
+    def drawn(seed):
+        specs, near = {"replay": SPECS["replay"]}, Writer()
+        with shmbuf_ray.allocate("seeded", specs, nodes=node_ids[0], seed=seed) as pool:
+            near.join("seeded")
+            with near.arena:
+                near.add(range(1000))
+                return frozenset(next(pool.batches(20, prefetch=0, timeout=60))["x"])
+
+    assert drawn(5) == drawn(5) != drawn(5 + 2**127)
+
+
 def of_size(mebibytes):
     return {"replay": ReplaySpec({"x": Field(MIB, "uint8")}, mebibytes)}
 

@@ -8,6 +8,7 @@ import pytest
 
 import shmbuf
 from shmbuf import Episodes, Field, ReplaySpec, RingSpec, adapter
+from shmbuf.integrations._row_stream import RunReader, records
 
 PACKAGE = Path(shmbuf.__file__).parent
 ADAPTERS = sorted([*PACKAGE.glob("integrations/*.py"), *PACKAGE.glob("compat/*.py")])
@@ -97,3 +98,12 @@ def test_local_state_is_one_for_each_buffer_and_closes_with_the_arena():
         slot["x"] = [1, 2, 3]
         assert adapter.slot_bytes(slot)[:3].tolist() == [1, 2, 3]
     assert state == [False]
+
+
+def test_a_damaged_length_in_a_row_stream_is_refused_before_the_rest_piles_up():
+    with allocated() as arena:
+        spec = arena.replay().spec
+    reader = RunReader(spec, print)
+    reader.feed(next(records(spec, [])))
+    with pytest.raises(shmbuf.CorruptSegment, match="damaged"):
+        reader.feed((1 << 40).to_bytes(12, "little"))

@@ -162,9 +162,6 @@ def test_the_arrays_have_keys_and_stacks_and_cannot_be_written():
     ours, stock = (m.learn(70).replay_buffer for m in (ours, model_of(stacked("dict"), None, 60)))
     for key in ("seen", "count"):
         np.testing.assert_array_equal(ours.observations[key], stock.observations[key])
-    short = collected(counters(), ShmReplayBuffer, 2000, 2000, store_once=True).replay_buffer
-    with pytest.raises(shmbuf.SchemaError, match=r"aged out.*export"):
-        short.rewards[:]
     for write in ("b.rewards[0] = 1", "b.rewards *= 2", "b.rewards = 0", "b.rewards[0][0] = 1"):
         with pytest.raises(ValueError, match="read-only"):
             exec(write, {"b": ours})
@@ -215,6 +212,15 @@ def test_a_guard_covers_the_very_first_step_too(tmp_path):
     buffer = ShmReplayBuffer(8, LINE, PUSH, "cpu", 2, store_once=True, guard=guard)
     buffer.add(obs, obs, np.zeros(2), [np.nan, 1], [False, False], [{}, {}])
     assert buffer.sample(50).rewards.eq(1).all()
+
+
+def test_an_array_never_shows_a_step_that_is_not_held(tmp_path):
+    buffer = ShmReplayBuffer(8, LINE, PUSH, "cpu", guard=shmbuf.Guard(dump_dir=tmp_path))
+    for reward in (1, np.nan, 3):
+        buffer.add(np.ones((1, 2)), np.ones((1, 2)), np.zeros(1), [reward], [False], [{}])
+    assert buffer.rewards[::2, 0].tolist() == [1, 3, 0, 0]
+    with pytest.raises(shmbuf.SchemaError, match=r"step 1 .*quarantine.*export"):
+        buffer.rewards[:]
 
 
 def test_values_are_reshaped_and_cast_as_by_the_stock_buffer():

@@ -1,5 +1,6 @@
 import pickle
 import threading
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -300,3 +301,17 @@ def test_the_stock_writer_and_wrong_keys_are_refused_and_nothing_is_lost():
         with pytest.raises(shmbuf.ShmbufError, match="new arena"):
             buffer.empty()
         assert numbers(buffer[:]).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_dumps_and_loads_take_no_second_copy(tmp_path):
+    spec = ReplaySpec({"x": Field(1 << 14)}, 1024)
+    with shmbuf.allocate(None, {"a": spec, "b": spec}) as arena:
+        arena.replay("a").add({"x": np.ones((1024, 1 << 14), np.float32)})
+        tracemalloc.start()
+        try:
+            ShmReplayBuffer(arena.replay("a")).dumps(tmp_path)
+            ShmReplayBuffer(arena.replay("b")).loads(tmp_path)
+            assert tracemalloc.get_traced_memory()[1] < 24 << 20  # of 64
+        finally:
+            tracemalloc.stop()
+        assert arena.replay("b").get([1023])["x"].min() == 1
