@@ -13,6 +13,7 @@ RUN = pytest.StashKey[Run]()
 def pytest_addoption(parser):
     group = parser.getgroup("shmbuf benchmarks")
     group.addoption("--full", action="store_true", help="all peers, full sizes, and the chart")
+    group.addoption("--alone", action="store_true", help="leave out the other libraries")
     group.addoption(
         "--scale",
         type=float,
@@ -26,7 +27,7 @@ def pytest_configure(config):
         raise pytest.UsageError("--scale must be above 0 and at most 1")
     if config.getoption("numprocesses", None):
         raise pytest.UsageError("benchmarks must not run beside each other: leave out -n")
-    config.stash[RUN] = Run(config.getoption("full"), config.getoption("scale"))
+    config.stash[RUN] = Run(*map(config.getoption, ("full", "scale", "alone")))
     # pytest-benchmark's own table has only shmbuf's turns, so it is shown when they are compared.
     config.option.benchmark_quiet = not config.option.benchmark_compare
 

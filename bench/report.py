@@ -165,6 +165,7 @@ def publish(run, failed, root):
     record = {
         "version": JSON_VERSION,
         "arguments": sys.argv[1:],
+        "package": str(Path(shmbuf.__file__).parent),
         "machine": host,
         "left_out": run.left_out,
         "failed": failed,

@@ -16,8 +16,8 @@ MEMCPY = "memcpy"
 
 
 class Run:
-    def __init__(self, full, scale):
-        self.full, self.scale = full, scale
+    def __init__(self, full, scale, alone=False):
+        self.full, self.scale, self.alone = full, scale, alone
         self.rounds = 9 if full else 5
         self.lines = []
         self.left_out = {}
@@ -34,7 +34,9 @@ class Run:
         """Those of the peers that take part. They are imported now, so that `fit` counts them."""
         taking_part = []
         for peer in peers:
-            if not (self.full or peer.quick):
+            if self.alone:
+                self.left_out[peer.name] = "--alone"
+            elif not (self.full or peer.quick):
                 self.left_out.setdefault(peer.name, "only with --full")
             elif importlib.util.find_spec(peer.module) is None:
                 self.left_out[peer.name] = f"{peer.module} is not installed"

@@ -1,4 +1,4 @@
-"""Allocating, attaching, importing, and tracking steps."""
+"""Allocating, attaching, importing, an actor's memory, and tracking steps."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ import tempfile
 import time
 
 import numpy as np
+import pytest
 
 import shmbuf
 from bench.lines import Figure, Line
@@ -31,6 +32,25 @@ with shmbuf.attach(sys.argv[1]) as arena:
     stamps.append(time.perf_counter())
     with arena.ring().read(timeout=60) as slot:
         print([stamps[1] - stamps[0], stamps[2] - stamps[1], int(slot["bytes"][-1])])
+"""
+
+# The heap that a new interpreter gains by being an actor, beyond NumPy's and its own rows'.
+NEW_ACTOR = """
+import re, sys
+import numpy
+def heap():
+    with open("/proc/self/status") as status:
+        return 1024 * int(re.search(r"RssAnon:\\s+(\\d+)", status.read())[1])
+rows = {"obs": numpy.ones((64, 17), "f4"), "reward": numpy.ones(64, "f4")}
+policy, before = {"w": numpy.ones(1024, "f4")}, heap()
+import shmbuf
+with shmbuf.attach(sys.argv[1]) as arena:
+    replay, weights = arena.replay(), arena.weights()
+    for _ in range(2000):
+        replay.add(rows)
+        weights.read_into(policy)
+    assert not policy["w"].any()
+    print(heap() - before)
 """
 
 
@@ -87,10 +107,14 @@ def new_peer(arena):
     return Turn(play)
 
 
-def test_import_and_attach(run, race, monkeypatch, tmp_path):
-    # An installed package has its bytecode. Here the round of warming up writes it.
+@pytest.fixture
+def bytecode(monkeypatch, tmp_path):
+    """An installed package has its bytecode. Here the round of warming up writes it."""
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
+
+
+def test_import_and_attach(run, race, bytecode):
     large = run.fit(one_slot, LARGE_BYTES, copies=2, step=MIB)
     with contextlib.ExitStack() as stack:
         arenas = {size: stack.enter_context(allocate(one_slot(size))) for size in (MIB, large)}
@@ -101,6 +125,19 @@ def test_import_and_attach(run, race, monkeypatch, tmp_path):
         race.record(Line.of(case, attaches, under=0.005, reduced=reduced))
     imports = [seconds for rounds in results.values() for seconds, _ in rounds]
     race.record(Line.of("import shmbuf, after NumPy", {OURS: imports}, under=0.05))
+
+
+def test_an_actors_memory(race, bytecode):
+    specs = {
+        "replay": shmbuf.ReplaySpec({"obs": shmbuf.Field(17), "reward": shmbuf.Field()}, 100_000),
+        "policy": shmbuf.WeightsSpec({"w": shmbuf.Field(1024)}),
+    }
+    with allocate(specs) as arena:
+        arena.weights().publish({"w": np.zeros(1024)})
+        command = [sys.executable, "-c", NEW_ACTOR, arena.name]
+        gained = race.times({OURS: Turn(lambda: int(subprocess.check_output(command)))}, count=3)
+        assert arena.replay().added == 4 * 2000 * 64
+    race.record(Line.of("An actor's heap, beyond NumPy's", gained, unit="B"))
 
 
 def test_step_tracker(race, one_core):
