@@ -2,7 +2,7 @@
 
 A recipe is a number. The streams avoid the release's wrong results, which main corrects: no
 stored-once row is cut off from its successor, "the highest priority so far" is asked for only at
-the very end, and no episode ends in the newest step of a stored-once buffer with priorities.
+the very end, and no stored-once row that can be sampled is in the newest step.
 """
 
 import numpy as np
@@ -94,14 +94,14 @@ def _mapped(function, *trees):
     return {name: _mapped(function, *(tree[name] for tree in trees)) for name in trees[0]}
 
 
-def _stream(random, spec, steps, invalid_share, finished):
+def _stream(random, spec, steps, invalid_share):
     """Rows in the order of `add`, and which are valid."""
     envs, rows = spec.envs_per_writer, _values(random, spec.fields, steps * spec.envs_per_writer)
     ends = random.random(steps * envs) < 0.1
-    ends[-envs:] = finished or not spec.priority
     valid = random.random(steps * envs) >= invalid_share
     if spec.episodes and spec.episodes.store_once:
         valid[envs:] |= ~ends[:-envs]
+        ends[-2 * envs : -envs], valid[-envs:] = True, False
     rows["done"][:] = ends
 
     def follow(obs, next_obs):
@@ -111,13 +111,13 @@ def _stream(random, spec, steps, invalid_share, finished):
     return rows, valid
 
 
-def play(recipe, name="run", priorities=True, invalid_share=0.1, finished=False):
+def play(recipe, name="run", priorities=True, invalid_share=0.1):
     """Allocates a kept arena, and uses every buffer in it. Returns the arena."""
     random, specs = np.random.default_rng([recipe, 1]), specs_of(recipe, priorities)
     arena, spec = shmbuf.allocate(name, specs, keep=True), specs["replay"]
     for lane in range(spec.writers):
         replay, start = arena.replay(lane=lane), 0
-        rows, valid = _stream(random, spec, _pick(random, 30, 150), invalid_share, finished)
+        rows, valid = _stream(random, spec, _pick(random, 30, 150), invalid_share)
         while start < len(valid):
             part = slice(start, start + spec.envs_per_writer * random.integers(1, 20))
             given = spec.priority and (lane < spec.writers - 1 or start < len(valid) - 10)

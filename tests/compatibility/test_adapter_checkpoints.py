@@ -99,7 +99,7 @@ def length_of_pickled(pickled):
 @pytest.mark.parametrize("recipe", [0, 1, 8, 9, 16, 17, 40, 41])
 def test_a_torchrl_checkpoint_loads_in_the_other(pair, recipe, tmp_path):
     maker, other = pair
-    arena = maker.hold(recipes.play, recipe, finished=True)
+    arena = maker.hold(recipes.play, recipe)
     saved, pickled = arena.run(save_with_torchrl, tmp_path)
     for way in ("dumps", "state_dict"):
         loaded = other.run(load_with_torchrl, recipe, tmp_path, way)

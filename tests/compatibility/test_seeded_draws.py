@@ -31,7 +31,7 @@ def steps(arena, seed):
 
 
 # With most rows invalid, a sampler gives up redrawing and makes a pass over the buffer.
-@pytest.mark.parametrize("invalid_share", [0, 0.1, 0.8])
+@pytest.mark.parametrize("invalid_share", [0, 0.05, 0.8])
 @pytest.mark.parametrize("recipe", recipes.RECIPES[:48:2])
 def test_a_seed_draws_the_same_rows(old, new, recipe, invalid_share):
     old.hold(recipes.play, recipe, priorities=False, invalid_share=invalid_share)
