@@ -17,7 +17,7 @@ HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.p
 WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
 .PHONY: demo test test-all test-rest test-kernel test-native test-sanitized test-model \
-	test-package test-compatibility soak lint format bench bench-full clean
+	test-package test-compatibility test-broken soak lint format bench bench-full bench-release clean
 
 demo: $(BUILT)
 	$(PY) -m shmbuf demo
@@ -50,6 +50,9 @@ test-sanitized: $(BUILT) $(VENV)/.has-test
 test-package: $(VENV)/.has-test
 	$(PY) tests/package/check_package.py
 
+test-broken: $(BUILT) $(VENV)/.has-test
+	$(PY) tests/soak/broken.py $(ARGS)
+
 soak: $(BUILT) $(VENV)/.has-test
 	$(PY) tests/soak/campaign.py $(ARGS)
 
@@ -70,6 +73,9 @@ bench: $(BUILT) $(VENV)/.has-bench
 
 bench-full: $(BUILT) $(VENV)/.has-bench $(VENV)/.has-adapters $(VENV)/.has-peers
 	$(PYTEST) bench --full
+
+bench-release: $(BUILT) $(VENV)/.has-bench $(VENV)/.has-test
+	$(PY) -m bench.against_release $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info shmbuf/_native/*.so

@@ -1,59 +1,130 @@
-"""Breaks one protocol at a time in a copy of the package, and expects the campaign to say so."""
+"""Breaks one protocol at a time in a copy of the package, and expects a check to say so.
 
+Arguments choose the breakages whose names have those words.
+"""
+
+import contextlib
 import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "native"))
 
-from private_build import compile_extension, copy_project, environment_for
+from private_build import ROOT, compile_extension, copy_project, edited, environment_for
 
-# What is broken: the file, the edit, and the count that must then be above zero.
+# The campaign stops at its first violation, so only a breakage that is missed takes this long.
+_MOST_SECONDS = 90
+
+
+class Breakage(NamedTuple):
+    """An edit to whichever file has that text, and the Python command that must then fail."""
+
+    old: str
+    new: str
+    command: tuple[str, ...]
+    report: str  # a pattern in the command's output
+
+
+def _campaign(count, *parts, patience=30):
+    """Only the peers that matter take part, so that they meet often."""
+    options = f"--seconds {_MOST_SECONDS} --patience {patience} --only".split()
+    return ("tests/soak/campaign.py", *options, *parts), rf"^{count} +[1-9][\d,]*$"
+
+
 BREAKAGES = {
-    "a reader of weights does not look at the stamp again": (
-        "buffers/weights.py",
-        ("if self.is_whole(version):", "if True:"),
-        "torn",
+    "a reader of weights does not look at the stamp again": Breakage(
+        "if not self.is_whole(version):", "if False:", *_campaign("torn", "policy")
     ),
-    "a sampler does not look at the claim again": (
-        "_native/sample.c",
-        ("keep_intact(reading, picks, count, good);", ""),
-        "torn",
+    "a sampler does not look at the claim again": Breakage(
+        "keep_intact(reading, picks, count, good);", "", *_campaign("torn", "plain")
     ),
-    "a sampler does not scan what the guard has not reached": (
-        "_native/window.c",
-        ("scan && !row_is_clean(store, lane, position, cell)", "false"),
-        "bad values past quarantine",
+    "a sampler does not scan what the guard has not reached": Breakage(
+        "has_verdict || row_is_clean(",
+        "true || row_is_clean(",
+        *_campaign("bad values past quarantine", "plain"),
     ),
-    "a blocking ring drops rollouts": (
-        "_native/ring.c",
-        ("!ring->drop_oldest || ", ""),
-        "acknowledged and lost",
+    "a blocking ring drops rollouts": Breakage(
+        "!ring->drop_oldest || ", "", *_campaign("acknowledged and lost", "blocking")
     ),
-    "a dead peer's slots are not freed": (
-        "_native/ring.c",
-        ("if (free_slots_of_the_dead(ring))", "if (false)"),
-        "hangs",
+    "a dead peer's slots are not freed": Breakage(
+        "if (free_slots_of_the_dead(ring))",
+        "if (false)",
+        *_campaign("hangs", "blocking", patience=5),
+    ),
+    "pacing does not hold writers back": Breakage(
+        "if excess <= 0 or", "if True or", *_campaign("out of pace", "paced")
+    ),
+    "pacing does not hold samplers back": Breakage(
+        "pacing.tolerance) <= 0", "pacing.tolerance) <= 1e9", *_campaign("out of pace", "paced")
+    ),
+    "a sequence's padding is not cleared": Breakage(
+        "!real && c <", "false && c <", *_campaign("wrong sequences", "windows")
+    ),
+    "a stored-once break goes unnoticed": Breakage(
+        "!continues(store, ", "false && !continues(store, ", *_campaign("torn", "windows")
+    ),
+    "the row before a stored-once break keeps no next_obs": Breakage(
+        "(link || invalid) && awaits_successor(before)",
+        "false && awaits_successor(before)",
+        *_campaign("acknowledged and lost", "windows"),
+    ),
+    "a snapshot keeps what was overwritten while it was copied": Breakage(
+        "if not still_whole():",
+        "if False:",
+        *_campaign("wrong or missing in snapshots", "snapshot", "plain", "dropping", "policy"),
+    ),
+    "a final's slot is not bounded": Breakage(
+        "MIN(slot, store->final_capacity - 1)",
+        "slot",
+        ("-Pm", "pytest", "-qx", "tests/fuzz", "-k", "live_arena and finals"),
+        r"ended with status -11",
     ),
 }
 
 
-def is_caught(breakage):
-    name, (old, new), count_name = BREAKAGES[breakage]
-    folder = copy_project("broken-on-purpose")
-    if old not in (text := (source := folder / "shmbuf" / name).read_text()):
-        sys.exit(f"{name} no longer has {old!r}; update BREAKAGES")
-    source.write_text(text.replace(old, new))
-    compile_extension(folder)
-    command = [sys.executable, Path(__file__).with_name("campaign.py"), "--seconds", "60"]
-    output = subprocess.run(command, env=environment_for(folder), capture_output=True, text=True)
-    counts = dict(re.findall(r"^(\w[a-z ]*?) +([\d,]+)$", output.stdout, re.MULTILINE))
-    caught = counts.get(count_name, "0") != "0"
-    outcome = f"{count_name} {counts[count_name]} after {counts['faults']} faults" if caught else ""
-    print(f"{breakage}: {outcome or 'NOT CAUGHT' + output.stdout + output.stderr}", flush=True)
-    return caught
+def sources_in(folder):
+    return [path for path in (folder / "shmbuf").rglob("*") if path.suffix in (".py", ".c", ".h")]
+
+
+@contextlib.contextmanager
+def _broken(folder, breakage):
+    source, text = edited(sources_in(folder), breakage.old, breakage.new)
+    kept = {path: path.read_bytes() for path in (source, *(folder / "shmbuf").rglob("*.so"))}
+    source.write_text(text)
+    if source.suffix != ".py":
+        compile_extension(folder)
+    yield
+    for path, content in kept.items():
+        path.unlink()
+        path.write_bytes(content)
+
+
+def is_caught(name, folder):
+    breakage = BREAKAGES[name]
+    with _broken(folder, breakage):
+        done = subprocess.run(
+            [sys.executable, *breakage.command],
+            cwd=ROOT,
+            env=environment_for(folder, PYTHONDONTWRITEBYTECODE="1"),
+            capture_output=True,
+            text=True,
+        )
+    if done.returncode and (found := re.search(breakage.report, done.stdout, re.MULTILINE)):
+        seconds = re.findall(r" in ([\d.]+) ?s", done.stdout)[-1]
+        print(f"{name}: {' '.join(found[0].split())} after {seconds} s", flush=True)
+        return True
+    print(f"{name}: NOT CAUGHT\n{done.stdout}{done.stderr}", flush=True)
+    return False
+
+
+def main():
+    if not (chosen := [name for name in BREAKAGES if all(word in name for word in sys.argv[1:])]):
+        sys.exit("no breakage has those words; they are:\n" + "\n".join(BREAKAGES))
+    compile_extension(folder := copy_project("broken-on-purpose"))
+    return int(sum(not is_caught(name, folder) for name in chosen) > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(sum(not is_caught(breakage) for breakage in BREAKAGES) > 0)
+    sys.exit(main())

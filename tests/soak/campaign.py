@@ -34,7 +34,6 @@ FAULTS = {
 }
 _WEIGHTS = (6, 6, 4, 1, 1)
 _MOST_VICTIMS = 12
-_HANG_SECONDS = 30
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -43,13 +42,15 @@ class Hang(Exception):
 
 
 class Campaign:
-    def __init__(self, seed, directory, dump_dir):
-        self.random, self.directory, self.dump_dir = random.Random(seed), directory, dump_dir
+    def __init__(self, seed, directory, scratch, keys, patience):
+        self.random, self.directory, self.scratch = random.Random(seed), directory, scratch
         self.tallies = {
             kind: (roles.Tally * count).from_buffer(mmap.mmap(-1, count * mmap.PAGESIZE))
             for kind, count in roles.CAST.items()
         }
-        self.cast = [(kind, n) for kind, count in roles.CAST.items() for n in range(count)]
+        kinds = [kind for kind in roles.CAST if kind.key in (None, *keys)]
+        self.cast = [(kind, number) for kind in kinds for number in range(roles.CAST[kind])]
+        self.patience = patience
         self.pids = {}
         self.down = {}  # the fault that each is out with
         self.stopped_guard = None
@@ -73,10 +74,10 @@ class Campaign:
         return False
 
     def wait_until_none(self, laggards):
-        deadline = time.monotonic() + _HANG_SECONDS
+        deadline = time.monotonic() + self.patience
         while late := laggards():
             if time.monotonic() > deadline:
-                raise Hang(f"{late} made no progress in {_HANG_SECONDS} s, with {self.down} down")
+                raise Hang(f"{late} made no progress in {self.patience} s, with {self.down} down")
             time.sleep(0.004)
             self.reap()
 
@@ -90,7 +91,7 @@ class Campaign:
         for part in self.cast:
             if part not in self.pids:
                 seed = self.random.getrandbits(64)
-                self.pids[part] = worker.start(*part, self.tallies, seed, self.dump_dir)
+                self.pids[part] = worker.start(*part, self.tallies, seed, self.scratch)
             elif part in self.down:
                 os.kill(self.pids[part], signal.SIGCONT)
         self.down = {}
@@ -111,7 +112,8 @@ class Campaign:
         )
 
     def strike(self):
-        for part in self.random.sample(self.cast, self.random.randint(1, _MOST_VICTIMS)):
+        victims = self.random.randint(1, min(_MOST_VICTIMS, len(self.cast)))
+        for part in self.random.sample(self.cast, victims):
             (fault,) = self.random.choices(list(FAULTS), _WEIGHTS)
             if part in self.pids:
                 os.kill(self.pids[part], FAULTS[fault])
@@ -178,7 +180,10 @@ def report(campaign, must_be_zero):
         "faults": campaign.faults.total(),
         "rows checked": campaign.total("rows", "windows"),
         "  of them n-step windows": campaign.total("windows"),
+        "sequences checked": campaign.total("sequences"),
         "acknowledged rows looked up": campaign.total("audited"),
+        "  of them before a break": campaign.total("breaks"),
+        "snapshots restored": campaign.total("snapshots"),
         "rollouts checked": campaign.total("rollouts"),
         "sets of weights checked": campaign.total("weights"),
         "NaNs injected": campaign.total("poisoned"),
@@ -197,6 +202,9 @@ def main():
     parser.add_argument("--faults", type=int, default=10_000, help="at least this many")
     parser.add_argument("--rows", type=float, default=1e9, help="check at least this many")
     parser.add_argument("--seconds", type=float, help="run this long, whatever the targets")
+    keys = sorted({kind.key for kind in roles.CAST} - {None})
+    parser.add_argument("--only", nargs="+", choices=keys, default=keys, help="these parts' peers")
+    parser.add_argument("--patience", type=float, default=30, help="seconds that make a hang")
     options = parser.parse_args()
     targets = (0, 0, options.seconds) if options.seconds else (options.faults, options.rows, 0)
     sys.stdout.reconfigure(line_buffering=True)
@@ -205,10 +213,10 @@ def main():
     started, hangs, last_fault = time.monotonic(), 0, "kill"
     with (
         tempfile.TemporaryDirectory(prefix="shmbuf-soak-", dir="/dev/shm") as directory,
-        tempfile.TemporaryDirectory(prefix="shmbuf-soak-") as dump_dir,
+        tempfile.TemporaryDirectory(prefix="shmbuf-soak-", dir="/dev/shm") as scratch,
     ):
         os.environ["SHMBUF_DIR"] = directory
-        campaign = Campaign(options.seed, directory, dump_dir)
+        campaign = Campaign(options.seed, directory, scratch, options.only, options.patience)
         try:
             campaign.run(*targets)
             last_fault = "restart"
@@ -219,8 +227,11 @@ def main():
             bytes_left = campaign.end(last_fault)
     must_be_zero = {
         "torn": campaign.total("torn"),
+        "wrong sequences": campaign.total("wrong_sequences"),
+        "wrong or missing in snapshots": campaign.total("wrong_in_snapshots"),
         "acknowledged and lost": campaign.total("lost"),
         "repeated or out of order": campaign.total("out_of_order"),
+        "out of pace": campaign.total("out_of_pace"),
         "bad values past quarantine": campaign.total("bad_values"),
         "hangs": hangs,
         "crashes and unexpected errors": campaign.crashes + campaign.total("errors"),

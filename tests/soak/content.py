@@ -5,7 +5,7 @@ So a reader can tell from a row alone whether it is whole, and whether it is fro
 
 import numpy as np
 
-from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, WeightsSpec
+from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec, WeightsSpec
 
 LANES = 2
 # No small number of laps is a multiple of the tags' period.
@@ -15,6 +15,8 @@ ENVS = 2
 STEP = ENVS * LANES  # from a row's id to that of the same env's next row
 N_STEP = FRAMES = 3
 GAMMA = 0.5
+BURN_IN, LENGTH = 2, 4
+PACING = Pacing(samples_per_insert=4, tolerance=2048)
 
 _ROLLOUT = {
     "writer": Field(dtype="int64"),
@@ -22,12 +24,10 @@ _ROLLOUT = {
     "acknowledged": Field(dtype="int64"),
     "obs": Field((4, 1024)),
 }
+_PLAIN = {"id": Field(dtype="int64"), "obs": Field((6,)), "reward": Field()}
 SPECS = {
-    "plain": ReplaySpec(
-        {"id": Field(dtype="int64"), "obs": Field((6,)), "reward": Field()},
-        LANES * PLAIN_LANE_ROWS,
-        writers=LANES,
-    ),
+    "plain": ReplaySpec(_PLAIN, LANES * PLAIN_LANE_ROWS, writers=LANES),
+    "paced": ReplaySpec(_PLAIN, LANES * PLAIN_LANE_ROWS, writers=LANES, pacing=PACING),
     "batches": BatchSpec("plain", 2048, 4),
     "windows": ReplaySpec(
         {"obs": Field(), "next_obs": Field(), "reward": Field(), "terminated": Field(dtype="bool")},
@@ -43,14 +43,27 @@ SPECS = {
 }
 
 _TAGS = 1 << 16
-_draws = np.random.default_rng(0).random((3, _TAGS))
+_draws = np.random.default_rng(0).random((4, _TAGS))
 POISONED, INVALID, ENDS = _draws[0] < 1 / 256, _draws[1] < 1 / 64, _draws[2] < 1 / 16
+# After a break, the env's obs is not the row's next_obs, though no episode has ended.
+BREAKS = (_draws[3] < 1 / 16) & ~ENDS
+_LAST = ENDS | BREAKS
 _OBS = np.where(POISONED, np.nan, np.arange(_TAGS)).astype(np.float32)
-_NEXT_OBS = np.where(ENDS, -np.roll(_OBS, 1), np.roll(_OBS, -STEP))
+_NEXT_OBS = np.where(_LAST, -np.roll(_OBS, 1) - 1, np.roll(_OBS, -STEP))
+_CLEAN = np.isfinite(_OBS) & np.isfinite(_NEXT_OBS)
 
 
 def tags_of(ids):
     return ids & (_TAGS - 1)
+
+
+def ids_of(lane, start, stop):
+    return np.arange(start, stop) * LANES + lane
+
+
+def _differ(values, expected):
+    """By their bits, since an arena that is restored without a guard gives NaNs as written."""
+    return values.view(np.int32) != expected.view(np.int32)
 
 
 def plain_rows(ids):
@@ -71,33 +84,62 @@ def window_rows(ids):
     }
 
 
+def due_plain_rows(ids):
+    tags = tags_of(ids)
+    return ids[~(INVALID[tags] | POISONED[tags])]
+
+
+def due_window_rows(ids):
+    """Those that must be offered, if one writer added all the steps around them."""
+    due = ~INVALID[tags_of(ids)] & (ENDS[tags_of(ids)] | ~INVALID[tags_of(ids + STEP)])
+    for k in range(1 - FRAMES, 2):
+        due &= _CLEAN[tags_of(ids + k * STEP)]
+    return ids[due]
+
+
 def wrong_plain_rows(batch):
     tags = tags_of(batch.ids)
     value = tags.astype(np.float32)
     wrong = (batch["id"] != batch.ids) | (batch["reward"] != value) | INVALID[tags]
-    for column in batch["obs"].T:
-        wrong |= column != value
+    for index, column in enumerate(batch["obs"].T):
+        wrong |= _differ(column, _OBS[tags] if index == 3 else value)
     return wrong
 
 
 def wrong_windows(batch):
-    ids, steps = batch.ids, np.rint(np.log(batch.discounts) / np.log(GAMMA)).astype(np.int64)
+    steps = 1 if batch.discounts is None else np.rint(np.log(batch.discounts) / np.log(GAMMA))
+    return _wrong_windows(batch, batch.ids, np.int64(steps))
+
+
+def _wrong_windows(fields, ids, steps):
     wrong, reward = (steps < 1) | (steps > N_STEP), 0.0
     for k in range(N_STEP):
         tags = tags_of(ids + k * STEP)
         reward = reward + (k < steps) * GAMMA**k * tags
-        wrong |= (k < steps) & INVALID[tags] | (k < steps - 1) & ENDS[tags]
+        wrong = wrong | (k < steps) & INVALID[tags] | (k < steps - 1) & _LAST[tags]
     last = ids + (steps - 1) * STEP
-    wrong |= (batch["reward"] != reward) | (batch["terminated"] != ENDS[tags_of(last)])
-    wrong |= batch["next_obs"][:, -1] != _NEXT_OBS[tags_of(last)]
-    wrong |= _wrong_frames(batch["obs"], ids) | _wrong_frames(batch["next_obs"][:, :-1], last)
+    wrong |= (fields["reward"] != reward) | (fields["terminated"] != ENDS[tags_of(last)])
+    wrong |= _differ(fields["next_obs"][:, -1], _NEXT_OBS[tags_of(last)])
+    wrong |= _wrong_frames(fields["obs"], ids) | _wrong_frames(fields["next_obs"][:, :-1], last)
     return wrong
 
 
 def _wrong_frames(frames, ids):
     """A new writer starts a new episode wherever it takes over, so any frame may be padding."""
-    wrong = frames[:, -1] != _OBS[tags_of(ids)]
+    wrong = _differ(frames[:, -1], _OBS[tags_of(ids)])
     for age in range(1, frames.shape[1]):
         tags, frame = tags_of(ids - age * STEP), frames[:, -1 - age]
-        wrong |= (frame != frames[:, -age]) & ((frame != _OBS[tags]) | ENDS[tags])
+        wrong |= _differ(frame, frames[:, -age]) & (_differ(frame, _OBS[tags]) | _LAST[tags])
     return wrong
+
+
+def wrong_sequences(batch):
+    """The real steps are one unbroken run through the drawn row, and the others are zero."""
+    ids, real = batch.ids[:, None] + STEP * np.arange(-BURN_IN, LENGTH), batch.mask
+    wrong = np.zeros(real.shape, bool)
+    wrong[real] = _wrong_windows({name: batch[name][real] for name in batch}, ids[real], 1)
+    for values in batch.values():
+        wrong |= ~real & values.reshape(*real.shape, -1).any(axis=2)
+    wrong[:, :-1] |= real[:, :-1] & real[:, 1:] & _LAST[tags_of(ids[:, :-1])]
+    runs = real[:, 0] + np.count_nonzero(real[:, 1:] & ~real[:, :-1], axis=1)
+    return wrong.any(axis=1) | (runs != 1) | ~real[:, BURN_IN]

@@ -4,6 +4,7 @@ A step may be killed or interrupted anywhere, so all that a successor needs is i
 """
 
 import ctypes
+import os
 import time
 
 import content
@@ -13,9 +14,18 @@ import shmbuf
 
 ARENA = "soak"
 TIMEOUT = 0.05
-VIOLATIONS = ("torn", "lost", "out_of_order", "bad_values", "errors")
-CHECKED = ("rows", "windows", "rollouts", "weights", "audited")
+VIOLATIONS = (
+    *("torn", "wrong_sequences", "wrong_in_snapshots", "lost", "out_of_order", "out_of_pace"),
+    *("bad_values", "errors"),
+)
+CHECKED = ("rows", "windows", "sequences", "rollouts", "weights", "audited", "breaks", "snapshots")
 _MOST_ADDED = 200
+_PACED_BATCH_SIZES = (64, 1024)
+
+
+def lane_end(replay, lane):
+    """Where a dead writer stopped, which no public call tells: its last rows may be invalid."""
+    return replay._end().lane(lane).end
 
 
 class Tally(ctypes.Structure):
@@ -24,7 +34,7 @@ class Tally(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_int64) for name in (*VIOLATIONS, *CHECKED)),
         *((name, ctypes.c_int64) for name in ("calls", "successes", "poisoned", "guard_pid")),
-        *((name, ctypes.c_int64) for name in ("attempts", "acknowledged", "in_read")),
+        *((name, ctypes.c_int64) for name in ("attempts", "acknowledged", "in_read", "in_save")),
         *((name, ctypes.c_int64 * 2) for name in ("last_attempt", "last_acknowledged", "excused")),
     ]
 
@@ -34,8 +44,8 @@ class Role:
     waits_for = ()  # the roles without which it may do no more than time out
     lease = None
 
-    def __init__(self, number, tallies, random, dump_dir):
-        self.number, self.random, self.dump_dir = number, random, dump_dir
+    def __init__(self, number, tallies, random, scratch):
+        self.number, self.random, self.scratch = number, random, scratch
         self.tallies, self.tally = tallies, tallies[type(self)][number]
         self.arena = self.join()
         self.prepare()
@@ -47,10 +57,9 @@ class Role:
         pass
 
     def judge(self, wrong, *arrays):
-        if count := np.count_nonzero(wrong):
-            bad = sum(np.count_nonzero(~np.isfinite(array)) for array in arrays)
-            self.tally.bad_values += bad
-            self.tally.torn += max(0, count - bad)
+        bad = sum(np.count_nonzero(~np.isfinite(array)) for array in arrays)
+        self.tally.bad_values += bad
+        self.tally.torn += max(0, np.count_nonzero(wrong) - bad)
 
     def as_forked_child(self):
         """Nothing that a child does with what it inherited may show in the parent."""
@@ -62,7 +71,7 @@ class Role:
 
 class Owner(Role):
     def join(self):
-        guard = shmbuf.Guard(mode="quarantine", dump_dir=self.dump_dir, history=4)
+        guard = shmbuf.Guard(mode="quarantine", dump_dir=self.scratch, history=4)
         return shmbuf.allocate(ARENA, content.SPECS, guard=guard, keep=True, if_exists="adopt")
 
     def step(self):
@@ -74,26 +83,29 @@ class Owner(Role):
 
 class PlainWriter(Role):
     key, envs, rows = "plain", 1, staticmethod(content.plain_rows)
+    audit_every = 64
 
     def prepare(self):
         self.replay = self.arena.replay(self.key, lane=self.number)
-        self.steps = 0
+        self.steps, self.unbroken_from, self.unbroken_to = 0, None, None
 
     def step(self):
-        end = self.replay._end().lane(self.number).end
+        end = lane_end(self.replay, self.number)
         self.tally.lost += max(0, self.tally.acknowledged - end)
-        if self.steps % 64 == 0:
+        if end != self.unbroken_to:
+            self.unbroken_from = end
+        if self.steps % self.audit_every == 0:
             self.audit(end)
         count = self.envs * self.random.randint(1, _MOST_ADDED // self.envs)
         ids = self.ids(end, end + count)
         tags = content.tags_of(ids)
         self.replay.add(self.rows(ids), valid=~content.INVALID[tags], **self.options(count))
-        self.tally.acknowledged = end + count
+        self.tally.acknowledged = self.unbroken_to = end + count
         self.tally.poisoned += np.count_nonzero(content.POISONED[tags])
         self.steps += 1
 
     def ids(self, start, stop):
-        return np.arange(start, stop) * content.LANES + self.number
+        return content.ids_of(self.number, start, stop)
 
     def options(self, count):
         return {}
@@ -101,8 +113,7 @@ class PlainWriter(Role):
     def audit(self, end):
         """Every row that the last add, finished or not, cannot have displaced is still there."""
         ids = self.ids(max(0, end + _MOST_ADDED - content.PLAIN_LANE_ROWS), end)
-        tags = content.tags_of(ids)
-        due = np.count_nonzero(~(content.INVALID[tags] | content.POISONED[tags]))
+        due = len(content.due_plain_rows(ids))
         batch = self.replay.get(ids)
         self.judge(content.wrong_plain_rows(batch), batch["obs"])
         self.tally.lost += max(0, due - len(batch.ids))
@@ -111,17 +122,59 @@ class PlainWriter(Role):
 
 class WindowsWriter(PlainWriter):
     key, envs, rows = "windows", content.ENVS, staticmethod(content.window_rows)
+    audit_every = 16
 
     def options(self, count):
         return {"priority": np.full(count, self.random.random())} if self.steps % 8 == 7 else {}
 
     def audit(self, end):
-        """Which stored-once rows can be read depends on where earlier writers died."""
+        """Only this writer's own rows: which others can be read depends on where theirs died."""
+        start = max(self.unbroken_from, end + _MOST_ADDED - content.WINDOWS_LANE_ROWS)
+        due = content.due_window_rows(self.ids(start + content.FRAMES * self.envs, end - self.envs))
+        batch = self.replay.get(due)
+        self.judge(content.wrong_windows(batch), batch["obs"], batch["next_obs"])
+        self.tally.lost += len(due) - len(batch.ids)
+        self.tally.audited += len(due)
+        self.tally.breaks += np.count_nonzero(content.BREAKS[content.tags_of(due)])
+
+
+class PacedWriter(PlainWriter):
+    key, waits_for = "paced", ("PacedSampler",)
+
+    def options(self, count):
+        return {"timeout": TIMEOUT}
+
+    def step(self):
+        """Each writer may pass the tolerance by one call. The later count errs on the safe side."""
+        super().step()
+        ratio, added = content.PACING.samples_per_insert, self.replay.added
+        ahead = ratio * (added - 1) - self.arena.stats()[self.key].read
+        slack = ratio * _MOST_ADDED * (content.LANES + 1)  # and a starved sampler lets one in
+        self.tally.out_of_pace += ahead > content.PACING.tolerance + slack
+
+
+class PacedSampler(Role):
+    """One takes small batches and the other large ones, which the first must not starve."""
+
+    key, waits_for = "paced", ("PacedWriter",)
+
+    def prepare(self):
+        self.replay = self.arena.replay(self.key, seed=self.random.getrandbits(32))
+
+    def step(self):
+        batch = self.replay.sample(_PACED_BATCH_SIZES[self.number], timeout=TIMEOUT)
+        self.judge(content.wrong_plain_rows(batch), batch["obs"])
+        self.tally.rows += len(batch.ids)
+        sampled = sum(tally.rows for tally in self.tallies[PacedSampler])
+        ahead = sampled - content.PACING.samples_per_insert * self.replay.added
+        self.tally.out_of_pace += ahead > content.PACING.tolerance + sum(_PACED_BATCH_SIZES)
 
 
 class Sampler(Role):
+    key = "plain"
+
     def prepare(self):
-        self.replay = self.arena.replay("plain", seed=self.random.getrandbits(32))
+        self.replay = self.arena.replay(self.key, seed=self.random.getrandbits(32))
 
     def step(self):
         batch = self.replay.sample(self.random.choice((64, 2048, 8192)), timeout=TIMEOUT)
@@ -130,6 +183,8 @@ class Sampler(Role):
 
 
 class Learner(Role):
+    key = "plain"
+
     def prepare(self):
         self.batches = self.arena.batches(timeout=TIMEOUT, seed=self.random.getrandbits(32))
 
@@ -141,8 +196,10 @@ class Learner(Role):
 
 
 class WindowsSampler(Role):
+    key = "windows"
+
     def prepare(self):
-        self.replay = self.arena.replay("windows", seed=self.random.getrandbits(32))
+        self.replay = self.arena.replay(self.key, seed=self.random.getrandbits(32))
 
     def step(self):
         batch = self.replay.sample(
@@ -152,6 +209,12 @@ class WindowsSampler(Role):
         self.judge(wrong, batch["obs"], batch["next_obs"])
         self.tally.windows += len(batch.ids)
         self.replay.update_priorities(batch.ids, batch["reward"] % 7)
+        batch = self.replay.sample_sequences(
+            128, content.LENGTH, burn_in=content.BURN_IN, timeout=TIMEOUT
+        )
+        self.judge(False, batch["obs"], batch["next_obs"])
+        self.tally.wrong_sequences += np.count_nonzero(content.wrong_sequences(batch))
+        self.tally.sequences += len(batch.ids)
 
 
 class DroppingWriter(Role):
@@ -169,6 +232,8 @@ class DroppingWriter(Role):
             slot["acknowledged"][...] = tally.acknowledged
             for part in slot["obs"]:
                 part[:] = content.tags_of(tally.attempts)
+            if self.random.random() < 1 / 8:
+                time.sleep(0.002)  # so that many faults strike a writer that holds a slot
             if poisoned:
                 slot["obs"][-1, -1] = np.nan
         tally.acknowledged += not poisoned
@@ -226,7 +291,7 @@ def _weight_arrays():
 
 
 class Publisher(Role):
-    waits_for = ("Publisher",)
+    key, waits_for = "policy", ("Publisher",)
 
     def prepare(self):
         self.weights, self.arrays = self.arena.weights(), _weight_arrays()
@@ -246,6 +311,8 @@ class Publisher(Role):
 
 
 class WeightsReader(Role):
+    key = "policy"
+
     def prepare(self):
         self.weights, self.arrays = self.arena.weights(), _weight_arrays()
 
@@ -260,6 +327,57 @@ class WeightsReader(Role):
         self.judge(any((array != arrays[0][0]).any() for array in arrays), *arrays)
 
 
+class Saver(Role):
+    """Saves the live arena, and restores what is at the path, whether or not a save was struck."""
+
+    key = "snapshot"
+
+    def prepare(self):
+        self.path = os.path.join(self.scratch, "snapshot")
+
+    def step(self):
+        if self.tally.in_save and os.path.exists(self.path):
+            self.check({})
+        added = {key: self.arena.replay(key).added for key in ("plain", "paced", "windows")}
+        newest = self.arena.weights().version
+        self.tally.in_save = 1
+        self.arena.save(self.path, timeout=TIMEOUT)
+        self.tally.in_save = 0
+        self.check(added | {"policy": newest})
+
+    def check(self, at_least):
+        with shmbuf.restore(None, self.path, directory=self.scratch) as restored:
+            wrong = self.wrong_rows(restored) + self.wrong_slots(restored)
+            for key, least in at_least.items():
+                found = (
+                    restored.weights().version if key == "policy" else restored.replay(key).added
+                )
+                wrong += found < least
+        self.tally.wrong_in_snapshots += wrong
+        self.tally.snapshots += 1
+
+    def wrong_rows(self, restored):
+        wrong = sum(content.wrong_windows(b).sum() for b in restored.replay("windows").export())
+        for key in ("plain", "paced"):
+            lanes = list(restored.replay(key).export())
+            wrong += len(restored.replay(key)) != sum(len(lane.ids) for lane in lanes)
+            for lane in lanes:
+                span = np.arange(lane.ids[0], lane.ids[-1] + 1, content.LANES)
+                gaps = np.count_nonzero(~content.INVALID[content.tags_of(span)]) - len(lane.ids)
+                wrong += gaps + content.wrong_plain_rows(lane).sum()
+        return wrong
+
+    def wrong_slots(self, restored):
+        wrong, weights = 0, restored.weights()
+        for ring in map(restored.ring, ("blocking", "dropping")):
+            while len(ring):
+                with ring.read(timeout=0) as slot:  # its last value may be the injected NaN
+                    wrong += (slot["obs"].ravel()[:-1] != content.tags_of(slot["attempt"])).any()
+        if weights.version:
+            wrong += len(np.unique(list(weights.read(timeout=0)[1].values()))) != 1
+        return wrong
+
+
 CAST = {
     Owner: 1,
     PlainWriter: content.LANES,
@@ -267,10 +385,13 @@ CAST = {
     Learner: 1,
     WindowsWriter: content.LANES,
     WindowsSampler: 1,
+    PacedWriter: content.LANES,
+    PacedSampler: len(_PACED_BATCH_SIZES),
     BlockingWriter: 2,
     BlockingReader: 1,
     DroppingWriter: 2,
     DroppingReader: 1,
     Publisher: 2,
     WeightsReader: 1,
+    Saver: 1,
 }

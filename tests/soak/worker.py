@@ -21,11 +21,11 @@ _NEWS = (shmbuf.Timeout, shmbuf.PeerDied, shmbuf.Closed, shmbuf.NotFound)
 _STILL_HELD = ("has a live owner", "a live writer holds", "another live peer")
 
 
-def start(kind, number, tallies, seed, dump_dir):
+def start(kind, number, tallies, seed, scratch):
     signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
     if not (pid := os.fork()):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        _exit_after(lambda: Worker(kind, number, tallies).run(random.Random(seed), dump_dir))
+        _exit_after(lambda: Worker(kind, number, tallies).run(random.Random(seed), scratch))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
     return pid
 
@@ -47,7 +47,7 @@ class Worker:
         self.in_step = self.leaving = False
         self.deferred = []
 
-    def run(self, chance, dump_dir):
+    def run(self, chance, scratch):
         for number in _HANDLED:
             signal.signal(number, self.on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
@@ -55,7 +55,7 @@ class Worker:
             os.nice(_GUARD_NICENESS)  # or the guard, which the owner starts, would never run
         while not self.leaving:
             try:
-                self.role = self.role or self.kind(self.number, self.tallies, chance, dump_dir)
+                self.role = self.role or self.kind(self.number, self.tallies, chance, scratch)
                 self.step()
             except KeyboardInterrupt:
                 pass
