@@ -117,4 +117,6 @@ def test_the_other_public_modules_are_documented(module):
     names = set(module.__all__) - FOR_OTHER_TOOLS
     classes = filter(inspect.isclass, (getattr(module, name) for name in names))
     members = {member for kind in classes for member in public_members(kind)} - FOR_OTHER_TOOLS
-    assert undocumented(names | members, PAGES) == []
+    if ".compat." not in module.__name__:  # whose members are another tool's, and in its manual
+        names |= members
+    assert undocumented(names, PAGES) == []
