@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+import shmbuf
+
 _SCALARS = (type(None), bool, int, float, str, bytes)
 # What a Mapping, a Sequence or an exception brings along.
 _INHERITED = {"get", "items", "keys", "values", "count", "index"}
@@ -12,6 +14,12 @@ _INHERITED = {"get", "items", "keys", "values", "count", "index"}
 
 def is_shmbufs(value):
     return type(value).__module__.partition(".")[0] == "shmbuf"
+
+
+def _public_name(kind):
+    """An internal subclass goes by the name of its public base."""
+    names = [base.__name__ for base in kind.__mro__]
+    return next((name for name in names if name in shmbuf.__all__), names[0])
 
 
 def plain(value):
@@ -36,7 +44,7 @@ def plain(value):
     attributes = {name: plain(item) for name, item in attributes.items() if not callable(item)}
     if not attributes and contents is not None:
         return contents
-    return {"class": type(value).__name__, "contents": contents, **attributes}
+    return {"class": _public_name(type(value)), "contents": contents, **attributes}
 
 
 def differences(old, new, path="the result"):

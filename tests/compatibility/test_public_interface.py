@@ -5,15 +5,33 @@ import pytest
 import recipes
 from plain_values import assert_unchanged, differences, outline
 
+# Defaults that are now None, so that leaving the argument out can be told from giving it.
+# Each must still act as the release's, which a test below shows.
+NOW_NONE = {
+    "the result['ShmReplayBuffer']['arguments']['gamma']['default'] was '0.99' and is 'None'",
+}
+
 
 def assert_still_accepted(old, new):
-    assert_unchanged(old, new)
+    assert [line for line in differences(old, new) if line not in NOW_NONE] == []
     assert list(public_interface.new_demands(old, new)) == []
 
 
 @pytest.mark.parametrize("module", public_interface.MODULES)
 def test_names_arguments_and_defaults(old, new, module):
     assert_still_accepted(*(side.run(public_interface.names_in, module) for side in (old, new)))
+
+
+def sb3_default_gamma():
+    from gymnasium.spaces import Box
+
+    from shmbuf.integrations.sb3 import ShmReplayBuffer
+
+    return ShmReplayBuffer(10, Box(0, 1, (1,)), Box(0, 1, (1,)), "cpu").gamma
+
+
+def test_defaults_that_are_now_none_act_as_before(old, new):
+    assert new.run(sb3_default_gamma) == old.run(sb3_default_gamma)
 
 
 def test_commands_and_flags(old, new):
