@@ -174,7 +174,10 @@ def _from_lane(end: ReplayEnd, event: GuardEvent, guard: Guard, spool: Spool) ->
         return None
     onset = _onset(partial(lane.is_bad, env=event.env or 0), found, oldest)
     for step in dict.fromkeys((onset, found)):
-        bad = np.fromiter((env for env in range(lane.envs) if lane.is_bad(step, env)), np.intp)
+        # The event's own row may be bad in what a reader makes of it, such as an n-step sum.
+        named = event.env if step == found else None
+        envs = (env for env in range(lane.envs) if env == named or lane.is_bad(step, env))
+        bad = np.fromiter(envs, np.intp)
         if not len(dumped := bad[: guard.max_envs_to_dump]):
             continue
         history = _History(spool, {**lane.fields, _VALID: Field(dtype="bool")}, dumped)

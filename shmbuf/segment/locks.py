@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import io
 import os
 import struct
 import weakref
@@ -42,18 +43,23 @@ def has_peers(descriptor: int) -> bool:
 class LockHolder:
     """A description of its own, which is never mapped: a mapping would outlive `close`."""
 
-    _descriptor = -1
+    # Not a bare descriptor, which Ctrl-C could leak, and with it the arena's memory.
+    _file: io.FileIO | None = None
 
     def __init__(self, same_file_as: int) -> None:
         with recording_descriptor:
             _open_holders.add(self)
             self._pid = os.getpid()
             try:
-                self._descriptor = os.open(f"/proc/self/fd/{same_file_as}", os.O_RDWR)
+                self._file = io.FileIO(f"/proc/self/fd/{same_file_as}", "r+")
             except FileNotFoundError:
                 raise ShmbufError(
                     "shmbuf needs /proc/self/fd to hold its locks; mount /proc in this sandbox"
                 ) from None
+
+    @property
+    def _descriptor(self) -> int:
+        return self._file.fileno() if self._file and not self._file.closed else -1
 
     def take(self, byte: int) -> bool:
         try:
@@ -80,9 +86,8 @@ class LockHolder:
                 if self._descriptor >= 0 and not forked and self._pid == os.getpid():
                     self._set(fcntl.F_UNLCK, 0, _TO_THE_END)
             finally:
-                descriptor, self._descriptor = self._descriptor, -1
-                if descriptor >= 0:
-                    os.close(descriptor)
+                if self._file:
+                    self._file.close()
 
     def __del__(self) -> None:
         self.close()

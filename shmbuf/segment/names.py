@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 import posix_ipc
 
@@ -75,23 +77,24 @@ class Address:
         """Yields a descriptor of a regular file, reached through no link."""
         try:
             self._check(os.lstat(self.path), other_users)
-            descriptor = self._open()
+            file = self._open()
         except (FileNotFoundError, NotADirectoryError, posix_ipc.ExistentialError) as error:
             raise error if isinstance(error, NotFound) else self.not_found() from None
         except (PermissionError, posix_ipc.PermissionsError):
             raise OtherUsersFile(
                 f"no permission to open {printable(self.path)}; run as the user who made it"
             ) from None
-        try:
-            self._check(os.fstat(descriptor), other_users)
-            yield descriptor
-        finally:
-            os.close(descriptor)
+        with file:
+            self._check(os.fstat(file.fileno()), other_users)
+            yield file.fileno()
 
-    def _open(self) -> int:
+    def _open(self) -> io.FileIO:
+        """No bytecode runs while the descriptor is bare, so Ctrl-C cannot leak it."""
         if self._posix_name:
-            return int(posix_ipc.SharedMemory(self._posix_name).fd)
-        return os.open(self.path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+            opening = map(attrgetter("fd"), map(posix_ipc.SharedMemory, [self._posix_name]))
+        else:
+            opening = map(os.open, [self.path], [os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK])
+        return next(map(io.FileIO, opening, ["r+"]))
 
     def _check(self, status: os.stat_result, other_users: bool) -> None:
         if not stat.S_ISREG(status.st_mode):

@@ -25,8 +25,11 @@ from crash_victim import in_protocol
 
 import shmbuf
 
-# Python reports and drops an exception that lands in a finaliser or a weak reference's callback.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+@pytest.fixture(autouse=True)
+def forgotten_unraisables(monkeypatch):
+    """Python drops an exception that lands in a finaliser. pytest would keep it, and its frames."""
+    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: None)
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +74,12 @@ def interrupted_everywhere(record_property):
                 return
 
     return sweep
+
+
+def bytes_held_open(folder):
+    gc.collect()
+    links = [f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd")]
+    return sum(os.stat(link).st_blocks for link in links if f"{folder}/" in os.path.realpath(link))
 
 
 def background_threads():
@@ -141,12 +150,14 @@ def test_an_allocation_leaves_no_name_lock_or_thread(interrupted_everywhere, shm
         for thread in set(background_threads()) - set(before):
             thread.join(30)
             assert not thread.is_alive()
+    assert not bytes_held_open(shm_dir)
 
 
-def test_an_attachment_leaves_no_peer(interrupted_everywhere):
+def test_an_attachment_leaves_no_peer(interrupted_everywhere, shm_dir):
     with shmbuf.allocate("run", SPECS) as arena:
         for _ in interrupted_everywhere(lambda _: shmbuf.attach("run").close()):
             assert sum(peer.alive for peer in arena.peers()) == 1
+    assert not bytes_held_open(shm_dir)
 
 
 def test_an_adoption_can_be_tried_again(interrupted_everywhere):
