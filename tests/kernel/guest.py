@@ -4,13 +4,14 @@ import contextlib
 import json
 import mmap
 import os
+import shutil
 import subprocess
 import sys
 import time
 import warnings
 from pathlib import Path
 
-from scenes import FORK, LIMIT, MIB, SCENES, TOP, Group, heap, mount_disk, oom_kills, scene
+from scenes import DISK, FORK, LIMIT, MIB, SCENES, TOP, Group, heap, mount_disk, oom_kills, scene
 
 WORKERS = 3
 ROW_BYTES = 4096
@@ -206,6 +207,44 @@ def growing_neighbour():
         emit(race="growing neighbour", expected=0, jobs=watch(job, allocate))
 
 
+def dump_and_save(folder):
+    """A guarded plan at 90% of the limit meets its first NaN, and is then saved."""
+    import numpy as np
+
+    import shmbuf
+
+    envs, image = 5, shmbuf.Field((3, 128, 128))
+
+    def specs(steps):
+        fields = {"obs": image, "next_obs": image}
+        return {"replay": shmbuf.ReplaySpec(fields, steps * envs, envs_per_writer=envs)}
+
+    def job_itself(outcome):
+        warnings.simplefilter("ignore", shmbuf.BudgetWarning)
+        obs = np.ones((envs, *image.shape), np.float32)
+        options = {"guard": shmbuf.Guard(dump_dir=folder, history=1000), "processes": 1}
+        steps = 1
+        while shmbuf.plan(specs(steps + 1), **options).memory_bytes <= 0.9 * LIMIT:
+            steps += 1
+        with shmbuf.allocate(None, specs(steps), **options) as arena:
+            replay = arena.replay()
+            for step in range(steps):
+                obs[:, 0, 0, 0] = np.nan if step == steps - 1 else 1
+                replay.add({"obs": obs, "next_obs": obs})
+            replay.get([steps * envs - 1])
+            while not (dump := arena.guard_events()[0].dump):
+                time.sleep(0.1)
+            arena.save(DISK / "snapshot")
+            outcome.send({"rows": 2 * obs.nbytes * steps, "dump": dump.stat().st_size})
+
+    with scene("alone") as job:
+        [report] = watch(job, job_itself)
+    saved = (DISK / "snapshot").stat().st_size if (DISK / "snapshot").exists() else 0
+    emit(dump_to=str(folder), on_disk=folder.is_relative_to(DISK), snapshot=saved, **report)
+    (DISK / "snapshot").unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def cold_start():
     """Fresh interpreters, whose own code is file cache under the limit, at the very edge."""
     kills = oom_kills()
@@ -247,6 +286,9 @@ def main(mode):
         arena.replay().sample(1)
     for name, shares in (FULL if mode == "full" else QUICK).items():
         sweep(name, shares)
+    dump_and_save(DISK / "dumps")
+    if mode == "full":
+        dump_and_save(Path("/dev/shm/dumps"))
     for _ in range(2 if mode == "full" else 0):
         race()
         growing_neighbour()

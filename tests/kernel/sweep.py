@@ -51,6 +51,13 @@ def fault(record):
             return "the largest fit was refused"
         if not record["admitted"] and record["bytes"] < MUST_ADMIT * record["really_fits"]:
             return "refused, though it fits"
+    elif "dump_to" in record:
+        if harmed(record):
+            return "killed or failed in its dump or its save"
+        if record["snapshot"] < record["rows"]:
+            return "the snapshot lacks rows"
+        if record["on_disk"] and record["dump"] < record["rows"]:
+            return "the dump lacks steps"
     elif record.get("left_over"):
         return "files were left behind"
     return record.get("failure")
@@ -91,10 +98,11 @@ def main():
         faults.append(f"fewer than {LEAST_CASES} cases ran")
     kernels = {record["kernel"] for record in records if "kernel" in record}
     admitted = sum(bool(case.get("admitted")) for case in cases)
+    dumps = sum("dump_to" in record for record in records)
     races = sum("race" in record for record in records)
     print(
         f"\nLinux {', '.join(kernels)}: {len(cases)} cases ({admitted} admitted) "
-        f"and {races} races, {len(faults)} faults",
+        f"with {races} races and {dumps} dumps, {len(faults)} faults",
         *faults,
         sep="\n",
     )
