@@ -54,6 +54,8 @@ class Audit:
         np.frombuffer(self.member.segment.mapping, np.uint8)[:: mmap.PAGESIZE].max()
         footprint = Footprint(specs, Usage(1, 0, True))
         self.parts = {part.name: part.size_bytes for part in footprint.parts}
+        # The kernel counts a huge page of the arena again for each mapping that touches it.
+        self.parts["second mapping"] = 2 * MIB
         self.figures = {}
 
     def __call__(self, task, call, part=None):
@@ -68,7 +70,7 @@ class Audit:
         self("guard_events", arena.guard_events)
         self("stats", lambda: (arena.stats(flat=True), arena.peers()))
         self("caretaker", lambda: time.sleep(0.25))
-        self("attach", lambda: shmbuf.attach(arena.name).close())
+        self("attach", lambda: shmbuf.attach(arena.name).close(), "second mapping")
         self("save", lambda: arena.save(path), "saving")
         self("restore", lambda: shmbuf.restore(None, path).close(), "arena file")
 
