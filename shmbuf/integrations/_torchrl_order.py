@@ -115,7 +115,7 @@ class Timeline:
             first = _same(self._last.get(said, arrays[seen][:envs]), arrays[seen][:envs])
             holds = np.concatenate([first, _same(arrays[said][:-envs], arrays[seen][envs:])])
             votes = np.where(holds, 1, -1)[goes_on[:count]]
-            self._trust[said] = self._trust.get(said, 0) + int(votes.sum())
+            self._trust = {**self._trust, said: self._trust.get(said, 0) + int(votes.sum())}
             if said == TRAJECTORY or self._trust[said] > 0:
                 broken |= goes_on[:count] & ~holds
             last[said] = arrays[said][-envs:].copy()

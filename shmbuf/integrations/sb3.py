@@ -37,7 +37,6 @@ from shmbuf import (
 )
 from shmbuf.adapter import (
     Run,
-    add_rows,
     as_array,
     as_fields,
     leaves,
@@ -60,6 +59,7 @@ __all__ = ["ShmReplayBuffer"]
 
 _PIECE_BYTES = 4096
 _REDRAWS = 100
+_DEFAULT_GAMMA = float(np.float64(0.99))  # an object of its own, so a caller's 0.99 is told from it
 _NOT_PICKLED = ("_arena", "_spec", "_replay", "_rewards", "_stack", "_given", "_newest", "_steps")
 
 _with_arenas: weakref.WeakSet[ShmReplayBuffer] = weakref.WeakSet()
@@ -105,7 +105,7 @@ class ShmReplayBuffer(ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         n_steps: int = 1,
-        gamma: float | None = None,
+        gamma: float = _DEFAULT_GAMMA,
         store_once: bool = False,
         frame_stack: int = 1,
         channels_order: str | Mapping[str, str | None] | None = None,
@@ -131,8 +131,8 @@ class ShmReplayBuffer(ReplayBuffer):
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps = BatchSpec("replay", 1, n_step=whole_number("n_steps", n_steps)).n_step
-        self.gamma = real_number("gamma", 0.99 if gamma is None else gamma, 0, 1)
-        if gamma is None and self.n_steps > 1:
+        self.gamma = real_number("gamma", gamma, 0, 1)
+        if gamma is _DEFAULT_GAMMA and self.n_steps > 1:
             warn_caller(
                 "n-step returns use gamma=0.99, whatever the model's gamma is, since SB3 does not "
                 "pass that on; give gamma in replay_buffer_kwargs too"
@@ -245,25 +245,25 @@ class ShmReplayBuffer(ReplayBuffer):
         done: NDArray[Any],
         infos: list[dict[str, Any]],
     ) -> None:
-        ended = np.broadcast_to(as_array("done", done).astype(bool).reshape(-1), self.n_envs)
-        timed_out = np.zeros_like(ended)
+        ended = np.zeros(self.n_envs, bool)
+        ended[:] = as_array("done", done).ravel()
+        timed_out = np.zeros(self.n_envs, bool)
         if self.handle_timeout_termination and ended.any():
             timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         space = self.observation_space
         given = {"obs": values_of(space, obs), "action": action, "reward": reward}
         given["next_obs"] = values_of(space, next_obs)
         given |= {"terminated": ended & ~timed_out, "truncated": ended & timed_out}
-        pairs = zip(leaves(self._given), leaves(given), strict=True)
-        rows = nest(
-            (path, self._as_stored(path, field, value)) for (path, field), (_, value) in pairs
-        )
+        rows = {name: self._as_stored(name, self._given[name], given[name]) for name in given}
         self._add_step(rows, np.ones(self.n_envs, bool))
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
-    def _as_stored(self, path: tuple[str, ...], field: Field, value: Any) -> NDArray[Any]:
+    def _as_stored(self, name: str, field: Any, value: Any) -> Any:
         """Reshapes as freely as the stock buffer does. A lossy cast gets a warning."""
-        name, shape = "/".join(path), (self.n_envs, *field.shape)
+        if isinstance(field, dict):
+            return {key: self._as_stored(f"{name}/{key}", field[key], value[key]) for key in field}
+        shape = (self.n_envs, *field.shape)
         array = as_array(name, value)
         if array.shape != shape:
             if name == "reward" and not array.ndim:
@@ -290,22 +290,18 @@ class ShmReplayBuffer(ReplayBuffer):
         stored, was_reset, starts = rows, False, np.zeros(self.n_envs, bool)
         if self._newest is not None:
             starts = _ends(self._newest)
-            pairs = zip(
-                leaves({"": self._newest["next_obs"]}), leaves({"": rows["obs"]}), strict=True
-            )
-            was_reset = any(
-                a[~starts].tobytes() != b[~starts].tobytes() for (_, a), (_, b) in pairs
-            )
+            was_reset = _differs(self._newest["next_obs"], rows["obs"], ~starts)
         if self._stack:
             stored = self._stack.newest(rows, starts, ~_ends(rows))
         self._allocated()
         self._append(SavedRun(0, was_reset, stored, valid))
         if self._spec.episodes:
-            self._newest = nest((path, array.copy()) for path, array in leaves(rows))
+            self._newest = _copied(rows)
 
     def _append(self, run: SavedRun) -> None:
         if self._rewards is not None:
-            positions = add_rows(self._rewards, {"reward": run.rows["reward"]})
+            self._rewards.add({"reward": run.rows["reward"]})
+            positions = np.arange(start := self._steps * self.n_envs, start + len(run.valid))
             run = run._replace(rows={**run.rows, "next_position": positions})
         add_run(self._replay, run)
         self._steps += len(run.valid) // self.n_envs
@@ -319,7 +315,7 @@ class ShmReplayBuffer(ReplayBuffer):
         discounts = None
         if self.n_steps > 1 and batch.discounts is not None:
             discounts = self._tensor(batch.discounts[:, None])
-        if "next_position" in batch and env is not None and env.norm_reward:
+        if env is not None and env.norm_reward and "next_position" in batch:
             rewards = self._clipped_returns(batch, env)
         else:
             rewards = self._normalize_reward(batch["reward"][:, None], env)
@@ -437,6 +433,16 @@ class ShmReplayBuffer(ReplayBuffer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _loaded, (_Contents(self),)
+
+
+def _differs(first: Any, second: Any, envs: NDArray[np.bool_]) -> bool:
+    if isinstance(first, dict):
+        return any(_differs(first[key], second[key], envs) for key in first)
+    return bool(first[envs].tobytes() != second[envs].tobytes())
+
+
+def _copied(rows: dict[str, Any]) -> dict[str, Any]:
+    return {key: _copied(a) if isinstance(a, dict) else a.copy() for key, a in rows.items()}
 
 
 def _ends(rows: Mapping[str, Any]) -> NDArray[np.bool_]:

@@ -7,6 +7,7 @@ is handed on, which holds their ids, carries them to the second.
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -264,7 +265,8 @@ class ShmWriter(Writer):  # type: ignore[misc]
     def extend(self, data: Any) -> torch.Tensor:
         replay: Replay = self._storage.replay
         spec, data = replay.spec, _as_tensordict(data, 1)
-        timeline = self._timeline = self._timeline or Timeline(spec)
+        # A copy, since a batch that times out may be offered again.
+        timeline = copy.copy(self._timeline) or Timeline(spec)
         flat = data.reshape(-1).exclude(*(name for name in _BOOKKEEPING if name not in spec.fields))
         arrays = {path: as_array("/".join(path), value) for path, value in leaves(flat.to_dict())}
         order = timeline.order(arrays, data.shape, data.names)
@@ -281,6 +283,7 @@ class ShmWriter(Writer):  # type: ignore[misc]
             piece = nest((path, array[start:stop]) for path, array in leaves(rows))
             added = add_rows(replay, piece, valid=valid[start:stop], timeout=self._timeout)
             ids[order[start:stop]] = added
+        self._timeline = timeline
         return torch.from_numpy(ids).reshape(data.shape)
 
     def _empty(self, empty_write_count: bool = True) -> None:

@@ -4,6 +4,7 @@ Each set of extras gets a virtual environment under build/oldest. PyPI's torch i
 each takes about 6 GB. Name sets to run only those; what follows `--` goes to pytest.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -47,7 +48,9 @@ def passes(name, pytest_options):
     tests = [ROOT / "tests" / path for path in TESTS[name]]
     # From the environment's folder, so that the installed shmbuf is the one imported.
     command = [python, "-m", "pytest", "-q", "-rs", *tests, *pytest_options]
-    return subprocess.run(command, cwd=folder).returncode == 0
+    # What later releases of torch do by default. Without it, 2.4 warns in the examples.
+    environment = {**os.environ, "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1"}
+    return subprocess.run(command, cwd=folder, env=environment).returncode == 0
 
 
 if __name__ == "__main__":

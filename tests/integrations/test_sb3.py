@@ -266,6 +266,7 @@ def golden_buffer():
     return buffer
 
 
+@pytest.mark.skipif(np.__version__ == "1.26.0", reason="it cannot read NumPy 2's pickles")
 def test_reads_a_file_of_the_first_version():
     assert distinct(pickle.loads(GOLDEN.read_bytes())).tolist() == [
         [0, 0, 0, 2, 2, 0, 1.5, 0.25],
@@ -293,8 +294,9 @@ def test_what_does_not_fit_is_refused_with_a_size_that_does(shm_dir):
 
 
 def test_a_saved_buffer_that_does_not_fit_is_refused_too():
+    saved = pickle.dumps(golden_buffer())
     with pretend_limits(memory_limit="1MiB"), pytest.raises(shmbuf.BudgetExceeded):
-        pickle.loads(GOLDEN.read_bytes())
+        pickle.loads(saved)
 
 
 def test_a_guard_keeps_a_nan_from_the_learner():

@@ -24,6 +24,7 @@ from torchrl.objectives.value import TD0Estimator
 
 import shmbuf
 from shmbuf import Episodes, Field, Priority, ReplaySpec
+from shmbuf.adapter import read_runs
 from shmbuf.integrations.torchrl import ShmReplayBuffer, ShmStorage, ShmWriter
 
 GOLDEN = Path(__file__).with_name("golden") / "torchrl_rows_v1"
@@ -304,14 +305,26 @@ def test_the_stock_writer_and_wrong_keys_are_refused_and_nothing_is_lost():
 
 
 def test_dumps_and_loads_take_no_second_copy(tmp_path):
-    spec = ReplaySpec({"x": Field(1 << 14)}, 1024)
+    spec = ReplaySpec({"x": Field(1 << 14)}, 2048)
     with shmbuf.allocate(None, {"a": spec, "b": spec}) as arena:
-        arena.replay("a").add({"x": np.ones((1024, 1 << 14), np.float32)})
+        arena.replay("a").add({"x": np.ones((2048, 1 << 14), np.float32)})
         tracemalloc.start()
         try:
             ShmReplayBuffer(arena.replay("a")).dumps(tmp_path)
             ShmReplayBuffer(arena.replay("b")).loads(tmp_path)
-            assert tracemalloc.get_traced_memory()[1] < 24 << 20  # of 64
+            assert tracemalloc.get_traced_memory()[1] < 32 << 20  # of 128
         finally:
             tracemalloc.stop()
-        assert arena.replay("b").get([1023])["x"].min() == 1
+        assert arena.replay("b").get([2047])["x"].min() == 1
+
+
+def test_a_batch_that_is_offered_again_after_a_timeout_is_no_break():
+    pacing = shmbuf.Pacing(samples_per_insert=1, tolerance=2)
+    with allocated(episodes=EPISODES, pacing=pacing) as arena:
+        buffer = ShmReplayBuffer(arena.replay())
+        buffer.extend(TensorDict(rows(range(5)), [5]))
+        with pytest.raises(shmbuf.Timeout):
+            buffer.extend(TensorDict(rows([5, 6]), [2]))
+        buffer.sample(3)
+        buffer.extend(TensorDict(rows([5, 6]), [2]))
+        assert [len(run.ids) for run in read_runs(arena.replay())] == [7]
