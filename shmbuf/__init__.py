@@ -10,13 +10,16 @@ import typing as _typing
 from shmbuf import _native as _native  # first, since it explains an unsupported system
 
 # isort: split
-from shmbuf.arena import Arena, attach
+from shmbuf import _moved
+from shmbuf.arena.handle import Arena, attach
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.batches import Batches, Minibatches
-from shmbuf.buffers.findings import GuardEvent
-from shmbuf.buffers.replay import Replay
-from shmbuf.buffers.ring import Ring, Slot
-from shmbuf.buffers.weights import Weights
+from shmbuf.buffers.batches.handle import Batches
+from shmbuf.buffers.batches.minibatches import Minibatches
+from shmbuf.buffers.events import GuardEvent
+from shmbuf.buffers.replay.handle import Replay
+from shmbuf.buffers.ring.handle import Ring
+from shmbuf.buffers.ring.slot import Slot
+from shmbuf.buffers.weights.handle import Weights
 from shmbuf.errors import (
     BadValue,
     BudgetExceeded,
@@ -31,7 +34,6 @@ from shmbuf.errors import (
     ShmbufError,
     Timeout,
 )
-from shmbuf.forking import importing as _importing
 from shmbuf.guard.settings import Guard
 from shmbuf.spec import (
     BatchSpec,
@@ -46,22 +48,25 @@ from shmbuf.spec import (
     fields_like,
     offpolicy,
 )
+from shmbuf.support.forking import importing as _importing
 
 # Most actors need none of these, so a module is imported when one of its names is first used.
 _ON_DEMAND = {
     "shmbuf.budget": ("Limit", "Plan", "largest_fit", "plan"),
-    "shmbuf.figures": ("BufferStats", "GuardStats", "LaneStats", "Peer", "Stats"),
+    "shmbuf.arena.stats": ("BufferStats", "GuardStats", "Peer", "Stats"),
+    "shmbuf.buffers.replay.losses": ("LaneStats",),
     "shmbuf.monitor.tracker": ("StepStats", "StepTracker"),
-    "shmbuf.opening": ("allocate", "restore"),
-    "shmbuf.segment.collect": ("collect_garbage", "unlink"),
+    "shmbuf.arena.allocate": ("allocate", "restore"),
+    "shmbuf.memory.collection": ("collect_garbage", "unlink"),
 }
 
 if _typing.TYPE_CHECKING:
+    from shmbuf.arena.allocate import allocate, restore
+    from shmbuf.arena.stats import BufferStats, GuardStats, Peer, Stats
     from shmbuf.budget import Limit, Plan, largest_fit, plan
-    from shmbuf.figures import BufferStats, GuardStats, LaneStats, Peer, Stats
+    from shmbuf.buffers.replay.losses import LaneStats
+    from shmbuf.memory.collection import collect_garbage, unlink
     from shmbuf.monitor.tracker import StepStats, StepTracker
-    from shmbuf.opening import allocate, restore
-    from shmbuf.segment.collect import collect_garbage, unlink
 else:
 
     def __getattr__(name: str) -> object:
@@ -75,6 +80,8 @@ else:
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
 
+
+_moved.install()
 
 __version__ = "0.1.0"
 

@@ -13,25 +13,27 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from shmbuf import _native
-from shmbuf.arena import Arena
-from shmbuf.budget.limit import Limit
-from shmbuf.budget.machine import Machine
-from shmbuf.budget.sizes import parse_size
-from shmbuf.budget.stated import pretended_limits
-from shmbuf.buffers.batches import Batches
-from shmbuf.buffers.replay import Replay
-from shmbuf.buffers.replay_end import ReplayEnd
-from shmbuf.buffers.ring import Ring, RingEnd, Slot
+from shmbuf.arena.handle import Arena
+from shmbuf.budget.limits.declared import pretended_limits
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.machine import Machine
+from shmbuf.buffers.batches.handle import Batches
+from shmbuf.buffers.replay.handle import Replay
+from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.buffers.replay.storage import Run as StoredRun
+from shmbuf.buffers.ring.handle import Ring
+from shmbuf.buffers.ring.slot import Slot
 from shmbuf.buffers.values import as_array, converted, matched
-from shmbuf.buffers.weights import Weights
-from shmbuf.guard.dump_file import STATE_FIELD, Evidence, write_dump
-from shmbuf.segment.deadline import Deadline
-from shmbuf.snapshot.replacing import replacing as atomic_write
-from shmbuf.spec.arguments import real_number, whole_number
-from shmbuf.spec.codec import decode_specs, encode_specs
+from shmbuf.buffers.weights.handle import Weights
+from shmbuf.format import words
+from shmbuf.format.description import decode_specs, encode_specs
+from shmbuf.format.dump import STATE_FIELD, Evidence, write_dump
 from shmbuf.spec.fields import Fields, leaves, nest
-from shmbuf.text import format_bytes
+from shmbuf.support.arguments import real_number, whole_number
+from shmbuf.support.atomic_write import atomic_write
+from shmbuf.support.deadline import Deadline
+from shmbuf.support.sizes import parse_size
+from shmbuf.support.text import format_bytes
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -83,37 +85,41 @@ def read_runs(replay: Replay) -> Iterator[Run]:
 
     Writers may go on. Adding the runs to an empty buffer of the same spec rebuilds this one.
     """
-    end = replay._end()
-    spec, envs = end.spec, end.spec.envs_per_writer
-    step_bytes = envs * sum(column.sampled.nbytes for column in end.form.columns)
+    storage = replay._state().storage
+    envs = storage.envs
+    step_bytes = envs * sum(column.sampled.nbytes for column in storage.form.columns)
     most = max(1, _RUN_BYTES // max(step_bytes, 8 * envs)) * envs
-    for lane in range(spec.writers):
-        oldest, stop = end.lane(lane)[:2]
+    for lane in range(storage.spec.writers):
+        oldest, stop = storage.lane(lane)[:2]
         for start in range(oldest, stop, most):
-            positions = np.arange(start, min(start + most, stop))
-            breaks = _breaks(end, lane, positions)  # before the rows, whose copy validates them
-            for first, last in pairwise(sorted({0, *breaks, len(positions)})):
-                ids = positions[first:last] * spec.writers + lane
-                rows, valid = _rows_in_place(replay, ids)
-                yield Run(lane=lane, after_break=first in breaks, rows=rows, valid=valid, ids=ids)
+            end = min(start + most, stop)
+            # Before the rows, whose copy validates the flags.
+            breaks = {start + place for place in _breaks(storage, lane, start, end)}
+            for first, last in pairwise(sorted({start, *breaks, end})):
+                run = storage.run(lane, first, last)
+                rows, valid = _rows_in_place(storage, run)
+                yield Run(
+                    lane=lane, after_break=first in breaks, rows=rows, valid=valid, ids=run.ids()
+                )
 
 
-def _breaks(end: ReplayEnd, lane: int, positions: NDArray[np.int64]) -> set[int]:
-    """Where in ``positions`` all envs are cut off from the last step, and no end flag says so."""
-    flags, envs = end.lane_array("flags")[lane], end.spec.envs_per_writer
-    cut = (flags[positions % end.lane_rows] & _native.ROW_CUT != 0).reshape(-1, envs)
-    before = flags[(positions - envs) % end.lane_rows].reshape(-1, envs)
-    going_on = before & (_native.ROW_ENDS | _native.ROW_INVALID) == 0
-    return set((np.flatnonzero(cut.all(1) & going_on.any(1)) * envs).tolist())
+def _breaks(storage: ReplayStorage, lane: int, start: int, stop: int) -> list[int]:
+    """Where, from ``start``, all envs are cut off from the last step, and no end flag says so."""
+    envs = storage.envs
+    flags = storage.run(lane, max(0, start - envs), stop).flags().reshape(-1, envs)
+    ended = flags[:-1] & (words.ROW_ENDS | words.ROW_BREAKS) == words.ROW_ENDS
+    going_on = ~ended & (flags[:-1] & words.ROW_INVALID == 0)
+    steps = np.flatnonzero((flags[1:] & words.ROW_CUT != 0).all(1) & going_on.any(1))
+    return [(int(step) + (start == 0)) * envs for step in steps]
 
 
 def _rows_in_place(
-    replay: Replay, ids: NDArray[np.int64]
+    storage: ReplayStorage, run: StoredRun
 ) -> tuple[dict[str, Any], NDArray[np.bool_]]:
-    found = replay.get(ids)
-    valid, rows = np.isin(ids, found.ids), []
-    for column, (path, array) in zip(replay._end().form.columns, leaves(found), strict=True):
-        whole = np.zeros((len(ids), *column.field.shape), array.dtype)
+    found, valid, rows = run.sampled(), np.zeros(len(run), bool), []
+    valid[run.places(found.ids)] = True
+    for column, (path, array) in zip(storage.form.columns, leaves(found), strict=True):
+        whole = np.zeros((len(run), *column.field.shape), array.dtype)
         whole[valid] = array[:, -1] if column.stack else array
         rows.append((path, whole))
     return nest(rows), valid
@@ -122,10 +128,10 @@ def _rows_in_place(
 def add_rows(replay: Replay, rows: Mapping[str, Any], **options: Any) -> NDArray[np.int64]:
     """Calls `Replay.add`, and returns the new rows' ids. One thread may add at a time."""
     replay.add(rows, **options)
-    end = replay._end()
-    lane = end.writer(replay._wanted_lane).lane
-    stop, count = end.lane(lane).end, len(next(leaves(rows))[1])
-    return np.arange(stop - count, stop, dtype=np.int64) * end.spec.writers + lane
+    state = replay._state()
+    lane = state.writer(replay._wanted_lane).lane
+    stop, count = state.storage.lane(lane).end, len(next(leaves(rows))[1])
+    return state.storage.run(lane, stop - count, stop).ids()
 
 
 def as_fields(fields: Fields, values: object, leading: tuple[int, ...] = ()) -> dict[str, Any]:
@@ -139,15 +145,14 @@ def origin(source: Replay | Batches | Ring | Weights | Slot) -> tuple[Arena, str
     if isinstance(source, Slot):
         len(source)  # raises once the lease has ended
     handle = source._handle if isinstance(source, Slot) else source
-    return Arena(handle._link), handle._key
+    return Arena(handle._ref), handle._key
 
 
 def slot_bytes(slot: Slot) -> NDArray[np.uint8]:
     """The block of memory that all of a leased slot's fields are views of."""
     first = next(array for _, array in leaves(slot) if array.size)  # raises after the lease
-    end: RingEnd = slot._handle._end()
-    index = (first.ctypes.data - end.memory.ctypes.data) // end.memory.shape[1]
-    return np.asarray(end.memory[index])
+    memory = slot._handle._state().memory
+    return np.asarray(memory[(first.ctypes.data - memory.ctypes.data) // memory.shape[1]])
 
 
 class _Closable(Protocol):
@@ -166,7 +171,7 @@ def local_state(
     has only inherited it.
     """
     arena, key = origin(source)
-    return arena._link.member().part((factory, key), factory)
+    return arena._ref.session().part((factory, key), factory)
 
 
 def current_limits(

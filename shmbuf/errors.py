@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from shmbuf.budget import Plan
+from typing import Any
 
 
 class ShmbufError(Exception):
@@ -15,7 +12,7 @@ class ShmbufError(Exception):
 class BudgetExceeded(ShmbufError, MemoryError):
     """The arena does not fit. ``plan`` holds the sizes, the limits and the remedies."""
 
-    def __init__(self, message: str, plan: Plan) -> None:
+    def __init__(self, message: str, plan: Any) -> None:
         super().__init__(message)
         self.plan = plan
 

@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shmbuf.budget.sizes import parse_size
-from shmbuf.budget.stated import PRETENDED, Size, cap_bytes
-from shmbuf.buffers.replay import Replay
+from shmbuf.budget.limits.declared import PRETENDED, cap_bytes
+from shmbuf.buffers.replay.handle import Replay
 from shmbuf.errors import SchemaError
+from shmbuf.support.sizes import Size, parse_size
 
 __all__ = ["always_sample", "pretend_limits"]
 

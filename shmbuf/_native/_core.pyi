@@ -1,33 +1,11 @@
 from collections.abc import Callable, Sequence
 from collections.abc import Mapping as _Mapping
-from typing import Any, Self, final
+from typing import Any, Generic, Self, TypeVar, final
 
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Buffer, disjoint_base
 
-from shmbuf.buffers.ring import Slot as _Slot
-
-DATA_SIGNAL: int
-ROOM_SIGNAL: int
-DELIVERED: int
-READERS_WAITED_NS: int
-STALE: int
-QUARANTINED: int
-LATE_UPDATES: int
-GRANT: int
-QUEUE_SINCE: int
-QUEUE_ROWS: int
-QUEUE_SEEN: int
-OUTDATED: int
-WRITTEN: int
-DROPPED: int
-WRITERS_WAITED_NS: int
-FINDINGS: int
-MISSED: int
-SCANNED: int
-HOLDER: int
-TOP_LEAF: int
-STAMPS: int
+FORMAT: dict[str, int]
 DONE: int
 NEEDS_UPKEEP: int
 NEEDS_CONVERSION: int
@@ -37,26 +15,8 @@ OVERTAKEN: int
 CORRUPT: int
 NO_MEMORY: int
 UNFINISHED: int
-GUARD_OFF: int
-GUARD_OBSERVE: int
-GUARD_QUARANTINE: int
-GUARD_HALT: int
-GUARD_MODE: int
-HALTED: int
-EVENT_COUNT: int
-ROW_INVALID: int
-ROW_CUT: int
-ROW_STARTS: int
-ROW_ENDS: int
-ROW_REPORTED: int
-ROW_BREAKS: int
-ROW_JUMPS: int
-SLOT_FREE: int
-SLOT_WRITING: int
-SLOT_FILLED: int
-SLOT_READING: int
-TICKET_LIMIT: int
 
+def fork_depth() -> int: ...
 def choose_vectors(most: int = ..., /) -> str: ...
 def read_event(mapping: Mapping, offset: int, number: int, /) -> tuple[int, ...] | None: ...
 
@@ -74,7 +34,7 @@ class Words:
     def __getitem__(self, index: int, /) -> int: ...
     def __setitem__(self, index: int, value: int, /) -> None: ...
     def add(self, index: int, amount: int, /) -> int: ...
-    def replace(self, index: int, old: int, new: int, /) -> bool: ...
+    def compare_exchange(self, index: int, old: int, new: int, /) -> bool: ...
     def wait(self, index: int, seen: int, seconds: float, /) -> int: ...
     def notify(self, index: int, /) -> None: ...
 
@@ -132,6 +92,9 @@ class Store:
     def choose_episodes(self, seed: int, min_steps: int, /) -> list[tuple[int, int]] | int: ...
     def lane(self, index: int, /) -> tuple[int, ...]: ...
     def locate(self, lane: int, position: int, /) -> tuple[int, int, int]: ...
+    def read_raw(
+        self, lane: int, positions: NDArray[Any], column: int, start: int, out: NDArray[Any], /
+    ) -> None: ...
     def totals(self) -> tuple[int, int]: ...
     def restore_lane(
         self,
@@ -178,8 +141,10 @@ class Adder:
     ) -> None:
         """Adds one row, whose values have no leading axis."""
 
+_Slot = TypeVar("_Slot", bound=Lease)
+
 @final
-class Ring:
+class Ring(Generic[_Slot]):
     def __new__(
         cls,
         mapping: Mapping,
@@ -193,7 +158,7 @@ class Ring:
         checks: Checklist,
         ticket: int,
         liveness_lock: object,
-        slot_type: type[Lease],
+        slot_type: type[_Slot],
     ) -> Self: ...
     def write(
         self,

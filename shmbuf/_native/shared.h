@@ -33,7 +33,7 @@ typedef _Atomic uint64_t word;
 #define fence_acquire() atomic_thread_fence(memory_order_acquire)
 #define fence_release() atomic_thread_fence(memory_order_release)
 
-/* Indices, grouped into cache lines by who writes them. Python gets them by name. */
+/* Indices, grouped into cache lines by who writes them. format/words.py has them all. */
 #define CONTROL_WORDS(X)                                                                           \
     X(DATA_SIGNAL, 0)                                                                              \
     X(ROOM_SIGNAL, 8)                                                                              \
@@ -42,11 +42,6 @@ typedef _Atomic uint64_t word;
     X(STALE, 18)                                                                                   \
     X(QUARANTINED, 19)                                                                             \
     X(LATE_UPDATES, 20)                                                                            \
-    X(GRANT, 21)                                                                                   \
-    X(QUEUE_SINCE, 48)                                                                             \
-    X(QUEUE_ROWS, 49)                                                                              \
-    X(QUEUE_SEEN, 50)                                                                              \
-    X(OUTDATED, 51)                                                                                \
     X(WRITTEN, 24)                                                                                 \
     X(DROPPED, 25)                                                                                 \
     X(WRITERS_WAITED_NS, 26)                                                                       \

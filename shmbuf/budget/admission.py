@@ -9,14 +9,14 @@ import warnings
 from dataclasses import replace
 
 from shmbuf.budget.footprint import DRIFT_BYTES, Footprint, Usage, page_index_bytes
-from shmbuf.budget.limit import Limit
-from shmbuf.budget.machine import Machine
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.planning import Plan, plan_here
-from shmbuf.budget.stated import Size
 from shmbuf.errors import BudgetExceeded, BudgetWarning, NotFound, ShmbufError
-from shmbuf.spec.arguments import one_of
 from shmbuf.spec.specs import Specs
-from shmbuf.text import format_bytes
+from shmbuf.support.arguments import one_of
+from shmbuf.support.sizes import Size
+from shmbuf.support.text import format_bytes
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CAUSES = {

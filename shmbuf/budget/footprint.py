@@ -6,20 +6,17 @@ import mmap
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shmbuf.budget.limit import Limit
-from shmbuf.budget.sizes import MIB, parse_size
-from shmbuf.budget.stated import Size
-from shmbuf.spec.arguments import whole_number
-from shmbuf.spec.layout import BufferLayout, Layout, layout_of, slot_format
-from shmbuf.spec.rows import round_up
-from shmbuf.spec.specs import MAX_PEERS, ReplaySpec, RingSpec, Specs, WeightsSpec, field_bytes
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.format.layout import Layout, Needs, layout_of, needs_of
+from shmbuf.format.rows import round_up
+from shmbuf.format.snapshot import MOST_STAGING_BYTES
+from shmbuf.spec.specs import MAX_PEERS, Specs
+from shmbuf.support.arguments import whole_number
+from shmbuf.support.sizes import MIB, Size, parse_size
 
 GUARD_BYTES = 32 * MIB
 # Whichever peer makes the dump: its spool, the pieces in flight, its modules, and unwritten cache.
 DUMP_BYTES = 16 * MIB
-# A save stages one record at a time, and a larger one in parts.
-MOST_STAGING_BYTES = 8 * MIB
-_ROW_EXTRA_BYTES = 32
 _HUGE_PAGE = 2 * MIB
 _MARGIN_BYTES = 2 * MIB
 DRIFT_BYTES = _MARGIN_BYTES // 2
@@ -52,11 +49,12 @@ class Footprint:
     def __init__(self, specs: Specs, usage: Usage) -> None:
         self.layout: Layout = layout_of(specs)
         self.usage = usage
-        writers = [s.writers for s in specs.values() if isinstance(s, ReplaySpec | RingSpec)]
-        self.processes = usage.processes or 1 + max(writers, default=1)
+        needs = [needs_of(spec, specs) for spec in specs.values()]
+        self.processes = usage.processes or 1 + max(1, *(each.writers for each in needs))
         self.file_bytes = round_up(self.layout.segment_bytes, mmap.PAGESIZE)
         attached = self.processes + usage.guard
-        staging = sum(map(self._staging_bytes, self.layout.buffers.values()))
+        staging = sum(map(self._staging_bytes, needs))
+        saving = min(max(MIB, *(each.record_bytes for each in needs)), MOST_STAGING_BYTES)
         parts = (
             Part("arena file", self.file_bytes, True),
             Part("page index", page_index_bytes(self.file_bytes), False),
@@ -65,19 +63,16 @@ class Footprint:
             Part("private staging", staging, False),
             Part("guard process", GUARD_BYTES * usage.guard, False),
             Part("dump", DUMP_BYTES * usage.guard, False),
-            Part("saving", _saving_bytes(self.layout), False),
+            Part("saving", saving, False),
             Part("margin", _MARGIN_BYTES + attached * _MARGIN_BYTES_PER_PROCESS, False),
             Part("reserve", usage.reserve_bytes, True),
         )
         self.parts = tuple(part for part in parts if part.size_bytes)
         self.memory_bytes = sum(part.size_bytes for part in parts)
 
-    def _staging_bytes(self, buffer: BufferLayout) -> int:
-        if isinstance(buffer.spec, WeightsSpec):
-            return buffer.private_bytes * max(1, self.processes - 1)
-        if isinstance(buffer.spec, ReplaySpec):
-            return buffer.private_bytes * min(buffer.spec.writers, self.processes)
-        return buffer.private_bytes
+    def _staging_bytes(self, needs: Needs) -> int:
+        holders = {"writers": min(needs.writers, self.processes), "readers": self.processes - 1}
+        return needs.private_bytes * max(1, holders.get(needs.private_to, 1))
 
     def needed(self, limit: Limit, reserved_bytes: int = 0) -> int:
         """What is still to come out of the limit's headroom, with that much already reserved."""
@@ -94,18 +89,6 @@ class Footprint:
     def exceeds(self, limit: Limit, share: float = 1.0, reserved_bytes: int = 0) -> bool:
         headroom = limit.headroom_bytes
         return headroom is not None and self.needed(limit, reserved_bytes) > share * headroom
-
-
-def _saving_bytes(layout: Layout) -> int:
-    """The largest record is a run of rows, or else one step, one slot or one copy of weights."""
-    records = [MIB]
-    for buffer in layout.buffers.values():
-        spec = buffer.spec
-        if isinstance(spec, ReplaySpec):
-            records.append(spec.envs_per_writer * (field_bytes(spec.fields) + _ROW_EXTRA_BYTES))
-        elif isinstance(spec, RingSpec | WeightsSpec):
-            records.append(slot_format(spec.fields)[1])
-    return min(max(records), MOST_STAGING_BYTES)
 
 
 def page_index_bytes(file_bytes: int) -> int:

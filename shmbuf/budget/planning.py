@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from shmbuf.budget.footprint import Footprint, Usage
-from shmbuf.budget.limit import Limit
-from shmbuf.budget.machine import Machine, limits_elsewhere
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.machine import Machine, limits_elsewhere
 from shmbuf.budget.remedies import Room, Smaller, remedies, room_for_job, smaller_specs
 from shmbuf.budget.report import limit_lines, size_lines
 from shmbuf.budget.search import DEFAULT_SHARE, Dial, capacity_dial, envs_dial, search
-from shmbuf.budget.stated import Size
-from shmbuf.directory import DEFAULT_DIRECTORY, resolve_directory
 from shmbuf.errors import BudgetExceeded, SchemaError
-from shmbuf.spec.arguments import one_of, real_number, whole_number
 from shmbuf.spec.specs import Specs, checked_specs, kind_of
-from shmbuf.text import format_bytes, printable
+from shmbuf.support.arguments import one_of, real_number, whole_number
+from shmbuf.support.directory import DEFAULT_DIRECTORY, resolve_directory
+from shmbuf.support.sizes import Size
+from shmbuf.support.text import format_bytes, printable
 
 WARN_SHARE = 0.8
 HIDDEN_PARENTS = (

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shmbuf.budget.footprint import Footprint
-from shmbuf.budget.kernel_files import read_text
-from shmbuf.budget.limit import Limit
-from shmbuf.budget.machine import INTERPRETER_BYTES
+from shmbuf.budget.limits.kernel_files import read_text
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.machine import INTERPRETER_BYTES
 from shmbuf.budget.search import DEFAULT_SHARE, capacity_dial, envs_dial, envs_of, search
-from shmbuf.budget.sizes import setting
-from shmbuf.directory import DEFAULT_DIRECTORY
 from shmbuf.errors import SchemaError
-from shmbuf.text import format_bytes
+from shmbuf.support.directory import DEFAULT_DIRECTORY
+from shmbuf.support.sizes import setting
+from shmbuf.support.text import format_bytes
 
 
 class Room(NamedTuple):

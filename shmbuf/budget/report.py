@@ -5,30 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shmbuf.budget.footprint import Footprint
-from shmbuf.budget.limit import Limit
-from shmbuf.spec.layout import BufferLayout
-from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, lane_rows
-from shmbuf.text import format_bytes, printable
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.format.layout import BufferLayout, needs_of
+from shmbuf.spec.specs import Specs
+from shmbuf.support.text import aligned, format_bytes, printable
 
 _MOST_BUFFERS = 20
 
 
-def aligned(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    forms = [f"{alignment}{width}" for alignment, width in zip(alignments, widths, strict=True)]
-    return ["  ".join(map(format, row, forms)).rstrip() for row in rows]
-
-
-def _contents(buffer: BufferLayout) -> str:
-    match spec := buffer.spec:
-        case ReplaySpec():
-            count, unit = lane_rows(spec) * spec.writers, "rows"
-        case BatchSpec():
-            count, unit = 2, "slots"
-        case RingSpec():
-            count, unit = spec.slots, "slots"
-        case _:
-            count, unit = 2, "copies"
+def _contents(buffer: BufferLayout, specs: Specs) -> str:
+    count, unit = needs_of(buffer.spec, specs).contents
     return f"{count:,} {unit} of {format_bytes(buffer.payload_bytes / count)}"
 
 
@@ -37,7 +23,11 @@ def size_lines(footprint: Footprint) -> list[str]:
     shown = sorted(buffers, key=lambda key: -buffers[key].segment_bytes)[:_MOST_BUFFERS]
     rows = [("Buffers", "", "")]
     rows += [
-        (f"  {printable(key)}", format_bytes(buffer.segment_bytes), _contents(buffer))
+        (
+            f"  {printable(key)}",
+            format_bytes(buffer.segment_bytes),
+            _contents(buffer, footprint.layout.specs),
+        )
         for key, buffer in buffers.items()
         if key in shown
     ]

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shmbuf.budget.footprint import Footprint, Usage
-from shmbuf.budget.limit import Limit
+from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
-from shmbuf.spec.arguments import MAX_BYTES
 from shmbuf.spec.fields import leaves, nest
 from shmbuf.spec.specs import ReplaySpec, RingSpec, Spec, Specs, field_bytes, lane_rows
-from shmbuf.text import listing, suggestion
+from shmbuf.support.arguments import MAX_BYTES
+from shmbuf.support.text import listing, suggestion
 
 # Under the share at which a plan warns, so that the answer stays quiet when headroom drifts.
 DEFAULT_SHARE = 0.75

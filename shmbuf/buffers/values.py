@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmbuf.errors import SchemaError
-from shmbuf.spec.fields import Field, Fields, Path, path_name, storage_dtype
+from shmbuf.format.layout import slot_format
+from shmbuf.spec.fields import Field, Fields, Path, leaves, nest, path_name, storage_dtype
 from shmbuf.spec.foreign import dtype_name, to_mapping, to_numpy
-from shmbuf.text import listing, suggestion
+from shmbuf.support.text import listing, suggestion
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -160,3 +161,9 @@ def field_view(memory: NDArray[np.uint8], offset: int, field: Field) -> NDArray[
     """A field of the record in the last axis of ``memory``, with the other axes in front."""
     part = memory[..., offset : offset + field.nbytes].view(storage_dtype(field))
     return part.reshape((*memory.shape[:-1], *field.shape))
+
+
+def slot_fields(fields: Fields, memory: NDArray[np.uint8]) -> dict[str, Any]:
+    """The fields of a ring's slot or a copy of weights, as views of its bytes."""
+    placed = zip(leaves(fields), slot_format(fields)[0], strict=True)
+    return nest((path, field_view(memory, offset, field)) for (path, field), offset in placed)

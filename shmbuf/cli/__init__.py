@@ -9,7 +9,7 @@ import click
 
 from shmbuf import __version__
 from shmbuf.errors import BudgetExceeded, ShmbufError
-from shmbuf.text import printable
+from shmbuf.support.text import printable
 
 _COMMANDS = ("demo", "plan", "doctor", "ls", "top", "gc", "guard", "inspect")
 

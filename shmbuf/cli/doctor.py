@@ -12,18 +12,18 @@ from typing import Any
 import click
 
 from shmbuf.budget.admission import check_directory
-from shmbuf.budget.cgroup import Cgroup
-from shmbuf.budget.limit import Limit
-from shmbuf.budget.logind import remove_ipc_risk
-from shmbuf.budget.machine import Machine
+from shmbuf.budget.limits.cgroup import Cgroup
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.logind import remove_ipc_risk
+from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.planning import HIDDEN_PARENTS, limit_dict
-from shmbuf.budget.report import aligned, limit_lines
-from shmbuf.budget.sizes import MIB
+from shmbuf.budget.report import limit_lines
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.errors import ShmbufError
-from shmbuf.segment.collect import survey
-from shmbuf.segment.reserve import huge_pages_work
-from shmbuf.text import format_bytes, printable
+from shmbuf.memory.collection import survey
+from shmbuf.memory.reservation import huge_pages_work
+from shmbuf.support.sizes import MIB
+from shmbuf.support.text import aligned, format_bytes, printable
 
 _MOST_SHOWN = 10
 _DOCKER_DEFAULT_BYTES = 64 * MIB

@@ -9,8 +9,8 @@ import click
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.cli.ls import existing_directory, other_users_option
 from shmbuf.errors import ShmbufError
-from shmbuf.segment.collect import collect_garbage, survey
-from shmbuf.text import format_bytes, listing, printable
+from shmbuf.memory.collection import collect_garbage, survey
+from shmbuf.support.text import format_bytes, listing, printable
 
 
 @click.command()

@@ -12,14 +12,14 @@ from typing import Any
 import click
 
 from shmbuf.cli.common import directory_option
-from shmbuf.directory import resolve_directory
 from shmbuf.errors import NotFound, ShmbufError
 from shmbuf.guard.event_log import EventLog
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import MODES, Guard, read_settings, write_settings
-from shmbuf.segment.link import open_live
-from shmbuf.segment.member import Member
-from shmbuf.segment.names import Address, checked_name
+from shmbuf.memory.names import Address, checked_name
+from shmbuf.peers.arena_ref import open_live
+from shmbuf.peers.session import Session
+from shmbuf.support.directory import resolve_directory
 
 # Readers scan what the guard has not reached, so it gives way when cores are short.
 _NICENESS = 10
@@ -51,30 +51,30 @@ def command(
     stop_signals: list[int] = []
     address = Address(resolve_directory(directory), checked_name(name))
     try:
-        member = Member(open_live(address, timeout, other_users=False))
+        session = Session(open_live(address, timeout, other_users=False))
     except NotFound:
         if quiet:
             return
         raise
-    if uuid not in (None, member.segment.header.uuid.hex()):
+    if uuid not in (None, session.segment.header.uuid.hex()):
         return  # its owner died while this process was starting, and the name is a later run's
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: stop_signals.append(number))
-    with contextlib.closing(member):
-        member.join()
-        scanner = Scanner(member)
-        if not member.become_guard():
+    with contextlib.closing(session):
+        session.join()
+        scanner = Scanner(session)
+        if not session.become_guard():
             if quiet:
                 return
             raise ShmbufError(f"arena {name!r} already has a live guard; `shmbuf top` shows it")
-        before = read_settings(member.segment)
+        before = read_settings(session.segment)
         if uuid and before is None:
             return  # an owner who wants no guard has adopted the arena meanwhile
         changes = {option: value for option, value in chosen.items() if value is not None}
         guard = dataclasses.replace(before or Guard(), **changes)
-        events = EventLog(member)
+        events = EventLog(session)
         if guard != before:
-            write_settings(member.segment, guard)
+            write_settings(session.segment, guard)
         if not quiet:
             logging.basicConfig(format="%(asctime)s %(message)s")
             click.echo(f"Guarding {name} in mode {guard.mode}. Ctrl-C stops it.")
@@ -84,5 +84,5 @@ def command(
             if not quiet:
                 events.catch_up(last=True)
         finally:
-            if guard != before and read_settings(member.segment) == guard:
-                write_settings(member.segment, before)
+            if guard != before and read_settings(session.segment) == guard:
+                write_settings(session.segment, before)

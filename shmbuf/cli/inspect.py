@@ -9,13 +9,13 @@ from pathlib import Path
 import click
 
 from shmbuf.budget import current_limits
+from shmbuf.budget.watch import memory_limits
 from shmbuf.cli.common import json_option, print_json
 from shmbuf.guard.dump_reading import read_dump
-from shmbuf.headroom import memory_limits
 from shmbuf.monitor.diagnosis import diagnose
 from shmbuf.monitor.diagnosis_plot import plot
 from shmbuf.monitor.diagnosis_text import describe
-from shmbuf.text import printable
+from shmbuf.support.text import printable
 
 # A field is widened to float64 to be worked on, so a dump may take only a part of the headroom.
 _SHARE_OF_HEADROOM = 0.125

@@ -10,13 +10,15 @@ from dataclasses import asdict, dataclass
 import click
 
 from shmbuf.cli.common import directory_option, json_option, print_json
-from shmbuf.directory import resolve_directory
 from shmbuf.errors import NotFound, ShmbufError
-from shmbuf.segment import peer_table
-from shmbuf.segment.collect import ArenaFile, survey
-from shmbuf.segment.mapped import OWNER_TICKET, Segment
-from shmbuf.segment.names import Address
-from shmbuf.text import format_bytes, printable
+from shmbuf.format import words
+from shmbuf.format.words import OWNER_TICKET
+from shmbuf.memory.collection import ArenaFile, survey
+from shmbuf.memory.names import Address
+from shmbuf.memory.segment import Segment
+from shmbuf.peers import peer_table
+from shmbuf.support.directory import resolve_directory
+from shmbuf.support.text import aligned, format_bytes, printable
 
 other_users_option = click.option(
     "--other-users", is_flag=True, help="Open other users' arenas too, which takes root."
@@ -65,13 +67,13 @@ def _row(directory: str, file: ArenaFile, other_users: bool) -> _Row:
     known = file.name, file.state, file.size, _user(file.uid)
     with contextlib.suppress(OSError, ShmbufError):
         segment = Segment.open(Address(directory, file.name), other_users=other_users)
-        entries = {entry[peer_table.TICKET]: entry for entry in peer_table.entries(segment)}
+        entries = {entry[words.PEER_TICKET]: entry for entry in peer_table.entries(segment)}
         live = {ticket: entry for ticket, entry in entries.items() if segment.is_alive(ticket)}
         owner = live.get(segment.control[OWNER_TICKET]) if file.state == "live" else None
         if owner is None:
             return _Row(*known, segment.header.kept, len(live))
-        elsewhere = owner[peer_table.PID_NAMESPACE] != peer_table.pid_namespace()
-        return _Row(*known, segment.header.kept, len(live), owner[peer_table.PID], elsewhere)
+        elsewhere = owner[words.PEER_PID_NAMESPACE] != peer_table.pid_namespace()
+        return _Row(*known, segment.header.kept, len(live), owner[words.PEER_PID], elsewhere)
     return _Row(*known)
 
 
@@ -101,9 +103,7 @@ def command(other_users: bool, as_json: bool, directory: str | None) -> None:
         click.echo(f"No arenas in {printable(directory)}.")
     else:
         table = [("NAME", "STATE", "SIZE", "USER", "PEERS", "OWNER"), *map(_cells, rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for cells in table:
-            click.echo("  ".join(map(str.ljust, cells, widths)).rstrip())
+        click.echo("\n".join(aligned(table, "<" * 6)))
         states = {row.state for row in rows}
         if advice := [text for state, text in _ADVICE.items() if state in states]:
             click.echo("\n" + "\n".join(advice))

@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 import click
 
 from shmbuf.budget import Plan, largest_fit, plan
+from shmbuf.budget.limits.declared import cap_bytes
 from shmbuf.budget.planning import dial_for
 from shmbuf.budget.remedies import PLATFORMS, settings_table
 from shmbuf.budget.search import DEFAULT_SHARE, envs_of
-from shmbuf.budget.sizes import parse_count, parse_number, parse_size
-from shmbuf.budget.stated import cap_bytes
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.cli.spec_file import STOCK_LAYOUTS, SpecFile, read_spec_file
 from shmbuf.errors import BudgetExceeded, SchemaError
-from shmbuf.segment.collect import survey
+from shmbuf.memory.collection import survey
 from shmbuf.spec import Priority, Specs
-from shmbuf.spec.arguments import real_number
-from shmbuf.text import format_bytes, printable, suggestion
+from shmbuf.support.arguments import real_number
+from shmbuf.support.sizes import parse_count, parse_number, parse_size
+from shmbuf.support.text import format_bytes, printable, suggestion
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

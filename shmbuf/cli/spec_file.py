@@ -8,14 +8,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from shmbuf.budget.sizes import parse_count, parse_number, parse_size
 from shmbuf.cli.data_file import read_data
 from shmbuf.errors import SchemaError
 from shmbuf.spec import Episodes, Field, Pacing, Priority, Spec, Specs, appo, offpolicy
-from shmbuf.spec.arguments import one_of, whole_number
 from shmbuf.spec.fields import MAX_DIMENSIONS
 from shmbuf.spec.specs import KINDS, checked_specs
-from shmbuf.text import listing, printable, suggestion
+from shmbuf.support.arguments import one_of, whole_number
+from shmbuf.support.sizes import parse_count, parse_number, parse_size
+from shmbuf.support.text import listing, printable, suggestion
 
 VERSION = 1
 STOCK_LAYOUTS: dict[str, Callable[..., dict[str, Spec]]] = {"offpolicy": offpolicy, "appo": appo}

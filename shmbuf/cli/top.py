@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 import click
 
 from shmbuf.cli.common import directory_option, json_option, print_json
-from shmbuf.directory import resolve_directory
 from shmbuf.errors import Closed
+from shmbuf.memory.names import Address, checked_name
 from shmbuf.monitor.report import Report
 from shmbuf.monitor.watcher import Watcher
-from shmbuf.segment.link import open_live
-from shmbuf.segment.names import Address, checked_name
+from shmbuf.peers.arena_ref import open_live
+from shmbuf.support.directory import resolve_directory
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

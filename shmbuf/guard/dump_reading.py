@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmbuf.errors import NotFound, ShmbufError
-from shmbuf.guard.dump_file import DUMP_VERSION, LATEST_LINK, STATE_FIELD, TIMED, UNTIMED
+from shmbuf.format.dump import DUMP_VERSION, LATEST_LINK, STATE_FIELD, TIMED, UNTIMED
 from shmbuf.spec.fields import Field
-from shmbuf.text import format_bytes, printable
+from shmbuf.support.text import format_bytes, printable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -59,7 +59,7 @@ def read_dump(path: Path, most_bytes: float = math.inf) -> Dump:
         raise NotFound(f"{printable(path)} is not a file; name a nan_dump_*.npz or its directory")
     try:
         with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
+            size = sum(session.file_size for session in archive.infolist())
         if size > most_bytes:
             raise ShmbufError(
                 f"{printable(path)} unpacks to {format_bytes(size)}, and there is memory to work "

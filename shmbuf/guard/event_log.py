@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import shlex
 
-from shmbuf import _native
-from shmbuf.buffers.findings import read_events
-from shmbuf.guard.first_dump import await_dump
-from shmbuf.segment.deadline import Deadline
-from shmbuf.segment.member import Member
-from shmbuf.text import printable
+from shmbuf.buffers.events import read_events
+from shmbuf.format import words
+from shmbuf.guard.dumper import await_dump
+from shmbuf.peers.session import Session
+from shmbuf.support.deadline import Deadline
+from shmbuf.support.text import printable
 
 _log = logging.getLogger("shmbuf")
 _EVENTS_PER_PERIOD = 5
@@ -34,18 +34,18 @@ def _log_dump(name: str, note: dict[str, object]) -> None:
 class EventLog:
     """Up to five events in ten seconds, and then one line that counts the rest."""
 
-    def __init__(self, member: Member) -> None:
-        self._member = member
-        self._next = member.segment.findings[_native.EVENT_COUNT]
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._next = session.segment.findings[words.EVENT_COUNT]
         self._period = Deadline(_PERIOD_SECONDS)
         self._allowance = _EVENTS_PER_PERIOD
-        self._dump_note = member.segment.read_note("dump_note")
+        self._dump_note = session.segment.read_note("dump_note")
 
     def catch_up(self, *, last: bool = False) -> None:
-        segment = self._member.segment
-        count = segment.findings[_native.EVENT_COUNT]
+        segment = self._session.segment
+        count = segment.findings[words.EVENT_COUNT]
         if count > self._next and self._allowance:
-            await_dump(self._member, _DUMP_SECONDS)
+            await_dump(self._session, _DUMP_SECONDS)
             for event in read_events(segment, self._next, self._allowance):
                 _log.warning("bad value in arena %r: %s", segment.address.name, event)
                 self._next, self._allowance = event.number + 1, self._allowance - 1

@@ -6,15 +6,15 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from shmbuf import _native
 from shmbuf.errors import SchemaError
-from shmbuf.segment.mapped import Segment
-from shmbuf.spec.arguments import one_of, settle, whole_number
+from shmbuf.format import words
+from shmbuf.memory.segment import Segment
+from shmbuf.support.arguments import one_of, settle, whole_number
 
 MODES = {
-    "observe": _native.GUARD_OBSERVE,
-    "quarantine": _native.GUARD_QUARANTINE,
-    "halt": _native.GUARD_HALT,
+    "observe": words.GUARD_OBSERVE,
+    "quarantine": words.GUARD_QUARANTINE,
+    "halt": words.GUARD_HALT,
 }
 _MODE_NAMES = {word: name for name, word in MODES.items()}
 
@@ -58,14 +58,14 @@ def _absolute(name: str, path: object) -> str | None:
 def write_settings(segment: Segment, guard: Guard | None) -> None:
     if guard is not None:
         segment.write_note("guard_note", asdict(guard))
-    segment.findings[_native.GUARD_MODE] = MODES[guard.mode] if guard else _native.GUARD_OFF
+    segment.findings[words.GUARD_MODE] = MODES[guard.mode] if guard else words.GUARD_OFF
     if guard is None or guard.mode != "halt":
-        segment.findings[_native.HALTED] = 0
+        segment.findings[words.HALTED] = 0
 
 
 def read_settings(segment: Segment) -> Guard | None:
     """The mode is the word that readers act on, even while the note is half written."""
-    if (word := segment.findings[_native.GUARD_MODE]) == _native.GUARD_OFF:
+    if (word := segment.findings[words.GUARD_MODE]) == words.GUARD_OFF:
         return None
     mode: dict[str, Any] = {"mode": _MODE_NAMES.get(word, "quarantine")}
     try:

@@ -12,7 +12,7 @@ from shmbuf.buffers.checks import Placed, checklist, element_of, value_of
 from shmbuf.errors import SchemaError
 from shmbuf.guard.dump_reading import Dump, Series
 from shmbuf.spec.fields import Field, is_scanned
-from shmbuf.text import listing
+from shmbuf.support.text import listing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -11,7 +11,7 @@ import numpy as np
 from shmbuf.errors import ShmbufError
 from shmbuf.monitor.diagnosis import Diagnosis
 from shmbuf.monitor.diagnosis_text import describe_fault
-from shmbuf.text import printable
+from shmbuf.support.text import printable
 
 _MOST_CURVES = 10  # matplotlib's colours repeat after that
 

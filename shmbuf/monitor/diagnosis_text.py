@@ -6,10 +6,9 @@ import math
 
 import numpy as np
 
-from shmbuf.budget.report import aligned
 from shmbuf.guard.dump_reading import Dump
 from shmbuf.monitor.diagnosis import Curve, Diagnosis, Fault
-from shmbuf.text import listing, printable
+from shmbuf.support.text import aligned, listing, printable
 
 _MOST_LINES = 6
 _OFFSETS = (-10, -3, -1, 0)

@@ -7,9 +7,9 @@ import time
 
 import psutil
 
-from shmbuf.budget.kernel_files import read_table
+from shmbuf.budget.limits.kernel_files import read_table
 from shmbuf.monitor.tracker import heap_bytes
-from shmbuf.segment.deadline import Deadline
+from shmbuf.support.deadline import Deadline
 
 _MOST_WALKING_SHARE = 0.01
 

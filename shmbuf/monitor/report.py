@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from shmbuf.arena.stats import BufferStats, GuardStats, Peer
 from shmbuf.budget import Limit
 from shmbuf.budget.planning import limit_dict
-from shmbuf.figures import BufferStats, GuardStats, Peer
 
 REPORT_VERSION = 1
 

@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from shmbuf.budget import Limit
-from shmbuf.headroom import FALLING_SHARE, LOW_SHARE
+from shmbuf.budget.watch import FALLING_SHARE, LOW_SHARE
 from shmbuf.monitor.report import BufferReport, PeerReport, Report
-from shmbuf.text import format_bytes, printable
+from shmbuf.support.text import format_bytes, printable
 
 _ABSENT = "-"
 _MOST_LANES = 4  # in the live view: the slowest, and the fastest

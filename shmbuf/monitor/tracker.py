@@ -10,10 +10,10 @@ from time import perf_counter_ns, process_time_ns
 from typing import Any, Self
 
 from shmbuf import _native
-from shmbuf.arena import Arena
-from shmbuf.budget.kernel_files import read_table
+from shmbuf.arena.handle import Arena
+from shmbuf.budget.limits.kernel_files import read_table
 from shmbuf.errors import SchemaError, ShmbufError
-from shmbuf.segment import peer_table
+from shmbuf.format import words
 
 _SAMPLE_NS = 250_000_000
 
@@ -50,7 +50,7 @@ class Published:
 
     @classmethod
     def read(cls, entry: _native.Words) -> Self:
-        return cls(*(entry[peer_table.FIGURES + index] for index in range(len(fields(cls)))))
+        return cls(*(entry[words.PEER_STEPS + index] for index in range(len(fields(cls)))))
 
 
 def heap_bytes(process: int | str) -> int:
@@ -132,9 +132,9 @@ class StepTracker:
         self._cpu_ns, self._next_sample_ns = cpu_ns, now + _SAMPLE_NS
         if self._arena is not None:
             with contextlib.suppress(ShmbufError):  # the arena's end is not the loop's
-                entry = self._arena._link.member().entry
+                entry = self._arena._ref.session().entry
                 for index, word in enumerate(astuple(self._sampled)):
-                    entry[peer_table.FIGURES + index] = word
+                    entry[words.PEER_STEPS + index] = word
 
 
 def _reset_all() -> None:

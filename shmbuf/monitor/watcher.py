@@ -5,18 +5,19 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, replace
 
-from shmbuf import _native
+from shmbuf.arena.headroom_watch import owners_limits
+from shmbuf.arena.stats import Peer, Stats, read_peers, read_stats
 from shmbuf.budget import Limit
-from shmbuf.budget.machine import Machine
-from shmbuf.buffers.findings import describe_finding
-from shmbuf.figures import Peer, Stats, read_peers, read_stats
-from shmbuf.headroom import memory_limits, owners_limits
+from shmbuf.budget.limits.machine import Machine
+from shmbuf.budget.watch import memory_limits
+from shmbuf.buffers.events import describe_finding
+from shmbuf.format import words
+from shmbuf.memory.segment import Segment
 from shmbuf.monitor.processes import HeapGauge, cpu_seconds
 from shmbuf.monitor.report import BufferReport, PeerReport, Report, find_bottleneck
 from shmbuf.monitor.tracker import Published
-from shmbuf.segment import peer_table
-from shmbuf.segment.mapped import Segment
-from shmbuf.segment.member import Member
+from shmbuf.peers import peer_table
+from shmbuf.peers.session import Session
 from shmbuf.spec.specs import BatchSpec
 
 
@@ -41,7 +42,7 @@ class Watcher:
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
-        self._member = Member(segment)
+        self._session = Session(segment)
         self._machine = Machine(segment.address.directory)
         self._namespace = peer_table.pid_namespace()
         self._gauges: dict[int, HeapGauge] = {}
@@ -49,7 +50,7 @@ class Watcher:
 
     def report(self) -> Report:
         """Covers the time since the last call. Raises `Closed` or `PeerDied` once the run ends."""
-        self._member.check_owner()
+        self._session.check_owner()
         segment, before, now = self._segment, self._last, self._read()
         self._last, seconds = now, now.time - before.time
         buffers = {key: self._buffer(key, before, now) for key in now.stats.buffers}
@@ -57,7 +58,7 @@ class Watcher:
         heaps = {
             now.peers[p.peer.ticket].process: p.memory_bytes or 0 for p in peers if p.peer.alive
         }
-        found = segment.findings[_native.EVENT_COUNT]
+        found = segment.findings[words.EVENT_COUNT]
         dump = segment.read_note("dump_note").get("path")
         return Report(
             name=segment.address.name,
@@ -78,13 +79,13 @@ class Watcher:
         )
 
     def _read(self) -> _Reading:
-        when, stats = time.monotonic(), read_stats(self._member)
-        entries = {entry[peer_table.TICKET]: entry for entry in peer_table.entries(self._segment)}
+        when, stats = time.monotonic(), read_stats(self._session)
+        entries = {entry[words.PEER_TICKET]: entry for entry in peer_table.entries(self._segment)}
         peers, gauges = {}, {}
         for peer in read_peers(self._segment):
             if (entry := entries.get(peer.ticket)) is None:
                 continue
-            namespace, cpu, heap = entry[peer_table.PID_NAMESPACE], None, None
+            namespace, cpu, heap = entry[words.PEER_PID_NAMESPACE], None, None
             if peer.alive and namespace == self._namespace and peer.pid:
                 gauges[peer.pid] = self._gauges.get(peer.pid) or HeapGauge(peer.pid)
                 cpu, heap = cpu_seconds(peer.pid), gauges[peer.pid].read()

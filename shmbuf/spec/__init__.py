@@ -2,8 +2,8 @@
 
 from shmbuf.spec.fields import Field, fields_like
 from shmbuf.spec.options import Episodes, Pacing, Priority
+from shmbuf.spec.presets import appo, offpolicy
 from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Spec, Specs, WeightsSpec
-from shmbuf.spec.stock import appo, offpolicy
 
 __all__ = [
     "BatchSpec",

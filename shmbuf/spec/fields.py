@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from shmbuf.errors import SchemaError
-from shmbuf.spec.arguments import (
+from shmbuf.spec.foreign import dtype_name, to_mapping, to_numpy
+from shmbuf.support.arguments import (
     MAX_BYTES,
     FrozenMap,
     flag,
@@ -19,8 +20,7 @@ from shmbuf.spec.arguments import (
     settle,
     whole_number,
 )
-from shmbuf.spec.foreign import dtype_name, to_mapping, to_numpy
-from shmbuf.text import listing, suggestion
+from shmbuf.support.text import listing, suggestion
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

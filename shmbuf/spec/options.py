@@ -7,7 +7,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shmbuf.errors import SchemaError
-from shmbuf.spec.arguments import FrozenMap, flag, label, one_of, real_number, settle, whole_number
+from shmbuf.support.arguments import (
+    FrozenMap,
+    flag,
+    label,
+    one_of,
+    real_number,
+    settle,
+    whole_number,
+)
 
 MAX_WINDOW = 1 << 20
 MAX_STACK = 256

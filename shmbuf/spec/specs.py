@@ -9,19 +9,30 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias
 
 from shmbuf.errors import SchemaError
-from shmbuf.spec.arguments import MAX_BYTES, label, one_of, real_number, settle, whole_number
-from shmbuf.spec.fields import Fields, freeze_fields, leaves
+from shmbuf.spec.columns import Role, resolve_parts
+from shmbuf.spec.fields import Field, Fields, freeze_fields, leaves
 from shmbuf.spec.options import MAX_WINDOW, Episodes, Pacing, Priority
-from shmbuf.spec.rows import Role, row_format
-from shmbuf.text import listing, suggestion
+from shmbuf.support.arguments import MAX_BYTES, label, one_of, real_number, settle, whole_number
+from shmbuf.support.text import listing, suggestion
 
 MAX_PEERS = 1024
 MAX_SLOTS = 4096
 MAX_BUFFERS = 1024
 
 
+KINDS: dict[str, type[Spec]] = {}
+
+
+class Spec:
+    """The description of one buffer. A subclass names its kind, as files and reports spell it."""
+
+    def __init_subclass__(cls, kind: str = "") -> None:
+        if kind:
+            KINDS[kind] = cls
+
+
 @dataclass(frozen=True)
-class ReplaySpec:
+class ReplaySpec(Spec, kind="replay"):
     """A replay buffer of ``capacity`` rows, split into one lane per writer.
 
     A lane holds whole steps of ``envs_per_writer`` rows, so a remainder of the capacity is unused.
@@ -54,8 +65,8 @@ class ReplaySpec:
         check_pacing(self, rows_per_sample=1)
 
     def _check_capacity(self) -> None:
-        rows = row_format(self.fields, self.episodes)
-        steps = max(1, *(column.stack for column in rows.columns)) + bool(rows.final_bytes)
+        parts = resolve_parts(self.fields, self.episodes)
+        steps = max(parts.stacks.values(), default=1) + bool(parts.stored_once)
         least = steps * self.writers * self.envs_per_writer
         if self.capacity < least:
             raise SchemaError(
@@ -71,7 +82,7 @@ class ReplaySpec:
 
 
 @dataclass(frozen=True)
-class BatchSpec:
+class BatchSpec(Spec, kind="batches"):
     """A double buffer: two slots of ``updates_per_step`` minibatches sampled from ``replay``.
 
     The options are those of `Replay.sample` or, with ``length``, of `Replay.sample_sequences`.
@@ -109,7 +120,7 @@ class BatchSpec:
 
 
 @dataclass(frozen=True)
-class RingSpec:
+class RingSpec(Spec, kind="ring"):
     """A queue of ``slots`` rollouts, written and read in place.
 
     ``envs`` and ``steps`` are the sizes of axes 0 and 1 in the fields that have them, so that the
@@ -157,7 +168,7 @@ class RingSpec:
 
 
 @dataclass(frozen=True)
-class WeightsSpec:
+class WeightsSpec(Spec, kind="weights"):
     """The newest version of a set of arrays, such as a policy's parameters."""
 
     fields: Fields
@@ -167,15 +178,7 @@ class WeightsSpec:
         _check_size("two copies", 2, self.fields)
 
 
-Spec: TypeAlias = ReplaySpec | BatchSpec | RingSpec | WeightsSpec
 Specs: TypeAlias = Mapping[str, Spec]
-
-KINDS: dict[str, type[Spec]] = {
-    "replay": ReplaySpec,
-    "batches": BatchSpec,
-    "ring": RingSpec,
-    "weights": WeightsSpec,
-}
 
 
 def kind_of(spec: Spec) -> str:
@@ -188,6 +191,13 @@ def field_bytes(fields: Fields) -> int:
 
 def lane_rows(spec: ReplaySpec) -> int:
     return spec.capacity // (spec.writers * spec.envs_per_writer) * spec.envs_per_writer
+
+
+def leading_axes(spec: RingSpec, field: Field) -> int:
+    """2 if the field starts with the ring's envs and steps, 1 with the envs alone, or else 0."""
+    if field.shape[:1] != (spec.envs,):
+        return 0
+    return 2 if field.shape[1:2] == (spec.steps,) else 1
 
 
 def _check_size(what: str, count: int, fields: Fields) -> None:
@@ -221,8 +231,8 @@ def check_sampling(spec: ReplaySpec, *, n_step: int, sequences: bool, beta: floa
             "pass episodes=Episodes(...) to the ReplaySpec"
         )
     if n_step > 1:
-        columns = row_format(spec.fields, spec.episodes).columns
-        dtypes = {column.field.dtype for column in columns if column.role == Role.REWARD}
+        roles, fields = resolve_parts(spec.fields, spec.episodes).roles, list(leaves(spec.fields))
+        dtypes = {fields[i][1].dtype for i, role in roles.items() if role == Role.REWARD}
         if not dtypes or dtypes - {"float32", "float64"}:
             raise SchemaError(
                 "n-step returns need Episodes(reward=...) to name a float32 or float64 field; "

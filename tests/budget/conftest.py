@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from shmbuf.budget import kernel_files
+from shmbuf.budget.limits import kernel_files
 from shmbuf.testing import pretend_limits
 
 GIB = 1 << 30
@@ -74,7 +74,7 @@ class Tree:
         )
 
     def container(self, limit=None, **usage):
-        self.member("0::/", self.v2_mount())
+        self.session("0::/", self.v2_mount())
         self.v2(TOP, limit, **usage)
 
 

@@ -12,15 +12,9 @@ import yaml
 
 import shmbuf
 from shmbuf import BudgetExceeded, BudgetWarning, Field, ReplaySpec, SchemaError, WeightsSpec
-from shmbuf.budget import (
-    admit,
-    current_limits,
-    kernel_files,
-    largest_fit,
-    parse_size,
-    plan,
-)
-from shmbuf.directory import resolve_directory
+from shmbuf.budget import admit, current_limits, largest_fit, parse_size, plan
+from shmbuf.budget.limits import kernel_files
+from shmbuf.support.directory import resolve_directory
 from shmbuf.testing import pretend_limits
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -115,7 +109,7 @@ def test_outside_a_container_a_declared_cap_counts_this_jobs_heap_and_mappings(
     def used():
         return next(x.used_bytes for x in current_limits(tmp_path) if x.name == "declared")
 
-    monkeypatch.setattr("shmbuf.budget.cgroup.Cgroup.job_usage", lambda self: None)
+    monkeypatch.setattr("shmbuf.budget.limits.cgroup.Cgroup.job_usage", lambda self: None)
     monkeypatch.setenv("SHMBUF_MEMORY_LIMIT", "1Ti")
     before = used()
     with open(tmp_path / "arena", "w+b") as file:

@@ -13,10 +13,10 @@ from replay_model import Model, Row
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Guard, Priority, ReplaySpec
-from shmbuf.buffers.replay_end import ReplayEnd
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.format import layout
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import write_settings
-from shmbuf.spec import layout
 
 GAMMA = 0.9
 BOUND = 1e6
@@ -73,9 +73,9 @@ class ReplayMachine(RuleBasedStateMachine):
         self.arena, self.replay = arena, arena.replay(seed=0)
         self.writers = [shmbuf.attach(arena.name) for _ in range(self.model.lanes)]
         self.fresh = [True] * self.model.lanes
-        self.member = arena._link.member()
+        self.session = arena._ref.session()
         if self.guarded:  # without its process, so that a rule decides how far it has come
-            write_settings(self.member.segment, Guard(dump_dir=self.folder))
+            write_settings(self.session.segment, Guard(dump_dir=self.folder))
 
     def close(self):
         for arena in (*self.writers, self.arena):
@@ -144,7 +144,7 @@ class ReplayMachine(RuleBasedStateMachine):
             self.replay.update_priorities([], [])
 
     def age_out(self, lane):
-        storage = ReplayEnd.of(self.member, "replay").storage
+        storage = ReplayState.of(self.session, "replay").storage
         self.model.age_out(lane, self.lane_steps, storage.lane_finals)
 
     @rule(lane=st.integers(0, 2), leave=st.booleans())
@@ -163,7 +163,7 @@ class ReplayMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.guarded)
     @rule()
     def let_the_guard_catch_up(self):
-        Scanner(self.member).scan_round()
+        Scanner(self.session).scan_round()
 
     @rule()
     def save_and_restore(self):

@@ -8,7 +8,7 @@ from replay_kit import FLAG, STEP_FIELDS, episodes, one_replay, steps
 
 import shmbuf
 from shmbuf import Field, ReplaySpec, RingSpec
-from shmbuf.loss_watch import LossWatch
+from shmbuf.arena.loss_watch import LossWatch
 
 X = {"x": Field()}
 WIDE = {"obs": Field(1024), "next_obs": Field(1024), "done": FLAG}
@@ -56,7 +56,7 @@ def test_unequal_writers_are_told(caplog):
 
 def test_a_lane_that_is_abandoned_late_in_a_long_run_is_told(caplog):
     with one_replay(X, 400, writers=2) as (arena, replay):
-        watch = LossWatch(arena._link.member())
+        watch = LossWatch(arena._ref.session())
         add(replay, 100_000)
         with shmbuf.attach(arena.name) as actor:
             add(actor.replay(), 100_000)

@@ -25,7 +25,7 @@ _TIME_AND_IDENTIFIER, _HEADER_CHECKSUM = slice(24, 48), slice(60, 64)
 
 def regions_of(recipe):
     """Runs in the release, whose internals cannot move, and which so defines format 1."""
-    from shmbuf.spec.layout import layout_of
+    from shmbuf.format.layout import layout_of
 
     layout = layout_of(recipes.specs_of(recipe))
     regions = {(None, name): tuple(region) for name, region in layout.regions.items()}

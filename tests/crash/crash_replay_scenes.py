@@ -46,11 +46,11 @@ class LateSlotMark(Guarding):
         write_rollout(self.ring, 0, tail=np.nan)
 
     def while_stopped(self):
-        end = self.ring._end()
+        end = self.ring._state()
         states = end.segment.array(end.layout.regions["states"], np.uint64).reshape(2, -1)
         states[:, 7] = 77
 
     def afterwards(self, killed):
         if killed:
-            Scanner(self.arena._link.member()).scan_round()
+            Scanner(self.arena._ref.session()).scan_round()
         assert 2 in {event.sequence for event in self.arena.guard_events()}

@@ -84,7 +84,7 @@ class Adding(Scene):
         assert (batch.ids % 5 != 4).all(), "an invalid row"
 
     def add(self, replay, lane, count):
-        end = replay._end().lane(lane).end + count
+        end = replay._state().lane(lane).end + count
         ids = 2 * np.arange(end - count, end) + lane
         replay.add(self.rows(ids), valid=ids % 5 != 4)
         return end
@@ -280,7 +280,7 @@ class Waking(Scene):
             return numbers_in(slot)
 
     def act(self, arm):
-        while not self.ring._end().signal("readers") & 1:  # set by a reader that goes to sleep
+        while not self.ring._state().signal("readers") & 1:  # set by a reader that goes to sleep
             pass
         arm()
         write_rollout(self.ring, 7)
@@ -343,7 +343,7 @@ class Guarding:
         self.arena = stack.enter_context(shmbuf.allocate("run", specs))
         self.replay, self.ring = self.arena.replay(), self.arena.ring()
         # As allocate(guard=...) does, but for starting a process.
-        write_settings(self.arena._link.member().segment, shmbuf.Guard(dump_dir=self.dumps))
+        write_settings(self.arena._ref.session().segment, shmbuf.Guard(dump_dir=self.dumps))
         self.fill(bad_row=3, bad_rollout=0)
 
     def fill(self, bad_row, bad_rollout):
@@ -372,7 +372,7 @@ class Guarding:
                 ).any()
 
     def act(self, arm):
-        member = self.arena._link.member()
+        member = self.arena._ref.session()
         scanner = Scanner(member)
         assert member.become_guard()
         arm()
@@ -385,7 +385,7 @@ class Guarding:
     def afterwards(self, killed):
         self.check_readers()
         self.fill(bad_row=12, bad_rollout=0)
-        successor = Scanner(self.arena._link.member())
+        successor = Scanner(self.arena._ref.session())
         while successor.scan_round():
             pass
         stats = self.arena.stats()

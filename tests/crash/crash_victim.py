@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import shmbuf
-from shmbuf.segment import collect, names, reserve
+from shmbuf.memory import collection as collect
+from shmbuf.memory import names
+from shmbuf.memory import reservation as reserve
 
 PACKAGE = os.path.dirname(shmbuf.__file__) + os.sep
 # These compute and read, and change nothing that another process can see. A death inside them is

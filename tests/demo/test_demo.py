@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import shmbuf
-from shmbuf.demo.job import ACTORS, Job, learn_from_rollouts, learn_off_policy
-from shmbuf.demo.pendulums import GRAVITY, GravityFit, Pendulums
+from shmbuf.cli.demo.job import ACTORS, Job, learn_from_rollouts, learn_off_policy
+from shmbuf.cli.demo.pendulums import GRAVITY, GravityFit, Pendulums
 
 
 def test_the_demo_passes_its_checks_on_a_mount_of_dockers_size():

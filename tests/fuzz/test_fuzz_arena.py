@@ -12,11 +12,11 @@ import pytest
 from fuzzing import SPECS, clear_error, each_case
 
 import shmbuf
+from shmbuf.format.header import HEADER_BYTES, read_header
+from shmbuf.format.layout import layout_of
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import write_settings
-from shmbuf.segment.collect import survey
-from shmbuf.segment.header import read_header
-from shmbuf.spec.layout import HEADER_BYTES, layout_of
+from shmbuf.memory.collection import survey
 
 LAYOUT = layout_of(SPECS)
 
@@ -25,7 +25,7 @@ LAYOUT = layout_of(SPECS)
 def image(shm_dir, tmp_path):
     """The bytes of a kept arena in use, under quarantine, whose guard has caught up."""
     with shmbuf.allocate("sound", SPECS, keep=True) as arena:
-        member = arena._link.member()
+        member = arena._ref.session()
         write_settings(member.segment, shmbuf.Guard(dump_dir=tmp_path, history=4))
         fuzzing.fill(arena)
         arena.replay("windows").sample(4)
@@ -146,7 +146,7 @@ def test_damage_to_a_live_arena(shm_dir, image, tmp_path, target):
             damage(chance, memory, region)
         with clear_error(), shmbuf.attach("fuzzed") as arena:
             uses = fuzzing.uses_of(arena)
-            uses.append(Scanner(arena._link.member()).scan_round)
+            uses.append(Scanner(arena._ref.session()).scan_round)
             if chance.random() < 0.3:
                 uses.append(lambda: arena.save(os.path.join(shm_dir, "snapshot"), timeout=0))
             if not before_attaching:

@@ -6,7 +6,7 @@ import fuzzing
 import pytest
 
 import shmbuf
-from shmbuf.budget import kernel_files
+from shmbuf.budget.limits import kernel_files
 
 TOP = "sys/fs/cgroup"
 SPECS = {"replay": shmbuf.ReplaySpec({"obs": shmbuf.Field(100)}, 1_000_000)}

@@ -10,7 +10,7 @@ import pytest
 from fuzzing import SPECS, clear_error, each_case
 
 import shmbuf
-from shmbuf.snapshot.records import Kind, Record
+from shmbuf.format.snapshot import Kind, Record
 
 PREAMBLE = struct.Struct("<8sII")
 RECORD = struct.Struct("<IIQQQQ")

@@ -14,7 +14,9 @@ from processes import finish, running
 
 import shmbuf
 from shmbuf import Episodes, Field, Guard, ReplaySpec, RingSpec
-from shmbuf.guard import dump_file, evidence, first_dump
+from shmbuf.buffers import history as evidence
+from shmbuf.format import dump as dump_file
+from shmbuf.guard import dumper as first_dump
 
 GOLDEN = Path(__file__).parent / "golden" / "dump_v1.npz"
 ENVS = 8
@@ -47,7 +49,7 @@ def dump_of(arena):
 
 def no_dumping(arena):
     """Holds this peer's turn, so that its background thread cannot dump meanwhile."""
-    return first_dump._Dumper.of(arena._link.member()).mutex
+    return first_dump._Dumper.of(arena._ref.session()).mutex
 
 
 def golden_scene(folder):

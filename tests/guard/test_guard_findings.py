@@ -127,7 +127,7 @@ def test_observe_delivers_bad_data_and_reports_it_once(with_a_nan):
         assert np.isnan(next(arena.batches(timeout=30))[0]["x"]).any()
         np.testing.assert_array_equal([read_ring(arena) for _ in range(3)], [1, np.nan, 3])
         if not arena.stats().guard.alive:  # in this mode a sampler leaves the rows to the guard
-            Scanner(arena._link.member()).scan_round()
+            Scanner(arena._ref.session()).scan_round()
         assert sorted(event.buffer for event in arena.guard_events()) == ["replay", "ring"]
 
 

@@ -152,9 +152,11 @@ def test_short_lived_peers_never_use_up_the_tables():
 
 def test_the_real_dev_shm_is_reached_through_posix_shared_memory(monkeypatch):
     monkeypatch.delenv("SHMBUF_DIR")
-    monkeypatch.setattr("shmbuf.opening.collect_garbage", lambda directory: [])  # not ours to free
+    monkeypatch.setattr(
+        "shmbuf.arena.allocate.collect_garbage", lambda directory: []
+    )  # not ours to free
     name = f"test-{uuid.uuid4().hex}"
-    with mock.patch("shmbuf.segment.names.posix_ipc", wraps=posix_ipc) as spy:
+    with mock.patch("shmbuf.memory.names.posix_ipc", wraps=posix_ipc) as spy:
         spy.ExistentialError = posix_ipc.ExistentialError
         spy.PermissionsError = posix_ipc.PermissionsError
         with shmbuf.allocate(name, SPECS) as arena:
@@ -169,7 +171,7 @@ def test_the_real_dev_shm_is_reached_through_posix_shared_memory(monkeypatch):
 
 def huge_bytes_seen_by_an_attacher():
     with shmbuf.attach("run") as arena:
-        memory = arena._link.member().segment.mapping
+        memory = arena._ref.session().segment.mapping
         np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE].sum()
         start = np.frombuffer(memory, np.uint8).ctypes.data
         entry = Path("/proc/self/smaps").read_text().partition(f"{start:x}-")[2]
@@ -177,7 +179,7 @@ def huge_bytes_seen_by_an_attacher():
 
 
 def test_huge_pages_are_used_where_the_kernel_gives_them(shm_dir, monkeypatch):
-    from shmbuf.segment.reserve import huge_pages_work
+    from shmbuf.memory.reservation import huge_pages_work
 
     if not huge_pages_work(shm_dir):
         pytest.skip("this kernel gives no huge pages for shared memory")

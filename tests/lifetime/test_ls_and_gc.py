@@ -9,7 +9,8 @@ from lifetime_kit import SPECS, holding, killed_after
 
 import shmbuf
 from shmbuf.cli import _shmbuf
-from shmbuf.segment.locks import NAME_BYTE, LockHolder
+from shmbuf.format.words import NAME_BYTE
+from shmbuf.memory.locks import LockHolder
 
 SIZE = shmbuf.plan(SPECS).segment_bytes
 

@@ -34,7 +34,7 @@ def test_twenty_killed_runs_are_freed_to_the_byte_and_their_neighbours_are_spare
         import shmbuf
         from lifetime_kit import SPECS, holding, rows, used_bytes
         from processes import eventually
-        from shmbuf.segment.collect import survey
+        from shmbuf.memory.collection import survey
 
         folder = Path(os.environ["SHMBUF_DIR"])
         subprocess.run(["mount", "-t", "tmpfs", "none", folder], check=True)

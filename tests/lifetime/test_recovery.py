@@ -131,7 +131,7 @@ def test_an_adopter_shares_a_surviving_guard_and_replaces_it_when_it_dies():
 
 def test_the_late_guard_of_a_dead_run_leaves_the_next_run_alone():
     with shmbuf.allocate("run", SPECS) as dead:
-        uuid = dead._link.member().segment.header.uuid.hex()
+        uuid = dead._ref.session().segment.header.uuid.hex()
     with shmbuf.allocate("run", SPECS) as arena:
         result = python(f"""
             from shmbuf.cli import main

@@ -4,7 +4,8 @@ from processes import eventually
 
 import shmbuf
 from shmbuf import Field, Limit, ReplaySpec
-from shmbuf.headroom import Trend, owners_limits
+from shmbuf.arena.headroom_watch import owners_limits
+from shmbuf.budget.watch import Trend
 from shmbuf.testing import pretend_limits
 
 SPECS = {"replay": ReplaySpec({"x": Field()}, 8)}
@@ -51,7 +52,7 @@ def test_memory_that_comes_and_goes_is_told_only_now_and_then():
 
 
 def seen_by_owner(arena):
-    return {x.name: x.limit_bytes for x in owners_limits(arena._link.member().segment)}
+    return {x.name: x.limit_bytes for x in owners_limits(arena._ref.session().segment)}
 
 
 def test_the_owner_warns_of_shrinking_headroom_by_itself(caplog):

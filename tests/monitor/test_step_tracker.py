@@ -87,7 +87,7 @@ def test_cpu_is_the_share_of_a_core_between_samples(advance):
 
 
 def published(arena):
-    return Published.read(arena._link.member().entry)
+    return Published.read(arena._ref.session().entry)
 
 
 def test_a_forked_or_unpickled_tracker_counts_its_own_steps_as_its_own_peer():

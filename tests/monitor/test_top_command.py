@@ -17,13 +17,13 @@ from rich.console import Console
 
 import shmbuf
 from shmbuf import BatchSpec, Field, Guard, Pacing, ReplaySpec, RingSpec, StepTracker, WeightsSpec
+from shmbuf.arena.headroom_watch import owners_limits
 from shmbuf.cli import _shmbuf
-from shmbuf.headroom import owners_limits
+from shmbuf.memory.names import Address
+from shmbuf.memory.segment import Segment
 from shmbuf.monitor.screen import draw
 from shmbuf.monitor.watcher import Watcher
-from shmbuf.segment import peer_table
-from shmbuf.segment.mapped import Segment
-from shmbuf.segment.names import Address
+from shmbuf.peers import peer_table
 from shmbuf.testing import pretend_limits
 
 MIB = 1 << 20
@@ -134,7 +134,7 @@ def test_ten_attached_processes_count_the_data_once():
     ready = multiprocessing.get_context("fork").Barrier(11)
 
     def touch_everything(arena):
-        np.frombuffer(arena._link.member().segment.mapping, np.uint8)[::4096].sum()
+        np.frombuffer(arena._ref.session().segment.mapping, np.uint8)[::4096].sum()
         ready.wait(60)
         signal.pause()
 
@@ -189,7 +189,7 @@ def test_a_peer_shows_its_role_cpu_and_steps_and_then_its_death():
 
 def test_a_pid_from_another_namespace_is_never_looked_up():
     with shmbuf.allocate(None, SPECS) as arena:
-        arena._link.member().entry[peer_table.PID_NAMESPACE] = 1
+        arena._ref.session().entry[peer_table.PID_NAMESPACE] = 1
         (peer,) = watch(arena).report().peers
         assert (peer.cpu_percent, peer.memory_bytes) == (None, None)
         own = StepTracker(arena).stats()
@@ -203,7 +203,7 @@ def test_the_memory_limits_are_the_jobs_and_not_the_viewers():
             signal.pause()
 
     with running(job), shmbuf.attach("run", timeout=60) as arena:
-        segment = arena._link.member().segment
+        segment = arena._ref.session().segment
         eventually(lambda: any(limit.used_bytes for limit in owners_limits(segment)))
         limits = json.loads(top("run", "--json"))["limits"]
         assert [limit["name"] for limit in limits] == ["cgroup", "mount"]

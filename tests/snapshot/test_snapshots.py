@@ -13,7 +13,7 @@ from processes import eventually, running
 
 import shmbuf
 from shmbuf import Field, ReplaySpec, WeightsSpec
-from shmbuf.snapshot import records
+from shmbuf.format import snapshot as records
 
 SNAPSHOT = GOLDEN / "format-1.snapshot"
 

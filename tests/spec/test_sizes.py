@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, WeightsSpec
-from shmbuf.spec.codec import decode_specs
-from shmbuf.spec.layout import layout_of
+from shmbuf.format.description import decode_specs
+from shmbuf.format.layout import layout_of
 
 dims = st.integers(1, 300)
 

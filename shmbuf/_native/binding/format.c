@@ -55,7 +55,6 @@ bool add_format(PyObject *module) {
     for (size_t i = 0; added && i < sizeof facts / sizeof *facts; i++) {
         PyObject *value = PyLong_FromUnsignedLongLong(facts[i].value);
         added = value && PyDict_SetItemString(format, facts[i].name, value) == 0;
-        added = added && PyModule_AddObjectRef(module, facts[i].name, value) == 0;
         Py_XDECREF(value);
     }
     Py_XDECREF(format);

@@ -31,7 +31,12 @@ static PyObject *py_choose_vectors(PyObject *module, PyObject *args) {
     return PyUnicode_FromString(names[cpu_vectors]);
 }
 
+static PyObject *py_fork_depth(PyObject *module, PyObject *unused) {
+    return PyLong_FromUnsignedLong(fork_depth);
+}
+
 static PyMethodDef functions[] = {
+    METHOD("fork_depth", py_fork_depth, METH_NOARGS),
     METHOD("choose_vectors", py_choose_vectors, METH_VARARGS),
     METHOD("read_event", py_read_event, METH_VARARGS),
     {0},

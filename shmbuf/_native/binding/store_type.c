@@ -5,6 +5,7 @@
 
 #include "../replay/append.h"
 #include "../replay/priority.h"
+#include "../replay/raw_read.h"
 #include "../replay/row_scan.h"
 #include "../replay/search.h"
 
@@ -259,6 +260,47 @@ static PyObject *store_locate(Store *self, PyObject *args) {
     return Py_BuildValue("nnn", row.cell, row.offset, contiguous_rows(&self->store, row));
 }
 
+/* (lane, positions, column, start, out) fills a row of `out` for each position with the column's
+ * bytes from `start` on or, for column -1, with whether the row is bad, and for -2 with its flags.
+ */
+static PyObject *store_read_raw(Store *self, PyObject *args) {
+    Py_ssize_t index, number, start;
+    PyArrayObject *positions, *out;
+    struct lane *lane;
+    struct span span;
+    if (!PyArg_ParseTuple(args, "nO!nnO!", &index, &PyArray_Type, &positions, &number, &start,
+                          &PyArray_Type, &out) ||
+        !(lane = lane_at(self, index))) {
+        return NULL;
+    }
+    const struct store *store = &self->store;
+    size_t count = (size_t)PyArray_SIZE(positions),
+           size = (size_t)PyArray_NBYTES(out) / MAX(count, (size_t)1);
+    const int64_t *at = vector_data((PyObject *)positions, NPY_INT64, (npy_intp)count);
+    const struct column *column =
+        (size_t)number < store->column_count ? &store->columns[number] : NULL;
+    if (!at || !PyArray_ISCARRAY(out) || start < 0 || (count && !size) ||
+        (size_t)start + size > (column ? column->size : 1)) {
+        return PyErr_Format(PyExc_ValueError, "the output does not fit the column");
+    }
+    if (!lane_span(lane, store->capacity, &span)) {
+        return raise_damaged_lane();
+    }
+    char *to = PyArray_DATA(out);
+    struct call call;
+    call_begin(&call, &self->endpoint, count * store->row_bytes >= GIL_FREE_BYTES);
+    for (size_t i = 0; i < count; i++, to += size) {
+        struct row row = locate(store, (size_t)index, (uint64_t)at[i]);
+        if (column) {
+            raw_copy(store, column, row, span.end, (size_t)start, size, to);
+        } else {
+            *to = number == -1 ? raw_is_bad(store, row, span.end) : (char)flags_at(store, row.cell);
+        }
+    }
+    call_end(&call);
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *store_totals(Store *self, PyObject *unused) {
     uint64_t held = 0, added = 0;
     if (!endpoint_is_open(&self->endpoint)) {
@@ -348,6 +390,7 @@ static PyMethodDef methods[] = {
     METHOD("choose_episodes", store_choose_episodes, METH_VARARGS),
     METHOD("lane", store_lane, METH_VARARGS),
     METHOD("locate", store_locate, METH_VARARGS),
+    METHOD("read_raw", store_read_raw, METH_VARARGS),
     METHOD("totals", store_totals, METH_NOARGS),
     METHOD("restore_lane", store_restore_lane, METH_VARARGS),
     METHOD("scan_ahead", store_scan_ahead, METH_VARARGS),

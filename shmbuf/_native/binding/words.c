@@ -101,7 +101,7 @@ static PyObject *words_notify(Words *self, PyObject *args) {
 
 static PyMethodDef methods[] = {
     METHOD("add", words_add, METH_VARARGS),
-    METHOD("replace", words_compare_exchange, METH_VARARGS),
+    METHOD("compare_exchange", words_compare_exchange, METH_VARARGS),
     METHOD("wait", words_wait, METH_VARARGS),
     METHOD("notify", words_notify, METH_VARARGS),
     {0},

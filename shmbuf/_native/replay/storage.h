@@ -182,3 +182,16 @@ static inline bool owns_break_final(const struct store *store, struct row row) {
            load_relaxed(&store->final_owners[final_index(store, row)]) ==
                (row.position | OWNER_BREAKS);
 }
+
+/* Where the row's value lies. Stored once, that is its final or else the next row, which the caller
+ * must know to follow from it. */
+static inline const char *value_of(const struct store *store, const struct column *column,
+                                   struct row row) {
+    if (column->in_row) {
+        return row_at(store, row.cell) + column->offset;
+    }
+    if (has_final(flags_at(store, row.cell))) {
+        return final_of(store, row) + column->offset;
+    }
+    return row_at(store, step_after(store, row).cell) + store->columns[column->source].offset;
+}

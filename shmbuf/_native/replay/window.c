@@ -191,17 +191,6 @@ struct step {
     size_t behind;
 };
 
-static const char *next_value(const struct store *store, const struct column *column,
-                              struct row row) {
-    if (column->in_row) {
-        return row_at(store, row.cell) + column->offset;
-    }
-    if (has_final(flags_at(store, row.cell))) {
-        return final_of(store, row) + column->offset;
-    }
-    return row_at(store, step_after(store, row).cell) + store->columns[column->source].offset;
-}
-
 /* Writes the `frames` latest values of a column up to the step, oldest first. */
 static void copy_frames(const struct store *store, const struct column *column,
                         const struct step *step, size_t frames, char *to) {
@@ -300,7 +289,7 @@ static size_t copy_transition(const struct reading *reading, const struct step *
         if (column->role == ROLE_NEXT) {
             size_t older = column->frames - 1;
             copy_frames(store, &store->columns[column->source], &last, older, to);
-            copy_one(to + older * column->size, next_value(store, column, last.row), column->size);
+            copy_one(to + older * column->size, value_of(store, column, last.row), column->size);
         } else if (column->role == ROLE_REWARD && steps > 1) {
             size_t allowed = sum_rewards(reading, column, first->row, steps, to);
             if (allowed < steps) {

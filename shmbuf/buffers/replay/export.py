@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shmbuf import _native
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.format import words
 from shmbuf.spec.fields import leaves, nest
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _CHUNK_BYTES = 16 << 20
 _BYTES_PER_ROW = 48  # its id, and what is worked out about its place
-_LINK_FLAGS = _native.ROW_CUT | _native.ROW_STARTS | _native.ROW_JUMPS
+_LINK_FLAGS = words.ROW_CUT | words.ROW_STARTS | words.ROW_JUMPS
 
 
 @dataclass
@@ -28,7 +28,6 @@ class _Export:
     """What the chunks of one call of `Replay.export` share."""
 
     token: bytes
-    lanes: int
     envs: int
     warned: bool = False
 
@@ -41,10 +40,11 @@ class _Export:
 class ExportedBatch(Batch):
     """A chunk from a buffer with episodes, which knows where in time each of its rows belongs."""
 
-    __slots__ = ("_export", "_links", "_number", "_ragged")
+    __slots__ = ("_export", "_links", "_number", "_positions", "_ragged")
 
     _export: _Export
     _number: int  # among its export's chunks
+    _positions: NDArray[np.int64]
     _links: NDArray[np.uint8]  # per row, the flags that say how it follows from its env's last
     _ragged: bool  # whether row i is not always env i % envs
 
@@ -65,7 +65,7 @@ def export_chunks(storage: Callable[[], ReplayStorage], chunk_rows: int | None) 
         row_bytes = _BYTES_PER_ROW + sum(column.sampled.nbytes for column in first.form.columns)
         chunk_rows = max(1, _CHUNK_BYTES // row_bytes)
         chunk_rows -= chunk_rows % first.envs if chunk_rows > first.envs else 0
-    export = _Export(os.urandom(8), first.spec.writers, first.envs)
+    export = _Export(os.urandom(8), first.envs)
     return _chunks(storage, [state[:2] for state in first.lanes()], chunk_rows, export)
 
 
@@ -88,17 +88,17 @@ def _chunk(
     storage: ReplayStorage, lane: int, span: range, before: NDArray[np.bool_]
 ) -> tuple[Batch, NDArray[np.bool_]]:
     """``before``, and the array returned, say which of the last step's worth of rows were found."""
-    ids = storage.ids(lane, span.start, span.stop)
+    run, envs = storage.run(lane, span.start, span.stop), storage.envs
     if storage.spec.episodes is None:
-        return storage.fetch(ids), before
-    flags = storage.flags(lane, span.start, span.stop)  # first, since the fetch validates them
-    batch, envs = storage.fetch(ids), storage.envs
-    places = storage.positions(batch.ids) - span.start
+        return run.sampled(), before
+    flags, batch = run.flags(), run.sampled()
+    places = run.places(batch.ids)
     found = np.concatenate([before, np.zeros(len(span), bool)])
     found[envs:][places] = True
     chunk = ExportedBatch(dict(batch), batch.ids)
+    chunk._positions = places + span.start
     chunk._links = flags[places] & np.uint8(_LINK_FLAGS)
-    chunk._links[~found[places]] |= _native.ROW_CUT
+    chunk._links[~found[places]] |= words.ROW_CUT
     gap_edges = np.flatnonzero(found[envs:-1] != found[envs + 1 :]) + 1
     chunk._ragged = bool(((gap_edges + span.start) % envs).any())
     return chunk, found[-envs:].copy()
@@ -124,23 +124,23 @@ def arrange(chunk: ExportedBatch, envs: int, continues: bool) -> Arrangement:
     """Lays the chunk out for a lane of ``envs`` envs. It ``continues`` if it follows the chunk
     that was added last."""
     export, count = chunk._export, len(chunk.ids)
-    step, env = np.divmod(chunk.ids // export.lanes, export.envs)
+    step, env = np.divmod(chunk._positions, export.envs)
     if envs == export.envs:
         places = np.unique(step, return_inverse=True)[1] * envs + env
         size = -(-(int(places[-1]) + 1) // envs) * envs
         source, valid = np.zeros(size, np.intp), np.zeros(size, bool)
         source[places], valid[places] = np.arange(count), True
         links = np.where(valid, chunk._links[source], 0).astype(np.uint8)
-        links[: 0 if continues else envs] |= _native.ROW_CUT
+        links[: 0 if continues else envs] |= words.ROW_CUT
         return Arrangement(source, valid, links)
     if envs == 1:
         source = np.argsort(env, kind="stable")
         links = chunk._links[source]
-        links[np.diff(env[source], prepend=-1) != 0] |= _native.ROW_CUT
+        links[np.diff(env[source], prepend=-1) != 0] |= words.ROW_CUT
         return Arrangement(source, np.ones(count, bool), links)
     export.warn_once(
         f"rows exported from {export.envs} env(s) are being added to a lane of {envs}, so each "
         "stands alone, and no window goes on from it. Use the same envs_per_writer, or 1"
     )
-    cuts = np.full(count, _native.ROW_CUT, np.uint8)
+    cuts = np.full(count, words.ROW_CUT, np.uint8)
     return Arrangement(np.arange(count), np.ones(count, bool), cuts)

@@ -9,17 +9,18 @@ import numpy as np
 
 from shmbuf import _native
 from shmbuf.buffers import values
+from shmbuf.buffers.base import Handle
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.end import FindingHook, Handle
 from shmbuf.buffers.replay.export import export_chunks
 from shmbuf.buffers.replay.sampler import Options, seeds
-from shmbuf.buffers.replay.state import ReplayEnd
+from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.replay.writer import Addition, require_priorities
 from shmbuf.errors import SchemaError
-from shmbuf.segment.deadline import Deadline
-from shmbuf.segment.link import Link
-from shmbuf.spec.arguments import whole_number
+from shmbuf.format import words
+from shmbuf.peers.arena_ref import ArenaRef
 from shmbuf.spec.specs import ReplaySpec, check_pacing, check_sampling
+from shmbuf.support.arguments import whole_number
+from shmbuf.support.deadline import Deadline
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -28,10 +29,8 @@ if TYPE_CHECKING:
 class Replay(Handle, _native.Adder):
     """A replay buffer, from `Arena.replay`. Its first `add` claims a lane."""
 
-    def __init__(
-        self, link: Link, key: str, on_finding: FindingHook, lane: int | None, seed: int | None
-    ) -> None:
-        super().__init__(link, key, on_finding)
+    def __init__(self, ref: ArenaRef, key: str, lane: int | None, seed: int | None) -> None:
+        super().__init__(ref, key)
         self._wanted_lane = lane
         self._seeds = seeds(seed)
         # The native objects, once calls may go straight to them. They refuse when they need
@@ -39,24 +38,24 @@ class Replay(Handle, _native.Adder):
         self._writer = None
         self._store: _native.Store | None = None
         self._last_options: tuple[tuple[Any, ...], Options] | None = None
-        self._seeded_in = link.process
+        self._seeded_in = _native.fork_depth()
 
     def _arguments(self) -> tuple[Any, ...]:
         return self._wanted_lane, None
 
-    def _end(self) -> ReplayEnd:
-        if self._seeded_in is not self._link.process:
+    def _state(self) -> ReplayState:
+        if self._seeded_in != _native.fork_depth():
             # A forked child must not repeat its parent's random numbers.
-            self._seeded_in, self._seeds = self._link.process, seeds(None)
-        return ReplayEnd.of(self._link.member(), self._key)
+            self._seeded_in, self._seeds = _native.fork_depth(), seeds(None)
+        return ReplayState.of(self._ref.session(), self._key)
 
     @property
     def spec(self) -> ReplaySpec:
-        return self._end().spec
+        return self._state().spec
 
     def __len__(self) -> int:
         """The valid rows held."""
-        return self._end().storage.native.totals()[0]
+        return self._state().storage.native.totals()[0]
 
     def __bool__(self) -> bool:
         return True
@@ -64,7 +63,7 @@ class Replay(Handle, _native.Adder):
     @property
     def added(self) -> int:
         """The valid rows ever added, by all writers."""
-        return self._end().storage.native.totals()[1]
+        return self._state().storage.native.totals()[1]
 
     def _add(
         self,
@@ -92,24 +91,24 @@ class Replay(Handle, _native.Adder):
     def _add_slow(
         self, rows: object, valid: object, priority: object, single: bool, timeout: float | None
     ) -> None:
-        end = self._end()
-        addition = Addition(end.spec, rows, valid, priority, single)
-        end.member.check_owner()
-        writer = end.writer(self._wanted_lane)
-        end.wait_to_add(timeout)
+        state = self._state()
+        addition = Addition(state.spec, rows, valid, priority, single)
+        state.session.check_owner()
+        writer = state.writer(self._wanted_lane)
+        state.wait_to_add(timeout)
         writer.note_handle(self)
         if outcome := writer.add(addition):
-            end.member.check_open()
-            end.storage.raise_if_broken(outcome)
+            state.session.check_open()
+            state.storage.raise_if_broken(outcome)
             raise SchemaError("another thread reshaped the rows while they were being added")
-        if end.spec.pacing:
-            end.wake("readers")
+        if state.spec.pacing:
+            state.wake("readers")
         # Rows that follow an exported chunk must come here too, to be cut off from it.
-        self._writer = None if end.spec.pacing or addition.chunk is not None else writer.native
+        self._writer = None if state.spec.pacing or addition.chunk is not None else writer.native
 
     def break_episodes(self) -> None:
         """Says that this writer's envs were reset without an end flag. No window will span that."""
-        self._end().writer(self._wanted_lane).native.cut()
+        self._state().writer(self._wanted_lane).native.cut()
 
     def sample(
         self,
@@ -157,7 +156,7 @@ class Replay(Handle, _native.Adder):
     ) -> Batch:
         last = self._last_options
         if last is None or last[0] != way:
-            last = self._last_options = way, self._end().sampler.options(*way)
+            last = self._last_options = way, self._state().sampler.options(*way)
         # One seed for each call, whichever path it takes, so that timing cannot change the draws.
         options, store, stream = last[1], self._store, self._seeds
         seed = next(stream)
@@ -166,35 +165,35 @@ class Replay(Handle, _native.Adder):
             if not isinstance(result, int):
                 return Batch(*result)
         deadline = Deadline(timeout)
-        end, batch_size = self._end(), whole_number("batch_size", batch_size)
-        check_pacing(end.spec, batch_size)
-        arrays = None if out is None else _checked_outputs(end, out, batch_size, options)
-        if end.spec.priority:
-            end.sampler.own_priorities()
+        state, batch_size = self._state(), whole_number("batch_size", batch_size)
+        check_pacing(state.spec, batch_size)
+        arrays = None if out is None else _checked_outputs(state, out, batch_size, options)
+        if state.spec.priority:
+            state.sampler.own_priorities()
         if self._seeds is not stream:
             seed = next(self._seeds)
-        native = end.storage.native
+        native = state.storage.native
         drawn = self._draw(
-            end,
+            state,
             lambda: native.sample(batch_size, seed, options, arrays, True),
             batch_size,
             deadline,
         )
-        self._store = None if end.spec.pacing else native
+        self._store = None if state.spec.pacing else native
         return Batch(*drawn)
 
-    def _draw(self, end: ReplayEnd, attempt: Any, rows: int, deadline: Deadline) -> Any:
+    def _draw(self, state: ReplayState, attempt: Any, rows: int, deadline: Deadline) -> Any:
         try:
-            return end.sampler.draw(attempt, rows, deadline)
+            return state.sampler.draw(attempt, rows, deadline)
         finally:
-            self._on_finding(end.member)
+            state.tell_of_findings()
 
     def sample_episodes(self, min_steps: int, *, timeout: float | None = None) -> list[Batch]:
         """Draws whole episodes, each as likely as any other, until they hold ``min_steps``."""
-        end, min_steps = self._end(), whole_number("min_steps", min_steps)
-        check_sampling(end.spec, n_step=1, sequences=True, beta=None)
-        check_pacing(end.spec, min_steps)
-        storage = end.storage
+        state, min_steps = self._state(), whole_number("min_steps", min_steps)
+        check_sampling(state.spec, n_step=1, sequences=True, beta=None)
+        check_pacing(state.spec, min_steps)
+        storage = state.storage
         episodes: list[Batch] = []
 
         def attempt() -> list[Batch] | int:
@@ -211,10 +210,10 @@ class Replay(Handle, _native.Adder):
                         return _native.OVERTAKEN
                     episodes.append(episode)
                     steps += length
-            end.control.add(_native.DELIVERED, steps)
+            state.control.add(words.DELIVERED, steps)
             return episodes
 
-        self._draw(end, attempt, min_steps, Deadline(timeout))
+        self._draw(state, attempt, min_steps, Deadline(timeout))
         return episodes
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
@@ -222,10 +221,10 @@ class Replay(Handle, _native.Adder):
 
         Returns how many came too late, because their rows have been overwritten.
         """
-        end = self._end()
-        require_priorities(end.spec)
-        end.sampler.own_priorities()
-        update = end.storage.native.update_priorities
+        state = self._state()
+        require_priorities(state.spec)
+        state.sampler.own_priorities()
+        update = state.storage.native.update_priorities
         late = update(ids, priorities) if type(ids) is np.ndarray else None
         while late is None or late < 0:  # to be converted, or the tree is still catching up
             ids = values.row_ids(ids)
@@ -235,9 +234,9 @@ class Replay(Handle, _native.Adder):
 
     def get(self, ids: ArrayLike) -> Batch:
         """The rows with those ids that can still be sampled; ``ids`` in the result tells which."""
-        end = self._end()
-        end.check_not_halted()
-        return end.storage.fetch(values.row_ids(ids).copy())
+        state = self._state()
+        state.check_not_halted()
+        return state.storage.fetch(values.row_ids(ids).copy())
 
     def export(self, *, chunk_rows: int | None = None) -> Iterator[Batch]:
         """The rows that can be sampled, lane by lane and oldest first, in chunks of up to 16 MiB.
@@ -246,15 +245,15 @@ class Replay(Handle, _native.Adder):
         a chunk as it is, and keeps each env's steps in order.
         """
         size = None if chunk_rows is None else whole_number("chunk_rows", chunk_rows)
-        return export_chunks(lambda: self._end().storage, size)
+        return export_chunks(lambda: self._state().storage, size)
 
 
 def _checked_outputs(
-    end: ReplayEnd, out: object, count: int, options: Options
+    state: ReplayState, out: object, count: int, options: Options
 ) -> tuple[NDArray[Any], ...]:
     leading = (count, options.burn_in + options.length) if options.length else (count,)
-    columns = end.storage.form.columns
-    given = zip(columns, values.matched(end.spec.fields, out), strict=True)
+    columns = state.storage.form.columns
+    given = zip(columns, values.matched(state.spec.fields, out), strict=True)
     arrays = tuple(values.destination(c.path, c.sampled, match[2], leading) for c, match in given)
     for column, array in zip(columns, arrays, strict=True):
         if not array.flags.carray:

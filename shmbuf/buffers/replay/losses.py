@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from shmbuf.buffers.replay.storage import LaneState, ReplayStorage
 
@@ -12,6 +13,16 @@ from shmbuf.buffers.replay.storage import LaneState, ReplayStorage
 # about on purpose, or in the ordinary course of things.
 _MARKED, _LARGE = 0.1, 0.25
 _HISTORY_MARKS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaneStats:
+    """One lane of a replay buffer. ``held`` and ``written`` count valid rows."""
+
+    capacity: int
+    held: int
+    written: int
+    has_writer: bool
 
 
 class Losses(NamedTuple):
@@ -22,6 +33,28 @@ class Losses(NamedTuple):
     evicted_early: int
     unsampleable: int
     breaks: int
+
+
+def replay_stats(storage: ReplayStorage, writing: set[int], outdated: int) -> dict[str, Any]:
+    """A replay buffer's part of `BufferStats`. ``writing`` are the lanes with a live writer."""
+    states = storage.lanes()
+    lanes = tuple(
+        LaneStats(
+            capacity=storage.lane_rows,
+            held=state.end - state.oldest - state.invalid_held,
+            written=state.end - state.invalid_ever,
+            has_writer=index in writing,
+        )
+        for index, state in enumerate(states)
+    )
+    return {
+        "capacity": storage.lane_rows * len(lanes),
+        "held": sum(lane.held for lane in lanes),
+        "written": sum(lane.written for lane in lanes),
+        "guard_lag": sum(max(0, s.end - max(s.oldest, s.scanned_end)) for s in states),
+        "lanes": lanes,
+        **count_losses(storage, states, outdated)._asdict(),
+    }
 
 
 def count_losses(storage: ReplayStorage, lanes: Sequence[LaneState], outdated: int = 0) -> Losses:

@@ -8,6 +8,7 @@ import time
 
 from shmbuf import _native
 from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.format import words
 from shmbuf.spec.options import Pacing
 
 # A waiter renews its place at each look. One that has not for this long is stopped or dead.
@@ -29,19 +30,19 @@ class Pacer:
     def _credit(self) -> float:
         """How many sampled rows the readers are behind the writers."""
         added = self._storage.native.totals()[1] - self._storage.spec.min_size
-        return added * self._pacing.samples_per_insert - self._control[_native.DELIVERED]
+        return added * self._pacing.samples_per_insert - self._control[words.DELIVERED]
 
     def writer_wait_reason(self) -> str:
         """Empty if one more step is within the tolerance, or a starved sampler has asked for it."""
         step = self._storage.envs * self._pacing.samples_per_insert
         excess = self._credit() + step - self._pacing.tolerance
-        if excess <= 0 or self._control.replace(_native.GRANT, 1, 0):
+        if excess <= 0 or self._control.compare_exchange(words.GRANT, 1, 0):
             return ""
         return f"pacing holds writers back until {math.ceil(excess):,} more rows are sampled"
 
     def grant_a_step(self) -> bool:
         """Lets one step through, for a sampler that only more rows can help. False if one waits."""
-        return self._control.replace(_native.GRANT, 0, 1)
+        return self._control.compare_exchange(words.GRANT, 0, 1)
 
     def reader_wait_reason(self, rows: int, *, take_turns: bool) -> str:
         """Empty if the caller may sample that many rows now."""
@@ -56,23 +57,23 @@ class Pacer:
         return getattr(self._thread, "since", 0)
 
     def _rows_ahead(self) -> int:
-        since = self._control[_native.QUEUE_SINCE]
+        since = self._control[words.QUEUE_SINCE]
         if not since or 0 < self._waiting_since <= since:
             return 0
-        renewed = abs(time.monotonic_ns() - self._control[_native.QUEUE_SEEN]) < _PLACE_KEPT_NS
-        return self._control[_native.QUEUE_ROWS] if renewed else 0
+        renewed = abs(time.monotonic_ns() - self._control[words.QUEUE_SEEN]) < _PLACE_KEPT_NS
+        return self._control[words.QUEUE_ROWS] if renewed else 0
 
     def queue(self, rows: int) -> None:
         """Takes or renews the first place, unless another sampler has waited longer."""
         self._thread.since = self._waiting_since or time.monotonic_ns()
         if not self._rows_ahead():
-            self._control[_native.QUEUE_ROWS] = rows
-            self._control[_native.QUEUE_SEEN] = time.monotonic_ns()
-            self._control[_native.QUEUE_SINCE] = self._waiting_since
+            self._control[words.QUEUE_ROWS] = rows
+            self._control[words.QUEUE_SEEN] = time.monotonic_ns()
+            self._control[words.QUEUE_SINCE] = self._waiting_since
 
     def leave_queue(self, *, served: bool) -> bool:
         """Returns whether the caller was first. Unserved, it keeps its seniority for a retry."""
         since = self._waiting_since
         if served:
             self._thread.since = 0
-        return bool(since) and self._control.replace(_native.QUEUE_SINCE, since, 0)
+        return bool(since) and self._control.compare_exchange(words.QUEUE_SINCE, since, 0)

@@ -10,16 +10,17 @@ from itertools import count
 from typing import NamedTuple, TypeVar
 
 from shmbuf import _native
-from shmbuf.buffers.end import End
+from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.replay.losses import shortfall_hint
 from shmbuf.buffers.replay.pacing import Pacer
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.errors import ShmbufError
-from shmbuf.segment.deadline import Deadline
-from shmbuf.segment.roster import Attendance
-from shmbuf.spec.arguments import real_number, whole_number
+from shmbuf.format import words
+from shmbuf.peers.roles import PeerStatus
 from shmbuf.spec.options import MAX_WINDOW
 from shmbuf.spec.specs import ReplaySpec, check_sampling
+from shmbuf.support.arguments import real_number, whole_number
+from shmbuf.support.deadline import Deadline
 
 _Result = TypeVar("_Result")
 
@@ -62,9 +63,11 @@ def seeds(seed: int | None) -> Iterator[int]:
 class Sampler:
     """Waits until a draw can be made, and says why if it cannot."""
 
-    def __init__(self, end: End[ReplaySpec], storage: ReplayStorage, pacer: Pacer | None) -> None:
-        self._end, self._storage, self._pacer = end, storage, pacer
-        self._spec = end.spec
+    def __init__(
+        self, state: BufferState[ReplaySpec], storage: ReplayStorage, pacer: Pacer | None
+    ) -> None:
+        self._state, self._storage, self._pacer = state, storage, pacer
+        self._spec = state.spec
         self._mutex = threading.RLock()
         self._ways_checked: set[tuple[bool, ...]] = set()
         self._reached_min_size = False
@@ -74,16 +77,16 @@ class Sampler:
         """Makes this peer the one that samples by priority, or raises if a live one does."""
         if self._owns_priorities:
             return
-        end = self._end
+        state = self._state
         with self._mutex:
-            end.member.check_open()
-            holder, ticket = end.control[_native.HOLDER], end.member.ticket
+            state.session.check_open()
+            holder, ticket = state.control[words.HOLDER], state.session.ticket
             if holder != ticket and (
-                end.segment.is_alive(holder)
-                or not end.control.replace(_native.HOLDER, holder, ticket)
+                state.segment.is_alive(holder)
+                or not state.control.compare_exchange(words.HOLDER, holder, ticket)
             ):
                 raise ShmbufError(
-                    f"another live peer samples {end.key!r} by priority, and only one can; "
+                    f"another live peer samples {state.key!r} by priority, and only one can; "
                     "sample through one handle, or give each learner a buffer of its own"
                 )
             self._owns_priorities = True
@@ -107,14 +110,14 @@ class Sampler:
             self._ways_checked.add(way)
         return options
 
-    def check_writers(self) -> Attendance:
+    def check_writers(self) -> PeerStatus:
         """Raises what any reader must hear of, starved or not."""
-        end = self._end
-        end.member.check_open()
-        end.check_not_halted()
-        if (attendance := end.rosters["writers"].attendance()) is Attendance.DIED:
-            raise end.death_of("writers")
-        return attendance
+        state = self._state
+        state.session.check_open()
+        state.check_not_halted()
+        if (status := state.role_tables["writers"].status()) is PeerStatus.DIED:
+            raise state.death_of("writers")
+        return status
 
     def draw(
         self,
@@ -124,17 +127,17 @@ class Sampler:
         on_starved: Callable[[str], None] = lambda reason: None,
     ) -> _Result:
         """Calls ``attempt`` until it gives a result and not a native outcome."""
-        self._end.serve_as("readers")
+        self._state.serve_as("readers")
         if self._pacer is None:
             return self._draw(attempt, rows, deadline, on_starved)
         served = False
         try:
             result, served = self._draw(attempt, rows, deadline, on_starved), True
-            self._end.wake("writers")
+            self._state.wake("writers")
             return result
         finally:
             if self._pacer.leave_queue(served=served):
-                self._end.wake("readers")
+                self._state.wake("readers")
 
     def _draw(
         self,
@@ -143,11 +146,11 @@ class Sampler:
         deadline: Deadline,
         on_starved: Callable[[str], None],
     ) -> _Result:
-        end, all_bad = self._end, None
+        state, all_bad = self._state, None
         while True:
-            seen, attendance = end.signal("readers"), self.check_writers()
+            seen, status = state.signal("readers"), self.check_writers()
             outcome, reason = _native.STARVED, self._below_min_size()
-            paced = "" if reason else self._paced(rows, attendance, deadline)
+            paced = "" if reason else self._paced(rows, status, deadline)
             if not (reason := reason or paced):
                 if not isinstance(result := attempt(), int):
                     return result
@@ -155,37 +158,37 @@ class Sampler:
                 reason = WAIT_REASONS.get(outcome, WAIT_REASONS[_native.STARVED])
             if outcome == _native.ALL_BAD:
                 all_bad = all_bad or Deadline(_ALL_BAD_PATIENCE_SECONDS)
-                if all_bad.expired or deadline.expired or attendance is Attendance.LEFT:
-                    raise end.all_bad("row")
+                if all_bad.expired or deadline.expired or status is PeerStatus.LEFT:
+                    raise state.all_bad("row")
             elif outcome != _native.UNFINISHED:
                 all_bad = None
             if outcome in (_native.STARVED, _native.ALL_BAD):
-                self._raise_if_no_writer(attendance, bool(paced), deadline)
+                self._raise_if_no_writer(status, bool(paced), deadline)
                 on_starved(reason)
                 # Each look at a buffer full of bad rows is a pass over all of it.
-                seen = end.signal("readers") if all_bad else seen
+                seen = state.signal("readers") if all_bad else seen
                 if not deadline.expired:
-                    end.wait("readers", seen, min(deadline.left, _STARVED_POLL_SECONDS))
+                    state.wait("readers", seen, min(deadline.left, _STARVED_POLL_SECONDS))
                     continue
             if deadline.expired and outcome != _native.NEEDS_UPKEEP:
-                left = "; its writers have all left" if attendance is Attendance.LEFT else ""
-                raise end.timed_out(deadline, reason + left)
+                left = "; its writers have all left" if status is PeerStatus.LEFT else ""
+                raise state.timed_out(deadline, reason + left)
 
-    def _paced(self, rows: int, attendance: Attendance, deadline: Deadline) -> str:
+    def _paced(self, rows: int, status: PeerStatus, deadline: Deadline) -> str:
         if self._pacer is None:
             return ""
-        reason = self._pacer.reader_wait_reason(rows, take_turns=attendance is Attendance.PRESENT)
+        reason = self._pacer.reader_wait_reason(rows, take_turns=status is PeerStatus.PRESENT)
         if reason and not deadline.expired:
             self._pacer.queue(rows)
         return reason
 
-    def _raise_if_no_writer(self, attendance: Attendance, paced: bool, deadline: Deadline) -> None:
-        self._end.member.check_owner()
+    def _raise_if_no_writer(self, status: PeerStatus, paced: bool, deadline: Deadline) -> None:
+        self._state.session.check_owner()
         # Short-lived writers may come one after another, so a bounded wait for rows runs its time.
-        if attendance is Attendance.LEFT and (paced or deadline.timeout == math.inf):
-            raise self._end.departure_of("writers")
+        if status is PeerStatus.LEFT and (paced or deadline.timeout == math.inf):
+            raise self._state.departure_of("writers")
         if self._pacer and not paced and self._pacer.grant_a_step():
-            self._end.wake("writers")
+            self._state.wake("writers")
 
     def _below_min_size(self) -> str:
         if self._reached_min_size:

@@ -3,41 +3,44 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
-from shmbuf import _native
-from shmbuf.buffers.end import End
+from shmbuf.buffers.base import BufferState, Loader
+from shmbuf.buffers.events import GuardEvent, Place, place_of
+from shmbuf.buffers.replay.losses import AgeGauge, explain_losses, replay_stats
 from shmbuf.buffers.replay.pacing import Pacer
 from shmbuf.buffers.replay.sampler import Sampler
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.buffers.replay.writer import LaneWriter
 from shmbuf.errors import Closed, NoFreeLane
-from shmbuf.segment.deadline import Deadline
-from shmbuf.segment.member import Member
-from shmbuf.spec.arguments import whole_number
+from shmbuf.format import words
+from shmbuf.peers.session import Session
+from shmbuf.spec.fields import Field
 from shmbuf.spec.specs import ReplaySpec
+from shmbuf.support.arguments import whole_number
+from shmbuf.support.deadline import Deadline
+from shmbuf.support.forking import importing
+
+if TYPE_CHECKING:
+    from shmbuf.buffers.spool import Spool
+    from shmbuf.format.dump import Evidence
+    from shmbuf.format.snapshot import RecordWriter
+
+_SCANNED_TOGETHER_BYTES = 8 << 20  # of one lane, before the others get their turn
 
 
-class ReplayEnd(End[ReplaySpec]):
-    def __init__(self, member: Member, key: str) -> None:
-        super().__init__(member, key)
+class ReplayState(BufferState[ReplaySpec]):
+    def __init__(self, session: Session, key: str) -> None:
+        super().__init__(session, key)
         self.storage = storage = ReplayStorage(self.segment, key, self.layout, self.spec)
         self._pacer = Pacer(self.spec.pacing, storage, self.control) if self.spec.pacing else None
         # A reference back to this state would keep the memory until the cycle collector runs.
-        self.sampler = Sampler(End(member, key), storage, self._pacer)
+        self.sampler = Sampler(BufferState(session, key), storage, self._pacer)
         self._mutex = threading.RLock()
         self._writers: dict[int, LaneWriter] = {}
-        self.store, self.form, self.lane = storage.native, storage.form, storage.lane
-        self.lane_rows, self.lane_finals = storage.lane_rows, storage.lane_finals
-        self.row_checks = storage.checks["row_checks"]
-        self.final_checks = storage.checks["final_checks"]
-
-    def lane_array(self, region: str, dtype: str = "uint8", width: int | None = None) -> Any:
-        cells = self.lane_finals if region in ("finals", "final_owners") else self.lane_rows
-        shape = (self.spec.writers, cells) if width is None else (self.spec.writers, cells, width)
-        return self.storage.region(region, dtype)[: math.prod(shape)].reshape(shape)
+        self._ages = AgeGauge()
 
     def close(self, forked: bool) -> None:
         if not forked:
@@ -45,8 +48,38 @@ class ReplayEnd(End[ReplaySpec]):
                 with contextlib.suppress(Closed):  # when closing starts over
                     writer.native.cut()  # so that the last stored-once step can be sampled
         self.storage.native.close(forked)
-        if self.spec.priority and self.member.ticket and not forked:
-            self.control.replace(_native.HOLDER, self.member.ticket, 0)
+        if self.spec.priority and self.session.ticket and not forked:
+            self.control.compare_exchange(words.HOLDER, self.session.ticket, 0)
+
+    def stats(self) -> dict[str, Any]:
+        return replay_stats(self.storage, self._live_lanes(), self.control[words.OUTDATED])
+
+    def save(self, writer: RecordWriter, timeout: float | None) -> None:
+        with importing:
+            from shmbuf.buffers.replay.snapshot import save_replay
+
+        save_replay(writer, self, self.storage, timeout)
+
+    def loader(self) -> Loader:
+        with importing:
+            from shmbuf.buffers.replay.snapshot import ReplayLoader
+
+        return ReplayLoader(self.storage, self.control)
+
+    def scan_ahead(self, on_bad: Callable[[], object]) -> int:
+        return self.storage.native.scan_ahead(_SCANNED_TOGETHER_BYTES)
+
+    def evidence(self, event: GuardEvent, history: int, envs: int, spool: Spool) -> Evidence | None:
+        with importing:
+            from shmbuf.buffers.replay.evidence import lane_evidence
+
+        return lane_evidence(self.storage, event, history, envs, spool)
+
+    def losses(self) -> Iterator[tuple[str, str]]:
+        lanes = self.storage.lanes()
+        aged = self._ages.outdated(self.storage, lanes)
+        self.control[words.OUTDATED] = sum(aged)
+        return explain_losses(self.storage, lanes, aged, self._live_lanes())
 
     def writer(self, lane: int | None) -> LaneWriter:
         """Claims a lane. With none named, one that this peer already holds will do."""
@@ -55,7 +88,7 @@ class ReplayEnd(End[ReplaySpec]):
         with self._mutex:
             held = next(iter(self._writers), None) if lane is None else lane
             if held is None or held not in self._writers:
-                held = self.member.take_seat(self.rosters["writers"], lane)
+                held = self.session.take_role(self.role_tables["writers"], lane)
                 if held is None:
                     which = f"all {self.spec.writers} lane(s)" if lane is None else f"lane {lane}"
                     raise NoFreeLane(
@@ -65,9 +98,8 @@ class ReplayEnd(End[ReplaySpec]):
                 self._writers[held] = LaneWriter(self.storage, self.key, held)
             return self._writers[held]
 
-    def live_lanes(self) -> set[int]:
-        """The lanes that have a live writer."""
-        holders = self.rosters["writers"].holders().items()
+    def _live_lanes(self) -> set[int]:
+        holders = self.role_tables["writers"].holders().items()
         return {lane for lane, ticket in holders if self.segment.is_alive(ticket)}
 
     def wait_to_add(self, timeout: float | None) -> None:
@@ -75,8 +107,8 @@ class ReplayEnd(End[ReplaySpec]):
         deadline = Deadline(timeout)
         while True:
             seen = self.signal("writers")
-            self.member.check_open()
-            self.member.check_owner()
+            self.session.check_open()
+            self.session.check_owner()
             if self._pacer is None or not (reason := self._pacer.writer_wait_reason()):
                 return
             if not self.segment.header.kept:  # whose writers wait for the next learner
@@ -84,3 +116,11 @@ class ReplayEnd(End[ReplaySpec]):
             if deadline.expired:
                 raise self.timed_out(deadline, reason)
             self.wait("writers", seen, deadline.left)
+
+
+@place_of.register
+def _place_in_lane(
+    spec: ReplaySpec, position: int, field: Field, element: tuple[int, ...]
+) -> Place:
+    step, env = divmod(position, spec.envs_per_writer)
+    return Place(env, step, element, None)

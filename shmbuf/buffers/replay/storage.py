@@ -7,23 +7,29 @@ native `locate` knows where a position lies, or how an id is made from one.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from shmbuf import _native
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.checks import Placed, checklist
+from shmbuf.buffers.replay.row_checks import checklists
 from shmbuf.errors import CorruptSegment
-from shmbuf.segment.mapped import Segment
-from shmbuf.spec.fields import FLOAT_DTYPES, Field, Fields, is_scanned, leaves, nest, storage_dtype
-from shmbuf.spec.layout import BufferLayout, lane_finals
-from shmbuf.spec.rows import Column, Role, RowFormat, row_format
+from shmbuf.format import words
+from shmbuf.format.layout import BufferLayout, lane_finals
+from shmbuf.format.rows import row_format
+from shmbuf.format.snapshot import require
+from shmbuf.memory.segment import Segment
+from shmbuf.spec.fields import FLOAT_DTYPES, Field, Fields, leaves, nest, storage_dtype
 from shmbuf.spec.specs import ReplaySpec, lane_rows
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+# What the native raw read takes in place of a column.
+_BAD, _FLAGS = -1, -2
 
 
 class LaneState(NamedTuple):
@@ -32,7 +38,7 @@ class LaneState(NamedTuple):
     oldest: int
     end: int
     invalid_ever: int
-    vouched: int
+    scanned_end: int
     synced: int
     invalid_held: int
     evicted_early: int  # rows that it would hold, had their finals' room not been reused
@@ -47,31 +53,6 @@ def _nesting(key: str, fields: Field | Fields) -> Iterator[tuple[str, int]]:
         yield from _nesting(name, member)
 
 
-def _stricter_than_source(form: RowFormat, column: Column) -> bool:
-    """Whether a value that passes as an observation may fail as this next observation."""
-    source = form.columns[column.source].field
-    return is_scanned(column.field) and column.field != source
-
-
-def _checklists(form: RowFormat) -> dict[str, Any]:
-    """The checks of a row, of a final, and of next observations that the following row lends."""
-    own = [(c, Placed(n, c.field, c.offset)) for n, c in enumerate(form.columns)]
-    lent = [
-        (c, placed._replace(offset=form.columns[c.source].offset))
-        for c, placed in own
-        if c.role == Role.NEXT
-    ]
-    stricter = [(c, placed) for c, placed in lent if _stricter_than_source(form, c)]
-    # A row's observation is also a frame of its next stack, and must pass as that too.
-    in_row = [p for c, p in own if c.in_row] + [p for c, p in stricter if c.stack > 1]
-    return {
-        "row_checks": checklist(in_row),
-        "final_checks": checklist(placed for c, placed in own if not c.in_row),
-        "borrowed_checks": checklist(placed for c, placed in lent if not c.in_row),
-        "borrowed_checks_differ": any(not c.in_row for c, _ in stricter),
-    }
-
-
 class ReplayStorage:
     """One process's view of a replay buffer's lanes."""
 
@@ -82,7 +63,6 @@ class ReplayStorage:
         self.form = form = row_format(spec.fields, spec.episodes)
         self.lane_rows = lane_rows(spec)
         self.lane_finals = lane_finals(spec, form)
-        self.checks = _checklists(form)
         self.native = _native.Store(
             segment.mapping,
             segment.native_regions(layout.regions),
@@ -102,7 +82,7 @@ class ReplayStorage:
                 for c in form.columns
             ],
             nesting=tuple(_nesting("", spec.fields)),
-            **self.checks,
+            **checklists(form),
             episodic=spec.episodes is not None,
             pad_with_zeros=spec.episodes is not None and spec.episodes.pad == "zero",
             priority=(spec.priority.alpha, spec.priority.epsilon) if spec.priority else None,
@@ -114,17 +94,17 @@ class ReplayStorage:
     def lanes(self) -> list[LaneState]:
         return [self.lane(index) for index in range(self.spec.writers)]
 
-    def ids(self, lane: int, start: int, stop: int) -> NDArray[np.int64]:
-        """The ids of the lane's rows at those positions."""
-        lanes = self.spec.writers
-        return np.arange(start * lanes + lane, stop * lanes, lanes, dtype=np.int64)
+    def run(self, lane: int, start: int, stop: int) -> Run:
+        return Run(self, lane, start, stop)
+
+    def newest_run(self, lane: int, start: int, stop: int) -> Run:
+        """The last of those rows that lie side by side in memory."""
+        before = self.native.locate(lane, stop - 1)[1]
+        return Run(self, lane, max(start, stop - 1 - before), stop)
 
     def episode_ids(self, first_id: int, steps: int) -> NDArray[np.int64]:
         stride = self.envs * self.spec.writers
         return np.arange(first_id, first_id + steps * stride, stride, dtype=np.int64)
-
-    def positions(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        return ids // self.spec.writers
 
     def fetch(self, ids: NDArray[np.int64]) -> Batch:
         """Copies those of the rows that can be sampled. It uses ``ids`` up."""
@@ -138,21 +118,10 @@ class ReplayStorage:
         kept = np.array if 2 * found < len(ids) else np.asarray
         return Batch(nest((p, kept(a[:found])) for p, a in leaves(fields)), kept(ids[:found]))
 
-    def flags(self, lane: int, start: int, stop: int) -> NDArray[np.uint8]:
-        """A copy of the rows' flags, which holds for those rows that are intact afterwards."""
-        flags = self.region("flags")
-        return np.concatenate([flags[:0], *(flags[at] for at in self.cells(lane, start, stop))])
-
-    def cells(self, lane: int, start: int, stop: int) -> Iterator[slice]:
-        """Where the rows lie in a region that has an item for each."""
-        while start < stop:
-            cell, _, ahead = self.native.locate(lane, start)
-            count = min(ahead, stop - start)
-            yield slice(cell, cell + count)
-            start += count
-
-    def region(self, name: str, dtype: str = "uint8") -> NDArray[Any]:
-        return self._segment.array(self._regions[name], dtype)
+    def region(self, name: str, dtype: str = "uint8", width: int = 0) -> NDArray[Any]:
+        """For `Run` alone: a region as stored, with rows of ``width`` items if that is given."""
+        array = self._segment.array(self._regions[name], dtype)
+        return array.reshape(-1, width) if width else array
 
     def raise_if_broken(self, outcome: int) -> None:
         """Raises for a native outcome that waiting cannot mend."""
@@ -163,3 +132,132 @@ class ReplayStorage:
                 f"the counters of {self._key!r} make no sense: something other than shmbuf has "
                 "written to the arena. Allocate it anew, or restore a snapshot"
             )
+
+
+def _has_final(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """In a snapshot, every row with a final has ROW_ENDS."""
+    return np.asarray(flags & (words.ROW_ENDS | words.ROW_INVALID) == words.ROW_ENDS)
+
+
+class Run:
+    """Consecutive rows of one lane, read while its writer goes on.
+
+    Copy what you need in any of these forms, and then ask `lost`: the rest was copied whole.
+    """
+
+    def __init__(self, storage: ReplayStorage, lane: int, start: int, stop: int) -> None:
+        self._storage, self.lane, self.start, self.stop = storage, lane, start, stop
+        self._finals_kept: Callable[[], bool] = lambda: True
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def lost(self) -> int:
+        """How many of its first rows have been overwritten by now."""
+        oldest = self._storage.lane(self.lane).oldest
+        return min(max(0, oldest - self.start), len(self)) if self._finals_kept() else len(self)
+
+    def ids(self) -> NDArray[np.int64]:
+        lanes = self._storage.spec.writers
+        return np.arange(self.start * lanes + self.lane, self.stop * lanes, lanes, dtype=np.int64)
+
+    def places(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Which of its rows have those ids."""
+        return ids // self._storage.spec.writers - self.start
+
+    def flags(self) -> NDArray[np.uint8]:
+        flags = self._storage.region("flags")
+        return np.concatenate([flags[:0], *(flags[cells] for cells in self._cells())])
+
+    def sampled(self) -> Batch:
+        """The rows that can be sampled, as a sample has them. It leaves out those that are lost."""
+        return self._storage.fetch(self.ids())
+
+    def raw(self, column: int, places: NDArray[np.int64], part: slice) -> NDArray[np.uint8]:
+        """Some bytes of a field in those rows, good or bad, with stored-once values rebuilt."""
+        out = np.empty((*places.shape, part.stop - part.start), np.uint8)
+        positions = (places + self.start).reshape(-1)
+        self._storage.native.read_raw(self.lane, positions, column, part.start, out)
+        return out
+
+    def are_bad(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return self.raw(_BAD, places, slice(0, 1))[..., 0].view(bool)
+
+    def are_valid(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return np.asarray(self.raw(_FLAGS, places, slice(0, 1))[..., 0] & words.ROW_INVALID == 0)
+
+    def stored(self) -> Iterator[NDArray[Any]]:
+        """The parts of a snapshot's record, most of them views. The run must be contiguous."""
+        (cells,) = self._cells()
+        flags, *per_row = self._per_row(cells)
+        if not self._storage.form.final_bytes:
+            return chain([flags], per_row)
+        flags, slots = flags.copy(), per_row.pop()
+        self._storage.lane(self.lane)  # a fence: a break's flag is set after its final is written
+        slots = slots.copy()
+        self._mark_breaks_as_ends(flags, slots)
+        sources = slots[ending := np.flatnonzero(_has_final(flags))]
+        # A break's final may be handed out after others of its step. A loader takes the last row's
+        # slot for the newest, so each step's slots are saved in the order of their handing out.
+        steps, room = ending // self._storage.envs, self._storage.lane_finals
+        ages = sources.astype(np.int64) - sources[np.searchsorted(steps, steps)]
+        slots[ending] = sources[np.lexsort(((ages + room // 2) % room, steps))]
+        return chain([flags], per_row, [slots], self._finals(sources))
+
+    def load(self, read_into: Callable[[NDArray[Any]], None]) -> tuple[int, int | None]:
+        """The inverse of `stored`. Returns its invalid rows, and the slot after its last final."""
+        storage, next_final = self._storage, None
+        require(len(parts := list(self._cells())) == 1)
+        for array in (per_row := self._per_row(parts[0])):
+            read_into(array)
+        flags = per_row[0]
+        flags &= 0xFF ^ words.ROW_REPORTED  # the new run has had no report of them
+        if storage.form.final_bytes and len(ending := np.flatnonzero(_has_final(flags))):
+            slots = per_row[-1][ending]
+            require(slots.max() < storage.lane_finals)
+            for finals in self._finals(slots):
+                read_into(finals)
+            self._of_lane("final_owners", "uint64")[slots] = self.start + ending
+            next_final = (int(slots[-1]) + 1) % storage.lane_finals
+        return int(np.count_nonzero(flags & words.ROW_INVALID)), next_final
+
+    def _cells(self) -> Iterator[slice]:
+        position = self.start
+        while position < self.stop:
+            cell, _, ahead = self._storage.native.locate(self.lane, position)
+            count = min(ahead, self.stop - position)
+            yield slice(cell, cell + count)
+            position += count
+
+    def _per_row(self, cells: slice) -> list[NDArray[Any]]:
+        storage = self._storage
+        regions = [storage.region("flags"), storage.region("rows", width=storage.form.row_bytes)]
+        if storage.spec.priority:
+            regions += [storage.region(name, "float32") for name in ("first_priorities", "tree")]
+        if storage.form.final_bytes:
+            regions.append(storage.region("final_slots", "uint32"))
+        return [region[cells] for region in regions]
+
+    def _of_lane(self, name: str, dtype: str = "uint8", width: int = 0) -> NDArray[Any]:
+        """This lane's part of a region that has an item for each final."""
+        room = self._storage.lane_finals
+        return self._storage.region(name, dtype, width)[self.lane * room :][:room]
+
+    def _finals(self, slots: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
+        """The finals in those slots. They were handed out in order, so they lie in few runs."""
+        finals = self._of_lane("finals", width=self._storage.form.final_bytes)
+        slots = slots.astype(np.int64) % len(finals)
+        edges = np.flatnonzero(np.diff(slots, prepend=-2, append=-2) != 1)
+        for first, stop in pairwise(edges):
+            yield finals[slots[first] : slots[stop - 1] + 1]
+
+    def _mark_breaks_as_ends(self, flags: NDArray[np.uint8], slots: NDArray[np.uint32]) -> None:
+        """A break whose final a writer of release 0.1 has reused loses its mark."""
+        breaks = np.flatnonzero(flags & (words.ROW_ENDS | words.ROW_BREAKS) == words.ROW_BREAKS)
+        owners = self._of_lane("final_owners", "uint64")
+        where = slots[breaks] % len(owners)
+        due = (breaks + self.start).astype(np.uint64) | np.uint64(words.OWNER_BREAKS)
+        kept = owners[where] == due
+        flags[breaks[~kept]] &= 0xFF ^ words.ROW_BREAKS
+        flags[breaks[kept]] |= words.ROW_ENDS
+        self._finals_kept = lambda: bool((owners[where] == due)[kept].all())

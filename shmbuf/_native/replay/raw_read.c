@@ -1,0 +1,35 @@
+#include "raw_read.h"
+
+#include <string.h>
+
+static bool has_next(const struct store *store, struct row row, uint64_t end) {
+    uint8_t flags = flags_at(store, row.cell);
+    if (has_final(flags)) {
+        return !has_break_final(flags) || owns_break_final(store, row);
+    }
+    return row.position + store->envs < end && !(flags & ROW_INVALID) &&
+           !(flags_at(store, step_after(store, row).cell) & (ROW_CUT | ROW_INVALID));
+}
+
+void raw_copy(const struct store *store, const struct column *column, struct row row, uint64_t end,
+              size_t start, size_t size, char *to) {
+    if (column->in_row || has_next(store, row, end)) {
+        memcpy(to, value_of(store, column, row) + start, size);
+    } else {
+        memset(to, 0, size);
+    }
+}
+
+bool raw_is_bad(const struct store *store, struct row row, uint64_t end) {
+    uint8_t flags = flags_at(store, row.cell);
+    if (flags & ROW_INVALID || !checklist_passes(store->row_checks, row_at(store, row.cell))) {
+        return !(flags & ROW_INVALID);
+    }
+    if (!store->final_bytes || !has_next(store, row, end)) {
+        return false;
+    }
+    return has_final(flags) ? !checklist_passes(store->final_checks, final_of(store, row))
+                            : store->borrowed_checks_differ &&
+                                  !checklist_passes(store->borrowed_checks,
+                                                    row_at(store, step_after(store, row).cell));
+}

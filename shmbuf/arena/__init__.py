@@ -1,0 +1,1 @@
+"""Arenas as users hold them: allocating, attaching, statistics and upkeep."""

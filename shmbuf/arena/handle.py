@@ -1,0 +1,180 @@
+"""An arena as its peers hold it, and the way to join one."""
+
+from __future__ import annotations
+
+import os
+from types import TracebackType
+from typing import TYPE_CHECKING, Literal, Self, overload
+
+from shmbuf.buffers.batches.handle import Batches
+from shmbuf.buffers.batches.state import BatchesState
+from shmbuf.buffers.events import GuardEvent, read_events
+from shmbuf.buffers.replay.handle import Replay
+from shmbuf.buffers.replay.sampler import seeds
+from shmbuf.buffers.ring.handle import Ring
+from shmbuf.buffers.weights.handle import Weights
+from shmbuf.errors import SchemaError
+from shmbuf.guard.dumper import await_dump
+from shmbuf.memory.names import Address, checked_name
+from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure, open_live
+from shmbuf.peers.program_end import is_failure
+from shmbuf.peers.session import Session
+from shmbuf.spec.specs import KINDS, Specs
+from shmbuf.support.arguments import FrozenMap, flag, whole_number
+from shmbuf.support.deadline import Deadline
+from shmbuf.support.directory import resolve_directory
+from shmbuf.support.forking import importing
+from shmbuf.support.text import listing, suggestion
+
+if TYPE_CHECKING:
+    from shmbuf.arena.stats import Peer, Stats
+
+_MAX_SEED = (1 << 128) - 1
+
+
+class Arena:
+    """All the buffers of one run, from `allocate`, `attach` or `restore`.
+
+    It can be pickled or inherited by a forked child, and so can its buffers' handles; the other
+    process joins as a new peer at its first use. A buffer's key is needed only where the arena has
+    several of that kind.
+    """
+
+    def __init__(self, ref: ArenaRef) -> None:
+        self._ref = ref
+
+    @property
+    def name(self) -> str:
+        return self._ref.address.name
+
+    @property
+    def directory(self) -> str:
+        return self._ref.address.directory
+
+    @property
+    def specs(self) -> Specs:
+        return FrozenMap(self._ref.session().segment.layout.specs)
+
+    @property
+    def closed(self) -> bool:
+        return self._ref.closed
+
+    def _key(self, kind: str, key: str | None) -> str:
+        keys = [name for name, spec in self.specs.items() if isinstance(spec, KINDS[kind])]
+        if key is None and len(keys) == 1:
+            return keys[0]
+        if key is not None and key in keys:
+            return key
+        kind_name = KINDS[kind].__name__
+        if not keys:
+            problem = f"no {kind_name}; its buffers are {listing(self.specs)}"
+        elif key is None:
+            problem = f"several {kind_name}s, so name one of {listing(keys)}"
+        else:
+            problem = f"no {kind_name} {key!r}, only {listing(keys)}.{suggestion(key, keys)}"
+        raise SchemaError(f"arena {self.name!r} has {problem}")
+
+    def replay(
+        self, key: str | None = None, *, lane: int | None = None, seed: int | None = None
+    ) -> Replay:
+        """``lane`` lets a restarted actor keep its place. ``seed`` makes sampling repeatable."""
+        key = self._key("replay", key)
+        replay = Replay(self._ref, key, lane, _checked_seed(seed))
+        if lane is not None:
+            whole_number("lane", lane, 0, replay.spec.writers - 1)
+        return replay
+
+    def batches(
+        self,
+        key: str | None = None,
+        *,
+        timeout: float | None = None,
+        copy: bool = False,
+        seed: int | None = None,
+    ) -> Batches:
+        """``timeout`` is for each step. With ``copy``, a step is the caller's to keep."""
+        key = self._key("batches", key)
+        Deadline(timeout)
+        if seed is not None:
+            BatchesState.of(self._ref.session(), key).seeds = seeds(_checked_seed(seed))
+        return Batches(self._ref, key, timeout, flag("copy", copy))
+
+    def ring(self, key: str | None = None) -> Ring:
+        return Ring(self._ref, self._key("ring", key))
+
+    def weights(self, key: str | None = None) -> Weights:
+        return Weights(self._ref, self._key("weights", key))
+
+    def peers(self) -> list[Peer]:
+        with importing:
+            from shmbuf.arena.stats import read_peers
+
+        return read_peers(self._ref.session().segment)
+
+    @overload
+    def stats(self, *, flat: Literal[False] = False) -> Stats: ...
+    @overload
+    def stats(self, *, flat: Literal[True]) -> dict[str, float]: ...
+    def stats(self, *, flat: bool = False) -> Stats | dict[str, float]:
+        """With ``flat``, a dict of numbers for TensorBoard or W&B."""
+        with importing:
+            from shmbuf.arena.stats import flatten, read_stats
+
+        stats = read_stats(self._ref.session())
+        return flatten(stats) if flat else stats
+
+    def guard_events(self, *, start: int = 0) -> list[GuardEvent]:
+        """The first finding and the latest 1,024, from the one numbered ``start`` on."""
+        session = self._ref.session()
+        await_dump(session)
+        return read_events(session.segment, whole_number("start", start, 0))
+
+    def save(self, path: str | os.PathLike[str], *, timeout: float | None = 60) -> None:
+        """Writes a snapshot for `restore` while writers go on, and then moves it to ``path``.
+
+        ``timeout`` bounds the retries for weights that are published faster than they are copied.
+        """
+        with importing:
+            from shmbuf.snapshot.saving import save
+
+        save(self._ref.session(), path, timeout)
+
+    def close(self) -> None:
+        """Leaves in order. If this is the owner, and the arena is not kept, its name goes too."""
+        self._ref.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._ref.close(by_error=is_failure(error))
+
+    def __repr__(self) -> str:
+        return f"<shmbuf.Arena {self.name!r}{' (closed)' if self.closed else ''}>"
+
+
+def attach(
+    name: str,
+    *,
+    timeout: float | None = 0,
+    directory: str | os.PathLike[str] | None = None,
+    other_users: bool = False,
+) -> Arena:
+    """Joins an arena from any process, waiting up to ``timeout`` for it to be allocated.
+
+    Another user's arena is refused unless ``other_users`` is set.
+    """
+    address = Address(resolve_directory(directory), checked_name(name))
+    session = Session(open_live(address, timeout, other_users))
+    with closed_on_failure(ArenaRef.of(session, other_users)) as ref:
+        session.join()
+    return Arena(ref)
+
+
+def _checked_seed(seed: int | None) -> int | None:
+    return None if seed is None else whole_number("seed", seed, 0, _MAX_SEED)

@@ -1,0 +1,68 @@
+"""The owner's background thread: it logs findings and losses, and watches the guard and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+
+from shmbuf.arena.headroom_watch import HeadroomWatch
+from shmbuf.arena.loss_watch import LossWatch
+from shmbuf.errors import Closed, CorruptSegment
+from shmbuf.guard.event_log import EventLog
+from shmbuf.guard.supervisor import GuardSupervisor
+from shmbuf.peers.session import Session
+from shmbuf.support.sizes import Size
+
+_log = logging.getLogger("shmbuf")
+_ROUND_SECONDS = 0.2
+
+
+class MaintenanceThread:
+    def __init__(self, session: Session, guarded: bool, memory_limit: Size | None = None) -> None:
+        self._events = EventLog(session)
+        self._supervisor = GuardSupervisor(session.segment)
+        self._guarded = guarded
+        self._losses = LossWatch(session)
+        self._chores: list[Callable[[], None]] = [
+            self._events.catch_up,
+            self._losses.check,
+            HeadroomWatch(session, memory_limit).check,
+        ]
+        if guarded:
+            self._chores.append(self._supervisor.restart_if_dead)
+        self._running = threading.Lock()  # held until closing; unlike an Event it suits Ctrl-C
+        self._running.acquire()
+        self._thread = threading.Thread(target=self._run, name="shmbuf-maintenance", daemon=True)
+
+    def start(self) -> None:
+        if self._guarded:
+            self._supervisor.start()
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._running.acquire(timeout=_ROUND_SECONDS):
+            for chore in list(self._chores):
+                try:
+                    chore()
+                except Closed:
+                    return
+                except Exception:
+                    _log.exception("a background task failed, and will not be tried again")
+                    self._chores.remove(chore)
+
+    def close(self, forked: bool) -> None:
+        if forked:
+            self._supervisor.disown()
+            return
+        try:
+            with contextlib.suppress(RuntimeError):  # Ctrl-C makes closing start over
+                self._running.release()
+            if self._thread.is_alive() and self._thread is not threading.current_thread():
+                self._thread.join()
+        finally:
+            self._supervisor.stop()
+        self._events.catch_up(last=True)
+        with contextlib.suppress(Closed, CorruptSegment):
+            self._losses.check(last=True)

@@ -1,0 +1,162 @@
+"""What an arena can say about itself: its buffers' counters, its guard and its peers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from shmbuf.buffers.base import BufferState
+from shmbuf.buffers.kinds import all_states
+from shmbuf.buffers.replay.losses import LaneStats
+from shmbuf.format import words
+from shmbuf.format.words import GUARD_RESTARTS, OWNER_TICKET
+from shmbuf.guard.settings import read_settings
+from shmbuf.memory.segment import Segment
+from shmbuf.peers import peer_table
+from shmbuf.peers.roles import RoleTable
+from shmbuf.peers.session import Session
+from shmbuf.spec.specs import kind_of
+
+_COUNTERS = {
+    "written": words.WRITTEN,
+    "read": words.DELIVERED,
+    "dropped": words.DROPPED,
+    "stale": words.STALE,
+    "quarantined": words.QUARANTINED,
+    "late_updates": words.LATE_UPDATES,
+    "findings": words.FINDINGS,
+    "guard_missed": words.MISSED,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BufferStats:
+    """Counts are since allocation, over all peers, and 0 where they do not apply.
+
+    Their unit is the row for ``"replay"``, the slot for ``"ring"`` and ``"batches"``, and the
+    version for ``"weights"``. For a ring, written = read + dropped + stale + quarantined + held.
+    """
+
+    kind: str
+    capacity: int
+    held: int
+    written: int
+    read: int
+    dropped: int  # recycled unread
+    stale: int  # below a reader's min_version
+    quarantined: int  # kept from readers
+    late_updates: int  # of priorities
+    writers_waited: float  # seconds
+    readers_waited: float
+    findings: int
+    guard_lag: int  # held, and not yet scanned by the guard
+    guard_missed: int  # overwritten before the guard came to them
+    unused: int = 0  # room left empty in some lanes while others overwrite their rows
+    outdated: int = 0  # held in a slow or abandoned lane in place of newer rows
+    evicted_early: int = 0  # would be held, had store_once room for more final observations
+    unsampleable: int = 0  # take up room, but are invalid or lack frames or a successor
+    breaks: int = 0  # stored-once rows that kept a final observation in mid-episode
+    lanes: tuple[LaneStats, ...] = ()
+
+    @property
+    def samples_per_insert(self) -> float:
+        return self.read / self.written if self.written else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuardStats:
+    mode: str | None
+    alive: bool
+    halted: bool
+    restarts: int
+    findings: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """``stats[key]`` is short for ``stats.buffers[key]``."""
+
+    buffers: Mapping[str, BufferStats]
+    guard: GuardStats
+
+    def __getitem__(self, key: str) -> BufferStats:
+        return self.buffers[key]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peer:
+    """``pid`` is as the peer itself sees it. ``writes`` and ``reads`` are keys of buffers."""
+
+    ticket: int
+    pid: int
+    alive: bool
+    owner: bool
+    guard: bool
+    writes: tuple[str, ...]
+    reads: tuple[str, ...]
+
+
+def read_stats(session: Session) -> Stats:
+    segment = session.segment
+    guard = read_settings(segment)
+    buffers = {state.key: _buffer_stats(state, guard is not None) for state in all_states(session)}
+    return Stats(
+        buffers=buffers,
+        guard=GuardStats(
+            mode=guard.mode if guard else None,
+            alive=segment.has_guard,
+            halted=bool(segment.findings[words.HALTED]),
+            restarts=segment.control[GUARD_RESTARTS],
+            findings=sum(buffer.findings for buffer in buffers.values()),
+        ),
+    )
+
+
+def _buffer_stats(state: BufferState[Any], guarded: bool) -> BufferStats:
+    figures: dict[str, Any] = {name: state.control[word] for name, word in _COUNTERS.items()}
+    figures["writers_waited"] = state.control[words.WRITERS_WAITED_NS] / 1e9
+    figures["readers_waited"] = state.control[words.READERS_WAITED_NS] / 1e9
+    figures |= state.stats()
+    figures["guard_lag"] = figures.get("guard_lag", 0) if guarded else 0
+    return BufferStats(kind=kind_of(state.spec), **figures)
+
+
+def flatten(stats: Stats) -> dict[str, float]:
+    """Numbers only, under keys such as ``replay/held``, which loggers group by their prefix."""
+    groups = {
+        key: {**vars(buffer), "samples_per_insert": buffer.samples_per_insert}
+        for key, buffer in stats.buffers.items()
+    }
+    return {
+        f"{prefix}/{name}": float(value)
+        for prefix, figures in [("guard", asdict(stats.guard)), *groups.items()]
+        for name, value in figures.items()
+        if isinstance(value, int | float)
+    }
+
+
+def read_peers(segment: Segment) -> list[Peer]:
+    """Live peers and dead ones, in the order of joining. Those that left in order are gone."""
+    served = {
+        side: {
+            key: set(RoleTable(segment, buffer.regions[side]).holders().values())
+            for key, buffer in segment.layout.buffers.items()
+            if side in buffer.regions
+        }
+        for side in ("writers", "readers")
+    }
+    peers = [
+        Peer(
+            ticket=ticket,
+            pid=entry[words.PEER_PID],
+            alive=segment.is_alive(ticket),
+            owner=ticket == segment.control[OWNER_TICKET],
+            guard=bool(entry[words.PEER_IS_GUARD]),
+            writes=tuple(key for key, tickets in served["writers"].items() if ticket in tickets),
+            reads=tuple(key for key, tickets in served["readers"].items() if ticket in tickets),
+        )
+        for entry in peer_table.entries(segment)
+        if (ticket := entry[words.PEER_TICKET])
+    ]
+    return sorted(peers, key=lambda peer: peer.ticket)

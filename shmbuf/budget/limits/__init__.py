@@ -1,0 +1,1 @@
+"""The sources of limits. `machine` asks them all."""

@@ -1,0 +1,199 @@
+"""Finds this process's memory cgroup, and reads the headroom at each visible level of it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from shmbuf.budget.limits.kernel_files import (
+    UNLIMITED,
+    Mount,
+    is_absent,
+    read_number,
+    read_table,
+    read_text,
+    subdirectories,
+)
+from shmbuf.budget.limits.limit import Limit
+
+_MEMBERSHIP = "/proc/self/cgroup"
+_MOST_SEARCHED = 4096
+
+
+class _Files(NamedTuple):
+    caps: tuple[tuple[str, str], ...]  # each limit with the usage that it bounds
+    cache: tuple[str, ...]
+    dirty: tuple[str, ...]
+    events: str
+
+
+# Only the two file lists are cache. The keys "file" and "cache" hold shared memory too.
+_FILES = {
+    1: _Files(
+        (
+            ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+            ("memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"),
+        ),
+        ("total_active_file", "total_inactive_file"),
+        ("total_dirty", "total_writeback"),
+        "memory.oom_control",
+    ),
+    2: _Files(
+        (("memory.max", "memory.current"), ("memory.high", "memory.current")),
+        ("active_file", "inactive_file"),
+        ("file_dirty", "file_writeback"),
+        "memory.events",
+    ),
+}
+
+
+class Unreachable(NamedTuple):
+    """Why this process's cgroup cannot be read."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    version: int
+    levels: tuple[str, ...]  # directories, from this process's own up to the mount point
+    parents_hidden: bool
+
+    def limits(self) -> list[Limit]:
+        """One for each level that has a limit, since siblings use up a parent's."""
+        found = [
+            limit
+            for height, directory in enumerate(self.levels)
+            if height == 0 or self._caps_children(directory)
+            for limit in self._level_limits(height, directory)
+        ]
+        if self.version == 1:
+            found += self._hidden_parent(found)
+        if found:
+            return found
+        return [Limit("cgroup", "memory", self.levels[0], note="no limit is visible")]
+
+    def _caps_children(self, directory: str) -> bool:
+        return self.version == 2 or read_number(f"{directory}/memory.use_hierarchy") != 0
+
+    def _level_limits(self, height: int, directory: str) -> list[Limit]:
+        name = {0: "cgroup", 1: "cgroup parent"}.get(height, f"cgroup parent {height}")
+        capped, unread = [], []
+        for cap_file, usage_file in _FILES[self.version].caps:
+            source = f"{directory}/{cap_file}"
+            cap = read_number(source)
+            if cap is None and not is_absent(source):
+                unread.append(Limit(name, "memory", source, known=False, note="cannot be read"))
+            elif cap is not None and cap < UNLIMITED:
+                note = "past it the job is slowed to a crawl" if cap_file == "memory.high" else ""
+                limit = Limit(name, "memory", source, cap, note=note)
+                capped.append(self._with_usage(limit, directory, usage_file))
+        return sorted(capped, key=lambda limit: limit.headroom_bytes or 0)[:1] + unread[:1]
+
+    def _with_usage(self, limit: Limit, directory: str, usage_file: str) -> Limit:
+        usage = read_number(f"{directory}/{usage_file}")
+        if usage is None or usage >= UNLIMITED:
+            return replace(limit, note=f"{usage_file} cannot be read, so less may be left")
+        files, stat = _FILES[self.version], read_table(f"{directory}/memory.stat")
+        cache = min(usage, sum(stat.get(key, 0) for key in files.cache))
+        dirty = min(cache, sum(stat.get(key, 0) for key in files.dirty))
+        return replace(limit, used_bytes=usage - cache, dirty_bytes=dirty)
+
+    def _hidden_parent(self, visible: list[Limit]) -> list[Limit]:
+        source = f"{self.levels[0]}/memory.stat"
+        cap = read_table(source).get("hierarchical_memory_limit", UNLIMITED)
+        caps = [limit.limit_bytes for limit in visible if limit.limit_bytes is not None]
+        if cap >= min(caps, default=UNLIMITED):
+            return []
+        note = "what its other children use is hidden, so less may be left"
+        limit = Limit("hidden parent", "memory", source, cap, note=note)
+        return [self._with_usage(limit, self.levels[-1], "memory.usage_in_bytes")]
+
+    def job_usage(self) -> int | None:
+        """What the container or the Slurm task holds; None in a cgroup shared with strangers."""
+        if not (self.parents_hidden or "slurm" in self.levels[0]):
+            return None
+        directory = self.levels[-1 if self.parents_hidden else 0]
+        usage_file = _FILES[self.version].caps[0][1]
+        return self._with_usage(Limit("", "memory", ""), directory, usage_file).used_bytes
+
+    def oom_kills(self) -> dict[str, int]:
+        """Kills so far, by the file of each level that counts them."""
+        paths = [f"{directory}/{_FILES[self.version].events}" for directory in self.levels]
+        counts = {path: read_table(path).get("oom_kill") for path in paths}
+        return {path: count for path, count in counts.items() if count is not None}
+
+
+def cgroup_limits(cgroup: Cgroup | Unreachable) -> list[Limit]:
+    if isinstance(cgroup, Unreachable):
+        return [Limit("cgroup", "memory", _MEMBERSHIP, known=False, note=cgroup.reason)]
+    return cgroup.limits()
+
+
+def find_cgroup(mounts: list[Mount]) -> Cgroup | Unreachable:
+    membership = _membership()
+    if membership is None:
+        return Unreachable("it cannot be read, or names no memory cgroup")
+    version, path = membership
+    candidates = [
+        mount
+        for mount in mounts
+        if (mount.type == "cgroup2" and version == 2)
+        or (mount.type == "cgroup" and version == 1 and "memory" in mount.options)
+    ]
+    # The shortest root shows the most ancestors.
+    for mount in sorted(candidates, key=lambda mount: len(mount.root)):
+        point, below = mount.point.rstrip("/"), _below(mount, _components(path))
+        if below is not None and not is_absent("/".join([point, *below])):
+            levels = tuple("/".join([point, *below[:n]]) for n in range(len(below), -1, -1))
+            return Cgroup(version, levels, _has_parent(version, mount))
+    if not candidates:
+        return Unreachable("no cgroup file system with the memory controller is mounted")
+    return Unreachable(f"{path} is outside what is mounted at {candidates[0].point}")
+
+
+def _membership() -> tuple[int, str] | None:
+    """On a hybrid host both versions are listed, and memory is on v1 if a line says so."""
+    unified = None
+    for line in (read_text(_MEMBERSHIP) or "").split("\n"):
+        parts = line.split(":", 2)
+        if len(parts) == 3 and parts[2].startswith("/"):
+            if "memory" in parts[1].split(","):
+                return 1, parts[2]
+            if parts[:2] == ["0", ""]:
+                unified = 2, parts[2]
+    return unified
+
+
+def _components(path: str) -> list[str]:
+    return [part for part in path.split("/") if part]
+
+
+def _below(mount: Mount, path: list[str]) -> list[str] | None:
+    """The way from the mount point down to this process's cgroup."""
+    root = _components(mount.root)
+    if path[: len(root)] == root:
+        return None if ".." in path[len(root) :] else path[len(root) :]
+    if set(root) == {".."} and ".." not in path:
+        return _search(mount.point.rstrip("/"), len(root), path)
+    return None
+
+
+def _search(point: str, depth: int, path: list[str]) -> list[str] | None:
+    """A mount from outside this cgroup namespace: the namespace is ``depth`` unnamed steps down."""
+    directories = [point]
+    for _ in range(depth):
+        directories = [child for d in directories for child in subdirectories(d)][:_MOST_SEARCHED]
+    for directory in directories:
+        own = "/".join([directory, *path])
+        if str(os.getpid()) in (read_text(f"{own}/cgroup.procs") or "").split():
+            return _components(own.removeprefix(point))
+    return None
+
+
+def _has_parent(version: int, mount: Mount) -> bool:
+    """The true root is told by its files: on v2 it has no memory.max, on v1 a release_agent."""
+    if version == 2:
+        return not is_absent(f"{mount.point}/memory.max")
+    return is_absent(f"{mount.point}/release_agent")

@@ -1,0 +1,47 @@
+"""Whether systemd will delete this user's files in /dev/shm at their last logout."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from typing import NamedTuple
+
+from shmbuf.budget.limits import kernel_files
+from shmbuf.budget.limits.kernel_files import is_absent, read_text
+from shmbuf.support.directory import DEFAULT_DIRECTORY
+
+_FIRST_REGULAR_UID = 1000
+_CONFIG_DIRECTORIES = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
+_FALSE = ("no", "n", "false", "f", "off", "0")
+
+
+class RemoveIpc(NamedTuple):
+    at_risk: bool
+    reason: str
+
+
+def remove_ipc_risk(directory: str, uid: int) -> RemoveIpc:
+    if not f"{os.path.realpath(directory)}/".startswith(f"{DEFAULT_DIRECTORY}/"):
+        return RemoveIpc(False, f"logind cleans only {DEFAULT_DIRECTORY}")
+    if is_absent("/run/systemd/system"):
+        return RemoveIpc(False, "no systemd is visible here")
+    if uid < _FIRST_REGULAR_UID:
+        return RemoveIpc(False, "root and system users are exempt")
+    value, source = _setting()
+    return RemoveIpc(value.lower() not in _FALSE, f"RemoveIPC={value} ({source})")
+
+
+def _setting() -> tuple[str, str]:
+    """The last word of the main file, and then of the drop-ins in the order of their names."""
+    main = [path for d in _CONFIG_DIRECTORIES if not is_absent(path := f"{d}/logind.conf")][-1:]
+    drop_ins = {
+        name: f"{directory}/logind.conf.d/{name}"
+        for directory in _CONFIG_DIRECTORIES
+        for name in glob.glob("*.conf", root_dir=f"{kernel_files.ROOT}{directory}/logind.conf.d")
+    }
+    setting = "yes", "the default"
+    for path in main + [drop_ins[name] for name in sorted(drop_ins)]:
+        for value in re.findall(r"^\s*RemoveIPC\s*=[ \t]*(\w+)", read_text(path) or "", re.M):
+            setting = value, path
+    return setting

@@ -1,0 +1,179 @@
+"""What every kind of buffer offers the rest of shmbuf, and what their handles share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, Self, TypeVar, cast
+
+from shmbuf.buffers.events import GuardEvent, describe_finding
+from shmbuf.errors import BadValue, Closed, PeerDied, ShmbufError, Timeout
+from shmbuf.format import words
+from shmbuf.peers.arena_ref import ArenaRef
+from shmbuf.peers.roles import PeerStatus, RoleTable
+from shmbuf.peers.session import Session
+from shmbuf.spec.specs import Spec
+from shmbuf.support.deadline import Deadline
+
+if TYPE_CHECKING:
+    from shmbuf.buffers.spool import Spool
+    from shmbuf.format.dump import Evidence
+    from shmbuf.format.snapshot import Record, RecordReader, RecordWriter
+
+Side = Literal["writers", "readers"]
+_Spec = TypeVar("_Spec", bound=Spec)
+
+# The guard's dump subscribes here. A reader tells them while the evidence is still there.
+finding_listeners: list[Callable[[BufferState[Any]], None]] = []
+
+_SIGNALS = {"writers": words.ROOM_SIGNAL, "readers": words.DATA_SIGNAL}
+_WAITED = {"writers": words.WRITERS_WAITED_NS, "readers": words.READERS_WAITED_NS}
+
+
+class Pin(Protocol):
+    """Keeps a finding's evidence from being overwritten."""
+
+    def take(self) -> None: ...
+    def release(self) -> None: ...
+
+
+class Loader(Protocol):
+    """Fills one buffer from a snapshot's records, trusting none of their numbers."""
+
+    def load(self, record: Record, reader: RecordReader) -> None: ...
+    def finish(self) -> None: ...
+
+
+class BufferState(Generic[_Spec]):
+    """One process's state for one buffer.
+
+    A kind of buffer overrides those of the methods from `close` to `losses` that apply to it.
+    """
+
+    def __init__(self, session: Session, key: str) -> None:
+        self.session = session
+        self.segment = session.segment
+        self.key = key
+        self.layout = self.segment.layout.buffers[key]
+        self.spec = cast(_Spec, self.layout.spec)
+        self.control = self.segment.words(self.layout.regions["control"])
+        self.role_tables = {
+            side: RoleTable(self.segment, self.layout.regions[side])
+            for side in ("writers", "readers")
+            if side in self.layout.regions
+        }
+        self._entries: dict[Side, int] = {}
+
+    @classmethod
+    def of(cls, session: Session, key: str) -> Self:
+        return session.part(key, lambda: cls(session, key))
+
+    def close(self, forked: bool) -> None:
+        """Lets go of what it holds. In a ``forked`` child, that is the parent's."""
+
+    def stats(self) -> dict[str, Any]:
+        """``capacity``, ``held``, and the rest of `BufferStats` that no control word gives."""
+        raise NotImplementedError
+
+    def save(self, writer: RecordWriter, timeout: float | None) -> None:
+        """Writes its records of a snapshot, while its peers go on."""
+
+    def loader(self) -> Loader | None:
+        """What takes the records that `save` wrote."""
+        return None
+
+    def scan_ahead(self, on_bad: Callable[[], object]) -> int:
+        """The guard's step. Returns how much it scanned. ``on_bad`` makes a dump that is due."""
+        return 0
+
+    def evidence(self, event: GuardEvent, history: int, envs: int, spool: Spool) -> Evidence | None:
+        """The steps that led to the event, for that many envs. None if they are overwritten."""
+        return None
+
+    def evidence_pin(self) -> Pin | None:
+        """For a reader that is about to let go of a bad value which the dump has yet to copy."""
+        return None
+
+    def losses(self) -> Iterator[tuple[str, str]]:
+        """For the owner: the cause of each marked loss of data, and a sentence with its cure."""
+        return iter(())
+
+    def tell_of_findings(self) -> None:
+        if self.segment.findings[words.EVENT_COUNT]:
+            for listener in finding_listeners:
+                listener(self)
+
+    def serve_as(self, side: Side) -> int:
+        """Enters this peer in that side's table at first use, and returns its number there."""
+        if side not in self._entries:
+            if (entry := self.session.take_role(self.role_tables[side])) is None:
+                raise ShmbufError(self.no_room_message(side))
+            self._entries.setdefault(side, entry)
+        return self._entries[side]
+
+    def no_room_message(self, side: Side) -> str:
+        return f"{self.key!r} has as many live {side} as it has room for"
+
+    def check_not_halted(self) -> None:
+        if self.segment.findings[words.HALTED]:
+            raise BadValue(
+                f"the guard has halted this run: {describe_finding(self.segment, first=True)}"
+            )
+
+    def all_bad(self, what: str) -> BadValue:
+        return BadValue(
+            f"every {what} of {self.key!r} has a bad value and is in quarantine; the latest: "
+            f"{describe_finding(self.segment, first=False, buffer=self.key)}"
+        )
+
+    def death_of(self, side: Side) -> PeerDied:
+        self.role_tables[side].acknowledge_deaths()
+        return PeerDied(
+            f"the last of the {side} of {self.key!r} died; start another and call again. If it "
+            "was a worker of a multiprocessing.Pool: leaving `with Pool(...)` ends even idle "
+            "workers by SIGTERM, so call pool.close() and pool.join() inside the block"
+        )
+
+    def departure_of(self, side: Side) -> Closed:
+        return Closed(f"the {side} of {self.key!r} have all left")
+
+    def check_served_by(self, side: Side) -> None:
+        """For a waiter: raises if nobody is left to end its wait."""
+        self.raise_for(side, self.role_tables[side].status())
+
+    def raise_for(self, side: Side, status: PeerStatus) -> None:
+        if status is PeerStatus.DIED:
+            raise self.death_of(side)
+        self.session.check_owner()
+        if status is PeerStatus.LEFT:
+            raise self.departure_of(side)
+
+    def timed_out(self, deadline: Deadline, wait_reason: str) -> Timeout:
+        return Timeout(f"waited {deadline.timeout:g} s on {self.key!r}: {wait_reason}")
+
+    def signal(self, waiter: Side) -> int:
+        """Read this before testing a condition, and pass it to `wait`."""
+        return self.control[_SIGNALS[waiter]]
+
+    def wait(self, waiter: Side, seen: int, seconds: float) -> None:
+        """Returns within 100 ms whatever happens, so that the caller can look at its peers."""
+        self.control.add(_WAITED[waiter], self.control.wait(_SIGNALS[waiter], seen, seconds))
+
+    def wake(self, waiter: Side) -> None:
+        self.control.notify(_SIGNALS[waiter])
+
+
+class Handle:
+    """The caller's side of a buffer. It keeps no pointer that would outlive the arena's closing."""
+
+    def __init__(self, ref: ArenaRef, key: str) -> None:
+        self._ref = ref
+        self._key = key
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._ref, self._key, *self._arguments())
+
+    def __repr__(self) -> str:
+        return f"<shmbuf.{type(self).__name__} {self._key!r} of arena {self._ref.address.name!r}>"

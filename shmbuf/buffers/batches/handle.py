@@ -1,0 +1,58 @@
+"""The double buffer, as the learner uses it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+from shmbuf.buffers.base import Handle
+from shmbuf.buffers.batches.minibatches import Minibatches
+from shmbuf.buffers.batches.state import BatchesState
+from shmbuf.peers.arena_ref import ArenaRef
+from shmbuf.spec.specs import BatchSpec
+from shmbuf.support.deadline import Deadline
+
+if TYPE_CHECKING:
+    pass
+
+
+class Batches(Handle, Iterator[Minibatches]):
+    """The steps of a double buffer, without end, from `Arena.batches`.
+
+    A step is valid until the next is asked for. After `Timeout` or `PeerDied`, iterate again.
+    """
+
+    def __init__(self, ref: ArenaRef, key: str, timeout: float | None, copy: bool) -> None:
+        super().__init__(ref, key)
+        self._timeout = timeout
+        self._copy = copy
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return self._timeout, self._copy
+
+    def _state(self) -> BatchesState:
+        return BatchesState.of(self._ref.session(), self._key)
+
+    @property
+    def spec(self) -> BatchSpec:
+        return self._state().spec
+
+    @property
+    def beta(self) -> float | None:
+        """The exponent of the importance weights, for slots that are filled from now on."""
+        state = self._state()
+        return state.options.beta if state.replay.spec.priority else None
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._state().set_beta(beta)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Minibatches:
+        state = self._state()
+        try:
+            return state.take(Deadline(self._timeout), self._copy)
+        finally:
+            state.tell_of_findings()

@@ -1,0 +1,54 @@
+"""One step of a double buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from shmbuf.buffers.batch import Batch
+from shmbuf.errors import SchemaError
+from shmbuf.spec.fields import leaves, nest
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Minibatches(Sequence[Batch]):
+    """The minibatches of one slot. Their fields may be strided.
+
+    ``whole`` is all of them as one batch, and ``block`` the bytes that its arrays are views of,
+    so that one copy moves everything to a device. Only ``ids`` are copies.
+    """
+
+    def __init__(self, block: NDArray[np.uint8], whole: Batch, batch_size: int) -> None:
+        self.block = block
+        self.whole = whole
+        self._batch_size = batch_size
+        self._arrays = list(leaves(whole))
+
+    def __len__(self) -> int:
+        return len(self.whole.ids) // self._batch_size
+
+    def __repr__(self) -> str:
+        return f"<shmbuf.Minibatches: {len(self)} of {self._batch_size:,} rows>"
+
+    @overload
+    def __getitem__(self, index: int) -> Batch: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Batch]: ...
+    def __getitem__(self, index: int | slice) -> Batch | list[Batch]:
+        if isinstance(index, str):
+            raise SchemaError(
+                f"a step is a sequence of minibatches: loop over it, or use step.whole[{index!r}]"
+            )
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        start = range(len(self))[index] * self._batch_size
+        rows, whole = slice(start, start + self._batch_size), self.whole
+        extras: list[Any] = [
+            None if array is None else array[rows]
+            for array in (whole.ids, whole.weights, whole.discounts, whole.mask)
+        ]
+        return Batch(nest((path, array[rows]) for path, array in self._arrays), *extras)

@@ -1,0 +1,188 @@
+"""The double buffer: a packer thread samples into one slot while the learner uses the other.
+
+Both are in one process, so the hand-over is three counters that only grow, each with one writer:
+the packer fills slot ``filled % 2`` while ``filled - released < 2``, and the learner takes slot
+``taken % 2`` while ``taken < filled``. No interrupt can leave those in a state that blocks.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf.buffers.base import BufferState, Side
+from shmbuf.buffers.batch import Batch
+from shmbuf.buffers.batches.minibatches import Minibatches
+from shmbuf.buffers.replay.sampler import seeds
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.buffers.values import field_view
+from shmbuf.errors import PeerDied
+from shmbuf.format import words
+from shmbuf.format.layout import Region, batch_format
+from shmbuf.peers.session import Session
+from shmbuf.spec.fields import nest
+from shmbuf.spec.specs import BatchSpec
+from shmbuf.support.deadline import Deadline
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class BatchesState(BufferState[BatchSpec]):
+    def __init__(self, session: Session, key: str) -> None:
+        super().__init__(session, key)
+        self.replay = ReplayState.of(session, self.spec.replay)
+        self.form = batch_format(self.spec, self.replay.storage.form)
+        self.set_beta(self.spec.beta)
+        self.seeds = seeds(None)
+        self._blocks = self.segment.array(self.layout.regions["slots"]).reshape(2, -1)
+        self._slots = [self._views(block) for block in self._blocks]
+        self._steps: dict[int, Minibatches] = {}
+        self._filled = self._taken = self._released = 0
+        self._failure: BaseException | None = None
+        self._wait_reason = "its slot is still being filled"
+        self._learner_mutex = threading.Lock()
+        self._packer: threading.Thread | None = None
+        self._packing = threading.Lock()
+        self._started = False
+        self._upkeep = Deadline(0)
+
+    def no_room_message(self, side: Side) -> str:
+        return f"another live peer reads {self.key!r}; give each learner a BatchSpec of its own"
+
+    def set_beta(self, beta: float | None) -> None:
+        spec = self.spec
+        self.options = self.replay.sampler.options(
+            spec.n_step, spec.gamma, beta, spec.length, spec.burn_in
+        )
+
+    def close(self, forked: bool) -> None:
+        if not forked and self.session.ticket:
+            self.wake("writers")
+            self.wake("readers")
+            self.replay.wake("readers")
+            if self._packer and self._packer is not threading.current_thread():
+                self._packer.join()
+
+    def stats(self) -> dict[str, Any]:
+        waiting = self.control[words.WRITTEN] - self.control[words.DELIVERED]
+        return {"capacity": 2, "held": min(2, max(0, waiting))}
+
+    def _views(self, block: NDArray[np.uint8]) -> Batch:
+        form, spec = self.form, self.replay.spec
+
+        def part(name: str, dtype: str) -> NDArray[Any]:
+            offset, size = form.regions[name]
+            return block[offset : offset + size].view(dtype)
+
+        leading = (form.rows, form.steps_per_row) if self.spec.length else (form.rows,)
+        records = part("steps", "uint8").reshape(*leading, form.step_bytes)
+        fields = nest(
+            (column.path, field_view(records, form.offsets[number], column.sampled))
+            for number, column in enumerate(self.replay.storage.form.columns)
+        )
+        return Batch(
+            fields,
+            part("ids", "int64"),
+            part("weights", "float32") if spec.priority else None,
+            part("discounts", "float32") if spec.episodes and not self.spec.length else None,
+            part("mask", "bool").reshape(leading) if self.spec.length else None,
+        )
+
+    def _pack(self) -> None:
+        # A Ctrl-C inside Thread.start can lead to a second thread, which must not pack too.
+        if not self._packing.acquire(blocking=False):
+            return
+        self._packer = threading.current_thread()
+        while not self.session.closed:
+            seen = self.signal("writers")
+            if self._failure is not None or self._filled - self._released >= 2:
+                self.wait("writers", seen, 1.0)
+                continue
+            try:
+                self.replay.sampler.draw(
+                    self._fill, self.form.rows, Deadline(None), self._note_starved
+                )
+                self._steps[self._filled % 2] = self._step_of(self._filled % 2)
+                self._filled += 1
+                self.control.add(words.WRITTEN, 1)
+            except Exception as error:
+                self._failure = error.with_traceback(None)
+            self.wake("readers")
+
+    def _fill(self) -> tuple[()] | int:
+        self._wait_reason = "its slot is still being filled"
+        form = self.form
+        start = self.layout.regions["slots"].offset + self._filled % 2 * form.slot_bytes
+        regions = {name: Region(start + at, size) for name, (at, size) in form.regions.items()}
+        offsets = [form.offsets[number] for number in range(len(form.offsets))]
+        outcome = self.replay.storage.native.fill(
+            form.rows,
+            self.spec.batch_size,
+            next(self.seeds),
+            self.options,
+            regions,
+            offsets,
+            form.step_bytes,
+        )
+        return outcome or ()
+
+    def _step_of(self, index: int) -> Minibatches:
+        """Made by the packer, off the learner's time. NumPy's own copy would give up the GIL."""
+        slot = self._slots[index]
+        ids = np.frombuffer(bytearray(slot.ids.data), np.int64)
+        whole = Batch(dict(slot), ids, slot.weights, slot.discounts, slot.mask)
+        return Minibatches(self._blocks[index], whole, self.spec.batch_size)
+
+    def _note_starved(self, wait_reason: str) -> None:
+        self._wait_reason = f"{self.spec.replay!r} cannot be sampled: {wait_reason}"
+
+    def _start_packer(self) -> None:
+        self.serve_as("readers")
+        if self.replay.spec.priority:
+            self.replay.sampler.own_priorities()
+        threading.Thread(target=self._pack, name="shmbuf-packer", daemon=True).start()
+        self._started = True
+
+    def take(self, deadline: Deadline, copy: bool) -> Minibatches:
+        """Ends the lease on the last step, and waits for the next."""
+        self.check_not_halted()
+        if self._upkeep.expired:
+            self._upkeep = Deadline(0.1)
+            self.replay.sampler.check_writers()
+        while True:
+            seen = self.signal("readers")
+            with self._learner_mutex:
+                self.session.check_open()
+                if not self._started:
+                    self._start_packer()
+                self._release()
+                ready = self._taken < self._filled
+                if self._failure is not None and (isinstance(self._failure, PeerDied) or not ready):
+                    failure, self._failure = self._failure, None
+                    self.wake("writers")
+                    raise failure
+                if ready:
+                    return self._take_filled(copy)
+            if deadline.expired:
+                raise self.timed_out(deadline, self._wait_reason)
+            self.wait("readers", seen, deadline.left)
+
+    def _release(self) -> None:
+        if self._released < self._taken:
+            self._released = self._taken
+            self.wake("writers")
+
+    def _take_filled(self, copy: bool) -> Minibatches:
+        step = self._steps[self._taken % 2]
+        if copy:
+            ids, whole = step.whole.ids, self._views(block := step.block.copy())
+            whole.ids = ids
+            step = Minibatches(block, whole, self.spec.batch_size)
+        self._taken += 1
+        self.control.add(words.DELIVERED, 1)
+        if copy:
+            self._release()
+        return step

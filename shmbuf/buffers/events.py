@@ -1,0 +1,131 @@
+"""The log of bad values, read as events."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import singledispatch
+from pathlib import Path
+from typing import NamedTuple
+
+from shmbuf import _native
+from shmbuf.buffers.checks import element_of, value_of
+from shmbuf.format import words
+from shmbuf.format.words import FINDINGS_KEPT
+from shmbuf.memory.segment import Segment
+from shmbuf.spec.fields import Field, leaves, path_name
+from shmbuf.spec.specs import Spec
+from shmbuf.support.text import printable
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuardEvent:
+    """The first bad element in one field of a row, or of one env in a ring's slot.
+
+    In a replay buffer, ``writer`` is the lane, and ``env`` and ``step`` count within it. In a ring
+    they index the slot numbered ``sequence``, and are None for a field without that axis.
+    ``element`` indexes the remaining axes. ``dump`` is set for the events that the dump shows.
+    """
+
+    number: int
+    time: float
+    buffer: str
+    field: str
+    env: int | None
+    step: int | None
+    element: tuple[int, ...]
+    value: float
+    writer: int
+    sequence: int | None
+    dump: Path | None
+
+    def __str__(self) -> str:
+        element = f"[{', '.join(map(str, self.element))}]" if self.element else ""
+        places = {
+            "env": self.env,
+            "step": self.step,
+            "rollout": self.sequence,
+            "writer": self.writer,
+        }
+        where = ", ".join(f"{name} {at}" for name, at in places.items() if at is not None)
+        dump = f"; dump in {self.dump}" if self.dump else ""
+        return printable(
+            f"{self.value:g} in {self.field}{element} of {self.buffer} ({where}){dump}"
+        )
+
+
+class Place(NamedTuple):
+    """The attributes of a `GuardEvent` that depend on the kind of buffer."""
+
+    env: int | None
+    step: int | None
+    element: tuple[int, ...]
+    sequence: int | None
+
+
+@singledispatch
+def place_of(spec: Spec, position: int, field: Field, element: tuple[int, ...]) -> Place:
+    """Where a logged position lies. Each kind that is scanned registers its own."""
+    raise LookupError("this kind of buffer has no events")
+
+
+def dump_subject(event: GuardEvent) -> list[object]:
+    """What the events in one dump have in common: a slot, or one step of a lane."""
+    return [event.buffer, event.writer, event.step if event.sequence is None else event.sequence]
+
+
+def read_events(segment: Segment, start: int = 0, most: int | None = None) -> list[GuardEvent]:
+    """The events from number ``start`` on that are still kept: the very first, and the latest."""
+    count = segment.findings[words.EVENT_COUNT]
+    numbers = [0] if start == 0 else []
+    numbers += range(max(start, count - FINDINGS_KEPT, 1), count)
+    decoder = _Decoder(segment)
+    events: list[GuardEvent] = []
+    for number in numbers:
+        if len(events) == most:
+            break
+        if event := decoder.event(number):
+            events.append(event)
+    return events
+
+
+def describe_finding(segment: Segment, *, first: bool, buffer: str | None = None) -> str:
+    count, decoder = segment.findings[words.EVENT_COUNT], _Decoder(segment)
+    for number in [0] if first else reversed(range(count)[-FINDINGS_KEPT:]):
+        if (event := decoder.event(number)) and buffer in (None, event.buffer):
+            return str(event)
+    return "see arena.guard_events()"
+
+
+class _Decoder:
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._dump = segment.read_note("dump_note")
+        self._buffers = {
+            buffer.index: (key, buffer.spec, list(leaves(getattr(buffer.spec, "fields", {}))))
+            for key, buffer in segment.layout.buffers.items()
+        }
+
+    def event(self, number: int) -> GuardEvent | None:
+        offset = self._segment.layout.regions["findings"].offset
+        if not (record := _native.read_event(self._segment.mapping, offset, number)):
+            return None
+        buffer, writer, position, field_number, flat_index, bits, time_ns = record
+        try:
+            key, spec, fields = self._buffers[buffer]
+            path, field = fields[field_number]
+            place = place_of(spec, position, field, element_of(field, flat_index))
+        except (LookupError, ValueError, TypeError):
+            return None
+        event = GuardEvent(
+            number=number,
+            time=time_ns / 1e9,
+            buffer=key,
+            field=path_name(path),
+            **place._asdict(),
+            value=value_of(field, bits),
+            writer=writer,
+            dump=None,
+        )
+        if self._dump.get("subject") == dump_subject(event):
+            return replace(event, dump=Path(str(self._dump.get("path"))))
+        return event

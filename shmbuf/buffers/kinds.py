@@ -1,0 +1,29 @@
+"""The table of the kinds of buffer. `BufferState` says what each must offer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shmbuf.buffers.base import BufferState
+from shmbuf.buffers.batches.state import BatchesState
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.buffers.ring.state import RingState
+from shmbuf.buffers.weights.state import WeightsState
+from shmbuf.peers.session import Session
+from shmbuf.spec.specs import kind_of
+
+STATES: dict[str, type[BufferState[Any]]] = {
+    "replay": ReplayState,
+    "batches": BatchesState,
+    "ring": RingState,
+    "weights": WeightsState,
+}
+
+
+def state_type(session: Session, key: str) -> type[BufferState[Any]]:
+    return STATES[kind_of(session.segment.layout.specs[key])]
+
+
+def all_states(session: Session) -> list[BufferState[Any]]:
+    """The session's state for each buffer, in the order of the specs."""
+    return [state_type(session, key).of(session, key) for key in session.segment.layout.specs]

@@ -1,0 +1,112 @@
+"""Copies the steps that led to a bad rollout out of the ring's slots."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from shmbuf.buffers.checks import Placed, checklist
+from shmbuf.buffers.events import GuardEvent
+from shmbuf.buffers.history import Envs, History, dump_meta
+from shmbuf.buffers.ring.slot import SlotStatus
+from shmbuf.buffers.ring.slots import Slots
+from shmbuf.buffers.spool import Spool
+from shmbuf.format.dump import Evidence
+from shmbuf.format.layout import slot_format
+from shmbuf.spec.fields import Field, leaves, path_name
+from shmbuf.spec.specs import leading_axes
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+_ENVS_PER_SCAN = 4096
+
+
+class _SlotField(NamedTuple):
+    offset: int
+    axes: int  # how many of the ring's envs and steps it starts with
+    each: Field  # what follows those axes
+
+
+class _Rollouts:
+    """A ring's slots as steps of envs. In a ring without steps, each slot is one step."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots, spec = slots, slots.spec
+        self.envs, self.steps = spec.envs or 1, spec.steps or 1
+        self._fields: dict[str, _SlotField] = {}
+        self.timed: dict[str, Field] = {}
+        self.untimed: dict[str, Field] = {}
+        offsets = slot_format(spec.fields)[0]
+        for (path, field), offset in zip(leaves(spec.fields), offsets, strict=True):
+            name, axes = path_name(path), leading_axes(spec, field)
+            each = replace(field, shape=field.shape[axes:])
+            self._fields[name] = _SlotField(offset, axes, each)
+            (self.untimed if spec.steps and axes < 2 else self.timed)[name] = each
+
+    def _bytes(self, slot: int, name: str) -> NDArray[np.uint8]:
+        offset, axes, each = self._fields[name]
+        shape = (self.envs if axes else 1, self.steps if axes == 2 else 1, each.nbytes)
+        return self._slots.memory[slot, offset : offset + math.prod(shape)].reshape(shape)
+
+    def first_bad_step(self, slot: int) -> tuple[int, Envs]:
+        """The earliest bad step and the envs bad at it. A field without steps counts as last."""
+        firsts = np.full(self.envs, self.steps)
+        for name, (_, axes, each) in self._fields.items():
+            data, count = self._bytes(slot, name), math.prod(each.shape)
+            for start in range(0, len(data), _ENVS_PER_SCAN):
+                envs, steps, _ = (group := data[start : start + _ENVS_PER_SCAN]).shape
+                checks = checklist([Placed(0, replace(each, shape=(envs, steps, count)), 0, envs)])
+                for _, index, _ in checks.find(group.reshape(-1), envs):
+                    env, step = divmod(index // count, steps)
+                    step = step if axes == 2 else self.steps - 1
+                    firsts[start + env] = min(firsts[start + env], step)
+        step = min(int(firsts.min()), self.steps - 1)
+        return step, np.flatnonzero(firsts == step)
+
+    def copy(self, state: SlotStatus, steps: range, history: History) -> bool:
+        def read(name: str, run: range, envs: Envs, part: slice) -> NDArray[np.uint8]:
+            data = self._bytes(state.slot, name).swapaxes(0, 1)
+            return data[run.start : run.stop, envs % data.shape[1], part]
+
+        def oldest_intact() -> int:
+            return 0 if self._slots.look(state.slot).generation == state.generation else self.steps
+
+        return history.prepend(steps, read, oldest_intact)
+
+
+def ring_evidence(
+    slots: Slots, event: GuardEvent, history: int, most_envs: int, spool: Spool
+) -> Evidence | None:
+    states = [state for state in slots.statuses() if state.published]
+    if not (found := next((state for state in states if state.sequence == event.sequence), None)):
+        return None
+    rollouts = _Rollouts(slots)
+    step, bad = rollouts.first_bad_step(found.slot)
+    if not len(dumped := bad[:most_envs]):
+        return None
+    untimed = History(spool, rollouts.untimed, dumped)
+    if not rollouts.copy(found, range(1), untimed):
+        return None
+    # Freed slots keep their data until reused, so the writer's earlier rollouts may still be there.
+    by_serial = {state.serial: state for state in states if state.ticket == found.ticket}
+    timed, serial, stop = History(spool, rollouts.timed, dumped), found.serial, step + 1
+    while (wanted := history - timed.length) and serial in by_serial:
+        if not rollouts.copy(by_serial[serial], range(max(0, stop - wanted), stop), timed):
+            break
+        serial, stop = serial - 1, rollouts.steps
+    if not timed.length:
+        return None
+    return Evidence(
+        step=step,
+        total_envs=rollouts.envs,
+        bad_envs=bad,
+        dumped_envs=dumped,
+        timed=timed.arrays(),
+        untimed={name: one.reshape(one.shape[1:]) for name, one in untimed.arrays().items()},
+        meta={**dump_meta(event, slots.spec.fields), "sequence": event.sequence},
+    )

@@ -1,0 +1,57 @@
+"""A ring's slot, leased or only looked at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.buffers import values
+from shmbuf.errors import SchemaError
+from shmbuf.spec.fields import leaves
+
+if TYPE_CHECKING:
+    pass
+
+
+class Slot(_native.Lease, Mapping[str, Any]):
+    """A lease on one slot: its fields as views of shared memory, valid inside the ``with`` block.
+
+    ``version`` is what the writer gave or set, ``writer`` its number, and ``sequence`` the
+    rollout's place among all published, from 0. `discard` ends the lease and publishes nothing.
+    """
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        """Copies a whole field, or group of fields, under the rules of `Replay.add`."""
+        if self._fields and self.sequence is not None:
+            raise SchemaError("a slot that is being read cannot be written; copy the field first")
+        fields = self._handle.spec.fields
+        given = values.matched({name: fields[name]} if name in fields else fields, {name: value})
+        checked = [values.converted(path, field, part, ()) for path, field, part in given]
+        for (_, view), array in zip(leaves({name: self[name]}), checked, strict=True):
+            np.copyto(view, array)
+
+
+class SlotStatus(NamedTuple):
+    """A slot seen without a lease. A copy is whole if ``generation`` is the same afterwards."""
+
+    slot: int
+    phase: int
+    generation: int
+    published: bool
+    scanned: bool
+    sequence: int
+    version: int
+    writer: int
+    ticket: int
+    serial: int

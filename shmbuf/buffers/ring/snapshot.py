@@ -1,0 +1,40 @@
+"""A ring in a snapshot: the rollouts that wait to be read."""
+
+from __future__ import annotations
+
+from shmbuf.buffers.ring.slot import SlotStatus
+from shmbuf.buffers.ring.slots import Slots
+from shmbuf.errors import CorruptSegment
+from shmbuf.format.snapshot import Kind, Record, RecordReader, RecordWriter, require
+
+
+def save_ring(writer: RecordWriter, slots: Slots, index: int) -> None:
+    """A rollout that is recycled meanwhile was read or dropped, and is left out."""
+
+    def save_slot(status: SlotStatus) -> None:
+        writer.write(
+            Record(Kind.SLOT, index, status.version, status.writer),
+            [slots.memory[status.slot]],
+            lambda: slots.look(status.slot).generation == status.generation,
+        )
+
+    for status in slots.filled():
+        if status.published:
+            save_slot(status)
+
+
+class RingLoader:
+    def __init__(self, slots: Slots, key: str) -> None:
+        self._slots, self._key = slots, key
+
+    def load(self, record: Record, reader: RecordReader) -> None:
+        require(record.kind == Kind.SLOT)
+        raw_slots = [{"bytes": memory} for memory in self._slots.memory]
+        slot = self._slots.core.write(None, raw_slots, record.first, 0.0, record.second, True)
+        if slot is None:
+            raise CorruptSegment(f"it holds more rollouts than {self._key!r} has slots")
+        with slot:
+            reader.read_into(slot["bytes"])
+
+    def finish(self) -> None:
+        pass

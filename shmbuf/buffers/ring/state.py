@@ -1,0 +1,124 @@
+"""One process's state for a rollout ring."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.buffers.base import BufferState, Loader, Pin, Side
+from shmbuf.buffers.checks import Placed, checklist
+from shmbuf.buffers.events import GuardEvent, Place, place_of
+from shmbuf.buffers.ring.slot import Slot
+from shmbuf.buffers.ring.slots import Slots
+from shmbuf.buffers.values import slot_fields
+from shmbuf.format import words
+from shmbuf.format.layout import slot_format
+from shmbuf.peers.session import Session
+from shmbuf.spec.fields import Field, leaves
+from shmbuf.spec.specs import RingSpec, leading_axes
+from shmbuf.support.forking import importing
+
+if TYPE_CHECKING:
+    from shmbuf.buffers.spool import Spool
+    from shmbuf.format.dump import Evidence
+    from shmbuf.format.snapshot import RecordWriter
+
+    pass
+
+
+class RingState(BufferState[RingSpec]):
+    def __init__(self, session: Session, key: str) -> None:
+        super().__init__(session, key)
+        spec = self.spec
+        offsets, slot_bytes = slot_format(spec.fields)
+        self.checks = checklist(
+            Placed(number, field, offset, field.shape[0] if leading_axes(spec, field) else 1)
+            for number, ((_, field), offset) in enumerate(
+                zip(leaves(spec.fields), offsets, strict=True)
+            )
+        )
+        self.memory = self.segment.array(self.layout.regions["slots"]).reshape(spec.slots, -1)
+        self.core = _native.Ring(
+            self.segment.mapping,
+            self.segment.native_regions(self.layout.regions),
+            index=self.layout.index,
+            slots=spec.slots,
+            slot_bytes=slot_bytes,
+            drop_oldest=spec.when_full == "drop_oldest",
+            checks=self.checks,
+            ticket=session.ticket,
+            liveness_lock=session.liveness_lock,
+            slot_type=Slot,
+        )
+        self.slots = Slots(spec, self.core, self.memory)
+        self._views: dict[Side, list[dict[str, Any]]] = {}
+
+    def views(self, side: Side) -> list[dict[str, Any]]:
+        if side not in self._views:
+            memory = self.memory
+            if side == "readers":
+                memory = np.frombuffer(memory.data.toreadonly(), np.uint8).reshape(memory.shape)
+            self._views[side] = [slot_fields(self.spec.fields, slot) for slot in memory]
+        return self._views[side]
+
+    def stats(self) -> dict[str, Any]:
+        filled = self.slots.filled()
+        lag = sum(not slot.scanned for slot in filled)
+        return {"capacity": self.spec.slots, "held": len(filled), "guard_lag": lag}
+
+    def save(self, writer: RecordWriter, timeout: float | None) -> None:
+        with importing:
+            from shmbuf.buffers.ring.snapshot import save_ring
+
+        save_ring(writer, self.slots, self.layout.index)
+
+    def loader(self) -> Loader:
+        with importing:
+            from shmbuf.buffers.ring.snapshot import RingLoader
+
+        return RingLoader(self.slots, self.key)
+
+    def scan_ahead(self, on_bad: Callable[[], object]) -> int:
+        waiting = [slot for slot in self.slots.statuses() if slot.published and not slot.scanned]
+        return sum(self.core.scan_slot(status.slot, on_bad) for status in waiting)
+
+    def evidence(self, event: GuardEvent, history: int, envs: int, spool: Spool) -> Evidence | None:
+        with importing:
+            from shmbuf.buffers.ring.evidence import ring_evidence
+
+        return ring_evidence(self.slots, event, history, envs, spool)
+
+    def evidence_pin(self) -> Pin:
+        with importing:
+            from shmbuf.buffers.ring.slot_pin import SlotPin
+
+        return SlotPin(self)
+
+    def losses(self) -> Iterator[tuple[str, str]]:
+        stale = self.control[words.STALE]
+        if stale >= 4 * self.spec.slots and 2 * stale > self.control[words.WRITTEN]:
+            yield "stale", self.explain_stale()
+
+    def explain_stale(self) -> str:
+        """Says how many rollouts were below a reader's ``min_version``, and what to do."""
+        newest = max((slot.version for slot in self.slots.statuses() if slot.published), default=0)
+        return (
+            f"has dropped {self.control[words.STALE]:,} of its {self.control[words.WRITTEN]:,} "
+            f"rollouts as stale, and the newest has version {newest}. Lower min_version, or have "
+            "the writers fetch newer weights and pass version="
+        )
+
+    def close(self, forked: bool) -> None:
+        self.core.close(forked)
+        for views in self._views.values():
+            views.clear()  # handles hold these lists, and must not hold the memory through them
+
+
+@place_of.register
+def _place_in_ring(spec: RingSpec, position: int, field: Field, element: tuple[int, ...]) -> Place:
+    axes = leading_axes(spec, field)
+    env, step = element[0] if axes else None, element[1] if axes == 2 else None
+    return Place(env, step, element[axes:], position)

@@ -1,0 +1,89 @@
+"""Holds evidence between its copying, which goes back in time, and its writing in time order."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shmbuf.support.forking import importing
+from shmbuf.support.part_file import PartFile, part_file
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+PIECE_BYTES = 512 << 10  # the most that is copied at once
+IN_MEMORY_BYTES = 3 << 20
+# Where files are memory, the spool and then the dump each take this much of the headroom at most.
+_SHARE_OF_HEADROOM = 0.25
+
+
+class Spool(contextlib.ExitStack):
+    """A stream of bytes: the first in memory, so that a usual dump is copied with no wait for the
+    disk, and the rest in a temporary file in ``directory``. ``tick`` is called for each piece."""
+
+    def __init__(self, directory: str | os.PathLike[str] | None, tick: Callable[[], None]) -> None:
+        super().__init__()
+        self._directory = directory
+        self._tick = tick
+        self._head = np.empty(IN_MEMORY_BYTES, np.uint8)
+        self._tail: PartFile | None = None
+        self._most_bytes = math.inf
+        self.size = 0
+
+    def append(self, piece: NDArray[np.uint8]) -> None:
+        """Raises `OSError` when there is no more room."""
+        room = self._head[self.size :][: len(piece)]
+        room[:] = piece[: len(room)]
+        if len(rest := piece[len(room) :]):
+            tail = self._tail or self._open_tail()
+            if self.size + len(piece) > self._most_bytes:
+                raise OSError(errno.ENOMEM, "the directory is in memory, and too little is free")
+            tail.write(rest.data)
+        self.size += len(piece)
+        self._tick()
+
+    def _open_tail(self) -> PartFile:
+        with importing:
+            import tempfile
+
+        folder = Path(self._directory or tempfile.gettempdir())
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._most_bytes = _room_in_memory(folder)
+        self._tail = self.enter_context(part_file(folder, "nan_dump"))
+        return self._tail
+
+    def read(self, start: int, stop: int) -> Iterator[bytes]:
+        for first in range(start, stop, PIECE_BYTES):
+            last = min(first + PIECE_BYTES, stop)
+            yield self._head[first:last].tobytes()
+            if self._tail and last > IN_MEMORY_BYTES:
+                offset = self._tail.seek(max(0, first - IN_MEMORY_BYTES))
+                yield self._tail.read(last - IN_MEMORY_BYTES - offset)
+                os.posix_fadvise(self._tail.fileno(), offset, last - first, os.POSIX_FADV_DONTNEED)
+            self._tick()
+
+    def end_copying(self) -> None:
+        """Leaves none of its pages dirty beside those of the dump."""
+        if self._tail:
+            self._tail.sync()
+
+
+def _room_in_memory(folder: Path) -> float:
+    """The bytes that a file there may take, which is any number unless it is a tmpfs."""
+    with importing:
+        from shmbuf.budget import current_limits
+        from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
+        from shmbuf.budget.watch import memory_limits
+
+    mount = mount_of(str(folder), read_mounts())
+    if mount is None or mount.type not in ("tmpfs", "ramfs"):
+        return math.inf
+    headrooms = [limit.headroom_bytes or 0 for limit in memory_limits(current_limits(folder))]
+    return _SHARE_OF_HEADROOM * min(headrooms, default=math.inf)

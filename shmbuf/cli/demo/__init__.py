@@ -1,0 +1,107 @@
+"""``shmbuf demo``"""
+
+from __future__ import annotations
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import shmbuf
+from shmbuf import _native
+from shmbuf.cli.common import directory_option, json_option, print_json
+from shmbuf.cli.demo.job import ACTORS, Job, Outcome, learn_from_rollouts, learn_off_policy
+from shmbuf.cli.demo.pendulums import GRAVITY, Pendulums
+from shmbuf.memory.names import Address
+
+_JOB = Job(Pendulums, envs=1024, steps=2000, rollouts=80)
+
+
+@click.command()
+@json_option
+@directory_option
+def command(as_json: bool, directory: str | None) -> None:
+    """Run a small actor-learner job from plan to clean-up, and check its result."""
+    logging.getLogger("shmbuf").setLevel(logging.ERROR)  # the demo tells of the NaN itself
+    report = _run(directory, (lambda text: None) if as_json else click.echo)
+    if as_json:
+        print_json(report)
+    if failed := [check for check, passed in report["checks"].items() if not passed]:
+        raise click.ClickException(f"the demo failed its checks: {', '.join(failed)}")
+
+
+def _run(directory: str | None, say: Callable[[str], None]) -> dict[str, Any]:
+    def heading(text: str) -> None:
+        say(click.style(f"\n== {text}", bold=True))
+
+    processes = ACTORS + 1
+    heading("The plan for this job")
+    plan = shmbuf.plan(_JOB.specs, processes=processes, guard=True, directory=directory)
+    say(str(plan))
+
+    heading("A job that is too large is refused before anything is mapped")
+    refusal = _refusal(plan, directory)
+    say(refusal or "It was not refused.")
+
+    with tempfile.TemporaryDirectory(prefix="shmbuf-demo-") as dumps:
+        guard = shmbuf.Guard(dump_dir=dumps)
+        with shmbuf.allocate(
+            None, _JOB.specs, guard=guard, processes=processes, directory=directory
+        ) as arena:
+            heading(
+                f"{ACTORS} actors attach to {arena.name!r} and swing {_JOB.envs:,} pendulums each"
+            )
+            off_policy = learn_off_policy(arena, _JOB)
+            say(_describe("double-buffered batches", off_policy))
+            on_policy = learn_from_rollouts(arena, _JOB)
+            say(_describe("APPO rollouts", on_policy))
+            heading("Actor 0 wrote one NaN, at env {}, step {}".format(*_JOB.spoiled))
+            events = arena.guard_events()
+            for event in events:
+                say(f"The guard found {event}")
+            dumped = all(event.dump and event.dump.exists() for event in events)
+
+    checks = {
+        "too_large_refused": bool(refusal),
+        "batches_right": off_policy.fit.is_right,
+        "rollouts_right": on_policy.fit.is_right,
+        "nan_named": [(event.env, event.step) for event in events] == [_JOB.spoiled] and dumped,
+        "nothing_left": not os.path.lexists(Address(arena.directory, arena.name).path),
+    }
+    if checks["batches_right"]:
+        say("It was kept from the learner, whose fit would otherwise be NaN.")
+    heading(f"Throughput, simulation and learning included ({_native.choose_vectors()} kernels)")
+    rates = {
+        "replay_rows_in": off_policy.rows_written / off_policy.seconds,
+        "replay_rows_out": off_policy.fit.rows / off_policy.seconds,
+        "rollout_steps": on_policy.rows_written / on_policy.seconds,
+    }
+    for name, rate in rates.items():
+        say(f"{name.replace('_', ' '):<16}{rate:>14,.0f} per second")
+    if checks["nothing_left"]:
+        say(f"Nothing is left in {arena.directory}.")
+    return {"checks": checks, "per_second": rates, "plan": plan.to_dict()}
+
+
+def _refusal(plan: shmbuf.Plan, directory: str | None) -> str:
+    """Asks for the G1 humanoid task, with enough steps to pass every memory limit here."""
+    rooms = [limit.headroom_bytes or 0 for limit in plan.limits if limit.kind == "memory"]
+    envs, row_bytes = 2048, 1720
+    steps = 1 << (2 * min(filter(None, rooms), default=1 << 40) // (envs * row_bytes)).bit_length()
+    specs = shmbuf.offpolicy(envs, steps, 98, 29, 101, 8192, 8)
+    try:
+        shmbuf.allocate(None, specs, over_budget="refuse", directory=directory).close()
+    except shmbuf.BudgetExceeded as error:
+        return str(error)
+    return ""
+
+
+def _describe(source: str, outcome: Outcome) -> str:
+    fit = outcome.fit
+    return (
+        f"From {fit.rows:,} rows in {source}, the learner finds g = {fit.gravity:.4f} "
+        f"(truly {GRAVITY}); no row is off by more than {fit.worst_error:.0e}."
+    )

@@ -1,1 +1,0 @@
-"""The job behind ``shmbuf demo``: actors swing pendulums, and a learner measures gravity."""

@@ -1,0 +1,63 @@
+"""The first bytes of an arena, written once before it has a name."""
+
+from __future__ import annotations
+
+import os
+import struct
+import zlib
+from dataclasses import dataclass
+
+from shmbuf.errors import CorruptSegment
+from shmbuf.format.description import MAX_DESCRIPTION_BYTES
+
+MAGIC = b"\x89shmbuf\n"
+VERSION = 1
+HEADER_BYTES = 64
+
+# magic, version, kept, file size, creation time in ns, UUID, description's length; then a CRC-32
+_FIELDS = struct.Struct(f"<8sIIQQ16sI{HEADER_BYTES - 56}x")
+_CHECKSUM = struct.Struct("<I")
+
+
+@dataclass(frozen=True)
+class Header:
+    kept: bool
+    segment_bytes: int
+    created_ns: int
+    uuid: bytes
+    description: bytes
+
+    def encode(self) -> bytes:
+        fields = _FIELDS.pack(
+            MAGIC,
+            VERSION,
+            self.kept,
+            self.segment_bytes,
+            self.created_ns,
+            self.uuid,
+            len(self.description),
+        )
+        return fields + _CHECKSUM.pack(zlib.crc32(fields + self.description)) + self.description
+
+
+def has_magic(descriptor: int) -> bool:
+    return os.pread(descriptor, len(MAGIC), 0) == MAGIC
+
+
+def read_header(descriptor: int) -> Header:
+    """Parses the header. The caller prefixes the text of a `CorruptSegment` with the path."""
+    start = os.pread(descriptor, HEADER_BYTES, 0)
+    if not start.startswith(MAGIC):
+        raise CorruptSegment("it is not a shmbuf arena")
+    if len(start) < HEADER_BYTES:
+        raise CorruptSegment("it is cut short inside its header")
+    _, version, kept, size, created_ns, uuid, length = _FIELDS.unpack_from(start)
+    if version != VERSION:
+        raise CorruptSegment(
+            f"it has format {version}, and this shmbuf reads format {VERSION}; upgrade shmbuf"
+        )
+    description = os.pread(descriptor, min(length, MAX_DESCRIPTION_BYTES), HEADER_BYTES)
+    (checksum,) = _CHECKSUM.unpack_from(start, _FIELDS.size)
+    if checksum != zlib.crc32(start[: _FIELDS.size] + description):
+        raise CorruptSegment("its header fails its checksum")
+    return Header(bool(kept), size, created_ns, uuid, description)

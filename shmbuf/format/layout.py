@@ -1,0 +1,243 @@
+"""The byte layout of an arena: one function gives both the estimate and the offsets.
+
+This is format 1, which is frozen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Literal, NamedTuple, cast
+
+from shmbuf.errors import SchemaError
+from shmbuf.format.description import encode_specs
+from shmbuf.format.header import HEADER_BYTES
+from shmbuf.format.rows import RowFormat, pack, round_up, row_format
+from shmbuf.format.words import (
+    CONTROL_BYTES,
+    FINDINGS_BYTES,
+    LANE_BYTES,
+    NOTE_BYTES,
+    PEER_BYTES,
+    SLOT_STATE_BYTES,
+    TREE_FAN_OUT,
+)
+from shmbuf.spec.fields import Fields, leaves
+from shmbuf.spec.specs import (
+    MAX_PEERS,
+    BatchSpec,
+    ReplaySpec,
+    RingSpec,
+    Spec,
+    Specs,
+    WeightsSpec,
+    checked_specs,
+    field_bytes,
+    lane_rows,
+)
+from shmbuf.support.arguments import MAX_BYTES
+
+FILE_ALIGNMENT = 4096
+REGION_ALIGNMENT = 256  # what DLPack asks of a tensor
+CACHE_LINE = 64
+
+_ROLE_TABLE_BYTES = 8 * MAX_PEERS
+_FINALS_FLOOR_BYTES = 1 << 20
+ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices that saving works with
+
+
+class Region(NamedTuple):
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class BufferLayout:
+    spec: Spec
+    index: int
+    regions: Mapping[str, Region]
+    payload_bytes: int  # the fields' data alone
+    segment_bytes: int  # with its counters, flags, tree and padding
+    private_bytes: int  # heap that each process using it holds besides
+
+
+@dataclass(frozen=True)
+class Layout:
+    specs: Specs
+    description: bytes
+    regions: Mapping[str, Region]
+    buffers: Mapping[str, BufferLayout]
+    segment_bytes: int
+
+    @property
+    def payload_bytes(self) -> int:
+        return sum(buffer.payload_bytes for buffer in self.buffers.values())
+
+
+class BatchFormat(NamedTuple):
+    """One slot of a double buffer: packed steps, then what a sample has besides its fields."""
+
+    rows: int
+    steps_per_row: int
+    offsets: dict[int, int]
+    step_bytes: int
+    regions: dict[str, Region]
+    slot_bytes: int
+
+
+class Needs(NamedTuple):
+    """What one buffer takes: its regions' ``sizes``, and what the plan wants to know besides."""
+
+    sizes: dict[str, int]
+    payload_bytes: int
+    contents: tuple[int, str]  # such as (4, "slots")
+    writers: int = 0  # processes
+    private_bytes: int = 0
+    private_to: Literal["one", "writers", "readers"] = "one"  # who holds those
+    record_bytes: int = 0  # the least that saving copies in one go
+
+
+def layout_of(specs: Specs, description: bytes | None = None) -> Layout:
+    """An attacher passes the ``description`` that it read, as another release may word it."""
+    specs = checked_specs(specs)
+    description = description or encode_specs(specs)
+    regions, end = _place(
+        {
+            "header": HEADER_BYTES + len(description),
+            "control": CONTROL_BYTES,
+            "peers": PEER_BYTES * MAX_PEERS,
+            "findings": FINDINGS_BYTES,
+            "guard_note": NOTE_BYTES,
+            "dump_note": NOTE_BYTES,
+        }
+    )
+    buffers = {}
+    for index, (key, spec) in enumerate(specs.items()):
+        needs, start = needs_of(spec, specs), end
+        placed, end = _place({"control": CONTROL_BYTES, **needs.sizes}, start)
+        buffers[key] = BufferLayout(
+            spec, index, placed, needs.payload_bytes, end - start, needs.private_bytes
+        )
+    if end > MAX_BYTES:
+        raise SchemaError(f"the buffers take {end:,} bytes, more than any machine can map")
+    return Layout(specs, description, regions, buffers, round_up(end, FILE_ALIGNMENT))
+
+
+def _place(sizes: Mapping[str, int], start: int = 0) -> tuple[dict[str, Region], int]:
+    regions = {}
+    for name, size in sizes.items():
+        regions[name] = Region(start, size)
+        start = round_up(start + size, REGION_ALIGNMENT)
+    return regions, start
+
+
+@singledispatch
+def needs_of(spec: Spec, specs: Specs) -> Needs:
+    """The needs of a buffer among those ``specs``. Each kind registers its own."""
+    raise SchemaError(f"no format is known for a {type(spec).__name__}")
+
+
+@needs_of.register
+def _batches_needs(spec: BatchSpec, specs: Specs) -> Needs:
+    replay = cast(ReplaySpec, specs[spec.replay])
+    rows = row_format(replay.fields, replay.episodes)
+    slot = batch_format(spec, rows)
+    step_payload = sum(column.sampled.nbytes for column in rows.columns)
+    payload = 2 * slot.rows * slot.steps_per_row * step_payload
+    sizes = {"readers": 8, "slots": 2 * slot.slot_bytes}
+    return Needs(sizes, payload, (2, "slots"), private_bytes=16 * slot.rows)
+
+
+@needs_of.register
+def _ring_needs(spec: RingSpec, specs: Specs) -> Needs:
+    slot_bytes = slot_format(spec.fields)[1]
+    sizes = {
+        "writers": _ROLE_TABLE_BYTES,
+        "readers": _ROLE_TABLE_BYTES,
+        "states": SLOT_STATE_BYTES * spec.slots,
+        "slots": slot_bytes * spec.slots,
+    }
+    payload = field_bytes(spec.fields) * spec.slots
+    return Needs(sizes, payload, (spec.slots, "slots"), spec.writers, record_bytes=slot_bytes)
+
+
+@needs_of.register
+def _weights_needs(spec: WeightsSpec, specs: Specs) -> Needs:
+    size = slot_format(spec.fields)[1]
+    sizes = {"writers": _ROLE_TABLE_BYTES, "readers": _ROLE_TABLE_BYTES, "slots": 2 * size}
+    payload = 2 * field_bytes(spec.fields)
+    return Needs(
+        sizes, payload, (2, "copies"), private_bytes=size, private_to="readers", record_bytes=size
+    )
+
+
+@needs_of.register
+def _replay_needs(spec: ReplaySpec, specs: Specs) -> Needs:
+    form = row_format(spec.fields, spec.episodes)
+    rows = lane_rows(spec) * spec.writers
+    finals = lane_finals(spec, form) * spec.writers
+    sizes = {
+        "writers": 8 * spec.writers,
+        "readers": _ROLE_TABLE_BYTES,
+        "lanes": LANE_BYTES * spec.writers,
+        "flags": rows,
+        "verdicts": rows,
+        "first_priorities": 4 * rows if spec.priority else 0,
+        "tree": 4 * _tree_nodes(rows) if spec.priority else 0,
+        "final_slots": 4 * rows if finals else 0,
+        "final_owners": 8 * finals,
+        "finals": form.final_bytes * finals,
+        "rows": form.row_bytes * rows,
+    }
+    payload = rows * sum(column.field.nbytes for column in form.columns if column.in_row)
+    return Needs(
+        sizes,
+        payload,
+        (rows, "rows"),
+        spec.writers,
+        private_bytes=spec.envs_per_writer * form.final_bytes,
+        private_to="writers",
+        record_bytes=spec.envs_per_writer * (field_bytes(spec.fields) + ROW_EXTRA_BYTES),
+    )
+
+
+def lane_finals(spec: ReplaySpec, form: RowFormat) -> int:
+    """How many episodes' final observations a lane of a store-once buffer has room for."""
+    if not (form.final_bytes and spec.episodes):
+        return 0
+    rows = lane_rows(spec)
+    expected = rows // spec.episodes.mean_length + spec.envs_per_writer
+    floor = max(4 * spec.envs_per_writer, _FINALS_FLOOR_BYTES // form.final_bytes)
+    return min(rows, max(expected, floor), (1 << 32) - 1)
+
+
+def _tree_nodes(rows: int) -> int:
+    """The leaves and every level of sums above them, each level padded to whole groups."""
+    level = round_up(rows, TREE_FAN_OUT)
+    return level if level == TREE_FAN_OUT else level + _tree_nodes(level // TREE_FAN_OUT)
+
+
+def slot_format(fields: Fields) -> tuple[list[int], int]:
+    """Each field's offset in a ring's slot or a copy of the weights, and the size of that."""
+    offsets, end = [], 0
+    for _, field in leaves(fields):
+        offsets.append(end)
+        end = round_up(end + field.nbytes, CACHE_LINE)
+    return offsets, round_up(end, REGION_ALIGNMENT)
+
+
+def batch_format(spec: BatchSpec, form: RowFormat) -> BatchFormat:
+    rows = spec.batch_size * spec.updates_per_step
+    steps = spec.burn_in + spec.length if spec.length else 1
+    offsets, step_bytes = pack(dict(enumerate(column.sampled for column in form.columns)))
+    regions, slot_bytes = _place(
+        {
+            "steps": rows * steps * step_bytes,
+            "ids": 8 * rows,
+            "weights": 4 * rows,
+            "discounts": 4 * rows,
+            "mask": rows * steps if spec.length else 0,
+        }
+    )
+    return BatchFormat(rows, steps, offsets, step_bytes, regions, slot_bytes)

@@ -1,0 +1,170 @@
+"""A snapshot's framing: a preamble, then records, each followed by the CRC-32 of all before it.
+
+The checksum runs on from record to record, so a missing or moved record fails it too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from shmbuf.errors import CorruptSegment
+from shmbuf.format.description import MAX_DESCRIPTION_BYTES
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+MAGIC = b"\x89shmsnap"
+VERSION = 1
+STAGING_BYTES = 1 << 20  # what a record of rows may take, and what is read at once
+# A save stages one record at a time, and a larger one in parts.
+MOST_STAGING_BYTES = 8 << 20
+
+_PREAMBLE = struct.Struct("<8sII")  # magic, version, length of the description
+_RECORD = struct.Struct("<IIQQQQ")  # kind, buffer, four numbers
+_CHECKSUM = struct.Struct("<I")
+
+
+class Kind(IntEnum):
+    """The comments name a record's numbers."""
+
+    END = 0  # the file's size
+    ROWS = 1  # lane, first position, count
+    LANE = 2  # lane, end, invalid rows ever, rows with a leaf
+    REPLAY = 3  # rows sampled, late updates, the largest leaf's bits
+    WEIGHTS = 4  # version
+    SLOT = 5  # version, writer
+
+
+class Record(NamedTuple):
+    kind: int
+    buffer: int = 0
+    first: int = 0
+    second: int = 0
+    third: int = 0
+    fourth: int = 0
+
+
+def require(condition: object) -> None:
+    """For a loader's checks of a record's numbers."""
+    if not condition:
+        raise CorruptSegment("a record in it is damaged, or does not fit its buffers")
+
+
+def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return array.reshape(-1).view(np.uint8)
+
+
+class RecordWriter:
+    def __init__(self, file: BinaryIO, description: bytes, show: Callable[[int], None]) -> None:
+        self._file = file
+        self._show = show
+        # Only the pages that the largest record touches take memory, and the plan counts those.
+        memory = mmap.mmap(-1, MOST_STAGING_BYTES, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+        self._staging = np.frombuffer(memory, np.uint8)
+        self._staged = self._checksum = 0
+        self._put(_PREAMBLE.pack(MAGIC, VERSION, len(description)) + description)
+        self._seal()
+
+    def write(
+        self,
+        record: Record,
+        parts: Iterable[NDArray[Any]] = (),
+        still_whole: Callable[[], bool] = lambda: True,
+    ) -> bool:
+        """Copies ``parts`` out of shared memory, and takes the record back unless ``still_whole``.
+
+        One that fits the staging is asked about before any system call, when it is likeliest to be.
+        """
+        start, checksum = self._file.tell(), self._checksum
+        self._put(_RECORD.pack(*record))
+        for part in parts:
+            self._put(_bytes_of(part))
+        if not still_whole():
+            self._staged, self._checksum = 0, checksum
+            if self._file.tell() != start:
+                self._file.truncate(self._file.seek(start))
+            return False
+        self._seal()
+        return True
+
+    def finish(self) -> None:
+        self.write(Record(Kind.END, first=self._file.tell() + _RECORD.size + _CHECKSUM.size))
+
+    def _put(self, data: bytes | NDArray[np.uint8]) -> None:
+        rest = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
+        while len(rest):
+            if self._staged == len(self._staging):
+                self._flush()
+            count = min(len(rest), len(self._staging) - self._staged)
+            self._staging[self._staged : self._staged + count] = rest[:count]
+            self._staged, rest = self._staged + count, rest[count:]
+
+    def _flush(self) -> None:
+        staged, self._staged = self._staging[: self._staged].data, 0
+        self._checksum = zlib.crc32(staged, self._checksum)
+        self._file.write(staged)
+        self._show(self._file.tell())
+
+    def _seal(self) -> None:
+        self._flush()
+        self._file.write(_CHECKSUM.pack(self._checksum))
+
+
+class RecordReader:
+    """Reads records. Raises `CorruptSegment` with text that the caller prefixes with the path."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._checksum = 0
+        self.size = os.fstat(file.fileno()).st_size
+        self.show: Callable[[int], None] = lambda done: None
+        if not MAGIC.startswith(os.pread(file.fileno(), len(MAGIC), 0)):
+            raise CorruptSegment("it is not a shmbuf snapshot")
+        _, version, length = _PREAMBLE.unpack(self._take(_PREAMBLE.size))
+        if version != VERSION:
+            raise CorruptSegment(
+                f"it has format {version}, and this shmbuf reads format {VERSION}; upgrade shmbuf"
+            )
+        self.description = self._take(min(length, MAX_DESCRIPTION_BYTES))
+        self._verify()
+        # A file that was cut short is told at once, and not after allocating and reading it all.
+        tail = os.pread(
+            file.fileno(), _RECORD.size, max(0, self.size - _RECORD.size - _CHECKSUM.size)
+        )
+        if tail != _RECORD.pack(*Record(Kind.END, first=self.size)):
+            raise CorruptSegment("it is cut short, or its end is damaged")
+
+    def __iter__(self) -> Iterator[Record]:
+        """The caller reads each record's parts with `read_into` before it asks for the next."""
+        while (record := Record(*_RECORD.unpack(self._take(_RECORD.size)))).kind != Kind.END:
+            yield record
+            self._verify()
+        self._verify()
+
+    def read_into(self, array: NDArray[Any]) -> None:
+        target = _bytes_of(array)
+        for start in range(0, len(target), STAGING_BYTES):
+            piece = target[start : start + STAGING_BYTES].data
+            if self._file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
+                raise CorruptSegment("it is cut short")
+            self._checksum = zlib.crc32(piece, self._checksum)
+            self.show(self._file.tell())
+
+    def _take(self, count: int) -> bytes:
+        self.read_into(taken := np.empty(count, np.uint8))
+        return taken.tobytes()
+
+    def _verify(self) -> None:
+        if self._file.read(_CHECKSUM.size) != _CHECKSUM.pack(self._checksum):
+            raise CorruptSegment(f"it fails its checksum before byte {self._file.tell():,}")

@@ -1,0 +1,130 @@
+"""The 64-bit words and the lock bytes that peers share. A test holds the C against these.
+
+A word is named by its index in its block. Words that different peers write lie in different cache
+lines, of eight words each.
+"""
+
+# The arena's control block.
+CONTROL_BYTES = 512
+ENDED = 0  # read by every add, so it has a cache line to itself
+LAST_TICKET = 8
+OWNER_TICKET = 9
+GUARD_RESTARTS = 10
+DUMP_HOLDER = 16
+DUMP_FINISHED = 17
+DUMP_NEXT_EVENT = 18
+DUMP_WRITER = 19
+DUMP_PROGRESS = 20
+# The values of ENDED.
+ENDED_IN_ORDER = 1
+ENDED_BY_ERROR = 2
+
+# The bytes of the file that are locked. Byte n is the peer with ticket n.
+TICKET_LIMIT = 1 << 30
+OWNER_BYTE = TICKET_LIMIT
+GUARD_BYTE = TICKET_LIMIT + 1
+NAME_BYTE = TICKET_LIMIT + 2  # held while the name is checked and removed
+
+# An entry in the table of peers.
+PEER_BYTES = 256
+PEER_TICKET = 0
+PEER_PID = 1
+PEER_PID_NAMESPACE = 2
+PEER_JOINED_NS = 3
+PEER_IS_GUARD = 4
+PEER_STEPS = 8  # seven words of its step tracker
+PEER_LIMITS = 16  # the owner's tightest limits
+PEER_LIMIT_COUNT = 3
+PEER_LIMIT_STRUCT = "<24sQQ"  # name, cap, used
+
+# The log of bad values: its words, the first event, and the latest.
+GUARD_MODE = 0
+HALTED = 1
+EVENT_COUNT = 8
+FIRST_EVENT = 16
+LATEST_EVENTS = 24
+EVENT_BYTES = 64
+FINDINGS_KEPT = 1024
+FINDINGS_BYTES = 8 * LATEST_EVENTS + EVENT_BYTES * FINDINGS_KEPT
+# The values of GUARD_MODE.
+GUARD_OFF = 0
+GUARD_OBSERVE = 1
+GUARD_QUARANTINE = 2
+GUARD_HALT = 3
+
+# A note: JSON, after its length and its CRC-32.
+NOTE_BYTES = 16384
+NOTE_STRUCT = "<II"
+
+# A buffer's control block, which has the size of the arena's.
+DATA_SIGNAL = 0
+ROOM_SIGNAL = 8
+DELIVERED = 16
+READERS_WAITED_NS = 17
+STALE = 18
+QUARANTINED = 19
+LATE_UPDATES = 20
+GRANT = 21  # under pacing, a starved sampler lets one step through
+WRITTEN = 24
+DROPPED = 25
+WRITERS_WAITED_NS = 26
+FINDINGS = 32
+MISSED = 33
+SCANNED = 34  # of weights: the newest version that is known to be clean
+HOLDER = 40  # the ticket of the sampler by priority, or of the publisher
+TOP_LEAF = 41
+STAMPS = 42  # and 43
+QUEUE_SINCE = 48  # under pacing, the sampler that has waited longest
+QUEUE_ROWS = 49
+QUEUE_SEEN = 50
+OUTDATED = 51
+
+# An entry in a table of roles is `ticket << ROLE_BITS | state`.
+ROLE_BITS = 2
+ROLE_ACTIVE = 1
+ROLE_LEFT = 2
+
+# A lane. Each of its two counters is a position and two tallies of invalid rows.
+LANE_BYTES = 256
+LANE_CLAIMED = 0
+LANE_FINALS_FLOOR = 5
+LANE_COMMITTED = 8
+LANE_INVALID_END = 13
+LANE_NEXT_FINAL = 14
+LANE_BREAKS = 15
+LANE_SCANNED_END = 16
+LANE_BAD_END = 17
+LANE_SYNCED = 24
+POSITION_LIMIT = 1 << 53
+TREE_FAN_OUT = 16
+
+# The bits of a row's flags.
+ROW_INVALID = 1
+ROW_CUT = 2
+ROW_STARTS = 4
+ROW_ENDS = 8
+ROW_REPORTED = 16
+ROW_BREAKS = 32
+ROW_JUMPS = 64
+OWNER_BREAKS = 1 << 63  # in the owner's word of a break's final
+
+# A ring's slot.
+SLOT_STATE_BYTES = 128
+SLOT_STATE = 0
+SLOT_SEQUENCE = 1
+SLOT_VERSION = 2
+SLOT_WRITER = 3
+SLOT_TICKET = 4
+SLOT_SERIAL = 5
+SLOT_PUBLISHED = 6
+SLOT_REPORTED = 7
+SLOT_VERDICT = 8
+# Its phases.
+SLOT_FREE = 0
+SLOT_WRITING = 1
+SLOT_FILLED = 2
+SLOT_READING = 3
+
+
+def slot_state(generation: int, holder: int, phase: int) -> int:
+    return generation << 32 | holder << 2 | phase

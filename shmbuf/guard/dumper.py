@@ -1,0 +1,267 @@
+"""One dump for each run, made by whichever peer comes to the first finding first.
+
+A peer takes two turns. DUMP_HOLDER is the turn to copy the evidence, which passes on if its holder
+dies or is stopped. DUMP_WRITER is the turn to write the file, which passes on only at a death, so
+that there is one file. A reader leaves both to a thread, since its call has a timeout.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shmbuf.buffers.base import BufferState, finding_listeners
+from shmbuf.buffers.events import dump_subject, read_events
+from shmbuf.buffers.kinds import state_type
+from shmbuf.buffers.spool import Spool
+from shmbuf.errors import Closed
+from shmbuf.format import words
+from shmbuf.format.dump import Evidence, write_dump
+from shmbuf.format.words import (
+    DUMP_FINISHED,
+    DUMP_HOLDER,
+    DUMP_NEXT_EVENT,
+    DUMP_PROGRESS,
+    DUMP_WRITER,
+)
+from shmbuf.guard.settings import Guard, read_settings
+from shmbuf.memory.segment import Segment
+from shmbuf.peers import peer_table
+from shmbuf.peers.session import Session
+from shmbuf.support.deadline import Deadline, poll
+
+# How long the call that meets the first finding waits, which is enough for a usual dump.
+_READERS_PATIENCE_SECONDS = 0.08
+# How long a wait for another peer's dump goes on with no sign of progress.
+_STALL_SECONDS = 2.0
+_RETRY_SECONDS = 0.05
+
+
+def _is_due(segment: Segment) -> bool:
+    return (
+        segment.findings[words.EVENT_COUNT] > segment.control[DUMP_NEXT_EVENT]
+        and not segment.control[DUMP_FINISHED]
+        and segment.findings[words.GUARD_MODE] != words.GUARD_OFF
+    )
+
+
+def _needs_evidence(segment: Segment) -> bool:
+    return _is_due(segment) and not segment.is_alive(segment.control[DUMP_WRITER])
+
+
+def _can_advance(segment: Segment) -> bool:
+    writer = segment.control[DUMP_WRITER]
+    return _is_due(segment) and not (writer and peer_table.is_stopped(segment, writer))
+
+
+def _is_elsewhere(session: Session) -> bool:
+    """Whether another peer is making the dump."""
+    segment = session.segment
+    holder, writer = segment.control[DUMP_HOLDER], segment.control[DUMP_WRITER]
+    if writer != session.ticket and segment.is_alive(writer):
+        return True
+    return (
+        holder != session.ticket
+        and segment.is_alive(holder)
+        and not peer_table.is_stopped(segment, holder)
+    )
+
+
+class _Dumper:
+    """A session's share in the dump. Closing waits for it, so that no exit cuts the dump short."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._segment = session, session.segment
+        # Keeps the session's threads apart, as its ticket cannot.
+        self.mutex = threading.RLock()
+        self._dumping = False
+        self._in_background = False
+        self._pinning = False
+        self._patience = Deadline(0)
+
+    @classmethod
+    def of(cls, session: Session) -> _Dumper:
+        return session.part(cls, lambda: cls(session))
+
+    def close(self, forked: bool) -> None:
+        if not forked:
+            self.finish()
+
+    def start(self) -> None:
+        if not self._in_background:
+            self._patience = Deadline(_READERS_PATIENCE_SECONDS)
+            _in_thread(self._run)
+        poll(lambda: not _is_due(self._segment), self._patience.left)
+
+    def _run(self) -> None:
+        """Stays while another peer makes the dump, since that one may die."""
+        if self._in_background:
+            return
+        self._in_background = True
+        try:
+            while _is_due(self._segment) and not self._session.closed:
+                with self.mutex:
+                    if not self._session.closed:
+                        self._attempt()
+                if _is_due(self._segment):
+                    time.sleep(_RETRY_SECONDS)
+        finally:
+            self._in_background = False
+
+    def pin_evidence(self, state: BufferState[Any]) -> None:
+        """One slot at a time, so that a flood of bad ones leaves the writers the others."""
+        if self._pinning or not (_needs_evidence(self._segment) and (pin := state.evidence_pin())):
+            return
+        segment, session = self._segment, self._session
+
+        def release() -> None:
+            pin.release()
+            self._pinning = False
+
+        def hold() -> None:
+            poll(lambda: not _needs_evidence(segment) or session.liveness_lock is None, math.inf)
+            release()
+
+        try:
+            self._pinning = True
+            pin.take()
+            _in_thread(hold)
+        except BaseException:
+            release()
+            raise
+
+    def finish(self) -> None:
+        """Makes the dump in this thread, or waits for whoever is making it."""
+
+        def settled() -> bool:
+            with self.mutex:
+                self._attempt()  # each time, since the peer that was at it may have died
+            return not (_can_advance(self._segment) and _is_elsewhere(self._session))
+
+        poll_while_dump_advances(self._segment, settled, _STALL_SECONDS)
+
+    def attempt(self) -> None:
+        with self.mutex:
+            self._attempt()
+
+    def _attempt(self) -> None:
+        session, segment, control = self._session, self._segment, self._segment.control
+        holder = control[DUMP_HOLDER]
+        # A signal handler or a finaliser gets through the mutex of the thread that it interrupts.
+        if self._dumping or not _is_due(segment) or _is_elsewhere(session):
+            return
+        try:
+            self._dumping = True
+            if control.compare_exchange(DUMP_HOLDER, holder, session.ticket):
+                self._copy_and_write(read_settings(segment) or Guard())
+        except Exception as error:  # noted before the turn is free, or the next peer would try too
+            if self._take_turn_to_write():
+                self._conclude({"error": f"{str(error) or repr(error):.1000}"})
+        finally:
+            self._dumping = False
+            control.compare_exchange(DUMP_WRITER, session.ticket, 0)
+            control.compare_exchange(DUMP_HOLDER, session.ticket, 0)
+
+    def _copy_and_write(self, guard: Guard) -> None:
+        control, gone = self._segment.control, []
+        for event in read_events(self._segment, control[DUMP_NEXT_EVENT]):
+            if (subject := dump_subject(event)) not in gone:
+                with Spool(guard.dump_dir, self._tick) as spool:
+                    # Not the session's own state, which closes while it waits for the dump.
+                    state = state_type(self._session, event.buffer)(self._session, event.buffer)
+                    envs = guard.max_envs_to_dump
+                    if evidence := state.evidence(event, guard.history, envs, spool):
+                        if self._take_turn_to_write():
+                            spool.end_copying()
+                            self._write(evidence, guard, subject)
+                        return
+                gone.append(subject)
+            control[DUMP_NEXT_EVENT] = event.number + 1
+
+    def _tick(self) -> None:
+        self._segment.control.add(DUMP_PROGRESS, 1)
+
+    def _take_turn_to_write(self) -> bool:
+        control, ticket = self._segment.control, self._session.ticket
+        writer = control[DUMP_WRITER]
+        return (
+            (writer == ticket or not self._segment.is_alive(writer))
+            and control.compare_exchange(DUMP_WRITER, writer, ticket)
+            and not control[DUMP_FINISHED]
+        )
+
+    def _write(self, evidence: Evidence, guard: Guard, subject: list[object]) -> None:
+        path = write_dump(
+            evidence, directory=guard.dump_dir, history=guard.history, model_file=guard.model_file
+        )
+        self._conclude({"path": str(path), "subject": subject})
+
+    def _conclude(self, note: dict[str, object]) -> None:
+        self._segment.write_note("dump_note", note)
+        self._segment.control[DUMP_FINISHED] = 1
+
+
+def _in_thread(work: Callable[[], None]) -> None:
+    """Ctrl-C inside `threading.Thread.start` can leave the thread's target referenced for good."""
+    _thread.start_new_thread(work, ())
+
+
+def dump_if_due(session: Session) -> None:
+    """For a reader: starts the dump in the background. A run must not end for want of its dump."""
+    if _is_due(session.segment) and session.ticket:
+        with contextlib.suppress(Closed, RuntimeError):  # without a thread, closing makes it
+            _Dumper.of(session).start()
+
+
+def _on_finding(state: BufferState[Any]) -> None:
+    """Starts the dump, and pins a bad value that its reader is about to drop."""
+    session = state.session
+    withheld = session.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE
+    dump_if_due(session)
+    if withheld and _is_due(session.segment):
+        with contextlib.suppress(Closed, RuntimeError):
+            _Dumper.of(session).pin_evidence(state)
+
+
+finding_listeners.append(_on_finding)
+
+
+def dump_now(session: Session) -> None:
+    """For the guard: makes the dump in this thread, unless another peer is at it."""
+    if _is_due(session.segment):
+        _Dumper.of(session).attempt()
+
+
+def await_dump(session: Session, timeout: float | None = None) -> None:
+    """Waits for a dump that is due, so that events can name its path."""
+    if not (_is_due(session.segment) and session.ticket):
+        return
+    if timeout is None:
+        with contextlib.suppress(Closed):
+            _Dumper.of(session).finish()
+    else:
+        dump_if_due(session)
+        poll(lambda: session.closed or not _can_advance(session.segment), timeout)
+
+
+def poll_while_dump_advances(
+    segment: Segment, condition: Callable[[], bool], seconds: float
+) -> None:
+    """Waits for ``condition``, and gives up once the dump has not advanced for ``seconds``."""
+    seen = None
+    while seen != (seen := segment.control[DUMP_PROGRESS]) and not poll(condition, seconds):
+        pass
+
+
+def start_afresh(segment: Segment) -> None:
+    """For a new owner: the last run's halt and dump are not this run's."""
+    segment.findings[words.HALTED] = 0
+    segment.control[DUMP_NEXT_EVENT] = segment.findings[words.EVENT_COUNT]
+    if "error" in segment.read_note("dump_note"):
+        segment.write_note("dump_note", {})
+    segment.control[DUMP_FINISHED] = 0

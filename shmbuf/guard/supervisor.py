@@ -1,0 +1,94 @@
+"""The owner's side of the guard: starts its process, starts it again if it dies, and stops it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+
+from shmbuf.format.words import GUARD_RESTARTS
+from shmbuf.guard.dumper import poll_while_dump_advances
+from shmbuf.memory.segment import Segment
+from shmbuf.support.deadline import Deadline, poll
+
+_log = logging.getLogger("shmbuf")
+_START_SECONDS = 30.0
+_STOP_SECONDS = 5.0
+_LONGEST_BACKOFF_SECONDS = 60.0
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+class GuardSupervisor:
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._process: subprocess.Popen[bytes] | None = None
+        self._backoff = 0.0
+        self._next_start = Deadline(0)
+
+    def _running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def start(self) -> None:
+        """An adopted arena's guard may still be at work, and is then left to it."""
+        if not self._segment.has_guard:
+            self._spawn()
+            poll(lambda: self._segment.has_guard or not self._running(), _START_SECONDS)
+
+    def _spawn(self) -> None:
+        address = self._segment.address
+        # The guard must import the shmbuf and the NumPy that this process found, wherever that was.
+        search_path = [path for path in sys.path if isinstance(path, str) and os.path.isabs(path)]
+        if _PACKAGE_PARENT not in search_path:
+            search_path.insert(0, _PACKAGE_PARENT)
+        command = [sys.executable, "-P", "-m", "shmbuf", "guard", address.name, "--quiet"]
+        uuid = self._segment.header.uuid.hex()
+        try:
+            if not sys.executable or getattr(sys, "frozen", False):
+                # A frozen program's executable is the program, which would start itself again.
+                raise OSError("this program has no Python to run; start `shmbuf guard` yourself")
+            self._process = subprocess.Popen(
+                [*command, "--directory", address.directory, "--uuid", uuid],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env={
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(search_path),
+                    "OPENBLAS_NUM_THREADS": "1",
+                },
+                start_new_session=True,  # Ctrl-C is the owner's to act on
+            )
+        except OSError as error:
+            _log.error("could not start the guard of arena %r: %s", address.name, error)
+
+    def restart_if_dead(self) -> None:
+        if self._segment.has_guard:
+            self._backoff = 0.0
+        elif not self._running() and self._next_start.expired:
+            _log.warning(
+                "the guard of arena %r is gone, and is being started again; meanwhile readers "
+                "scan for themselves",
+                self._segment.address.name,
+            )
+            self._backoff = min(2 * self._backoff + 0.5, _LONGEST_BACKOFF_SECONDS)
+            self._next_start = Deadline(self._backoff)
+            self._segment.control.add(GUARD_RESTARTS, 1)
+            self._spawn()
+
+    def stop(self) -> None:
+        """Lets the guard finish its last pass, and a dump if one is due."""
+        if self._process is None:
+            return
+        try:
+            self._process.terminate()
+            self._process.send_signal(signal.SIGCONT)
+            poll_while_dump_advances(self._segment, lambda: not self._running(), _STOP_SECONDS)
+        finally:
+            self._process.kill()
+            self._process.wait()
+
+    def disown(self) -> None:
+        """In a forked child, where the process is the parent's to wait for."""
+        if self._process is not None:
+            self._process.returncode = 0

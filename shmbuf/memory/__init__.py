@@ -1,0 +1,1 @@
+"""An arena's file: its name, mapping, reservation, locks and collection."""

@@ -1,0 +1,143 @@
+"""Arenas' names, and opening and removing the files that have them."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import os
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+
+import posix_ipc
+
+from shmbuf.errors import CorruptSegment, NotFound, SchemaError
+from shmbuf.format.words import NAME_BYTE
+from shmbuf.memory.locks import LockHolder
+from shmbuf.support.deadline import poll
+from shmbuf.support.directory import DEFAULT_DIRECTORY
+from shmbuf.support.text import listing, printable
+
+PREFIX = "shmbuf."
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@+=,-]{0,199}")
+_NAME_LOCK_SECONDS = 0.5
+
+
+class OtherUsersFile(NotFound):
+    """It is there, but waiting for it would not help."""
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise SchemaError(
+            "an arena's name is 1 to 200 letters, digits and characters from '_.:@+=,-', and "
+            f"starts with a letter, a digit or '_'; got {name!r:.300}. "
+            "To use another mount, pass directory="
+        )
+    return name
+
+
+def names_in(directory: str, prefix: str = PREFIX) -> list[str]:
+    try:
+        entries = os.listdir(directory)
+    except OSError:
+        return []
+    return sorted(entry.removeprefix(prefix) for entry in entries if entry.startswith(prefix))
+
+
+@dataclass(frozen=True)
+class Address:
+    directory: str
+    name: str
+    prefix: str = PREFIX
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.directory, self.prefix + self.name)
+
+    @property
+    def _posix_name(self) -> str | None:
+        usable = self.directory == DEFAULT_DIRECTORY and _NAME.fullmatch(self.name)
+        return f"/{self.prefix}{self.name}" if usable else None
+
+    def not_found(self, why: str = "") -> NotFound:
+        if not os.path.isdir(self.directory):
+            return NotFound(f"{self.directory} is not a directory; pass the owner's directory=")
+        return NotFound(
+            f"no arena {self.name!r} in {self.directory}{why}. Arenas there: "
+            f"{listing(names_in(self.directory))}. To wait for one, attach with a timeout. "
+            "Containers and Slurm jobs can each have a /dev/shm of their own"
+        )
+
+    @contextlib.contextmanager
+    def opened(self, *, other_users: bool = False) -> Iterator[int]:
+        """Yields a descriptor of a regular file, reached through no link."""
+        try:
+            self._check(os.lstat(self.path), other_users)
+            file = self._open()
+        except (FileNotFoundError, NotADirectoryError, posix_ipc.ExistentialError) as error:
+            raise error if isinstance(error, NotFound) else self.not_found() from None
+        except (PermissionError, posix_ipc.PermissionsError):
+            raise OtherUsersFile(
+                f"no permission to open {printable(self.path)}; run as the user who made it"
+            ) from None
+        with file:
+            self._check(os.fstat(file.fileno()), other_users)
+            yield file.fileno()
+
+    def _open(self) -> io.FileIO:
+        """No bytecode runs while the descriptor is bare, so Ctrl-C cannot leak it."""
+        if self._posix_name:
+            opening = map(attrgetter("fd"), map(posix_ipc.SharedMemory, [self._posix_name]))
+        else:
+            opening = map(os.open, [self.path], [os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK])
+        return next(map(io.FileIO, opening, ["r+"]))
+
+    def _check(self, status: os.stat_result, other_users: bool) -> None:
+        if not stat.S_ISREG(status.st_mode):
+            raise CorruptSegment(
+                f"{printable(self.path)} is a link or some other thing, not an arena's file; "
+                "remove it or use another name"
+            )
+        if status.st_uid != os.geteuid() and not other_users:
+            raise OtherUsersFile(
+                f"{printable(self.path)} belongs to user {status.st_uid}; run as that user or, "
+                "if you trust it, attach with other_users=True"
+            )
+
+    def names(self, descriptor: int) -> bool:
+        try:
+            return os.path.samestat(os.lstat(self.path), os.fstat(descriptor))
+        except OSError:
+            return False
+
+    def remove(self, descriptor: int) -> bool:
+        """Unlinks the name if it still is that file's, and not by now a successor's.
+
+        All who remove a name hold the file's name lock, so it cannot change between check and act.
+        """
+        with contextlib.closing(LockHolder(descriptor)) as holder:
+            if not (
+                poll(lambda: holder.take(NAME_BYTE), _NAME_LOCK_SECONDS) and self.names(descriptor)
+            ):
+                return False
+            try:
+                if self._posix_name:
+                    posix_ipc.unlink_shared_memory(self._posix_name)
+                else:
+                    os.unlink(self.path)
+            except (posix_ipc.ExistentialError, posix_ipc.PermissionsError):
+                return False
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.EPERM, errno.EACCES, errno.EROFS):
+                    return False
+                raise
+        return True
+
+
+def unique_name() -> str:
+    return f"{os.getpid()}-{os.urandom(6).hex()}"

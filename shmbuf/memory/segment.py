@@ -1,0 +1,103 @@
+"""An arena's file, checked and mapped."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.errors import CorruptSegment, SchemaError
+from shmbuf.format import words
+from shmbuf.format.description import decode_specs
+from shmbuf.format.header import Header, read_header
+from shmbuf.format.layout import Layout, Region, layout_of
+from shmbuf.format.words import ENDED, GUARD_BYTE, NOTE_STRUCT, OWNER_BYTE
+from shmbuf.memory.names import Address
+from shmbuf.support.text import printable
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+_NOTE_HEAD = struct.Struct(NOTE_STRUCT)
+
+
+class Segment:
+    """Mapping it makes nobody a peer; that is `Session`."""
+
+    def __init__(self, address: Address, descriptor: int, header: Header, layout: Layout) -> None:
+        self.address = address
+        self.header = header
+        self.layout = layout
+        self.mapping = _native.Mapping(descriptor, layout.segment_bytes)
+        self.descriptor = self.mapping.fileno()  # holds no lock, so it can probe them all
+        self.control = self.words(layout.regions["control"])
+        self.findings = self.words(layout.regions["findings"])
+
+    @classmethod
+    def open(cls, address: Address, *, other_users: bool = False) -> Segment:
+        with address.opened(other_users=other_users) as descriptor:
+            try:
+                header = read_header(descriptor)
+                layout = layout_of(decode_specs(header.description), header.description)
+                size = os.fstat(descriptor).st_size
+                if not size == header.segment_bytes == layout.segment_bytes:
+                    raise CorruptSegment(
+                        f"it has {size:,} bytes where its buffers take {layout.segment_bytes:,}"
+                    )
+            except (CorruptSegment, SchemaError) as error:
+                raise CorruptSegment(
+                    f"cannot use {printable(address.path)}: {error}. "
+                    "Use another name, or remove the file if nobody needs it"
+                ) from None
+            return cls(address, descriptor, header, layout)
+
+    @property
+    def has_owner(self) -> bool:
+        return self.mapping.is_locked(OWNER_BYTE)
+
+    @property
+    def has_guard(self) -> bool:
+        return self.mapping.is_locked(GUARD_BYTE)
+
+    def is_alive(self, ticket: int) -> bool:
+        return 0 < ticket < words.TICKET_LIMIT and self.mapping.is_locked(ticket)
+
+    def words(self, region: Region) -> _native.Words:
+        return _native.Words(self.mapping, region.offset, region.size // 8)
+
+    def array(self, region: Region, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+        """`np.frombuffer` keeps the mapping alive for as long as any view of the array is."""
+        count = region.size // np.dtype(dtype).itemsize
+        return np.frombuffer(memoryview(self.mapping), dtype, count, region.offset)
+
+    def native_regions(self, own: Mapping[str, Region]) -> dict[str, Region]:
+        """A buffer's regions, with those of the arena that its native code needs."""
+        regions = self.layout.regions
+        ended = Region(regions["control"].offset + 8 * ENDED, 8)
+        return {**own, "findings": regions["findings"], "arena_closed": ended}
+
+    def write_note(self, name: str, note: Mapping[str, Any]) -> None:
+        """Leaves a little JSON for the other peers."""
+        text = json.dumps(note).encode()
+        encoded = _NOTE_HEAD.pack(len(text), zlib.crc32(text)) + text
+        room = self.array(self.layout.regions[name])
+        if len(encoded) > len(room):
+            raise SchemaError(f"these settings take over {len(room):,} bytes; use shorter paths")
+        room[: len(encoded)] = np.frombuffer(encoded, np.uint8)
+
+    def read_note(self, name: str) -> dict[str, Any]:
+        """Empty if there is none, or it is half written."""
+        room = self.array(self.layout.regions[name])
+        length, checksum = _NOTE_HEAD.unpack(room[: _NOTE_HEAD.size].tobytes())
+        text = room[_NOTE_HEAD.size :][:length].tobytes()
+        try:
+            note = json.loads(text) if zlib.crc32(text) == checksum else None
+        except (ValueError, RecursionError):
+            note = None
+        return note if isinstance(note, dict) else {}

@@ -1,0 +1,180 @@
+"""What every handle holds: the way to this process's membership, across fork and pickle."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from shmbuf._native import fork_depth
+from shmbuf.errors import Closed, NotFound
+from shmbuf.format.words import ENDED
+from shmbuf.memory.names import Address, OtherUsersFile
+from shmbuf.memory.segment import Segment
+from shmbuf.peers.program_end import is_failure, program_failed, watch_child_of_multiprocessing
+from shmbuf.peers.session import Session, closed_error
+from shmbuf.support.deadline import Deadline
+from shmbuf.support.forking import is_inside_fork
+
+_RETRY_SECONDS = 0.01
+
+_refs: weakref.WeakSet[ArenaRef] = weakref.WeakSet()
+_exit_hook: Any = None
+
+
+def open_live(address: Address, timeout: float | None, other_users: bool) -> Segment:
+    """An arena whose owner died is as good as absent, unless it is kept."""
+    deadline = Deadline(timeout)
+    while True:
+        try:
+            segment = Segment.open(address, other_users=other_users)
+            if segment.header.kept or (segment.has_owner and not segment.control[ENDED]):
+                return segment
+            del segment
+            raise address.not_found(": the owner of the one by that name is gone")
+        except NotFound as error:
+            if deadline.expired or isinstance(error, OtherUsersFile):
+                raise
+        time.sleep(min(_RETRY_SECONDS, deadline.left))
+
+
+class ArenaRef:
+    """After a fork or an unpickling it joins on first use. Dropping it closes it."""
+
+    _session: Session | None = None
+    _leaving: Session | None = None  # until its closing is through, so that one can close again
+
+    def __init__(self, address: Address, uuid: bytes, other_users: bool = False) -> None:
+        self.address = address
+        self._uuid = uuid
+        self._other_users = other_users
+        self._segment: Segment | None = None
+        self._mutex = threading.RLock()
+        self.closed = False
+        self._fork_depth = fork_depth()
+        _refs.add(self)
+
+    @classmethod
+    def of(cls, session: Session, other_users: bool = False) -> ArenaRef:
+        ref = cls(session.segment.address, session.segment.header.uuid, other_users)
+        ref._segment, ref._session = session.segment, session
+        _close_before_multiprocessing_exits()
+        return ref
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.address, self._uuid, self._other_users)
+
+    def session(self) -> Session:
+        if self._fork_depth != fork_depth():
+            self._forget()
+        if self._session is None and is_inside_fork():
+            # The child is finalising its parent's other threads, whose work is not its own.
+            raise Closed("an arena cannot be joined from inside os.fork; use it after the fork")
+        _close_before_multiprocessing_exits()
+        if (session := self._session) is not None:
+            return session
+        with self._mutex:
+            if self.closed:
+                raise closed_error()
+            if self._session is None:
+                joining = Session(self._segment or self._reopen())
+                joining.join()
+                self._segment, self._session = joining.segment, joining
+            joined: Session | None = self._session
+            if self.closed or joined is None:  # by a signal handler
+                self.close()
+                raise closed_error()
+            return joined
+
+    def _reopen(self) -> Segment:
+        segment = open_live(self.address, 0, self._other_users)
+        if segment.header.uuid != self._uuid:
+            raise NotFound(
+                f"the arena that this handle was made for is gone, and {self.address.path} is a "
+                "later one; attach to that by name"
+            )
+        return segment
+
+    def close(self, *, by_error: bool = False) -> None:
+        # A forked child finalises the other threads' locals before it runs the fork hooks.
+        if self._fork_depth != fork_depth():
+            self._forget()
+        with self._mutex:
+            self.closed = True
+            session = self._leaving = self._session or self._leaving
+            self._session = self._segment = None
+        if session is not None:
+            session.close(by_error=by_error)
+            self._leaving = None
+
+    def __del__(self) -> None:
+        if self._session or self._leaving:
+            self.close(by_error=program_failed())
+
+    def _forget(self) -> None:
+        self._mutex, self._fork_depth = threading.RLock(), fork_depth()
+        session, self._session, self._leaving = self._session or self._leaving, None, None
+        if session is not None:
+            session.forget()
+
+
+@contextlib.contextmanager
+def closed_on_failure(ref: ArenaRef) -> Iterator[ArenaRef]:
+    try:
+        yield ref
+    except BaseException as error:
+        ref.close(by_error=is_failure(error))
+        raise
+
+
+def _close_all() -> None:
+    """A child of multiprocessing runs its exit hooks before it waits for its own threads."""
+    by_error = is_failure(sys.exception()) or program_failed()
+    working = [
+        thread
+        for thread in threading.enumerate()
+        if thread.is_alive() and not thread.daemon and thread is not threading.current_thread()
+    ]
+
+    def close_after_them() -> None:
+        for thread in working:
+            thread.join()
+        for ref in list(_refs):
+            ref.close(by_error=by_error)
+
+    if working:
+        threading.Thread(target=close_after_them, name="shmbuf-exit").start()
+    else:
+        close_after_them()
+
+
+def _close_before_multiprocessing_exits() -> None:
+    """Its children skip `atexit`, and it clears its own hooks when each starts."""
+    global _exit_hook
+    if not (_exit_hook and _exit_hook.still_active()) and "multiprocessing.util" in sys.modules:
+        finalize = sys.modules["multiprocessing.util"].Finalize
+        # Below zero it runs after a parent has joined its children, which may still need the arena.
+        _exit_hook = finalize(None, _close_all, exitpriority=-1)
+        watch_child_of_multiprocessing()
+
+
+def _forget_all() -> None:
+    global _exit_hook
+    _exit_hook = None
+    for ref in list(_refs):
+        ref._forget()
+
+
+def _close_at_exit() -> None:
+    if not (_exit_hook and _exit_hook.still_active()):
+        _close_all()
+
+
+atexit.register(_close_at_exit)
+os.register_at_fork(after_in_child=_forget_all)

@@ -1,0 +1,69 @@
+"""The table in which peers say who they are. It is for display; liveness is the locks'."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.errors import ShmbufError
+from shmbuf.format import words
+from shmbuf.format.layout import Region
+from shmbuf.format.words import PEER_BYTES
+from shmbuf.memory.segment import Segment
+from shmbuf.spec.specs import MAX_PEERS
+
+ENTRY_WORDS = PEER_BYTES // 8
+
+
+def pid_namespace() -> int:
+    """A pid means something only to processes for which this is the same."""
+    with contextlib.suppress(OSError):
+        return os.stat("/proc/self/ns/pid").st_ino
+    return 0
+
+
+def entries(segment: Segment, *, used: bool = True) -> Iterator[_native.Words]:
+    table = segment.layout.regions["peers"]
+    tickets = segment.array(table, np.uint64)[words.PEER_TICKET :: ENTRY_WORDS]
+    for index in np.flatnonzero((tickets != 0) == used):
+        yield segment.words(Region(table.offset + int(index) * PEER_BYTES, PEER_BYTES))
+
+
+def is_stopped(segment: Segment, ticket: int) -> bool:
+    """Whether a signal or a debugger holds that peer. False for one in another PID namespace."""
+    for entry in entries(segment):
+        if (
+            entry[words.PEER_TICKET] == ticket
+            and entry[words.PEER_PID_NAMESPACE] == pid_namespace()
+        ):
+            with (
+                contextlib.suppress(OSError),
+                open(f"/proc/{entry[words.PEER_PID]}/stat", "rb") as file,
+            ):
+                return file.read().rpartition(b") ")[2].startswith((b"T", b"t"))
+    return False
+
+
+def enter(segment: Segment, ticket: int) -> _native.Words:
+    """A dead peer's entry stays, to be seen, until the table is full."""
+    for used in (False, True):
+        for entry in entries(segment, used=used):
+            holder = entry[words.PEER_TICKET]
+            if not segment.is_alive(holder) and entry.compare_exchange(
+                words.PEER_TICKET, holder, ticket
+            ):
+                for index in range(words.PEER_IS_GUARD, ENTRY_WORDS):
+                    entry[index] = 0
+                entry[words.PEER_PID] = os.getpid()
+                entry[words.PEER_PID_NAMESPACE] = pid_namespace()
+                entry[words.PEER_JOINED_NS] = time.time_ns()
+                return entry
+    raise ShmbufError(
+        f"an arena has room for {MAX_PEERS:,} live peers; attach once in each process, and close "
+        "handles that are no longer used"
+    )

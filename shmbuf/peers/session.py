@@ -1,0 +1,192 @@
+"""This process as one peer of an arena."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast
+
+from shmbuf.errors import Closed, CorruptSegment, PeerDied
+from shmbuf.format import words
+from shmbuf.format.words import (
+    ENDED,
+    ENDED_BY_ERROR,
+    ENDED_IN_ORDER,
+    GUARD_BYTE,
+    LAST_TICKET,
+    OWNER_BYTE,
+    OWNER_TICKET,
+    TICKET_LIMIT,
+)
+from shmbuf.memory.locks import LockHolder, has_peers
+from shmbuf.memory.segment import Segment
+from shmbuf.peers import peer_table
+from shmbuf.peers.roles import RoleTable
+
+
+class Part(Protocol):
+    """Something that a session has running or holds, such as its end of a buffer."""
+
+    def close(self, forked: bool) -> None:
+        """In a ``forked`` child, it must leave shared memory and the parent's threads alone.
+
+        If it is interrupted, it is called again.
+        """
+
+
+_Part = TypeVar("_Part", bound=Part)
+
+
+def closed_error() -> Closed:
+    return Closed("this arena was closed; attach again to go on using it")
+
+
+class Session:
+    """Until it has called `join` it only observes, and the peers cannot tell that it is there."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self.liveness_lock: LockHolder | None = None
+        self.ticket = 0
+        self.entry: Any = None
+        self.is_owner = False
+        self.closed = False
+        # Reentrant, since a signal handler or the garbage collector may close at any point.
+        self._mutex = threading.RLock()
+        self._parts: dict[object, Part] = {}
+        self._role_tables: set[RoleTable] = set()
+        self._parts_to_close: list[Part] = []
+        self._closing = False
+
+    def join(self) -> None:
+        self.liveness_lock = self.liveness_lock or LockHolder(self.segment.descriptor)
+        ticket = self.segment.control.add(LAST_TICKET, 1) + 1
+        if not (ticket < TICKET_LIMIT and self.liveness_lock.take(ticket)):
+            raise CorruptSegment(
+                f"{self.segment.address.path} has run out of tickets, or their counter is damaged; "
+                "allocate it anew"
+            )
+        self.ticket = ticket
+        self.entry = peer_table.enter(self.segment, ticket)
+
+    def lock_as_owner(self) -> bool:
+        self.liveness_lock = self.liveness_lock or LockHolder(self.segment.descriptor)
+        return self.liveness_lock.take(OWNER_BYTE)
+
+    def become_owner(self) -> bool:
+        if self.lock_as_owner():
+            self.is_owner = True
+            self.segment.control[OWNER_TICKET] = self.ticket
+        return self.is_owner
+
+    def become_guard(self) -> bool:
+        if not (self.liveness_lock and self.liveness_lock.take(GUARD_BYTE)):
+            return False
+        self.entry[words.PEER_IS_GUARD] = 1
+        return True
+
+    def part(self, key: object, make: Callable[[], _Part]) -> _Part:
+        """The one part with that key. Parts close in the reverse order of their making."""
+        if (part := self._parts.get(key)) is None:
+            with self._mutex:
+                self.check_open()
+                if (part := self._parts.get(key)) is None:
+                    part = self._parts.setdefault(key, make())
+                    if self.closed:  # by a signal handler, which could not know of this part
+                        self._parts = {}
+                        part.close(False)
+                        raise closed_error()
+        return cast(_Part, part)
+
+    def take_role(self, role_table: RoleTable, entry: int | None = None) -> int | None:
+        with self._mutex:
+            self.check_open()
+            self._role_tables.add(role_table)
+            taken = role_table.take(self.ticket, entry)
+            if self.closed:  # by a signal handler, and a entry that is kept would tell of a death
+                role_table.leave(self.ticket)
+                raise closed_error()
+            return taken
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise closed_error()
+
+    def check_owner(self) -> None:
+        """Raises if the owner is gone for good."""
+        segment, name = self.segment, self.segment.address.name
+        if self.is_owner or (segment.has_owner and not segment.control[ENDED]):
+            return
+        if segment.header.kept:
+            if segment.address.names(segment.descriptor):
+                return
+            raise Closed(f"the kept arena {name!r} has no owner and was unlinked")
+        # Read after the probe: an owner that leaves in order says so before it unlocks.
+        if segment.control[ENDED] == ENDED_IN_ORDER:
+            raise Closed(f"the owner of arena {name!r} has closed it")
+        raise PeerDied(
+            f"the owner of arena {name!r} died; allocate with keep=True to let workers outlive it"
+        )
+
+    def close(self, *, by_error: bool = False) -> None:
+        """Leaving ``by_error`` looks like a death to the others, and not like a job well done."""
+        if self._closing:  # in another thread, or below this signal handler
+            return
+        self._closing = True
+        try:
+            self._shut_down(by_error)
+        except BaseException:
+            # Ctrl-C must not leave a thread running, or a peer that looks alive and is not.
+            self._shut_down(by_error)
+            raise
+        finally:
+            self._closing = False
+
+    def _shut_down(self, by_error: bool) -> None:
+        """It goes on from where it was interrupted. Nothing is given up while a part may use it."""
+        with self._mutex:
+            self.closed = True
+            self._parts_to_close += self._parts.values()
+            self._parts = {}  # they refer back here, and hold the memory
+        while self._parts_to_close:
+            try:
+                self._parts_to_close[-1].close(False)
+            except Exception:
+                logging.getLogger("shmbuf").exception(
+                    "a part of arena %r failed to close", self.segment.address.name
+                )
+            del self._parts_to_close[-1]
+        if self.liveness_lock:
+            self._leave(by_error)
+        # Each of two peers that leave at once has unlocked by now, so one of them sees nobody.
+        segment = self.segment
+        if self.ticket and not (segment.header.kept or has_peers(segment.descriptor)):
+            segment.address.remove(segment.descriptor)
+
+    def _leave(self, by_error: bool) -> None:
+        segment = self.segment
+        if self.is_owner and not segment.header.kept:
+            segment.control[ENDED] = ENDED_BY_ERROR if by_error else ENDED_IN_ORDER
+            # Out of descriptors, say. The name is then collected like a killed owner's.
+            with contextlib.suppress(OSError):
+                segment.address.remove(segment.descriptor)
+        if not by_error:
+            for role_table in self._role_tables:
+                role_table.leave(self.ticket)
+            if self.entry is not None:
+                self.entry.compare_exchange(words.PEER_TICKET, self.ticket, 0)
+        if self.liveness_lock:
+            self.liveness_lock.release(OWNER_BYTE)
+        # Not closed but dropped: a lease that is still running keeps this peer's ticket alive.
+        self.liveness_lock = None
+
+    def forget(self) -> None:
+        """In a forked child: all that this holds is the parent's."""
+        self.closed = self._closing = True
+        self._mutex = threading.RLock()
+        parts = [*self._parts_to_close, *self._parts.values()]
+        self._parts_to_close, self._parts = [], {}
+        for part in reversed(parts):
+            part.close(True)

@@ -1,1 +1,0 @@
-"""An arena's file: its name, header, pages and peers."""

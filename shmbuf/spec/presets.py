@@ -1,0 +1,82 @@
+"""The two stock layouts. Every field is float32, and ``dones`` is terminated or truncated."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from shmbuf.errors import SchemaError
+from shmbuf.spec.fields import Field
+from shmbuf.spec.options import Episodes, Pacing, Priority
+from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Spec, checked_specs
+from shmbuf.support.arguments import whole_number
+
+
+def offpolicy(
+    num_envs: int,
+    replay_buffer_n: int,
+    obs_dim: int,
+    action_dim: int,
+    critic_dim: int,
+    batch_size: int,
+    updates_per_step: int,
+    *,
+    writers: int = 1,
+    min_size: int = 1,
+    n_step: int = 1,
+    gamma: float = 0.99,
+    store_once: bool = False,
+    mean_length: int = 50,
+    priority: Priority | None = None,
+    pacing: Pacing | None = None,
+) -> dict[str, Spec]:
+    """``"replay"``, with ``replay_buffer_n`` steps of ``num_envs`` envs, and ``"batches"``.
+
+    ``num_envs`` is the total over all writers. A ``critic_dim`` of 0 leaves the critic fields out.
+    """
+    num_envs, writers = whole_number("num_envs", num_envs), whole_number("writers", writers)
+    if num_envs % writers:
+        raise SchemaError(f"num_envs={num_envs} must divide evenly among writers={writers}")
+    obs = Field(whole_number("obs_dim", obs_dim))
+    fields = {"obs": obs, "next_obs": obs, "actions": Field(whole_number("action_dim", action_dim))}
+    fields |= dict.fromkeys(("rewards", "dones", "truncated"), Field())
+    if whole_number("critic_dim", critic_dim, 0):
+        fields |= dict.fromkeys(("critic", "next_critic"), Field(critic_dim))
+    replay = ReplaySpec(
+        fields,
+        whole_number("replay_buffer_n", replay_buffer_n) * num_envs,
+        writers=writers,
+        envs_per_writer=num_envs // writers,
+        min_size=min_size,
+        episodes=Episodes(
+            reward="rewards", terminated="dones", store_once=store_once, mean_length=mean_length
+        ),
+        priority=priority,
+        pacing=pacing,
+    )
+    batches = BatchSpec("replay", batch_size, updates_per_step, n_step=n_step, gamma=gamma)
+    return checked_specs({"replay": replay, "batches": batches})
+
+
+def appo(
+    num_envs: int,
+    steps_per_env: int,
+    obs_dim: int,
+    action_dim: int,
+    critic_dim: int,
+    num_slots: int = 4,
+    *,
+    writers: int = 1,
+    when_full: Literal["block", "drop_oldest"] = "block",
+) -> dict[str, Spec]:
+    """``"rollouts"``: a ring whose slots each hold ``steps_per_env`` steps of ``num_envs`` envs."""
+    envs, steps = whole_number("num_envs", num_envs), whole_number("steps_per_env", steps_per_env)
+    observed = {"obs": whole_number("obs_dim", obs_dim)}
+    if whole_number("critic_dim", critic_dim, 0):
+        observed["critic"] = critic_dim
+    fields = {name: Field((envs, steps, size)) for name, size in observed.items()}
+    fields["actions"] = Field((envs, steps, whole_number("action_dim", action_dim)))
+    fields |= dict.fromkeys(("log_probs", "rewards", "dones", "truncated"), Field((envs, steps)))
+    fields |= {f"last_{name}": Field((envs, size)) for name, size in observed.items()}
+    slots = whole_number("num_slots", num_slots)
+    ring = RingSpec(fields, slots, envs=envs, steps=steps, when_full=when_full, writers=writers)
+    return {"rollouts": ring}

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of buffers: arguments, deadlines, sizes, text, files and forks."""

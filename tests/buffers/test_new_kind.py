@@ -1,0 +1,65 @@
+"""A kind of buffer needs only its own module and a row in the table. This file is such a module."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import shmbuf
+from shmbuf.buffers.base import BufferState
+from shmbuf.buffers.kinds import STATES
+from shmbuf.format.description import STORED_KEYS
+from shmbuf.format.layout import Needs, needs_of
+from shmbuf.format.snapshot import Record
+from shmbuf.spec.specs import KINDS, Spec
+
+COUNTS_RECORD = 99
+
+
+@dataclass(frozen=True)
+class CountersSpec(Spec):
+    count: int
+
+
+@needs_of.register
+def counters_needs(spec: CountersSpec, specs):
+    return Needs({"counts": 8 * spec.count}, 8 * spec.count, (spec.count, "counters"))
+
+
+class CountersState(BufferState):
+    @property
+    def counts(self):
+        return self.segment.array(self.layout.regions["counts"], np.int64)
+
+    def stats(self):
+        return {"capacity": self.spec.count, "held": np.count_nonzero(self.counts)}
+
+    def save(self, writer, timeout):
+        writer.write(Record(COUNTS_RECORD, self.layout.index), [self.counts])
+
+    def loader(self):
+        return self
+
+    def load(self, record, reader):
+        reader.read_into(self.counts)
+
+    def finish(self):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    monkeypatch.setitem(KINDS, "counters", CountersSpec)
+    monkeypatch.setitem(STORED_KEYS, CountersSpec, ("count",))
+    monkeypatch.setitem(STATES, "counters", CountersState)
+
+
+def test_it_is_planned_attached_counted_saved_and_restored(tmp_path):
+    specs = {"hits": CountersSpec(5), "policy": shmbuf.WeightsSpec({"w": shmbuf.Field()})}
+    assert "5 counters of 8 B" in str(shmbuf.plan(specs))
+    with shmbuf.allocate(None, specs) as arena, shmbuf.attach(arena.name) as peer:
+        CountersState.of(peer._ref.session(), "hits").counts[:2] = 7, 9
+        assert (arena.stats()["hits"].kind, arena.stats()["hits"].held) == ("counters", 2)
+        arena.save(tmp_path / "saved")
+    with shmbuf.restore(None, tmp_path / "saved") as arena:
+        assert CountersState.of(arena._ref.session(), "hits").counts.tolist() == [7, 9, 0, 0, 0]

@@ -1,0 +1,30 @@
+"""The C and shmbuf/format agree on every shared word, size and flag."""
+
+import re
+from pathlib import Path
+
+from shmbuf import _native
+from shmbuf.format import words
+
+PACKAGE = Path(words.__file__).parents[1]
+
+
+def test_the_c_has_the_same_values():
+    assert len(_native.FORMAT) > 50
+    assert {name: getattr(words, name) for name in _native.FORMAT} == _native.FORMAT
+
+
+def test_no_other_python_module_defines_one_of_them():
+    names = "|".join(name for name in vars(words) if name.isupper())
+    defining = [
+        path.name
+        for path in PACKAGE.rglob("*.py")
+        if re.search(rf"^({names}) = ", path.read_text(), re.M)
+    ]
+    assert defining == ["words.py"]
+
+
+def test_no_two_words_of_a_buffers_control_block_overlap():
+    block = re.search(r"^DATA_SIGNAL.*?\n\n", Path(words.__file__).read_text(), re.S | re.M)[0]
+    indices = [int(index) for index in re.findall(r"= (\d+)", block)] + [words.STAMPS + 1]
+    assert len(set(indices)) == len(indices) and max(indices) < words.CONTROL_BYTES // 8
