@@ -35,7 +35,9 @@ def refuse_keywords(function: str, given: Iterable[str], known: Collection[str])
 
 def buffer_fields(arena: Arena, key: str) -> Mapping[str, Any]:
     spec = arena.specs[key]
-    return buffer_fields(arena, spec.replay) if isinstance(spec, BatchSpec) else spec.fields
+    return (
+        buffer_fields(arena, spec.replay) if isinstance(spec, BatchSpec) else vars(spec)["fields"]
+    )
 
 
 def bfloat16_paths(fields: Mapping[str, Any]) -> set[tuple[str, ...]]:

@@ -74,7 +74,7 @@ class Tree:
         )
 
     def container(self, limit=None, **usage):
-        self.session("0::/", self.v2_mount())
+        self.member("0::/", self.v2_mount())
         self.v2(TOP, limit, **usage)
 
 

@@ -29,7 +29,7 @@ def assert_unknown(reason):
 
 def test_a_hybrid_host_has_memory_on_v1(tree):
     mounts = [tree.v2_mount(point=f"{TOP}/unified"), tree.v1_mount("/", f"{TOP}/cpu", "cpu")]
-    tree.session("0::/a/b\n5:name=memory_x:/c\n4:hugetlb,memory:/a/b", *mounts, tree.v1_mount())
+    tree.member("0::/a/b\n5:name=memory_x:/c\n4:hugetlb,memory:/a/b", *mounts, tree.v1_mount())
     tree.v2(f"{TOP}/unified/a/b", 1)
     tree.v1(f"{V1}/a", 8, heap=2, shmem=1, cache=4)
     tree.v1(f"{V1}/a/b", heap=1, inherited=8)
@@ -37,7 +37,7 @@ def test_a_hybrid_host_has_memory_on_v1(tree):
 
 
 def test_siblings_make_a_larger_parent_the_tighter_limit(tree):
-    tree.session("0::/user.slice/x.scope", tree.v2_mount())
+    tree.member("0::/user.slice/x.scope", tree.v2_mount())
     tree.v2(f"{TOP}/user.slice", 16, heap=15)
     tree.v2(f"{TOP}/user.slice/x.scope", 8, heap=1)
     assert headrooms() == {
@@ -48,7 +48,7 @@ def test_siblings_make_a_larger_parent_the_tighter_limit(tree):
 
 @pytest.mark.parametrize("child", ["", "/sub"])
 def test_docker_on_v1_mounts_its_own_cgroup(tree, child):
-    tree.session(f"4:memory:/docker/ID{child}", tree.v1_mount("/docker/ID"))
+    tree.member(f"4:memory:/docker/ID{child}", tree.v1_mount("/docker/ID"))
     tree.v1(f"{V1}/sub", inherited=4)
     tree.v1(V1, 4, heap=1)
     assert headrooms() == {f"{V1}/memory.limit_in_bytes": 3}
@@ -60,14 +60,14 @@ def test_docker_on_v2_has_a_namespace(tree):
 
 
 def test_v1_gives_away_a_hidden_parent(tree):
-    tree.session("4:memory:/kubepods/pod/ID", tree.v1_mount("/kubepods/pod/ID"))
+    tree.member("4:memory:/kubepods/pod/ID", tree.v1_mount("/kubepods/pod/ID"))
     tree.v1(V1, heap=1, inherited=6)
     assert headrooms() == {f"{V1}/memory.stat": 5}
 
 
 def test_a_privileged_pod_sees_the_whole_tree_and_colons_in_names(tree):
     path = "/kubepods.slice/pod1.slice:cri-containerd:abc"
-    tree.session(f"0::{path}", tree.v2_mount())
+    tree.member(f"0::{path}", tree.v2_mount())
     tree.v2(f"{TOP}/kubepods.slice")
     tree.v2(TOP + path, 2)
     assert headrooms() == {f"{TOP}{path}/memory.max": 2}
@@ -76,20 +76,20 @@ def test_a_privileged_pod_sees_the_whole_tree_and_colons_in_names(tree):
 def test_escapes_are_decoded_once_in_mountinfo_and_never_in_the_path(tree):
     windows = r"9 1 0:5 / /mnt/c rw - 9p C:\134Program\040Files rw,path=C:\Program Files - x"
     mount = tree.v2_mount(r"/a\134040b", r"/my\040cgroup")
-    tree.session("0::/a\\040b/x\\x2dy\udcff", "junk", windows, mount)
+    tree.member("0::/a\\040b/x\\x2dy\udcff", "junk", windows, mount)
     tree.v2("/my cgroup/x\\x2dy\udcff", 3)
     assert list(headrooms().values()) == [3]
 
 
 def test_a_mount_root_matches_by_whole_components(tree):
-    tree.session("0::/foo/job", tree.v2_mount("/fo", "/wrong"), tree.v2_mount("/foo"))
+    tree.member("0::/foo/job", tree.v2_mount("/fo", "/wrong"), tree.v2_mount("/foo"))
     tree.v2("/wrong/o/job", 1)
     tree.v2(f"{TOP}/job", 3)
     assert headrooms() == {f"{TOP}/job/memory.max": 3}
 
 
 def test_of_two_mounts_the_one_that_shows_more_ancestors_wins(tree):
-    tree.session(
+    tree.member(
         "0::/a/b", tree.v2_mount("/a/b"), tree.v2_mount("/", "/gone"), tree.v2_mount("/", "/all")
     )
     tree.v2(TOP)
@@ -99,7 +99,7 @@ def test_of_two_mounts_the_one_that_shows_more_ancestors_wins(tree):
 
 
 def test_a_new_namespace_over_an_old_mount_is_searched(tree):
-    tree.session("0::/", tree.v2_mount("/../.."))
+    tree.member("0::/", tree.v2_mount("/../.."))
     for name, pids in (("other", f"{os.getpid()}0"), ("ours", f"1\n{os.getpid()}")):
         tree.v2(f"{TOP}/slice/{name}", len(name))
         tree.write(f"{TOP}/slice/{name}/cgroup.procs", pids)
@@ -112,7 +112,7 @@ def test_a_new_namespace_over_an_old_mount_is_searched(tree):
     ("path", "root"), [("/../sub2", "/"), ("/garden/bad/ID", "/garden/good/ID")]
 )
 def test_a_process_moved_out_of_view_has_an_unknown_limit(tree, path, root):
-    tree.session(f"0::{path}", tree.v2_mount(root))
+    tree.member(f"0::{path}", tree.v2_mount(root))
     tree.v2(TOP, 4)
     tree.v2("/sys/fs/sub2", 4)
     assert_unknown("outside")
@@ -120,7 +120,7 @@ def test_a_process_moved_out_of_view_has_an_unknown_limit(tree, path, root):
 
 def test_slurm_on_v1_limits_the_job_and_the_step(tree):
     job = f"{V1}/slurm/uid_7/job_9"
-    tree.session("4:memory:/slurm/uid_7/job_9/step_0/task_0", tree.v1_mount())
+    tree.member("4:memory:/slurm/uid_7/job_9/step_0/task_0", tree.v1_mount())
     tree.v1(job, 4, heap=2)
     tree.v1(f"{job}/step_0", 4, heap=1)
     tree.v1(f"{job}/step_0/task_0", heap=1, inherited=4)
@@ -129,7 +129,7 @@ def test_slurm_on_v1_limits_the_job_and_the_step(tree):
 
 def test_slurm_on_v2_has_no_limit_on_the_leaf(tree, monkeypatch):
     job = "/system.slice/slurmstepd.scope/s5K1KKYAYG5D00"
-    tree.session(f"0::{job}/step_0/user/task_0", tree.v2_mount())
+    tree.member(f"0::{job}/step_0/user/task_0", tree.v2_mount())
     tree.v2(TOP + job, 4, heap=1)
     tree.v2(f"{TOP}{job}/step_0/user/task_0", heap=1)
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "4000")
@@ -180,7 +180,7 @@ def test_memory_high_binds_when_it_is_lower(tree):
 
 
 def test_what_is_swapped_out_counts_against_the_v1_limit_on_memory_and_swap(tree):
-    tree.session("4:memory:/", tree.v1_mount())
+    tree.member("4:memory:/", tree.v1_mount())
     tree.v1(V1, 8, heap=1)
     tree.write(f"{V1}/memory.memsw.limit_in_bytes", 8 * GIB)
     tree.write(f"{V1}/memory.memsw.usage_in_bytes", 3 * GIB)
@@ -188,7 +188,7 @@ def test_what_is_swapped_out_counts_against_the_v1_limit_on_memory_and_swap(tree
 
 
 def test_a_v1_parent_without_hierarchy_caps_no_child(tree):
-    tree.session("4:memory:/a/b", tree.v1_mount())
+    tree.member("4:memory:/a/b", tree.v1_mount())
     tree.v1(f"{V1}/a", 1)
     tree.write(f"{V1}/a/memory.use_hierarchy", 0)
     tree.v1(f"{V1}/a/b", 4)
@@ -196,7 +196,7 @@ def test_a_v1_parent_without_hierarchy_caps_no_child(tree):
 
 
 def test_gvisor_has_no_memory_stat_so_nothing_is_reclaimable(tree):
-    tree.session("1:memory:/", tree.v1_mount())
+    tree.member("1:memory:/", tree.v1_mount())
     tree.write(f"{V1}/memory.limit_in_bytes", 2**63 - 1)
     tree.write(f"{V1}/memory.usage_in_bytes", GIB)
     tree.host(4, available=3)
@@ -235,7 +235,7 @@ def test_a_denied_limit_is_unknown(tree, monkeypatch):
 
 def test_without_proc_or_a_cgroup_mount_the_limit_is_unknown(tree):
     assert_unknown("cannot be read")
-    tree.session("0::/")
+    tree.member("0::/")
     assert_unknown("is mounted")
 
 
@@ -256,7 +256,7 @@ def test_strict_overcommit_is_a_limit(tree):
 
 def test_no_damage_to_any_file_crashes_or_gives_an_impossible_figure(tree):
     chance = random.Random(3)
-    tree.session("0::/a\n4:memory:/a", tree.v2_mount(), tree.v1_mount())
+    tree.member("0::/a\n4:memory:/a", tree.v2_mount(), tree.v1_mount())
     for path in ("", "/a"):
         tree.v1(V1 + path, 4, heap=1, cache=2)
         tree.v2(TOP + path, 4, heap=1, cache=2)

@@ -53,7 +53,7 @@ def test_it_shows_limits_and_past_kills(tree, tmp_path, version):
         tree.container(4)
         counter = "/sys/fs/cgroup/memory.events"
     else:
-        tree.session("4:memory:/", tree.v1_mount())
+        tree.member("4:memory:/", tree.v1_mount())
         tree.v1("/sys/fs/cgroup/memory", 4)
         counter = "/sys/fs/cgroup/memory/memory.oom_control"
     tree.write(counter, "oom_kill_disable 0\noom 7\noom_kill 3")

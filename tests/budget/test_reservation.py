@@ -146,7 +146,7 @@ def test_of_two_allocators_that_fit_only_singly_exactly_one_succeeds(with_own_mo
 def test_an_allocator_waits_for_a_slow_one_but_not_for_a_stopped_one(with_own_mounts):
     with_own_mounts("""
     import fcntl
-    from shmbuf.segment import reserve
+    from shmbuf.memory import reservation as reserve
     reserve._TURN_SECONDS, reserve._CHUNK_BYTES = 0.01, MIB
     mount("size=16m")
     fcntl.flock(os.open("/dev/shm", os.O_RDONLY), fcntl.LOCK_EX)

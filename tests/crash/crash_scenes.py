@@ -84,7 +84,7 @@ class Adding(Scene):
         assert (batch.ids % 5 != 4).all(), "an invalid row"
 
     def add(self, replay, lane, count):
-        end = replay._state().lane(lane).end + count
+        end = replay._state().storage.lane(lane).end + count
         ids = 2 * np.arange(end - count, end) + lane
         replay.add(self.rows(ids), valid=ids % 5 != 4)
         return end

@@ -18,7 +18,10 @@ from shmbuf.memory import reservation as reserve
 PACKAGE = os.path.dirname(shmbuf.__file__) + os.sep
 # These compute and read, and change nothing that another process can see. A death inside them is
 # a death at the line that called them.
-_PURE = ("spec/", "budget/", "text.py", "progress.py", "buffers/values.py", "buffers/checks.py")
+_PURE = (
+    *("spec/", "budget/", "format/layout", "format/rows", "format/description", "buffers/values"),
+    *("support/text", "support/progress", "support/arguments", "support/sizes", "buffers/checks"),
+)
 _PURE = tuple(PACKAGE + part for part in _PURE)
 
 

@@ -25,7 +25,7 @@ _PACED_BATCH_SIZES = (64, 1024)
 
 def lane_end(replay, lane):
     """Where a dead writer stopped, which no public call tells: its last rows may be invalid."""
-    return replay._end().lane(lane).end
+    return replay._state().storage.lane(lane).end
 
 
 class Tally(ctypes.Structure):
