@@ -44,7 +44,8 @@ CACHE_LINE = 64
 
 _ROLE_TABLE_BYTES = 8 * MAX_PEERS
 _FINALS_FLOOR_BYTES = 1 << 20
-ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices that saving works with
+_ROWS_RECORD_BYTES = 4 << 20
+_ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices that saving works with
 
 
 class Region(NamedTuple):
@@ -95,7 +96,7 @@ class Needs(NamedTuple):
     writers: int = 0  # processes
     private_bytes: int = 0
     private_to: Literal["one", "writers", "readers"] = "one"  # who holds those
-    record_bytes: int = 0  # the least that saving copies in one go
+    record_bytes: int = 0  # the most that saving holds at once
 
 
 def layout_of(specs: Specs, description: bytes | None = None) -> Layout:
@@ -198,8 +199,18 @@ def _replay_needs(spec: ReplaySpec, specs: Specs) -> Needs:
         spec.writers,
         private_bytes=spec.envs_per_writer * form.final_bytes,
         private_to="writers",
-        record_bytes=spec.envs_per_writer * (field_bytes(spec.fields) + ROW_EXTRA_BYTES),
+        record_bytes=min(lane_rows(spec), saved_together(spec, form)) * _saving_bytes_per_row(form),
     )
+
+
+def saved_together(spec: ReplaySpec, form: RowFormat) -> int:
+    """The most rows in one record of a snapshot."""
+    step_bytes = (form.row_bytes + form.final_bytes + _ROW_EXTRA_BYTES) * spec.envs_per_writer
+    return max(1, _ROWS_RECORD_BYTES // step_bytes) * spec.envs_per_writer
+
+
+def _saving_bytes_per_row(form: RowFormat) -> int:
+    return form.row_bytes + form.final_bytes + _ROW_EXTRA_BYTES * (3 if form.final_bytes else 1)
 
 
 def lane_finals(spec: ReplaySpec, form: RowFormat) -> int:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 MAGIC = b"\x89shmsnap"
 VERSION = 1
-STAGING_BYTES = 1 << 20  # what a record of rows may take, and what is read at once
+STAGING_BYTES = 1 << 20  # what is read at once
 # A save stages one record at a time, and a larger one in parts.
 MOST_STAGING_BYTES = 8 << 20
 

@@ -19,13 +19,12 @@ _BUFFER_WORDS = {
     "lanes": (32, [0, 1, 2, 3, 4, 8, 9, 10, 11, 12, 13, 14, 16, 17, 24]),
     "states": (16, range(9)),
 }
-_WITH_LARGE_LANES = (21, 82)
 _TIME_AND_IDENTIFIER, _HEADER_CHECKSUM = slice(24, 48), slice(60, 64)
 
 
 def regions_of(recipe):
     """Runs in the release, whose internals cannot move, and which so defines format 1."""
-    from shmbuf.format.layout import layout_of
+    from shmbuf.spec.layout import layout_of
 
     layout = layout_of(recipes.specs_of(recipe))
     regions = {(None, name): tuple(region) for name, region in layout.regions.items()}
@@ -67,8 +66,6 @@ def test_an_arena_and_its_snapshot_are_byte_for_byte_the_releases(
         if len(inside := differing[(offset <= differing) & (differing < offset + size)])
     }
     assert not len(differing), f"the bytes differ at these offsets in these regions: {places}"
-    if recipe in _WITH_LARGE_LANES and snapshots[0] != snapshots[1]:
-        pytest.xfail("main stages less at a time, and so cuts a large lane into more records")
     assert snapshots[0] == snapshots[1]
 
 

@@ -36,8 +36,8 @@ def numbers_in(rows):
     return value.astype(int).tolist()
 
 
-def write_rollout(ring, number, **changes):
-    with ring.write(timeout=0) as slot:
+def write_rollout(ring, number, timeout=0, **changes):
+    with ring.write(timeout=timeout) as slot:
         for name, value in (rows_of(number) | changes).items():
             slot[name][...] = value
 
@@ -353,7 +353,8 @@ class Guarding:
         self.replay.add(rows)
         self.good_rows, self.good_rollouts = set(np.delete(numbers, bad_row)), [1 - bad_rollout]
         for number in range(2):
-            write_rollout(self.ring, number, **{"tail": np.nan} if number == bad_rollout else {})
+            changes = {"tail": np.nan} if number == bad_rollout else {}
+            write_rollout(self.ring, number, PATIENCE, **changes)  # the dump may pin a slot
 
     def check_readers(self):
         assert set(numbers_in(self.replay.sample(1000, timeout=0))) == self.good_rows

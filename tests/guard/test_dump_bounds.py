@@ -15,10 +15,15 @@ from guarded import dumps_in, load, without_scanner
 from processes import eventually, running
 
 import shmbuf
-from shmbuf import BatchSpec, Episodes, Field, ReplaySpec, RingSpec, part_file
-from shmbuf.guard import evidence, first_dump, spool
+from shmbuf import BatchSpec, Episodes, Field, ReplaySpec, RingSpec
+from shmbuf.buffers import history, spool
+from shmbuf.buffers.replay import evidence as lane_evidence
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.buffers.replay.storage import Run
+from shmbuf.guard import dumper
 from shmbuf.guard.scanner import Scanner
 from shmbuf.spec.fields import leaves
+from shmbuf.support import part_file
 
 
 @pytest.fixture
@@ -26,7 +31,7 @@ def tiny_spool(monkeypatch):
     """Small evidence then takes the ways of a huge one: many pieces, and most of them on disk."""
 
     def shrink(piece_bytes=64):
-        for module in (spool, evidence):
+        for module in (spool, history):
             monkeypatch.setattr(module, "PIECE_BYTES", piece_bytes)
         monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 50)
 
@@ -103,7 +108,7 @@ def test_a_ring_is_dumped_alike_in_pieces_of_any_size(tmp_path, tiny_spool, piec
     with without_scanner(specs, dump_dir=tmp_path, history=14) as arena:
         for rollout in rollouts:
             publish(arena, rollout)
-        Scanner(arena._link.member()).scan_round()
+        Scanner(arena._ref.session()).scan_round()
         dump = load(arena.guard_events()[0].dump)
     for name in ("obs", "reward"):
         whole = np.concatenate([rollout[name][[1, 3]] for rollout in rollouts], axis=1)
@@ -126,13 +131,13 @@ def test_a_writer_that_catches_up_with_the_copy_costs_only_the_oldest_steps(
     tmp_path, tiny_spool, monkeypatch
 ):
     tiny_spool(400)
-    read = evidence._Lane.read
+    read = Run.raw
 
     def overtaken(*arguments):
         writer.add_one({"x": np.full(20, -1.0)})
         return read(*arguments)
 
-    monkeypatch.setattr(evidence._Lane, "read", overtaken)
+    monkeypatch.setattr(Run, "raw", overtaken)
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
         writer = arena.replay()
         add_to_a_nan(arena)
@@ -144,7 +149,7 @@ def test_a_writer_that_catches_up_with_the_copy_costs_only_the_oldest_steps(
 @pytest.mark.parametrize("onset", [0, 1, 400_000, 998_000, 999_990])
 def test_the_onset_is_found_among_a_million_bad_rows_by_looking_at_few(onset):
     looks = []
-    assert evidence._onset(lambda step: looks.append(step) or step >= onset, 10**6, 0) == onset
+    assert lane_evidence._onset(lambda step: looks.append(step) or step >= onset, 10**6, 0) == onset
     assert len(looks) < 1100 and min(looks) >= 0
 
 
@@ -154,7 +159,7 @@ def test_readers_go_on_while_the_disk_hangs_and_closing_waits_for_the_dump(
     tiny_spool()
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
         reader = shmbuf.attach(arena.name)
-        with first_dump._Dumper.of(arena._link.member()).mutex:
+        with dumper._Dumper.of(arena._ref.session()).mutex:
             with hung_disk():
                 add_to_a_nan(arena)
                 for _ in range(3):
@@ -188,7 +193,7 @@ def test_a_bad_slot_is_kept_from_writers_until_a_hung_dump_has_copied_it(
 
 @pytest.mark.parametrize(
     ("owner", "stage", "taken_over"),
-    [(first_dump, "gather_evidence", True), (first_dump, "write_dump", False)],
+    [(ReplayState, "evidence", True), (dumper, "write_dump", False)],
 )
 def test_a_guard_that_is_stopped_in_mid_dump_holds_up_nobody_and_there_is_one_dump(
     tmp_path, owner, stage, taken_over
@@ -201,11 +206,11 @@ def test_a_guard_that_is_stopped_in_mid_dump_holds_up_nobody_and_there_is_one_du
             return go_on(*arguments, **options)
 
         setattr(owner, stage, stop_first)
-        Scanner(arena._link.member()).scan_round()
+        Scanner(arena._ref.session()).scan_round()
 
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena, contextlib.ExitStack() as stack:
         add_to_a_nan(arena)
-        with first_dump._Dumper.of(arena._link.member()).mutex:
+        with dumper._Dumper.of(arena._ref.session()).mutex:
             peer = stack.enter_context(running(guard))
             eventually(lambda: psutil.Process(peer.pid).status() == psutil.STATUS_STOPPED)
         arena.replay().sample(999, timeout=0)
@@ -229,7 +234,7 @@ def test_a_program_that_catches_bad_value_and_ends_has_its_dump_from_a_slow_disk
     """
     with (
         without_scanner({"ring": RingSpec(X)}, mode="halt", dump_dir=tmp_path) as arena,
-        first_dump._Dumper.of(arena._link.member()).mutex,
+        dumper._Dumper.of(arena._ref.session()).mutex,
     ):
         command = [sys.executable, "-c", textwrap.dedent(program), arena.name]
         assert subprocess.run(command).returncode == 3

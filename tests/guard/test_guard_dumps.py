@@ -14,9 +14,11 @@ from processes import finish, running
 
 import shmbuf
 from shmbuf import Episodes, Field, Guard, ReplaySpec, RingSpec
-from shmbuf.buffers import history as evidence
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.buffers.replay.storage import Run
+from shmbuf.buffers.ring import evidence as ring_evidence
 from shmbuf.format import dump as dump_file
-from shmbuf.guard import dumper as first_dump
+from shmbuf.guard import dumper
 
 GOLDEN = Path(__file__).parent / "golden" / "dump_v1.npz"
 ENVS = 8
@@ -49,7 +51,7 @@ def dump_of(arena):
 
 def no_dumping(arena):
     """Holds this peer's turn, so that its background thread cannot dump meanwhile."""
-    return first_dump._Dumper.of(arena._ref.session()).mutex
+    return dumper._Dumper.of(arena._ref.session()).mutex
 
 
 def golden_scene(folder):
@@ -104,7 +106,7 @@ def test_a_reader_that_meets_a_late_row_of_a_diverged_env_dumps_the_onset(tmp_pa
 
 
 def test_steps_that_a_writer_overwrites_during_the_copy_are_left_out(tmp_path, monkeypatch):
-    copy, writes = evidence._Lane.read, iter([range(16, 19)])
+    copy, writes = Run.raw, iter([range(16, 19)])
 
     def overtaken_copy(*arguments):
         with one_at_a_time:
@@ -112,7 +114,7 @@ def test_steps_that_a_writer_overwrites_during_the_copy_are_left_out(tmp_path, m
         return copy(*arguments)
 
     one_at_a_time = threading.Lock()
-    monkeypatch.setattr(evidence._Lane, "read", overtaken_copy)
+    monkeypatch.setattr(Run, "raw", overtaken_copy)
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
         add_steps(arena, range(16), bad=lambda step: [2] * (step == 10))
         states = dump_of(arena)["states"]
@@ -183,14 +185,14 @@ def test_a_ring_dump_runs_back_through_the_same_writers_earlier_rollouts(tmp_pat
 
 
 def test_a_slot_that_is_reused_during_the_copy_is_left_out(tmp_path, monkeypatch):
-    copy = evidence._Rollouts.copy
+    copy = ring_evidence._Rollouts.copy
 
     def overtaken_copy(rollouts, state, *rest):
         if state.sequence == 0:
             write_rollout(arena, 5000)
         return copy(rollouts, state, *rest)
 
-    monkeypatch.setattr(evidence._Rollouts, "copy", overtaken_copy)
+    monkeypatch.setattr(ring_evidence._Rollouts, "copy", overtaken_copy)
     specs = {"ring": RingSpec(ROLLOUT, slots=2, envs=ENVS)}
     with without_scanner(specs, mode="observe", dump_dir=tmp_path) as arena:
         write_rollout(arena, 0)
@@ -276,7 +278,7 @@ def test_a_peer_killed_in_mid_dump_leaves_no_dump_and_the_next_peer_writes_it(tm
 
 
 def test_events_name_the_dump_while_another_thread_is_still_gathering_it(tmp_path, monkeypatch):
-    gathering, go_on, gather = threading.Event(), threading.Event(), first_dump.gather_evidence
+    gathering, go_on, gather = threading.Event(), threading.Event(), ReplayState.evidence
 
     def slow_gather(*arguments):
         if threading.current_thread() is not threading.main_thread():
@@ -284,7 +286,7 @@ def test_events_name_the_dump_while_another_thread_is_still_gathering_it(tmp_pat
             go_on.wait(30)
         return gather(*arguments)
 
-    monkeypatch.setattr(first_dump, "gather_evidence", slow_gather)
+    monkeypatch.setattr(ReplayState, "evidence", slow_gather)
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
         add_steps(arena, [0], bad=lambda step: [1])
         arena.replay().get([1])

@@ -16,7 +16,7 @@ from lifetime_kit import PATIENCE, SPECS, held, put, python, rows, take
 from processes import eventually, run_to_end, running
 
 import shmbuf
-from shmbuf.snapshot.records import RecordWriter
+from shmbuf.format.snapshot import RecordWriter
 
 LAYERS = {name: shmbuf.Field(3, "int64") for name in "abc"}
 
@@ -87,8 +87,8 @@ def test_a_handler_in_the_midst_of_publish_tears_nothing_and_reuses_no_version(h
 
 def test_a_handler_that_closes_during_a_first_use_leaves_no_peer_and_no_lane():
     def trial(step):
-        link = type(owner._link)(*owner._link.__reduce__()[1])
-        replay = shmbuf.Replay(link, "replay", lambda member: None, None, None)
+        link = type(owner._ref)(*owner._ref.__reduce__()[1])
+        replay = shmbuf.Replay(link, "replay", None, None)
 
         def act():
             with contextlib.suppress(shmbuf.Closed):
@@ -150,7 +150,7 @@ def test_finalisers_in_a_forked_child_cannot_act_for_the_parent():
 def test_no_call_imports_a_module_while_a_fork_could_happen(tmp_path):
     run = python(f"""
         import numpy as np, shmbuf
-        from shmbuf.forking import importing
+        from shmbuf.support.forking import importing
         from shmbuf.guard.settings import write_settings
 
         def watch(event, arguments):
@@ -162,7 +162,7 @@ def test_no_call_imports_a_module_while_a_fork_could_happen(tmp_path):
         specs = dict(a=shmbuf.ReplaySpec(x, 8), b=shmbuf.BatchSpec("a", 2), c=shmbuf.RingSpec(x))
         str(shmbuf.plan(specs))
         with shmbuf.allocate(None, specs) as arena:
-            write_settings(arena._link.member().segment, shmbuf.Guard(dump_dir="{tmp_path}"))
+            write_settings(arena._ref.session().segment, shmbuf.Guard(dump_dir="{tmp_path}"))
             values = np.ones((8, 1 << 18))
             values[-1] = np.nan
             arena.replay().add({{"x": values}})
@@ -182,7 +182,7 @@ def test_a_fork_waits_for_another_threads_import():
     inside, order = threading.Event(), []
 
     def slow_import():
-        with shmbuf.forking.importing:
+        with shmbuf.support.forking.importing:
             inside.set()
             time.sleep(0.1)
             order.append("imported")

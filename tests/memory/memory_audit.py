@@ -49,9 +49,9 @@ class Audit:
     def __init__(self, specs, stack):
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.arena = stack.enter_context(shmbuf.allocate(None, specs))
-        self.member = self.arena._link.member()
-        write_settings(self.member.segment, shmbuf.Guard(dump_dir=self.folder))
-        np.frombuffer(self.member.segment.mapping, np.uint8)[:: mmap.PAGESIZE].max()
+        self.session = self.arena._ref.session()
+        write_settings(self.session.segment, shmbuf.Guard(dump_dir=self.folder))
+        np.frombuffer(self.session.segment.mapping, np.uint8)[:: mmap.PAGESIZE].max()
         footprint = Footprint(specs, Usage(1, 0, True))
         self.parts = {part.name: part.size_bytes for part in footprint.parts}
         # The kernel counts a huge page of the arena again for each mapping that touches it.
@@ -75,7 +75,7 @@ class Audit:
         self("restore", lambda: shmbuf.restore(None, path).close(), "arena file")
 
     def scan(self):
-        scanner = Scanner(self.member)
+        scanner = Scanner(self.session)
         while scanner.scan_round():
             pass
 

@@ -19,11 +19,11 @@ import shmbuf
 from shmbuf import BatchSpec, Field, Guard, Pacing, ReplaySpec, RingSpec, StepTracker, WeightsSpec
 from shmbuf.arena.headroom_watch import owners_limits
 from shmbuf.cli import _shmbuf
+from shmbuf.format import words
 from shmbuf.memory.names import Address
 from shmbuf.memory.segment import Segment
 from shmbuf.monitor.screen import draw
 from shmbuf.monitor.watcher import Watcher
-from shmbuf.peers import peer_table
 from shmbuf.testing import pretend_limits
 
 MIB = 1 << 20
@@ -189,7 +189,7 @@ def test_a_peer_shows_its_role_cpu_and_steps_and_then_its_death():
 
 def test_a_pid_from_another_namespace_is_never_looked_up():
     with shmbuf.allocate(None, SPECS) as arena:
-        arena._ref.session().entry[peer_table.PID_NAMESPACE] = 1
+        arena._ref.session().entry[words.PEER_PID_NAMESPACE] = 1
         (peer,) = watch(arena).report().peers
         assert (peer.cpu_percent, peer.memory_bytes) == (None, None)
         own = StepTracker(arena).stats()

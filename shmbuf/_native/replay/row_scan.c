@@ -128,7 +128,7 @@ enum outcome scan_ahead(struct store *store, size_t most_bytes, size_t *scanned)
                 break;
             }
             scan_block(store, first, count, span);
-            CRASH_POINT("vouch.scanned");
+            CRASH_POINT("scan.verdicts_stored");
             uint64_t intact = lane_oldest_intact(lane, store->capacity);
             uint64_t missed = MIN(MAX(intact, position), position + count) - scanned_end;
             store_release(&lane->scanned_end, position + count); /* [scanned] */

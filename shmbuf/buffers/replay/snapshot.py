@@ -9,8 +9,8 @@ from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.replay.sampler import WAIT_REASONS
 from shmbuf.buffers.replay.storage import ReplayStorage, Run
 from shmbuf.format import words
-from shmbuf.format.layout import ROW_EXTRA_BYTES
-from shmbuf.format.snapshot import STAGING_BYTES, Kind, Record, RecordReader, RecordWriter, require
+from shmbuf.format.layout import saved_together
+from shmbuf.format.snapshot import Kind, Record, RecordReader, RecordWriter, require
 from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.deadline import Deadline
 
@@ -41,8 +41,7 @@ def _save_lane(writer: RecordWriter, storage: ReplayStorage, index: int, lane: i
         return writer.write(record, run.stored(), lambda: not run.lost())
 
     envs, state = storage.envs, storage.lane(lane)
-    row_bytes = storage.form.row_bytes + storage.form.final_bytes + ROW_EXTRA_BYTES
-    chunk, stop = max(1, STAGING_BYTES // 2 // (row_bytes * envs)) * envs, state.end
+    chunk, stop = saved_together(storage.spec, storage.form), state.end
     while stop > (oldest := storage.lane(lane).oldest):
         if save_run(run := storage.newest_run(lane, max(stop - chunk, oldest), stop)):
             stop = run.start
