@@ -34,23 +34,16 @@ class MaintenanceThread:
             self._chores.append(self._supervisor.restart_if_dead)
         self._running = threading.Lock()  # held until closing; unlike an Event it suits Ctrl-C
         self._running.acquire()
-        self._thread = threading.Thread(target=self._run, name="shmbuf-maintenance", daemon=True)
+        # Ctrl-C inside `start` can leave the thread referenced for good, so it refers to the arena
+        # only through the list of chores, which closing empties.
+        self._thread = threading.Thread(
+            target=_run, args=(self._running, self._chores), name="shmbuf-maintenance", daemon=True
+        )
 
     def start(self) -> None:
         if self._guarded:
             self._supervisor.start()
         self._thread.start()
-
-    def _run(self) -> None:
-        while not self._running.acquire(timeout=_ROUND_SECONDS):
-            for chore in list(self._chores):
-                try:
-                    chore()
-                except Closed:
-                    return
-                except Exception:
-                    _log.exception("a background task failed, and will not be tried again")
-                    self._chores.remove(chore)
 
     def close(self, forked: bool) -> None:
         if forked:
@@ -62,7 +55,21 @@ class MaintenanceThread:
             if self._thread.is_alive() and self._thread is not threading.current_thread():
                 self._thread.join()
         finally:
+            self._chores.clear()
             self._supervisor.stop()
         self._events.catch_up(last=True)
         with contextlib.suppress(Closed, CorruptSegment):
             self._losses.check(last=True)
+
+
+def _run(running: threading.Lock, chores: list[Callable[[], None]]) -> None:
+    while not running.acquire(timeout=_ROUND_SECONDS):
+        for chore in list(chores):
+            try:
+                chore()
+            except Closed:
+                return
+            except Exception:
+                _log.exception("a background task failed, and will not be tried again")
+                with contextlib.suppress(ValueError):  # closing has emptied it
+                    chores.remove(chore)

@@ -228,7 +228,6 @@ def mapped(folder):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.xfail(reason="the caretaker's unstarted thread refers to the arena")
 def test_ctrl_c_anywhere_in_the_start_of_a_thread_keeps_no_memory(shm_dir, tmp_path):
     with shmbuf.allocate("run", SPECS) as arena:
         arena.save(tmp_path / "snapshot")

@@ -119,15 +119,18 @@ static void link_step(const struct store *store, struct appender *appender,
         /* Atomic, since a reader may be marking the last step's row as reported. */
         uint8_t before = previous ? __atomic_load_n(&previous[env], __ATOMIC_RELAXED) : ROW_ENDS;
         uint8_t link = flags_following(before);
+        uint8_t given = addition->links ? addition->links[row] : 0;
         if (addition->links) {
-            link = (link & ROW_CUT) | (addition->links[row] & (ROW_CUT | ROW_STARTS | ROW_JUMPS));
+            link = (given & LINK_EXACT ? 0 : link & ROW_CUT) |
+                   (given & (ROW_CUT | ROW_STARTS | ROW_JUMPS));
         }
         if (store->final_bytes) {
             bool invalid = flags[env] & ROW_INVALID;
-            if (!link && !invalid && !continues(store, appender, addition, row)) {
+            if (!link && !invalid && awaits_successor(before) &&
+                !continues(store, appender, addition, row)) {
                 link = ROW_CUT | ROW_STARTS | ROW_JUMPS;
             }
-            bool breaks = (link || invalid) && awaits_successor(before);
+            bool breaks = (link || invalid) && awaits_successor(before) && !(given & LINK_NO_NEXT);
             if (!start) {
                 piece->late_breaks += appender->last_breaks[env] = breaks;
             } else if (breaks) {
@@ -277,8 +280,9 @@ static void write_piece(struct store *store, const struct appender *appender,
               row_at(store, cell));
     copy_one((char *)store->flags + cell, (const char *)appender->flags, piece->count);
     for (size_t i = 0; store->first_priorities && i < piece->count; i++) {
+        float given = addition->priorities ? addition->priorities[piece->first + i] : -1.0f;
         store->first_priorities[cell + i] =
-            addition->priorities ? fabsf(addition->priorities[piece->first + i]) : -1.0f;
+            addition->links || !addition->priorities ? given : fabsf(given);
     }
     for (size_t i = 0; piece->finals && i < piece->count; i++) {
         uint8_t flags = appender->flags[i];

@@ -4,11 +4,16 @@
 #include "../kernels/pack.h"
 #include "storage.h"
 
+/* Besides ROW_CUT, ROW_STARTS and ROW_JUMPS, a link may have these. */
+#define LINK_NO_NEXT 32 /* the env's last row never had a next observation, so it keeps no final   \
+                         */
+#define LINK_EXACT 128  /* the row is cut only if its link says so, or its observation jumps */
+
 struct addition {
     size_t count; /* a multiple of the envs */
     const struct source *sources;
     const uint8_t *valid;    /* or NULL */
-    const float *priorities; /* or NULL */
+    const float *priorities; /* or NULL; with links, a negative one is none */
     const uint8_t *links;    /* or NULL: flags that say how each row follows from its env's last */
 };
 
