@@ -8,6 +8,11 @@ from bench.timing import Race
 from bench.workers import pin
 
 RUN = pytest.StashKey[Run]()
+# The order of running, and so of the report's rows. Other files follow these.
+ORDER = (
+    *("small_rows", "large_rows", "contention", "ring_hand_over"),
+    *("guard_cost", "replay_features", "scaling", "startup"),
+)
 
 
 def pytest_addoption(parser):
@@ -33,6 +38,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(ORDER)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
     for item in items:
         item.add_marker(pytest.mark.timeout(600))
 
