@@ -56,12 +56,14 @@ _ON_DEMAND = {
     "shmbuf.arena.stats": ("BufferStats", "GuardStats", "Peer", "Stats"),
     "shmbuf.buffers.replay.losses": ("LaneStats",),
     "shmbuf.monitor.tracker": ("StepStats", "StepTracker"),
-    "shmbuf.arena.allocate": ("allocate", "restore"),
+    "shmbuf.arena.allocate": ("allocate",),
+    "shmbuf.arena.restore": ("restore",),
     "shmbuf.memory.collection": ("collect_garbage", "unlink"),
 }
 
 if _typing.TYPE_CHECKING:
-    from shmbuf.arena.allocate import allocate, restore
+    from shmbuf.arena.allocate import allocate
+    from shmbuf.arena.restore import restore
     from shmbuf.arena.stats import BufferStats, GuardStats, Peer, Stats
     from shmbuf.budget import Limit, Plan, largest_fit, plan
     from shmbuf.buffers.replay.losses import LaneStats

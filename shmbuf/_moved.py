@@ -27,7 +27,7 @@ _MOVED: dict[str, dict[str, tuple[str, ...]]] = {
     "buffers.weights": {"_moved": ("Weights:_weights",)},
     "figures": {"arena.stats": ("BufferStats", "GuardStats", "Peer", "Stats")},
     "guard.first_dump": {"guard.dumper": ("dump_if_due",)},
-    "opening": {"arena.allocate": ("allocate", "restore")},
+    "opening": {"arena.allocate": ("allocate",), "arena.restore": ("restore",)},
     "segment": {},
     "segment.collect": {"memory.collection": ("collect_garbage", "unlink")},
     "segment.link": {"peers.arena_ref": ("Link:ArenaRef",)},

@@ -1,11 +1,11 @@
-"""Becoming an arena's owner, by allocating, adopting or restoring it."""
+"""Becoming an arena's owner, by allocating or adopting it."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import Literal, TypedDict, Unpack
+from typing import Literal, TypedDict
 
 from shmbuf.arena.handle import Arena
 from shmbuf.arena.maintenance import MaintenanceThread
@@ -24,10 +24,9 @@ from shmbuf.spec.fields import leaves, path_name
 from shmbuf.spec.specs import Spec, Specs
 from shmbuf.support.arguments import flag, one_of
 from shmbuf.support.directory import resolve_directory
-from shmbuf.support.forking import importing
 
 
-class _Options(TypedDict, total=False):
+class Options(TypedDict, total=False):
     guard: Guard | bool | None
     over_budget: Literal["refuse", "warn"] | None
     processes: int | None
@@ -58,7 +57,7 @@ def allocate(
     ``keep`` outlives its owner until `unlink`, and ``if_exists="adopt"`` takes such a one over;
     it stays kept. The arena is closed when the last of its handles is dropped.
     """
-    options = _Options(
+    options = Options(
         guard=guard,
         over_budget=over_budget,
         processes=processes,
@@ -68,27 +67,11 @@ def allocate(
         if_exists=if_exists,
         directory=directory,
     )
-    return _own(name, specs, lambda session: None, options)
+    return own(name, specs, lambda session: None, options)
 
 
-def restore(name: str | None, path: str | os.PathLike[str], **options: Unpack[_Options]) -> Arena:
-    """Allocates the arena that `Arena.save` wrote to ``path``. The options are `allocate`'s.
-
-    Nobody can attach until all of it has been read and checked. If a kept arena is adopted instead,
-    its rows stand, since they are newer.
-    """
-    with importing:
-        from shmbuf.snapshot.loading import open_snapshot
-
-    if unknown := options.keys() - _Options.__optional_keys__:
-        raise TypeError(f"restore() got an unexpected keyword argument {min(unknown)!r}")
-    with open_snapshot(path) as snapshot:
-        return _own(name, snapshot.specs, snapshot.load_into, options)
-
-
-def _own(
-    name: str | None, specs: Specs, fill: Callable[[Session], None], options: _Options
-) -> Arena:
+def own(name: str | None, specs: Specs, fill: Callable[[Session], None], options: Options) -> Arena:
+    """Allocates or adopts. ``fill`` runs on a new arena, before anybody can attach to it."""
     directory = resolve_directory(options.get("directory"))
     address = Address(directory, unique_name() if name is None else checked_name(name))
     layout, guard = layout_of(specs), options.get("guard")
