@@ -44,6 +44,11 @@ class Batch(Mapping[str, Any]):
         self.mask = mask
         self._bfloat16 = bfloat16
 
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        """An older pickle has no ``_bfloat16``."""
+        for name, value in {"_bfloat16": (), **(state[0] or {}), **state[1]}.items():
+            setattr(self, name, value)
+
     def __init_subclass__(cls) -> None:
         _register_as_pytree(cls)
 
@@ -72,7 +77,7 @@ def _register_as_pytree(kind: type[Batch]) -> None:
 
         def flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
             fields = batch._fields
-            if bits := getattr(batch, "_bfloat16", ()):  # an older pickle has no such attribute
+            if bits := batch._bfloat16:
                 half = jax.numpy.bfloat16
                 fields = nest((p, a.view(half) if p in bits else a) for p, a in leaves(fields))
             children = [(trees.DictKey(name), value) for name, value in fields.items()]

@@ -41,7 +41,8 @@ def resolve_parts(fields: Fields, episodes: Episodes | None) -> Parts:
     stacks = finder.stacks(episodes.stack or {}, sources, roles)
     if episodes.store_once and not sources:
         raise SchemaError("store_once needs next_of, such as {'next_obs': 'obs'}")
-    return Parts(roles, sources, stacks, sorted(sources) if episodes.store_once else [])
+    rebuilt = [index for index in sorted(sources) if finder.fields[index].nbytes]
+    return Parts(roles, sources, stacks, rebuilt if episodes.store_once else [])
 
 
 class _Finder:

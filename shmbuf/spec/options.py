@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shmbuf.errors import SchemaError
+from shmbuf.spec.foreign import to_mapping
 from shmbuf.support.arguments import (
     FrozenMap,
     flag,
@@ -64,9 +65,9 @@ class Episodes:
 
 
 def _entries(option: str, mapping: object, example: str) -> list[tuple[str, object]]:
-    if not isinstance(mapping, Mapping):
+    if (entries := to_mapping(mapping)) is None:
         raise SchemaError(f"{option} must be a dict such as {example}, got {mapping!r}")
-    return [(label(f"a name in {option}", key), value) for key, value in mapping.items()]
+    return [(label(f"a name in {option}", key), value) for key, value in entries.items()]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -160,7 +160,7 @@ class RingSpec(Spec, kind="ring"):
         envs = whole_number("envs", self.envs)
         if not any(shape[:1] == (envs,) for shape in shapes):
             raise SchemaError(f"envs={envs}, but no field's shape starts with it: {shapes[:20]}")
-        lengths = Counter(shape[1] for shape in shapes if len(shape) > 1 and shape[0] == envs)
+        lengths = Counter(s[1] for s in shapes if len(s) > 1 and s[0] == envs and s[1])
         steps = max(lengths, key=lengths.__getitem__, default=None)
         if self.steps is not None and (steps := whole_number("steps", self.steps)) not in lengths:
             raise SchemaError(f"steps={steps}, but no field's shape starts with ({envs}, {steps})")

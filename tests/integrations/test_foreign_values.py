@@ -152,7 +152,7 @@ episodes: {next_of: {later: obs}, stack: {obs: 2}, reward: null, terminated: nul
 """
 
 
-@pytest.mark.parametrize("library", ["yaml", "omegaconf"])
+@pytest.mark.parametrize("library", ["yaml", "omegaconf", "ml_collections"])
 def test_a_config_describes_a_buffer(library):
     config, module = yaml.safe_load(CONFIG), need(library)
     if library != "yaml":

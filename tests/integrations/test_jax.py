@@ -1,4 +1,5 @@
 # ruff: noqa: E402
+import pickle
 import subprocess
 import sys
 
@@ -44,6 +45,22 @@ def test_a_batch_passes_through_jit_and_tree_map(arena):
     assert "z: (8, 64)" in repr(jax.tree.map(np.shape, batch))
     paths = [jax.tree_util.keystr(p) for p, _ in jax.tree_util.tree_leaves_with_path(batch)]
     assert {"['obs']['half']", ".weights"} < set(paths)
+
+
+def test_bfloat16_arrives_as_bfloat16_from_every_way_of_reading():
+    episodes = shmbuf.Episodes(reward=None, terminated="end", truncated=None)
+    spec = ReplaySpec({**FIELDS, "end": Field(dtype="bool")}, 9, episodes=episodes)
+    with shmbuf.allocate(None, {"r": spec, "b": BatchSpec("r", 4, 2)}) as arena:
+        replay = arena.replay()
+        replay.add({**numbered(range(6)), "end": np.arange(6) == 5})
+        batches = [replay.sample(4), replay.sample(4), replay.get([1]), replay.get([1, 99])]
+        batches += [*replay.export(), *replay.sample_episodes(1), next(arena.batches(copy=True))[1]]
+        batches += [pickle.loads(pickle.dumps(batches[0])), next(arena.batches()).whole]
+        for batch in batches:
+            obs = jax.jit(lambda batch: batch["obs"])(batch)
+            assert (obs["half"].dtype, obs["bits"].dtype) == (jax.numpy.bfloat16, np.uint16)
+            assert obs["half"][:, 0].tolist() == batch.ids.tolist()
+            assert batch["obs"]["half"].dtype == np.uint16
 
 
 def test_what_as_arrays_gives_outlasts_the_slot_and_has_its_dtypes(arena):

@@ -89,6 +89,7 @@ class BatchesState(BufferState[BatchSpec]):
             part("weights", "float32") if spec.priority else None,
             part("discounts", "float32") if spec.episodes and not self.spec.length else None,
             part("mask", "bool").reshape(leading) if self.spec.length else None,
+            self.replay.storage.bfloat16,
         )
 
     def _pack(self) -> None:
@@ -133,7 +134,7 @@ class BatchesState(BufferState[BatchSpec]):
         """Made by the packer, off the learner's time. NumPy's own copy would give up the GIL."""
         slot = self._slots[index]
         ids = np.frombuffer(bytearray(slot.ids.data), np.int64)
-        whole = Batch(dict(slot), ids, slot.weights, slot.discounts, slot.mask)
+        whole = Batch(dict(slot), ids, slot.weights, slot.discounts, slot.mask, slot._bfloat16)
         return Minibatches(self._blocks[index], whole, self.spec.batch_size)
 
     def _note_starved(self, wait_reason: str) -> None:

@@ -95,7 +95,7 @@ def _chunk(
     places = run.places(batch.ids)
     found = np.concatenate([before, np.zeros(len(span), bool)])
     found[envs:][places] = True
-    chunk = ExportedBatch(dict(batch), batch.ids)
+    chunk = ExportedBatch(dict(batch), batch.ids, bfloat16=storage.bfloat16)
     chunk._positions = places + span.start
     chunk._links = flags[places] & np.uint8(_LINK_FLAGS)
     chunk._links[~found[places]] |= words.ROW_CUT

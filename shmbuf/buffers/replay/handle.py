@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,6 +38,7 @@ class Replay(Handle, _native.Adder):
         # attention: after a fork, after closing, and ten times a second.
         self._writer = None
         self._store: _native.Store | None = None
+        self._make_batch: Callable[..., Batch] = Batch
         self._last_options: tuple[tuple[Any, ...], Options] | None = None
         self._seeded_in = _native.fork_depth()
 
@@ -163,7 +165,7 @@ class Replay(Handle, _native.Adder):
         if store is not None and out is None:
             result = store.sample(batch_size, seed, options, None, False)
             if not isinstance(result, int):
-                return Batch(*result)
+                return self._make_batch(*result)
         deadline = Deadline(timeout)
         state, batch_size = self._state(), whole_number("batch_size", batch_size)
         check_pacing(state.spec, batch_size)
@@ -179,8 +181,10 @@ class Replay(Handle, _native.Adder):
             batch_size,
             deadline,
         )
+        if paths := state.storage.bfloat16:
+            self._make_batch = functools.partial(Batch, bfloat16=paths)
         self._store = None if state.spec.pacing else native
-        return Batch(*drawn)
+        return self._make_batch(*drawn)
 
     def _draw(self, state: ReplayState, attempt: Any, rows: int, deadline: Deadline) -> Any:
         try:

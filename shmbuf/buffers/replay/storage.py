@@ -61,6 +61,7 @@ class ReplayStorage:
         self.spec = spec
         self.envs = spec.envs_per_writer
         self.form = form = row_format(spec.fields, spec.episodes)
+        self.bfloat16 = tuple(c.path for c in form.columns if c.field.dtype == "bfloat16")
         self.lane_rows = lane_rows(spec)
         self.lane_finals = lane_finals(spec, form)
         self.native = _native.Store(
@@ -113,10 +114,11 @@ class ReplayStorage:
             raise AssertionError(f"fetch gave outcome {result}")
         fields, found = result
         if found == len(ids):
-            return Batch(fields, ids)
+            return Batch(fields, ids, bfloat16=self.bfloat16)
         # A view would keep the room of all that were asked for.
         kept = np.array if 2 * found < len(ids) else np.asarray
-        return Batch(nest((p, kept(a[:found])) for p, a in leaves(fields)), kept(ids[:found]))
+        fields = nest((path, kept(array[:found])) for path, array in leaves(fields))
+        return Batch(fields, kept(ids[:found]), bfloat16=self.bfloat16)
 
     def region(self, name: str, dtype: str = "uint8", width: int = 0) -> NDArray[Any]:
         """For `Run` alone: a region as stored, with rows of ``width`` items if that is given."""
