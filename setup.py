@@ -1,6 +1,7 @@
 """Builds the C extension. Everything else is in pyproject.toml."""
 
 import sys
+import sysconfig
 from glob import glob
 
 import numpy
@@ -10,6 +11,11 @@ if sys.platform != "linux":
     sys.exit(
         f"shmbuf needs Linux, and this is {sys.platform}. "
         "Install it in a Linux container, a virtual machine or WSL2."
+    )
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    sys.exit(
+        "shmbuf does not support free-threaded Python: its threads rely on the GIL. Install it "
+        "with a standard build, such as python3.13 and not python3.13t."
     )
 
 core = Extension(

@@ -8,6 +8,10 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifndef F_OFD_GETLK /* conda's compilers come with headers from before it */
+#define F_OFD_GETLK 36
+#endif
+
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the futex is a signal's low half");
 
 /* About the cost of sleeping and being woken, so that spinning at most doubles it. */

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shmbuf.budget.footprint import Footprint
+from shmbuf.budget.limits.host import disk_type
 from shmbuf.budget.limits.kernel_files import read_text
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.machine import INTERPRETER_BYTES
@@ -82,7 +83,11 @@ def _systemd(room: Room) -> list[str]:
 
 def _host(room: Room) -> list[str]:
     size, directory = setting(room.mount_bytes, "M", "G"), shlex.quote(room.directory)
-    return [f"sudo mount -o remount,size={size} {directory}"] if room.mount_bytes else []
+    if not room.mount_bytes:
+        return []
+    if room.directory != DEFAULT_DIRECTORY and disk_type(room.directory):
+        return [f"sudo mount -t tmpfs -o size={size} tmpfs {directory}"]
+    return [f"sudo mount -o remount,size={size} {directory}"]
 
 
 PLATFORMS: dict[str, Callable[[Room], list[str]]] = {
@@ -136,6 +141,12 @@ def remedies(
     sizes = {"memory": 0, "mount": 0}
     for limit in tight:
         size = size_for(footprint, limit)
+        if limit.source == directory and (disk := disk_type(directory)):
+            lines.append(
+                f"{directory} is on a disk ({disk}). Choose a tmpfs with directory=, or free "
+                f"{format_bytes(size - (limit.limit_bytes or 0))} on that disk."
+            )
+            continue
         if advice := _advice(limit, size):
             lines.append(advice)
         if limit.kind in sizes and limit.name not in ("host", "commit"):

@@ -13,6 +13,7 @@ import click
 
 from shmbuf.budget.admission import check_directory
 from shmbuf.budget.limits.cgroup import Cgroup
+from shmbuf.budget.limits.host import disk_type
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.logind import remove_ipc_risk
 from shmbuf.budget.limits.machine import Machine
@@ -159,7 +160,12 @@ def _dead(found: dict[str, Any]) -> list[dict[str, Any]]:
 def _advice(found: dict[str, Any], limits: Sequence[Limit]) -> Iterator[str]:
     if found["directory_problem"]:
         yield f"{found['directory_problem']}."
-    if any(x.name == "mount" and x.limit_bytes == _DOCKER_DEFAULT_BYTES for x in limits):
+    if disk := disk_type(found["directory"]):
+        yield (
+            f"{found['directory']} is on a disk ({disk}), so an arena there is written to it again "
+            "and again. Name a tmpfs in SHMBUF_DIR or directory=."
+        )
+    elif any(x.name == "mount" and x.limit_bytes == _DOCKER_DEFAULT_BYTES for x in limits):
         yield (
             "The mount has a container's default of 64 MiB. `shmbuf plan` prints the --shm-size "
             "or the Kubernetes volume that a job needs."

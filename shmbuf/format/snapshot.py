@@ -18,6 +18,7 @@ import numpy as np
 
 from shmbuf.errors import CorruptSegment
 from shmbuf.format.description import MAX_DESCRIPTION_BYTES
+from shmbuf.support.linux import MADV_NOHUGEPAGE
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -70,7 +71,7 @@ class RecordWriter:
         # Only the pages that the largest record touches take memory, and the plan counts those.
         memory = mmap.mmap(-1, MOST_STAGING_BYTES, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # a kernel without huge pages
-            memory.madvise(mmap.MADV_NOHUGEPAGE)
+            memory.madvise(MADV_NOHUGEPAGE)
         self._staging = np.frombuffer(memory, np.uint8)
         self._staged = self._checksum = 0
         self._put(_PREAMBLE.pack(MAGIC, VERSION, len(description)) + description)

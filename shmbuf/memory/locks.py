@@ -17,6 +17,7 @@ from shmbuf._native import fork_depth
 from shmbuf.errors import ShmbufError
 from shmbuf.format.words import TICKET_LIMIT
 from shmbuf.support.forking import recording_descriptor
+from shmbuf.support.linux import F_OFD_GETLK, F_OFD_SETLK
 
 _FLOCK = struct.Struct("hhqqi4x")
 _TO_THE_END = 0  # as a lock's length
@@ -27,9 +28,7 @@ _open_holders: weakref.WeakSet[LockHolder] = weakref.WeakSet()
 
 def is_locked(descriptor: int, byte: int, count: int = 1) -> bool:
     """Locks held through ``descriptor`` itself do not show."""
-    answer = fcntl.fcntl(
-        descriptor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, count, 0)
-    )
+    answer = fcntl.fcntl(descriptor, F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, count, 0))
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
@@ -71,7 +70,7 @@ class LockHolder:
         self._set(fcntl.F_UNLCK, byte)
 
     def _set(self, kind: int, byte: int, count: int = 1) -> None:
-        fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, 0, byte, count, 0))
+        fcntl.fcntl(self._descriptor, F_OFD_SETLK, _FLOCK.pack(kind, 0, byte, count, 0))
 
     def sees_other_peers(self) -> bool:
         return has_peers(self._descriptor)

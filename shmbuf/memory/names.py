@@ -14,6 +14,7 @@ from operator import attrgetter
 
 import posix_ipc
 
+from shmbuf.budget.limits.logind import remove_ipc_risk
 from shmbuf.errors import CorruptSegment, NotFound, SchemaError
 from shmbuf.format.words import NAME_BYTE
 from shmbuf.memory.locks import LockHolder
@@ -67,11 +68,17 @@ class Address:
     def not_found(self, why: str = "") -> NotFound:
         if not os.path.isdir(self.directory):
             return NotFound(f"{self.directory} is not a directory; pass the owner's directory=")
-        return NotFound(
+        message = (
             f"no arena {self.name!r} in {self.directory}{why}. Arenas there: "
             f"{listing(names_in(self.directory))}. To wait for one, attach with a timeout. "
             "Containers and Slurm jobs can each have a /dev/shm of their own"
         )
+        if not why and (risk := remove_ipc_risk(self.directory, os.geteuid())).at_risk:
+            message += (
+                f". If its owner still runs, logind deleted it at your last logout: {risk.reason}; "
+                "set RemoveIPC=no in /etc/systemd/logind.conf, or name another tmpfs in SHMBUF_DIR"
+            )
+        return NotFound(message)
 
     @contextlib.contextmanager
     def opened(self, *, other_users: bool = False) -> Iterator[int]:

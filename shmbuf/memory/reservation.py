@@ -19,13 +19,13 @@ from shmbuf.format.layout import Layout
 from shmbuf.memory.names import Address
 from shmbuf.memory.segment import Segment
 from shmbuf.support.deadline import poll
+from shmbuf.support.linux import MADV_COLLAPSE, MADV_REMOVE, O_TMPFILE
 from shmbuf.support.progress import progress
 
 DRAFT_PREFIX = "shmbuf-draft."
 
 _CHUNK_BYTES = 64 << 20
 _HUGE_PAGE = 2 << 20
-_MADV_COLLAPSE = 25
 _TURN_SECONDS = 10.0
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
 
@@ -84,7 +84,7 @@ def _draft_file(directory: str) -> Iterator[tuple[int, str]]:
     """
     name = None
     try:
-        descriptor = os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o600)
+        descriptor = os.open(directory, O_TMPFILE | os.O_RDWR, 0o600)
     except OSError as error:
         if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
             raise
@@ -148,7 +148,7 @@ def draft(address: Address, layout: Layout, keep: bool, admission: Admission) ->
             # A traceback can keep the mapping alive for long, and a retry needs the memory now.
             if not made.maybe_seen:
                 with contextlib.suppress(OSError):
-                    made.segment.mapping.advise(mmap.MADV_REMOVE, 0, layout.segment_bytes)
+                    made.segment.mapping.advise(MADV_REMOVE, 0, layout.segment_bytes)
             raise
 
 
@@ -174,7 +174,7 @@ def _collapse(mapping: _native.Mapping, start: int, length: int) -> int | None:
         os.posix_fallocate(mapping.fileno(), offset, mmap.PAGESIZE)
         memory[offset] = 0
     try:
-        mapping.advise(_MADV_COLLAPSE, start, length)
+        mapping.advise(MADV_COLLAPSE, start, length)
     except OSError as error:
         return error.errno
     return None

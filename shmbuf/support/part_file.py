@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shmbuf.support.linux import O_TMPFILE
+
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
@@ -47,9 +49,8 @@ class PartFile(UncachedFile):
     def __init__(self, path: Path, named: bool) -> None:
         self._path, descriptor = path, None
         if not named:
-            # Some builds of Python lack the flag, and opening a directory to write then fails.
-            with contextlib.suppress(OSError):
-                descriptor = os.open(path.parent, getattr(os, "O_TMPFILE", 0) | os.O_RDWR, 0o600)
+            with contextlib.suppress(OSError):  # not every file system has unnamed files
+                descriptor = os.open(path.parent, O_TMPFILE | os.O_RDWR, 0o600)
         self._named = descriptor is None
         if descriptor is None:
             descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)

@@ -1,8 +1,11 @@
 import json
+import os
 
 import pytest
 from click.testing import CliRunner
 
+import shmbuf
+from shmbuf.budget.limits import kernel_files
 from shmbuf.budget.limits.logind import remove_ipc_risk
 from shmbuf.cli import _shmbuf
 
@@ -83,3 +86,44 @@ def test_remove_ipc_follows_loginds_configuration(tree):
     assert "20-site.conf" in remove_ipc_risk("/dev/shm", 1000).reason
     tree.write("/etc/systemd/logind.conf.d/20-site.conf", "")
     assert not remove_ipc_risk("/dev/shm", 1000).at_risk
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("/etc/os-release", 'NAME="Red Hat Enterprise Linux"\nID="rhel"\nID_LIKE="fedora"'),
+        ("/usr/lib/os-release", 'ID="rocky"\nID_LIKE="rhel centos fedora"'),
+        ("/usr/lib/systemd/logind.conf", "[Login]\n#RemoveIPC=no"),
+    ],
+)
+def test_remove_ipc_has_the_distributions_default(tree, path, text):
+    tree.write("/run/systemd/system/unit", "")
+    tree.write(path, text)
+    assert not remove_ipc_risk("/dev/shm", 1000).at_risk
+    tree.write("/etc/systemd/logind.conf.d/site.conf", "[Login]\nRemoveIPC=yes")
+    assert remove_ipc_risk("/dev/shm", 1000).at_risk
+
+
+def test_a_missing_arena_names_remove_ipc_only_where_it_is_on(tree, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    with pytest.raises(shmbuf.NotFound) as without_systemd:
+        shmbuf.attach("never-made", directory="/dev/shm")
+    assert "RemoveIPC" not in str(without_systemd.value)
+    tree.write("/run/systemd/system/unit", "")
+    with pytest.raises(shmbuf.NotFound, match=r"RemoveIPC=yes.*set RemoveIPC=no"):
+        shmbuf.attach("never-made", directory="/dev/shm")
+
+
+@pytest.mark.parametrize("kind", ["ext4", "btrfs", "tmpfs"])
+def test_only_a_tmpfs_gets_the_advice_for_one(tmp_path, monkeypatch, kind):
+    device = os.stat(tmp_path).st_dev
+    number = "0:9999" if kind == "btrfs" else f"{os.major(device)}:{os.minor(device)}"
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/mountinfo").write_text(f"1 0 {number} / / rw - {kind} x rw\n")
+    monkeypatch.setattr(kernel_files, "ROOT", str(tmp_path))
+    specs = {"replay": shmbuf.ReplaySpec({"x": shmbuf.Field(1 << 20, "uint8")}, 1 << 24)}
+    report = str(shmbuf.plan(specs, directory=tmp_path))
+    assert ("remount" in report) == ("--tmpfs" in report) == (kind == "tmpfs")
+    assert (f"on a disk ({kind})" in report) == (kind != "tmpfs")
+    advice = json.loads(doctor("--directory", tmp_path, "--json").stdout)["advice"]
+    assert any("on a disk" in line for line in advice) == (kind != "tmpfs")

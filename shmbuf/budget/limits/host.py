@@ -5,7 +5,14 @@ from __future__ import annotations
 import os
 import resource
 
-from shmbuf.budget.limits.kernel_files import UNLIMITED, Mount, read_number, read_table
+from shmbuf.budget.limits.kernel_files import (
+    UNLIMITED,
+    Mount,
+    mount_of,
+    read_mounts,
+    read_number,
+    read_table,
+)
 from shmbuf.budget.limits.limit import Limit
 
 _MEMINFO = "/proc/meminfo"
@@ -51,6 +58,17 @@ def mount_limits(directory: str, mount: Mount | None) -> list[Limit]:
         note = "the mount has quotas, which its free space does not show"
         return [limit, Limit("quota", "mount", directory, known=False, note=note)]
     return [limit]
+
+
+def disk_type(directory: str) -> str | None:
+    """The type of the directory's file system, if that is known not to be in memory."""
+    mounts = read_mounts()
+    if not (mount := mount_of(directory, mounts)) and os.path.isdir(directory):
+        # btrfs and overlayfs give their files other device numbers than the mount has.
+        path = os.path.realpath(directory) + "/"
+        above = [each for each in mounts if path.startswith(each.point.rstrip("/") + "/")]
+        mount = max(reversed(above), key=lambda each: len(each.point), default=None)
+    return mount.type if mount and mount.type not in _IN_MEMORY else None
 
 
 def process_limits() -> list[Limit]:

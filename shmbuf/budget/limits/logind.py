@@ -1,4 +1,4 @@
-"""Whether systemd will delete this user's files in /dev/shm at their last logout."""
+"""Tells whether systemd will delete this user's files in /dev/shm at their last logout."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from shmbuf.support.directory import DEFAULT_DIRECTORY
 _FIRST_REGULAR_UID = 1000
 _CONFIG_DIRECTORIES = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
 _FALSE = ("no", "n", "false", "f", "off", "0")
+_RED_HAT_FAMILY = re.compile(r"^ID(_LIKE)?=.*\b(rhel|centos)\b", re.M)
 
 
 class RemoveIpc(NamedTuple):
@@ -40,8 +41,19 @@ def _setting() -> tuple[str, str]:
         for directory in _CONFIG_DIRECTORIES
         for name in glob.glob("*.conf", root_dir=f"{kernel_files.ROOT}{directory}/logind.conf.d")
     }
-    setting = "yes", "the default"
+    setting = _default(main)
     for path in main + [drop_ins[name] for name in sorted(drop_ins)]:
         for value in re.findall(r"^\s*RemoveIPC\s*=[ \t]*(\w+)", read_text(path) or "", re.M):
             setting = value, path
     return setting
+
+
+def _default(main_files: list[str]) -> tuple[str, str]:
+    """The default is compiled in, and the main file comes with it as an entry commented out."""
+    release = read_text("/etc/os-release") or read_text("/usr/lib/os-release") or ""
+    if _RED_HAT_FAMILY.search(release):
+        return "no", "this distribution's default"
+    for path in main_files:
+        if shown := re.search(r"^#RemoveIPC=(\w+)", read_text(path) or "", re.M):
+            return shown[1], f"the default that {path} shows"
+    return "yes", "the default"
