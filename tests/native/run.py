@@ -90,7 +90,7 @@ def weakening_is_reported(label, objects, folder):
 def passes(name):
     way, folder = WAYS[name], ROOT / "build" / "native-tests" / name
     if missing := [tool for tool in (way.compiler, *way.launcher[:1]) if not shutil.which(tool)]:
-        sys.exit(f"{name} needs {' and '.join(missing)}; see docs/verification.md")
+        sys.exit(f"{name} needs {' and '.join(missing)}; see docs/development.md")
     folder.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         objects = list(pool.map(lambda source: compiled(way, source, folder), SOURCES))
