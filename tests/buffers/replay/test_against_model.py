@@ -6,7 +6,7 @@ import tempfile
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from replay_model import Model, Row
@@ -114,7 +114,8 @@ class ReplayMachine(RuleBasedStateMachine):
 
     @rule(seed=seeds)
     def add(self, seed):
-        rng, model, added = np.random.default_rng(seed), self.model, []
+        # A seed can come twice, and rewards must be unique.
+        rng, model, added = np.random.default_rng([seed, self.serial]), self.model, []
         lane, priority = int(rng.integers(model.lanes)), self.prioritized and rng.random() < 0.7
         for _ in range(rng.choice([1, 1, 2, 3, 5, 17])):
             for env in range(model.envs):
@@ -320,5 +321,7 @@ def little_room_for_finals(monkeypatch):
 
 TestReplayMachine = ReplayMachine.TestCase
 TestReplayMachine.settings = settings(
-    max_examples=int(os.environ.get("SHMBUF_TEST_EXAMPLES", 80)), stateful_step_count=40
+    max_examples=int(os.environ.get("SHMBUF_TEST_EXAMPLES", 80)),
+    stateful_step_count=40,
+    phases=[Phase.generate],  # steps are drawn from seeds, which do not shrink
 )
