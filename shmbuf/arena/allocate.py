@@ -30,7 +30,7 @@ class Options(TypedDict, total=False):
     guard: Guard | bool | None
     over_budget: Literal["refuse", "warn"] | None
     processes: int | None
-    reserve: int | str
+    reserve: int | str | None
     memory_limit: int | str | None
     keep: bool
     if_exists: Literal["fail", "adopt"]
@@ -44,7 +44,7 @@ def allocate(
     guard: Guard | bool | None = None,
     over_budget: Literal["refuse", "warn"] | None = None,
     processes: int | None = None,
-    reserve: int | str = 0,
+    reserve: int | str | None = None,
     memory_limit: int | str | None = None,
     keep: bool = False,
     if_exists: Literal["fail", "adopt"] = "fail",
@@ -94,7 +94,7 @@ def own(name: str | None, specs: Specs, fill: Callable[[Session], None], options
                         layout.specs,
                         over_budget=options.get("over_budget"),
                         processes=options.get("processes"),
-                        reserve=options.get("reserve", 0),
+                        reserve=options.get("reserve"),
                         memory_limit=options.get("memory_limit"),
                         guard=guard,
                         directory=directory,

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import errno
-import inspect
 import os
-import warnings
 from dataclasses import replace
 
-from shmbuf.budget.footprint import DRIFT_BYTES, Footprint, Usage, page_index_bytes
+from shmbuf.budget.footprint import DRIFT_BYTES, page_index_bytes
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.machine import Machine
-from shmbuf.budget.planning import Plan, plan_here
-from shmbuf.errors import BudgetExceeded, BudgetWarning, NotFound, ShmbufError
+from shmbuf.budget.planning import Plan, footprint_of, plan_here, warn_caller
+from shmbuf.errors import BudgetExceeded, NotFound, ShmbufError
 from shmbuf.spec.specs import Specs
 from shmbuf.support.arguments import one_of
 from shmbuf.support.sizes import Size
 from shmbuf.support.text import format_bytes
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CAUSES = {
     errno.ENOSPC: "the mount filled up, or strict overcommit ran out",
     errno.EDQUOT: "your quota on the mount is used up; delete your files there, or have it raised",
@@ -28,7 +25,7 @@ _CAUSES = {
 
 
 class Admission:
-    """Leave to reserve an arena, for as long as the rest of it still fits."""
+    """Rechecks the memory limits between chunks while an arena is being reserved."""
 
     def __init__(self, plan: Plan, machine: Machine, at_own_risk: bool) -> None:
         self.plan = plan
@@ -63,6 +60,7 @@ class Admission:
         limits += [limit for limit in self.plan.limits if limit.name not in reread]
         failure = f"The reservation stopped after {format_bytes(reserved_bytes)}: {cause}."
         plan = Plan(self._footprint, limits, self._machine.directory, failure=failure)
+        plan._held = self.plan._held
         return BudgetExceeded(str(plan), plan)
 
 
@@ -79,14 +77,14 @@ def admit(
     *,
     over_budget: str | None = None,
     processes: int | None = None,
-    reserve: Size = 0,
+    reserve: Size | None = None,
     guard: object = False,
     directory: str | os.PathLike[str] | None = None,
     memory_limit: Size | None = None,
 ) -> Admission:
     """Plans, then raises `BudgetExceeded`, or lets the arena through with at most one warning."""
     at_own_risk = _policy(over_budget) == "warn"
-    footprint = Footprint(specs, Usage.checked(processes, reserve, guard))
+    footprint = footprint_of(specs, processes, reserve, guard)
     machine = Machine(directory)
     check_directory(machine.directory)
     plan = plan_here(footprint, machine, memory_limit)
@@ -95,8 +93,7 @@ def admit(
         raise BudgetExceeded(str(plan), plan)
     if plan.verdict != "ok":
         risk = "Going on over budget, as asked; the kernel may kill this job.\n"
-        message = (risk if plan.verdict == "refuse" else "") + str(plan)
-        warnings.warn(message, BudgetWarning, stacklevel=_levels_to_caller())
+        warn_caller((risk if plan.verdict == "refuse" else "") + str(plan))
     return admission
 
 
@@ -121,11 +118,3 @@ def check_directory(directory: str) -> None:
         raise ShmbufError(f"{directory} is mounted read-only; {remedy}")
     if not os.access(directory, os.W_OK | os.X_OK, effective_ids=True):
         raise ShmbufError(f"this user may not write to {directory}; {remedy}")
-
-
-def _levels_to_caller() -> int:
-    """The ``stacklevel`` of the first frame outside shmbuf, for the function that calls this."""
-    frame, levels = inspect.currentframe(), 0
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, levels = frame.f_back, levels + 1
-    return levels

@@ -6,7 +6,9 @@ import mmap
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shmbuf.budget.heaps import Heaps
 from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST
 from shmbuf.format.layout import Layout, Needs, layout_of, needs_of
 from shmbuf.format.rows import round_up
 from shmbuf.format.snapshot import MOST_STAGING_BYTES
@@ -37,6 +39,7 @@ class Usage:
     processes: int | None
     reserve_bytes: int
     guard: bool
+    heaps: Heaps | None = None  # the estimate that stands in where no reserve was given
 
     @classmethod
     def checked(cls, processes: int | None, reserve: Size, guard: object) -> Usage:
@@ -78,13 +81,35 @@ class Footprint:
         """What is still to come out of the limit's headroom, with that much already reserved."""
         match limit.kind:
             case "memory":
-                return self.memory_bytes - reserved_bytes - page_index_bytes(reserved_bytes)
+                again = (self._copies(limit) - 1) * self.file_bytes
+                return self.memory_bytes + again - reserved_bytes - page_index_bytes(reserved_bytes)
             case "mount":
                 return self.file_bytes - reserved_bytes
             case "address_space":  # the mapping is placed inside a larger one, to align it
                 return round_up(self.file_bytes, _HUGE_PAGE) + _HUGE_PAGE
             case "file_size":
                 return self.layout.segment_bytes
+
+    def _copies(self, limit: Limit) -> int:
+        """Returns how often the limit counts the arena. A sum of RSS does so for each reader."""
+        if limit.name == RSS_SUM:  # the learner, the guard, and the writers between them
+            return min(2, self.processes) + self.usage.guard
+        return self.processes + self.usage.guard if limit.name == RSS_SUM_AT_WORST else 1
+
+    def estimated(self, limit: Limit) -> int:
+        """Returns what the heaps may take of the limit's headroom besides."""
+        if not (heaps := self.usage.heaps) or limit.kind != "memory":
+            return 0
+        by_rss = limit.name in (RSS_SUM, RSS_SUM_AT_WORST)
+        return heaps.resident_bytes if by_rss else heaps.size_bytes
+
+    def expected(self, limit: Limit) -> int:
+        return self.needed(limit) + self.estimated(limit)
+
+    def strains(self, limit: Limit, share: float) -> bool:
+        """As `exceeds`, but with the estimate, so that it is no ground for a refusal."""
+        headroom = limit.headroom_bytes
+        return headroom is not None and self.expected(limit) > share * headroom
 
     def exceeds(self, limit: Limit, share: float = 1.0, reserved_bytes: int = 0) -> bool:
         headroom = limit.headroom_bytes

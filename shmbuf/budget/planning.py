@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import math
 import os
 import textwrap
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from shmbuf.budget.footprint import Footprint, Usage
-from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.heaps import (
+    INTERPRETER_BYTES,
+    Heaps,
+    Program,
+    estimate_heaps,
+    this_program,
+    typical_program,
+)
+from shmbuf.budget.limits.declared import decimal_doubts, pretended_limits
+from shmbuf.budget.limits.limit import Doubt, Limit
 from shmbuf.budget.limits.machine import Machine, limits_elsewhere
-from shmbuf.budget.remedies import Room, Smaller, remedies, room_for_job, smaller_specs
+from shmbuf.budget.limits.shared_memory import arenas_held
+from shmbuf.budget.remedies import Room, Smaller, held_advice, remedies, room_for_job, smaller_specs
 from shmbuf.budget.report import limit_lines, size_lines
 from shmbuf.budget.search import DEFAULT_SHARE, Dial, capacity_dial, envs_dial, search
-from shmbuf.errors import BudgetExceeded, SchemaError
+from shmbuf.errors import BudgetExceeded, BudgetWarning, SchemaError
 from shmbuf.spec.specs import Specs, checked_specs, kind_of
 from shmbuf.support.arguments import one_of, real_number, whole_number
 from shmbuf.support.directory import DEFAULT_DIRECTORY, resolve_directory
@@ -23,6 +35,7 @@ from shmbuf.support.sizes import Size
 from shmbuf.support.text import format_bytes, printable
 
 WARN_SHARE = 0.8
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 HIDDEN_PARENTS = (
     "A limit on a cgroup above this container, such as a pod's, cannot be seen from inside. "
     "If you know of one, declare it with memory_limit= or SHMBUF_MEMORY_LIMIT."
@@ -33,8 +46,13 @@ class Plan:
     """What some specs cost, held against every limit. Print it for the whole report.
 
     ``payload_bytes`` is the fields' data alone, ``segment_bytes`` the file's exact size, and
-    ``memory_bytes`` the estimate of all that counts against a memory limit.
+    ``memory_bytes`` the estimate of all that counts against a memory limit. None of them has the
+    estimate of the heaps, which can turn "ok" into "warn" and no further.
     """
+
+    # For the pickles that lack them.
+    _doubts: tuple[Doubt, ...] = ()
+    _held: tuple[tuple[str | None, int], ...] = ()
 
     def __init__(
         self,
@@ -44,14 +62,18 @@ class Plan:
         *,
         parents_hidden: bool = False,
         failure: str = "",
+        doubts: Sequence[Doubt] = (),
     ) -> None:
+        self._doubts = tuple(doubts)
         self._footprint, self._directory = footprint, directory
         self._parents_hidden, self._failure = parents_hidden, failure
         self.limits: tuple[Limit, ...] = tuple(limits)
         self.payload_bytes: int = footprint.layout.payload_bytes
         self.segment_bytes: int = footprint.layout.segment_bytes
         self.memory_bytes: int = footprint.memory_bytes
-        self.verdict: Literal["ok", "warn", "refuse"] = "warn" if self._tight() else "ok"
+        self.verdict: Literal["ok", "warn", "refuse"] = "ok"
+        if self._tight() or self._risks():
+            self.verdict = "warn"
         if failure or any(map(footprint.exceeds, limits)):
             self.verdict = "refuse"
 
@@ -61,18 +83,29 @@ class Plan:
         tight = [
             limit
             for limit in self.limits
-            if footprint.exceeds(limit, WARN_SHARE)
+            if footprint.strains(limit, WARN_SHARE)
             or footprint.exceeds(limit, reserved_bytes=-limit.dirty_bytes)
         ]
-        return sorted(
-            tight, key=lambda limit: (limit.headroom_bytes or 0) / footprint.needed(limit)
-        )
+        tight.sort(key=lambda limit: (limit.headroom_bytes or 0) / footprint.expected(limit))
+        return sorted(tight, key=lambda limit: not footprint.exceeds(limit))
+
+    def _risks(self) -> list[str]:
+        """Returns a sentence for each hidden limit that the plan would pass."""
+        footprint = self._footprint
+        return [
+            f"{reason}, the job needs {format_bytes(footprint.expected(limit))} of the "
+            f"{format_bytes(limit.headroom_bytes or 0)} left."
+            for limit, reason, _ in self._doubts
+            if footprint.strains(limit, 1)
+        ]
 
     def _summary(self) -> str:
         if not (tight := self._tight()):
             unknown = " or ".join(dict.fromkeys(x.name for x in self.limits if not x.known))
             caveat = f" Nothing is known of the {unknown} limit." if unknown else ""
-            fits = f"The arena needs {format_bytes(self.memory_bytes)} of memory, and fits.{caveat}"
+            outcome = "may not fit" if self._risks() else "fits"
+            size = format_bytes(self.memory_bytes)
+            fits = f"The arena needs {size} of memory, and {outcome}.{caveat}"
             return self._failure or fits
         limit = tight[0]
         needed, headroom = self._footprint.needed(limit), limit.headroom_bytes or 0
@@ -83,17 +116,27 @@ class Plan:
             outcome = f"{format_bytes(needed - headroom)} more than the {left}"
         else:
             outcome = f"{needed / headroom:.0%} of the {left}"
+            if heaps := self._footprint.estimated(limit):
+                outcome += (
+                    f", or {(needed + heaps) / headroom:.0%} with an estimated "
+                    f"{format_bytes(heaps)} of heaps to come"
+                )
             if needed > headroom - limit.dirty_bytes:
                 outcome += ", and fits only once dirty file cache has been written to disk"
         return f"{self._failure} The arena needs {format_bytes(needed)}, {outcome}.".lstrip()
 
     def _smaller(self) -> Smaller | None:
-        if not any(self._footprint.exceeds(limit, WARN_SHARE) for limit in self.limits):
+        if not any(self._footprint.strains(limit, WARN_SHARE) for limit in self.limits):
             return None
-        return smaller_specs(self._footprint, self.limits)
+        return smaller_specs(self._footprint, self._sizing_limits())
+
+    def _sizing_limits(self) -> list[Limit]:
+        return [*self.limits, *(doubt.limit for doubt in self._doubts if doubt.likely)]
 
     def _remedies(self, smaller: Smaller | None) -> list[str]:
-        return remedies(self._footprint, self._tight(), smaller, self._directory)
+        likely = [d.limit for d in self._doubts if d.likely and self._footprint.strains(d.limit, 1)]
+        lines = remedies(self._footprint, self._tight() + likely, smaller, self._directory)
+        return held_advice(self._held) + lines
 
     def _room(self) -> Room:
         return room_for_job(self._footprint, self._directory)
@@ -104,6 +147,7 @@ class Plan:
             size_lines(self._footprint),
             limit_lines(self.limits, self._footprint),
         ]
+        sections[1:1] = [textwrap.wrap(risk, 80) for risk in self._risks()]
         if self._parents_hidden:
             sections.append(textwrap.wrap(HIDDEN_PARENTS, 80))
         if lines := self._remedies(self._smaller()):
@@ -116,6 +160,7 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         """The whole report as plain data, as ``shmbuf plan --json`` prints it."""
         footprint, smaller = self._footprint, self._smaller()
+        heaps = footprint.usage.heaps or Heaps()
         return {
             "verdict": self.verdict,
             "summary": self._summary(),
@@ -133,6 +178,8 @@ class Plan:
                 for key, buffer in footprint.layout.buffers.items()
             },
             "memory": [part._asdict() for part in footprint.parts],
+            "heaps": {"estimate_bytes": heaps.size_bytes, "basis": "; ".join(heaps.basis)},
+            "risks": self._risks(),
             "limits": [
                 {**limit_dict(limit), "needed_bytes": footprint.needed(limit)}
                 for limit in self.limits
@@ -150,7 +197,7 @@ def plan(
     specs: Specs,
     *,
     processes: int | None = None,
-    reserve: Size = 0,
+    reserve: Size | None = None,
     guard: object = False,
     directory: str | os.PathLike[str] | None = None,
     memory_limit: Size | None = None,
@@ -160,21 +207,62 @@ def plan(
     """Reads the limits and judges the specs. Nothing is allocated.
 
     ``processes`` will attach, by default the writers and one learner, and ``reserve`` is what
-    their heaps will still grow by. ``memory_limit`` and ``shm_size`` declare caps that the kernel
-    does not show. With ``elsewhere`` they describe another machine, and this one is not read.
+    their heaps will still grow by. Left out, it is estimated, which can warn and never refuses.
+    ``memory_limit`` and ``shm_size`` declare caps that the kernel does not show. With ``elsewhere``
+    they describe another machine, and this one is not read.
     """
-    footprint = Footprint(specs, Usage.checked(processes, reserve, guard))
+    footprint = footprint_of(specs, processes, reserve, guard, elsewhere)
     if elsewhere:
-        limits = limits_elsewhere(memory_limit, shm_size, footprint.processes)
-        return Plan(footprint, limits, resolve_directory(directory or DEFAULT_DIRECTORY))
-    return plan_here(footprint, Machine(directory), memory_limit, shm_size)
+        limits = limits_elsewhere(memory_limit, shm_size, footprint.processes, INTERPRETER_BYTES)
+        directory = resolve_directory(directory or DEFAULT_DIRECTORY)
+        doubts = decimal_doubts(limits, memory_limit, shm_size)
+        return Plan(footprint, limits, directory, doubts=doubts)
+    machine = Machine(directory)
+    machine.discount_dead_arenas()
+    return plan_here(footprint, machine, memory_limit, shm_size)
+
+
+def footprint_of(
+    specs: Specs,
+    processes: int | None,
+    reserve: Size | Program | None,
+    guard: object,
+    elsewhere: bool = False,
+) -> Footprint:
+    """Estimates the heaps unless ``reserve`` is a size: for that `Program`, or else this one."""
+    if not isinstance(reserve, Program | None):
+        return Footprint(specs, Usage.checked(processes, reserve, guard))
+    footprint = Footprint(specs, Usage.checked(processes, 0, guard))
+    heaps = Heaps(basis=("none is made under pretend_limits",))
+    if not pretended_limits():
+        program = reserve or (typical_program() if elsewhere else this_program())
+        heaps = estimate_heaps(program, footprint.processes, elsewhere)
+    footprint.usage = dataclasses.replace(footprint.usage, heaps=heaps)
+    return footprint
 
 
 def plan_here(
     footprint: Footprint, machine: Machine, memory_limit: Size | None, shm_size: Size | None = None
 ) -> Plan:
     limits = machine.limits(memory_limit, shm_size)
-    return Plan(footprint, limits, machine.directory, parents_hidden=machine.parents_hidden)
+    judged = Plan(
+        footprint,
+        limits,
+        machine.directory,
+        parents_hidden=machine.parents_hidden,
+        doubts=machine.doubts(limits) + decimal_doubts(limits, memory_limit, shm_size),
+    )
+    if judged.verdict != "ok":
+        judged._held = tuple(arenas_held())
+    return judged
+
+
+def warn_caller(message: str) -> None:
+    """Gives a `BudgetWarning` at the first frame outside shmbuf."""
+    frame, levels = inspect.currentframe(), 1
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, levels = frame.f_back, levels + 1
+    warnings.warn(message, BudgetWarning, stacklevel=levels)
 
 
 def largest_fit(
@@ -190,7 +278,8 @@ def largest_fit(
 
     ``buffer`` says whose, where several have one. In place of specs, pass a function from any
     whole number to specs, to vary that. The other options are those of `plan`. Raises
-    `BudgetExceeded` when even the smallest value is too much.
+    `BudgetExceeded` when even the smallest value is too much. An estimate of the heaps takes at
+    most three quarters of the room, with a `BudgetWarning` if it wants more.
     """
     share = real_number("share", share, 0, 1, above=True)
     step = whole_number("multiple_of", multiple_of)
@@ -204,11 +293,21 @@ def largest_fit(
     smallest = plan(dial.specs_for(least), **plan_options)
     if all(limit.limit_bytes is None for limit in smallest.limits):
         raise SchemaError("no limit is known, so there is no largest fit; declare memory_limit")
-    found = search(dial, smallest._footprint.usage, smallest.limits, share)
-    if not found.fits:
+    if any(smallest._footprint.exceeds(limit, share) for limit in smallest.limits):
         problem = f"even the smallest value, {least:,}, takes over {share:.0%} of the headroom"
+        smallest._held = tuple(arenas_held())
         raise BudgetExceeded(f"{problem}\n\n{smallest}", smallest)
-    return found.value
+    usage, limits = smallest._footprint.usage, smallest._sizing_limits()
+    value = search(dial, usage, limits, share).value
+    footprint = Footprint(dial.specs_for(value), usage)
+    if limit := next((limit for limit in limits if footprint.strains(limit, share)), None):
+        warn_caller(
+            f"The largest fit, {value:,}, may leave too little for the rest of the job: it needs "
+            f"an estimated {format_bytes(footprint.expected(limit))} of the "
+            f"{format_bytes(limit.headroom_bytes or 0)} left under the {limit.name} limit. "
+            "`plan` shows the estimate, and reserve= replaces it."
+        )
+    return value
 
 
 def dial_for(specs: Specs, vary: str, buffer: str | None) -> Dial:

@@ -9,15 +9,19 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shmbuf.budget.footprint import Footprint
+from shmbuf.budget.heaps import INTERPRETER_BYTES
 from shmbuf.budget.limits.host import disk_type
 from shmbuf.budget.limits.kernel_files import read_text
 from shmbuf.budget.limits.limit import Limit
-from shmbuf.budget.limits.machine import INTERPRETER_BYTES
+from shmbuf.budget.limits.numa import NUMA
+from shmbuf.budget.limits.slurm import RSS_SUM_AT_WORST
 from shmbuf.budget.search import DEFAULT_SHARE, capacity_dial, envs_dial, envs_of, search
 from shmbuf.errors import SchemaError
 from shmbuf.support.directory import DEFAULT_DIRECTORY
-from shmbuf.support.sizes import setting
+from shmbuf.support.sizes import MIB, setting
 from shmbuf.support.text import format_bytes
+
+_MOST_HELD = 3
 
 
 class Room(NamedTuple):
@@ -30,7 +34,7 @@ class Room(NamedTuple):
 
 def size_for(footprint: Footprint, limit: Limit) -> int:
     """A value for the limit under which the plan passes without a warning."""
-    return (limit.used_bytes or 0) + math.ceil(footprint.needed(limit) / DEFAULT_SHARE)
+    return (limit.used_bytes or 0) + math.ceil(footprint.expected(limit) / DEFAULT_SHARE)
 
 
 def room_for_job(footprint: Footprint, directory: str) -> Room:
@@ -123,9 +127,24 @@ def smaller_specs(footprint: Footprint, limits: Sequence[Limit]) -> Smaller | No
             found = search(dial, footprint.usage, limits, DEFAULT_SHARE)
         except SchemaError:
             continue
-        if found.fits:
+        smaller = Footprint(dial.specs_for(found.value), footprint.usage)
+        if found.fits and smaller.memory_bytes < footprint.memory_bytes:
             return Smaller(dial.buffer, vary, found.value)
     return None
+
+
+def held_advice(held: Sequence[tuple[str | None, int]]) -> list[str]:
+    """Names the large arenas that this process maps, as when a notebook's cell is run again."""
+    largest = sorted(held, key=lambda arena: -arena[1])[:_MOST_HELD]
+    return [
+        f"This process still holds the arena {name!r} ({format_bytes(size)}). If that is an old "
+        "one, close() it first."
+        if name
+        else f"This process still holds {format_bytes(size)} of a closed or unlinked arena. Close "
+        "its handles, and delete the arrays that view it."
+        for name, size in largest
+        if size >= MIB
+    ]
 
 
 def remedies(
@@ -149,8 +168,10 @@ def remedies(
             continue
         if advice := _advice(limit, size):
             lines.append(advice)
-        if limit.kind in sizes and limit.name not in ("host", "commit"):
+        if limit.kind in sizes and limit.name not in ("host", "commit", NUMA):
             sizes[limit.kind] = max(size, sizes[limit.kind])
+    if any(footprint.estimated(limit) and not footprint.exceeds(limit) for limit in tight):
+        lines.append("If you know what the heaps will still grow by, give that as reserve=.")
     if any(sizes.values()):
         lines.append("Give the job more room:")
         lines += settings_table(Room(sizes["memory"], sizes["mount"], directory))
@@ -167,6 +188,10 @@ def _advice(limit: Limit, size: int) -> str:
         )
     if limit.name == "host":
         return f"Free memory on this machine, or use one with {format_bytes(size)}."
+    if limit.name == NUMA:
+        return f"Allow the job more NUMA nodes, in {limit.source}, or free memory on its own."
+    if limit.name == RSS_SUM_AT_WORST:
+        return "Ask the administrator for JobAcctGatherParams=UsePss, which counts a page once."
     if limit.name == "commit":
         return "Raise vm.overcommit_ratio, or set vm.overcommit_memory=0."
     if limit.kind in ("address_space", "file_size"):

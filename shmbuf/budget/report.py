@@ -40,8 +40,16 @@ def size_lines(footprint: Footprint) -> list[str]:
             how += f", for {footprint.processes} process(es)"
             how += " and the guard" if footprint.usage.guard else ""
         rows.append((f"  {name}", format_bytes(size), how))
-    rows.append(("  total", format_bytes(footprint.memory_bytes), ""))
-    return aligned(rows, "<><")
+    if not (heaps := footprint.usage.heaps):
+        if not footprint.usage.reserve_bytes:
+            rows.append(("  reserve", format_bytes(0), "as given, so no heap may grow"))
+        return aligned([*rows, ("  total", format_bytes(footprint.memory_bytes), "")], "<><")
+    rows += [
+        ("  total", format_bytes(footprint.memory_bytes), ""),
+        ("", "", ""),
+        ("Heaps to come", format_bytes(heaps.size_bytes), "estimate, until you give reserve="),
+    ]
+    return aligned(rows, "<><") + [f"  {line}" for line in heaps.basis]
 
 
 def limit_lines(limits: Sequence[Limit], footprint: Footprint | None = None) -> list[str]:

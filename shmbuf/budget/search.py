@@ -16,6 +16,8 @@ from shmbuf.support.text import listing, suggestion
 
 # Under the share at which a plan warns, so that the answer stays quiet when headroom drifts.
 DEFAULT_SHARE = 0.75
+# An estimate of the heaps can be wrong, so it never squeezes the arena out altogether.
+_MOST_FOR_HEAPS = 0.75
 
 
 class Dial(NamedTuple):
@@ -98,7 +100,7 @@ def search(dial: Dial, usage: Usage, limits: Sequence[Limit], share: float) -> F
         except SchemaError as error:
             errors.append(error)
             return None
-        return not any(footprint.exceeds(limit, share) for limit in limits)
+        return all(_within(footprint, limit, share) for limit in limits)
 
     valid = 1
     while fits(valid) is None:
@@ -116,6 +118,13 @@ def search(dial: Dial, usage: Usage, limits: Sequence[Limit], share: float) -> F
     if errors and fits(high) is not None:
         raise SchemaError(f"some values give valid specs and some do not; {_HINT}: {errors[0]}")
     return Found(best * dial.step, True)
+
+
+def _within(footprint: Footprint, limit: Limit, share: float) -> bool:
+    if limit.headroom_bytes is None:
+        return True
+    room = share * limit.headroom_bytes
+    return footprint.needed(limit) + min(footprint.estimated(limit), _MOST_FOR_HEAPS * room) <= room
 
 
 _HINT = "if the value must be a multiple of something, pass multiple_of="

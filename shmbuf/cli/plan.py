@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
 from shmbuf.budget import Plan, largest_fit, plan
+from shmbuf.budget.heaps import typical_program
 from shmbuf.budget.limits.declared import cap_bytes
+from shmbuf.budget.limits.shared_memory import dead_arena_bytes
 from shmbuf.budget.planning import dial_for
 from shmbuf.budget.remedies import PLATFORMS, settings_table
 from shmbuf.budget.search import DEFAULT_SHARE, envs_of
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.cli.spec_file import STOCK_LAYOUTS, SpecFile, read_spec_file
-from shmbuf.errors import BudgetExceeded, SchemaError
-from shmbuf.memory.collection import survey
+from shmbuf.errors import BudgetExceeded, BudgetWarning, SchemaError
 from shmbuf.spec import Priority, Specs
 from shmbuf.support.arguments import real_number
 from shmbuf.support.sizes import parse_count, parse_number, parse_size
@@ -50,6 +51,12 @@ def _parse_share(text: str, name: str) -> float:
     return real_number(f"{name}, such as 0.5 or 50%,", share, 0, 1, above=True)
 
 
+def _as_typed(text: str, name: str) -> str:
+    """Checks a limit and keeps its spelling, since the plan says how it read the unit."""
+    cap_bytes(text, name)
+    return text
+
+
 def _typed(
     name: str, metavar: str, parse: Callable[[str, str], object], text: str
 ) -> Callable[[_Command], _Command]:
@@ -76,11 +83,11 @@ def _stock_options(function: _Command) -> _Command:
 @click.option("--store-once", is_flag=True, default=None, help="offpolicy: no copy of next_obs.")
 @click.option("--priority", is_flag=True, default=None, help="offpolicy: prioritized replay.")
 @_typed("processes", "N", parse_count, "Processes that attach.  [default: the writers and one]")
-@_typed("reserve", "SIZE", parse_size, "What their heaps will still grow by.")
+@_typed("reserve", "SIZE", parse_size, "What their heaps will grow by.  [default: an estimate]")
 @click.option("--guard/--no-guard", default=None, help="Count a guard process.")
 @directory_option
-@_typed("memory_limit", "SIZE", cap_bytes, "Judge another machine, with this memory limit.")
-@_typed("shm_size", "SIZE", cap_bytes, "Judge another machine, with this /dev/shm.")
+@_typed("memory_limit", "SIZE", _as_typed, "Judge another machine, with this memory limit.")
+@_typed("shm_size", "SIZE", _as_typed, "Judge another machine, with this /dev/shm.")
 @click.option(
     "--largest",
     type=click.Choice(("capacity", "envs")),
@@ -122,7 +129,13 @@ def command(
     answer = None
     try:
         specs, options = _described(source, stock, largest)
-        options |= {**given, "elsewhere": elsewhere}
+        # This process is not the trainer, so its own heap says nothing of the job's.
+        options = {
+            "reserve": typical_program(installed=True),
+            **options,
+            **given,
+            "elsewhere": elsewhere,
+        }
         if largest:
             specs, answer = _largest(specs, largest, buffer, share or DEFAULT_SHARE, options)
         judged = plan(specs, **options)
@@ -134,18 +147,12 @@ def command(
         print_json({**error.plan.to_dict(), "verdict": "refuse", "largest": None})
         raise SystemExit(1) from None
     _show(judged, answer, settings, as_json, elsewhere)
-    if not (elsewhere or settings) and (largest or judged.verdict != "ok"):
-        _mention_dead_arenas(options.get("directory"))
+    if not (elsewhere or settings) and (dead := dead_arena_bytes(judged._directory)):
+        note = f"Dead arenas hold {format_bytes(dead)}, which `allocate` or `shmbuf gc` will free."
+        click.echo(f"\n{note}", err=True)
     # Settings are for a job that does not exist yet, so this machine's verdict is beside the point.
     if judged.verdict == "refuse" and not settings:
         raise SystemExit(1)
-
-
-def _mention_dead_arenas(directory: str | None) -> None:
-    with contextlib.suppress(OSError):
-        if dead := sum(arena.size for arena in survey(directory) if arena.state == "dead"):
-            note = f"Dead arenas hold {format_bytes(dead)} of what is in use; `shmbuf gc` frees it."
-            click.echo(f"\n{note}", err=True)
 
 
 class _WrongInput(click.ClickException):
@@ -192,7 +199,9 @@ def _stock_specs(name: str, given: dict[str, Any], largest: str | None) -> Specs
 def _largest(
     specs: Specs, vary: Any, buffer: str | None, share: float, options: dict[str, Any]
 ) -> tuple[Specs, dict[str, Any]]:
-    value = largest_fit(specs, vary=vary, buffer=buffer, share=share, **options)
+    # The plan that follows says the same as the warning.
+    with warnings.catch_warnings(action="ignore", category=BudgetWarning):
+        value = largest_fit(specs, vary=vary, buffer=buffer, share=share, **options)
     dial = dial_for(specs, vary, buffer)
     specs = dial.specs_for(value)
     answer = {"buffer": dial.buffer, "vary": vary, "value": value, "share": share}

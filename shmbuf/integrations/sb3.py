@@ -112,7 +112,7 @@ class ShmReplayBuffer(ReplayBuffer):
         mean_length: int = _mean_length,
         guard: Guard | None = None,
         over_budget: Literal["refuse", "warn"] | None = None,
-        reserve: int | str = 0,
+        reserve: int | str | None = None,
         memory_limit: int | str | None = None,
         directory: str | os.PathLike[str] | None = None,
         **unknown: object,

@@ -9,6 +9,10 @@ from plain_values import assert_unchanged, differences, outline
 # Each must still act as the release's, which a test below shows.
 NOW_NONE = {
     "the result['ShmReplayBuffer']['arguments']['gamma']['default'] was '0.99' and is 'None'",
+    *(
+        f"the result[{name!r}]['arguments']['reserve']['default'] was '0' and is 'None'"
+        for name in ("allocate", "plan", "ShmReplayBuffer")
+    ),
 }
 
 
@@ -30,8 +34,17 @@ def sb3_default_gamma():
     return ShmReplayBuffer(10, Box(0, 1, (1,)), Box(0, 1, (1,)), "cpu").gamma
 
 
+def refusals_by_default():
+    import shmbuf
+
+    specs = {"replay": shmbuf.ReplaySpec({"obs": shmbuf.Field(256)}, 1 << 20, writers=4)}
+    plans = [shmbuf.plan(specs, memory_limit=f"{n}m", elsewhere=True) for n in (1150, 1230, 2000)]
+    return [plan.verdict == "refuse" for plan in plans]
+
+
 def test_defaults_that_are_now_none_act_as_before(old, new):
     assert new.run(sb3_default_gamma) == old.run(sb3_default_gamma)
+    assert new.run(refusals_by_default) == old.run(refusals_by_default) == [True, False, False]
 
 
 def test_commands_and_flags(old, new):

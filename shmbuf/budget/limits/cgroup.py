@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,10 +16,16 @@ from shmbuf.budget.limits.kernel_files import (
     read_text,
     subdirectories,
 )
-from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.limit import Limit, noted
+from shmbuf.budget.limits.protection import protected_cache
+from shmbuf.support.text import format_bytes
 
 _MEMBERSHIP = "/proc/self/cgroup"
 _MOST_SEARCHED = 4096
+# A job's directory is job_ID, or has an opaque name and holds the steps.
+_SLURM_JOB = re.compile(r".*slurm.*?(/job_\d+(?=/|$)|(?=/step_\w+))")
+
+HIDDEN_PARENT = "hidden parent"
 
 
 class _Files(NamedTuple):
@@ -26,6 +33,7 @@ class _Files(NamedTuple):
     cache: tuple[str, ...]
     dirty: tuple[str, ...]
     events: str
+    shared: str
 
 
 # Only the two file lists are cache. The keys "file" and "cache" hold shared memory too.
@@ -38,12 +46,14 @@ _FILES = {
         ("total_active_file", "total_inactive_file"),
         ("total_dirty", "total_writeback"),
         "memory.oom_control",
+        "total_shmem",
     ),
     2: _Files(
         (("memory.max", "memory.current"), ("memory.high", "memory.current")),
         ("active_file", "inactive_file"),
         ("file_dirty", "file_writeback"),
         "memory.events",
+        "shmem",
     ),
 }
 
@@ -59,9 +69,11 @@ class Cgroup:
     version: int
     levels: tuple[str, ...]  # directories, from this process's own up to the mount point
     parents_hidden: bool
+    recursive_protection: bool = False
+    freed_bytes: int = 0  # shared memory that is about to go, from whichever level has as much
 
     def limits(self) -> list[Limit]:
-        """One for each level that has a limit, since siblings use up a parent's."""
+        """Returns the limit of each level that has one, since siblings use up a parent's."""
         found = [
             limit
             for height, directory in enumerate(self.levels)
@@ -97,8 +109,20 @@ class Cgroup:
             return replace(limit, note=f"{usage_file} cannot be read, so less may be left")
         files, stat = _FILES[self.version], read_table(f"{directory}/memory.stat")
         cache = min(usage, sum(stat.get(key, 0) for key in files.cache))
+        spare = (limit.limit_bytes or UNLIMITED) - usage + cache
+        if protected := min(cache, self.protected_bytes(directory, spare)):
+            cache -= protected
+            kept = f"memory.min keeps {format_bytes(protected)} of file cache in use"
+            limit = noted(limit, kept)
         dirty = min(cache, sum(stat.get(key, 0) for key in files.dirty))
-        return replace(limit, used_bytes=usage - cache, dirty_bytes=dirty)
+        freed = min(self.freed_bytes, stat.get(files.shared, 0))
+        return replace(limit, used_bytes=max(0, usage - cache - freed), dirty_bytes=dirty)
+
+    def protected_bytes(self, directory: str, spare_bytes: int = UNLIMITED) -> int:
+        """Returns the file cache below that level which the kernel will not give to this job."""
+        if self.version == 1:
+            return 0
+        return protected_cache(directory, self.levels[0], self.recursive_protection, spare_bytes)
 
     def _hidden_parent(self, visible: list[Limit]) -> list[Limit]:
         source = f"{self.levels[0]}/memory.stat"
@@ -107,19 +131,32 @@ class Cgroup:
         if cap >= min(caps, default=UNLIMITED):
             return []
         note = "what its other children use is hidden, so less may be left"
-        limit = Limit("hidden parent", "memory", source, cap, note=note)
+        limit = Limit(HIDDEN_PARENT, "memory", source, cap, note=note)
         return [self._with_usage(limit, self.levels[-1], "memory.usage_in_bytes")]
 
+    @property
+    def job_level(self) -> str | None:
+        """The directory of the Slurm job or the container; None in a cgroup shared with others."""
+        if job := _SLURM_JOB.match(self.levels[0]):
+            return job[0] if job[0] in self.levels else self.levels[-1]
+        # Where Slurm makes no cgroups, all of a node's jobs stay in that of its daemon.
+        shared = "slurmd" in self.levels[0]
+        return self.levels[-1] if self.parents_hidden and not shared else None
+
+    def shared_bytes(self) -> int:
+        """Returns the shared memory that is charged to the topmost visible level."""
+        stat = read_table(f"{self.levels[-1]}/memory.stat")
+        return max(0, stat.get(_FILES[self.version].shared, 0) - self.freed_bytes)
+
     def job_usage(self) -> int | None:
-        """What the container or the Slurm task holds; None in a cgroup shared with strangers."""
-        if not (self.parents_hidden or "slurm" in self.levels[0]):
+        """Returns what `job_level` holds."""
+        if (directory := self.job_level) is None:
             return None
-        directory = self.levels[-1 if self.parents_hidden else 0]
         usage_file = _FILES[self.version].caps[0][1]
         return self._with_usage(Limit("", "memory", ""), directory, usage_file).used_bytes
 
     def oom_kills(self) -> dict[str, int]:
-        """Kills so far, by the file of each level that counts them."""
+        """Returns the kills so far, by the file of each level that counts them."""
         paths = [f"{directory}/{_FILES[self.version].events}" for directory in self.levels]
         counts = {path: read_table(path).get("oom_kill") for path in paths}
         return {path: count for path, count in counts.items() if count is not None}
@@ -147,14 +184,15 @@ def find_cgroup(mounts: list[Mount]) -> Cgroup | Unreachable:
         point, below = mount.point.rstrip("/"), _below(mount, _components(path))
         if below is not None and not is_absent("/".join([point, *below])):
             levels = tuple("/".join([point, *below[:n]]) for n in range(len(below), -1, -1))
-            return Cgroup(version, levels, _has_parent(version, mount))
+            recursive = "memory_recursiveprot" in mount.options
+            return Cgroup(version, levels, _has_parent(version, mount), recursive)
     if not candidates:
         return Unreachable("no cgroup file system with the memory controller is mounted")
     return Unreachable(f"{path} is outside what is mounted at {candidates[0].point}")
 
 
 def _membership() -> tuple[int, str] | None:
-    """On a hybrid host both versions are listed, and memory is on v1 if a line says so."""
+    """Returns the version and the path. A hybrid host lists both, and v1 wins if it has memory."""
     unified = None
     for line in (read_text(_MEMBERSHIP) or "").split("\n"):
         parts = line.split(":", 2)
@@ -171,7 +209,7 @@ def _components(path: str) -> list[str]:
 
 
 def _below(mount: Mount, path: list[str]) -> list[str] | None:
-    """The way from the mount point down to this process's cgroup."""
+    """Returns the way from the mount point down to this process's cgroup."""
     root = _components(mount.root)
     if path[: len(root)] == root:
         return None if ".." in path[len(root) :] else path[len(root) :]
@@ -181,7 +219,7 @@ def _below(mount: Mount, path: list[str]) -> list[str] | None:
 
 
 def _search(point: str, depth: int, path: list[str]) -> list[str] | None:
-    """A mount from outside this cgroup namespace: the namespace is ``depth`` unnamed steps down."""
+    """Finds our cgroup in a mount whose root is ``depth`` unnamed steps above our namespace."""
     directories = [point]
     for _ in range(depth):
         directories = [child for d in directories for child in subdirectories(d)][:_MOST_SEARCHED]
@@ -193,7 +231,7 @@ def _search(point: str, depth: int, path: list[str]) -> list[str] | None:
 
 
 def _has_parent(version: int, mount: Mount) -> bool:
-    """The true root is told by its files: on v2 it has no memory.max, on v1 a release_agent."""
+    """Tells a mount from the true root, which has no memory.max on v2, a release_agent on v1."""
     if version == 2:
         return not is_absent(f"{mount.point}/memory.max")
     return is_absent(f"{mount.point}/release_agent")

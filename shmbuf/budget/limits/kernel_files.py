@@ -13,20 +13,22 @@ ROOT = ""
 UNLIMITED = 1 << 62
 
 _MOST_BYTES = 16 << 20
-_KEYED_NUMBER = re.compile(r"^([\w()]+):?[ \t]+(\d{1,20})( kB)?[ \t]*$", re.MULTILINE | re.ASCII)
+_KEYED_NUMBER = re.compile(
+    r"^(?:Node \d+ )?([\w()]+):?[ \t]+(\d{1,20})( kB)?[ \t]*$", re.MULTILINE | re.ASCII
+)
 _ESCAPE = re.compile(r"\\([0-3][0-7]{2})")
 
 
-def read_text(path: str) -> str | None:
+def read_text(path: str, most_bytes: int = _MOST_BYTES) -> str | None:
     try:
         with open(ROOT + path, "rb") as file:
-            return os.fsdecode(file.read(_MOST_BYTES))
+            return os.fsdecode(file.read(most_bytes))
     except (OSError, ValueError):
         return None
 
 
 def is_absent(path: str) -> bool:
-    """False also where the path may not be looked at, since then nothing is known."""
+    """Tells whether the path is known not to exist. One that may not be looked at is not."""
     try:
         os.stat(ROOT + path)
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -45,7 +47,7 @@ def subdirectories(path: str) -> list[str]:
 
 
 def read_number(path: str) -> int | None:
-    """The one number in a file, with ``max`` and its like as `UNLIMITED`."""
+    """Reads the one number in a file, with ``max`` and its like as `UNLIMITED`."""
     text = (read_text(path) or "").strip()
     if text in ("max", "-1"):
         return UNLIMITED
@@ -53,7 +55,7 @@ def read_number(path: str) -> int | None:
 
 
 def read_table(path: str) -> dict[str, int]:
-    """The numbers of a file such as memory.stat or meminfo by their keys, with kB as bytes."""
+    """Reads a file such as memory.stat or meminfo into numbers by key, with kB as bytes."""
     rows = _KEYED_NUMBER.findall(read_text(path) or "")
     return {key: int(number) * (1024 if in_kib else 1) for key, number, in_kib in rows}
 
@@ -82,7 +84,7 @@ def _unescape(field: str) -> str:
 
 
 def mount_of(directory: str, mounts: list[Mount]) -> Mount | None:
-    """By device and not by path, since mounts can be stacked on one point."""
+    """Finds the directory's mount by its device, since mounts can be stacked on one point."""
     try:
         device = os.stat(directory).st_dev
     except OSError:

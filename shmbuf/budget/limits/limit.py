@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias
 
 Kind: TypeAlias = Literal["memory", "mount", "address_space", "file_size"]
 
@@ -31,3 +31,15 @@ class Limit:
         if self.limit_bytes is None:
             return None
         return max(0, self.limit_bytes - (self.used_bytes or 0))
+
+
+def noted(limit: Limit, note: str) -> Limit:
+    return replace(limit, note="; ".join(filter(None, (limit.note, note))))
+
+
+class Doubt(NamedTuple):
+    """A stricter limit that may apply, though nothing shows it. It can warn, and never refuses."""
+
+    limit: Limit
+    reason: str
+    likely: bool = False  # if so, `largest_fit` keeps within it

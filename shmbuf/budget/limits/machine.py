@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from shmbuf.budget.limits.cgroup import Cgroup, cgroup_limits, find_cgroup
-from shmbuf.budget.limits.declared import cap_bytes, declared_limit, pretended_limits
-from shmbuf.budget.limits.host import host_limits, mount_limits, process_limits
-from shmbuf.budget.limits.job_usage import job_usage
+from shmbuf.budget.limits.cgroup import HIDDEN_PARENT, Cgroup, cgroup_limits, find_cgroup
+from shmbuf.budget.limits.declared import PRETENCE, declared_limit, pretended_limits, stated_limit
+from shmbuf.budget.limits.host import disk_type, host_limits, mount_limits, process_limits
+from shmbuf.budget.limits.job_usage import held_bytes, job_processes, resident_bytes
 from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
-from shmbuf.budget.limits.limit import Kind, Limit
-from shmbuf.budget.limits.slurm import slurm_limit
+from shmbuf.budget.limits.limit import Doubt, Kind, Limit, noted
+from shmbuf.budget.limits.numa import numa_limits
+from shmbuf.budget.limits.shared_memory import dead_arena_bytes, in_kubernetes, shared_in_pod
+from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST, adds_up_rss, slurm_limit
 from shmbuf.support.directory import resolve_directory
 from shmbuf.support.sizes import MIB, Size
+from shmbuf.support.text import format_bytes
 
-# A generous figure for Python with NumPy, for machines whose processes cannot be measured.
-INTERPRETER_BYTES = 32 * MIB
+_COUNTERS_LAG_BYTES = 2 * MIB
 
 
 class Machine:
@@ -27,6 +29,17 @@ class Machine:
         self.directory = resolve_directory(directory)
         self.cgroup = find_cgroup(mounts)
         self.mount = mount_of(self.directory, mounts)
+        self.dead_bytes = 0
+
+    def discount_dead_arenas(self) -> None:
+        """Makes the limits read as they will once `allocate` has freed the dead arenas."""
+        if not any(limit.kind == "mount" for limit in pretended_limits()):
+            self.dead_bytes = dead_arena_bytes(self.directory)
+        if self.dead_bytes and isinstance(self.cgroup, Cgroup):
+            self.cgroup = replace(self.cgroup, freed_bytes=self._dead_in_memory())
+
+    def _dead_in_memory(self) -> int:
+        return 0 if not self.dead_bytes or disk_type(self.directory) else self.dead_bytes
 
     @property
     def parents_hidden(self) -> bool:
@@ -35,46 +48,117 @@ class Machine:
         return isinstance(cgroup, Cgroup) and cgroup.version == 2 and cgroup.parents_hidden
 
     def moving_limits(self) -> list[Limit]:
-        """Those whose headroom other processes can take."""
+        """Returns the limits whose headroom other processes can take."""
+        cgroup, freed = self.cgroup, self._dead_in_memory()
+        protected = 0
+        if isinstance(cgroup, Cgroup) and not cgroup.parents_hidden:
+            protected = cgroup.protected_bytes(cgroup.levels[-1])
+        host = [_using(x, protected * (x.name == "host") - freed) for x in host_limits()]
         mount = mount_limits(self.directory, self.mount)
-        return [*cgroup_limits(self.cgroup), *host_limits(), *mount]
+        if self.dead_bytes:
+            note = f"{format_bytes(self.dead_bytes)} of dead arenas count as free"
+            mount[0] = noted(_using(mount[0], -self.dead_bytes), note)
+        return [*cgroup_limits(cgroup), *host, *numa_limits(self.mount, freed), *mount]
 
     def limits(self, memory_limit: Size | None = None, shm_size: Size | None = None) -> list[Limit]:
-        found = self.moving_limits()
-        stated = slurm_limit([limit for limit in found if limit.name not in _NOT_CGROUPS])
-        pretended = pretended_limits()
-        if replaced := {limit.kind for limit in pretended}:
-            found = pretended + [limit for limit in found if limit.kind not in replaced]
-            stated = [limit for limit in stated if limit.kind not in replaced]
-        if stated := declared_limit(memory_limit) + stated:
-            pretence = [limit.used_bytes for limit in pretended if limit.kind == "memory"]
-            used = pretence[0] if pretence else job_usage(self.cgroup, self.directory)
-            stated = [replace(limit, used_bytes=used) if limit.known else limit for limit in stated]
+        found, pretended = self.moving_limits(), pretended_limits()
+        replaced = {limit.kind for limit in pretended}
+        found = pretended + [limit for limit in found if limit.kind not in replaced]
+        stated = declared_limit(memory_limit)
+        if "memory" in replaced:
+            stated = [replace(limit, used_bytes=pretended[0].used_bytes) for limit in stated]
+        else:
+            found = [
+                self._with_leftovers(x, found) if x.name == HIDDEN_PARENT else x for x in found
+            ]
+            stated = [self._with_leftovers(self._with_job(limit), found) for limit in stated]
+            stated += self._slurm_limits(found)
         if shm_size is not None:
-            used = next(limit.used_bytes for limit in found if limit.name == "mount")
-            cap = cap_bytes(shm_size, "shm_size")
-            stated.append(Limit("declared mount", "mount", "shm_size", cap, used))
+            limit = stated_limit("declared mount", "mount", "shm_size", shm_size)
+            stated.append(replace(limit, used_bytes=_mount_used(found)))
         return found + stated + process_limits()
 
+    def _with_job(self, limit: Limit) -> Limit:
+        """Fills in what the job holds: its cgroup if it has its own, and else its processes."""
+        if not limit.known:
+            return limit
+        used = self.cgroup.job_usage() if isinstance(self.cgroup, Cgroup) else None
+        if used is None:
+            used = held_bytes(job_processes(), self.directory)
+        return replace(limit, used_bytes=used)
 
-_NOT_CGROUPS = ("host", "commit", "mount", "quota")
+    def _leftover_bytes(self, limits: list[Limit]) -> int:
+        """Returns the shared memory that is charged outside this container, as to its pod."""
+        cgroup = self.cgroup
+        if not (isinstance(cgroup, Cgroup) and cgroup.parents_hidden and cgroup.job_level):
+            return 0
+        on_mount = 0 if disk_type(self.directory) else _mount_used(limits)
+        left = shared_in_pod(self.directory, on_mount) - cgroup.shared_bytes()
+        return left if left >= _COUNTERS_LAG_BYTES else 0
+
+    def _with_leftovers(self, limit: Limit, limits: list[Limit]) -> Limit:
+        if not (left := self._leftover_bytes(limits)):
+            return limit
+        note = f"other or earlier containers' shared memory is {format_bytes(left)} of its use"
+        return noted(_using(limit, left), note)
+
+    def _slurm_limits(self, found: list[Limit]) -> list[Limit]:
+        own = isinstance(self.cgroup, Cgroup) and self.cgroup.job_level
+        cgroups = [x for x in found if own and x.name.startswith(("cgroup", HIDDEN_PARENT))]
+        limits = list(map(self._with_job, slurm_limit(cgroups)))
+        # Slurm adds up the RSS whether or not a cgroup holds the job too.
+        if (request := slurm_limit([])) and request[0].known and adds_up_rss():
+            note = "OverMemoryKill counts a page once for each process that touches it"
+            used = resident_bytes(job_processes())
+            limits.append(replace(request[0], name=RSS_SUM, used_bytes=used, note=note))
+        return limits
+
+    def doubts(self, limits: list[Limit]) -> list[Doubt]:
+        """Returns the stricter limits that may hide behind these."""
+        named, doubts = {limit.name: limit for limit in limits if limit.limit_bytes}, []
+        if (slurm := named.get(RSS_SUM) or named.get("slurm")) and adds_up_rss() is not False:
+            worst = replace(
+                slurm, name=RSS_SUM_AT_WORST, used_bytes=resident_bytes(job_processes())
+            )
+            reason = "If Slurm's OverMemoryKill counts the whole arena once for each process"
+            doubts.append(Doubt(worst, reason, RSS_SUM in named))
+        own = named.get("cgroup")
+        unbounded = not named.keys() & {"declared", HIDDEN_PARENT}
+        if own and unbounded and own.source != PRETENCE and (left := self._leftover_bytes(limits)):
+            reason = (
+                f"If a pod has this container's limit too, and holds the {format_bytes(left)} of "
+                "shared memory that other or earlier containers made"
+            )
+            doubts.append(Doubt(_using(own, left), reason, in_kubernetes()))
+        return doubts
+
+
+def _using(limit: Limit, more_bytes: int) -> Limit:
+    if limit.used_bytes is None:
+        return limit
+    return replace(limit, used_bytes=max(0, limit.used_bytes + more_bytes))
+
+
+def _mount_used(limits: list[Limit]) -> int | None:
+    return next(limit.used_bytes for limit in limits if limit.name == "mount")
 
 
 def current_limits(directory: str | os.PathLike[str] | None = None) -> tuple[Limit, ...]:
-    """Every limit on an arena in ``directory``, read afresh."""
+    """Returns every limit on an arena in ``directory``, read afresh."""
     return tuple(Machine(directory).limits())
 
 
 def limits_elsewhere(
-    memory_limit: Size | None, shm_size: Size | None, processes: int
+    memory_limit: Size | None, shm_size: Size | None, processes: int, each_bytes: int
 ) -> list[Limit]:
     def stated(name: str, kind: Kind, source: str, size: Size | None, used: int) -> Limit:
         if size is None:
             return Limit(name, kind, source, known=False, note="not given")
-        note = f"in use is a guess for {processes} bare Python process(es)" if used else ""
-        return Limit(name, kind, source, cap_bytes(size, source), used, note=note)
+        limit = stated_limit(name, kind, source, size)
+        guess = f"in use is a guess for {processes} bare Python process(es)" if used else ""
+        return noted(replace(limit, used_bytes=used), guess)
 
     return [
-        stated("declared", "memory", "memory_limit", memory_limit, processes * INTERPRETER_BYTES),
+        stated("declared", "memory", "memory_limit", memory_limit, processes * each_bytes),
         stated("mount", "mount", "shm_size", shm_size, 0),
     ]

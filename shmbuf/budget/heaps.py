@@ -1,0 +1,149 @@
+"""Estimates what the job's heaps will still grow by, for a plan that is given no ``reserve``.
+
+A new worker is taken to be like this process, without its data: a spawned one imports the same
+modules again, and a forked one copies the part of them that Python writes to.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from typing import NamedTuple
+
+from shmbuf.budget.limits.job_usage import running_workers
+from shmbuf.budget.limits.kernel_files import read_table
+from shmbuf.support.sizes import MIB
+from shmbuf.support.text import format_bytes
+
+# A generous figure for Python with NumPy, for processes that cannot be measured.
+INTERPRETER_BYTES = 32 * MIB
+# Importing takes 70 to 115 KiB a module, from NumPy to torch. Well past that, a heap holds data.
+_MOST_BYTES_PER_MODULE = 160 << 10
+# Reference counts and the cycle collector write to this much of what a fork shares.
+_COPIED_SHARE = 0.15
+# Envs, batches and the allocator's slack, in a process that does not do much.
+_WORKING_BYTES = 8 * MIB
+
+
+class _Framework(NamedTuple):
+    """The heap that its CPU build takes, beyond Python's and NumPy's."""
+
+    import_bytes: int
+    first_use_bytes: int = 0
+    # What only training imports, and so no actor has.
+    training_module: str = ""
+    training_bytes: int = 0
+
+
+_FRAMEWORKS = {
+    "torch": _Framework(128 * MIB, 0, "torch._dynamo", 70 * MIB),  # with the first optimizer
+    "jax": _Framework(48 * MIB, 16 * MIB),
+}
+
+
+class Heaps(NamedTuple):
+    """An estimate, and in ``basis`` the lines that say how it was made."""
+
+    size_bytes: int = 0
+    basis: tuple[str, ...] = ()
+    # The same by Slurm's count, in which a forked worker has all that it shares.
+    resident_bytes: int = 0
+
+
+class Program(NamedTuple):
+    """What is known of the program whose processes will attach."""
+
+    heap_bytes: int  # the learner's, now
+    imports_bytes: int  # what a spawned worker builds up again
+    first_use_bytes: int
+    learner_growth_bytes: int
+    resident_bytes: int
+    start_method: str
+    basis: tuple[str, ...]
+
+
+def this_program() -> Program:
+    status = read_table("/proc/self/status")
+    heap = status.get("RssAnon", INTERPRETER_BYTES)
+    loaded = {name: framework for name, framework in _FRAMEWORKS.items() if name in sys.modules}
+    trained = sum(f.training_bytes for f in loaded.values() if f.training_module in sys.modules)
+    to_train = sum(f.training_bytes for f in loaded.values()) - trained
+    imports = min(heap, _MOST_BYTES_PER_MODULE * len(sys.modules))
+    method, why = _start_method()
+    basis = f"this process holds {format_bytes(heap)}, with {len(sys.modules):,} modules"
+    return Program(
+        heap,
+        max(imports // 2, imports - trained),
+        sum(framework.first_use_bytes for framework in loaded.values()),
+        to_train,
+        status.get("VmRSS", heap),
+        "forkserver with preload" if method == "forkserver" and _preloads(loaded) else method,
+        (basis + "".join(f", {name} among them" for name in loaded), *why),
+    )
+
+
+def typical_program(installed: bool = False) -> Program:
+    """Stands in for a trainer that cannot be measured, by the largest framework that is loaded.
+
+    With ``installed``, one that could be loaded will do.
+    """
+    is_there = importlib.util.find_spec if installed else sys.modules.get
+    name = next(filter(is_there, _FRAMEWORKS), None)
+    framework = _FRAMEWORKS[name] if name else _Framework(0)
+    bare = INTERPRETER_BYTES - _WORKING_BYTES
+    guess = f"{name}, which is {'installed' if installed else 'loaded'} here" if name else "NumPy"
+    return Program(
+        bare,
+        bare + framework.import_bytes,
+        framework.first_use_bytes,
+        framework.import_bytes + framework.training_bytes,
+        bare + framework.import_bytes,
+        "spawn",
+        (f"the trainer is taken to use {guess}",),
+    )
+
+
+def _start_method() -> tuple[str, tuple[str, ...]]:
+    """Goes by what has been used, since any context's first process sets the default to fork."""
+    for method, module in (("forkserver", "popen_forkserver"), ("spawn", "popen_spawn_posix")):
+        if f"multiprocessing.{module}" in sys.modules:
+            return method, ()
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and (method := multiprocessing.get_start_method(allow_none=True)):
+        return method, ()
+    if "multiprocessing.popen_fork" in sys.modules:
+        return "fork", ()
+    return "spawn", ("no start method is set, so the costliest is assumed",)
+
+
+def _preloads(frameworks: dict[str, _Framework]) -> bool:
+    """Tells whether the fork server imports the frameworks. Nothing public says so."""
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    packages = {name.partition(".")[0] for name in getattr(server, "_preload_modules", ())}
+    return bool(packages - {"__main__"}) and packages >= frameworks.keys()
+
+
+def estimate_heaps(program: Program, processes: int, elsewhere: bool = False) -> Heaps:
+    """Counts the learner's growth and each worker that has not started.
+
+    On another machine none has, and the limit's usage has a bare interpreter for each process.
+    """
+    waiting = processes - 1 if elsewhere or processes == 1 else processes - 1 - running_workers()
+    waiting, working = max(0, waiting), _WORKING_BYTES + program.first_use_bytes
+    shares = program.start_method in ("fork", "forkserver with preload")
+    each = working + int(program.imports_bytes * (_COPIED_SHARE if shares else 1))
+    learner = working + program.learner_growth_bytes
+    basis = [*program.basis, f"the learner grows by {format_bytes(learner)}"]
+    size = learner + waiting * each
+    if waiting:
+        basis.append(
+            f"{waiting} process(es) yet to start, by {program.start_method}, "
+            f"take {format_bytes(each)} each"
+        )
+        if shares and program.start_method != "fork" and waiting == processes - 1:
+            size += program.imports_bytes
+            basis.append(f"the fork server takes {format_bytes(program.imports_bytes)}")
+    if elsewhere:
+        size = max(0, size + program.heap_bytes - processes * INTERPRETER_BYTES)
+        basis.append("less the bare interpreters, which the limit has as in use")
+    return Heaps(size, tuple(basis), learner + waiting * (working + program.resident_bytes))

@@ -1,0 +1,70 @@
+"""Reads the memory of the NUMA nodes that the arena's pages are bound to."""
+
+from __future__ import annotations
+
+import mmap
+import re
+
+from shmbuf.budget.limits.kernel_files import Mount, read_table, read_text
+from shmbuf.budget.limits.limit import Limit
+
+NUMA = "NUMA nodes"
+
+_NODES = "/sys/devices/system/node"
+_LIST = r"(\d{1,4}(?:[-,]\d{1,4})*)"
+_BOUND = rf"bind(?:=[a-z|]+)?:{_LIST}"
+
+
+def numa_limits(mount: Mount | None, freed_bytes: int = 0) -> list[Limit]:
+    """Returns a limit if a cpuset, ``numactl --membind`` or the mount rules out some node."""
+    nodes = _nodes(read_text(f"{_NODES}/has_memory"), _LIST)
+    if len(nodes) < 2:
+        return []
+    options = ",".join(mount.options) if mount else ""
+    policy = "the mount's mpol=", _nodes(options, f"mpol={_BOUND}")
+    if "mpol=" not in options:
+        # Only the first line, since the kernel walks the page tables for each.
+        first = (read_text("/proc/self/numa_maps", 128) or "").partition("\n")[0]
+        policy = "numactl --membind", _nodes(first, rf"^\w+ {_BOUND}")
+    cpuset = _nodes(read_text("/proc/self/status"), rf"Mems_allowed_list:\s*{_LIST}")
+    causes = []
+    for cause, allowed in (("cpuset.mems", cpuset), policy):
+        if nodes & allowed and nodes - allowed:
+            nodes &= allowed
+            causes.append(cause)
+    if not causes:
+        return []
+    source = " and ".join(causes)
+    tables = [read_table(f"{_NODES}/node{node}/meminfo") for node in nodes]
+    if not all("MemTotal" in table for table in tables):
+        return [Limit(NUMA, "memory", source, known=False, note="the nodes cannot be read")]
+
+    def total(*keys: str) -> int:
+        return sum(table.get(key, 0) for table in tables for key in keys)
+
+    free = total("MemFree", "Active(file)", "Inactive(file)") + min(freed_bytes, total("Shmem"))
+    available = min(total("MemTotal"), max(0, free - _kernels_reserve(nodes)))
+    used, dirty = total("MemTotal") - available, min(available, total("Dirty", "Writeback"))
+    note = f"only node {', '.join(map(str, sorted(nodes)))} may be used"
+    return [Limit(NUMA, "memory", source, total("MemTotal"), used, dirty, note=note)]
+
+
+def _nodes(text: str | None, pattern: str) -> set[int]:
+    found = re.search(pattern, text or "", re.ASCII)
+    spans = [span.split("-") for span in found[1].split(",")] if found else []
+    return {node for span in spans for node in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _kernels_reserve(nodes: set[int]) -> int:
+    """Adds up the free memory that each zone withholds, as the kernel does for MemAvailable."""
+    pages = 0
+    for zone in (read_text("/proc/zoneinfo") or "").split("Node ")[1:]:
+        figures = re.match(
+            r"(\d{1,4}),.*?\bhigh +(\d{1,20}).*?managed +(\d{1,20}).*?protection: \(([\d, ]*)\)",
+            zone,
+            re.DOTALL | re.ASCII,
+        )
+        if figures and int(figures[1]) in nodes:
+            kept_low = max(map(int, re.findall(r"\d{1,20}", figures[4])), default=0)
+            pages += min(int(figures[3]), int(figures[2]) + kept_low)
+    return pages * mmap.PAGESIZE
