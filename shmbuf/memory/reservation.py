@@ -117,7 +117,7 @@ class Draft:
                 self._admission.recheck(start)
                 length = min(_CHUNK_BYTES, size - start)
                 huge = huge and _collapse(segment.mapping, start, length) != errno.EINVAL
-                os.posix_fallocate(segment.descriptor, start, length)
+                _fallocate(segment.mapping, start, length)
                 show(start + length)
         encoded = segment.header.encode()
         memoryview(segment.mapping)[: len(encoded)] = encoded
@@ -161,6 +161,22 @@ def _refusing(admission: Admission, descriptor: int | None = None) -> Iterator[N
             held_bytes = 0 if descriptor is None else 512 * os.fstat(descriptor).st_blocks
             raise admission.refusal(error, held_bytes) from error
         raise
+
+
+def _fallocate(mapping: _native.Mapping, start: int, length: int) -> None:
+    """Reserves a range of the file, in pieces that are halved whenever a signal interrupts one.
+
+    Older kernels, such as 6.1, undo the whole call on any signal, so a profiler's timer would keep
+    a long one from ever finishing. Blocking signals would not do: a stop undoes it too.
+    """
+    end, piece = start + length, length
+    while start < end:
+        try:
+            mapping.fallocate(start, min(piece, end - start))
+        except InterruptedError:
+            piece = max(mmap.PAGESIZE, piece // 2)
+        else:
+            start += piece
 
 
 def _collapse(mapping: _native.Mapping, start: int, length: int) -> int | None:

@@ -117,6 +117,20 @@ static PyObject *mapping_advise(Mapping *self, PyObject *args) {
     return result ? raise_from("madvise") : Py_NewRef(Py_None);
 }
 
+/* Unlike os.posix_fallocate it does not start over after a signal, so the caller can ask for less.
+ */
+static PyObject *mapping_fallocate(Mapping *self, PyObject *args) {
+    Py_ssize_t offset, size;
+    if (!PyArg_ParseTuple(args, "nn", &offset, &size)) {
+        return NULL;
+    }
+    PyThreadState *thread_state = PyEval_SaveThread();
+    int number = posix_fallocate(self->descriptor, offset, size);
+    PyEval_RestoreThread(thread_state);
+    errno = number;
+    return number ? raise_from("fallocate") : Py_NewRef(Py_None);
+}
+
 static PyObject *mapping_fileno(Mapping *self, PyObject *unused) {
     return PyLong_FromLong(self->descriptor);
 }
@@ -131,6 +145,7 @@ static PyObject *mapping_is_locked(Mapping *self, PyObject *args) {
 
 static PyMethodDef methods[] = {
     METHOD("advise", mapping_advise, METH_VARARGS),
+    METHOD("fallocate", mapping_fallocate, METH_VARARGS),
     METHOD("is_locked", mapping_is_locked, METH_VARARGS),
     METHOD("fileno", mapping_fileno, METH_NOARGS),
     {0},
