@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from shmbuf.errors import CorruptSegment, SchemaError
@@ -22,6 +23,7 @@ from shmbuf.spec.specs import (
 )
 
 MAX_DESCRIPTION_BYTES = 8 << 20
+LATEST_VERSION = 2  # of arenas and of snapshots
 
 _OPTION_TYPES = {"episodes": Episodes, "priority": Priority, "pacing": Pacing}
 
@@ -47,9 +49,46 @@ STORED_KEYS: dict[type, tuple[str, ...]] = {
     Pacing: ("samples_per_insert", "tolerance"),
 }
 
+# Format 2's keys. Each is stored only where it differs from its class's default.
+LATER_KEYS: dict[type, tuple[str, ...]] = {}
+
+
+def check_version(version: int) -> None:
+    if not 1 <= version <= LATEST_VERSION:
+        raise CorruptSegment(
+            f"it has format {version}, and this shmbuf reads up to format {LATEST_VERSION}; "
+            "upgrade shmbuf"
+        )
+
+
+def version_of(specs: Specs) -> int:
+    """The oldest format that can describe the specs."""
+    parts: list[object] = list(specs.values())
+    for spec in specs.values():
+        parts += [getattr(spec, option, None) for option in _OPTION_TYPES]
+        parts += [field for _, field in leaves(getattr(spec, "fields", {}))]
+    return 2 if any(map(_later_keys, parts)) else 1
+
+
+def _later_keys(described: object) -> list[str]:
+    return [
+        key
+        for kind, keys in LATER_KEYS.items()
+        if isinstance(described, kind)
+        for key in keys
+        if getattr(described, key) != getattr(kind, key)
+    ]
+
 
 def encode_specs(specs: Specs) -> bytes:
-    plain = {key: {"kind": kind_of(spec), **_attributes(spec)} for key, spec in specs.items()}
+    return encode_json(plain_specs(specs))
+
+
+def plain_specs(specs: Specs) -> dict[str, Any]:
+    return {key: {"kind": kind_of(spec), **_attributes(spec)} for key, spec in specs.items()}
+
+
+def encode_json(plain: Mapping[str, Any]) -> bytes:
     encoded = json.dumps(plain, separators=(",", ":"), default=dict).encode()
     if len(encoded) > MAX_DESCRIPTION_BYTES:
         raise SchemaError("the specs take over 8 MiB to describe; use fewer or shorter names")
@@ -58,7 +97,8 @@ def encode_specs(specs: Specs) -> bytes:
 
 def _attributes(described: object) -> dict[str, Any]:
     plain = {}
-    for key in next(keys for kind, keys in STORED_KEYS.items() if isinstance(described, kind)):
+    frozen = next(keys for kind, keys in STORED_KEYS.items() if isinstance(described, kind))
+    for key in (*frozen, *_later_keys(described)):
         value = getattr(described, key)
         if key == "fields":
             value = [{"path": path, **_attributes(field)} for path, field in leaves(value)]
@@ -68,12 +108,23 @@ def _attributes(described: object) -> dict[str, Any]:
     return plain
 
 
-def decode_specs(encoded: bytes) -> dict[str, Spec]:
-    """Every value goes through the specs' own checks, so that nothing in a file is trusted."""
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Turns whatever a damaged description raises into `CorruptSegment`."""
     try:
-        return checked_specs({key: _spec(plain) for key, plain in json.loads(encoded).items()})
+        yield
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise CorruptSegment(f"its list of buffers is unusable: {error!r:.300}") from None
+
+
+def decode_specs(encoded: bytes) -> dict[str, Spec]:
+    with decoding():
+        return specs_from_plain(json.loads(encoded))
+
+
+def specs_from_plain(plain: Mapping[str, Any]) -> dict[str, Spec]:
+    """Every value goes through the specs' own checks, so that nothing in a file is trusted."""
+    return checked_specs({key: _spec(described) for key, described in plain.items()})
 
 
 def _spec(plain: Mapping[str, Any]) -> Spec:

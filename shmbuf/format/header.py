@@ -1,4 +1,7 @@
-"""The first bytes of an arena, written once before it has a name."""
+"""The first bytes of an arena, written once before it has a name.
+
+They are the same in every format, as are the lock bytes, so any arena can be listed and collected.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,9 @@ import zlib
 from dataclasses import dataclass
 
 from shmbuf.errors import CorruptSegment
-from shmbuf.format.description import MAX_DESCRIPTION_BYTES
+from shmbuf.format.description import MAX_DESCRIPTION_BYTES, check_version
 
 MAGIC = b"\x89shmbuf\n"
-VERSION = 1
 HEADER_BYTES = 64
 
 # magic, version, kept, file size, creation time in ns, UUID, description's length; then a CRC-32
@@ -26,11 +28,12 @@ class Header:
     created_ns: int
     uuid: bytes
     description: bytes
+    version: int = 1
 
     def encode(self) -> bytes:
         fields = _FIELDS.pack(
             MAGIC,
-            VERSION,
+            self.version,
             self.kept,
             self.segment_bytes,
             self.created_ns,
@@ -52,12 +55,9 @@ def read_header(descriptor: int) -> Header:
     if len(start) < HEADER_BYTES:
         raise CorruptSegment("it is cut short inside its header")
     _, version, kept, size, created_ns, uuid, length = _FIELDS.unpack_from(start)
-    if version != VERSION:
-        raise CorruptSegment(
-            f"it has format {version}, and this shmbuf reads format {VERSION}; upgrade shmbuf"
-        )
     description = os.pread(descriptor, min(length, MAX_DESCRIPTION_BYTES), HEADER_BYTES)
     (checksum,) = _CHECKSUM.unpack_from(start, _FIELDS.size)
     if checksum != zlib.crc32(start[: _FIELDS.size] + description):
+        check_version(version)
         raise CorruptSegment("its header fails its checksum")
-    return Header(bool(kept), size, created_ns, uuid, description)
+    return Header(bool(kept), size, created_ns, uuid, description, version)

@@ -1,18 +1,30 @@
 """The byte layout of an arena: one function gives both the estimate and the offsets.
 
-This is format 1, which is frozen.
+Format 1 is frozen, and its offsets follow from its specs. Format 2 stores them.
 """
 
 from __future__ import annotations
 
+import json
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import singledispatch
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
-from shmbuf.errors import SchemaError
-from shmbuf.format.description import encode_specs
-from shmbuf.format.header import HEADER_BYTES
+from shmbuf.errors import CorruptSegment, SchemaError
+from shmbuf.format.description import (
+    check_version,
+    decode_specs,
+    decoding,
+    encode_json,
+    encode_specs,
+    plain_specs,
+    specs_from_plain,
+    version_of,
+)
+from shmbuf.format.geometry import Geometry, geometry_of, is_possible
+from shmbuf.format.header import HEADER_BYTES, Header
 from shmbuf.format.rows import RowFormat, pack, round_up, row_format
 from shmbuf.format.words import (
     CONTROL_BYTES,
@@ -34,7 +46,6 @@ from shmbuf.spec.specs import (
     WeightsSpec,
     checked_specs,
     field_bytes,
-    lane_rows,
 )
 from shmbuf.support.arguments import MAX_BYTES
 
@@ -43,7 +54,6 @@ REGION_ALIGNMENT = 256  # what DLPack asks of a tensor
 CACHE_LINE = 64
 
 _ROLE_TABLE_BYTES = 8 * MAX_PEERS
-_FINALS_FLOOR_BYTES = 1 << 20
 _ROWS_RECORD_BYTES = 4 << 20
 _ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices that saving works with
 
@@ -61,10 +71,12 @@ class BufferLayout:
     payload_bytes: int  # the fields' data alone
     segment_bytes: int  # with its counters, flags, tree and padding
     private_bytes: int  # heap that each process using it holds besides
+    geometry: Geometry | None = None  # of a replay buffer
 
 
 @dataclass(frozen=True)
 class Layout:
+    version: int
     specs: Specs
     description: bytes
     regions: Mapping[str, Region]
@@ -97,32 +109,118 @@ class Needs(NamedTuple):
     private_bytes: int = 0
     private_to: Literal["one", "writers", "readers"] = "one"  # who holds those
     record_bytes: int = 0  # the most that saving holds at once
+    geometry: Geometry | None = None
 
 
-def layout_of(specs: Specs, description: bytes | None = None) -> Layout:
-    """An attacher passes the ``description`` that it read, as another release may word it."""
+def layout_of(specs: Specs, least_version: int = 1) -> Layout:
+    """The layout of a new arena, in the oldest format that can hold it."""
     specs = checked_specs(specs)
-    description = description or encode_specs(specs)
-    regions, end = _place(
-        {
-            "header": HEADER_BYTES + len(description),
-            "control": CONTROL_BYTES,
-            "peers": PEER_BYTES * MAX_PEERS,
-            "findings": FINDINGS_BYTES,
-            "guard_note": NOTE_BYTES,
-            "dump_note": NOTE_BYTES,
-        }
+    if max(version_of(specs), least_version) == 1:
+        return _format_1(specs, encode_specs(specs))
+    needs = {key: needs_of(spec, specs) for key, spec in specs.items()}
+    # The table of regions is in the header, and its offsets depend on the header's size.
+    header_bytes = FILE_ALIGNMENT
+    while True:
+        regions, buffers, size = _placed(specs, needs, header_bytes)
+        description = encode_json(
+            {
+                "specs": plain_specs(specs),
+                "regions": regions,
+                "buffers": {key: _plain_buffer(buffer) for key, buffer in buffers.items()},
+            }
+        )
+        if HEADER_BYTES + len(description) <= header_bytes:
+            return Layout(2, specs, description, regions, buffers, size)
+        header_bytes = round_up(HEADER_BYTES + len(description), FILE_ALIGNMENT)
+
+
+def stored_layout(header: Header) -> Layout:
+    """The layout of an existing arena. The caller prefixes an error's text with the path."""
+    check_version(header.version)
+    if header.version == 1:
+        # Another release may word the same specs otherwise, which moves every region.
+        return _format_1(decode_specs(header.description), header.description)
+    with decoding():
+        plain = json.loads(header.description)
+        specs, buffers = specs_from_plain(plain["specs"]), {}
+        header_bytes = HEADER_BYTES + len(header.description)
+        regions, end = _stored_regions(plain["regions"], _arena_sizes(header_bytes), 0)
+        for index, (key, spec) in enumerate(specs.items()):
+            stored, start = plain["buffers"][key], end
+            needs = _stored_needs(spec, specs, stored)
+            placed, end = _stored_regions(stored["regions"], _buffer_sizes(needs), start)
+            buffers[key] = _buffer_layout(spec, index, needs, placed, end - start)
+    return Layout(2, specs, header.description, regions, buffers, round_up(end, FILE_ALIGNMENT))
+
+
+def _format_1(specs: Specs, description: bytes) -> Layout:
+    needs = {key: needs_of(spec, specs) for key, spec in specs.items()}
+    return Layout(1, specs, description, *_placed(specs, needs, HEADER_BYTES + len(description)))
+
+
+def _arena_sizes(header_bytes: int) -> dict[str, int]:
+    return {
+        "header": header_bytes,
+        "control": CONTROL_BYTES,
+        "peers": PEER_BYTES * MAX_PEERS,
+        "findings": FINDINGS_BYTES,
+        "guard_note": NOTE_BYTES,
+        "dump_note": NOTE_BYTES,
+    }
+
+
+def _buffer_sizes(needs: Needs) -> dict[str, int]:
+    return {"control": CONTROL_BYTES, **needs.sizes}
+
+
+def _buffer_layout(
+    spec: Spec, index: int, needs: Needs, regions: Mapping[str, Region], size: int
+) -> BufferLayout:
+    return BufferLayout(
+        spec, index, regions, needs.payload_bytes, size, needs.private_bytes, needs.geometry
     )
+
+
+def _placed(
+    specs: Specs, needs: Mapping[str, Needs], header_bytes: int
+) -> tuple[dict[str, Region], dict[str, BufferLayout], int]:
+    """The arena's own regions, each buffer's layout, and the size of all."""
+    regions, end = _place(_arena_sizes(header_bytes))
     buffers = {}
     for index, (key, spec) in enumerate(specs.items()):
-        needs, start = needs_of(spec, specs), end
-        placed, end = _place({"control": CONTROL_BYTES, **needs.sizes}, start)
-        buffers[key] = BufferLayout(
-            spec, index, placed, needs.payload_bytes, end - start, needs.private_bytes
-        )
+        start = end
+        placed, end = _place(_buffer_sizes(needs[key]), start)
+        buffers[key] = _buffer_layout(spec, index, needs[key], placed, end - start)
     if end > MAX_BYTES:
         raise SchemaError(f"the buffers take {end:,} bytes, more than any machine can map")
-    return Layout(specs, description, regions, buffers, round_up(end, FILE_ALIGNMENT))
+    return regions, buffers, round_up(end, FILE_ALIGNMENT)
+
+
+def _plain_buffer(buffer: BufferLayout) -> dict[str, Any]:
+    return {"regions": buffer.regions, **(buffer.geometry._asdict() if buffer.geometry else {})}
+
+
+def _stored_needs(spec: Spec, specs: Specs, stored: Mapping[str, Any]) -> Needs:
+    if not isinstance(spec, ReplaySpec):
+        return needs_of(spec, specs)
+    geometry = Geometry(*(operator.index(stored[name]) for name in Geometry._fields))
+    if not is_possible(geometry, spec, row_format(spec.fields, spec.episodes)):
+        raise CorruptSegment("its blocks do not suit its buffers")
+    return _replay_needs(spec, specs, geometry)
+
+
+def _stored_regions(
+    table: Mapping[str, Any], sizes: Mapping[str, int], start: int
+) -> tuple[dict[str, Region], int]:
+    """Takes the regions from a stored table. They must be large enough, aligned and in order."""
+    regions = {}
+    for name, least in sizes.items():
+        offset, size = map(operator.index, table[name])
+        if offset < start or offset % REGION_ALIGNMENT or size < least:
+            raise CorruptSegment(f"its region {name!r} is too small or out of place")
+        regions[name] = Region(offset, least)
+        start = round_up(offset + size, REGION_ALIGNMENT)
+    return regions, start
 
 
 def _place(sizes: Mapping[str, int], start: int = 0) -> tuple[dict[str, Region], int]:
@@ -174,10 +272,10 @@ def _weights_needs(spec: WeightsSpec, specs: Specs) -> Needs:
 
 
 @needs_of.register
-def _replay_needs(spec: ReplaySpec, specs: Specs) -> Needs:
+def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = None) -> Needs:
     form = row_format(spec.fields, spec.episodes)
-    rows = lane_rows(spec) * spec.writers
-    finals = lane_finals(spec, form) * spec.writers
+    geometry = geometry or geometry_of(spec, form)
+    rows, finals = geometry.rows, geometry.finals
     sizes = {
         "writers": 8 * spec.writers,
         "readers": _ROLE_TABLE_BYTES,
@@ -192,6 +290,7 @@ def _replay_needs(spec: ReplaySpec, specs: Specs) -> Needs:
         "rows": form.row_bytes * rows,
     }
     payload = rows * sum(column.field.nbytes for column in form.columns if column.in_row)
+    saved = min(geometry.block_rows, saved_together(spec, form))
     return Needs(
         sizes,
         payload,
@@ -199,7 +298,8 @@ def _replay_needs(spec: ReplaySpec, specs: Specs) -> Needs:
         spec.writers,
         private_bytes=spec.envs_per_writer * form.final_bytes,
         private_to="writers",
-        record_bytes=min(lane_rows(spec), saved_together(spec, form)) * _saving_bytes_per_row(form),
+        record_bytes=saved * _saving_bytes_per_row(form),
+        geometry=geometry,
     )
 
 
@@ -211,16 +311,6 @@ def saved_together(spec: ReplaySpec, form: RowFormat) -> int:
 
 def _saving_bytes_per_row(form: RowFormat) -> int:
     return form.row_bytes + form.final_bytes + _ROW_EXTRA_BYTES * (3 if form.final_bytes else 1)
-
-
-def lane_finals(spec: ReplaySpec, form: RowFormat) -> int:
-    """How many episodes' final observations a lane of a store-once buffer has room for."""
-    if not (form.final_bytes and spec.episodes):
-        return 0
-    rows = lane_rows(spec)
-    expected = rows // spec.episodes.mean_length + spec.envs_per_writer
-    floor = max(4 * spec.envs_per_writer, _FINALS_FLOOR_BYTES // form.final_bytes)
-    return min(rows, max(expected, floor), (1 << 32) - 1)
 
 
 def _tree_nodes(rows: int) -> int:

@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 import numpy as np
 
 from shmbuf.errors import CorruptSegment
-from shmbuf.format.description import MAX_DESCRIPTION_BYTES
+from shmbuf.format.description import MAX_DESCRIPTION_BYTES, check_version, encode_specs, version_of
+from shmbuf.spec.specs import Specs
 from shmbuf.support.linux import MADV_NOHUGEPAGE
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAGIC = b"\x89shmsnap"
-VERSION = 1
 STAGING_BYTES = 1 << 20  # what is read at once
 # A save stages one record at a time, and a larger one in parts.
 MOST_STAGING_BYTES = 8 << 20
@@ -65,7 +65,7 @@ def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 class RecordWriter:
-    def __init__(self, file: BinaryIO, description: bytes, show: Callable[[int], None]) -> None:
+    def __init__(self, file: BinaryIO, specs: Specs, show: Callable[[int], None]) -> None:
         self._file = file
         self._show = show
         # Only the pages that the largest record touches take memory, and the plan counts those.
@@ -74,7 +74,8 @@ class RecordWriter:
             memory.madvise(MADV_NOHUGEPAGE)
         self._staging = np.frombuffer(memory, np.uint8)
         self._staged = self._checksum = 0
-        self._put(_PREAMBLE.pack(MAGIC, VERSION, len(description)) + description)
+        description = encode_specs(specs)
+        self._put(_PREAMBLE.pack(MAGIC, version_of(specs), len(description)) + description)
         self._seal()
 
     def write(
@@ -133,10 +134,7 @@ class RecordReader:
         if not MAGIC.startswith(os.pread(file.fileno(), len(MAGIC), 0)):
             raise CorruptSegment("it is not a shmbuf snapshot")
         _, version, length = _PREAMBLE.unpack(self._take(_PREAMBLE.size))
-        if version != VERSION:
-            raise CorruptSegment(
-                f"it has format {version}, and this shmbuf reads format {VERSION}; upgrade shmbuf"
-            )
+        check_version(version)
         self.description = self._take(min(length, MAX_DESCRIPTION_BYTES))
         self._verify()
         # A file that was cut short is told at once, and not after allocating and reading it all.

@@ -136,7 +136,14 @@ class Draft:
 
 @contextlib.contextmanager
 def draft(address: Address, layout: Layout, keep: bool, admission: Admission) -> Iterator[Draft]:
-    header = Header(keep, layout.segment_bytes, time.time_ns(), os.urandom(16), layout.description)
+    header = Header(
+        keep,
+        layout.segment_bytes,
+        time.time_ns(),
+        os.urandom(16),
+        layout.description,
+        layout.version,
+    )
     with contextlib.ExitStack() as stack:
         with _refusing(admission):
             descriptor, path = stack.enter_context(_draft_file(address.directory))

@@ -14,9 +14,8 @@ import numpy as np
 from shmbuf import _native
 from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.format import words
-from shmbuf.format.description import decode_specs
 from shmbuf.format.header import Header, read_header
-from shmbuf.format.layout import Layout, Region, layout_of
+from shmbuf.format.layout import Layout, Region, stored_layout
 from shmbuf.format.words import ENDED, GUARD_BYTE, NOTE_STRUCT, OWNER_BYTE
 from shmbuf.memory.names import Address
 from shmbuf.support.text import printable
@@ -44,7 +43,7 @@ class Segment:
         with address.opened(other_users=other_users) as descriptor:
             try:
                 header = read_header(descriptor)
-                layout = layout_of(decode_specs(header.description), header.description)
+                layout = stored_layout(header)
                 size = os.fstat(descriptor).st_size
                 if not size == header.segment_bytes == layout.segment_bytes:
                     raise CorruptSegment(

@@ -16,7 +16,7 @@ def save(session: Session, path: str | os.PathLike[str], timeout: float | None) 
     Deadline(timeout)
     layout = session.segment.layout
     with atomic_write(path) as file, progress("saving up to", layout.payload_bytes) as show:
-        writer = RecordWriter(file, layout.description, show)
+        writer = RecordWriter(file, layout.specs, show)
         for state in all_states(session):
             state.save(writer, timeout)
         writer.finish()

@@ -18,12 +18,12 @@ from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay.row_checks import checklists
 from shmbuf.errors import CorruptSegment
 from shmbuf.format import words
-from shmbuf.format.layout import BufferLayout, lane_finals
+from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import row_format
 from shmbuf.format.snapshot import require
 from shmbuf.memory.segment import Segment
 from shmbuf.spec.fields import FLOAT_DTYPES, Field, Fields, leaves, nest, storage_dtype
-from shmbuf.spec.specs import ReplaySpec, lane_rows
+from shmbuf.spec.specs import ReplaySpec
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -62,8 +62,9 @@ class ReplayStorage:
         self.envs = spec.envs_per_writer
         self.form = form = row_format(spec.fields, spec.episodes)
         self.bfloat16 = tuple(c.path for c in form.columns if c.field.dtype == "bfloat16")
-        self.lane_rows = lane_rows(spec)
-        self.lane_finals = lane_finals(spec, form)
+        assert layout.geometry
+        self.lane_rows = layout.geometry.block_rows
+        self.lane_finals = layout.geometry.finals // spec.writers
         self.native = _native.Store(
             segment.mapping,
             segment.native_regions(layout.regions),

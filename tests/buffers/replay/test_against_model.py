@@ -14,7 +14,7 @@ from replay_model import Model, Row
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Guard, Priority, ReplaySpec
 from shmbuf.buffers.replay.state import ReplayState
-from shmbuf.format import layout
+from shmbuf.format import geometry
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import write_settings
 
@@ -316,7 +316,7 @@ class ReplayMachine(RuleBasedStateMachine):
 
 @pytest.fixture(autouse=True)
 def little_room_for_finals(monkeypatch):
-    monkeypatch.setattr(layout, "_FINALS_FLOOR_BYTES", 0)
+    monkeypatch.setattr(geometry, "_FINALS_FLOOR_BYTES", 0)
 
 
 TestReplayMachine = ReplayMachine.TestCase
