@@ -24,12 +24,15 @@ _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2}
 def matched(fields: Fields, given: object, prefix: Path = ()) -> Iterator[tuple[Path, Field, Any]]:
     """Pairs every field with its value, in the order declared."""
     where = f" in {path_name(prefix)!r}" if prefix else ""
-    if (values := to_mapping(given)) is None:
+    values = to_mapping(given)
+    if values is None and isinstance(given, tuple | list) and "0" in fields:
+        values = {str(place): part for place, part in enumerate(given)}  # as of a Tuple space
+    if values is None:
         raise SchemaError(
             f"expected a dict with the fields {listing(fields)}{where}, got {type(given).__name__}"
         )
     missing = [name for name in fields if name not in values]
-    unknown = [name for name in values if name not in fields]
+    unknown = [name for name in values if name not in fields and not _is_empty(values[name])]
     if missing or unknown:
         faults = [f"missing {listing(missing)}"] if missing else []
         faults += [f"unknown {listing(unknown)}"] if unknown else []
@@ -43,6 +46,12 @@ def matched(fields: Fields, given: object, prefix: Path = ()) -> Iterator[tuple[
             yield (*prefix, name), field, values[name]
         else:
             yield from matched(field, values[name], (*prefix, name))
+
+
+def _is_empty(value: object) -> bool:
+    """Whether it is a group with no value in it, which `fields_like` leaves out."""
+    parts = to_mapping(value)
+    return parts is not None and all(map(_is_empty, parts.values()))
 
 
 def as_array(what: str, value: object) -> NDArray[Any]:

@@ -172,19 +172,20 @@ def _priority(section: Mapping[str, Any]) -> Priority:
     return Priority(**{name: value for name, value in options.items() if value is not None})
 
 
-def _n_step(config: Mapping[str, Any], batch_size: int | None) -> Any:
-    """RLlib draws each row's n from a pair, without its upper end."""
+def _n_step(config: Mapping[str, Any]) -> int | None:
+    """None for a range. RLlib draws each row's n from a pair, without its upper end."""
     n_step = _first_set(config, "n_step", default=1)
-    if not isinstance(n_step, Sequence) or isinstance(n_step, str):
-        return n_step
-    if len(n_step) == 2 and n_step[1] - n_step[0] in (0, 1):
-        return n_step[0]
-    if batch_size is not None:
-        raise SchemaError(
-            f"n_step={n_step} asks for a random n for each row, and a BatchSpec has one n_step. "
-            "Give one number; to vary it, call replay.sample(size, n_step=n) yourself"
-        )
-    return n_step
+    if not isinstance(n_step, Sequence) or isinstance(n_step, str) or len(n_step) != 2:
+        return whole_number("n_step", n_step)
+    least, end = (whole_number("n_step", n) for n in n_step)
+    if end - least in (0, 1):
+        return least
+    _log.warning(
+        "n_step=%s asks for a random n for each row, which no BatchSpec can follow, so the specs "
+        "have none. Give one number; to vary it, call replay.sample(size, n_step=n) yourself",
+        n_step,
+    )
+    return None
 
 
 def specs_from_config(
@@ -219,7 +220,7 @@ def specs_from_config(
         batch_size = max(1, whole_number("replay_batch_size", steps) // length)
     else:
         batch_size = _first_set(config, "batch_size_B", default=_first_set(section, "batch_size_B"))
-    n_step, burn_in = _n_step(config, batch_size), _first_set(section, "replay_burn_in", default=0)
+    n_step, burn_in = _n_step(config), _first_set(section, "replay_burn_in", default=0)
     name_unused_keys(
         config,
         section,
@@ -227,7 +228,7 @@ def specs_from_config(
         sequences=length > 1,
         by_policy=policies is not None,
     )
-    if batch_size is None and (n_step != 1 or length > 1 or burn_in):
+    if batch_size is None and n_step and (n_step != 1 or length > 1 or burn_in):
         _log.warning(
             "the config has no train_batch_size, so no spec holds its n_step=%s, sequence length "
             "of %s and burn-in of %s; pass them to sample or sample_sequences",
@@ -248,7 +249,7 @@ def specs_from_config(
         priority=_priority(section) if name in _PRIORITIZED else None,
     )
     specs: dict[str, Any] = dict.fromkeys(keys, replay)
-    if batch_size is not None:
+    if batch_size is not None and n_step:
         for key, batches_key in keys.items():
             specs[batches_key] = BatchSpec(
                 key,

@@ -69,10 +69,15 @@ class StockArray(np.lib.mixins.NDArrayOperatorsMixin):
         return whole.astype(dtype or self.dtype, copy=bool(copy))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(isinstance(out, StockArray) for out in options.get("out", ())):
+        written = inputs[:1] if method == "at" else options.get("out", ())
+        if any(isinstance(array, StockArray) for array in written):
             raise SchemaError(READ_ONLY)
         arrays = (np.asarray(a) if isinstance(a, StockArray) else a for a in inputs)
         return getattr(ufunc, method)(*arrays, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles and copies as a plain array."""
+        return np.array, (np.asarray(self),)
 
     def __getattr__(self, name: str) -> Any:
         """``mean``, ``copy`` and the like work on a copy of the whole."""

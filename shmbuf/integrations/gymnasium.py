@@ -29,7 +29,7 @@ _Result: TypeAlias = tuple[Any, Any, Any, Any, Any]
 def fields_of(space: Space[Any]) -> Field | dict[str, Any]:
     """A Field with the space's shape and dtype or, for a Dict or Tuple, a nested dict of them.
 
-    The parts of a Tuple are called ``"0"``, ``"1"`` and so on.
+    The parts of a Tuple are called ``"0"``, ``"1"`` and so on. An empty Dict in a Dict is left out.
     """
     return _fields_of(space, ())
 
@@ -53,7 +53,8 @@ def _fields_of(space: object, path: tuple[str, ...]) -> Field | dict[str, Any]:
 def _parts(space: object) -> Mapping[Any, Space[Any]]:
     if isinstance(space, spaces.Tuple):
         return dict(enumerate(space.spaces))
-    return space.spaces if isinstance(space, spaces.Dict) else {}
+    parts = space.spaces if isinstance(space, spaces.Dict) else {}
+    return {key: p for key, p in parts.items() if not isinstance(p, spaces.Dict) or _parts(p)}
 
 
 def values_of(space: Space[Any], value: Any) -> Any:
@@ -126,7 +127,7 @@ class Recorder(VectorWrapper):
                 "row has no fixed env; make them with batch_size=num_envs"
             )
         self._mode = _declared_mode(envs, autoreset_mode)
-        self._mode_is_a_guess = False
+        self._mode_is_settled, self._mode_is_a_guess = autoreset_mode is not None, False
         self._frames = EnvFrames(replay.spec, transition_fields(envs))
         self._extra_fields = _extra_fields(envs, replay, self._frames)
         self._stacked = np.zeros(envs.num_envs, bool)  # the buffer holds its earlier frames
@@ -181,10 +182,10 @@ class Recorder(VectorWrapper):
             raise SchemaError(
                 "the step after an episode's end has a reward or an end flag, so these envs reset "
                 "in the same step, and the last next_obs stored was the next episode's. Have them "
-                "put the final observation in info['final_obs'], or pass autoreset_mode="
+                "put the final observation in info['final_obs'], and pass autoreset_mode='SameStep'"
             )
-        if self._mode is None and ended.any():
-            self._infer_mode(ended, info)
+        if not self._mode_is_settled and ended.any():
+            self._settle_mode(ended, info)
         if self._mode is not AutoresetMode.SAME_STEP:
             self._ended = ended
         elif ended.any():
@@ -194,15 +195,27 @@ class Recorder(VectorWrapper):
             rows = self._frames.newest(rows)
         self._held_back, self._broken = (rows, valid, result), was_broken
 
-    def _infer_mode(self, ended: NDArray[np.bool_], info: Any) -> None:
-        if _final_observation(info, int(ended.argmax())) is not None:
+    def _settle_mode(self, ended: NDArray[np.bool_], info: Any) -> None:
+        """At the first episode's end, a final observation in ``info`` tells of same-step resets."""
+        self._mode_is_settled = True
+        has_final = _final_observation(info, int(ended.argmax())) is not None
+        if self._mode is None and has_final:
             self._mode = AutoresetMode.SAME_STEP
-            return
-        self._mode, self._mode_is_a_guess = AutoresetMode.NEXT_STEP, True
-        warn_caller(
-            "these envs declare no autoreset mode and gave no final observation in info, so they "
-            "are taken to reset at the next step. Pass autoreset_mode= to the Recorder to say so"
-        )
+        elif self._mode is None:
+            self._mode, self._mode_is_a_guess = AutoresetMode.NEXT_STEP, True
+            warn_caller(
+                "these envs declare no autoreset mode and gave no final observation in info, so "
+                "they are taken to reset at the next step. Pass autoreset_mode= to the Recorder to "
+                "say so"
+            )
+        elif self._mode is AutoresetMode.NEXT_STEP and has_final:
+            # Gymnasium writes a vector env's mode into the metadata of the single envs' class.
+            self._mode_is_a_guess = True
+            warn_caller(
+                "these envs declare next-step resets, but gave a final observation in info, as "
+                "envs do that reset in the same step. Pass autoreset_mode= to the Recorder to say "
+                "which it is"
+            )
 
     def _with_whole_stacks(
         self,

@@ -60,7 +60,10 @@ __all__ = ["ShmReplayBuffer"]
 _PIECE_BYTES = 4096
 _REDRAWS = 100
 _DEFAULT_GAMMA = float(np.float64(0.99))  # an object of its own, so a caller's 0.99 is told from it
-_NOT_PICKLED = ("_arena", "_spec", "_replay", "_rewards", "_stack", "_given", "_newest", "_steps")
+_NOT_PICKLED = (
+    *("_arena", "_spec", "_replay", "_rewards", "_stack", "_given"),
+    *("_newest", "_steps", "_cursor"),
+)
 
 _with_arenas: weakref.WeakSet[ShmReplayBuffer] = weakref.WeakSet()
 _loading_into: contextvars.ContextVar[Any] = contextvars.ContextVar("model", default=None)
@@ -164,6 +167,7 @@ class ShmReplayBuffer(ReplayBuffer):
         self._given = self._transition_fields()
         self._spec = self._specs(self.buffer_size * self.n_envs)["replay"]
         self._steps = 0  # added to this arena
+        self._cursor = self.pos, self.full  # as this class last left them
         # Where time counts: the last step, as `add` was given it. Stored once, it is only here.
         self._newest: dict[str, Any] | None = None
 
@@ -236,6 +240,19 @@ class ShmReplayBuffer(ReplayBuffer):
             _with_arenas.discard(self)
             arena.close()
 
+    def _follow_cursor(self) -> None:
+        """Callbacks empty the stock buffer, or rewind it, by assigning ``pos`` and ``full``."""
+        if (self.pos, self.full) == self._cursor:
+            return
+        if not self.size():
+            self.reset()
+        else:
+            warn_caller(
+                "assigning pos or full does not change which rows a ShmReplayBuffer holds and "
+                "samples; add the rows that it lacks, or call reset() to empty it"
+            )
+        self._cursor = self.pos, self.full
+
     def add(
         self,
         obs: Any,
@@ -245,6 +262,7 @@ class ShmReplayBuffer(ReplayBuffer):
         done: NDArray[Any],
         infos: list[dict[str, Any]],
     ) -> None:
+        self._follow_cursor()
         ended = np.zeros(self.n_envs, bool)
         ended[:] = as_array("done", done).ravel()
         timed_out = np.zeros(self.n_envs, bool)
@@ -258,6 +276,7 @@ class ShmReplayBuffer(ReplayBuffer):
         self._add_step(rows, np.ones(self.n_envs, bool))
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
+        self._cursor = self.pos, self.full
 
     def _as_stored(self, name: str, field: Any, value: Any) -> Any:
         """Reshapes as freely as the stock buffer does. A lossy cast gets a warning."""
@@ -309,7 +328,8 @@ class ShmReplayBuffer(ReplayBuffer):
     def sample(  # type: ignore[override]
         self, batch_size: int, env: VecNormalize | None = None
     ) -> ReplayBufferSamples | DictReplayBufferSamples:
-        if not self.size():
+        self._follow_cursor()
+        if self._arena is None or not self.size():
             raise SchemaError("the replay buffer is empty; add to it before sampling")
         batch = self._from_first_step(batch_size) or self._drawn(batch_size)
         discounts = None
@@ -550,11 +570,18 @@ def _telling_the_model(load: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(load)
     def load_replay_buffer(self: Any, *arguments: Any, **options: Any) -> None:
-        token = _loading_into.set(self)
+        token, was_ours = _loading_into.set(self), isinstance(self.replay_buffer, ShmReplayBuffer)
         try:
             load(self, *arguments, **options)
         finally:
             _loading_into.reset(token)
+        if was_ours and not isinstance(self.replay_buffer, ShmReplayBuffer):
+            warn_caller(
+                f"the file holds a {type(self.replay_buffer).__name__}, which has taken the place "
+                "of the model's ShmReplayBuffer, so its budget, its guard and its other "
+                "replay_buffer_kwargs no longer apply. To keep them, unpickle the file yourself, "
+                "and pass each of its steps to model.replay_buffer.add"
+            )
 
     return load_replay_buffer
 

@@ -117,6 +117,8 @@ class _Writable:
 
 def _shared(value: object) -> torch.Tensor:
     array = np.asarray(value)
+    if array.dtype.name == "bfloat16":  # JAX's, which torch does not know
+        return _shared(array.view(np.int16)).view(torch.bfloat16)
     if not array.size:  # it has no address to share
         array = np.empty(array.shape, array.dtype)
     return torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))

@@ -267,6 +267,13 @@ class ShmWriter(Writer):  # type: ignore[misc]
         spec, data = replay.spec, _as_tensordict(data, 1)
         # A copy, since a batch that times out may be offered again.
         timeline = copy.copy(self._timeline) or Timeline(spec)
+        steps = None if "steps_to_next_obs" in spec.fields else data.get("steps_to_next_obs", None)
+        if steps is not None and (steps > 1).any():
+            warn_caller(
+                "these rows hold n-step returns, and the spec has no field 'steps_to_next_obs', so "
+                "they will be discounted as one step. Add that field, or store single steps and "
+                "pass n_step= to ShmReplayBuffer"
+            )
         flat = data.reshape(-1).exclude(*(name for name in _BOOKKEEPING if name not in spec.fields))
         arrays = {path: as_array("/".join(path), value) for path, value in leaves(flat.to_dict())}
         order = timeline.order(arrays, data.shape, data.names)

@@ -325,6 +325,8 @@ def test_a_key_that_is_not_honoured_is_named(inside, outside, said, caplog):
     assert [said in text for text in caplog.messages] == [True]
 
 
-def test_a_range_of_n_steps_is_refused_for_a_batch_spec():
-    with pytest.raises(ValueError, match=r"n_step=\(2, 5\).*one number"):
-        rllib.specs_from_config(config_with(n_step=(2, 5), train_batch_size=8), COLUMNS)
+@pytest.mark.parametrize("key", ["train_batch_size", "train_batch_size_per_learner"])
+def test_a_range_of_n_steps_gives_episodes_and_no_batch_spec(key, caplog):
+    specs = rllib.specs_from_config(config_with(n_step=(2, 5), **{key: 8}), COLUMNS)
+    assert list(specs) == ["replay"] and specs["replay"].episodes
+    assert ["n_step=(2, 5)" in text and "one number" in text for text in caplog.messages] == [True]

@@ -181,3 +181,24 @@ def test_enums_serve_as_names_and_choices():
 def test_other_text_is_no_number(text):
     with pytest.raises(shmbuf.SchemaError, match="whole number"):
         Field(text)
+
+
+def test_a_value_fits_the_fields_made_from_it_or_from_its_space():
+    spaces, fields_of = need("gymnasium").spaces, need("shmbuf.integrations.gymnasium").fields_of
+    hand = spaces.Tuple((spaces.Discrete(9, start=1), spaces.Box(1, 2, (2,))))
+    space = spaces.Dict(hand=hand, extra=spaces.Dict(sensors=spaces.Dict()))  # as ManiSkill has
+    with shmbuf.allocate(None, {"r": ReplaySpec(fields_of(space), 4)}) as arena:
+        arena.replay().add_one(value := space.sample())
+        with pytest.raises(shmbuf.SchemaError, match="unknown '2'"):
+            arena.replay().add_one({"hand": (*value["hand"], 0)})
+        (rows,) = arena.replay().export()
+    np.testing.assert_equal([part[0] for part in rows["hand"].values()], value["hand"])
+    rows = need("tensordict").TensorDict({"x": np.ones(2), "info": {}}, [2])
+    with shmbuf.allocate(None, {"r": ReplaySpec(shmbuf.fields_like(rows[0]), 4)}) as arena:
+        arena.replay().add(rows)
+        assert dict(arena.replay().get([1])) == {"x": 1}
+
+
+def test_jaxs_bfloat16_becomes_torchs():
+    tensors = need("shmbuf.integrations.torch").as_tensors({"x": narrow("jax", "bfloat16", [1.5])})
+    assert (tensors["x"].dtype, tensors["x"].tolist()) == (need("torch").bfloat16, [1.5])

@@ -40,7 +40,8 @@ class Counter(gym.Env):
 
 def counters(mode=AutoresetMode.NEXT_STEP, kind=SyncVectorEnv, lengths=LENGTHS):
     makers = [lambda length=length: Counter(length) for length in lengths]
-    return kind(makers, autoreset_mode=mode, copy=False)
+    options = {"context": "fork"} if kind is AsyncVectorEnv else {}  # which starts at once
+    return kind(makers, autoreset_mode=mode, copy=False, **options)
 
 
 def arena_for(envs, extra=None, **options):

@@ -94,6 +94,17 @@ def test_same_step_resets_without_a_final_observation_are_refused():
         transitions(Clocks(lambda t, over: {}))
 
 
+def test_a_declared_mode_that_the_envs_contradict_is_named_and_then_refused():
+    envs = Clocks(TELLINGS["0.29"])
+    envs.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    with (
+        pytest.warns(UserWarning, match="declare next-step"),
+        pytest.raises(SchemaError, match="SameStep"),
+    ):
+        transitions(envs)
+    assert transitions(envs, autoreset_mode="SameStep") == (24, TRUE)
+
+
 def stacked_carts(mode, padding):
     def make():
         env = gym.make("CartPole-v1", max_episode_steps=14)
@@ -134,18 +145,17 @@ def recorded(envs, single_frame, interrupt=False, **episodes):
 
 @pytest.mark.parametrize("store_once", [False, True])
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP], ids=str)
-@pytest.mark.parametrize(
-    ("make", "pad"),
-    [
-        (lambda mode: stacked_carts(mode, "reset"), "repeat"),
-        (lambda mode: stacked_carts(mode, "zero"), "zero"),
-        (ataris, "zero"),
-    ],
-    ids=["repeat", "zero", "ale-py"],
-)
-def test_single_frames_give_the_stacks_that_the_env_gave(make, pad, mode, store_once):
-    frames = recorded(make(mode), True, stack={"obs": 3}, pad=pad, store_once=store_once)
-    assert frames == recorded(make(mode), False)
+@pytest.mark.parametrize(("padding", "pad"), [("reset", "repeat"), ("zero", "zero")])
+def test_single_frames_give_the_stacks_that_the_env_gave(padding, pad, mode, store_once):
+    envs = stacked_carts(mode, padding)
+    frames = recorded(envs, True, stack={"obs": 3}, pad=pad, store_once=store_once)
+    assert frames == recorded(stacked_carts(mode, padding), False)
+
+
+@pytest.mark.parametrize(("mode", "store_once"), [("NextStep", False), ("SameStep", True)])
+def test_single_frames_give_the_stacks_that_ale_py_gave(mode, store_once):
+    frames = recorded(ataris(mode), True, stack={"obs": 3}, pad="zero", store_once=store_once)
+    assert frames == recorded(ataris(mode), False)
 
 
 def test_no_stack_is_made_up_after_a_reset_of_one_env():

@@ -95,7 +95,8 @@ def tensors_of(samples):
 def distinct(buffer, env=None):
     """Every transition that the buffer can give, as a row of numbers, in a fixed order."""
     columns = [t.reshape(3000, -1).double() for t in tensors_of(buffer.sample(3000, env)).values()]
-    return np.unique(torch.cat(columns, 1).numpy(), axis=0)
+    rows = {row.tobytes(): row for row in torch.cat(columns, 1).numpy()}
+    return np.array(sorted(rows.values(), key=np.ndarray.tolist))
 
 
 def assert_alike(ours, stock, env=None):

@@ -162,9 +162,30 @@ def test_the_arrays_have_keys_and_stacks_and_cannot_be_written():
     ours, stock = (m.learn(70).replay_buffer for m in (ours, model_of(stacked("dict"), None, 60)))
     for key in ("seen", "count"):
         np.testing.assert_array_equal(ours.observations[key], stock.observations[key])
-    for write in ("b.rewards[0] = 1", "b.rewards *= 2", "b.rewards = 0", "b.rewards[0][0] = 1"):
+    writes = ("b.rewards[0] = 1", "b.rewards *= 2", "b.rewards = 0", "b.rewards[0][0] = 1")
+    for write in (*writes, "np.add.at(b.rewards, 0, 1)"):
         with pytest.raises(ValueError, match="read-only"):
-            exec(write, {"b": ours})
+            exec(write, {"b": ours, "np": np})
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(ours.rewards)), stock.rewards)
+
+
+def test_assigning_the_cursor_empties_the_buffer_or_is_warned_of():
+    def emptied_and_refilled(kind):
+        model = collected(counters(), kind, 20)
+        model.replay_buffer.pos, model.replay_buffer.full = 0, False
+        return model.learn(6, reset_num_timesteps=False)
+
+    ours, stock = map(emptied_and_refilled, (ShmReplayBuffer, ReplayBuffer))
+    assert rows_of(ours.replay_buffer) == rows_of(stock.replay_buffer)
+    ours.replay_buffer.pos -= 1
+    with pytest.warns(UserWarning, match="assigning pos"):
+        ours.replay_buffer.sample(1)
+
+
+def test_a_stock_buffer_that_is_loaded_in_place_of_ours_is_named(tmp_path):
+    collected(counters(), ReplayBuffer, 4).save_replay_buffer(tmp_path / "rows")
+    with pytest.warns(UserWarning, match="holds a ReplayBuffer.*guard"):
+        collected(counters(), ShmReplayBuffer, 2).load_replay_buffer(tmp_path / "rows")
 
 
 def test_the_loading_models_keywords_replace_the_saved_ones(tmp_path, shm_dir):

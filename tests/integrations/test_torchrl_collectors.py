@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.data.postprocs import MultiStep
 from torchrl.envs import GymWrapper, SerialEnv, StepCounter, TransformedEnv
 from torchrl.objectives.value import TD0Estimator
 
@@ -181,3 +182,10 @@ def test_a_layout_or_a_flag_that_cannot_be_told_is_named(batches):
         pytest.warns(UserWarning, match="terminated='next/done'"),
     ):
         ShmReplayBuffer(arena.replay(), length=2)
+
+
+def test_n_step_rows_that_would_lose_their_count_of_steps_are_named(batches):
+    summed = MultiStep(0.9, 3)(batches[0].clone()).exclude("collector")
+    keys = [*batches[0].exclude("collector").keys(True, True), "steps_to_next_obs"]
+    with allocated(batches[0]) as arena, pytest.warns(UserWarning, match="as one step"):
+        ShmReplayBuffer(arena.replay()).extend(summed.select(*keys))
