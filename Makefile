@@ -17,7 +17,8 @@ HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.p
 WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
 .PHONY: demo test test-all test-rest test-kernel test-native test-sanitized test-model \
-	test-package test-compatibility test-broken soak lint format bench bench-full bench-release clean
+	test-oldest test-conda test-package test-compatibility test-broken soak lint format \
+	bench bench-full bench-release clean
 
 demo: $(BUILT)
 	$(PY) -m shmbuf demo
@@ -49,6 +50,12 @@ test-sanitized: $(BUILT) $(VENV)/.has-test
 
 test-package: $(VENV)/.has-test
 	$(PY) tests/package/check_package.py
+
+test-oldest: | $(PY)
+	$(PY) tests/integrations/oldest.py $(ARGS)
+
+test-conda: | $(PY)
+	$(PY) tests/package/check_conda.py $(ARGS)
 
 test-broken: $(BUILT) $(VENV)/.has-test
 	$(PY) tests/soak/broken.py $(ARGS)

@@ -26,11 +26,9 @@ def run(*command, cwd):
 
 def find_python(version):
     pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
-    built = ROOT / "build" / f"python{version}" / "bin" / "python"
     for candidate in (
         shutil.which(f"python{version}"),
         *pyenv.glob(f"versions/{version}.*/bin/python"),
-        built,
     ):
         exists = candidate and os.path.exists(candidate)
         if (
@@ -41,20 +39,17 @@ def find_python(version):
             == 0
         ):
             return candidate
-    if not shutil.which("micromamba"):
-        sys.exit(f"Python {version} is needed: put python{version} on the PATH, or micromamba")
-    run(
-        "micromamba",
-        "create",
-        "-y",
-        "-p",
-        built.parents[1],
-        "-c",
-        "conda-forge",
-        f"python={version}",
-        cwd=ROOT,
-    )
-    return built
+    return conda_python(version)
+
+
+def conda_python(version):
+    prefix = ROOT / "build" / f"python{version}"
+    if not (python := prefix / "bin" / "python").exists():
+        if not shutil.which("micromamba"):
+            sys.exit(f"Python {version} is needed: put micromamba on the PATH, to install it")
+        create = ["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge"]
+        run(*create, f"python={version}", cwd=ROOT)
+    return python
 
 
 def oldest_numpy():
@@ -72,12 +67,12 @@ def check_contents(wheel, sdist):
     } <= shipped
     assert all(name.startswith("shmbuf") for name in shipped)
     with tarfile.open(sdist) as archive:
-        assert any(name.endswith("binding/binding.h") for name in archive.getnames())
+        assert any(name.endswith("binding/python.h") for name in archive.getnames())
 
 
-def check_install(folder, version, source, *requirements):
+def check_install(folder, version, source, *requirements, find=find_python):
     folder.mkdir()
-    run(find_python(version), "-m", "venv", "--without-pip", "venv", cwd=folder)
+    run(find(version), "-m", "venv", "--without-pip", "venv", cwd=folder)
     python = folder / "venv" / "bin" / "python"
     run(
         sys.executable,
