@@ -70,7 +70,13 @@ def allocate(
     return own(name, specs, lambda session: None, options)
 
 
-def own(name: str | None, specs: Specs, fill: Callable[[Session], None], options: Options) -> Arena:
+def own(
+    name: str | None,
+    specs: Specs,
+    fill: Callable[[Session], None],
+    options: Options,
+    restoring: int | None = None,
+) -> Arena:
     """Allocates or adopts. ``fill`` runs on a new arena, before anybody can attach to it."""
     directory = resolve_directory(options.get("directory"))
     address = Address(directory, unique_name() if name is None else checked_name(name))
@@ -97,6 +103,7 @@ def own(name: str | None, specs: Specs, fill: Callable[[Session], None], options
                         reserve=options.get("reserve"),
                         memory_limit=options.get("memory_limit"),
                         guard=guard,
+                        restoring=restoring,
                         directory=directory,
                     )
                     made = drafting.enter_context(draft(address, layout, keep, admission))

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import os
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from shmbuf.arena.allocate import Options, own
 from shmbuf.arena.handle import Arena
+from shmbuf.spec.specs import Specs
 from shmbuf.support.forking import importing
 
 
-def restore(name: str | None, path: str | os.PathLike[str], **options: Unpack[Options]) -> Arena:
+def restore(
+    name: str | None,
+    path: str | os.PathLike[str],
+    *,
+    specs: Specs | None = None,
+    fill: Mapping[str, Mapping[str, Any]] | None = None,
+    **options: Unpack[Options],
+) -> Arena:
     """Allocates the arena that `Arena.save` wrote to ``path``. The options are `allocate`'s.
+
+    With ``specs``, each buffer gets the newest of what was saved under its key, as far as that
+    fits. ``fill={"replay": {"cost": 0}}`` gives the value of a field that the snapshot lacks.
 
     Nobody can attach until all of it has been read and checked. If a kept arena is adopted instead,
     its rows stand, since they are newer.
@@ -21,5 +33,5 @@ def restore(name: str | None, path: str | os.PathLike[str], **options: Unpack[Op
 
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"restore() got an unexpected keyword argument {min(unknown)!r}")
-    with open_snapshot(path) as snapshot:
-        return own(name, snapshot.specs, snapshot.load_into, options)
+    with open_snapshot(path, specs, fill) as snapshot:
+        return own(name, snapshot.specs, snapshot.load_into, options, snapshot.staging_bytes)

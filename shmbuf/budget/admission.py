@@ -6,7 +6,7 @@ import errno
 import os
 from dataclasses import replace
 
-from shmbuf.budget.footprint import DRIFT_BYTES, page_index_bytes
+from shmbuf.budget.footprint import DRIFT_BYTES, Footprint, page_index_bytes
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.planning import Plan, footprint_of, plan_here, warn_caller
@@ -81,10 +81,13 @@ def admit(
     guard: object = False,
     directory: str | os.PathLike[str] | None = None,
     memory_limit: Size | None = None,
+    restoring: int | None = None,
 ) -> Admission:
     """Plans, then raises `BudgetExceeded`, or lets the arena through with at most one warning."""
     at_own_risk = _policy(over_budget) == "warn"
     footprint = footprint_of(specs, processes, reserve, guard)
+    if restoring is not None:
+        footprint = Footprint(specs, replace(footprint.usage, restoring=restoring))
     machine = Machine(directory)
     check_directory(machine.directory)
     plan = plan_here(footprint, machine, memory_limit)

@@ -40,6 +40,7 @@ class Usage:
     reserve_bytes: int
     guard: bool
     heaps: Heaps | None = None  # the estimate that stands in where no reserve was given
+    restoring: int | None = None  # under `restore`, the heap that converting a snapshot takes
 
     @classmethod
     def checked(cls, processes: int | None, reserve: Size, guard: object) -> Usage:
@@ -67,6 +68,7 @@ class Footprint:
             Part("guard process", GUARD_BYTES * usage.guard, False),
             Part("dump", DUMP_BYTES * usage.guard, False),
             Part("saving", saving, False),
+            Part("converting", max(0, (usage.restoring or 0) - saving), False),  # never both
             Part("margin", _MARGIN_BYTES + attached * _MARGIN_BYTES_PER_PROCESS, False),
             Part("reserve", usage.reserve_bytes, True),
         )

@@ -122,6 +122,8 @@ class Smaller(NamedTuple):
 
 def smaller_specs(footprint: Footprint, limits: Sequence[Limit]) -> Smaller | None:
     for vary, dial_for in (("capacity", capacity_dial), ("envs", envs_dial)):
+        if vary == "envs" and footprint.usage.restoring is not None:
+            break  # saved rollouts cannot take another shape
         try:
             dial = dial_for(footprint.layout.specs, None)
             found = search(dial, footprint.usage, limits, DEFAULT_SHARE)
@@ -156,6 +158,8 @@ def remedies(
         line = f"Use {vary}={value:_} for {buffer!r}"
         if vary == "capacity" and (envs := envs_of(footprint.layout.specs[buffer]) or 1) > 1:
             line += f" ({value // envs:_} steps of {envs:_} envs)"
+        if footprint.usage.restoring is not None:
+            line += " in restore(specs=...), which keeps the newest rows"
         lines.append(line + ".")
     sizes = {"memory": 0, "mount": 0}
     for limit in tight:

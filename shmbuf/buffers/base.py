@@ -17,7 +17,7 @@ from shmbuf.support.deadline import Deadline
 if TYPE_CHECKING:
     from shmbuf.buffers.spool import Spool
     from shmbuf.format.dump import Evidence
-    from shmbuf.format.snapshot import Record, RecordReader, RecordWriter
+    from shmbuf.format.snapshot import Parts, Record, RecordWriter
 
 Side = Literal["writers", "readers"]
 _Spec = TypeVar("_Spec", bound=Spec)
@@ -39,7 +39,7 @@ class Pin(Protocol):
 class Loader(Protocol):
     """Fills one buffer from a snapshot's records, trusting none of their numbers."""
 
-    def load(self, record: Record, reader: RecordReader) -> None: ...
+    def load(self, record: Record, reader: Parts) -> None: ...
     def finish(self) -> None: ...
 
 

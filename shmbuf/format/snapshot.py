@@ -12,7 +12,7 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 MAGIC = b"\x89shmsnap"
 STAGING_BYTES = 1 << 20  # what is read at once
+_SKIPPED_TOGETHER = 256 << 10
 # A save stages one record at a time, and a larger one in parts.
 MOST_STAGING_BYTES = 8 << 20
 
@@ -123,6 +124,12 @@ class RecordWriter:
         self._file.write(_CHECKSUM.pack(self._checksum))
 
 
+class Parts(Protocol):
+    """The data of the record that is being loaded."""
+
+    def read_into(self, array: NDArray[Any]) -> None: ...
+
+
 class RecordReader:
     """Reads records. Raises `CorruptSegment` with text that the caller prefixes with the path."""
 
@@ -159,6 +166,24 @@ class RecordReader:
                 raise CorruptSegment("it is cut short")
             self._checksum = zlib.crc32(piece, self._checksum)
             self.show(self._file.tell())
+
+    @property
+    def offset(self) -> int:
+        return self._file.tell()
+
+    def skip(self, count: int) -> None:
+        """Passes that many bytes, which the checksum covers all the same."""
+        scratch = np.empty(min(count, _SKIPPED_TOGETHER), np.uint8)
+        for done in range(0, count, _SKIPPED_TOGETHER):
+            self.read_into(scratch[: count - done])
+
+    def read_at(self, offset: int, array: NDArray[Any]) -> None:
+        """Fills a contiguous array from bytes that have been checked already."""
+        rest = _bytes_of(array)
+        while len(rest):
+            if not (count := os.preadv(self._file.fileno(), [rest.data], offset)):
+                raise CorruptSegment("it was cut short while it was being read")
+            rest, offset = rest[count:], offset + count
 
     def _take(self, count: int) -> bytes:
         self.read_into(taken := np.empty(count, np.uint8))

@@ -3,6 +3,7 @@
 import os
 import struct
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import fuzzing
@@ -10,6 +11,7 @@ import pytest
 from fuzzing import SPECS, clear_error, each_case
 
 import shmbuf
+from shmbuf import Priority
 from shmbuf.format.snapshot import Kind, Record
 
 PREAMBLE = struct.Struct("<8sII")
@@ -77,13 +79,23 @@ def altered(chance, pieces):
     return pieces
 
 
-def test_records_with_valid_checksums(shm_dir, snapshot, tmp_path):
+OTHER_SPECS = SPECS | {
+    "plain": replace(SPECS["plain"], capacity=12, writers=2),
+    "windows": replace(
+        SPECS["windows"], capacity=60, envs_per_writer=3, priority=Priority(alpha=1)
+    ),
+    "ring": replace(SPECS["ring"], slots=4),
+}
+
+
+@pytest.mark.parametrize("specs", [None, OTHER_SPECS], ids=["as saved", "converted"])
+def test_records_with_valid_checksums(shm_dir, snapshot, tmp_path, specs):
     pieces, path = unsealed(snapshot), Path(tmp_path, "altered")
     assert sealed(pieces) == snapshot
 
     def case(chance):
         path.write_bytes(sealed(altered(chance, pieces)))
-        with clear_error(), shmbuf.restore(None, path) as arena:
+        with clear_error(), shmbuf.restore(None, path, specs=specs) as arena:
             fuzzing.use_in_any_order(chance, fuzzing.uses_of(arena))
         assert os.listdir(shm_dir) == []
 

@@ -11,6 +11,7 @@ import mmap
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, W
 from shmbuf.budget.footprint import Footprint, Usage
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import write_settings
+from shmbuf.snapshot.loading import open_snapshot
 
 MIB = 1 << 20
 # With these the heap follows what is in use, and no call can hide in what an earlier one freed.
@@ -43,6 +45,21 @@ def array_bytes(result):
     if isinstance(result, dict):
         return array_bytes(list(result.values()))
     return sum(map(array_bytes, result)) if isinstance(result, list | tuple) else 0
+
+
+def other_specs(specs):
+    """Specs that a snapshot must be converted to, each with the name of that task."""
+    specs = {
+        key: replace(spec, fields={**spec.fields, "added": Field()})
+        for key, spec in specs.items()
+        if hasattr(spec, "fields")
+    }
+    yield "restore with a field added", specs
+    if replay := specs.get("replay"):
+        envs = replay.envs_per_writer * 3 // 4 + 1
+        episodes = replace(replay.episodes, store_once=False)
+        regrouped = replace(replay, writers=2, envs_per_writer=envs, episodes=episodes)
+        yield "restore into other lanes", {"replay": regrouped}
 
 
 class Audit:
@@ -73,6 +90,16 @@ class Audit:
         self("attach", lambda: shmbuf.attach(arena.name).close(), "second mapping")
         self("save", lambda: arena.save(path), "saving")
         self("restore", lambda: shmbuf.restore(None, path).close(), "arena file")
+        for task, specs in other_specs(arena.specs):
+            self.convert(task, path, specs)
+
+    def convert(self, task, path, specs):
+        fill = {key: {"added": 0} for key, spec in specs.items() if hasattr(spec, "fields")}
+        with open_snapshot(path, specs, fill) as snapshot:
+            usage = Usage(1, 0, False, restoring=snapshot.staging_bytes)
+        counted = ("arena file", "private staging", "saving", "converting")
+        self.parts[task] = sum(n for name, n, _ in Footprint(specs, usage).parts if name in counted)
+        self(task, lambda: shmbuf.restore(None, path, specs=specs, fill=fill).close(), task)
 
     def scan(self):
         scanner = Scanner(self.session)

@@ -41,6 +41,7 @@ static float top_leaf_waiting(const struct store *store, size_t first_lane, stru
         uint64_t end = store->leaf_cursors[lane].goal;
         uint64_t start = MAX(load_relaxed(&store->lanes[lane].synced),
                              end - MIN(end, MIN(store->capacity, LEAVES_TOGETHER)));
+        start = MAX(start, lane_oldest_intact(&store->lanes[lane], store->capacity));
         for (struct row row = locate(store, lane, start); row.position < end;
              row = row_plus(store, row, 1)) {
             float given = store->first_priorities[row.cell];

@@ -10,7 +10,7 @@ from shmbuf.buffers.replay.sampler import WAIT_REASONS
 from shmbuf.buffers.replay.storage import ReplayStorage, Run
 from shmbuf.format import words
 from shmbuf.format.layout import saved_together
-from shmbuf.format.snapshot import Kind, Record, RecordReader, RecordWriter, require
+from shmbuf.format.snapshot import Kind, Parts, Record, RecordWriter, require
 from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.deadline import Deadline
 
@@ -68,7 +68,7 @@ class ReplayLoader:
         self._storage, self._control = storage, control
         self._loaded: _Loaded | None = None
 
-    def load(self, record: Record, reader: RecordReader) -> None:
+    def load(self, record: Record, reader: Parts) -> None:
         if record.kind == Kind.ROWS:
             self._load_rows(record, reader)
         elif record.kind == Kind.LANE:
@@ -81,7 +81,7 @@ class ReplayLoader:
     def finish(self) -> None:
         require(self._loaded is None)
 
-    def _load_rows(self, record: Record, reader: RecordReader) -> None:
+    def _load_rows(self, record: Record, reader: Parts) -> None:
         storage, (lane, start, count) = self._storage, record[2:5]
         loaded = self._loaded or _Loaded(lane, start + count, start + count)
         require(loaded.lane == lane < storage.spec.writers and start % storage.envs == 0)

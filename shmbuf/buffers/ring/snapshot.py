@@ -5,7 +5,7 @@ from __future__ import annotations
 from shmbuf.buffers.ring.slot import SlotStatus
 from shmbuf.buffers.ring.slots import Slots
 from shmbuf.errors import CorruptSegment
-from shmbuf.format.snapshot import Kind, Record, RecordReader, RecordWriter, require
+from shmbuf.format.snapshot import Kind, Parts, Record, RecordWriter, require
 
 
 def save_ring(writer: RecordWriter, slots: Slots, index: int) -> None:
@@ -27,7 +27,7 @@ class RingLoader:
     def __init__(self, slots: Slots, key: str) -> None:
         self._slots, self._key = slots, key
 
-    def load(self, record: Record, reader: RecordReader) -> None:
+    def load(self, record: Record, reader: Parts) -> None:
         require(record.kind == Kind.SLOT)
         raw_slots = [{"bytes": memory} for memory in self._slots.memory]
         slot = self._slots.core.write(None, raw_slots, record.first, 0.0, record.second, True)

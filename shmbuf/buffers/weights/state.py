@@ -25,7 +25,7 @@ from shmbuf.buffers.values import slot_fields
 from shmbuf.errors import BadValue
 from shmbuf.format import words
 from shmbuf.format.layout import slot_format
-from shmbuf.format.snapshot import Kind, Record, RecordReader, RecordWriter, require
+from shmbuf.format.snapshot import Kind, Parts, Record, RecordWriter, require
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import leaves, path_name
 from shmbuf.spec.specs import WeightsSpec
@@ -108,7 +108,7 @@ class WeightsState(BufferState[WeightsSpec]):
     def loader(self) -> Loader:
         return self
 
-    def load(self, record: Record, reader: RecordReader) -> None:
+    def load(self, record: Record, reader: Parts) -> None:
         require(record.kind == Kind.WEIGHTS and 0 < record.first < words.POSITION_LIMIT)
         reader.read_into(self.copies[record.first % 2])
         self.stamp(record.first)

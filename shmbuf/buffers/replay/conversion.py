@@ -1,0 +1,253 @@
+"""Loads a saved replay buffer into one of any spec, by appending its rows again, oldest first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.buffers.replay.placement import LanePlan, Piece, Placement, Room
+from shmbuf.buffers.replay.saved_rows import SavedReplay, Steps
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.errors import SchemaError
+from shmbuf.format import words
+from shmbuf.format.rows import RowFormat, round_up, row_format
+from shmbuf.spec.columns import Role
+from shmbuf.spec.fields import Path, nest
+from shmbuf.spec.specs import ReplaySpec
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_LINK_NO_NEXT, _LINK_EXACT = 32, 128  # as in append.h
+_LINK_FLAGS = words.ROW_CUT | words.ROW_STARTS | words.ROW_JUMPS
+_LARGEST_LEAF = 1e26  # as in priority.c
+_CHUNK_BYTES = 512 << 10
+_BYTES_PER_ROW = 48  # its flags and priority, and what is worked out from them
+
+
+def _end_flags(form: RowFormat) -> set[Path]:
+    return {column.path for column in form.columns if column.role == Role.END_FLAG}
+
+
+class ReplayConversion:
+    """Refuses at once what it cannot convert. Call `load` when ``saved`` has had its records.
+
+    ``fills`` has the value of each field that the snapshot lacks.
+    """
+
+    def __init__(
+        self, saved: SavedReplay, spec: ReplaySpec, fills: Mapping[Path, NDArray[Any]]
+    ) -> None:
+        self.saved, self.spec, self._fills = saved, spec, fills
+        self._form = form = row_format(spec.fields, spec.episodes)
+        self._sources = {column.path: column for column in saved.form.columns}
+        self._check_episodes()
+        kept = [column for column in form.columns if column.path not in fills]
+        rebuilt = [column for column in kept if not self._sources[column.path].in_row]
+        self.needs_nexts = bool(rebuilt)
+        # Only a buffer that stores them once can hold a row whose next values never came.
+        self.rows_can_wait = not any(column.in_row for column in rebuilt)
+        self.same_ends = _end_flags(form) >= _end_flags(saved.form)
+        self._older_frames = max(1, *(column.stack for column in form.columns)) - 1
+        # A stack is padded at a cut, which at a seam would invent frames. After an invalid step,
+        # a piece's first rows only lend theirs.
+        self.spaces_pieces = self._older_frames > 0
+        row_bytes = saved.form.row_bytes + saved.form.final_bytes + _BYTES_PER_ROW
+        step_bytes = row_bytes * spec.envs_per_writer
+        self._chunk_steps = max(1, _CHUNK_BYTES // step_bytes)
+        # A chunk and, stored once, its finals and the step after it.
+        self.staging_bytes = (1 + bool(saved.form.final_bytes)) * self._chunk_steps * step_bytes
+
+    def _check_episodes(self) -> None:
+        if self.spec.episodes and not self.saved.spec.episodes:
+            raise SchemaError(
+                "it was saved without episodes=, so the snapshot does not say where an env's steps "
+                "break off, and windows would run across the breaks. Restore it without episodes=. "
+                "If you know its rows to be in order, add its export() to a buffer that has them"
+            )
+        fills, ended_by = self._fills, _end_flags(self.saved.form)
+        for column in self._form.columns:
+            fill, source = fills.get(column.path), self._form.columns[column.source]
+            is_new_end = column.role == Role.END_FLAG and column.path not in ended_by
+            if is_new_end and (fill is None or fill.any()):
+                raise SchemaError(
+                    f"{column.name!r} did not end the saved episodes, and their ends cannot be "
+                    "moved. Leave it out of Episodes, or add it as a new field filled with 0"
+                )
+            pair = {fills[c.path].tobytes() if c.path in fills else None for c in (column, source)}
+            if not column.in_row and len(pair) > 1:
+                raise SchemaError(
+                    f"with store_once, {column.name!r} is the next row's {source.name!r}, so fill= "
+                    "must give both the same value. Add both, or leave the pair out of next_of"
+                )
+
+    def load(self, state: ReplayState, show: Callable[[float], None]) -> Iterator[str]:
+        """Returns a sentence for each kind of loss. ``show`` gets the share that is done."""
+        storage, saved = state.storage, self.saved
+        placement = self._placed(storage)
+        self._start_lanes(storage, placement)
+        plans = placement.lanes
+        loaders = [_LaneLoader(self, storage, lane, plan) for lane, plan in enumerate(plans)]
+        done, total = 0, sum(plan.steps for plan in plans)
+        for lane, plan in enumerate(plans):
+            for start in range(0, plan.steps, self._chunk_steps):
+                stop = min(start + self._chunk_steps, plan.steps)
+                loaders[lane].append(start, stop)
+                show((done := done + stop - start) / total)
+        held, added = storage.native.totals()
+        state.control[words.DELIVERED] = self._sampled(held, added)
+        state.control[words.LATE_UPDATES] = saved.late_updates
+        state.control[words.TOP_LEAF] = self._top_leaf_bits()
+        return self._losses(storage, placement, sum(each.without_next for each in loaders))
+
+    def fields_of(self, steps: Steps) -> dict[str, Any]:
+        def values(path: Path) -> NDArray[Any]:
+            if (fill := self._fills.get(path)) is None:
+                return steps.values(self._sources[path])
+            return np.broadcast_to(fill, (steps.flags.size, *fill.shape))
+
+        return nest((column.path, values(column.path)) for column in self._form.columns)
+
+    def _placed(self, storage: ReplayStorage) -> Placement:
+        lanes, steps = self.spec.writers, storage.lane_rows // storage.envs
+        room = Room(lanes, storage.envs, steps, lanes * storage.lane_rows, self.spaces_pieces)
+        return Placement(self.saved.timelines(), self.saved.envs, room, steps)
+
+    def _start_lanes(self, storage: ReplayStorage, placement: Placement) -> None:
+        """Starts each lane where `Replay.added` goes on counting. One that has only its own rows
+        keeps their positions, and so their ids."""
+        saved, plans, envs = self.saved, placement.lanes, storage.envs
+        gone = [
+            lane.added - saved.valid_rows(number, placement.starts[number])
+            for number, lane in enumerate(saved.lanes)
+        ]
+        if placement.same_lanes:
+            least = [lane.end - plan.steps for lane, plan in zip(saved.lanes, plans, strict=True)]
+        else:
+            least, total = [0] * len(plans), sum(gone)
+            gone = [(total + number) // len(plans) for number in range(len(plans))]
+        for lane, plan in enumerate(plans):
+            if position := max(least[lane] * envs, round_up(gone[lane], envs)):
+                invalid = position - gone[lane]
+                # Stored once, the leaves stay a step behind the lane's end.
+                synced = position - envs * bool(self._form.final_bytes and not plan.steps)
+                storage.native.restore_lane(lane, position, position, invalid, invalid, synced, 0)
+
+    def _sampled(self, held: int, added: int) -> int:
+        """The count of sampled rows with which pacing goes on where it was."""
+        saved, old, new = self.saved, self.saved.spec, self.spec
+        same_terms = (new.pacing, new.min_size, added) == (old.pacing, old.min_size, saved.added)
+        if new.pacing is None or (same_terms and held >= min(new.min_size, saved.held)):
+            return saved.sampled
+        rate, tolerance, credit = new.pacing.samples_per_insert, new.pacing.tolerance, 0.0
+        if held < new.min_size:  # writers must get that far before anything can be sampled
+            credit = (held - new.min_size) * rate
+        elif old.pacing:
+            earned = max(0, saved.added - old.min_size) * old.pacing.samples_per_insert
+            credit = min(max(earned - saved.sampled, -tolerance), tolerance)
+        return min(max(0, round((added - new.min_size) * rate - credit)), 1 << 63)
+
+    def _top_leaf_bits(self) -> int:
+        """The leaf that a row without a priority gets, under the new exponent."""
+        top = np.array([self.saved.top_leaf_bits & 0xFFFFFFFF], np.uint32).view(np.float32)
+        if (new := self.spec.priority) == self.saved.spec.priority:
+            return self.saved.top_leaf_bits
+        if not (new and top[0] > 0 and (priority := self.saved.priorities_of(top))[0] >= 0):
+            return 0
+        with np.errstate(over="ignore"):
+            leaf = (priority.astype(np.float64) + new.epsilon) ** new.alpha
+        return int(np.minimum(leaf, _LARGEST_LEAF).astype(np.float32).view(np.uint32)[0])
+
+    def _losses(
+        self, storage: ReplayStorage, placement: Placement, without_next: int
+    ) -> Iterator[str]:
+        saved = self.saved.held
+        if left_out := saved - storage.native.totals()[0]:
+            causes = []
+            if (old := left_out - without_next) > 0:
+                early = any(lane.evicted_early for lane in storage.lanes())
+                remedy = "lower Episodes(mean_length=)" if early else "raise capacity"
+                causes.append(f"the oldest {old:,} do not fit ({remedy} to keep them)")
+            if without_next:
+                causes.append(f"{without_next:,} were saved before their next observation came")
+            yield f"left out {left_out:,} of its {saved:,} rows: {', and '.join(causes)}"
+        pieces = (piece for lane in placement.lanes for piece in lane.pieces)
+        cut = (piece for piece in pieces if piece.start > placement.starts[piece.lane])
+        if rows := sum(piece.width * min(piece.steps, self._older_frames) for piece in cut):
+            yield (
+                f"cannot sample up to {rows:,} rows, whose stacks were cut between lanes or envs. "
+                "With the saved writers and envs_per_writer, and room for each lane, none is"
+            )
+
+
+class _LaneLoader:
+    """Appends the planned steps of one new lane, a chunk at a time."""
+
+    def __init__(
+        self, conversion: ReplayConversion, storage: ReplayStorage, lane: int, plan: LanePlan
+    ) -> None:
+        self._conversion, self._storage, self._lane, self._plan = conversion, storage, lane, plan
+        self._writer: _native.Writer | None = None
+        self._had_next = np.zeros((1, storage.envs), bool)  # in the last step that was appended
+        self.without_next = 0  # valid rows that had to become invalid
+
+    def append(self, start: int, stop: int) -> None:
+        conversion, storage, is_last = self._conversion, self._storage, stop == self._plan.steps
+        steps = self._read(start, stop)
+        has_next = steps.has_next | (not conversion.needs_nexts)
+        was_valid = steps.flags & words.ROW_INVALID == 0
+        valid = was_valid & (has_next | conversion.rows_can_wait)
+        # A break gives finals to all of a lane's last rows, or to none.
+        if breaks := is_last and self._needs_break(steps.flags[-1], valid[-1] & has_next[-1]):
+            valid[-1] &= has_next[-1]
+        self.without_next += int(np.count_nonzero(was_valid & ~valid))
+        links = steps.flags & _LINK_FLAGS | _LINK_EXACT
+        links[~np.concatenate([self._had_next, has_next[:-1]])] |= _LINK_NO_NEXT
+        self._had_next = has_next[-1:].copy()
+        priorities = steps.priorities.reshape(-1) if storage.spec.priority else None
+        writer = self._writer or _native.Writer(storage.native, self._lane)
+        self._writer = None if is_last else writer
+        rows = conversion.fields_of(steps)
+        outcome = writer.add(rows, valid.reshape(-1), priorities, links.reshape(-1), False)
+        storage.raise_if_broken(outcome)
+        assert outcome == _native.DONE, f"appending saved rows gave outcome {outcome}"
+        if breaks:
+            writer.cut()
+
+    def _needs_break(self, flags: NDArray[np.uint8], complete: NDArray[np.bool_]) -> bool:
+        """Whether any of the last rows has next values that only a break's final can keep."""
+        ends = flags & (words.ROW_ENDS | words.ROW_BREAKS) == words.ROW_ENDS
+        keep_final = ends & self._conversion.same_ends
+        return bool(self._storage.form.final_bytes and (complete & ~keep_final).any())
+
+    def _read(self, start: int, stop: int) -> Steps:
+        saved = self._conversion.saved
+        steps = saved.blank(stop - start, self._storage.envs)
+        for piece in self._plan.pieces:
+            first, last = max(start, piece.to_step), min(stop, piece.to_step + piece.steps)
+            if first < last:
+                envs = slice(piece.to_env, piece.to_env + piece.width)
+                part = steps.part(slice(first - start, last - start), envs)
+                saved.read(piece.lane, piece.start + first - piece.to_step, piece.env, part)
+                if piece.to_step and first < piece.to_step + 2:
+                    self._mark_seam(piece, part.flags, first - piece.to_step)
+        return steps
+
+    def _mark_seam(self, piece: Piece, flags: NDArray[np.uint8], first: int) -> None:
+        """Parts the piece, whose ``flags`` are from its step ``first`` on, from what is before it.
+
+        Jumps in a row are a normaliser's drift and split no episode, so one at the seam must
+        neither join two pieces nor leave the next to pass for a reset.
+        """
+        saved = self._conversion.saved.step_flags(piece.lane, piece.start)
+        jumped = saved[piece.env : piece.env + piece.width] & words.ROW_JUMPS != 0
+        if first == 0:
+            flags[0, jumped] &= 0xFF ^ (words.ROW_JUMPS | words.ROW_STARTS)
+            if not self._conversion.spaces_pieces:
+                flags[0] |= words.ROW_CUT
+        for second in flags[1 - first : 2 - first]:
+            second[jumped & (second & words.ROW_JUMPS != 0)] &= 0xFF ^ words.ROW_STARTS

@@ -1,0 +1,268 @@
+"""A replay buffer's rows as a snapshot has them: an index of its records, and reading any of them.
+
+A ROWS record holds these arrays, each with an item for every row: the flags, the packed rows, with
+priorities the first priorities and the leaves, and stored once the final slots. The finals of the
+rows that have one follow, in the order of the rows.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from shmbuf.buffers.replay.placement import Timeline
+from shmbuf.buffers.values import field_view
+from shmbuf.format import words
+from shmbuf.format.rows import Column, row_format
+from shmbuf.format.snapshot import Kind, Record, RecordReader, require
+from shmbuf.spec.specs import ReplaySpec
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# To get some envs of each step, whole steps up to this size are read, since that beats more calls.
+_SMALL_STEP_BYTES = 8 << 10
+_SMALL_STEPS_TOGETHER = 16
+
+
+class SavedRun(NamedTuple):
+    """One ROWS record. It counts in steps, as all of this module does, and not in positions."""
+
+    start: int
+    stop: int
+    age: int  # of its block, in a pool
+    offset: int  # of its flags in the file
+    invalid: int
+
+
+@dataclass
+class SavedLane:
+    runs: list[SavedRun] = field(default_factory=list)  # oldest first, once it is complete
+    oldest: int = 0
+    end: int = 0
+    added: int = 0  # valid rows, ever
+    synced: int = 0  # the position below which rows have a leaf
+    complete: bool = False
+
+
+class Steps(NamedTuple):
+    """Copies of saved rows. Each array has the axes (step, env) in front."""
+
+    flags: NDArray[np.uint8]
+    rows: NDArray[np.uint8]
+    nexts: NDArray[np.uint8]  # the stored-once values, packed as in a final
+    has_next: NDArray[np.bool_]  # false where those were never known
+    priorities: NDArray[np.float32]  # negative for none
+
+    def part(self, steps: slice, envs: slice) -> Steps:
+        return Steps._make(array[steps, envs] for array in self)
+
+    def values(self, column: Column) -> NDArray[Any]:
+        """One field, with rows along axis 0."""
+        packed = self.rows if column.in_row else self.nexts
+        return field_view(packed.reshape(self.flags.size, -1), column.offset, column.field)
+
+
+def _keeps_final(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return np.asarray(flags & (words.ROW_ENDS | words.ROW_INVALID) == words.ROW_ENDS)
+
+
+class SavedReplay:
+    """Give it each of the buffer's records with `index`, call `finish`, and then read."""
+
+    def __init__(self, spec: ReplaySpec, reader: RecordReader) -> None:
+        self.spec, self.envs, self._reader = spec, spec.envs_per_writer, reader
+        self.form = form = row_format(spec.fields, spec.episodes)
+        self.lanes = [SavedLane() for _ in range(spec.writers)]
+        self.sampled = self.late_updates = self.top_leaf_bits = 0
+        # Where each array starts, in bytes for each row of the record.
+        self._rows_at = 1
+        self._first_priorities_at = self._rows_at + form.row_bytes
+        self._leaves_at = self._first_priorities_at + 4
+        self._finals_at = (
+            self._first_priorities_at + 8 * bool(spec.priority) + 4 * bool(form.final_bytes)
+        )
+
+    def index(self, record: Record) -> None:
+        """Checks the record's numbers, and reads past its parts."""
+        if record.kind == Kind.REPLAY:
+            self.sampled, self.late_updates, self.top_leaf_bits = record[2:5]
+            return
+        require(record.kind in (Kind.ROWS, Kind.LANE) and record.first < len(self.lanes))
+        require(not (lane := self.lanes[record.first]).complete and record.second % self.envs == 0)
+        if record.kind == Kind.ROWS:
+            self._index_rows(lane, *record[3:])
+        else:
+            self._complete(lane, *record[3:])
+
+    def _index_rows(self, lane: SavedLane, position: int, count: int, age: int) -> None:
+        require(0 < count < self._reader.size and count % self.envs == 0)
+        start, stop = position // self.envs, (position + count) // self.envs
+        require(not lane.runs or lane.runs[-1].start == stop)
+        offset = self._reader.offset
+        self._reader.read_into(flags := np.empty(count, np.uint8))
+        finals = int(np.count_nonzero(_keeps_final(flags)))
+        self._reader.skip(count * (self._finals_at - 1) + finals * self.form.final_bytes)
+        invalid = int(np.count_nonzero(flags & words.ROW_INVALID))
+        lane.runs.append(SavedRun(start, stop, age, offset, invalid))
+
+    def _complete(self, lane: SavedLane, end: int, invalid_ever: int, synced: int) -> None:
+        lane.runs.reverse()
+        lane.end, lane.added, lane.synced = end // self.envs, end - invalid_ever, synced
+        lane.oldest, lane.complete = lane.runs[0].start if lane.runs else lane.end, True
+        require(synced <= end and (not lane.runs or lane.runs[-1].stop == lane.end))
+        require(
+            0 <= invalid_ever - sum(run.invalid for run in lane.runs) <= lane.oldest * self.envs
+        )
+
+    def finish(self) -> None:
+        require(all(lane.complete or not lane.runs for lane in self.lanes))
+        # They may all come to lie in one lane, which must have positions left.
+        require(sum(lane.end for lane in self.lanes) * self.envs < words.POSITION_LIMIT // 2)
+
+    @property
+    def added(self) -> int:
+        return sum(lane.added for lane in self.lanes)
+
+    @property
+    def held(self) -> int:
+        return sum(self.valid_rows(number, lane.oldest) for number, lane in enumerate(self.lanes))
+
+    def valid_rows(self, lane: int, start: int) -> int:
+        """How many the lane has from that step on."""
+        invalid, end = 0, self.lanes[lane].end
+        for run, steps in self._runs(lane, start, end):
+            if run.invalid and steps.start:
+                invalid += int(np.count_nonzero(self._flags(run, steps) & words.ROW_INVALID))
+            else:
+                invalid += run.invalid
+        return (end - start) * self.envs - invalid
+
+    def timelines(self) -> list[Timeline]:
+        """Fixed lanes keep no times, so each is taken to have been written evenly all along."""
+        return [
+            Timeline((lane.oldest, lane.end), (lane.oldest / max(1, lane.end), 1))
+            for lane in self.lanes
+        ]
+
+    def step_flags(self, lane: int, step: int) -> NDArray[np.uint8]:
+        ((run, steps),) = self._runs(lane, step, step + 1)
+        return self._flags(run, steps).reshape(-1)
+
+    def blank(self, steps: int, envs: int) -> Steps:
+        """Invalid rows, to read into."""
+        return Steps(
+            np.full((steps, envs), words.ROW_INVALID, np.uint8),
+            np.zeros((steps, envs, self.form.row_bytes), np.uint8),
+            np.zeros((steps, envs, self.form.final_bytes), np.uint8),
+            np.ones((steps, envs), bool),
+            np.full((steps, envs), -1, np.float32),
+        )
+
+    def read(self, lane: int, start: int, env: int, out: Steps) -> None:
+        """Fills ``out`` with the rows from that step and that env on."""
+        count, width = out.flags.shape
+        envs = slice(env, env + width)
+        for run, steps in (runs := list(self._runs(lane, start, start + count))):
+            part = out.part(_shifted(steps, run.start - start), slice(None))
+            part.flags[:] = self._flags(run, steps)[:, envs]
+            self._gather(run, self._rows_at, steps.start, env, part.rows)
+            if self.spec.priority:
+                self._read_priorities(self.lanes[lane].synced, run, steps.start, env, part)
+        if self.form.final_bytes:
+            self._borrow_nexts(lane, start + count, env, out)
+            for run, steps in runs:
+                part = out.part(_shifted(steps, run.start - start), slice(None))
+                self._read_finals(run, steps, envs, part)
+
+    def priorities_of(self, leaves: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The priorities that give those leaves, and -1 where a leaf does not tell."""
+        if not (self.spec.priority and self.spec.priority.alpha):
+            return np.full_like(leaves, -1)
+        with np.errstate(all="ignore"):
+            exact = leaves.astype(np.float64) ** (1 / self.spec.priority.alpha)
+            exact = np.clip(exact - self.spec.priority.epsilon, 0, np.finfo(np.float32).max)
+            return np.where(leaves >= 0, exact, -1).astype(np.float32)
+
+    def _read_priorities(self, synced: int, run: SavedRun, step: int, env: int, out: Steps) -> None:
+        first, leaves = np.empty((2, *out.flags.shape, 1), np.float32)
+        self._gather(run, self._first_priorities_at, step, env, first.view(np.uint8))
+        self._gather(run, self._leaves_at, step, env, leaves.view(np.uint8))
+        latest = self.priorities_of(leaves[..., 0])
+        latest[max(0, synced // self.envs - run.start - step) :] = -1
+        given = np.where(np.isfinite(first[..., 0]), first[..., 0], -1)
+        out.priorities[:] = np.where(latest >= 0, latest, given)
+
+    def _borrow_nexts(self, lane: int, after: int, env: int, out: Steps) -> None:
+        """Gives each row the stored-once values that its env's next row has."""
+        following = self.blank(1, out.flags.shape[1])
+        for run, steps in self._runs(lane, after, after + 1):
+            following.flags[:] = self._flags(run, steps)[:, env : env + following.flags.size]
+            self._gather(run, self._rows_at, steps.start, env, following.rows)
+        next_flags = np.concatenate([out.flags[1:], following.flags])
+        out.has_next[:] = next_flags & (words.ROW_CUT | words.ROW_INVALID) == 0
+        for column in self.form.columns:
+            if not column.in_row:
+                size = slice(0, column.field.nbytes)
+                into = out.nexts[..., _shifted(size, column.offset)]
+                source = _shifted(size, self.form.columns[column.source].offset)
+                into[:-1], into[-1:] = out.rows[1:, :, source], following.rows[..., source]
+
+    def _read_finals(self, run: SavedRun, steps: slice, envs: slice, out: Steps) -> None:
+        if not (wanted := _keeps_final(out.flags)).any():
+            return
+        size, kept = self.form.final_bytes, _keeps_final(self._flags(run, slice(0, steps.stop)))
+        first = self._offset(run, self._finals_at) + size * int(kept[: steps.start].sum())
+        finals = np.empty((int(wanted.sum()), size), np.uint8)
+        if wanted.shape[1] == self.envs:
+            self._reader.read_at(first, finals)
+        else:
+            each, here = kept[steps].sum(axis=1), wanted.sum(axis=1)
+            in_file = each.cumsum() - each + kept[steps, : envs.start].sum(axis=1)
+            for number, stop, count in zip(in_file, here.cumsum(), here, strict=True):
+                if count:
+                    self._reader.read_at(first + size * int(number), finals[stop - count : stop])
+        out.nexts[wanted], out.has_next[wanted] = finals, True
+
+    def _runs(self, lane: int, start: int, stop: int) -> Iterator[tuple[SavedRun, slice]]:
+        """The records that have any of those steps, each with which of its own they are."""
+        runs = self.lanes[lane].runs
+        for number in range(bisect_right(runs, start, key=lambda run: run.stop), len(runs)):
+            if max((run := runs[number]).start, start) >= stop:
+                return
+            yield run, slice(max(start, run.start) - run.start, min(stop, run.stop) - run.start)
+
+    def _offset(self, run: SavedRun, array_at: int) -> int:
+        return run.offset + array_at * (run.stop - run.start) * self.envs
+
+    def _flags(self, run: SavedRun, steps: slice) -> NDArray[np.uint8]:
+        flags = np.empty((steps.stop - steps.start, self.envs), np.uint8)
+        self._reader.read_at(run.offset + steps.start * self.envs, flags)
+        return flags
+
+    def _gather(
+        self, run: SavedRun, array_at: int, step: int, env: int, out: NDArray[np.uint8]
+    ) -> None:
+        """Fills ``out``, whose axes are step, env and byte, from one of the record's arrays."""
+        count, width, size = out.shape
+        step_bytes = self.envs * size
+        offset = self._offset(run, array_at) + step * step_bytes
+        if width == self.envs and out.flags.c_contiguous:
+            self._reader.read_at(offset, out)
+        elif step_bytes > _SMALL_STEP_BYTES:
+            for number in range(count):
+                self._reader.read_at(offset + number * step_bytes + env * size, out[number])
+        else:
+            together = _SMALL_STEPS_TOGETHER * _SMALL_STEP_BYTES // step_bytes
+            for first in range(0, count, together):
+                whole = np.empty((min(together, count - first), self.envs, size), np.uint8)
+                self._reader.read_at(offset + first * step_bytes, whole)
+                out[first : first + together] = whole[:, env : env + width]
+
+
+def _shifted(span: slice, by: int) -> slice:
+    return slice(span.start + by, span.stop + by)
