@@ -24,7 +24,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         if target.exists() and not target.is_file():
             raise SaveFailed(f"{path} is not a regular file; name the snapshot's own file")
         target.parent.mkdir(parents=True, exist_ok=True)
-        with part_file(target.parent, target.name, named=True) as file:
+        with part_file(target.parent, target.name) as file:
             yield file
             file.finish().replace(target)
         _sync_directory(target.parent)

@@ -44,13 +44,13 @@ class UncachedFile(io.BufferedRandom):
 
 
 class PartFile(UncachedFile):
-    """A private file in the making. One that is not ``named`` dies with its process."""
+    """A private file being written. It has no name, and so dies with its process, where the file
+    system supports O_TMPFILE."""
 
-    def __init__(self, path: Path, named: bool) -> None:
+    def __init__(self, path: Path) -> None:
         self._path, descriptor = path, None
-        if not named:
-            with contextlib.suppress(OSError):  # not every file system has unnamed files
-                descriptor = os.open(path.parent, O_TMPFILE | os.O_RDWR, 0o600)
+        with contextlib.suppress(OSError):  # not every file system has unnamed files
+            descriptor = os.open(path.parent, O_TMPFILE | os.O_RDWR, 0o600)
         self._named = descriptor is None
         if descriptor is None:
             descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
@@ -68,14 +68,14 @@ class PartFile(UncachedFile):
 
 
 @contextlib.contextmanager
-def part_file(folder: Path, name: str, *, named: bool = False) -> Iterator[PartFile]:
+def part_file(folder: Path, name: str) -> Iterator[PartFile]:
     """Yields a file that will become ``name``, having removed what killed processes left."""
     prefix, host = f".{name[:50]}.shmbuf-", f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
     for other in folder.glob(".*.shmbuf-" + "[0-9a-f]" * 16 + ".part"):
         _remove_if_abandoned(other, other.name.startswith(prefix) or host in other.name)
     path = folder / f"{prefix}{host}{os.urandom(4).hex()}.part"
     try:
-        with PartFile(path, named) as file:
+        with PartFile(path) as file:
             yield file
     finally:
         with contextlib.suppress(OSError):
