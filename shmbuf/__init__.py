@@ -13,8 +13,6 @@ from shmbuf import _native as _native  # first, since it explains an unsupported
 from shmbuf import _moved
 from shmbuf.arena.handle import Arena, attach
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.batches.handle import Batches
-from shmbuf.buffers.batches.minibatches import Minibatches
 from shmbuf.buffers.events import GuardEvent
 from shmbuf.buffers.replay.handle import Replay
 from shmbuf.buffers.ring.handle import Ring
@@ -34,7 +32,6 @@ from shmbuf.errors import (
     ShmbufError,
     Timeout,
 )
-from shmbuf.guard.settings import Guard
 from shmbuf.spec import (
     BatchSpec,
     Episodes,
@@ -54,6 +51,9 @@ from shmbuf.support.forking import importing as _importing
 _ON_DEMAND = {
     "shmbuf.budget": ("Limit", "Plan", "largest_fit", "plan"),
     "shmbuf.arena.stats": ("BufferStats", "GuardStats", "Peer", "Stats"),
+    "shmbuf.buffers.batches.handle": ("Batches",),
+    "shmbuf.buffers.batches.minibatches": ("Minibatches",),
+    "shmbuf.guard.settings": ("Guard",),
     "shmbuf.buffers.replay.losses": ("LaneStats",),
     "shmbuf.monitor.tracker": ("StepStats", "StepTracker"),
     "shmbuf.arena.allocate": ("allocate",),
@@ -66,7 +66,10 @@ if _typing.TYPE_CHECKING:
     from shmbuf.arena.restore import restore
     from shmbuf.arena.stats import BufferStats, GuardStats, Peer, Stats
     from shmbuf.budget import Limit, Plan, largest_fit, plan
+    from shmbuf.buffers.batches.handle import Batches
+    from shmbuf.buffers.batches.minibatches import Minibatches
     from shmbuf.buffers.replay.losses import LaneStats
+    from shmbuf.guard.settings import Guard
     from shmbuf.memory.collection import collect_garbage, unlink
     from shmbuf.monitor.tracker import StepStats, StepTracker
 else:

@@ -79,7 +79,8 @@ class _StandIns:
 
 
 def install() -> None:
-    """Call it once the packages that kept an old module's name have been imported."""
+    """Call it once the other packages that kept an old module's name have been imported."""
+    import_module("shmbuf.buffers.batches")
     for old in _MOVED:
         if package := sys.modules.get(f"shmbuf.{old}"):
             _forward(package)

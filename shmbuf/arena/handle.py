@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 from types import TracebackType
-from typing import TYPE_CHECKING, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
-from shmbuf.buffers.batches.handle import Batches
-from shmbuf.buffers.batches.state import BatchesState
+from shmbuf.buffers.base import BufferState, finding_listeners
 from shmbuf.buffers.events import GuardEvent, read_events
 from shmbuf.buffers.replay.handle import Replay
 from shmbuf.buffers.replay.sampler import seeds
 from shmbuf.buffers.ring.handle import Ring
 from shmbuf.buffers.weights.handle import Weights
 from shmbuf.errors import SchemaError
-from shmbuf.guard.dumper import await_dump
 from shmbuf.memory.names import Address, checked_name
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure, open_live
 from shmbuf.peers.program_end import is_failure
@@ -28,6 +26,7 @@ from shmbuf.support.text import listing, suggestion
 
 if TYPE_CHECKING:
     from shmbuf.arena.stats import Peer, Stats
+    from shmbuf.buffers.batches.handle import Batches
 
 _MAX_SEED = (1 << 128) - 1
 
@@ -42,6 +41,10 @@ class Arena:
 
     def __init__(self, ref: ArenaRef) -> None:
         self._ref = ref
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of release 0.1 has the reference under another name."""
+        vars(self).update({"_ref" if name == "_link" else name: state[name] for name in state})
 
     @property
     def name(self) -> str:
@@ -93,6 +96,10 @@ class Arena:
         seed: int | None = None,
     ) -> Batches:
         """``timeout`` is for each step. With ``copy``, a step is the caller's to keep."""
+        with importing:
+            from shmbuf.buffers.batches.handle import Batches
+            from shmbuf.buffers.batches.state import BatchesState
+
         key = self._key("batches", key)
         Deadline(timeout)
         if seed is not None:
@@ -125,6 +132,9 @@ class Arena:
 
     def guard_events(self, *, start: int = 0) -> list[GuardEvent]:
         """The first finding and the latest 1,024, from the one numbered ``start`` on."""
+        with importing:
+            from shmbuf.guard.dumper import await_dump
+
         session = self._ref.session()
         await_dump(session)
         return read_events(session.segment, whole_number("start", start, 0))
@@ -174,6 +184,16 @@ def attach(
     with closed_on_failure(ArenaRef.of(session, other_users)) as ref:
         session.join()
     return Arena(ref)
+
+
+def _start_dump(state: BufferState[Any]) -> None:
+    with importing:
+        from shmbuf.guard.dumper import on_finding
+
+    on_finding(state)
+
+
+finding_listeners.append(_start_dump)
 
 
 def _checked_seed(seed: int | None) -> int | None:

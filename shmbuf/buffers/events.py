@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import singledispatch
-from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shmbuf import _native
 from shmbuf.buffers.checks import element_of, value_of
@@ -14,7 +13,11 @@ from shmbuf.format.words import FINDINGS_KEPT
 from shmbuf.memory.segment import Segment
 from shmbuf.spec.fields import Field, leaves, path_name
 from shmbuf.spec.specs import Spec
+from shmbuf.support.forking import importing
 from shmbuf.support.text import printable
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,5 +130,8 @@ class _Decoder:
             dump=None,
         )
         if self._dump.get("subject") == dump_subject(event):
+            with importing:
+                from pathlib import Path
+
             return replace(event, dump=Path(str(self._dump.get("path"))))
         return event

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from shmbuf.buffers.base import BufferState, finding_listeners
+from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.events import dump_subject, read_events
 from shmbuf.buffers.kinds import state_type
 from shmbuf.buffers.spool import Spool
@@ -218,7 +218,7 @@ def dump_if_due(session: Session) -> None:
             _Dumper.of(session).start()
 
 
-def _on_finding(state: BufferState[Any]) -> None:
+def on_finding(state: BufferState[Any]) -> None:
     """Starts the dump, and pins a bad value that its reader is about to drop."""
     session = state.session
     withheld = session.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE
@@ -226,9 +226,6 @@ def _on_finding(state: BufferState[Any]) -> None:
     if withheld and _is_due(session.segment):
         with contextlib.suppress(Closed, RuntimeError):
             _Dumper.of(session).pin_evidence(state)
-
-
-finding_listeners.append(_on_finding)
 
 
 def dump_now(session: Session) -> None:

@@ -14,12 +14,12 @@ from operator import attrgetter
 
 import posix_ipc
 
-from shmbuf.budget.limits.logind import remove_ipc_risk
 from shmbuf.errors import CorruptSegment, NotFound, SchemaError
 from shmbuf.format.words import NAME_BYTE
 from shmbuf.memory.locks import LockHolder
 from shmbuf.support.deadline import poll
 from shmbuf.support.directory import DEFAULT_DIRECTORY
+from shmbuf.support.forking import importing
 from shmbuf.support.text import listing, printable
 
 PREFIX = "shmbuf."
@@ -66,6 +66,9 @@ class Address:
         return f"/{self.prefix}{self.name}" if usable else None
 
     def not_found(self, why: str = "") -> NotFound:
+        with importing:
+            from shmbuf.budget.limits.logind import remove_ipc_risk
+
         if not os.path.isdir(self.directory):
             return NotFound(f"{self.directory} is not a directory; pass the owner's directory=")
         message = (

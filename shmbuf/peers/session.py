@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
@@ -24,6 +23,7 @@ from shmbuf.memory.locks import LockHolder, has_peers
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.peers.roles import RoleTable
+from shmbuf.support.log import logger
 
 
 class Part(Protocol):
@@ -154,9 +154,7 @@ class Session:
             try:
                 self._parts_to_close[-1].close(False)
             except Exception:
-                logging.getLogger("shmbuf").exception(
-                    "a part of arena %r failed to close", self.segment.address.name
-                )
+                logger().exception("a part of arena %r failed to close", self.segment.address.name)
             del self._parts_to_close[-1]
         if self.liveness_lock:
             self._leave(by_error)

@@ -2,28 +2,47 @@
 
 from __future__ import annotations
 
-# Fork hooks run in the reverse order of their registration. That of `logging` takes a lock which
-# importing a module may need, so it has to be registered before the wait for `importing`.
-import logging  # noqa: F401
+import contextlib
 import os
+import sys
 import threading
+from collections.abc import Callable
 
 _forking_threads: set[int] = set()
+# Fork hooks run in the reverse order of their registration.
+_LOGGINGS_HOOK_RUNS_FIRST = "logging" not in sys.modules
 
 
-def _fork_excluding_lock() -> threading.RLock:
+def _fork_excluding_lock(acquire: Callable[[], None] | None = None) -> threading.RLock:
     lock = threading.RLock()
     os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        before=acquire or lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
     return lock
+
+
+def _wait_for_imports() -> None:
+    """Takes `importing` for a fork, without holding the lock that `logging`'s own hook has taken.
+
+    The module being imported may need that lock, and the two threads would deadlock.
+    """
+    if lock := _loggings_lock():
+        with contextlib.suppress(RuntimeError):  # its hook came too late for this fork
+            lock.release()
+    importing.acquire()
+    if lock := _loggings_lock():
+        lock.acquire()  # its hooks release it after the fork, even if it was imported meanwhile
+
+
+def _loggings_lock() -> threading.RLock | None:
+    return getattr(sys.modules.get("logging"), "_lock", None) if _LOGGINGS_HOOK_RUNS_FIRST else None
 
 
 # Held from opening a file that will carry locks until it is recorded, for a child to close.
 recording_descriptor = _fork_excluding_lock()
 # Held around every import inside a function. A child would wait for ever for a module that another
 # thread of its parent was importing.
-importing = _fork_excluding_lock()
+importing = _fork_excluding_lock(_wait_for_imports)
 
 
 def is_inside_fork() -> bool:

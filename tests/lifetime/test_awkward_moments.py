@@ -17,6 +17,7 @@ from processes import eventually, run_to_end, running
 
 import shmbuf
 from shmbuf.format.snapshot import RecordWriter
+from shmbuf.support import part_file
 
 LAYERS = {name: shmbuf.Field(3, "int64") for name in "abc"}
 
@@ -166,6 +167,7 @@ def test_no_call_imports_a_module_while_a_fork_could_happen(tmp_path):
             values = np.ones((8, 1 << 18))
             values[-1] = np.nan
             arena.replay().add({{"x": values}})
+            arena.replay(seed=1 << 100)
             list(arena.replay().export()), arena.replay().sample(2), next(arena.batches())
             assert arena.guard_events()[0].dump
             arena.stats(flat=True), arena.peers(), arena.save(path), shmbuf.StepTracker(arena)
@@ -193,19 +195,64 @@ def test_a_fork_waits_for_another_threads_import():
     thread.join()
 
 
-def test_a_save_removes_what_a_killed_one_left_under_any_name_but_not_a_live_ones(tmp_path):
-    def save_until(number, name):
-        RecordWriter.finish = lambda writer: (writer._file.flush(), signal.raise_signal(number))
-        arena.save(tmp_path / name)
+@pytest.mark.parametrize("imported", ["before shmbuf", "after shmbuf", "during the fork"])
+def test_a_fork_and_an_import_that_needs_loggings_lock_do_not_deadlock(imported):
+    run = python(f"""
+        import os, signal, threading, time
+        signal.alarm({PATIENCE})
+        if {imported == "before shmbuf"}:
+            import logging
+        from shmbuf.support.forking import importing
+        if {imported == "after shmbuf"}:
+            import logging
+        inside = threading.Event()
+
+        def log():
+            import logging
+            logging.getLogger("new")
+
+        def slow_import():
+            with importing:
+                inside.set()
+                time.sleep(0.1)
+                log()
+
+        threading.Thread(target=slow_import).start()
+        inside.wait()
+        child = os.fork()
+        signal.alarm({PATIENCE})
+        (thread := threading.Thread(target=log)).start()  # the lock is free on both sides
+        thread.join()
+        sys.exit(os.wait()[1] if child else 0)
+    """)
+    assert run.returncode == 0 and "Exception ignored" not in run.stderr, run.stderr
+
+
+def save_until(arena, number, path):
+    RecordWriter.finish = lambda writer: (writer._file.flush(), signal.raise_signal(number))
+    arena.save(path)
+
+
+def test_a_killed_save_leaves_no_file(shm_dir):
+    with shmbuf.allocate("run", SPECS) as arena:
+        with running(save_until, arena, signal.SIGKILL, f"{shm_dir}/snapshot") as killed:
+            killed.join()
+        assert (killed.exitcode, os.listdir(shm_dir)) == (-signal.SIGKILL, ["shmbuf.run"])
+
+
+def test_without_unnamed_files_a_save_removes_a_killed_ones_part_but_not_a_live_ones(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(part_file, "O_TMPFILE", os.O_DIRECTORY)  # fails, as it does on NFS
 
     def parts():
         return [path.name.split(".")[1] for path in tmp_path.glob(".*.part") if path.stat().st_size]
 
     with shmbuf.allocate("run", SPECS) as arena:
-        with running(save_until, signal.SIGKILL, "killed") as killed:
+        with running(save_until, arena, signal.SIGKILL, tmp_path / "killed") as killed:
             killed.join()
         assert parts() == ["killed"]
-        with running(save_until, signal.SIGSTOP, "live"):
+        with running(save_until, arena, signal.SIGSTOP, tmp_path / "live"):
             eventually(lambda: "live" in parts())
             arena.save(tmp_path / "next")
             assert parts() == ["live"]
@@ -229,7 +276,12 @@ def mapped(folder):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_anywhere_in_the_start_of_a_thread_keeps_no_memory(shm_dir, tmp_path):
-    with shmbuf.allocate("run", SPECS) as arena:
+    def start_both_threads():
+        with shmbuf.restore("run", tmp_path / "snapshot") as arena:
+            next(arena.batches(timeout=PATIENCE))
+
+    with shmbuf.allocate("run", {**SPECS, "batches": shmbuf.BatchSpec("replay", 1)}) as arena:
+        arena.replay().add(rows(1))
         arena.save(tmp_path / "snapshot")
     del arena
     for step in itertools.count(1):
@@ -242,7 +294,7 @@ def test_ctrl_c_anywhere_in_the_start_of_a_thread_keeps_no_memory(shm_dir, tmp_p
 
         try:
             sys.setprofile(profile)
-            shmbuf.restore("run", tmp_path / "snapshot").close()
+            start_both_threads()
             break
         except KeyboardInterrupt:
             pass

@@ -86,7 +86,7 @@ class Audit:
         arena, path = self.arena, self.folder / "snapshot"
         self("guard_events", arena.guard_events)
         self("stats", lambda: (arena.stats(flat=True), arena.peers()))
-        self("caretaker", lambda: time.sleep(0.25))
+        self("maintenance", lambda: time.sleep(0.25))
         self("attach", lambda: shmbuf.attach(arena.name).close(), "second mapping")
         self("save", lambda: arena.save(path), "saving")
         self("restore", lambda: shmbuf.restore(None, path).close(), "arena file")

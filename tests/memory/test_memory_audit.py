@@ -14,8 +14,6 @@ from shmbuf.support.part_file import MOST_DIRTY_BYTES, part_file
 
 # The plan's margin for one process, and as much again for the kernel's lagging counters.
 MARGIN = 2 * MIB
-# What `export` takes beside its chunk, which no plan counts yet. It must not grow with the buffer.
-EXPORT_SCRATCH = 4 * MIB
 
 pytestmark = pytest.mark.skipif(
     "asan" in os.environ.get("LD_PRELOAD", ""), reason="the sanitizer keeps what is freed"
@@ -27,7 +25,6 @@ def excess(scene, scale):
     figures = json.loads(subprocess.check_output(command, env=os.environ | ENVIRONMENT))
     if "dump" in figures:  # the rest of its share is for unwritten page cache
         figures["dump"]["planned"] -= MOST_DIRTY_BYTES
-    figures.get("export", {"planned": 0})["planned"] += EXPORT_SCRATCH
     return {task: one["peak"] - one["planned"] for task, one in figures.items()}
 
 

@@ -8,6 +8,7 @@ the packer fills slot ``filled % 2`` while ``filled - released < 2``, and the le
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +31,11 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
+def _run(work: list[Callable[[], None]]) -> None:
+    for function in work[:]:
+        function()
+
+
 class BatchesState(BufferState[BatchSpec]):
     def __init__(self, session: Session, key: str) -> None:
         super().__init__(session, key)
@@ -46,6 +52,9 @@ class BatchesState(BufferState[BatchSpec]):
         self._learner_mutex = threading.Lock()
         self._packer: threading.Thread | None = None
         self._packing = threading.Lock()
+        # Ctrl-C inside `Thread.start` can leave the thread referenced for good, so it refers to the
+        # arena only through this list, which closing empties.
+        self._packers_work: list[Callable[[], None]] = []
         self._started = False
         self._upkeep = Deadline(0)
 
@@ -59,6 +68,7 @@ class BatchesState(BufferState[BatchSpec]):
         )
 
     def close(self, forked: bool) -> None:
+        self._packers_work.clear()
         if not forked and self.session.ticket:
             self.wake("writers")
             self.wake("readers")
@@ -144,7 +154,9 @@ class BatchesState(BufferState[BatchSpec]):
         self.serve_as("readers")
         if self.replay.spec.priority:
             self.replay.sampler.own_priorities()
-        threading.Thread(target=self._pack, name="shmbuf-packer", daemon=True).start()
+        work = self._packers_work
+        work[:] = [self._pack]
+        threading.Thread(target=_run, args=(work,), name="shmbuf-packer", daemon=True).start()
         self._started = True
 
     def take(self, deadline: Deadline, copy: bool) -> Minibatches:

@@ -2,49 +2,48 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.buffers.replay.storage import ReplayStorage, positions_of
 from shmbuf.format import words
 from shmbuf.spec.fields import leaves, nest
+from shmbuf.support.log import logger
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _CHUNK_BYTES = 16 << 20
-_BYTES_PER_ROW = 48  # its id, and what is worked out about its place
+_BYTES_PER_ROW = 48  # more than its id, which bounds the few bytes of scratch that each row takes
+_IDS_AT_ONCE = 1 << 13
 _LINK_FLAGS = words.ROW_CUT | words.ROW_STARTS | words.ROW_JUMPS
 
 
-@dataclass
 class _Export:
     """What the chunks of one call of `Replay.export` share."""
 
-    token: bytes
-    envs: int
-    warned: bool = False
+    def __init__(self, storage: ReplayStorage) -> None:
+        self.token = os.urandom(8)
+        self.envs, self.lanes = storage.envs, storage.spec.writers
+        self.warned = False
 
     def warn_once(self, message: str) -> None:
         if not self.warned:
             self.warned = True
-            logging.getLogger("shmbuf").warning(message)
+            logger().warning(message)
 
 
 class ExportedBatch(Batch):
     """A chunk from a buffer with episodes, which knows where in time each of its rows belongs."""
 
-    __slots__ = ("_export", "_links", "_number", "_positions", "_ragged")
+    __slots__ = ("_export", "_links", "_number", "_ragged")
 
     _export: _Export
     _number: int  # among its export's chunks
-    _positions: NDArray[np.int64]
     _links: NDArray[np.uint8]  # per row, the flags that say how it follows from its env's last
     _ragged: bool  # whether row i is not always env i % envs
 
@@ -65,8 +64,7 @@ def export_chunks(storage: Callable[[], ReplayStorage], chunk_rows: int | None) 
         row_bytes = _BYTES_PER_ROW + sum(column.sampled.nbytes for column in first.form.columns)
         chunk_rows = max(1, _CHUNK_BYTES // row_bytes)
         chunk_rows -= chunk_rows % first.envs if chunk_rows > first.envs else 0
-    export = _Export(os.urandom(8), first.envs)
-    return _chunks(storage, [state[:2] for state in first.lanes()], chunk_rows, export)
+    return _chunks(storage, [state[:2] for state in first.lanes()], chunk_rows, _Export(first))
 
 
 def _chunks(
@@ -92,15 +90,16 @@ def _chunk(
     if storage.spec.episodes is None:
         return run.sampled(), before
     flags, batch = run.flags(), run.sampled()
-    places = run.places(batch.ids)
     found = np.concatenate([before, np.zeros(len(span), bool)])
-    found[envs:][places] = True
+    for first in range(0, len(batch.ids), _IDS_AT_ONCE):
+        found[envs:][run.places(batch.ids[first : first + _IDS_AT_ONCE])] = True
+    flags &= _LINK_FLAGS
+    np.bitwise_or(flags, words.ROW_CUT, out=flags, where=~found[:-envs])
     chunk = ExportedBatch(dict(batch), batch.ids, bfloat16=storage.bfloat16)
-    chunk._positions = places + span.start
-    chunk._links = flags[places] & np.uint8(_LINK_FLAGS)
-    chunk._links[~found[places]] |= words.ROW_CUT
-    gap_edges = np.flatnonzero(found[envs:-1] != found[envs + 1 :]) + 1
-    chunk._ragged = bool(((gap_edges + span.start) % envs).any())
+    chunk._links = flags[found[envs:]]
+    gap_edges = found[envs:-1] != found[envs + 1 :]
+    gap_edges[-(span.start + 1) % envs :: envs] = False  # a gap of whole steps keeps the order
+    chunk._ragged = bool(gap_edges.any())
     return chunk, found[-envs:].copy()
 
 
@@ -124,7 +123,7 @@ def arrange(chunk: ExportedBatch, envs: int, continues: bool) -> Arrangement:
     """Lays the chunk out for a lane of ``envs`` envs. It ``continues`` if it follows the chunk
     that was added last."""
     export, count = chunk._export, len(chunk.ids)
-    step, env = np.divmod(chunk._positions, export.envs)
+    step, env = np.divmod(positions_of(chunk.ids, export.lanes), export.envs)
     if envs == export.envs:
         places = np.unique(step, return_inverse=True)[1] * envs + env
         size = -(-(int(places[-1]) + 1) // envs) * envs

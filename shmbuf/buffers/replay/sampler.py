@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar
 
 from shmbuf import _native
 from shmbuf.buffers.base import BufferState
-from shmbuf.buffers.replay.losses import shortfall_hint
 from shmbuf.buffers.replay.pacing import Pacer
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.errors import ShmbufError
@@ -21,6 +20,7 @@ from shmbuf.spec.options import MAX_WINDOW
 from shmbuf.spec.specs import ReplaySpec, check_sampling
 from shmbuf.support.arguments import real_number, whole_number
 from shmbuf.support.deadline import Deadline
+from shmbuf.support.forking import importing
 
 _Result = TypeVar("_Result")
 
@@ -54,7 +54,8 @@ def seeds(seed: int | None) -> Iterator[int]:
     if seed is None:
         return count(int.from_bytes(os.urandom(8)))
     if seed >> _SMALL_SEED_BITS:
-        import hashlib
+        with importing:
+            import hashlib
 
         return count(int.from_bytes(hashlib.blake2b(seed.to_bytes(16), digest_size=8).digest()))
     return count(seed * 0x9E3779B97F4A7C15 % (1 << _SMALL_SEED_BITS))
@@ -196,5 +197,8 @@ class Sampler:
         if (held := self._storage.native.totals()[0]) >= self._spec.min_size:
             self._reached_min_size = True
             return ""
+        with importing:
+            from shmbuf.buffers.replay.losses import shortfall_hint
+
         hint = shortfall_hint(self._storage)
         return f"it holds {held:,} valid rows, and min_size is {self._spec.min_size:,}{hint}"

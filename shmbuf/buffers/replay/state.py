@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from shmbuf.buffers.base import BufferState, Loader
 from shmbuf.buffers.events import GuardEvent, Place, place_of
-from shmbuf.buffers.replay.losses import AgeGauge, explain_losses, replay_stats
 from shmbuf.buffers.replay.pacing import Pacer
 from shmbuf.buffers.replay.sampler import Sampler
 from shmbuf.buffers.replay.storage import ReplayStorage
@@ -24,6 +23,7 @@ from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import importing
 
 if TYPE_CHECKING:
+    from shmbuf.buffers.replay.losses import AgeGauge
     from shmbuf.buffers.spool import Spool
     from shmbuf.format.dump import Evidence
     from shmbuf.format.snapshot import RecordWriter
@@ -40,7 +40,7 @@ class ReplayState(BufferState[ReplaySpec]):
         self.sampler = Sampler(BufferState(session, key), storage, self._pacer)
         self._mutex = threading.RLock()
         self._writers: dict[int, LaneWriter] = {}
-        self._ages = AgeGauge()
+        self._ages: AgeGauge | None = None
 
     def close(self, forked: bool) -> None:
         if not forked:
@@ -52,6 +52,9 @@ class ReplayState(BufferState[ReplaySpec]):
             self.control.compare_exchange(words.HOLDER, self.session.ticket, 0)
 
     def stats(self) -> dict[str, Any]:
+        with importing:
+            from shmbuf.buffers.replay.losses import replay_stats
+
         return replay_stats(self.storage, self._live_lanes(), self.control[words.OUTDATED])
 
     def save(self, writer: RecordWriter, timeout: float | None) -> None:
@@ -76,6 +79,10 @@ class ReplayState(BufferState[ReplaySpec]):
         return lane_evidence(self.storage, event, history, envs, spool)
 
     def losses(self) -> Iterator[tuple[str, str]]:
+        with importing:
+            from shmbuf.buffers.replay.losses import AgeGauge, explain_losses
+
+        self._ages = self._ages or AgeGauge()
         lanes = self.storage.lanes()
         aged = self._ages.outdated(self.storage, lanes)
         self.control[words.OUTDATED] = sum(aged)

@@ -20,10 +20,10 @@ from shmbuf.errors import CorruptSegment
 from shmbuf.format import words
 from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import row_format
-from shmbuf.format.snapshot import require
 from shmbuf.memory.segment import Segment
 from shmbuf.spec.fields import FLOAT_DTYPES, Field, Fields, leaves, nest, storage_dtype
 from shmbuf.spec.specs import ReplaySpec
+from shmbuf.support.forking import importing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -116,10 +116,12 @@ class ReplayStorage:
         fields, found = result
         if found == len(ids):
             return Batch(fields, ids, bfloat16=self.bfloat16)
-        # A view would keep the room of all that were asked for.
-        kept = np.array if 2 * found < len(ids) else np.asarray
-        fields = nest((path, kept(array[:found])) for path, array in leaves(fields))
-        return Batch(fields, kept(ids[:found]), bfloat16=self.bfloat16)
+        if 2 * found < len(ids):
+            # A view would keep the room of all that were asked for, and a copy would add to it.
+            del fields, result
+            return self.fetch(ids[:found].copy())
+        fields = nest((path, array[:found]) for path, array in leaves(fields))
+        return Batch(fields, ids[:found], bfloat16=self.bfloat16)
 
     def region(self, name: str, dtype: str = "uint8", width: int = 0) -> NDArray[Any]:
         """For `Run` alone: a region as stored, with rows of ``width`` items if that is given."""
@@ -135,6 +137,10 @@ class ReplayStorage:
                 f"the counters of {self._key!r} make no sense: something other than shmbuf has "
                 "written to the arena. Allocate it anew, or restore a snapshot"
             )
+
+
+def positions_of(ids: NDArray[np.int64], lanes: int) -> NDArray[np.int64]:
+    return ids // lanes
 
 
 def _has_final(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
@@ -166,7 +172,7 @@ class Run:
 
     def places(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """Which of its rows have those ids."""
-        return ids // self._storage.spec.writers - self.start
+        return positions_of(ids, self._storage.spec.writers) - self.start
 
     def flags(self) -> NDArray[np.uint8]:
         flags = self._storage.region("flags")
@@ -209,6 +215,9 @@ class Run:
 
     def load(self, read_into: Callable[[NDArray[Any]], None]) -> tuple[int, int | None]:
         """The inverse of `stored`. Returns its invalid rows, and the slot after its last final."""
+        with importing:
+            from shmbuf.format.snapshot import require
+
         storage, next_final = self._storage, None
         require(len(parts := list(self._cells())) == 1)
         for array in (per_row := self._per_row(parts[0])):

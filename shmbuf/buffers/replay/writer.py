@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import nest
 from shmbuf.spec.specs import ReplaySpec
+from shmbuf.support.log import logger
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -87,7 +87,7 @@ class LaneWriter:
             last._writer = None
             if earlier is handle:
                 self._watching = False
-                logging.getLogger("shmbuf").warning(
+                logger().warning(
                     "two handles of this process take turns on lane %d of %r, so its n-step "
                     "returns, sequences and stacks mix their steps. If they step different envs, "
                     "give each a lane of its own with arena.replay(lane=...)",

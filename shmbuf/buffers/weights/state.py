@@ -9,7 +9,6 @@ interrupted call has yet to make, and that call then starts over.
 
 from __future__ import annotations
 
-import logging
 import operator
 import threading
 from collections import deque
@@ -25,14 +24,17 @@ from shmbuf.buffers.values import slot_fields
 from shmbuf.errors import BadValue
 from shmbuf.format import words
 from shmbuf.format.layout import slot_format
-from shmbuf.format.snapshot import Kind, Parts, Record, RecordWriter, require
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import leaves, path_name
 from shmbuf.spec.specs import WeightsSpec
 from shmbuf.support.deadline import Deadline
+from shmbuf.support.forking import importing
+from shmbuf.support.log import logger
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from shmbuf.format.snapshot import Parts, Record, RecordWriter
 
 # The control word with the newest version that is known to have no bad value.
 _CHECKED = words.SCANNED
@@ -94,6 +96,9 @@ class WeightsState(BufferState[WeightsSpec]):
         return {"capacity": 1, "held": min(1, self.version)}
 
     def save(self, writer: RecordWriter, timeout: float | None) -> None:
+        with importing:
+            from shmbuf.format.snapshot import Kind, Record
+
         def save_version(version: int) -> bool:
             record = Record(Kind.WEIGHTS, self.layout.index, version)
             return writer.write(record, [self.copies[version % 2]], lambda: self.is_whole(version))
@@ -109,13 +114,16 @@ class WeightsState(BufferState[WeightsSpec]):
         return self
 
     def load(self, record: Record, reader: Parts) -> None:
+        with importing:
+            from shmbuf.format.snapshot import Kind, require
+
         require(record.kind == Kind.WEIGHTS and 0 < record.first < words.POSITION_LIMIT)
         reader.read_into(self.copies[record.first % 2])
         self.stamp(record.first)
 
     def finish(self) -> None:
         if self.version and (fault := self.guards_objection(self.copies[self.version % 2])):
-            logging.getLogger("shmbuf").warning(
+            logger().warning(
                 "the restored weights %r will not be handed out: %s. Publish good ones, or "
                 "restore an earlier snapshot",
                 self.key,

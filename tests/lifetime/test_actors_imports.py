@@ -1,0 +1,41 @@
+"""An actor loads only what it needs, since a job may start hundreds of them."""
+
+from lifetime_kit import SPECS, python, rows
+
+import shmbuf
+
+# Beyond NumPy and what it imports.
+OTHER_PACKAGES = {
+    *("atexit", "copy", "dataclasses", "fcntl", "json", "posix_ipc", "struct"),
+    *("threading", "weakref", "zlib"),
+}
+NOT_FOR_ACTORS = (
+    *("adapter", "budget", "cli", "compat", "guard", "integrations", "monitor", "snapshot"),
+    *("arena.allocate", "arena.maintenance", "arena.restore", "arena.stats"),
+    *("buffers.batches.", "buffers.replay.losses", "buffers.spool"),
+    *("format.dump", "format.snapshot", "memory.collection", "support.part_file", "support.sizes"),
+)
+
+
+def test_an_actor_loads_no_module_of_the_owners_or_the_learners():
+    with shmbuf.allocate("run", SPECS) as arena:
+        arena.weights().publish({"x": rows(1)["x"][0]})
+        run = python("""
+            import numpy as np
+            before = set(sys.modules)
+            import shmbuf
+
+            with shmbuf.attach("run") as arena:
+                arena.replay().add({"x": np.ones((2, 4), "int64")})
+                arena.replay().add({"x": [[1] * 4]})
+                arena.weights().read_into({"x": np.empty(4, "int64")})
+                with arena.ring().write() as slot:
+                    slot["x"][:] = 1
+            print(*set(sys.modules) - before)
+        """)
+        assert (len(arena.replay()), len(arena.ring())) == (3, 1), run.stderr
+    loaded = run.stdout.split()
+    ours = [name.removeprefix("shmbuf.") for name in loaded if name.startswith("shmbuf.")]
+    others = {name.split(".")[0] for name in loaded if not name.startswith(("shmbuf", "_"))}
+    assert "peers.session" in ours and [m for m in ours if m.startswith(NOT_FOR_ACTORS)] == []
+    assert others - OTHER_PACKAGES == set()
