@@ -120,6 +120,24 @@ def test_many_envs_are_regrouped_with_no_row_lost(path, writers, envs):
         assert len(set(exported(arena.replay(), "x"))) == len(arena.replay()) == 2048 * 40
 
 
+@pytest.mark.parametrize("jumps", [range(1, 10), (2, 3)], ids=["all along", "at the seam"])
+def test_a_normalisers_drift_makes_no_episode_of_the_parts_at_a_seam(path, jumps):
+    """Lane 1 has an episode's start, and lane 0, which comes to lie after it, another's end."""
+    fields = {"obs": Field(), "next_obs": Field(), "terminated": Field(dtype="bool")}
+    episodes = Episodes(reward=None, truncated=None, store_once=True, mean_length=1)
+    spec = ReplaySpec(fields, 16, writers=2, episodes=episodes)
+    with shmbuf.allocate(None, {"replay": spec}) as arena:
+        for lane, t in enumerate([np.arange(10), np.arange(3)]):
+            replay = arena.replay(lane=lane)
+            replay.add({"obs": t + np.isin(t, jumps) / 2, "next_obs": t + 1, "terminated": t == 9})
+            replay.break_episodes()
+        arena.save(path)
+    with shmbuf.restore(None, path, specs={"replay": replace(spec, writers=1)}) as arena:
+        assert exported(arena.replay(), "next_obs") == [1, 2, 3, *range(3, 11)]
+        with pytest.raises(shmbuf.Timeout):
+            arena.replay().sample_episodes(1, timeout=0)
+
+
 def test_too_little_room_for_finals_is_named(path, said):
     fields = {"obs": Field(1 << 16), "next_obs": Field(1 << 16), "terminated": Field(dtype="bool")}
     episodes = Episodes(reward=None, truncated=None)
