@@ -1,7 +1,8 @@
 """Estimates what the job's heaps will still grow by, for a plan that is given no ``reserve``.
 
 A new worker is taken to be like this process, without its data: a spawned one imports the same
-modules again, and a forked one copies the part of them that Python writes to.
+modules again, and a forked one copies the part of them that Python writes to. Each has a model of
+the size of the arena's weights.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import sys
 from typing import NamedTuple
 
 from shmbuf.budget.limits.job_usage import running_workers
-from shmbuf.budget.limits.kernel_files import read_table
+from shmbuf.budget.limits.kernel_files import is_absent, read_table
 from shmbuf.support.sizes import MIB
 from shmbuf.support.text import format_bytes
 
@@ -23,6 +24,9 @@ _MOST_BYTES_PER_MODULE = 160 << 10
 _COPIED_SHARE = 0.15
 # Envs, batches and the allocator's slack, in a process that does not do much.
 _WORKING_BYTES = 8 * MIB
+# A gradient and Adam's two moments, unless they are on a GPU.
+_TRAINING_COPIES = 3
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd")
 
 
 class _Framework(NamedTuple):
@@ -60,6 +64,7 @@ class Program(NamedTuple):
     resident_bytes: int
     start_method: str
     basis: tuple[str, ...]
+    has_gpu: bool = False
 
 
 def this_program() -> Program:
@@ -79,6 +84,7 @@ def this_program() -> Program:
         status.get("VmRSS", heap),
         "forkserver with preload" if method == "forkserver" and _preloads(loaded) else method,
         (basis + "".join(f", {name} among them" for name in loaded), *why),
+        not all(map(is_absent, _GPU_DEVICES)),
     )
 
 
@@ -123,7 +129,7 @@ def _preloads(frameworks: dict[str, _Framework]) -> bool:
     return bool(packages - {"__main__"}) and packages >= frameworks.keys()
 
 
-def estimate_heaps(program: Program, processes: int, elsewhere: bool = False) -> Heaps:
+def estimate_heaps(program: Program, processes: int, weights_bytes: int, elsewhere: bool) -> Heaps:
     """Counts the learner's growth and each worker that has not started.
 
     On another machine none has, and the limit's usage has a bare interpreter for each process.
@@ -131,8 +137,9 @@ def estimate_heaps(program: Program, processes: int, elsewhere: bool = False) ->
     waiting = processes - 1 if elsewhere or processes == 1 else processes - 1 - running_workers()
     waiting, working = max(0, waiting), _WORKING_BYTES + program.first_use_bytes
     shares = program.start_method in ("fork", "forkserver with preload")
-    each = working + int(program.imports_bytes * (_COPIED_SHARE if shares else 1))
+    each = working + weights_bytes + int(program.imports_bytes * (_COPIED_SHARE if shares else 1))
     learner = working + program.learner_growth_bytes
+    learner += 0 if program.has_gpu else _TRAINING_COPIES * weights_bytes
     basis = [*program.basis, f"the learner grows by {format_bytes(learner)}"]
     size = learner + waiting * each
     if waiting:
@@ -146,4 +153,6 @@ def estimate_heaps(program: Program, processes: int, elsewhere: bool = False) ->
     if elsewhere:
         size = max(0, size + program.heap_bytes - processes * INTERPRETER_BYTES)
         basis.append("less the bare interpreters, which the limit has as in use")
-    return Heaps(size, tuple(basis), learner + waiting * (working + program.resident_bytes))
+    return Heaps(
+        size, tuple(basis), learner + waiting * (working + weights_bytes + program.resident_bytes)
+    )

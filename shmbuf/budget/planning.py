@@ -28,7 +28,7 @@ from shmbuf.budget.remedies import Room, Smaller, held_advice, remedies, room_fo
 from shmbuf.budget.report import limit_lines, size_lines
 from shmbuf.budget.search import DEFAULT_SHARE, Dial, capacity_dial, envs_dial, search
 from shmbuf.errors import BudgetExceeded, BudgetWarning, SchemaError
-from shmbuf.spec.specs import Specs, checked_specs, kind_of
+from shmbuf.spec.specs import Specs, WeightsSpec, checked_specs, field_bytes, kind_of
 from shmbuf.support.arguments import one_of, real_number, whole_number
 from shmbuf.support.directory import DEFAULT_DIRECTORY, resolve_directory
 from shmbuf.support.sizes import Size
@@ -236,7 +236,9 @@ def footprint_of(
     heaps = Heaps(basis=("none is made under pretend_limits",))
     if not pretended_limits():
         program = reserve or (typical_program() if elsewhere else this_program())
-        heaps = estimate_heaps(program, footprint.processes, elsewhere)
+        models = [spec for spec in footprint.layout.specs.values() if isinstance(spec, WeightsSpec)]
+        weights = sum(field_bytes(spec.fields) for spec in models)
+        heaps = estimate_heaps(program, footprint.processes, weights, elsewhere)
     footprint.usage = dataclasses.replace(footprint.usage, heaps=heaps)
     return footprint
 

@@ -12,7 +12,7 @@ import click
 from shmbuf.budget import Plan, largest_fit, plan
 from shmbuf.budget.heaps import typical_program
 from shmbuf.budget.limits.declared import cap_bytes
-from shmbuf.budget.limits.shared_memory import dead_arena_bytes
+from shmbuf.budget.limits.shared_memory import dead_arena_sizes
 from shmbuf.budget.planning import dial_for
 from shmbuf.budget.remedies import PLATFORMS, settings_table
 from shmbuf.budget.search import DEFAULT_SHARE, envs_of
@@ -147,7 +147,7 @@ def command(
         print_json({**error.plan.to_dict(), "verdict": "refuse", "largest": None})
         raise SystemExit(1) from None
     _show(judged, answer, settings, as_json, elsewhere)
-    if not (elsewhere or settings) and (dead := dead_arena_bytes(judged._directory)):
+    if not (elsewhere or settings) and (dead := sum(dead_arena_sizes(judged._directory))):
         note = f"Dead arenas hold {format_bytes(dead)}, which `allocate` or `shmbuf gc` will free."
         click.echo(f"\n{note}", err=True)
     # Settings are for a job that does not exist yet, so this machine's verdict is beside the point.

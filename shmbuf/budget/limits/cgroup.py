@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shmbuf.budget.limits.gauge import Gauge, Reading
 from shmbuf.budget.limits.kernel_files import (
     UNLIMITED,
     Mount,
@@ -16,7 +17,7 @@ from shmbuf.budget.limits.kernel_files import (
     read_text,
     subdirectories,
 )
-from shmbuf.budget.limits.limit import Limit, noted
+from shmbuf.budget.limits.limit import Limit, kernel_cache, noted
 from shmbuf.budget.limits.protection import protected_cache
 from shmbuf.support.text import format_bytes
 
@@ -26,6 +27,7 @@ _MOST_SEARCHED = 4096
 _SLURM_JOB = re.compile(r".*slurm.*?(/job_\d+(?=/|$)|(?=/step_\w+))")
 
 HIDDEN_PARENT = "hidden parent"
+COUNTERS_LAG_BYTES = 2 << 20
 
 
 class _Files(NamedTuple):
@@ -70,7 +72,7 @@ class Cgroup:
     levels: tuple[str, ...]  # directories, from this process's own up to the mount point
     parents_hidden: bool
     recursive_protection: bool = False
-    freed_bytes: int = 0  # shared memory that is about to go, from whichever level has as much
+    dead_arenas: tuple[int, ...] = ()  # the sizes of those that count as freed already
 
     def limits(self) -> list[Limit]:
         """Returns the limit of each level that has one, since siblings use up a parent's."""
@@ -90,8 +92,7 @@ class Cgroup:
         return self.version == 2 or read_number(f"{directory}/memory.use_hierarchy") != 0
 
     def _level_limits(self, height: int, directory: str) -> list[Limit]:
-        name = {0: "cgroup", 1: "cgroup parent"}.get(height, f"cgroup parent {height}")
-        capped, unread = [], []
+        name, capped, unread = _level_name(height), [], []
         for cap_file, usage_file in _FILES[self.version].caps:
             source = f"{directory}/{cap_file}"
             cap = read_number(source)
@@ -115,8 +116,38 @@ class Cgroup:
             kept = f"memory.min keeps {format_bytes(protected)} of file cache in use"
             limit = noted(limit, kept)
         dirty = min(cache, sum(stat.get(key, 0) for key in files.dirty))
-        freed = min(self.freed_bytes, stat.get(files.shared, 0))
+        shared = stat.get(files.shared, 0)
+        freed = self._dead_among(shared)
+        if not protected:  # only v2 has the key
+            freed += kernel_cache(stat.get("slab_reclaimable", 0), shared)
         return replace(limit, used_bytes=max(0, usage - cache - freed), dirty_bytes=dirty)
+
+    def _dead_among(self, shared_bytes: int) -> int:
+        """Returns the dead arenas' part of a level's shared memory. One level has all of each."""
+        dead = 0
+        for size in sorted(self.dead_arenas, reverse=True):
+            dead += size if dead + size <= shared_bytes + COUNTERS_LAG_BYTES else 0
+        return min(dead, shared_bytes)
+
+    def gauges(self) -> list[Gauge]:
+        """Returns one for every cap of every visible level, since one can be set at any time."""
+        gauges = []
+        for height, directory in enumerate(self.levels):
+            for cap_file, usage_file in _FILES[self.version].caps:
+                cap = Reading(f"{directory}/{cap_file}")
+                if cap.read() and (height == 0 or self._caps_children(directory)):
+                    gauges.append(self.gauge(_level_name(height), (cap,), directory, usage_file))
+        return gauges
+
+    def gauge(
+        self, name: str, limit: int | tuple[Reading], directory: str, usage_file: str = ""
+    ) -> Gauge:
+        files = _FILES[self.version]
+        usage = Reading(f"{directory}/{usage_file or files.caps[0][1]}")
+        cache = Reading(f"{directory}/memory.stat", files.cache)
+        cap = limit if isinstance(limit, int) else limit[0].read()
+        protected = self.protected_bytes(directory, cap - usage.read() + cache.read())
+        return Gauge(name, limit, (usage,), (cache,), protected)
 
     def protected_bytes(self, directory: str, spare_bytes: int = UNLIMITED) -> int:
         """Returns the file cache below that level which the kernel will not give to this job."""
@@ -145,8 +176,8 @@ class Cgroup:
 
     def shared_bytes(self) -> int:
         """Returns the shared memory that is charged to the topmost visible level."""
-        stat = read_table(f"{self.levels[-1]}/memory.stat")
-        return max(0, stat.get(_FILES[self.version].shared, 0) - self.freed_bytes)
+        shared = read_table(f"{self.levels[-1]}/memory.stat").get(_FILES[self.version].shared, 0)
+        return shared - self._dead_among(shared)
 
     def job_usage(self) -> int | None:
         """Returns what `job_level` holds."""
@@ -160,6 +191,10 @@ class Cgroup:
         paths = [f"{directory}/{_FILES[self.version].events}" for directory in self.levels]
         counts = {path: read_table(path).get("oom_kill") for path in paths}
         return {path: count for path, count in counts.items() if count is not None}
+
+
+def _level_name(height: int) -> str:
+    return {0: "cgroup", 1: "cgroup parent"}.get(height, f"cgroup parent {height}")
 
 
 def cgroup_limits(cgroup: Cgroup | Unreachable) -> list[Limit]:

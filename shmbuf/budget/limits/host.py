@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import resource
 
+from shmbuf.budget.limits.gauge import Gauge, Reading
 from shmbuf.budget.limits.kernel_files import (
     UNLIMITED,
     Mount,
@@ -16,6 +17,7 @@ from shmbuf.budget.limits.kernel_files import (
 from shmbuf.budget.limits.limit import Limit
 
 _MEMINFO = "/proc/meminfo"
+_FREE_OR_CACHE = ("MemFree", "Active(file)", "Inactive(file)")
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 
 
@@ -29,10 +31,23 @@ def host_limits() -> list[Limit]:
     return limits
 
 
+def host_gauges(protected_bytes: int) -> list[Gauge]:
+    def meminfo(*keys: str) -> tuple[Reading]:
+        return (Reading(_MEMINFO, keys),)
+
+    total = meminfo("MemTotal")
+    free = ("MemAvailable",) if "MemAvailable" in read_table(_MEMINFO) else _FREE_OR_CACHE
+    gauges = {
+        "host": Gauge("host", total, total, meminfo(*free), protected_bytes),
+        "commit": Gauge("commit", meminfo("CommitLimit"), meminfo("Committed_AS")),
+    }
+    return [gauges[limit.name] for limit in host_limits() if limit.known]
+
+
 def _available(info: dict[str, int]) -> Limit:
     if "MemTotal" not in info or not info.keys() & {"MemAvailable", "MemFree"}:
         return Limit("host", "memory", _MEMINFO, known=False, note="cannot be read")
-    free = sum(info.get(key, 0) for key in ("MemFree", "Active(file)", "Inactive(file)"))
+    free = sum(info.get(key, 0) for key in _FREE_OR_CACHE)
     total = info["MemTotal"]
     available = min(total, info.get("MemAvailable", free))
     dirty = min(available, info.get("Dirty", 0) + info.get("Writeback", 0))

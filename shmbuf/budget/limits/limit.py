@@ -37,6 +37,15 @@ def noted(limit: Limit, note: str) -> Limit:
     return replace(limit, note="; ".join(filter(None, (limit.note, note))))
 
 
+def kernel_cache(reclaimable_bytes: int, shared_bytes: int) -> int:
+    """Returns how much of the kernel's dentries, inodes and buffer heads is headroom.
+
+    Those of tmpfs files are pinned, and take up to a twentieth of the files' size. Of the rest,
+    half counts, as in MemAvailable.
+    """
+    return max(0, reclaimable_bytes - shared_bytes // 20) // 2
+
+
 class Doubt(NamedTuple):
     """A stricter limit that may apply, though nothing shows it. It can warn, and never refuses."""
 

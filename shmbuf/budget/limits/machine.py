@@ -5,20 +5,31 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from shmbuf.budget.limits.cgroup import HIDDEN_PARENT, Cgroup, cgroup_limits, find_cgroup
+from shmbuf.budget.limits.cgroup import (
+    COUNTERS_LAG_BYTES,
+    HIDDEN_PARENT,
+    Cgroup,
+    cgroup_limits,
+    find_cgroup,
+)
 from shmbuf.budget.limits.declared import PRETENCE, declared_limit, pretended_limits, stated_limit
-from shmbuf.budget.limits.host import disk_type, host_limits, mount_limits, process_limits
+from shmbuf.budget.limits.gauge import Gauge
+from shmbuf.budget.limits.host import (
+    disk_type,
+    host_gauges,
+    host_limits,
+    mount_limits,
+    process_limits,
+)
 from shmbuf.budget.limits.job_usage import held_bytes, job_processes, resident_bytes
 from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
 from shmbuf.budget.limits.limit import Doubt, Kind, Limit, noted
-from shmbuf.budget.limits.numa import numa_limits
-from shmbuf.budget.limits.shared_memory import dead_arena_bytes, in_kubernetes, shared_in_pod
+from shmbuf.budget.limits.numa import numa_gauges, numa_limits
+from shmbuf.budget.limits.shared_memory import dead_arena_sizes, in_kubernetes, shared_in_pod
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST, adds_up_rss, slurm_limit
 from shmbuf.support.directory import resolve_directory
-from shmbuf.support.sizes import MIB, Size
+from shmbuf.support.sizes import Size
 from shmbuf.support.text import format_bytes
-
-_COUNTERS_LAG_BYTES = 2 * MIB
 
 
 class Machine:
@@ -33,10 +44,10 @@ class Machine:
 
     def discount_dead_arenas(self) -> None:
         """Makes the limits read as they will once `allocate` has freed the dead arenas."""
-        if not any(limit.kind == "mount" for limit in pretended_limits()):
-            self.dead_bytes = dead_arena_bytes(self.directory)
-        if self.dead_bytes and isinstance(self.cgroup, Cgroup):
-            self.cgroup = replace(self.cgroup, freed_bytes=self._dead_in_memory())
+        sizes = dead_arena_sizes(self.directory)
+        self.dead_bytes = sum(sizes)
+        if self._dead_in_memory() and isinstance(self.cgroup, Cgroup):
+            self.cgroup = replace(self.cgroup, dead_arenas=sizes)
 
     def _dead_in_memory(self) -> int:
         return 0 if not self.dead_bytes or disk_type(self.directory) else self.dead_bytes
@@ -50,15 +61,38 @@ class Machine:
     def moving_limits(self) -> list[Limit]:
         """Returns the limits whose headroom other processes can take."""
         cgroup, freed = self.cgroup, self._dead_in_memory()
-        protected = 0
-        if isinstance(cgroup, Cgroup) and not cgroup.parents_hidden:
-            protected = cgroup.protected_bytes(cgroup.levels[-1])
+        protected = self._protected_on_host()
         host = [_using(x, protected * (x.name == "host") - freed) for x in host_limits()]
         mount = mount_limits(self.directory, self.mount)
         if self.dead_bytes:
             note = f"{format_bytes(self.dead_bytes)} of dead arenas count as free"
             mount[0] = noted(_using(mount[0], -self.dead_bytes), note)
         return [*cgroup_limits(cgroup), *host, *numa_limits(self.mount, freed), *mount]
+
+    def _protected_on_host(self) -> int:
+        cgroup = self.cgroup
+        if isinstance(cgroup, Cgroup) and not cgroup.parents_hidden:
+            return cgroup.protected_bytes(cgroup.levels[-1])
+        return 0
+
+    def gauges(self, memory_limit: Size | None = None) -> list[Gauge]:
+        """Returns the files behind each memory limit, for a watch that cannot call `limits`.
+
+        No file tells the mount's room, which is ``f_bavail * f_frsize`` of statvfs. Nor does one
+        tell the use of a pretended limit, of Slurm's sum of RSS, or of a stated limit outside a
+        container or a Slurm job's cgroup. Only `limits` has those.
+        """
+        gauges = [*host_gauges(self._protected_on_host()), *numa_gauges(self.mount)]
+        if not isinstance(cgroup := self.cgroup, Cgroup):
+            return gauges
+        limits = self.limits(memory_limit)
+        for limit in limits:
+            level = cgroup.levels[-1] if limit.name == HIDDEN_PARENT else cgroup.job_level
+            if level and limit.limit_bytes and limit.name in (HIDDEN_PARENT, "declared", "slurm"):
+                gauge = cgroup.gauge(limit.name, limit.limit_bytes, level)
+                left = 0 if limit.name == "slurm" else self._leftover_bytes(limits)
+                gauges.append(gauge._replace(withheld_bytes=gauge.withheld_bytes + left))
+        return cgroup.gauges() + gauges
 
     def limits(self, memory_limit: Size | None = None, shm_size: Size | None = None) -> list[Limit]:
         found, pretended = self.moving_limits(), pretended_limits()
@@ -94,7 +128,7 @@ class Machine:
             return 0
         on_mount = 0 if disk_type(self.directory) else _mount_used(limits)
         left = shared_in_pod(self.directory, on_mount) - cgroup.shared_bytes()
-        return left if left >= _COUNTERS_LAG_BYTES else 0
+        return left if left >= COUNTERS_LAG_BYTES else 0
 
     def _with_leftovers(self, limit: Limit, limits: list[Limit]) -> Limit:
         if not (left := self._leftover_bytes(limits)):

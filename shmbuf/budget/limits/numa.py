@@ -5,21 +5,59 @@ from __future__ import annotations
 import mmap
 import re
 
+from shmbuf.budget.limits.gauge import Gauge, Reading
 from shmbuf.budget.limits.kernel_files import Mount, read_table, read_text
-from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.limit import Limit, kernel_cache
 
 NUMA = "NUMA nodes"
 
 _NODES = "/sys/devices/system/node"
+_CACHE = ("Active(file)", "Inactive(file)")
 _LIST = r"(\d{1,4}(?:[-,]\d{1,4})*)"
 _BOUND = rf"bind(?:=[a-z|]+)?:{_LIST}"
 
 
 def numa_limits(mount: Mount | None, freed_bytes: int = 0) -> list[Limit]:
     """Returns a limit if a cpuset, ``numactl --membind`` or the mount rules out some node."""
+    nodes, source = _binding(mount)
+    if not source:
+        return []
+    tables = [read_table(_meminfo(node)) for node in nodes]
+    if not all("MemTotal" in table for table in tables):
+        return [Limit(NUMA, "memory", source, known=False, note="the nodes cannot be read")]
+
+    def total(*keys: str) -> int:
+        return sum(table.get(key, 0) for table in tables for key in keys)
+
+    free = total("MemFree", *_CACHE) + min(freed_bytes, total("Shmem"))
+    free += kernel_cache(total("SReclaimable"), total("Shmem"))
+    available = min(total("MemTotal"), max(0, free - _kernels_reserve(nodes)))
+    used, dirty = total("MemTotal") - available, min(available, total("Dirty", "Writeback"))
+    note = f"only node {', '.join(map(str, sorted(nodes)))} may be used"
+    return [Limit(NUMA, "memory", source, total("MemTotal"), used, dirty, note=note)]
+
+
+def numa_gauges(mount: Mount | None) -> list[Gauge]:
+    """The lines of these files start with "Node N ", before their key."""
+    nodes, source = _binding(mount)
+
+    def each(*keys: str) -> tuple[Reading, ...]:
+        return tuple(Reading(_meminfo(node), keys) for node in sorted(nodes))
+
+    if not source:
+        return []
+    return [Gauge(NUMA, each("MemTotal"), each("MemUsed"), each(*_CACHE), _kernels_reserve(nodes))]
+
+
+def _meminfo(node: int) -> str:
+    return f"{_NODES}/node{node}/meminfo"
+
+
+def _binding(mount: Mount | None) -> tuple[set[int], str]:
+    """Returns the nodes that the arena may lie on, and what rules out the rest, if anything."""
     nodes = _nodes(read_text(f"{_NODES}/has_memory"), _LIST)
     if len(nodes) < 2:
-        return []
+        return nodes, ""
     options = ",".join(mount.options) if mount else ""
     policy = "the mount's mpol=", _nodes(options, f"mpol={_BOUND}")
     if "mpol=" not in options:
@@ -32,21 +70,7 @@ def numa_limits(mount: Mount | None, freed_bytes: int = 0) -> list[Limit]:
         if nodes & allowed and nodes - allowed:
             nodes &= allowed
             causes.append(cause)
-    if not causes:
-        return []
-    source = " and ".join(causes)
-    tables = [read_table(f"{_NODES}/node{node}/meminfo") for node in nodes]
-    if not all("MemTotal" in table for table in tables):
-        return [Limit(NUMA, "memory", source, known=False, note="the nodes cannot be read")]
-
-    def total(*keys: str) -> int:
-        return sum(table.get(key, 0) for table in tables for key in keys)
-
-    free = total("MemFree", "Active(file)", "Inactive(file)") + min(freed_bytes, total("Shmem"))
-    available = min(total("MemTotal"), max(0, free - _kernels_reserve(nodes)))
-    used, dirty = total("MemTotal") - available, min(available, total("Dirty", "Writeback"))
-    note = f"only node {', '.join(map(str, sorted(nodes)))} may be used"
-    return [Limit(NUMA, "memory", source, total("MemTotal"), used, dirty, note=note)]
+    return nodes, " and ".join(causes)
 
 
 def _nodes(text: str | None, pattern: str) -> set[int]:
@@ -56,11 +80,11 @@ def _nodes(text: str | None, pattern: str) -> set[int]:
 
 
 def _kernels_reserve(nodes: set[int]) -> int:
-    """Adds up the free memory that each zone withholds, as the kernel does for MemAvailable."""
+    """Adds up the free memory that each zone withholds. With less than that, the kernel kills."""
     pages = 0
     for zone in (read_text("/proc/zoneinfo") or "").split("Node ")[1:]:
         figures = re.match(
-            r"(\d{1,4}),.*?\bhigh +(\d{1,20}).*?managed +(\d{1,20}).*?protection: \(([\d, ]*)\)",
+            r"(\d{1,4}),.*?\bmin +(\d{1,20}).*?managed +(\d{1,20}).*?protection: \(([\d, ]*)\)",
             zone,
             re.DOTALL | re.ASCII,
         )

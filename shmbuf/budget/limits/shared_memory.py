@@ -99,8 +99,8 @@ def shared_in_pod(directory: str, mount_used_bytes: int | None) -> int:
     return max(0, total - sum(size for uid, size in files + segments if uid != os.geteuid()))
 
 
-def dead_arena_bytes(directory: str) -> int:
-    """Adds up the arenas that the next `allocate` will free: ours, not kept, and not locked."""
+def dead_arena_sizes(directory: str) -> tuple[int, ...]:
+    """Lists the arenas that the next `allocate` will free: ours, not kept, and not locked."""
     dead = {}
     for name, status in _files(directory):
         if name.startswith(_ARENA_PREFIX) and status.st_uid == os.geteuid():
@@ -113,7 +113,7 @@ def dead_arena_bytes(directory: str) -> int:
     for mapped in mapped_by(["self"]) if dead else ():
         if mapped.is_in(directory):
             dead.pop(mapped.inode, None)
-    return sum(dead.values())
+    return tuple(dead.values())
 
 
 def _open_plainly(path: str, flags: int) -> int:
