@@ -1,9 +1,13 @@
+import contextlib
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import shmbuf
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,5 +26,10 @@ def shm_dir(monkeypatch):
         if not name.startswith("SHMBUF_TEST_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("SHMBUF_DIR", folder)
+    if backing := os.environ.get("SHMBUF_TEST_BACKING"):
+        monkeypatch.setenv("SHMBUF_BACKING", backing)
     yield folder
+    for path in Path(folder).rglob("shmbuf.*"):  # a kept segment would outlive its file
+        with contextlib.suppress(shmbuf.ShmbufError, OSError):
+            shmbuf.unlink(path.name.removeprefix("shmbuf."), directory=path.parent)
     shutil.rmtree(folder)

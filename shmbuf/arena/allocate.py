@@ -9,14 +9,18 @@ from typing import Literal, TypedDict
 
 from shmbuf.arena.handle import Arena
 from shmbuf.arena.maintenance import MaintenanceThread
-from shmbuf.budget import admit
+from shmbuf.arena.replacement import Predecessor
+from shmbuf.budget import Admission, admit
+from shmbuf.budget.backing import check_can_keep, checked_backing
+from shmbuf.budget.limits.limit import Held
 from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
 from shmbuf.format.layout import layout_of
 from shmbuf.guard.dumper import start_afresh
 from shmbuf.guard.settings import Guard, write_settings
 from shmbuf.memory.collection import collect_garbage, free_name
-from shmbuf.memory.names import Address, checked_name, unique_name
-from shmbuf.memory.reservation import allocators_turn, draft
+from shmbuf.memory.draft import draft
+from shmbuf.memory.names import Address, OutOfReach, checked_name, unique_name
+from shmbuf.memory.reservation import allocators_turn
 from shmbuf.memory.segment import Segment
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure
 from shmbuf.peers.session import Session
@@ -33,8 +37,9 @@ class Options(TypedDict, total=False):
     reserve: int | str | None
     memory_limit: int | str | None
     keep: bool
-    if_exists: Literal["fail", "adopt"]
+    if_exists: Literal["fail", "adopt", "replace"]
     directory: str | os.PathLike[str] | None
+    backing: Literal["shm", "anonymous", "auto"] | None
 
 
 def allocate(
@@ -47,15 +52,21 @@ def allocate(
     reserve: int | str | None = None,
     memory_limit: int | str | None = None,
     keep: bool = False,
-    if_exists: Literal["fail", "adopt"] = "fail",
+    if_exists: Literal["fail", "adopt", "replace"] = "fail",
     directory: str | os.PathLike[str] | None = None,
+    backing: Literal["shm", "anonymous", "auto"] | None = None,
 ) -> Arena:
     """Plans, reserves every page, and returns the arena with this process as its owner.
 
     ``name=None`` makes a unique name. ``processes``, ``reserve`` and ``memory_limit`` are those of
     `plan`. ``over_budget`` defaults to ``SHMBUF_OVER_BUDGET``, or ``"refuse"``. An arena made with
     ``keep`` outlives its owner until `unlink`, and ``if_exists="adopt"`` takes such a one over;
-    it stays kept. The arena is closed when the last of its handles is dropped.
+    it stays kept. ``if_exists="replace"`` gives up an arena of that name that this process owns,
+    or a kept one with no peers. The arena is closed when the last of its handles is dropped.
+
+    ``backing`` defaults to ``SHMBUF_BACKING``, or ``"shm"``, a file on the mount. ``"anonymous"``
+    is memory that the mount's size does not limit, and ``"auto"`` takes it where the mount has
+    too little room.
     """
     options = Options(
         guard=guard,
@@ -66,6 +77,7 @@ def allocate(
         keep=keep,
         if_exists=if_exists,
         directory=directory,
+        backing=backing,
     )
     return own(name, specs, lambda session: None, options)
 
@@ -86,27 +98,40 @@ def own(
         guard = Guard() if guard else None
     if not isinstance(guard, Guard | None):
         raise SchemaError(f"guard must be shmbuf.Guard(...) or None, got {guard!r}")
-    adopt = one_of("if_exists", options.get("if_exists", "fail"), ("fail", "adopt")) == "adopt"
+    if_exists = one_of("if_exists", options.get("if_exists", "fail"), ("fail", "adopt", "replace"))
+    backing = checked_backing(options.get("backing"))
+
+    def admit_it(freeing: Held | None = None, quiet: bool = False) -> Admission:
+        admission = admit(
+            layout.specs,
+            over_budget=options.get("over_budget"),
+            processes=options.get("processes"),
+            reserve=options.get("reserve"),
+            memory_limit=options.get("memory_limit"),
+            guard=guard,
+            directory=directory,
+            restoring=restoring,
+            backing=backing,
+            freeing=freeing,
+            quiet=quiet,
+        )
+        if keep and admission.layout.backing == "anonymous":
+            check_can_keep()
+        return admission
+
     with contextlib.ExitStack() as on_failure:
-        if adopt and (session := _kept_arena(address, layout.specs)):
+        if if_exists == "adopt" and (session := _kept_arena(address, layout.specs)):
             ref = on_failure.enter_context(closed_on_failure(ArenaRef.of(session)))
             _take_over(session, guard)
         else:
-            free_name(address)
+            old = Predecessor.at(address) if if_exists == "replace" else None
+            if old is None:
+                free_name(address)
             with contextlib.ExitStack() as drafting:
                 with allocators_turn(directory):
                     collect_garbage(directory=directory)
-                    admission = admit(
-                        layout.specs,
-                        over_budget=options.get("over_budget"),
-                        processes=options.get("processes"),
-                        reserve=options.get("reserve"),
-                        memory_limit=options.get("memory_limit"),
-                        guard=guard,
-                        restoring=restoring,
-                        directory=directory,
-                    )
-                    made = drafting.enter_context(draft(address, layout, keep, admission))
+                    admission = old.admit_successor(admit_it) if old else admit_it()
+                    made = drafting.enter_context(draft(address, keep, admission))
                     session = Session(made.segment)
                     ref = drafting.enter_context(closed_on_failure(ArenaRef.of(session)))
                     session.lock_as_owner()  # or a draft with a name could be collected
@@ -116,6 +141,8 @@ def own(
                 write_settings(session.segment, guard)
                 fill(session)
                 on_failure.enter_context(closed_on_failure(ref))
+                if old:
+                    old.remove()
                 made.publish()
         memory_limit = options.get("memory_limit")
         session.part(
@@ -127,7 +154,9 @@ def own(
 def _kept_arena(address: Address, specs: Specs) -> Session | None:
     try:
         segment = Segment.open(address)
-    except (NotFound, CorruptSegment):
+    except (NotFound, CorruptSegment) as error:
+        if type(error) is OutOfReach:  # another user's file is for `free_name` to explain
+            raise
         return None
     if not segment.header.kept:
         return None
@@ -146,6 +175,10 @@ def _take_over(session: Session, guard: Guard | None) -> None:
         raise NameTaken(
             f"{session.segment.address.path} has a live owner, so it cannot be adopted; "
             "end that process, or attach instead"
+        )
+    if not session.segment.address.names(session.segment.descriptor):
+        raise NameTaken(
+            f"{session.segment.address.path} was removed while it was being adopted; try again"
         )
     start_afresh(session.segment)
     write_settings(session.segment, guard)

@@ -55,6 +55,10 @@ class Arena:
         return self._ref.address.directory
 
     @property
+    def backing(self) -> Literal["shm", "anonymous"]:
+        return self._ref.session().segment.layout.backing
+
+    @property
     def specs(self) -> Specs:
         return FrozenMap(self._ref.session().segment.layout.specs)
 

@@ -6,8 +6,9 @@ import errno
 import os
 from dataclasses import replace
 
-from shmbuf.budget.footprint import DRIFT_BYTES, Footprint, page_index_bytes
-from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.backing import checked_backing
+from shmbuf.budget.footprint import DRIFT_BYTES, Footprint
+from shmbuf.budget.limits.limit import Held, Limit
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.planning import Plan, footprint_of, plan_here, warn_caller
 from shmbuf.errors import BudgetExceeded, NotFound, ShmbufError
@@ -30,6 +31,7 @@ class Admission:
     def __init__(self, plan: Plan, machine: Machine, at_own_risk: bool) -> None:
         self.plan = plan
         self._footprint = plan._footprint
+        self.layout = plan._footprint.layout
         self._machine = machine
         self._at_own_risk = at_own_risk
 
@@ -56,7 +58,7 @@ class Admission:
 
     def _failure(self, fresh: list[Limit], reserved_bytes: int, cause: str) -> BudgetExceeded:
         reread = {limit.name for limit in fresh}
-        limits = [_rolled_back(limit, reserved_bytes) for limit in fresh]
+        limits = [_rolled_back(x, self._footprint.spent(x, reserved_bytes)) for x in fresh]
         limits += [limit for limit in self.plan.limits if limit.name not in reread]
         failure = f"The reservation stopped after {format_bytes(reserved_bytes)}: {cause}."
         plan = Plan(self._footprint, limits, self._machine.directory, failure=failure)
@@ -64,11 +66,10 @@ class Admission:
         return BudgetExceeded(str(plan), plan)
 
 
-def _rolled_back(limit: Limit, reserved_bytes: int) -> Limit:
+def _rolled_back(limit: Limit, ours: int) -> Limit:
     """The limit as it will be without the half-made arena, which is what remedies need."""
     if limit.used_bytes is None:
         return limit
-    ours = reserved_bytes + (page_index_bytes(reserved_bytes) if limit.kind == "memory" else 0)
     return replace(limit, used_bytes=max(0, limit.used_bytes - ours))
 
 
@@ -82,19 +83,27 @@ def admit(
     directory: str | os.PathLike[str] | None = None,
     memory_limit: Size | None = None,
     restoring: int | None = None,
+    backing: str | None = None,
+    freeing: Held | None = None,
+    quiet: bool = False,
 ) -> Admission:
-    """Plans, then raises `BudgetExceeded`, or lets the arena through with at most one warning."""
+    """Plans, then raises `BudgetExceeded`, or lets the arena through with at most one warning.
+
+    With ``freeing`` it judges as if an arena that holds so much were gone.
+    """
     at_own_risk = _policy(over_budget) == "warn"
     footprint = footprint_of(specs, processes, reserve, guard)
     if restoring is not None:
         footprint = Footprint(specs, replace(footprint.usage, restoring=restoring))
     machine = Machine(directory)
     check_directory(machine.directory)
-    plan = plan_here(footprint, machine, memory_limit)
+    if freeing:
+        machine.discount(freeing)
+    plan = plan_here(footprint, machine, memory_limit, backing=checked_backing(backing))
     admission = Admission(plan, machine, at_own_risk)
     if any(map(admission._refuses, plan.limits)):
         raise BudgetExceeded(str(plan), plan)
-    if plan.verdict != "ok":
+    if plan.verdict != "ok" and not quiet:
         risk = "Going on over budget, as asked; the kernel may kill this job.\n"
         warn_caller((risk if plan.verdict == "refuse" else "") + str(plan))
     return admission

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from shmbuf.budget.heaps import Heaps
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST
-from shmbuf.format.layout import Layout, Needs, layout_of, needs_of
+from shmbuf.format.layout import Backing, Layout, Needs, layout_of, needs_of
 from shmbuf.format.rows import round_up
 from shmbuf.format.snapshot import MOST_STAGING_BYTES
 from shmbuf.spec.specs import MAX_PEERS, Specs
@@ -41,6 +41,7 @@ class Usage:
     guard: bool
     heaps: Heaps | None = None  # the estimate that stands in where no reserve was given
     restoring: int | None = None  # under `restore`, the heap that converting a snapshot takes
+    backing: Backing = "shm"
 
     @classmethod
     def checked(cls, processes: int | None, reserve: Size, guard: object) -> Usage:
@@ -51,7 +52,7 @@ class Usage:
 
 class Footprint:
     def __init__(self, specs: Specs, usage: Usage) -> None:
-        self.layout: Layout = layout_of(specs)
+        self.layout: Layout = layout_of(specs, backing=usage.backing)
         self.usage = usage
         needs = [needs_of(spec, specs) for spec in specs.values()]
         self.processes = usage.processes or 1 + max(1, *(each.writers for each in needs))
@@ -60,7 +61,9 @@ class Footprint:
         staging = sum(map(self._staging_bytes, needs))
         saving = min(max(MIB, *(each.record_bytes for each in needs)), MOST_STAGING_BYTES)
         parts = (
-            Part("arena file", self.file_bytes, True),
+            Part(
+                "arena file" if usage.backing == "shm" else "anonymous arena", self.file_bytes, True
+            ),
             Part("page index", page_index_bytes(self.file_bytes), False),
             # Eight bytes a page in each process. Huge pages save them, but are never promised.
             Part("page tables", attached * (self.file_bytes * 8 // mmap.PAGESIZE), False),
@@ -84,13 +87,24 @@ class Footprint:
         match limit.kind:
             case "memory":
                 again = (self._copies(limit) - 1) * self.file_bytes
-                return self.memory_bytes + again - reserved_bytes - page_index_bytes(reserved_bytes)
+                return self.memory_bytes + again - self.spent(limit, reserved_bytes)
             case "mount":
-                return self.file_bytes - reserved_bytes
+                in_file = round_up(self.layout.file_bytes, mmap.PAGESIZE)
+                return in_file - self.spent(limit, reserved_bytes)
+            case "system_v":
+                return self.file_bytes
             case "address_space":  # the mapping is placed inside a larger one, to align it
                 return round_up(self.file_bytes, _HUGE_PAGE) + _HUGE_PAGE
             case "file_size":
-                return self.layout.segment_bytes
+                return self.layout.file_bytes
+
+    def spent(self, limit: Limit, reserved_bytes: int) -> int:
+        """Returns what reserving that much has taken of the limit's headroom."""
+        if limit.kind != "memory":
+            return min(reserved_bytes, self.layout.file_bytes)
+        # Anonymous memory is reserved by mapping it, which makes the owner's page tables too.
+        tables = reserved_bytes * 8 // mmap.PAGESIZE if self.usage.backing == "anonymous" else 0
+        return reserved_bytes + page_index_bytes(reserved_bytes) + tables
 
     def _copies(self, limit: Limit) -> int:
         """Returns how often the limit counts the arena. A sum of RSS does so for each reader."""

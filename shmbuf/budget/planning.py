@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+from shmbuf.budget.backing import AUTO_ADVICE, checked_backing, choose_backing
 from shmbuf.budget.footprint import Footprint, Usage
 from shmbuf.budget.heaps import (
     INTERPRETER_BYTES,
@@ -21,9 +22,10 @@ from shmbuf.budget.heaps import (
     typical_program,
 )
 from shmbuf.budget.limits.declared import decimal_doubts, pretended_limits
-from shmbuf.budget.limits.limit import Doubt, Limit
+from shmbuf.budget.limits.limit import Doubt, Held, Limit
 from shmbuf.budget.limits.machine import Machine, limits_elsewhere
 from shmbuf.budget.limits.shared_memory import arenas_held
+from shmbuf.budget.limits.system_v import FORBIDDEN, system_v_limits
 from shmbuf.budget.remedies import Room, Smaller, held_advice, remedies, room_for_job, smaller_specs
 from shmbuf.budget.report import limit_lines, size_lines
 from shmbuf.budget.search import DEFAULT_SHARE, Dial, capacity_dial, envs_dial, search
@@ -53,6 +55,7 @@ class Plan:
     # For the pickles that lack them.
     _doubts: tuple[Doubt, ...] = ()
     _held: tuple[tuple[str | None, int], ...] = ()
+    _auto_would_fit = False
 
     def __init__(
         self,
@@ -108,6 +111,8 @@ class Plan:
             fits = f"The arena needs {size} of memory, and {outcome}.{caveat}"
             return self._failure or fits
         limit = tight[0]
+        if limit.name == FORBIDDEN:
+            return f"An anonymous arena cannot be made: {limit.note} ({limit.source})."
         needed, headroom = self._footprint.needed(limit), limit.headroom_bytes or 0
         left = f"{format_bytes(headroom)} left under the {limit.name} limit"
         if limit.name == "mount":
@@ -136,7 +141,7 @@ class Plan:
     def _remedies(self, smaller: Smaller | None) -> list[str]:
         likely = [d.limit for d in self._doubts if d.likely and self._footprint.strains(d.limit, 1)]
         lines = remedies(self._footprint, self._tight() + likely, smaller, self._directory)
-        return held_advice(self._held) + lines
+        return [AUTO_ADVICE] * self._auto_would_fit + held_advice(self._held) + lines
 
     def _room(self) -> Room:
         return room_for_job(self._footprint, self._directory)
@@ -165,6 +170,7 @@ class Plan:
             "verdict": self.verdict,
             "summary": self._summary(),
             "directory": self._directory,
+            "backing": footprint.layout.backing,
             "processes": footprint.processes,
             "payload_bytes": self.payload_bytes,
             "segment_bytes": self.segment_bytes,
@@ -203,23 +209,28 @@ def plan(
     memory_limit: Size | None = None,
     shm_size: Size | None = None,
     elsewhere: bool = False,
+    backing: Literal["shm", "anonymous", "auto"] | None = None,
 ) -> Plan:
     """Reads the limits and judges the specs. Nothing is allocated.
 
     ``processes`` will attach, by default the writers and one learner, and ``reserve`` is what
     their heaps will still grow by. Left out, it is estimated, which can warn and never refuses.
     ``memory_limit`` and ``shm_size`` declare caps that the kernel does not show. With ``elsewhere``
-    they describe another machine, and this one is not read.
+    they describe another machine, and this one is not read. ``backing`` is that of `allocate`.
     """
     footprint = footprint_of(specs, processes, reserve, guard, elsewhere)
+    chosen = checked_backing(backing)
     if elsewhere:
         limits = limits_elsewhere(memory_limit, shm_size, footprint.processes, INTERPRETER_BYTES)
         directory = resolve_directory(directory or DEFAULT_DIRECTORY)
         doubts = decimal_doubts(limits, memory_limit, shm_size)
-        return Plan(footprint, limits, directory, doubts=doubts)
+        footprint, limits, auto_would_fit = choose_backing(chosen, footprint, limits, list)
+        judged = Plan(footprint, limits, directory, doubts=doubts)
+        judged._auto_would_fit = auto_would_fit
+        return judged
     machine = Machine(directory)
     machine.discount_dead_arenas()
-    return plan_here(footprint, machine, memory_limit, shm_size)
+    return plan_here(footprint, machine, memory_limit, shm_size, chosen)
 
 
 def footprint_of(
@@ -244,9 +255,16 @@ def footprint_of(
 
 
 def plan_here(
-    footprint: Footprint, machine: Machine, memory_limit: Size | None, shm_size: Size | None = None
+    footprint: Footprint,
+    machine: Machine,
+    memory_limit: Size | None,
+    shm_size: Size | None = None,
+    backing: str = "shm",
 ) -> Plan:
     limits = machine.limits(memory_limit, shm_size)
+    footprint, limits, auto_would_fit = choose_backing(
+        backing, footprint, limits, lambda: system_v_limits(machine.freeing.system_v_bytes)
+    )
     judged = Plan(
         footprint,
         limits,
@@ -254,7 +272,8 @@ def plan_here(
         parents_hidden=machine.parents_hidden,
         doubts=machine.doubts(limits) + decimal_doubts(limits, memory_limit, shm_size),
     )
-    if judged.verdict != "ok":
+    judged._auto_would_fit = auto_would_fit
+    if judged.verdict != "ok" and machine.freeing == Held():
         judged._held = tuple(arenas_held())
     return judged
 
@@ -293,7 +312,9 @@ def largest_fit(
     # With no room at all, the search ends at the smallest valid specs.
     least = search(dial, Usage(None, 0, False), [Limit("", "memory", "", 0)], share).value
     smallest = plan(dial.specs_for(least), **plan_options)
-    if all(limit.limit_bytes is None for limit in smallest.limits):
+    if checked_backing(plan_options.get("backing")) == "auto":
+        smallest = _beyond_the_mount(dial, least, share, plan_options) or smallest
+    if not _is_bounded(smallest):
         raise SchemaError("no limit is known, so there is no largest fit; declare memory_limit")
     if any(smallest._footprint.exceeds(limit, share) for limit in smallest.limits):
         problem = f"even the smallest value, {least:,}, takes over {share:.0%} of the headroom"
@@ -310,6 +331,24 @@ def largest_fit(
             "`plan` shows the estimate, and reserve= replaces it."
         )
     return value
+
+
+def _is_bounded(judged: Plan) -> bool:
+    anonymous = judged._footprint.layout.backing == "anonymous"
+    return any(
+        limit.limit_bytes is not None and not (anonymous and limit.kind in ("mount", "file_size"))
+        for limit in judged.limits
+    )
+
+
+def _beyond_the_mount(dial: Dial, least: int, share: float, options: dict[str, Any]) -> Plan | None:
+    """Returns the smallest anonymous plan, if "auto" would make the largest such one anonymous."""
+    smallest = plan(dial.specs_for(least), **{**options, "backing": "anonymous"})
+    if not _is_bounded(smallest):
+        return smallest
+    most = search(dial, smallest._footprint.usage, smallest._sizing_limits(), share).value
+    chosen = plan(dial.specs_for(most), **options)._footprint.layout.backing
+    return smallest if chosen == "anonymous" else None
 
 
 def dial_for(specs: Specs, vary: str, buffer: str | None) -> Dial:

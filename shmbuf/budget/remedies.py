@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import mmap
 import shlex
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from shmbuf.budget.limits.kernel_files import read_text
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.numa import NUMA
 from shmbuf.budget.limits.slurm import RSS_SUM_AT_WORST
+from shmbuf.budget.limits.system_v import FORBIDDEN
 from shmbuf.budget.search import DEFAULT_SHARE, capacity_dial, envs_dial, envs_of, search
 from shmbuf.errors import SchemaError
 from shmbuf.support.directory import DEFAULT_DIRECTORY
@@ -40,7 +42,8 @@ def size_for(footprint: Footprint, limit: Limit) -> int:
 def room_for_job(footprint: Footprint, directory: str) -> Room:
     """For a new job that holds nothing but this arena and its processes."""
     memory = Limit("", "memory", "", used_bytes=footprint.processes * INTERPRETER_BYTES)
-    return Room(size_for(footprint, memory), size_for(footprint, Limit("", "mount", "")), directory)
+    mount = size_for(footprint, Limit("", "mount", "")) if footprint.usage.backing == "shm" else 0
+    return Room(size_for(footprint, memory), mount, directory)
 
 
 def _docker(room: Room) -> list[str]:
@@ -140,7 +143,7 @@ def held_advice(held: Sequence[tuple[str | None, int]]) -> list[str]:
     largest = sorted(held, key=lambda arena: -arena[1])[:_MOST_HELD]
     return [
         f"This process still holds the arena {name!r} ({format_bytes(size)}). If that is an old "
-        "one, close() it first."
+        "one, close() it first, or replace it with if_exists='replace'."
         if name
         else f"This process still holds {format_bytes(size)} of a closed or unlinked arena. Close "
         "its handles, and delete the arrays that view it."
@@ -196,6 +199,11 @@ def _advice(limit: Limit, size: int) -> str:
         return f"Allow the job more NUMA nodes, in {limit.source}, or free memory on its own."
     if limit.name == RSS_SUM_AT_WORST:
         return "Ask the administrator for JobAcctGatherParams=UsePss, which counts a page once."
+    if limit.name == FORBIDDEN:
+        return 'Allow shmget, shmat and shmctl in the sandbox, or use backing="shm".'
+    if limit.kind == "system_v":
+        value = -(-size // mmap.PAGESIZE) if limit.name == "shmall" else size
+        return f"Run `sysctl kernel.{limit.name}={value}`, or give it to Docker's --sysctl."
     if limit.name == "commit":
         return "Raise vm.overcommit_ratio, or set vm.overcommit_memory=0."
     if limit.kind in ("address_space", "file_size"):

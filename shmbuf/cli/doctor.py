@@ -22,7 +22,7 @@ from shmbuf.budget.report import limit_lines
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.errors import ShmbufError
 from shmbuf.memory.collection import survey
-from shmbuf.memory.reservation import huge_pages_work
+from shmbuf.memory.draft import huge_pages_work
 from shmbuf.support.sizes import MIB
 from shmbuf.support.text import aligned, format_bytes, printable
 

@@ -13,6 +13,7 @@ from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.errors import NotFound, ShmbufError
 from shmbuf.format import words
 from shmbuf.format.words import OWNER_TICKET
+from shmbuf.memory import system_v
 from shmbuf.memory.collection import ArenaFile, survey
 from shmbuf.memory.names import Address
 from shmbuf.memory.segment import Segment
@@ -27,7 +28,7 @@ other_users_option = click.option(
 _ADVICE = {
     "dead": "dead: no process uses it. `shmbuf gc` frees it, and so does the next allocation.",
     "orphaned": "orphaned: its owner is gone. It is freed when its last peer leaves.",
-    "kept": "kept: it waits for an owner to adopt it. shmbuf.unlink(name) frees it.",
+    "kept": "kept: it waits for an owner to adopt it. `shmbuf rm NAME` frees it.",
     "foreign": "foreign: another user's, or not an arena that this shmbuf reads. It is left alone.",
 }
 
@@ -40,10 +41,12 @@ class _Row:
     state: str
     bytes: int
     user: str
+    backing: str | None = None
     keep: bool | None = None
     peers: int | None = None
     owner_pid: int | None = None
     owner_in_other_namespace: bool = False
+    in_other_ipc_namespace: bool = False
 
 
 def existing_directory(directory: str | None) -> str:
@@ -64,7 +67,10 @@ def _user(uid: int) -> str:
 
 def _row(directory: str, file: ArenaFile, other_users: bool) -> _Row:
     """It looks without joining, so that listing an arena does not keep it alive."""
-    known = file.name, file.state, file.size, _user(file.uid)
+    if (header := file.header) is None:
+        return _Row(file.name, file.state, file.size, _user(file.uid))
+    backing = "anonymous" if header.anonymous else "shm"
+    known = file.name, file.state, file.size, _user(file.uid), backing
     with contextlib.suppress(OSError, ShmbufError):
         segment = Segment.open(Address(directory, file.name), other_users=other_users)
         entries = {entry[words.PEER_TICKET]: entry for entry in peer_table.entries(segment)}
@@ -74,15 +80,18 @@ def _row(directory: str, file: ArenaFile, other_users: bool) -> _Row:
             return _Row(*known, segment.header.kept, len(live))
         elsewhere = owner[words.PEER_PID_NAMESPACE] != peer_table.pid_namespace()
         return _Row(*known, segment.header.kept, len(live), owner[words.PEER_PID], elsewhere)
-    return _Row(*known)
+    apart = header.anonymous is not None and not system_v.is_here(header.anonymous)
+    return _Row(*known, header.kept, in_other_ipc_namespace=apart)
 
 
 def _cells(row: _Row) -> tuple[str, ...]:
     owner = "-" if row.owner_pid is None else f"pid {row.owner_pid}"
+    if row.in_other_ipc_namespace:
+        owner = "in another IPC namespace"
     return (
         printable(row.name),
         "live, keep" if row.state == "live" and row.keep else row.state,
-        format_bytes(row.bytes),
+        format_bytes(row.bytes) + (" anonymous" if row.backing == "anonymous" else ""),
         printable(row.user),
         "-" if row.peers is None else str(row.peers),
         owner + (" of another PID namespace" if row.owner_in_other_namespace else ""),

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from shmbuf.budget import Plan, largest_fit, plan
+from shmbuf.budget.backing import CHOICES
 from shmbuf.budget.heaps import typical_program
 from shmbuf.budget.limits.declared import cap_bytes
 from shmbuf.budget.limits.shared_memory import dead_arena_sizes
@@ -85,6 +86,11 @@ def _stock_options(function: _Command) -> _Command:
 @_typed("processes", "N", parse_count, "Processes that attach.  [default: the writers and one]")
 @_typed("reserve", "SIZE", parse_size, "What their heaps will grow by.  [default: an estimate]")
 @click.option("--guard/--no-guard", default=None, help="Count a guard process.")
+@click.option(
+    "--backing",
+    type=click.Choice(CHOICES),
+    help="The file on the mount, or memory outside it.  [default: $SHMBUF_BACKING, or shm]",
+)
 @directory_option
 @_typed("memory_limit", "SIZE", _as_typed, "Judge another machine, with this memory limit.")
 @_typed("shm_size", "SIZE", _as_typed, "Judge another machine, with this /dev/shm.")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from shmbuf.budget.backing import checked_backing
 from shmbuf.cli.data_file import read_data
 from shmbuf.errors import SchemaError
 from shmbuf.spec import Episodes, Field, Pacing, Priority, Spec, Specs, appo, offpolicy
@@ -20,7 +21,7 @@ from shmbuf.support.text import listing, printable, suggestion
 VERSION = 1
 STOCK_LAYOUTS: dict[str, Callable[..., dict[str, Spec]]] = {"offpolicy": offpolicy, "appo": appo}
 
-_PLAN_OPTIONS = ("processes", "reserve", "guard")
+_PLAN_OPTIONS = ("processes", "reserve", "guard", "backing")
 _OPTION_TYPES = {"episodes": Episodes, "priority": Priority, "pacing": Pacing}
 _FIELD_KEYS = tuple(inspect.signature(Field).parameters)
 _FLAGS = {
@@ -61,6 +62,7 @@ def _plan_options(top: dict[str, Any]) -> dict[str, Any]:
         "processes": _count,
         "reserve": parse_size,
         "guard": _flag,
+        "backing": lambda value, key: checked_backing(value),
     }
     return {key: read(top[key], key) for key, read in readers.items() if top.get(key) is not None}
 

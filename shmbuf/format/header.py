@@ -9,6 +9,7 @@ import os
 import struct
 import zlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shmbuf.errors import CorruptSegment
 from shmbuf.format.description import MAX_DESCRIPTION_BYTES, check_version
@@ -16,9 +17,21 @@ from shmbuf.format.description import MAX_DESCRIPTION_BYTES, check_version
 MAGIC = b"\x89shmbuf\n"
 HEADER_BYTES = 64
 
-# magic, version, kept, file size, creation time in ns, UUID, description's length; then a CRC-32
-_FIELDS = struct.Struct(f"<8sIIQQ16sI{HEADER_BYTES - 56}x")
+# magic, version, kept, file size, creation time in ns, UUID, length of what follows the header,
+# whether that starts with an anonymous arena's record; then a CRC-32
+_FIELDS = struct.Struct(f"<8sIIQQ16sII{HEADER_BYTES - 60}x")
 _CHECKSUM = struct.Struct("<I")
+_ANONYMOUS = struct.Struct("<iiQQ")
+ANONYMOUS_BYTES = _ANONYMOUS.size
+
+
+class Anonymous(NamedTuple):
+    """The System V segment that holds an anonymous arena's buffers."""
+
+    key: int
+    id: int  # -1 until it is made
+    ipc_namespace: int
+    size: int  # the whole arena's
 
 
 @dataclass(frozen=True)
@@ -29,8 +42,10 @@ class Header:
     uuid: bytes
     description: bytes
     version: int = 1
+    anonymous: Anonymous | None = None
 
     def encode(self) -> bytes:
+        rest = (_ANONYMOUS.pack(*self.anonymous) if self.anonymous else b"") + self.description
         fields = _FIELDS.pack(
             MAGIC,
             self.version,
@@ -38,9 +53,10 @@ class Header:
             self.segment_bytes,
             self.created_ns,
             self.uuid,
-            len(self.description),
+            len(rest),
+            self.anonymous is not None,
         )
-        return fields + _CHECKSUM.pack(zlib.crc32(fields + self.description)) + self.description
+        return fields + _CHECKSUM.pack(zlib.crc32(fields + rest)) + rest
 
 
 def has_magic(descriptor: int) -> bool:
@@ -54,10 +70,16 @@ def read_header(descriptor: int) -> Header:
         raise CorruptSegment("it is not a shmbuf arena")
     if len(start) < HEADER_BYTES:
         raise CorruptSegment("it is cut short inside its header")
-    _, version, kept, size, created_ns, uuid, length = _FIELDS.unpack_from(start)
-    description = os.pread(descriptor, min(length, MAX_DESCRIPTION_BYTES), HEADER_BYTES)
+    _, version, kept, size, created_ns, uuid, length, anonymous = _FIELDS.unpack_from(start)
+    description = os.pread(
+        descriptor, min(length, MAX_DESCRIPTION_BYTES + ANONYMOUS_BYTES), HEADER_BYTES
+    )
     (checksum,) = _CHECKSUM.unpack_from(start, _FIELDS.size)
     if checksum != zlib.crc32(start[: _FIELDS.size] + description):
         check_version(version)
         raise CorruptSegment("its header fails its checksum")
-    return Header(bool(kept), size, created_ns, uuid, description, version)
+    record = None
+    if anonymous and version > 1 and len(description) >= ANONYMOUS_BYTES:
+        record = Anonymous(*_ANONYMOUS.unpack_from(description))
+        description = description[ANONYMOUS_BYTES:]
+    return Header(bool(kept), size, created_ns, uuid, description, version, record)

@@ -24,7 +24,7 @@ from shmbuf.format.description import (
     version_of,
 )
 from shmbuf.format.geometry import Geometry, geometry_of, is_possible
-from shmbuf.format.header import HEADER_BYTES, Header
+from shmbuf.format.header import ANONYMOUS_BYTES, HEADER_BYTES, Header
 from shmbuf.format.rows import RowFormat, pack, round_up, row_format
 from shmbuf.format.words import (
     CONTROL_BYTES,
@@ -52,6 +52,9 @@ from shmbuf.support.arguments import MAX_BYTES
 FILE_ALIGNMENT = 4096
 REGION_ALIGNMENT = 256  # what DLPack asks of a tensor
 CACHE_LINE = 64
+LARGEST_PAGE = 64 << 10
+
+Backing = Literal["shm", "anonymous"]
 
 _ROLE_TABLE_BYTES = 8 * MAX_PEERS
 _ROWS_RECORD_BYTES = 4 << 20
@@ -82,6 +85,12 @@ class Layout:
     regions: Mapping[str, Region]
     buffers: Mapping[str, BufferLayout]
     segment_bytes: int
+    backing: Backing = "shm"
+
+    @property
+    def file_bytes(self) -> int:
+        """How much of the arena, from its start, is in the file. The rest is in System V memory."""
+        return self.segment_bytes if self.backing == "shm" else _small_file_bytes(self.regions)
 
     @property
     def payload_bytes(self) -> int:
@@ -112,16 +121,16 @@ class Needs(NamedTuple):
     geometry: Geometry | None = None
 
 
-def layout_of(specs: Specs, least_version: int = 1) -> Layout:
+def layout_of(specs: Specs, least_version: int = 1, backing: Backing = "shm") -> Layout:
     """The layout of a new arena, in the oldest format that can hold it."""
     specs = checked_specs(specs)
-    if max(version_of(specs), least_version) == 1:
+    if max(version_of(specs), least_version) == 1 and backing == "shm":
         return _format_1(specs, encode_specs(specs))
     needs = {key: needs_of(spec, specs) for key, spec in specs.items()}
     # The table of regions is in the header, and its offsets depend on the header's size.
     header_bytes = FILE_ALIGNMENT
     while True:
-        regions, buffers, size = _placed(specs, needs, header_bytes)
+        regions, buffers, size = _placed(specs, needs, header_bytes, backing)
         description = encode_json(
             {
                 "specs": plain_specs(specs),
@@ -129,9 +138,18 @@ def layout_of(specs: Specs, least_version: int = 1) -> Layout:
                 "buffers": {key: _plain_buffer(buffer) for key, buffer in buffers.items()},
             }
         )
-        if HEADER_BYTES + len(description) <= header_bytes:
-            return Layout(2, specs, description, regions, buffers, size)
-        header_bytes = round_up(HEADER_BYTES + len(description), FILE_ALIGNMENT)
+        if _header_bytes(description, backing) <= header_bytes:
+            return Layout(2, specs, description, regions, buffers, size, backing)
+        header_bytes = round_up(_header_bytes(description, backing), FILE_ALIGNMENT)
+
+
+def _header_bytes(description: bytes, backing: Backing) -> int:
+    return HEADER_BYTES + ANONYMOUS_BYTES * (backing == "anonymous") + len(description)
+
+
+def _small_file_bytes(regions: Mapping[str, Region]) -> int:
+    """An anonymous arena's file has the arena's own regions, in whole pages, and no buffer."""
+    return round_up(max(offset + size for offset, size in regions.values()), LARGEST_PAGE)
 
 
 def stored_layout(header: Header) -> Layout:
@@ -140,17 +158,19 @@ def stored_layout(header: Header) -> Layout:
     if header.version == 1:
         # Another release may word the same specs otherwise, which moves every region.
         return _format_1(decode_specs(header.description), header.description)
+    backing: Backing = "anonymous" if header.anonymous else "shm"
     with decoding():
         plain = json.loads(header.description)
         specs, buffers = specs_from_plain(plain["specs"]), {}
-        header_bytes = HEADER_BYTES + len(header.description)
+        header_bytes = _header_bytes(header.description, backing)
         regions, end = _stored_regions(plain["regions"], _arena_sizes(header_bytes), 0)
         for index, (key, spec) in enumerate(specs.items()):
             stored, start = plain["buffers"][key], end
             needs = _stored_needs(spec, specs, stored)
             placed, end = _stored_regions(stored["regions"], _buffer_sizes(needs), start)
             buffers[key] = _buffer_layout(spec, index, needs, placed, end - start)
-    return Layout(2, specs, header.description, regions, buffers, round_up(end, FILE_ALIGNMENT))
+    size = round_up(end, FILE_ALIGNMENT)
+    return Layout(2, specs, header.description, regions, buffers, size, backing)
 
 
 def _format_1(specs: Specs, description: bytes) -> Layout:
@@ -182,10 +202,12 @@ def _buffer_layout(
 
 
 def _placed(
-    specs: Specs, needs: Mapping[str, Needs], header_bytes: int
+    specs: Specs, needs: Mapping[str, Needs], header_bytes: int, backing: Backing = "shm"
 ) -> tuple[dict[str, Region], dict[str, BufferLayout], int]:
     """The arena's own regions, each buffer's layout, and the size of all."""
     regions, end = _place(_arena_sizes(header_bytes))
+    if backing == "anonymous":
+        end = _small_file_bytes(regions)
     buffers = {}
     for index, (key, spec) in enumerate(specs.items()):
         start = end

@@ -24,6 +24,7 @@ TICKET_LIMIT = 1 << 30
 OWNER_BYTE = TICKET_LIMIT
 GUARD_BYTE = TICKET_LIMIT + 1
 NAME_BYTE = TICKET_LIMIT + 2  # held while the name is checked and removed
+PENDING_BYTE = TICKET_LIMIT + 3  # held while an anonymous arena is being made
 
 # An entry in the table of peers.
 PEER_BYTES = 256

@@ -111,13 +111,13 @@ def _exists(name: str, options: dict[str, Any]) -> bool:
 
 def _check_mount(specs: Mapping[str, Any], store_bytes: int, options: dict[str, Any]) -> None:
     """Ray reserves no pages, so its workers would get SIGBUS on a mount that the arena filled."""
-    names = ("processes", "reserve", "guard", "directory", "memory_limit")
+    names = ("processes", "reserve", "guard", "directory", "memory_limit", "backing")
     plan_options = {name: options[name] for name in names if name in options}
     alone = plan(specs, **plan_options)
     directory = alone.to_dict()["directory"]
     mount = next(limit for limit in alone.limits if limit.name == "mount")
     shared = os.path.isdir(directory) and os.stat(directory).st_dev == _object_store_device()
-    if not shared or mount.limit_bytes is None:
+    if not shared or alone.to_dict()["backing"] == "anonymous" or mount.limit_bytes is None:
         return
     if alone.segment_bytes + store_bytes > (mount.headroom_bytes or 0):
         beside = plan(specs, shm_size=max(1, mount.limit_bytes - store_bytes), **plan_options)

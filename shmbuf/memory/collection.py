@@ -13,13 +13,21 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shmbuf.errors import CorruptSegment, NameTaken, NotFound
-from shmbuf.format.header import has_magic, read_header
-from shmbuf.format.words import OWNER_BYTE
-from shmbuf.memory.locks import has_peers, is_locked
-from shmbuf.memory.names import Address, OtherUsersFile, checked_name, names_in
-from shmbuf.memory.reservation import DRAFT_PREFIX
+from shmbuf.format.header import Header, has_magic, read_header
+from shmbuf.format.words import OWNER_BYTE, PENDING_BYTE
+from shmbuf.memory import system_v
+from shmbuf.memory.locks import LockHolder, has_peers, is_locked, is_locked_here
+from shmbuf.memory.names import (
+    DRAFT_PREFIX,
+    PENDING_PREFIX,
+    Address,
+    OtherUsersFile,
+    checked_name,
+    names_in,
+)
 from shmbuf.support.deadline import poll
 from shmbuf.support.directory import resolve_directory
+from shmbuf.support.log import logger
 
 State = Literal["live", "kept", "orphaned", "dead", "foreign"]
 
@@ -29,21 +37,26 @@ _DRAFT_UNLOCKED_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class ArenaFile:
-    """``orphaned`` has peers but no owner; ``foreign`` is another user's, or not a known format."""
+    """``orphaned`` has peers but no owner; ``foreign`` is another user's, or not a known format.
+
+    ``size`` is the file's, or an anonymous arena's whole size unless it is dead, when only the file
+    is left.
+    """
 
     name: str
     size: int
     uid: int
     state: State
+    header: Header | None = None
 
 
-def _state(descriptor: int) -> State:
-    kept = read_header(descriptor).kept
+def state_of(descriptor: int) -> State:
+    header = read_header(descriptor)
     if is_locked(descriptor, OWNER_BYTE):
         return "live"
-    if kept:
-        return "kept"
-    return "orphaned" if has_peers(descriptor) else "dead"
+    if has_peers(descriptor):
+        return "kept" if header.kept else "orphaned"
+    return "kept" if header.kept and not system_v.is_lost(header) else "dead"
 
 
 def survey(
@@ -53,14 +66,17 @@ def survey(
     for name in names_in(directory):
         address = Address(directory, name)
         state: State = "foreign"
+        header = None
         with (
             contextlib.suppress(OSError, CorruptSegment),
             address.opened(other_users=other_users) as descriptor,
         ):
-            state = _state(descriptor)
+            header, state = read_header(descriptor), state_of(descriptor)
         with contextlib.suppress(OSError):
             status = os.lstat(address.path)
-            files.append(ArenaFile(name, status.st_size, status.st_uid, state))
+            segment = header.anonymous if header and state != "dead" else None
+            size = segment.size if segment else status.st_size
+            files.append(ArenaFile(name, size, status.st_uid, state, header))
     return files
 
 
@@ -75,10 +91,12 @@ def collect_garbage(
             contextlib.suppress(OSError, CorruptSegment),
             address.opened(other_users=other_users) as descriptor,
         ):
-            if _state(descriptor) == "dead" and address.remove(descriptor):
+            if state_of(descriptor) == "dead" and address.remove(descriptor):
                 removed.append(name)
     for name in names_in(directory, DRAFT_PREFIX):
         _collect_draft(Address(directory, name, DRAFT_PREFIX))
+    for name in names_in(directory, PENDING_PREFIX):
+        _collect_pending(Address(directory, name, PENDING_PREFIX), other_users)
     return removed
 
 
@@ -89,11 +107,38 @@ def _collect_draft(address: Address) -> None:
             address.remove(descriptor)
 
 
+def _collect_pending(address: Address, other_users: bool) -> None:
+    """Removes what a maker of an anonymous arena left when it was killed.
+
+    The file stays while its segment may exist in another IPC namespace, for a collector there.
+    """
+    with (
+        contextlib.suppress(OSError, CorruptSegment),
+        address.opened(other_users=other_users) as descriptor,
+    ):
+        if not has_magic(descriptor):  # its maker locks it, then writes that, then makes a segment
+            _collect_draft(address)
+        elif not is_locked(descriptor, PENDING_BYTE):
+            unpublished = has_only_this_name(address, descriptor)
+            if not unpublished or system_v.remove(descriptor, read_header(descriptor)):
+                address.remove(descriptor)
+
+
+def has_only_this_name(address: Address, descriptor: int) -> bool:
+    # In this order: if another removes this name meanwhile, the one link left is the arena's own.
+    return os.fstat(descriptor).st_nlink == 1 and address.names(descriptor)
+
+
 def free_name(address: Address) -> None:
     """Clears the way for a new arena, or says why the name cannot be had."""
     try:
         with address.opened() as descriptor:
-            state = _state(descriptor)
+            state = state_of(descriptor)
+            if state == "live" and is_locked_here(descriptor, OWNER_BYTE):
+                raise NameTaken(
+                    f"{address.path} has a live owner, which is this very process, as when a "
+                    "notebook's cell is run again; pass if_exists='replace', or close that arena"
+                )
             if state == "live":
                 raise NameTaken(
                     f"{address.path} has a live owner; use another name, or name=None for a "
@@ -101,8 +146,9 @@ def free_name(address: Address) -> None:
                 )
             if state == "kept":
                 raise NameTaken(
-                    f"{address.path} is a kept arena; take it over with if_exists='adopt', or "
-                    f"remove it with shmbuf.unlink({address.name!r})"
+                    f"{address.path} is a kept arena; take it over with if_exists='adopt', or drop "
+                    f"its data with if_exists='replace', shmbuf.unlink({address.name!r}) or "
+                    f"`shmbuf rm {address.name}`"
                 )
             # The last run's peers are about to notice and leave, and its memory goes with them.
             poll(lambda: not has_peers(descriptor), _ORPHANS_SECONDS)
@@ -124,10 +170,58 @@ def unlink(name: str, *, directory: str | os.PathLike[str] | None = None) -> Non
     """Removes an arena's name, kept or not. Its memory is freed when its last peer has left."""
     address = Address(resolve_directory(directory), checked_name(name))
     with address.opened() as descriptor:
-        if not has_magic(descriptor):
-            raise CorruptSegment(f"{address.path} is not a shmbuf arena, so it was left alone")
-        if not address.remove(descriptor) and address.names(descriptor):
-            raise NameTaken(
-                f"could not remove {address.path}: the mount forbids it, or a stopped process is "
-                "in the midst of removing it; check the permissions, or end that process"
-            )
+        _check_magic(address, descriptor)
+        remove_arena(address, descriptor)
+
+
+def remove_if_unused(address: Address, *, other_users: bool = False) -> None:
+    """Removes an arena that has no owner and no peer, kept or not, and else raises `NameTaken`."""
+    with address.opened(other_users=other_users) as descriptor:
+        _check_magic(address, descriptor)
+        with contextlib.closing(LockHolder(descriptor)) as holder:
+            check_unused(address, descriptor)
+            # So that nobody adopts it in mid-removal. Any other would look alive again.
+            header = _header_if_whole(descriptor)
+            if header and header.kept and not holder.take(OWNER_BYTE):
+                raise NameTaken(f"{address.path} has a live owner, who adopted it just now")
+            remove_arena(address, descriptor)
+
+
+def check_unused(address: Address, descriptor: int) -> None:
+    if is_locked(descriptor, OWNER_BYTE):
+        raise NameTaken(f"{address.path} has a live owner; end that process, or use another name")
+    if has_peers(descriptor):
+        raise NameTaken(
+            f"{address.path} has no owner, but processes are attached to it, which `shmbuf top "
+            f"{address.name}` shows; close their handles or end them, or use another name"
+        )
+
+
+def _check_magic(address: Address, descriptor: int) -> None:
+    if not has_magic(descriptor):
+        raise CorruptSegment(f"{address.path} is not a shmbuf arena, so it was left alone")
+
+
+def _header_if_whole(descriptor: int) -> Header | None:
+    with contextlib.suppress(CorruptSegment):
+        return read_header(descriptor)
+    return None
+
+
+def remove_arena(address: Address, descriptor: int) -> None:
+    """Removes the name, after any segment: a kill in between then leaves a dead file, no leak."""
+    header = _header_if_whole(descriptor)
+    may_remove = os.access(address.directory, os.W_OK, effective_ids=True)
+    reached = not (header and may_remove) or system_v.remove(descriptor, header)
+    if not address.remove(descriptor) and address.names(descriptor):
+        raise NameTaken(
+            f"could not remove {address.path}: the mount forbids it, or a stopped process is "
+            "in the midst of removing it; check the permissions, or end that process"
+        )
+    if header and header.anonymous and not reached:
+        logger().warning(
+            "the name of arena %r is removed, but its memory is out of this process's reach. If "
+            "the IPC namespace in which it was made still exists, run `ipcrm -M %#x` there",
+            address.name,
+            header.anonymous.key,
+        )

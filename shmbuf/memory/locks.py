@@ -6,6 +6,7 @@ Byte ``n`` is the peer with ticket ``n``; the offices come after all tickets.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import io
@@ -30,6 +31,18 @@ def is_locked(descriptor: int, byte: int, count: int = 1) -> bool:
     """Locks held through ``descriptor`` itself do not show."""
     answer = fcntl.fcntl(descriptor, F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, count, 0))
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+
+def is_locked_here(descriptor: int, byte: int) -> bool:
+    """Whether this very process holds the lock, which then does not show to its own holder."""
+    status = os.fstat(descriptor)
+    with recording_descriptor:
+        for holder in list(_open_holders):
+            with contextlib.suppress(OSError):
+                own = holder._descriptor
+                if os.path.samestat(os.fstat(own), status) and not is_locked(own, byte):
+                    return is_locked(descriptor, byte)
+    return False
 
 
 def has_peers(descriptor: int) -> bool:

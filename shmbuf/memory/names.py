@@ -23,13 +23,19 @@ from shmbuf.support.forking import importing
 from shmbuf.support.text import listing, printable
 
 PREFIX = "shmbuf."
+DRAFT_PREFIX = "shmbuf-draft."
+PENDING_PREFIX = "shmbuf-pending."
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@+=,-]{0,199}")
 _NAME_LOCK_SECONDS = 0.5
 
 
-class OtherUsersFile(NotFound):
-    """It is there, but waiting for it would not help."""
+class OutOfReach(NotFound):
+    """The arena is there, but this process cannot use it, and waiting would not help."""
+
+
+class OtherUsersFile(OutOfReach):
+    """The file belongs to another user."""
 
 
 def checked_name(name: object) -> str:

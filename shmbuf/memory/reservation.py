@@ -1,4 +1,4 @@
-"""Making an arena's file, with every page reserved before anyone can see it."""
+"""Reserving an arena's pages, on either backing, within the budget."""
 
 from __future__ import annotations
 
@@ -7,27 +7,25 @@ import errno
 import fcntl
 import mmap
 import os
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from shmbuf import _native
 from shmbuf.budget import Admission
 from shmbuf.budget.limits.kernel_files import read_table
-from shmbuf.errors import NameTaken
-from shmbuf.format.header import Header
-from shmbuf.format.layout import Layout
-from shmbuf.memory.names import Address
+from shmbuf.budget.limits.shared_memory import system_v_segments
+from shmbuf.format.layout import Region
+from shmbuf.format.rows import round_up
+from shmbuf.memory.names import PENDING_PREFIX, names_in
 from shmbuf.memory.segment import Segment
 from shmbuf.support.deadline import poll
-from shmbuf.support.linux import MADV_COLLAPSE, MADV_REMOVE, O_TMPFILE
+from shmbuf.support.linux import MADV_COLLAPSE, MADV_POPULATE_WRITE
 from shmbuf.support.progress import progress
 
-DRAFT_PREFIX = "shmbuf-draft."
+HUGE_PAGE = 2 << 20
 
 _CHUNK_BYTES = 64 << 20
-_HUGE_PAGE = 2 << 20
 _TURN_SECONDS = 10.0
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG, errno.EFAULT)
 
 
 @contextlib.contextmanager
@@ -41,7 +39,7 @@ def allocators_turn(directory: str) -> Iterator[None]:
     try:  # not an ExitStack, whose own exit Ctrl-C can skip
         with contextlib.suppress(OSError):  # the plan explains an unusable directory
             descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-            _wait_for_turn(descriptor)
+            _wait_for_turn(directory, descriptor)
         yield
     finally:
         if descriptor >= 0:
@@ -53,14 +51,15 @@ def allocators_turn(directory: str) -> Iterator[None]:
                 os.close(descriptor)
 
 
-def _wait_for_turn(descriptor: int) -> None:
+def _wait_for_turn(directory: str, descriptor: int) -> None:
     def held_bytes() -> int:
         status = os.fstatvfs(descriptor)
         if not status.f_blocks:  # a mount without a cap keeps no count
             return read_table("/proc/meminfo").get("Shmem", 0)
-        return (status.f_blocks - status.f_bfree) * status.f_frsize
+        segments = system_v_segments().values() if names_in(directory, PENDING_PREFIX) else ()
+        return (status.f_blocks - status.f_bfree) * status.f_frsize + sum(s for _, s in segments)
 
-    # Each further round needs a chunk more than the last, so the mount's size bounds the rounds.
+    # Each further round needs a chunk more than the last, so the machine's size bounds the rounds.
     before = held_bytes()
     while not poll(lambda: _try_flock(descriptor), _TURN_SECONDS):
         if (now := held_bytes()) < before + _CHUNK_BYTES:
@@ -76,97 +75,50 @@ def _try_flock(descriptor: int) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _draft_file(directory: str) -> Iterator[tuple[int, str]]:
-    """Yields a descriptor, and a path to link from. Unnamed, it vanishes with its process.
+def reserve(segment: Segment, ranges: Sequence[Region], admission: Admission) -> None:
+    """Reserves these ranges of a new arena, and rechecks the limits before each chunk.
 
-    Without O_TMPFILE it has a draft's name, which the next collection removes after a kill.
+    They must not overlap, and each must start at a page. A huge page that one covers whole is asked
+    for, and loses what it held. Nothing outside them is given memory.
     """
-    name = None
-    try:
-        descriptor = os.open(directory, O_TMPFILE | os.O_RDWR, 0o600)
-    except OSError as error:
-        if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
-            raise
-        name = Address(directory, os.urandom(8).hex(), DRAFT_PREFIX).path
-        descriptor = os.open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-    try:
-        os.fchmod(descriptor, 0o600)
-        yield descriptor, name or f"/proc/self/fd/{descriptor}"
-    finally:
-        os.close(descriptor)
-        if name:
-            os.unlink(name)
+    mapping, file_bytes = segment.mapping, segment.layout.file_bytes
+    huge = os.environ.get("SHMBUF_HUGE_PAGES") != "0"
+    populated = 0
+
+    def held_bytes() -> int:
+        return 512 * os.fstat(segment.descriptor).st_blocks + populated
+
+    total = sum(size for _, size in ranges)
+    with refusing(admission, held_bytes), progress("reserving", total) as show:
+        done = 0
+        for start, length in _chunks(ranges, file_bytes):
+            admission.recheck(done)
+            in_file = start < file_bytes
+            huge = huge and collapse(mapping, start, length, in_file) != errno.EINVAL
+            (_fallocate if in_file else _populate)(mapping, start, length)
+            populated += 0 if in_file else length
+            show(done := done + length)
 
 
-class Draft:
-    """An arena that nobody can attach to yet."""
-
-    def __init__(self, segment: Segment, path: str, admission: Admission) -> None:
-        self.segment = segment
-        self._path = path
-        self._admission = admission
-        self.maybe_seen = False
-
-    def reserve(self) -> None:
-        """Reserves every page, and writes the header."""
-        segment, size = self.segment, self.segment.layout.segment_bytes
-        huge = os.environ.get("SHMBUF_HUGE_PAGES") != "0"
-        with _refusing(self._admission, segment.descriptor), progress("reserving", size) as show:
-            for start in range(0, size, _CHUNK_BYTES):
-                self._admission.recheck(start)
-                length = min(_CHUNK_BYTES, size - start)
-                huge = huge and _collapse(segment.mapping, start, length) != errno.EINVAL
-                _fallocate(segment.mapping, start, length)
-                show(start + length)
-        encoded = segment.header.encode()
-        memoryview(segment.mapping)[: len(encoded)] = encoded
-
-    def publish(self) -> None:
-        address, self.maybe_seen = self.segment.address, True
-        try:
-            # Naming any directory descriptor makes Python use linkat, which can follow /proc.
-            os.link(self._path, address.path, src_dir_fd=self.segment.descriptor)
-        except FileExistsError:
-            self.maybe_seen = False
-            raise NameTaken(
-                f"another process made {address.path} meanwhile; use another name"
-            ) from None
+def _chunks(ranges: Sequence[Region], file_bytes: int) -> Iterator[Region]:
+    """Cuts the ranges at each multiple of the chunk size, and where the file ends."""
+    for start, size in ranges:
+        end = start + size
+        while start < end:
+            cut = min(end, round_up(start + 1, _CHUNK_BYTES))
+            cut = min(cut, file_bytes) if start < file_bytes else cut
+            yield Region(start, cut - start)
+            start = cut
 
 
 @contextlib.contextmanager
-def draft(address: Address, layout: Layout, keep: bool, admission: Admission) -> Iterator[Draft]:
-    header = Header(
-        keep,
-        layout.segment_bytes,
-        time.time_ns(),
-        os.urandom(16),
-        layout.description,
-        layout.version,
-    )
-    with contextlib.ExitStack() as stack:
-        with _refusing(admission):
-            descriptor, path = stack.enter_context(_draft_file(address.directory))
-            os.ftruncate(descriptor, layout.segment_bytes)
-            made = Draft(Segment(address, descriptor, header, layout), path, admission)
-        try:
-            yield made
-        except BaseException:
-            # A traceback can keep the mapping alive for long, and a retry needs the memory now.
-            if not made.maybe_seen:
-                with contextlib.suppress(OSError):
-                    made.segment.mapping.advise(MADV_REMOVE, 0, layout.segment_bytes)
-            raise
-
-
-@contextlib.contextmanager
-def _refusing(admission: Admission, descriptor: int | None = None) -> Iterator[None]:
+def refusing(admission: Admission, held_bytes: Callable[[], int] = int) -> Iterator[None]:
+    """Turns the kernel's lack of room into `BudgetExceeded`."""
     try:
         yield
     except OSError as error:
         if error.errno in _NO_ROOM:
-            held_bytes = 0 if descriptor is None else 512 * os.fstat(descriptor).st_blocks
-            raise admission.refusal(error, held_bytes) from error
+            raise admission.refusal(error, held_bytes()) from error
         raise
 
 
@@ -186,28 +138,31 @@ def _fallocate(mapping: _native.Mapping, start: int, length: int) -> None:
             start += piece
 
 
-def _collapse(mapping: _native.Mapping, start: int, length: int) -> int | None:
-    """Asks for huge pages, and returns the errno if they were not all given.
+def _populate(mapping: _native.Mapping, start: int, length: int) -> None:
+    """Reserves a range of a System V segment, which has no descriptor to fallocate."""
+    try:
+        mapping.advise(MADV_POPULATE_WRITE, start, length)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        pages = memoryview(mapping)[start : start + length : mmap.PAGESIZE]  # before Linux 5.14
+        pages[:] = bytes(len(pages))
+
+
+def collapse(mapping: _native.Mapping, start: int, length: int, in_file: bool = True) -> int | None:
+    """Asks for the huge pages inside a range, and returns the errno if they were not all given.
 
     Collapsing needs one page in each, and is far cheaper before the rest exist, as it copies them.
     """
-    length -= length % _HUGE_PAGE
+    pages = range(round_up(start, HUGE_PAGE), start + length - HUGE_PAGE + 1, HUGE_PAGE)
     memory = memoryview(mapping)
-    for offset in range(start, start + length, _HUGE_PAGE):
-        os.posix_fallocate(mapping.fileno(), offset, mmap.PAGESIZE)
+    for offset in pages:
+        if in_file:  # or a full mount would answer with SIGBUS
+            os.posix_fallocate(mapping.fileno(), offset, mmap.PAGESIZE)
         memory[offset] = 0
     try:
-        mapping.advise(MADV_COLLAPSE, start, length)
+        if pages:
+            mapping.advise(MADV_COLLAPSE, pages[0], len(pages) * HUGE_PAGE)
     except OSError as error:
         return error.errno
     return None
-
-
-def huge_pages_work(directory: str) -> bool:
-    """Tries it, on one huge page that is given back at once."""
-    try:
-        with _draft_file(directory) as (descriptor, _):
-            os.ftruncate(descriptor, _HUGE_PAGE)
-            return _collapse(_native.Mapping(descriptor, _HUGE_PAGE), 0, _HUGE_PAGE) is None
-    except OSError:
-        return False

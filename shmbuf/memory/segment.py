@@ -1,4 +1,4 @@
-"""An arena's file, checked and mapped."""
+"""An arena, checked and mapped as one range of addresses, whatever its backing."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from shmbuf.format.header import Header, read_header
 from shmbuf.format.layout import Layout, Region, stored_layout
 from shmbuf.format.words import ENDED, GUARD_BYTE, NOTE_STRUCT, OWNER_BYTE
 from shmbuf.memory.names import Address
+from shmbuf.support.forking import importing
 from shmbuf.support.text import printable
 
 if TYPE_CHECKING:
@@ -29,11 +30,13 @@ _NOTE_HEAD = struct.Struct(NOTE_STRUCT)
 class Segment:
     """Mapping it makes nobody a peer; that is `Session`."""
 
-    def __init__(self, address: Address, descriptor: int, header: Header, layout: Layout) -> None:
+    def __init__(
+        self, address: Address, mapping: _native.Mapping, header: Header, layout: Layout
+    ) -> None:
         self.address = address
         self.header = header
         self.layout = layout
-        self.mapping = _native.Mapping(descriptor, layout.segment_bytes)
+        self.mapping = mapping
         self.descriptor = self.mapping.fileno()  # holds no lock, so it can probe them all
         self.control = self.words(layout.regions["control"])
         self.findings = self.words(layout.regions["findings"])
@@ -45,16 +48,25 @@ class Segment:
                 header = read_header(descriptor)
                 layout = stored_layout(header)
                 size = os.fstat(descriptor).st_size
-                if not size == header.segment_bytes == layout.segment_bytes:
+                if not size == header.segment_bytes == layout.file_bytes:
                     raise CorruptSegment(
-                        f"it has {size:,} bytes where its buffers take {layout.segment_bytes:,}"
+                        f"it has {size:,} bytes where its buffers take {layout.file_bytes:,}"
                     )
+                if header.anonymous and not size < header.anonymous.size == layout.segment_bytes:
+                    raise CorruptSegment("its System V segment does not have its buffers' size")
             except (CorruptSegment, SchemaError) as error:
                 raise CorruptSegment(
                     f"cannot use {printable(address.path)}: {error}. "
                     "Use another name, or remove the file if nobody needs it"
                 ) from None
-            return cls(address, descriptor, header, layout)
+            if header.anonymous:
+                with importing:
+                    from shmbuf.memory import system_v
+
+                mapping = system_v.attach(address, descriptor, header)
+            else:
+                mapping = _native.Mapping(descriptor, layout.segment_bytes)
+            return cls(address, mapping, header, layout)
 
     @property
     def has_owner(self) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 from shmbuf._native import fork_depth
 from shmbuf.errors import Closed, NotFound
 from shmbuf.format.words import ENDED
-from shmbuf.memory.names import Address, OtherUsersFile
+from shmbuf.memory.names import Address, OutOfReach
 from shmbuf.memory.segment import Segment
 from shmbuf.peers.program_end import is_failure, program_failed, watch_child_of_multiprocessing
 from shmbuf.peers.session import Session, closed_error
@@ -39,7 +39,7 @@ def open_live(address: Address, timeout: float | None, other_users: bool) -> Seg
             del segment
             raise address.not_found(": the owner of the one by that name is gone")
         except NotFound as error:
-            if deadline.expired or isinstance(error, OtherUsersFile):
+            if deadline.expired or isinstance(error, OutOfReach):
                 raise
         time.sleep(min(_RETRY_SECONDS, deadline.left))
 
@@ -122,6 +122,13 @@ class ArenaRef:
         session, self._session, self._leaving = self._session or self._leaving, None, None
         if session is not None:
             session.forget()
+
+
+def close_all_of(uuid: bytes) -> None:
+    """Closes every handle that this process has to that arena."""
+    for ref in list(_refs):
+        if ref._uuid == uuid:
+            ref.close()
 
 
 @contextlib.contextmanager

@@ -25,6 +25,11 @@ def leave_dead_arena(name):
     path_of(name).write_bytes(content)
 
 
+def segments():
+    """The ids of the System V segments. Only in an IPC namespace of one's own are they stable."""
+    return [line.split()[1] for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
+
+
 def assert_works(arena):
     replay = arena.replay()
     replay.add(rows_of([77]))
@@ -59,6 +64,62 @@ class Allocating:
         with pytest.raises(shmbuf.NotFound):
             shmbuf.attach("run")
         assert_name_is_free()
+
+
+class AllocatingAnonymously:
+    """Whatever a kill leaves, the next allocation frees: a segment too, and under any name."""
+
+    keep = False
+
+    def __init__(self, stack):
+        self.before = segments()
+
+    def act(self, arm):
+        arm()
+        arena = shmbuf.allocate("run", SPECS, backing="anonymous", keep=self.keep)
+        disarm()
+        with arena, shmbuf.attach("run") as attached:
+            assert_works(attached)
+
+    while_stopped = Allocating.while_stopped
+
+    def afterwards(self, killed):
+        shmbuf.allocate("next", SPECS).close()
+        if self.keep and path_of("run").exists():
+            with shmbuf.attach("run") as arena:
+                assert_works(arena)
+            shmbuf.unlink("run")
+        assert segments() == self.before
+
+
+class AllocatingAnonymouslyToKeep(AllocatingAnonymously):
+    keep = True
+
+
+class Replacing:
+    """The old kept arena is whole or gone, and its memory with it."""
+
+    def __init__(self, stack):
+        self.before = segments()
+        with shmbuf.allocate("run", SPECS, backing="anonymous", keep=True) as arena:
+            arena.replay().add(rows_of([5]))
+
+    def act(self, arm):
+        arm()
+        arena = shmbuf.allocate("run", SPECS, backing="shm", if_exists="replace")
+        disarm()
+        arena.close()
+
+    def while_stopped(self):
+        shmbuf.collect_garbage()
+        with contextlib.suppress(shmbuf.NotFound), shmbuf.attach("run") as arena:
+            assert len(arena.replay()) == (arena.backing == "anonymous")
+
+    def afterwards(self, killed):
+        self.while_stopped()
+        with contextlib.suppress(shmbuf.NotFound), shmbuf.attach("run"):
+            shmbuf.unlink("run")
+        assert segments() == self.before
 
 
 class Attaching:

@@ -66,6 +66,7 @@ def warm_process(*first_on_path):
     """Yields a function that calls a function there. A fork of pytest itself costs far more."""
     context = multiprocessing.get_context("spawn")
     settings = {name: value for name, value in os.environ.items() if "SHMBUF_" not in name}
+    settings["SHMBUF_BACKING"] = os.environ.get("SHMBUF_TEST_BACKING", "shm")
     with ProcessPoolExecutor(1, context, _warm_up) as pool:
         with (
             mock.patch.object(sys, "path", [*map(str, first_on_path), *sys.path]),

@@ -1,6 +1,8 @@
 """Specs and process helpers for the tests in this folder."""
 
 import contextlib
+import gc
+import json
 import multiprocessing
 import os
 import signal
@@ -91,3 +93,45 @@ def unshare(*options):
 def used_bytes(directory):
     status = os.statvfs(directory)
     return (status.f_blocks - status.f_bfree) * status.f_frsize
+
+
+MIB = 1 << 20
+
+
+def sized(size):
+    return {"replay": shmbuf.ReplaySpec({"x": shmbuf.Field(1024, "uint8")}, size // 1024)}
+
+
+def segments():
+    """The resident bytes of each System V segment, by its id."""
+    heading, *lines = map(str.split, Path("/proc/sysvipc/shm").read_text().splitlines())
+    return {int(line[1]): int(line[heading.index("rss")]) for line in lines}
+
+
+_CONTAINER = """
+import contextlib, json, os, subprocess
+import numpy as np, pytest, shmbuf
+from lifetime_kit import *
+os.environ.pop("SHMBUF_DIR")
+subprocess.run("mount -t tmpfs -o size=64m tmpfs /dev/shm".split(), check=True)
+"""
+
+
+def in_container(source):
+    """Runs a program with a 64 MiB /dev/shm and an IPC namespace, both of its own."""
+    result = python(_CONTAINER + textwrap.dedent(source), *unshare("--mount", "--ipc"))
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def command(*arguments):
+    """What a ``shmbuf`` command prints with ``--json``."""
+    from click.testing import CliRunner
+
+    from shmbuf.cli import _shmbuf
+
+    result = CliRunner().invoke(_shmbuf, [*arguments, "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    result.exc_info = None
+    gc.collect()  # or this process would go on mapping what the command did
+    return json.loads(result.stdout)

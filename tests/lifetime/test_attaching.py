@@ -179,7 +179,7 @@ def huge_bytes_seen_by_an_attacher():
 
 
 def test_huge_pages_are_used_where_the_kernel_gives_them(shm_dir, monkeypatch):
-    from shmbuf.memory.reservation import huge_pages_work
+    from shmbuf.memory.draft import huge_pages_work
 
     if not huge_pages_work(shm_dir):
         pytest.skip("this kernel gives no huge pages for shared memory")

@@ -4,26 +4,30 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <unistd.h>
 
 #define HUGE_PAGE ((size_t)2 << 20)
 
 PyTypeObject *mapping_type;
 
-static PyObject *raise_from(const char *system_call) {
-    int number = errno;
-    PyObject *error = PyObject_CallFunction(
-        PyExc_OSError, "iN", number, PyUnicode_FromFormat("%s: %s", system_call, strerror(number)));
-    if (error) {
-        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-        Py_DECREF(error);
+static bool map_file(char *at, size_t size, int descriptor) {
+    return mmap(at, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0) == at;
+}
+
+/* shmat takes no size, and a larger segment would replace whatever is mapped after the room. */
+static bool attach_segment(char *at, size_t size, int id) {
+    struct shmid_ds status;
+    if (shmctl(id, IPC_STAT, &status) != 0) {
+        return false;
     }
-    return NULL;
+    errno = EINVAL;
+    return status.shm_segsz == size && shmat(id, at, SHM_REMAP) == at;
 }
 
 /* A huge page needs address and file offset to agree modulo its size, which mmap does not see to
  * on a stock /dev/shm. So reserve more, map inside that, and give the rest back. */
-static char *map_aligned(int descriptor, size_t size) {
+static char *map_aligned(int descriptor, size_t size, int segment_id) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE), mapped = (size + page - 1) / page * page;
     char *room = mmap(NULL, mapped + HUGE_PAGE, PROT_NONE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -31,8 +35,8 @@ static char *map_aligned(int descriptor, size_t size) {
         return NULL;
     }
     size_t lead = -(uintptr_t)room % HUGE_PAGE;
-    if (mmap(room + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0) ==
-        MAP_FAILED) {
+    if (!(segment_id < 0 ? map_file(room + lead, size, descriptor)
+                         : attach_segment(room + lead, size, segment_id))) {
         int number = errno;
         munmap(room, mapped + HUGE_PAGE);
         errno = number;
@@ -48,9 +52,9 @@ static char *map_aligned(int descriptor, size_t size) {
 }
 
 static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    int descriptor;
+    int descriptor, segment_id = -1;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "in", &descriptor, &size)) {
+    if (!PyArg_ParseTuple(args, "in|i", &descriptor, &size, &segment_id)) {
         return NULL;
     }
     Mapping *self = (Mapping *)PyType_GenericAlloc(type, 0);
@@ -59,8 +63,8 @@ static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     }
     self->size = (size_t)size;
     self->descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 3);
-    if (self->descriptor < 0 || !(self->base = map_aligned(descriptor, self->size))) {
-        raise_from(self->descriptor < 0 ? "fcntl" : "mmap");
+    if (self->descriptor < 0 || !(self->base = map_aligned(descriptor, self->size, segment_id))) {
+        raise_from(self->descriptor < 0 ? "fcntl" : segment_id < 0 ? "mmap" : "shmat");
         Py_DECREF(self);
         return NULL;
     }
@@ -69,7 +73,7 @@ static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 
 static void mapping_dealloc(Mapping *self) {
     if (self->base) {
-        munmap(self->base, self->size);
+        munmap(self->base, self->size); /* which also detaches a segment */
     }
     if (self->descriptor >= 0) {
         close(self->descriptor);
@@ -131,6 +135,19 @@ static PyObject *mapping_fallocate(Mapping *self, PyObject *args) {
     return number ? raise_from("fallocate") : Py_NewRef(Py_None);
 }
 
+/* Maps the file over the start of a segment, so that the two are one range of addresses. */
+static PyObject *mapping_overlay_file(Mapping *self, PyObject *args) {
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "n", &size) || !mapping_at(self, 0, (size_t)size, 1)) {
+        return NULL;
+    }
+    if (!map_file(self->base, (size_t)size, self->descriptor)) {
+        return raise_from("mmap");
+    }
+    madvise(self->base, (size_t)size, MADV_DONTDUMP);
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *mapping_fileno(Mapping *self, PyObject *unused) {
     return PyLong_FromLong(self->descriptor);
 }
@@ -146,6 +163,7 @@ static PyObject *mapping_is_locked(Mapping *self, PyObject *args) {
 static PyMethodDef methods[] = {
     METHOD("advise", mapping_advise, METH_VARARGS),
     METHOD("fallocate", mapping_fallocate, METH_VARARGS),
+    METHOD("overlay_file", mapping_overlay_file, METH_VARARGS),
     METHOD("is_locked", mapping_is_locked, METH_VARARGS),
     METHOD("fileno", mapping_fileno, METH_NOARGS),
     {0},

@@ -1,4 +1,5 @@
-/* Mapping: an arena's file in memory. Every array and endpoint holds a reference to it, and it
+/* Mapping: an arena in memory, which is its file, or a System V segment with the file over its
+ * start. `base` is a multiple of 2 MiB. Every array and endpoint holds a reference to it, and it
  * has no close, so no order of calls leaves a pointer into unmapped memory. */
 #pragma once
 

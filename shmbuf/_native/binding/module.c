@@ -8,6 +8,7 @@
 #include "lease_type.h"
 #include "ring_type.h"
 #include "store_type.h"
+#include "system_v.h"
 #include "words.h"
 #include "writer_type.h"
 
@@ -39,6 +40,9 @@ static PyMethodDef functions[] = {
     METHOD("fork_depth", py_fork_depth, METH_NOARGS),
     METHOD("choose_vectors", py_choose_vectors, METH_VARARGS),
     METHOD("read_event", py_read_event, METH_VARARGS),
+    METHOD("shm_get", py_shm_get, METH_VARARGS),
+    METHOD("shm_stat", py_shm_stat, METH_VARARGS),
+    METHOD("shm_remove", py_shm_remove, METH_VARARGS),
     {0},
 };
 

@@ -24,6 +24,17 @@ PyObject *raise_shmbuf_error(const char *name, const char *message) {
     return NULL;
 }
 
+PyObject *raise_from(const char *system_call) {
+    int number = errno;
+    PyObject *error = PyObject_CallFunction(
+        PyExc_OSError, "iN", number, PyUnicode_FromFormat("%s: %s", system_call, strerror(number)));
+    if (error) {
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+        Py_DECREF(error);
+    }
+    return NULL;
+}
+
 void *vector_data(PyObject *object, int type, npy_intp length) {
     PyArrayObject *array = (PyArrayObject *)object;
     return PyArray_CheckExact(object) && has_type(array, type) && PyArray_NDIM(array) == 1 &&

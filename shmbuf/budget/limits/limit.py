@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
-Kind: TypeAlias = Literal["memory", "mount", "address_space", "file_size"]
+Kind: TypeAlias = Literal["memory", "mount", "address_space", "file_size", "system_v"]
 
 
 @dataclass(frozen=True)
@@ -52,3 +52,11 @@ class Doubt(NamedTuple):
     limit: Limit
     reason: str
     likely: bool = False  # if so, `largest_fit` keeps within it
+
+
+class Held(NamedTuple):
+    """The bytes that an existing arena takes, and that removing it would give back."""
+
+    file_bytes: int = 0
+    system_v_bytes: int = 0
+    mapped_bytes: int = 0  # of this process's address space

@@ -23,7 +23,7 @@ from shmbuf.budget.limits.host import (
 )
 from shmbuf.budget.limits.job_usage import held_bytes, job_processes, resident_bytes
 from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
-from shmbuf.budget.limits.limit import Doubt, Kind, Limit, noted
+from shmbuf.budget.limits.limit import Doubt, Held, Kind, Limit, noted
 from shmbuf.budget.limits.numa import numa_gauges, numa_limits
 from shmbuf.budget.limits.shared_memory import dead_arena_sizes, in_kubernetes, shared_in_pod
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST, adds_up_rss, slurm_limit
@@ -41,6 +41,13 @@ class Machine:
         self.cgroup = find_cgroup(mounts)
         self.mount = mount_of(self.directory, mounts)
         self.dead_bytes = 0
+        self.freeing = Held()
+
+    def discount(self, held: Held) -> None:
+        """Makes the limits read as they will once the arena that holds this much is gone."""
+        self.freeing = held
+        if isinstance(self.cgroup, Cgroup):
+            self.cgroup = replace(self.cgroup, dead_arenas=(self._dead_in_memory(),))
 
     def discount_dead_arenas(self) -> None:
         """Makes the limits read as they will once `allocate` has freed the dead arenas."""
@@ -50,7 +57,9 @@ class Machine:
             self.cgroup = replace(self.cgroup, dead_arenas=sizes)
 
     def _dead_in_memory(self) -> int:
-        return 0 if not self.dead_bytes or disk_type(self.directory) else self.dead_bytes
+        files = self.dead_bytes + self.freeing.file_bytes
+        in_memory = 0 if not files or disk_type(self.directory) else files
+        return in_memory + self.freeing.system_v_bytes
 
     @property
     def parents_hidden(self) -> bool:
@@ -64,6 +73,7 @@ class Machine:
         protected = self._protected_on_host()
         host = [_using(x, protected * (x.name == "host") - freed) for x in host_limits()]
         mount = mount_limits(self.directory, self.mount)
+        mount[0] = _using(mount[0], -self.freeing.file_bytes)
         if self.dead_bytes:
             note = f"{format_bytes(self.dead_bytes)} of dead arenas count as free"
             mount[0] = noted(_using(mount[0], -self.dead_bytes), note)
@@ -110,7 +120,9 @@ class Machine:
         if shm_size is not None:
             limit = stated_limit("declared mount", "mount", "shm_size", shm_size)
             stated.append(replace(limit, used_bytes=_mount_used(found)))
-        return found + stated + process_limits()
+        unmapped = self.freeing.mapped_bytes
+        own = [_using(x, -unmapped * (x.kind == "address_space")) for x in process_limits()]
+        return found + stated + own
 
     def _with_job(self, limit: Limit) -> Limit:
         """Fills in what the job holds: its cgroup if it has its own, and else its processes."""
@@ -119,6 +131,7 @@ class Machine:
         used = self.cgroup.job_usage() if isinstance(self.cgroup, Cgroup) else None
         if used is None:
             used = held_bytes(job_processes(), self.directory)
+            used = max(0, used - min(self.freeing.mapped_bytes, self._dead_in_memory()))
         return replace(limit, used_bytes=used)
 
     def _leftover_bytes(self, limits: list[Limit]) -> int:

@@ -142,4 +142,12 @@ def names_and_sizes(mappings: list[Mapped]) -> list[tuple[str | None, int]]:
 
 def arenas_held() -> list[tuple[str | None, int]]:
     """Lists the name and size of each arena that this process maps. A closed one has no name."""
-    return names_and_sizes([each for each in mapped_by(["self"]) if each.is_arena])
+    mappings = [each for each in mapped_by(["self"]) if each.is_arena or each.is_system_v]
+    held, follows_arena = [], False
+    for mapped, (name, size) in zip(mappings, names_and_sizes(mappings), strict=True):
+        if mapped.is_arena:
+            held.append((name, size))
+        elif follows_arena:  # an anonymous arena's segment lies straight after its file
+            held[-1] = held[-1][0], held[-1][1] + size
+        follows_arena = mapped.is_arena
+    return held

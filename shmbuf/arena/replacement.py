@@ -1,0 +1,96 @@
+"""``if_exists="replace"``: giving up an old arena for a new one, as late as the budget allows."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shmbuf.budget import Admission
+from shmbuf.budget.limits.limit import Held
+from shmbuf.budget.limits.shared_memory import system_v_segments
+from shmbuf.errors import BudgetExceeded, CorruptSegment, NotFound
+from shmbuf.format.header import Header, read_header
+from shmbuf.format.words import OWNER_BYTE
+from shmbuf.memory import system_v
+from shmbuf.memory.collection import check_unused, remove_arena, remove_if_unused, state_of
+from shmbuf.memory.locks import is_locked_here
+from shmbuf.memory.names import Address
+from shmbuf.peers.arena_ref import close_all_of
+from shmbuf.support.deadline import poll
+
+# For the old arena's other peers to notice and leave, since its memory goes with the last.
+_PEERS_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Predecessor:
+    """An arena that this process owns, or a kept one that nobody uses."""
+
+    address: Address
+    header: Header
+    is_own: bool
+    held: Held
+
+    @classmethod
+    def at(cls, address: Address) -> Predecessor | None:
+        """Returns None if the name has neither. Raises `NameTaken` for a kept one with peers."""
+        with contextlib.suppress(NotFound, CorruptSegment), address.opened() as descriptor:
+            is_own = is_locked_here(descriptor, OWNER_BYTE)
+            if not is_own:
+                if state_of(descriptor) != "kept":
+                    return None
+                check_unused(address, descriptor)
+            header = read_header(descriptor)
+            return cls(address, header, is_own, _held(descriptor, header, is_own))
+        return None
+
+    def remove(self) -> None:
+        with contextlib.suppress(NotFound):
+            if not self.is_own:
+                remove_if_unused(self.address)
+            elif self.header.kept:  # while this process still owns it, so that nobody adopts it
+                with self.address.opened() as descriptor:
+                    if is_locked_here(descriptor, OWNER_BYTE):
+                        remove_arena(self.address, descriptor)
+        close_all_of(self.header.uuid)
+
+    def admit_successor(self, admit: Callable[..., Admission]) -> Admission:
+        """Returns the new arena's admission, and removes this one if that needs its memory.
+
+        Where both fit with ease this one stays for now, so that a later failure cannot cost it.
+        """
+        try:
+            alone = admit(freeing=self.held)
+        except BudgetExceeded as error:
+            note = (
+                f"This counts the memory of the old arena {self.address.name!r} as free. It was "
+                "not replaced, and is as it was."
+            )
+            raise BudgetExceeded(f"{error}\n\n{note}", error.plan) from None
+
+        found: list[Admission] = []
+
+        def is_judged(*verdicts: str) -> bool:
+            with contextlib.suppress(BudgetExceeded):
+                admission = admit(quiet=True)
+                same_backing = admission.layout.backing == alone.layout.backing
+                if same_backing and admission.plan.verdict in verdicts:
+                    found.append(admission)
+            return bool(found)
+
+        if is_judged("ok"):
+            return found[0]
+        self.remove()
+        gc.collect()  # a notebook's last results often hold its arrays in a cycle
+        poll(lambda: is_judged("ok", "warn", alone.plan.verdict), _PEERS_SECONDS)
+        return found[0] if found else admit()
+
+
+def _held(descriptor: int, header: Header, is_own: bool) -> Held:
+    size, resident = header.segment_bytes, 0
+    if (record := header.anonymous) and system_v.is_here(record):
+        size, (_, resident) = record.size, system_v_segments().get(record.id, (0, 0))
+    return Held(512 * os.fstat(descriptor).st_blocks, resident, size if is_own else 0)

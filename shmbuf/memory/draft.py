@@ -1,0 +1,156 @@
+"""Making an arena that nobody can see until it is whole, and that a kill does not leak."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from shmbuf import _native
+from shmbuf.budget import Admission
+from shmbuf.errors import NameTaken, NotFound
+from shmbuf.format.header import Header
+from shmbuf.format.layout import Region
+from shmbuf.format.words import PENDING_BYTE
+from shmbuf.memory import system_v
+from shmbuf.memory.collection import has_only_this_name
+from shmbuf.memory.locks import LockHolder
+from shmbuf.memory.names import DRAFT_PREFIX, PENDING_PREFIX, Address
+from shmbuf.memory.reservation import HUGE_PAGE, collapse, refusing, reserve
+from shmbuf.memory.segment import Segment
+from shmbuf.support.linux import MADV_REMOVE, O_TMPFILE
+
+
+class Draft:
+    """An arena that nobody can attach to yet."""
+
+    def __init__(self, segment: Segment, path: str, admission: Admission) -> None:
+        self.segment = segment
+        self._path = path
+        self._admission = admission
+        self.maybe_seen = False
+
+    def reserve(self, ranges: Sequence[Region] | None = None) -> None:
+        """Reserves those ranges, by default the whole arena, and writes the header into them."""
+        segment = self.segment
+        reserve(segment, ranges or [Region(0, segment.layout.segment_bytes)], self._admission)
+        encoded = segment.header.encode()
+        memoryview(segment.mapping)[: len(encoded)] = encoded
+
+    def publish(self) -> None:
+        address, self.maybe_seen = self.segment.address, True
+        try:
+            _link(self._path, address, self.segment.descriptor)
+        except FileExistsError:
+            self.maybe_seen = False
+            raise NameTaken(
+                f"another process made {address.path} meanwhile; use another name"
+            ) from None
+
+
+@contextlib.contextmanager
+def draft(address: Address, keep: bool, admission: Admission) -> Iterator[Draft]:
+    layout = admission.layout
+    header = Header(
+        keep, layout.file_bytes, time.time_ns(), os.urandom(16), layout.description, layout.version
+    )
+    anonymous = layout.backing == "anonymous"
+    temporary = _temporary_name(address.directory, PENDING_PREFIX if anonymous else DRAFT_PREFIX)
+    made = None
+    try:
+        with contextlib.ExitStack() as stack:
+            with refusing(admission):
+                descriptor, path = stack.enter_context(_draft_file(temporary))
+                os.ftruncate(descriptor, layout.file_bytes)
+                if anonymous:
+                    header = replace(header, anonymous=system_v.new_record(layout.segment_bytes))
+                    mapping, header = stack.enter_context(
+                        _pending_segment(temporary, path, descriptor, header)
+                    )
+                else:
+                    mapping = _native.Mapping(descriptor, layout.segment_bytes)
+                made = Draft(Segment(address, mapping, header, layout), path, admission)
+            yield made
+    except BaseException:
+        # A traceback can keep the mapping alive for long, and a retry needs the memory now.
+        if made and not made.maybe_seen:
+            with contextlib.suppress(OSError):
+                made.segment.mapping.advise(MADV_REMOVE, 0, layout.segment_bytes)
+        raise
+
+
+@contextlib.contextmanager
+def _pending_segment(
+    pending: Address, path: str, descriptor: int, header: Header
+) -> Iterator[tuple[_native.Mapping, Header]]:
+    """Makes a System V segment, and yields its mapping and the header that names it.
+
+    A segment outlives its maker. So from before it exists until the arena has its own name, the
+    file has the name ``pending``, and a header from which a collector can find the segment.
+    """
+    with contextlib.closing(LockHolder(descriptor)) as holder:
+        holder.take(PENDING_BYTE)
+        try:
+            os.pwrite(descriptor, header.encode(), 0)
+            if path != pending.path:
+                _link(path, pending, descriptor)
+            mapping, complete = system_v.create(descriptor, header)
+            os.pwrite(descriptor, complete.encode(), 0)
+            yield mapping, complete
+            _end_pending(pending, header)
+        except BaseException:  # not `finally`: this finishes what Ctrl-C cut short above
+            _end_pending(pending, header)
+            raise
+
+
+def _end_pending(pending: Address, header: Header) -> None:
+    with contextlib.suppress(NotFound), pending.opened() as descriptor:
+        if has_only_this_name(pending, descriptor):
+            system_v.remove(descriptor, header)
+        os.unlink(pending.path)
+
+
+def _temporary_name(directory: str, prefix: str) -> Address:
+    return Address(directory, os.urandom(8).hex(), prefix)
+
+
+@contextlib.contextmanager
+def _draft_file(temporary: Address) -> Iterator[tuple[int, str]]:
+    """Yields a descriptor, and a path to link from. Unnamed, it vanishes with its process.
+
+    Without O_TMPFILE it has the temporary name, which the next collection removes after a kill.
+    """
+    name = None
+    try:
+        descriptor = os.open(temporary.directory, O_TMPFILE | os.O_RDWR, 0o600)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
+            raise
+        name = temporary.path
+        descriptor = os.open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    try:
+        os.fchmod(descriptor, 0o600)
+        yield descriptor, name or f"/proc/self/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+        if name:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name)
+
+
+def _link(path: str, address: Address, descriptor: int) -> None:
+    # Naming any directory descriptor makes Python use linkat, which can follow /proc.
+    os.link(path, address.path, src_dir_fd=descriptor)
+
+
+def huge_pages_work(directory: str) -> bool:
+    """Tries it, on one huge page that is given back at once."""
+    try:
+        with _draft_file(_temporary_name(directory, DRAFT_PREFIX)) as (descriptor, _):
+            os.ftruncate(descriptor, HUGE_PAGE)
+            return collapse(_native.Mapping(descriptor, HUGE_PAGE), 0, HUGE_PAGE) is None
+    except OSError:
+        return False
