@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, SchemaError
+from shmbuf.adapter import slot_bytes
 from shmbuf.integrations.torch import ReplayDataset, TensorSteps, as_tensors
 from shmbuf.spec.fields import DTYPES, leaves, storage_dtype
 
@@ -206,6 +207,19 @@ def test_steps_on_a_busy_gpu_are_whole_and_the_callers_to_keep():
     assert not torch.from_numpy(block).is_pinned()
     for batch in kept:
         assert_numbered(batch, batch.ids)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_failure_to_pin_is_not_blamed_on_the_next_kernel():
+    with filled() as arena:
+        publish(arena.ring(), 1)
+        with arena.ring().read() as slot:
+            block, runtime = slot_bytes(slot), torch.cuda.cudart()
+            assert not int(runtime.cudaHostRegister(block.ctypes.data, block.nbytes, 0))
+            with pytest.raises(shmbuf.ShmbufError, match="cudaHostRegister"):  # pinned already
+                as_tensors(slot, device="cuda")
+            assert torch.ones(2, device="cuda").sum() == 2
+            runtime.cudaHostUnregister(block.ctypes.data)
 
 
 def test_with_copy_tensors_outlast_the_recycling_of_their_memory():
