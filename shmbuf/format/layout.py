@@ -23,10 +23,11 @@ from shmbuf.format.description import (
     specs_from_plain,
     version_of,
 )
-from shmbuf.format.geometry import Geometry, geometry_of, is_possible
+from shmbuf.format.geometry import TABLE_ENTRY_BYTES, Geometry, geometry_of, is_possible
 from shmbuf.format.header import ANONYMOUS_BYTES, HEADER_BYTES, Header
 from shmbuf.format.rows import RowFormat, pack, round_up, row_format
 from shmbuf.format.words import (
+    BLOCK_BYTES,
     CONTROL_BYTES,
     FINDINGS_BYTES,
     LANE_BYTES,
@@ -34,6 +35,7 @@ from shmbuf.format.words import (
     PEER_BYTES,
     SLOT_STATE_BYTES,
     TREE_FAN_OUT,
+    UNIT_BYTES,
 )
 from shmbuf.spec.fields import Fields, leaves
 from shmbuf.spec.specs import (
@@ -298,16 +300,21 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
     form = row_format(spec.fields, spec.episodes)
     geometry = geometry or geometry_of(spec, form)
     rows, finals = geometry.rows, geometry.finals
+    pool = {
+        "blocks": BLOCK_BYTES * geometry.blocks,
+        "tables": TABLE_ENTRY_BYTES * geometry.table_entries * spec.writers,
+    }
     sizes = {
         "writers": 8 * spec.writers,
         "readers": _ROLE_TABLE_BYTES,
         "lanes": LANE_BYTES * spec.writers,
+        **(pool if spec.pooled else {}),
         "flags": rows,
         "verdicts": rows,
         "first_priorities": 4 * rows if spec.priority else 0,
         "tree": 4 * _tree_nodes(rows) if spec.priority else 0,
         "final_slots": 4 * rows if finals else 0,
-        "final_owners": 8 * finals,
+        "final_owners": (UNIT_BYTES if spec.pooled else 8) * finals,
         "finals": form.final_bytes * finals,
         "rows": form.row_bytes * rows,
     }

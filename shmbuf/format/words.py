@@ -79,11 +79,14 @@ QUEUE_SINCE = 48  # under pacing, the sampler that has waited longest
 QUEUE_ROWS = 49
 QUEUE_SEEN = 50
 OUTDATED = 51
+NEXT_BLOCK = 56  # the cursors of a pool
+NEXT_FINAL = 57
 
 # An entry in a table of roles is `ticket << ROLE_BITS | state`.
 ROLE_BITS = 2
 ROLE_ACTIVE = 1
 ROLE_LEFT = 2
+ROLE_RELEASED = 3  # by a peer that may take one again
 
 # A lane. Each of its two counters is a position and two tallies of invalid rows.
 LANE_BYTES = 256
@@ -98,6 +101,16 @@ LANE_BAD_END = 17
 LANE_SYNCED = 24
 POSITION_LIMIT = 1 << 53
 TREE_FAN_OUT = 16
+
+# A unit of a pool: a block of rows, or a final. See _native/replay/pool.h.
+BLOCK_BYTES = 64
+UNIT_BYTES = 16
+UNIT_LOCK = 0
+UNIT_OWNER = 1
+BLOCK_INVALID_BEFORE = 2
+LOCK_TICKET_BITS = 30
+OWNER_LANE_BITS = 10
+OWNER_PRESENT = 1 << 63
 
 # The bits of a row's flags.
 ROW_INVALID = 1

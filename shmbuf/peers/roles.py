@@ -11,7 +11,7 @@ from enum import Enum, auto
 import numpy as np
 
 from shmbuf.format.layout import Region
-from shmbuf.format.words import ROLE_ACTIVE, ROLE_BITS, ROLE_LEFT
+from shmbuf.format.words import ROLE_ACTIVE, ROLE_BITS, ROLE_LEFT, ROLE_RELEASED
 from shmbuf.memory.segment import Segment
 
 _STATE_MASK = (1 << ROLE_BITS) - 1
@@ -75,6 +75,15 @@ class RoleTable:
                         entry, holder << ROLE_BITS | ROLE_ACTIVE, holder << ROLE_BITS | ROLE_LEFT
                     )
 
+    def release(self, ticket: int, entry: int) -> None:
+        """Frees one entry of a peer that stays, and so may take one again."""
+        held = ticket << ROLE_BITS
+        self._words.compare_exchange(entry, held | ROLE_ACTIVE, held | ROLE_RELEASED)
+
+    def _may_return(self) -> bool:
+        released = self._relaxed_view[self._relaxed_view & _STATE_MASK == ROLE_RELEASED]
+        return any(map(self._segment.is_alive, set((released >> ROLE_BITS).tolist())))
+
     def status(self) -> PeerStatus:
         """Whether any holder lives. DIED turns to NOBODY_YET at `acknowledge_deaths`."""
         while True:
@@ -86,7 +95,9 @@ class RoleTable:
             if self._relaxed_view.tobytes() == before:
                 break
         if not tickets:
-            return PeerStatus.LEFT if any(before) else PeerStatus.NOBODY_YET
+            return (
+                PeerStatus.LEFT if any(before) and not self._may_return() else PeerStatus.NOBODY_YET
+            )
         if tickets <= self._acknowledged:
             return PeerStatus.NOBODY_YET
         self._dead = tickets

@@ -21,6 +21,7 @@ def offpolicy(
     updates_per_step: int,
     *,
     writers: int = 1,
+    pooled: bool = False,
     min_size: int = 1,
     n_step: int = 1,
     gamma: float = 0.99,
@@ -52,6 +53,7 @@ def offpolicy(
         ),
         priority=priority,
         pacing=pacing,
+        pooled=pooled,
     )
     batches = BatchSpec("replay", batch_size, updates_per_step, n_step=n_step, gamma=gamma)
     return checked_specs({"replay": replay, "batches": batches})

@@ -12,7 +12,15 @@ from shmbuf.errors import SchemaError
 from shmbuf.spec.columns import Role, resolve_parts
 from shmbuf.spec.fields import Field, Fields, freeze_fields, leaves
 from shmbuf.spec.options import MAX_WINDOW, Episodes, Pacing, Priority
-from shmbuf.support.arguments import MAX_BYTES, label, one_of, real_number, settle, whole_number
+from shmbuf.support.arguments import (
+    MAX_BYTES,
+    flag,
+    label,
+    one_of,
+    real_number,
+    settle,
+    whole_number,
+)
 from shmbuf.support.text import listing, suggestion
 
 MAX_PEERS = 1024
@@ -33,9 +41,10 @@ class Spec:
 
 @dataclass(frozen=True)
 class ReplaySpec(Spec, kind="replay"):
-    """A replay buffer of ``capacity`` rows, split into one lane per writer.
+    """A replay buffer of ``capacity`` rows, with a lane for each of ``writers`` processes.
 
-    A lane holds whole steps of ``envs_per_writer`` rows, so a remainder of the capacity is unused.
+    ``pooled`` lanes share the capacity, so the buffer holds the newest rows, whoever wrote them.
+    Otherwise each has an equal part, in whole steps of ``envs_per_writer`` rows.
     """
 
     fields: Fields
@@ -47,6 +56,7 @@ class ReplaySpec(Spec, kind="replay"):
     episodes: Episodes | None = None
     priority: Priority | None = None
     pacing: Pacing | None = None
+    pooled: bool = False
 
     def __post_init__(self) -> None:
         settle(
@@ -56,6 +66,7 @@ class ReplaySpec(Spec, kind="replay"):
             writers=whole_number("writers", self.writers, 1, MAX_PEERS),
             envs_per_writer=whole_number("envs_per_writer", self.envs_per_writer),
             min_size=whole_number("min_size", self.min_size),
+            pooled=flag("pooled", self.pooled),
         )
         for option, kind in (("episodes", Episodes), ("priority", Priority), ("pacing", Pacing)):
             if not isinstance(value := getattr(self, option), kind | None):
@@ -74,7 +85,7 @@ class ReplaySpec(Spec, kind="replay"):
                 f"{self.envs_per_writer:,} env(s) from {self.writers} writer(s); "
                 f"got {self.capacity:,}"
             )
-        if self.min_size > (held := lane_rows(self) * self.writers):
+        if self.min_size > (held := usable_rows(self)):
             raise SchemaError(
                 f"min_size={self.min_size:,} is never reached, since the buffer holds {held:,} "
                 "rows; lower it or raise capacity"
@@ -190,7 +201,15 @@ def field_bytes(fields: Fields) -> int:
 
 
 def lane_rows(spec: ReplaySpec) -> int:
+    """The rows of a fixed lane."""
     return spec.capacity // (spec.writers * spec.envs_per_writer) * spec.envs_per_writer
+
+
+def usable_rows(spec: ReplaySpec) -> int:
+    """The capacity, less what makes no whole step."""
+    if spec.pooled:
+        return spec.capacity // spec.envs_per_writer * spec.envs_per_writer
+    return lane_rows(spec) * spec.writers
 
 
 def leading_axes(spec: RingSpec, field: Field) -> int:

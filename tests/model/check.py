@@ -14,6 +14,8 @@ _CONTENDED = "SLOTS=1 WRITERS=2 READERS=1 ROLLOUTS=3 CRASHES=2"
 _TWO_READERS = "SLOTS=2 WRITERS=1 READERS=2 ROLLOUTS=3 CRASHES=1"
 _DROPPING = "SLOTS=3 WRITERS=1 READERS=1 ROLLOUTS=5 CRASHES=1 DROP_OLDEST"
 _GUARDED = "SLOTS=2 WRITERS=1 READERS=1 ROLLOUTS=3 CRASHES=1 DROP_OLDEST GUARDED"
+_POOL = "BLOCKS=2 FAST=3 SLOW=2 CRASHES=1"
+_STOPS_ONLY = "BLOCKS=2 FAST=3 SLOW=2 CRASHES=0"
 
 # Each sound model, with the macros that break it.
 MODELS = {
@@ -23,15 +25,30 @@ MODELS = {
         "SUCCESSOR_MOVES_CLAIM_BACK",
         "RECHECK_BEFORE_COPYING",
         "RECHECK_BEFORE_VERDICT",
-        "VOUCH_BEFORE_VERDICT",
+        "END_BEFORE_VERDICT",
         "READER_DOES_NOT_SCAN",
     ],
+    ("pool", f"{_POOL} READER"): [
+        "EVICT_AFTER_WRITING",
+        "OWNER_BEFORE_EVICTING",
+        "TABLE_AFTER_COMMITTING",
+        "UNLOCK_BEFORE_WRITING",
+        "UNLOCK_BEFORE_COMMITTING",
+        "LIVE_HOLDERS_ARE_ROBBED",
+        "DEAD_HOLDERS_STAY",
+        "RESUME_IGNORES_THE_LAP",
+        "LOSER_KEEPS_ITS_FLOOR",
+        "RECHECK_BEFORE_COPYING",
+    ],
+    ("pool", f"{_STOPS_ONLY} GUARD"): ["FLOOR_NOT_READ"],
+    ("pool", f"{_STOPS_ONLY} SAMPLER"): ["UPDATE_UNCHECKED"],
+    ("pool", f"{_STOPS_ONLY} MARKS"): ["LATE_MARK_STAYS"],
     ("tally", ""): ["ONE_TALLY", "TALLY_NOT_CLOSED"],
     ("ring", _BLOCKING): ["STORE_FOR_SWAP", "ONE_PASS"],
     ("ring", _CONTENDED): ["LIVE_HOLDERS_ARE_FREED", "DEAD_HOLDERS_STAY"],
     ("ring", _TWO_READERS): ["PUBLISH_BEFORE_WRITING"],
     ("ring", _DROPPING): [],
-    ("ring", _GUARDED): ["VERDICT_WITHOUT_GENERATION", "GUARD_JUDGES_UNPUBLISHED"],
+    ("ring", _GUARDED): ["VERDICT_WITHOUT_GENERATION", "GUARD_SCANS_UNPUBLISHED"],
 }
 
 
@@ -69,7 +86,7 @@ def main():
         sys.exit("this needs Spin: apt install spin")
     chosen = {key: faults for key, faults in MODELS.items() if key[0] in (sys.argv[1:] or key)}
     if not chosen:
-        sys.exit("usage: check.py [lane] [tally] [ring]")
+        sys.exit("usage: check.py [lane] [pool] [tally] [ring]")
     cases = [(*model, fault) for model, faults in chosen.items() for fault in ("", *faults)]
     failures = 0
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -1,10 +1,10 @@
-/* One lane under a quarantining guard: append_rows, vouch_for_rows and sample_chunk. Its CAPACITY
+/* One lane under a quarantining guard: append_rows, scan_ahead and sample_chunk. Its CAPACITY
  * and the LAST position that is written come from check.py. */
 #include "crashes.pml"
 
 #define MOST_PIECE 2
 
-byte claimed, committed, vouched, bad_end;
+byte claimed, committed, scanned_end, bad_end;
 byte head[CAPACITY], tail[CAPACITY]; /* a row's halves: position + 1, and twice that + 1 if bad */
 bit verdicts[CAPACITY];
 
@@ -65,19 +65,19 @@ active proctype guard() {
 successor:
     atomic { position = 0; end = 0; bad = 0 }
 end_idle:
-    atomic { vouched < committed -> end = committed }
-    position = MAX(vouched, OLDEST);
+    atomic { scanned_end < committed -> end = committed }
+    position = MAX(scanned_end, OLDEST);
     if
     :: atomic { position >= end -> goto successor }
     :: atomic { else -> end = 0 }
     fi;
     bad = IS_BAD(tail[CELL(position)]);
-#ifdef VOUCH_BEFORE_VERDICT
-    STEP(vouched = position + 1);
+#ifdef END_BEFORE_VERDICT
+    STEP(scanned_end = position + 1);
 #endif
     STEP(bad_end = (bad -> position + 1 : bad_end));
     STEP(verdicts[CELL(position)] = bad);
-    STEP(vouched = position + 1);
+    STEP(scanned_end = position + 1);
     goto successor
 }
 
@@ -102,7 +102,7 @@ end_starved:
         od;
         end = 0
     }
-    has_verdict = position < vouched;
+    has_verdict = position < scanned_end;
     may_be_bad = has_verdict && position < bad_end;
 #ifdef RECHECK_BEFORE_COPYING
     intact = position >= OLDEST;

@@ -176,7 +176,7 @@ successor:
 }
 
 #ifdef GUARDED
-#ifdef GUARD_JUDGES_UNPUBLISHED
+#ifdef GUARD_SCANS_UNPUBLISHED
 #define IS_JUDGED(i) (verdict[i] / 2 == GENERATION(state[i]))
 #else
 #define IS_JUDGED(i) (verdict[i] / 2 == GENERATION(state[i]) || PHASE(state[i]) == WRITING || \

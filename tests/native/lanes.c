@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include "append.h"
+#include "blocks.h"
 #include "priority.h"
 #include "random.h"
 #include "row_scan.h"
@@ -21,11 +22,14 @@ struct bench {
     struct column columns[3];
     struct check checks[2];
     struct checklist row_checks, final_checks;
-    struct leaf_cursor leaf_cursor;
-    struct appender appender;
-    struct record *rows;
-    uint8_t *valid;
-    uint64_t end;
+    struct leaf_cursor leaf_cursors[2];
+    struct writer {
+        struct bench *bench;
+        struct appender appender;
+        struct record *rows;
+        uint8_t *valid;
+        uint64_t end;
+    } writers[2];
     bool prioritized;
     word samples, finished; /* relaxed, so that they order nothing for ThreadSanitizer */
 };
@@ -54,8 +58,9 @@ static struct record row_for(uint64_t position) {
     return row;
 }
 
-/* With room for `finals`, next observations are stored once. */
-static struct bench *new_bench(size_t capacity, size_t finals) {
+/* With room for `finals`, next observations are stored once. With several `blocks`, two lanes pool
+ * them. */
+static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
     struct bench *bench = scratch(sizeof *bench);
     size_t row_bytes = finals ? OBS_BYTES + 4 : sizeof(struct record);
     bench->columns[0] = (struct column){OBS_BYTES, 4, 0, 0, 1, ROLE_FIRST, true, true, true};
@@ -68,10 +73,8 @@ static struct bench *new_bench(size_t capacity, size_t finals) {
     bench->row_checks = (struct checklist){1, 1, &bench->checks[0], &bench->checks[0]};
     bench->final_checks = (struct checklist){1, 1, &bench->checks[1], &bench->checks[1]};
     bench->store = (struct store){
-        .lane_count = 1,
-        .capacity = capacity,
+        .lane_count = blocks > 1 ? 2 : 1,
         .envs = 1,
-        .final_capacity = finals,
         .row_bytes = row_bytes,
         .final_bytes = finals ? OBS_BYTES : 0,
         .column_count = 3,
@@ -81,39 +84,53 @@ static struct bench *new_bench(size_t capacity, size_t finals) {
         .row_checks = &bench->row_checks,
         .final_checks = &bench->final_checks,
         .borrowed_checks = &bench->final_checks,
-        .leaf_cursors = &bench->leaf_cursor,
+        .leaf_cursors = bench->leaf_cursors,
         .control = scratch(CONTROL_WORD_COUNT * sizeof(word)),
         .findings = scratch(sizeof(struct findings)),
-        .lanes = scratch(sizeof(struct lane)),
+        .lanes = scratch(2 * sizeof(struct lane)),
+        .blocks = scratch(blocks * sizeof(struct block)),
+        .tables = scratch(4 * blocks * sizeof(uint32_t)),
         .rows = scratch(capacity * row_bytes),
         .finals = scratch(finals * OBS_BYTES),
         .flags = scratch(capacity),
         .verdicts = scratch(capacity),
         .final_slots = scratch(capacity * sizeof(uint32_t)),
-        .final_owners = scratch(finals * sizeof(word)),
+        .final_owners = scratch(finals * sizeof(struct unit)),
         .first_priorities = scratch(capacity * sizeof(float)),
         .alpha = 1,
         .tree_mutex = PTHREAD_MUTEX_INITIALIZER,
     };
     tree_init(&bench->store.tree, scratch((2 * capacity + 32) * sizeof(float)), capacity);
     store_relaxed(&bench->store.findings->words[GUARD_MODE], GUARD_QUARANTINE);
-    bench->rows = scratch(MOST_ADDED * sizeof(struct record));
-    bench->valid = scratch(MOST_ADDED);
-    CHECK(appender_init(&bench->appender, &bench->store, 0));
+    store_set_geometry(&bench->store, capacity / blocks, blocks, finals, blocks > 1);
+    store_open_pools(&bench->store, -1); /* so every holder counts as alive */
+    for (size_t lane = 0; lane < bench->store.lane_count; lane++) {
+        struct writer *writer = &bench->writers[lane];
+        writer->bench = bench;
+        writer->rows = scratch(MOST_ADDED * sizeof(struct record));
+        writer->valid = scratch(MOST_ADDED);
+        CHECK(appender_init(&writer->appender, &bench->store, lane, lane + 1));
+    }
     return bench;
 }
 
-static void add(struct bench *bench, size_t count) {
-    struct record *rows = bench->rows;
-    for (size_t i = 0; i < count; i++, bench->end++) {
-        rows[i] = row_for(bench->end);
-        bench->valid[i] = is_valid(bench->end);
+static void free_bench(struct bench *bench) {
+    for (size_t lane = 0; lane < bench->store.lane_count; lane++) {
+        appender_free(&bench->writers[lane].appender);
+    }
+}
+
+static void add(struct writer *writer, size_t count) {
+    struct record *rows = writer->rows;
+    for (size_t i = 0; i < count; i++, writer->end++) {
+        rows[i] = row_for(writer->end);
+        writer->valid[i] = is_valid(writer->end);
     }
     struct source sources[] = {{(char *)rows->obs, sizeof *rows},
                                {(char *)rows->next_obs, sizeof *rows},
                                {(char *)&rows->ends, sizeof *rows}};
-    struct addition addition = {.count = count, .sources = sources, .valid = bench->valid};
-    CHECK(append_rows(&bench->store, &bench->appender, &addition) == DONE);
+    struct addition addition = {.count = count, .sources = sources, .valid = writer->valid};
+    CHECK(append_rows(&writer->bench->store, &writer->appender, &addition) == DONE);
 }
 
 static bool sample_and_check(struct bench *bench, uint64_t seed) {
@@ -129,7 +146,7 @@ static bool sample_and_check(struct bench *bench, uint64_t seed) {
     enum outcome outcome = sample_rows(&bench->store, &request, seed, &(struct effort){0});
     CHECK(outcome != CORRUPT);
     for (size_t i = 0; outcome == DONE && i < SAMPLED; i++) {
-        uint64_t position = (uint64_t)ids[i];
+        uint64_t position = (uint64_t)ids[i] / bench->store.lane_count;
         struct record wanted = row_for(position);
         CHECK(memcmp(&rows[i], &wanted, sizeof wanted) == 0);
         CHECK(is_valid(position) && !is_poisoned(position) && !is_poisoned(position + 1));
@@ -140,7 +157,7 @@ static bool sample_and_check(struct bench *bench, uint64_t seed) {
 static struct span checked_counts(struct bench *bench) {
     struct lane_counts counts;
     uint64_t invalid = 0;
-    CHECK(lane_count(bench->store.lanes, bench->store.capacity, &counts));
+    CHECK(count_lane(&bench->store, 0, &counts));
     for (uint64_t position = counts.span.oldest; position < counts.span.end; position++) {
         invalid += !is_valid(position);
     }
@@ -150,25 +167,25 @@ static struct span checked_counts(struct bench *bench) {
 
 /* The largest additions are written around the cache. */
 void lane_counts_match_its_rows(void) {
-    struct bench *bench = new_bench(20001, 0);
+    struct bench *bench = new_bench(20001, 0, 1);
     for (uint64_t round = 0, chance = 2; round < 40; round++) {
-        add(bench, round % 2 ? MOST_ADDED : 8 + random_below(&chance, 300));
+        add(bench->writers, round % 2 ? MOST_ADDED : 8 + random_below(&chance, 300));
         struct span span = checked_counts(bench);
-        CHECK(span.end == bench->end && span.end - span.oldest == MIN(span.end, 20001));
+        CHECK(span.end == bench->writers->end && span.end - span.oldest == MIN(span.end, 20001));
         for (uint64_t position = span.end - 8; position < span.end; position++) {
             struct record wanted = row_for(position);
             CHECK(!memcmp(row_at(&bench->store, position % 20001), &wanted, sizeof wanted));
         }
         CHECK(sample_and_check(bench, round));
     }
-    appender_free(&bench->appender);
+    free_bench(bench);
 }
 
 void rows_go_with_their_finals(void) {
-    struct bench *bench = new_bench(200, 16);
+    struct bench *bench = new_bench(200, 16, 1);
     size_t sampled = 0;
     for (uint64_t round = 0, chance = 3; round < 500; round++) {
-        add(bench, 1 + random_below(&chance, 40));
+        add(bench->writers, 1 + random_below(&chance, 40));
         struct span span = checked_counts(bench);
         size_t finals = 0;
         for (uint64_t position = span.oldest; position < span.end; position++) {
@@ -180,7 +197,7 @@ void rows_go_with_their_finals(void) {
         sampled += sample_and_check(bench, round);
     }
     CHECK(sampled > 490);
-    appender_free(&bench->appender);
+    free_bench(bench);
 }
 
 static void *read_until_finished(void *argument) {
@@ -210,13 +227,13 @@ static void with_readers_and_guard(struct bench *bench, void (*write)(struct ben
     for (size_t i = 0; i < COUNT_OF(threads); i++) {
         pthread_join(threads[i], NULL);
     }
-    appender_free(&bench->appender);
+    free_bench(bench);
 }
 
 /* It waits after each addition, since the next claim would publish those rows as well. */
 static void write_one_lap(struct bench *bench) {
-    while (bench->end + 20 <= bench->store.capacity) {
-        add(bench, 20);
+    while (bench->writers->end + 20 <= 400) {
+        add(bench->writers, 20);
         for (uint64_t seen = load_relaxed(&bench->samples);
              load_relaxed(&bench->samples) < seen + 4;) {
             sched_yield();
@@ -225,22 +242,35 @@ static void write_one_lap(struct bench *bench) {
 }
 
 void committed_rows_are_visible(void) {
-    for (int variant = 0; variant < 4; variant++) {
-        struct bench *bench = new_bench(400, variant & 1 ? 400 : 0);
+    for (int variant = 0; variant < 8; variant++) {
+        struct bench *bench = new_bench(400, variant & 1 ? 400 : 0, variant & 4 ? 25 : 1);
         bench->prioritized = variant & 2;
         with_readers_and_guard(bench, write_one_lap);
     }
 }
 
-static void write_many_laps(struct bench *bench) {
-    for (uint64_t chance = 4; load_relaxed(&bench->samples) < 4000 || bench->end < 200000;) {
-        add(bench, 1 + random_below(&chance, 30));
+static void *lap_lane(void *argument) {
+    struct writer *writer = argument;
+    for (uint64_t chance = 4;
+         load_relaxed(&writer->bench->samples) < 4000 || writer->end < 200000;) {
+        add(writer, 1 + random_below(&chance, 30));
     }
+    return NULL;
+}
+
+static void write_many_laps(struct bench *bench) {
+    if (bench->store.lane_count == 1) {
+        lap_lane(bench->writers);
+        return;
+    }
+    pthread_t rival = start(lap_lane, &bench->writers[1]);
+    lap_lane(bench->writers);
+    pthread_join(rival, NULL);
 }
 
 void lapped_readers_see_whole_rows(void) {
-    for (int variant = 0; variant < 4; variant++) {
-        struct bench *bench = new_bench(301, variant & 1 ? 64 : 0);
+    for (int variant = 0; variant < 8; variant++) {
+        struct bench *bench = new_bench(301, variant & 1 ? 64 : 0, variant & 4 ? 43 : 1);
         bench->prioritized = variant & 2;
         with_readers_and_guard(bench, write_many_laps);
     }

@@ -4,6 +4,7 @@
 #include "store_sampling.h"
 
 #include "../replay/append.h"
+#include "../replay/blocks.h"
 #include "../replay/priority.h"
 #include "../replay/raw_read.h"
 #include "../replay/row_scan.h"
@@ -90,8 +91,13 @@ static bool find_regions(struct store *store, Mapping *mapping, PyObject *region
                          bool prioritized) {
 #define FIND(member, name, count, size)                                                            \
     (store->member = mapping_region(mapping, regions, name, count, size))
-    size_t rows = store->lane_count * store->capacity;
-    size_t finals = store->lane_count * store->final_capacity;
+    size_t rows = store->block_count * store->block_rows;
+    size_t finals = (is_pooled(store) ? 1 : store->lane_count) * store->final_capacity;
+    if (is_pooled(store) &&
+        !(FIND(blocks, "blocks", store->block_count, sizeof(struct block)) &&
+          FIND(tables, "tables", store->lane_count * store->table_entries, sizeof(uint32_t)))) {
+        return false;
+    }
     if (prioritized) {
         float *nodes = mapping_region(mapping, regions, "tree", rows, sizeof(float));
         if (!nodes || !FIND(first_priorities, "first_priorities", rows, sizeof(float)) ||
@@ -106,7 +112,8 @@ static bool find_regions(struct store *store, Mapping *mapping, PyObject *region
            FIND(rows, "rows", rows, store->row_bytes) && FIND(flags, "flags", rows, 1) &&
            FIND(verdicts, "verdicts", rows, 1) &&
            FIND(finals, "finals", finals, store->final_bytes) &&
-           FIND(final_owners, "final_owners", finals, sizeof(word)) &&
+           FIND(final_owners, "final_owners", finals,
+                is_pooled(store) ? sizeof(struct unit) : sizeof(word)) &&
            FIND(final_slots, "final_slots", finals ? rows : 0, sizeof(uint32_t));
 }
 
@@ -115,9 +122,9 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
                             "",
                             "index",
                             "lanes",
-                            "capacity",
                             "envs",
-                            "final_capacity",
+                            "geometry",
+                            "pooled",
                             "row_bytes",
                             "final_bytes",
                             "columns",
@@ -134,11 +141,12 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     Mapping *mapping;
     Checklist *row_checks, *final_checks, *borrowed_checks;
     PyObject *regions, *columns, *nesting, *priority;
-    int checks_differ, episodic, pad_with_zeros;
+    int pooled, checks_differ, episodic, pad_with_zeros;
+    size_t block_rows, blocks, finals;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!KnnnnnnO!O!O!O!O!pppO", names, mapping_type, &mapping,
-            &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->capacity,
-            &store->envs, &store->final_capacity, &store->row_bytes, &store->final_bytes,
+            args, keywords, "O!O!Knn(nnn)pnnO!O!O!O!O!pppO", names, mapping_type, &mapping,
+            &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->envs,
+            &block_rows, &blocks, &finals, &pooled, &store->row_bytes, &store->final_bytes,
             &PyList_Type, &columns, &PyTuple_Type, &nesting, checklist_type, &row_checks,
             checklist_type, &final_checks, checklist_type, &borrowed_checks, &checks_differ,
             &episodic, &pad_with_zeros, &priority) ||
@@ -146,13 +154,15 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
          !PyArg_ParseTuple(priority, "dd", &store->alpha, &store->epsilon))) {
         return false;
     }
-    if (!store->lane_count || !store->envs || !store->capacity || store->capacity % store->envs ||
-        !store->row_bytes || !store->final_bytes != !store->final_capacity ||
+    if (!store->lane_count || !store->envs || !block_rows || block_rows % store->envs ||
+        blocks < store->lane_count || blocks > UINT32_MAX || block_rows > mapping->size / blocks ||
+        !store->row_bytes || (store->final_bytes ? finals < store->lane_count : finals) ||
         MAX(row_checks->extent, borrowed_checks->extent) > store->row_bytes ||
         final_checks->extent > store->final_bytes) {
         PyErr_SetString(PyExc_ValueError, "the buffer's sizes do not agree");
         return false;
     }
+    store_set_geometry(store, block_rows, blocks, finals, pooled);
     store->episodic = episodic;
     store->pad_with_zeros = pad_with_zeros;
     store->row_checks = &row_checks->list;
@@ -163,10 +173,14 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
         PyErr_NoMemory();
         return false;
     }
-    return (self->checklists = PyTuple_Pack(3, row_checks, final_checks, borrowed_checks)) &&
-           endpoint_open(&self->endpoint, mapping, regions) && parse_columns(self, columns) &&
-           parse_nesting(self, nesting) &&
-           find_regions(store, mapping, regions, priority != Py_None);
+    if (!(self->checklists = PyTuple_Pack(3, row_checks, final_checks, borrowed_checks)) ||
+        !endpoint_open(&self->endpoint, mapping, regions) || !parse_columns(self, columns) ||
+        !parse_nesting(self, nesting) ||
+        !find_regions(store, mapping, regions, priority != Py_None)) {
+        return false;
+    }
+    store_open_pools(store, mapping->descriptor);
+    return true;
 }
 
 static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -223,6 +237,18 @@ static struct lane *lane_at(Store *self, Py_ssize_t index) {
     return endpoint_is_open(&self->endpoint) ? &self->store.lanes[index] : NULL;
 }
 
+/* The rows that a lane would hold, had their finals not been reused. In a pool, only whether it
+ * was a final that took its last rows. */
+static uint64_t evicted_early(const struct store *store, struct lane *lane, struct span span) {
+    uint64_t floor = MIN(load_relaxed(&lane->finals_floor), span.oldest);
+    if (!store->final_bytes || is_pooled(store)) {
+        return floor && floor == span.oldest;
+    }
+    /* Without the floor, as after a restore, all that no claim in flight can explain is counted. */
+    floor = MAX(floor, span.oldest - MIN(span.oldest, most_piece_rows(store)));
+    return floor - MIN(floor, oldest_after(span.end, store->lane_rows));
+}
+
 static PyObject *store_lane(Store *self, PyObject *args) {
     Py_ssize_t index;
     struct lane_counts counts;
@@ -232,24 +258,16 @@ static PyObject *store_lane(Store *self, PyObject *args) {
     }
     fence_acquire();                               /* [claim], for copies that Python has made */
     uint64_t synced = load_acquire(&lane->synced); /* [leaves] */
-    if (!lane_count(lane, self->store.capacity, &counts)) {
+    if (!count_lane(&self->store, (size_t)index, &counts)) {
         return raise_damaged_lane();
     }
-    /* Without the floor, as after a restore, all that no claim in flight can explain is counted. */
-    uint64_t due = oldest_after(counts.span.end, self->store.capacity), evicted = 0;
-    if (self->store.final_bytes) {
-        uint64_t oldest = counts.span.oldest;
-        uint64_t floor = MAX(MIN(load_relaxed(&lane->finals_floor), oldest),
-                             oldest - MIN(oldest, most_piece_rows(&self->store)));
-        evicted = floor - MIN(floor, due);
-    }
-    return Py_BuildValue("KKKKKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
-                         load_relaxed(&lane->scanned_end), synced,
-                         counts.invalid_ever - counts.invalid_gone, evicted,
-                         load_relaxed(&lane->breaks));
+    return Py_BuildValue(
+        "KKKKKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
+        load_relaxed(&lane->scanned_end), synced, counts.invalid_ever - counts.invalid_gone,
+        evicted_early(&self->store, lane, counts.span), load_relaxed(&lane->breaks));
 }
 
-/* (lane, position) -> (cell, the contiguous rows before it, and those from it on) */
+/* (lane, position) -> (cell, the contiguous rows before it, those from it on, its block's age) */
 static PyObject *store_locate(Store *self, PyObject *args) {
     Py_ssize_t index;
     unsigned long long position;
@@ -257,7 +275,9 @@ static PyObject *store_locate(Store *self, PyObject *args) {
         return NULL;
     }
     struct row row = locate(&self->store, (size_t)index, position);
-    return Py_BuildValue("nnn", row.cell, row.offset, contiguous_rows(&self->store, row));
+    const struct store *store = &self->store;
+    uint64_t age = is_pooled(store) ? pool_age(&store->block_pool, block_of(store, row)) : 0;
+    return Py_BuildValue("nnnK", row.cell, row.offset, contiguous_rows(store, row), age);
 }
 
 /* (lane, positions, column, start, out) fills a row of `out` for each position with the column's
@@ -283,7 +303,7 @@ static PyObject *store_read_raw(Store *self, PyObject *args) {
         (size_t)start + size > (column ? column->size : 1)) {
         return PyErr_Format(PyExc_ValueError, "the output does not fit the column");
     }
-    if (!lane_span(lane, store->capacity, &span)) {
+    if (!lane_span(lane, store->lane_rows, &span)) {
         return raise_damaged_lane();
     }
     char *to = PyArray_DATA(out);
@@ -308,7 +328,7 @@ static PyObject *store_totals(Store *self, PyObject *unused) {
     }
     for (size_t index = 0; index < self->store.lane_count; index++) {
         struct lane_counts counts;
-        if (!lane_count(&self->store.lanes[index], self->store.capacity, &counts)) {
+        if (!count_lane(&self->store, index, &counts)) {
             return raise_damaged_lane();
         }
         added += counts.span.end - counts.invalid_ever;
@@ -327,7 +347,11 @@ static PyObject *store_restore_lane(Store *self, PyObject *args) {
     if (!lane) {
         return NULL;
     }
-    lane_claim(lane, oldest ? oldest + self->store.capacity : end, invalid_gone);
+    if (is_pooled(&self->store)) {
+        lane_raise_floor(lane, end); /* it has no block yet */
+    } else {
+        lane_claim(lane, oldest ? oldest + self->store.lane_rows : end, invalid_gone);
+    }
     lane_commit(lane, end, invalid_ever);
     store_relaxed(&lane->scanned_end, oldest);
     store_relaxed(&lane->synced, synced);

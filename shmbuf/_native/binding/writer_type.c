@@ -10,19 +10,26 @@ typedef struct {
     Store *owner;
     struct appender appender;
     uint64_t due_ns;
+    bool released; /* its lane may be another process's */
     /* The GIL keeps threads apart, until one goes without it. Then all take the mutex. */
     int threads_without_gil;
     pthread_mutex_t mutex;
 } Writer;
 
 /* Without an addition, it marks a break in time. */
-static enum outcome append_without_gil(Writer *self, const struct addition *addition) {
+static enum outcome append_without_gil(Writer *self, const struct addition *addition,
+                                       bool release) {
     enum outcome outcome = DONE;
     self->threads_without_gil++;
     RUN_ENDPOINT(&self->owner->endpoint, true, {
         pthread_mutex_lock(&self->mutex);
-        outcome = addition ? append_rows(&self->owner->store, &self->appender, addition)
-                           : append_break(&self->owner->store, &self->appender);
+        if (self->released) {
+            outcome = NEEDS_UPKEEP;
+        } else {
+            outcome = addition ? append_rows(&self->owner->store, &self->appender, addition)
+                               : append_break(&self->owner->store, &self->appender);
+            self->released = release;
+        }
         pthread_mutex_unlock(&self->mutex);
     });
     self->threads_without_gil--;
@@ -44,8 +51,9 @@ static enum outcome add_taken(Writer *self, const struct intake *intake, PyObjec
     if (!endpoint_is_usable(&self->owner->endpoint)) {
         return NEEDS_UPKEEP;
     }
-    return self->threads_without_gil || addition.count * store->row_bytes >= GIL_FREE_BYTES
-               ? append_without_gil(self, &addition)
+    return self->threads_without_gil || self->released ||
+                   addition.count * store->row_bytes >= GIL_FREE_BYTES
+               ? append_without_gil(self, &addition, false)
                : append_rows(store, &self->appender, &addition);
 }
 
@@ -75,18 +83,28 @@ static PyObject *writer_add(Writer *self, PyObject *const *args, Py_ssize_t coun
     return PyErr_Occurred() ? NULL : PyLong_FromLong(outcome);
 }
 
-static PyObject *writer_cut(Writer *self, PyObject *unused) {
+static PyObject *cut(Writer *self, bool release) {
     if (!endpoint_is_open(&self->owner->endpoint)) {
         return NULL;
     }
-    append_without_gil(self, NULL);
+    append_without_gil(self, NULL, release);
     return Py_NewRef(Py_None);
+}
+
+static PyObject *writer_cut(Writer *self, PyObject *unused) {
+    return cut(self, false);
+}
+
+/* Waits for other threads' adds, marks a break, and declines all later ones. */
+static PyObject *writer_release(Writer *self, PyObject *unused) {
+    return cut(self, true);
 }
 
 static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Store *owner;
     size_t lane;
-    if (!PyArg_ParseTuple(args, "O!n", store_type, &owner, &lane)) {
+    unsigned long long ticket;
+    if (!PyArg_ParseTuple(args, "O!nK", store_type, &owner, &lane, &ticket)) {
         return NULL;
     }
     if (lane >= owner->store.lane_count) {
@@ -98,7 +116,7 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     }
     self->owner = (Store *)Py_NewRef((PyObject *)owner);
     pthread_mutex_init(&self->mutex, NULL);
-    if (!appender_init(&self->appender, &owner->store, lane)) {
+    if (!appender_init(&self->appender, &owner->store, lane, ticket)) {
         Py_DECREF(self);
         return PyErr_NoMemory();
     }
@@ -114,6 +132,7 @@ static void writer_dealloc(Writer *self) {
 static PyMethodDef methods[] = {
     METHOD("add", writer_add, METH_FASTCALL),
     METHOD("cut", writer_cut, METH_NOARGS),
+    METHOD("release", writer_release, METH_NOARGS),
     {0},
 };
 

@@ -2,6 +2,8 @@
 
 #include "../futex.h"
 #include "../kernels/copy.h"
+#include "blocks.h"
+#include "finals.h"
 #include "row_scan.h"
 
 #include <math.h>
@@ -9,8 +11,6 @@
 #include <string.h>
 
 #define MOST_PIECE_ROWS 4096
-/* No memcpy uses streaming stores for so little. */
-#define PLAINLY_COPIED_BYTES 4096
 
 /* The part of an addition that is claimed, written and committed in one go. It is contiguous. */
 struct piece {
@@ -22,14 +22,17 @@ struct piece {
 };
 
 size_t most_piece_rows(const struct store *store) {
-    /* A quarter of the lane at most, so that readers never find it empty. */
-    return MAX(MIN(store->capacity / 4, MOST_PIECE_ROWS) / store->envs, 1) * store->envs;
+    /* A quarter of a fixed lane at most, so that readers never find it empty. */
+    size_t most = is_pooled(store) ? store->block_rows : store->lane_rows / 4;
+    return MAX(MIN(most, MOST_PIECE_ROWS) / store->envs, 1) * store->envs;
 }
 
-bool appender_init(struct appender *appender, const struct store *store, size_t lane) {
-    *appender = (struct appender){.next = locate(store, lane, 0), .cut = true};
+bool appender_init(struct appender *appender, const struct store *store, size_t lane,
+                   uint64_t ticket) {
+    *appender = (struct appender){.ticket = ticket, .next = locate(store, lane, 0), .cut = true};
     appender->piece_rows = most_piece_rows(store);
     appender->flags = malloc(appender->piece_rows);
+    appender->last_flags = malloc(store->envs);
     appender->last_next = malloc(store->envs * store->final_bytes + 1);
     appender->last_breaks = malloc(store->envs);
     struct placement *placements = malloc(store->column_count * sizeof *placements);
@@ -43,12 +46,14 @@ bool appender_init(struct appender *appender, const struct store *store, size_t 
     if (placements) {
         packing_init(&appender->packing, placements, count, store->row_bytes);
     }
-    return placements && appender->flags && appender->last_next && appender->last_breaks;
+    return placements && appender->flags && appender->last_flags && appender->last_next &&
+           appender->last_breaks;
 }
 
 void appender_free(struct appender *appender) {
     packing_free(&appender->packing);
     free(appender->flags);
+    free(appender->last_flags);
     free(appender->last_next);
     free(appender->last_breaks);
 }
@@ -112,12 +117,9 @@ static bool awaits_successor(uint8_t flags) {
 static void link_step(const struct store *store, struct appender *appender,
                       const struct addition *addition, struct piece *piece, size_t start) {
     uint8_t *flags = appender->flags + start;
-    uint8_t *previous = start           ? flags - store->envs
-                        : appender->cut ? NULL
-                                        : store->flags + step_before(store, piece->start).cell;
+    uint8_t *previous = start ? flags - store->envs : appender->cut ? NULL : appender->last_flags;
     for (size_t env = 0, row = piece->first + start; env < store->envs; env++, row++) {
-        /* Atomic, since a reader may be marking the last step's row as reported. */
-        uint8_t before = previous ? __atomic_load_n(&previous[env], __ATOMIC_RELAXED) : ROW_ENDS;
+        uint8_t before = previous ? previous[env] : ROW_ENDS;
         uint8_t link = flags_following(before);
         uint8_t given = addition->links ? addition->links[row] : 0;
         if (addition->links) {
@@ -169,56 +171,17 @@ static void flag_piece(const struct store *store, struct appender *appender,
     }
 }
 
-/* The oldest position that can stay once the next `count` finals are reused. Rows go with their
- * finals, and all older rows too: dropping only the ends of episodes would bias every sample. */
-static uint64_t oldest_keeping_its_final(const struct store *store, size_t lane, struct span held,
-                                         size_t count) {
-    uint64_t oldest = 0, next = load_relaxed(&store->lanes[lane].next_final);
-    for (size_t i = 0; i < count; i++) {
-        size_t final = lane * store->final_capacity +
-                       (next % store->final_capacity + i) % store->final_capacity;
-        uint64_t owner = load_relaxed(&store->final_owners[final]) & ~OWNER_BREAKS;
-        if (owner < held.oldest || owner >= held.end) {
-            continue;
-        }
-        /* A dead writer may have named an owner that it never committed. */
-        struct row row = locate(store, lane, owner);
-        if (has_final(flags_at(store, row.cell)) && final_index(store, row) == final) {
-            oldest = MAX(oldest, (owner / store->envs + 1) * store->envs);
-        }
-    }
-    return oldest;
-}
-
-static uint64_t count_invalid(const struct store *store, size_t lane, uint64_t position,
-                              uint64_t end) {
-    uint64_t invalid = 0;
-    while (position < end) {
-        struct row row = locate(store, lane, position);
-        size_t count = MIN(end - position, contiguous_rows(store, row));
-        for (size_t i = 0; i < count; i++) {
-            invalid += flags_at(store, row.cell + i) & ROW_INVALID;
-        }
-        position += count;
-    }
-    return invalid;
-}
-
-static void claim_piece(struct store *store, struct span held, const struct piece *piece) {
+static void claim_in_lane(struct store *store, struct span held, const struct piece *piece) {
     size_t index = piece->start.lane;
     struct lane *lane = &store->lanes[index];
     uint64_t claimed = piece->start.position + piece->count;
-    uint64_t keep_from =
-        oldest_keeping_its_final(store, index, held, piece->finals + piece->late_breaks);
-    if (keep_from && keep_from + store->capacity > claimed) {
-        claimed = keep_from + store->capacity;
+    uint64_t keep_from = finals_floor(store, index, held, piece->finals + piece->late_breaks);
+    if (keep_from && keep_from + store->lane_rows > claimed) {
+        claimed = keep_from + store->lane_rows;
         store_relaxed(&lane->finals_floor, keep_from);
     }
-    uint64_t end = MIN(oldest_after(claimed, store->capacity), load_relaxed(&lane->invalid_end));
+    uint64_t end = MIN(oldest_after(claimed, store->lane_rows), load_relaxed(&lane->invalid_end));
     lane_claim(lane, claimed, count_invalid(store, index, held.oldest, end));
-    if (MAX(store->row_bytes, store->final_bytes) > PLAINLY_COPIED_BYTES) {
-        atomic_thread_fence(memory_order_seq_cst); /* [claim], as memcpy may stream large values */
-    }
 }
 
 static void pack_finals(const struct store *store, const struct addition *addition, size_t first,
@@ -233,49 +196,60 @@ static void pack_finals(const struct store *store, const struct addition *additi
     }
 }
 
-/* Gives the lane's next final to the row, and returns where to write it. */
-static char *take_final(struct store *store, struct row row, bool for_break) {
-    word *next = &store->lanes[row.lane].next_final;
-    size_t slot = load_relaxed(next) % store->final_capacity;
-    size_t final = row.lane * store->final_capacity + slot;
-    store_relaxed(&store->final_owners[final], row.position | (for_break ? OWNER_BREAKS : 0));
-    __atomic_store_n(&store->final_slots[row.cell], (uint32_t)slot, __ATOMIC_RELAXED);
-    store_relaxed(next, (slot + 1) % store->final_capacity);
-    CRASH_POINT("append.final_owned");
-    return store->finals + final * store->final_bytes;
-}
-
 static void count_breaks(struct lane *lane, size_t breaks) {
     store_release(&lane->breaks, load_relaxed(&lane->breaks) + breaks); /* [breaks] */
 }
 
-/* These rows are committed, so each gets its flag only once its final is whole. */
-static void write_late_finals(struct store *store, const struct appender *appender,
+/* These rows are committed, so each gets its flag only once its final is whole. Their block is
+ * locked meanwhile, and if it has been taken they need no finals. */
+static bool write_late_finals(struct store *store, const struct appender *appender,
                               const struct addition *addition, const struct piece *piece) {
     struct row step = step_before(store, piece->start);
-    for (size_t env = 0; env < store->envs; env++) {
+    if (is_pooled(store) && !block_resume(store, appender->ticket, step)) {
+        return true;
+    }
+    size_t env = 0;
+    for (; env < store->envs; env++) {
         if (!appender->last_breaks[env]) {
             continue;
         }
-        char *final = take_final(store, row_plus(store, step, env), true);
+        struct row row = row_plus(store, step, env);
+        char *final = final_take(store, appender->ticket, row, true);
+        if (!final) {
+            break;
+        }
         if (piece->first) {
             pack_finals(store, addition, piece->first - store->envs + env, 1, final);
         } else {
             memcpy(final, appender->last_next + env * store->final_bytes, store->final_bytes);
         }
+        final_written(store, row);
         CRASH_POINT("append.late_final_written");
-        __atomic_fetch_or(&store->flags[step.cell + env], ROW_BREAKS,
-                          __ATOMIC_RELEASE); /* [break] */
+        __atomic_fetch_or(&store->flags[row.cell], ROW_BREAKS, __ATOMIC_RELEASE); /* [break] */
     }
     count_breaks(&store->lanes[step.lane], piece->late_breaks);
+    if (is_pooled(store)) {
+        block_unlock(store, step);
+    }
+    return env == store->envs;
 }
 
-static void write_piece(struct store *store, const struct appender *appender,
+/* Makes room for the piece, and settles the step before it. A pooled piece's block stays locked. */
+static bool open_piece(struct store *store, const struct appender *appender,
+                       const struct addition *addition, struct span held, struct piece *piece) {
+    if (!is_pooled(store)) {
+        claim_in_lane(store, held, piece);
+    }
+    if (piece->late_breaks && !write_late_finals(store, appender, addition, piece)) {
+        return false;
+    }
+    return !is_pooled(store) || !piece->count || block_hold(store, appender->ticket, &piece->start);
+}
+
+static bool write_piece(struct store *store, const struct appender *appender,
                         const struct addition *addition, const struct piece *piece) {
     size_t cell = piece->start.cell;
-    if (piece->late_breaks) {
-        write_late_finals(store, appender, addition, piece);
-    }
+    fence_for_large_values(store);
     pack_rows(&appender->packing, addition->sources, piece->first, piece->count,
               row_at(store, cell));
     copy_one((char *)store->flags + cell, (const char *)appender->flags, piece->count);
@@ -287,19 +261,25 @@ static void write_piece(struct store *store, const struct appender *appender,
     for (size_t i = 0; piece->finals && i < piece->count; i++) {
         uint8_t flags = appender->flags[i];
         if (has_final(flags)) {
-            pack_finals(store, addition, piece->first + i, 1,
-                        take_final(store, row_plus(store, piece->start, i), flags & ROW_BREAKS));
+            struct row row = row_plus(store, piece->start, i);
+            char *final = final_take(store, appender->ticket, row, flags & ROW_BREAKS);
+            if (!final) {
+                return false;
+            }
+            pack_finals(store, addition, piece->first + i, 1, final);
+            final_written(store, row);
         }
     }
     if (piece->breaks) {
         count_breaks(&store->lanes[piece->start.lane], piece->breaks);
     }
+    return true;
 }
 
 /* Reads the lane's span, and moves the appender to its end. */
 static bool seek(const struct store *store, struct appender *appender, struct span *held) {
     size_t lane = appender->next.lane;
-    if (!lane_span(&store->lanes[lane], store->capacity, held)) {
+    if (!lane_span(&store->lanes[lane], store->lane_rows, held)) {
         return false;
     }
     if (held->end != appender->next.position) {
@@ -325,12 +305,26 @@ enum outcome append_rows(struct store *store, struct appender *appender,
                           contiguous_rows(store, piece.start));
         flag_piece(store, appender, addition, &piece);
         CRASH_POINT("append.planned");
-        claim_piece(store, held, &piece);
+        if (!open_piece(store, appender, addition, held, &piece)) {
+            return CORRUPT;
+        }
         CRASH_POINT("append.claimed");
-        write_piece(store, appender, addition, &piece);
+        bool written = write_piece(store, appender, addition, &piece);
         CRASH_POINT("append.written");
-        lane_commit(lane, piece.start.position + piece.count, piece.invalid);
+        if (written) {
+            lane_commit(lane, piece.start.position + piece.count, piece.invalid);
+        }
         CRASH_POINT("append.committed");
+        if (is_pooled(store)) {
+            block_unlock(store, piece.start);
+        }
+        if (!written) {
+            return CORRUPT;
+        }
+        if (store->episodic) {
+            copy_one((char *)appender->last_flags,
+                     (const char *)appender->flags + piece.count - store->envs, store->envs);
+        }
         first += piece.count;
         appender->next = row_plus(store, piece.start, piece.count);
     }
@@ -352,10 +346,11 @@ enum outcome append_break(struct store *store, struct appender *appender) {
         struct row step = step_before(store, piece.start);
         for (size_t env = 0; env < store->envs; env++) {
             piece.late_breaks += appender->last_breaks[env] =
-                awaits_successor(flags_at(store, step.cell + env));
+                awaits_successor(appender->last_flags[env]);
         }
-        claim_piece(store, held, &piece);
-        write_late_finals(store, appender, NULL, &piece);
+        if (!open_piece(store, appender, NULL, held, &piece)) {
+            return CORRUPT;
+        }
         /* The guard has passed these rows, and no successor may come to send it back. */
         for (size_t env = 0; findings_wanted(store->findings) && env < store->envs; env++) {
             next_is_clean(store, row_plus(store, step, env), held.end);

@@ -5,9 +5,10 @@
 #include "storage.h"
 
 /* Besides ROW_CUT, ROW_STARTS and ROW_JUMPS, a link may have these. */
-#define LINK_NO_NEXT 32 /* the env's last row never had a next observation, so it keeps no final   \
-                         */
-#define LINK_EXACT 128  /* the row is cut only if its link says so, or its observation jumps */
+#define LINK_NO_NEXT                                                                               \
+    32                 /* the env's last row never had a next observation, so it keeps no final    \
+                        */
+#define LINK_EXACT 128 /* the row is cut only if its link says so, or its observation jumps */
 
 struct addition {
     size_t count; /* a multiple of the envs */
@@ -19,11 +20,13 @@ struct addition {
 
 /* The private state of a lane's writer. One thread uses it at a time. */
 struct appender {
+    uint64_t ticket; /* names this process in a pool's locks */
     size_t piece_rows;
     struct packing packing;
-    struct row next; /* where the last piece ended, which spares a division */
-    bool cut;        /* the next step does not follow from the last */
-    uint8_t *flags;  /* of the piece being written */
+    struct row next;     /* where the last piece ended, which spares a division */
+    bool cut;            /* the next step does not follow from the last */
+    uint8_t *flags;      /* of the piece being written */
+    uint8_t *last_flags; /* of the last step, whose cells may be another lane's by now */
     /* Stored once: what each env's next observation was said to be, and which of the last step's
      * rows turn out to need it as their final. */
     char *last_next;
@@ -33,7 +36,8 @@ struct appender {
 /* A writer's claim is at most this far ahead of its commit, finals aside. */
 size_t most_piece_rows(const struct store *store);
 
-bool appender_init(struct appender *appender, const struct store *store, size_t lane);
+bool appender_init(struct appender *appender, const struct store *store, size_t lane,
+                   uint64_t ticket);
 void appender_free(struct appender *appender);
 
 enum outcome append_rows(struct store *store, struct appender *appender,

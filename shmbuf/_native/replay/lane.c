@@ -43,11 +43,33 @@ void lane_commit(struct lane *lane, uint64_t committed, uint64_t invalid_written
     counter_advance(&lane->committed, committed, invalid_written);
 }
 
+bool lane_raise_floor(struct lane *lane, uint64_t floor) {
+    uint64_t seen = load_relaxed(&lane->claimed.position);
+    while (seen < floor &&
+           !atomic_compare_exchange_weak_explicit(&lane->claimed.position, &seen, floor,
+                                                  memory_order_relaxed, memory_order_relaxed)) {
+    }
+    return seen < floor;
+}
+
+bool lane_committed(struct lane *lane, uint64_t *end, uint64_t *invalid_ever) {
+    for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
+        if (counter_read(&lane->committed, end, invalid_ever)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool lane_span(struct lane *lane, uint64_t capacity, struct span *span) {
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
         span->end = load_acquire(&lane->committed.position);      /* [commit] */
         uint64_t claimed = load_acquire(&lane->claimed.position); /* [commit] */
         span->oldest = oldest_after(claimed, capacity);
+        if (capacity == POOLED) {
+            span->oldest = MIN(span->oldest, span->end);
+            return span->end < POSITION_LIMIT;
+        }
         if (span->oldest <= span->end) {
             return span->end <= claimed && span->end < POSITION_LIMIT;
         }
@@ -62,9 +84,7 @@ bool lane_count(struct lane *lane, uint64_t capacity, struct lane_counts *counts
         if (counter_read(&lane->committed, &span->end, &counts->invalid_ever) &&
             counter_read(&lane->claimed, &claimed, &counts->invalid_gone) &&
             (span->oldest = oldest_after(claimed, capacity)) <= span->end) {
-            return span->end <= claimed && span->end < POSITION_LIMIT &&
-                   counts->invalid_gone <= MIN(counts->invalid_ever, span->oldest) &&
-                   counts->invalid_ever - counts->invalid_gone <= span->end - span->oldest;
+            return span->end <= claimed && counts_make_sense(counts);
         }
     }
     return false;

@@ -4,13 +4,19 @@
  * positions from claimed - capacity up to committed are whole. A reader copies first and asks
  * afterwards: if its copy saw any byte of a later lap, then by [claim] it also sees the claim that
  * came before that byte, which puts its position out of range. A writer that dies leaves `claimed`
- * ahead, and its successor never moves it back, so what it half overwrote stays out of range. */
+ * ahead, and its successor never moves it back, so what it half overwrote stays out of range.
+ *
+ * A pooled lane has no capacity of its own, and its `claimed` is the floor itself. Whoever is about
+ * to reuse its memory raises that, and the same argument holds. */
 #pragma once
 
 #include "../shared.h"
 
 /* Far beyond any run, and low enough for position * lanes to fit an int64 id. */
 #define POSITION_LIMIT (UINT64_C(1) << 53)
+
+/* The capacity of a lane whose rows lie in a pool's blocks. */
+#define POOLED 0
 
 /* A position together with a count of invalid rows that belongs to it. The writer fills the tally
  * that is not in use and then moves the position, so that no death separates the two. */
@@ -46,9 +52,18 @@ static inline uint64_t oldest_after(uint64_t claimed, uint64_t capacity) {
     return claimed > capacity ? claimed - capacity : 0;
 }
 
-/* The readable positions. These two return false when the counters make no sense. */
+static inline bool counts_make_sense(const struct lane_counts *counts) {
+    struct span span = counts->span;
+    return span.end < POSITION_LIMIT &&
+           counts->invalid_gone <= MIN(counts->invalid_ever, span.oldest) &&
+           counts->invalid_ever - counts->invalid_gone <= span.end - span.oldest;
+}
+
+/* The readable positions. These three return false when the counters make no sense. */
 bool lane_span(struct lane *lane, uint64_t capacity, struct span *span);
+/* For a fixed lane. */
 bool lane_count(struct lane *lane, uint64_t capacity, struct lane_counts *counts);
+bool lane_committed(struct lane *lane, uint64_t *end, uint64_t *invalid_ever);
 
 /* What was read before this call, at the position returned or later, is whole. */
 static inline uint64_t lane_oldest_intact(struct lane *lane, uint64_t capacity) {
@@ -59,3 +74,6 @@ static inline uint64_t lane_oldest_intact(struct lane *lane, uint64_t capacity) 
 /* For the writer. The counts are the invalid rows that this move adds to each tally. */
 void lane_claim(struct lane *lane, uint64_t claimed, uint64_t invalid_evicted);
 void lane_commit(struct lane *lane, uint64_t committed, uint64_t invalid_written);
+
+/* For any peer, on a pooled lane. Returns whether it moved. */
+bool lane_raise_floor(struct lane *lane, uint64_t floor);

@@ -39,9 +39,9 @@ static float top_leaf_waiting(const struct store *store, size_t first_lane, stru
     float highest = -1;
     for (size_t lane = first_lane; lane < store->lane_count; lane++) {
         uint64_t end = store->leaf_cursors[lane].goal;
-        uint64_t start = MAX(load_relaxed(&store->lanes[lane].synced),
-                             end - MIN(end, MIN(store->capacity, LEAVES_TOGETHER)));
-        start = MAX(start, lane_oldest_intact(&store->lanes[lane], store->capacity));
+        uint64_t start =
+            MAX(load_relaxed(&store->lanes[lane].synced), end - MIN(end, LEAVES_TOGETHER));
+        start = MAX(start, lane_oldest_intact(&store->lanes[lane], store->lane_rows));
         for (struct row row = locate(store, lane, start); row.position < end;
              row = row_plus(store, row, 1)) {
             float given = store->first_priorities[row.cell];
@@ -113,7 +113,7 @@ static enum outcome catch_up_lane(struct store *store, struct catch_up *pass, si
         if (effort_is_spent(pass->effort)) {
             return UNFINISHED;
         }
-        uint64_t oldest = lane_oldest_intact(lane, store->capacity);
+        uint64_t oldest = lane_oldest_intact(lane, store->lane_rows);
         struct row first = locate(store, index, MIN(MAX(synced, oldest), end));
         size_t count =
             MIN(MIN(end - first.position, contiguous_rows(store, first)), LEAVES_TOGETHER);
@@ -122,7 +122,9 @@ static enum outcome catch_up_lane(struct store *store, struct catch_up *pass, si
         store_release(&lane->synced, synced); /* [leaves], which a snapshot acquires */
     }
     uint64_t breaks = end < cursor->goal ? load_acquire(&lane->breaks) : 0; /* [breaks] */
-    if (end < cursor->goal && (cursor->end != cursor->goal || cursor->breaks != breaks)) {
+    /* The cells of rows that are gone may be another lane's by now, with leaves of its own. */
+    if (end < cursor->goal && (cursor->end != cursor->goal || cursor->breaks != breaks) &&
+        row_is_intact(store, index, end)) {
         give_leaves(store, pass, locate(store, index, end), store->envs, true);
     }
     cursor->end = cursor->goal;
@@ -155,7 +157,7 @@ static enum outcome catch_up(struct store *store, struct effort *effort) {
     }
     for (size_t index = 0; !store->catching_up && index < store->lane_count; index++) {
         struct span span;
-        if (!lane_span(&store->lanes[index], store->capacity, &span) || span.end % store->envs) {
+        if (!lane_span(&store->lanes[index], store->lane_rows, &span) || span.end % store->envs) {
             return CORRUPT;
         }
         store->leaf_cursors[index].goal = span.end;
@@ -202,8 +204,9 @@ void priority_unlock(struct store *store) {
 }
 
 bool priority_row(const struct store *store, size_t cell, struct row *row) {
-    size_t lane = cell / store->capacity;
-    return lane < store->lane_count && row_in_cell(store, cell, store->leaf_cursors[lane].end, row);
+    size_t lane;
+    return lane_of_cell(store, cell, &lane) &&
+           row_in_cell(store, cell, lane, store->leaf_cursors[lane].end, row);
 }
 
 void priority_drop(struct store *store, size_t cell) {

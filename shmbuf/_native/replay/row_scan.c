@@ -9,8 +9,10 @@ static void unmark_successor(struct store *store, struct row marked) {
                        __ATOMIC_ACQ_REL); /* [mark] */
     struct span span;
     struct row row;
-    if (lane_span(&store->lanes[marked.lane], store->capacity, &span) &&
-        row_in_cell(store, marked.cell, span.end, &row) && row.position >= span.oldest &&
+    size_t lane;
+    if (lane_of_cell(store, marked.cell, &lane) &&
+        lane_span(&store->lanes[lane], store->lane_rows, &span) &&
+        row_in_cell(store, marked.cell, lane, span.end, &row) && row.position >= span.oldest &&
         !(flags_at(store, row.cell) & ROW_INVALID) && row_is_clean(store, row)) {
         next_is_clean(store, row, span.end);
     }
@@ -118,7 +120,7 @@ enum outcome scan_ahead(struct store *store, size_t most_bytes, size_t *scanned)
         for (size_t bytes = 0; bytes < most_bytes;) {
             uint64_t scanned_end = load_relaxed(&lane->scanned_end);
             struct span span;
-            if (!lane_span(lane, store->capacity, &span) || scanned_end > span.end) {
+            if (!lane_span(lane, store->lane_rows, &span) || scanned_end > span.end) {
                 return CORRUPT;
             }
             uint64_t position = MAX(scanned_end, span.oldest);
@@ -129,7 +131,7 @@ enum outcome scan_ahead(struct store *store, size_t most_bytes, size_t *scanned)
             }
             scan_block(store, first, count, span);
             CRASH_POINT("scan.verdicts_stored");
-            uint64_t intact = lane_oldest_intact(lane, store->capacity);
+            uint64_t intact = lane_oldest_intact(lane, store->lane_rows);
             uint64_t missed = MIN(MAX(intact, position), position + count) - scanned_end;
             store_release(&lane->scanned_end, position + count); /* [scanned] */
             CRASH_POINT("scan.end_moved");

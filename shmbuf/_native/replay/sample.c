@@ -115,7 +115,7 @@ static void keep_intact(struct reading *reading, const struct pick *picks, size_
                         bool *good) {
     const struct store *store = reading->store;
     for (size_t lane = 0; lane < store->lane_count; lane++) {
-        reading->views[lane].intact = lane_oldest_intact(&store->lanes[lane], store->capacity);
+        reading->views[lane].intact = lane_oldest_intact(&store->lanes[lane], store->lane_rows);
     }
     for (size_t i = 0; i < count; i++) {
         good[i] &= window_start(store, &picks[i]) >= reading->views[picks[i].row.lane].intact &&

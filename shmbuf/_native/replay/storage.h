@@ -1,11 +1,14 @@
 /* A replay buffer as one process sees it: private geometry, and pointers into shared memory.
  *
  * A row's position counts the rows that its lane has ever had. Its cell is where it lies, counted
- * over all lanes. Its id is position * lane_count + lane. */
+ * over all blocks. Its id is position * lane_count + lane.
+ *
+ * A fixed lane goes round in one block of its own. A pooled lane is a chain of blocks, which it
+ * finds through its table. */
 #pragma once
 
 #include "../events.h"
-#include "lane.h"
+#include "pool.h"
 #include "tree.h"
 
 #include <pthread.h>
@@ -44,8 +47,18 @@ struct leaf_cursor {
     uint64_t breaks; /* the lane's count when those were given */
 };
 
+/* A pool's block. Its writer locks it at every add, so it has a cache line to itself. */
+struct block {
+    _Alignas(CACHE_LINE) struct unit unit;
+    word invalid_before; /* the lane's invalid rows below the owner's position */
+};
+
 struct store {
-    size_t lane_count, capacity, envs, final_capacity; /* the last three are per lane */
+    size_t lane_count, envs;
+    size_t block_rows, block_count;
+    uint64_t block_reciprocal; /* UINT64_MAX / block_rows */
+    size_t lane_rows;          /* block_rows, or POOLED */
+    size_t final_capacity;     /* that a lane can use: its own, or all of a pool's */
     size_t row_bytes, final_bytes;
     size_t column_count, most_frames;
     struct column *columns;
@@ -62,7 +75,12 @@ struct store {
     char *rows, *finals;
     uint8_t *flags, *verdicts;
     uint32_t *final_slots; /* per cell: which of its lane's finals a row that ends has */
-    word *final_owners;    /* per final: the position of that row */
+    word *final_owners;    /* per final: the position of that row or, in a pool, a unit */
+
+    struct pool block_pool, final_pool;
+    struct block *blocks;
+    uint32_t *tables;     /* per lane: the blocks of its chain, in a circle */
+    size_t table_entries; /* a power of two, and at least block_count */
 
     float *first_priorities; /* NULL without priorities; negative where the writer gave none */
     struct tree tree;
@@ -76,29 +94,61 @@ struct store {
     struct search *_Atomic searches[2]; /* unfinished ones, for rows and for episodes */
 };
 
-/* A row and where it lies. `offset` counts from the start of its lane's memory. */
+/* Call these in turn: the first once `lane_count` is set, and the second once the regions are. */
+void store_set_geometry(struct store *store, size_t block_rows, size_t blocks, size_t finals,
+                        bool pooled);
+void store_open_pools(struct store *store, int probe_descriptor);
+
+/* A row and where it lies. `offset` counts from the start of its block. */
 struct row {
     uint64_t position;
     size_t cell, offset;
     size_t lane;
 };
 
-static inline struct row locate(const struct store *store, size_t lane, uint64_t position) {
-    size_t offset = position % store->capacity;
-    return (struct row){position, lane * store->capacity + offset, offset, lane};
+static inline bool is_pooled(const struct store *store) {
+    return store->lane_rows == POOLED;
 }
 
-/* The same without a branch or a division, for a position less than a lap after a known row's. */
+/* A division by block_rows. The estimate is at most 1 short. */
+static inline uint64_t block_number(const struct store *store, uint64_t position) {
+    uint64_t estimate = (uint64_t)((unsigned __int128)position * store->block_reciprocal >> 64);
+    return estimate + (position - estimate * store->block_rows >= store->block_rows);
+}
+
+static inline size_t block_of(const struct store *store, struct row row) {
+    return block_number(store, row.cell);
+}
+
+static inline uint32_t *table_entry(const struct store *store, size_t lane, uint64_t number) {
+    return &store->tables[lane * store->table_entries + (number & (store->table_entries - 1))];
+}
+
+/* Where the lane does not hold that position, this is some other row's cell. */
+static inline struct row locate(const struct store *store, size_t lane, uint64_t position) {
+    uint64_t number = block_number(store, position);
+    size_t offset = position - number * store->block_rows, block = lane;
+    if (is_pooled(store)) {
+        block = MIN((size_t)__atomic_load_n(table_entry(store, lane, number), __ATOMIC_RELAXED),
+                    store->block_count - 1);
+    }
+    return (struct row){position, block * store->block_rows + offset, offset, lane};
+}
+
+/* The same, for a position less than a lap after a known row's. A fixed lane needs no division. */
 static inline struct row locate_from(const struct store *store, struct row known,
                                      uint64_t position) {
+    if (is_pooled(store)) {
+        return locate(store, known.lane, position);
+    }
     size_t offset = known.offset + (position - known.position);
-    offset -= offset >= store->capacity ? store->capacity : 0;
+    offset -= offset >= store->block_rows ? store->block_rows : 0;
     return (struct row){position, known.cell - known.offset + offset, offset, known.lane};
 }
 
 /* How many rows lie side by side from this one on. */
 static inline size_t contiguous_rows(const struct store *store, struct row row) {
-    return store->capacity - row.offset;
+    return store->block_rows - row.offset;
 }
 
 /* The row `count` positions on. It divides only where the memory is not contiguous. */
@@ -120,15 +170,30 @@ static inline struct row step_before(const struct store *store, struct row row) 
                : locate(store, row.lane, row.position - envs);
 }
 
-/* The latest row below `end` that lay in the cell. False if none has. */
-static inline bool row_in_cell(const struct store *store, size_t cell, uint64_t end,
+/* The lane that the cell is in now. False if it is in none. */
+static inline bool lane_of_cell(const struct store *store, size_t cell, size_t *lane) {
+    struct owner owner = {block_number(store, cell), 0};
+    bool known = owner.lane < store->block_count &&
+                 (!is_pooled(store) || pool_owner(&store->block_pool, owner.lane, &owner));
+    *lane = owner.lane;
+    return known;
+}
+
+/* The lane's latest row below `end` that lay in the cell. False if none has. */
+static inline bool row_in_cell(const struct store *store, size_t cell, size_t lane, uint64_t end,
                                struct row *row) {
-    size_t lane = cell / store->capacity, offset = cell - lane * store->capacity;
-    if (offset >= end) {
-        return false;
+    size_t block = block_number(store, cell), offset = cell - block * store->block_rows;
+    if (is_pooled(store)) {
+        struct owner owner;
+        if (!pool_owner(&store->block_pool, block, &owner)) {
+            return false;
+        }
+        *row =
+            locate(store, lane, block_number(store, owner.position) * store->block_rows + offset);
+        return owner.lane == lane && row->position < end && row->cell == cell;
     }
-    *row = (struct row){end - 1 - (end - 1 - offset) % store->capacity, cell, offset, lane};
-    return true;
+    *row = (struct row){end - 1 - (end - 1 - offset) % store->block_rows, cell, offset, lane};
+    return offset < end;
 }
 
 static inline int64_t id_of(const struct store *store, struct row row) {
@@ -149,7 +214,14 @@ static inline uint8_t flags_at(const struct store *store, size_t cell) {
 
 /* Whether all that was read of the row before this call is whole. */
 static inline bool row_is_intact(const struct store *store, size_t lane, uint64_t position) {
-    return position >= lane_oldest_intact(&store->lanes[lane], store->capacity);
+    return position >= lane_oldest_intact(&store->lanes[lane], store->lane_rows);
+}
+
+/* For a writer, between a claim and the copying. No memcpy uses streaming stores for a page. */
+static inline void fence_for_large_values(const struct store *store) {
+    if (MAX(store->row_bytes, store->final_bytes) > 4096) {
+        atomic_thread_fence(memory_order_seq_cst); /* [claim] */
+    }
 }
 
 static inline bool ends_episode(uint8_t flags) {
@@ -169,7 +241,8 @@ static inline bool has_break_final(uint8_t flags) {
 /* The slot may be torn, which the reader finds out later, but it must not lead outside. */
 static inline size_t final_index(const struct store *store, struct row row) {
     size_t slot = __atomic_load_n(&store->final_slots[row.cell], __ATOMIC_RELAXED);
-    return row.lane * store->final_capacity + MIN(slot, store->final_capacity - 1);
+    size_t first = is_pooled(store) ? 0 : row.lane * store->final_capacity;
+    return first + MIN(slot, store->final_capacity - 1);
 }
 
 static inline char *final_of(const struct store *store, struct row row) {
@@ -179,8 +252,8 @@ static inline char *final_of(const struct store *store, struct row row) {
 /* For a row with ROW_BREAKS alone. Ask before reading the final, and again afterwards. */
 static inline bool owns_break_final(const struct store *store, struct row row) {
     return __atomic_load_n(&store->flags[row.cell], __ATOMIC_ACQUIRE) & ROW_BREAKS && /* [break] */
-           load_relaxed(&store->final_owners[final_index(store, row)]) ==
-               (row.position | OWNER_BREAKS);
+           (is_pooled(store) || load_relaxed(&store->final_owners[final_index(store, row)]) ==
+                                    (row.position | OWNER_BREAKS));
 }
 
 /* Where the row's value lies. Stored once, that is its final or else the next row, which the caller

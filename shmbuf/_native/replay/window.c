@@ -16,7 +16,7 @@ bool view_refresh(struct reading *reading) {
     for (size_t index = 0; index < store->lane_count; index++) {
         struct lane *lane = &store->lanes[index];
         struct view *view = &reading->views[index];
-        if (!lane_span(lane, store->capacity, &view->span)) {
+        if (!lane_span(lane, store->lane_rows, &view->span)) {
             return false;
         }
         view->oldest = locate(store, index, view->span.oldest);

@@ -209,7 +209,8 @@ class _LaneLoader:
         links[~np.concatenate([self._had_next, has_next[:-1]])] |= _LINK_NO_NEXT
         self._had_next = has_next[-1:].copy()
         priorities = steps.priorities.reshape(-1) if storage.spec.priority else None
-        writer = self._writer or _native.Writer(storage.native, self._lane)
+        # Nobody else can write yet, so any ticket will do.
+        writer = self._writer or _native.Writer(storage.native, self._lane, 1)
         self._writer = None if is_last else writer
         rows = conversion.fields_of(steps)
         outcome = writer.add(rows, valid.reshape(-1), priorities, links.reshape(-1), False)

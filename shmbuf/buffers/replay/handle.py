@@ -96,10 +96,15 @@ class Replay(Handle, _native.Adder):
         state = self._state()
         addition = Addition(state.spec, rows, valid, priority, single)
         state.session.check_owner()
-        writer = state.writer(self._wanted_lane)
-        state.wait_to_add(timeout)
-        writer.note_handle(self)
-        if outcome := writer.add(addition):
+        while True:
+            writer = state.writer(self._wanted_lane)
+            state.wait_to_add(timeout)
+            writer.note_handle(self)
+            # Another thread may have released the lane meanwhile.
+            if (outcome := writer.add(addition)) != _native.NEEDS_UPKEEP or not writer.released:
+                break
+            addition = Addition(state.spec, rows, valid, priority, single)
+        if outcome:
             state.session.check_open()
             state.storage.raise_if_broken(outcome)
             raise SchemaError("another thread reshaped the rows while they were being added")
@@ -111,6 +116,13 @@ class Replay(Handle, _native.Adder):
     def break_episodes(self) -> None:
         """Says that this writer's envs were reset without an end flag. No window will span that."""
         self._state().writer(self._wanted_lane).native.cut()
+
+    def release_lane(self) -> None:
+        """Lets another process write this handle's lane, whose rows stay.
+
+        It is a break in time, as at `break_episodes`. The next `add` claims a lane again.
+        """
+        self._state().release_lane(self._wanted_lane)
 
     def sample(
         self,

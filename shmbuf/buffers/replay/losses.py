@@ -17,7 +17,10 @@ _HISTORY_MARKS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class LaneStats:
-    """One lane of a replay buffer. ``held`` and ``written`` count valid rows."""
+    """One lane of a replay buffer. ``held`` and ``written`` count valid rows.
+
+    A pooled lane's ``capacity`` is the whole buffer's.
+    """
 
     capacity: int
     held: int
@@ -48,7 +51,7 @@ def replay_stats(storage: ReplayStorage, writing: set[int], outdated: int) -> di
         for index, state in enumerate(states)
     )
     return {
-        "capacity": storage.lane_rows * len(lanes),
+        "capacity": storage.geometry.rows,
         "held": sum(lane.held for lane in lanes),
         "written": sum(lane.written for lane in lanes),
         "guard_lag": sum(max(0, s.end - max(s.oldest, s.scanned_end)) for s in states),
@@ -59,20 +62,27 @@ def replay_stats(storage: ReplayStorage, writing: set[int], outdated: int) -> di
 
 def count_losses(storage: ReplayStorage, lanes: Sequence[LaneState], outdated: int = 0) -> Losses:
     """``outdated`` is what an `AgeGauge` has found, which the lanes' counters alone cannot show."""
-    room = storage.lane_rows
-    overwritten = sum(max(0, lane.end - room) for lane in lanes)
-    empty = sum(max(0, room - lane.end) for lane in lanes)
+    evicted_early = sum(lane.evicted_early for lane in lanes)
+    if storage.spec.pooled:
+        due = min(sum(lane.end for lane in lanes), storage.geometry.rows, storage.spec.capacity)
+        missing = max(0, due - sum(lane.end - lane.oldest for lane in lanes))
+        unused, evicted_early = (0, missing) if evicted_early else (missing, 0)
+    else:
+        overwritten = sum(max(0, lane.end - storage.lane_rows) for lane in lanes)
+        unused = min(overwritten, sum(max(0, storage.lane_rows - lane.end) for lane in lanes))
     return Losses(
-        unused=min(overwritten, empty),
+        unused=unused,
         outdated=max(outdated, sum(_beyond_share(storage, lanes))),
-        evicted_early=sum(lane.evicted_early for lane in lanes),
+        evicted_early=evicted_early,
         unsampleable=sum(lane.invalid_held for lane in lanes) + _waiting_rows(storage, lanes),
         breaks=sum(lane.breaks for lane in lanes),
     )
 
 
 def _beyond_share(storage: ReplayStorage, lanes: Sequence[LaneState]) -> list[int]:
-    """The rows that each lane holds beyond its share of all that were ever added."""
+    """The rows that each fixed lane holds beyond its share of all that were ever added."""
+    if storage.spec.pooled:
+        return [0] * len(lanes)
     capacity, added = storage.lane_rows * len(lanes), max(1, sum(lane.end for lane in lanes))
     return [max(0, lane.end - lane.oldest - -(-capacity * lane.end // added)) for lane in lanes]
 
@@ -85,12 +95,14 @@ def _waiting_rows(storage: ReplayStorage, lanes: Sequence[LaneState]) -> int:
 
 
 class AgeGauge:
-    """Finds the rows that a lane still holds though `capacity` newer ones have been added."""
+    """Finds the rows that a fixed lane still holds though `capacity` newer ones have been added."""
 
     def __init__(self) -> None:
         self._marks: deque[list[int]] = deque()  # the lanes' ends at earlier times
 
     def outdated(self, storage: ReplayStorage, lanes: Sequence[LaneState]) -> list[int]:
+        if storage.spec.pooled:
+            return [0] * len(lanes)
         capacity, ends, marks = storage.lane_rows * len(lanes), [s.end for s in lanes], self._marks
         if not marks or _HISTORY_MARKS * (sum(ends) - sum(marks[-1])) >= capacity:
             marks.append(ends)
@@ -102,12 +114,16 @@ class AgeGauge:
 
 
 def _finals_advice(storage: ReplayStorage, lanes: Sequence[LaneState]) -> str:
-    shortest = min(lane.end - lane.oldest for lane in lanes if lane.evicted_early)
+    if pooled := storage.spec.pooled:
+        shortest = sum(lane.end - lane.oldest for lane in lanes)
+    else:
+        shortest = min(lane.end - lane.oldest for lane in lanes if lane.evicted_early)
     length = max(1, int(0.9 * shortest / storage.lane_finals))
     cure = f"Episodes(mean_length={length})"
     return (
-        f"store_once has room for {storage.lane_finals:,} final observations in a lane, and its "
-        f"episodes end or break more often than that. Pass {cure}"
+        f"store_once has room for {storage.lane_finals:,} final observations"
+        f"{'' if pooled else ' in a lane'}, and its episodes end or break more often than "
+        f"that. Pass {cure}"
         f"{', or turn store_once off' if length <= 2 else ''}"
     )
 
@@ -115,7 +131,7 @@ def _finals_advice(storage: ReplayStorage, lanes: Sequence[LaneState]) -> str:
 def shortfall_hint(storage: ReplayStorage) -> str:
     """What keeps the buffer from filling, as the end of a sentence. Empty if only time does."""
     lanes, hints = storage.lanes(), [""]
-    if idle := sum(not lane.end for lane in lanes):
+    if not storage.spec.pooled and (idle := sum(not lane.end for lane in lanes)):
         hints.append(f"{idle} of its {len(lanes)} lanes have had no row")
     if invalid := sum(lane.invalid_held for lane in lanes if lane.oldest):
         hints.append(f"{invalid:,} invalid rows take up room, so lower min_size or raise capacity")
@@ -132,13 +148,13 @@ def explain_losses(
     ``aged`` is an `AgeGauge`'s count for each lane, and ``writing`` the lanes with a live writer.
     """
     spec, losses = storage.spec, count_losses(storage, lanes, sum(aged))
-    capacity, added = storage.lane_rows * len(lanes), sum(lane.end for lane in lanes)
-    if losses.unused > _MARKED * capacity:
+    capacity, added = storage.geometry.rows, sum(lane.end for lane in lanes)
+    if losses.unused > _MARKED * capacity and not spec.pooled:
         yield (
             "unused",
             f"has overwritten {losses.unused:,} rows that its other lanes have room for, since "
-            f"each writer has one lane of {storage.lane_rows:,} rows. Set writers= to the number "
-            "that really write, and spread a prefill over the lanes with arena.replay(lane=...)",
+            f"each writer has one lane of {storage.lane_rows:,} rows. Pass pooled=True, so that "
+            "they share the capacity, or set writers= to the number that really write",
         )
     outdated = map(max, aged, _beyond_share(storage, lanes))
     abandoned = [
@@ -150,15 +166,15 @@ def explain_losses(
         yield (
             "abandoned",
             f"still samples the old rows of {len(abandoned)} lane(s) that nobody writes, such as "
-            f"lane {abandoned[0]}. They stay until a writer takes that lane: start one with "
-            "arena.replay(lane=...), or lower writers=",
+            f"lane {abandoned[0]}. They stay until a writer takes that lane: pass pooled=True, "
+            "start one with arena.replay(lane=...), or lower writers=",
         )
     elif losses.outdated > _LARGE * capacity:
         yield (
             "outdated",
             f"keeps {losses.outdated:,} old rows in slow writers' lanes while fast ones overwrite "
-            "newer rows, so its samples do not follow what is added. Share the envs evenly among "
-            "the writers, or lower writers=",
+            "newer rows, so its samples do not follow what is added. Pass pooled=True, or share "
+            "the envs evenly among the writers",
         )
     if losses.evicted_early > _MARKED * capacity:
         yield (
@@ -184,5 +200,6 @@ def explain_losses(
         yield (
             "remainder",
             f"holds {capacity:,} rows and not {spec.capacity:,}, since each lane holds whole "
-            f"steps. Make capacity a multiple of {len(lanes) * storage.envs:,}",
+            f"steps. Make capacity a multiple of "
+            f"{storage.envs * (1 if spec.pooled else len(lanes)):,}",
         )

@@ -29,6 +29,8 @@ _STARVED_POLL_SECONDS = 0.02
 # Long enough for good rows to follow a bad first one.
 _ALL_BAD_PATIENCE_SECONDS = 1.0
 _SMALL_SEED_BITS = 62
+# A full pool may never hold more than this of its capacity, which min_size can equal.
+_FULL_POOL_SHARE = 0.98
 
 WAIT_REASONS = {
     _native.OVERTAKEN: "its rows are overwritten faster than they can be copied; raise capacity",
@@ -194,7 +196,10 @@ class Sampler:
     def _below_min_size(self) -> str:
         if self._reached_min_size:
             return ""
-        if (held := self._storage.native.totals()[0]) >= self._spec.min_size:
+        storage, least = self._storage, float(self._spec.min_size)
+        if self._spec.pooled and storage.blocks_taken() > storage.geometry.blocks:
+            least *= _FULL_POOL_SHARE
+        if (held := storage.native.totals()[0]) >= least:
             self._reached_min_size = True
             return ""
         with importing:

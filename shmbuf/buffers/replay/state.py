@@ -94,16 +94,31 @@ class ReplayState(BufferState[ReplaySpec]):
             lane = whole_number("lane", lane, 0, self.spec.writers - 1)
         with self._mutex:
             held = next(iter(self._writers), None) if lane is None else lane
-            if held is None or held not in self._writers:
+            if held is None or held not in self._writers or self._writers[held].released:
                 held = self.session.take_role(self.role_tables["writers"], lane)
                 if held is None:
                     which = f"all {self.spec.writers} lane(s)" if lane is None else f"lane {lane}"
                     raise NoFreeLane(
                         f"a live writer holds {which} of {self.key!r}; give the ReplaySpec one "
-                        "lane per writer process with writers=, or end that process first"
+                        "lane per writer process with writers=, or first have that process end or "
+                        "call release_lane()"
                     )
-                self._writers[held] = LaneWriter(self.storage, self.key, held)
+                self._writers[held] = LaneWriter(self.storage, self.key, held, self.session.ticket)
             return self._writers[held]
+
+    def release_lane(self, lane: int | None) -> None:
+        """Gives up the lane that `writer` would return, if this peer holds it."""
+        with self._mutex:
+            self.session.check_open()
+            held = next(iter(self._writers), None) if lane is None else lane
+            if held is not None and held in self._writers:
+                self._writers[held].release()
+                del self._writers[held]
+            table, ticket = self.role_tables["writers"], self.session.ticket
+            # This also mends a call that was interrupted just above.
+            for entry, holder in table.holders().items():
+                if holder == ticket and entry not in self._writers:
+                    table.release(ticket, entry)
 
     def _live_lanes(self) -> set[int]:
         holders = self.role_tables["writers"].holders().items()

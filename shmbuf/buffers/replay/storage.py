@@ -42,6 +42,7 @@ class LaneState(NamedTuple):
     synced: int
     invalid_held: int
     evicted_early: int  # rows that it would hold, had their finals' room not been reused
+    # In a pool, that is only whether it was a final that took its last rows.
     breaks: int
 
 
@@ -63,16 +64,18 @@ class ReplayStorage:
         self.form = form = row_format(spec.fields, spec.episodes)
         self.bfloat16 = tuple(c.path for c in form.columns if c.field.dtype == "bfloat16")
         assert layout.geometry
-        self.lane_rows = layout.geometry.block_rows
-        self.lane_finals = layout.geometry.finals // spec.writers
+        self.geometry = geometry = layout.geometry
+        # The most that one lane can hold. Pooled lanes hold it at each other's expense.
+        sharers = 1 if spec.pooled else spec.writers
+        self.lane_rows, self.lane_finals = geometry.rows // sharers, geometry.finals // sharers
         self.native = _native.Store(
             segment.mapping,
             segment.native_regions(layout.regions),
             index=layout.index,
             lanes=spec.writers,
-            capacity=self.lane_rows,
             envs=self.envs,
-            final_capacity=self.lane_finals,
+            geometry=geometry,
+            pooled=spec.pooled,
             row_bytes=form.row_bytes,
             final_bytes=form.final_bytes,
             columns=[
@@ -95,6 +98,20 @@ class ReplayStorage:
 
     def lanes(self) -> list[LaneState]:
         return [self.lane(index) for index in range(self.spec.writers)]
+
+    def blocks_taken(self) -> int:
+        """How many blocks a pool's writers have ever asked for."""
+        return self._segment.words(self._regions["control"])[words.NEXT_BLOCK]
+
+    def age(self, lane: int, position: int) -> int:
+        """Orders a pool's blocks as they were taken, the oldest lowest. The row must be held."""
+        return self.native.locate(lane, position)[3]
+
+    def start_lane(self, lane: int, position: int, invalid_before: int = 0) -> None:
+        """Makes an unused lane go on from ``position``, as if its earlier rows had aged out."""
+        self.native.restore_lane(
+            lane, position, position, invalid_before, invalid_before, position, 0
+        )
 
     def run(self, lane: int, start: int, stop: int) -> Run:
         return Run(self, lane, start, stop)
@@ -206,6 +223,8 @@ class Run:
         slots = slots.copy()
         self._mark_breaks_as_ends(flags, slots)
         sources = slots[ending := np.flatnonzero(_has_final(flags))]
+        if self._storage.spec.pooled:
+            return chain([flags], per_row, [slots], self._finals(sources))
         # A break's final may be handed out after others of its step. A loader takes the last row's
         # slot for the newest, so each step's slots are saved in the order of their handing out.
         steps, room = ending // self._storage.envs, self._storage.lane_finals
@@ -214,7 +233,10 @@ class Run:
         return chain([flags], per_row, [slots], self._finals(sources))
 
     def load(self, read_into: Callable[[NDArray[Any]], None]) -> tuple[int, int | None]:
-        """The inverse of `stored`. Returns its invalid rows, and the slot after its last final."""
+        """The inverse of `stored`, in a fixed lane.
+
+        Returns its invalid rows, and the slot after its last final.
+        """
         with importing:
             from shmbuf.format.snapshot import require
 
@@ -236,7 +258,7 @@ class Run:
     def _cells(self) -> Iterator[slice]:
         position = self.start
         while position < self.stop:
-            cell, _, ahead = self._storage.native.locate(self.lane, position)
+            cell, _, ahead, _ = self._storage.native.locate(self.lane, position)
             count = min(ahead, self.stop - position)
             yield slice(cell, cell + count)
             position += count
@@ -253,7 +275,8 @@ class Run:
     def _of_lane(self, name: str, dtype: str = "uint8", width: int = 0) -> NDArray[Any]:
         """This lane's part of a region that has an item for each final."""
         room = self._storage.lane_finals
-        return self._storage.region(name, dtype, width)[self.lane * room :][:room]
+        first = 0 if self._storage.spec.pooled else self.lane * room
+        return self._storage.region(name, dtype, width)[first:][:room]
 
     def _finals(self, slots: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
         """The finals in those slots. They were handed out in order, so they lie in few runs."""
@@ -266,6 +289,9 @@ class Run:
     def _mark_breaks_as_ends(self, flags: NDArray[np.uint8], slots: NDArray[np.uint32]) -> None:
         """A break whose final a writer of release 0.1 has reused loses its mark."""
         breaks = np.flatnonzero(flags & (words.ROW_ENDS | words.ROW_BREAKS) == words.ROW_BREAKS)
+        if self._storage.spec.pooled:
+            flags[breaks] |= words.ROW_ENDS
+            return
         owners = self._of_lane("final_owners", "uint64")
         where = slots[breaks] % len(owners)
         due = (breaks + self.start).astype(np.uint64) | np.uint64(words.OWNER_BREAKS)

@@ -54,9 +54,10 @@ class Addition:
 class LaneWriter:
     """Writes one lane. All handles of a process that name no other lane share it."""
 
-    def __init__(self, storage: ReplayStorage, key: str, lane: int) -> None:
+    def __init__(self, storage: ReplayStorage, key: str, lane: int, ticket: int) -> None:
         self.lane = lane
-        self.native = _native.Writer(storage.native, lane)
+        self.native = _native.Writer(storage.native, lane, ticket)
+        self.released = False
         self._key, self._envs = key, storage.envs
         self._awaited_chunk: tuple[bytes, int] | None = None
         # The last two handles to add, while it is still of interest whether they take turns.
@@ -73,6 +74,11 @@ class LaneWriter:
         return self.native.add(
             addition.rows, addition.valid, addition.priorities, addition.links, addition.single
         )
+
+    def release(self) -> None:
+        """Ends its writing for good, once other threads' adds are done."""
+        self.released = True
+        self.native.release()
 
     def note_handle(self, handle: _native.Adder) -> None:
         """Warns when two live handles take turns, which mixes their envs' steps in one lane.

@@ -1,5 +1,6 @@
 """A replay buffer as plain lists, written for being obviously right and for nothing else."""
 
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,36 @@ class Row:
         return self.terminated or self.truncated
 
 
+class Pool:
+    """Blocks and finals in two queues. Whoever needs one takes the oldest."""
+
+    def __init__(self, oldest, block_steps, blocks, finals):
+        self.oldest, self.block_steps = oldest, block_steps
+        self.blocks = deque([None] * blocks)  # each is a lane and a list of its steps
+        self.finals = deque([None] * finals)  # each is a lane and a step
+
+    def steps_with(self, lane, step):
+        found = (block[1] for block in self.blocks if block and block[0] == lane)
+        return next((steps for steps in found if step in steps), None)
+
+    def add_step(self, lane, step):
+        if step % self.block_steps and (steps := self.steps_with(lane, step - 1)):
+            steps.append(step)
+            return
+        if taken := self.blocks.popleft():
+            self.evict(taken[0], taken[1][-1])
+        self.blocks.append((lane, [step]))
+
+    def add_final(self, lane, step):
+        if self.finals and self.steps_with(lane, step):
+            if taken := self.finals.popleft():
+                self.evict(*taken)
+            self.finals.append((lane, step))
+
+    def evict(self, lane, step):
+        self.oldest[lane] = max(self.oldest[lane], step + 1)
+
+
 class Model:
     """``history[lane][env]`` has every row ever added; ``oldest[lane]`` is the first step held."""
 
@@ -35,6 +66,7 @@ class Model:
         self.oldest = [0] * lanes
         self.lanes, self.envs = lanes, envs
         self.frames, self.pad, self.store_once = frames, pad, store_once
+        self.pool = None
 
     def locate(self, row_id):
         position, lane = divmod(int(row_id), self.lanes)
@@ -68,25 +100,38 @@ class Model:
         padding = frames[0] if self.pad == "repeat" else np.zeros_like(frames[0])
         return [padding] * (self.frames - len(frames)) + frames
 
-    def append(self, lane, env, row):
-        rows = self.history[lane][env]
-        if rows and not row.after_break:
-            before = rows[-1]
-            going_on = before.valid and not before.ends
-            if self.store_once and going_on and row.valid:
-                row.jumps = before.next_obs.tobytes() != row.obs.tobytes()
-            before.settled = True
-            before.keeps_final |= going_on and (row.jumps or not row.valid)
-        row.keeps_final = row.valid and row.ends
-        rows.append(row)
+    def append_step(self, lane, new_rows):
+        for rows, row in zip(self.history[lane], new_rows, strict=True):
+            if rows and not row.after_break:
+                before = rows[-1]
+                going_on = before.valid and not before.ends
+                if self.store_once and going_on and row.valid:
+                    row.jumps = before.next_obs.tobytes() != row.obs.tobytes()
+                before.settled = True
+                self.keep_final(lane, rows, going_on and (row.jumps or not row.valid))
+        if self.pool:
+            self.pool.add_step(lane, len(rows))
+        for rows, row in zip(self.history[lane], new_rows, strict=True):
+            rows.append(row)
+            self.keep_final(lane, rows, row.valid and row.ends)
+
+    def keep_final(self, lane, rows, wanted):
+        """For the last of the rows."""
+        if wanted and not rows[-1].keeps_final:
+            rows[-1].keeps_final = True
+            if self.pool:
+                self.pool.add_final(lane, len(rows) - 1)
 
     def settle(self, lane):
         """The lane's writer says that nothing follows from its last step."""
         for rows in self.history[lane]:
-            rows[-1].settled, rows[-1].keeps_final = True, rows[-1].valid
+            rows[-1].settled = True
+            self.keep_final(lane, rows, rows[-1].valid)
 
     def age_out(self, lane, lane_steps, final_room):
-        """Rows go when the lane is full or, stored once, when their finals' room is reused."""
+        """A fixed lane's rows go when it is full or when their finals' room is reused."""
+        if self.pool:
+            return
         envs = self.history[lane]
         steps = len(envs[0])
         finals = [t for t in range(steps) for rows in envs if rows[t].keeps_final]

@@ -3,13 +3,14 @@
 import os
 import shutil
 import tempfile
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from replay_model import Model, Row
+from replay_model import Model, Pool, Row
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Guard, Priority, ReplaySpec
@@ -55,6 +56,8 @@ class ReplayMachine(RuleBasedStateMachine):
         self.fields = dict(zip(NAMES, kinds, strict=True))
         self.top_certain = self.top_possible = 0.0
         stack = {"obs": frames} if frames > 1 else None
+        pooled, block_steps = bool(rng.integers(2)), int(rng.choice([1, 2, 3, 4]))
+        blocks = self.lane_steps * lanes // block_steps
         replay = ReplaySpec(
             self.fields,
             self.lane_steps * lanes * envs,
@@ -62,12 +65,21 @@ class ReplayMachine(RuleBasedStateMachine):
             envs_per_writer=envs,
             episodes=Episodes(store_once=store_once, stack=stack, pad=pad),
             priority=Priority(alpha=0.5, epsilon=0) if self.prioritized else None,
+            pooled=pooled,
         )
         self.folder = tempfile.mkdtemp(dir=os.environ["SHMBUF_DIR"])
         self.model = Model(lanes, envs, frames, pad, store_once)
         self.serial = 0
         specs = {"replay": replay, "batches": BatchSpec("replay", 6, 2, n_step=3, gamma=GAMMA)}
+        # A pool this small would have blocks of one step.
+        self.blocks = mock.patch.object(
+            geometry, "_pool_blocks", return_value=(block_steps * envs, blocks)
+        )
+        self.blocks.start()
         self.adopt(shmbuf.allocate(None, specs))
+        if pooled:
+            finals = ReplayState.of(self.session, "replay").storage.geometry.finals
+            self.model.pool = Pool(self.model.oldest, block_steps, blocks, finals)
 
     def adopt(self, arena):
         self.arena, self.replay = arena, arena.replay(seed=0)
@@ -84,6 +96,7 @@ class ReplayMachine(RuleBasedStateMachine):
     def teardown(self):
         if hasattr(self, "arena"):
             self.close()
+            self.blocks.stop()
             shutil.rmtree(self.folder)
 
     def new_obs(self, rng):
@@ -118,9 +131,8 @@ class ReplayMachine(RuleBasedStateMachine):
         rng, model, added = np.random.default_rng([seed, self.serial]), self.model, []
         lane, priority = int(rng.integers(model.lanes)), self.prioritized and rng.random() < 0.7
         for _ in range(rng.choice([1, 1, 2, 3, 5, 17])):
-            for env in range(model.envs):
-                added.append(self.new_row(rng, lane, env, priority))
-                model.append(lane, env, added[-1])
+            added += [self.new_row(rng, lane, env, priority) for env in range(model.envs)]
+            model.append_step(lane, added[-model.envs :])
             self.fresh[lane] = False
         self.writers[lane].replay(lane=lane).add(
             {name: np.array([getattr(row, name) for row in added]) for name in NAMES},
@@ -148,10 +160,12 @@ class ReplayMachine(RuleBasedStateMachine):
         storage = ReplayState.of(self.session, "replay").storage
         self.model.age_out(lane, self.lane_steps, storage.lane_finals)
 
-    @rule(lane=st.integers(0, 2), leave=st.booleans())
-    def break_time(self, lane, leave):
+    @rule(lane=st.integers(0, 2), how=st.sampled_from(["leave", "release", "say"]))
+    def break_time(self, lane, how):
         lane %= self.model.lanes
-        if leave:
+        if how == "release":
+            self.writers[lane].replay(lane=lane).release_lane()
+        elif how == "leave":
             self.writers[lane].close()
             self.writers[lane] = shmbuf.attach(self.arena.name)
         else:
@@ -168,6 +182,8 @@ class ReplayMachine(RuleBasedStateMachine):
 
     @rule()
     def save_and_restore(self):
+        if self.model.pool:
+            return
         self.arena.save(path := os.path.join(self.folder, "snapshot"))
         self.close()
         self.adopt(shmbuf.restore(None, path))
@@ -210,7 +226,7 @@ class ReplayMachine(RuleBasedStateMachine):
         drawn = self.replay.sample(8000, timeout=0).ids
         assert set(drawn.tolist()) == {row.id for row in self.usable()}
 
-    @precondition(lambda self: self.usable())
+    @precondition(lambda self: self.usable() and not self.model.pool)
     @rule()
     def go_through_the_double_buffer(self):
         self.save_and_restore()  # so that no slot was filled before the latest rows came

@@ -1,0 +1,78 @@
+#include "blocks.h"
+
+/* Only a floor that moves spoils an attempt, so this many in a row mean damage. */
+#define MOST_ATTEMPTS 100000
+
+bool block_hold(struct store *store, uint64_t ticket, struct row *next) {
+    struct lane *lane = &store->lanes[next->lane];
+    if (next->offset) {
+        if (block_resume(store, ticket, *next)) {
+            return true;
+        }
+        /* Its block was the pool's oldest, so all the lane's rows are due to go. They must be gone
+         * before the table leads elsewhere, and the taker may have been stopped short of that. */
+        lane_raise_floor(lane, next->position);
+        CRASH_POINT("block.given_up");
+    }
+    size_t block;
+    uint64_t committed, invalid;
+    if (!lane_committed(lane, &committed, &invalid) ||
+        !pool_take(&store->block_pool, ticket, (struct owner){next->lane, next->position},
+                   &block)) {
+        return false;
+    }
+    store_relaxed(&store->blocks[block].invalid_before, invalid);
+    __atomic_store_n(table_entry(store, next->lane, block_number(store, next->position)),
+                     (uint32_t)block, __ATOMIC_RELAXED);
+    CRASH_POINT("block.entered");
+    next->cell = block * store->block_rows + next->offset;
+    return true;
+}
+
+uint64_t count_invalid(const struct store *store, size_t lane, uint64_t position, uint64_t end) {
+    uint64_t invalid = 0;
+    while (position < end) {
+        struct row row = locate(store, lane, position);
+        size_t count = MIN(end - position, contiguous_rows(store, row));
+        for (size_t i = 0; i < count; i++) {
+            invalid += flags_at(store, row.cell + i) & ROW_INVALID;
+        }
+        position += count;
+    }
+    return invalid;
+}
+
+/* Any peer may raise a floor, so no tally can move with it. The oldest row's block has one. */
+static bool count_invalid_gone(const struct store *store, size_t lane, struct lane_counts *counts) {
+    struct span span = counts->span;
+    if (span.oldest == span.end || load_relaxed(&store->lanes[lane].invalid_end) <= span.oldest) {
+        counts->invalid_gone = counts->invalid_ever;
+        return true;
+    }
+    struct row oldest = locate(store, lane, span.oldest);
+    struct owner first;
+    if (!pool_owner(&store->block_pool, block_of(store, oldest), &first) ||
+        span.oldest - first.position > oldest.offset) {
+        return false;
+    }
+    counts->invalid_gone = load_relaxed(&store->blocks[block_of(store, oldest)].invalid_before) +
+                           count_invalid(store, lane, first.position, span.oldest);
+    return row_is_intact(store, lane, span.oldest);
+}
+
+bool count_lane(const struct store *store, size_t index, struct lane_counts *counts) {
+    struct lane *lane = &store->lanes[index];
+    if (!is_pooled(store)) {
+        return lane_count(lane, store->lane_rows, counts);
+    }
+    for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
+        if (!lane_committed(lane, &counts->span.end, &counts->invalid_ever)) {
+            return false;
+        }
+        counts->span.oldest = MIN(lane_oldest_intact(lane, POOLED), counts->span.end);
+        if (count_invalid_gone(store, index, counts)) {
+            return counts_make_sense(counts);
+        }
+    }
+    return false;
+}

@@ -1,0 +1,23 @@
+/* A pooled lane as a chain of blocks: how its writer holds them, and how its rows are counted. */
+#pragma once
+
+#include "storage.h"
+
+/* Locks the block of a row that the lane has or is about to have. False if it was taken away. */
+static inline bool block_resume(const struct store *store, uint64_t ticket, struct row row) {
+    return pool_resume(&store->block_pool, ticket, block_of(store, row), row.lane,
+                       row.position - row.offset, row.position);
+}
+
+/* Locks a block for the lane's next row, and moves `next` into it. False if the pool is damaged. */
+bool block_hold(struct store *store, uint64_t ticket, struct row *next);
+
+static inline void block_unlock(const struct store *store, struct row row) {
+    pool_unlock(&store->block_pool, block_of(store, row));
+}
+
+/* The invalid rows among those positions. */
+uint64_t count_invalid(const struct store *store, size_t lane, uint64_t position, uint64_t end);
+
+/* The counts of a lane of either kind. False when they make no sense. */
+bool count_lane(const struct store *store, size_t lane, struct lane_counts *counts);

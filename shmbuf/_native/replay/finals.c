@@ -1,0 +1,39 @@
+#include "finals.h"
+
+uint64_t finals_floor(const struct store *store, size_t lane, struct span held, size_t count) {
+    uint64_t oldest = 0, next = load_relaxed(&store->lanes[lane].next_final);
+    for (size_t i = 0; i < count; i++) {
+        size_t final = lane * store->final_capacity +
+                       (next % store->final_capacity + i) % store->final_capacity;
+        uint64_t owner = load_relaxed(&store->final_owners[final]) & ~OWNER_BREAKS;
+        if (owner < held.oldest || owner >= held.end) {
+            continue;
+        }
+        /* A dead writer may have named an owner that it never committed. */
+        struct row row = locate(store, lane, owner);
+        if (has_final(flags_at(store, row.cell)) && final_index(store, row) == final) {
+            oldest = MAX(oldest, (owner / store->envs + 1) * store->envs);
+        }
+    }
+    return oldest;
+}
+
+char *final_take(struct store *store, uint64_t ticket, struct row row, bool for_break) {
+    size_t slot, final;
+    if (is_pooled(store)) {
+        if (!pool_take(&store->final_pool, ticket, (struct owner){row.lane, row.position}, &slot)) {
+            return NULL;
+        }
+        __atomic_store_n(&store->final_slots[row.cell], (uint32_t)(final = slot), __ATOMIC_RELAXED);
+    } else {
+        word *next = &store->lanes[row.lane].next_final;
+        slot = load_relaxed(next) % store->final_capacity;
+        final = row.lane * store->final_capacity + slot;
+        store_relaxed(&store->final_owners[final], row.position | (for_break ? OWNER_BREAKS : 0));
+        __atomic_store_n(&store->final_slots[row.cell], (uint32_t)slot, __ATOMIC_RELAXED);
+        store_relaxed(next, (slot + 1) % store->final_capacity);
+    }
+    CRASH_POINT("append.final_owned");
+    fence_for_large_values(store);
+    return store->finals + final * store->final_bytes;
+}

@@ -1,0 +1,69 @@
+/* A pool of units of memory, such as blocks of rows, that the lanes' writers take oldest first.
+ *
+ * A cursor goes round the units, so the one that it comes to is the oldest. To take it, a writer
+ * locks it, raises its last owner's floor past the rows that depend on it, names itself the owner,
+ * and only then writes. Readers copy and then check the floor, as in lane.h.
+ *
+ * A unit is locked only while an add writes to it, so an idle writer pins nothing. A live holder's
+ * unit is passed over, since a stopped writer would later write into it, and a dead holder's is
+ * taken. Every step can be repeated by whoever comes next, so no death loses a unit. Each writer
+ * holds one unit at most, so a pool with a unit for each always has one to give.
+ * tests/model/pool.pml checks this. */
+#pragma once
+
+#include "lane.h"
+
+/* A lock's word is the lap in which the unit was last taken, above its holder's ticket. */
+#define LOCK_TICKET_BITS 30
+/* An owner's word is OWNER_PRESENT, a position, and a lane in the low bits. */
+#define OWNER_LANE_BITS 10
+#define OWNER_PRESENT (UINT64_C(1) << 63)
+
+struct unit {
+    word lock, owner;
+};
+
+struct pool {
+    word *cursor; /* the units ever offered */
+    char *units;
+    size_t count, stride;
+    /* A unit serves the rows from its owner's position up to the next multiple of this. */
+    uint64_t unit_rows;
+    /* Whether it also serves rows that are not committed yet, once its lock is given up. */
+    bool serves_uncommitted;
+    struct lane *lanes;
+    size_t lane_count;
+    int probe_descriptor; /* tells whether a ticket's holder lives */
+};
+
+struct owner {
+    size_t lane;
+    uint64_t position;
+};
+
+static inline struct unit *pool_unit(const struct pool *pool, size_t index) {
+    return (struct unit *)(pool->units + index * pool->stride);
+}
+
+/* False if the unit has never been taken. */
+static inline bool pool_owner(const struct pool *pool, size_t index, struct owner *owner) {
+    uint64_t named = load_acquire(&pool_unit(pool, index)->owner); /* [owner] */
+    *owner = (struct owner){named & ((1 << OWNER_LANE_BITS) - 1),
+                            (named & ~OWNER_PRESENT) >> OWNER_LANE_BITS};
+    return named & OWNER_PRESENT && owner->lane < pool->lane_count;
+}
+
+/* How many units were offered before this one was last taken. */
+uint64_t pool_age(const struct pool *pool, size_t index);
+
+/* Takes the oldest unit for `owner`, and leaves it locked. False if the pool is damaged. */
+bool pool_take(const struct pool *pool, uint64_t ticket, struct owner owner, size_t *index);
+
+/* Locks the unit again if the lane still owns it, from a position in [least, most]. */
+bool pool_resume(const struct pool *pool, uint64_t ticket, size_t index, size_t lane,
+                 uint64_t least, uint64_t most);
+
+static inline void pool_unlock(const struct pool *pool, size_t index) {
+    word *lock = &pool_unit(pool, index)->lock;
+    store_release(lock, load_relaxed(lock) >> LOCK_TICKET_BITS << LOCK_TICKET_BITS); /* [unit] */
+}
