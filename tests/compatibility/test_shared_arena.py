@@ -245,3 +245,14 @@ def test_the_other_versions_guard_command_guards_an_arena(pair, tmp_path):
         finally:
             guard.terminate()
     assert guard.returncode == 0
+
+
+def test_the_release_refuses_a_pool_and_never_collects_it(old, new, shm_dir):
+    owner = new.hold(allocate, STREAM, {"pooled": True})
+    for _ in ("alive", "dead"):
+        with pytest.raises(Raised, match=r"format 2.*upgrade shmbuf"):
+            old.attach("run")
+        assert old.run(api, "collect_garbage") == []
+        assert os.listdir(shm_dir) == ["shmbuf.run"]
+        new.kill()
+    del owner

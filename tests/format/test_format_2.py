@@ -1,9 +1,12 @@
 """Format 2 stores its table of regions, and shares its first bytes with every other format."""
 
 import dataclasses
+import gzip
 import json
 import os
+from pathlib import Path
 
+import golden_pool
 import pytest
 
 import shmbuf
@@ -59,3 +62,11 @@ def test_a_later_format_is_refused_but_can_be_collected(shm_dir):
     with pytest.raises(CorruptSegment, match=r"format 99.*upgrade shmbuf"):
         shmbuf.attach("later")
     assert shmbuf.collect_garbage() == ["later"]
+
+
+def test_the_golden_pool_is_adopted_whole_and_goes_on(shm_dir):
+    Path(shm_dir, "shmbuf.old").write_bytes(gzip.decompress(golden_pool.ARENA.read_bytes()))
+    with shmbuf.allocate("old", golden_pool.SPECS, keep=True, if_exists="adopt") as arena:
+        assert golden_pool.held(arena) == [[*range(1300, 2200)], [*range(300, 600)]]
+        golden_pool.add(arena, 1, 600, 900)
+        assert golden_pool.held(arena) == [[*range(1600, 2200)], [*range(300, 900)]]

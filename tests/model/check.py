@@ -40,7 +40,7 @@ MODELS = {
         "LOSER_KEEPS_ITS_FLOOR",
         "RECHECK_BEFORE_COPYING",
     ],
-    ("pool", f"{_STOPS_ONLY} GUARD"): ["FLOOR_NOT_READ"],
+    ("pool", f"{_STOPS_ONLY} GUARD"): ["END_BEFORE_NOTE"],
     ("pool", f"{_STOPS_ONLY} SAMPLER"): ["UPDATE_UNCHECKED"],
     ("pool", f"{_STOPS_ONLY} MARKS"): ["LATE_MARK_STAYS"],
     ("tally", ""): ["ONE_TALLY", "TALLY_NOT_CLOSED"],

@@ -173,17 +173,14 @@ end_idle:
             if
             :: MAX(noted_end[0], low[0]) < committed[0] -> lane = 0
             :: MAX(noted_end[1], low[1]) < committed[1] -> lane = 1
-#ifdef FLOOR_NOT_READ
-            :: noted_end[1] < committed[1] -> lane = 1
-            fi;
-            position = noted_end[lane]
-#else
             fi;
             position = MAX(noted_end[lane], low[lane])
-#endif
         }
         cell = CELL(lane, position);
         seen = rows[cell];
+#ifdef END_BEFORE_NOTE
+        noted_end[lane] = position + 1;
+#endif
 #ifdef MARKS
         if
         :: IS_BAD(seen) && position >= low[lane] ->

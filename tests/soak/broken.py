@@ -45,6 +45,17 @@ BREAKAGES = {
         "true || row_is_clean(",
         *_campaign("bad values past quarantine", "plain"),
     ),
+    "a pool's block is written before its last owner's floor is raised": Breakage(
+        "if (lane_raise_floor(lane, floor) &&",
+        "if (false && lane_raise_floor(lane, floor) &&",
+        *_campaign("torn", "pool"),
+    ),
+    "a dead writer's block stays locked": Breakage(
+        " || !byte_is_locked(pool->probe_descriptor, lock & TICKET_MASK)",
+        "",
+        ("tests/soak/campaign.py", "--faults", "200", "--rows", "0", "--only", "pool"),
+        r"^lost blocks +[1-9][\d,]*$",
+    ),
     "a blocking ring drops rollouts": Breakage(
         "!ring->drop_oldest || ", "", *_campaign("acknowledged and lost", "blocking")
     ),

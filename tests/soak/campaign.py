@@ -20,6 +20,7 @@ from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+import content
 import roles
 import worker
 
@@ -55,7 +56,7 @@ class Campaign:
         self.down = {}  # the fault that each is out with
         self.stopped_guard = None
         self.faults = Counter()
-        self.crashes = 0
+        self.crashes = self.lost_blocks = 0
 
     def total(self, *names):
         return sum(getattr(self.tallies[kind][n], name) for kind, n in self.cast for name in names)
@@ -168,14 +169,16 @@ class Campaign:
             self.signal_guard(self.stopped_guard, signal.SIGCONT)
         self.wait_until_none(lambda: ["a descendant"] if self.reap() else [])
         with contextlib.suppress(shmbuf.NotFound):
+            with shmbuf.attach(roles.ARENA) as arena:
+                self.lost_blocks = sum(roles.lost_blocks(arena, key) for key in content.POOLS)
             shmbuf.unlink(roles.ARENA)
         return sum(max(1, file.stat().st_size) for file in Path(self.directory).iterdir())
 
 
 def report(campaign, must_be_zero):
-    print(f"\n{'':16}" + "".join(f"{fault:>11}" for fault in FAULTS))
+    print(f"\n{'':20}" + "".join(f"{fault:>11}" for fault in FAULTS))
     for name in [kind.__name__ for kind in roles.CAST] + ["Guard"]:
-        print(f"{name:16}" + "".join(f"{campaign.faults[name, f]:>11,}" for f in FAULTS))
+        print(f"{name:20}" + "".join(f"{campaign.faults[name, f]:>11,}" for f in FAULTS))
     figures = {
         "faults": campaign.faults.total(),
         "rows checked": campaign.total("rows", "windows"),
@@ -230,6 +233,7 @@ def main():
         "wrong sequences": campaign.total("wrong_sequences"),
         "wrong or missing in snapshots": campaign.total("wrong_in_snapshots"),
         "acknowledged and lost": campaign.total("lost"),
+        "lost blocks": campaign.lost_blocks,
         "repeated or out of order": campaign.total("out_of_order"),
         "out of pace": campaign.total("out_of_pace"),
         "bad values past quarantine": campaign.total("bad_values"),

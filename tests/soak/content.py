@@ -3,14 +3,18 @@
 So a reader can tell from a row alone whether it is whole, and whether it is from the right lap.
 """
 
+import dataclasses
+
 import numpy as np
 
 from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec, WeightsSpec
+from shmbuf.format import geometry
 
 LANES = 2
 # No small number of laps is a multiple of the tags' period.
 PLAIN_LANE_ROWS = 1021
 WINDOWS_LANE_ROWS = 502
+POOL_ROWS = 2448
 ENVS = 2
 STEP = ENVS * LANES  # from a row's id to that of the same env's next row
 N_STEP = FRAMES = 3
@@ -41,6 +45,16 @@ SPECS = {
     "dropping": RingSpec(_ROLLOUT, slots=4, writers=2, when_full="drop_oldest"),
     "policy": WeightsSpec({name: Field((16384,)) for name in ("first", "second", "third")}),
 }
+SPECS["pool"] = dataclasses.replace(SPECS["plain"], capacity=POOL_ROWS, pooled=True)
+SPECS["pooled_windows"] = dataclasses.replace(SPECS["windows"], capacity=POOL_ROWS, pooled=True)
+POOLS = ("pool", "pooled_windows")
+REPLAYS = [key for key, spec in SPECS.items() if isinstance(spec, ReplaySpec)]
+
+# About as many finals as a pool's rows need, so that each kind of eviction comes first in turn.
+_usual_finals = geometry._finals
+geometry._finals = lambda spec, form, *rest: (
+    POOL_ROWS // 7 if spec.pooled and form.final_bytes else _usual_finals(spec, form, *rest)
+)
 
 _TAGS = 1 << 16
 _draws = np.random.default_rng(0).random((4, _TAGS))

@@ -56,7 +56,7 @@ class Role:
     def prepare(self):
         pass
 
-    def judge(self, wrong, *arrays):
+    def count_faults(self, wrong, *arrays):
         bad = sum(np.count_nonzero(~np.isfinite(array)) for array in arrays)
         self.tally.bad_values += bad
         self.tally.torn += max(0, np.count_nonzero(wrong) - bad)
@@ -112,12 +112,14 @@ class PlainWriter(Role):
 
     def audit(self, end):
         """Every row that the last add, finished or not, cannot have displaced is still there."""
-        ids = self.ids(max(0, end + _MOST_ADDED - content.PLAIN_LANE_ROWS), end)
-        due = len(content.due_plain_rows(ids))
-        batch = self.replay.get(ids)
-        self.judge(content.wrong_plain_rows(batch), batch["obs"])
-        self.tally.lost += max(0, due - len(batch.ids))
-        self.tally.audited += due
+        batch = self.replay.get(self.ids(self.kept_from(end), end))
+        self.count_faults(content.wrong_plain_rows(batch), batch["obs"])
+        due = content.due_plain_rows(self.ids(self.kept_from(end), end))
+        self.tally.lost += len(np.setdiff1d(due, batch.ids))
+        self.tally.audited += len(due)
+
+    def kept_from(self, end):
+        return max(0, end + _MOST_ADDED - content.PLAIN_LANE_ROWS)
 
 
 class WindowsWriter(PlainWriter):
@@ -129,13 +131,49 @@ class WindowsWriter(PlainWriter):
 
     def audit(self, end):
         """Only this writer's own rows: which others can be read depends on where theirs died."""
-        start = max(self.unbroken_from, end + _MOST_ADDED - content.WINDOWS_LANE_ROWS)
-        due = content.due_window_rows(self.ids(start + content.FRAMES * self.envs, end - self.envs))
-        batch = self.replay.get(due)
-        self.judge(content.wrong_windows(batch), batch["obs"], batch["next_obs"])
-        self.tally.lost += len(due) - len(batch.ids)
+        batch = self.replay.get(self.due(end))
+        self.count_faults(content.wrong_windows(batch), batch["obs"], batch["next_obs"])
+        due = self.due(end)
+        self.tally.lost += len(np.setdiff1d(due, batch.ids))
         self.tally.audited += len(due)
         self.tally.breaks += np.count_nonzero(content.BREAKS[content.tags_of(due)])
+
+    def kept_from(self, end):
+        return end + _MOST_ADDED - content.WINDOWS_LANE_ROWS
+
+    def due(self, end):
+        start = max(self.unbroken_from, self.kept_from(end)) + content.FRAMES * self.envs
+        return content.due_window_rows(self.ids(start, end - self.envs))
+
+
+class Pooled:
+    """The other writer takes this one's rows, so what is due is whatever is above the floor."""
+
+    def kept_from(self, end):
+        return self.replay._state().storage.lane(self.number).oldest
+
+    def step(self):
+        super().step()
+        if self.random.random() < 1 / 64:
+            self.unbroken_to = None
+            self.replay.release_lane()
+            self.replay.break_episodes()  # claims it again, so that the lane's end stays its own
+
+
+class PoolWriter(Pooled, PlainWriter):
+    key = "pool"
+
+    def step(self):
+        """The floor may not pass rows that are newer than half the capacity."""
+        added, end = self.replay.added, lane_end(self.replay, self.number)
+        super().step()
+        oldest, block_rows = self.kept_from(end), self.replay._state().storage.geometry.block_rows
+        if self.replay.added - added < content.POOL_ROWS // 2:
+            self.tally.lost += max(0, oldest - end - block_rows)
+
+
+class PoolWindowsWriter(Pooled, WindowsWriter):
+    key = "pooled_windows"
 
 
 class PacedWriter(PlainWriter):
@@ -163,7 +201,7 @@ class PacedSampler(Role):
 
     def step(self):
         batch = self.replay.sample(_PACED_BATCH_SIZES[self.number], timeout=TIMEOUT)
-        self.judge(content.wrong_plain_rows(batch), batch["obs"])
+        self.count_faults(content.wrong_plain_rows(batch), batch["obs"])
         self.tally.rows += len(batch.ids)
         sampled = sum(tally.rows for tally in self.tallies[PacedSampler])
         ahead = sampled - content.PACING.samples_per_insert * self.replay.added
@@ -178,7 +216,7 @@ class Sampler(Role):
 
     def step(self):
         batch = self.replay.sample(self.random.choice((64, 2048, 8192)), timeout=TIMEOUT)
-        self.judge(content.wrong_plain_rows(batch), batch["obs"])
+        self.count_faults(content.wrong_plain_rows(batch), batch["obs"])
         self.tally.rows += len(batch.ids)
 
 
@@ -191,7 +229,7 @@ class Learner(Role):
     def step(self):
         # The ids are a copy, so a slot that is refilled under its lease no longer matches them.
         batch = next(self.batches).whole
-        self.judge(content.wrong_plain_rows(batch), batch["obs"])
+        self.count_faults(content.wrong_plain_rows(batch), batch["obs"])
         self.tally.rows += len(batch.ids)
 
 
@@ -206,15 +244,23 @@ class WindowsSampler(Role):
             1024, n_step=content.N_STEP, gamma=content.GAMMA, timeout=TIMEOUT
         )
         wrong = content.wrong_windows(batch) | ~((batch.weights > 0) & (batch.weights <= 1))
-        self.judge(wrong, batch["obs"], batch["next_obs"])
+        self.count_faults(wrong, batch["obs"], batch["next_obs"])
         self.tally.windows += len(batch.ids)
         self.replay.update_priorities(batch.ids, batch["reward"] % 7)
         batch = self.replay.sample_sequences(
             128, content.LENGTH, burn_in=content.BURN_IN, timeout=TIMEOUT
         )
-        self.judge(False, batch["obs"], batch["next_obs"])
+        self.count_faults(False, batch["obs"], batch["next_obs"])
         self.tally.wrong_sequences += np.count_nonzero(content.wrong_sequences(batch))
         self.tally.sequences += len(batch.ids)
+
+
+class PoolSampler(Sampler):
+    key = "pool"
+
+
+class PoolWindowsSampler(WindowsSampler):
+    key = "pooled_windows"
 
 
 class DroppingWriter(Role):
@@ -268,7 +314,7 @@ class DroppingReader(Role):
         tally.out_of_order += attempt <= tally.last_attempt[writer]
         tally.last_attempt[writer] = attempt
         self.check_none_lost(writer, int(slot["acknowledged"]))
-        self.judge((slot["obs"] != content.tags_of(attempt)).any(), slot["obs"])
+        self.count_faults((slot["obs"] != content.tags_of(attempt)).any(), slot["obs"])
         tally.rollouts += 1
 
     def check_none_lost(self, writer, acknowledged):
@@ -324,7 +370,7 @@ class WeightsReader(Role):
 
     def check(self):
         arrays = list(self.arrays.values())
-        self.judge(any((array != arrays[0][0]).any() for array in arrays), *arrays)
+        self.count_faults(any((array != arrays[0][0]).any() for array in arrays), *arrays)
 
 
 class Saver(Role):
@@ -338,7 +384,7 @@ class Saver(Role):
     def step(self):
         if self.tally.in_save and os.path.exists(self.path):
             self.check({})
-        added = {key: self.arena.replay(key).added for key in ("plain", "paced", "windows")}
+        added = {key: self.arena.replay(key).added for key in content.REPLAYS}
         newest = self.arena.weights().version
         self.tally.in_save = 1
         self.arena.save(self.path, timeout=TIMEOUT)
@@ -357,8 +403,12 @@ class Saver(Role):
         self.tally.snapshots += 1
 
     def wrong_rows(self, restored):
-        wrong = sum(content.wrong_windows(b).sum() for b in restored.replay("windows").export())
-        for key in ("plain", "paced"):
+        wrong = sum(
+            content.wrong_windows(batch).sum()
+            for key in ("windows", "pooled_windows")
+            for batch in restored.replay(key).export()
+        )
+        for key in ("plain", "paced", "pool"):
             lanes = list(restored.replay(key).export())
             wrong += len(restored.replay(key)) != sum(len(lane.ids) for lane in lanes)
             for lane in lanes:
@@ -378,6 +428,18 @@ class Saver(Role):
         return wrong
 
 
+def lost_blocks(arena, key):
+    """With every other peer gone, one writer must be able to fill the whole pool."""
+    replay = arena.replay(key, lane=0)
+    storage = replay._state().storage
+    end, (block_rows, blocks, _) = lane_end(replay, 0), storage.geometry
+    count = 2 * block_rows * blocks + -end % block_rows
+    replay.add(
+        {name: np.zeros((count, *f.shape), f.dtype) for name, f in replay.spec.fields.items()}
+    )
+    return blocks - len(replay) // block_rows
+
+
 CAST = {
     Owner: 1,
     PlainWriter: content.LANES,
@@ -385,6 +447,10 @@ CAST = {
     Learner: 1,
     WindowsWriter: content.LANES,
     WindowsSampler: 1,
+    PoolWriter: content.LANES,
+    PoolSampler: 1,
+    PoolWindowsWriter: content.LANES,
+    PoolWindowsSampler: 1,
     PacedWriter: content.LANES,
     PacedSampler: len(_PACED_BATCH_SIZES),
     BlockingWriter: 2,
