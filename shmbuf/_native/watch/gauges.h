@@ -1,0 +1,22 @@
+/* Reads how much is left under each limit, without Python. */
+#pragma once
+
+#include "../shared.h"
+
+#define MOST_GAUGES 32
+#define GAUGE_NAME_BYTES 24
+
+/* One limit as it is now. */
+struct level {
+    uint64_t limit, headroom;
+    bool is_mount;  /* its filling up kills nobody */
+    bool is_stated; /* by the owner's user, so other peers do not know of it */
+    char name[GAUGE_NAME_BYTES];
+};
+
+struct gauges;
+
+/* Fills in the limits that have a size now, and returns how many. `elastic_bytes` is what the
+ * arena's elastic buffers have reserved, for the limits whose use no file tells. Any thread may
+ * call it, also in a forked child. */
+size_t gauges_read(struct gauges *gauges, uint64_t elastic_bytes, struct level levels[MOST_GAUGES]);
