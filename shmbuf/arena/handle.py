@@ -13,6 +13,7 @@ from shmbuf.buffers.replay.sampler import seeds
 from shmbuf.buffers.ring.handle import Ring
 from shmbuf.buffers.weights.handle import Weights
 from shmbuf.errors import SchemaError
+from shmbuf.format.layout import Backing
 from shmbuf.memory.names import Address, checked_name
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure, open_live
 from shmbuf.peers.program_end import is_failure
@@ -39,8 +40,11 @@ class Arena:
     several of that kind.
     """
 
+    _backing: Backing = "shm"  # for the pickles that lack it
+
     def __init__(self, ref: ArenaRef) -> None:
         self._ref = ref
+        self._backing = ref.session().segment.layout.backing
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle of release 0.1 has the reference under another name."""
@@ -55,8 +59,8 @@ class Arena:
         return self._ref.address.directory
 
     @property
-    def backing(self) -> Literal["shm", "anonymous"]:
-        return self._ref.session().segment.layout.backing
+    def backing(self) -> Backing:
+        return self._backing
 
     @property
     def specs(self) -> Specs:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from shmbuf.budget import Admission
@@ -62,15 +63,9 @@ class Predecessor:
 
         Where both fit with ease this one stays for now, so that a later failure cannot cost it.
         """
-        try:
+        old = f"The old arena {self.address.name!r}"
+        with _noting(f"{old} was not replaced, and is as it was. Its memory counts as free above."):
             alone = admit(freeing=self.held)
-        except BudgetExceeded as error:
-            note = (
-                f"This counts the memory of the old arena {self.address.name!r} as free. It was "
-                "not replaced, and is as it was."
-            )
-            raise BudgetExceeded(f"{error}\n\n{note}", error.plan) from None
-
         found: list[Admission] = []
 
         def is_judged(*verdicts: str) -> bool:
@@ -86,7 +81,19 @@ class Predecessor:
         self.remove()
         gc.collect()  # a notebook's last results often hold its arrays in a cycle
         poll(lambda: is_judged("ok", "warn", alone.plan.verdict), _PEERS_SECONDS)
-        return found[0] if found else admit()
+        with _noting(
+            f"{old} is gone, but its memory stays while any process maps it. End its actors, "
+            "delete the arrays that view it, and allocate again."
+        ):
+            return found[0] if found else admit()
+
+
+@contextlib.contextmanager
+def _noting(note: str) -> Iterator[None]:
+    try:
+        yield
+    except BudgetExceeded as error:
+        raise BudgetExceeded(f"{error}\n\n{textwrap.fill(note, 80)}", error.plan) from None
 
 
 def _held(descriptor: int, header: Header, is_own: bool) -> Held:

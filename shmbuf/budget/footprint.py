@@ -102,6 +102,8 @@ class Footprint:
         """Returns what reserving that much has taken of the limit's headroom."""
         if limit.kind != "memory":
             return min(reserved_bytes, self.layout.file_bytes)
+        if limit.name == "commit" and self.usage.backing == "anonymous" and reserved_bytes > 0:
+            return self.file_bytes + DRIFT_BYTES  # a segment is committed whole when it is made
         # Anonymous memory is reserved by mapping it, which makes the owner's page tables too.
         tables = reserved_bytes * 8 // mmap.PAGESIZE if self.usage.backing == "anonymous" else 0
         return reserved_bytes + page_index_bytes(reserved_bytes) + tables

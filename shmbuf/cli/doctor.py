@@ -167,8 +167,9 @@ def _advice(found: dict[str, Any], limits: Sequence[Limit]) -> Iterator[str]:
         )
     elif any(x.name == "mount" and x.limit_bytes == _DOCKER_DEFAULT_BYTES for x in limits):
         yield (
-            "The mount has a container's default of 64 MiB. `shmbuf plan` prints the --shm-size "
-            "or the Kubernetes volume that a job needs."
+            'The mount has a container\'s default of 64 MiB. With backing="auto" an arena goes '
+            "outside it. Or `shmbuf plan` prints the --shm-size or the Kubernetes volume that a "
+            "job needs."
         )
     if dead := _dead(found):
         yield (

@@ -81,7 +81,8 @@ def _row(directory: str, file: ArenaFile, other_users: bool) -> _Row:
         elsewhere = owner[words.PEER_PID_NAMESPACE] != peer_table.pid_namespace()
         return _Row(*known, segment.header.kept, len(live), owner[words.PEER_PID], elsewhere)
     apart = header.anonymous is not None and not system_v.is_here(header.anonymous)
-    return _Row(*known, header.kept, in_other_ipc_namespace=apart)
+    peers = 0 if file.state == "dead" else None
+    return _Row(*known, header.kept, peers, in_other_ipc_namespace=apart)
 
 
 def _cells(row: _Row) -> tuple[str, ...]:

@@ -118,6 +118,7 @@ class ShmReplayBuffer(ReplayBuffer):
         reserve: int | str | None = None,
         memory_limit: int | str | None = None,
         directory: str | os.PathLike[str] | None = None,
+        backing: Literal["shm", "anonymous", "auto"] | None = None,
         **unknown: object,
     ) -> None:
         refuse_keywords("ShmReplayBuffer", unknown, inspect.signature(ShmReplayBuffer).parameters)
@@ -153,6 +154,7 @@ class ShmReplayBuffer(ReplayBuffer):
             "reserve": reserve,
             "memory_limit": memory_limit,
             "directory": directory,
+            **({} if backing is None else {"backing": backing}),  # release 0.1 must load the rest
         }
         self._describe()
 

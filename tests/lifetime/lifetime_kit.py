@@ -135,3 +135,9 @@ def command(*arguments):
     result.exc_info = None
     gc.collect()  # or this process would go on mapping what the command did
     return json.loads(result.stdout)
+
+
+def file_bytes(specs):
+    """What such an arena takes of the mount, on the backing that the tests run on."""
+    limits = shmbuf.plan(specs).to_dict()["limits"]
+    return next(limit["needed_bytes"] for limit in limits if limit["name"] == "mount")

@@ -17,6 +17,7 @@ from lifetime_kit import (
     FIELDS,
     PATIENCE,
     SPECS,
+    file_bytes,
     held,
     holding,
     kill,
@@ -174,6 +175,7 @@ def huge_bytes_seen_by_an_attacher():
         memory = arena._ref.session().segment.mapping
         np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE].sum()
         start = np.frombuffer(memory, np.uint8).ctypes.data
+        start += file_bytes(arena.specs) if arena.backing == "anonymous" else 0
         entry = Path("/proc/self/smaps").read_text().partition(f"{start:x}-")[2]
         return int(re.search(r"ShmemPmdMapped: +(\d+)", entry)[1]) << 10
 
@@ -186,5 +188,5 @@ def test_huge_pages_are_used_where_the_kernel_gives_them(shm_dir, monkeypatch):
     specs = {"replay": shmbuf.ReplaySpec(FIELDS, 1 << 18)}
     with shmbuf.allocate("run", specs):
         status = os.stat(os.path.join(shm_dir, "shmbuf.run"))
-        assert status.st_blocks * 512 >= status.st_size == shmbuf.plan(specs).segment_bytes
+        assert status.st_blocks * 512 >= status.st_size == file_bytes(specs)
         assert huge_bytes_seen_by_an_attacher() >= 2 << 20

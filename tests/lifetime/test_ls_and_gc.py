@@ -5,14 +5,12 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from lifetime_kit import SPECS, holding, killed_after
+from lifetime_kit import SPECS, file_bytes, holding, killed_after
 
 import shmbuf
 from shmbuf.cli import _shmbuf
 from shmbuf.format.words import NAME_BYTE
 from shmbuf.memory.locks import LockHolder
-
-SIZE = shmbuf.plan(SPECS).segment_bytes
 
 
 def run(*arguments, status=0):
@@ -33,18 +31,19 @@ def one_of_each(shm_dir):
 
 
 def test_ls_shows_each_state_with_size_owner_and_peers(one_of_each):
+    size = shmbuf.plan(SPECS).segment_bytes
     arenas = json.loads(run("ls", "--json"))["arenas"]
     assert [(a["name"], a["state"], a["bytes"], a["peers"], a["owner_pid"]) for a in arenas] == [
-        ("dead", "dead", SIZE, 0, None),
+        ("dead", "dead", file_bytes(SPECS), 0, None),
         ("foreign", "foreign", 5, None, None),
-        ("kept", "kept", SIZE, 0, None),
-        ("live", "live", SIZE, 2, os.getpid()),
-        ("orphaned", "orphaned", SIZE, 1, None),
+        ("kept", "kept", size, 0, None),
+        ("live", "live", size, 2, os.getpid()),
+        ("orphaned", "orphaned", size, 1, None),
     ]
     lines = run("ls").splitlines()
     assert lines[0].split() == ["NAME", "STATE", "SIZE", "USER", "PEERS", "OWNER"]
-    assert lines[4].split() == [
-        *("live", "live", f"{SIZE / 1024:.1f}", "KiB", arenas[3]["user"]),
+    assert lines[4].replace(" anonymous", "").split() == [
+        *("live", "live", f"{size / 1024:.1f}", "KiB", arenas[3]["user"]),
         *("2", "pid", str(os.getpid())),
     ]
     assert "`shmbuf gc` frees it" in lines[7]
@@ -62,7 +61,8 @@ def test_gc_frees_the_dead_alone_and_a_dry_run_nothing(one_of_each, shm_dir):
     assert set(os.listdir(shm_dir)) == before
     report = json.loads(run("gc", "--json"))
     assert report == {**foretold, "dry_run": False}
-    assert (report["freed"], report["freed_bytes"]) == ([{"name": "dead", "bytes": SIZE}], SIZE)
+    size = file_bytes(SPECS)
+    assert (report["freed"], report["freed_bytes"]) == ([{"name": "dead", "bytes": size}], size)
     assert set(os.listdir(shm_dir)) == before - {"shmbuf.dead"}
     assert "Left alone: 1 foreign, 1 kept, 1 live, 1 orphaned" in run("gc")
 

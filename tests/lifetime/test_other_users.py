@@ -11,7 +11,7 @@ from lifetime_kit import SPECS, held, killed_after, rows
 from processes import run_to_end
 
 import shmbuf
-from shmbuf.cli import gc, ls
+from shmbuf.cli import gc, ls, rm
 
 NOBODY = 65534
 ESCAPE = "\x1b[31m"
@@ -77,6 +77,28 @@ def test_another_users_arena_is_attached_only_on_request(shm_dir):
     with pytest.raises(shmbuf.NameTaken):
         shmbuf.allocate("run", SPECS, keep=True, if_exists="adopt")
     assert held(shmbuf.attach("run", other_users=True).replay()) == [1]
+    os.chown(Path(shm_dir, "shmbuf.run"), os.geteuid(), -1)
+
+
+def test_another_user_can_neither_attach_a_segment_nor_have_it_removed(shm_dir):
+    path = Path(shm_dir, "shmbuf.run")
+    shmbuf.allocate("run", SPECS, keep=True, backing="anonymous").close()
+    content = path.read_bytes()
+
+    def with_a_copy_of_the_file():
+        os.setuid(NOBODY)
+        for name in ("shmbuf.copy", "shmbuf.other", "shmbuf-pending.copy"):
+            Path(shm_dir, name).write_bytes(content)
+        with pytest.raises(shmbuf.NotFound, match="may not attach"):
+            shmbuf.attach("copy")
+        shmbuf.unlink("copy")
+
+    give_away(shm_dir)
+    shmbuf.attach("run").close()  # that user may be unable to import anything
+    run_to_end(with_a_copy_of_the_file)
+    shmbuf.collect_garbage(other_users=True)
+    assert "Removed other" in CliRunner().invoke(rm.command, ["other", "--other-users"]).output
+    shmbuf.attach("run").close()
 
 
 def test_another_users_dead_arena_is_collected_only_on_request(shm_dir):

@@ -32,7 +32,7 @@ def test_twenty_killed_runs_are_freed_to_the_byte_and_their_neighbours_are_spare
         import contextlib, os, signal, subprocess
         from pathlib import Path
         import shmbuf
-        from lifetime_kit import SPECS, holding, rows, used_bytes
+        from lifetime_kit import SPECS, file_bytes, holding, rows, used_bytes
         from processes import eventually
         from shmbuf.memory.collection import survey
 
@@ -63,7 +63,7 @@ def test_twenty_killed_runs_are_freed_to_the_byte_and_their_neighbours_are_spare
             for process in runs:
                 os.killpg(process.pid, signal.SIGKILL)
         eventually(lambda: [file.state for file in survey()].count("dead") == 20)
-        assert used_bytes(folder) == before + 20 * shmbuf.plan(SPECS).segment_bytes
+        assert used_bytes(folder) == before + 20 * file_bytes(SPECS)
         assert len(shmbuf.collect_garbage()) == 20
         eventually(lambda: used_bytes(folder) == before)
         assert all((folder / name).read_bytes() == content for name, content in foreign.items())

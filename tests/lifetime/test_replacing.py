@@ -137,6 +137,39 @@ def test_on_a_mount_that_fits_one_the_old_arena_goes_first_and_only_if_that_help
     """)
 
 
+@pytest.mark.parametrize("backing", ["shm", "anonymous"])
+def test_a_notebooks_old_handles_hold_no_memory_and_its_old_arrays_are_named(backing):
+    in_container(f"""
+        import warnings
+        from shmbuf.arena import replacement
+        from shmbuf.budget.limits.machine import Machine
+        replacement._PEERS_SECONDS = 0.1
+        warnings.simplefilter("ignore")
+        specs = SPECS | {{"big": sized(40 * MIB)["replay"], "steps": shmbuf.BatchSpec("replay", 1)}}
+        used = next(x.used_bytes for x in Machine(None).limits("1Gi") if x.name == "declared")
+        def cell():
+            options = {{"memory_limit": used + 75 * MIB, "backing": {backing!r}}}
+            return shmbuf.allocate("run", specs, if_exists="replace", **options)
+
+        variables = []
+        for _ in range(2):
+            arena = cell()
+            replay, ring, weights = arena.replay("replay"), arena.ring(), arena.weights()
+            replay.add(rows(1))
+            put(ring, 1)
+            weights.publish({{"x": np.ones(4, int)}})
+            batches = arena.batches(copy=True)
+            variables += [arena, replay, ring, weights, batches, next(batches), replay.sample(1)]
+        with ring.read() as slot:
+            view = slot["x"]
+        with pytest.raises(MemoryError, match=r"(?s)holds 4\\d.* of a closed.*'run' is gone"):
+            cell()
+        assert view.tolist() == [1] * 4
+        del view, slot
+        cell()
+    """)
+
+
 def test_rm_removes_the_kept_and_the_dead_and_says_why_not_the_rest(shm_dir):
     size = shmbuf.plan(SPECS).segment_bytes
     for name in ("kept", "other"):
