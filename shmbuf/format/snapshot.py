@@ -39,7 +39,7 @@ class Kind(IntEnum):
     """The comments name a record's numbers."""
 
     END = 0  # the file's size
-    ROWS = 1  # lane, first position, count
+    ROWS = 1  # lane, first position, count, and in a pool the age of their block
     LANE = 2  # lane, end, invalid rows ever, rows with a leaf
     REPLAY = 3  # rows sampled, late updates, the largest leaf's bits
     WEIGHTS = 4  # version

@@ -1,7 +1,7 @@
 """Reads a snapshot into an arena that has no name yet, trusting none of its numbers.
 
 One pass checks every byte. A buffer whose spec is as saved is loaded on the way. Any other's
-records are only indexed, and it is converted afterwards.
+records, and a pool's, are only indexed, and it is converted afterwards.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ from shmbuf.support.text import listing, suggestion
 
 class Index(Protocol):
     """Checks one buffer's records, and notes where they lie."""
+
+    index_bytes: int
 
     def index(self, record: Record) -> None: ...
     def finish(self) -> None: ...
@@ -103,12 +105,14 @@ class Snapshot:
     @property
     def staging_bytes(self) -> int:
         """The most heap that converting takes."""
-        return max((each.staging_bytes for each in self._conversions.values()), default=0)
+        chunks = max((each.staging_bytes for each in self._conversions.values()), default=0)
+        return chunks + sum(index.index_bytes for index in self._indexes.values())
 
     def _loads_directly(self, key: str) -> bool:
-        """Specs that are equal may still have their fields in another order."""
-        if key not in self.specs:
+        """Whether the records can be copied into place, which a pool's rows do not have."""
+        if key not in self.specs or getattr(self._saved[key], "pooled", False):
             return False
+        # Specs that are equal may still have their fields in another order.
         return encode_specs({key: self._saved[key]}) == encode_specs({key: self.specs[key]})
 
     def _checked_fill(self, fill: object) -> dict[str, object]:

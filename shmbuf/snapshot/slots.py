@@ -27,6 +27,7 @@ class SavedSlots:
 
     def __init__(self, spec: RingSpec | WeightsSpec, reader: RecordReader) -> None:
         self.spec, self._reader = spec, reader
+        self.index_bytes = 0  # a few thousand records at most
         offsets, self._slot_bytes = slot_format(spec.fields)
         self._offsets = dict(zip(dict(leaves(spec.fields)), offsets, strict=True))
         self.records: list[tuple[Record, int]] = []  # oldest first, each with its place in the file

@@ -72,7 +72,7 @@ class Snapshot:
         self._file, self._crc = io.BytesIO(data), 0
         self.rows, self.slots = defaultdict(dict), defaultdict(list)
         magic, version, length = struct.unpack("<8sII", self._take(16))
-        assert (magic, version) == (b"\x89shmsnap", 1)
+        assert magic == b"\x89shmsnap" and version in (1, 2)
         self.specs = json.loads(self._take(length))
         kind = None
         while kind != 0:
@@ -80,7 +80,7 @@ class Snapshot:
             kind, index, *numbers = struct.unpack("<II4Q", self._take(40))
             key, spec = list(self.specs.items())[index]
             if kind == 1:
-                self._read_rows(key, spec, *numbers[:3])
+                self._read_rows(key, spec, *numbers)
             elif kind in (4, 5):
                 self.slots[key].append((numbers[0], self._array(slot_type(spec), 1)[0]))
         self._check()
@@ -100,9 +100,9 @@ class Snapshot:
         if self._file.read(4) != struct.pack("<I", self._crc):
             raise ValueError("wrong checksum")
 
-    def _read_rows(self, key, spec, lane, first, count):
+    def _read_rows(self, key, spec, lane, first, count, age):
         row_type, final_type = row_and_final_types(spec)
-        columns = {"flags": self._array("u1", count)}
+        columns = {"flags": self._array("u1", count), "age": np.full(count, age)}
         stored = self._array(row_type, count)
         columns |= {name: stored[name] for name in row_type.names}
         if spec["priority"]:
@@ -141,6 +141,20 @@ def test_it_reads_the_golden_snapshot():
     assert rollouts == [(version, [[version] * 3] * 2) for version in (2, 3)]
     ((version, weights),) = snapshot.slots["policy"]
     assert (version, weights["w"].tolist()) == (3, [3, 0.5, -1])
+
+
+def test_it_reads_the_golden_snapshot_of_a_pool():
+    """The values are those that tests/snapshot/golden_pooled_run.py added."""
+    snapshot = Snapshot((TESTS / "snapshot" / "format-2.snapshot").read_bytes())
+    assert snapshot.specs["replay"]["pooled"]
+    rows = snapshot.rows["replay"]
+    oldest_first = sorted(rows, key=lambda place: (rows[place]["age"], place))
+    assert [rows[place]["obs"] for place in oldest_first] == [2, 3, 20, 21, 4, 5, 6, 22, 7, 8]
+    for (lane, position), row in rows.items():
+        obs = 20 * lane + position
+        assert (row["obs"], row["flags"] & INVALID, row["done"]) == (obs, obs == 3, obs == 5)
+        assert obs == 3 or row.get("next_obs") == {5: 99, 8: None, 22: None}.get(obs, obs + 1)
+    assert (rows[0, 4]["first_priority"], rows[0, 4]["leaf"]) == (5, 40)
 
 
 def test_it_notices_damage():

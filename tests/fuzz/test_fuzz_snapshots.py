@@ -18,9 +18,12 @@ PREAMBLE = struct.Struct("<8sII")
 RECORD = struct.Struct("<IIQQQQ")
 
 
+POOLED_SPECS = SPECS | {key: replace(SPECS[key], pooled=True) for key in ("plain", "windows")}
+
+
 @pytest.fixture
-def snapshot(tmp_path):
-    with shmbuf.allocate(None, SPECS) as arena:
+def snapshot(tmp_path, request):
+    with shmbuf.allocate(None, getattr(request, "param", SPECS)) as arena:
         fuzzing.fill(arena)
         arena.replay("windows").sample(4)
         arena.save(tmp_path / "sound")
@@ -88,7 +91,18 @@ OTHER_SPECS = SPECS | {
 }
 
 
-@pytest.mark.parametrize("specs", [None, OTHER_SPECS], ids=["as saved", "converted"])
+@pytest.mark.parametrize(
+    ("snapshot", "specs"),
+    [
+        pytest.param(SPECS, None, id="as saved"),
+        pytest.param(POOLED_SPECS, None, id="pooled", marks=pytest.mark.exhaustive),
+        pytest.param(SPECS, OTHER_SPECS, id="converted", marks=pytest.mark.exhaustive),
+        pytest.param(
+            POOLED_SPECS, OTHER_SPECS, id="pooled, converted", marks=pytest.mark.exhaustive
+        ),
+    ],
+    indirect=["snapshot"],
+)
 def test_records_with_valid_checksums(shm_dir, snapshot, tmp_path, specs):
     pieces, path = unsealed(snapshot), Path(tmp_path, "altered")
     assert sealed(pieces) == snapshot

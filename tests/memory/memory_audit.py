@@ -89,12 +89,14 @@ class Audit:
         self("maintenance", lambda: time.sleep(0.25))
         self("attach", lambda: shmbuf.attach(arena.name).close(), "second mapping")
         self("save", lambda: arena.save(path), "saving")
-        self("restore", lambda: shmbuf.restore(None, path).close(), "arena file")
+        if any(getattr(spec, "pooled", False) for spec in arena.specs.values()):
+            self.convert("restore", path, arena.specs)
+        else:
+            self("restore", lambda: shmbuf.restore(None, path).close(), "arena file")
         for task, specs in other_specs(arena.specs):
-            self.convert(task, path, specs)
+            self.convert(task, path, specs, {key: {"added": 0} for key in specs})
 
-    def convert(self, task, path, specs):
-        fill = {key: {"added": 0} for key, spec in specs.items() if hasattr(spec, "fields")}
+    def convert(self, task, path, specs, fill=None):
         with open_snapshot(path, specs, fill) as snapshot:
             usage = Usage(1, 0, False, restoring=snapshot.staging_bytes)
         counted = ("arena file", "private staging", "saving", "converting")
@@ -111,7 +113,7 @@ class Audit:
         assert list(self.folder.glob("nan_dump_latest.npz")), "no dump was made"
 
 
-def replay_scene(stack, shape, envs, steps, batch):
+def replay_scene(stack, shape, envs, steps, batch, **options):
     fields = {"obs": Field(shape), "next_obs": Field(shape), "reward": Field()}
     spec = ReplaySpec(
         {**fields, "terminated": Field(dtype="bool")},
@@ -119,6 +121,7 @@ def replay_scene(stack, shape, envs, steps, batch):
         envs_per_writer=envs,
         priority=Priority(),
         episodes=Episodes(truncated=None, store_once=True, mean_length=4),
+        **options,
     )
     audit = Audit({"replay": spec, "batches": BatchSpec("replay", batch)}, stack)
     replay = audit.arena.replay(seed=0)
@@ -183,6 +186,9 @@ def weights_scene(stack, size):
 
 SCENES = {
     "narrow rows": lambda stack, scale: replay_scene(stack, (2,), 2000, 100 * scale, 256),
+    "pool": lambda stack, scale: replay_scene(
+        stack, (8,), 100, 600 * scale, 256, writers=8, pooled=True
+    ),
     "images": lambda stack, scale: replay_scene(stack, (3, 64, 64), 8, 20 * scale, 16),
     "huge rows": lambda stack, scale: replay_scene(stack, (200_000 * scale,), 1, 8, 1),
     "long rollouts": lambda stack, scale: ring_scene(stack, (3, 64, 64), 4, 10 * scale),

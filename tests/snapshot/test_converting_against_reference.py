@@ -13,7 +13,8 @@ import pytest
 import shmbuf
 from shmbuf import Episodes, Field, Priority, ReplaySpec
 from shmbuf.buffers.replay import conversion, placement, saved_rows
-from shmbuf.format import layout
+from shmbuf.format import geometry, layout
+from shmbuf.format.rows import row_format
 
 SEEDS = range(int(os.environ.get("SHMBUF_TEST_EXAMPLES", 80)))
 GAMMA = 0.5
@@ -88,6 +89,7 @@ def drawn_spec(rng, like=None):
         envs_per_writer=envs,
         episodes=episodes if rng.random() < 0.9 and (not like or like.episodes) else None,
         priority=Priority(alpha=rng.choice([0.5, 1]), epsilon=0.01) if rng.random() < 0.6 else None,
+        pooled=rng.random() < 0.5,
     )
 
 
@@ -248,20 +250,27 @@ def check_what_is_kept(restored, saved_ids, saved_len, saved_added, log):
     waiting = sum(row.waits and row.valid for row in rows.values())
     assert saved_added - waiting <= replay.added <= saved_added
     same_lanes = (old.writers, old.envs_per_writer) == (new.writers, new.envs_per_writer)
+    if new is old:
+        assert (saved_ids, left_out) == (restored.ids, 0)
     if stores_once(new) and new.episodes.mean_length > 1:
         return  # rows go early with their finals, as they do when they are added
-    if same_lanes and new.capacity >= old.capacity and frames_of(new) <= frames_of(old):
+    room = geometry.geometry_of(new, row_format(new.fields, new.episodes))
+    # A pool's lanes each start and end in a block that they may not fill.
+    sure = room.rows - new.pooled * 2 * new.writers * (room.block_rows - new.envs_per_writer)
+    lanes_fit = sure >= old.capacity and (new.pooled or not old.pooled)
+    if same_lanes and lanes_fit and frames_of(new) <= frames_of(old):
         assert saved_ids.items() <= restored.ids.items()
     if frames_of(new) > 1:
         return  # which rows lend their frames depends on the placement
     kept = [rows[serial] for serial in restored.ids]
-    for lane in range(old.writers):
-        first = min((row.step for row in kept if row.lane == lane), default=np.inf)
-        newer = {s for s in saved_ids if rows[s].lane == lane and rows[s].step >= first}
-        assert newer <= restored.ids.keys(), "an older row was kept in the place of a newer one"
+    firsts = {row.lane: row.step for row in sorted(kept, key=lambda row: -row.step)}
+    newer = {s for s in saved_ids if rows[s].step >= firsts.get(rows[s].lane, np.inf)}
+    # A pool drops whole blocks, which need not end at one step where a lane's envs were parted.
+    missing, allowed = newer - restored.ids.keys(), 0 if same_lanes else room.rows - sure
+    assert len(missing) <= allowed, "an older row was kept in the place of a newer one"
     if saved_ids.keys() - restored.ids.keys():
         unusable = sum(not row.valid or row.waits for row in rows.values())
-        assert len(kept) + unusable > new.capacity - old.envs_per_writer, "there was room for more"
+        assert len(kept) + unusable > sure - old.envs_per_writer, "there was room for more"
 
 
 @pytest.mark.parametrize(
@@ -270,6 +279,7 @@ def check_what_is_kept(restored, saved_ids, saved_len, saved_added, log):
     ids=["few", "many"],
 )
 def test_drawn_histories_restore_into_drawn_specs(seeds, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(geometry, "_FINALS_FLOOR_BYTES", 0)
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     monkeypatch.setattr(os, "fdatasync", lambda fd: None)
     for seed in seeds:
@@ -279,8 +289,9 @@ def test_drawn_histories_restore_into_drawn_specs(seeds, tmp_path, monkeypatch, 
         monkeypatch.setattr(conversion, "_CHUNK_BYTES", int(rng.choice([1, 900, 1 << 20])))
         monkeypatch.setattr(placement, "_LEAST_STEPS", int(rng.choice([1, 256])))
         monkeypatch.setattr(saved_rows, "_SMALL_STEP_BYTES", int(rng.choice([1, 100, 8192])))
+        monkeypatch.setattr(geometry, "_BLOCKS_PER_WRITER", int(rng.choice([2, 4, 100])))
         old = drawn_spec(rng)
-        new = drawn_spec(rng, old)
+        new = old if old.pooled and rng.random() < 0.25 else drawn_spec(rng, old)
         try:
             run_case(rng, old, new, tmp_path / "saved", caplog)
         except Exception as error:

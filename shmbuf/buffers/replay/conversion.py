@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -93,9 +95,9 @@ class ReplayConversion:
         plans = placement.lanes
         loaders = [_LaneLoader(self, storage, lane, plan) for lane, plan in enumerate(plans)]
         done, total = 0, sum(plan.steps for plan in plans)
-        for lane, plan in enumerate(plans):
-            for start in range(0, plan.steps, self._chunk_steps):
-                stop = min(start + self._chunk_steps, plan.steps)
+        for lane, steps in _turns(storage, placement):
+            for start in steps[:: self._chunk_steps]:
+                stop = min(start + self._chunk_steps, steps.stop)
                 loaders[lane].append(start, stop)
                 show((done := done + stop - start) / total)
         held, added = storage.native.totals()
@@ -114,8 +116,10 @@ class ReplayConversion:
 
     def _placed(self, storage: ReplayStorage) -> Placement:
         lanes, steps = self.spec.writers, storage.lane_rows // storage.envs
-        room = Room(lanes, storage.envs, steps, lanes * storage.lane_rows, self.spaces_pieces)
-        return Placement(self.saved.timelines(), self.saved.envs, room, steps)
+        room = Room(lanes, storage.envs, steps, storage.geometry.rows, self.spaces_pieces)
+        # Where the ages of rows are known, or lanes have no room of their own, only age counts.
+        own_steps = 0 if self.spec.pooled or self.saved.spec.pooled else steps
+        return Placement(self.saved.timelines(), self.saved.envs, room, own_steps)
 
     def _start_lanes(self, storage: ReplayStorage, placement: Placement) -> None:
         """Starts each lane where `Replay.added` goes on counting. One that has only its own rows
@@ -125,17 +129,16 @@ class ReplayConversion:
             lane.added - saved.valid_rows(number, placement.starts[number])
             for number, lane in enumerate(saved.lanes)
         ]
+        unit = envs
         if placement.same_lanes:
             least = [lane.end - plan.steps for lane, plan in zip(saved.lanes, plans, strict=True)]
         else:
             least, total = [0] * len(plans), sum(gone)
             gone = [(total + number) // len(plans) for number in range(len(plans))]
-        for lane, plan in enumerate(plans):
-            if position := max(least[lane] * envs, round_up(gone[lane], envs)):
-                invalid = position - gone[lane]
-                # Stored once, the leaves stay a step behind the lane's end.
-                synced = position - envs * bool(self._form.final_bytes and not plan.steps)
-                storage.native.restore_lane(lane, position, position, invalid, invalid, synced, 0)
+            unit = storage.geometry.block_rows if self.spec.pooled else envs
+        for lane in range(len(plans)):
+            if position := max(least[lane] * envs, round_up(gone[lane], unit)):
+                storage.start_lane(lane, position, position - gone[lane])
 
     def _sampled(self, held: int, added: int) -> int:
         """The count of sampled rows with which pacing goes on where it was."""
@@ -182,6 +185,24 @@ class ReplayConversion:
                 f"cannot sample up to {rows:,} rows, whose stacks were cut between lanes or envs. "
                 "With the saved writers and envs_per_writer, and room for each lane, none is"
             )
+
+
+def _turns(storage: ReplayStorage, placement: Placement) -> Iterator[tuple[int, range]]:
+    """The order in which to append the lanes' planned steps.
+
+    A pool's blocks age out as they were taken, so there it is block by block, oldest first.
+    """
+    if not storage.spec.pooled:
+        return ((lane, range(plan.steps)) for lane, plan in enumerate(placement.lanes))
+    size = storage.geometry.block_rows // storage.envs
+
+    def blocks(lane: int, plan: LanePlan) -> Iterator[tuple[float, int, range]]:
+        second = size - storage.lane(lane).end // storage.envs % size
+        for start, stop in pairwise(chain([0], range(second, plan.steps, size), [plan.steps])):
+            yield placement.time_of(plan, start), lane, range(start, stop)
+
+    each = (blocks(lane, plan) for lane, plan in enumerate(placement.lanes) if plan.steps)
+    return ((lane, steps) for _, lane, steps in heapq.merge(*each))
 
 
 class _LaneLoader:

@@ -7,11 +7,10 @@ lanes call for it, so an env keeps its order within a piece. Nothing here reads 
 from __future__ import annotations
 
 import heapq
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 # Envs side by side are made level with invalid rows up to this share, and beyond it by cutting.
 _MOST_PADDING = 0.125
@@ -30,10 +29,18 @@ class Timeline(NamedTuple):
     times: Sequence[float]
 
     def time_of(self, step: int) -> float:
-        return float(np.interp(step, self.steps, self.times))
+        return _interpolated(step, self.steps, self.times)
 
     def step_at(self, time: float) -> int:
-        return int(np.interp(time, self.times, self.steps))
+        return int(_interpolated(time, self.times, self.steps))
+
+
+def _interpolated(x: float, xs: Sequence[float], ys: Sequence[float]) -> float:
+    """As `numpy.interp`, which would convert both lists at every call."""
+    if (after := bisect_right(xs, x)) in (0, len(xs)):
+        return ys[-1 if after else 0]
+    share = (x - xs[after - 1]) / (xs[after] - xs[after - 1])
+    return ys[after - 1] + share * (ys[after] - ys[after - 1])
 
 
 class Room(NamedTuple):

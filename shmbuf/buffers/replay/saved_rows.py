@@ -7,7 +7,7 @@ rows that have one follow, in the order of the rows.
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +17,8 @@ import numpy as np
 from shmbuf.buffers.replay.placement import Timeline
 from shmbuf.buffers.values import field_view
 from shmbuf.format import words
+from shmbuf.format.geometry import geometry_of
+from shmbuf.format.layout import saved_together
 from shmbuf.format.rows import Column, row_format
 from shmbuf.format.snapshot import Kind, Record, RecordReader, require
 from shmbuf.spec.specs import ReplaySpec
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 # To get some envs of each step, whole steps up to this size are read, since that beats more calls.
 _SMALL_STEP_BYTES = 8 << 10
 _SMALL_STEPS_TOGETHER = 16
+_INDEX_BYTES_PER_RECORD = 400  # a `SavedRun` and its part of a `Timeline`
+_LEAST_RECORD_BYTES = 46
 
 
 class SavedRun(NamedTuple):
@@ -71,6 +75,22 @@ def _keeps_final(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
     return np.asarray(flags & (words.ROW_ENDS | words.ROW_INVALID) == words.ROW_ENDS)
 
 
+def _pooled_timeline(lane: SavedLane, ages: list[int]) -> Timeline:
+    """A block starts at its place among the ``ages`` of all the pool's blocks."""
+    steps, times = (
+        [lane.oldest],
+        [bisect_left(ages, lane.runs[0].age) / len(ages)] if lane.runs else [0.0],
+    )
+    for run in lane.runs:
+        if (time := bisect_left(ages, run.age) / len(ages)) > times[-1]:
+            steps.append(run.start)
+            times.append(time)
+    # The last block is taken to have filled at the pace of those before it.
+    pace = (times[-1] - times[0]) / max(1, steps[-1] - steps[0])
+    took = pace * (lane.end - steps[-1]) or 1 / max(1, len(ages))
+    return Timeline([*steps, lane.end], [*times, min(1.0, times[-1] + took)])
+
+
 class SavedReplay:
     """Give it each of the buffer's records with `index`, call `finish`, and then read."""
 
@@ -79,6 +99,11 @@ class SavedReplay:
         self.form = form = row_format(spec.fields, spec.episodes)
         self.lanes = [SavedLane() for _ in range(spec.writers)]
         self.sampled = self.late_updates = self.top_leaf_bits = 0
+        geometry = geometry_of(spec, form)
+        records = geometry.blocks + geometry.rows // saved_together(spec, form) + spec.writers
+        self.index_bytes = _INDEX_BYTES_PER_RECORD * min(
+            records, reader.size // _LEAST_RECORD_BYTES
+        )
         # Where each array starts, in bytes for each row of the record.
         self._rows_at = 1
         self._first_priorities_at = self._rows_at + form.row_bytes
@@ -108,6 +133,8 @@ class SavedReplay:
         finals = int(np.count_nonzero(_keeps_final(flags)))
         self._reader.skip(count * (self._finals_at - 1) + finals * self.form.final_bytes)
         invalid = int(np.count_nonzero(flags & words.ROW_INVALID))
+        # A block that was about to be evicted while it was saved already had its next age.
+        age = min(age, lane.runs[-1].age) if lane.runs else age
         lane.runs.append(SavedRun(start, stop, age, offset, invalid))
 
     def _complete(self, lane: SavedLane, end: int, invalid_ever: int, synced: int) -> None:
@@ -143,11 +170,14 @@ class SavedReplay:
         return (end - start) * self.envs - invalid
 
     def timelines(self) -> list[Timeline]:
-        """Fixed lanes keep no times, so each is taken to have been written evenly all along."""
-        return [
-            Timeline((lane.oldest, lane.end), (lane.oldest / max(1, lane.end), 1))
-            for lane in self.lanes
-        ]
+        if not self.spec.pooled:
+            # Fixed lanes keep no times, so each is taken to have been written evenly all along.
+            return [
+                Timeline((lane.oldest, lane.end), (lane.oldest / max(1, lane.end), 1))
+                for lane in self.lanes
+            ]
+        ages = sorted({run.age for lane in self.lanes for run in lane.runs})
+        return [_pooled_timeline(lane, ages) for lane in self.lanes]
 
     def step_flags(self, lane: int, step: int) -> NDArray[np.uint8]:
         ((run, steps),) = self._runs(lane, step, step + 1)

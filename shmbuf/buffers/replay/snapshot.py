@@ -37,7 +37,8 @@ def _save_lane(writer: RecordWriter, storage: ReplayStorage, index: int, lane: i
     that is. False if the writer had lapped even the newest."""
 
     def save_run(run: Run) -> bool:
-        record = Record(Kind.ROWS, index, lane, run.start, len(run))
+        age = storage.age(lane, run.start)
+        record = Record(Kind.ROWS, index, lane, run.start, len(run), age)
         return writer.write(record, run.stored(), lambda: not run.lost())
 
     envs, state = storage.envs, storage.lane(lane)
@@ -47,7 +48,9 @@ def _save_lane(writer: RecordWriter, storage: ReplayStorage, index: int, lane: i
             stop = run.start
         elif not (chunk := len(run) // envs // 2 * envs):
             break
-    if stop == state.end > state.oldest:
+    # A pool's other writers may have taken all of an idle lane's rows, which leaves none to save.
+    idle = storage.spec.pooled and storage.lane(lane).end == state.end
+    if stop == state.end > state.oldest and not idle:
         return False
     return writer.write(Record(Kind.LANE, index, lane, state.end, state.invalid_ever, state.synced))
 
@@ -64,6 +67,8 @@ class _Loaded:
 
 
 class ReplayLoader:
+    """Loads fixed lanes of the saved spec in place. `ReplayConversion` loads any other."""
+
     def __init__(self, storage: ReplayStorage, control: _native.Words) -> None:
         self._storage, self._control = storage, control
         self._loaded: _Loaded | None = None

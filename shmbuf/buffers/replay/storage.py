@@ -109,9 +109,7 @@ class ReplayStorage:
 
     def start_lane(self, lane: int, position: int, invalid_before: int = 0) -> None:
         """Makes an unused lane go on from ``position``, as if its earlier rows had aged out."""
-        self.native.restore_lane(
-            lane, position, position, invalid_before, invalid_before, position, 0
-        )
+        self.native.restore_lane(lane, position, position, invalid_before, invalid_before, 0, 0)
 
     def run(self, lane: int, start: int, stop: int) -> Run:
         return Run(self, lane, start, stop)
