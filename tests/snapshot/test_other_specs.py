@@ -334,6 +334,19 @@ def test_damage_is_refused_even_in_a_buffer_that_is_left_out(path, shm_dir, spec
         assert os.listdir(shm_dir) == []
 
 
+@pytest.mark.parametrize("pooled", [False, True])
+def test_the_options_of_allocate_apply_and_a_bad_row_stays_withheld(path, tmp_path, pooled):
+    with shmbuf.allocate("run", {"replay": (spec := ReplaySpec({"x": Field()}, 8))}) as old:
+        old.replay().add({"x": [1, np.nan, 3]})
+        old.save(path)
+        specs = {"replay": replace(spec, capacity=20, writers=2, pooled=pooled)}
+        guard = shmbuf.Guard(dump_dir=tmp_path)
+        options = {"guard": guard, "backing": "anonymous", "if_exists": "replace"}
+        with shmbuf.restore("run", path, specs=specs, **options) as arena:
+            assert old.closed and arena.backing == "anonymous"
+            assert set(arena.replay(seed=0).sample(50)["x"]) == {1, 3}
+
+
 def test_a_refusal_advises_a_capacity_that_restore_takes(path):
     spec = ReplaySpec({"x": Field(1000, "int64")}, 4000, writers=2)
     with shmbuf.allocate(None, {"replay": spec}) as arena:
