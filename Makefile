@@ -43,6 +43,7 @@ test-compatibility: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
 
 test-kernel: $(BUILT)
 	$(PY) tests/kernel/sweep.py $(ARGS)
+	$(PY) tests/kernel/measured_jobs.py $(ARGS)
 
 test-model: | $(PY)
 	$(PY) tests/model/check.py

@@ -11,7 +11,7 @@ from shmbuf import __version__
 from shmbuf.errors import BudgetExceeded, ShmbufError
 from shmbuf.support.text import printable
 
-_COMMANDS = ("demo", "plan", "doctor", "ls", "top", "gc", "rm", "guard", "inspect")
+_COMMANDS = ("demo", "plan", "measure", "doctor", "ls", "top", "gc", "rm", "guard", "inspect")
 
 
 class _Commands(click.Group):

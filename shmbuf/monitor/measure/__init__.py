@@ -1,0 +1,1 @@
+"""``shmbuf measure``: runs a job, and finds the peak of its memory from /proc alone."""
