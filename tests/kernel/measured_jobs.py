@@ -103,7 +103,10 @@ def in_guest(scenes):
         done = subprocess.run([*measure, "--json", "--", *job], stdout=subprocess.PIPE)
         peak = (group.path / ("memory.peak" if V2 else "memory.max_usage_in_bytes")).read_text()
         group.remove()
-        print(json.dumps({"scene": scene, "kernels_peak": int(peak), **json.loads(done.stdout)}))
+        print(
+            json.dumps({"scene": scene, "kernels_peak": int(peak), **json.loads(done.stdout)}),
+            flush=True,
+        )
 
 
 def fault(record):
@@ -117,7 +120,15 @@ def fault(record):
 
 def check(cgroup, scenes):
     guest = [HERE / "in-vm", "--cgroup", cgroup, "--ram", "1280M", "--timeout", "3000", "--"]
-    guest += ["env", f"PYTHONPATH={HERE.parents[1]}", sys.executable, __file__, "--guest", *scenes]
+    guest += [
+        "env",
+        f"PYTHONPATH={HERE.parents[1]}",
+        "OPENBLAS_NUM_THREADS=1",
+        sys.executable,
+        __file__,
+        "--guest",
+        *scenes,
+    ]
     records, faults = [], []
     for line in subprocess.run(guest, stdout=subprocess.PIPE, text=True).stdout.splitlines():
         if line.startswith("{"):

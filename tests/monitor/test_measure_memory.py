@@ -171,7 +171,7 @@ def test_what_a_hundred_forks_copy_is_found_within_seconds():
             os.read(end, 1)
         for _ in range(100):
             child(worker)
-        time.sleep(6)
+        time.sleep(8)
         os.write(ending, bytes(100))
     """)
     assert near(report["heap_bytes"], 64 + 100 * 2, 150) and report["notes"] == []

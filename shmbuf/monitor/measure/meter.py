@@ -46,7 +46,8 @@ class Meter:
         self._walking = Allowance(_WALK_SHARE, 0.25 * start_up)
         self._scanning = Allowance(_SCAN_SHARE, 0.1 * start_up)
         self.tree, self.heaps, self._shared = ProcessTree(), Heaps(), SharedMemory(self._scanning)
-        self._started = self._walked_at = self._grew_at = time.monotonic()
+        self._started = self._walked_at = time.monotonic()
+        self._grew_at = 0.0  # when the process started that made them the most so far
         self._cpu_at_start = self._cpu_charged = start_up
         self._highest_water = self._most_file_data = self._most_processes = 0
         self.unwalked_at_peak = 0
@@ -108,7 +109,8 @@ class Meter:
         processes = self.tree.processes
         self.heaps.follow(processes, ended)
         if len(processes) > self._most_processes:
-            self._most_processes, self._grew_at = len(processes), time.monotonic()
+            self._most_processes = len(processes)
+            self._grew_at = max(process.stat.started for process in processes.values())
         for process in processes.values():
             now = process.now
             self.processes_seen += process.readings == 1
@@ -159,7 +161,7 @@ class Meter:
         """Saves the allowance for when a walk could raise the peak, and best for after a rise."""
         if not self.heaps.has_sharers or (balance := self._walking.balance) <= 0:
             return False
-        starting = time.monotonic() < self._grew_at + _STARTING_SECONDS
+        starting = time.clock_gettime(time.CLOCK_BOOTTIME) < self._grew_at + _STARTING_SECONDS
         if starting and not self._is_walk_cheap(balance):
             return False  # it would be out of date before it ended, and leave a long debt
         if total + self.heaps.doubt_bytes > (1 + _MARKED_SHARE) * max(total, _total(self.peak)):

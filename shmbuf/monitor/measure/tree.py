@@ -11,6 +11,7 @@ from typing import NamedTuple
 from shmbuf.errors import ShmbufError
 
 _PF_FORKNOEXEC = 0x40
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _MOST_COMMAND_BYTES = 1024
 _RELIST_SECONDS = 1.0
 # A thread's kernel stack and task structure, and a process's mappings and open files.
@@ -49,6 +50,7 @@ class Stat(NamedTuple):
     parent: int
     forked: bool  # and has not called exec since
     faults: int
+    started: float  # on CLOCK_BOOTTIME
 
 
 def _read_counters(status: bytes) -> Counters | None:
@@ -73,10 +75,11 @@ def _read_counters(status: bytes) -> Counters | None:
 
 
 def _read_stat(pid: int) -> Stat | None:
-    fields = read_proc(f"{pid}/stat").rpartition(b") ")[2].split(None, 8)
-    if len(fields) < 9:
+    fields = read_proc(f"{pid}/stat").rpartition(b") ")[2].split(None, 20)
+    if len(fields) < 21:
         return None
-    return Stat(int(fields[1]), bool(int(fields[6]) & _PF_FORKNOEXEC), int(fields[7]))
+    forked = bool(int(fields[6]) & _PF_FORKNOEXEC)
+    return Stat(int(fields[1]), forked, int(fields[7]), int(fields[19]) / _TICKS_PER_SECOND)
 
 
 class Process:
