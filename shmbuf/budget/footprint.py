@@ -11,7 +11,7 @@ from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST
 from shmbuf.format.layout import Backing, Layout, Needs, layout_of, needs_of
 from shmbuf.format.rows import round_up
-from shmbuf.format.snapshot import MOST_STAGING_BYTES
+from shmbuf.format.snapshot import saving_bytes
 from shmbuf.spec.specs import MAX_PEERS, Specs
 from shmbuf.support.arguments import whole_number
 from shmbuf.support.sizes import MIB, Size, parse_size
@@ -20,10 +20,11 @@ GUARD_BYTES = 32 * MIB
 # Whichever peer makes the dump: its spool, the pieces in flight, its modules, and unwritten cache.
 DUMP_BYTES = 16 * MIB
 _HUGE_PAGE = 2 * MIB
-_MARGIN_BYTES = 2 * MIB
+_MARGIN_BYTES = 2 * MIB  # the owner's objects and thread, and the kernel's lagging counters
 DRIFT_BYTES = _MARGIN_BYTES // 2
-# What attaching adds to a heap. With half of this, the kernel sweep kills jobs at the very edge.
-_MARGIN_BYTES_PER_PROCESS = MIB
+# Attaching, adding and sampling make a forked worker copy 2.1 MiB of its parent's pages.
+_MARGIN_BYTES_PER_WORKER = 9 * MIB // 4
+_SAVING_CODE_BYTES = MIB
 
 
 class Part(NamedTuple):
@@ -59,7 +60,8 @@ class Footprint:
         self.file_bytes = round_up(self.layout.segment_bytes, mmap.PAGESIZE)
         attached = self.processes + usage.guard
         staging = sum(map(self._staging_bytes, needs))
-        saving = min(max(MIB, *(each.record_bytes for each in needs)), MOST_STAGING_BYTES)
+        saving = saving_bytes(specs)
+        margin = _MARGIN_BYTES + (self.processes - 1) * _MARGIN_BYTES_PER_WORKER
         parts = (
             Part(
                 "arena file" if usage.backing == "shm" else "anonymous arena", self.file_bytes, True
@@ -70,9 +72,9 @@ class Footprint:
             Part("private staging", staging, False),
             Part("guard process", GUARD_BYTES * usage.guard, False),
             Part("dump", DUMP_BYTES * usage.guard, False),
-            Part("saving", saving, False),
+            Part("saving", saving + _SAVING_CODE_BYTES, False),
             Part("converting", max(0, (usage.restoring or 0) - saving), False),  # never both
-            Part("margin", _MARGIN_BYTES + attached * _MARGIN_BYTES_PER_PROCESS, False),
+            Part("margin", margin, False),
             Part("reserve", usage.reserve_bytes, True),
         )
         self.parts = tuple(part for part in parts if part.size_bytes)

@@ -10,7 +10,7 @@ from shmbuf.budget.footprint import Footprint, Usage
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import leaves, nest
-from shmbuf.spec.specs import ReplaySpec, RingSpec, Spec, Specs, field_bytes, lane_rows
+from shmbuf.spec.specs import ReplaySpec, RingSpec, Spec, Specs, field_bytes, usable_rows
 from shmbuf.support.arguments import MAX_BYTES
 from shmbuf.support.text import listing, suggestion
 
@@ -36,7 +36,7 @@ def capacity_dial(specs: Specs, buffer: str | None = None) -> Dial:
     sizes = {key: spec.capacity * field_bytes(spec.fields) for key, spec in replays.items()}
     key = _chosen(buffer, sizes, "replay buffers")
     replay = replays[key]
-    step = replay.writers * replay.envs_per_writer
+    step = replay.envs_per_writer * (1 if replay.pooled else replay.writers)
     return Dial(lambda capacity: {**specs, key: replace(replay, capacity=capacity)}, step, key)
 
 
@@ -73,8 +73,8 @@ def envs_of(spec: Spec) -> int | None:
 def _scaled(spec: Spec, times: int, over: int) -> Spec:
     if isinstance(spec, ReplaySpec):
         each = -(-spec.envs_per_writer * times // over)
-        steps = lane_rows(spec) // spec.envs_per_writer
-        return replace(spec, envs_per_writer=each, capacity=steps * each * spec.writers)
+        steps = usable_rows(spec) // spec.envs_per_writer  # of all the writers together
+        return replace(spec, envs_per_writer=each, capacity=steps * each)
     if isinstance(spec, RingSpec) and spec.envs:
         envs = -(-spec.envs * times // over)
         fields = [
@@ -91,7 +91,10 @@ class Found(NamedTuple):
 
 
 def search(dial: Dial, usage: Usage, limits: Sequence[Limit], share: float) -> Found:
-    """Specs may be invalid below some value and above another; between, they grow with it."""
+    """Specs may be invalid below some value and above another; between, they grow with it.
+
+    A pool's size wavers by a block, so for one the answer fits, and may be that much too low.
+    """
     errors: list[SchemaError] = []
 
     def fits(steps: int) -> bool | None:

@@ -40,6 +40,7 @@ _STOCK_COUNTS = {
     "steps_per_env": "appo: steps in a rollout.",
     "num_slots": "appo: slots in the ring.  [default: 4]",
 }
+_STOCK_FLAGS = ("store_once", "pooled", "priority")
 _STOCK_DEFAULTS = {"critic_dim": 0, "updates_per_step": 1}
 
 
@@ -82,6 +83,7 @@ def _stock_options(function: _Command) -> _Command:
 @click.argument("source", metavar="offpolicy|appo|FILE")
 @_stock_options
 @click.option("--store-once", is_flag=True, default=None, help="offpolicy: no copy of next_obs.")
+@click.option("--pooled", is_flag=True, default=None, help="offpolicy: writers share the rows.")
 @click.option("--priority", is_flag=True, default=None, help="offpolicy: prioritized replay.")
 @_typed("processes", "N", parse_count, "Processes that attach.  [default: the writers and one]")
 @_typed("reserve", "SIZE", parse_size, "What their heaps will grow by.  [default: an estimate]")
@@ -130,7 +132,7 @@ def command(
     if not largest and (buffer or share):
         raise click.UsageError("--buffer and --share go with --largest")
     given = {name: value for name, value in flags.items() if value is not None}
-    stock = {n: given.pop(n) for n in (*_STOCK_COUNTS, "store_once", "priority") if n in given}
+    stock = {name: given.pop(name) for name in (*_STOCK_COUNTS, *_STOCK_FLAGS) if name in given}
     elsewhere = "memory_limit" in given or "shm_size" in given
     answer = None
     try:

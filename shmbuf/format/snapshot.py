@@ -18,7 +18,8 @@ import numpy as np
 
 from shmbuf.errors import CorruptSegment
 from shmbuf.format.description import MAX_DESCRIPTION_BYTES, check_version, encode_specs, version_of
-from shmbuf.spec.specs import Specs
+from shmbuf.format.layout import needs_of
+from shmbuf.spec.specs import ReplaySpec, Specs
 from shmbuf.support.linux import MADV_NOHUGEPAGE
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ MAGIC = b"\x89shmsnap"
 STAGING_BYTES = 1 << 20  # what is read at once
 _SKIPPED_TOGETHER = 256 << 10
 # A save stages one record at a time, and a larger one in parts.
-MOST_STAGING_BYTES = 8 << 20
+_MOST_STAGING_BYTES = 8 << 20
+_STAGED_SHARE_OF_REPLAY = 512
 
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, length of the description
 _RECORD = struct.Struct("<IIQQQQ")  # kind, buffer, four numbers
@@ -65,12 +67,23 @@ def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1).view(np.uint8)
 
 
+def saving_bytes(specs: Specs) -> int:
+    """Returns what a save stages. A replay needs less: it halves a record that a writer laps."""
+    sizes = [STAGING_BYTES]
+    for spec in specs.values():
+        needs = needs_of(spec, specs)
+        share = needs.payload_bytes // _STAGED_SHARE_OF_REPLAY
+        sizes.append(
+            min(needs.record_bytes, share) if isinstance(spec, ReplaySpec) else needs.record_bytes
+        )
+    return min(max(sizes), _MOST_STAGING_BYTES)
+
+
 class RecordWriter:
     def __init__(self, file: BinaryIO, specs: Specs, show: Callable[[int], None]) -> None:
         self._file = file
         self._show = show
-        # Only the pages that the largest record touches take memory, and the plan counts those.
-        memory = mmap.mmap(-1, MOST_STAGING_BYTES, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, saving_bytes(specs), flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):  # a kernel without huge pages
             memory.madvise(MADV_NOHUGEPAGE)
         self._staging = np.frombuffer(memory, np.uint8)

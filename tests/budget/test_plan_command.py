@@ -80,8 +80,26 @@ def test_the_golden_files_read_as_their_specs(form):
     assert options == {"processes": 6, "reserve": 2 << 30, "guard": True}
 
 
+# The options that came after the golden files, which stay as the release read them.
+NEWER_OPTIONS = {"pooled": True}
+
+
+@pytest.mark.parametrize(("option", "value"), NEWER_OPTIONS.items())
+def test_a_file_takes_a_newer_option_of_a_replay(saved, option, value):
+    replay = {"fields": {"obs": 3}, "capacity": 1000, option: value}
+    specs = read_spec_file(saved("json", json.dumps({"buffers": {"replay": replay}}))).specs
+    assert specs == {"replay": ReplaySpec({"obs": Field(3)}, 1000, **{option: value})}
+
+
+def test_the_pooled_flag_plans_a_pool():
+    pooled = shmbuf.offpolicy(2048, 999, 98, 29, 101, 8192, 8, writers=8, pooled=True)
+    job = f"{OFFPOLICY} --replay-buffer-n 999 --writers 8 {ROOMY}"
+    assert report(f"{job} --pooled")["segment_bytes"] == shmbuf.plan(pooled).segment_bytes
+    assert report(job)["segment_bytes"] != shmbuf.plan(pooled).segment_bytes
+
+
 def test_the_golden_files_use_every_option():
-    text = (GOLDEN / "specs_v1.json").read_text()
+    text = (GOLDEN / "specs_v1.json").read_text() + json.dumps(NEWER_OPTIONS)
     types = (ReplaySpec, BatchSpec, RingSpec, WeightsSpec, Field, Episodes, Priority, Pacing)
     options = {option.name for kind in types for option in dataclasses.fields(kind)}
     assert options <= set(re.findall(r'"(\w+)":', text))

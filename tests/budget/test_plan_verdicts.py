@@ -245,6 +245,25 @@ def test_the_largest_number_of_envs_from_specs_or_from_a_function(make, step):
     assert largest_fit(make, multiple_of=step, **ELSEWHERE) == envs
 
 
+@pytest.mark.parametrize(("writers", "envs"), [(1, 1), (64, 1024), (1000, 4)])
+def test_a_pools_capacity_moves_by_one_writers_step(writers, envs):
+    def pool(capacity):
+        return rows(capacity * 4096 / GIB, writers=writers, envs_per_writer=envs, pooled=True)
+
+    options = {**ELSEWHERE, "processes": 2}
+    fit = largest_fit(pool(1 << 20), **options)
+    at, past = (plan(pool(capacity), **options) for capacity in (fit, int(1.01 * fit)))
+    assert at.memory_bytes <= 0.75 * at.limits[0].headroom_bytes < past.memory_bytes
+    assert fit % envs == 0 and (writers == 1 or fit % (writers * envs))
+    assert plan(pool(1 << 20), **options).to_dict()["suggestion"]["value"] == fit
+
+
+def test_a_pools_plan_is_its_files_size(shm_dir):
+    specs = rows(0.01, writers=7, envs_per_writer=3, pooled=True, priority=shmbuf.Priority())
+    with shmbuf.allocate("pool", specs, directory=shm_dir):
+        assert os.path.getsize(f"{shm_dir}/shmbuf.pool") == plan(specs).segment_bytes
+
+
 def test_a_search_with_no_sound_answer_says_why():
     with pytest.raises(BudgetExceeded, match="even the smallest value, 2,048"):
         largest_fit(G1, shm_size="64m", elsewhere=True)

@@ -101,7 +101,7 @@ def test_the_largest_fit_and_the_settings_allow_for_the_estimate(heavy_workers):
 def test_an_estimate_that_leaves_no_room_shrinks_the_fit_only_so_far_and_says_so(heavy_workers):
     with pytest.warns(shmbuf.BudgetWarning, match="reserve= replaces it") as seen:
         fit = shmbuf.largest_fit(rows(1, writers=8))
-    assert 170 << 10 < fit < 192 << 10
+    assert 160 << 10 < fit < 192 << 10
     assert [warning.filename for warning in seen] == [__file__]
 
 
@@ -169,14 +169,15 @@ def test_a_dead_arena_is_room_and_a_kept_or_live_one_is_not(with_own_mounts):
     )
 
 
-def test_a_refusal_names_the_arena_that_this_process_still_holds():
+@pytest.mark.parametrize("backing", ["shm", "anonymous"])
+def test_a_refusal_names_the_arena_that_this_process_still_holds(backing):
     def refusal():
         with pytest.raises(shmbuf.BudgetExceeded) as refused:
             shmbuf.allocate("again", rows(64), memory_limit="32m")
         return str(refused.value)
 
     ring = {"ring": shmbuf.RingSpec({"x": shmbuf.Field(7 * MIB, "uint8")}, slots=1)}
-    with shmbuf.allocate("cell", ring) as arena:
+    with shmbuf.allocate("cell", ring, backing=backing) as arena:
         assert re.search(r"still holds the arena 'cell' \(7\.\d+ MiB\)", refusal())
         with arena.ring().write() as slot:
             view = slot["x"]

@@ -1,9 +1,11 @@
 """Runs in the guest, outside any limit: plays the cases, and prints a line of JSON for each."""
 
 import contextlib
+import errno
 import json
 import mmap
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -11,13 +13,31 @@ import time
 import warnings
 from pathlib import Path
 
-from scenes import DISK, FORK, LIMIT, MIB, SCENES, TOP, Group, heap, mount_disk, oom_kills, scene
+from scenes import (
+    DISK,
+    FORK,
+    LIMIT,
+    MIB,
+    SCENES,
+    TOP,
+    Group,
+    Scene,
+    heap,
+    hide_cgroups,
+    mount_disk,
+    oom_kills,
+    scene,
+    slurm_node,
+)
 
 WORKERS = 3
 ROW_BYTES = 4096
-# Sizes as shares of what really fits. "edge" is the largest that the budget admits.
-FULL = dict.fromkeys(SCENES, (0.5, 0.949, "edge", 0.97, 0.985, 1.0, 1.02, 1.1, 1.5))
-QUICK = {"limit on a parent": (0.949, "edge", 1.05)}
+BACKINGS = ("shm", "anonymous")
+# Where the arena is also compared with a plain file, which has none of a job's other costs.
+WITH_BARE_FILE = ("limit on a parent",)
+QUICK = {"limit on a parent": BACKINGS[:1], "pod with leftovers": BACKINGS[-1:]}
+SMALL_LIMIT = 320 * MIB  # for the races and the dumps, which seek no edge
+SPARE_STEP = MIB // 4
 
 
 def specs_for(rows):
@@ -27,8 +47,10 @@ def specs_for(rows):
     return {"replay": shmbuf.ReplaySpec(fields, rows, writers=WORKERS)}
 
 
-def really_fits(name):
-    """Grows a plain file, touched by as many processes, until the kernel kills. No shmbuf."""
+def bare_file_fits(name):
+    """Grows a plain file, touched by as many processes, until the kernel kills. No arena."""
+    import shmbuf
+
     reached = FORK.RawValue("q", 0)
     kills = oom_kills()
 
@@ -39,6 +61,7 @@ def really_fits(name):
             orders.send(None)
 
     def grow():
+        shmbuf.collect_garbage()
         file = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR)
         os.ftruncate(file, 2 * LIMIT)
         view = mmap.mmap(file, 0)
@@ -55,7 +78,7 @@ def really_fits(name):
                 return
             reached.value = offset + MIB
 
-    with scene(name) as job:
+    with scene(SCENES[name]) as job:
         grower = job.start(grow)
         while grower.is_alive() and oom_kills() == kills:
             grower.join(0.1)
@@ -85,11 +108,34 @@ def fill_lane(ready, orders):
         orders.recv()
 
 
-def train(size, outcome, context=FORK):
+def start_saving(arena):
+    """Writes only a snapshot's first 16 MiB, since with so little cache it goes at a crawl."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (16 * MIB, before[1]))
+    try:
+        arena.save(DISK / "checkpoint")
+    except OSError as error:
+        assert error.errno == errno.EFBIG
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def use_up_the_rest(outcome):
+    """Finds how much more the running job would have survived, by taking it until the kill."""
+    kills, file = oom_kills(), os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR)
+    outcome.send({"survived": True, "spare": 0})
+    for offset in range(0, LIMIT, SPARE_STEP):
+        os.posix_fallocate(file, offset, SPARE_STEP)
+        if oom_kills() > kills:
+            return
+        outcome.send({"spare": offset + SPARE_STEP})
+
+
+def train(backing, outcome, context=FORK):
     """The job: starts its workers, asks for the arena, and has all of it written and read."""
     import shmbuf
 
     warnings.simplefilter("ignore", shmbuf.BudgetWarning)
+    os.environ["SHMBUF_BACKING"], kills = backing, oom_kills()
     ready = context.Semaphore(0)
     pipes = [context.Pipe() for _ in range(WORKERS)]
     workers = [context.Process(target=fill_lane, args=(ready, theirs)) for _, theirs in pipes]
@@ -110,28 +156,32 @@ def train(size, outcome, context=FORK):
     for worker in workers:
         worker.start()
     wait_for_workers()
-    for rows in candidates(size):
+    for rows in candidates():
         specs = specs_for(rows)
         outcome.send({"bytes": shmbuf.plan(specs).segment_bytes, "admitted": False})
         with contextlib.suppress(shmbuf.BudgetExceeded), shmbuf.allocate("case", specs) as arena:
+            assert arena.backing == backing
             outcome.send({"admitted": True})
             tell(rows // WORKERS)
             tell(None)
             outcome.send({"written": len(arena.replay()) == rows // WORKERS * WORKERS})
+            if os.environ.get("SHMBUF_HUGE_PAGES") == "0":
+                start_saving(arena)
+            if context is FORK and oom_kills() == kills:
+                use_up_the_rest(outcome)
             return tell(None, wait=False)
     tell(0, wait=False)
 
 
-def candidates(size):
-    """Rows to ask for. At the edge, headroom drifts between the answer and the allocation."""
+def candidates():
+    """Yields rows to ask for: too many, and then the largest fit, whose headroom can drift."""
     import shmbuf
 
-    empty = shmbuf.plan(specs_for(WORKERS)).segment_bytes
-    if size != "edge":
-        yield (size - empty) // (ROW_BYTES + 2)
-        return
-    for share in (1, 0.998, 0.995, 0.99):
-        yield shmbuf.largest_fit(specs_for(WORKERS), share=share)
+    def largest(share):
+        return shmbuf.largest_fit(specs_for(WORKERS), share=share, reserve=0)
+
+    yield int(1.03 * largest(1))
+    yield from map(largest, (1, 0.999, 0.998, 0.996, 0.99))
 
 
 def watch(job, function, *arguments, copies=1):
@@ -139,72 +189,103 @@ def watch(job, function, *arguments, copies=1):
     kills = oom_kills()
     pipes = [FORK.Pipe() for _ in range(copies)]
     jobs = [job.start(function, *arguments, theirs) for _, theirs in pipes]
-    deadline = time.monotonic() + 300
-    while any(p.is_alive() for p in jobs) and oom_kills() == kills and time.monotonic() < deadline:
-        time.sleep(0.05)
-    reports = []
-    for process, (ours, _) in zip(jobs, pipes, strict=True):
-        report = {"oom_kills": oom_kills() - kills, "exit": process.exitcode}
-        while ours.poll():
-            report |= ours.recv()
-        reports.append(report)
-    return reports
+    reports, deadline, running = [{} for _ in jobs], time.monotonic() + 600, True
+    while running:
+        time.sleep(0.2)
+        running = any(p.is_alive() for p in jobs) and oom_kills() == kills
+        running &= time.monotonic() < deadline
+        for report, (ours, _) in zip(reports, pipes, strict=True):
+            while ours.poll():
+                report |= ours.recv()
+    return [
+        {"oom_kills": oom_kills() - kills, "exit": process.exitcode, **report}
+        for process, report in zip(jobs, reports, strict=True)
+    ]
 
 
 def emit(**case):
-    print(json.dumps(case), flush=True)
+    print(json.dumps({**case, "at": round(time.monotonic())}), flush=True)
 
 
-def sweep(name, shares):
-    fits = really_fits(name)
-    for share in shares:
-        with scene(name) as job:
-            [report] = watch(job, train, share if share == "edge" else int(share * fits))
-        emit(scene=name, share=share, really_fits=fits, **report)
+def sweep(name, backings, bare=None):
+    for backing in backings:
+        with scene(SCENES[name]) as job:
+            [report] = watch(job, train, backing)
+        emit(scene=name, backing=backing, bare=bare, **report)
 
 
-def race():
-    """Two allocators at once, each of 60% of the limit."""
+def race(backing, declared):
+    """Two allocators at once, each of 60% of the limit, which they may be unable to see."""
     import shmbuf
 
     together = FORK.Barrier(2)
 
     def allocate(outcome):
+        warnings.simplefilter("ignore", shmbuf.BudgetWarning)
+        os.environ["SHMBUF_BACKING"] = backing
+        if declared:
+            hide_cgroups()
+        specs = specs_for(int(0.6 * SMALL_LIMIT) // ROW_BYTES)
         together.wait()
         try:
-            with shmbuf.allocate(None, specs_for(int(0.6 * LIMIT) // ROW_BYTES)):
+            with shmbuf.allocate(None, specs, memory_limit=SMALL_LIMIT if declared else None):
                 outcome.send({"admitted": True})
                 together.wait()
         except shmbuf.BudgetExceeded:
             outcome.send({"admitted": False})
             together.wait()
 
-    with scene("alone") as job:
-        emit(race="two allocators", expected=1, jobs=watch(job, allocate, copies=2))
+    with scene(Scene(limit=SMALL_LIMIT)) as job:
+        name = "two ranks under a declared limit" if declared else "two allocators"
+        emit(race=name, backing=backing, expected=1, jobs=watch(job, allocate, copies=2))
 
 
-def growing_neighbour():
+def beside_another_slurm_job():
+    """The other job holds more than ours asked for, which is no reason to refuse a small arena."""
+    import shmbuf
+
+    def allocate(size, outcome):
+        warnings.simplefilter("ignore", shmbuf.BudgetWarning)
+        os.environ |= {"SLURM_JOB_ID": "7", "SLURM_MEM_PER_NODE": "96"}
+        outcome.send({"admitted": False})
+        with contextlib.suppress(shmbuf.BudgetExceeded):
+            shmbuf.allocate(None, specs_for(size // ROW_BYTES)).close()
+            outcome.send({"admitted": True})
+
+    def as_a_job(size, outcome):
+        """Leaves this program's family, to which the neighbour belongs, as slurmstepd's would."""
+        (process := FORK.Process(target=allocate, args=(size, outcome))).start()
+        process.join()
+
+    with scene(Scene(heap, slurm_node)) as job:
+        for size, expected in ((16 * MIB, 1), (96 * MIB, 0)):
+            emit(race="jobs in slurmd's cgroup", expected=expected, jobs=watch(job, as_a_job, size))
+
+
+def growing_neighbour(backing):
     """A heap appears after the first chunk, and leaves too little for the rest."""
     import shmbuf
     from shmbuf.budget import Admission
 
     def allocate(outcome):
+        warnings.simplefilter("ignore", shmbuf.BudgetWarning)
+        os.environ["SHMBUF_BACKING"] = backing
         recheck, held = Admission.recheck, []
 
         def grow_then_recheck(admission, reserved_bytes):
             if reserved_bytes and not held:
-                held.append(heap(LIMIT // 2))
+                held.append(heap(SMALL_LIMIT // 2))
             recheck(admission, reserved_bytes)
 
         Admission.recheck = grow_then_recheck
         try:
-            shmbuf.allocate(None, specs_for(int(0.7 * LIMIT) // ROW_BYTES))
+            shmbuf.allocate(None, specs_for(int(0.7 * SMALL_LIMIT) // ROW_BYTES))
             outcome.send({"admitted": True})
         except shmbuf.BudgetExceeded:
             outcome.send({"admitted": False} if held else {"failure": "refused before the race"})
 
-    with scene("alone") as job:
-        emit(race="growing neighbour", expected=0, jobs=watch(job, allocate))
+    with scene(Scene(limit=SMALL_LIMIT)) as job:
+        emit(race="growing neighbour", backing=backing, expected=0, jobs=watch(job, allocate))
 
 
 def dump_and_save(folder):
@@ -224,7 +305,7 @@ def dump_and_save(folder):
         obs = np.ones((envs, *image.shape), np.float32)
         options = {"guard": shmbuf.Guard(dump_dir=folder, history=1000), "processes": 1}
         steps = 1
-        while shmbuf.plan(specs(steps + 1), **options).memory_bytes <= 0.9 * LIMIT:
+        while shmbuf.plan(specs(steps + 1), **options).memory_bytes <= 0.9 * SMALL_LIMIT:
             steps += 1
         with shmbuf.allocate(None, specs(steps), **options) as arena:
             replay = arena.replay()
@@ -237,7 +318,7 @@ def dump_and_save(folder):
             arena.save(DISK / "snapshot")
             outcome.send({"rows": 2 * obs.nbytes * steps, "dump": dump.stat().st_size})
 
-    with scene("alone") as job:
+    with scene(Scene(limit=SMALL_LIMIT)) as job:
         [report] = watch(job, job_itself)
     saved = (DISK / "snapshot").stat().st_size if (DISK / "snapshot").exists() else 0
     emit(dump_to=str(folder), on_disk=folder.is_relative_to(DISK), snapshot=saved, **report)
@@ -248,7 +329,7 @@ def dump_and_save(folder):
 def cold_start():
     """Fresh interpreters, whose own code is file cache under the limit, at the very edge."""
     kills = oom_kills()
-    job = Group(TOP / "cold", LIMIT)
+    job = Group(TOP / "cold", SMALL_LIMIT)
     Path("/proc/sys/vm/drop_caches").write_text("3")
     command = [sys.executable, __file__, "cold"]
     run = subprocess.run(command, preexec_fn=job.enter, stdout=subprocess.PIPE, timeout=600)
@@ -256,7 +337,7 @@ def cold_start():
     report = {key: value for line in run.stdout.splitlines() for key, value in json.loads(line)}
     emit(
         scene="spawned workers",
-        share="edge",
+        backing="shm",
         oom_kills=oom_kills() - kills,
         exit=run.returncode,
         **report,
@@ -268,15 +349,15 @@ class _Printed:
         print(json.dumps(list(report.items())), flush=True)
 
 
-def main(mode):
+def main(mode, *only):
     if mode == "cold":
         import multiprocessing
 
-        return train("edge", _Printed(), multiprocessing.get_context("spawn"))
+        return train("shm", _Printed(), multiprocessing.get_context("spawn"))
     (TOP / "cgroup.procs").write_text("0")
     emit(kernel=os.uname().release)
     mount_disk()
-    if mode == "full":
+    if mode == "full" and not only:
         cold_start()  # first, while no process outside the limit holds NumPy's pages
     import shmbuf
 
@@ -284,16 +365,20 @@ def main(mode):
     with shmbuf.allocate(None, specs_for(WORKERS)) as arena:
         arena.replay().add_one({"obs": memoryview(bytes(ROW_BYTES))})
         arena.replay().sample(1)
-    for name, shares in (FULL if mode == "full" else QUICK).items():
-        sweep(name, shares)
-    dump_and_save(DISK / "dumps")
-    if mode == "full":
+    for name in only or (SCENES if mode == "full" else QUICK):
+        bare = bare_file_fits(name) if mode == "full" and name in WITH_BARE_FILE else None
+        sweep(name, BACKINGS if mode == "full" or only else QUICK[name], bare)
+    if not only:
+        dump_and_save(DISK / "dumps")
+    if mode == "full" and not only:
         dump_and_save(Path("/dev/shm/dumps"))
-    for _ in range(2 if mode == "full" else 0):
-        race()
-        growing_neighbour()
+        beside_another_slurm_job()
+        for backing in BACKINGS:
+            race(backing, declared=False)
+            race(backing, declared=True)
+            growing_neighbour(backing)
     emit(left_over=os.listdir("/dev/shm"))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

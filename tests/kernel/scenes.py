@@ -1,26 +1,32 @@
 """Runs in the guest, as root: real cgroups, and what else holds memory in them."""
 
 import contextlib
+import ctypes
 import mmap
 import multiprocessing
 import os
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 MIB = 1 << 20
-LIMIT = 320 * MIB
+LIMIT = 512 * MIB
 NEIGHBOUR = 96 * MIB
 DISK = Path("/mnt")
 TOP = Path(os.environ["JOB_CGROUP"]).parent
 V2 = (TOP / "cgroup.controllers").exists()
 
 FORK = multiprocessing.get_context("fork")
+LIBC = ctypes.CDLL(None)
+CLONE_NEWNS, CLONE_NEWCGROUP, MNT_DETACH = 0x20000, 0x2000000, 2
+ENDS = object()  # what a neighbour returns if it leaves, and its files stay
 
 
 class Group:
     def __init__(self, path, limit=None):
-        self.path = path
+        self.path, self.on_entry = path, lambda: None
         path.mkdir()
         if limit:
             (path / ("memory.max" if V2 else "memory.limit_in_bytes")).write_text(str(limit))
@@ -32,6 +38,7 @@ class Group:
 
     def enter(self):
         (self.path / "cgroup.procs").write_text("0")
+        self.on_entry()
 
     def start(self, function, *arguments):
         def run():
@@ -94,36 +101,143 @@ def mixture():
     return heap(NEIGHBOUR // 2)
 
 
-# What the neighbour does, and whether the limit is on a parent with the neighbour as a sibling.
+def dead_arena():
+    import shmbuf
+
+    def crash():
+        fields = {"bytes": shmbuf.Field(NEIGHBOUR, "uint8")}
+        _arena = shmbuf.allocate("crashed", {"ring": shmbuf.RingSpec(fields, slots=1)})
+        os.kill(os.getpid(), 9)
+
+    (process := FORK.Process(target=crash)).start()
+    process.join()
+
+
+def hide_cgroups():
+    """Gives this process a mount namespace in which no cgroup can be read."""
+    assert LIBC.unshare(CLONE_NEWNS) == 0
+    assert LIBC.umount2(bytes(TOP), MNT_DETACH) == 0
+
+
+def enter_container():
+    """Makes this process's cgroup the top of what it sees, as a container runtime does."""
+    hide_cgroups()
+    assert LIBC.unshare(CLONE_NEWCGROUP) == 0
+    kind, options = (b"cgroup2", None) if V2 else (b"cgroup", b"memory")
+    assert LIBC.mount(kind, bytes(TOP), kind, 0, options) == 0
+
+
+def together(top):
+    return top, top
+
+
+def siblings(top):
+    return top.child("job"), top.child("sibling")
+
+
+def protected_sibling(top):
+    job, sibling = siblings(top)
+    (sibling.path / "memory.min").write_text(str(NEIGHBOUR))
+    return job, sibling
+
+
+def protected_job(top):
+    """The job's own cache stays too, since the sibling leaves it no room to outgrow its floor."""
+    job, sibling = siblings(top)
+    (job.path / "memory.min").write_text(str(LIMIT))
+    job.start(warm_cache, NEIGHBOUR // 2).join()
+    return job, sibling
+
+
+def pod(top):
+    """The limit is the pod's, which the new container cannot see and so declares."""
+    job, earlier = siblings(top)
+
+    def enter():
+        enter_container()
+        os.environ["SHMBUF_MEMORY_LIMIT"] = str(LIMIT)
+
+    job.on_entry = enter
+    return job, earlier
+
+
+def small_pages(top):
+    """The job then needs its page tables, and also saves, so it takes all that was planned."""
+    top.on_entry = lambda: os.environ.update(SHMBUF_HUGE_PAGES="0")
+    return top, top
+
+
+def leftovers():
+    shared_memory()
+    return ENDS
+
+
+def one_node(top):
+    """Binds the job to the last NUMA node, which is far less than the machine has."""
+    node = Path("/sys/devices/system/node/has_memory").read_text().strip()[-1]
+    if V2:
+        (TOP / "cgroup.subtree_control").write_text("+cpuset")
+        (top.path / "cpuset.mems").write_text(node)
+        return top, top
+    if not (cpuset := Path("/sys/fs/cgroup/cpuset/job")).exists():
+        cpuset.parent.mkdir()
+        subprocess.run(["mount", "-t", "cgroup", "-o", "cpuset", "none", cpuset.parent], check=True)
+        cpuset.mkdir()
+        (cpuset / "cpuset.cpus").write_text((cpuset.parent / "cpuset.cpus").read_text())
+        (cpuset / "cpuset.mems").write_text(node)
+    top.on_entry = lambda: (cpuset / "cgroup.procs").write_text("0")
+    return top, top
+
+
+def slurm_node(top):
+    """Slurm makes no cgroups here, so the neighbour's job is in its daemon's with ours."""
+    daemon = top.child("slurmd.service")
+    return daemon, daemon
+
+
+class Scene(NamedTuple):
+    occupy: Callable = lambda: None  # what the neighbour does
+    arrange: Callable = together  # gives the job's cgroup and the neighbour's
+    limit: int | None = LIMIT
+
+
 SCENES = {
-    "alone": (lambda: None, False),
-    "neighbour's heap": (heap, False),
-    "neighbour's shared memory": (shared_memory, False),
-    "warm file cache": (warm_cache, False),
-    "dirty file cache": (dirty_cache, False),
-    "limit on a parent": (mixture, True),
+    "alone": Scene(),
+    "neighbour's heap": Scene(heap),
+    "neighbour's shared memory": Scene(shared_memory),
+    "small pages, and a save": Scene(heap, small_pages),
+    "warm file cache": Scene(warm_cache),
+    "dirty file cache": Scene(dirty_cache),
+    "limit on a parent": Scene(mixture, siblings),
+    "pod with leftovers": Scene(leftovers, pod),
+    "dead arena": Scene(dead_arena),
+    "one NUMA node": Scene(arrange=one_node, limit=None),
 }
+if V2:
+    SCENES["sibling's memory.min"] = Scene(warm_cache, protected_sibling)
+    SCENES["own memory.min"] = Scene(heap, protected_job)
 
 
 @contextlib.contextmanager
-def scene(name):
+def scene(setting):
     """Yields the cgroup for the job, once its neighbour has settled in."""
-    occupy, on_parent = SCENES[name]
-    top = Group(TOP / "case", LIMIT)
-    job, next_door = (top.child("job"), top.child("sibling")) if on_parent else (top, top)
+    top = Group(TOP / "case", setting.limit)
     settled = FORK.Event()
 
     def neighbour():
-        _held = occupy()
+        held = setting.occupy()
         settled.set()
-        time.sleep(3600)
+        if held is not ENDS:
+            time.sleep(3600)
 
     try:
+        job, next_door = setting.arrange(top)
         next_door.start(neighbour)
-        assert settled.wait(120), f"the neighbour of {name!r} did not settle in"
+        assert settled.wait(300), f"the neighbour of {setting} did not settle in"
         yield job
     finally:
         top.remove()
         multiprocessing.active_children()
+        Path("/dev/shm/shmbuf.case").unlink(missing_ok=True)  # of the job that took all there was
         for path in ("/dev/shm/neighbour", DISK / "dataset", DISK / "checkpoint"):
             Path(path).unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """Proves the budget against a real kernel, on cgroup v2 and v1, in throwaway guests.
 
-Usage: python tests/kernel/sweep.py [--quick] [--cgroup v2|v1] [--cases]
+Usage: python tests/kernel/sweep.py [--quick] [--cgroup v2|v1] [--scene NAME]... [--cases]
 """
 
 import argparse
@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-MUST_ADMIT = 0.95
-LEAST_CASES = 100
+MUST_ADMIT = 0.98
+LEAST_CASES = 24
 
 
-def run_guest(cgroup, mode):
-    guest = [sys.executable, HERE / "guest.py", mode]
-    options = ["--cgroup", cgroup, "--ram", "1280M", "--shm", "1G", "--timeout", "3000"]
+def run_guest(cgroup, mode, scenes):
+    guest = [sys.executable, HERE / "guest.py", mode, *scenes]
+    options = ["--cgroup", cgroup, "--ram", "1536M", "--nodes", "3", "--timeout", "5000"]
     run = subprocess.run(
         [HERE / "in-vm", *options, "--", *guest], stdout=subprocess.PIPE, text=True
     )
@@ -33,7 +33,13 @@ def run_guest(cgroup, mode):
 
 
 def harmed(job):
-    return job["oom_kills"] or job["exit"] != 0 or "failure" in job
+    """The kill that ends the search for spare memory comes after the job has survived."""
+    return "failure" in job or (not job.get("survived") and (job["oom_kills"] or job["exit"] != 0))
+
+
+def fits(case):
+    """What this very job had room for: its arena, and what it could then take before the kill."""
+    return case["bytes"] + case["spare"]
 
 
 def fault(record):
@@ -47,10 +53,12 @@ def fault(record):
             return "killed or failed"
         if record["admitted"] and not record.get("written"):
             return "not written in full"
-        if not record["admitted"] and record["share"] == "edge":
+        if not record["admitted"]:
             return "the largest fit was refused"
-        if not record["admitted"] and record["bytes"] < MUST_ADMIT * record["really_fits"]:
-            return "refused, though it fits"
+        if "spare" in record and not record["oom_kills"]:
+            return "the limit killed nobody, so it is not real"
+        if "spare" in record and record["bytes"] < MUST_ADMIT * fits(record):
+            return "more was refused, though it fits"
     elif "dump_to" in record:
         if harmed(record):
             return "killed or failed in its dump or its save"
@@ -64,37 +72,45 @@ def fault(record):
 
 
 def print_table(cases):
-    print("| cgroup | Scene | Really fits | Largest admitted | Smallest refused | Cases | Killed |")
-    print("|---|---|---|---|---|---|---|")
-    for cgroup, scene in dict.fromkeys((case["cgroup"], case["scene"]) for case in cases):
-        own = [case for case in cases if (case["cgroup"], case["scene"]) == (cgroup, scene)]
-        cells = ["", "", ""]
-        if fits := own[0].get("really_fits"):
-            admitted = [case["bytes"] / fits for case in own if case.get("admitted")]
-            refused = [case["bytes"] / fits for case in own if case.get("admitted") is False]
-            shares = max(admitted, default=0), min(refused, default=0)
-            cells = [f"{fits >> 20} MiB", *(f"{share:.1%}" for share in shares)]
-        killed = sum(bool(harmed(case)) for case in own)
-        print(f"| {cgroup} | {scene} | {' | '.join(cells)} | {len(own)} | {killed} |")
+    """Prints a row for each scene, with the range of its figures over versions and backings."""
+
+    def spread(values, form):
+        ends = [format(end(values), form) for end in (min, max)] if values else []
+        return " to ".join(dict.fromkeys(ends))
+
+    print("| Scene | Fits, MiB | Admitted, of that | Of a bare file | Cases | Killed |")
+    print("|---|---|---|---|---|---|")
+    for scene in dict.fromkeys(case["scene"] for case in cases):
+        own = [case for case in cases if case["scene"] == scene]
+        edges = [case for case in own if "spare" in case]
+        cells = (
+            spread([fits(case) >> 20 for case in edges], "d"),
+            spread([case["bytes"] / fits(case) for case in edges], ".1%"),
+            spread([case["bytes"] / case["bare"] for case in edges if case["bare"]], ".1%"),
+            len(own),
+            sum(bool(harmed(case)) for case in own),
+        )
+        print(f"| {scene} | {' | '.join(map(str, cells))} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="a few cases on each version, for CI")
     parser.add_argument("--cgroup", choices=("v2", "v1"), help="only this version")
+    parser.add_argument("--scene", action="append", default=[], help="only this, from scenes.py")
     parser.add_argument("--cases", action="store_true", help="print every case as JSON too")
     options = parser.parse_args()
     mode = "quick" if options.quick else "full"
     versions = [options.cgroup] if options.cgroup else ["v2", "v1"]
     with ThreadPoolExecutor() as pool:
-        runs = pool.map(lambda cgroup: run_guest(cgroup, mode), versions)
+        runs = pool.map(lambda cgroup: run_guest(cgroup, mode, options.scene), versions)
     records = [record for run in runs for record in run]
     if options.cases:
         print(*map(json.dumps, records), sep="\n")
     cases = [record for record in records if "scene" in record]
     print_table(cases)
     faults = [f"{problem}: {record}" for record in records if (problem := fault(record))]
-    if not (options.quick or options.cgroup) and len(cases) < LEAST_CASES:
+    if not (options.quick or options.cgroup or options.scene) and len(cases) < LEAST_CASES:
         faults.append(f"fewer than {LEAST_CASES} cases ran")
     kernels = {record["kernel"] for record in records if "kernel" in record}
     admitted = sum(bool(case.get("admitted")) for case in cases)

@@ -91,4 +91,6 @@ def _kernels_reserve(nodes: set[int]) -> int:
         if figures and int(figures[1]) in nodes:
             kept_low = max(map(int, re.findall(r"\d{1,20}", figures[4])), default=0)
             pages += min(int(figures[3]), int(figures[2]) + kept_low)
+            # Each CPU's list of free pages is not in MemFree, and is drained before a kill.
+            pages -= sum(map(int, re.findall(r"count: +(\d{1,20})", zone, re.ASCII)))
     return pages * mmap.PAGESIZE
