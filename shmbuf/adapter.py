@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -81,26 +82,42 @@ class Run:
 
 
 def read_runs(replay: Replay) -> Iterator[Run]:
-    """Reads the rows now held, lane by lane in time order, about 2 MiB or one step at a time.
+    """Reads the rows now held, each lane's in time order, about 2 MiB or one step at a time.
 
+    Fixed lanes come one after the other, and a pool's runs in the order in which they age out.
     Writers may go on. Adding the runs to an empty buffer of the same spec rebuilds this one.
     """
     storage = replay._state().storage
     envs = storage.envs
     step_bytes = envs * sum(column.sampled.nbytes for column in storage.form.columns)
     most = max(1, _RUN_BYTES // max(step_bytes, 8 * envs)) * envs
+    for lane, start, end in (_by_age if storage.spec.pooled else _by_lane)(storage, most):
+        # Before the rows, whose copy validates the flags.
+        breaks = {start + place for place in _breaks(storage, lane, start, end)}
+        for first, last in pairwise(sorted({start, *breaks, end})):
+            run = storage.run(lane, first, last)
+            rows, valid = _rows_in_place(storage, run)
+            yield Run(lane=lane, after_break=first in breaks, rows=rows, valid=valid, ids=run.ids())
+
+
+def _by_lane(storage: ReplayStorage, most: int) -> Iterator[tuple[int, int, int]]:
+    """The lane, start and end of each span of up to ``most`` rows."""
     for lane in range(storage.spec.writers):
         oldest, stop = storage.lane(lane)[:2]
-        for start in range(oldest, stop, most):
-            end = min(start + most, stop)
-            # Before the rows, whose copy validates the flags.
-            breaks = {start + place for place in _breaks(storage, lane, start, end)}
-            for first, last in pairwise(sorted({start, *breaks, end})):
-                run = storage.run(lane, first, last)
-                rows, valid = _rows_in_place(storage, run)
-                yield Run(
-                    lane=lane, after_break=first in breaks, rows=rows, valid=valid, ids=run.ids()
-                )
+        yield from ((lane, start, min(start + most, stop)) for start in range(oldest, stop, most))
+
+
+def _by_age(storage: ReplayStorage, most: int) -> Iterator[tuple[int, int, int]]:
+    """`_by_lane` for a pool, with the oldest block first."""
+    spans = []
+    for lane in range(storage.spec.writers):
+        age, (oldest, stop) = math.inf, storage.lane(lane)[:2]
+        while stop > oldest:
+            start = storage.newest_run(lane, max(oldest, stop - most), stop).start
+            age = min(age, storage.age(lane, start))  # a block that was just taken looks young
+            spans.append((age, lane, start, stop))
+            stop = start
+    return (span[1:] for span in sorted(spans))
 
 
 def _breaks(storage: ReplayStorage, lane: int, start: int, stop: int) -> list[int]:

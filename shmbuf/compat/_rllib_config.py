@@ -193,13 +193,15 @@ def specs_from_config(
     fields: Mapping[str, Any],
     *,
     writers: int = 1,
+    pooled: bool = False,
     envs_per_writer: int = 1,
     episodes: Episodes | None = None,
     policies: Iterable[str] | None = None,
 ) -> dict[str, Any]:
     """``"replay"`` and, if the config has a batch size, ``"batches"``. The config is not changed.
 
-    With ``policies``, each gets a buffer under its own id, and ``"<id>_batches"``.
+    With ``policies``, each gets a buffer under its own id, and ``"<id>_batches"``. With several
+    ``writers``, ``pooled`` makes the capacity what it is in RLlib: the newest rows of them all.
     """
     config = _settings(config)
     section = _section(config)
@@ -243,6 +245,7 @@ def specs_from_config(
         fields,
         _first_set(section, "capacity", default=_DEFAULT_CAPACITY),
         writers=writers,
+        pooled=pooled,
         envs_per_writer=envs_per_writer,
         min_size=_first_set(section, "learning_starts", default=starts) or 1,
         episodes=episodes,

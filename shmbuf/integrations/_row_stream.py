@@ -94,7 +94,15 @@ class RunReader:
             fields = {path: (field.dtype, field.shape) for path, field in leaves(spec.fields)}
             return {"fields": fields, "writers": spec.writers, "envs": spec.envs_per_writer}
 
-        if form(saved) != form(self._spec):
+        if saved.pooled and not self._spec.pooled:
+            raise SchemaError(
+                "the rows were saved from a pool, where a lane may hold more than a fixed one can; "
+                "give this buffer's ReplaySpec pooled=True"
+            )
+        wanted = form(self._spec)
+        if self._spec.pooled:  # where a lane that stays empty takes no room
+            wanted["writers"] = min(self._spec.writers, saved.writers)
+        if form(saved) != wanted:
             raise SchemaError(
                 f"the rows were saved from a buffer with {form(saved)}, and this one has "
                 f"{form(self._spec)}; make it from the same fields, writers and envs_per_writer"

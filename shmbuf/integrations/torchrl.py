@@ -95,7 +95,8 @@ class ShmStorage(Storage):  # type: ignore[misc]
     """A replay buffer's rows as TensorDicts, nested as its fields are.
 
     An index is a row's id, as in a sample's ``"index"``, and is never used for another row. A
-    slice counts the rows now held, lane by lane and oldest first. Use it with `ShmWriter`.
+    slice counts the rows now held, oldest first, and fixed lanes one after the other. Use it with
+    `ShmWriter`.
     """
 
     _default_checkpointer = _Checkpointer
@@ -104,7 +105,8 @@ class ShmStorage(Storage):  # type: ignore[misc]
         if not isinstance(replay, Replay):
             raise SchemaError(f"expected arena.replay(), got {replay!r:.200}")
         spec = replay.spec
-        super().__init__(spec.capacity - spec.capacity % (spec.writers * spec.envs_per_writer))
+        whole_steps = spec.envs_per_writer * (1 if spec.pooled else spec.writers)
+        super().__init__(spec.capacity - spec.capacity % whole_steps)
         self.replay = replay
 
     def attach(self, buffer: Any) -> None:

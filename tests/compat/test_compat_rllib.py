@@ -325,6 +325,19 @@ def test_a_key_that_is_not_honoured_is_named(inside, outside, said, caplog):
     assert [said in text for text in caplog.messages] == [True]
 
 
+def test_pooled_writers_share_the_configs_capacity():
+    config = config_with("PrioritizedEpisodeReplayBuffer", {"capacity": 40}, n_step=2)
+    with shmbuf.allocate(
+        None, rllib.specs_from_config(config, COLUMNS, writers=8, pooled=True)
+    ) as arena:
+        rows = {name: np.ones((60, *f.shape), f.dtype) for name, f in COLUMNS.items()}
+        (replay := arena.replay(lane=5)).add(rows)
+        batch = rllib.sample_min_n_steps_from_buffer(replay, 30, length=1)
+        errors = {"default_policy": {"td_error": np.ones(30)}}
+        rllib.update_priorities_in_replay_buffer(replay, config, batch, errors)
+        assert len(replay) == 40 and len(batch.ids) == 30
+
+
 @pytest.mark.parametrize("key", ["train_batch_size", "train_batch_size_per_learner"])
 def test_a_range_of_n_steps_gives_episodes_and_no_batch_spec(key, caplog):
     specs = rllib.specs_from_config(config_with(n_step=(2, 5), **{key: 8}), COLUMNS)

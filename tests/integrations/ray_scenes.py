@@ -31,8 +31,10 @@ MIB = 1 << 20
 FIELDS = {"x": Field(dtype="int64"), "seen": {"wide": Field(256)}, "reward": Field()}
 TIME = Episodes(terminated=None, truncated=None)
 SPECS = {
-    "replay": ReplaySpec(FIELDS, 4000, min_size=10, episodes=TIME),
-    "ranked": ReplaySpec(FIELDS, 100, priority=Priority(alpha=1, epsilon=0)),
+    "replay": ReplaySpec(FIELDS, 4000, writers=4, pooled=True, min_size=10, episodes=TIME),
+    "ranked": ReplaySpec(
+        FIELDS, 100, writers=2, pooled=True, priority=Priority(alpha=1, epsilon=0)
+    ),
     "spoiled": ReplaySpec(FIELDS, 100),
     "policy": WeightsSpec({"w": Field(50_000)}),
 }

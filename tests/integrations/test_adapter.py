@@ -1,10 +1,12 @@
 """`shmbuf.adapter`, and the rule that the adapters use nothing else."""
 
 import ast
+import itertools
 from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import eventually, running
 
 import shmbuf
 from shmbuf import Episodes, Field, ReplaySpec, RingSpec, adapter
@@ -42,13 +44,15 @@ def steps(numbers):
     return {"obs": obs, "next_obs": obs + 1, "reward": obs, "terminated": ends}
 
 
-def allocated(capacity=80, **episodes):
+def allocated(capacity=80, pooled=False, **episodes):
     fields = {
         **dict.fromkeys(("obs", "next_obs", "reward"), Field()),
         "terminated": Field((), bool),
     }
     episodes = Episodes(truncated=None, mean_length=2, **episodes)
-    spec = ReplaySpec(fields, capacity, writers=2, envs_per_writer=2, episodes=episodes)
+    spec = ReplaySpec(
+        fields, capacity, writers=2, envs_per_writer=2, episodes=episodes, pooled=pooled
+    )
     return shmbuf.allocate(None, {"replay": spec})
 
 
@@ -75,6 +79,55 @@ def test_adding_the_runs_again_gives_the_same_windows(episodes):
             ids = adapter.add_rows(lanes[run.lane], run.rows, valid=run.valid)
             assert ids.tolist() == run.ids.tolist()
         assert windows(copy) == windows(arena)
+
+
+def add_runs(runs, arena):
+    lanes = [arena.replay(lane=lane) for lane in range(2)]
+    for run in runs:
+        if run.after_break:
+            lanes[run.lane].break_episodes()
+        lanes[run.lane].add(run.rows, valid=run.valid)
+
+
+@pytest.mark.parametrize("capacity", [80, 2400], ids=["blocks of one step", "of several"])
+def test_a_pools_runs_rebuild_its_windows_and_the_order_of_its_ageing(capacity):
+    def held(arena):
+        return {x for chunk in arena.replay().export() for x in chunk["obs"].tolist()}
+
+    def every_window(arena):
+        batch = arena.replay(seed=0).sample(50_000, n_step=3)
+        return set(zip(*(array.tolist() for array in batch.values()), strict=True))
+
+    with allocated(capacity, True) as arena, allocated(capacity, True) as copy:
+        busy, slow, turns = arena.replay(lane=0), arena.replay(lane=1), capacity // 4
+        for turn in range(turns):
+            busy.add(steps(range(3 * turn, 3 * turn + 3)), valid=np.arange(6) != turn % 11)
+            slow.add(steps([50_000 + turn]))
+            if turn % 7 == 0:
+                slow.release_lane()  # which is a break in time
+        add_runs(adapter.read_runs(busy), copy)
+        assert every_window(copy) == every_window(arena)
+        for each in (arena, copy):
+            each.replay(lane=1).add(steps(range(90_000, 90_000 + capacity // 4)))
+        assert held(copy) == held(arena)
+
+
+def test_a_pools_runs_are_whole_and_in_each_lanes_order_beside_its_writers():
+    def write(name, lane):
+        with shmbuf.attach(name) as arena:
+            for first in itertools.count(0, 5):
+                arena.replay(lane=lane).add(steps(np.arange(first, first + 5) % 999))
+
+    arena = allocated(2400, True)
+    with arena, running(write, arena.name, 0), running(write, arena.name, 1):
+        eventually(lambda: arena.replay().added > 5000)
+        passes = [list(adapter.read_runs(arena.replay())) for _ in range(3)]
+    for runs, lane in itertools.product(passes, range(2)):
+        ids = [id_ for run in runs if run.lane == lane for id_ in run.ids]
+        assert (np.diff(ids) == 2).all()
+    for run in itertools.chain(*passes):
+        step, env = np.divmod(run.ids // 2, 2)
+        assert (run.rows["obs"] == (step % 999 + 1000 * env) * run.valid).all()
 
 
 def test_runs_start_at_the_oldest_row_and_are_of_bounded_size():

@@ -162,6 +162,17 @@ def test_no_window_spans_a_reset_in_the_midst_of_an_episode(mode, masked):
         assert_true_transitions(arena.replay(seed=0).sample(200, n_step=2, gamma=1), 2)
 
 
+@every_mode
+@pytest.mark.parametrize("store_once", [False, True])
+def test_recorders_share_a_pool_as_they_write(mode, store_once):
+    episodes = Episodes(store_once=store_once, mean_length=1)
+    with arena_for(counters(), writers=4, pooled=True, episodes=episodes) as arena:
+        for lane, steps in [(0, 200), (3, 280)]:
+            play(Recorder(counters(mode), arena.replay(lane=lane)), steps, mode)
+        assert_true_transitions(rows := arena.replay(seed=0).sample(3000, n_step=3, gamma=1), 3)
+    assert (rows.ids % 4 == 3).mean() == pytest.approx(280 * 3 / 999, abs=0.03)
+
+
 def test_a_reset_after_an_episodes_end_leaves_no_step_to_drop():
     with arena_for(envs := counters(lengths=(2,))) as arena:
         envs = Recorder(envs, arena.replay())

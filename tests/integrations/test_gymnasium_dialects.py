@@ -121,11 +121,11 @@ def ataris(mode, **options):
     )
 
 
-def recorded(envs, single_frame, interrupt=False, **episodes):
+def recorded(envs, single_frame, interrupt=False, pooled=False, **episodes):
     """The 2-step windows that can be sampled after seeded play, by id."""
     fields = transition_fields(envs, single_frame=single_frame)
     episodes = Episodes(mean_length=4, **episodes)
-    spec = ReplaySpec(fields, 999, envs_per_writer=envs.num_envs, episodes=episodes)
+    spec = ReplaySpec(fields, 999, envs_per_writer=envs.num_envs, episodes=episodes, pooled=pooled)
     with shmbuf.allocate(None, {"replay": spec}) as arena:
         envs = Recorder(envs, arena.replay())
         envs.reset(seed=0)
@@ -156,6 +156,12 @@ def test_single_frames_give_the_stacks_that_the_env_gave(padding, pad, mode, sto
 def test_single_frames_give_the_stacks_that_ale_py_gave(mode, store_once):
     frames = recorded(ataris(mode), True, stack={"obs": 3}, pad="zero", store_once=store_once)
     assert frames == recorded(ataris(mode), False)
+
+
+def test_single_frames_give_the_same_stacks_across_a_pools_blocks():
+    options = {"pooled": True, "stack": {"obs": 3}, "store_once": True}
+    frames = recorded(stacked_carts("SameStep", "reset"), True, **options)
+    assert frames == recorded(stacked_carts("SameStep", "reset"), False)
 
 
 def test_no_stack_is_made_up_after_a_reset_of_one_env():

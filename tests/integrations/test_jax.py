@@ -22,7 +22,10 @@ def numbered(numbers):
 
 @pytest.fixture
 def arena():
-    specs = {"r": ReplaySpec(FIELDS, 50, priority=Priority()), "b": BatchSpec("r", 4, 2)}
+    specs = {
+        "r": ReplaySpec(FIELDS, 50, priority=Priority(), pooled=True),
+        "b": BatchSpec("r", 4, 2),
+    }
     with shmbuf.allocate(
         None, {**specs, "q": RingSpec(FIELDS, 2), "w": WeightsSpec(FIELDS)}
     ) as arena:

@@ -1,9 +1,11 @@
 """`shmbuf.compat.rllib` on RLlib's own configs and batches. `make test-oldest` installs RLlib."""
 
+# ruff: noqa: E402
 import numpy as np
 import pytest
 
-pytest.importorskip("ray.rllib", exc_type=ImportError)
+for needed in ("ray", "tree", "pyarrow", "pydantic"):
+    pytest.importorskip(needed)
 
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.dreamerv3 import DreamerV3Config

@@ -182,6 +182,15 @@ def test_assigning_the_cursor_empties_the_buffer_or_is_warned_of():
         ours.replay_buffer.sample(1)
 
 
+def test_the_backing_is_passed_on_and_follows_the_loading_model(tmp_path):
+    collected(counters(), ShmReplayBuffer, 20).save_replay_buffer(tmp_path / "rows")
+    model = collected(counters(), ShmReplayBuffer, 20, backing="anonymous")
+    assert model.replay_buffer.arena.backing == "anonymous"
+    rows = rows_of(model.replay_buffer)
+    model.load_replay_buffer(tmp_path / "rows")
+    assert model.replay_buffer.arena.backing == "anonymous" and rows_of(model.replay_buffer) == rows
+
+
 def test_a_stock_buffer_that_is_loaded_in_place_of_ours_is_named(tmp_path):
     collected(counters(), ReplayBuffer, 4).save_replay_buffer(tmp_path / "rows")
     with pytest.warns(UserWarning, match="holds a ReplayBuffer.*guard"):

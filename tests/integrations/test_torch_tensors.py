@@ -50,9 +50,10 @@ def assert_numbered(tensors, numbers):
         assert tensor.tolist() == wide.to(tensor.dtype).tolist()
 
 
-def filled(priority=None, **sampling):
+def filled(priority=None, pooled=False, **sampling):
+    options = {"episodes": Episodes(truncated=None), "priority": priority, "pooled": pooled}
     specs = {
-        "replay": ReplaySpec(FIELDS, 100, episodes=Episodes(truncated=None), priority=priority),
+        "replay": ReplaySpec(FIELDS, 100, writers=4 if pooled else 1, **options),
         "batches": BatchSpec("replay", 5, 3, **sampling),
         "ring": RingSpec(FIELDS, 3),
     }
@@ -169,6 +170,18 @@ def test_a_data_loader_yields_batches_that_differ_between_workers(workers, metho
     for batch in batches:
         assert_numbered(batch, batch.ids)
         assert batch.discounts.shape == (16,)
+
+
+def test_steps_and_a_dataset_draw_from_all_of_a_pool():
+    with filled(Priority(), pooled=True, n_step=2) as arena:
+        batches = [
+            b for step in itertools.islice(TensorSteps(arena.batches(), copy=True), 9) for b in step
+        ]
+    with filled(pooled=True) as arena:
+        batches.append(next(iter(ReplayDataset(arena.replay(seed=0), 2000, n_step=2))))
+    for batch in batches:
+        assert_numbered(batch, batch.ids // 4)
+    assert len(set(batches[-1].ids)) == 100
 
 
 def test_a_dataset_of_sequences():

@@ -254,6 +254,38 @@ def test_a_checkpoint_comes_back_and_leaves_the_lanes_free(tmp_path, way):
             buffer.loads(tmp_path / "saved")
 
 
+@pytest.mark.parametrize("way", ["dumps", "state_dict"])
+def test_a_pools_checkpoint_keeps_a_lane_beyond_its_share_and_the_order_of_ageing(tmp_path, way):
+    def load(arena):
+        buffer = ShmReplayBuffer(arena.replay())
+        buffer.loads(tmp_path) if way == "dumps" else buffer.load_state_dict(state)
+        return buffer
+
+    with allocated(20, writers=3, pooled=True, episodes=EPISODES) as arena:
+        for first, stop, lane in [(0, 9, 2), (9, 12, 0), (12, 24, 2)]:
+            run_to_end(add_from_outside, arena.name, lane, range(first, stop))
+        buffer = ShmReplayBuffer(arena.replay())
+        assert buffer.storage.max_size == len(buffer) == 20
+        assert numbers(buffer[:]).tolist() == list(range(4, 24))
+        buffer.dumps(tmp_path)
+        state = buffer.state_dict()
+    with allocated(20, writers=5, pooled=True, episodes=EPISODES) as arena:
+        buffer = load(arena)
+        assert numbers(buffer[:]).tolist() == list(range(4, 24))
+        ids = buffer.extend(TensorDict(rows(range(24, 30)), [6]))
+        assert numbers(buffer[ids]).tolist() == list(range(24, 30))
+        assert numbers(buffer[:]).tolist() == list(range(10, 30))
+    for options, said in [({"writers": 3}, "pooled=True"), ({"pooled": True}, "writers")]:
+        with allocated(20, **options) as arena, pytest.raises(shmbuf.SchemaError, match=said):
+            load(arena)
+
+
+def test_fixed_lanes_rows_load_into_a_pool():
+    with allocated(16, writers=2, pooled=True, episodes=EPISODES) as arena:
+        ShmStorage(arena.replay()).loads(GOLDEN)
+        assert_as_saved(arena)
+
+
 def test_reads_rows_of_the_first_version():
     with for_saving() as arena:
         ShmStorage(arena.replay()).loads(GOLDEN)

@@ -55,7 +55,7 @@ def batches():
     return [batch.clone() for batch in collector()]
 
 
-def allocated(batch, envs=ENVS, **episodes):
+def allocated(batch, envs=ENVS, pooled=False, **episodes):
     episodes = {
         "terminated": "next/done",
         "next_of": {"next/observation": "observation"},
@@ -63,9 +63,9 @@ def allocated(batch, envs=ENVS, **episodes):
     }
     fields = shmbuf.fields_like(batch[0, 0].exclude("collector"))
     episodes = Episodes(**{"reward": "next/reward", "truncated": None, **episodes})
-    return shmbuf.allocate(
-        None, {"r": ReplaySpec(fields, 300, envs_per_writer=envs, episodes=episodes)}
-    )
+    lanes = {"writers": 10, "pooled": True} if pooled else {}  # as fixed lanes, too small
+    spec = ReplaySpec(fields, 300, envs_per_writer=envs, episodes=episodes, **lanes)
+    return shmbuf.allocate(None, {"r": spec})
 
 
 def assert_slices_follow(replay, count=ENVS * STEPS):
@@ -107,9 +107,10 @@ def test_every_layout_of_a_batch_gives_the_stock_rows_and_each_envs_order(batche
         )
 
 
+@pytest.mark.parametrize("pooled", [False, True])
 @pytest.mark.parametrize("extend_buffer", [True, False])
-def test_a_collector_writes_to_the_buffer_itself(batches, extend_buffer):
-    with allocated(batches[0]) as arena:
+def test_a_collector_writes_to_the_buffer_itself(batches, extend_buffer, pooled):
+    with allocated(batches[0], pooled=pooled) as arena:
         buffer = ShmReplayBuffer(arena.replay())
         for _ in collector(replay_buffer=buffer, extend_buffer=extend_buffer):
             pass
@@ -140,6 +141,7 @@ def test_no_slice_spans_a_collectors_own_reset(batches):
         {"terminated": "next/terminated", "truncated": "next/truncated"},
         {"terminated": "next/terminated", "next_of": None},
         {"store_once": True, "mean_length": 2},
+        {"store_once": True, "mean_length": 2, "pooled": True},
     ],
     ids=str,
 )
