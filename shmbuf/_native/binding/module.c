@@ -5,6 +5,7 @@
 #include "checklist.h"
 #include "endpoint.h"
 #include "format.h"
+#include "gauges_type.h"
 #include "lease_type.h"
 #include "ring_type.h"
 #include "store_type.h"
@@ -71,6 +72,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_outcomes(module) && add_format(module) &&
         add_type(module, &mapping_spec, &mapping_type) && add_type(module, &words_spec, NULL) &&
+        add_type(module, &gauges_spec, &gauges_type) &&
         add_type(module, &checklist_spec, &checklist_type) &&
         add_type(module, &store_spec, &store_type) &&
         add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, NULL) &&
