@@ -181,7 +181,7 @@ class Ring(Generic[_Slot]):
         views: Sequence[object],
         version: int,
         seconds: float,
-        seat: int,
+        writer_number: int,
         checked_peers: bool,
         /,
     ) -> _Slot | None: ...

@@ -21,8 +21,8 @@ struct event {
 
 #define EVENT_WORDS (sizeof(struct event) / sizeof(uint64_t))
 
-/* The seal is a hash of the event and its number, so an entry that is half written, overwritten,
- * or mixed from two appenders does not pass for one. */
+/* One event in the log. The seal is a hash of the event and its number, so an entry that is half
+ * written, overwritten, or mixed from two appenders does not pass for one. */
 struct entry {
     word event[EVENT_WORDS];
     word seal;
@@ -46,7 +46,8 @@ static inline bool findings_halted(struct findings *log) {
     return load_relaxed(&log->words[HALTED]);
 }
 
-/* Call before marking a finding as reported, so that dying in between cannot lose the halt. */
+/* Halts the run if the mode asks for it. Call it before marking a finding as reported, so that a
+ * death in between cannot lose the halt. */
 void findings_halt_if_asked(struct findings *log);
 
 void findings_append(struct findings *log, word *control, struct event about,

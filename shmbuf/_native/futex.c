@@ -31,7 +31,8 @@ uint64_t coarse_clock_ns(void) {
     return read_clock(CLOCK_MONOTONIC_COARSE);
 }
 
-/* Yielding, and not pausing, lets the notifier run when both share one core. */
+/* Spins until the signal changes. It yields rather than pauses, so that the notifier can run when
+ * both share one core. */
 static bool changes_while_spinning(word *signal, uint64_t seen, uint64_t until_ns) {
     while ((load_relaxed(signal) | 1) == (seen | 1)) {
         if (clock_ns() >= until_ns) {

@@ -20,7 +20,8 @@ uint64_t signal_wait(word *signal, uint64_t seen, uint64_t most_ns);
 
 void signal_notify(word *signal);
 
-/* Costs a load when nobody sleeps. It can miss a peer that is just falling asleep. */
+/* Wakes any sleepers, at the cost of one load when there are none. It can miss a peer that is just
+ * falling asleep. */
 static inline void signal_nudge(word *signal) {
     if (load_relaxed(signal) & 1) {
         signal_notify(signal);

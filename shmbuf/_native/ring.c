@@ -48,8 +48,9 @@ static bool find_oldest(struct ring *ring, uint64_t phase, struct lease *found) 
     return any;
 }
 
-/* One pass can miss a slot that was filled behind it, and then pick a later rollout of the same
- * writer. Having seen that later one, a second pass is sure to see the earlier. */
+/* Finds the oldest filled slot. One pass can miss a slot that was filled behind it, and then pick a
+ * later rollout of the same writer. Having seen that later one, a second pass is sure to see the
+ * earlier. */
 static bool find_oldest_filled(struct ring *ring, struct lease *found) {
     struct lease again;
     if (!find_oldest(ring, SLOT_FILLED, found)) {
@@ -86,7 +87,7 @@ static bool free_slots_of_the_dead(struct ring *ring) {
     return freed;
 }
 
-/* The least recently filled slot is reused first, which leaves the most history for a dump. */
+/* Leases a free slot: the least recently filled, which leaves the most history for a dump. */
 bool ring_lease_free(struct ring *ring, struct lease *lease) {
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
         if (!find_oldest(ring, SLOT_FREE, lease)) {

@@ -54,7 +54,7 @@ static inline uint64_t generation_of(uint64_t state) {
     return state >> 32;
 }
 
-/* None of these waits. */
+/* Taking and ending leases. None of these waits. */
 bool ring_lease_free(struct ring *ring, struct lease *lease);
 bool ring_lease_filled(struct ring *ring, uint64_t min_version, struct lease *lease);
 bool ring_publish(struct ring *ring, struct lease *lease);
@@ -73,5 +73,5 @@ enum verdict ring_verdict(struct ring *ring, const struct lease *seen);
 /* Scans, and reports a bad slot once. VERDICT_NONE if the slot was reused meanwhile. */
 enum verdict ring_scan(struct ring *ring, const struct lease *seen);
 
-/* For the guard alone. */
+/* Records a verdict for readers to trust. Only the guard may call it. */
 void ring_store_verdict(struct ring *ring, const struct lease *seen, enum verdict verdict);

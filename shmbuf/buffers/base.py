@@ -1,4 +1,4 @@
-"""What every kind of buffer offers the rest of shmbuf, and what their handles share."""
+"""The interface that every kind of buffer implements, and the base class of their handles."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Side = Literal["writers", "readers"]
 _Spec = TypeVar("_Spec", bound=Spec)
 
-# The guard's dump subscribes here. A reader tells them while the evidence is still there.
+# Called by a reader that has met a bad value, before it lets go of it. This starts the dump.
 finding_listeners: list[Callable[[BufferState[Any]], None]] = []
 
 _SIGNALS = {"writers": words.ROOM_SIGNAL, "readers": words.DATA_SIGNAL}
@@ -68,36 +68,43 @@ class BufferState(Generic[_Spec]):
         return session.part(key, lambda: cls(session, key))
 
     def close(self, forked: bool) -> None:
-        """Lets go of what it holds. In a ``forked`` child, that is the parent's."""
+        """Releases what it holds.
+
+        In a ``forked`` child it must not touch the parent's shared state.
+        """
 
     def stats(self) -> dict[str, Any]:
-        """``capacity``, ``held``, and the rest of `BufferStats` that no control word gives."""
+        """Returns ``capacity``, ``held``, and any `BufferStats` field that no control word has."""
         raise NotImplementedError
 
     def save(self, writer: RecordWriter, timeout: float | None) -> None:
-        """Writes its records of a snapshot, while its peers go on."""
+        """Writes this buffer's records to a snapshot, without stopping its peers."""
 
     def loader(self) -> Loader | None:
-        """What takes the records that `save` wrote."""
+        """Returns the loader for the records that `save` wrote, or None if it writes none."""
         return None
 
     def scan_ahead(self, on_bad: Callable[[], object]) -> int:
-        """The guard's step. Returns how much it scanned. ``on_bad`` makes a dump that is due."""
+        """Scans the next data for the guard, and returns how much.
+
+        ``on_bad`` is called before a bad value can be overwritten, to make the dump.
+        """
         return 0
 
     def evidence(self, event: GuardEvent, history: int, envs: int, spool: Spool) -> Evidence | None:
-        """The steps that led to the event, for that many envs. None if they are overwritten."""
+        """Copies the steps before an event, for ``envs`` envs. None if they are overwritten."""
         return None
 
     def evidence_pin(self) -> Pin | None:
-        """For a reader that is about to let go of a bad value which the dump has yet to copy."""
+        """Returns a pin that keeps a bad value which a reader is about to drop, for the dump."""
         return None
 
     def losses(self) -> Iterator[tuple[str, str]]:
-        """For the owner: the cause of each marked loss of data, and a sentence with its cure."""
+        """Yields the cause of each large loss of data, and a message with its cure, to log."""
         return iter(())
 
     def tell_of_findings(self) -> None:
+        """Calls the `finding_listeners`, if the arena has had a bad value."""
         if self.segment.findings[words.EVENT_COUNT]:
             for listener in finding_listeners:
                 listener(self)
@@ -137,7 +144,7 @@ class BufferState(Generic[_Spec]):
         return Closed(f"the {side} of {self.key!r} have all left")
 
     def check_served_by(self, side: Side) -> None:
-        """For a waiter: raises if nobody is left to end its wait."""
+        """Raises `PeerDied` or `Closed` if nobody is left on that side to end a wait."""
         self.raise_for(side, self.role_tables[side].status())
 
     def raise_for(self, side: Side, status: PeerStatus) -> None:
@@ -151,11 +158,11 @@ class BufferState(Generic[_Spec]):
         return Timeout(f"waited {deadline.timeout:g} s on {self.key!r}: {wait_reason}")
 
     def signal(self, waiter: Side) -> int:
-        """Read this before testing a condition, and pass it to `wait`."""
+        """Returns the waiter's futex word. Read it before testing a condition, then `wait`."""
         return self.control[_SIGNALS[waiter]]
 
     def wait(self, waiter: Side, seen: int, seconds: float) -> None:
-        """Returns within 100 ms whatever happens, so that the caller can look at its peers."""
+        """Sleeps until the word changes, or 100 ms at most, so the caller can check its peers."""
         self.control.add(_WAITED[waiter], self.control.wait(_SIGNALS[waiter], seen, seconds))
 
     def wake(self, waiter: Side) -> None:
@@ -163,7 +170,7 @@ class BufferState(Generic[_Spec]):
 
 
 class Handle:
-    """The caller's side of a buffer. It keeps no pointer that would outlive the arena's closing."""
+    """The base of the objects that users call. It holds no pointer into the arena."""
 
     def __init__(self, ref: ArenaRef, key: str) -> None:
         self._ref = ref

@@ -13,7 +13,7 @@ from shmbuf.spec.fields import FLOAT_DTYPES, Field, is_scanned, storage_dtype
 
 
 class Placed(NamedTuple):
-    """A field in a record. ``parts`` equal parts of it, such as envs, get a finding each."""
+    """A field at its offset in a record. Each of its ``parts``, such as envs, gets a finding."""
 
     number: int
     field: Field
@@ -32,7 +32,7 @@ def checklist(fields: Iterable[Placed]) -> _native.Checklist:
 
 
 def _test(field: Field) -> tuple[int, int, int] | None:
-    """Bias, mask and limit: bits are bad when ``(bits + bias) & mask > limit``."""
+    """Returns bias, mask and limit: bits are bad when ``(bits + bias) & mask > limit``."""
     dtype = storage_dtype(field)
     all_bits = (1 << 8 * dtype.itemsize) - 1
     bound = math.inf if field.bound is None else field.bound
@@ -45,7 +45,7 @@ def _test(field: Field) -> tuple[int, int, int] | None:
 
 
 def _largest_float_bits(dtype: str, bound: float) -> int:
-    """The bound is rounded as a stored value is, so that a value clipped to it passes."""
+    """Returns the bound's bits, rounded as a stored value is, so that one clipped to it passes."""
     if dtype == "bfloat16":
         return min((_largest_float_bits("float32", bound) + 0x8000) >> 16, 0x7F7F)
     largest = np.array(min(bound, float(np.finfo(dtype).max)), dtype)

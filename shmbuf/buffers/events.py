@@ -1,4 +1,4 @@
-"""The log of bad values, read as events."""
+"""Decodes the arena's log of bad values into `GuardEvent`s."""
 
 from __future__ import annotations
 
@@ -67,17 +67,17 @@ class Place(NamedTuple):
 
 @singledispatch
 def place_of(spec: Spec, position: int, field: Field, element: tuple[int, ...]) -> Place:
-    """Where a logged position lies. Each kind that is scanned registers its own."""
+    """Turns a logged position into env and step. Each kind that is scanned registers its own."""
     raise LookupError("this kind of buffer has no events")
 
 
 def dump_subject(event: GuardEvent) -> list[object]:
-    """What the events in one dump have in common: a slot, or one step of a lane."""
+    """Identifies what one dump shows: a ring's slot, or one step of a lane."""
     return [event.buffer, event.writer, event.step if event.sequence is None else event.sequence]
 
 
 def read_events(segment: Segment, start: int = 0, most: int | None = None) -> list[GuardEvent]:
-    """The events from number ``start`` on that are still kept: the very first, and the latest."""
+    """Returns the events from ``start`` on. The log keeps the very first, and the latest."""
     count = segment.findings[words.EVENT_COUNT]
     numbers = [0] if start == 0 else []
     numbers += range(max(start, count - FINDINGS_KEPT, 1), count)

@@ -45,7 +45,7 @@ class _Run(NamedTuple):
 
 
 class History:
-    """Some envs' steps, with ``fields`` as one env has them at one step."""
+    """The last steps of some envs, copied to a spool. ``fields`` describe one env's one step."""
 
     def __init__(self, spool: Spool, fields: Mapping[str, Field], envs: Envs) -> None:
         self._spool, self._fields, self._envs = spool, fields, envs
@@ -72,7 +72,10 @@ class History:
         return True
 
     def _copy(self, run: range, read: _Read) -> None:
-        """Only a run of one step can exceed a piece, so the pieces come in the array's order."""
+        """Appends a run to the spool, field by field, in pieces of bounded size.
+
+        Only a run of one step can exceed a piece, so the pieces come in the array's order.
+        """
         for name, field in self._fields.items():
             group = max(1, PIECE_BYTES // (field.nbytes + _INDEX_BYTES))
             for first in range(0, len(self._envs), group):

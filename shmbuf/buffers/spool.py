@@ -1,4 +1,4 @@
-"""Holds evidence between its copying, which goes back in time, and its writing in time order."""
+"""Temporary storage for a dump's steps, which are copied newest first and written oldest first."""
 
 from __future__ import annotations
 
@@ -25,8 +25,10 @@ _SHARE_OF_HEADROOM = 0.25
 
 
 class Spool(contextlib.ExitStack):
-    """A stream of bytes: the first in memory, so that a usual dump is copied with no wait for the
-    disk, and the rest in a temporary file in ``directory``. ``tick`` is called for each piece."""
+    """A stream of bytes, of which the first 3 MiB are in memory and the rest in a temporary file.
+
+    A usual dump is thus copied with no wait for the disk. ``tick`` is called for each piece.
+    """
 
     def __init__(self, directory: str | os.PathLike[str] | None, tick: Callable[[], None]) -> None:
         super().__init__()
@@ -38,7 +40,7 @@ class Spool(contextlib.ExitStack):
         self.size = 0
 
     def append(self, piece: NDArray[np.uint8]) -> None:
-        """Raises `OSError` when there is no more room."""
+        """Adds bytes at the end. Raises `OSError` when there is no more room."""
         room = self._head[self.size :][: len(piece)]
         room[:] = piece[: len(room)]
         if len(rest := piece[len(room) :]):
@@ -70,13 +72,13 @@ class Spool(contextlib.ExitStack):
             self._tick()
 
     def end_copying(self) -> None:
-        """Leaves none of its pages dirty beside those of the dump."""
+        """Syncs the file, so that its dirty pages and the dump's are never in memory at once."""
         if self._tail:
             self._tail.sync()
 
 
 def _room_in_memory(folder: Path) -> float:
-    """The bytes that a file there may take, which is any number unless it is a tmpfs."""
+    """Returns the most bytes that a file there may take: no limit, unless it is a tmpfs."""
     with importing:
         from shmbuf.budget import current_limits
         from shmbuf.budget.limits.kernel_files import mount_of, read_mounts

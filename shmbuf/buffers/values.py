@@ -55,7 +55,7 @@ def _is_empty(value: object) -> bool:
 
 
 def as_array(what: str, value: object) -> NDArray[Any]:
-    """Any library's array, on the host. bfloat16 becomes float32. ``what`` is for the error."""
+    """Converts any library's array to NumPy's, bfloat16 as float32. ``what`` is for the error."""
     try:
         return to_numpy(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -63,7 +63,7 @@ def as_array(what: str, value: object) -> NDArray[Any]:
 
 
 def converted(path: Path, field: Field, value: object, leading: tuple[int, ...]) -> NDArray[Any]:
-    """The value in the field's dtype, which must have the shape ``leading + field.shape``."""
+    """Casts a value to the field's dtype. Its shape must be ``leading + field.shape``."""
     what = f"field {path_name(path)!r}"
     array, shape = as_array(what, value), (*leading, *field.shape)
     if array.shape != shape:
@@ -91,7 +91,7 @@ def converted(path: Path, field: Field, value: object, leading: tuple[int, ...])
 
 
 def _bfloat16_bits(what: str, array: NDArray[Any]) -> NDArray[np.uint16]:
-    """Floats are rounded to the nearest, ties to even. uint16 are bits already."""
+    """Rounds floats to bfloat16, ties to even. uint16 values are taken to be bits already."""
     if array.dtype.name == "uint16" or not array.size:
         return array.astype(np.uint16, copy=False)
     if array.dtype.kind != "f":
@@ -106,7 +106,7 @@ def _bfloat16_bits(what: str, array: NDArray[Any]) -> NDArray[np.uint16]:
 
 
 def _memory_of(value: Any) -> Any:
-    """A CPU tensor as an array of the same memory, and bfloat16 as its bits."""
+    """Views a CPU tensor as a NumPy array, and bfloat16 as its bits."""
     is_bfloat16 = dtype_name(value) == "bfloat16"
     if isinstance(value, np.ndarray):
         return value.view(np.uint16) if is_bfloat16 else value
@@ -116,7 +116,7 @@ def _memory_of(value: Any) -> Any:
 
 
 def destination(path: Path, field: Field, value: object, leading: tuple[int, ...]) -> NDArray[Any]:
-    """An array of the caller's that is about to be overwritten."""
+    """Checks an array of the caller's that a field is to be copied into, and returns it."""
     shape, dtype = (*leading, *field.shape), storage_dtype(field)
     if type(value) is not np.ndarray or value.dtype != dtype:
         value = _memory_of(value)
@@ -135,7 +135,7 @@ def destination(path: Path, field: Field, value: object, leading: tuple[int, ...
 
 
 def per_row(name: str, value: object, count: int, kinds: str, spread: bool = False) -> NDArray[Any]:
-    """One value for each row. With ``spread``, one for all will do, and so will a column."""
+    """Checks that there is one value for each row. ``spread`` also allows a scalar or a column."""
     array = as_array(name, value)
     if spread and array.shape in ((), (count, 1)):
         array = np.broadcast_to(array.reshape(-1), count)
@@ -167,12 +167,12 @@ def row_ids(value: object) -> NDArray[np.int64]:
 
 
 def field_view(memory: NDArray[np.uint8], offset: int, field: Field) -> NDArray[Any]:
-    """A field of the record in the last axis of ``memory``, with the other axes in front."""
+    """Views one field of the records in the last axis of ``memory``, keeping the other axes."""
     part = memory[..., offset : offset + field.nbytes].view(storage_dtype(field))
     return part.reshape((*memory.shape[:-1], *field.shape))
 
 
 def slot_fields(fields: Fields, memory: NDArray[np.uint8]) -> dict[str, Any]:
-    """The fields of a ring's slot or a copy of weights, as views of its bytes."""
+    """Views the bytes of a ring's slot, or of a copy of weights, as its fields."""
     placed = zip(leaves(fields), slot_format(fields)[0], strict=True)
     return nest((path, field_view(memory, offset, field)) for (path, field), offset in placed)

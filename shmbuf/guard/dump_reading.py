@@ -1,4 +1,4 @@
-"""Reads a dump back, be it the guard's or one that UniLab wrote, and trusts nothing in it."""
+"""Reads and validates a dump, the guard's or UniLab's."""
 
 from __future__ import annotations
 
@@ -53,7 +53,10 @@ class Dump:
 
 
 def read_dump(path: Path, most_bytes: float = math.inf) -> Dump:
-    """A directory stands for its latest dump. ``most_bytes`` bounds the unpacked size."""
+    """Reads a dump.
+
+    A directory stands for its latest dump. ``most_bytes`` bounds the unpacked size.
+    """
     path = path / LATEST_LINK if path.is_dir() else path
     if not path.is_file():
         raise NotFound(f"{printable(path)} is not a file; name a nan_dump_*.npz or its directory")

@@ -36,7 +36,7 @@ from shmbuf.peers.session import Session
 from shmbuf.support.deadline import Deadline, poll
 
 # How long the call that meets the first finding waits, which is enough for a usual dump.
-_READERS_PATIENCE_SECONDS = 0.08
+_READER_WAIT_SECONDS = 0.08
 # How long a wait for another peer's dump goes on with no sign of progress.
 _STALL_SECONDS = 2.0
 _RETRY_SECONDS = 0.05
@@ -73,7 +73,7 @@ def _is_elsewhere(session: Session) -> bool:
 
 
 class _Dumper:
-    """A session's share in the dump. Closing waits for it, so that no exit cuts the dump short."""
+    """A session's part in making the dump. Closing waits for it, so no exit cuts the dump short."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._segment = session, session.segment
@@ -82,7 +82,7 @@ class _Dumper:
         self._dumping = False
         self._in_background = False
         self._pinning = False
-        self._patience = Deadline(0)
+        self._reader_deadline = Deadline(0)
 
     @classmethod
     def of(cls, session: Session) -> _Dumper:
@@ -94,12 +94,12 @@ class _Dumper:
 
     def start(self) -> None:
         if not self._in_background:
-            self._patience = Deadline(_READERS_PATIENCE_SECONDS)
+            self._reader_deadline = Deadline(_READER_WAIT_SECONDS)
             _in_thread(self._run)
-        poll(lambda: not _is_due(self._segment), self._patience.left)
+        poll(lambda: not _is_due(self._segment), self._reader_deadline.left)
 
     def _run(self) -> None:
-        """Stays while another peer makes the dump, since that one may die."""
+        """Attempts the dump until it is done. Another peer that is making it may die."""
         if self._in_background:
             return
         self._in_background = True
@@ -114,7 +114,7 @@ class _Dumper:
             self._in_background = False
 
     def pin_evidence(self, state: BufferState[Any]) -> None:
-        """One slot at a time, so that a flood of bad ones leaves the writers the others."""
+        """Keeps a bad slot from writers until it is copied. Only one, so that they can go on."""
         if self._pinning or not (_needs_evidence(self._segment) and (pin := state.evidence_pin())):
             return
         segment, session = self._segment, self._session
@@ -207,12 +207,12 @@ class _Dumper:
 
 
 def _in_thread(work: Callable[[], None]) -> None:
-    """Ctrl-C inside `threading.Thread.start` can leave the thread's target referenced for good."""
+    """Runs work in a bare thread. Ctrl-C inside `Thread.start` can leak its target for good."""
     _thread.start_new_thread(work, ())
 
 
 def dump_if_due(session: Session) -> None:
-    """For a reader: starts the dump in the background. A run must not end for want of its dump."""
+    """Starts the dump in the background, for a reader. A failure to start it is ignored."""
     if _is_due(session.segment) and session.ticket:
         with contextlib.suppress(Closed, RuntimeError):  # without a thread, closing makes it
             _Dumper.of(session).start()
@@ -229,7 +229,7 @@ def on_finding(state: BufferState[Any]) -> None:
 
 
 def dump_now(session: Session) -> None:
-    """For the guard: makes the dump in this thread, unless another peer is at it."""
+    """Makes the dump in this thread, for the guard, unless another peer is making it."""
     if _is_due(session.segment):
         _Dumper.of(session).attempt()
 
@@ -256,7 +256,7 @@ def poll_while_dump_advances(
 
 
 def start_afresh(segment: Segment) -> None:
-    """For a new owner: the last run's halt and dump are not this run's."""
+    """Clears the last run's halt and dump, for a new owner."""
     segment.findings[words.HALTED] = 0
     segment.control[DUMP_NEXT_EVENT] = segment.findings[words.EVENT_COUNT]
     if "error" in segment.read_note("dump_note"):

@@ -1,4 +1,4 @@
-"""Tells of findings in the log, at a rate that a flood of them cannot raise."""
+"""Logs the guard's findings, with a rate limit."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _log_dump(name: str, note: dict[str, object]) -> None:
 
 
 class EventLog:
-    """Up to five events in ten seconds, and then one line that counts the rest."""
+    """Logs up to five events in ten seconds, and then one line that counts the rest."""
 
     def __init__(self, session: Session) -> None:
         self._session = session

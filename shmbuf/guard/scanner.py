@@ -1,4 +1,4 @@
-"""The guard process: it scans rows and slots ahead of the readers, who then need not."""
+"""The guard's loop, which scans rows and slots so that readers do not have to."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Scanner:
         dump_now(self._session)
 
     def scan_round(self) -> bool:
-        """Returns whether there was anything to scan."""
+        """Scans each buffer once, and returns whether there was anything to scan."""
         scanned = sum(state.scan_ahead(self._dump) for state in self._states)
         self._dump()
         return scanned > 0

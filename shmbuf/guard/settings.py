@@ -47,7 +47,7 @@ class Guard:
 
 
 def _absolute(name: str, path: object) -> str | None:
-    """Other processes write the dump, and they may have other working directories."""
+    """Makes a path absolute, since the process that dumps may have another working directory."""
     if path is None:
         return None
     if not isinstance(path, str | os.PathLike):
@@ -64,7 +64,10 @@ def write_settings(segment: Segment, guard: Guard | None) -> None:
 
 
 def read_settings(segment: Segment) -> Guard | None:
-    """The mode is the word that readers act on, even while the note is half written."""
+    """Reads the settings from the arena. None if it has no guard.
+
+    The mode comes from the word that readers act on, since the note may be half written.
+    """
     if (word := segment.findings[words.GUARD_MODE]) == words.GUARD_OFF:
         return None
     mode: dict[str, Any] = {"mode": _MODE_NAMES.get(word, "quarantine")}

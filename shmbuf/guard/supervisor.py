@@ -31,7 +31,7 @@ class GuardSupervisor:
         return self._process is not None and self._process.poll() is None
 
     def start(self) -> None:
-        """An adopted arena's guard may still be at work, and is then left to it."""
+        """Starts the guard and waits until it runs, unless an adopted arena still has one."""
         if not self._segment.has_guard:
             self._spawn()
             poll(lambda: self._segment.has_guard or not self._running(), _START_SECONDS)
@@ -77,7 +77,7 @@ class GuardSupervisor:
             self._spawn()
 
     def stop(self) -> None:
-        """Lets the guard finish its last pass, and a dump if one is due."""
+        """Stops the guard, after its last pass and any dump that is due."""
         if self._process is None:
             return
         try:
@@ -89,6 +89,6 @@ class GuardSupervisor:
             self._process.wait()
 
     def disown(self) -> None:
-        """In a forked child, where the process is the parent's to wait for."""
+        """Forgets the process in a forked child, since only the parent can wait for it."""
         if self._process is not None:
             self._process.returncode = 0

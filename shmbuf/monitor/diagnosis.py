@@ -58,7 +58,10 @@ class Curve:
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
-    """``faults`` and ``growths`` are earliest first; curves and growths are those of ``env``."""
+    """What went wrong in a dump.
+
+    ``faults`` and ``growths`` are earliest first; curves and growths are those of ``env``.
+    """
 
     dump: Dump
     env: int | None
@@ -68,7 +71,7 @@ class Diagnosis:
     valid: NDArray[np.bool_]
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON has no NaN, so such a value is a string, and that of an invalid row is null."""
+        """Returns it for JSON, where NaN and Inf are strings and an invalid row's value is null."""
         dump = self.dump
         faults = [{**vars(fault), "value": _jsonable(fault.value)} for fault in self.faults]
         return {
@@ -100,7 +103,7 @@ def _jsonable(value: float) -> float | str:
 
 
 def diagnose(dump: Dump, env: int | None = None) -> Diagnosis:
-    """Follows ``env``, or else the one that went bad first."""
+    """Diagnoses a dump, following ``env`` or else the one that went bad first."""
     if env is not None and env not in dump.dumped_envs:
         raise SchemaError(
             f"env {env} is not in the dump, whose envs are {listing(dump.dumped_envs)}"
@@ -123,7 +126,7 @@ def diagnose(dump: Dump, env: int | None = None) -> Diagnosis:
                     growths[dumped, series.name] = growth
 
     def order(fault: Fault) -> tuple[int, bool, float]:
-        """Of those bad at the same step, the one that began to grow first is the likely cause."""
+        """Sorts by step, and then by which field grew first, as that is the likely cause."""
         growth = growths.get((fault.env, fault.field))
         return fault.offset, not fault.timed, growth.offset if growth else math.inf
 
@@ -142,7 +145,7 @@ def diagnose(dump: Dump, env: int | None = None) -> Diagnosis:
 
 
 def _faults(series: Series, column: int, env: int, valid: NDArray[np.bool_]) -> list[Fault]:
-    """One for each bad step, by the guard's own scan."""
+    """Finds a fault for each bad step, with the guard's own scan."""
     rule, values = series.rule, series.values[:, column]
     values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
     field = Field(values.shape, rule.dtype, bound=rule.bound, check=rule.check)
@@ -165,7 +168,7 @@ def _faults(series: Series, column: int, env: int, valid: NDArray[np.bool_]) -> 
 
 
 def _magnitudes(series: Series, column: int) -> NDArray[np.float64]:
-    """Shaped (time, elements)."""
+    """Returns one env's absolute values, shaped (time, elements)."""
     values = series.values[:, column].reshape(len(series.values), -1)
     if series.rule.dtype == "bfloat16":
         values = (values.astype(np.uint32) << 16).view(np.float32)
@@ -176,7 +179,10 @@ def _magnitudes(series: Series, column: int) -> NDArray[np.float64]:
 def _growth(
     series: Series, sizes: NDArray[np.float64], curve: Curve, valid: NDArray[np.bool_]
 ) -> Growth | None:
-    """The usual magnitude is the median over the first third, leaving out zeros as of a flag."""
+    """Finds where a field took off from its usual magnitude.
+
+    That is the median over the first third of the steps, without zeros, which a flag is full of.
+    """
     steps = np.flatnonzero(valid & np.isfinite(curve.magnitudes) & (curve.magnitudes > 0))
     if len(steps) <= _LEAST_USUAL_STEPS:
         return None

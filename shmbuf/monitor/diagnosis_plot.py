@@ -17,7 +17,7 @@ _MOST_CURVES = 10  # matplotlib's colours repeat after that
 
 
 def plot(diagnosis: Diagnosis, path: Path) -> None:
-    """The fields that went bad or grew come first, and the others fill the room left."""
+    """Draws up to ten fields, with those that went bad or grew first."""
     try:
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
@@ -68,5 +68,5 @@ def plot(diagnosis: Diagnosis, path: Path) -> None:
 
 
 def _plain(text: str) -> str:
-    """matplotlib reads what stands between dollar signs as a formula."""
+    """Escapes text for matplotlib, which reads what is between dollar signs as a formula."""
     return printable(text).replace("$", r"\$")

@@ -35,7 +35,7 @@ def _place(field: str, element: tuple[int, ...]) -> str:
 
 
 def _when(dump: Dump, offset: int) -> str:
-    """A ring's history reaches into earlier rollouts, whose steps have no number in this one."""
+    """Names a step. Those of a ring's earlier rollouts have no number in this one."""
     step = dump.step + offset
     return f"at step {step}" if step >= 0 else f"{-offset} step(s) before the last"
 

@@ -19,7 +19,10 @@ Side = Literal["actors", "learner", "sampling"]
 
 @dataclass(frozen=True, kw_only=True)
 class BufferReport:
-    """Rates are in the unit of ``totals``. A share of time is the mean over that side's peers."""
+    """One buffer over an interval.
+
+    Rates are in the unit of ``totals``. A share of time is the mean over that side's peers.
+    """
 
     totals: BufferStats
     written_per_second: float
@@ -33,7 +36,7 @@ class BufferReport:
 
 @dataclass(frozen=True, kw_only=True)
 class PeerReport:
-    """A figure is None where it cannot be had: the peer is dead, out of sight, or not tracked."""
+    """One peer over an interval. A figure is None if the peer is dead, hidden or not tracked."""
 
     peer: Peer
     roles: tuple[str, ...]
@@ -69,7 +72,7 @@ class Report:
     limits: tuple[Limit, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """Each buffer and each peer is one flat object."""
+        """Returns it for JSON, with one flat object for each buffer and each peer."""
         report = {"format_version": REPORT_VERSION, **asdict(self)}
         for buffer in report["buffers"].values():
             buffer.update(buffer.pop("totals"))

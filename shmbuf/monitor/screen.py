@@ -20,7 +20,10 @@ _SIDES = {"actors": "the actors", "learner": "the learner", "sampling": "samplin
 
 
 def draw(report: Report, *, most_lines: int | None = None, blocks: bool = True) -> RenderableType:
-    """With ``most_lines``, peers are left out to fit. Without ``blocks``, the bars are ASCII."""
+    """Lays out a report.
+
+    With ``most_lines``, peers are left out to fit. Without ``blocks``, the bars are ASCII.
+    """
     glyphs = "█░" if blocks else "#."
     heading = _heading(report)
     lanes = _lanes(report, glyphs, brief=most_lines is not None)
@@ -99,7 +102,7 @@ def _heading(report: Report) -> list[Text]:
 def _table(
     headings: Sequence[str], rows: Sequence[Sequence[str | Text]], left: tuple[int, ...]
 ) -> Table:
-    """Only the first column gives way, so a long name never cuts a figure short."""
+    """Makes a table in which only the first column shrinks, so no figure is cut short."""
     table = Table(box=None, padding=(0, 1), pad_edge=False, collapse_padding=True, expand=True)
     for index, heading in enumerate(headings):
         table.add_column(
@@ -114,7 +117,7 @@ def _table(
 
 
 def _count(number: float | None) -> str:
-    """In at most five characters."""
+    """Formats a count in at most five characters."""
     if number is None:
         return _ABSENT
     for suffix in ("", "k", "M", "G", "T", "P", "E"):  # noqa: B007

@@ -22,7 +22,9 @@ _trackers: weakref.WeakSet[StepTracker] = weakref.WeakSet()
 
 @dataclass(frozen=True, kw_only=True)
 class StepStats:
-    """Memory is the process's heap, without arenas and mapped files; its peak is over the samples.
+    """A tracker's figures.
+
+    Memory is the process's heap, without arenas and mapped files; its peak is over the samples.
 
     ``cpu_percent`` is of one core, over all threads, between the last two samples.
     """
@@ -54,7 +56,7 @@ class Published:
 
 
 def heap_bytes(process: int | str) -> int:
-    """0 for a process that cannot be read."""
+    """Returns a process's resident anonymous memory, or 0 if it cannot be read."""
     status = read_table(f"/proc/{process}/status")
     return status.get("RssAnon", status.get("VmRSS", 0))
 
@@ -104,7 +106,7 @@ class StepTracker:
             self._sample()
 
     def stats(self) -> StepStats:
-        """The times are exact, and memory and CPU at most a quarter of a second old."""
+        """Returns the figures. Times are exact, and memory and CPU up to 0.25 s old."""
         if perf_counter_ns() >= self._next_sample_ns:
             self._sample()
         return StepStats(
@@ -131,7 +133,7 @@ class StepTracker:
         )
         self._cpu_ns, self._next_sample_ns = cpu_ns, now + _SAMPLE_NS
         if self._arena is not None:
-            with contextlib.suppress(ShmbufError):  # the arena's end is not the loop's
+            with contextlib.suppress(ShmbufError):  # the loop may outlive the arena
                 entry = self._arena._ref.session().entry
                 for index, word in enumerate(astuple(self._sampled)):
                     entry[words.PEER_STEPS + index] = word

@@ -38,7 +38,7 @@ class _Reading:
 
 
 class Watcher:
-    """It holds no lock, so there is nothing to close."""
+    """Reports on an arena at intervals. It holds no lock, so there is nothing to close."""
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
@@ -49,7 +49,10 @@ class Watcher:
         self._last = self._read()
 
     def report(self) -> Report:
-        """Covers the time since the last call. Raises `Closed` or `PeerDied` once the run ends."""
+        """Reports on the time since the last call.
+
+        Raises `Closed` or `PeerDied` at the run's end.
+        """
         self._session.check_owner()
         segment, before, now = self._segment, self._last, self._read()
         self._last, seconds = now, now.time - before.time
@@ -160,7 +163,7 @@ def _peer(
 
 
 def _step_rate(old: Published, new: Published) -> float | None:
-    """By the tracker's own clock, since it publishes only now and then."""
+    """Returns steps per second by the tracker's own clock, since it publishes only at times."""
     if not old.clock_ns or new.steps < old.steps:
         return None
     return (new.steps - old.steps) * 1e9 / max(new.clock_ns - old.clock_ns, 1e6)

@@ -1,4 +1,4 @@
-"""What every handle holds: the way to this process's membership, across fork and pickle."""
+"""The reference to an arena that every handle holds, which survives fork and pickling."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _exit_hook: Any = None
 
 
 def open_live(address: Address, timeout: float | None, other_users: bool) -> Segment:
-    """An arena whose owner died is as good as absent, unless it is kept."""
+    """Opens an arena, waiting up to ``timeout``. One with a dead owner is absent, unless kept."""
     deadline = Deadline(timeout)
     while True:
         try:
@@ -45,7 +45,10 @@ def open_live(address: Address, timeout: float | None, other_users: bool) -> Seg
 
 
 class ArenaRef:
-    """After a fork or an unpickling it joins on first use. Dropping it closes it."""
+    """Leads to this process's session, and joins at first use after a fork or unpickling.
+
+    Dropping the last reference closes the session.
+    """
 
     _session: Session | None = None
     _leaving: Session | None = None  # until its closing is through, so that one can close again
@@ -141,7 +144,10 @@ def closed_on_failure(ref: ArenaRef) -> Iterator[ArenaRef]:
 
 
 def _close_all() -> None:
-    """A child of multiprocessing runs its exit hooks before it waits for its own threads."""
+    """Closes every arena at exit, once the program's other threads have ended.
+
+    A child of multiprocessing runs its exit hooks before it waits for those threads.
+    """
     by_error = is_failure(sys.exception()) or program_failed()
     working = [
         thread
@@ -162,7 +168,10 @@ def _close_all() -> None:
 
 
 def _close_before_multiprocessing_exits() -> None:
-    """Its children skip `atexit`, and it clears its own hooks when each starts."""
+    """Registers `_close_all` with multiprocessing, whose children skip `atexit`.
+
+    It has to be repeated, since multiprocessing clears its hooks when each child starts.
+    """
     global _exit_hook
     if not (_exit_hook and _exit_hook.still_active()) and "multiprocessing.util" in sys.modules:
         finalize = sys.modules["multiprocessing.util"].Finalize

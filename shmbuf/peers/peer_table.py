@@ -1,4 +1,4 @@
-"""The table in which peers say who they are. It is for display; liveness is the locks'."""
+"""The table of the peers' pids and figures, for display. Only the locks tell who is alive."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ ENTRY_WORDS = PEER_BYTES // 8
 
 
 def pid_namespace() -> int:
-    """A pid means something only to processes for which this is the same."""
+    """Identifies this PID namespace. Pids can be compared only within one."""
     with contextlib.suppress(OSError):
         return os.stat("/proc/self/ns/pid").st_ino
     return 0
@@ -50,7 +50,7 @@ def is_stopped(segment: Segment, ticket: int) -> bool:
 
 
 def enter(segment: Segment, ticket: int) -> _native.Words:
-    """A dead peer's entry stays, to be seen, until the table is full."""
+    """Takes an entry for this peer. A dead peer's is reused only when the table is full."""
     for used in (False, True):
         for entry in entries(segment, used=used):
             holder = entry[words.PEER_TICKET]

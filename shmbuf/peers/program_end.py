@@ -1,4 +1,4 @@
-"""Tells whether this program is ending by an error, which its peers should hear of as a death."""
+"""Detects that this program is ending by an error, which its peers should see as a death."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _child_failed = False
 
 
 def is_failure(error: BaseException | None) -> bool:
-    """Ctrl-C, `sys.exit` and the news of an orderly end are themselves orderly."""
+    """Whether an exception counts as a crash. Ctrl-C, `sys.exit` and `Closed` do not."""
     return isinstance(error, Exception) and not isinstance(error, Closed)
 
 
@@ -58,7 +58,10 @@ def _own_tool_id(monitoring: Any) -> int | None:
 
 
 def _note_exception(code: object, line: int) -> None:
-    """One that the parent was handling when it forked was not caught in the traced frame."""
+    """Records an exception that the traced frame has caught.
+
+    One that the parent was handling when it forked was caught elsewhere, and is ignored.
+    """
     global _child_failed
     error = sys.exception()
     if error and error.__traceback__ and error.__traceback__.tb_frame is sys._getframe(1):

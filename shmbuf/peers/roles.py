@@ -1,4 +1,4 @@
-"""Who serves one side of a buffer: its writers, or its readers.
+"""The table of a buffer's writers, or of its readers.
 
 An entry is one word, with a ticket and a state. It is taken at first use, so that a monitor, or a
 peer that has not yet started, is never mistaken for a dead writer. A lane is its writer's entry.
@@ -37,7 +37,7 @@ class RoleTable:
         return used
 
     def holders(self) -> dict[int, int]:
-        """The ticket in each entry that was not left in order, be its peer alive or dead."""
+        """Returns the ticket in each active entry, whether its peer is alive or dead."""
         active = (self._relaxed_view & _STATE_MASK == ROLE_ACTIVE).nonzero()[0].tolist()
         words = ((entry, self._words[entry]) for entry in active)
         return {
@@ -45,7 +45,7 @@ class RoleTable:
         }
 
     def take(self, ticket: int, entry: int | None = None) -> int | None:
-        """Takes that entry or any. An unused one goes first, so no lane's rows go early."""
+        """Takes that entry, or any. Unused ones go first, so that no lane's rows are lost early."""
         if entry is not None:
             return entry if self._try_entry(entry, ticket) else None
         for held, holder in self.holders().items():
@@ -104,5 +104,5 @@ class RoleTable:
         return PeerStatus.DIED
 
     def acknowledge_deaths(self) -> None:
-        """Forgets the deaths told so far, so that a caller can wait for a successor."""
+        """Forgets the deaths reported so far, so that a caller can wait for a successor."""
         self._acknowledged = self._dead

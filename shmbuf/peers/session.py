@@ -27,10 +27,10 @@ from shmbuf.support.log import logger
 
 
 class Part(Protocol):
-    """Something that a session has running or holds, such as its end of a buffer."""
+    """Something that a session must close, such as a buffer's state or a thread."""
 
     def close(self, forked: bool) -> None:
-        """In a ``forked`` child, it must leave shared memory and the parent's threads alone.
+        """Releases it. In a ``forked`` child it must not touch shared memory or join threads.
 
         If it is interrupted, it is called again.
         """
@@ -44,7 +44,7 @@ def closed_error() -> Closed:
 
 
 class Session:
-    """Until it has called `join` it only observes, and the peers cannot tell that it is there."""
+    """This process's connection to an arena. Until `join` it only observes, unseen by the peers."""
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
@@ -88,7 +88,7 @@ class Session:
         return True
 
     def part(self, key: object, make: Callable[[], _Part]) -> _Part:
-        """The one part with that key. Parts close in the reverse order of their making."""
+        """Returns the part with that key, made at first use. Parts close in reverse order."""
         if (part := self._parts.get(key)) is None:
             with self._mutex:
                 self.check_open()
@@ -105,7 +105,7 @@ class Session:
             self.check_open()
             self._role_tables.add(role_table)
             taken = role_table.take(self.ticket, entry)
-            if self.closed:  # by a signal handler, and a entry that is kept would tell of a death
+            if self.closed:  # by a signal handler, and an entry left active would read as a death
                 role_table.leave(self.ticket)
                 raise closed_error()
             return taken
@@ -131,7 +131,7 @@ class Session:
         )
 
     def close(self, *, by_error: bool = False) -> None:
-        """Leaving ``by_error`` looks like a death to the others, and not like a job well done."""
+        """Leaves the arena. With ``by_error``, the other peers see a death."""
         if self._closing:  # in another thread, or below this signal handler
             return
         self._closing = True
@@ -145,7 +145,7 @@ class Session:
             self._closing = False
 
     def _shut_down(self, by_error: bool) -> None:
-        """It goes on from where it was interrupted. Nothing is given up while a part may use it."""
+        """Closes the parts, then releases the locks. After an interrupt it can be resumed."""
         with self._mutex:
             self.closed = True
             self._parts_to_close += self._parts.values()
@@ -181,7 +181,7 @@ class Session:
         self.liveness_lock = None
 
     def forget(self) -> None:
-        """In a forked child: all that this holds is the parent's."""
+        """Drops the session in a forked child, without releasing what the parent holds."""
         self.closed = self._closing = True
         self._mutex = threading.RLock()
         parts = [*self._parts_to_close, *self._parts.values()]

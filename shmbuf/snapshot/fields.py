@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def fill_values(fields: Fields, given: object) -> dict[Path, NDArray[Any]]:
-    """One buffer's part of ``fill=``, checked. A number stands for a whole field or group."""
+    """Checks one buffer's part of ``fill=``. A number stands for a whole field or group."""
     if to_mapping(given) is None:
         raise SchemaError(f"fill= must give it a dict such as {{'cost': 0.0}}, got {given!r:.200}")
     declared = {path_name(path): (path, field) for path, field in leaves(fields)}
@@ -60,7 +60,9 @@ def _value_for(path: Path, field: Field, value: object) -> NDArray[Any]:
 def added_fields(
     key: str, saved: Fields, wanted: Fields, values: dict[Path, NDArray[Any]]
 ) -> dict[Path, NDArray[Any]]:
-    """The value of each field that was not saved.
+    """Returns the fill value of each field that the snapshot lacks.
+
+    Values for saved fields are ignored, so that one call restores both old and new snapshots.
 
     Those of saved fields go unused, so that one call restores a snapshot from before or after.
     """

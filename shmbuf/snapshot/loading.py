@@ -66,7 +66,7 @@ def _naming(path: object) -> Iterator[None]:
 def open_snapshot(
     path: str | os.PathLike[str], specs: Specs | None, fill: object
 ) -> Iterator[Snapshot]:
-    """Raises `SchemaError` for what cannot be restored into ``specs``."""
+    """Opens a snapshot. Raises `SchemaError` for what cannot be restored into ``specs``."""
     path = os.path.expanduser(path)
     if not os.path.isfile(path):
         raise NotFound(f"there is no snapshot file at {path}; pass the path given to Arena.save")
@@ -109,7 +109,7 @@ class Snapshot:
         return chunks + sum(index.index_bytes for index in self._indexes.values())
 
     def _loads_directly(self, key: str) -> bool:
-        """Whether the records can be copied into place, which a pool's rows do not have."""
+        """Whether the records can be copied straight into place. A pool's rows cannot."""
         if key not in self.specs or getattr(self._saved[key], "pooled", False):
             return False
         # Specs that are equal may still have their fields in another order.

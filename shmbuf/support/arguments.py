@@ -21,7 +21,7 @@ _Value = TypeVar("_Value")
 
 
 def _plain(value: Any) -> object:
-    """A number or a bool as a config file or an array library has handed it over."""
+    """Unwraps a number or a bool that comes from a config file or an array library."""
     if isinstance(value, int | float):
         return value
     if isinstance(value, str):
@@ -32,7 +32,7 @@ def _plain(value: Any) -> object:
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int = MAX_BYTES) -> int:
-    """An integer in range. ``1e6`` passes, since that is how people write a million."""
+    """Checks an integer's range. ``1e6`` passes, since that is how people write a million."""
     value = _plain(value)
     if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)
@@ -50,7 +50,7 @@ def whole_number(name: str, value: object, least: int = 1, most: int = MAX_BYTES
 def real_number(
     name: str, value: object, least: float = 0.0, most: float = math.inf, *, above: bool = False
 ) -> float:
-    """A finite float in range; with ``above``, ``least`` itself is excluded."""
+    """Checks that a float is finite and in range. ``above`` excludes ``least`` itself."""
     value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise SchemaError(f"{name} must be a number, got {value!r}")
@@ -82,7 +82,7 @@ def one_of(name: str, value: object, choices: Sequence[str]) -> str:
 
 
 def label(what: str, value: object) -> str:
-    """The name of a field or a buffer."""
+    """Checks the name of a field or a buffer."""
     if not isinstance(value, str) or not 0 < len(value) <= 255:
         raise SchemaError(f"{what} must be a string of 1 to 255 characters, got {value!r:.300}")
     return str.__str__(value)  # str() of a str Enum is its qualified name

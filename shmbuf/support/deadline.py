@@ -10,7 +10,7 @@ from shmbuf.support.arguments import real_number
 
 
 class Deadline:
-    """``None`` never expires. ``started`` is on the clock of `time.monotonic`."""
+    """The time at which a timeout ends, on `time.monotonic`. ``None`` never expires."""
 
     def __init__(self, timeout: float | None, started: float | None = None) -> None:
         forever = timeout is None or timeout == math.inf

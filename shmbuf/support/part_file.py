@@ -69,7 +69,7 @@ class PartFile(UncachedFile):
 
 @contextlib.contextmanager
 def part_file(folder: Path, name: str) -> Iterator[PartFile]:
-    """Yields a file that will become ``name``, having removed what killed processes left."""
+    """Yields a file that will become ``name``. It first removes parts left by killed writers."""
     prefix, host = f".{name[:50]}.shmbuf-", f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
     for other in folder.glob(".*.shmbuf-" + "[0-9a-f]" * 16 + ".part"):
         _remove_if_abandoned(other, other.name.startswith(prefix) or host in other.name)
@@ -83,7 +83,11 @@ def part_file(folder: Path, name: str) -> Iterator[PartFile]:
 
 
 def _remove_if_abandoned(part: Path, trust_lock: bool) -> None:
-    """Another host's lock may not show here, and an empty part may be about to be locked."""
+    """Removes a part file that nobody has locked.
+
+    Another host's lock may not show here, and an empty part may be about to be locked, so those are
+    removed only when they are old.
+    """
     with contextlib.suppress(OSError), part.open("r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         status = os.fstat(file.fileno())

@@ -15,7 +15,7 @@ _REDRAW_SECONDS = 0.1
 
 @contextlib.contextmanager
 def progress(doing: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with the bytes done. Logs and pipes get nothing."""
+    """Yields a function to call with the bytes done. It draws only on a terminal."""
     stream = sys.stderr
     on_terminal = stream is not None and not stream.closed and stream.isatty()
     due = time.monotonic() + _QUIET_SECONDS

@@ -8,7 +8,7 @@ from shmbuf.support.forking import importing
 
 
 def printable(text: object) -> str:
-    """Text from a file or another user, with control characters spelled out for a terminal."""
+    """Escapes control characters, so that untrusted text is safe on a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 

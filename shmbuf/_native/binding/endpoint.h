@@ -10,7 +10,7 @@
  * threads' objects before it calls its own hooks, so those are too late for a lease. */
 extern unsigned fork_depth;
 
-/* A process's end of one buffer. Only a thread that holds the GIL touches these. */
+/* One process's native access to one buffer. Only a thread that holds the GIL touches it. */
 struct endpoint {
     Mapping *mapping; /* dropped on closing, so that a stale handle holds no memory */
     word *arena_closed;
@@ -26,8 +26,8 @@ static inline bool endpoint_is_usable(const struct endpoint *endpoint) {
     return !endpoint->closed && endpoint->fork_depth == fork_depth;
 }
 
-/* Python looks after the peers ten times a second, and in between calls go straight through.
- * `checked_peers` says that it just has. */
+/* Whether a call may take the fast path. Python checks the peers ten times a second, and in between
+ * calls go straight through. `checked_peers` says that it just has. */
 static inline bool endpoint_admits(struct endpoint *endpoint, uint64_t *due_ns,
                                    bool checked_peers) {
     if (!endpoint_is_usable(endpoint)) {
@@ -64,7 +64,7 @@ static inline void call_end(struct call *call) {
     }
 }
 
-/* The statement can name `call`. */
+/* Runs a statement as a `struct call`, which it can refer to as `call`. */
 #define RUN_ENDPOINT(endpoint, without_gil, statement)                                             \
     do {                                                                                           \
         struct call call;                                                                          \
@@ -76,5 +76,5 @@ static inline void call_end(struct call *call) {
 /* Refuses new calls and waits for those in flight. A forked child has none to wait for. */
 void endpoint_close(struct endpoint *endpoint, bool forked);
 
-/* Raises shmbuf.Closed if it is. */
+/* Returns false, and raises shmbuf.Closed, if the endpoint is closed. */
 bool endpoint_is_open(const struct endpoint *endpoint);

@@ -1,4 +1,4 @@
-/* What the C takes the shared bytes to be, for the test that holds it against shmbuf/format. */
+/* Exposes the C's offsets and constants, for the test that compares them with shmbuf/format. */
 #pragma once
 
 #include "python.h"

@@ -30,6 +30,7 @@ struct intake {
     struct holding few_holdings[COLUMNS_ON_STACK];
 };
 
-/* False if it declines, or with an error set. `intake_close` follows in either case. */
+/* Finds the data of each column. False if it declines, or with an error set. `intake_close` follows
+ * in either case. */
 bool intake_open(struct intake *intake, Store *owner, PyObject *rows, bool single);
 void intake_close(struct intake *intake);

@@ -6,7 +6,7 @@
 
 PyTypeObject *lease_type;
 
-/* Returns false if the slot was to be published and was not. */
+/* Ends the lease. Returns false if the slot was to be published and was not. */
 static bool end_lease(Lease *self, bool publish) {
     Ring *ring = self->ring;
     bool done = true;

@@ -25,8 +25,9 @@ static bool attach_segment(char *at, size_t size, int id) {
     return status.shm_segsz == size && shmat(id, at, SHM_REMAP) == at;
 }
 
-/* A huge page needs address and file offset to agree modulo its size, which mmap does not see to
- * on a stock /dev/shm. So reserve more, map inside that, and give the rest back. */
+/* Maps at a 2 MiB boundary. A huge page needs address and file offset to agree modulo its size,
+ * which mmap does not see to on a stock /dev/shm. So reserve more, map inside that, and give the
+ * rest back. */
 static char *map_aligned(int descriptor, size_t size, int segment_id) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE), mapped = (size + page - 1) / page * page;
     char *room = mmap(NULL, mapped + HUGE_PAGE, PROT_NONE,
@@ -121,8 +122,8 @@ static PyObject *mapping_advise(Mapping *self, PyObject *args) {
     return result ? raise_from("madvise") : Py_NewRef(Py_None);
 }
 
-/* Unlike os.posix_fallocate it does not start over after a signal, so the caller can ask for less.
- */
+/* Reserves a range. Unlike os.posix_fallocate it is not retried after a signal, so the caller can
+ * ask for less. */
 static PyObject *mapping_fallocate(Mapping *self, PyObject *args) {
     Py_ssize_t offset, size;
     if (!PyArg_ParseTuple(args, "nn", &offset, &size)) {
@@ -152,7 +153,8 @@ static PyObject *mapping_fileno(Mapping *self, PyObject *unused) {
     return PyLong_FromLong(self->descriptor);
 }
 
-/* Unlike Python's fcntl it keeps the GIL, which a thread can wait milliseconds to get back. */
+/* Tests a byte's lock. Unlike Python's fcntl it keeps the GIL, which a thread can wait milliseconds
+ * to get back. */
 static PyObject *mapping_is_locked(Mapping *self, PyObject *args) {
     long long byte;
     return PyArg_ParseTuple(args, "L", &byte)

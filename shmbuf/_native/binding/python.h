@@ -36,7 +36,8 @@ PyObject *raise_shmbuf_error(const char *name, const char *message);
 /* Raises the OSError for errno, naming the system call. */
 PyObject *raise_from(const char *system_call);
 
-/* NumPy has two numbers for each 64-bit integer. Its own test for that crashes on user dtypes. */
+/* Tests an array's dtype. NumPy has two numbers for each 64-bit integer. Its own test for that
+ * crashes on user dtypes. */
 static inline bool has_type(PyArrayObject *array, int type) {
     int actual = PyArray_TYPE(array);
     return actual == type || (actual == NPY_LONGLONG && type == NPY_INT64) ||

@@ -16,8 +16,8 @@ typedef struct {
     uint64_t writing_due_ns, serial;
 } Ring;
 
-/* It is made before its slot is taken and frees the slot when it is dropped, so that there is no
- * point at which an exception could strand one. */
+/* A lease. It is made before its slot is taken and frees the slot when it is dropped, so that there
+ * is no point at which an exception could strand one. */
 typedef struct {
     PyObject ob_base;
     Ring *ring;       /* NULL unless the lease runs */
@@ -31,7 +31,7 @@ static inline bool ring_is_inherited(const Ring *self) {
     return self->endpoint.fork_depth != fork_depth;
 }
 
-/* A closed ring lets go of its memory and its liveness_lock when its last lease ends. */
+/* A closed ring releases its mapping and its liveness lock when its last lease ends. */
 static inline void ring_let_go_if_unused(Ring *self) {
     if (self->endpoint.closed && !self->endpoint.calls && !self->leases) {
         Py_CLEAR(self->endpoint.mapping);

@@ -13,7 +13,7 @@ static inline uint64_t random_bits(uint64_t *state) {
     return scramble(*state += UINT64_C(0x9e3779b97f4a7c15));
 }
 
-/* The bias is below bound / 2^64. */
+/* A uniform number below `bound`, with a bias under bound / 2^64. */
 static inline uint64_t random_below(uint64_t *state, uint64_t bound) {
     return (uint64_t)((unsigned __int128)random_bits(state) * bound >> 64);
 }

@@ -16,7 +16,8 @@ static inline void fence_streaming(void) {
 #endif
 }
 
-/* Takes consecutive pieces of any size. Opening and closing it fence. */
+/* A streaming copy, which takes consecutive pieces of any size. Opening and closing it are
+ * fences. */
 struct stream {
     _Alignas(CACHE_LINE) char carry[CACHE_LINE];
     char *to;       /* where the carry belongs */

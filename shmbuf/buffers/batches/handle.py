@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from shmbuf.buffers.base import Handle
 from shmbuf.buffers.batches.minibatches import Minibatches
@@ -12,12 +12,9 @@ from shmbuf.peers.arena_ref import ArenaRef
 from shmbuf.spec.specs import BatchSpec
 from shmbuf.support.deadline import Deadline
 
-if TYPE_CHECKING:
-    pass
-
 
 class Batches(Handle, Iterator[Minibatches]):
-    """The steps of a double buffer, without end, from `Arena.batches`.
+    """An endless iterator over the steps of a double buffer, from `Arena.batches`.
 
     A step is valid until the next is asked for. After `Timeout` or `PeerDied`, iterate again.
     """

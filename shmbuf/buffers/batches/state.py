@@ -141,7 +141,10 @@ class BatchesState(BufferState[BatchSpec]):
         return outcome or ()
 
     def _step_of(self, index: int) -> Minibatches:
-        """Made by the packer, off the learner's time. NumPy's own copy would give up the GIL."""
+        """Wraps a filled slot as a step, in the packer's thread, to spare the learner the time.
+
+        The ids are copied through a bytearray, since NumPy's own copy would release the GIL.
+        """
         slot = self._slots[index]
         ids = np.frombuffer(bytearray(slot.ids.data), np.int64)
         whole = Batch(dict(slot), ids, slot.weights, slot.discounts, slot.mask, slot._bfloat16)

@@ -54,7 +54,7 @@ class _Rollouts:
         return self._slots.memory[slot, offset : offset + math.prod(shape)].reshape(shape)
 
     def first_bad_step(self, slot: int) -> tuple[int, Envs]:
-        """The earliest bad step and the envs bad at it. A field without steps counts as last."""
+        """Finds the earliest bad step, and its bad envs. A field without steps counts as last."""
         firsts = np.full(self.envs, self.steps)
         for name, (_, axes, each) in self._fields.items():
             data, count = self._bytes(slot, name), math.prod(each.shape)
@@ -68,13 +68,15 @@ class _Rollouts:
         step = min(int(firsts.min()), self.steps - 1)
         return step, np.flatnonzero(firsts == step)
 
-    def copy(self, state: SlotStatus, steps: range, history: History) -> bool:
+    def copy(self, status: SlotStatus, steps: range, history: History) -> bool:
         def read(name: str, run: range, envs: Envs, part: slice) -> NDArray[np.uint8]:
-            data = self._bytes(state.slot, name).swapaxes(0, 1)
+            data = self._bytes(status.slot, name).swapaxes(0, 1)
             return data[run.start : run.stop, envs % data.shape[1], part]
 
         def oldest_intact() -> int:
-            return 0 if self._slots.look(state.slot).generation == state.generation else self.steps
+            return (
+                0 if self._slots.status(status.slot).generation == status.generation else self.steps
+            )
 
         return history.prepend(steps, read, oldest_intact)
 
@@ -82,8 +84,10 @@ class _Rollouts:
 def ring_evidence(
     slots: Slots, event: GuardEvent, history: int, most_envs: int, spool: Spool
 ) -> Evidence | None:
-    states = [state for state in slots.statuses() if state.published]
-    if not (found := next((state for state in states if state.sequence == event.sequence), None)):
+    statuses = [status for status in slots.statuses() if status.published]
+    if not (
+        found := next((status for status in statuses if status.sequence == event.sequence), None)
+    ):
         return None
     rollouts = _Rollouts(slots)
     step, bad = rollouts.first_bad_step(found.slot)
@@ -93,7 +97,7 @@ def ring_evidence(
     if not rollouts.copy(found, range(1), untimed):
         return None
     # Freed slots keep their data until reused, so the writer's earlier rollouts may still be there.
-    by_serial = {state.serial: state for state in states if state.ticket == found.ticket}
+    by_serial = {status.serial: status for status in statuses if status.ticket == found.ticket}
     timed, serial, stop = History(spool, rollouts.timed, dumped), found.serial, step + 1
     while (wanted := history - timed.length) and serial in by_serial:
         if not rollouts.copy(by_serial[serial], range(max(0, stop - wanted), stop), timed):

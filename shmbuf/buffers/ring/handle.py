@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shmbuf import _native
 from shmbuf.buffers.base import Handle
@@ -15,10 +15,6 @@ from shmbuf.peers.roles import PeerStatus
 from shmbuf.spec.specs import RingSpec
 from shmbuf.support.arguments import whole_number
 from shmbuf.support.deadline import Deadline
-
-if TYPE_CHECKING:
-    pass
-
 
 _MAX_VERSION = (1 << 63) - 1
 _LEAST_BAD_STREAK = 8

@@ -1,9 +1,9 @@
-"""A ring's slot, leased or only looked at."""
+"""A lease on a ring's slot, and a slot's status as seen without one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from shmbuf import _native
 from shmbuf.buffers import values
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import leaves
-
-if TYPE_CHECKING:
-    pass
 
 
 class Slot(_native.Lease, Mapping[str, Any]):

@@ -13,7 +13,7 @@ from shmbuf.spec.specs import RingSpec
 
 
 class SlotPin:
-    """For the bad slot that this session has leased last, which it must be about to discard."""
+    """Pins the bad slot that this session leased last, and is about to discard."""
 
     def __init__(self, ring: BufferState[RingSpec]) -> None:
         self._session, self._control = ring.session, ring.control

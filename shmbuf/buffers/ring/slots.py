@@ -18,12 +18,12 @@ class Slots:
     def __init__(self, spec: RingSpec, core: _native.Ring[Slot], memory: NDArray[np.uint8]) -> None:
         self.spec, self.core, self.memory = spec, core, memory
 
-    def look(self, slot: int) -> SlotStatus:
+    def status(self, slot: int) -> SlotStatus:
         return SlotStatus(*self.core.look(slot))
 
     def statuses(self) -> list[SlotStatus]:
-        """In the order of publication."""
-        return sorted(map(self.look, range(self.spec.slots)), key=lambda status: status.sequence)
+        """Returns every slot's status, in the order of publication."""
+        return sorted(map(self.status, range(self.spec.slots)), key=lambda status: status.sequence)
 
     def filled(self) -> list[SlotStatus]:
         return [status for status in self.statuses() if status.phase == words.SLOT_FILLED]

@@ -9,13 +9,16 @@ from shmbuf.format.snapshot import Kind, Parts, Record, RecordWriter, require
 
 
 def save_ring(writer: RecordWriter, slots: Slots, index: int) -> None:
-    """A rollout that is recycled meanwhile was read or dropped, and is left out."""
+    """Saves the unread rollouts.
+
+    A rollout that is recycled meanwhile was read or dropped, and is left out.
+    """
 
     def save_slot(status: SlotStatus) -> None:
         writer.write(
             Record(Kind.SLOT, index, status.version, status.writer),
             [slots.memory[status.slot]],
-            lambda: slots.look(status.slot).generation == status.generation,
+            lambda: slots.status(status.slot).generation == status.generation,
         )
 
     for status in slots.filled():

@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from shmbuf.format.dump import Evidence
     from shmbuf.format.snapshot import RecordWriter
 
-    pass
-
 
 class RingState(BufferState[RingSpec]):
     def __init__(self, session: Session, key: str) -> None:

@@ -37,7 +37,7 @@ class Weights(Handle):
         return self._state().version
 
     def publish(self, arrays: Mapping[str, Any], *, timeout: float | None = None) -> int:
-        """Returns the new version. It waits only for another publisher, never for readers."""
+        """Publishes a new version, and returns its number. It never waits for readers."""
         state = self._state()
         given = values.matched(state.spec.fields, arrays)
         checked = [_publishable(path, field, value) for path, field, value in given]
@@ -69,7 +69,7 @@ class Weights(Handle):
 
 
 def _publishable(path: Path, field: Field, value: object) -> NDArray[Any]:
-    """Floats of another width are cast as they are stored, which takes no copy of the model."""
+    """Checks a value. A float array is left to be cast as it is stored, which saves a copy."""
     if (
         type(value) is np.ndarray
         and value.shape == field.shape

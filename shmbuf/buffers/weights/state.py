@@ -41,7 +41,7 @@ _CHECKED = words.SCANNED
 
 
 class _Stores:
-    """Stores to shared memory, of which none is made once `cancel` has been called."""
+    """Makes stores to shared memory, until a signal handler calls `cancel`."""
 
     def __init__(self) -> None:
         self._due: list[tuple[Any, Any, Any]] = []
@@ -122,7 +122,7 @@ class WeightsState(BufferState[WeightsSpec]):
         self.stamp(record.first)
 
     def finish(self) -> None:
-        if self.version and (fault := self.guards_objection(self.copies[self.version % 2])):
+        if self.version and (fault := self.first_bad_value(self.copies[self.version % 2])):
             logger().warning(
                 "the restored weights %r will not be handed out: %s. Publish good ones, or "
                 "restore an earlier snapshot",
@@ -142,8 +142,8 @@ class WeightsState(BufferState[WeightsSpec]):
         self.control[words.WRITTEN] = version
         self.wake("readers")
 
-    def guards_objection(self, memory: NDArray[np.uint8]) -> str | None:
-        """Names the first bad value in a copy, if there is one and the arena has a guard."""
+    def first_bad_value(self, memory: NDArray[np.uint8]) -> str | None:
+        """Describes the first bad value in a copy. None if there is none, or no guard."""
         if self._is_guarded():
             for number, flat_index, bits in self._checks.find(memory, 1):
                 path, field = self.fields[number]
@@ -179,12 +179,12 @@ class WeightsState(BufferState[WeightsSpec]):
             self.wait("writers", seen, deadline.left)
 
     def _write(self, arrays: list[NDArray[Any]], stores: _Stores) -> int:
-        """Returns the new version, or 0 if it was cancelled."""
+        """Writes the older copy. Returns the new version, or 0 if it was cancelled."""
         control, version, published = self.control, self.version + 1, [0]
         stamp, views = words.STAMPS + version % 2, self._views[version % 2]
         stores.make((control, stamp, 0), *zip(views, repeat(...), arrays))
         checked = version if self._is_guarded() else 0
-        fault = checked and self.guards_objection(self.copies[version % 2])
+        fault = checked and self.first_bad_value(self.copies[version % 2])
         if fault and not stores.cancelled:
             control.add(words.FINDINGS, 1)
             raise BadValue(f"{self.key!r} was not published: {fault}. Version {version - 1} stands")
@@ -198,12 +198,15 @@ class WeightsState(BufferState[WeightsSpec]):
         return published[0]
 
     def copy_into(self, memory: NDArray[np.uint8], version: int) -> bool:
-        """Returns whether it got that version whole. One published with no guard is checked now."""
+        """Copies a version, and returns whether it was whole.
+
+        It scans one that no guard checked.
+        """
         checked = self.control[_CHECKED] == version
         np.copyto(memory, self.copies[version % 2])
         if not self.is_whole(version):
             return False
-        if not checked and (fault := self.guards_objection(memory)):
+        if not checked and (fault := self.first_bad_value(memory)):
             raise BadValue(
                 f"version {version} of {self.key!r} was published before the guard came, and is "
                 f"withheld: {fault}. Publish good weights, or wait with newer_than={version}"
@@ -237,7 +240,10 @@ class WeightsState(BufferState[WeightsSpec]):
         self.wait("readers", seen, deadline.left)
 
     def copy_through_staging(self, arrays: list[NDArray[Any]], version: int) -> bool:
-        """Threads take turns, since the plan counts one staging for each process."""
+        """Copies a version to private memory, and only if it is whole, to ``arrays``.
+
+        Threads take turns, since the plan counts one staging buffer for each process.
+        """
         with self._staging_turn:
             try:
                 staging, views = self._spare_staging.pop()
