@@ -35,8 +35,8 @@ TESTS = {
 }
 PYTEST = next(r for r in PYPROJECT["dependency-groups"]["test"] if r.startswith("pytest>="))
 TOOLS = ["pytest-timeout", "hypothesis", "ale-py", "omegaconf", "ml-collections"]
-# What RLlib imports. Its own extra would pin another Gymnasium.
-RLLIB = ["dm-tree", "lz4", "ormsgpack", "pyarrow", "pydantic", "tensorboardX"]
+# What RLlib imports. Its own extra would pin another Gymnasium. Later pyarrows need NumPy 2.
+RLLIB = ["dm-tree", "lz4", "ormsgpack", "pyarrow<21", "pydantic", "tensorboardX"]
 
 
 def oldest(requirement):
