@@ -1,4 +1,7 @@
-"""A kill, a stop or Ctrl-C at each step of making or removing a System V segment leaks none."""
+"""A kill, a stop or Ctrl-C at each step of making or removing a System V segment leaks none.
+
+`make test-segments` strikes every step, which takes minutes. Otherwise it is every few.
+"""
 
 import os
 import subprocess
@@ -30,10 +33,11 @@ for step in itertools.count(1, int(sys.argv[2])):
     assert (segments(), os.listdir(os.environ["SHMBUF_DIR"])) == ([], []), step
     if not struck:
         break
-print(step)
+print(step // int(sys.argv[2]))
 """
 
-each_stride = pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.exhaustive)])
+_SCENES = ["AllocatingAnonymouslyToKeep", "AllocatingAnonymously", "Replacing"]
+_STRIDE = 1 if os.environ.get("SHMBUF_TEST_EVERY_STEP") else 11
 
 
 def strikes_in_own_namespace(source, *arguments):
@@ -53,12 +57,16 @@ def strikes_in_own_namespace(source, *arguments):
 
 
 @pytest.mark.timeout(600)
-@each_stride
 @pytest.mark.parametrize(
-    "signal", ["SIGKILL", pytest.param("SIGSTOP", marks=pytest.mark.exhaustive)]
-)
-@pytest.mark.parametrize(
-    "scene", ["AllocatingAnonymously", "AllocatingAnonymouslyToKeep", "Replacing"]
+    ("scene", "signal", "stride"),
+    [
+        (_SCENES[0], "SIGKILL", 29),
+        *(
+            pytest.param(scene, signal, _STRIDE, marks=pytest.mark.exhaustive)
+            for scene in _SCENES
+            for signal in ("SIGKILL", "SIGSTOP")
+        ),
+    ],
 )
 def test_the_next_allocation_leaves_no_segment(scene, signal, stride, record_property):
     record_property("strikes", strikes := strikes_in_own_namespace(_SWEEP, scene, signal, stride))
@@ -66,7 +74,8 @@ def test_the_next_allocation_leaves_no_segment(scene, signal, stride, record_pro
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("kind", ["unkept", "kept"])
 def test_ctrl_c_leaves_no_segment(kind, record_property):
-    record_property("strikes", strikes := strikes_in_own_namespace(_INTERRUPT, kind, 1))
-    assert strikes >= 100
+    record_property("strikes", strikes := strikes_in_own_namespace(_INTERRUPT, kind, _STRIDE))
+    assert strikes >= 300 // _STRIDE

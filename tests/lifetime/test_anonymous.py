@@ -189,6 +189,7 @@ def test_another_ipc_namespace_is_told_why_and_its_own_segments_are_spared():
     """)
 
 
+@pytest.mark.exhaustive
 def test_a_key_that_a_stranger_has_taken_since_is_left_alone():
     in_container("""
         from shmbuf import _native
@@ -203,6 +204,7 @@ def test_a_key_that_a_stranger_has_taken_since_is_left_alone():
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64"), reason="numbers its calls")
+@pytest.mark.exhaustive
 def test_a_platform_that_forbids_system_v_is_named_and_nothing_is_left():
     in_container(
         _FORBID
@@ -230,6 +232,7 @@ def test_a_platform_that_forbids_system_v_is_named_and_nothing_is_left():
     )
 
 
+@pytest.mark.exhaustive
 def test_the_kernels_settings_for_system_v_refuse_by_name(tmp_path):
     in_container(f"""
         @contextlib.contextmanager
@@ -258,6 +261,7 @@ def test_the_kernels_settings_for_system_v_refuse_by_name(tmp_path):
     """)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backing", ["shm", "anonymous"])
 def test_only_the_ranges_asked_for_get_memory_with_or_without_the_newer_calls(backing):
     in_container(f"""

@@ -137,7 +137,9 @@ def test_on_a_mount_that_fits_one_the_old_arena_goes_first_and_only_if_that_help
     """)
 
 
-@pytest.mark.parametrize("backing", ["shm", "anonymous"])
+@pytest.mark.parametrize(
+    "backing", ["anonymous", pytest.param("shm", marks=pytest.mark.exhaustive)]
+)
 def test_a_notebooks_old_handles_hold_no_memory_and_its_old_arrays_are_named(backing):
     in_container(f"""
         import warnings
