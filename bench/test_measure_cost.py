@@ -27,7 +27,7 @@ def start():
             with mmap.mmap(-1, size) as scratch:
                 scratch[::4096] = bytes(size // 4096)
                 model[size] = 0
-                time.sleep(0.002 * workers)
+                time.sleep(0.02 * workers)
         os._exit(0)
 
 with shmbuf.allocate(None, {"replay": spec}, reserve=0):

@@ -6,7 +6,7 @@ import shmbuf
 
 # Beyond NumPy and what it imports.
 OTHER_PACKAGES = {
-    *("atexit", "copy", "dataclasses", "fcntl", "json", "posix_ipc", "struct"),
+    *("atexit", "copy", "dataclasses", "errno", "fcntl", "json", "posix_ipc", "struct"),
     *("threading", "weakref", "zlib"),
 }
 NOT_FOR_ACTORS = (

@@ -13,6 +13,7 @@ from shmbuf.monitor.measure.heaps import Heaps
 from shmbuf.monitor.measure.shared import SharedMemory, SharedObject
 from shmbuf.monitor.measure.timeline import Timeline, Usage
 from shmbuf.monitor.measure.tree import Process, ProcessTree
+from shmbuf.support.linux import CLOCK_BOOTTIME
 
 # Shares of a core: for reading the counters, finding shared memory, and walking page tables.
 _SAMPLE_SHARE, _SCAN_SHARE, _WALK_SHARE = 0.007, 0.002, 0.005
@@ -161,7 +162,7 @@ class Meter:
         """Saves the allowance for when a walk could raise the peak, and best for after a rise."""
         if not self.heaps.has_sharers or (balance := self._walking.balance) <= 0:
             return False
-        starting = time.clock_gettime(time.CLOCK_BOOTTIME) < self._grew_at + _STARTING_SECONDS
+        starting = time.clock_gettime(CLOCK_BOOTTIME) < self._grew_at + _STARTING_SECONDS
         if starting and not self._is_walk_cheap(balance):
             return False  # it would be out of date before it ended, and leave a long debt
         if total + self.heaps.doubt_bytes > (1 + _MARKED_SHARE) * max(total, _total(self.peak)):

@@ -7,6 +7,7 @@ blocks, or a System V segment's pages. None is held open here, which would keep 
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import re
 import stat
@@ -16,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shmbuf.budget.limits.kernel_files import read_text
-from shmbuf.budget.limits.shared_memory import shared_mappings, system_v_segments
+from shmbuf.budget.limits.shared_memory import mapped_by, shared_mappings, system_v_segments
 from shmbuf.memory.names import DRAFT_PREFIX, PENDING_PREFIX, PREFIX
 from shmbuf.monitor.measure.allowance import Allowance
 from shmbuf.monitor.measure.tree import Process, read_proc
@@ -69,8 +70,9 @@ class SharedMemory:
         self.objects: dict[_Key, SharedObject] = {}
         self._allowance = allowance
         self._scans: dict[Process, _Scan] = {}
-        with open(os.memfd_create("probe"), "rb") as probe:  # on the kernel's own hidden tmpfs
-            self._in_memory = {os.fstat(probe.fileno()).st_dev: True}
+        with mmap.mmap(-1, 1):  # on the kernel's hidden tmpfs, as are memfds and segments
+            own = mapped_by(["self"])
+        self._in_memory = {each.device: True for each in own if each.path.startswith("/dev/zero")}
         self._strangers_bytes = _host_bytes()
         self._grew_at = 0.0
 

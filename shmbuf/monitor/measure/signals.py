@@ -42,8 +42,9 @@ class SignalRelay(contextlib.ExitStack):
         super().__init__()
         # One that is ignored, as under nohup, stays so for the job to inherit.
         caught = [n for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN]
-        self._own, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._own, wake = os.pipe()
         for descriptor in (self._own, wake):
+            os.set_blocking(descriptor, False)
             self.callback(os.close, descriptor)
         self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wake, warn_on_full_buffer=False))
         for number in (*caught, signal.SIGCHLD):
