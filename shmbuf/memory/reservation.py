@@ -123,19 +123,21 @@ def refusing(admission: Admission, held_bytes: Callable[[], int] = int) -> Itera
 
 
 def _fallocate(mapping: _native.Mapping, start: int, length: int) -> None:
-    """Reserves a range of the file, in pieces that are halved whenever a signal interrupts one.
+    """Reserves a range of the file, in pieces that are short enough to end between signals.
 
     Older kernels, such as 6.1, undo the whole call on any signal, so a profiler's timer would keep
     a long one from ever finishing. Blocking signals would not do: a stop undoes it too.
     """
     end, piece = start + length, length
     while start < end:
+        piece = min(round_up(piece, mmap.PAGESIZE), end - start)
         try:
-            mapping.fallocate(start, min(piece, end - start))
+            mapping.fallocate(start, piece)
         except InterruptedError:
-            piece = max(mmap.PAGESIZE, piece // 2)
+            piece = max(1, piece // 2)
         else:
             start += piece
+            piece += piece // 4  # a timer strikes short calls too, so halving alone ends at a page
 
 
 def _populate(mapping: _native.Mapping, start: int, length: int) -> None:

@@ -1,11 +1,13 @@
 """``backing="anonymous"``, under a 64 MiB mount and in an IPC namespace of each test's own."""
 
 import platform
+from pathlib import Path
 
 import pytest
 from lifetime_kit import SPECS, in_container
 
 import shmbuf
+from shmbuf.budget.limits.kernel_files import read_number
 
 # Makes these calls fail with EPERM in this process, as a sandbox's seccomp profile would.
 _FORBID = """
@@ -230,6 +232,12 @@ def test_a_platform_that_forbids_system_v_is_named_and_nothing_is_left():
             run_to_end(without, call)
     """
     )
+
+
+@pytest.mark.parametrize("name", ["kernel/shmmni", "vm/overcommit_memory"])
+def test_the_kernels_own_settings_can_be_read(name):
+    """The test below stands plain files in for them, which take a read of any size."""
+    assert read_number(f"/proc/sys/{name}") == int(Path("/proc/sys", name).read_text())
 
 
 @pytest.mark.exhaustive

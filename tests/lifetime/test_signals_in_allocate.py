@@ -20,8 +20,8 @@ def test_every_page_is_reserved_where_a_signal_undoes_any_long_call(shm_dir, mon
 
         def fallocate(self, start, length):
             calls.append(length)
-            assert len(calls) < 1000
-            if length > 20 * mmap.PAGESIZE:
+            assert len(calls) < 100
+            if length > 200 * mmap.PAGESIZE or len(calls) % 6 == 0:
                 raise InterruptedError
             self.mapping.fallocate(start, length)
 

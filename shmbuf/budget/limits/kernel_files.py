@@ -13,6 +13,7 @@ ROOT = ""
 UNLIMITED = 1 << 62
 
 _MOST_BYTES = 16 << 20
+_FIRST_BYTES = 4096  # a file in /proc/sys answers a read of megabytes with ENOMEM
 _KEYED_NUMBER = re.compile(
     r"^(?:Node \d+ )?([\w()]+):?[ \t]+(\d{1,20})( kB)?[ \t]*$", re.MULTILINE | re.ASCII
 )
@@ -22,7 +23,9 @@ _ESCAPE = re.compile(r"\\([0-3][0-7]{2})")
 def read_text(path: str, most_bytes: int = _MOST_BYTES) -> str | None:
     try:
         with open(ROOT + path, "rb") as file:
-            return os.fsdecode(file.read(most_bytes))
+            start = file.read(min(most_bytes, _FIRST_BYTES))
+            rest = file.read(most_bytes - len(start)) if len(start) == _FIRST_BYTES else b""
+            return os.fsdecode(start + rest)
     except (OSError, ValueError):
         return None
 
