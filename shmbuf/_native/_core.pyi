@@ -68,8 +68,9 @@ class Store:
         index: int,
         lanes: int,
         envs: int,
-        geometry: tuple[int, int, int],
+        geometry: tuple[int, ...],
         pooled: bool,
+        elastic: tuple[int, int, bool, bool, int] | None,
         row_bytes: int,
         final_bytes: int,
         columns: list[tuple[Any, ...]],
@@ -110,6 +111,8 @@ class Store:
         self, lane: int, positions: NDArray[Any], column: int, start: int, out: NDArray[Any], /
     ) -> None: ...
     def totals(self) -> tuple[int, int]: ...
+    def reserved(self) -> tuple[int, int]: ...
+    def hold_memory(self) -> object: ...
     def restore_lane(
         self,
         index: int,
@@ -126,8 +129,25 @@ class Store:
     def close(self, forked: bool, /) -> None: ...
 
 @final
+class MemoryWatch:
+    def __new__(
+        cls,
+        gauges: Gauges,
+        stores: tuple[Store, ...],
+        ticket: int,
+        cushion_bytes: int,
+        cushion_share: float,
+        may_grow: bool,
+        /,
+    ) -> Self: ...
+    def look(self) -> int: ...
+    def start(self) -> None: ...
+    def stop(self) -> None: ...
+    def wait(self, seen: int, /) -> tuple[Any, ...] | None: ...
+
+@final
 class Writer:
-    def __new__(cls, store: Store, lane: int, ticket: int, /) -> Self: ...
+    def __new__(cls, store: Store, lane: int, ticket: int, gauges: Gauges = ..., /) -> Self: ...
     def add(
         self, rows: object, valid: object, priorities: object, links: object, single: bool, /
     ) -> int: ...

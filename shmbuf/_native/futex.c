@@ -43,14 +43,19 @@ static bool changes_while_spinning(word *signal, uint64_t seen, uint64_t until_n
     return true;
 }
 
+void signal_sleep(word *signal, uint64_t seen, uint64_t most_ns) {
+    if ((atomic_fetch_or(signal, 1) | 1) == (seen | 1)) {
+        struct timespec timeout = {.tv_nsec = (long)MIN(most_ns, LONGEST_SLEEP_NS)};
+        CRASH_POINT("signal.asleep");
+        syscall(SYS_futex, signal, FUTEX_WAIT, (uint32_t)(seen | 1), &timeout, NULL, 0);
+    }
+}
+
 uint64_t signal_wait(word *signal, uint64_t seen, uint64_t most_ns) {
     uint64_t start = clock_ns();
     most_ns = MIN(most_ns, LONGEST_SLEEP_NS);
-    if (!changes_while_spinning(signal, seen, start + MIN(most_ns, SPIN_NS)) && most_ns > SPIN_NS &&
-        (atomic_fetch_or(signal, 1) | 1) == (seen | 1)) {
-        struct timespec timeout = {.tv_nsec = (long)(most_ns - SPIN_NS)};
-        CRASH_POINT("signal.asleep");
-        syscall(SYS_futex, signal, FUTEX_WAIT, (uint32_t)(seen | 1), &timeout, NULL, 0);
+    if (!changes_while_spinning(signal, seen, start + MIN(most_ns, SPIN_NS)) && most_ns > SPIN_NS) {
+        signal_sleep(signal, seen, most_ns - SPIN_NS);
     }
     return clock_ns() - start;
 }

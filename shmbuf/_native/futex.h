@@ -18,6 +18,9 @@ static inline uint64_t signal_read(word *signal) {
 /* Returns after a notification, a POSIX signal or the time given, with the time that it took. */
 uint64_t signal_wait(word *signal, uint64_t seen, uint64_t most_ns);
 
+/* The same without spinning first, for one that is seldom woken. */
+void signal_sleep(word *signal, uint64_t seen, uint64_t most_ns);
+
 void signal_notify(word *signal);
 
 /* Wakes any sleepers, at the cost of one load when there are none. It can miss a peer that is just

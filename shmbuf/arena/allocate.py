@@ -9,23 +9,27 @@ from typing import Literal, TypedDict
 
 from shmbuf.arena.handle import Arena
 from shmbuf.arena.maintenance import MaintenanceThread
+from shmbuf.arena.memory_watch import MemoryWatch
 from shmbuf.arena.replacement import Predecessor
 from shmbuf.budget import Admission, admit
 from shmbuf.budget.backing import check_can_keep, checked_backing
-from shmbuf.budget.limits.limit import Held
+from shmbuf.budget.growth import Cushion
+from shmbuf.budget.limits.limit import Held, Limit
+from shmbuf.budget.planning import warn_caller
 from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
+from shmbuf.format import words
 from shmbuf.format.layout import layout_of
 from shmbuf.guard.dumper import start_afresh
 from shmbuf.guard.settings import Guard, write_settings
 from shmbuf.memory.collection import collect_garbage, free_name
 from shmbuf.memory.draft import draft
 from shmbuf.memory.names import Address, OutOfReach, checked_name, unique_name
-from shmbuf.memory.reservation import allocators_turn
+from shmbuf.memory.reservation import allocators_turn, why_pages_stay
 from shmbuf.memory.segment import Segment
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import leaves, path_name
-from shmbuf.spec.specs import Spec, Specs
+from shmbuf.spec.specs import Spec, Specs, is_elastic
 from shmbuf.support.arguments import flag, one_of
 from shmbuf.support.directory import resolve_directory
 
@@ -40,6 +44,8 @@ class Options(TypedDict, total=False):
     if_exists: Literal["fail", "adopt", "replace"]
     directory: str | os.PathLike[str] | None
     backing: Literal["shm", "anonymous", "auto"] | None
+    cushion: int | str
+    on_low_memory: Callable[[Limit], object] | None
 
 
 def allocate(
@@ -55,6 +61,8 @@ def allocate(
     if_exists: Literal["fail", "adopt", "replace"] = "fail",
     directory: str | os.PathLike[str] | None = None,
     backing: Literal["shm", "anonymous", "auto"] | None = None,
+    cushion: int | str = "10%",
+    on_low_memory: Callable[[Limit], object] | None = None,
 ) -> Arena:
     """Plans, reserves every page, and returns the arena with this process as its owner.
 
@@ -67,6 +75,10 @@ def allocate(
     ``backing`` defaults to ``SHMBUF_BACKING``, or ``"shm"``, a file on the mount. ``"anonymous"``
     is memory that the mount's size does not limit, and ``"auto"`` takes it where the mount has
     too little room.
+
+    ``cushion`` is the headroom that elastic buffers leave free: a size, or a share of the smallest
+    limit. ``on_low_memory`` gets that `Limit` when half of it is gone and nothing is left to give
+    back, once until memory recovers. It is called on a thread of its own.
     """
     options = Options(
         guard=guard,
@@ -78,6 +90,8 @@ def allocate(
         if_exists=if_exists,
         directory=directory,
         backing=backing,
+        cushion=cushion,
+        on_low_memory=on_low_memory,
     )
     return own(name, specs, lambda session: None, options)
 
@@ -100,6 +114,26 @@ def own(
         raise SchemaError(f"guard must be shmbuf.Guard(...) or None, got {guard!r}")
     if_exists = one_of("if_exists", options.get("if_exists", "fail"), ("fail", "adopt", "replace"))
     backing = checked_backing(options.get("backing"))
+    cushion, on_low_memory = (
+        Cushion.parse(options.get("cushion", "10%")),
+        options.get("on_low_memory"),
+    )
+    if not (on_low_memory is None or callable(on_low_memory)):
+        raise SchemaError(
+            f"on_low_memory must be a function of a Limit, got {on_low_memory!r:.200}"
+        )
+    watched = on_low_memory is not None or any(map(is_elastic, layout.specs.values()))
+    memory_limit = options.get("memory_limit")
+
+    def watch(session: Session) -> list[Callable[[], None]]:
+        """Starts the watch if there is a use for one, and returns its chores."""
+        if not watched:
+            return []
+        made = session.part(
+            MemoryWatch, lambda: MemoryWatch(session, cushion, on_low_memory, memory_limit)
+        )
+        made.start()
+        return [made.gauges.refresh]
 
     def admit_it(freeing: Held | None = None, quiet: bool = False) -> Admission:
         admission = admit(
@@ -107,13 +141,14 @@ def own(
             over_budget=options.get("over_budget"),
             processes=options.get("processes"),
             reserve=options.get("reserve"),
-            memory_limit=options.get("memory_limit"),
+            memory_limit=memory_limit,
             guard=guard,
             directory=directory,
             restoring=restoring,
             backing=backing,
             freeing=freeing,
             quiet=quiet,
+            cushion=cushion if watched else None,
         )
         if keep and admission.layout.backing == "anonymous":
             check_can_keep()
@@ -123,6 +158,7 @@ def own(
         if if_exists == "adopt" and (session := _kept_arena(address, layout.specs)):
             ref = on_failure.enter_context(closed_on_failure(ArenaRef.of(session)))
             _take_over(session, guard)
+            chores = watch(session)
         else:
             old = Predecessor.at(address) if if_exists == "replace" else None
             if old is None:
@@ -139,16 +175,27 @@ def own(
                     session.join()
                     session.become_owner()
                 write_settings(session.segment, guard)
+                _check_giving_back(session.segment)
+                chores = watch(session)
                 fill(session)
                 on_failure.enter_context(closed_on_failure(ref))
                 if old:
                     old.remove()
                 made.publish()
-        memory_limit = options.get("memory_limit")
         session.part(
-            MaintenanceThread, lambda: MaintenanceThread(session, guard is not None, memory_limit)
+            MaintenanceThread,
+            lambda: MaintenanceThread(session, guard is not None, memory_limit, chores),
         ).start()
     return Arena(ref)
+
+
+def _check_giving_back(segment: Segment) -> None:
+    if reason := why_pages_stay(segment):
+        segment.control[words.PAGES_STAY] = 1
+        warn_caller(
+            f"Memory cannot be given back here ({reason}), so elastic buffers stay at their "
+            "min_capacity. Raise that, or use another backing= or a directory= on a tmpfs."
+        )
 
 
 def _kept_arena(address: Address, specs: Specs) -> Session | None:

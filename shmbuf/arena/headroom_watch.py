@@ -14,6 +14,7 @@ from shmbuf.format.words import OWNER_TICKET
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.peers.session import Session
+from shmbuf.spec.specs import is_elastic
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.sizes import Size
 
@@ -32,6 +33,8 @@ class HeadroomWatch:
     def __init__(self, session: Session, memory_limit: Size | None) -> None:
         self._session = session
         self._memory_limit = memory_limit
+        # Such an arena uses the headroom up on purpose, and its own watch gives the warnings.
+        self._is_elastic = any(map(is_elastic, session.segment.layout.specs.values()))
         self._machine: Machine | None = None
         self._trends: dict[str, Trend] = {}
         self._next_check = Deadline(0)
@@ -46,7 +49,7 @@ class HeadroomWatch:
         self._publish(limits)
         for limit in limits:
             trend = self._trends.setdefault(limit.name, Trend())
-            if warning := trend.warning(limit, time.monotonic()):
+            if (warning := trend.warning(limit, time.monotonic())) and not self._is_elastic:
                 _log.warning(
                     "memory is running out: %s. Past the limit this job may be killed. Arena %r "
                     "does not grow, so look for a heap that does, with `shmbuf top`",
@@ -56,7 +59,7 @@ class HeadroomWatch:
         self._next_check = Deadline(self._pause(time.thread_time() - started))
 
     def _pause(self, cost: float) -> float:
-        if any(trend.alert for trend in self._trends.values()):
+        if not self._is_elastic and any(trend.alert for trend in self._trends.values()):
             return cost / _ALERT_CPU_SHARE
         least, most = _CALM_PAUSE_SECONDS
         return max(least, min(cost / _CALM_CPU_SHARE, most), cost / _ALERT_CPU_SHARE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shmbuf.arena.headroom_watch import HeadroomWatch
 from shmbuf.arena.loss_watch import LossWatch
@@ -20,7 +20,13 @@ _ROUND_SECONDS = 0.2
 
 
 class MaintenanceThread:
-    def __init__(self, session: Session, guarded: bool, memory_limit: Size | None = None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        guarded: bool,
+        memory_limit: Size | None = None,
+        more_chores: Sequence[Callable[[], None]] = (),
+    ) -> None:
         self._events = EventLog(session)
         self._supervisor = GuardSupervisor(session.segment)
         self._guarded = guarded
@@ -29,6 +35,7 @@ class MaintenanceThread:
             self._events.catch_up,
             self._losses.check,
             HeadroomWatch(session, memory_limit).check,
+            *more_chores,
         ]
         if guarded:
             self._chores.append(self._supervisor.restart_if_dead)

@@ -58,6 +58,9 @@ class BufferStats:
     unsampleable: int = 0  # take up room, but are invalid or lack frames or a successor
     breaks: int = 0  # stored-once rows that kept a final observation in mid-episode
     lanes: tuple[LaneStats, ...] = ()
+    reserved_bytes: int = 0
+    given_back_bytes: int = 0  # by an elastic buffer
+    limited_by: str = ""  # the name of the limit that bounds it, or "capacity" or "max_bytes"
 
     @property
     def samples_per_insert(self) -> float:
@@ -117,6 +120,7 @@ def _buffer_stats(state: BufferState[Any], guarded: bool) -> BufferStats:
     figures: dict[str, Any] = {name: state.control[word] for name, word in _COUNTERS.items()}
     figures["writers_waited"] = state.control[words.WRITERS_WAITED_NS] / 1e9
     figures["readers_waited"] = state.control[words.READERS_WAITED_NS] / 1e9
+    figures["reserved_bytes"] = state.layout.segment_bytes
     figures |= state.stats()
     figures["guard_lag"] = figures.get("guard_lag", 0) if guarded else 0
     return BufferStats(kind=kind_of(state.spec), **figures)

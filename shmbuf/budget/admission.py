@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from shmbuf.budget.backing import checked_backing
 from shmbuf.budget.footprint import DRIFT_BYTES, Footprint
+from shmbuf.budget.growth import Cushion
 from shmbuf.budget.limits.limit import Held, Limit
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.planning import Plan, footprint_of, plan_here, warn_caller
@@ -86,6 +87,7 @@ def admit(
     backing: str | None = None,
     freeing: Held | None = None,
     quiet: bool = False,
+    cushion: Cushion | None = None,
 ) -> Admission:
     """Plans, then raises `BudgetExceeded`, or lets the arena through with at most one warning.
 
@@ -93,8 +95,9 @@ def admit(
     """
     at_own_risk = _policy(over_budget) == "warn"
     footprint = footprint_of(specs, processes, reserve, guard)
-    if restoring is not None:
-        footprint = Footprint(specs, replace(footprint.usage, restoring=restoring))
+    if restoring is not None or cushion:
+        usage = replace(footprint.usage, restoring=restoring, cushion=cushion or Cushion())
+        footprint = Footprint(specs, usage)
     machine = Machine(directory)
     check_directory(machine.directory)
     if freeing:
@@ -103,10 +106,25 @@ def admit(
     admission = Admission(plan, machine, at_own_risk)
     if any(map(admission._refuses, plan.limits)):
         raise BudgetExceeded(str(plan), plan)
+    if cushion and cushion != Cushion():
+        _check_cushion(plan, cushion)
     if plan.verdict != "ok" and not quiet:
         risk = "Going on over budget, as asked; the kernel may kill this job.\n"
         warn_caller((risk if plan.verdict == "refuse" else "") + str(plan))
     return admission
+
+
+def _check_cushion(plan: Plan, cushion: Cushion) -> None:
+    for limit in plan.limits:
+        if limit.kind == "memory" and limit.headroom_bytes is not None:
+            left = limit.headroom_bytes - plan._footprint.needed(limit)
+            if 0 <= left < (size := cushion.under(limit, plan.limits)):
+                raise BudgetExceeded(
+                    f"a cushion of {format_bytes(size)} leaves no room: beside the arena, "
+                    f"{format_bytes(left)} is free under the {limit.name} limit. Pass less than "
+                    f"that, such as cushion='{left // 2 >> 10}KiB', or raise the limit",
+                    plan,
+                )
 
 
 def _policy(over_budget: str | None) -> str:

@@ -42,11 +42,15 @@ def choose_backing(
     System V is asked only if it may be needed, since a sandbox can kill a process for asking.
     """
     of_file = [limit for limit in limits if limit.kind in ("mount", "file_size")]
-    if backing != "anonymous" and not any(map(in_file.exceeds, of_file)):
+    unbounded, in_file = in_file, in_file.within(limits)
+    binding = in_file.growth(limits)[1] if in_file.elastic else None
+    outgrows = backing == "auto" and binding is not None and binding.kind == "mount"
+    if backing != "anonymous" and not outgrows and not any(map(in_file.exceeds, of_file)):
         return Backed(in_file, list(limits))
-    anonymous = Footprint(in_file.layout.specs, replace(in_file.usage, backing="anonymous"))
+    anonymous = Footprint(in_file.layout.specs, replace(unbounded.usage, backing="anonymous"))
     system_v = read_system_v()
     all_limits = [*limits, *system_v]
+    anonymous = anonymous.within([limit for limit in all_limits if limit not in of_file])
     is_possible = not any(map(anonymous.exceeds, system_v))
     if backing == "anonymous" or (backing == "auto" and is_possible):
         return Backed(anonymous, all_limits)

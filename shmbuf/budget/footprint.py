@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import mmap
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shmbuf.budget.growth import Cushion, growth_within, room_ever
 from shmbuf.budget.heaps import Heaps
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST
-from shmbuf.format.layout import Backing, Layout, Needs, layout_of, needs_of
+from shmbuf.format.geometry import MOST_ROOM_BYTES
+from shmbuf.format.layout import Backing, BufferLayout, Layout, Needs, layout_of, needs_of
 from shmbuf.format.rows import round_up
 from shmbuf.format.snapshot import saving_bytes
-from shmbuf.spec.specs import MAX_PEERS, Specs
+from shmbuf.spec.specs import MAX_PEERS, Specs, is_elastic
 from shmbuf.support.arguments import whole_number
 from shmbuf.support.sizes import MIB, Size, parse_size
 
@@ -43,6 +46,8 @@ class Usage:
     heaps: Heaps | None = None  # the estimate that stands in where no reserve was given
     restoring: int | None = None  # under `restore`, the heap that converting a snapshot takes
     backing: Backing = "shm"
+    cushion: Cushion = Cushion()  # noqa: RUF009, since it is immutable
+    room_bytes: int = MOST_ROOM_BYTES
 
     @classmethod
     def checked(cls, processes: int | None, reserve: Size, guard: object) -> Usage:
@@ -53,11 +58,11 @@ class Usage:
 
 class Footprint:
     def __init__(self, specs: Specs, usage: Usage) -> None:
-        self.layout: Layout = layout_of(specs, backing=usage.backing)
+        self.layout: Layout = layout_of(specs, backing=usage.backing, room_bytes=usage.room_bytes)
         self.usage = usage
         needs = [needs_of(spec, specs) for spec in specs.values()]
         self.processes = usage.processes or 1 + max(1, *(each.writers for each in needs))
-        self.file_bytes = round_up(self.layout.segment_bytes, mmap.PAGESIZE)
+        self.file_bytes = round_up(self.layout.least_bytes, mmap.PAGESIZE)
         attached = self.processes + usage.guard
         staging = sum(map(self._staging_bytes, needs))
         saving = saving_bytes(specs)
@@ -80,6 +85,30 @@ class Footprint:
         self.parts = tuple(part for part in parts if part.size_bytes)
         self.memory_bytes = sum(part.size_bytes for part in parts)
 
+    @property
+    def elastic(self) -> list[BufferLayout]:
+        return [buffer for buffer in self.layout.buffers.values() if is_elastic(buffer.spec)]
+
+    def within(self, limits: Sequence[Limit]) -> Footprint:
+        """The same, with elastic buffers laid out for no more than these limits could give."""
+        if not (elastic := self.elastic):
+            return self
+        mappings = sum(1 + bool(each.geometry and each.geometry.log_blocks) for each in elastic)
+        room = min(self.usage.room_bytes, room_ever(limits, mappings))
+        return Footprint(self.layout.specs, replace(self.usage, room_bytes=room))
+
+    def growth(self, limits: Sequence[Limit]) -> tuple[int, Limit | None]:
+        """By how much the elastic buffers are expected to grow, and the limit that stops them."""
+        least = sum(buffer.least_bytes for buffer in self.elastic)
+        most: tuple[int, Limit | None] = sum(b.most_bytes for b in self.elastic) - least, None
+        kinds = ("memory", "mount") if self.usage.backing == "shm" else ("memory",)
+        for limit in limits:
+            if limit.kind in kinds and limit.headroom_bytes is not None:
+                cushion = self.usage.cushion.under(limit, limits)
+                grown = growth_within(limit.headroom_bytes - cushion - self.expected(limit), least)
+                most = (grown, limit) if grown < most[0] else most
+        return most
+
     def _staging_bytes(self, needs: Needs) -> int:
         holders = {"writers": min(needs.writers, self.processes), "readers": self.processes - 1}
         return needs.private_bytes * max(1, holders.get(needs.private_to, 1))
@@ -91,12 +120,12 @@ class Footprint:
                 again = (self._copies(limit) - 1) * self.file_bytes
                 return self.memory_bytes + again - self.spent(limit, reserved_bytes)
             case "mount":
-                in_file = round_up(self.layout.file_bytes, mmap.PAGESIZE)
+                in_file = min(self.file_bytes, round_up(self.layout.file_bytes, mmap.PAGESIZE))
                 return in_file - self.spent(limit, reserved_bytes)
             case "system_v":
-                return self.file_bytes
+                return round_up(self.layout.segment_bytes, mmap.PAGESIZE)
             case "address_space":  # the mapping is placed inside a larger one, to align it
-                return round_up(self.file_bytes, _HUGE_PAGE) + _HUGE_PAGE
+                return round_up(self.layout.segment_bytes, _HUGE_PAGE) + _HUGE_PAGE
             case "file_size":
                 return self.layout.file_bytes
 

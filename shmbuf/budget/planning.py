@@ -27,7 +27,7 @@ from shmbuf.budget.limits.machine import Machine, limits_elsewhere
 from shmbuf.budget.limits.shared_memory import arenas_held
 from shmbuf.budget.limits.system_v import FORBIDDEN, system_v_limits
 from shmbuf.budget.remedies import Room, Smaller, held_advice, remedies, room_for_job, smaller_specs
-from shmbuf.budget.report import limit_lines, size_lines
+from shmbuf.budget.report import growth_lines, limit_lines, size_lines
 from shmbuf.budget.search import DEFAULT_SHARE, Dial, capacity_dial, envs_dial, search
 from shmbuf.errors import BudgetExceeded, BudgetWarning, SchemaError
 from shmbuf.spec.specs import Specs, WeightsSpec, checked_specs, field_bytes, kind_of
@@ -49,7 +49,8 @@ class Plan:
 
     ``payload_bytes`` is the fields' data alone, ``segment_bytes`` the file's exact size, and
     ``memory_bytes`` the estimate of all that counts against a memory limit. None of them has the
-    estimate of the heaps, which can turn "ok" into "warn" and no further.
+    estimate of the heaps, which can turn "ok" into "warn" and no further. An elastic buffer counts
+    with its minimum.
     """
 
     # For the pickles that lack them.
@@ -72,7 +73,7 @@ class Plan:
         self._parents_hidden, self._failure = parents_hidden, failure
         self.limits: tuple[Limit, ...] = tuple(limits)
         self.payload_bytes: int = footprint.layout.payload_bytes
-        self.segment_bytes: int = footprint.layout.segment_bytes
+        self.segment_bytes: int = footprint.layout.least_bytes
         self.memory_bytes: int = footprint.memory_bytes
         self.verdict: Literal["ok", "warn", "refuse"] = "ok"
         if self._tight() or self._risks():
@@ -152,6 +153,8 @@ class Plan:
             size_lines(self._footprint),
             limit_lines(self.limits, self._footprint),
         ]
+        if self._footprint.elastic:
+            sections.insert(2, growth_lines(self._footprint, self.limits))
         sections[1:1] = [textwrap.wrap(risk, 80) for risk in self._risks()]
         if self._parents_hidden:
             sections.append(textwrap.wrap(HIDDEN_PARENTS, 80))
@@ -166,6 +169,7 @@ class Plan:
         """The whole report as plain data, as ``shmbuf plan --json`` prints it."""
         footprint, smaller = self._footprint, self._smaller()
         heaps = footprint.usage.heaps or Heaps()
+        growth, binding = footprint.growth(self.limits)
         return {
             "verdict": self.verdict,
             "summary": self._summary(),
@@ -175,11 +179,12 @@ class Plan:
             "payload_bytes": self.payload_bytes,
             "segment_bytes": self.segment_bytes,
             "memory_bytes": self.memory_bytes,
+            "growth": {"expected_bytes": growth, "limit": binding.name if binding else None},
             "buffers": {
                 key: {
                     "kind": kind_of(buffer.spec),
                     "payload_bytes": buffer.payload_bytes,
-                    "segment_bytes": buffer.segment_bytes,
+                    "segment_bytes": buffer.least_bytes,
                 }
                 for key, buffer in footprint.layout.buffers.items()
             },

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shmbuf.budget.footprint import Footprint
+from shmbuf.budget.growth import expected_rows
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.format.layout import BufferLayout, needs_of
 from shmbuf.spec.specs import Specs
@@ -15,23 +16,47 @@ _MOST_BUFFERS = 20
 
 def _contents(buffer: BufferLayout, specs: Specs) -> str:
     count, unit = needs_of(buffer.spec, specs).contents
+    if (geometry := buffer.geometry) and geometry.least_blocks:
+        count = geometry.least_blocks * geometry.block_rows
+        return f"at least {count:,} rows of {format_bytes(buffer.payload_bytes / count)}"
     return f"{count:,} {unit} of {format_bytes(buffer.payload_bytes / count)}"
+
+
+def growth_lines(footprint: Footprint, limits: Sequence[Limit]) -> list[str]:
+    """What each elastic buffer is expected to grow to. Those that compete get equal shares."""
+    left, limit = footprint.growth(limits)
+    rows, elastic = [], sorted(footprint.elastic, key=lambda b: b.most_bytes - b.least_bytes)
+    for number, buffer in enumerate(elastic):
+        assert buffer.geometry
+        grown = min(buffer.most_bytes - buffer.least_bytes, left // (len(elastic) - number))
+        left -= grown
+        count = expected_rows(buffer, grown)
+        key = list(footprint.layout.buffers)[buffer.index]
+        size = format_bytes(buffer.least_bytes + grown)
+        rows.append((f"  {printable(key)}", size, f"about {count:,} rows"))
+    cause = "  as far as its spec allows"
+    if limit:
+        cushion = format_bytes(footprint.usage.cushion.under(limit, limits))
+        cause = f"  which leaves a cushion of {cushion} under the {limit.name} limit"
+        if limit.kind == "mount":
+            cause += '\n  (with backing="auto" the mount does not limit it)'
+    return [*aligned([("Expected to grow to", "", ""), *rows], "<><"), *cause.split("\n")]
 
 
 def size_lines(footprint: Footprint) -> list[str]:
     buffers = footprint.layout.buffers
-    shown = sorted(buffers, key=lambda key: -buffers[key].segment_bytes)[:_MOST_BUFFERS]
+    shown = sorted(buffers, key=lambda key: -buffers[key].least_bytes)[:_MOST_BUFFERS]
     rows = [("Buffers", "", "")]
     rows += [
         (
             f"  {printable(key)}",
-            format_bytes(buffer.segment_bytes),
+            format_bytes(buffer.least_bytes),
             _contents(buffer, footprint.layout.specs),
         )
         for key, buffer in buffers.items()
         if key in shown
     ]
-    if rest := [buffer.segment_bytes for key, buffer in buffers.items() if key not in shown]:
+    if rest := [buffer.least_bytes for key, buffer in buffers.items() if key not in shown]:
         rows.append((f"  {len(rest)} smaller", format_bytes(sum(rest)), ""))
     rows += [("", "", ""), ("Memory", "", "")]
     for name, size, exact in footprint.parts:

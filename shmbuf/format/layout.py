@@ -6,9 +6,10 @@ Format 1 is frozen, and its offsets follow from its specs. Format 2 stores them.
 from __future__ import annotations
 
 import json
+import mmap
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import singledispatch
 from typing import Any, Literal, NamedTuple, cast
 
@@ -23,7 +24,14 @@ from shmbuf.format.description import (
     specs_from_plain,
     version_of,
 )
-from shmbuf.format.geometry import TABLE_ENTRY_BYTES, Geometry, geometry_of, is_possible
+from shmbuf.format.geometry import (
+    MOST_ROOM_BYTES,
+    TABLE_ENTRY_BYTES,
+    Geometry,
+    geometry_of,
+    is_possible,
+)
+from shmbuf.format.growth import elastic_sizes, holes, tree_levels
 from shmbuf.format.header import ANONYMOUS_BYTES, HEADER_BYTES, Header
 from shmbuf.format.rows import RowFormat, pack, round_up, row_format
 from shmbuf.format.words import (
@@ -34,7 +42,6 @@ from shmbuf.format.words import (
     NOTE_BYTES,
     PEER_BYTES,
     SLOT_STATE_BYTES,
-    TREE_FAN_OUT,
     UNIT_BYTES,
 )
 from shmbuf.spec.fields import Fields, leaves
@@ -48,6 +55,8 @@ from shmbuf.spec.specs import (
     WeightsSpec,
     checked_specs,
     field_bytes,
+    is_elastic,
+    max_bytes_problem,
 )
 from shmbuf.support.arguments import MAX_BYTES
 
@@ -59,6 +68,7 @@ LARGEST_PAGE = 64 << 10
 Backing = Literal["shm", "anonymous"]
 
 _ROLE_TABLE_BYTES = 8 * MAX_PEERS
+_PAGES_SHARED_BYTES = 32 << 10  # by which the place of a buffer can change its holes
 _ROWS_RECORD_BYTES = 4 << 20
 _ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices that saving works with
 
@@ -78,6 +88,29 @@ class BufferLayout:
     private_bytes: int  # heap that each process using it holds besides
     geometry: Geometry | None = None  # of a replay buffer
 
+    @property
+    def holes(self) -> list[Region]:
+        """The pages that an elastic buffer gets only as it grows, in order."""
+        if not (self.geometry and self.geometry.least_blocks):
+            return []
+        sizes, found = {name: size for name, (_, size) in self.regions.items()}, []
+        for name, start, end in holes(self.geometry, sizes):
+            offset = self.regions[name].offset
+            start = round_up(offset + start, mmap.PAGESIZE)
+            if (size := (offset + end) // mmap.PAGESIZE * mmap.PAGESIZE - start) > 0:
+                found.append(Region(start, size))
+        return sorted(found)
+
+    @property
+    def least_bytes(self) -> int:
+        """What it takes from the start, and never gives back."""
+        return self.segment_bytes - sum(size for _, size in self.holes)
+
+    @property
+    def most_bytes(self) -> int:
+        """What it could grow to if no limit stood in the way."""
+        return min(self.segment_bytes, int(getattr(self.spec, "max_bytes", 0) or MAX_BYTES))
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -93,6 +126,19 @@ class Layout:
     def file_bytes(self) -> int:
         """How much of the arena, from its start, is in the file. The rest is in System V memory."""
         return self.segment_bytes if self.backing == "shm" else _small_file_bytes(self.regions)
+
+    @property
+    def reserved(self) -> list[Region]:
+        """The ranges that `allocate` reserves: all but the holes of elastic buffers."""
+        ranges, start = [], 0
+        for hole in (hole for buffer in self.buffers.values() for hole in buffer.holes):
+            ranges.append(Region(start, hole.offset - start))
+            start = hole.offset + hole.size
+        return [each for each in (*ranges, Region(start, self.segment_bytes - start)) if each.size]
+
+    @property
+    def least_bytes(self) -> int:
+        return sum(size for _, size in self.reserved)
 
     @property
     def payload_bytes(self) -> int:
@@ -123,12 +169,20 @@ class Needs(NamedTuple):
     geometry: Geometry | None = None
 
 
-def layout_of(specs: Specs, least_version: int = 1, backing: Backing = "shm") -> Layout:
-    """The layout of a new arena, in the oldest format that can hold it."""
+def layout_of(
+    specs: Specs,
+    least_version: int = 1,
+    backing: Backing = "shm",
+    room_bytes: int = MOST_ROOM_BYTES,
+) -> Layout:
+    """The layout of a new arena, in the oldest format that can hold it.
+
+    ``room_bytes`` is more than an elastic buffer could ever get on this machine.
+    """
     specs = checked_specs(specs)
     if max(version_of(specs), least_version) == 1 and backing == "shm":
         return _format_1(specs, encode_specs(specs))
-    needs = {key: needs_of(spec, specs) for key, spec in specs.items()}
+    needs = {key: _needs_within(spec, specs, room_bytes) for key, spec in specs.items()}
     # The table of regions is in the header, and its offsets depend on the header's size.
     header_bytes = FILE_ALIGNMENT
     while True:
@@ -143,6 +197,21 @@ def layout_of(specs: Specs, least_version: int = 1, backing: Backing = "shm") ->
         if _header_bytes(description, backing) <= header_bytes:
             return Layout(2, specs, description, regions, buffers, size, backing)
         header_bytes = round_up(_header_bytes(description, backing), FILE_ALIGNMENT)
+
+
+def _needs_within(spec: Spec, specs: Specs, room_bytes: int) -> Needs:
+    if not (isinstance(spec, ReplaySpec) and is_elastic(spec)):
+        return needs_of(spec, specs)
+    form, tried = row_format(spec.fields, spec.episodes), spec
+    while True:  # a larger max_bytes has larger tables, so advice takes a few rounds
+        needs = _replay_needs(tried, specs, geometry_of(tried, form, room_bytes))
+        regions, size = _place(_buffer_sizes(needs))
+        least = _buffer_layout(tried, 0, needs, regions, size).least_bytes + _PAGES_SHARED_BYTES
+        if least <= (most := int(tried.max_bytes or least)):
+            if tried is spec:
+                return needs
+            raise SchemaError(max_bytes_problem(spec, most))
+        tried = replace(tried, max_bytes=round_up(least, 1 << 20))
 
 
 def _header_bytes(description: bytes, backing: Backing) -> int:
@@ -221,13 +290,14 @@ def _placed(
 
 
 def _plain_buffer(buffer: BufferLayout) -> dict[str, Any]:
-    return {"regions": buffer.regions, **(buffer.geometry._asdict() if buffer.geometry else {})}
+    geometry = buffer.geometry._asdict() if buffer.geometry else {}
+    return {"regions": buffer.regions, **{name: size for name, size in geometry.items() if size}}
 
 
 def _stored_needs(spec: Spec, specs: Specs, stored: Mapping[str, Any]) -> Needs:
     if not isinstance(spec, ReplaySpec):
         return needs_of(spec, specs)
-    geometry = Geometry(*(operator.index(stored[name]) for name in Geometry._fields))
+    geometry = Geometry(*(operator.index(stored.get(name, 0)) for name in Geometry._fields))
     if not is_possible(geometry, spec, row_format(spec.fields, spec.episodes)):
         raise CorruptSegment("its blocks do not suit its buffers")
     return _replay_needs(spec, specs, geometry)
@@ -312,12 +382,14 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
         "flags": rows,
         "verdicts": rows,
         "first_priorities": 4 * rows if spec.priority else 0,
-        "tree": 4 * _tree_nodes(rows) if spec.priority else 0,
+        "tree": 4 * sum(tree_levels(rows)) if spec.priority else 0,
         "final_slots": 4 * rows if finals else 0,
         "final_owners": (UNIT_BYTES if spec.pooled else 8) * finals,
         "finals": form.final_bytes * finals,
+        **(elastic_sizes(geometry) if geometry.least_blocks else {}),
         "rows": form.row_bytes * rows,
     }
+    rows = geometry.least_blocks * geometry.block_rows or rows
     payload = rows * sum(column.field.nbytes for column in form.columns if column.in_row)
     saved = min(geometry.block_rows, saved_together(spec, form))
     return Needs(
@@ -340,12 +412,6 @@ def saved_together(spec: ReplaySpec, form: RowFormat) -> int:
 
 def _saving_bytes_per_row(form: RowFormat) -> int:
     return form.row_bytes + form.final_bytes + _ROW_EXTRA_BYTES * (3 if form.final_bytes else 1)
-
-
-def _tree_nodes(rows: int) -> int:
-    """The leaves and every level of sums above them, each level padded to whole groups."""
-    level = round_up(rows, TREE_FAN_OUT)
-    return level if level == TREE_FAN_OUT else level + _tree_nodes(level // TREE_FAN_OUT)
 
 
 def slot_format(fields: Fields) -> tuple[list[int], int]:

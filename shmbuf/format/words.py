@@ -7,8 +7,10 @@ lines, of eight words each.
 # The arena's control block.
 CONTROL_BYTES = 512
 ENDED = 0  # read by every add, so it has a cache line to itself
+READ_EPOCH = 1  # see _native/readers.h
 LAST_TICKET = 8
 OWNER_TICKET = 9
+PAGES_STAY = 11  # 1 if they cannot be given back, so that elastic buffers must not grow
 GUARD_RESTARTS = 10
 DUMP_HOLDER = 16
 DUMP_FINISHED = 17
@@ -33,6 +35,7 @@ PEER_PID = 1
 PEER_PID_NAMESPACE = 2
 PEER_JOINED_NS = 3
 PEER_IS_GUARD = 4
+PEER_READS = 5  # and 6
 PEER_STEPS = 8  # seven words of its step tracker
 PEER_LIMITS = 16  # the owner's tightest limits
 PEER_LIMIT_COUNT = 3
@@ -81,6 +84,15 @@ QUEUE_SEEN = 50
 OUTDATED = 51
 NEXT_BLOCK = 56  # the cursors of a pool
 NEXT_FINAL = 57
+# An elastic buffer's. The owner's watch writes all but the last.
+CUSHION = 44
+MOUNT_CUSHION = 45
+CEILING = 46  # the most bytes that it may grow to, as far as its writers cannot tell
+RETIREMENTS = 47
+ROOM = 52  # the bytes that it could still grow by
+BINDING = 53  # three words: the name of the limit that sets ROOM
+GIVEN_BACK = 59
+LOG_SHORTAGE = 58  # the bytes of log for which rows were evicted early
 
 # An entry in a table of roles is `ticket << ROLE_BITS | state`.
 ROLE_BITS = 2
@@ -92,6 +104,7 @@ ROLE_RELEASED = 3  # by a peer that may take one again
 LANE_BYTES = 256
 LANE_CLAIMED = 0
 LANE_FINALS_FLOOR = 5
+LANE_RESERVING = 6
 LANE_COMMITTED = 8
 LANE_INVALID_END = 13
 LANE_NEXT_FINAL = 14
@@ -108,9 +121,14 @@ UNIT_BYTES = 16
 UNIT_LOCK = 0
 UNIT_OWNER = 1
 BLOCK_INVALID_BEFORE = 2
+BLOCK_RETIREMENTS = 3
+BLOCK_CLEARED = 4
+LOG_BLOCK_USED = 2
+LOG_ALIGNMENT = 8
 LOCK_TICKET_BITS = 30
 OWNER_LANE_BITS = 10
 OWNER_PRESENT = 1 << 63
+OWNER_RESERVED = 1
 
 # The bits of a row's flags.
 ROW_INVALID = 1

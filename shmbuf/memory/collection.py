@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shmbuf.errors import CorruptSegment, NameTaken, NotFound
-from shmbuf.format.header import Header, has_magic, read_header
+from shmbuf.format.header import Anonymous, Header, has_magic, read_header
 from shmbuf.format.words import OWNER_BYTE, PENDING_BYTE
 from shmbuf.memory import system_v
 from shmbuf.memory.locks import LockHolder, has_peers, is_locked, is_locked_here
@@ -27,6 +27,7 @@ from shmbuf.memory.names import (
 )
 from shmbuf.support.deadline import poll
 from shmbuf.support.directory import resolve_directory
+from shmbuf.support.forking import importing
 from shmbuf.support.log import logger
 
 State = Literal["live", "kept", "orphaned", "dead", "foreign"]
@@ -76,8 +77,19 @@ def survey(
             status = os.lstat(address.path)
             segment = header.anonymous if header and state != "dead" else None
             size = segment.size if segment else status.st_size
+            if header and header.version > 1:  # elastic buffers leave holes
+                size = min(size, _resident_bytes(segment) if segment else 512 * status.st_blocks)
             files.append(ArenaFile(name, size, status.st_uid, state, header))
     return files
+
+
+def _resident_bytes(segment: Anonymous) -> int:
+    with importing:
+        from shmbuf.budget.limits.shared_memory import system_v_segments
+        from shmbuf.memory.system_v import is_here
+
+    found = system_v_segments().get(segment.id) if is_here(segment) else None
+    return found[1] if found else segment.size
 
 
 def collect_garbage(

@@ -6,14 +6,14 @@ import contextlib
 import errno
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from shmbuf import _native
 from shmbuf.budget import Admission
 from shmbuf.errors import NameTaken, NotFound
+from shmbuf.format.growth import first_contents
 from shmbuf.format.header import Header
-from shmbuf.format.layout import Region
 from shmbuf.format.words import PENDING_BYTE
 from shmbuf.memory import system_v
 from shmbuf.memory.collection import has_only_this_name
@@ -33,12 +33,17 @@ class Draft:
         self._admission = admission
         self.maybe_seen = False
 
-    def reserve(self, ranges: Sequence[Region] | None = None) -> None:
-        """Reserves those ranges, by default the whole arena, and writes the header into them."""
+    def reserve(self) -> None:
+        """Reserves the pages, and writes what a new arena holds besides zeros."""
         segment = self.segment
-        reserve(segment, ranges or [Region(0, segment.layout.segment_bytes)], self._admission)
-        encoded = segment.header.encode()
-        memoryview(segment.mapping)[: len(encoded)] = encoded
+        reserve(segment, segment.layout.reserved, self._admission)
+        contents = [(0, segment.header.encode())]
+        for buffer in segment.layout.buffers.values():
+            if buffer.geometry and buffer.geometry.least_blocks:
+                marks = first_contents(buffer.geometry)
+                contents += [(buffer.regions[name].offset, data) for name, data in marks]
+        for offset, data in contents:
+            memoryview(segment.mapping)[offset : offset + len(data)] = data
 
     def publish(self) -> None:
         address, self.maybe_seen = self.segment.address, True

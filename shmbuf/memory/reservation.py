@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import itertools
 import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +17,9 @@ from shmbuf.budget.limits.shared_memory import system_v_segments
 from shmbuf.format.layout import Region
 from shmbuf.format.rows import round_up
 from shmbuf.memory.names import PENDING_PREFIX, names_in
-from shmbuf.memory.segment import Segment
+from shmbuf.memory.segment import Segment, wants_huge_pages
 from shmbuf.support.deadline import poll
-from shmbuf.support.linux import MADV_COLLAPSE, MADV_POPULATE_WRITE
+from shmbuf.support.linux import MADV_COLLAPSE, MADV_POPULATE_WRITE, MADV_REMOVE
 from shmbuf.support.progress import progress
 
 HUGE_PAGE = 2 << 20
@@ -82,7 +83,7 @@ def reserve(segment: Segment, ranges: Sequence[Region], admission: Admission) ->
     for, and loses what it held. Nothing outside them is given memory.
     """
     mapping, file_bytes = segment.mapping, segment.layout.file_bytes
-    huge = os.environ.get("SHMBUF_HUGE_PAGES") != "0"
+    huge = wants_huge_pages()
     populated = 0
 
     def held_bytes() -> int:
@@ -168,3 +169,17 @@ def collapse(mapping: _native.Mapping, start: int, length: int, in_file: bool = 
     except OSError as error:
         return error.errno
     return None
+
+
+def why_pages_stay(segment: Segment) -> str:
+    """Returns why the arena's pages cannot be given back, or nothing if they can.
+
+    It asks for one that is a hole anyway, so no other peer may be growing a buffer yet.
+    """
+    holes = (hole for buffer in segment.layout.buffers.values() for hole in buffer.holes)
+    try:
+        for offset, _ in itertools.islice(holes, 1):
+            segment.mapping.advise(MADV_REMOVE, offset, mmap.PAGESIZE)
+    except OSError as error:
+        return str(error.strerror)
+    return ""

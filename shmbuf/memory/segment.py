@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 _NOTE_HEAD = struct.Struct(NOTE_STRUCT)
 
 
+def wants_huge_pages() -> bool:
+    return os.environ.get("SHMBUF_HUGE_PAGES") != "0"
+
+
 class Segment:
     """Mapping it makes nobody a peer; that is `Session`."""
 
@@ -91,7 +95,9 @@ class Segment:
         """A buffer's regions, with those of the arena that its native code needs."""
         regions = self.layout.regions
         ended = Region(regions["control"].offset + 8 * ENDED, 8)
-        return {**own, "findings": regions["findings"], "arena_closed": ended}
+        epoch = Region(regions["control"].offset + 8 * words.READ_EPOCH, 8)
+        shared = {name: regions[name] for name in ("findings", "peers")}
+        return {**own, **shared, "arena_closed": ended, "read_epoch": epoch}
 
     def write_note(self, name: str, note: Mapping[str, Any]) -> None:
         """Leaves a little JSON for the other peers."""

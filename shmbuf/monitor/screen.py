@@ -163,16 +163,25 @@ def _buffer_row(key: str, buffer: BufferReport, report: Report) -> list[str | Te
 
 
 def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
-    """Lines on each replay buffer's lanes, if it has several, and on the rows that it loses."""
+    """Lines on each replay buffer's memory if elastic, its lanes if several, and its losses."""
     lines = []
     for key, buffer in report.buffers.items():
         totals = buffer.totals
+        if totals.limited_by:
+            lines.append(
+                _line(
+                    f"  {printable(key):.16} has {format_bytes(totals.reserved_bytes)}, gave back "
+                    f"{format_bytes(totals.given_back_bytes)}, limited by {totals.limited_by}"
+                )
+            )
         lanes = list(enumerate(totals.lanes)) if len(totals.lanes) > 1 else []
         if brief and len(lanes) > _MOST_LANES:
             ranked = sorted(lanes, key=lambda item: item[1].written)
             lanes = sorted(ranked[: _MOST_LANES - 1] + ranked[-1:], key=lambda item: item[0])
         for index, lane in lanes:
-            filled = round(10 * lane.held / lane.capacity)
+            filled = round(
+                10 * lane.held / (max(totals.held, 1) if totals.limited_by else lane.capacity)
+            )
             lines.append(
                 _line(
                     f"  {printable(key):.16} lane {index:<4}",

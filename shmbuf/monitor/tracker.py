@@ -14,6 +14,7 @@ from shmbuf.arena.handle import Arena
 from shmbuf.budget.limits.kernel_files import read_table
 from shmbuf.errors import SchemaError, ShmbufError
 from shmbuf.format import words
+from shmbuf.spec.specs import is_elastic
 
 _SAMPLE_NS = 250_000_000
 
@@ -26,7 +27,8 @@ class StepStats:
 
     Memory is the process's heap, without arenas and mapped files; its peak is over the samples.
 
-    ``cpu_percent`` is of one core, over all threads, between the last two samples.
+    ``cpu_percent`` is of one core, over all threads, between the last two samples. The last four
+    are of the arena's elastic buffers together, as in `BufferStats`.
     """
 
     steps: int
@@ -36,6 +38,10 @@ class StepStats:
     memory_bytes: int
     peak_memory_bytes: int
     cpu_percent: float
+    rows_held: int = 0
+    reserved_bytes: int = 0
+    given_back_bytes: int = 0
+    limited_by: str = ""
 
 
 @dataclass(frozen=True)
@@ -117,7 +123,20 @@ class StepTracker:
             memory_bytes=self._sampled.memory_bytes,
             peak_memory_bytes=self._sampled.peak_memory_bytes,
             cpu_percent=self._sampled.cpu_permille / 10,
+            **self._elastic_figures(),
         )
+
+    def _elastic_figures(self) -> dict[str, Any]:
+        with contextlib.suppress(ShmbufError):  # the arena's end is not the loop's
+            if self._arena is not None and any(map(is_elastic, self._arena.specs.values())):
+                buffers = [each for each in self._arena.stats().buffers.values() if each.limited_by]
+                return {
+                    "rows_held": sum(each.held for each in buffers),
+                    "reserved_bytes": sum(each.reserved_bytes for each in buffers),
+                    "given_back_bytes": sum(each.given_back_bytes for each in buffers),
+                    "limited_by": max(buffers, key=lambda each: each.reserved_bytes).limited_by,
+                }
+        return {}
 
     def _sample(self) -> None:
         before, cpu_ns, now = self._sampled, process_time_ns(), perf_counter_ns()

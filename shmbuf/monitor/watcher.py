@@ -68,7 +68,11 @@ class Watcher:
             directory=segment.address.directory,
             age_seconds=max(0.0, time.time() - segment.header.created_ns / 1e9),
             interval_seconds=seconds,
-            arena_bytes=segment.layout.segment_bytes,
+            arena_bytes=segment.layout.least_bytes
+            + sum(
+                now.stats[key].reserved_bytes - buffer.least_bytes
+                for key, buffer in segment.layout.buffers.items()
+            ),
             heaps_bytes=sum(heaps.values()),
             bottleneck=find_bottleneck(buffers),
             guard=now.stats.guard,

@@ -9,6 +9,7 @@ from shmbuf.spec.fields import Field
 from shmbuf.spec.options import Episodes, Pacing, Priority
 from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Spec, checked_specs
 from shmbuf.support.arguments import whole_number
+from shmbuf.support.sizes import Size
 
 
 def offpolicy(
@@ -22,6 +23,8 @@ def offpolicy(
     *,
     writers: int = 1,
     pooled: bool = False,
+    min_capacity: int | None = None,
+    max_bytes: Size | None = None,
     min_size: int = 1,
     n_step: int = 1,
     gamma: float = 0.99,
@@ -54,6 +57,8 @@ def offpolicy(
         priority=priority,
         pacing=pacing,
         pooled=pooled,
+        min_capacity=min_capacity,
+        max_bytes=max_bytes,
     )
     batches = BatchSpec("replay", batch_size, updates_per_step, n_step=n_step, gamma=gamma)
     return checked_specs({"replay": replay, "batches": batches})

@@ -21,6 +21,7 @@ from shmbuf.support.arguments import (
     settle,
     whole_number,
 )
+from shmbuf.support.sizes import MIB, Size, parse_size
 from shmbuf.support.text import listing, suggestion
 
 MAX_PEERS = 1024
@@ -45,6 +46,10 @@ class ReplaySpec(Spec, kind="replay"):
 
     ``pooled`` lanes share the capacity, so the buffer holds the newest rows, whoever wrote them.
     Otherwise each has an equal part, in whole steps of ``envs_per_writer`` rows.
+
+    ``min_capacity`` or ``max_bytes`` makes it elastic, and so pooled. It then starts with memory
+    for ``min_capacity`` rows, by default ``min_size``, grows while the job has memory to spare, and
+    gives its oldest rows' memory back when the job needs it.
     """
 
     fields: Fields
@@ -57,6 +62,8 @@ class ReplaySpec(Spec, kind="replay"):
     priority: Priority | None = None
     pacing: Pacing | None = None
     pooled: bool = False
+    min_capacity: int | None = None
+    max_bytes: Size | None = None
 
     def __post_init__(self) -> None:
         settle(
@@ -66,18 +73,22 @@ class ReplaySpec(Spec, kind="replay"):
             writers=whole_number("writers", self.writers, 1, MAX_PEERS),
             envs_per_writer=whole_number("envs_per_writer", self.envs_per_writer),
             min_size=whole_number("min_size", self.min_size),
-            pooled=flag("pooled", self.pooled),
+            pooled=flag("pooled", self.pooled) or is_elastic(self),
         )
+        if self.min_capacity is not None:
+            settle(self, min_capacity=whole_number("min_capacity", self.min_capacity))
+        if self.max_bytes is not None:
+            settle(self, max_bytes=parse_size(self.max_bytes, "max_bytes"))
         for option, kind in (("episodes", Episodes), ("priority", Priority), ("pacing", Pacing)):
             if not isinstance(value := getattr(self, option), kind | None):
                 raise SchemaError(f"{option} must be shmbuf.{kind.__name__}(...), got {value!r}")
         _check_size(f"{self.capacity:,} rows", self.capacity, self.fields)
         self._check_capacity()
+        self._check_elastic()
         check_pacing(self, rows_per_sample=1)
 
     def _check_capacity(self) -> None:
-        parts = resolve_parts(self.fields, self.episodes)
-        steps = max(parts.stacks.values(), default=1) + bool(parts.stored_once)
+        steps = _least_steps(self)
         least = steps * self.writers * self.envs_per_writer
         if self.capacity < least:
             raise SchemaError(
@@ -90,6 +101,25 @@ class ReplaySpec(Spec, kind="replay"):
                 f"min_size={self.min_size:,} is never reached, since the buffer holds {held:,} "
                 "rows; lower it or raise capacity"
             )
+
+    def _check_elastic(self) -> None:
+        if self.min_capacity is not None and not (
+            self.min_size <= self.min_capacity <= self.capacity
+        ):
+            raise SchemaError(
+                f"min_capacity must be from min_size={self.min_size:,} to "
+                f"capacity={self.capacity:,}, got {self.min_capacity:,}"
+            )
+        if not isinstance(self.max_bytes, int):
+            return
+        # Only the layout knows the exact size. These bound it from below and from above.
+        once, fields = resolve_parts(self.fields, self.episodes).stored_once, leaves(self.fields)
+        stored = sum(field.nbytes for index, (_, field) in enumerate(fields) if index not in once)
+        if self.max_bytes < (rows := least_rows(self)) * stored:
+            spare_rows = 4 * self.writers * self.envs_per_writer
+            enough = 1.1 * (rows + spare_rows) * (field_bytes(self.fields) + 32)
+            enough += 2 * MIB + 4096 * self.writers**2
+            raise SchemaError(max_bytes_problem(self, math.ceil(enough)))
 
 
 @dataclass(frozen=True)
@@ -198,6 +228,30 @@ def kind_of(spec: Spec) -> str:
 
 def field_bytes(fields: Fields) -> int:
     return sum(field.nbytes for _, field in leaves(fields))
+
+
+def is_elastic(spec: Spec) -> bool:
+    return isinstance(spec, ReplaySpec) and (spec.min_capacity, spec.max_bytes) != (None, None)
+
+
+def _least_steps(spec: ReplaySpec) -> int:
+    """The steps that a lane must hold for one of them to be sampled."""
+    parts = resolve_parts(spec.fields, spec.episodes)
+    return max(parts.stacks.values(), default=1) + bool(parts.stored_once)
+
+
+def least_rows(spec: ReplaySpec) -> int:
+    """The rows that an elastic buffer always has room for."""
+    sampleable = _least_steps(spec) * spec.writers * spec.envs_per_writer
+    return max(spec.min_capacity or spec.min_size, sampleable)
+
+
+def max_bytes_problem(spec: ReplaySpec, enough_bytes: int) -> str:
+    return (
+        f"max_bytes={spec.max_bytes:,} is less than the {least_rows(spec):,} rows of the minimum "
+        f"take; pass max_bytes='{-(-enough_bytes // MIB)}MiB' or more, or lower "
+        f"{'min_capacity' if spec.min_capacity else 'min_size'}"
+    )
 
 
 def lane_rows(spec: ReplaySpec) -> int:

@@ -4,6 +4,7 @@ import signal
 from functools import partial
 from pathlib import Path
 
+import crash_elastic_scenes as elastic
 import crash_pool_scenes as pool
 import crash_scenes as scenes
 import pytest
@@ -16,7 +17,14 @@ from shmbuf._native import _core
 # By the first word of a point's name. A point that no scene reaches fails its test.
 SCENES = {
     "append": [scenes.Adding, scenes.AddingEpisodes, AddingBreaks, pool.PoolingBreaks],
-    "pool": [pool.Pooling, pool.PoolingEpisodes, pool.PoolingFewFinals],
+    "pool": [
+        pool.Pooling,
+        pool.PoolingEpisodes,
+        pool.PoolingFewFinals,
+        elastic.Growing,
+        elastic.Shrinking,
+    ],
+    "elastic": [elastic.Growing, elastic.Shrinking],
     "block": [pool.Pooling, pool.PoolingAfterLoss],
     "lane": [scenes.Adding, scenes.AddingEpisodes],
     "sample": [scenes.Sampling, scenes.Prioritizing],

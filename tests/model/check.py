@@ -43,6 +43,16 @@ MODELS = {
     ("pool", f"{_STOPS_ONLY} GUARD"): ["END_BEFORE_NOTE"],
     ("pool", f"{_STOPS_ONLY} SAMPLER"): ["UPDATE_UNCHECKED"],
     ("pool", f"{_STOPS_ONLY} MARKS"): ["LATE_MARK_STAYS"],
+    ("elastic", "BLOCKS=2 LEAST=1 ROOM=3 WRITERS=1 LAST=4 SHRINKS=2 CRASHES=1"): [
+        "MARK_BEFORE_RESERVING",
+        "MARK_WITHOUT_EVICTING",
+        "NO_MINIMUM",
+        "NO_WAIT_FOR_READERS",
+        "ANNOUNCE_AFTER_PICKING",
+        "PUNCH_WITHOUT_THE_LOCK",
+        "PUNCH_WITHOUT_LOOKING_AGAIN",
+    ],
+    ("elastic", "BLOCKS=4 LEAST=2 ROOM=3 WRITERS=2 LAST=2 CRASHES=1"): ["LOOK_BEFORE_ANNOUNCING"],
     ("tally", ""): ["ONE_TALLY", "TALLY_NOT_CLOSED"],
     ("ring", _BLOCKING): ["STORE_FOR_SWAP", "ONE_PASS"],
     ("ring", _CONTENDED): ["LIVE_HOLDERS_ARE_FREED", "DEAD_HOLDERS_STAY"],
@@ -86,7 +96,7 @@ def main():
         sys.exit("this needs Spin: apt install spin")
     chosen = {key: faults for key, faults in MODELS.items() if key[0] in (sys.argv[1:] or key)}
     if not chosen:
-        sys.exit("usage: check.py [lane] [pool] [tally] [ring]")
+        sys.exit("usage: check.py [lane] [pool] [elastic] [tally] [ring]")
     cases = [(*model, fault) for model, faults in chosen.items() for fault in ("", *faults)]
     failures = 0
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -102,14 +102,14 @@ static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
     };
     tree_init(&bench->store.tree, scratch((2 * capacity + 32) * sizeof(float)), capacity);
     store_relaxed(&bench->store.findings->words[GUARD_MODE], GUARD_QUARANTINE);
-    store_set_geometry(&bench->store, capacity / blocks, blocks, finals, blocks > 1);
+    store_set_geometry(&bench->store, &(struct geometry){.block_rows = capacity / blocks, .blocks = blocks, .finals = finals}, blocks > 1);
     store_open_pools(&bench->store, -1); /* so every holder counts as alive */
     for (size_t lane = 0; lane < bench->store.lane_count; lane++) {
         struct writer *writer = &bench->writers[lane];
         writer->bench = bench;
         writer->rows = scratch(MOST_ADDED * sizeof(struct record));
         writer->valid = scratch(MOST_ADDED);
-        CHECK(appender_init(&writer->appender, &bench->store, lane, lane + 1));
+        CHECK(appender_init(&writer->appender, &bench->store, lane, lane + 1, NULL));
     }
     return bench;
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 NATIVE = Path(__file__).resolve().parents[2] / "shmbuf" / "_native"
 SOURCES = sorted(NATIVE.rglob("*.[ch]"))
-LAYERS = {"kernels": 1, "_native": 2, "replay": 3, "binding": 4}
+LAYERS = {"kernels": 1, "_native": 2, "watch": 3, "replay": 4, "binding": 5}
 
 
 def included(path):

@@ -19,6 +19,7 @@ from collections import Counter
 from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 import content
 import roles
@@ -176,9 +177,9 @@ class Campaign:
 
 
 def report(campaign, must_be_zero):
-    print(f"\n{'':20}" + "".join(f"{fault:>11}" for fault in FAULTS))
+    print(f"\n{'':24}" + "".join(f"{fault:>11}" for fault in FAULTS))
     for name in [kind.__name__ for kind in roles.CAST] + ["Guard"]:
-        print(f"{name:20}" + "".join(f"{campaign.faults[name, f]:>11,}" for f in FAULTS))
+        print(f"{name:24}" + "".join(f"{campaign.faults[name, f]:>11,}" for f in FAULTS))
     figures = {
         "faults": campaign.faults.total(),
         "rows checked": campaign.total("rows", "windows"),
@@ -189,6 +190,7 @@ def report(campaign, must_be_zero):
         "snapshots restored": campaign.total("snapshots"),
         "rollouts checked": campaign.total("rollouts"),
         "sets of weights checked": campaign.total("weights"),
+        "MiB given back": campaign.total("given_back"),
         "NaNs injected": campaign.total("poisoned"),
     }
     for group in (figures, must_be_zero):

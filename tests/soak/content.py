@@ -15,6 +15,7 @@ LANES = 2
 PLAIN_LANE_ROWS = 1021
 WINDOWS_LANE_ROWS = 502
 POOL_ROWS = 2448
+BALLAST = 32
 ENVS = 2
 STEP = ENVS * LANES  # from a row's id to that of the same env's next row
 N_STEP = FRAMES = 3
@@ -47,13 +48,24 @@ SPECS = {
 }
 SPECS["pool"] = dataclasses.replace(SPECS["plain"], capacity=POOL_ROWS, pooled=True)
 SPECS["pooled_windows"] = dataclasses.replace(SPECS["windows"], capacity=POOL_ROWS, pooled=True)
-POOLS = ("pool", "pooled_windows")
+# Their rows are wide enough for a block to have pages of its own.
+for _key, _like in (("elastic", "plain"), ("elastic_windows", "windows")):
+    SPECS[_key] = dataclasses.replace(
+        SPECS[_like],
+        fields={**SPECS[_like].fields, "ballast": Field(BALLAST, "int64")},
+        capacity=3 * POOL_ROWS,
+        min_capacity=POOL_ROWS // 4,
+    )
+ELASTIC = ("elastic", "elastic_windows")
+POOLS = ("pool", "pooled_windows", *ELASTIC)
 REPLAYS = [key for key, spec in SPECS.items() if isinstance(spec, ReplaySpec)]
 
 # About as many finals as a pool's rows need, so that each kind of eviction comes first in turn.
 _usual_finals = geometry._finals
 geometry._finals = lambda spec, form, *rest: (
-    POOL_ROWS // 7 if spec.pooled and form.final_bytes else _usual_finals(spec, form, *rest)
+    POOL_ROWS // 7
+    if spec.capacity == POOL_ROWS and form.final_bytes
+    else _usual_finals(spec, form, *rest)
 )
 
 _TAGS = 1 << 16
@@ -98,6 +110,17 @@ def window_rows(ids):
     }
 
 
+def with_ballast(rows):
+    def make(ids):
+        return {**rows(ids), "ballast": np.broadcast_to(ids[:, None] + 1, (len(ids), BALLAST))}
+
+    return make
+
+
+def _wrong_ballast(fields, ids):
+    return (fields["ballast"] != ids[:, None] + 1).any(axis=1) if "ballast" in fields else False
+
+
 def due_plain_rows(ids):
     tags = tags_of(ids)
     return ids[~(INVALID[tags] | POISONED[tags])]
@@ -117,7 +140,7 @@ def wrong_plain_rows(batch):
     wrong = (batch["id"] != batch.ids) | (batch["reward"] != value) | INVALID[tags]
     for index, column in enumerate(batch["obs"].T):
         wrong |= _differ(column, _OBS[tags] if index == 3 else value)
-    return wrong
+    return wrong | _wrong_ballast(batch, batch.ids)
 
 
 def wrong_windows(batch):
@@ -135,7 +158,7 @@ def _wrong_windows(fields, ids, steps):
     wrong |= (fields["reward"] != reward) | (fields["terminated"] != ENDS[tags_of(last)])
     wrong |= _differ(fields["next_obs"][:, -1], _NEXT_OBS[tags_of(last)])
     wrong |= _wrong_frames(fields["obs"], ids) | _wrong_frames(fields["next_obs"][:, :-1], last)
-    return wrong
+    return wrong | _wrong_ballast(fields, ids)
 
 
 def _wrong_frames(frames, ids):

@@ -3,12 +3,14 @@
 A step may be killed or interrupted anywhere, so all that a successor needs is in the tally.
 """
 
+import contextlib
 import ctypes
 import os
 import time
 
 import content
 import numpy as np
+from elastic_kit import UNBOUNDED, let_grow, vise
 
 import shmbuf
 
@@ -18,7 +20,17 @@ VIOLATIONS = (
     *("torn", "wrong_sequences", "wrong_in_snapshots", "lost", "out_of_order", "out_of_pace"),
     *("bad_values", "errors"),
 )
-CHECKED = ("rows", "windows", "sequences", "rollouts", "weights", "audited", "breaks", "snapshots")
+CHECKED = (
+    "rows",
+    "windows",
+    "sequences",
+    "rollouts",
+    "weights",
+    "audited",
+    "breaks",
+    "snapshots",
+    "given_back",
+)
 _MOST_ADDED = 200
 _PACED_BATCH_SIZES = (64, 1024)
 
@@ -71,14 +83,23 @@ class Role:
 
 class Owner(Role):
     def join(self):
+        self.stack = contextlib.ExitStack()
+        self.limit = self.stack.enter_context(vise(self.scratch))
         guard = shmbuf.Guard(mode="quarantine", dump_dir=self.scratch, history=4)
-        return shmbuf.allocate(ARENA, content.SPECS, guard=guard, keep=True, if_exists="adopt")
+        return shmbuf.allocate(
+            ARENA, content.SPECS, guard=guard, keep=True, if_exists="adopt", cushion=0
+        )
 
     def step(self):
         guards = [peer.pid for peer in self.arena.peers() if peer.guard and peer.alive]
         self.tally.guard_pid = guards[0] if guards else 0
-        self.arena.stats()
-        time.sleep(0.03)
+        stats = self.arena.stats()
+        self.tally.given_back = sum(stats[key].given_back_bytes for key in content.ELASTIC) >> 20
+        self.limit.set(self.random.choice((0, 2 << 20, 3 << 20, UNBOUNDED, UNBOUNDED)))
+        for _ in range(6):
+            time.sleep(0.005)
+            for key in content.ELASTIC:
+                let_grow(self.arena.replay(key))
 
 
 class PlainWriter(Role):
@@ -176,6 +197,14 @@ class PoolWindowsWriter(Pooled, WindowsWriter):
     key = "pooled_windows"
 
 
+class ElasticWriter(Pooled, PlainWriter):
+    key, rows = "elastic", staticmethod(content.with_ballast(content.plain_rows))
+
+
+class ElasticWindowsWriter(Pooled, WindowsWriter):
+    key, rows = "elastic_windows", staticmethod(content.with_ballast(content.window_rows))
+
+
 class PacedWriter(PlainWriter):
     key, waits_for = "paced", ("PacedSampler",)
 
@@ -261,6 +290,14 @@ class PoolSampler(Sampler):
 
 class PoolWindowsSampler(WindowsSampler):
     key = "pooled_windows"
+
+
+class ElasticSampler(Sampler):
+    key = "elastic"
+
+
+class ElasticWindowsSampler(WindowsSampler):
+    key = "elastic_windows"
 
 
 class DroppingWriter(Role):
@@ -405,10 +442,10 @@ class Saver(Role):
     def wrong_rows(self, restored):
         wrong = sum(
             content.wrong_windows(batch).sum()
-            for key in ("windows", "pooled_windows")
+            for key in ("windows", "pooled_windows", "elastic_windows")
             for batch in restored.replay(key).export()
         )
-        for key in ("plain", "paced", "pool"):
+        for key in ("plain", "paced", "pool", "elastic"):
             lanes = list(restored.replay(key).export())
             wrong += len(restored.replay(key)) != sum(len(lane.ids) for lane in lanes)
             for lane in lanes:
@@ -431,8 +468,8 @@ class Saver(Role):
 def lost_blocks(arena, key):
     """With every other peer gone, one writer must be able to fill the whole pool."""
     replay = arena.replay(key, lane=0)
-    storage = replay._state().storage
-    end, (block_rows, blocks, _) = lane_end(replay, 0), storage.geometry
+    let_grow(replay)
+    end, (block_rows, blocks) = lane_end(replay, 0), replay._state().storage.geometry[:2]
     count = 2 * block_rows * blocks + -end % block_rows
     replay.add(
         {name: np.zeros((count, *f.shape), f.dtype) for name, f in replay.spec.fields.items()}
@@ -451,6 +488,10 @@ CAST = {
     PoolSampler: 1,
     PoolWindowsWriter: content.LANES,
     PoolWindowsSampler: 1,
+    ElasticWriter: content.LANES,
+    ElasticSampler: 1,
+    ElasticWindowsWriter: content.LANES,
+    ElasticWindowsSampler: 1,
     PacedWriter: content.LANES,
     PacedSampler: len(_PACED_BATCH_SIZES),
     BlockingWriter: 2,

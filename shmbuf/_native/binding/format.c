@@ -16,6 +16,7 @@ static const struct {
     FINDINGS_WORDS(CONSTANT)
     ROW_FLAGS(CONSTANT)
     PHASES(CONSTANT)
+    PEER_WORDS(CONSTANT)
     // clang-format on
     {"TICKET_LIMIT", TICKET_LIMIT},
     {"OWNER_BREAKS", OWNER_BREAKS},
@@ -42,6 +43,13 @@ static const struct {
     WORD_OF(UNIT_LOCK, struct unit, lock),
     WORD_OF(UNIT_OWNER, struct unit, owner),
     WORD_OF(BLOCK_INVALID_BEFORE, struct block, invalid_before),
+    WORD_OF(BLOCK_RETIREMENTS, struct block, retirements),
+    WORD_OF(BLOCK_CLEARED, struct block, cleared),
+    WORD_OF(LOG_BLOCK_USED, struct log_block, used),
+    WORD_OF(LANE_RESERVING, struct lane, reserving),
+    {"LOG_ALIGNMENT", LOG_ALIGNMENT},
+    {"OWNER_RESERVED", OWNER_RESERVED},
+    {"PEER_BYTES", PEER_WORD_COUNT * sizeof(word)},
     {"LOCK_TICKET_BITS", LOCK_TICKET_BITS},
     {"OWNER_LANE_BITS", OWNER_LANE_BITS},
     {"OWNER_PRESENT", OWNER_PRESENT},

@@ -10,6 +10,7 @@
 #include "ring_type.h"
 #include "store_type.h"
 #include "system_v.h"
+#include "watch_type.h"
 #include "words.h"
 #include "writer_type.h"
 
@@ -76,7 +77,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &checklist_spec, &checklist_type) &&
         add_type(module, &store_spec, &store_type) &&
         add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, NULL) &&
-        add_type(module, &ring_spec, NULL) && add_type(module, &lease_spec, &lease_type)) {
+        add_type(module, &watch_spec, NULL) && add_type(module, &ring_spec, NULL) && add_type(module, &lease_spec, &lease_type)) {
         return module;
     }
     Py_XDECREF(module);

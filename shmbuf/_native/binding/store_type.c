@@ -1,6 +1,7 @@
 #include "store_type.h"
 
 #include "checklist.h"
+#include "store_elastic.h"
 #include "store_sampling.h"
 
 #include "../replay/append.h"
@@ -125,6 +126,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
                             "envs",
                             "geometry",
                             "pooled",
+                            "elastic",
                             "row_bytes",
                             "final_bytes",
                             "columns",
@@ -140,13 +142,13 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     struct store *store = &self->store;
     Mapping *mapping;
     Checklist *row_checks, *final_checks, *borrowed_checks;
-    PyObject *regions, *columns, *nesting, *priority;
+    PyObject *regions, *columns, *nesting, *priority, *elastic;
     int pooled, checks_differ, episodic, pad_with_zeros;
-    size_t block_rows, blocks, finals;
+    struct geometry geometry;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!Knn(nnn)pnnO!O!O!O!O!pppO", names, mapping_type, &mapping,
+            args, keywords, "O!O!Knn(nnnnnnn)pOnnO!O!O!O!O!pppO", names, mapping_type, &mapping,
             &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->envs,
-            &block_rows, &blocks, &finals, &pooled, &store->row_bytes, &store->final_bytes,
+            &geometry.block_rows, &geometry.blocks, &geometry.finals, &geometry.least_blocks, &geometry.log_block_bytes, &geometry.log_blocks, &geometry.least_log_blocks, &pooled, &elastic, &store->row_bytes, &store->final_bytes,
             &PyList_Type, &columns, &PyTuple_Type, &nesting, checklist_type, &row_checks,
             checklist_type, &final_checks, checklist_type, &borrowed_checks, &checks_differ,
             &episodic, &pad_with_zeros, &priority) ||
@@ -154,15 +156,17 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
          !PyArg_ParseTuple(priority, "dd", &store->alpha, &store->epsilon))) {
         return false;
     }
+    size_t block_rows = geometry.block_rows, blocks = geometry.blocks, finals = geometry.finals;
+    bool has_circle_of_finals = store->final_bytes && !geometry.least_blocks;
     if (!store->lane_count || !store->envs || !block_rows || block_rows % store->envs ||
         blocks < store->lane_count || blocks > UINT32_MAX || block_rows > mapping->size / blocks ||
-        !store->row_bytes || (store->final_bytes ? finals < store->lane_count : finals) ||
+        !store->row_bytes || (has_circle_of_finals ? finals < store->lane_count : finals) || (geometry.least_blocks && !pooled) ||
         MAX(row_checks->extent, borrowed_checks->extent) > store->row_bytes ||
         final_checks->extent > store->final_bytes) {
         PyErr_SetString(PyExc_ValueError, "the buffer's sizes do not agree");
         return false;
     }
-    store_set_geometry(store, block_rows, blocks, finals, pooled);
+    store_set_geometry(store, &geometry, pooled);
     store->episodic = episodic;
     store->pad_with_zeros = pad_with_zeros;
     store->row_checks = &row_checks->list;
@@ -176,7 +180,8 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     if (!(self->checklists = PyTuple_Pack(3, row_checks, final_checks, borrowed_checks)) ||
         !endpoint_open(&self->endpoint, mapping, regions) || !parse_columns(self, columns) ||
         !parse_nesting(self, nesting) ||
-        !find_regions(store, mapping, regions, priority != Py_None)) {
+        !find_regions(store, mapping, regions, priority != Py_None) ||
+(is_elastic(store) && !store_open_elastic(self, mapping, regions, elastic))) {
         return false;
     }
     store_open_pools(store, mapping->descriptor);
@@ -214,6 +219,7 @@ static void store_dealloc(Store *self) {
     free(self->forms);
     free(self->store.columns);
     free(self->store.leaf_cursors);
+    free((void *)self->store.nothing);
     free_instance((PyObject *)self);
 }
 
@@ -303,7 +309,9 @@ static PyObject *store_read_raw(Store *self, PyObject *args) {
         (size_t)start + size > (column ? column->size : 1)) {
         return PyErr_Format(PyExc_ValueError, "the output does not fit the column");
     }
+    word *reads = read_begin(&store->readers);
     if (!lane_span(lane, store->lane_rows, &span)) {
+        read_end(reads);
         return raise_damaged_lane();
     }
     char *to = PyArray_DATA(out);
@@ -311,12 +319,15 @@ static PyObject *store_read_raw(Store *self, PyObject *args) {
     call_begin(&call, &self->endpoint, count * store->row_bytes >= GIL_FREE_BYTES);
     for (size_t i = 0; i < count; i++, to += size) {
         struct row row = locate(store, (size_t)index, (uint64_t)at[i]);
-        if (column) {
+        if (is_elastic(store) && (row.position < span.oldest || row.position >= span.end)) {
+            memset(to, 0, size); /* it may have no memory */
+        } else if (column) {
             raw_copy(store, column, row, span.end, (size_t)start, size, to);
         } else {
             *to = number == -1 ? raw_is_bad(store, row, span.end) : (char)flags_at(store, row.cell);
         }
     }
+    read_end(reads);
     call_end(&call);
     return Py_NewRef(Py_None);
 }
@@ -416,6 +427,8 @@ static PyMethodDef methods[] = {
     METHOD("locate", store_locate, METH_VARARGS),
     METHOD("read_raw", store_read_raw, METH_VARARGS),
     METHOD("totals", store_totals, METH_NOARGS),
+    METHOD("reserved", store_reserved, METH_NOARGS),
+    METHOD("hold_memory", store_hold_memory, METH_NOARGS),
     METHOD("restore_lane", store_restore_lane, METH_VARARGS),
     METHOD("scan_ahead", store_scan_ahead, METH_VARARGS),
     METHOD("update_priorities", store_update_priorities, METH_VARARGS),

@@ -1,5 +1,6 @@
 #include "writer_type.h"
 
+#include "gauges_type.h"
 #include "intake.h"
 #include "store_type.h"
 
@@ -8,6 +9,7 @@ PyTypeObject *writer_type;
 typedef struct {
     PyObject ob_base;
     Store *owner;
+    PyObject *gauges;
     struct appender appender;
     uint64_t due_ns;
     bool released; /* its lane may be another process's */
@@ -104,7 +106,8 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     Store *owner;
     size_t lane;
     unsigned long long ticket;
-    if (!PyArg_ParseTuple(args, "O!nK", store_type, &owner, &lane, &ticket)) {
+    PyObject *gauges = NULL;
+    if (!PyArg_ParseTuple(args, "O!nK|O!", store_type, &owner, &lane, &ticket, gauges_type, &gauges) || !endpoint_is_open(&owner->endpoint)) {
         return NULL;
     }
     if (lane >= owner->store.lane_count) {
@@ -115,8 +118,9 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
         return NULL;
     }
     self->owner = (Store *)Py_NewRef((PyObject *)owner);
+    self->gauges = Py_XNewRef(gauges);
     pthread_mutex_init(&self->mutex, NULL);
-    if (!appender_init(&self->appender, &owner->store, lane, ticket)) {
+    if (!appender_init(&self->appender, &owner->store, lane, ticket, gauges ? gauges_of(gauges) : NULL)) {
         Py_DECREF(self);
         return PyErr_NoMemory();
     }
@@ -125,6 +129,7 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 
 static void writer_dealloc(Writer *self) {
     appender_free(&self->appender);
+    Py_XDECREF(self->gauges);
     Py_DECREF(self->owner);
     free_instance((PyObject *)self);
 }

@@ -27,9 +27,10 @@ size_t most_piece_rows(const struct store *store) {
     return MAX(MIN(most, MOST_PIECE_ROWS) / store->envs, 1) * store->envs;
 }
 
-bool appender_init(struct appender *appender, const struct store *store, size_t lane,
-                   uint64_t ticket) {
-    *appender = (struct appender){.ticket = ticket, .next = locate(store, lane, 0), .cut = true};
+bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
+                   struct gauges *gauges) {
+    *appender = (struct appender){.next = locate(store, lane, 0), .cut = true};
+    grower_init(&appender->grower, store, lane, ticket, gauges);
     appender->piece_rows = most_piece_rows(store);
     appender->flags = malloc(appender->piece_rows);
     appender->last_flags = malloc(store->envs);
@@ -158,7 +159,7 @@ static void flag_piece(const struct store *store, struct appender *appender,
     if (store->episodic) {
         mark_ends(store, addition, piece->first, piece->count, flags);
         for (size_t start = 0; start < piece->count; start += store->envs) {
-            if (start && store->final_bytes &&
+            if (start && store->final_capacity &&
                 piece->finals + piece->late_breaks + store->envs > store->final_capacity / 2) {
                 piece->count = start;
                 break;
@@ -205,7 +206,7 @@ static void count_breaks(struct lane *lane, size_t breaks) {
 static bool write_late_finals(struct store *store, const struct appender *appender,
                               const struct addition *addition, const struct piece *piece) {
     struct row step = step_before(store, piece->start);
-    if (is_pooled(store) && !block_resume(store, appender->ticket, step)) {
+    if (is_pooled(store) && !block_resume(store, appender->grower.taker.ticket, step)) {
         return true;
     }
     size_t env = 0;
@@ -214,7 +215,7 @@ static bool write_late_finals(struct store *store, const struct appender *append
             continue;
         }
         struct row row = row_plus(store, step, env);
-        char *final = final_take(store, appender->ticket, row, true);
+        char *final = final_take(store, &appender->grower.taker, row, true);
         if (!final) {
             break;
         }
@@ -243,7 +244,7 @@ static bool open_piece(struct store *store, const struct appender *appender,
     if (piece->late_breaks && !write_late_finals(store, appender, addition, piece)) {
         return false;
     }
-    return !is_pooled(store) || !piece->count || block_hold(store, appender->ticket, &piece->start);
+    return !is_pooled(store) || !piece->count || block_hold(store, &appender->grower.taker, &piece->start);
 }
 
 static bool write_piece(struct store *store, const struct appender *appender,
@@ -262,7 +263,7 @@ static bool write_piece(struct store *store, const struct appender *appender,
         uint8_t flags = appender->flags[i];
         if (has_final(flags)) {
             struct row row = row_plus(store, piece->start, i);
-            char *final = final_take(store, appender->ticket, row, flags & ROW_BREAKS);
+            char *final = final_take(store, &appender->grower.taker, row, flags & ROW_BREAKS);
             if (!final) {
                 return false;
             }
@@ -352,9 +353,12 @@ enum outcome append_break(struct store *store, struct appender *appender) {
             return CORRUPT;
         }
         /* The guard has passed these rows, and no successor may come to send it back. */
-        for (size_t env = 0; findings_wanted(store->findings) && env < store->envs; env++) {
+        word *reads = read_begin(&store->readers);
+        bool due = findings_wanted(store->findings) && row_is_intact(store, step.lane, step.position);
+        for (size_t env = 0; due && env < store->envs; env++) {
             next_is_clean(store, row_plus(store, step, env), held.end);
         }
+        read_end(reads);
         signal_nudge(&store->control[DATA_SIGNAL]);
     }
     appender->cut = true;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../kernels/pack.h"
-#include "storage.h"
+#include "elastic.h"
 
 /* Besides ROW_CUT, ROW_STARTS and ROW_JUMPS, a link may have these. */
 #define LINK_NO_NEXT                                                                               \
@@ -20,7 +20,7 @@ struct addition {
 
 /* The private state of a lane's writer. One thread uses it at a time. */
 struct appender {
-    uint64_t ticket; /* names this process in a pool's locks */
+    struct grower grower;
     size_t piece_rows;
     struct packing packing;
     struct row next;     /* where the last piece ended, which spares a division */
@@ -36,8 +36,9 @@ struct appender {
 /* A writer's claim is at most this far ahead of its commit, finals aside. */
 size_t most_piece_rows(const struct store *store);
 
-bool appender_init(struct appender *appender, const struct store *store, size_t lane,
-                   uint64_t ticket);
+/* `gauges` may be NULL, unless the buffer is elastic. */
+bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
+                   struct gauges *gauges);
 void appender_free(struct appender *appender);
 
 enum outcome append_rows(struct store *store, struct appender *appender,

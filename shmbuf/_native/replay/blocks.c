@@ -3,10 +3,10 @@
 /* Only a floor that moves spoils an attempt, so this many in a row mean damage. */
 #define MOST_ATTEMPTS 100000
 
-bool block_hold(struct store *store, uint64_t ticket, struct row *next) {
+bool block_hold(struct store *store, const struct taker *taker, struct row *next) {
     struct lane *lane = &store->lanes[next->lane];
     if (next->offset) {
-        if (block_resume(store, ticket, *next)) {
+        if (block_resume(store, taker->ticket, *next)) {
             return true;
         }
         /* Its block was the pool's oldest, so all the lane's rows are due to go. They must be gone
@@ -17,7 +17,7 @@ bool block_hold(struct store *store, uint64_t ticket, struct row *next) {
     size_t block;
     uint64_t committed, invalid;
     if (!lane_committed(lane, &committed, &invalid) ||
-        !pool_take(&store->block_pool, ticket, (struct owner){next->lane, next->position},
+        !pool_take(&store->block_pool, taker, (struct owner){next->lane, next->position},
                    &block)) {
         return false;
     }
@@ -55,8 +55,12 @@ static bool count_invalid_gone(const struct store *store, size_t lane, struct la
         span.oldest - first.position > oldest.offset) {
         return false;
     }
-    counts->invalid_gone = load_relaxed(&store->blocks[block_of(store, oldest)].invalid_before) +
+    word *reads = read_begin(&store->readers);
+    if (row_is_intact(store, lane, span.oldest)) {
+        counts->invalid_gone = load_relaxed(&store->blocks[block_of(store, oldest)].invalid_before) +
                            count_invalid(store, lane, first.position, span.oldest);
+    }
+    read_end(reads);
     return row_is_intact(store, lane, span.oldest);
 }
 

@@ -10,7 +10,7 @@ static inline bool block_resume(const struct store *store, uint64_t ticket, stru
 }
 
 /* Locks a block for the lane's next row, and moves `next` into it. False if the pool is damaged. */
-bool block_hold(struct store *store, uint64_t ticket, struct row *next);
+bool block_hold(struct store *store, const struct taker *taker, struct row *next);
 
 static inline void block_unlock(const struct store *store, struct row row) {
     pool_unlock(&store->block_pool, block_of(store, row));

@@ -18,13 +18,20 @@ uint64_t finals_floor(const struct store *store, size_t lane, struct span held, 
     return oldest;
 }
 
-char *final_take(struct store *store, uint64_t ticket, struct row row, bool for_break) {
+char *final_take(struct store *store, const struct taker *taker, struct row row, bool for_break) {
     size_t slot, final;
-    if (is_pooled(store)) {
-        if (!pool_take(&store->final_pool, ticket, (struct owner){row.lane, row.position}, &slot)) {
+    uint64_t offset;
+    if (is_elastic(store)) {
+        if (!log_take(store, taker, row, store->final_bytes, &offset)) {
             return NULL;
         }
-        __atomic_store_n(&store->final_slots[row.cell], (uint32_t)(final = slot), __ATOMIC_RELAXED);
+        store_relaxed(&store->final_offsets[row.cell], offset);
+    } else if (is_pooled(store)) {
+        if (!pool_take(&store->final_pool, taker, (struct owner){row.lane, row.position}, &slot)) {
+            return NULL;
+        }
+        __atomic_store_n(&store->final_slots[row.cell], (uint32_t)slot, __ATOMIC_RELAXED);
+        offset = slot * store->final_bytes;
     } else {
         word *next = &store->lanes[row.lane].next_final;
         slot = load_relaxed(next) % store->final_capacity;
@@ -32,8 +39,9 @@ char *final_take(struct store *store, uint64_t ticket, struct row row, bool for_
         store_relaxed(&store->final_owners[final], row.position | (for_break ? OWNER_BREAKS : 0));
         __atomic_store_n(&store->final_slots[row.cell], (uint32_t)slot, __ATOMIC_RELAXED);
         store_relaxed(next, (slot + 1) % store->final_capacity);
+        offset = final * store->final_bytes;
     }
     CRASH_POINT("append.final_owned");
     fence_for_large_values(store);
-    return store->finals + final * store->final_bytes;
+    return store->finals + offset;
 }

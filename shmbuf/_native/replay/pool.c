@@ -33,7 +33,28 @@ uint64_t pool_age(const struct pool *pool, size_t index) {
     return (lap - 1) * pool->count + index;
 }
 
-bool pool_take(const struct pool *pool, uint64_t ticket, struct owner owner, size_t *index) {
+size_t pool_next_wanted(const struct pool *pool, size_t index) {
+    for (; index < pool->count; index = (index / 64 + 1) * 64) {
+        uint64_t bits = load_relaxed(&pool->wanted[index / 64]) >> index % 64;
+        if (bits) {
+            return MIN(index + (size_t)__builtin_ctzll(bits), pool->count);
+        }
+    }
+    return pool->count;
+}
+
+/* Moves the cursor past the units without memory that follow that turn's. They come round again
+ * in the next lap: a unit that grew anywhere else would be out of its place in the order of age. */
+static void skip_hole(const struct pool *pool, uint64_t turn) {
+    size_t index = turn % pool->count, next = pool_next_wanted(pool, index + 1);
+    uint64_t goal = turn - index + next + (next == pool->count ? pool_next_wanted(pool, 0) : 0);
+    uint64_t seen = load_relaxed(pool->cursor);
+    while (seen < goal && !atomic_compare_exchange_weak_explicit(
+                              pool->cursor, &seen, goal, memory_order_relaxed, memory_order_relaxed)) {
+    }
+}
+
+bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size_t *index) {
     for (size_t offers = 0; offers < MOST_OFFERS; offers++) {
         uint64_t turn = count_up(pool->cursor, 1);
         uint64_t lap = (turn / pool->count + 1) << LOCK_TICKET_BITS;
@@ -49,24 +70,51 @@ bool pool_take(const struct pool *pool, uint64_t ticket, struct owner owner, siz
         if (!is_free(pool, seen)) {
             if (owned) {
                 evict(pool, last); /* a stopped writer's rows age out too */
+            } else if (pool->wanted && !pool_is_wanted(pool, *index)) {
+                skip_hole(pool, turn); /* which is being swept */
             }
             continue;
         }
-        if (!try_lock(unit, seen, lap | ticket)) {
+        if (!try_lock(unit, seen, lap | taker->ticket)) {
             continue;
         }
         CRASH_POINT("pool.locked");
-        if (pool_owner(pool, *index, &last)) {
-            evict(pool, last);
+        if (pool_has_memory(pool, *index) || (taker->grow && taker->grow(taker, pool, *index))) {
+            pool_evict(pool, *index);
+            return true;
         }
-        CRASH_POINT("pool.evicted");
-        fence_release(); /* [claim] */
-        store_release(&unit->owner,
-                      OWNER_PRESENT | owner.position << OWNER_LANE_BITS | owner.lane); /* [owner] */
-        CRASH_POINT("pool.owned");
-        return true;
+        pool_unlock(pool, *index);
+        skip_hole(pool, turn);
     }
     return false;
+}
+
+bool pool_is_free(const struct pool *pool, size_t index) {
+    return is_free(pool, load_relaxed(&pool_unit(pool, index)->lock));
+}
+
+/* A pool that goes by the cursor keeps the unit's lap, and so its place. In another, the lap only
+ * tells `pool_resume` that somebody else has had the unit. */
+bool pool_try_lock(const struct pool *pool, uint64_t ticket, size_t index) {
+    struct unit *unit = pool_unit(pool, index);
+    uint64_t seen = load_acquire(&unit->lock); /* [unit] */
+    uint64_t lap = (seen & ~TICKET_MASK) + (pool->cursor ? 0 : TICKET_MASK + 1);
+    return is_free(pool, seen) && try_lock(unit, seen, lap | ticket);
+}
+
+void pool_evict(const struct pool *pool, size_t index) {
+    struct owner last;
+    if (pool_owner(pool, index, &last)) {
+        evict(pool, last);
+    }
+    CRASH_POINT("pool.evicted");
+    fence_release(); /* [claim] */
+}
+
+void pool_name_owner(const struct pool *pool, size_t index, struct owner owner) {
+    store_release(&pool_unit(pool, index)->owner,
+                  OWNER_PRESENT | owner.position << OWNER_LANE_BITS | owner.lane); /* [owner] */
+    CRASH_POINT("pool.owned");
 }
 
 /* The order matters. Once the holder is known to be gone, the owner changes only with the lap,

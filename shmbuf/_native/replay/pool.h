@@ -8,7 +8,9 @@
  * unit is passed over, since a stopped writer would later write into it, and a dead holder's is
  * taken. Every step can be repeated by whoever comes next, so no death loses a unit. Each writer
  * holds one unit at most, so a pool with a unit for each always has one to give.
- * tests/model/pool.pml checks this. */
+ *
+ * In an elastic pool a unit may have no memory. Its owner's word is then 0, and whoever holds its
+ * lock may reserve or punch it. tests/model/pool.pml checks all this. */
 #pragma once
 
 #include "lane.h"
@@ -18,13 +20,14 @@
 /* An owner's word is OWNER_PRESENT, a position, and a lane in the low bits. */
 #define OWNER_LANE_BITS 10
 #define OWNER_PRESENT (UINT64_C(1) << 63)
+#define OWNER_RESERVED 1 /* it has memory, and no owner yet */
 
 struct unit {
     word lock, owner;
 };
 
 struct pool {
-    word *cursor; /* the units ever offered */
+    word *cursor; /* the units ever offered; NULL where they are chosen otherwise */
     char *units;
     size_t count, stride;
     /* A unit serves the rows from its owner's position up to the next multiple of this. */
@@ -34,6 +37,17 @@ struct pool {
     struct lane *lanes;
     size_t lane_count;
     int probe_descriptor; /* tells whether a ticket's holder lives */
+    /* If elastic, a bit for each unit, which is set from before it is reserved until it is retired.
+     */
+    word *wanted;
+    size_t least_count; /* that keep their memory */
+};
+
+/* Whoever takes a unit. */
+struct taker {
+    uint64_t ticket;
+    /* Reserves a locked unit's memory, if there is room. NULL for one that never grows a pool. */
+    bool (*grow)(const struct taker *taker, const struct pool *pool, size_t index);
 };
 
 struct owner {
@@ -56,8 +70,39 @@ static inline bool pool_owner(const struct pool *pool, size_t index, struct owne
 /* How many units were offered before this one was last taken. */
 uint64_t pool_age(const struct pool *pool, size_t index);
 
+static inline bool pool_has_memory(const struct pool *pool, size_t index) {
+    return !pool->wanted || load_acquire(&pool_unit(pool, index)->owner); /* [owner] */
+}
+
+static inline bool pool_is_wanted(const struct pool *pool, size_t index) {
+    return load_relaxed(&pool->wanted[index / 64]) >> index % 64 & 1;
+}
+
+/* The first unit from `index` on whose bit is set, or `count`. */
+size_t pool_next_wanted(const struct pool *pool, size_t index);
+
+/* Locks the oldest unit, and evicts its rows. False if the pool is damaged. */
+bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size_t *index);
+
+/* Whether no live peer holds its lock. */
+bool pool_is_free(const struct pool *pool, size_t index);
+
+/* Locks a unit out of turn, unless a live peer has it. */
+bool pool_try_lock(const struct pool *pool, uint64_t ticket, size_t index);
+
+/* These two are for the lock's holder, in this order. */
+void pool_evict(const struct pool *pool, size_t index);
+void pool_name_owner(const struct pool *pool, size_t index, struct owner owner);
+
 /* Takes the oldest unit for `owner`, and leaves it locked. False if the pool is damaged. */
-bool pool_take(const struct pool *pool, uint64_t ticket, struct owner owner, size_t *index);
+static inline bool pool_take(const struct pool *pool, const struct taker *taker, struct owner owner,
+                             size_t *index) {
+    if (!pool_vacate_oldest(pool, taker, index)) {
+        return false;
+    }
+    pool_name_owner(pool, *index, owner);
+    return true;
+}
 
 /* Locks the unit again if the lane still owns it, from a position in [least, most]. */
 bool pool_resume(const struct pool *pool, uint64_t ticket, size_t index, size_t lane,

@@ -138,6 +138,15 @@ static bool rebuild(struct store *store, struct effort *effort) {
     while (store->leaves_rebuilt < store->tree.sizes[0] && !effort_is_spent(effort)) {
         size_t first = store->leaves_rebuilt,
                end = MIN(first + LEAVES_TOGETHER, store->tree.sizes[0]);
+        if (is_elastic(store)) {
+            size_t block = block_number(store, first);
+            size_t block_end = MIN((block + 1) * store->block_rows, store->tree.sizes[0]);
+            if (block >= store->block_count || !pool_has_memory(&store->block_pool, block)) {
+                store->leaves_rebuilt = block_end;
+                continue;
+            }
+            end = MIN(end, block_end);
+        }
         for (size_t cell = first; cell < end; cell++) {
             if (!(leaves[cell] >= 0 && leaves[cell] <= LARGEST_LEAF)) {
                 leaves[cell] = 0;
@@ -150,8 +159,42 @@ static bool rebuild(struct store *store, struct effort *effort) {
     return store->leaves_rebuilt == store->tree.sizes[0];
 }
 
+static bool group_has_memory(const struct store *store, size_t group) {
+    size_t last = MIN(block_number(store, (group + 1) * FAN_OUT - 1), store->block_count - 1);
+    for (size_t block = block_number(store, group * FAN_OUT); block <= last; block++) {
+        if (pool_has_memory(&store->block_pool, block)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* No descent may reach leaves whose pages were given back. A group that also has a neighbour's
+ * leaves keeps its page, and is cleared when that neighbour goes. */
+static void clear_retired_blocks(struct store *store) {
+    uint64_t retirements = load_acquire(&store->control[RETIREMENTS]); /* [retired] */
+    if (store->retirements_seen == retirements + 1) {
+        return;
+    }
+    for (size_t index = 0; index < store->block_count; index++) {
+        struct block *block = &store->blocks[index];
+        uint64_t count = load_relaxed(&block->retirements);
+        if (count != load_relaxed(&block->cleared) && !pool_has_memory(&store->block_pool, index)) {
+            size_t first = index * store->block_rows / FAN_OUT;
+            size_t last = ((index + 1) * store->block_rows - 1) / FAN_OUT;
+            tree_clear_groups(&store->tree, first + group_has_memory(store, first),
+                              last + !group_has_memory(store, last));
+            store_relaxed(&block->cleared, count);
+        }
+    }
+    store->retirements_seen = retirements + 1;
+}
+
 /* Its goals are fixed when it begins, so that it ends however fast the writers are. */
 static enum outcome catch_up(struct store *store, struct effort *effort) {
+    if (is_elastic(store)) {
+        clear_retired_blocks(store);
+    }
     if (!rebuild(store, effort)) {
         return UNFINISHED;
     }
@@ -234,6 +277,7 @@ static size_t update_block(struct store *store, const int64_t *ids, const float 
 
 enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,
                              size_t count, size_t *late, struct effort *effort) {
+    word *reads = read_begin(&store->readers);
     enum outcome outcome = priority_lock(store, effort);
     *late = 0;
     if (outcome == DONE) {
@@ -243,6 +287,7 @@ enum outcome priority_update(struct store *store, const int64_t *ids, const floa
         priority_unlock(store);
         count_up(&store->control[LATE_UPDATES], *late);
     }
+    read_end(reads);
     return outcome;
 }
 

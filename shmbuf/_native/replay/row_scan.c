@@ -112,31 +112,41 @@ static void scan_block(struct store *store, struct row first, size_t count, stru
     }
 }
 
+/* Scans the lane's next rows, and tells how many there were. */
+static enum outcome scan_next_rows(struct store *store, size_t index, size_t *count) {
+    struct lane *lane = &store->lanes[index];
+    uint64_t scanned_end = load_relaxed(&lane->scanned_end);
+    struct span span;
+    if (!lane_span(lane, store->lane_rows, &span) || scanned_end > span.end) {
+        return CORRUPT;
+    }
+    uint64_t position = MAX(scanned_end, span.oldest);
+    struct row first = locate(store, index, position);
+    size_t most = MAX(BLOCK_BYTES / store->row_bytes, 1);
+    if (!(*count = MIN(MIN(span.end - position, most), contiguous_rows(store, first)))) {
+        return DONE;
+    }
+    scan_block(store, first, *count, span);
+    CRASH_POINT("scan.verdicts_stored");
+    uint64_t intact = lane_oldest_intact(lane, store->lane_rows), end = position + *count;
+    uint64_t missed = MIN(MAX(intact, position), end) - scanned_end;
+    store_release(&lane->scanned_end, end); /* [scanned] */
+    CRASH_POINT("scan.end_moved");
+    count_up(&store->control[MISSED], missed);
+    count_up(&store->control[SCANNED], end - scanned_end - missed);
+    return DONE;
+}
+
 enum outcome scan_ahead(struct store *store, size_t most_bytes, size_t *scanned) {
-    size_t block = MAX(BLOCK_BYTES / store->row_bytes, 1);
     *scanned = 0;
-    for (size_t index = 0; index < store->lane_count; index++) {
-        struct lane *lane = &store->lanes[index];
-        for (size_t bytes = 0; bytes < most_bytes;) {
-            uint64_t scanned_end = load_relaxed(&lane->scanned_end);
-            struct span span;
-            if (!lane_span(lane, store->lane_rows, &span) || scanned_end > span.end) {
-                return CORRUPT;
+    for (size_t lane = 0; lane < store->lane_count; lane++) {
+        for (size_t bytes = 0, count = 1; count && bytes < most_bytes;) {
+            word *reads = read_begin(&store->readers);
+            enum outcome outcome = scan_next_rows(store, lane, &count);
+            read_end(reads);
+            if (outcome != DONE) {
+                return outcome;
             }
-            uint64_t position = MAX(scanned_end, span.oldest);
-            struct row first = locate(store, index, position);
-            size_t count = MIN(MIN(span.end - position, block), contiguous_rows(store, first));
-            if (!count) {
-                break;
-            }
-            scan_block(store, first, count, span);
-            CRASH_POINT("scan.verdicts_stored");
-            uint64_t intact = lane_oldest_intact(lane, store->lane_rows);
-            uint64_t missed = MIN(MAX(intact, position), position + count) - scanned_end;
-            store_release(&lane->scanned_end, position + count); /* [scanned] */
-            CRASH_POINT("scan.end_moved");
-            count_up(&store->control[MISSED], missed);
-            count_up(&store->control[SCANNED], position + count - scanned_end - missed);
             *scanned += count;
             bytes += count * store->row_bytes;
         }

@@ -182,7 +182,9 @@ enum outcome sample_rows(struct store *store, const struct request *request, uin
     enum outcome outcome =
         drawing_open(&drawing, &reading, store, request, seed, effort) ? DONE : NO_MEMORY;
     for (size_t index = 0; outcome == DONE && index < request->count; index += MOST_PICKS) {
+        word *reads = read_begin(&store->readers);
         outcome = sample_chunk(&drawing, index, MIN(MOST_PICKS, request->count - index));
+        read_end(reads);
     }
     drawing_close(&drawing);
     if (outcome != DONE) {
@@ -211,12 +213,19 @@ enum outcome fetch_rows(struct store *store, const struct request *request, size
     if (!drawing_open(&drawing, &reading, store, request, 0, &effort)) {
         return NO_MEMORY;
     }
-    enum outcome outcome = view_refresh(&reading) ? DONE : CORRUPT;
+    /* A read that may hold up the giving back of memory is kept short. */
+    size_t together = is_elastic(store) ? 16 * MOST_PICKS : request->count;
+    enum outcome outcome = DONE;
     *found = 0;
-    for (size_t i = 0; outcome == DONE && i < request->count; i++) {
-        if (fetch_row(&reading, (uint64_t)request->ids[i], *found)) {
-            request->ids[(*found)++] = request->ids[i];
+    for (size_t i = 0; outcome == DONE && i < request->count;) {
+        word *reads = read_begin(&store->readers);
+        outcome = view_refresh(&reading) ? DONE : CORRUPT;
+        for (size_t end = MIN(i + together, request->count); outcome == DONE && i < end; i++) {
+            if (fetch_row(&reading, (uint64_t)request->ids[i], *found)) {
+                request->ids[(*found)++] = request->ids[i];
+            }
         }
+        read_end(reads);
     }
     drawing_close(&drawing);
     return outcome;
@@ -234,11 +243,13 @@ enum outcome sample_episodes(struct store *store, uint64_t seed, size_t min_step
         struct pick pick;
         drawing.random = scramble(seed + made);
         drawing.rejected = 0;
+        word *reads = read_begin(&store->readers);
         if ((outcome = draw_picks(&drawing, &pick, NULL, 1, true)) == DONE) {
             episodes[made] = (struct candidate){(uint64_t)id_of(store, pick.row), pick.ahead};
             steps += pick.ahead;
             outcome = window_is_intact(store, &pick) ? DONE : OVERTAKEN;
         }
+        read_end(reads);
     }
     drawing_close(&drawing);
     *count = made;

@@ -8,6 +8,8 @@
 #pragma once
 
 #include "../events.h"
+#include "../pages.h"
+#include "../readers.h"
 #include "pool.h"
 #include "tree.h"
 
@@ -51,6 +53,22 @@ struct leaf_cursor {
 struct block {
     _Alignas(CACHE_LINE) struct unit unit;
     word invalid_before; /* the lane's invalid rows below the owner's position */
+    /* How often its memory was given back, and how many of those the sampler has cleared up after.
+     */
+    word retirements, cleared;
+};
+
+#define LOG_ALIGNMENT 8
+
+struct log_block {
+    _Alignas(CACHE_LINE) struct unit unit;
+    word used; /* bytes */
+};
+
+/* See Geometry in format/geometry.py. */
+struct geometry {
+    size_t block_rows, blocks, finals;
+    size_t least_blocks, log_block_bytes, log_blocks, least_log_blocks;
 };
 
 struct store {
@@ -82,6 +100,16 @@ struct store {
     uint32_t *tables;     /* per lane: the blocks of its chain, in a circle */
     size_t table_entries; /* a power of two, and at least block_count */
 
+    /* Only if elastic. Its finals are in a log, whose blocks are the units of `final_pool`. */
+    struct log_block *log_blocks;
+    size_t log_block_bytes, log_bytes;
+    word *final_offsets;  /* per cell, in place of `final_slots` */
+    const char *nothing;  /* a row and a final of zeros, to read in place of memory that is gone */
+    uint64_t least_bytes, most_bytes;
+    struct backing backing;
+    struct readers readers;
+    uint64_t retirements_seen; /* by this process as the sampler, plus 1 */
+
     float *first_priorities; /* NULL without priorities; negative where the writer gave none */
     struct tree tree;
     double alpha, epsilon;
@@ -95,8 +123,7 @@ struct store {
 };
 
 /* Call these in turn: the first once `lane_count` is set, and the second once the regions are. */
-void store_set_geometry(struct store *store, size_t block_rows, size_t blocks, size_t finals,
-                        bool pooled);
+void store_set_geometry(struct store *store, const struct geometry *geometry, bool pooled);
 void store_open_pools(struct store *store, int probe_descriptor);
 
 /* A row and where it lies. `offset` counts from the start of its block. */
@@ -108,6 +135,10 @@ struct row {
 
 static inline bool is_pooled(const struct store *store) {
     return store->lane_rows == POOLED;
+}
+
+static inline bool is_elastic(const struct store *store) {
+    return store->block_pool.least_count;
 }
 
 /* A division by block_rows. The estimate is at most 1 short. */
@@ -245,8 +276,30 @@ static inline size_t final_index(const struct store *store, struct row row) {
     return first + MIN(slot, store->final_capacity - 1);
 }
 
-static inline char *final_of(const struct store *store, struct row row) {
+/* A torn offset must not lead to a page that was given back, either. */
+static inline const char *log_at(const struct store *store, uint64_t offset, size_t size) {
+    offset = offset / LOG_ALIGNMENT * LOG_ALIGNMENT;
+    size_t block = offset / store->log_block_bytes;
+    bool present = offset < store->log_bytes && pool_has_memory(&store->final_pool, block) &&
+                   offset + size <= (block + 1) * store->log_block_bytes;
+    return present ? store->finals + offset : NULL;
+}
+
+static inline const char *final_of(const struct store *store, struct row row) {
+    if (is_elastic(store)) {
+        const char *final =
+            log_at(store, load_relaxed(&store->final_offsets[row.cell]), store->final_bytes);
+        return final ? final : store->nothing;
+    }
     return store->finals + final_index(store, row) * store->final_bytes;
+}
+
+/* The row that follows. Where torn flags have promised one, it may lie in no block. */
+static inline const char *successor_of(const struct store *store, struct row row) {
+    struct row next = step_after(store, row);
+    return next.offset >= store->envs || pool_has_memory(&store->block_pool, block_of(store, next))
+               ? row_at(store, next.cell)
+               : store->nothing;
 }
 
 /* For a row with ROW_BREAKS alone. Ask before reading the final, and again afterwards. */
@@ -266,5 +319,5 @@ static inline const char *value_of(const struct store *store, const struct colum
     if (has_final(flags_at(store, row.cell))) {
         return final_of(store, row) + column->offset;
     }
-    return row_at(store, step_after(store, row).cell) + store->columns[column->source].offset;
+    return successor_of(store, row) + store->columns[column->source].offset;
 }

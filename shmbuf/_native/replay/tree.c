@@ -25,13 +25,27 @@ float tree_total(const struct tree *tree) {
     return sum_of(tree->levels[tree->depth - 1]);
 }
 
-void tree_refresh_range(struct tree *tree, size_t first, size_t end) {
-    for (size_t level = 1; level < tree->depth; level++) {
+/* The nodes are those of the level below `level`. */
+static void refresh_from(struct tree *tree, size_t level, size_t first, size_t end) {
+    for (; level < tree->depth; level++) {
         first /= FAN_OUT;
         end = (end + FAN_OUT - 1) / FAN_OUT;
         for (size_t node = first; node < end; node++) {
             tree->levels[level][node] = sum_of(tree->levels[level - 1] + node * FAN_OUT);
         }
+    }
+}
+
+void tree_refresh_range(struct tree *tree, size_t first, size_t end) {
+    refresh_from(tree, 1, first, end);
+}
+
+void tree_clear_groups(struct tree *tree, size_t first, size_t end) {
+    if (tree->depth > 1 && first < end) {
+        for (size_t group = first; group < end; group++) {
+            tree->levels[1][group] = 0;
+        }
+        refresh_from(tree, 2, first, end);
     }
 }
 

@@ -22,6 +22,9 @@ float tree_total(const struct tree *tree);
 void tree_refresh_range(struct tree *tree, size_t first, size_t end);
 void tree_refresh_each(struct tree *tree, size_t *leaves, size_t count);
 
+/* Sets to zero the sums of the groups of leaves in [first, end), without touching the leaves. */
+void tree_clear_groups(struct tree *tree, size_t first, size_t end);
+
 /* Finds the leaf at each of the `masses` along the total, and uses those up. They are doubles,
  * since a float has too few bits to tell the leaves of a large tree apart. */
 void tree_find(const struct tree *tree, double *masses, size_t *leaves, size_t count);

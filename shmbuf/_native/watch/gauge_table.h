@@ -1,7 +1,7 @@
 /* The files behind each limit, kept open, and the arithmetic on them. */
 #pragma once
 
-#include "gauges.h"
+#include "level.h"
 
 /* A gauge's headroom is limit - usage + reclaimable - withheld, each term a sum of figures.
  * Half of the reclaimable slab counts too, less what shared memory pins. */

@@ -174,6 +174,8 @@ class ReplayConversion:
             if (old := left_out - without_next) > 0:
                 early = any(lane.evicted_early for lane in storage.lanes())
                 remedy = "lower Episodes(mean_length=)" if early else "raise capacity"
+                if storage.rows_with_memory() < storage.geometry.rows:
+                    remedy = "give the job more memory, or raise max_bytes,"
                 causes.append(f"the oldest {old:,} do not fit ({remedy} to keep them)")
             if without_next:
                 causes.append(f"{without_next:,} were saved before their next observation came")
@@ -230,8 +232,7 @@ class _LaneLoader:
         links[~np.concatenate([self._had_next, has_next[:-1]])] |= _LINK_NO_NEXT
         self._had_next = has_next[-1:].copy()
         priorities = steps.priorities.reshape(-1) if storage.spec.priority else None
-        # Nobody else can write yet, so any ticket will do.
-        writer = self._writer or _native.Writer(storage.native, self._lane, 1)
+        writer = self._writer or storage.writer(self._lane)
         self._writer = None if is_last else writer
         rows = conversion.fields_of(steps)
         outcome = writer.add(rows, valid.reshape(-1), priorities, links.reshape(-1), False)

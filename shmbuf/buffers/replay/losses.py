@@ -64,7 +64,9 @@ def count_losses(storage: ReplayStorage, lanes: Sequence[LaneState], outdated: i
     """``outdated`` is what an `AgeGauge` has found, which the lanes' counters alone cannot show."""
     evicted_early = sum(lane.evicted_early for lane in lanes)
     if storage.spec.pooled:
-        due = min(sum(lane.end for lane in lanes), storage.geometry.rows, storage.spec.capacity)
+        due = min(
+            sum(lane.end for lane in lanes), storage.rows_with_memory(), storage.spec.capacity
+        )
         missing = max(0, due - sum(lane.end - lane.oldest for lane in lanes))
         unused, evicted_early = (0, missing) if evicted_early else (missing, 0)
     else:
@@ -114,6 +116,8 @@ class AgeGauge:
 
 
 def _finals_advice(storage: ReplayStorage, lanes: Sequence[LaneState]) -> str:
+    if storage.is_elastic:
+        return "its final observations need memory that it could not get. Give the job more"
     if pooled := storage.spec.pooled:
         shortest = sum(lane.end - lane.oldest for lane in lanes)
     else:
@@ -148,7 +152,7 @@ def explain_losses(
     ``aged`` is an `AgeGauge`'s count for each lane, and ``writing`` the lanes with a live writer.
     """
     spec, losses = storage.spec, count_losses(storage, lanes, sum(aged))
-    capacity, added = storage.geometry.rows, sum(lane.end for lane in lanes)
+    capacity, added = storage.rows_with_memory(), sum(lane.end for lane in lanes)
     if losses.unused > _MARKED * capacity and not spec.pooled:
         yield (
             "unused",
@@ -196,10 +200,25 @@ def explain_losses(
             f"cannot sample {losses.unsampleable:,} of its {capacity:,} rows, which are invalid, "
             "or lack the frames of their stack or their successor. Raise capacity to make room",
         )
-    if added > capacity and spec.capacity - capacity > _MARKED * spec.capacity:
+    if not storage.is_elastic and capacity < min(added, (1 - _MARKED) * spec.capacity):
         yield (
             "remainder",
             f"holds {capacity:,} rows and not {spec.capacity:,}, since each lane holds whole "
             f"steps. Make capacity a multiple of "
             f"{storage.envs * (1 if spec.pooled else len(lanes)):,}",
+        )
+
+
+def explain_ceiling(
+    storage: ReplayStorage, lanes: Sequence[LaneState], limit: str
+) -> Iterator[tuple[str, str]]:
+    """As `explain_losses`, for an elastic buffer that ``limit`` keeps from its capacity."""
+    rows, capacity = storage.rows_with_memory(), storage.spec.capacity
+    full = sum(lane.end for lane in lanes) > rows and any(lane.oldest for lane in lanes)
+    if full and limit not in ("capacity", "max_bytes") and rows < (1 - _MARKED) * capacity:
+        yield (
+            "ceiling",
+            f"has room for {rows:,} rows of its capacity of {capacity:,}, since it leaves the "
+            f"cushion free under the {limit} limit. To hold more, raise that limit or lower "
+            "cushion=",
         )

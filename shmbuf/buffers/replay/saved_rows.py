@@ -99,7 +99,7 @@ class SavedReplay:
         self.form = form = row_format(spec.fields, spec.episodes)
         self.lanes = [SavedLane() for _ in range(spec.writers)]
         self.sampled = self.late_updates = self.top_leaf_bits = 0
-        geometry = geometry_of(spec, form)
+        geometry = geometry_of(spec, form, reader.size)  # an elastic one had no smaller blocks
         records = geometry.blocks + geometry.rows // saved_together(spec, form) + spec.writers
         self.index_bytes = _INDEX_BYTES_PER_RECORD * min(
             records, reader.size // _LEAST_RECORD_BYTES

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -18,9 +19,10 @@ from shmbuf.format import words
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import Field
 from shmbuf.spec.specs import ReplaySpec
-from shmbuf.support.arguments import whole_number
+from shmbuf.support.arguments import MAX_BYTES, whole_number
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import importing
+from shmbuf.support.text import printable
 
 if TYPE_CHECKING:
     from shmbuf.buffers.replay.losses import AgeGauge
@@ -34,7 +36,9 @@ _SCANNED_TOGETHER_BYTES = 8 << 20  # of one lane, before the others get their tu
 class ReplayState(BufferState[ReplaySpec]):
     def __init__(self, session: Session, key: str) -> None:
         super().__init__(session, key)
-        self.storage = storage = ReplayStorage(self.segment, key, self.layout, self.spec)
+        self.storage = storage = ReplayStorage(
+            self.segment, key, self.layout, self.spec, session.ticket
+        )
         self._pacer = Pacer(self.spec.pacing, storage, self.control) if self.spec.pacing else None
         # A reference back to this state would keep the memory until the cycle collector runs.
         self.sampler = Sampler(BufferState(session, key), storage, self._pacer)
@@ -55,7 +59,26 @@ class ReplayState(BufferState[ReplaySpec]):
         with importing:
             from shmbuf.buffers.replay.losses import replay_stats
 
-        return replay_stats(self.storage, self._live_lanes(), self.control[words.OUTDATED])
+        stats = replay_stats(self.storage, self._live_lanes(), self.control[words.OUTDATED])
+        return stats | (self._memory_stats() if self.storage.is_elastic else {})
+
+    def _memory_stats(self) -> dict[str, Any]:
+        reserved, control = self.storage.native.reserved()[0], self.control
+        geometry, most = self.storage.geometry, int(self.spec.max_bytes or MAX_BYTES)
+        name = struct.pack("<3Q", *(control[words.BINDING + index] for index in range(3)))
+        rows_left = self.spec.capacity - self.storage.rows_with_memory()
+        room = {
+            "capacity": max(0, rows_left - geometry.block_rows) * self.storage.form.row_bytes,
+            "max_bytes": max(
+                0, most - reserved - geometry.block_rows * self.storage.form.row_bytes
+            ),
+            printable(name.rstrip(b"\0").decode(errors="replace")): control[words.ROOM],
+        }
+        return {
+            "reserved_bytes": reserved,
+            "given_back_bytes": control[words.GIVEN_BACK],
+            "limited_by": min(filter(None, room), key=room.__getitem__),
+        }
 
     def save(self, writer: RecordWriter, timeout: float | None) -> None:
         with importing:
@@ -80,13 +103,16 @@ class ReplayState(BufferState[ReplaySpec]):
 
     def losses(self) -> Iterator[tuple[str, str]]:
         with importing:
-            from shmbuf.buffers.replay.losses import AgeGauge, explain_losses
+            from shmbuf.buffers.replay.losses import AgeGauge, explain_ceiling, explain_losses
 
         self._ages = self._ages or AgeGauge()
         lanes = self.storage.lanes()
         aged = self._ages.outdated(self.storage, lanes)
         self.control[words.OUTDATED] = sum(aged)
-        return explain_losses(self.storage, lanes, aged, self._live_lanes())
+        yield from explain_losses(self.storage, lanes, aged, self._live_lanes())
+        if self.storage.is_elastic:
+            limit = self._memory_stats()["limited_by"]
+            yield from explain_ceiling(self.storage, lanes, limit)
 
     def writer(self, lane: int | None) -> LaneWriter:
         """Claims a lane. With none named, one that this peer already holds will do."""
@@ -103,7 +129,7 @@ class ReplayState(BufferState[ReplaySpec]):
                         "lane per writer process with writers=, or first have that process end or "
                         "call release_lane()"
                     )
-                self._writers[held] = LaneWriter(self.storage, self.key, held, self.session.ticket)
+                self._writers[held] = LaneWriter(self.storage, self.key, held)
             return self._writers[held]
 
     def release_lane(self, lane: int | None) -> None:

@@ -20,9 +20,10 @@ from shmbuf.errors import CorruptSegment
 from shmbuf.format import words
 from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import row_format
-from shmbuf.memory.segment import Segment
+from shmbuf.memory.segment import Segment, wants_huge_pages
 from shmbuf.spec.fields import FLOAT_DTYPES, Field, Fields, leaves, nest, storage_dtype
 from shmbuf.spec.specs import ReplaySpec
+from shmbuf.support.arguments import MAX_BYTES
 from shmbuf.support.forking import importing
 
 if TYPE_CHECKING:
@@ -57,7 +58,13 @@ def _nesting(key: str, fields: Field | Fields) -> Iterator[tuple[str, int]]:
 class ReplayStorage:
     """One process's view of a replay buffer's lanes."""
 
-    def __init__(self, segment: Segment, key: str, layout: BufferLayout, spec: ReplaySpec) -> None:
+    def __init__(
+        self, segment: Segment, key: str, layout: BufferLayout, spec: ReplaySpec, ticket: int
+    ) -> None:
+        """``ticket`` is this peer's, or 0 for an observer."""
+        self._ticket = ticket
+        self._gauges: _native.Gauges | None = None
+        self._in_file = segment.layout.backing == "shm"
         self._segment, self._key, self._regions = segment, key, layout.regions
         self.spec = spec
         self.envs = spec.envs_per_writer
@@ -68,6 +75,9 @@ class ReplayStorage:
         # The most that one lane can hold. Pooled lanes hold it at each other's expense.
         sharers = 1 if spec.pooled else spec.writers
         self.lane_rows, self.lane_finals = geometry.rows // sharers, geometry.finals // sharers
+        self.is_elastic = bool(geometry.least_blocks)
+        most = int(spec.max_bytes or MAX_BYTES)
+        elastic = (layout.least_bytes, most, self._in_file, wants_huge_pages(), ticket)
         self.native = _native.Store(
             segment.mapping,
             segment.native_regions(layout.regions),
@@ -76,6 +86,7 @@ class ReplayStorage:
             envs=self.envs,
             geometry=geometry,
             pooled=spec.pooled,
+            elastic=elastic if self.is_elastic else None,
             row_bytes=form.row_bytes,
             final_bytes=form.final_bytes,
             columns=[
@@ -92,6 +103,22 @@ class ReplayStorage:
             pad_with_zeros=spec.episodes is not None and spec.episodes.pad == "zero",
             priority=(spec.priority.alpha, spec.priority.epsilon) if spec.priority else None,
         )
+
+    def writer(self, lane: int) -> _native.Writer:
+        """For a lane that this peer holds. An elastic buffer grows under its writer's limits."""
+        if not self.is_elastic:
+            return _native.Writer(self.native, lane, self._ticket)
+        if self._gauges is None:
+            with importing:
+                from shmbuf.budget.native_gauges import writers_gauges
+
+            self._gauges = writers_gauges(self._segment.address.directory, on_mount=self._in_file)
+        return _native.Writer(self.native, lane, self._ticket, self._gauges)
+
+    def rows_with_memory(self) -> int:
+        if not self.is_elastic:
+            return self.geometry.rows
+        return self.native.reserved()[1] * self.geometry.block_rows
 
     def lane(self, index: int) -> LaneState:
         return LaneState(*self.native.lane(index))
@@ -172,13 +199,14 @@ class Run:
     def __init__(self, storage: ReplayStorage, lane: int, start: int, stop: int) -> None:
         self._storage, self.lane, self.start, self.stop = storage, lane, start, stop
         self._finals_kept: Callable[[], bool] = lambda: True
+        self._held: object = None  # keeps the pages of its views until they have been copied
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     def lost(self) -> int:
         """How many of its first rows have been overwritten by now."""
-        oldest = self._storage.lane(self.lane).oldest
+        oldest, self._held = self._storage.lane(self.lane).oldest, None
         return min(max(0, oldest - self.start), len(self)) if self._finals_kept() else len(self)
 
     def ids(self) -> NDArray[np.int64]:
@@ -190,8 +218,13 @@ class Run:
         return positions_of(ids, self._storage.spec.writers) - self.start
 
     def flags(self) -> NDArray[np.uint8]:
-        flags = self._storage.region("flags")
-        return np.concatenate([flags[:0], *(flags[cells] for cells in self._cells())])
+        """Those of rows that are gone may be anything."""
+        flags, held = self._storage.region("flags"), self._storage.native.hold_memory()
+        gone = self.lost() if self._storage.is_elastic else 0
+        kept = (flags[cells] for cells in self._cells(gone))
+        copied = np.concatenate([np.zeros(gone, np.uint8), *kept])
+        del held
+        return copied
 
     def sampled(self) -> Batch:
         """The rows that can be sampled, as a sample has them. It leaves out those that are lost."""
@@ -212,6 +245,8 @@ class Run:
 
     def stored(self) -> Iterator[NDArray[Any]]:
         """The parts of a snapshot's record, most of them views. The run must be contiguous."""
+        if self._storage.is_elastic:
+            return self._stored_if_held()
         (cells,) = self._cells()
         flags, *per_row = self._per_row(cells)
         if not self._storage.form.final_bytes:
@@ -229,6 +264,29 @@ class Run:
         ages = sources.astype(np.int64) - sources[np.searchsorted(steps, steps)]
         slots[ending] = sources[np.lexsort(((ages + room // 2) % room, steps))]
         return chain([flags], per_row, [slots], self._finals(sources))
+
+    def _stored_if_held(self) -> Iterator[NDArray[Any]]:
+        """`stored` for rows whose pages may have been given back. It yields less if any is lost."""
+        storage, held = self._storage, self._storage.native.hold_memory()
+        (cells,) = self._cells()
+        if self.lost():
+            return
+        self._held = held
+        del held
+        flags, *per_row = self._per_row(cells)
+        if not (size := storage.form.final_bytes):
+            yield from (flags, *per_row)
+            return
+        flags = flags.copy()
+        storage.lane(self.lane)  # a fence: a break's flag is set after its final is written
+        flags[flags & words.ROW_BREAKS != 0] |= words.ROW_ENDS
+        offsets = storage.region("final_offsets", "uint64")[cells][_has_final(flags)]
+        if storage.lane(self.lane).oldest <= self.start:  # or the offsets could lead anywhere
+            yield from (flags, *per_row, np.zeros(len(self), np.uint32))
+            log, offsets = storage.region("log"), offsets.astype(np.int64)
+            edges = np.flatnonzero(np.diff(offsets, prepend=-size - 1, append=-1) != size)
+            for first, stop in pairwise(edges):
+                yield log[offsets[first] : offsets[stop - 1] + size]
 
     def load(self, read_into: Callable[[NDArray[Any]], None]) -> tuple[int, int | None]:
         """The inverse of `stored`, in a fixed lane.
@@ -253,8 +311,8 @@ class Run:
             next_final = (int(slots[-1]) + 1) % storage.lane_finals
         return int(np.count_nonzero(flags & words.ROW_INVALID)), next_final
 
-    def _cells(self) -> Iterator[slice]:
-        position = self.start
+    def _cells(self, skipped: int = 0) -> Iterator[slice]:
+        position = self.start + skipped
         while position < self.stop:
             cell, _, ahead, _ = self._storage.native.locate(self.lane, position)
             count = min(ahead, self.stop - position)
@@ -266,7 +324,7 @@ class Run:
         regions = [storage.region("flags"), storage.region("rows", width=storage.form.row_bytes)]
         if storage.spec.priority:
             regions += [storage.region(name, "float32") for name in ("first_priorities", "tree")]
-        if storage.form.final_bytes:
+        if storage.geometry.finals:
             regions.append(storage.region("final_slots", "uint32"))
         return [region[cells] for region in regions]
 

@@ -54,9 +54,9 @@ class Addition:
 class LaneWriter:
     """Writes one lane. All handles of a process that name no other lane share it."""
 
-    def __init__(self, storage: ReplayStorage, key: str, lane: int, ticket: int) -> None:
+    def __init__(self, storage: ReplayStorage, key: str, lane: int) -> None:
         self.lane = lane
-        self.native = _native.Writer(storage.native, lane, ticket)
+        self.native = storage.writer(lane)
         self.released = False
         self._key, self._envs = key, storage.envs
         self._awaited_chunk: tuple[bytes, int] | None = None

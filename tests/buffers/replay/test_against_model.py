@@ -1,5 +1,6 @@
 """Random histories over every combination of features, each compared with the naive model."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -7,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from elastic_kit import UNBOUNDED, let_grow, look, vise
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -15,7 +17,7 @@ from replay_model import Model, Pool, Row
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Guard, Priority, ReplaySpec
 from shmbuf.buffers.replay.state import ReplayState
-from shmbuf.format import geometry
+from shmbuf.format import geometry, words
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import write_settings
 
@@ -56,8 +58,10 @@ class ReplayMachine(RuleBasedStateMachine):
         self.fields = dict(zip(NAMES, kinds, strict=True))
         self.top_certain = self.top_possible = 0.0
         stack = {"obs": frames} if frames > 1 else None
-        pooled, block_steps = bool(rng.integers(2)), int(rng.choice([1, 2, 3, 4]))
-        blocks = self.lane_steps * lanes // block_steps
+        pooled, self.elastic = (kind := rng.integers(3)) > 0, bool(kind == 2)
+        block_steps = int(rng.choice([1, 2, 3, 4]))
+        self.lane_steps *= 1 + 3 * self.elastic
+        blocks, self.least = self.lane_steps * lanes // block_steps, 4 * lanes * envs
         replay = ReplaySpec(
             self.fields,
             self.lane_steps * lanes * envs,
@@ -65,19 +69,23 @@ class ReplayMachine(RuleBasedStateMachine):
             envs_per_writer=envs,
             episodes=Episodes(store_once=store_once, stack=stack, pad=pad),
             priority=Priority(alpha=0.5, epsilon=0) if self.prioritized else None,
-            pooled=pooled,
+            pooled=bool(pooled),
+            min_capacity=self.least if self.elastic else None,
         )
         self.folder = tempfile.mkdtemp(dir=os.environ["SHMBUF_DIR"])
         self.model = Model(lanes, envs, frames, pad, store_once)
         self.serial = 0
         specs = {"replay": replay, "batches": BatchSpec("replay", 6, 2, n_step=3, gamma=GAMMA)}
         # A pool this small would have blocks of one step.
-        self.blocks = mock.patch.object(
-            geometry, "_pool_blocks", return_value=(block_steps * envs, blocks)
+        self.stack = contextlib.ExitStack()
+        self.stack.enter_context(
+            mock.patch.object(geometry, "_pool_blocks", return_value=(block_steps * envs, blocks))
         )
-        self.blocks.start()
-        self.adopt(shmbuf.allocate(None, specs))
-        if pooled:
+        self.limit = self.stack.enter_context(vise(stepped=True))
+        # Where the model cannot tell which rows go, it is told, and checks all else.
+        self.told_of_evictions = self.elastic
+        self.adopt(shmbuf.allocate(None, specs, cushion=0))
+        if pooled and not self.elastic:
             finals = ReplayState.of(self.session, "replay").storage.geometry.finals
             self.model.pool = Pool(self.model.oldest, block_steps, blocks, finals)
 
@@ -96,7 +104,7 @@ class ReplayMachine(RuleBasedStateMachine):
     def teardown(self):
         if hasattr(self, "arena"):
             self.close()
-            self.blocks.stop()
+            self.stack.close()
             shutil.rmtree(self.folder)
 
     def new_obs(self, rng):
@@ -158,7 +166,27 @@ class ReplayMachine(RuleBasedStateMachine):
 
     def age_out(self, lane):
         storage = ReplayState.of(self.session, "replay").storage
-        self.model.age_out(lane, self.lane_steps, storage.lane_finals)
+        if not self.told_of_evictions:
+            self.model.age_out(lane, self.lane_steps, storage.lane_finals)
+            return
+        oldest = [state.oldest // self.model.envs for state in storage.lanes()]
+        assert all(map(int.__ge__, oldest, self.model.oldest))
+        self.model.oldest[:] = oldest
+        if self.elastic and not self.replay._state().control[words.LOG_SHORTAGE]:
+            added = sum(len(rows) for envs in self.model.history for rows in envs)
+            assert len(self.model.held()) >= min(self.least, added)
+
+    @precondition(lambda self: self.elastic)
+    @rule(seed=seeds)
+    def give_back(self, seed):
+        rng, least = np.random.default_rng(seed), self.replay._state().layout.least_bytes
+        size = rng.uniform(least, self.arena.stats()["replay"].reserved_bytes)
+        self.limit.set(int(size * 41 / 40))
+        look(self.arena)
+        self.limit.set(UNBOUNDED)
+        if rng.random() < 0.7:
+            let_grow(self.replay)
+        self.age_out(0)
 
     @rule(lane=st.integers(0, 2), how=st.sampled_from(["leave", "release", "say"]))
     def break_time(self, lane, how):
@@ -182,11 +210,10 @@ class ReplayMachine(RuleBasedStateMachine):
 
     @rule()
     def save_and_restore(self):
-        if self.model.pool:
-            return
+        self.told_of_evictions, self.model.pool = self.replay.spec.pooled, None
         self.arena.save(path := os.path.join(self.folder, "snapshot"))
         self.close()
-        self.adopt(shmbuf.restore(None, path))
+        self.adopt(shmbuf.restore(None, path, cushion=0))
         for envs in self.model.history if self.model.store_once else ():
             for row in (rows[-1] for rows in envs if rows):
                 row.leaf = None  # the newest step's leaves are given again
@@ -226,7 +253,7 @@ class ReplayMachine(RuleBasedStateMachine):
         drawn = self.replay.sample(8000, timeout=0).ids
         assert set(drawn.tolist()) == {row.id for row in self.usable()}
 
-    @precondition(lambda self: self.usable() and not self.model.pool)
+    @precondition(lambda self: self.usable())
     @rule()
     def go_through_the_double_buffer(self):
         self.save_and_restore()  # so that no slot was filled before the latest rows came

@@ -1,0 +1,100 @@
+#include "store_elastic.h"
+
+#include "../replay/elastic.h"
+
+#define PEER_COUNT 1024
+
+static word *find_own_reads(word *peers, uint64_t ticket) {
+    for (word *peer = peers; ticket && peer < peers + PEER_COUNT * PEER_WORD_COUNT;
+         peer += PEER_WORD_COUNT) {
+        if (load_relaxed(&peer[PEER_TICKET]) == ticket) {
+            return &peer[PEER_READS];
+        }
+    }
+    return NULL;
+}
+
+static word *find_bits(Mapping *mapping, PyObject *regions, const char *name, size_t count) {
+    return mapping_region(mapping, regions, name, (count + 63) / 64, sizeof(word));
+}
+
+bool store_open_elastic(Store *self, Mapping *mapping, PyObject *regions, PyObject *options) {
+    struct store *store = &self->store;
+    struct pool *blocks = &store->block_pool, *log = &store->final_pool;
+    struct readers *readers = &store->readers;
+    unsigned long long ticket;
+    int in_file, huge_pages;
+    if (!PyArg_ParseTuple(options, "KKppK", &store->least_bytes, &store->most_bytes, &in_file,
+                          &huge_pages, &ticket)) {
+        return false;
+    }
+    if (store->final_bytes &&
+        (!log->count || store->log_block_bytes % LOG_ALIGNMENT ||
+         store->log_block_bytes < store->final_bytes)) {
+        PyErr_SetString(PyExc_ValueError, "the log's blocks do not hold a final");
+        return false;
+    }
+    if (!(store->nothing = calloc(1, MAX(store->row_bytes, store->final_bytes)))) {
+        PyErr_NoMemory();
+        return false;
+    }
+    size_t rows = store->final_bytes ? store->block_count * store->block_rows : 0;
+    if (!(blocks->wanted = find_bits(mapping, regions, "wanted_blocks", blocks->count)) ||
+        !(log->wanted = find_bits(mapping, regions, "wanted_log_blocks", log->count)) ||
+        !(store->log_blocks = mapping_region(mapping, regions, "log_blocks", log->count,
+                                             sizeof(struct log_block))) ||
+        !(store->finals =
+              mapping_region(mapping, regions, "log", log->count, store->log_block_bytes)) ||
+        !(store->final_offsets =
+              mapping_region(mapping, regions, "final_offsets", rows, sizeof(word))) ||
+        !(readers->epoch = mapping_region(mapping, regions, "read_epoch", 1, sizeof(word))) ||
+        !(readers->peers = mapping_region(mapping, regions, "peers", PEER_COUNT,
+                                          PEER_WORD_COUNT * sizeof(word)))) {
+        return false;
+    }
+    readers->peer_count = PEER_COUNT;
+    readers->own_reads = find_own_reads(readers->peers, ticket);
+    readers->probe_descriptor = mapping->descriptor;
+    store->backing = (struct backing){mapping->base, in_file ? mapping->descriptor : -1, huge_pages};
+    return true;
+}
+
+PyObject *store_reserved(Store *self, PyObject *unused) {
+    if (!is_elastic(&self->store)) {
+        return PyErr_Format(PyExc_ValueError, "the buffer is not elastic");
+    }
+    return endpoint_is_open(&self->endpoint)
+               ? Py_BuildValue("Kn", elastic_bytes(&self->store),
+                               elastic_units(&self->store.block_pool))
+               : NULL;
+}
+
+struct hold {
+    PyObject *mapping;
+    word *reads;
+    unsigned fork_depth;
+};
+
+static void end_hold(PyObject *capsule) {
+    struct hold *hold = PyCapsule_GetPointer(capsule, NULL);
+    if (hold->fork_depth == fork_depth) {
+        read_end(hold->reads);
+    }
+    Py_DECREF(hold->mapping);
+    free(hold);
+}
+
+PyObject *store_hold_memory(Store *self, PyObject *unused) {
+    if (!endpoint_is_open(&self->endpoint)) {
+        return NULL;
+    }
+    struct hold *hold = malloc(sizeof *hold);
+    PyObject *capsule = hold ? PyCapsule_New(hold, NULL, end_hold) : PyErr_NoMemory();
+    if (!capsule) {
+        free(hold);
+        return NULL;
+    }
+    *hold = (struct hold){Py_NewRef((PyObject *)self->endpoint.mapping),
+                          read_begin(&self->store.readers), fork_depth};
+    return capsule;
+}

@@ -1,0 +1,34 @@
+#include "readers.h"
+
+#include "futex.h"
+
+#include <time.h>
+
+#define PAUSE_NS 100000
+
+static bool drain(const struct readers *readers, size_t which, uint64_t deadline) {
+    for (size_t index = 0; index < readers->peer_count; index++) {
+        word *peer = readers->peers + index * PEER_WORD_COUNT;
+        uint64_t ticket;
+        while (load_acquire(&peer[PEER_READS + which]) && /* [drained] */
+               (ticket = load_relaxed(&peer[PEER_TICKET])) &&
+               byte_is_locked(readers->probe_descriptor, ticket)) {
+            if (clock_ns() >= deadline) {
+                return false;
+            }
+            nanosleep(&(struct timespec){.tv_nsec = PAUSE_NS}, NULL);
+        }
+    }
+    return true;
+}
+
+/* A reader may have chosen its word long ago, so both must be seen empty. */
+bool readers_drain(const struct readers *readers, uint64_t most_ns) {
+    uint64_t deadline = clock_ns() + most_ns, epoch = load_relaxed(readers->epoch);
+    atomic_thread_fence(memory_order_seq_cst); /* [drain] */
+    if (!drain(readers, (epoch + 1) % 2, deadline)) {
+        return false;
+    }
+    store_relaxed(readers->epoch, epoch + 1);
+    return drain(readers, epoch % 2, deadline);
+}

@@ -1,0 +1,249 @@
+#include "elastic.h"
+
+#include "../watch/room.h"
+#include "log.h"
+
+#define MOST_ARRAYS 6
+/* Each array's pages may reach beyond its blocks. */
+#define ROUNDING_BYTES ((uint64_t)64 << 10)
+
+/* Memory that has a part for each unit of a pool. */
+struct array {
+    char *base;
+    size_t unit_bytes;
+};
+
+/* The tree's sums are not among them, since they are never given back. */
+static size_t arrays_of(const struct store *store, const struct pool *pool, struct array *arrays) {
+    if (pool == &store->final_pool) {
+        arrays[0] = (struct array){store->finals, store->log_block_bytes};
+        return 1;
+    }
+    size_t rows = store->block_rows, count = 0;
+    arrays[count++] = (struct array){store->rows, rows * store->row_bytes};
+    arrays[count++] = (struct array){(char *)store->flags, rows};
+    arrays[count++] = (struct array){(char *)store->verdicts, rows};
+    if (store->first_priorities) {
+        arrays[count++] = (struct array){(char *)store->first_priorities, rows * sizeof(float)};
+        arrays[count++] = (struct array){(char *)store->tree.levels[0], rows * sizeof(float)};
+    }
+    if (store->final_bytes) {
+        arrays[count++] = (struct array){(char *)store->final_offsets, rows * sizeof(word)};
+    }
+    return count;
+}
+
+static uint64_t unit_bytes(const struct store *store, const struct pool *pool) {
+    struct array arrays[MOST_ARRAYS];
+    uint64_t bytes = 0;
+    for (size_t count = arrays_of(store, pool, arrays); count--;) {
+        bytes += arrays[count].unit_bytes;
+    }
+    bool has_sums = store->first_priorities && pool == &store->block_pool;
+    return bytes + (has_sums ? store->block_rows * sizeof(float) / (FAN_OUT - 1) : 0);
+}
+
+size_t elastic_units(const struct pool *pool) {
+    size_t units = 0;
+    for (size_t index = 0; index < pool->count; index += 64) {
+        units += (size_t)__builtin_popcountll(load_relaxed(&pool->wanted[index / 64]));
+    }
+    return units;
+}
+
+static uint64_t grown_bytes(const struct store *store, const struct pool *pool) {
+    return (MAX(elastic_units(pool), pool->least_count) - pool->least_count) *
+           unit_bytes(store, pool);
+}
+
+uint64_t elastic_bytes(const struct store *store) {
+    return store->least_bytes + grown_bytes(store, &store->block_pool) +
+           grown_bytes(store, &store->final_pool);
+}
+
+static void set_wanted(const struct pool *pool, size_t index, bool wanted) {
+    uint64_t bit = UINT64_C(1) << index % 64;
+    if (wanted) {
+        atomic_fetch_or_explicit(&pool->wanted[index / 64], bit, memory_order_relaxed);
+    } else {
+        atomic_fetch_and_explicit(&pool->wanted[index / 64], ~bit, memory_order_relaxed);
+    }
+}
+
+/* What is left once every writer has reserved what it has announced. Each announces first and then
+ * looks, so of two that grow at once one at least counts the other, and neither waits. */
+static int64_t room_after_growing(const struct grower *grower) {
+    const struct store *store = grower->store;
+    atomic_thread_fence(memory_order_seq_cst); /* [announce] */
+    uint64_t size = elastic_bytes(store), pending = 0;
+    uint64_t most = MIN(store->most_bytes, load_relaxed(&store->control[CEILING]));
+    int64_t room = (int64_t)MIN(most, (uint64_t)INT64_MAX) - (int64_t)(size + ROUNDING_BYTES);
+    if (room < 0 || !grower->gauges) {
+        return room;
+    }
+    for (size_t lane = 0; lane < store->lane_count; lane++) {
+        pending += load_acquire(&store->lanes[lane].reserving); /* [announce] */
+    }
+    struct level levels[MOST_GAUGES];
+    struct cushions cushions = {load_relaxed(&store->control[CUSHION]),
+                                load_relaxed(&store->control[MOUNT_CUSHION])};
+    for (size_t count = gauges_read(grower->gauges, size, levels); count--;) {
+        room = MIN(room, room_to_grow(&levels[count], cushions, size) - (int64_t)pending);
+    }
+    return room;
+}
+
+static bool reserve_sums(const struct store *store, size_t block) {
+    size_t first = block * store->block_rows, last = first + store->block_rows - 1;
+    for (size_t level = 1; level < store->tree.depth; level++) {
+        first /= FAN_OUT;
+        last /= FAN_OUT;
+        if (!pages_reserve(&store->backing, (char *)(store->tree.levels[level] + first),
+                           (last + 1 - first) * sizeof(float))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool reserve(const struct store *store, const struct pool *pool, size_t index, bool huge) {
+    struct array arrays[MOST_ARRAYS];
+    size_t count = arrays_of(store, pool, arrays);
+    for (const struct array *array = arrays; array < arrays + count; array++) {
+        char *start = array->base + index * array->unit_bytes;
+        if (huge && array->base == store->rows) {
+            pages_prefer_huge(&store->backing, start, array->unit_bytes,
+                              array->base + pool->count * array->unit_bytes);
+        }
+        if (!pages_reserve(&store->backing, start, array->unit_bytes)) {
+            return false;
+        }
+        CRASH_POINT("elastic.reserving");
+    }
+    return pool != &store->block_pool || reserve_sums(store, index);
+}
+
+static bool grow(const struct taker *taker, const struct pool *pool, size_t index) {
+    const struct grower *grower = (const struct grower *)taker;
+    struct store *store = grower->store;
+    word *reserving = &store->lanes[grower->lane].reserving;
+    set_wanted(pool, index, true);
+    store_relaxed(reserving, unit_bytes(store, pool));
+    CRASH_POINT("elastic.announced");
+    int64_t room = room_after_growing(grower);
+    bool grown = room >= 0 && reserve(store, pool, index, room >= 2 * (int64_t)HUGE_PAGE_BYTES);
+    if (grown) {
+        store_release(&pool_unit(pool, index)->owner, OWNER_RESERVED); /* [owner] */
+        CRASH_POINT("elastic.reserved");
+    } else {
+        set_wanted(pool, index, false);
+    }
+    store_release(reserving, 0); /* [announce] */
+    return grown;
+}
+
+void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
+                 struct gauges *gauges) {
+    *grower = (struct grower){{ticket, is_elastic(store) ? grow : NULL}, store, lane, gauges};
+    if (is_elastic(store)) {
+        store_relaxed(&store->lanes[lane].reserving, 0); /* a dead writer's */
+    }
+}
+
+/* Only the watch takes memory away, so it can rely on this count. */
+static size_t units_above_least(const struct pool *pool) {
+    size_t units = 0;
+    for (size_t index = pool_next_wanted(pool, 0); index < pool->count;
+         index = pool_next_wanted(pool, index + 1)) {
+        units += pool_has_memory(pool, index);
+    }
+    return units - MIN(units, pool->least_count);
+}
+
+static void retire_locked(const struct pool *pool, size_t index) {
+    store_release(&pool_unit(pool, index)->owner, 0); /* [owner] */
+    CRASH_POINT("elastic.marked");
+    set_wanted(pool, index, false);
+    pool_unlock(pool, index);
+}
+
+static uint64_t retire_rows(struct store *store, uint64_t ticket, uint64_t bytes) {
+    const struct pool *pool = &store->block_pool;
+    uint64_t retired = 0, each = unit_bytes(store, pool);
+    size_t block;
+    for (size_t spare = units_above_least(pool);
+         spare-- && retired < bytes && pool_vacate_oldest(pool, &(struct taker){.ticket = ticket}, &block);
+         retired += each) {
+        count_up(&store->blocks[block].retirements, 1);
+        retire_locked(pool, block);
+    }
+    atomic_fetch_add_explicit(&store->control[RETIREMENTS], retired > 0,
+                              memory_order_release); /* [retired] */
+    return retired;
+}
+
+static uint64_t retire_unused_log(struct store *store, uint64_t ticket, uint64_t bytes) {
+    const struct pool *pool = &store->final_pool;
+    uint64_t retired = 0;
+    size_t block = 0;
+    for (size_t spare = units_above_least(pool);
+         spare-- && retired < bytes && log_lock_unused(store, ticket, &block);
+         retired += store->log_block_bytes) {
+        retire_locked(pool, block);
+    }
+    return retired;
+}
+
+uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes, bool rows_only) {
+    if (rows_only) {
+        return retire_rows(store, ticket, bytes);
+    }
+    uint64_t retired = retire_unused_log(store, ticket, bytes), rows = 1;
+    while (retired < bytes && rows) {
+        /* Rows free their part of the log too, so they go only for their share of the bytes. */
+        double in_rows = (double)grown_bytes(store, &store->block_pool);
+        double share = in_rows / (in_rows + (double)grown_bytes(store, &store->final_pool) + 1);
+        rows = retire_rows(store, ticket, (uint64_t)((double)(bytes - retired) * share) + 1);
+        retired += rows;
+        retired += retire_unused_log(store, ticket, bytes - MIN(bytes, retired));
+    }
+    return retired;
+}
+
+static bool lock_if_bare(const struct pool *pool, uint64_t ticket, size_t index) {
+    if (pool_has_memory(pool, index) || !pool_try_lock(pool, ticket, index)) {
+        return false;
+    }
+    if (pool_has_memory(pool, index)) {
+        pool_unlock(pool, index);
+        return false;
+    }
+    return true;
+}
+
+/* Neighbours share pages, so whole runs are punched at once. */
+static bool sweep(const struct store *store, const struct pool *pool, uint64_t ticket) {
+    struct array arrays[MOST_ARRAYS];
+    size_t array_count = arrays_of(store, pool, arrays);
+    bool freed = true;
+    for (size_t first = 0, end; first < pool->count; first = end + 1) {
+        for (end = first; end < pool->count && lock_if_bare(pool, ticket, end); end++) {
+        }
+        for (size_t a = 0; end > first && a < array_count; a++) {
+            CRASH_POINT("elastic.punching");
+            freed &= pages_give_back(arrays[a].base + first * arrays[a].unit_bytes,
+                                     (end - first) * arrays[a].unit_bytes);
+        }
+        for (size_t index = first; index < end; index++) {
+            if (pool_is_wanted(pool, index)) {
+                set_wanted(pool, index, false); /* left by a peer that died holding it */
+            }
+            pool_unlock(pool, index);
+        }
+    }
+    return freed;
+}
+
+bool elastic_sweep(struct store *store, uint64_t ticket) {
+    return sweep(store, &store->block_pool, ticket) & sweep(store, &store->final_pool, ticket);
+}

@@ -1,0 +1,88 @@
+"""The cushion, and how far elastic buffers can be expected to grow under some limits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple, cast
+
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.errors import SchemaError
+from shmbuf.format.geometry import MOST_ROOM_BYTES
+from shmbuf.format.growth import BY_ROW
+from shmbuf.format.layout import BufferLayout
+from shmbuf.format.rows import row_format
+from shmbuf.spec.specs import ReplaySpec
+from shmbuf.support.sizes import Size, parse_size
+
+# As in _native/watch/room.h and _native/replay/memory_watch.c.
+_FAIRNESS_SHARE = 1 / 40
+_MOST_MOUNT_CUSHION_SHARE = 0.1
+# A buffer can follow a limit that is raised, up to this many times what it was.
+_RAISED = 4
+
+
+class Cushion(NamedTuple):
+    """The headroom that elastic buffers leave: a size, or a share of the smallest limit."""
+
+    size_bytes: int = 0
+    share: float = 0.1
+
+    @classmethod
+    def parse(cls, cushion: Size) -> Cushion:
+        if isinstance(cushion, str) and cushion.rstrip().endswith("%"):
+            percent = re.fullmatch(r"\s*(\d{1,2}(\.\d*)?|\.\d+)\s*%\s*", cushion, re.ASCII)
+            if percent:
+                return cls(0, float(percent[1]) / 100)
+            raise SchemaError(
+                f"cushion={cushion!r:.100} is no share that leaves room; pass one from '0%' to "
+                "below '100%', such as '10%', or a size, such as '512MiB'"
+            )
+        if (size := parse_size(cushion, "cushion")) < 1024 and str(cushion).strip() != "0":
+            raise SchemaError(
+                f"cushion={cushion!r} would be read as bytes; write a share as '10%', a size as "
+                "'512MiB', or 0 for none"
+            )
+        return cls(size, 0.0)
+
+    def under(self, limit: Limit, limits: Iterable[Limit]) -> int:
+        """Its bytes under one of the ``limits``."""
+        if limit.kind != "memory":
+            cap = limit.limit_bytes or 0
+            return int(min(self.size_bytes + self.share * cap, _MOST_MOUNT_CUSHION_SHARE * cap))
+        caps = (each.limit_bytes for each in limits if each.kind == "memory")
+        return self.size_bytes + int(self.share * min(filter(None, caps), default=0))
+
+
+def room_ever(limits: Iterable[Limit], mappings: int) -> int:
+    """More than a buffer could get under the limits, which bounds its addresses and its tables.
+
+    The arena has that many ``mappings`` of such a size, which some limits count whole.
+    """
+    sizes = [MOST_ROOM_BYTES]
+    for limit in limits:
+        if limit.limit_bytes and limit.kind == "memory" and limit.name != "commit":
+            sizes.append(limit.limit_bytes * (1 if limit.name == "host" else _RAISED))
+        elif limit.headroom_bytes and limit.kind != "mount":
+            sizes.append(limit.headroom_bytes // (2 * mappings))
+    return min(sizes)
+
+
+def growth_within(spare_bytes: int, least_bytes: int) -> int:
+    """By how much a buffer grows, with that much headroom beyond the cushion."""
+    return max(0, int((spare_bytes - _FAIRNESS_SHARE * least_bytes) / (1 + _FAIRNESS_SHARE)))
+
+
+def expected_rows(buffer: BufferLayout, grown_bytes: int) -> int:
+    """The rows that an elastic buffer has room for once it has grown by that much."""
+    geometry, regions, spec = buffer.geometry, buffer.regions, cast(ReplaySpec, buffer.spec)
+    assert geometry
+    each = sum(regions[name].size for name in (*BY_ROW, "tree")) / geometry.rows
+    if spec.episodes:
+        each += row_format(spec.fields, spec.episodes).final_bytes / spec.episodes.mean_length
+    rows = geometry.least_blocks * geometry.block_rows + int(grown_bytes / each)
+    return (
+        geometry.rows
+        if buffer.least_bytes + grown_bytes >= buffer.segment_bytes
+        else min(rows, geometry.rows)
+    )

@@ -1,0 +1,88 @@
+"""Scenes for an elastic buffer: a writer that grows it, and a watch that shrinks it."""
+
+import dataclasses
+import os
+from unittest import mock
+
+import numpy as np
+from crash_scenes import AddingEpisodes
+from elastic_kit import UNBOUNDED, let_grow, look, vise
+
+from shmbuf import Field
+from shmbuf.arena.memory_watch import MemoryWatch
+from shmbuf.budget.growth import Cushion
+from shmbuf.format import geometry
+
+LEAST, WIDTH = 16, 1024
+
+
+class Growing(AddingEpisodes):
+    """The victim grows the rows and the log. Each row has pages of its own, so a punch shows."""
+
+    spec = dataclasses.replace(
+        AddingEpisodes.spec,
+        fields={**AddingEpisodes.spec.fields, "wide": Field(WIDTH), "next_wide": Field(WIDTH)},
+        capacity=1200,
+        min_capacity=LEAST,
+        episodes=dataclasses.replace(AddingEpisodes.spec.episodes, mean_length=3),
+    )
+    STEP = 12
+
+    def __init__(self, stack):
+        self.limit = stack.enter_context(vise(stepped=True))
+        stack.enter_context(mock.patch.object(geometry, "_FINALS_FLOOR_BYTES", 0))
+        super().__init__(stack)
+        self.at_first = self.resident()
+        self.add(self.replay, 1, 30)
+
+    def rows(self, ids):
+        rows = super().rows(ids)
+        for name in ("", "next_"):
+            rows[f"{name}wide"] = np.repeat(rows[f"{name}value"][:, None], WIDTH, axis=1)
+        return rows
+
+    def check(self, batch):
+        super().check(batch)
+        for name in ("", "next_"):
+            assert (batch[f"{name}wide"] == batch[f"{name}value"][:, None]).all(), "punched"
+
+    def resident(self):
+        return 512 * os.fstat(self.arena._ref.session().segment.descriptor).st_blocks
+
+    def shrink(self):
+        self.limit.set(0)
+        look(self.arena)
+        self.limit.set(UNBOUNDED)
+
+    def grow(self, kept=60):
+        let_grow(self.replay)
+        end = self.add(self.replay, 1, 120)
+        self.check_holds(1, end - kept, end)
+
+    def while_stopped(self):
+        self.grow()
+        self.shrink()
+        self.held()
+        self.grow()
+
+    def afterwards(self, killed):
+        self.held()
+        self.grow()
+        self.shrink()
+        end = self.add(self.arena.replay(lane=0), 0, 3 * LEAST)
+        self.check_holds(0, end - LEAST // 2, end)
+        self.shrink()
+        assert self.resident() <= self.at_first + (128 << 10), "lost memory"
+
+
+class Shrinking(Growing):
+    """The victim is the watch. While it is stopped the survivor grows into what it has retired."""
+
+    def act(self, arm):
+        self.limit.set(0)
+        watch = MemoryWatch(self.arena._ref.session(), Cushion(), None, None)
+        arm()
+        watch.native.look()
+
+    def while_stopped(self):
+        self.grow(kept=LEAST // 2)  # it cannot grow into what the victim is punching
