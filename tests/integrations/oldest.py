@@ -36,7 +36,7 @@ TESTS = {
 PYTEST = next(r for r in PYPROJECT["dependency-groups"]["test"] if r.startswith("pytest>="))
 TOOLS = ["pytest-timeout", "hypothesis", "ale-py", "omegaconf", "ml-collections"]
 # What RLlib imports. Its own extra would pin another Gymnasium. Later pyarrows need NumPy 2.
-RLLIB = ["dm-tree", "lz4", "ormsgpack", "pyarrow<21", "pydantic", "tensorboardX"]
+RLLIB = ["dm-tree", "lz4", "ormsgpack", "pyarrow==23.*", "pydantic", "tensorboardX"]
 
 
 def oldest(requirement):
@@ -46,7 +46,7 @@ def oldest(requirement):
 
 
 def install(python, *arguments):
-    subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *arguments], check=True)
+    subprocess.run([python, "-m", "pip", "install", "-q", *arguments], check=True)
 
 
 def environment(name, bounded, *others):
