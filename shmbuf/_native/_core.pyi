@@ -49,8 +49,10 @@ class Gauges:
         self,
         directory: str,
         gauges: list[tuple[str, int, int, int, bool, bool, tuple[tuple[int, str, str], ...]]],
+        fixed_bytes: int = 0,
         /,
     ) -> None: ...
+    def add_processes(self, pids: list[int], /) -> None: ...
     def read(self, elastic_bytes: int, /) -> list[tuple[str, int, int, bool, bool]]: ...
 
 class Checklist:

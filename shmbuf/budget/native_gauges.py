@@ -10,16 +10,22 @@ from typing import NamedTuple
 from shmbuf import _native
 from shmbuf.budget.limits import kernel_files
 from shmbuf.budget.limits.cgroup import HIDDEN_PARENT, Cgroup, find_cgroup
-from shmbuf.budget.limits.declared import PRETENCE, declared_limit, pretended_limits
+from shmbuf.budget.limits.declared import declared_limit, pretended_limits
 from shmbuf.budget.limits.gauge import Gauge, Reading
 from shmbuf.budget.limits.host import host_gauges
 from shmbuf.budget.limits.kernel_files import UNLIMITED, mount_of, read_mounts
 from shmbuf.budget.limits.limit import Limit
-from shmbuf.budget.limits.numa import numa_gauges
+from shmbuf.budget.limits.numa import NUMA, numa_gauges
 from shmbuf.budget.limits.slurm import RSS_SUM
 from shmbuf.support.sizes import Size
 
 _STATED = ("declared", "slurm", RSS_SUM)
+_SEGMENTS = "/proc/sysvipc/shm"
+# The keys of reclaimable slab and of shared memory, by the first key of the file's cache.
+_SLAB_KEYS = {
+    "active_file": ("slab_reclaimable", "shmem"),
+    "Active(file)": ("SReclaimable", "Shmem"),
+}
 _LEAST_SECONDS_BETWEEN_SURVEYS = 2.0
 _SURVEYS_SHARE_OF_A_CORE = 0.001
 
@@ -32,6 +38,8 @@ class _Term(enum.IntEnum):
     RECLAIMABLE = 2
     SLAB = 3
     SHARED = 4
+    ARENA_FILE = 5
+    SEGMENT = 6
 
 
 class _Meter(enum.IntEnum):
@@ -71,7 +79,10 @@ def writers_gauges(directory: str, *, on_mount: bool) -> _native.Gauges:
 
 
 class OwnersGauges:
-    """Every moving limit that the plan knows, the stated ones too, as ``native`` gauges."""
+    """Every moving limit that the plan knows, the stated ones too, as ``native`` gauges.
+
+    ``fixed_bytes`` is the arena apart from its elastic buffers, whose bytes each read is told.
+    """
 
     def __init__(
         self,
@@ -79,27 +90,46 @@ class OwnersGauges:
         *,
         on_mount: bool,
         memory_limit: Size | None,
-        elastic_bytes: Callable[[], int],
+        elastic_bytes: Callable[[], int] | None = None,
         fixed_bytes: int,
     ) -> None:
         self.native = _native.Gauges()
-        self._directory, self._on_mount = directory, on_mount
-        self._elastic_bytes, self._fixed_bytes = elastic_bytes, fixed_bytes
+        self._directory, self._on_mount, self._fixed_bytes = directory, on_mount, fixed_bytes
         self._declared = next((x.limit_bytes for x in declared_limit(memory_limit)), None)
+        self._first_pretence = pretended_limits()
+        self._real: list[_Entry] = []
         self._entries: list[_Entry] = []
         self._next_survey = 0.0
         self.refresh()
 
     def refresh(self) -> None:
-        """Finds what only Python can, if it is time to: a new cgroup, protected cache and such."""
-        if time.monotonic() < self._next_survey:
-            return
-        started = time.thread_time()
-        if (entries := self._survey()) != self._entries:
-            self.native.configure(self._directory, list(entries))
+        """Finds what only Python can, such as a move to another cgroup, if it is time to."""
+        if time.monotonic() >= self._next_survey:
+            started = time.thread_time()
+            self._next_survey = time.monotonic() + _LEAST_SECONDS_BETWEEN_SURVEYS
+            self._real = self._survey()
+            pause = (time.thread_time() - started) / _SURVEYS_SHARE_OF_A_CORE
+            self._next_survey = max(self._next_survey, time.monotonic() + min(pause, 60))
+        if (entries := self._real + self._pretended()) != self._entries:
+            self.native.configure(self._directory, list(entries), self._fixed_bytes)
             self._entries = entries
-        pause = (time.thread_time() - started) / _SURVEYS_SHARE_OF_A_CORE
-        self._next_survey = time.monotonic() + max(pause, _LEAST_SECONDS_BETWEEN_SURVEYS)
+
+    def _pretended(self) -> list[_Entry]:
+        """A pretence outlasts the ``with`` block in which the arena was made."""
+        limits = {limit.kind: limit for limit in self._first_pretence + pretended_limits()}
+        entries = [
+            _stated(limit, _Meter.ARENA, limit.used_bytes or 0)
+            for limit in limits.values()
+            if self._on_mount or limit.kind != "mount"
+        ]
+        if self._declared and self._pretends_memory:
+            declared = Limit("declared", "memory", "", self._declared)
+            entries.append(_stated(declared, _Meter.ARENA, limits["memory"].used_bytes or 0))
+        return entries
+
+    @property
+    def _pretends_memory(self) -> bool:
+        return any(limit.kind == "memory" for limit in self._first_pretence)
 
     def _survey(self) -> list[_Entry]:
         from shmbuf.budget.limits.machine import Machine  # which no actor needs
@@ -111,18 +141,41 @@ class OwnersGauges:
             gauges = [gauge for gauge in gauges if gauge.name != HIDDEN_PARENT]
             gauges += _hidden_parent(machine.cgroup, left)
         entries = [*map(_entry, gauges), *_mount(self._on_mount)]
-        pretends = any(limit.kind == "memory" for limit in pretended_limits())
-        for limit in machine.limits(self._declared):
-            if limit.source == PRETENCE or (pretends and limit.name == "declared"):
-                if self._on_mount or limit.kind != "mount":
-                    entries.append(_stated(limit, (limit.used_bytes or 0) + self._fixed_bytes))
-            elif limit.limit_bytes and limit.name in {*_STATED} - {x.name for x in gauges}:
-                rest = (limit.used_bytes or 0) - self._elastic_bytes()
-                entries.append(_stated(limit, max(rest, self._fixed_bytes)))
-        return entries
+        if self._pretends_memory:
+            return [entry for entry in entries if not entry.is_stated]
+        if any(limit.kind == "memory" for limit in pretended_limits()):
+            # A later pretence hides the stated limits from the plan, but they still apply.
+            stated = [entry for entry in self._real if entry.is_stated]
+            return [entry for entry in entries if not entry.is_stated] + stated
+        unaccounted = {*_STATED} - {gauge.name for gauge in gauges}
+        limits = machine.limits(self._declared)
+        return entries + self._by_processes(
+            [limit for limit in limits if limit.limit_bytes and limit.name in unaccounted]
+        )
+
+    def _by_processes(self, limits: list[Limit]) -> list[_Entry]:
+        """Returns gauges that go by the job's processes, for limits that no cgroup accounts for."""
+        if not limits:
+            return []
+        from shmbuf.budget.limits.job_memory import shared_memory_of
+        from shmbuf.budget.limits.job_usage import job_processes
+
+        processes = job_processes()
+        self.native.add_processes(processes)
+        shared = shared_memory_of(processes, self._directory)
+        figures = (
+            *((_Term.ARENA_FILE, path, "") for path in shared.arena_files),
+            *((_Term.SEGMENT, _SEGMENTS, str(each)) for each in shared.segment_ids),
+        )
+        return [
+            _stated(limit, _Meter.JOB_RSS, 0)
+            if limit.name == RSS_SUM
+            else _stated(limit, _Meter.JOB_HELD, shared.other_bytes)._replace(figures=figures)
+            for limit in limits
+        ]
 
 
-def _stated(limit: Limit, withheld_bytes: int, meter: _Meter = _Meter.ARENA) -> _Entry:
+def _stated(limit: Limit, meter: _Meter, withheld_bytes: int) -> _Entry:
     cap, withheld = min(limit.limit_bytes or 1, UNLIMITED), min(withheld_bytes, UNLIMITED)
     return _Entry(limit.name, cap, withheld, meter, limit.kind == "mount", is_stated=True)
 
@@ -145,6 +198,13 @@ def _entry(gauge: Gauge) -> _Entry:
     stated = min(gauge.limit, UNLIMITED) if isinstance(gauge.limit, int) else 0
     if not isinstance(gauge.limit, int):
         terms[_Term.LIMIT] = gauge.limit
+    caches = [
+        cache for cache in gauge.reclaimable if cache.keys[:1] and cache.keys[0] in _SLAB_KEYS
+    ]
+    # Where memory.min keeps file cache, it keeps the kernel's too.
+    if gauge.name == NUMA or not gauge.withheld_bytes:
+        for index, term in enumerate((_Term.SLAB, _Term.SHARED)):
+            terms[term] = tuple(Reading(x.path, (_SLAB_KEYS[x.keys[0]][index],)) for x in caches)
     figures = tuple(
         (term, kernel_files.ROOT + reading.path, key)
         for term, readings in terms.items()

@@ -5,6 +5,7 @@
 typedef struct {
     PyObject ob_base;
     struct gauges *gauges;
+    bool is_adding;
 } Gauges;
 
 PyTypeObject *gauges_type;
@@ -80,10 +81,12 @@ static bool add_gauge(struct gauge_table *table, PyObject *gauge) {
 
 static PyObject *configure(Gauges *self, PyObject *args) {
     PyObject *directory, *list;
-    if (!PyArg_ParseTuple(args, "O&O!", PyUnicode_FSConverter, &directory, &PyList_Type, &list)) {
+    unsigned long long fixed_bytes = 0;
+    if (!PyArg_ParseTuple(args, "O&O!|K", PyUnicode_FSConverter, &directory, &PyList_Type, &list,
+                          &fixed_bytes)) {
         return NULL;
     }
-    struct gauge_table *table = gauge_table_new(PyBytes_AsString(directory));
+    struct gauge_table *table = gauge_table_new(PyBytes_AsString(directory), fixed_bytes);
     Py_DECREF(directory);
     if (!table) {
         return PyErr_NoMemory();
@@ -97,6 +100,29 @@ static PyObject *configure(Gauges *self, PyObject *args) {
     }
     gauge_table_free(table);
     return NULL;
+}
+
+static PyObject *add_processes(Gauges *self, PyObject *list) {
+    Py_ssize_t count = PyList_Size(list);
+    pid_t *pids = count < 0 ? NULL : calloc((size_t)count + 1, sizeof *pids);
+    if (!pids) {
+        return count < 0 ? NULL : PyErr_NoMemory();
+    }
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
+        PyArg_Parse(PyList_GetItem(list, i), "i", &pids[i]);
+    }
+    if (!PyErr_Occurred() && !self->is_adding) {
+        self->is_adding = true;
+        PyThreadState *thread = PyEval_SaveThread();
+        bool done = gauges_add_processes(self->gauges, pids, (size_t)count);
+        PyEval_RestoreThread(thread);
+        self->is_adding = false;
+        if (!done) {
+            raise_from("pthread_create");
+        }
+    }
+    free(pids);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *read_levels(Gauges *self, PyObject *argument) {
@@ -124,6 +150,7 @@ static PyObject *read_levels(Gauges *self, PyObject *argument) {
 
 static PyMethodDef methods[] = {
     METHOD("configure", configure, METH_VARARGS),
+    METHOD("add_processes", add_processes, METH_O),
     METHOD("read", read_levels, METH_O),
     {0},
 };

@@ -1,12 +1,15 @@
 #include "gauge_table.h"
 
+#include "job_heaps.h"
 #include "kernel_files.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/statfs.h>
 #include <unistd.h>
 
@@ -21,6 +24,8 @@
 struct file {
     char *path;
     int descriptor;
+    enum term term;  /* of its first figure */
+    word last_bytes; /* of an arena's file */
 };
 
 struct figure {
@@ -37,6 +42,8 @@ struct gauge {
 
 struct gauge_table {
     int directory;
+    uint64_t fixed_bytes;
+    word job_headroom;
     size_t gauge_count, figure_count, file_count;
     struct gauge gauges[MOST_ENTRIES];
     struct file files[MOST_FILES];
@@ -47,15 +54,20 @@ enum file_state { FILE_NOT_YET, FILE_READ, FILE_GONE };
 
 /* What one read has seen so far. It is on the stack, so readers need no lock. */
 struct pass {
-    const struct gauge_table *table;
+    struct gauge_table *table;
+    uint64_t arena_bytes;
+    struct job_heaps *job;
+    struct process_size job_size; /* 0 until it is needed */
     uint8_t files[MOST_FILES];
     uint64_t figures[MOST_FIGURES];
 };
 
-struct gauge_table *gauge_table_new(const char *directory) {
+struct gauge_table *gauge_table_new(const char *directory, uint64_t fixed_bytes) {
     struct gauge_table *table = malloc(sizeof *table);
     if (table) {
         table->directory = open(directory, O_PATH | O_CLOEXEC);
+        table->fixed_bytes = fixed_bytes;
+        atomic_init(&table->job_headroom, 0);
         table->gauge_count = table->figure_count = table->file_count = 0;
     }
     return table;
@@ -100,11 +112,14 @@ bool gauge_table_add_figure(struct gauge_table *table, enum term term, const cha
         return too_big();
     }
     if (file == table->file_count) {
-        if (!(table->files[file].path = strdup(path))) {
+        char *copy = strdup(path);
+        if (!copy) {
             return false;
         }
-        table->files[table->file_count++].descriptor =
-            open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+        /* An open arena could not be freed. */
+        int descriptor =
+            term >= TERM_ARENA_FILE ? -1 : open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+        table->files[table->file_count++] = (struct file){copy, descriptor, term, 0};
     }
     struct figure *figure = &table->figures[table->figure_count++];
     *figure = (struct figure){(uint16_t)file, (uint16_t)term, ""};
@@ -113,12 +128,46 @@ bool gauge_table_add_figure(struct gauge_table *table, enum term term, const cha
     return true;
 }
 
-/* Reads a file, and parses every figure that any gauge takes from it. */
-static void load(struct pass *pass, size_t index) {
+static void set_figures(struct pass *pass, size_t file, const char *key, uint64_t value) {
+    for (size_t i = 0; i < pass->table->figure_count; i++) {
+        const struct figure *figure = &pass->table->figures[i];
+        if (figure->file == file && (!key || strcmp(figure->key, key) == 0)) {
+            pass->figures[i] = value;
+        }
+    }
+}
+
+/* An arena that has lost its name may still be mapped, so its last size stands. */
+static void load_arena_file(struct pass *pass, size_t index) {
+    struct file *file = &pass->table->files[index];
+    struct stat status;
+    if (stat(file->path, &status) == 0) {
+        store_relaxed(&file->last_bytes, times((uint64_t)status.st_blocks, 512));
+    }
+    set_figures(pass, index, NULL, load_relaxed(&file->last_bytes));
+}
+
+static void load_segments(struct pass *pass, size_t index) {
+    set_figures(pass, index, NULL, 0);
+    FILE *listing = fopen(pass->table->files[index].path, "re");
+    if (!listing) {
+        return;
+    }
+    char line[512], id[KEY_BYTES];
+    uint64_t resident;
+    while (fgets(line, sizeof line, listing)) {
+        if (sscanf(line, "%*s %31s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %" SCNu64, id,
+                   &resident) == 2) {
+            set_figures(pass, index, id, MIN(resident, UNLIMITED));
+        }
+    }
+    fclose(listing);
+}
+
+static void load_text(struct pass *pass, size_t index) {
     const struct gauge_table *table = pass->table;
     const struct file *file = &table->files[index];
     char text[TEXT_BYTES];
-    pass->files[index] = FILE_READ;
     if (!read_descriptor(file->descriptor, text, sizeof text)) {
         bool removed = errno == ENODEV; /* as only an empty cgroup can be */
         if (!read_path(file->path, text, sizeof text)) {
@@ -136,7 +185,20 @@ static void load(struct pass *pass, size_t index) {
     }
 }
 
-/* Returns UNREAD if any figure of the term is. */
+/* Reads a file, and with it every figure that any gauge takes from it. */
+static void load(struct pass *pass, size_t index) {
+    enum term term = pass->table->files[index].term;
+    pass->files[index] = FILE_READ;
+    if (term == TERM_ARENA_FILE) {
+        load_arena_file(pass, index);
+    } else if (term == TERM_SEGMENT) {
+        load_segments(pass, index);
+    } else {
+        load_text(pass, index);
+    }
+}
+
+/* Returns UNREAD if any figure of the term is, but for cache, which is safely taken as none. */
 static uint64_t total(struct pass *pass, const struct gauge *gauge, enum term term) {
     uint64_t sum = 0;
     for (size_t i = gauge->first_figure; i < gauge->end_figure; i++) {
@@ -150,10 +212,11 @@ static uint64_t total(struct pass *pass, const struct gauge *gauge, enum term te
         if (term == TERM_LIMIT && pass->files[figure->file] == FILE_GONE) {
             return UNLIMITED;
         }
-        if (pass->figures[i] == UNREAD) {
+        if (pass->figures[i] != UNREAD) {
+            sum = plus(sum, pass->figures[i]);
+        } else if (term != TERM_RECLAIMABLE) {
             return UNREAD;
         }
-        sum = plus(sum, pass->figures[i]);
     }
     return sum;
 }
@@ -176,13 +239,30 @@ static void read_mount(const struct gauge_table *table, struct level *level) {
     level->headroom = MIN(level->limit, times(status.f_bavail, unit));
 }
 
-static void read_figures(struct pass *pass, const struct gauge *gauge, uint64_t metered,
-                         struct level *level) {
+static uint64_t metered(struct pass *pass, const struct gauge *gauge) {
+    enum meter meter = gauge->settings.meter;
+    if (meter < METER_JOB_HELD) {
+        return meter == METER_ARENA ? pass->arena_bytes : 0;
+    }
+    if (!pass->job) {
+        return UNREAD;
+    }
+    if (!pass->job_size.resident) {
+        pass->job_size = job_heaps_read(pass->job, load_relaxed(&pass->table->job_headroom));
+    }
+    if (meter == METER_JOB_RSS) {
+        return pass->job_size.resident;
+    }
+    uint64_t arenas = plus(total(pass, gauge, TERM_ARENA_FILE), total(pass, gauge, TERM_SEGMENT));
+    return plus(pass->job_size.heap, MAX(arenas, pass->arena_bytes));
+}
+
+static void read_figures(struct pass *pass, const struct gauge *gauge, struct level *level) {
     const struct gauge_settings *settings = &gauge->settings;
     level->limit = settings->stated_limit ? MIN(settings->stated_limit, UNLIMITED)
                                           : total(pass, gauge, TERM_LIMIT);
     if (level->limit < UNLIMITED) {
-        uint64_t usage = plus(total(pass, gauge, TERM_USAGE), metered);
+        uint64_t usage = plus(total(pass, gauge, TERM_USAGE), metered(pass, gauge));
         usage = minus(plus(usage, settings->withheld_bytes), reclaimable(pass, gauge));
         level->headroom = minus(level->limit, usage);
     }
@@ -204,10 +284,14 @@ static size_t keep(struct level levels[MOST_GAUGES], size_t count, const struct 
     return count;
 }
 
-size_t gauge_table_read(struct gauge_table *table, const uint64_t metered[METER_COUNT],
+size_t gauge_table_read(struct gauge_table *table, uint64_t elastic_bytes, struct job_heaps *job,
                         struct level levels[MOST_GAUGES]) {
     struct pass pass;
     pass.table = table;
+    pass.arena_bytes = plus(table->fixed_bytes, elastic_bytes);
+    pass.job = job;
+    pass.job_size = (struct process_size){0, 0};
+    uint64_t job_headroom = UNLIMITED;
     memset(pass.files, FILE_NOT_YET, sizeof pass.files);
     size_t count = 0;
     for (size_t i = 0; i < table->gauge_count; i++) {
@@ -217,7 +301,7 @@ size_t gauge_table_read(struct gauge_table *table, const uint64_t metered[METER_
         if (gauge->settings.meter == METER_MOUNT) {
             read_mount(table, &level);
         } else {
-            read_figures(&pass, gauge, metered[gauge->settings.meter], &level);
+            read_figures(&pass, gauge, &level);
         }
         if (level.limit == UNLIMITED) {
             continue;
@@ -227,8 +311,12 @@ size_t gauge_table_read(struct gauge_table *table, const uint64_t metered[METER_
         } else {
             store_relaxed(&gauge->last_limit, level.limit);
         }
+        if (gauge->settings.meter == METER_JOB_HELD) {
+            job_headroom = MIN(job_headroom, level.headroom);
+        }
         memcpy(level.name, gauge->name, sizeof level.name);
         count = keep(levels, count, &level);
     }
+    store_relaxed(&table->job_headroom, job_headroom);
     return count;
 }

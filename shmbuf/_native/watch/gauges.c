@@ -1,6 +1,7 @@
 #include "gauges.h"
 
 #include "gauge_table.h"
+#include "job_heaps.h"
 
 #include <stdlib.h>
 
@@ -13,6 +14,7 @@ struct retired {
  * pointer are sequentially consistent: a reader that was not counted finds the new table. */
 struct gauges {
     struct gauge_table *_Atomic table;
+    struct job_heaps *_Atomic job;
     word readers;
     struct retired *retired;
 };
@@ -33,7 +35,19 @@ void gauges_free(struct gauges *gauges) {
     if (gauges->table) {
         gauge_table_free(gauges->table);
     }
+    if (gauges->job) {
+        job_heaps_free(gauges->job);
+    }
     free(gauges);
+}
+
+bool gauges_add_processes(struct gauges *gauges, const int *pids, size_t count) {
+    struct job_heaps *job = gauges->job ? gauges->job : job_heaps_new();
+    if (job) {
+        job_heaps_add(job, pids, count);
+        gauges->job = job;
+    }
+    return job;
 }
 
 bool gauges_replace_table(struct gauges *gauges, struct gauge_table *table) {
@@ -54,10 +68,9 @@ bool gauges_replace_table(struct gauges *gauges, struct gauge_table *table) {
 
 size_t gauges_read(struct gauges *gauges, uint64_t elastic_bytes,
                    struct level levels[MOST_GAUGES]) {
-    uint64_t metered[METER_COUNT] = {[METER_ARENA] = elastic_bytes};
     atomic_fetch_add(&gauges->readers, 1);
     struct gauge_table *table = atomic_load(&gauges->table);
-    size_t count = table ? gauge_table_read(table, metered, levels) : 0;
+    size_t count = table ? gauge_table_read(table, elastic_bytes, gauges->job, levels) : 0;
     atomic_fetch_sub(&gauges->readers, 1);
     return count;
 }

@@ -19,3 +19,7 @@ void gauges_free(struct gauges *gauges);
 
 /* Takes over the table, in place of the last. One thread at a time may call it, beside readers. */
 bool gauges_replace_table(struct gauges *gauges, struct gauge_table *table);
+
+/* Names processes of the job, for the limits that go by them. The first call starts a thread, and
+ * can fail with errno set. One thread at a time may call it, beside readers. */
+bool gauges_add_processes(struct gauges *gauges, const int *pids, size_t count);

@@ -1,0 +1,194 @@
+"""A declared limit that no cgroup accounts for, read natively from real processes."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+# Each job runs in a process of its own, where nothing else moves. Nobody calls `refresh`.
+_PRELUDE = """
+import ctypes, mmap, os, subprocess, sys, time
+import numpy as np
+import shmbuf
+from shmbuf.budget.limits.cgroup import Cgroup
+from shmbuf.budget.limits.job_usage import held_bytes, job_processes, resident_bytes
+from shmbuf.budget.native_gauges import OwnersGauges
+
+MIB, DIRECTORY = 1 << 20, sys.argv[1]
+Cgroup.job_level = None  # as outside a container
+
+def watch(limit="256MiB"):
+    global native
+    native = OwnersGauges(DIRECTORY, on_mount=False, memory_limit=limit, fixed_bytes=0).native
+    return used()
+
+def used(name="declared", elastic_bytes=0):
+    return next(x[1] - x[2] for x in native.read(elastic_bytes) if x[0] == name) / MIB
+
+def comes_to(mib):
+    deadline = time.monotonic() + 20
+    while abs(used() - mib) > 8:
+        assert time.monotonic() < deadline, (used(), mib)
+        time.sleep(0.005)
+
+def stays_at(mib, seconds=0.15):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        assert abs((now := used()) - mib) <= 8, (now, mib)
+        time.sleep(0.001)
+
+class Fork:
+    def __init__(self):
+        (orders, self.orders), (self.done, done) = os.pipe(), os.pipe()
+        if not (pid := os.fork()):
+            os.close(self.orders)
+            while order := os.read(orders, 1000):
+                exec(order, globals())
+                os.write(done, b".")
+            os._exit(0)
+        os.close(done)
+        self.pid = pid
+
+    def run(self, order):
+        os.write(self.orders, order.encode())
+        assert os.read(self.done, 1)
+
+    def end(self):
+        os.kill(self.pid, 9)
+        os.waitpid(self.pid, 0)
+"""
+
+
+@pytest.fixture
+def run(shm_dir, monkeypatch):
+    monkeypatch.setenv("SHMBUF_DIR", shm_dir)
+
+    def run(script):
+        command = [sys.executable, "-c", _PRELUDE + textwrap.dedent(script), shm_dir]
+        done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+        assert done.returncode == 0, done.stderr
+
+    return run
+
+
+def test_heaps_show_at_the_next_read_in_this_process_and_in_new_grandchildren(run):
+    run("""
+        start = watch()
+        assert abs(start - held_bytes(job_processes(), DIRECTORY) / MIB) < 3
+        heap = np.ones(40 * MIB, "u1")
+        assert abs(used() - start - 40) < 4
+        del heap
+        assert abs(used(elastic_bytes=10 * MIB) - start - 10) < 4
+        leak = "heap = b'x' * (50 << 20); print(flush=True); input()"
+        shell = subprocess.Popen(["sh", "-c", '"$0" -Sc "$1"; true', sys.executable, leak],
+                                 stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        shell.stdout.readline()
+        assert 48 < used() - start < 60
+        shell.communicate(b"\\n")
+        assert abs(used() - start) < 4
+    """)
+
+
+def test_a_fork_is_no_growth_and_its_end_makes_no_room(run):
+    run("""
+        heap = np.ones(64 * MIB, "u1")
+        early = Fork()
+        start, forks = watch(), [early]
+        assert abs(start - held_bytes(job_processes(), DIRECTORY) / MIB) < 4
+        for _ in range(2):
+            forks.append(Fork())
+            stays_at(start)
+        for fork in forks:
+            fork.end()
+            stays_at(start, 0.05)
+    """)
+
+
+def test_what_a_fork_adds_or_copies_on_write_is_growth(run):
+    run("""
+        heap = np.ones(64 * MIB, "u1")
+        start, fork = watch(), Fork()
+        stays_at(start)
+        fork.run("more = np.ones(20 * MIB, 'u1')")
+        assert abs(used() - start - 20) < 8
+        fork.run("heap[: 32 * MIB] = 2")
+        comes_to(start + 52)
+        heap[32 * MIB :] = 3
+        comes_to(start + 84)
+        fork.end()
+        comes_to(start)
+    """)
+
+
+def test_a_page_that_a_fork_still_holds_is_not_freed_with_the_parents(run):
+    run("""
+        heap = np.ones(64 * MIB, "u1")
+        start, fork = watch(), Fork()
+        stays_at(start)
+        del heap
+        stays_at(start)
+        fork.run("del heap; used()")
+        comes_to(start - 64)
+    """)
+
+
+def test_threads_and_short_lived_commands_are_no_growth(run):
+    run("""
+        import threading
+        heap = np.ones(64 * MIB, "u1")
+        start = watch()
+        def commands():
+            for _ in range(30):
+                subprocess.run("true")
+        thread = threading.Thread(target=commands)
+        thread.start()
+        while thread.is_alive():
+            stays_at(start, 0.01)
+    """)
+
+
+@pytest.mark.exhaustive
+def test_more_processes_than_are_kept_open_are_counted(run):
+    run("""
+        start, descriptors = watch("2GiB"), len(os.listdir("/proc/self/fd"))
+        leak = "heap = b'x' * (2 << 20); print(flush=True); input()"
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        workers = [subprocess.Popen([sys.executable, "-Sc", leak], **pipes) for _ in range(70)]
+        for worker in workers:
+            worker.stdout.readline()
+        comes_to(held_bytes(job_processes(), DIRECTORY) / MIB)
+        assert len(os.listdir("/proc/self/fd")) <= descriptors + 2 * 70 + 48
+        for worker in workers:
+            worker.communicate(b"\\n")
+        comes_to(start)
+        assert len(os.listdir("/proc/self/fd")) <= descriptors
+    """)
+
+
+@pytest.mark.parametrize("backing", ["shm", "anonymous"])
+def test_the_jobs_other_arenas_count_as_they_are_now(run, backing):
+    run(f"""
+        spec = shmbuf.ReplaySpec({{"obs": shmbuf.Field(1022, "uint8")}}, 48 << 10)
+        with shmbuf.allocate(None, {{"replay": spec}}, backing="{backing}"):
+            start = watch()
+            assert abs(start - held_bytes(job_processes(), DIRECTORY) / MIB) < 3 and start > 48
+            spans = [[int(end, 16) for end in line.split()[0].split("-")]
+                     for line in open("/proc/self/maps") if " rw-s " in line]
+            middle = ctypes.c_void_p(next(a for a, b in spans if b - a > 40 * MIB) + 8 * MIB)
+            assert ctypes.CDLL(None).madvise(middle, 32 * MIB, mmap.MADV_REMOVE) == 0
+            assert abs(used() - start + 32) < 3
+    """)
+
+
+def test_slurms_sum_of_rss_counts_a_fork_again(run, tmp_path, monkeypatch):
+    (tmp_path / "slurm.conf").write_text("JobAcctGatherParams=OverMemoryKill\n")
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1000")
+    run("""
+        heap = np.ones(64 * MIB, "u1")
+        watch()
+        before, fork = (used("slurm"), used("slurm RSS")), Fork()
+        assert abs(used("slurm") - before[0]) < 8 and used("slurm RSS") > before[1] + 64
+        assert abs(used("slurm RSS") - resident_bytes(job_processes()) / MIB) < 4
+    """)
