@@ -45,7 +45,6 @@ class MemoryWatch:
             segment.address.directory,
             on_mount=segment.layout.backing == "shm",
             memory_limit=memory_limit,
-            elastic_bytes=lambda: sum(store.reserved()[0] for store in stores),
             fixed_bytes=segment.layout.least_bytes - sum(b.least_bytes for b in buffers.values()),
         )
         may_grow = not segment.control[words.PAGES_STAY]

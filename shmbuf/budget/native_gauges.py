@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from shmbuf import _native
@@ -90,7 +89,6 @@ class OwnersGauges:
         *,
         on_mount: bool,
         memory_limit: Size | None,
-        elastic_bytes: Callable[[], int] | None = None,
         fixed_bytes: int,
     ) -> None:
         self.native = _native.Gauges()
