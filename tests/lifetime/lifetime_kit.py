@@ -113,6 +113,7 @@ import contextlib, json, os, subprocess
 import numpy as np, pytest, shmbuf
 from lifetime_kit import *
 os.environ.pop("SHMBUF_DIR")
+os.environ.pop("SHMBUF_BACKING", None)
 subprocess.run("mount -t tmpfs -o size=64m tmpfs /dev/shm".split(), check=True)
 """
 
