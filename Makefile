@@ -18,7 +18,7 @@ WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
 .PHONY: demo test test-all test-rest test-anonymous test-segments test-kernel test-native test-sanitized test-model \
 	test-oldest test-conda test-package test-compatibility test-broken soak lint format \
-	bench bench-full bench-release clean
+	bench bench-full bench-release bench-heaps clean
 
 demo: $(BUILT)
 	$(PY) -m shmbuf demo
@@ -93,6 +93,9 @@ bench-full: $(BUILT) $(VENV)/.has-bench $(VENV)/.has-adapters $(VENV)/.has-peers
 
 bench-release: $(BUILT) $(VENV)/.has-bench $(VENV)/.has-test
 	$(PY) -m bench.against_release $(ARGS)
+
+bench-heaps: $(BUILT) $(VENV)/.has-adapters
+	$(PY) -m bench.heaps $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info shmbuf/_native/*.so

@@ -17,6 +17,7 @@ from shmbuf.budget.limits.host import disk_type
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.logind import remove_ipc_risk
 from shmbuf.budget.limits.machine import Machine
+from shmbuf.budget.limits.slurm import RSS_SUM
 from shmbuf.budget.planning import HIDDEN_PARENTS, limit_dict
 from shmbuf.budget.report import limit_lines
 from shmbuf.cli.common import directory_option, json_option, print_json
@@ -186,6 +187,12 @@ def _advice(found: dict[str, Any], limits: Sequence[Limit]) -> Iterator[str]:
             "When your last login ends, logind deletes your arenas' names, and nothing more can "
             "attach. Set RemoveIPC=no in /etc/systemd/logind.conf, or name another tmpfs in "
             "SHMBUF_DIR."
+        )
+    if any(limit.name == RSS_SUM for limit in limits):
+        yield (
+            "Slurm kills here by the sum of the processes' RSS, which counts an arena once for "
+            "each. Ask for that much memory, or ask the administrator for "
+            "JobAcctGatherParams=UsePss."
         )
     if found["parents_hidden"]:
         yield HIDDEN_PARENTS

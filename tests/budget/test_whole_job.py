@@ -149,6 +149,37 @@ def test_sibling_ranks_share_a_declared_limit(tmp_path):
     assert printed_by(SIBLINGS, tmp_path) == [0, 1]
 
 
+SUM_OF_RSS = """
+from shmbuf.budget.limits.job_usage import resident_bytes
+def read_all(arena, pipe):
+    for _ in arena.replay().export(): pass
+    pipe.send(None)
+    time.sleep(100)
+if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")
+    fit = shmbuf.largest_fit(rows(1), processes=4, share=0.79) >> 10
+    with shmbuf.allocate(None, rows(fit), processes=4) as arena:
+        for _ in range(fit):
+            arena.replay().add({"obs": numpy.ones((1024, 1022), "u1")})
+        ours, theirs = multiprocessing.Pipe()
+        pids = [os.getpid()]
+        for _ in range(3):
+            worker = multiprocessing.Process(target=read_all, args=(arena, theirs), daemon=True)
+            worker.start()
+            pids.append(worker.pid)
+            ours.recv()
+        print(resident_bytes(pids) >> 20)
+"""
+
+
+def test_the_largest_fit_stays_within_slurms_sum_of_rss(tmp_path, monkeypatch):
+    (tmp_path / "slurm.conf").write_text("JobAcctGatherParams=OverMemoryKill")
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "500")
+    assert 300 < printed_by(SUM_OF_RSS, tmp_path) < 500
+    assert "sum of the processes' RSS" in CliRunner().invoke(_shmbuf, "doctor").stdout
+
+
 def test_a_dead_arena_is_room_and_a_kept_or_live_one_is_not(with_own_mounts):
     with_own_mounts(
         """

@@ -135,16 +135,22 @@ def siblings(top):
     return top.child("job"), top.child("sibling")
 
 
+def protect(top, child, size):
+    """Without the parent's floor, a full NUMA node would still take the cache."""
+    for group in (top, child):
+        (group.path / "memory.min").write_text(str(size))
+
+
 def protected_sibling(top):
     job, sibling = siblings(top)
-    (sibling.path / "memory.min").write_text(str(NEIGHBOUR))
+    protect(top, sibling, NEIGHBOUR)
     return job, sibling
 
 
 def protected_job(top):
     """The job's own cache stays too, since the sibling leaves it no room to outgrow its floor."""
     job, sibling = siblings(top)
-    (job.path / "memory.min").write_text(str(LIMIT))
+    protect(top, job, LIMIT)
     job.start(warm_cache, NEIGHBOUR // 2).join()
     return job, sibling
 
