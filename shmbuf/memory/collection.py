@@ -78,7 +78,8 @@ def survey(
             segment = header.anonymous if header and state != "dead" else None
             size = segment.size if segment else status.st_size
             if header and header.version > 1:  # elastic buffers leave holes
-                size = min(size, _resident_bytes(segment) if segment else 512 * status.st_blocks)
+                outside = _resident_bytes(segment) if segment else 0
+                size = min(size, 512 * status.st_blocks + outside)
             files.append(ArenaFile(name, size, status.st_uid, state, header))
     return files
 
@@ -86,9 +87,8 @@ def survey(
 def _resident_bytes(segment: Anonymous) -> int:
     with importing:
         from shmbuf.budget.limits.shared_memory import system_v_segments
-        from shmbuf.memory.system_v import is_here
 
-    found = system_v_segments().get(segment.id) if is_here(segment) else None
+    found = system_v_segments().get(segment.id) if system_v.is_here(segment) else None
     return found[1] if found else segment.size
 
 

@@ -283,10 +283,11 @@ def test_only_the_ranges_asked_for_get_memory_with_or_without_the_newer_calls(ba
             reservation.MADV_POPULATE_WRITE, reservation.MADV_COLLAPSE = populate, collapse
             draft.O_TMPFILE = no_name
             with draft.draft(Address("/dev/shm", "run"), True, admission) as made:
-                made.reserve(ranges)
+                reservation.reserve(made.segment, ranges, admission)
                 taken = sum(segments().values()) + used_bytes("/dev/shm")
                 assert 0 <= taken - (7 * MIB + 65536) <= 65536, taken
                 assert np.frombuffer(made.segment.mapping, "u1").ctypes.data % (2 * MIB) == 0
+                made.reserve()
                 made.publish()
             del made
             assert os.listdir("/dev/shm") == ["shmbuf.run"]
