@@ -27,11 +27,11 @@ class Figure(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """The unit is "s", "/s", "%" or "B". The ratio is to ``against``, or to the fastest peer.
+    """The unit is "s", "/s", "%", "B" or "B/s". The ratio is to ``against``, or to the fastest peer.
 
     The target is at most one of ``faster`` (shmbuf's speed over the other's), ``within``
-    (shmbuf's time over the other's) and ``under`` (shmbuf's figure itself). ``cost`` gives
-    the ratio as ``within`` does, with no target.
+    (shmbuf's time over the other's), ``under`` and ``over`` (shmbuf's figure itself). ``cost``
+    gives the ratio as ``within`` does, with no target.
     """
 
     case: str
@@ -42,6 +42,7 @@ class Line:
     faster: float | None = None
     within: float | None = None
     under: float | None = None
+    over: float | None = None
     cost: bool = False
     size: str = ""
     reduced: bool = False
@@ -79,6 +80,7 @@ class Line:
             (self.faster, operator.ge, self.ratio),
             (self.within, operator.le, self.ratio),
             (self.under, operator.lt, self.figures[OURS].median),
+            (self.over, operator.ge, self.figures[OURS].median),
         ):
             if target is not None and figure is not None:
                 return holds(figure, target)

@@ -22,6 +22,7 @@ SCALES = {
     "s": [(1, " s"), (1e-3, " ms"), (1e-6, " µs")],
     "/s": [(1e6, "M/s"), (1e3, "k/s"), (1, "/s")],
     "B": [(1 << 30, " GiB"), (1 << 20, " MiB"), (1 << 10, " KiB")],
+    "B/s": [(1e9, " GB/s"), (1e6, " MB/s")],
     "%": [(0.01, "%")],
 }
 
@@ -55,6 +56,8 @@ def _p99(figure):
 def _target(line):
     if line.under is not None:
         return f"< {quantity(line.under, line.unit)}"
+    if line.over is not None:
+        return f"≥ {quantity(line.over, line.unit)}"
     if line.within:
         return f"≤ {line.within:g}x time"
     return f"≥ {line.faster:g}x" if line.faster else ""
