@@ -27,7 +27,7 @@ class Figure(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """The unit is "s", "/s", "%", "B" or "B/s". The ratio is to ``against``, or to the fastest peer.
+    """The unit is "s", "/s", "%", "B" or "B/s". The ratio is to ``against`` or the fastest peer.
 
     The target is at most one of ``faster`` (shmbuf's speed over the other's), ``within``
     (shmbuf's time over the other's), ``under`` and ``over`` (shmbuf's figure itself). ``cost``
