@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import time
 from typing import NamedTuple
@@ -62,6 +63,10 @@ class _Entry(NamedTuple):
     is_stated: bool = False
     figures: tuple[tuple[int, str, str], ...] = ()  # a term, a path and a key
 
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.name, *(path for term, path, _ in self.figures if term == _Term.LIMIT)
+
 
 def writers_gauges(directory: str, *, on_mount: bool) -> _native.Gauges:
     """Returns the limits that the kernel puts on this process, and the mount's if ``on_mount``."""
@@ -95,20 +100,25 @@ class OwnersGauges:
         self._directory, self._on_mount, self._fixed_bytes = directory, on_mount, fixed_bytes
         self._declared = next((x.limit_bytes for x in declared_limit(memory_limit)), None)
         self._first_pretence = pretended_limits()
-        self._real: list[_Entry] = []
+        self._real: dict[tuple[str, ...], _Entry] = {}
+        self._levels: tuple[str, ...] = ()  # of the cgroup that they were found in
         self._entries: list[_Entry] = []
         self._next_survey = 0.0
-        self.refresh()
+        self._refresh()
 
     def refresh(self) -> None:
         """Finds what only Python can, such as a move to another cgroup, if it is time to."""
+        with contextlib.suppress(OSError):  # out of descriptors: the gauges stay as they are
+            self._refresh()
+
+    def _refresh(self) -> None:
         if time.monotonic() >= self._next_survey:
             started = time.thread_time()
             self._next_survey = time.monotonic() + _LEAST_SECONDS_BETWEEN_SURVEYS
-            self._real = self._survey()
+            self._survey()
             pause = (time.thread_time() - started) / _SURVEYS_SHARE_OF_A_CORE
             self._next_survey = max(self._next_survey, time.monotonic() + min(pause, 60))
-        if (entries := self._real + self._pretended()) != self._entries:
+        if (entries := [*self._real.values(), *self._pretended()]) != self._entries:
             self.native.configure(self._directory, list(entries), self._fixed_bytes)
             self._entries = entries
 
@@ -129,27 +139,28 @@ class OwnersGauges:
     def _pretends_memory(self) -> bool:
         return any(limit.kind == "memory" for limit in self._first_pretence)
 
-    def _survey(self) -> list[_Entry]:
+    def _survey(self) -> None:
+        """A limit that is not found again stays, since a file may only have failed to open."""
         from shmbuf.budget.limits.machine import Machine  # which no actor needs
 
         machine = Machine(self._directory)
-        gauges = machine.gauges(self._declared)
+        gauges, levels = machine.gauges(self._declared), self._levels
         if isinstance(machine.cgroup, Cgroup):
             left = sum(gauge.withheld_bytes for gauge in gauges if gauge.name == HIDDEN_PARENT)
             gauges = [gauge for gauge in gauges if gauge.name != HIDDEN_PARENT]
             gauges += _hidden_parent(machine.cgroup, left)
+            levels = machine.cgroup.levels
         entries = [*map(_entry, gauges), *_mount(self._on_mount)]
         if self._pretends_memory:
-            return [entry for entry in entries if not entry.is_stated]
-        if any(limit.kind == "memory" for limit in pretended_limits()):
-            # A later pretence hides the stated limits from the plan, but they still apply.
-            stated = [entry for entry in self._real if entry.is_stated]
-            return [entry for entry in entries if not entry.is_stated] + stated
-        unaccounted = {*_STATED} - {gauge.name for gauge in gauges}
-        limits = machine.limits(self._declared)
-        return entries + self._by_processes(
-            [limit for limit in limits if limit.limit_bytes and limit.name in unaccounted]
-        )
+            entries = [entry for entry in entries if not entry.is_stated]
+        else:
+            unaccounted = {*_STATED} - {gauge.name for gauge in gauges}
+            limits = machine.limits(self._declared)
+            entries += self._by_processes(
+                [limit for limit in limits if limit.limit_bytes and limit.name in unaccounted]
+            )
+        kept = self._real if levels == self._levels else {}
+        self._real, self._levels = kept | {entry.key: entry for entry in entries}, levels
 
     def _by_processes(self, limits: list[Limit]) -> list[_Entry]:
         """Returns gauges that go by the job's processes, for limits that no cgroup accounts for."""

@@ -1,6 +1,7 @@
 """The native gauges against the plan's readings, on the files of other machines."""
 
 import os
+import resource
 import subprocess
 import sys
 import threading
@@ -238,3 +239,26 @@ def test_a_writer_loads_no_planner_and_can_lose_its_descriptors():
         assert before == [level[:2] for level in native.read(0) if level[2]] != []
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("spare", [0, 1, 2])
+def test_running_out_of_descriptors_changes_no_gauge(tree, monkeypatch, spare):
+    monkeypatch.setattr(native_gauges, "_LEAST_SECONDS_BETWEEN_SURVEYS", 0)
+    monkeypatch.setattr(native_gauges, "_SURVEYS_SHARE_OF_A_CORE", 1e9)
+    tree.container(8, heap=2)
+    gauges, limits = owners(memory_limit="7g"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    before = tightest(gauges.native)
+    free = [os.dup(0) for _ in range(spare + 1)]
+    for descriptor in free:
+        os.close(descriptor)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (free[-1], limits[1]))
+    try:
+        gauges.refresh()
+        with pretend_limits(memory_limit="100g"):  # which needs a new table
+            gauges.refresh()
+        during = tightest(gauges.native)
+        with pytest.raises(OSError, match="Too many open files"):
+            writers()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert during == before and before.keys() == {"cgroup", "declared", "host"}

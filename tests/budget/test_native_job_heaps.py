@@ -121,6 +121,7 @@ def test_what_a_fork_adds_or_copies_on_write_is_growth(run):
     """)
 
 
+@pytest.mark.exhaustive
 def test_a_page_that_a_fork_still_holds_is_not_freed_with_the_parents(run):
     run("""
         heap = np.ones(64 * MIB, "u1")
@@ -133,6 +134,7 @@ def test_a_page_that_a_fork_still_holds_is_not_freed_with_the_parents(run):
     """)
 
 
+@pytest.mark.exhaustive
 def test_threads_and_short_lived_commands_are_no_growth(run):
     run("""
         import threading
@@ -167,6 +169,7 @@ def test_more_processes_than_are_kept_open_are_counted(run):
 
 
 @pytest.mark.parametrize("backing", ["shm", "anonymous"])
+@pytest.mark.exhaustive
 def test_the_jobs_other_arenas_count_as_they_are_now(run, backing):
     run(f"""
         spec = shmbuf.ReplaySpec({{"obs": shmbuf.Field(1022, "uint8")}}, 48 << 10)
@@ -181,6 +184,7 @@ def test_the_jobs_other_arenas_count_as_they_are_now(run, backing):
     """)
 
 
+@pytest.mark.exhaustive
 def test_slurms_sum_of_rss_counts_a_fork_again(run, tmp_path, monkeypatch):
     (tmp_path / "slurm.conf").write_text("JobAcctGatherParams=OverMemoryKill\n")
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))

@@ -42,7 +42,7 @@ static bool succeeded(bool done) {
         raise_shmbuf_error("ShmbufError", "there are too many cgroups or NUMA nodes here to watch; "
                                           "leave out min_capacity for a buffer of a fixed size");
     } else if (!done) {
-        PyErr_NoMemory();
+        raise_from(errno == ENOMEM ? "malloc" : "open");
     }
     return done;
 }
@@ -87,11 +87,11 @@ static PyObject *configure(Gauges *self, PyObject *args) {
         return NULL;
     }
     struct gauge_table *table = gauge_table_new(PyBytes_AsString(directory), fixed_bytes);
+    bool done = succeeded(table);
     Py_DECREF(directory);
-    if (!table) {
-        return PyErr_NoMemory();
+    if (!done) {
+        return NULL;
     }
-    bool done = true;
     for (Py_ssize_t i = 0; done && i < PyList_Size(list); i++) {
         done = add_gauge(table, PyList_GetItem(list, i));
     }

@@ -62,14 +62,20 @@ struct pass {
     uint64_t figures[MOST_FIGURES];
 };
 
+/* Any other file that does not open is tried again at each read, and leaves no room meanwhile. */
+static bool lacks_descriptors(int descriptor) {
+    return descriptor < 0 && (errno == EMFILE || errno == ENFILE);
+}
+
 struct gauge_table *gauge_table_new(const char *directory, uint64_t fixed_bytes) {
     struct gauge_table *table = malloc(sizeof *table);
-    if (table) {
-        table->directory = open(directory, O_PATH | O_CLOEXEC);
-        table->fixed_bytes = fixed_bytes;
-        atomic_init(&table->job_headroom, 0);
-        table->gauge_count = table->figure_count = table->file_count = 0;
+    if (!table || lacks_descriptors(table->directory = open(directory, O_PATH | O_CLOEXEC))) {
+        free(table);
+        return NULL;
     }
+    table->fixed_bytes = fixed_bytes;
+    atomic_init(&table->job_headroom, 0);
+    table->gauge_count = table->figure_count = table->file_count = 0;
     return table;
 }
 
@@ -120,6 +126,9 @@ bool gauge_table_add_figure(struct gauge_table *table, enum term term, const cha
         int descriptor =
             term >= TERM_ARENA_FILE ? -1 : open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
         table->files[table->file_count++] = (struct file){copy, descriptor, term, 0};
+        if (term < TERM_ARENA_FILE && lacks_descriptors(descriptor)) {
+            return false;
+        }
     }
     struct figure *figure = &table->figures[table->figure_count++];
     *figure = (struct figure){(uint16_t)file, (uint16_t)term, ""};
