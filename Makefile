@@ -18,7 +18,7 @@ WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
 .PHONY: demo test test-all test-rest test-anonymous test-segments test-kernel test-native test-sanitized test-model \
 	test-oldest test-conda test-package test-compatibility test-broken soak lint format \
-	bench bench-full bench-release bench-heaps clean
+	bench bench-full bench-release bench-heaps elastic-chart clean
 
 demo: $(BUILT)
 	$(PY) -m shmbuf demo
@@ -96,6 +96,9 @@ bench-release: $(BUILT) $(VENV)/.has-bench $(VENV)/.has-test
 
 bench-heaps: $(BUILT) $(VENV)/.has-adapters
 	$(PY) -m bench.heaps $(ARGS)
+
+elastic-chart: $(BUILT) $(VENV)/.has-charts
+	$(PY) -m bench.elastic_chart docs/images/elastic.png
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info shmbuf/_native/*.so

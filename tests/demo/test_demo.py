@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import shmbuf
+from shmbuf.cli.demo import elastic
 from shmbuf.cli.demo.job import ACTORS, Job, learn_from_rollouts, learn_off_policy
 from shmbuf.cli.demo.pendulums import GRAVITY, GravityFit, Pendulums
+from shmbuf.testing import pretend_limits
 
 
 def test_the_demo_passes_its_checks_on_a_mount_of_dockers_size():
@@ -23,8 +25,14 @@ def test_the_demo_passes_its_checks_on_a_mount_of_dockers_size():
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     report = json.loads(result.stdout)
-    assert len(report["checks"]) == 5 and all(report["checks"].values())
+    assert len(report["checks"]) == 8 and all(report["checks"].values())
+    assert 300 << 20 < report["elastic"]["peak_bytes"] <= report["elastic"]["limit_bytes"]
     assert report["plan"]["verdict"] == "ok"
+
+
+def test_the_elastic_scene_is_left_out_where_it_could_get_the_job_killed():
+    with pretend_limits(memory_limit="128MiB"), pytest.raises(elastic.CannotShow, match="cgroup"):
+        elastic.run()
 
 
 def gymnasium_pendulums(count):

@@ -13,9 +13,11 @@ import click
 import shmbuf
 from shmbuf import _native
 from shmbuf.cli.common import directory_option, json_option, print_json
-from shmbuf.cli.demo.job import ACTORS, Job, Outcome, learn_from_rollouts, learn_off_policy
-from shmbuf.cli.demo.pendulums import GRAVITY, Pendulums
+from shmbuf.cli.demo import elastic
+from shmbuf.cli.demo.job import ACTORS, Job, learn_from_rollouts, learn_off_policy
+from shmbuf.cli.demo.pendulums import GRAVITY, GravityFit, Pendulums
 from shmbuf.memory.names import Address
+from shmbuf.support.text import format_bytes
 
 _JOB = Job(Pendulums, envs=1024, steps=2000, rollouts=80)
 
@@ -24,7 +26,7 @@ _JOB = Job(Pendulums, envs=1024, steps=2000, rollouts=80)
 @json_option
 @directory_option
 def command(as_json: bool, directory: str | None) -> None:
-    """Run a small actor-learner job from plan to clean-up, and check its result."""
+    """Run small actor-learner jobs from plan to clean-up, and check their results."""
     logging.getLogger("shmbuf").setLevel(logging.ERROR)  # the demo tells of the NaN itself
     report = _run(directory, (lambda text: None) if as_json else click.echo)
     if as_json:
@@ -37,8 +39,11 @@ def _run(directory: str | None, say: Callable[[str], None]) -> dict[str, Any]:
     def heading(text: str) -> None:
         say(click.style(f"\n== {text}", bold=True))
 
+    heading("An elastic replay buffer yields when the job grows, and the training goes on")
+    elastic_checks, elastic_figures = _show_elastic(directory, say)
+
     processes = ACTORS + 1
-    heading("The plan for this job")
+    heading("The plan for a job with fixed buffers")
     plan = shmbuf.plan(_JOB.specs, processes=processes, guard=True, directory=directory)
     say(str(plan))
 
@@ -55,9 +60,9 @@ def _run(directory: str | None, say: Callable[[str], None]) -> dict[str, Any]:
                 f"{ACTORS} actors attach to {arena.name!r} and swing {_JOB.envs:,} pendulums each"
             )
             off_policy = learn_off_policy(arena, _JOB)
-            say(_describe("double-buffered batches", off_policy))
+            say(_describe("double-buffered batches", off_policy.fit))
             on_policy = learn_from_rollouts(arena, _JOB)
-            say(_describe("APPO rollouts", on_policy))
+            say(_describe("APPO rollouts", on_policy.fit))
             heading("Actor 0 wrote one NaN, at env {}, step {}".format(*_JOB.spoiled))
             events = arena.guard_events()
             for event in events:
@@ -65,6 +70,7 @@ def _run(directory: str | None, say: Callable[[str], None]) -> dict[str, Any]:
             dumped = all(event.dump and event.dump.exists() for event in events)
 
     checks = {
+        **elastic_checks,
         "too_large_refused": bool(refusal),
         "batches_right": off_policy.fit.is_right,
         "rollouts_right": on_policy.fit.is_right,
@@ -83,7 +89,36 @@ def _run(directory: str | None, say: Callable[[str], None]) -> dict[str, Any]:
         say(f"{name.replace('_', ' '):<16}{rate:>14,.0f} per second")
     if checks["nothing_left"]:
         say(f"Nothing is left in {arena.directory}.")
-    return {"checks": checks, "per_second": rates, "plan": plan.to_dict()}
+    return {
+        "checks": checks,
+        "per_second": rates,
+        "plan": plan.to_dict(),
+        "elastic": elastic_figures,
+    }
+
+
+def _show_elastic(
+    directory: str | None, say: Callable[[str], None]
+) -> tuple[dict[str, bool], dict[str, int] | None]:
+    """Returns the scene's checks and figures, which it lacks where it cannot run."""
+    say(f"{ACTORS} actors fill a buffer whose capacity is a billion rows. Then the learner leaks.")
+    try:
+        run = elastic.run(directory)
+    except elastic.CannotShow as reason:
+        say(f"Left out. {reason}")
+        return {}, None
+    say("\n".join(elastic.timeline(run)))
+    say(
+        f"The job peaked at {format_bytes(run.peak_bytes)} under a declared limit of "
+        f"{format_bytes(run.limit_bytes)}. With a fixed buffer it would have taken "
+        f"{format_bytes(run.peak_without_yielding)}."
+    )
+    say(_describe("that buffer", run.fit))
+    return run.checks, {
+        "limit_bytes": run.limit_bytes,
+        "peak_bytes": run.peak_bytes,
+        "peak_bytes_without_yielding": run.peak_without_yielding,
+    }
 
 
 def _refusal(plan: shmbuf.Plan, directory: str | None) -> str:
@@ -99,8 +134,7 @@ def _refusal(plan: shmbuf.Plan, directory: str | None) -> str:
     return ""
 
 
-def _describe(source: str, outcome: Outcome) -> str:
-    fit = outcome.fit
+def _describe(source: str, fit: GravityFit) -> str:
     return (
         f"From {fit.rows:,} rows in {source}, the learner finds g = {fit.gravity:.4f} "
         f"(truly {GRAVITY}); no row is off by more than {fit.worst_error:.0e}."

@@ -19,7 +19,7 @@ from shmbuf.support.deadline import poll
 
 ACTORS = 2
 _ROLLOUT_STEPS = 24
-_PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Outcome:
     seconds: float
 
 
-def _transitions(job: Job, seed: int) -> Iterator[tuple[dict[str, Any], Any]]:
+def transitions_of(job: Job, seed: int) -> Iterator[tuple[dict[str, Any], Any]]:
     """Each step's fields, and for which envs it is a real step."""
     envs, random = job.make_envs(job.envs), np.random.default_rng(seed)
     obs, _ = envs.reset(seed=seed)
@@ -71,17 +71,17 @@ def _transitions(job: Job, seed: int) -> Iterator[tuple[dict[str, Any], Any]]:
 
 def _add_rows(arena: shmbuf.Arena, job: Job, actor: int) -> None:
     replay = arena.replay(lane=actor)
-    for step, (rows, real) in zip(range(job.steps), _transitions(job, actor), strict=False):
+    for step, (rows, real) in zip(range(job.steps), transitions_of(job, actor), strict=False):
         if (actor, step) == (0, job.spoiled[1]):
             rows["obs"] = rows["obs"].copy()
             rows["obs"][job.spoiled[0], 2] = np.nan
-        replay.add(rows, valid=real, timeout=_PATIENCE_SECONDS)
+        replay.add(rows, valid=real, timeout=PATIENCE_SECONDS)
 
 
 def _write_rollouts(arena: shmbuf.Arena, job: Job, actor: int) -> None:
-    ring, transitions = arena.ring(), _transitions(job, ACTORS + actor)
+    ring, transitions = arena.ring(), transitions_of(job, ACTORS + actor)
     for _ in range(job.rollouts):
-        with ring.write(timeout=_PATIENCE_SECONDS) as slot:
+        with ring.write(timeout=PATIENCE_SECONDS) as slot:
             for t in range(_ROLLOUT_STEPS):
                 rows, real = next(transitions)
                 for name in ("obs", "actions", "rewards", "dones", "truncated"):
@@ -99,7 +99,7 @@ def _act(work: Callable[..., None], name: str, job: Job, actor: int, ready: Any)
 
 
 @contextlib.contextmanager
-def _actors(work: Callable[..., None], arena: shmbuf.Arena, job: Job) -> Iterator[list[Any]]:
+def running_actors(work: Callable[..., None], arena: shmbuf.Arena, job: Job) -> Iterator[list[Any]]:
     """Fresh interpreters, which know only the arena's name. They start together."""
     context = multiprocessing.get_context("spawn")
     processes, pipes = [], []
@@ -136,17 +136,17 @@ def _until_all_have_left(actors: list[Any], learn_once: Callable[[], None]) -> N
 
 
 def learn_off_policy(arena: shmbuf.Arena, job: Job) -> Outcome:
-    fit, steps = GravityFit(), arena.batches(timeout=_PATIENCE_SECONDS)
+    fit, steps = GravityFit(), arena.batches(timeout=PATIENCE_SECONDS)
 
     def learn_once() -> None:
         for batch in next(steps):
             fit.learn(batch["obs"], batch["actions"], batch["next_obs"])
 
-    with _actors(_add_rows, arena, job) as actors:
+    with running_actors(_add_rows, arena, job) as actors:
         started = time.perf_counter()
         _until_all_have_left(actors, learn_once)
         seconds = time.perf_counter() - started
-    poll(lambda: bool(arena.guard_events()), _PATIENCE_SECONDS)
+    poll(lambda: bool(arena.guard_events()), PATIENCE_SECONDS)
     return Outcome(fit, arena.replay().added, seconds)
 
 
@@ -154,12 +154,12 @@ def learn_from_rollouts(arena: shmbuf.Arena, job: Job) -> Outcome:
     fit, ring = GravityFit(), arena.ring()
 
     def learn_once() -> None:
-        with ring.read(timeout=_PATIENCE_SECONDS) as slot:
+        with ring.read(timeout=PATIENCE_SECONDS) as slot:
             next_obs = np.concatenate([slot["obs"][:, 1:], slot["last_obs"][:, None]], axis=1)
             real = slot["log_probs"] != 0
             fit.learn(slot["obs"][real], slot["actions"][real], next_obs[real])
 
-    with _actors(_write_rollouts, arena, job) as actors:
+    with running_actors(_write_rollouts, arena, job) as actors:
         started = time.perf_counter()
         _until_all_have_left(actors, learn_once)
         seconds = time.perf_counter() - started
