@@ -23,7 +23,7 @@ core = Extension(
     sources=sorted(glob("shmbuf/_native/**/*.c", recursive=True)),
     depends=sorted(glob("shmbuf/_native/**/*.h", recursive=True)),
     define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
-    libraries=["m"],
+    libraries=["m", "dl"],
     extra_compile_args=[
         *("-std=c11", "-O3", "-fvisibility=hidden", "-fno-math-errno"),
         *("-Wall", "-Wextra", "-Wshadow", "-Wno-unused-parameter"),

@@ -16,6 +16,7 @@ from shmbuf.budget.backing import check_can_keep, checked_backing
 from shmbuf.budget.growth import Cushion
 from shmbuf.budget.limits.limit import Held, Limit
 from shmbuf.budget.planning import warn_caller
+from shmbuf.buffers.replay.lz4 import require_lz4
 from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
 from shmbuf.format import words
 from shmbuf.format.layout import layout_of
@@ -29,7 +30,7 @@ from shmbuf.memory.segment import Segment
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import leaves, path_name
-from shmbuf.spec.specs import Spec, Specs, is_elastic
+from shmbuf.spec.specs import Spec, Specs, is_compressed, is_elastic
 from shmbuf.support.arguments import flag, one_of
 from shmbuf.support.directory import resolve_directory
 
@@ -124,6 +125,8 @@ def own(
         )
     watched = on_low_memory is not None or any(map(is_elastic, layout.specs.values()))
     memory_limit = options.get("memory_limit")
+    if any(map(is_compressed, layout.specs.values())):
+        require_lz4()
 
     def watch(session: Session) -> list[Callable[[], None]]:
         """Starts the watch if there is a use for one, and returns its chores."""

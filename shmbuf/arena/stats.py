@@ -60,6 +60,7 @@ class BufferStats:
     lanes: tuple[LaneStats, ...] = ()
     reserved_bytes: int = 0
     given_back_bytes: int = 0  # by an elastic buffer
+    compression_ratio: float = 1.0  # of the compressed fields of the rows held
     limited_by: str = ""  # the name of the limit that bounds it, or "capacity" or "max_bytes"
 
     @property

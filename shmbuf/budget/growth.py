@@ -11,8 +11,8 @@ from shmbuf.errors import SchemaError
 from shmbuf.format.geometry import MOST_ROOM_BYTES
 from shmbuf.format.growth import BY_ROW
 from shmbuf.format.layout import BufferLayout
-from shmbuf.format.rows import row_format
-from shmbuf.spec.specs import ReplaySpec
+from shmbuf.format.rows import row_format, worst_log_bytes
+from shmbuf.spec.specs import ReplaySpec, least_rows
 from shmbuf.support.sizes import Size, parse_size
 
 # As in _native/watch/room.h and _native/replay/memory_watch.c.
@@ -74,13 +74,14 @@ def growth_within(spare_bytes: int, least_bytes: int) -> int:
 
 
 def expected_rows(buffer: BufferLayout, grown_bytes: int) -> int:
-    """The rows that an elastic buffer has room for once it has grown by that much."""
+    """The rows that an elastic buffer has room for once it has grown by that much, uncompressed."""
     geometry, regions, spec = buffer.geometry, buffer.regions, cast(ReplaySpec, buffer.spec)
     assert geometry
     each = sum(regions[name].size for name in (*BY_ROW, "tree")) / geometry.rows
-    if spec.episodes:
-        each += row_format(spec.fields, spec.episodes).final_bytes / spec.episodes.mean_length
-    rows = geometry.least_blocks * geometry.block_rows + int(grown_bytes / each)
+    row, final = worst_log_bytes(row_format(spec.fields, spec.episodes))
+    each += row + (final / spec.episodes.mean_length if spec.episodes else 0)
+    rows = least_rows(spec) if row else geometry.least_blocks * geometry.block_rows
+    rows += int(grown_bytes / each)
     return (
         geometry.rows
         if buffer.least_bytes + grown_bytes >= buffer.segment_bytes

@@ -8,7 +8,7 @@ from shmbuf.budget.footprint import Footprint
 from shmbuf.budget.growth import expected_rows
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.format.layout import BufferLayout, needs_of
-from shmbuf.spec.specs import Specs
+from shmbuf.spec.specs import Specs, is_compressed
 from shmbuf.support.text import aligned, format_bytes, printable
 
 _MOST_BUFFERS = 20
@@ -17,7 +17,7 @@ _MOST_BUFFERS = 20
 def _contents(buffer: BufferLayout, specs: Specs) -> str:
     count, unit = needs_of(buffer.spec, specs).contents
     if (geometry := buffer.geometry) and geometry.least_blocks:
-        count = geometry.least_blocks * geometry.block_rows
+        count = count if is_compressed(buffer.spec) else geometry.least_blocks * geometry.block_rows
         return f"at least {count:,} rows of {format_bytes(buffer.payload_bytes / count)}"
     return f"{count:,} {unit} of {format_bytes(buffer.payload_bytes / count)}"
 
@@ -33,7 +33,15 @@ def growth_lines(footprint: Footprint, limits: Sequence[Limit]) -> list[str]:
         count = expected_rows(buffer, grown)
         key = list(footprint.layout.buffers)[buffer.index]
         size = format_bytes(buffer.least_bytes + grown)
-        rows.append((f"  {printable(key)}", size, f"about {count:,} rows"))
+        rows.append(
+            (
+                f"  {printable(key)}",
+                size,
+                f"about {count:,} rows"
+                + ", or more as they compress"
+                * (is_compressed(buffer.spec) and count < buffer.geometry.rows),
+            )
+        )
     cause = "  as far as its spec allows"
     if limit:
         cushion = format_bytes(footprint.usage.cushion.under(limit, limits))

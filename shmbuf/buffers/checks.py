@@ -9,22 +9,30 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbuf import _native
+from shmbuf.format.words import REFERENCE_OFFSET_BITS
 from shmbuf.spec.fields import FLOAT_DTYPES, Field, is_scanned, storage_dtype
 
 
 class Placed(NamedTuple):
-    """A field at its offset in a record. Each of its ``parts``, such as envs, gets a finding."""
+    """A field at its offset in a record. Each of its ``parts``, such as envs, gets a finding.
+
+    With ``bit``, the record has a reference to the value, which has that bit set if it is bad.
+    """
 
     number: int
     field: Field
     offset: int
     parts: int = 1
+    bit: int | None = None
 
 
 def checklist(fields: Iterable[Placed]) -> _native.Checklist:
     checks: list[tuple[int, ...]] = []
-    for number, field, offset, parts in sorted(fields, key=lambda placed: placed.offset):
+    for number, field, offset, parts, bit in sorted(fields, key=lambda placed: placed.offset):
         if is_scanned(field) and (test := _test(field)):
+            if bit is not None:
+                checks.append((number, offset, 1, 1, 8, 0, 1 << REFERENCE_OFFSET_BITS + bit, 0))
+                continue
             count = math.prod(field.shape)
             width = storage_dtype(field).itemsize
             checks.append((number, offset, count, count // parts, width, *test))

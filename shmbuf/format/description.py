@@ -50,7 +50,10 @@ STORED_KEYS: dict[type, tuple[str, ...]] = {
 }
 
 # Format 2's keys. Each is stored only where it differs from its class's default.
-LATER_KEYS: dict[type, tuple[str, ...]] = {ReplaySpec: ("pooled", "min_capacity", "max_bytes")}
+LATER_KEYS: dict[type, tuple[str, ...]] = {
+    ReplaySpec: ("pooled", "min_capacity", "max_bytes"),
+    Field: ("compress",),
+}
 
 
 def check_version(version: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from shmbuf.format.rows import RowFormat, round_up
+from shmbuf.format.rows import RowFormat, entry_bytes, round_up, worst_log_bytes
 from shmbuf.format.words import BLOCK_BYTES, LOG_ALIGNMENT
 from shmbuf.spec.specs import ReplaySpec, is_elastic, lane_rows, least_rows, usable_rows
 
@@ -15,7 +15,8 @@ _MOST_FINALS = (1 << 32) - 1  # a row names its final in 32 bits
 _BLOCKS_PER_WRITER = 100
 _SMALL_TABLES_BYTES = 4 << 20
 _SIZES_TRIED = 2000
-_FEW_LOG_BLOCKS = 1 << 14
+_FEW_LOG_BLOCKS, _MOST_LOG_BLOCKS = 1 << 14, 1 << 16
+_COMPRESSED_BLOCK_BYTES = 1 << 19
 _WORTHWHILE_BLOCK_BYTES = 64 << 10
 TABLE_ENTRY_BYTES = 4
 MOST_ROOM_BYTES = 1 << 42  # that an elastic buffer maps for its rows, where no limit is known
@@ -59,6 +60,7 @@ def is_possible(geometry: Geometry, spec: ReplaySpec, form: RowFormat) -> bool:
     if not spec.pooled:
         return geometry == geometry_of(spec, form)
     elastic, once = is_elastic(spec), bool(form.final_bytes)
+    has_log = elastic and (once or bool(form.compressed))
 
     def suits(count: int, is_used: bool, most: int) -> bool:
         return spec.writers <= count <= most if is_used else count == 0
@@ -69,17 +71,51 @@ def is_possible(geometry: Geometry, spec: ReplaySpec, form: RowFormat) -> bool:
         and suits(geometry.blocks, True, _MOST_FINALS)
         and suits(geometry.finals, once and not elastic, _MOST_FINALS)
         and suits(geometry.least_blocks, elastic, geometry.blocks)
-        and suits(geometry.log_blocks, once and elastic, _MOST_FINALS)
-        and suits(geometry.least_log_blocks, once and elastic, geometry.log_blocks)
+        and suits(geometry.log_blocks, has_log, _MOST_FINALS)
+        and suits(geometry.least_log_blocks, has_log, geometry.log_blocks)
         and geometry.log_block_bytes % LOG_ALIGNMENT == 0
-        and geometry.log_block_bytes >= form.final_bytes * elastic
+        and _least_log_block(form) * has_log <= geometry.log_block_bytes < 1 << 32
+    )
+
+
+def _least_log_block(form: RowFormat) -> int:
+    """Room for a final, and for a value with its key."""
+    return max(form.final_bytes, *(2 * entry_bytes(c.field.nbytes) for c in form.compressed), 0)
+
+
+def _with_compressed_log(
+    geometry: Geometry, spec: ReplaySpec, form: RowFormat, room_bytes: int
+) -> Geometry:
+    """The minimum has room for its rows as if none of their values shrank."""
+    (row, final), writers, envs = worst_log_bytes(form), spec.writers, spec.envs_per_writer
+    # Each block repeats every env's keys, and wastes what the next value does not fit into.
+    steps = min(
+        max(_COMPRESSED_BLOCK_BYTES // (envs * row), 4), 64, max(2, geometry.rows // (100 * envs))
+    )
+    most = min(room_bytes, geometry.rows * (row + final))
+    steps = max(steps, min(most // (_MOST_LOG_BLOCKS * envs * row), 1024))
+    block_bytes = steps * envs * (row + round_up(form.final_bytes, LOG_ALIGNMENT))
+    block_bytes = max(block_bytes, round_up(_least_log_block(form), LOG_ALIGNMENT))
+    largest = max(entry_bytes(column.field.nbytes) for column in form.compressed)
+    rows = least_rows(spec)
+    finals = min(rows, rows // spec.episodes.mean_length + writers * envs) if spec.episodes else 0
+    filled = block_bytes - largest + LOG_ALIGNMENT
+    least = -(-(rows * row + finals * final) // filled) + 2 * writers
+    return geometry._replace(
+        log_block_bytes=block_bytes,
+        log_blocks=max(least, -(-most // filled) + 2 * writers),
+        least_log_blocks=least,
     )
 
 
 def _elastic(spec: ReplaySpec, form: RowFormat, room_bytes: int) -> Geometry:
     envs, writers = spec.envs_per_writer, spec.writers
     least_steps, step_bytes = -(-least_rows(spec) // envs), envs * (form.row_bytes + 2)
-    steps = min(usable_rows(spec) // envs, max(room_bytes // step_bytes, 2 * least_steps))
+    # No value shrinks to less than its head, nor by much more than LZ4's limit of 255 times.
+    logged = envs * sum(entry_bytes(c.field.nbytes // 256) for c in form.compressed if c.in_row)
+    steps = min(
+        usable_rows(spec) // envs, max(room_bytes // (step_bytes + logged), 2 * least_steps)
+    )
     # The minimum has spare blocks for the writers, and tables for the most. This size makes the
     # sum of the two least.
     spares = 2 * writers - 1
@@ -93,6 +129,8 @@ def _elastic(spec: ReplaySpec, form: RowFormat, room_bytes: int) -> Geometry:
         block_rows, blocks = block_steps * envs, steps // block_steps
     least = -(-least_steps * envs // block_rows) + (spares if block_rows > envs else writers)
     geometry = Geometry(block_rows, blocks, 0, min(least, blocks))
+    if form.compressed:
+        return _with_compressed_log(geometry, spec, form, room_bytes)
     if not form.final_bytes:
         return geometry
     final_bytes = round_up(form.final_bytes, LOG_ALIGNMENT)

@@ -14,13 +14,13 @@ from shmbuf.format.rows import round_up
 BY_ROW = ("flags", "verdicts", "first_priorities", "final_offsets", "rows")
 
 
-def elastic_sizes(geometry: Geometry) -> dict[str, int]:
+def elastic_sizes(geometry: Geometry, has_finals: bool) -> dict[str, int]:
     """The regions that only an elastic buffer has."""
     return {
         "wanted_blocks": round_up(geometry.blocks, 64) // 8,
         "wanted_log_blocks": round_up(geometry.log_blocks, 64) // 8,
         "log_blocks": words.BLOCK_BYTES * geometry.log_blocks,
-        "final_offsets": 8 * geometry.rows if geometry.log_blocks else 0,
+        "final_offsets": 8 * geometry.rows if has_finals else 0,
         "log": geometry.log_block_bytes * geometry.log_blocks,
     }
 

@@ -33,7 +33,7 @@ from shmbuf.format.geometry import (
 )
 from shmbuf.format.growth import elastic_sizes, holes, tree_levels
 from shmbuf.format.header import ANONYMOUS_BYTES, HEADER_BYTES, Header
-from shmbuf.format.rows import RowFormat, pack, round_up, row_format
+from shmbuf.format.rows import RowFormat, pack, round_up, row_format, worst_log_bytes
 from shmbuf.format.words import (
     BLOCK_BYTES,
     CONTROL_BYTES,
@@ -56,6 +56,7 @@ from shmbuf.spec.specs import (
     checked_specs,
     field_bytes,
     is_elastic,
+    least_rows,
     max_bytes_problem,
 )
 from shmbuf.support.arguments import MAX_BYTES
@@ -386,10 +387,12 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
         "final_slots": 4 * rows if finals else 0,
         "final_owners": (UNIT_BYTES if spec.pooled else 8) * finals,
         "finals": form.final_bytes * finals,
-        **(elastic_sizes(geometry) if geometry.least_blocks else {}),
+        **(elastic_sizes(geometry, bool(form.final_bytes)) if geometry.least_blocks else {}),
         "rows": form.row_bytes * rows,
     }
-    rows = geometry.least_blocks * geometry.block_rows or rows
+    rows = (
+        least_rows(spec) if form.compressed else geometry.least_blocks * geometry.block_rows or rows
+    )
     payload = rows * sum(column.field.nbytes for column in form.columns if column.in_row)
     saved = min(geometry.block_rows, saved_together(spec, form))
     return Needs(
@@ -397,21 +400,37 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
         payload,
         (rows, "rows"),
         spec.writers,
-        private_bytes=spec.envs_per_writer * form.final_bytes,
+        private_bytes=_writers_heap(spec, form),
         private_to="writers",
         record_bytes=saved * _saving_bytes_per_row(form),
         geometry=geometry,
     )
 
 
+def _writers_heap(spec: ReplaySpec, form: RowFormat) -> int:
+    """Its last step's next values and, for compression, each env's keys and some scratch."""
+    plain = row_format(spec.fields, spec.episodes, plain=True)
+    sizes = [column.field.nbytes for column in form.compressed if column.in_row]
+    scratch = 5 * max(sizes, default=0)  # with a sampler's
+    return spec.envs_per_writer * (plain.final_bytes + 3 * sum(sizes)) + scratch
+
+
 def saved_together(spec: ReplaySpec, form: RowFormat) -> int:
     """The most rows in one record of a snapshot."""
-    step_bytes = (form.row_bytes + form.final_bytes + _ROW_EXTRA_BYTES) * spec.envs_per_writer
+    step_bytes = (
+        form.row_bytes + form.final_bytes + _ROW_EXTRA_BYTES + worst_log_bytes(form)[0]
+    ) * spec.envs_per_writer
     return max(1, _ROWS_RECORD_BYTES // step_bytes) * spec.envs_per_writer
 
 
 def _saving_bytes_per_row(form: RowFormat) -> int:
-    return form.row_bytes + form.final_bytes + _ROW_EXTRA_BYTES * (3 if form.final_bytes else 1)
+    logged = worst_log_bytes(form)[0] + 4 * _ROW_EXTRA_BYTES * len(form.compressed)
+    return (
+        logged
+        + form.row_bytes
+        + form.final_bytes
+        + _ROW_EXTRA_BYTES * (3 if form.final_bytes else 1)
+    )
 
 
 def slot_format(fields: Fields) -> tuple[list[int], int]:

@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from shmbuf.format.words import ENTRY_HEAD_BYTES, LOG_ALIGNMENT
 from shmbuf.spec.columns import Role, resolve_parts
 from shmbuf.spec.fields import Field, Fields, Path, leaves, path_name, storage_dtype
 from shmbuf.spec.options import Episodes
+
+_REFERENCE = Field(dtype="uint64")
+_LEAST_COMPRESSED_BYTES = 64  # a smaller value cannot make up for its reference and its head
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Column:
     in_row: bool
     source: int  # the column that a NEXT column follows; otherwise its own index
     stack: int  # frames in a sample, or 0 for no stack axis
+    compressed: bool = False  # if so, what lies at `offset` is a reference into the log
 
     @property
     def name(self) -> str:
@@ -37,6 +42,10 @@ class RowFormat:
     row_bytes: int
     final_bytes: int
 
+    @property
+    def compressed(self) -> list[Column]:
+        return [column for column in self.columns if column.compressed]
+
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
@@ -52,12 +61,23 @@ def pack(fields: Mapping[int, Field]) -> tuple[dict[int, int], int]:
     return offsets, round_up(end, max(widths.values(), default=1))
 
 
-def row_format(fields: Fields, episodes: Episodes | None) -> RowFormat:
+def row_format(fields: Fields, episodes: Episodes | None, *, plain: bool = False) -> RowFormat:
+    """With ``plain``, the records are as they would be without compression."""
     declared: list[tuple[Path, Field]] = list(leaves(fields))
     roles, sources, stacks, rebuilt = resolve_parts(fields, episodes)
-    final_offsets, final_bytes = pack({index: declared[index][1] for index in rebuilt})
+    asked = {index for index, (_, field) in enumerate(declared) if field.compress and not plain}
+    # A stored-once value is its source's, so the two are stored alike.
+    asked |= {sources[index] for index in rebuilt if index in asked}
+    asked |= {index for index in rebuilt if sources[index] in asked}
+    compressed = {
+        index
+        for index in asked
+        if declared[index][1].nbytes >= _LEAST_COMPRESSED_BYTES and roles.get(index) != Role.REWARD
+    }
+    stored = [_REFERENCE if i in compressed else field for i, (_, field) in enumerate(declared)]
+    final_offsets, final_bytes = pack({index: stored[index] for index in rebuilt})
     offsets, row_bytes = pack(
-        {index: field for index, (_, field) in enumerate(declared) if index not in final_offsets}
+        {index: field for index, field in enumerate(stored) if index not in final_offsets}
     )
     offsets |= final_offsets
     columns = tuple(
@@ -69,7 +89,22 @@ def row_format(fields: Fields, episodes: Episodes | None) -> RowFormat:
             index not in final_offsets,
             sources.get(index, index),
             stacks.get(index, 0),
+            index in compressed,
         )
         for index, (path, field) in enumerate(declared)
     )
     return RowFormat(columns, row_bytes, final_bytes)
+
+
+def entry_bytes(size: int) -> int:
+    """What a compressed value of that size takes in the log."""
+    return ENTRY_HEAD_BYTES + round_up(size, LOG_ALIGNMENT)
+
+
+def worst_log_bytes(form: RowFormat) -> tuple[int, int]:
+    """The most that a row, and that a final, take in an elastic buffer's log."""
+    sizes = [(column.in_row, entry_bytes(column.field.nbytes)) for column in form.compressed]
+    final = round_up(form.final_bytes, LOG_ALIGNMENT)
+    return sum(n for in_row, n in sizes if in_row), final + sum(
+        n for in_row, n in sizes if not in_row
+    )

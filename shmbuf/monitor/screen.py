@@ -171,7 +171,9 @@ def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
             lines.append(
                 _line(
                     f"  {printable(key):.16} has {format_bytes(totals.reserved_bytes)}, gave back "
-                    f"{format_bytes(totals.given_back_bytes)}, limited by {totals.limited_by}"
+                    f"{format_bytes(totals.given_back_bytes)}, limited by {totals.limited_by}",
+                    f", compressed {totals.compression_ratio:.1f}x"
+                    * (totals.compression_ratio != 1),
                 )
             )
         lanes = list(enumerate(totals.lanes)) if len(totals.lanes) > 1 else []

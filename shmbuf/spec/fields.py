@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -45,12 +45,16 @@ class Field:
 
     The guard reports NaN and Inf in it, and any magnitude above ``bound``, unless
     ``check`` is false. NumPy has no ``bfloat16``, so such a field is seen as its ``uint16`` bits.
+
+    ``compress`` stores it losslessly compressed in a replay buffer, which is then elastic.
+    Elsewhere it is ignored.
     """
 
     shape: tuple[int, ...]
     dtype: str
     bound: float | None
     check: bool
+    compress: bool = False
 
     def __init__(
         self,
@@ -59,6 +63,7 @@ class Field:
         *,
         bound: float | None = None,
         check: bool = True,
+        compress: bool = False,
     ) -> None:
         settle(
             self,
@@ -66,6 +71,7 @@ class Field:
             dtype=_dtype_name(dtype),
             bound=None if bound is None else real_number("bound", bound, above=True),
             check=flag("check", check),
+            compress=flag("compress", compress),
         )
         if self.nbytes > MAX_BYTES:
             raise SchemaError(f"a field of shape {self.shape} is larger than any machine can map")
@@ -147,6 +153,12 @@ def freeze_fields(fields: object) -> Fields:
     if len(names) > MAX_FIELDS:
         raise SchemaError(f"a buffer has at most {MAX_FIELDS:,} fields, got {len(names):,}")
     return frozen
+
+
+def uncompressed(fields: Fields) -> Fields:
+    if not any(field.compress for _, field in leaves(fields)):
+        return fields
+    return freeze_fields(nest((path, replace(f, compress=False)) for path, f in leaves(fields)))
 
 
 def _freeze_group(given: object, path: Path) -> Fields:

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from shmbuf.errors import SchemaError
 from shmbuf.spec.columns import Role, resolve_parts
-from shmbuf.spec.fields import Field, Fields, freeze_fields, leaves
+from shmbuf.spec.fields import Field, Fields, freeze_fields, leaves, uncompressed
 from shmbuf.spec.options import MAX_WINDOW, Episodes, Pacing, Priority
 from shmbuf.support.arguments import (
     MAX_BYTES,
@@ -27,6 +27,7 @@ from shmbuf.support.text import listing, suggestion
 MAX_PEERS = 1024
 MAX_SLOTS = 4096
 MAX_BUFFERS = 1024
+MAX_COMPRESSED_STEP_BYTES = 512 << 20  # so that a block of the log is under 4 GiB
 
 
 KINDS: dict[str, type[Spec]] = {}
@@ -47,9 +48,9 @@ class ReplaySpec(Spec, kind="replay"):
     ``pooled`` lanes share the capacity, so the buffer holds the newest rows, whoever wrote them.
     Otherwise each has an equal part, in whole steps of ``envs_per_writer`` rows.
 
-    ``min_capacity`` or ``max_bytes`` makes it elastic, and so pooled. It then starts with memory
-    for ``min_capacity`` rows, by default ``min_size``, grows while the job has memory to spare, and
-    gives its oldest rows' memory back when the job needs it.
+    ``min_capacity``, ``max_bytes`` or a compressed field makes it elastic, and so pooled. It then
+    starts with memory for ``min_capacity`` rows, by default ``min_size``, grows while the job has
+    memory to spare, and gives its oldest rows' memory back when the job needs it.
     """
 
     fields: Fields
@@ -73,8 +74,8 @@ class ReplaySpec(Spec, kind="replay"):
             writers=whole_number("writers", self.writers, 1, MAX_PEERS),
             envs_per_writer=whole_number("envs_per_writer", self.envs_per_writer),
             min_size=whole_number("min_size", self.min_size),
-            pooled=flag("pooled", self.pooled) or is_elastic(self),
         )
+        settle(self, pooled=flag("pooled", self.pooled) or is_elastic(self))
         if self.min_capacity is not None:
             settle(self, min_capacity=whole_number("min_capacity", self.min_capacity))
         if self.max_bytes is not None:
@@ -110,6 +111,12 @@ class ReplaySpec(Spec, kind="replay"):
                 f"min_capacity must be from min_size={self.min_size:,} to "
                 f"capacity={self.capacity:,}, got {self.min_capacity:,}"
             )
+        step_bytes = self.envs_per_writer * field_bytes(self.fields)
+        if is_compressed(self) and step_bytes > MAX_COMPRESSED_STEP_BYTES:
+            raise SchemaError(
+                f"a step with compressed fields takes at most {MAX_COMPRESSED_STEP_BYTES >> 20} "
+                f"MiB, and this takes {step_bytes >> 20:,}; lower envs_per_writer"
+            )
         if not isinstance(self.max_bytes, int):
             return
         # Only the layout knows the exact size. These bound it from below and from above.
@@ -118,7 +125,8 @@ class ReplaySpec(Spec, kind="replay"):
         if self.max_bytes < (rows := least_rows(self)) * stored:
             spare_rows = 4 * self.writers * self.envs_per_writer
             enough = 1.1 * (rows + spare_rows) * (field_bytes(self.fields) + 32)
-            enough += 2 * MIB + 4096 * self.writers**2
+            enough += (2 + 3 * self.writers * is_compressed(self)) * MIB + 4096 * self.writers**2
+            enough += 12 * self.writers * step_bytes * is_compressed(self)
             raise SchemaError(max_bytes_problem(self, math.ceil(enough)))
 
 
@@ -179,7 +187,7 @@ class RingSpec(Spec, kind="ring"):
     def __post_init__(self) -> None:
         settle(
             self,
-            fields=freeze_fields(self.fields),
+            fields=uncompressed(freeze_fields(self.fields)),
             slots=whole_number("slots", self.slots, 1, MAX_SLOTS),
             when_full=one_of("when_full", self.when_full, ("block", "drop_oldest")),
             writers=whole_number("writers", self.writers, 1, MAX_PEERS),
@@ -215,7 +223,7 @@ class WeightsSpec(Spec, kind="weights"):
     fields: Fields
 
     def __post_init__(self) -> None:
-        settle(self, fields=freeze_fields(self.fields))
+        settle(self, fields=uncompressed(freeze_fields(self.fields)))
         _check_size("two copies", 2, self.fields)
 
 
@@ -231,7 +239,13 @@ def field_bytes(fields: Fields) -> int:
 
 
 def is_elastic(spec: Spec) -> bool:
-    return isinstance(spec, ReplaySpec) and (spec.min_capacity, spec.max_bytes) != (None, None)
+    return isinstance(spec, ReplaySpec) and (
+        spec.min_capacity is not None or spec.max_bytes is not None or is_compressed(spec)
+    )
+
+
+def is_compressed(spec: Spec) -> bool:
+    return isinstance(spec, ReplaySpec) and any(field.compress for _, field in leaves(spec.fields))
 
 
 def _least_steps(spec: ReplaySpec) -> int:

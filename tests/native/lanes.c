@@ -58,16 +58,21 @@ static struct record row_for(uint64_t position) {
     return row;
 }
 
+#define COLUMN(bytes, width_, offset_, source_, frames_, role_, in_row_, is_float_)                \
+    (struct column) {                                                                              \
+        .size = bytes, .width = width_, .offset = offset_, .source = source_, .frames = frames_,   \
+        .role = role_, .in_row = in_row_, .is_float = is_float_, .checked = true                   \
+    }
+
 /* With room for `finals`, next observations are stored once. With several `blocks`, two lanes pool
  * them. */
 static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
     struct bench *bench = scratch(sizeof *bench);
     size_t row_bytes = finals ? OBS_BYTES + 4 : sizeof(struct record);
-    bench->columns[0] = (struct column){OBS_BYTES, 4, 0, 0, 1, ROLE_FIRST, true, true, true};
+    bench->columns[0] = COLUMN(OBS_BYTES, 4, 0, 0, 1, ROLE_FIRST, true, true);
     bench->columns[1] =
-        (struct column){OBS_BYTES, 4, finals ? 0 : OBS_BYTES, 0, 1, ROLE_NEXT, !finals, true, true};
-    bench->columns[2] =
-        (struct column){4, 4, row_bytes - 4, 2, 1, ROLE_END_FLAG, true, false, true};
+        COLUMN(OBS_BYTES, 4, finals ? 0 : OBS_BYTES, 0, 1, ROLE_NEXT, !finals, true);
+    bench->columns[2] = COLUMN(4, 4, row_bytes - 4, 2, 1, ROLE_END_FLAG, true, false);
     bench->checks[0] = (struct check)FINITE_FLOATS(0, row_bytes / 4);
     bench->checks[1] = (struct check)FINITE_FLOATS(0, WORDS);
     bench->row_checks = (struct checklist){1, 1, &bench->checks[0], &bench->checks[0]};
@@ -76,6 +81,8 @@ static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
         .lane_count = blocks > 1 ? 2 : 1,
         .envs = 1,
         .row_bytes = row_bytes,
+        .plain_row_bytes = row_bytes,
+        .plain_final_bytes = finals ? OBS_BYTES : 0,
         .final_bytes = finals ? OBS_BYTES : 0,
         .column_count = 3,
         .most_frames = 1,
@@ -102,7 +109,10 @@ static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
     };
     tree_init(&bench->store.tree, scratch((2 * capacity + 32) * sizeof(float)), capacity);
     store_relaxed(&bench->store.findings->words[GUARD_MODE], GUARD_QUARANTINE);
-    store_set_geometry(&bench->store, &(struct geometry){.block_rows = capacity / blocks, .blocks = blocks, .finals = finals}, blocks > 1);
+    store_set_geometry(
+        &bench->store,
+        &(struct geometry){.block_rows = capacity / blocks, .blocks = blocks, .finals = finals},
+        blocks > 1);
     store_open_pools(&bench->store, -1); /* so every holder counts as alive */
     for (size_t lane = 0; lane < bench->store.lane_count; lane++) {
         struct writer *writer = &bench->writers[lane];

@@ -1,6 +1,6 @@
 #include "format.h"
 
-#include "../replay/storage.h"
+#include "../replay/compressed.h"
 #include "../ring.h"
 
 #define CONSTANT(name, value) {#name, name},
@@ -47,6 +47,8 @@ static const struct {
     WORD_OF(BLOCK_CLEARED, struct block, cleared),
     WORD_OF(LOG_BLOCK_USED, struct log_block, used),
     WORD_OF(LANE_RESERVING, struct lane, reserving),
+    {"REFERENCE_OFFSET_BITS", REFERENCE_OFFSET_BITS},
+    {"ENTRY_HEAD_BYTES", sizeof(struct entry_head)},
     {"LOG_ALIGNMENT", LOG_ALIGNMENT},
     {"OWNER_RESERVED", OWNER_RESERVED},
     {"PEER_BYTES", PEER_WORD_COUNT * sizeof(word)},

@@ -3,6 +3,7 @@
 
 #include "adder_type.h"
 #include "checklist.h"
+#include "compression.h"
 #include "endpoint.h"
 #include "format.h"
 #include "gauges_type.h"
@@ -41,6 +42,8 @@ static PyObject *py_fork_depth(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     METHOD("fork_depth", py_fork_depth, METH_NOARGS),
     METHOD("choose_vectors", py_choose_vectors, METH_VARARGS),
+    METHOD("load_lz4", py_load_lz4, METH_VARARGS),
+    METHOD("decode_entries", py_decode_entries, METH_VARARGS),
     METHOD("read_event", py_read_event, METH_VARARGS),
     METHOD("shm_get", py_shm_get, METH_VARARGS),
     METHOD("shm_stat", py_shm_stat, METH_VARARGS),
@@ -77,7 +80,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &checklist_spec, &checklist_type) &&
         add_type(module, &store_spec, &store_type) &&
         add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, NULL) &&
-        add_type(module, &watch_spec, NULL) && add_type(module, &ring_spec, NULL) && add_type(module, &lease_spec, &lease_type)) {
+        add_type(module, &watch_spec, NULL) && add_type(module, &ring_spec, NULL) &&
+        add_type(module, &lease_spec, &lease_type)) {
         return module;
     }
     Py_XDECREF(module);

@@ -1,5 +1,6 @@
 #include "store_elastic.h"
 
+#include "../replay/compressed.h"
 #include "../replay/elastic.h"
 
 #define PEER_COUNT 1024
@@ -28,10 +29,11 @@ bool store_open_elastic(Store *self, Mapping *mapping, PyObject *regions, PyObje
                           &huge_pages, &ticket)) {
         return false;
     }
-    if (store->final_bytes &&
-        (!log->count || store->log_block_bytes % LOG_ALIGNMENT ||
-         store->log_block_bytes < store->final_bytes)) {
-        PyErr_SetString(PyExc_ValueError, "the log's blocks do not hold a final");
+    size_t largest = store->largest_compressed ? 2 * entry_bytes(store->largest_compressed) : 0;
+    largest = MAX(largest, store->final_bytes);
+    if (largest && (!log->count || store->log_block_bytes % LOG_ALIGNMENT ||
+                    store->log_block_bytes < largest)) {
+        PyErr_SetString(PyExc_ValueError, "the log's blocks do not hold its largest value");
         return false;
     }
     if (!(store->nothing = calloc(1, MAX(store->row_bytes, store->final_bytes)))) {
@@ -55,7 +57,8 @@ bool store_open_elastic(Store *self, Mapping *mapping, PyObject *regions, PyObje
     readers->peer_count = PEER_COUNT;
     readers->own_reads = find_own_reads(readers->peers, ticket);
     readers->probe_descriptor = mapping->descriptor;
-    store->backing = (struct backing){mapping->base, in_file ? mapping->descriptor : -1, huge_pages};
+    store->backing =
+        (struct backing){mapping->base, in_file ? mapping->descriptor : -1, huge_pages};
     return true;
 }
 
@@ -63,10 +66,9 @@ PyObject *store_reserved(Store *self, PyObject *unused) {
     if (!is_elastic(&self->store)) {
         return PyErr_Format(PyExc_ValueError, "the buffer is not elastic");
     }
-    return endpoint_is_open(&self->endpoint)
-               ? Py_BuildValue("Kn", elastic_bytes(&self->store),
-                               elastic_units(&self->store.block_pool))
-               : NULL;
+    return endpoint_is_open(&self->endpoint) ? Py_BuildValue("Kn", elastic_bytes(&self->store),
+                                                             elastic_units(&self->store.block_pool))
+                                             : NULL;
 }
 
 struct hold {

@@ -34,3 +34,8 @@ typedef struct {
     size_t sampled_bytes; /* of one step of a sample */
     uint64_t sampling_due_ns;
 } Store;
+
+/* The bytes of a plain copy that takes as long as moving that many. */
+static inline size_t work_of(const struct store *store, size_t bytes) {
+    return store->largest_compressed ? 8 * bytes : bytes;
+}

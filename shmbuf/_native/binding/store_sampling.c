@@ -143,7 +143,7 @@ static enum outcome run_sample(Store *self, const struct request *request, uint6
                                size_t bytes) {
     enum outcome outcome = NEEDS_UPKEEP;
     if (endpoint_is_usable(&self->endpoint)) {
-        RUN_ENDPOINT(&self->endpoint, bytes >= GIL_FREE_BYTES,
+        RUN_ENDPOINT(&self->endpoint, work_of(&self->store, bytes) >= GIL_FREE_BYTES,
                      outcome = sample_rows(&self->store, request, seed, &call.effort));
     }
     if (outcome != DONE) {
@@ -265,7 +265,8 @@ PyObject *store_fetch(Store *self, PyObject *ids) {
     request.targets = targets;
     if (fields && endpoint_is_open(&self->endpoint)) {
         enum outcome outcome;
-        RUN_ENDPOINT(&self->endpoint, bytes + CACHE_LINE * request.count >= GIL_FREE_BYTES,
+        RUN_ENDPOINT(&self->endpoint,
+                     work_of(&self->store, bytes) + CACHE_LINE * request.count >= GIL_FREE_BYTES,
                      outcome = fetch_rows(&self->store, &request, &found));
         result = outcome == DONE ? Py_BuildValue("On", fields, found) : PyLong_FromLong(outcome);
     }

@@ -17,10 +17,13 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
     struct column *column = &self->store.columns[index];
     struct form *form = &self->forms[index];
     PyObject *dtype, *shape;
-    Py_ssize_t width, offset, source, stack;
-    int role, in_row, is_float, checked;
-    if (!PyArg_ParseTuple(row, "O!O!npnpinnp", &PyArrayDescr_Type, &dtype, &PyTuple_Type, &shape,
-                          &width, &is_float, &offset, &in_row, &role, &source, &stack, &checked)) {
+    PyObject *value_checks;
+    Py_ssize_t width, offset, source, stack, plain_offset;
+    int role, in_row, is_float, checked, compressed;
+    unsigned check_bit;
+    if (!PyArg_ParseTuple(row, "O!O!npnpinnppnOI", &PyArrayDescr_Type, &dtype, &PyTuple_Type,
+                          &shape, &width, &is_float, &offset, &in_row, &role, &source, &stack,
+                          &checked, &compressed, &plain_offset, &value_checks, &check_bit)) {
         return false;
     }
     form->dtype = (PyArray_Descr *)Py_NewRef(dtype);
@@ -34,7 +37,10 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
                               .role = (enum role)role,
                               .in_row = in_row,
                               .is_float = is_float,
-                              .checked = checked};
+                              .checked = checked,
+                              .compressed = compressed,
+                              .plain_offset = (size_t)plain_offset,
+                              .check_bit = check_bit % 16};
     for (int axis = 0; axis < form->dimensions; axis++) {
         form->shape[axis] = PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));
         column->size *= (size_t)form->shape[axis];
@@ -42,7 +48,21 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
     self->sampled_bytes += column->size * column->frames;
     self->store.most_frames = MAX(self->store.most_frames, column->frames);
     size_t room = in_row ? self->store.row_bytes : self->store.final_bytes;
-    if (column->size > room || column->offset > room - column->size ||
+    size_t stored = compressed ? sizeof(uint64_t) : column->size;
+    struct store *store = &self->store;
+    store->plain_row_bytes += in_row ? column->size : 0;
+    if (!in_row) {
+        store->plain_final_bytes =
+            MAX(store->plain_final_bytes, column->plain_offset + column->size);
+    }
+    if (compressed) {
+        store->largest_compressed = MAX(store->largest_compressed, column->size);
+    }
+    if (Py_IS_TYPE(value_checks, checklist_type) &&
+        ((Checklist *)value_checks)->extent <= column->size) {
+        column->value_checks = &((Checklist *)value_checks)->list;
+    }
+    if (stored > room || column->offset > room - stored ||
         column->source >= self->store.column_count) {
         PyErr_SetString(PyExc_ValueError, "a column lies outside its row");
     }
@@ -62,6 +82,13 @@ static bool parse_columns(Store *self, PyObject *rows) {
         if (!parse_column(self, PyList_GetItem(rows, (Py_ssize_t)index), index)) {
             return false;
         }
+    }
+    struct column *columns = self->store.columns;
+    for (size_t index = 0, series = 0; index < count; index++) {
+        columns[index].series = columns[index].compressed && columns[index].in_row ? series++ : 0;
+    }
+    for (struct column *column = columns; column < columns + count; column++) {
+        column->series = column->in_row ? column->series : columns[column->source].series;
     }
     return true;
 }
@@ -148,10 +175,11 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     if (!PyArg_ParseTupleAndKeywords(
             args, keywords, "O!O!Knn(nnnnnnn)pOnnO!O!O!O!O!pppO", names, mapping_type, &mapping,
             &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->envs,
-            &geometry.block_rows, &geometry.blocks, &geometry.finals, &geometry.least_blocks, &geometry.log_block_bytes, &geometry.log_blocks, &geometry.least_log_blocks, &pooled, &elastic, &store->row_bytes, &store->final_bytes,
-            &PyList_Type, &columns, &PyTuple_Type, &nesting, checklist_type, &row_checks,
-            checklist_type, &final_checks, checklist_type, &borrowed_checks, &checks_differ,
-            &episodic, &pad_with_zeros, &priority) ||
+            &geometry.block_rows, &geometry.blocks, &geometry.finals, &geometry.least_blocks,
+            &geometry.log_block_bytes, &geometry.log_blocks, &geometry.least_log_blocks, &pooled,
+            &elastic, &store->row_bytes, &store->final_bytes, &PyList_Type, &columns, &PyTuple_Type,
+            &nesting, checklist_type, &row_checks, checklist_type, &final_checks, checklist_type,
+            &borrowed_checks, &checks_differ, &episodic, &pad_with_zeros, &priority) ||
         (priority != Py_None &&
          !PyArg_ParseTuple(priority, "dd", &store->alpha, &store->epsilon))) {
         return false;
@@ -160,7 +188,8 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     bool has_circle_of_finals = store->final_bytes && !geometry.least_blocks;
     if (!store->lane_count || !store->envs || !block_rows || block_rows % store->envs ||
         blocks < store->lane_count || blocks > UINT32_MAX || block_rows > mapping->size / blocks ||
-        !store->row_bytes || (has_circle_of_finals ? finals < store->lane_count : finals) || (geometry.least_blocks && !pooled) ||
+        !store->row_bytes || (has_circle_of_finals ? finals < store->lane_count : finals) ||
+        (geometry.least_blocks && !pooled) ||
         MAX(row_checks->extent, borrowed_checks->extent) > store->row_bytes ||
         final_checks->extent > store->final_bytes) {
         PyErr_SetString(PyExc_ValueError, "the buffer's sizes do not agree");
@@ -177,11 +206,11 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
         PyErr_NoMemory();
         return false;
     }
-    if (!(self->checklists = PyTuple_Pack(3, row_checks, final_checks, borrowed_checks)) ||
+    if (!(self->checklists = PyTuple_Pack(4, row_checks, final_checks, borrowed_checks, columns)) ||
         !endpoint_open(&self->endpoint, mapping, regions) || !parse_columns(self, columns) ||
         !parse_nesting(self, nesting) ||
         !find_regions(store, mapping, regions, priority != Py_None) ||
-(is_elastic(store) && !store_open_elastic(self, mapping, regions, elastic))) {
+        (is_elastic(store) && !store_open_elastic(self, mapping, regions, elastic))) {
         return false;
     }
     store_open_pools(store, mapping->descriptor);
@@ -316,7 +345,7 @@ static PyObject *store_read_raw(Store *self, PyObject *args) {
     }
     char *to = PyArray_DATA(out);
     struct call call;
-    call_begin(&call, &self->endpoint, count * store->row_bytes >= GIL_FREE_BYTES);
+    call_begin(&call, &self->endpoint, count * store->plain_row_bytes >= GIL_FREE_BYTES);
     for (size_t i = 0; i < count; i++, to += size) {
         struct row row = locate(store, (size_t)index, (uint64_t)at[i]);
         if (is_elastic(store) && (row.position < span.oldest || row.position >= span.end)) {

@@ -54,7 +54,7 @@ static enum outcome add_taken(Writer *self, const struct intake *intake, PyObjec
         return NEEDS_UPKEEP;
     }
     return self->threads_without_gil || self->released ||
-                   addition.count * store->row_bytes >= GIL_FREE_BYTES
+                   work_of(store, addition.count * store->plain_row_bytes) >= GIL_FREE_BYTES
                ? append_without_gil(self, &addition, false)
                : append_rows(store, &self->appender, &addition);
 }
@@ -107,7 +107,9 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     size_t lane;
     unsigned long long ticket;
     PyObject *gauges = NULL;
-    if (!PyArg_ParseTuple(args, "O!nK|O!", store_type, &owner, &lane, &ticket, gauges_type, &gauges) || !endpoint_is_open(&owner->endpoint)) {
+    if (!PyArg_ParseTuple(args, "O!nK|O!", store_type, &owner, &lane, &ticket, gauges_type,
+                          &gauges) ||
+        !endpoint_is_open(&owner->endpoint)) {
         return NULL;
     }
     if (lane >= owner->store.lane_count) {
@@ -120,7 +122,8 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     self->owner = (Store *)Py_NewRef((PyObject *)owner);
     self->gauges = Py_XNewRef(gauges);
     pthread_mutex_init(&self->mutex, NULL);
-    if (!appender_init(&self->appender, &owner->store, lane, ticket, gauges ? gauges_of(gauges) : NULL)) {
+    if (!appender_init(&self->appender, &owner->store, lane, ticket,
+                       gauges ? gauges_of(gauges) : NULL)) {
         Py_DECREF(self);
         return PyErr_NoMemory();
     }

@@ -24,6 +24,9 @@ struct piece {
 size_t most_piece_rows(const struct store *store) {
     /* A quarter of a fixed lane at most, so that readers never find it empty. */
     size_t most = is_pooled(store) ? store->block_rows : store->lane_rows / 4;
+    if (store->largest_compressed) { /* nor may its values push each other out of the log */
+        most = MIN(most, store->log_block_bytes / store->plain_row_bytes);
+    }
     return MAX(MIN(most, MOST_PIECE_ROWS) / store->envs, 1) * store->envs;
 }
 
@@ -34,18 +37,27 @@ bool appender_init(struct appender *appender, struct store *store, size_t lane, 
     appender->piece_rows = most_piece_rows(store);
     appender->flags = malloc(appender->piece_rows);
     appender->last_flags = malloc(store->envs);
-    appender->last_next = malloc(store->envs * store->final_bytes + 1);
+    appender->last_next = malloc(store->envs * store->plain_final_bytes + 1);
     appender->last_breaks = malloc(store->envs);
     struct placement *placements = malloc(store->column_count * sizeof *placements);
     size_t count = 0;
     for (size_t c = 0; placements && c < store->column_count; c++) {
         const struct column *column = &store->columns[c];
         if (column->in_row) {
-            placements[count++] = (struct placement){c, column->offset, column->size};
+            placements[count++] = (struct placement){
+                c, column->offset, column->compressed ? sizeof(uint64_t) : column->size};
         }
     }
     if (placements) {
         packing_init(&appender->packing, placements, count, store->row_bytes);
+    }
+    if (store->largest_compressed) {
+        appender->references = calloc(store->column_count * appender->piece_rows, sizeof(uint64_t));
+        appender->sources = calloc(store->column_count, sizeof *appender->sources);
+        if (!appender->references || !appender->sources ||
+            !encoder_init(&appender->encoder, store)) {
+            return false;
+        }
     }
     return placements && appender->flags && appender->last_flags && appender->last_next &&
            appender->last_breaks;
@@ -57,6 +69,9 @@ void appender_free(struct appender *appender) {
     free(appender->last_flags);
     free(appender->last_next);
     free(appender->last_breaks);
+    encoder_free(&appender->encoder);
+    free(appender->references);
+    free(appender->sources);
 }
 
 static const char *value_at(const struct addition *addition, size_t column, size_t row) {
@@ -91,9 +106,10 @@ static bool continues(const struct store *store, const struct appender *appender
         if (column->in_row) {
             continue;
         }
-        const char *said = row < store->envs
-                               ? appender->last_next + row * store->final_bytes + column->offset
-                               : value_at(addition, c, row - store->envs);
+        const char *said =
+            row < store->envs
+                ? appender->last_next + row * store->plain_final_bytes + column->plain_offset
+                : value_at(addition, c, row - store->envs);
         if (memcmp(said, value_at(addition, column->source, row), column->size) != 0) {
             return false;
         }
@@ -185,16 +201,82 @@ static void claim_in_lane(struct store *store, struct span held, const struct pi
     lane_claim(lane, claimed, count_invalid(store, index, held.oldest, end));
 }
 
-static void pack_finals(const struct store *store, const struct addition *addition, size_t first,
-                        size_t count, char *to) {
+static void remember_last_step(const struct store *store, const struct appender *appender,
+                               const struct addition *addition) {
     for (size_t c = 0; c < store->column_count; c++) {
         const struct column *column = &store->columns[c];
         if (!column->in_row) {
-            copy_strided(to + column->offset, (ptrdiff_t)store->final_bytes,
-                         value_at(addition, c, first), addition->sources[c].stride, column->size,
-                         count);
+            copy_strided(appender->last_next + column->plain_offset,
+                         (ptrdiff_t)store->plain_final_bytes,
+                         value_at(addition, c, addition->count - store->envs),
+                         addition->sources[c].stride, column->size, store->envs);
         }
     }
+}
+
+/* The next value of the addition's row `index` or, without an addition, of that env's last row. */
+static const char *next_value(const struct store *store, const struct appender *appender,
+                              const struct addition *addition, size_t index, size_t column) {
+    return addition ? value_at(addition, column, index)
+                    : appender->last_next + index * store->plain_final_bytes +
+                          store->columns[column].plain_offset;
+}
+
+static uint64_t *references_of(const struct appender *appender, size_t column) {
+    return appender->references + column * appender->piece_rows;
+}
+
+static bool write_final(struct store *store, struct appender *appender,
+                        const struct addition *addition, size_t index, struct row row,
+                        bool for_break) {
+    for (size_t c = 0; store->largest_compressed && c < store->column_count; c++) {
+        const struct column *column = &store->columns[c];
+        if (column->compressed && !column->in_row &&
+            !encode_value(&appender->encoder, store, &appender->grower, column, row,
+                          next_value(store, appender, addition, index, c),
+                          references_of(appender, c))) {
+            return false;
+        }
+    }
+    char *final = final_take(store, &appender->grower, row, for_break);
+    for (size_t c = 0; final && c < store->column_count; c++) {
+        const struct column *column = &store->columns[c];
+        if (!column->in_row && column->compressed) {
+            memcpy(final + column->offset, references_of(appender, c), sizeof(uint64_t));
+        } else if (!column->in_row) {
+            copy_one(final + column->offset, next_value(store, appender, addition, index, c),
+                     column->size);
+        }
+    }
+    if (final) {
+        final_written(store, row);
+    }
+    return final;
+}
+
+/* Puts the piece's compressed values into the log, and returns the sources of its rows. */
+static const struct source *encode_piece(struct store *store, struct appender *appender,
+                                         const struct addition *addition,
+                                         const struct piece *piece) {
+    for (size_t c = 0; c < store->column_count; c++) {
+        appender->sources[c] =
+            store->columns[c].compressed
+                ? (struct source){(const char *)references_of(appender, c), sizeof(uint64_t)}
+                : (struct source){value_at(addition, c, piece->first), addition->sources[c].stride};
+    }
+    for (size_t i = 0; i < piece->count; i++) {
+        for (size_t c = 0; c < store->column_count; c++) {
+            const struct column *column = &store->columns[c];
+            if (column->compressed && column->in_row &&
+                !encode_value(&appender->encoder, store, &appender->grower, column,
+                              row_plus(store, piece->start, i),
+                              value_at(addition, c, piece->first + i),
+                              references_of(appender, c) + i)) {
+                return NULL;
+            }
+        }
+    }
+    return appender->sources;
 }
 
 static void count_breaks(struct lane *lane, size_t breaks) {
@@ -203,7 +285,7 @@ static void count_breaks(struct lane *lane, size_t breaks) {
 
 /* These rows are committed, so each gets its flag only once its final is whole. Their block is
  * locked meanwhile, and if it has been taken they need no finals. */
-static bool write_late_finals(struct store *store, const struct appender *appender,
+static bool write_late_finals(struct store *store, struct appender *appender,
                               const struct addition *addition, const struct piece *piece) {
     struct row step = step_before(store, piece->start);
     if (is_pooled(store) && !block_resume(store, appender->grower.taker.ticket, step)) {
@@ -215,16 +297,10 @@ static bool write_late_finals(struct store *store, const struct appender *append
             continue;
         }
         struct row row = row_plus(store, step, env);
-        char *final = final_take(store, &appender->grower.taker, row, true);
-        if (!final) {
+        if (!write_final(store, appender, piece->first ? addition : NULL,
+                         (piece->first ? piece->first - store->envs : 0) + env, row, true)) {
             break;
         }
-        if (piece->first) {
-            pack_finals(store, addition, piece->first - store->envs + env, 1, final);
-        } else {
-            memcpy(final, appender->last_next + env * store->final_bytes, store->final_bytes);
-        }
-        final_written(store, row);
         CRASH_POINT("append.late_final_written");
         __atomic_fetch_or(&store->flags[row.cell], ROW_BREAKS, __ATOMIC_RELEASE); /* [break] */
     }
@@ -236,7 +312,7 @@ static bool write_late_finals(struct store *store, const struct appender *append
 }
 
 /* Makes room for the piece, and settles the step before it. A pooled piece's block stays locked. */
-static bool open_piece(struct store *store, const struct appender *appender,
+static bool open_piece(struct store *store, struct appender *appender,
                        const struct addition *addition, struct span held, struct piece *piece) {
     if (!is_pooled(store)) {
         claim_in_lane(store, held, piece);
@@ -244,15 +320,20 @@ static bool open_piece(struct store *store, const struct appender *appender,
     if (piece->late_breaks && !write_late_finals(store, appender, addition, piece)) {
         return false;
     }
-    return !is_pooled(store) || !piece->count || block_hold(store, &appender->grower.taker, &piece->start);
+    return !is_pooled(store) || !piece->count ||
+           block_hold(store, &appender->grower.taker, &piece->start);
 }
 
-static bool write_piece(struct store *store, const struct appender *appender,
+static bool write_piece(struct store *store, struct appender *appender,
                         const struct addition *addition, const struct piece *piece) {
     size_t cell = piece->start.cell;
+    const struct source *sources = addition->sources;
+    if (store->largest_compressed && !(sources = encode_piece(store, appender, addition, piece))) {
+        return false;
+    }
     fence_for_large_values(store);
-    pack_rows(&appender->packing, addition->sources, piece->first, piece->count,
-              row_at(store, cell));
+    pack_rows(&appender->packing, sources, store->largest_compressed ? 0 : piece->first,
+              piece->count, row_at(store, cell));
     copy_one((char *)store->flags + cell, (const char *)appender->flags, piece->count);
     for (size_t i = 0; store->first_priorities && i < piece->count; i++) {
         float given = addition->priorities ? addition->priorities[piece->first + i] : -1.0f;
@@ -261,14 +342,10 @@ static bool write_piece(struct store *store, const struct appender *appender,
     }
     for (size_t i = 0; piece->finals && i < piece->count; i++) {
         uint8_t flags = appender->flags[i];
-        if (has_final(flags)) {
-            struct row row = row_plus(store, piece->start, i);
-            char *final = final_take(store, &appender->grower.taker, row, flags & ROW_BREAKS);
-            if (!final) {
-                return false;
-            }
-            pack_finals(store, addition, piece->first + i, 1, final);
-            final_written(store, row);
+        if (has_final(flags) &&
+            !write_final(store, appender, addition, piece->first + i,
+                         row_plus(store, piece->start, i), flags & ROW_BREAKS)) {
+            return false;
         }
     }
     if (piece->breaks) {
@@ -330,8 +407,7 @@ enum outcome append_rows(struct store *store, struct appender *appender,
         appender->next = row_plus(store, piece.start, piece.count);
     }
     if (store->final_bytes && addition->count) {
-        pack_finals(store, addition, addition->count - store->envs, store->envs,
-                    appender->last_next);
+        remember_last_step(store, appender, addition);
     }
     signal_nudge(&store->control[DATA_SIGNAL]);
     return DONE;
@@ -354,7 +430,8 @@ enum outcome append_break(struct store *store, struct appender *appender) {
         }
         /* The guard has passed these rows, and no successor may come to send it back. */
         word *reads = read_begin(&store->readers);
-        bool due = findings_wanted(store->findings) && row_is_intact(store, step.lane, step.position);
+        bool due =
+            findings_wanted(store->findings) && row_is_intact(store, step.lane, step.position);
         for (size_t env = 0; due && env < store->envs; env++) {
             next_is_clean(store, row_plus(store, step, env), held.end);
         }

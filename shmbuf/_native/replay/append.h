@@ -3,6 +3,7 @@
 
 #include "../kernels/pack.h"
 #include "elastic.h"
+#include "encoder.h"
 
 /* Besides ROW_CUT, ROW_STARTS and ROW_JUMPS, a link may have these. */
 #define LINK_NO_NEXT                                                                               \
@@ -31,6 +32,11 @@ struct appender {
      * rows turn out to need it as their final. */
     char *last_next;
     uint8_t *last_breaks;
+    /* With compression: the piece's references by column, and sources that have those in place of
+     * the values. */
+    struct encoder encoder;
+    uint64_t *references;
+    struct source *sources;
 };
 
 /* A writer's claim is at most this far ahead of its commit, finals aside. */

@@ -111,7 +111,8 @@ static bool reserve(const struct store *store, const struct pool *pool, size_t i
     size_t count = arrays_of(store, pool, arrays);
     for (const struct array *array = arrays; array < arrays + count; array++) {
         char *start = array->base + index * array->unit_bytes;
-        if (huge && array->base == store->rows) {
+        /* Only one array may be ahead of its blocks, or `most_bytes` could be passed. */
+        if (huge && array->base == (store->largest_compressed ? store->finals : store->rows)) {
             pages_prefer_huge(&store->backing, start, array->unit_bytes,
                               array->base + pool->count * array->unit_bytes);
         }
@@ -144,7 +145,7 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
 
 void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
                  struct gauges *gauges) {
-    *grower = (struct grower){{ticket, is_elastic(store) ? grow : NULL}, store, lane, gauges};
+    *grower = (struct grower){{ticket, is_elastic(store) ? grow : NULL}, store, lane, gauges, 0};
     if (is_elastic(store)) {
         store_relaxed(&store->lanes[lane].reserving, 0); /* a dead writer's */
     }
@@ -172,7 +173,8 @@ static uint64_t retire_rows(struct store *store, uint64_t ticket, uint64_t bytes
     uint64_t retired = 0, each = unit_bytes(store, pool);
     size_t block;
     for (size_t spare = units_above_least(pool);
-         spare-- && retired < bytes && pool_vacate_oldest(pool, &(struct taker){.ticket = ticket}, &block);
+         spare-- && retired < bytes &&
+         pool_vacate_oldest(pool, &(struct taker){.ticket = ticket}, &block);
          retired += each) {
         count_up(&store->blocks[block].retirements, 1);
         retire_locked(pool, block);
@@ -206,6 +208,13 @@ uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes, bo
         rows = retire_rows(store, ticket, (uint64_t)((double)(bytes - retired) * share) + 1);
         retired += rows;
         retired += retire_unused_log(store, ticket, bytes - MIN(bytes, retired));
+    }
+    /* The rows' spare blocks can refer to far more than the minimum's compressed values. */
+    size_t block;
+    for (size_t spare = store->largest_compressed ? units_above_least(&store->final_pool) : 0;
+         spare-- && retired < bytes && log_lock_oldest(store, ticket, &block);
+         retired += store->log_block_bytes) {
+        retire_locked(&store->final_pool, block);
     }
     return retired;
 }

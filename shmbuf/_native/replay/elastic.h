@@ -6,17 +6,7 @@
  * it holds their locks. So a late punch never meets a block that has grown again. */
 #pragma once
 
-#include "storage.h"
-
-#include "../watch/gauges.h"
-
-/* A writer, as one that takes blocks. */
-struct grower {
-    struct taker taker;
-    struct store *store;
-    size_t lane;
-    struct gauges *gauges; /* the limits on this process, to which its pages are charged */
-};
+#include "grower.h"
 
 void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
                  struct gauges *gauges);

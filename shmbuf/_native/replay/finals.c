@@ -18,16 +18,19 @@ uint64_t finals_floor(const struct store *store, size_t lane, struct span held, 
     return oldest;
 }
 
-char *final_take(struct store *store, const struct taker *taker, struct row row, bool for_break) {
+char *final_take(struct store *store, struct grower *grower, struct row row, bool for_break) {
     size_t slot, final;
     uint64_t offset;
     if (is_elastic(store)) {
-        if (!log_take(store, taker, row, store->final_bytes, &offset)) {
+        struct log_place place;
+        if (!log_open(store, grower, row, store->final_bytes, &place)) {
             return NULL;
         }
+        offset = log_append(store, &place, store->final_bytes);
         store_relaxed(&store->final_offsets[row.cell], offset);
     } else if (is_pooled(store)) {
-        if (!pool_take(&store->final_pool, taker, (struct owner){row.lane, row.position}, &slot)) {
+        if (!pool_take(&store->final_pool, &grower->taker, (struct owner){row.lane, row.position},
+                       &slot)) {
             return NULL;
         }
         __atomic_store_n(&store->final_slots[row.cell], (uint32_t)slot, __ATOMIC_RELAXED);

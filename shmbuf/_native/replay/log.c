@@ -28,6 +28,9 @@ bool log_lock_unused(const struct store *store, uint64_t ticket, size_t *block) 
 static bool lock_grown(const struct store *store, const struct taker *taker, size_t *block) {
     const struct pool *pool = &store->final_pool;
     for (*block = 0; *block < pool->count; ++*block) {
+        if (load_relaxed(&pool->wanted[*block / 64]) == UINT64_MAX) {
+            *block |= 63;
+        }
         if (pool_is_wanted(pool, *block) || !pool_try_lock(pool, taker->ticket, *block)) {
             continue;
         }
@@ -43,20 +46,26 @@ static bool lock_grown(const struct store *store, const struct taker *taker, siz
     return false;
 }
 
-/* The age of the newest row that depends on the block, in the order of the rows' own pool. */
-static uint64_t age_of(const struct store *store, size_t block) {
+/* The age of the newest row that depends on the block: that of its own block, in the order of the
+ * rows' pool, and then its place there. */
+static unsigned __int128 age_of(const struct store *store, size_t block) {
     struct owner last;
-    if (!pool_owner(&store->final_pool, block, &last) ||
-        last.position >= load_relaxed(&store->lanes[last.lane].committed.position)) {
-        return UINT64_MAX - 1;
+    if (!pool_owner(&store->final_pool, block, &last)) {
+        return 0;
+    }
+    if (last.position >= load_relaxed(&store->lanes[last.lane].committed.position)) {
+        return (unsigned __int128)(UINT64_MAX - 1) << 64 | last.position;
+    }
+    if (!row_is_intact(store, last.lane, last.position)) {
+        return 0;
     }
     struct row row = locate(store, last.lane, last.position);
-    return pool_age(&store->block_pool, block_of(store, row));
+    return (unsigned __int128)pool_age(&store->block_pool, block_of(store, row)) << 64 | row.offset;
 }
 
-static bool lock_oldest(struct store *store, uint64_t ticket, size_t *block) {
+bool log_lock_oldest(struct store *store, uint64_t ticket, size_t *block) {
     const struct pool *pool = &store->final_pool;
-    uint64_t oldest = UINT64_MAX, age;
+    unsigned __int128 none = ~(unsigned __int128)0, oldest = none, age;
     for (size_t index = 0; (index = pool_next_wanted(pool, index)) < pool->count; index++) {
         if (pool_has_memory(pool, index) && (age = age_of(store, index)) < oldest &&
             pool_is_free(pool, index)) {
@@ -64,7 +73,7 @@ static bool lock_oldest(struct store *store, uint64_t ticket, size_t *block) {
             *block = index;
         }
     }
-    if (oldest == UINT64_MAX || !pool_try_lock(pool, ticket, *block)) {
+    if (oldest == none || !pool_try_lock(pool, ticket, *block)) {
         return false;
     }
     if (!pool_has_memory(pool, *block) || age_of(store, *block) > oldest) {
@@ -72,18 +81,34 @@ static bool lock_oldest(struct store *store, uint64_t ticket, size_t *block) {
         return false;
     }
     pool_evict(pool, *block);
-    count_up(&store->control[LOG_SHORTAGE], store->log_block_bytes);
     return true;
 }
 
-/* Blocks fall unused in about the order in which they were taken, so the search goes on from the
- * last one. */
-static bool lock_another(struct store *store, const struct taker *taker, size_t *block) {
+/* Blocks fall unused only as floors rise, and in about the order in which they were taken. */
+static bool find_unused(struct store *store, struct grower *grower, size_t *block) {
+    uint64_t floors = 1;
+    for (size_t lane = 0; lane < store->lane_count; lane++) {
+        floors += lane_oldest_intact(&store->lanes[lane], POOLED);
+    }
+    if (floors == grower->floors_searched) {
+        return false;
+    }
+    *block = MIN(load_relaxed(&store->control[NEXT_FINAL]), store->final_pool.count);
+    if (log_lock_unused(store, grower->taker.ticket, block) ||
+        (*block = 0, log_lock_unused(store, grower->taker.ticket, block))) {
+        return true;
+    }
+    grower->floors_searched = floors;
+    return false;
+}
+
+static bool lock_another(struct store *store, struct grower *grower, size_t *block) {
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
-        *block = MIN(load_relaxed(&store->control[NEXT_FINAL]), store->final_pool.count);
-        if (log_lock_unused(store, taker->ticket, block) ||
-            (*block = 0, log_lock_unused(store, taker->ticket, block)) ||
-            lock_grown(store, taker, block) || lock_oldest(store, taker->ticket, block)) {
+        bool found = find_unused(store, grower, block) || lock_grown(store, &grower->taker, block);
+        if (!found && (found = log_lock_oldest(store, grower->taker.ticket, block))) {
+            count_up(&store->control[LOG_SHORTAGE], store->log_block_bytes);
+        }
+        if (found) {
             store_relaxed(&store->control[NEXT_FINAL], *block + 1);
             return true;
         }
@@ -91,31 +116,40 @@ static bool lock_another(struct store *store, const struct taker *taker, size_t 
     return false;
 }
 
-bool log_take(struct store *store, const struct taker *taker, struct row row, size_t size,
-              uint64_t *offset) {
+static uint64_t used_in(const struct store *store, size_t block) {
+    uint64_t used = load_relaxed(&store->log_blocks[block].used);
+    return MIN(used, store->log_block_bytes) / LOG_ALIGNMENT * LOG_ALIGNMENT;
+}
+
+bool log_open(struct store *store, struct grower *grower, struct row row, size_t size,
+              struct log_place *place) {
     const struct pool *pool = &store->final_pool;
     word *current = &store->lanes[row.lane].next_final;
     size_t block = MIN(load_relaxed(current), pool->count - 1);
     struct owner last = {row.lane, row.position};
-    uint64_t used = store->log_block_bytes;
-    size = (size + LOG_ALIGNMENT - 1) / LOG_ALIGNMENT * LOG_ALIGNMENT;
-    if (pool_resume(pool, taker->ticket, block, row.lane, 0, UINT64_MAX)) {
-        used = load_relaxed(&store->log_blocks[block].used) / LOG_ALIGNMENT * LOG_ALIGNMENT;
-        if (used <= store->log_block_bytes - size) {
-            pool_owner(pool, block, &last);
-        } else {
+    bool resumed = pool_resume(pool, grower->taker.ticket, block, row.lane, 0, UINT64_MAX);
+    if (resumed && (place->used = used_in(store, block)) + size <= store->log_block_bytes) {
+        pool_owner(pool, block, &last);
+    } else {
+        if (resumed) {
             pool_unlock(pool, block);
         }
-    }
-    if (used > store->log_block_bytes - size) {
-        if (!lock_another(store, taker, &block)) {
+        if (!lock_another(store, grower, &block)) {
             return false;
         }
-        used = 0;
+        store_relaxed(&store->log_blocks[block].used, place->used = 0);
     }
-    store_relaxed(&store->log_blocks[block].used, used + size);
     pool_name_owner(pool, block, (struct owner){row.lane, MAX(last.position, row.position)});
     store_relaxed(current, block);
-    *offset = block * store->log_block_bytes + used;
+    uint64_t lap = load_relaxed(&pool_unit(pool, block)->lock) >> LOCK_TICKET_BITS;
+    place->block = block;
+    place->tenancy = lap * pool->count + block + 1;
     return true;
+}
+
+uint64_t log_append(struct store *store, struct log_place *place, size_t size) {
+    uint64_t offset = log_end(store, place);
+    place->used += (size + LOG_ALIGNMENT - 1) / LOG_ALIGNMENT * LOG_ALIGNMENT;
+    store_relaxed(&store->log_blocks[place->block].used, place->used);
+    return offset;
 }

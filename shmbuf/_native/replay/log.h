@@ -1,19 +1,36 @@
-/* An elastic buffer's log of bytes, which holds what only some rows have, such as their finals.
+/* An elastic buffer's log of bytes, which holds what only some rows have, such as their finals,
+ * and compressed values.
  *
  * Each lane appends to a block of its own, whose owner's word names the newest row that depends on
  * it. A block is unused once that row has aged out. So the log takes what the content needs, and
  * evicts rows only when it can neither reuse a block nor grow. */
 #pragma once
 
-#include "storage.h"
+#include "grower.h"
 
-/* Finds room for that many bytes of the row, and locks their block. False if the log is damaged. */
-bool log_take(struct store *store, const struct taker *taker, struct row row, size_t size,
-              uint64_t *offset);
+/* A locked block, with room at its end. */
+struct log_place {
+    size_t block, used;
+    uint64_t tenancy; /* changes whenever the block is taken anew, and is never 0 */
+};
 
-static inline void log_written(const struct store *store, uint64_t offset) {
-    pool_unlock(&store->final_pool, offset / store->log_block_bytes);
+/* Locks a block with room for that many bytes of the row. False if the log is damaged. */
+bool log_open(struct store *store, struct grower *grower, struct row row, size_t size,
+              struct log_place *place);
+
+static inline uint64_t log_end(const struct store *store, const struct log_place *place) {
+    return place->block * store->log_block_bytes + place->used;
 }
+
+/* Takes some of the room, and returns its offset. */
+uint64_t log_append(struct store *store, struct log_place *place, size_t size);
+
+static inline void log_close(const struct store *store, const struct log_place *place) {
+    pool_unlock(&store->final_pool, place->block);
+}
+
+/* Locks the block whose rows are the oldest, and evicts them. */
+bool log_lock_oldest(struct store *store, uint64_t ticket, size_t *block);
 
 /* Locks the first block from `*block` on that has memory, and that no row depends on. */
 bool log_lock_unused(const struct store *store, uint64_t ticket, size_t *block);

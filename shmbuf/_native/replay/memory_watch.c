@@ -91,16 +91,16 @@ static uint64_t shrink(struct memory_watch *watch, const struct situation *now) 
     }
     for (uint64_t before = UINT64_MAX; grown && before != total;) {
         int64_t spare_in_round = spare + (int64_t)(before = total);
-        for (struct watched *buffer = watch->buffers;
-             buffer < watch->buffers + watch->buffer_count; buffer++) {
+        for (struct watched *buffer = watch->buffers; buffer < watch->buffers + watch->buffer_count;
+             buffer++) {
             uint64_t size = elastic_bytes(buffer->store);
             int64_t missing = -room_to_stay(spare_in_round, size);
             if (missing <= 0 || size == buffer->store->least_bytes) {
                 continue;
             }
             double share = MIN((double)(size - buffer->store->least_bytes) / (double)grown, 1.0);
-            uint64_t due = (uint64_t)((double)missing * share * FAIRNESS_DIVISOR /
-                                      (FAIRNESS_DIVISOR + 1)) + 1;
+            uint64_t due =
+                (uint64_t)((double)missing * share * FAIRNESS_DIVISOR / (FAIRNESS_DIVISOR + 1)) + 1;
             uint64_t retired = elastic_retire(buffer->store, watch->ticket, due, false);
             if (retired) {
                 pause_growth(buffer, size);
@@ -117,6 +117,7 @@ static void make_room_for_log(struct memory_watch *watch, struct watched *buffer
     uint64_t shortage = load_relaxed(&buffer->store->control[LOG_SHORTAGE]);
     if (shortage != buffer->shortage_seen && buffer->may_grow) {
         uint64_t due = MIN(shortage - buffer->shortage_seen, elastic_bytes(buffer->store) / 100);
+        due = buffer->store->largest_compressed ? 1 : due; /* one block of rows frees much log */
         note_retired(buffer, elastic_retire(buffer->store, watch->ticket, due, true));
     }
     buffer->shortage_seen = shortage;

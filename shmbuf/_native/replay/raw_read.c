@@ -1,5 +1,8 @@
 #include "raw_read.h"
 
+#include "decoder.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 static bool has_next(const struct store *store, struct row row, uint64_t end) {
@@ -13,11 +16,20 @@ static bool has_next(const struct store *store, struct row row, uint64_t end) {
 
 void raw_copy(const struct store *store, const struct column *column, struct row row, uint64_t end,
               size_t start, size_t size, char *to) {
-    if (column->in_row || has_next(store, row, end)) {
-        memcpy(to, value_of(store, column, row) + start, size);
-    } else {
-        memset(to, 0, size);
+    memset(to, 0, size);
+    if (!column->in_row && !has_next(store, row, end)) {
+        return;
     }
+    struct stored stored = value_of(store, column, row);
+    if (!column->compressed) {
+        memcpy(to, stored.at + start, size);
+        return;
+    }
+    char *value = decode_whole(store, stored);
+    if (value) {
+        memcpy(to, value + start, size);
+    }
+    free(value);
 }
 
 bool raw_is_bad(const struct store *store, struct row row, uint64_t end) {

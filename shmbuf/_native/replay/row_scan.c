@@ -1,5 +1,9 @@
 #include "row_scan.h"
 
+#include "decoder.h"
+
+#include <stdlib.h>
+
 #define BLOCK_BYTES 65536
 
 /* The mark lands on whichever row is in the cell by now. If that is a later one, the guard may have
@@ -43,6 +47,46 @@ static bool is_reported(const struct store *store, struct row row) {
     return __atomic_load_n(&store->flags[row.cell], __ATOMIC_RELAXED) & ROW_REPORTED;
 }
 
+/* A reference only says that its value is bad, so each such finding is made again from the value.
+ * `holder` is the row that has the record, or whose final it is. */
+static void find_in_compressed(const struct store *store, struct row holder, const char *record,
+                               const struct checklist *checks, struct finding *found,
+                               size_t count) {
+    bool is_final = checks == store->final_checks;
+    for (const struct check *check = checks->fields; check < checks->fields + checks->field_count;
+         check++) {
+        /* The check is the column's own, or that of a next column on its source's value. */
+        const struct column *checked = &store->columns[check->field];
+        bool own = is_final || (checked->in_row && checked->offset == check->offset);
+        struct stored stored = {record + check->offset,
+                                own ? checked : &store->columns[checked->source], holder};
+        if (!count || !stored.column->compressed ||
+            checklist_passes(
+                &(struct checklist){1, 1, (struct check *)check, (struct check *)check}, record)) {
+            continue;
+        }
+        char *value = checked->value_checks ? decode_whole(store, stored) : NULL;
+        for (size_t i = 0; value && i < count; i++) {
+            if (found[i].field == check->field) {
+                checklist_collect(checked->value_checks, value, &found[i], 0, 1);
+            }
+        }
+        free(value);
+    }
+}
+
+/* Adds the record's findings to the `total` so far. */
+static size_t collect(const struct store *store, struct row holder, const struct checklist *checks,
+                      const char *record, struct finding *found, size_t total) {
+    size_t first = MIN(total, FINDINGS_PER_RECORD);
+    total = checklist_collect(checks, record, found, total, FINDINGS_PER_RECORD);
+    if (store->largest_compressed) {
+        find_in_compressed(store, holder, record, checks, found + first,
+                           MIN(total, FINDINGS_PER_RECORD) - first);
+    }
+    return total;
+}
+
 /* Scans up to two records of the row, the second of which may be NULL. */
 static bool records_are_clean(struct store *store, struct row row, const struct checklist *checks,
                               const char *record, const char *final) {
@@ -52,10 +96,10 @@ static bool records_are_clean(struct store *store, struct row row, const struct 
     }
     if (!is_reported(store, row)) {
         struct finding found[FINDINGS_PER_RECORD];
-        size_t total = checklist_collect(checks, record, found, 0, FINDINGS_PER_RECORD);
+        struct row holder = checks == store->borrowed_checks ? step_after(store, row) : row;
+        size_t total = collect(store, holder, checks, record, found, 0);
         if (final) {
-            total =
-                checklist_collect(store->final_checks, final, found, total, FINDINGS_PER_RECORD);
+            total = collect(store, row, store->final_checks, final, found, total);
         }
         report(store, row, found, total, true);
     }

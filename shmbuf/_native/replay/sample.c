@@ -23,15 +23,33 @@ static bool drawing_open(struct drawing *drawing, struct reading *reading, struc
                          const struct request *request, uint64_t seed, struct effort *effort) {
     struct view *views = malloc(store->lane_count * (sizeof *views + sizeof(uint64_t)));
     *reading =
-        (struct reading){store, request, views, effort, findings_withhold(store->findings), false};
+        (struct reading){store,
+                         request,
+                         views,
+                         effort,
+                         findings_withhold(store->findings),
+                         false,
+                         store->largest_compressed ? calloc(1, sizeof(struct decoder)) : NULL};
     *drawing = (struct drawing){.reading = reading, .random = scramble(seed)};
     drawing->rows_through = views ? (uint64_t *)(views + store->lane_count) : NULL;
-    return views;
+    return views && (reading->decoder || !store->largest_compressed);
 }
 
 static void drawing_close(struct drawing *drawing) {
     free(drawing->reading->views);
     free(drawing->search);
+    if (drawing->reading->decoder) {
+        decoder_free(drawing->reading->decoder);
+        free(drawing->reading->decoder);
+    }
+}
+
+/* For a pick that is intact. */
+static enum outcome outcome_of(const struct reading *reading, const struct pick *pick) {
+    if (!pick->undecodable) {
+        return DONE;
+    }
+    return reading->decoder->out_of_memory ? NO_MEMORY : CORRUPT;
 }
 
 /* A plain sample is copied in parts: whole rows if it is packed, and otherwise each column. */
@@ -131,7 +149,7 @@ static enum outcome redraw(struct drawing *drawing, struct pick *pick, float *le
         }
         window_copy(drawing->reading, pick, index);
         if (window_is_intact(drawing->reading->store, pick)) {
-            return DONE;
+            return outcome_of(drawing->reading, pick);
         }
     }
     return OVERTAKEN;
@@ -157,7 +175,9 @@ static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t c
     CRASH_POINT("sample.copied");
     keep_intact(reading, picks, count, good);
     for (size_t i = 0; i < count; i++) {
-        if (!good[i] && (outcome = redraw(drawing, &picks[i], &leaves[i], index + i)) != DONE) {
+        outcome = good[i] ? outcome_of(reading, &picks[i])
+                          : redraw(drawing, &picks[i], &leaves[i], index + i);
+        if (outcome != DONE) {
             return outcome;
         }
         request->ids[index + i] = id_of(reading->store, picks[i].row);
@@ -197,13 +217,15 @@ enum outcome sample_rows(struct store *store, const struct request *request, uin
     return DONE;
 }
 
-static bool fetch_row(struct reading *reading, uint64_t id, size_t index) {
+static bool fetch_row(struct reading *reading, uint64_t id, size_t index, enum outcome *outcome) {
     struct pick pick = {.row = row_of_id(reading->store, id)};
     if (!view_has(reading, pick.row) || !window_resolve(reading, &pick)) {
         return false;
     }
     window_copy(reading, &pick, index);
-    return window_is_intact(reading->store, &pick);
+    bool intact = window_is_intact(reading->store, &pick);
+    *outcome = intact ? outcome_of(reading, &pick) : DONE;
+    return intact;
 }
 
 enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found) {
@@ -211,6 +233,7 @@ enum outcome fetch_rows(struct store *store, const struct request *request, size
     struct drawing drawing;
     struct effort effort = {0};
     if (!drawing_open(&drawing, &reading, store, request, 0, &effort)) {
+        drawing_close(&drawing);
         return NO_MEMORY;
     }
     /* A read that may hold up the giving back of memory is kept short. */
@@ -221,7 +244,7 @@ enum outcome fetch_rows(struct store *store, const struct request *request, size
         word *reads = read_begin(&store->readers);
         outcome = view_refresh(&reading) ? DONE : CORRUPT;
         for (size_t end = MIN(i + together, request->count); outcome == DONE && i < end; i++) {
-            if (fetch_row(&reading, (uint64_t)request->ids[i], *found)) {
+            if (fetch_row(&reading, (uint64_t)request->ids[i], *found, &outcome)) {
                 request->ids[(*found)++] = request->ids[i];
             }
         }

@@ -40,6 +40,12 @@ struct column {
     size_t frames; /* 1 without a stack */
     enum role role;
     bool in_row, is_float, checked;
+    /* If it is compressed, a row or a final has only a reference at `offset`. */
+    bool compressed;
+    size_t series; /* counts the compressed columns; a final has its source's */
+    const struct checklist *value_checks; /* of one value, if it or its source is compressed */
+    unsigned check_bit;                   /* where a reference says that those fail */
+    size_t plain_offset;                  /* in a final that is not compressed */
 };
 
 /* How far this process, as the sampler, has come with one lane's leaves. */
@@ -78,6 +84,8 @@ struct store {
     size_t lane_rows;          /* block_rows, or POOLED */
     size_t final_capacity;     /* that a lane can use: its own, or all of a pool's */
     size_t row_bytes, final_bytes;
+    size_t plain_row_bytes, plain_final_bytes; /* what they would take uncompressed */
+    size_t largest_compressed;                 /* value, in bytes; 0 without compression */
     size_t column_count, most_frames;
     struct column *columns;
     bool episodic, pad_with_zeros;
@@ -103,8 +111,8 @@ struct store {
     /* Only if elastic. Its finals are in a log, whose blocks are the units of `final_pool`. */
     struct log_block *log_blocks;
     size_t log_block_bytes, log_bytes;
-    word *final_offsets;  /* per cell, in place of `final_slots` */
-    const char *nothing;  /* a row and a final of zeros, to read in place of memory that is gone */
+    word *final_offsets; /* per cell, in place of `final_slots` */
+    const char *nothing; /* a row and a final of zeros, to read in place of memory that is gone */
     uint64_t least_bytes, most_bytes;
     struct backing backing;
     struct readers readers;
@@ -250,7 +258,7 @@ static inline bool row_is_intact(const struct store *store, size_t lane, uint64_
 
 /* For a writer, between a claim and the copying. No memcpy uses streaming stores for a page. */
 static inline void fence_for_large_values(const struct store *store) {
-    if (MAX(store->row_bytes, store->final_bytes) > 4096) {
+    if (MAX(store->plain_row_bytes, store->plain_final_bytes) > 4096) {
         atomic_thread_fence(memory_order_seq_cst); /* [claim] */
     }
 }
@@ -294,14 +302,6 @@ static inline const char *final_of(const struct store *store, struct row row) {
     return store->finals + final_index(store, row) * store->final_bytes;
 }
 
-/* The row that follows. Where torn flags have promised one, it may lie in no block. */
-static inline const char *successor_of(const struct store *store, struct row row) {
-    struct row next = step_after(store, row);
-    return next.offset >= store->envs || pool_has_memory(&store->block_pool, block_of(store, next))
-               ? row_at(store, next.cell)
-               : store->nothing;
-}
-
 /* For a row with ROW_BREAKS alone. Ask before reading the final, and again afterwards. */
 static inline bool owns_break_final(const struct store *store, struct row row) {
     return __atomic_load_n(&store->flags[row.cell], __ATOMIC_ACQUIRE) & ROW_BREAKS && /* [break] */
@@ -309,15 +309,33 @@ static inline bool owns_break_final(const struct store *store, struct row row) {
                                     (row.position | OWNER_BREAKS));
 }
 
+/* A value or its reference, with the row and the column that it was stored as. */
+struct stored {
+    const char *at;
+    const struct column *column;
+    struct row row;
+};
+
+static inline struct stored stored_in_row(const struct store *store, const struct column *column,
+                                          struct row row) {
+    return (struct stored){row_at(store, row.cell) + column->offset, column, row};
+}
+
 /* Where the row's value lies. Stored once, that is its final or else the next row, which the caller
- * must know to follow from it. */
-static inline const char *value_of(const struct store *store, const struct column *column,
-                                   struct row row) {
+ * must know to follow from it. Where torn flags have promised one, it may lie in no block. */
+static inline struct stored value_of(const struct store *store, const struct column *column,
+                                     struct row row) {
     if (column->in_row) {
-        return row_at(store, row.cell) + column->offset;
+        return stored_in_row(store, column, row);
     }
     if (has_final(flags_at(store, row.cell))) {
-        return final_of(store, row) + column->offset;
+        return (struct stored){final_of(store, row) + column->offset, column, row};
     }
-    return successor_of(store, row) + store->columns[column->source].offset;
+    struct stored next =
+        stored_in_row(store, &store->columns[column->source], step_after(store, row));
+    if (next.row.offset < store->envs &&
+        !pool_has_memory(&store->block_pool, block_of(store, next.row))) {
+        next.at = store->nothing + next.column->offset;
+    }
+    return next;
 }

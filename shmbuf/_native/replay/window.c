@@ -29,7 +29,7 @@ bool view_refresh(struct reading *reading) {
 
 bool request_is_plain(const struct store *store, const struct request *request) {
     return request->n_step == 1 && !request->length && !request->whole_episodes &&
-           store->most_frames == 1 && !store->final_bytes;
+           store->most_frames == 1 && !store->final_bytes && !store->largest_compressed;
 }
 
 static bool scan_is_clean(struct reading *reading, struct row row, bool has_verdict) {
@@ -192,8 +192,9 @@ struct step {
 };
 
 /* Writes the `frames` latest values of a column up to the step, oldest first. */
-static void copy_frames(const struct store *store, const struct column *column,
+static void copy_frames(const struct reading *reading, const struct column *column,
                         const struct step *step, size_t frames, char *to) {
+    const struct store *store = reading->store;
     struct row row = step->row;
     for (size_t age = 0; age < frames; age++) {
         char *frame = to + (frames - 1 - age) * column->size;
@@ -204,7 +205,7 @@ static void copy_frames(const struct store *store, const struct column *column,
         if (age > 0 && age <= step->behind) {
             row = step_before(store, row);
         }
-        copy_one(frame, row_at(store, row.cell) + column->offset, column->size);
+        read_value(reading->decoder, store, stored_in_row(store, column, row), frame);
     }
 }
 
@@ -288,15 +289,16 @@ static size_t copy_transition(const struct reading *reading, const struct step *
         char *to = item_at(reading, c, item);
         if (column->role == ROLE_NEXT) {
             size_t older = column->frames - 1;
-            copy_frames(store, &store->columns[column->source], &last, older, to);
-            copy_one(to + older * column->size, value_of(store, column, last.row), column->size);
+            copy_frames(reading, &store->columns[column->source], &last, older, to);
+            read_value(reading->decoder, store, value_of(store, column, last.row),
+                       to + older * column->size);
         } else if (column->role == ROLE_REWARD && steps > 1) {
             size_t allowed = sum_rewards(reading, column, first->row, steps, to);
             if (allowed < steps) {
                 return allowed;
             }
         } else {
-            copy_frames(store, column, column->role == ROLE_FIRST ? first : &last, column->frames,
+            copy_frames(reading, column, column->role == ROLE_FIRST ? first : &last, column->frames,
                         to);
         }
     }
@@ -325,15 +327,26 @@ static void copy_sequence(const struct reading *reading, const struct pick *pick
     }
 }
 
-void window_copy(const struct reading *reading, struct pick *pick, size_t index) {
-    if (reading->request->length) {
-        copy_sequence(reading, pick, index);
-        return;
-    }
+static void copy_shortening(const struct reading *reading, struct pick *pick, size_t index) {
     struct step first = {pick->row, pick->behind};
     for (size_t steps;
          (steps = copy_transition(reading, &first, pick->ahead, index)) < pick->ahead;) {
         pick->ahead = (uint32_t)MAX(steps, 1);
         pick->breaks = false;
+        if (reading->decoder) {
+            decoder_begin_window(reading->decoder);
+        }
     }
+}
+
+void window_copy(const struct reading *reading, struct pick *pick, size_t index) {
+    if (reading->decoder) {
+        decoder_begin_window(reading->decoder);
+    }
+    if (reading->request->length) {
+        copy_sequence(reading, pick, index);
+    } else {
+        copy_shortening(reading, pick, index);
+    }
+    pick->undecodable = reading->decoder && reading->decoder->failed;
 }

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../effort.h"
-#include "storage.h"
+#include "decoder.h"
 
 /* One lane, as it was when a reader last looked. */
 struct view {
@@ -40,6 +40,7 @@ struct reading {
     struct effort *effort;
     bool withholding; /* of bad rows */
     bool met_bad;
+    struct decoder *decoder; /* NULL without compression */
 };
 
 struct pick {
@@ -47,6 +48,7 @@ struct pick {
     uint32_t behind, burn_in; /* steps read before it, and how many of those are burn-in */
     uint32_t ahead;           /* steps from it on, itself included */
     bool breaks;              /* the last of those has a break's final */
+    bool undecodable;         /* if it is intact too, the log is damaged */
 };
 
 bool view_refresh(struct reading *reading);

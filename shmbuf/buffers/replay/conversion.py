@@ -19,7 +19,7 @@ from shmbuf.format import words
 from shmbuf.format.rows import RowFormat, round_up, row_format
 from shmbuf.spec.columns import Role
 from shmbuf.spec.fields import Path, nest
-from shmbuf.spec.specs import ReplaySpec
+from shmbuf.spec.specs import ReplaySpec, is_compressed
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -62,7 +62,8 @@ class ReplayConversion:
         step_bytes = row_bytes * spec.envs_per_writer
         self._chunk_steps = max(1, _CHUNK_BYTES // step_bytes)
         # A chunk and, stored once, its finals and the step after it.
-        self.staging_bytes = (1 + bool(saved.form.final_bytes)) * self._chunk_steps * step_bytes
+        copies = 1 + bool(saved.form.final_bytes) + is_compressed(saved.spec)
+        self.staging_bytes = copies * self._chunk_steps * step_bytes
 
     def _check_episodes(self) -> None:
         if self.spec.episodes and not self.saved.spec.episodes:

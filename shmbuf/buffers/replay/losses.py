@@ -180,7 +180,8 @@ def explain_losses(
             "newer rows, so its samples do not follow what is added. Pass pooled=True, or share "
             "the envs evenly among the writers",
         )
-    if losses.evicted_early > _MARKED * capacity:
+    # Under compression it is the log that the limits bound, which `explain_ceiling` tells.
+    if losses.evicted_early > _MARKED * capacity and not storage.form.compressed:
         yield (
             "evicted_early",
             f"holds {losses.evicted_early:,} rows fewer than it could: "
@@ -214,6 +215,8 @@ def explain_ceiling(
 ) -> Iterator[tuple[str, str]]:
     """As `explain_losses`, for an elastic buffer that ``limit`` keeps from its capacity."""
     rows, capacity = storage.rows_with_memory(), storage.spec.capacity
+    if storage.form.compressed:
+        rows = sum(lane.end - lane.oldest for lane in lanes)
     full = sum(lane.end for lane in lanes) > rows and any(lane.oldest for lane in lanes)
     if full and limit not in ("capacity", "max_bytes") and rows < (1 - _MARKED) * capacity:
         yield (

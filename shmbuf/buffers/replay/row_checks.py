@@ -2,37 +2,54 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shmbuf.buffers.checks import Placed, checklist
 from shmbuf.format.rows import Column, RowFormat
 from shmbuf.spec.columns import Role
 from shmbuf.spec.fields import is_scanned
 
-if TYPE_CHECKING:
-    pass
+_CHECK_BITS = 15
 
 
 def _stricter_than_source(form: RowFormat, column: Column) -> bool:
     """Whether a value that passes as an observation may fail as this next observation."""
     source = form.columns[column.source].field
-    return is_scanned(column.field) and column.field != source
+    return is_scanned(column.field) and (column.field.bound, True) != (source.bound, source.check)
+
+
+def _check_bit(form: RowFormat, column: Column) -> int:
+    """Its check's bit in a reference. A source's value is also held to its next columns' checks."""
+    if column.role != Role.NEXT:
+        return 0
+    alike = [c for c in form.columns if c.role == Role.NEXT and c.source == column.source]
+    return 1 + alike.index(column) % (_CHECK_BITS - 1)
+
+
+def value_checks(form: RowFormat, number: int) -> tuple[object, int]:
+    """What a writer checks a value for, before it compresses it, and the bit for the result."""
+    column = form.columns[number]
+    if not (column.compressed or form.columns[column.source].compressed):
+        return None, 0
+    return checklist([Placed(number, column.field, 0)]), _check_bit(form, column)
 
 
 def checklists(form: RowFormat) -> dict[str, Any]:
     """The checks of a row, of a final, and of next observations that the following row lends."""
-    own = [(c, Placed(n, c.field, c.offset)) for n, c in enumerate(form.columns)]
-    lent = [
-        (c, placed._replace(offset=form.columns[c.source].offset))
-        for c, placed in own
-        if c.role == Role.NEXT
-    ]
-    stricter = [(c, placed) for c, placed in lent if _stricter_than_source(form, c)]
+
+    def placed(number: int, stored_as: Column) -> tuple[Column, Placed]:
+        column = form.columns[number]
+        bit = _check_bit(form, column) if stored_as.compressed else None
+        return column, Placed(number, column.field, stored_as.offset, bit=bit)
+
+    own = [placed(number, column) for number, column in enumerate(form.columns)]
+    lent = [placed(p.number, form.columns[c.source]) for c, p in own if c.role == Role.NEXT]
+    stricter = [(c, p) for c, p in lent if _stricter_than_source(form, c)]
     # A row's observation is also a frame of its next stack, and must pass as that too.
     in_row = [p for c, p in own if c.in_row] + [p for c, p in stricter if c.stack > 1]
     return {
         "row_checks": checklist(in_row),
-        "final_checks": checklist(placed for c, placed in own if not c.in_row),
-        "borrowed_checks": checklist(placed for c, placed in lent if not c.in_row),
+        "final_checks": checklist(p for c, p in own if not c.in_row),
+        "borrowed_checks": checklist(p for c, p in lent if not c.in_row),
         "borrowed_checks_differ": any(not c.in_row for c, _ in stricter),
     }

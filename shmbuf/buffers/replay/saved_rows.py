@@ -2,7 +2,7 @@
 
 A ROWS record holds these arrays, each with an item for every row: the flags, the packed rows, with
 priorities the first priorities and the leaves, and stored once the final slots. The finals of the
-rows that have one follow, in the order of the rows.
+rows that have one follow, in the order of the rows, and last the entries of compressed values.
 """
 
 from __future__ import annotations
@@ -14,12 +14,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from shmbuf.buffers.replay.log_entries import SavedEntries, skip_entries
+from shmbuf.buffers.replay.lz4 import require_lz4
 from shmbuf.buffers.replay.placement import Timeline
 from shmbuf.buffers.values import field_view
 from shmbuf.format import words
 from shmbuf.format.geometry import geometry_of
 from shmbuf.format.layout import saved_together
-from shmbuf.format.rows import Column, row_format
+from shmbuf.format.rows import Column, row_format, worst_log_bytes
 from shmbuf.format.snapshot import Kind, Record, RecordReader, require
 from shmbuf.spec.specs import ReplaySpec
 
@@ -41,6 +43,7 @@ class SavedRun(NamedTuple):
     age: int  # of its block, in a pool
     offset: int  # of its flags in the file
     invalid: int
+    entries: int  # the offset of its compressed values
 
 
 @dataclass
@@ -96,7 +99,11 @@ class SavedReplay:
 
     def __init__(self, spec: ReplaySpec, reader: RecordReader) -> None:
         self.spec, self.envs, self._reader = spec, spec.envs_per_writer, reader
-        self.form = form = row_format(spec.fields, spec.episodes)
+        self._stored = form = row_format(spec.fields, spec.episodes)
+        self.form = row_format(spec.fields, spec.episodes, plain=True)  # of the rows that it gives
+        self._entries: tuple[SavedRun, SavedEntries] | None = None  # the last that were read
+        if form.compressed:
+            require_lz4()
         self.lanes = [SavedLane() for _ in range(spec.writers)]
         self.sampled = self.late_updates = self.top_leaf_bits = 0
         geometry = geometry_of(spec, form, reader.size)  # an elastic one had no smaller blocks
@@ -104,6 +111,9 @@ class SavedReplay:
         self.index_bytes = _INDEX_BYTES_PER_RECORD * min(
             records, reader.size // _LEAST_RECORD_BYTES
         )
+        if form.compressed:
+            together = saved_together(spec, form) + 2 * self.envs  # and their keys
+            self.index_bytes += min(together * worst_log_bytes(form)[0], reader.size)
         # Where each array starts, in bytes for each row of the record.
         self._rows_at = 1
         self._first_priorities_at = self._rows_at + form.row_bytes
@@ -131,11 +141,14 @@ class SavedReplay:
         offset = self._reader.offset
         self._reader.read_into(flags := np.empty(count, np.uint8))
         finals = int(np.count_nonzero(_keeps_final(flags)))
-        self._reader.skip(count * (self._finals_at - 1) + finals * self.form.final_bytes)
+        self._reader.skip(count * (self._finals_at - 1) + finals * self._stored.final_bytes)
+        entries = self._reader.offset
+        if self._stored.compressed:
+            skip_entries(self._reader)
         invalid = int(np.count_nonzero(flags & words.ROW_INVALID))
         # A block that was about to be evicted while it was saved already had its next age.
         age = min(age, lane.runs[-1].age) if lane.runs else age
-        lane.runs.append(SavedRun(start, stop, age, offset, invalid))
+        lane.runs.append(SavedRun(start, stop, age, offset, invalid, entries))
 
     def _complete(self, lane: SavedLane, end: int, invalid_ever: int, synced: int) -> None:
         lane.runs.reverse()
@@ -200,7 +213,7 @@ class SavedReplay:
         for run, steps in (runs := list(self._runs(lane, start, start + count))):
             part = out.part(_shifted(steps, run.start - start), slice(None))
             part.flags[:] = self._flags(run, steps)[:, envs]
-            self._gather(run, self._rows_at, steps.start, env, part.rows)
+            self._read_rows(run, steps.start, env, part.rows)
             if self.spec.priority:
                 self._read_priorities(self.lanes[lane].synced, run, steps.start, env, part)
         if self.form.final_bytes:
@@ -218,6 +231,23 @@ class SavedReplay:
             exact = np.clip(exact - self.spec.priority.epsilon, 0, np.finfo(np.float32).max)
             return np.where(leaves >= 0, exact, -1).astype(np.float32)
 
+    def _read_rows(self, run: SavedRun, step: int, env: int, out: NDArray[np.uint8]) -> None:
+        if not self._stored.compressed:
+            self._gather(run, self._rows_at, step, env, out)
+            return
+        stored = np.empty((*out.shape[:-1], self._stored.row_bytes), np.uint8)
+        self._gather(run, self._rows_at, step, env, stored)
+        self._expand(run, stored, out, in_row=True)
+
+    def _expand(
+        self, run: SavedRun, stored: NDArray[np.uint8], out: NDArray[np.uint8], in_row: bool
+    ) -> None:
+        if not self._entries or self._entries[0] != run:
+            self._entries = None  # so that only one is held at a time
+            self._entries = run, SavedEntries(self._reader, run.entries)
+        pairs = zip(self._stored.columns, self.form.columns, strict=True)
+        self._entries[1].expand(stored, [pair for pair in pairs if pair[0].in_row == in_row], out)
+
     def _read_priorities(self, synced: int, run: SavedRun, step: int, env: int, out: Steps) -> None:
         first, leaves = np.empty((2, *out.flags.shape, 1), np.float32)
         self._gather(run, self._first_priorities_at, step, env, first.view(np.uint8))
@@ -232,7 +262,7 @@ class SavedReplay:
         following = self.blank(1, out.flags.shape[1])
         for run, steps in self._runs(lane, after, after + 1):
             following.flags[:] = self._flags(run, steps)[:, env : env + following.flags.size]
-            self._gather(run, self._rows_at, steps.start, env, following.rows)
+            self._read_rows(run, steps.start, env, following.rows)
         next_flags = np.concatenate([out.flags[1:], following.flags])
         out.has_next[:] = next_flags & (words.ROW_CUT | words.ROW_INVALID) == 0
         for column in self.form.columns:
@@ -245,7 +275,7 @@ class SavedReplay:
     def _read_finals(self, run: SavedRun, steps: slice, envs: slice, out: Steps) -> None:
         if not (wanted := _keeps_final(out.flags)).any():
             return
-        size, kept = self.form.final_bytes, _keeps_final(self._flags(run, slice(0, steps.stop)))
+        size, kept = self._stored.final_bytes, _keeps_final(self._flags(run, slice(0, steps.stop)))
         first = self._offset(run, self._finals_at) + size * int(kept[: steps.start].sum())
         finals = np.empty((int(wanted.sum()), size), np.uint8)
         if wanted.shape[1] == self.envs:
@@ -256,6 +286,9 @@ class SavedReplay:
             for number, stop, count in zip(in_file, here.cumsum(), here, strict=True):
                 if count:
                     self._reader.read_at(first + size * int(number), finals[stop - count : stop])
+        if self._stored.compressed:
+            stored, finals = finals, np.empty((len(finals), self.form.final_bytes), np.uint8)
+            self._expand(run, stored, finals, in_row=False)
         out.nexts[wanted], out.has_next[wanted] = finals, True
 
     def _runs(self, lane: int, start: int, stop: int) -> Iterator[tuple[SavedRun, slice]]:

@@ -60,6 +60,8 @@ class ReplayState(BufferState[ReplaySpec]):
             from shmbuf.buffers.replay.losses import replay_stats
 
         stats = replay_stats(self.storage, self._live_lanes(), self.control[words.OUTDATED])
+        if self.storage.form.compressed:
+            stats["compression_ratio"] = self.storage.compression_ratio()
         return stats | (self._memory_stats() if self.storage.is_elastic else {})
 
     def _memory_stats(self) -> dict[str, Any]:
@@ -67,11 +69,12 @@ class ReplayState(BufferState[ReplaySpec]):
         geometry, most = self.storage.geometry, int(self.spec.max_bytes or MAX_BYTES)
         name = struct.pack("<3Q", *(control[words.BINDING + index] for index in range(3)))
         rows_left = self.spec.capacity - self.storage.rows_with_memory()
+        row_bytes = self.storage.form.row_bytes
+        each = max(row_bytes, reserved // self.storage.rows_with_memory())
+        unit = max(geometry.block_rows * row_bytes, geometry.log_block_bytes)
         room = {
-            "capacity": max(0, rows_left - geometry.block_rows) * self.storage.form.row_bytes,
-            "max_bytes": max(
-                0, most - reserved - geometry.block_rows * self.storage.form.row_bytes
-            ),
+            "capacity": max(0, rows_left - geometry.block_rows) * each,
+            "max_bytes": max(0, most - reserved - unit),
             printable(name.rstrip(b"\0").decode(errors="replace")): control[words.ROOM],
         }
         return {

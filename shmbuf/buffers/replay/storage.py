@@ -15,7 +15,7 @@ import numpy as np
 
 from shmbuf import _native
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.replay.row_checks import checklists
+from shmbuf.buffers.replay.row_checks import checklists, value_checks
 from shmbuf.errors import CorruptSegment
 from shmbuf.format import words
 from shmbuf.format.layout import BufferLayout
@@ -69,6 +69,12 @@ class ReplayStorage:
         self.spec = spec
         self.envs = spec.envs_per_writer
         self.form = form = row_format(spec.fields, spec.episodes)
+        plain = row_format(spec.fields, spec.episodes, plain=True) if form.compressed else form
+        if form.compressed and ticket:  # an observer decodes nothing
+            with importing:
+                from shmbuf.buffers.replay.lz4 import require_lz4
+
+            require_lz4()
         self.bfloat16 = tuple(c.path for c in form.columns if c.field.dtype == "bfloat16")
         assert layout.geometry
         self.geometry = geometry = layout.geometry
@@ -93,9 +99,10 @@ class ReplayStorage:
                 (
                     *(storage_dtype(c.field), c.field.shape, storage_dtype(c.field).itemsize),
                     *(c.field.dtype in FLOAT_DTYPES, c.offset, c.in_row, c.role, c.source),
-                    *(c.stack, c.field.check),
+                    *(c.stack, c.field.check, c.compressed, plain.columns[number].offset),
+                    *value_checks(form, number),
                 )
-                for c in form.columns
+                for number, c in enumerate(form.columns)
             ],
             nesting=tuple(_nesting("", spec.fields)),
             **checklists(form),
@@ -114,6 +121,20 @@ class ReplayStorage:
 
             self._gauges = writers_gauges(self._segment.address.directory, on_mount=self._in_file)
         return _native.Writer(self.native, lane, self._ticket, self._gauges)
+
+    def compression_ratio(self) -> float:
+        """What the held rows' compressed fields would take, over what the log has for them."""
+        blocks = self.region("log_blocks", "uint64", words.BLOCK_BYTES // 8)
+        owners, lanes = blocks[:, words.UNIT_OWNER].copy(), self.lanes()
+        floors = np.array([lane.oldest for lane in lanes], np.uint64)
+        positions = (owners & np.uint64(words.OWNER_PRESENT - 1)) >> np.uint64(
+            words.OWNER_LANE_BITS
+        )
+        of_lane = (owners % np.uint64(1 << words.OWNER_LANE_BITS)).astype(np.int64)
+        in_use = (owners >= words.OWNER_PRESENT) & (positions >= floors.take(of_lane, mode="clip"))
+        stored = int(blocks[in_use, words.LOG_BLOCK_USED].sum())
+        size = sum(column.field.nbytes for column in self.form.compressed if column.in_row)
+        return size * sum(lane.end - lane.oldest for lane in lanes) / stored if stored else 1.0
 
     def rows_with_memory(self) -> int:
         if not self.is_elastic:
@@ -273,20 +294,36 @@ class Run:
             return
         self._held = held
         del held
-        flags, *per_row = self._per_row(cells)
-        if not (size := storage.form.final_bytes):
-            yield from (flags, *per_row)
-            return
-        flags = flags.copy()
+        flags, rows, *priorities = self._per_row(cells)
+        form, log, flags = storage.form, storage.region("log"), flags.copy()
         storage.lane(self.lane)  # a fence: a break's flag is set after its final is written
         flags[flags & words.ROW_BREAKS != 0] |= words.ROW_ENDS
-        offsets = storage.region("final_offsets", "uint64")[cells][_has_final(flags)]
-        if storage.lane(self.lane).oldest <= self.start:  # or the offsets could lead anywhere
-            yield from (flags, *per_row, np.zeros(len(self), np.uint32))
-            log, offsets = storage.region("log"), offsets.astype(np.int64)
+        rows = rows.copy() if form.compressed else rows
+        yield from (flags, rows, *priorities)
+
+        def is_whole() -> bool:
+            """Otherwise the offsets that were read could lead anywhere."""
+            return storage.lane(self.lane).oldest <= self.start
+
+        finals = []
+        if size := form.final_bytes:
+            offsets = storage.region("final_offsets", "int64")[cells][_has_final(flags)]
+            if not is_whole():
+                return
+            offsets = offsets.clip(0, len(log) - size)
             edges = np.flatnonzero(np.diff(offsets, prepend=-size - 1, append=-1) != size)
-            for first, stop in pairwise(edges):
-                yield log[offsets[first] : offsets[stop - 1] + size]
+            finals = [
+                log[offsets[first] : offsets[stop - 1] + size] for first, stop in pairwise(edges)
+            ]
+            yield np.zeros(len(self), np.uint32)
+        if not form.compressed:
+            yield from finals
+            return
+        with importing:
+            from shmbuf.buffers.replay.log_entries import saved_entries
+
+        yield (copied := np.concatenate([log[:0], *finals]).reshape(-1, size or 1))
+        yield from saved_entries(log, form, rows, copied, is_whole)
 
     def load(self, read_into: Callable[[NDArray[Any]], None]) -> tuple[int, int | None]:
         """The inverse of `stored`, in a fixed lane.

@@ -23,6 +23,7 @@ from shmbuf.guard.settings import write_settings
 
 GAMMA = 0.9
 BOUND = 1e6
+WIDTH = 32  # enough for a key to pay
 NAMES = ("terminated", "obs", "reward", "next_obs", "truncated")
 # The checks of obs and of next_obs.
 CHECKS = [
@@ -53,12 +54,15 @@ class ReplayMachine(RuleBasedStateMachine):
         pad, self.lane_steps = str(rng.choice(["repeat", "zero"])), int(rng.integers(4, 14))
         self.end_chance = rng.choice([0.05, 0.2, 0.7, 1.0], p=[0.3, 0.4, 0.2, 0.1])
         self.jump_chance = rng.choice([0, 0.1, 0.6, 1.0])  # resets, interventions, a normaliser
-        obs, next_obs = (Field(2, **checks) for checks in CHECKS[rng.integers(len(CHECKS))])
+        pooled, self.elastic = (kind := rng.integers(4)) > 0, bool(kind >= 2)
+        obs, next_obs = [
+            Field(WIDTH, compress=bool(kind == 3 and rng.random() < 0.8), **checks)
+            for checks in CHECKS[rng.integers(len(CHECKS))]
+        ]
         kinds = (Field(dtype="bool"), obs, Field(dtype="float64"), next_obs, Field())
         self.fields = dict(zip(NAMES, kinds, strict=True))
         self.top_certain = self.top_possible = 0.0
         stack = {"obs": frames} if frames > 1 else None
-        pooled, self.elastic = (kind := rng.integers(3)) > 0, bool(kind == 2)
         block_steps = int(rng.choice([1, 2, 3, 4]))
         self.lane_steps *= 1 + 3 * self.elastic
         blocks, self.least = self.lane_steps * lanes // block_steps, 4 * lanes * envs
@@ -110,7 +114,11 @@ class ReplayMachine(RuleBasedStateMachine):
     def new_obs(self, rng):
         self.serial += 1
         odd = self.guarded and rng.random() < 0.04
-        return np.array([self.serial, rng.choice([np.nan, 2 * BOUND]) if odd else 0], np.float32)
+        # Mostly a background that changes now and then, and sometimes noise.
+        source = rng if rng.random() < 0.1 else np.random.default_rng(self.serial // 40)
+        obs = source.random(WIDTH, np.float32) * (source.random() < 0.8)
+        obs[:2] = self.serial, rng.choice([np.nan, 2 * BOUND]) if odd else 0
+        return obs
 
     def new_row(self, rng, lane, env, priority):
         model, fields = self.model, self.fields
@@ -327,7 +335,7 @@ class ReplayMachine(RuleBasedStateMachine):
         rng, model = np.random.default_rng(seed), self.model
         envs, chunk_rows = rng.choice([1, model.envs]), rng.choice([None, 4, 2 * model.envs])
         episodes = Episodes(store_once=bool(rng.integers(2)), mean_length=1)
-        fields = {**self.fields, "obs": Field(2, check=False), "next_obs": Field(2, check=False)}
+        fields = {**self.fields, **dict.fromkeys(("obs", "next_obs"), Field(WIDTH, check=False))}
         spec = ReplaySpec(fields, 2000 * envs, envs_per_writer=envs, episodes=episodes)
         by_reward = {row.reward: row.id for row in self.usable()}
         with shmbuf.allocate(None, {"copy": spec}) as arena:

@@ -1,0 +1,118 @@
+#include "decoder.h"
+
+#include "../kernels/codec.h"
+#include "compressed.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+void decoder_free(struct decoder *decoder) {
+    free(decoder->memory);
+}
+
+void decoder_begin_window(struct decoder *decoder) {
+    memset(decoder->recent, 0, sizeof decoder->recent);
+    decoder->failed = false;
+}
+
+bool decode_bytes(const char *bytes, size_t size, const char *key, char *to, size_t value_bytes) {
+    if (size == value_bytes) {
+        memcpy(to, bytes, size);
+    } else if (size > value_bytes ||
+               lz4_decompress(bytes, to, (int)size, (int)value_bytes) != (int)value_bytes) {
+        return false;
+    }
+    if (key) {
+        xor_bytes(to, to, key, value_bytes);
+    }
+    return true;
+}
+
+static bool read_head(const struct store *store, uint64_t offset, size_t value_bytes,
+                      struct entry_head *head) {
+    const char *at = offset % LOG_ALIGNMENT ? NULL : log_at(store, offset, sizeof *head);
+    if (!at) {
+        return false;
+    }
+    memcpy(head, at, sizeof *head);
+    atomic_signal_fence(memory_order_acquire); /* [copy], so that only the copy is used */
+    return head->size <= value_bytes && log_at(store, offset, sizeof *head + head->size);
+}
+
+/* Raw bytes need no decoder, so they go straight to their place. */
+static bool read_entry(const struct decoder *decoder, const struct store *store, struct row row,
+                       uint64_t offset, struct entry_head head, const char *key, char *to,
+                       size_t value_bytes) {
+    bool raw = head.size == value_bytes && !key;
+    char *copy = raw ? to : decoder->memory;
+    memcpy(copy, store->finals + offset + sizeof head, head.size);
+    return checksum(copy, head.size) == head.checksum &&
+           (raw || (row_is_intact(store, row.lane, row.position) &&
+                    decode_bytes(copy, head.size, key, to, value_bytes)));
+}
+
+static bool read_key(struct decoder *decoder, const struct store *store, struct row row,
+                     uint64_t offset, size_t value_bytes) {
+    struct entry_head head;
+    if (!read_head(store, offset, value_bytes, &head) || head.key_distance) {
+        return false;
+    }
+    if (decoder->key_bytes == value_bytes && decoder->key_offset == offset &&
+        decoder->key_checksum == head.checksum) {
+        return true;
+    }
+    char *key = decoder->memory + store->largest_compressed;
+    bool read = read_entry(decoder, store, row, offset, head, NULL, key, value_bytes);
+    decoder->key_bytes = read ? value_bytes : 0;
+    decoder->key_offset = offset;
+    decoder->key_checksum = head.checksum;
+    return read;
+}
+
+static bool decode(struct decoder *decoder, const struct store *store, const struct column *column,
+                   struct row row, uint64_t offset, char *to) {
+    struct entry_head head;
+    if (!decoder->memory && !(decoder->memory = malloc(2 * store->largest_compressed))) {
+        decoder->out_of_memory = true;
+        return false;
+    }
+    if (!read_head(store, offset, column->size, &head)) {
+        return false;
+    }
+    bool keyed = head.key_distance;
+    return (!keyed || read_key(decoder, store, row, offset - head.key_distance, column->size)) &&
+           head.stamp == entry_stamp(store, row, column, keyed ? decoder->key_checksum : 0) &&
+           read_entry(decoder, store, row, offset, head,
+                      keyed ? decoder->memory + store->largest_compressed : NULL, to, column->size);
+}
+
+void decode_value(struct decoder *decoder, const struct store *store, struct stored stored,
+                  char *to) {
+    const struct column *column = stored.column;
+    struct row row = stored.row;
+    uint64_t reference;
+    memcpy(&reference, stored.at, sizeof reference);
+    size_t step = row.position / store->envs;
+    struct recent *recent = &decoder->recent[(step + 7 * column->series) % RECENT_VALUES];
+    if (recent->column == column && recent->reference == reference && recent->step == step) {
+        memmove(to, recent->value, column->size);
+    } else if (decode(decoder, store, column, row, reference & REFERENCE_OFFSET_MASK, to)) {
+        *recent = (struct recent){reference, step, column, to};
+    } else {
+        decoder->failed = true;
+    }
+}
+
+char *decode_whole(const struct store *store, struct stored stored) {
+    struct decoder decoder = {0};
+    char *value = malloc(stored.column->size);
+    if (value) {
+        decode_value(&decoder, store, stored, value);
+    }
+    decoder_free(&decoder);
+    if (decoder.failed) {
+        free(value);
+        return NULL;
+    }
+    return value;
+}
