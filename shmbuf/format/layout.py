@@ -6,8 +6,8 @@ Format 1 is frozen, and its offsets follow from its specs. Format 2 stores them.
 from __future__ import annotations
 
 import json
-import mmap
 import operator
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import singledispatch
@@ -72,6 +72,7 @@ _ROLE_TABLE_BYTES = 8 * MAX_PEERS
 _PAGES_SHARED_BYTES = 32 << 10  # by which the place of a buffer can change its holes
 _ROWS_RECORD_BYTES = 4 << 20
 _ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices that saving works with
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 class Region(NamedTuple):
@@ -97,8 +98,8 @@ class BufferLayout:
         sizes, found = {name: size for name, (_, size) in self.regions.items()}, []
         for name, start, end in holes(self.geometry, sizes):
             offset = self.regions[name].offset
-            start = round_up(offset + start, mmap.PAGESIZE)
-            if (size := (offset + end) // mmap.PAGESIZE * mmap.PAGESIZE - start) > 0:
+            start = round_up(offset + start, _PAGE_BYTES)
+            if (size := (offset + end) // _PAGE_BYTES * _PAGE_BYTES - start) > 0:
                 found.append(Region(start, size))
         return sorted(found)
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from fractions import Fraction
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from shmbuf.errors import SchemaError
 from shmbuf.support.arguments import whole_number
+from shmbuf.support.forking import importing
+
+if TYPE_CHECKING:
+    from fractions import Fraction
 
 Size: TypeAlias = int | float | str
 
@@ -17,27 +20,25 @@ MIB, GIB = 1 << 20, 1 << 30
 
 _MOST = 1 << 62
 _PREFIXES = "kmgtp"
-_QUANTITY = re.compile(
-    r"""(?P<digits> [+-]? (?: [1-9]\d{0,2} (?P<mark>[,' ]) \d{3} (?:(?P=mark)\d{3})* (?:\.\d*)?
+# Every actor imports this module and few parse a text, so that work waits for the first one.
+_QUANTITY = r"""(?ax)(?P<digits> [+-]? (?: [1-9]\d{0,2} (?P<mark>[,' ]) \d{3} (?:(?P=mark)\d{3})* (?:\.\d*)?
                             | \d+ (?:_\d+)* (?:\.\d*)?
                             | \.\d+ )
                    (?: e[+-]?\d{1,3} )? )
-        \ ? (?: (?P<prefix>[kmgtp]) (?P<binary>i)? )? (?P<bytes>b|bytes?)?""",
-    re.VERBOSE | re.ASCII,
-)
+        \ ? (?: (?P<prefix>[kmgtp]) (?P<binary>i)? )? (?P<bytes>b|bytes?)?"""
 
 
 def parse_size(size: int | float | str, name: str = "a size") -> int:
     """Bytes from a number or a text. ``8g``, ``8Gi`` and ``8GiB`` are binary; ``8 GB`` is not."""
-    amount: Fraction | None = None
+    amount: Fraction | float | None = None
     if isinstance(size, str):
         if match := _match(size):
             decimal = bool(match["bytes"]) and not match["binary"]
             amount = _amount(match, 1000 if decimal else 1024)
     elif isinstance(size, numbers.Integral) and not isinstance(size, bool):
-        amount = Fraction(int(size))
+        amount = int(size)
     elif isinstance(size, numbers.Real) and not isinstance(size, bool) and math.isfinite(size):
-        amount = Fraction(float(size))
+        amount = float(size)
     if amount is None:
         raise SchemaError(
             f"{name} must be a number of bytes or a text such as '512m', '1.5Gi' or '8 GB', "
@@ -66,10 +67,13 @@ def parse_count(text: str, name: str, least: int = 1) -> int:
 
 
 def _match(text: str) -> re.Match[str] | None:
-    return _QUANTITY.fullmatch(" ".join(text.lower().split())) if len(text) <= 100 else None
+    return re.fullmatch(_QUANTITY, " ".join(text.lower().split())) if len(text) <= 100 else None
 
 
 def _amount(match: re.Match[str], base: int) -> Fraction:
+    with importing:
+        from fractions import Fraction
+
     power = _PREFIXES.index(match["prefix"]) + 1 if match["prefix"] else 0
     scale: int = base**power
     return Fraction(re.sub(r"[_,' ]", "", match["digits"])) * scale

@@ -13,7 +13,7 @@ NOT_FOR_ACTORS = (
     *("adapter", "budget", "cli", "compat", "guard", "integrations", "monitor", "snapshot"),
     *("arena.allocate", "arena.maintenance", "arena.restore", "arena.stats"),
     *("buffers.batches.", "buffers.replay.losses", "buffers.spool"),
-    *("format.dump", "format.snapshot", "memory.collection", "support.part_file", "support.sizes"),
+    *("format.dump", "format.snapshot", "memory.collection", "support.part_file"),
 )
 
 
