@@ -26,7 +26,7 @@ class Growing(AddingEpisodes):
         min_capacity=LEAST,
         episodes=dataclasses.replace(AddingEpisodes.spec.episodes, mean_length=3),
     )
-    STEP = 12
+    STEP = 7
 
     def __init__(self, stack):
         self.limit = stack.enter_context(vise(stepped=True))
@@ -35,16 +35,19 @@ class Growing(AddingEpisodes):
         self.at_first = self.resident()
         self.add(self.replay, 1, 30)
 
+    def widened(self, values):
+        return np.repeat(values[:, None], WIDTH, axis=1)
+
     def rows(self, ids):
         rows = super().rows(ids)
         for name in ("", "next_"):
-            rows[f"{name}wide"] = np.repeat(rows[f"{name}value"][:, None], WIDTH, axis=1)
+            rows[f"{name}wide"] = self.widened(rows[f"{name}value"])
         return rows
 
     def check(self, batch):
         super().check(batch)
         for name in ("", "next_"):
-            assert (batch[f"{name}wide"] == batch[f"{name}value"][:, None]).all(), "punched"
+            assert (batch[f"{name}wide"] == self.widened(batch[f"{name}value"])).all(), "punched"
 
     def resident(self):
         return 512 * os.fstat(self.arena._ref.session().segment.descriptor).st_blocks
@@ -73,6 +76,19 @@ class Growing(AddingEpisodes):
         self.check_holds(0, end - LEAST // 2, end)
         self.shrink()
         assert self.resident() <= self.at_first + (128 << 10), "lost memory"
+
+
+class Compressing(Growing):
+    """The wide values are mostly one background, so most of their entries depend on a key."""
+
+    spec = dataclasses.replace(
+        Growing.spec, fields={**Growing.spec.fields, "wide": Field(WIDTH, compress=True)}
+    )
+
+    def widened(self, values):
+        wide = np.tile(np.random.default_rng(0).random(WIDTH, np.float32), (len(values), 1))
+        wide[:, : WIDTH // 8] *= values[:, None]
+        return wide
 
 
 class Shrinking(Growing):

@@ -24,6 +24,7 @@ SCENES = {
         elastic.Growing,
         elastic.Shrinking,
     ],
+    "encode": [elastic.Compressing],
     "elastic": [elastic.Growing, elastic.Shrinking],
     "block": [pool.Pooling, pool.PoolingAfterLoss],
     "lane": [scenes.Adding, scenes.AddingEpisodes],

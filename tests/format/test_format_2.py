@@ -6,13 +6,16 @@ import json
 import os
 from pathlib import Path
 
+import golden_compressed
 import golden_pool
+import numpy as np
 import pytest
 
 import shmbuf
 from shmbuf import CorruptSegment, Priority, offpolicy
 from shmbuf.format.header import Header, read_header
 from shmbuf.format.layout import layout_of, stored_layout
+from shmbuf.format.snapshot import RecordReader
 
 SPECS = offpolicy(4, 100, 3, 2, 5, 8, 2, writers=2, store_once=True, priority=Priority())
 
@@ -70,3 +73,28 @@ def test_the_golden_pool_is_adopted_whole_and_goes_on(shm_dir):
         assert golden_pool.held(arena) == [[*range(1300, 2200)], [*range(300, 600)]]
         golden_pool.add(arena, 1, 600, 900)
         assert golden_pool.held(arena) == [[*range(1600, 2200)], [*range(300, 900)]]
+
+
+def test_the_golden_compressed_files_open_whole(shm_dir):
+    Path(shm_dir, "shmbuf.old").write_bytes(gzip.decompress(golden_compressed.ARENA.read_bytes()))
+    with shmbuf.allocate("old", golden_compressed.SPECS, keep=True, if_exists="adopt") as arena:
+        golden_compressed.assert_filled(arena)
+    with shmbuf.restore(None, golden_compressed.SNAPSHOT) as arena:
+        golden_compressed.assert_filled(arena)
+
+
+def test_a_compressed_snapshot_that_passes_its_checksums_may_hold_anything(tmp_path, monkeypatch):
+    monkeypatch.setattr(RecordReader, "_verify", lambda reader: reader._file.read(4))
+    whole, random, refused = golden_compressed.SNAPSHOT.read_bytes(), np.random.default_rng(0), 0
+    records = 16 + int.from_bytes(whole[12:16], "little")
+    for _ in range(60 * int(os.environ.get("SHMBUF_TEST_FUZZ", 1))):
+        damaged = np.frombuffer(whole, np.uint8).copy()
+        places = random.integers(records, len(whole), random.choice([1, 3, 30]))
+        damaged[places] = random.choice([0, 1, 128, 255, 77], len(places))
+        (tmp_path / "damaged").write_bytes(damaged)
+        try:
+            with shmbuf.restore(None, tmp_path / "damaged") as arena:
+                list(arena.replay().export())
+        except CorruptSegment:
+            refused += 1
+    assert refused > 30

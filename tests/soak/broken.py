@@ -56,6 +56,11 @@ BREAKAGES = {
         ("tests/soak/campaign.py", "--faults", "200", "--rows", "0", "--only", "pool"),
         r"^lost blocks +[1-9][\d,]*$",
     ),
+    "blocks that hold rows are punched": Breakage(
+        " lock_if_bare(pool, ticket, end);",
+        " (lock_if_bare(pool, ticket, end) || pool_try_lock(pool, ticket, end));",
+        *_campaign("torn", "elastic"),
+    ),
     "a blocking ring drops rollouts": Breakage(
         "!ring->drop_oldest || ", "", *_campaign("acknowledged and lost", "blocking")
     ),

@@ -26,6 +26,8 @@ import roles
 import worker
 
 import shmbuf
+import shmbuf.budget.native_gauges
+import shmbuf.snapshot.loading  # so that no successor spends its time importing
 
 FAULTS = {
     "kill": signal.SIGKILL,
@@ -102,6 +104,8 @@ class Campaign:
         """A role whose partner is down must still come back from its calls."""
         absent, marks = {kind.__name__ for kind, _ in self.down}, {}
         for kind, number in set(self.cast) - self.down.keys():
+            if kind.is_slow and self.random.random() > 1 / 16:
+                continue
             name = "calls" if absent.intersection(kind.waits_for) else "successes"
             tally = self.tallies[kind][number]
             marks[kind, number] = tally, name, getattr(tally, name)

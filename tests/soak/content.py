@@ -48,11 +48,14 @@ SPECS = {
 }
 SPECS["pool"] = dataclasses.replace(SPECS["plain"], capacity=POOL_ROWS, pooled=True)
 SPECS["pooled_windows"] = dataclasses.replace(SPECS["windows"], capacity=POOL_ROWS, pooled=True)
-# Their rows are wide enough for a block to have pages of its own.
+# Their rows are wide enough for a block to have pages of its own. The second compresses them.
 for _key, _like in (("elastic", "plain"), ("elastic_windows", "windows")):
     SPECS[_key] = dataclasses.replace(
         SPECS[_like],
-        fields={**SPECS[_like].fields, "ballast": Field(BALLAST, "int64")},
+        fields={
+            **SPECS[_like].fields,
+            "ballast": Field(BALLAST, "int64", compress=_like == "windows"),
+        },
         capacity=3 * POOL_ROWS,
         min_capacity=POOL_ROWS // 4,
     )
@@ -73,6 +76,7 @@ _draws = np.random.default_rng(0).random((4, _TAGS))
 POISONED, INVALID, ENDS = _draws[0] < 1 / 256, _draws[1] < 1 / 64, _draws[2] < 1 / 16
 # After a break, the env's obs is not the row's next_obs, though no episode has ended.
 BREAKS = (_draws[3] < 1 / 16) & ~ENDS
+_BACKGROUNDS = np.random.default_rng(1).integers(1, 1 << 62, (7, BALLAST))
 _LAST = ENDS | BREAKS
 _OBS = np.where(POISONED, np.nan, np.arange(_TAGS)).astype(np.float32)
 _NEXT_OBS = np.where(_LAST, -np.roll(_OBS, 1) - 1, np.roll(_OBS, -STEP))
@@ -110,15 +114,22 @@ def window_rows(ids):
     }
 
 
+def _ballast(ids):
+    """A background that changes now and then, and the id."""
+    ballast = _BACKGROUNDS[ids // 512 % len(_BACKGROUNDS)]
+    ballast[:, -1] = ids
+    return ballast
+
+
 def with_ballast(rows):
     def make(ids):
-        return {**rows(ids), "ballast": np.broadcast_to(ids[:, None] + 1, (len(ids), BALLAST))}
+        return {**rows(ids), "ballast": _ballast(ids)}
 
     return make
 
 
 def _wrong_ballast(fields, ids):
-    return (fields["ballast"] != ids[:, None] + 1).any(axis=1) if "ballast" in fields else False
+    return (fields["ballast"] != _ballast(ids)).any(axis=1) if "ballast" in fields else False
 
 
 def due_plain_rows(ids):

@@ -54,6 +54,7 @@ class Tally(ctypes.Structure):
 class Role:
     key = None
     waits_for = ()  # the roles without which it may do no more than time out
+    is_slow = False  # so that only some rounds wait for it
     lease = None
 
     def __init__(self, number, tallies, random, scratch):
@@ -95,7 +96,7 @@ class Owner(Role):
         self.tally.guard_pid = guards[0] if guards else 0
         stats = self.arena.stats()
         self.tally.given_back = sum(stats[key].given_back_bytes for key in content.ELASTIC) >> 20
-        self.limit.set(self.random.choice((0, 2 << 20, 3 << 20, UNBOUNDED, UNBOUNDED)))
+        self.limit.set(self.random.choice((0, 3 << 19, 5 << 19, UNBOUNDED, UNBOUNDED)))
         for _ in range(6):
             time.sleep(0.005)
             for key in content.ELASTIC:
@@ -413,7 +414,7 @@ class WeightsReader(Role):
 class Saver(Role):
     """Saves the live arena, and restores what is at the path, whether or not a save was struck."""
 
-    key = "snapshot"
+    key, is_slow = "snapshot", True
 
     def prepare(self):
         self.path = os.path.join(self.scratch, "snapshot")
