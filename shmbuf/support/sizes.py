@@ -21,7 +21,8 @@ MIB, GIB = 1 << 20, 1 << 30
 _MOST = 1 << 62
 _PREFIXES = "kmgtp"
 # Every actor imports this module and few parse a text, so that work waits for the first one.
-_QUANTITY = r"""(?ax)(?P<digits> [+-]? (?: [1-9]\d{0,2} (?P<mark>[,' ]) \d{3} (?:(?P=mark)\d{3})* (?:\.\d*)?
+_QUANTITY = r"""(?ax)
+        (?P<digits> [+-]? (?: [1-9]\d{0,2} (?P<mark>[,' ]) \d{3} (?:(?P=mark)\d{3})* (?:\.\d*)?
                             | \d+ (?:_\d+)* (?:\.\d*)?
                             | \.\d+ )
                    (?: e[+-]?\d{1,3} )? )

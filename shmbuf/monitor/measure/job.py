@@ -29,7 +29,7 @@ class CannotStart(ShmbufError):
     """``exit_status`` is a shell's: 127 for a missing command, and 126 for any other failure."""
 
     def __init__(self, program: str, error: OSError) -> None:
-        missing = error.errno == errno.ENOENT and not shutil.which(program)
+        missing = not program or (error.errno == errno.ENOENT and not shutil.which(program))
         if missing:
             cause = "there is no such command. Check its name and PATH"
             if len(program.split()) > 1:

@@ -19,6 +19,7 @@ from shmbuf.support.linux import CLOCK_BOOTTIME
 _SAMPLE_SHARE, _SCAN_SHARE, _WALK_SHARE = 0.007, 0.002, 0.005
 _STEADY_SECONDS, _RISING_SECONDS = 0.1, 0.02
 _MARKED_SHARE = 0.01  # of the peak
+_MARKED_BYTES = 8 << 20  # more than importing adds between two samples
 _WALK_ANYWAY_SECONDS = 60.0
 _STARTING_SECONDS = 0.5
 _WALKED_BYTES_PER_SECOND = 50e9  # roughly, in small pages
@@ -90,9 +91,15 @@ class Meter:
         spent_elsewhere = self._scanning.spent + self._walking.spent - spent_elsewhere
         charged, self._cpu_charged = self._cpu_charged, time.thread_time()
         self._sampling.spend(self._cpu_charged - charged - spent_elsewhere)
-        marked = _MARKED_SHARE * _total(self.peak)
+        return self._pause_after(last, moment)
+
+    def _pause_after(self, last: Moment, moment: Moment) -> float:
+        marked = max(_MARKED_BYTES, _MARKED_SHARE * _total(self.peak))
         rising = _total(moment) > max(_total(last) + marked, _total(self.peak) - marked)
-        return max(_RISING_SECONDS if rising else _STEADY_SECONDS, self._sampling.seconds_in_debt())
+        # An ordinary machine keeps to its share within this. An emulated one would miss peaks.
+        longest = 0.2 + 0.03 * len(self.tree.processes) + 0.001 * self.tree.pids_on_host
+        in_debt = min(longest, self._sampling.seconds_in_debt())
+        return max(_RISING_SECONDS if rising else _STEADY_SECONDS, in_debt)
 
     def note_end(self, pid: int, most_resident_bytes: int, killed: bool) -> None:
         """Takes the kernel's high-water mark for a child that ended, and those that it waited for.

@@ -138,6 +138,10 @@ class ProcessTree:
         self._members = {self._own}  # with those that are ending, and may still have children
         self._last_pid, self._listed_at = b"", 0.0
 
+    @property
+    def pids_on_host(self) -> int:
+        return len(self._known)
+
     def refresh(self) -> list[Process]:
         """Finds new processes and reads all. Returns those that have ended."""
         self._discover()
