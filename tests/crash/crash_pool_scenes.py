@@ -69,6 +69,30 @@ class PoolingAfterLoss(Pooling):
         self.acknowledged[0] = self.add(self.arena.replay(lane=0), 0, self.STEP)
 
 
+class PoolingItsOwnAgain(Pooling):
+    """The block that was taken from the victim's lane has come round, and is offered to it again.
+
+    Its table leads there already, so a successor resumes the block as soon as it has an owner.
+    """
+
+    def __init__(self, stack):
+        super().__init__(stack)
+        earlier, storage = self.arena.replay(lane=0), self.replay._state().storage
+        end = self.add(earlier, 0, 2)
+        earlier.release_lane()
+        block = storage.native.locate(0, end - 1)[0] // BLOCK
+        while self.lane(0).oldest < end or storage.blocks_taken() % BLOCKS != block:
+            self.add(self.replay, 1, 1)
+
+    act = PoolingAfterLoss.act
+
+    def afterwards(self, killed):
+        successor = self.arena.replay(lane=0)
+        end = self.add(successor, 0, 1)
+        self.check_holds(0, end - 1, end)
+        super().afterwards(killed)
+
+
 class PoolingEpisodes(Pooling, AddingEpisodes):
     spec = dataclasses.replace(AddingEpisodes.spec, pooled=True)
 

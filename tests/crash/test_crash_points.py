@@ -19,6 +19,7 @@ SCENES = {
     "append": [scenes.Adding, scenes.AddingEpisodes, AddingBreaks, pool.PoolingBreaks],
     "pool": [
         pool.Pooling,
+        pool.PoolingItsOwnAgain,
         pool.PoolingEpisodes,
         pool.PoolingFewFinals,
         elastic.Growing,

@@ -74,12 +74,15 @@ PyObject *store_reserved(Store *self, PyObject *unused) {
 struct hold {
     PyObject *mapping;
     word *reads;
+    word *peer_ticket; /* once the peer has left, its entry may be another's */
+    uint64_t ticket;
     unsigned fork_depth;
 };
 
 static void end_hold(PyObject *capsule) {
     struct hold *hold = PyCapsule_GetPointer(capsule, NULL);
-    if (hold->fork_depth == fork_depth) {
+    if (hold->reads && hold->fork_depth == fork_depth &&
+        load_relaxed(hold->peer_ticket) == hold->ticket) {
         read_end(hold->reads);
     }
     Py_DECREF(hold->mapping);
@@ -96,7 +99,10 @@ PyObject *store_hold_memory(Store *self, PyObject *unused) {
         free(hold);
         return NULL;
     }
+    word *own_reads = self->store.readers.own_reads;
+    word *ticket = own_reads ? own_reads - PEER_READS + PEER_TICKET : NULL;
     *hold = (struct hold){Py_NewRef((PyObject *)self->endpoint.mapping),
-                          read_begin(&self->store.readers), fork_depth};
+                          read_begin(&self->store.readers), ticket,
+                          ticket ? load_relaxed(ticket) : 0, fork_depth};
     return capsule;
 }

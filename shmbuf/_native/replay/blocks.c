@@ -17,11 +17,12 @@ bool block_hold(struct store *store, const struct taker *taker, struct row *next
     size_t block;
     uint64_t committed, invalid;
     if (!lane_committed(lane, &committed, &invalid) ||
-        !pool_take(&store->block_pool, taker, (struct owner){next->lane, next->position},
-                   &block)) {
+        !pool_vacate_oldest(&store->block_pool, taker, &block)) {
         return false;
     }
+    /* Before the owner: the table may lead here already, and a successor would resume the block. */
     store_relaxed(&store->blocks[block].invalid_before, invalid);
+    pool_name_owner(&store->block_pool, block, (struct owner){next->lane, next->position});
     __atomic_store_n(table_entry(store, next->lane, block_number(store, next->position)),
                      (uint32_t)block, __ATOMIC_RELAXED);
     CRASH_POINT("block.entered");
@@ -57,8 +58,9 @@ static bool count_invalid_gone(const struct store *store, size_t lane, struct la
     }
     word *reads = read_begin(&store->readers);
     if (row_is_intact(store, lane, span.oldest)) {
-        counts->invalid_gone = load_relaxed(&store->blocks[block_of(store, oldest)].invalid_before) +
-                           count_invalid(store, lane, first.position, span.oldest);
+        counts->invalid_gone =
+            load_relaxed(&store->blocks[block_of(store, oldest)].invalid_before) +
+            count_invalid(store, lane, first.position, span.oldest);
     }
     read_end(reads);
     return row_is_intact(store, lane, span.oldest);

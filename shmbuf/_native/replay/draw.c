@@ -132,7 +132,8 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
                 made++;
                 continue;
             }
-            priority_drop(store, cells[i]);
+            /* A block that was given back and has grown again has sums, and no leaves. */
+            empty_rounds = priority_drop(store, cells[i]) ? 0 : empty_rounds;
             effort_spend(reading->effort, DROP_COST);
             if (effort_is_spent(reading->effort)) {
                 return UNFINISHED;

@@ -219,24 +219,13 @@ uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes, bo
     return retired;
 }
 
-static bool lock_if_bare(const struct pool *pool, uint64_t ticket, size_t index) {
-    if (pool_has_memory(pool, index) || !pool_try_lock(pool, ticket, index)) {
-        return false;
-    }
-    if (pool_has_memory(pool, index)) {
-        pool_unlock(pool, index);
-        return false;
-    }
-    return true;
-}
-
 /* Neighbours share pages, so whole runs are punched at once. */
 static bool sweep(const struct store *store, const struct pool *pool, uint64_t ticket) {
     struct array arrays[MOST_ARRAYS];
     size_t array_count = arrays_of(store, pool, arrays);
     bool freed = true;
     for (size_t first = 0, end; first < pool->count; first = end + 1) {
-        for (end = first; end < pool->count && lock_if_bare(pool, ticket, end); end++) {
+        for (end = first; end < pool->count && pool_lock_bare(pool, ticket, end); end++) {
         }
         for (size_t a = 0; end > first && a < array_count; a++) {
             CRASH_POINT("elastic.punching");

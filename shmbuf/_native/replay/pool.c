@@ -49,8 +49,9 @@ static void skip_hole(const struct pool *pool, uint64_t turn) {
     size_t index = turn % pool->count, next = pool_next_wanted(pool, index + 1);
     uint64_t goal = turn - index + next + (next == pool->count ? pool_next_wanted(pool, 0) : 0);
     uint64_t seen = load_relaxed(pool->cursor);
-    while (seen < goal && !atomic_compare_exchange_weak_explicit(
-                              pool->cursor, &seen, goal, memory_order_relaxed, memory_order_relaxed)) {
+    while (seen < goal &&
+           !atomic_compare_exchange_weak_explicit(pool->cursor, &seen, goal, memory_order_relaxed,
+                                                  memory_order_relaxed)) {
     }
 }
 
@@ -95,11 +96,22 @@ bool pool_is_free(const struct pool *pool, size_t index) {
 
 /* A pool that goes by the cursor keeps the unit's lap, and so its place. In another, the lap only
  * tells `pool_resume` that somebody else has had the unit. */
-bool pool_try_lock(const struct pool *pool, uint64_t ticket, size_t index) {
+static bool lock_out_of_turn(const struct pool *pool, uint64_t ticket, size_t index, bool bare) {
     struct unit *unit = pool_unit(pool, index);
     uint64_t seen = load_acquire(&unit->lock); /* [unit] */
     uint64_t lap = (seen & ~TICKET_MASK) + (pool->cursor ? 0 : TICKET_MASK + 1);
-    return is_free(pool, seen) && try_lock(unit, seen, lap | ticket);
+    return is_free(pool, seen) && !(bare && pool_has_memory(pool, index)) &&
+           try_lock(unit, seen, lap | ticket);
+}
+
+bool pool_try_lock(const struct pool *pool, uint64_t ticket, size_t index) {
+    return lock_out_of_turn(pool, ticket, index, false);
+}
+
+/* As in `pool_resume`, a unit that grows after the test has a new lap, which fails the swap. Even a
+ * brief lock on it would make its writer give up all of the lane's rows. */
+bool pool_lock_bare(const struct pool *pool, uint64_t ticket, size_t index) {
+    return !pool_has_memory(pool, index) && lock_out_of_turn(pool, ticket, index, true);
 }
 
 void pool_evict(const struct pool *pool, size_t index) {

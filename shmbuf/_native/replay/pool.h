@@ -89,6 +89,8 @@ bool pool_is_free(const struct pool *pool, size_t index);
 
 /* Locks a unit out of turn, unless a live peer has it. */
 bool pool_try_lock(const struct pool *pool, uint64_t ticket, size_t index);
+/* The same, only if it has no memory. */
+bool pool_lock_bare(const struct pool *pool, uint64_t ticket, size_t index);
 
 /* These two are for the lock's holder, in this order. */
 void pool_evict(const struct pool *pool, size_t index);

@@ -252,9 +252,12 @@ bool priority_row(const struct store *store, size_t cell, struct row *row) {
            row_in_cell(store, cell, lane, store->leaf_cursors[lane].end, row);
 }
 
-void priority_drop(struct store *store, size_t cell) {
+bool priority_drop(struct store *store, size_t cell) {
+    const float *sum = store->tree.depth > 1 ? &store->tree.levels[1][cell / FAN_OUT] : NULL;
+    float before = sum ? *sum : 0;
     store->tree.levels[0][cell] = 0;
     tree_refresh_each(&store->tree, &cell, 1);
+    return sum && *sum < before;
 }
 
 static size_t update_block(struct store *store, const int64_t *ids, const float *priorities,

@@ -12,7 +12,8 @@ void priority_unlock(struct store *store);
 
 /* These two need the lock. The first finds the row whose leaf lies in that cell, if any does. */
 bool priority_row(const struct store *store, size_t cell, struct row *row);
-void priority_drop(struct store *store, size_t cell);
+/* Returns whether the sum above the leaf fell. */
+bool priority_drop(struct store *store, size_t cell);
 
 /* Priorities must be finite. Counts in `late` the ids whose rows are gone. */
 enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,

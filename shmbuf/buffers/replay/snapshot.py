@@ -39,7 +39,10 @@ def _save_lane(writer: RecordWriter, storage: ReplayStorage, index: int, lane: i
     def save_run(run: Run) -> bool:
         age = storage.age(lane, run.start)
         record = Record(Kind.ROWS, index, lane, run.start, len(run), age)
-        return writer.write(record, run.stored(), lambda: not run.lost())
+        try:
+            return writer.write(record, run.stored(), lambda: not run.lost())
+        finally:
+            run.release()  # an error's traceback can be kept for long
 
     envs, state = storage.envs, storage.lane(lane)
     chunk, stop = saved_together(storage.spec, storage.form), state.end

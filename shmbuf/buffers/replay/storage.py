@@ -230,6 +230,10 @@ class Run:
         oldest, self._held = self._storage.lane(self.lane).oldest, None
         return min(max(0, oldest - self.start), len(self)) if self._finals_kept() else len(self)
 
+    def release(self) -> None:
+        """Lets the pages that `stored` has yielded be given back."""
+        self._held = None
+
     def ids(self) -> NDArray[np.int64]:
         lanes = self._storage.spec.writers
         return np.arange(self.start * lanes + self.lane, self.stop * lanes, lanes, dtype=np.int64)

@@ -1,0 +1,89 @@
+"""Elastic buffers after a failed save, a close in mid-read, and a shrink that no sampler saw."""
+
+import errno
+from unittest import mock
+
+import numpy as np
+import pytest
+from elastic_kit import UNBOUNDED, let_grow, look, vise
+
+import shmbuf
+from shmbuf import Field, Priority, ReplaySpec
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.format import geometry
+from shmbuf.format.snapshot import RecordWriter
+from shmbuf.memory.segment import Segment
+from shmbuf.peers.session import Session
+
+SPECS = {"replay": ReplaySpec({"obs": Field(250)}, 10**9, min_capacity=1000)}
+
+
+def fill(arena):
+    arena.replay().add({"obs": np.ones((20_000, 250), np.float32)})
+
+
+def gives_back_without_haste(arena, limit):
+    """The cushion is untouched, so the watch waits for every read that it believes in flight."""
+    limit.set(arena.stats()["replay"].reserved_bytes + 1000)
+    look(arena)
+    return arena.stats()["replay"].given_back_bytes > 0
+
+
+def test_a_failed_save_whose_error_is_kept_holds_no_memory(tmp_path):
+    def write(self, record, parts=(), *rest):
+        if next(iter(parts), None) is not None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return True
+
+    with vise(stepped=True) as limit, shmbuf.allocate(None, SPECS, cushion=0) as arena:
+        fill(arena)
+        with (
+            mock.patch.object(RecordWriter, "write", write),
+            pytest.raises((OSError, shmbuf.ShmbufError)) as kept,
+        ):
+            arena.save(tmp_path / "snapshot")
+        assert gives_back_without_haste(arena, limit), kept
+
+
+def test_a_read_that_outlives_its_peer_is_not_taken_from_the_next_peers_count():
+    with vise(stepped=True) as limit, shmbuf.allocate(None, SPECS, cushion=0) as arena:
+        fill(arena)
+        first = Session(Segment.open(address(arena)))
+        first.join()
+        reading = ReplayState.of(first, "replay").storage.native.hold_memory()
+        first.close()
+        second = Session(Segment.open(address(arena)))
+        second.join()
+        del reading
+        try:
+            assert gives_back_without_haste(arena, limit)
+        finally:
+            second.close()
+
+
+def address(arena):
+    return arena._ref.session().segment.address
+
+
+def test_sums_over_a_block_that_was_given_back_and_has_grown_again_are_no_damage():
+    rows = 1 << 16
+    spec = ReplaySpec({"x": Field()}, 8 * rows, min_capacity=1, priority=Priority(alpha=1))
+    with (
+        mock.patch.object(geometry, "_elastic", return_value=geometry.Geometry(rows, 8, 0, 1)),
+        vise(stepped=True) as limit,
+        shmbuf.allocate(None, {"replay": spec}, cushion=0) as arena,
+    ):
+        replay = arena.replay(seed=0)
+
+        def add(count, priority):
+            replay.add({"x": np.full(count, priority, "f")}, priority=np.full(count, priority))
+
+        add(7 * rows, 1e6)
+        add(rows, 1e-3)
+        replay.sample(1)
+        limit.set(0)
+        look(arena)
+        limit.set(UNBOUNDED)
+        let_grow(replay)
+        add(2 * rows + 1, 1e-3)
+        assert replay.sample(1, timeout=30)["x"] < 1
