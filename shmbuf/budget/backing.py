@@ -45,6 +45,9 @@ def choose_backing(
     unbounded, in_file = in_file, in_file.within(limits)
     binding = in_file.growth(limits)[1] if in_file.elastic else None
     outgrows = backing == "auto" and binding is not None and binding.kind == "mount"
+    if backing == "auto" and in_file.elastic and binding is None:  # `ulimit -f` may have cut it
+        beside_file = unbounded.within([limit for limit in limits if limit not in of_file])
+        outgrows = in_file.layout.segment_bytes < beside_file.layout.segment_bytes
     if backing != "anonymous" and not outgrows and not any(map(in_file.exceeds, of_file)):
         return Backed(in_file, list(limits))
     anonymous = Footprint(in_file.layout.specs, replace(unbounded.usage, backing="anonymous"))

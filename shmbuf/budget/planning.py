@@ -303,7 +303,10 @@ def largest_fit(
     """The largest capacity, or number of envs, that takes at most ``share`` of every headroom.
 
     ``buffer`` says whose, where several have one. In place of specs, pass a function from any
-    whole number to specs, to vary that. The other options are those of `plan`. Raises
+    whole number to specs, to vary that. For an elastic buffer, the capacity that is varied and
+    returned is ``min_capacity``.
+
+    The other options are those of `plan`. Raises
     `BudgetExceeded` when even the smallest value is too much. An estimate of the heaps takes at
     most three quarters of the room, with a `BudgetWarning` if it wants more.
     """

@@ -116,7 +116,7 @@ def settings_table(room: Room) -> list[str]:
 
 
 class Smaller(NamedTuple):
-    """A value of one buffer's ``capacity`` or ``envs`` at which the plan passes."""
+    """One buffer's ``capacity``, ``min_capacity`` or ``envs`` at which the plan passes."""
 
     buffer: str
     vary: str
@@ -134,7 +134,7 @@ def smaller_specs(footprint: Footprint, limits: Sequence[Limit]) -> Smaller | No
             continue
         smaller = Footprint(dial.specs_for(found.value), footprint.usage)
         if found.fits and smaller.memory_bytes < footprint.memory_bytes:
-            return Smaller(dial.buffer, vary, found.value)
+            return Smaller(dial.buffer, dial.vary, found.value)
     return None
 
 
@@ -159,7 +159,7 @@ def remedies(
     if smaller:
         buffer, vary, value = smaller
         line = f"Use {vary}={value:_} for {buffer!r}"
-        if vary == "capacity" and (envs := envs_of(footprint.layout.specs[buffer]) or 1) > 1:
+        if vary != "envs" and (envs := envs_of(footprint.layout.specs[buffer]) or 1) > 1:
             line += f" ({value // envs:_} steps of {envs:_} envs)"
         if footprint.usage.restoring is not None:
             line += " in restore(specs=...), which keeps the newest rows"

@@ -10,7 +10,16 @@ from shmbuf.budget.footprint import Footprint, Usage
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import leaves, nest
-from shmbuf.spec.specs import ReplaySpec, RingSpec, Spec, Specs, field_bytes, usable_rows
+from shmbuf.spec.specs import (
+    ReplaySpec,
+    RingSpec,
+    Spec,
+    Specs,
+    field_bytes,
+    is_elastic,
+    least_rows,
+    usable_rows,
+)
 from shmbuf.support.arguments import MAX_BYTES
 from shmbuf.support.text import listing, suggestion
 
@@ -26,18 +35,31 @@ class Dial(NamedTuple):
     specs_for: Callable[[int], Specs]
     step: int
     buffer: str = ""
+    vary: str = ""  # the setting that the number is
 
 
 def capacity_dial(specs: Specs, buffer: str | None = None) -> Dial:
-    """The capacity of the named replay buffer, or else of the largest."""
+    """The capacity of the named replay buffer, or else of the largest.
+
+    An elastic buffer's costs next to nothing, so for one it is ``min_capacity``.
+    """
     replays = {key: spec for key, spec in specs.items() if isinstance(spec, ReplaySpec)}
     if not replays:
         raise SchemaError("only a replay buffer has a capacity, and there is none; vary the envs")
-    sizes = {key: spec.capacity * field_bytes(spec.fields) for key, spec in replays.items()}
+    sizes = {
+        key: (least_rows(spec) if is_elastic(spec) else spec.capacity) * field_bytes(spec.fields)
+        for key, spec in replays.items()
+    }
     key = _chosen(buffer, sizes, "replay buffers")
     replay = replays[key]
     step = replay.envs_per_writer * (1 if replay.pooled else replay.writers)
-    return Dial(lambda capacity: {**specs, key: replace(replay, capacity=capacity)}, step, key)
+
+    def specs_for(rows: int) -> Specs:
+        if is_elastic(replay):
+            return {**specs, key: replace(replay, min_capacity=rows)}
+        return {**specs, key: replace(replay, capacity=rows)}
+
+    return Dial(specs_for, step, key, "min_capacity" if is_elastic(replay) else "capacity")
 
 
 def envs_dial(specs: Specs, buffer: str | None = None) -> Dial:
@@ -51,7 +73,7 @@ def envs_dial(specs: Specs, buffer: str | None = None) -> Dial:
     def specs_for(envs: int) -> Specs:
         return {name: _scaled(spec, envs, counts[key]) for name, spec in specs.items()}
 
-    return Dial(specs_for, lead.writers if isinstance(lead, ReplaySpec) else 1, key)
+    return Dial(specs_for, lead.writers if isinstance(lead, ReplaySpec) else 1, key, "envs")
 
 
 def _chosen(buffer: str | None, sizes: dict[str, int], what: str) -> str:
@@ -74,7 +96,10 @@ def _scaled(spec: Spec, times: int, over: int) -> Spec:
     if isinstance(spec, ReplaySpec):
         each = -(-spec.envs_per_writer * times // over)
         steps = usable_rows(spec) // spec.envs_per_writer  # of all the writers together
-        return replace(spec, envs_per_writer=each, capacity=steps * each)
+        least = spec.min_capacity
+        if least is not None:
+            least = max(spec.min_size, min(least * each // spec.envs_per_writer, steps * each))
+        return replace(spec, envs_per_writer=each, capacity=steps * each, min_capacity=least)
     if isinstance(spec, RingSpec) and spec.envs:
         envs = -(-spec.envs * times // over)
         fields = [

@@ -35,13 +35,17 @@ _STOCK_COUNTS = {
     "critic_dim": "Floats in the critic's observation.  [default: 0]",
     "writers": "Actor processes.  [default: 1]",
     "replay_buffer_n": "offpolicy: steps kept of each env.",
+    "min_capacity": "offpolicy: makes it elastic, with room for this many rows at least.",
     "batch_size": "offpolicy: rows in a minibatch.",
     "updates_per_step": "offpolicy: minibatches in a slot.  [default: 1]",
     "steps_per_env": "appo: steps in a rollout.",
     "num_slots": "appo: slots in the ring.  [default: 4]",
 }
-_STOCK_FLAGS = ("store_once", "pooled", "priority")
+_STOCK_FLAGS = ("store_once", "pooled", "priority", "max_bytes")
 _STOCK_DEFAULTS = {"critic_dim": 0, "updates_per_step": 1}
+_FOR_THE_MINIMUM = (
+    "Settings are for an elastic buffer's minimum. Give the job as much more as it should grow by."
+)
 
 
 def _flag_name(name: str) -> str:
@@ -85,6 +89,7 @@ def _stock_options(function: _Command) -> _Command:
 @click.option("--store-once", is_flag=True, default=None, help="offpolicy: no copy of next_obs.")
 @click.option("--pooled", is_flag=True, default=None, help="offpolicy: writers share the rows.")
 @click.option("--priority", is_flag=True, default=None, help="offpolicy: prioritized replay.")
+@_typed("max_bytes", "SIZE", parse_size, "offpolicy: makes it elastic, and no larger than this.")
 @_typed("processes", "N", parse_count, "Processes that attach.  [default: the writers and one]")
 @_typed("reserve", "SIZE", parse_size, "What their heaps will grow by.  [default: an estimate]")
 @click.option("--guard/--no-guard", default=None, help="Count a guard process.")
@@ -189,7 +194,7 @@ def _stock_specs(name: str, given: dict[str, Any], largest: str | None) -> Specs
         raise click.UsageError(f"{name} takes no {', '.join(foreign)}")
     defaults = dict(_STOCK_DEFAULTS)
     # What is being searched for need not be given.
-    if largest == "capacity":
+    if largest == "capacity" and not given.keys() & {"min_capacity", "max_bytes"}:
         defaults["replay_buffer_n"] = 2
     elif largest == "envs":
         defaults["num_envs"] = given.get("writers", 1)
@@ -212,7 +217,7 @@ def _largest(
         value = largest_fit(specs, vary=vary, buffer=buffer, share=share, **options)
     dial = dial_for(specs, vary, buffer)
     specs = dial.specs_for(value)
-    answer = {"buffer": dial.buffer, "vary": vary, "value": value, "share": share}
+    answer = {"buffer": dial.buffer, "vary": dial.vary, "value": value, "share": share}
     if vary == "capacity":
         answer["steps_per_env"] = value // (envs_of(specs[dial.buffer]) or 1)
     return specs, answer
@@ -238,6 +243,8 @@ def _show(
         click.echo(str(judged))
         if elsewhere and judged.verdict == "ok":
             click.echo("\n".join(["", "Enough for this job", *settings_table(room)]))
+    if judged._footprint.elastic and not as_json and (platform or elsewhere):
+        click.echo(_FOR_THE_MINIMUM, err=True)
 
 
 def _answer_line(answer: dict[str, Any]) -> str:

@@ -81,7 +81,7 @@ def test_the_golden_files_read_as_their_specs(form):
 
 
 # The options that came after the golden files, which stay as the release read them.
-NEWER_OPTIONS = {"pooled": True}
+NEWER_OPTIONS = {"min_capacity": 100, "max_bytes": "1GiB", "pooled": True}
 
 
 @pytest.mark.parametrize(("option", "value"), NEWER_OPTIONS.items())
@@ -91,6 +91,15 @@ def test_a_file_takes_a_newer_option_of_a_replay(saved, option, value):
     assert specs == {"replay": ReplaySpec({"obs": Field(3)}, 1000, **{option: value})}
 
 
+NEWER_FIELD = {"shape": [84, 84], "dtype": "uint8", "compress": True}
+
+
+def test_a_file_takes_a_newer_option_of_a_field(saved):
+    replay = {"fields": {"obs": NEWER_FIELD}, "capacity": 1000}
+    specs = read_spec_file(saved("json", json.dumps({"buffers": {"replay": replay}}))).specs
+    assert specs == {"replay": ReplaySpec({"obs": Field(**NEWER_FIELD)}, 1000)}
+
+
 def test_the_pooled_flag_plans_a_pool():
     pooled = shmbuf.offpolicy(2048, 999, 98, 29, 101, 8192, 8, writers=8, pooled=True)
     job = f"{OFFPOLICY} --replay-buffer-n 999 --writers 8 {ROOMY}"
@@ -98,8 +107,17 @@ def test_the_pooled_flag_plans_a_pool():
     assert report(job)["segment_bytes"] != shmbuf.plan(pooled).segment_bytes
 
 
+def test_the_elastic_flags_plan_the_minimum_and_the_growth():
+    job = f"{OFFPOLICY} --replay-buffer-n 1e6 {ROOMY} --min-capacity 100k"
+    bounded, free = report(f"{job} --max-bytes 1GiB"), report(job)
+    assert 172e6 < bounded["buffers"]["replay"]["segment_bytes"] < 200e6
+    assert bounded["growth"]["expected_bytes"] < 1 << 30 < free["growth"]["expected_bytes"]
+    largest = report(f"{job} --largest capacity")["largest"]
+    assert largest["vary"] == "min_capacity" and 2e6 < largest["value"] < 5e6
+
+
 def test_the_golden_files_use_every_option():
-    text = (GOLDEN / "specs_v1.json").read_text() + json.dumps(NEWER_OPTIONS)
+    text = (GOLDEN / "specs_v1.json").read_text() + json.dumps(NEWER_OPTIONS | NEWER_FIELD)
     types = (ReplaySpec, BatchSpec, RingSpec, WeightsSpec, Field, Episodes, Priority, Pacing)
     options = {option.name for kind in types for option in dataclasses.fields(kind)}
     assert options <= set(re.findall(r'"(\w+)":', text))

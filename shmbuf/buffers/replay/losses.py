@@ -219,9 +219,11 @@ def explain_ceiling(
         rows = sum(lane.end - lane.oldest for lane in lanes)
     full = sum(lane.end for lane in lanes) > rows and any(lane.oldest for lane in lanes)
     if full and limit not in ("capacity", "max_bytes") and rows < (1 - _MARKED) * capacity:
-        yield (
-            "ceiling",
-            f"has room for {rows:,} rows of its capacity of {capacity:,}, since it leaves the "
-            f"cushion free under the {limit} limit. To hold more, raise that limit or lower "
-            "cushion=",
+        why = (
+            "no more could be mapped under the limits at allocate. To hold more, lift `ulimit -v` "
+            "and `ulimit -f`, and allocate anew"
+            if limit == "mapping"
+            else f"it leaves the cushion free under the {limit} limit. To hold more, raise that "
+            "limit or lower cushion="
         )
+        yield "ceiling", f"has room for {rows:,} rows of its capacity of {capacity:,}, since {why}"

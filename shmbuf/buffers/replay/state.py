@@ -75,6 +75,7 @@ class ReplayState(BufferState[ReplaySpec]):
         room = {
             "capacity": max(0, rows_left - geometry.block_rows) * each,
             "max_bytes": max(0, most - reserved - unit),
+            "mapping": MAX_BYTES * (self.storage.rows_with_memory() < geometry.rows),
             printable(name.rstrip(b"\0").decode(errors="replace")): control[words.ROOM],
         }
         return {
