@@ -194,6 +194,8 @@ def specs_from_config(
     *,
     writers: int = 1,
     pooled: bool = False,
+    min_capacity: int | None = None,
+    max_bytes: int | str | None = None,
     envs_per_writer: int = 1,
     episodes: Episodes | None = None,
     policies: Iterable[str] | None = None,
@@ -202,6 +204,7 @@ def specs_from_config(
 
     With ``policies``, each gets a buffer under its own id, and ``"<id>_batches"``. With several
     ``writers``, ``pooled`` makes the capacity what it is in RLlib: the newest rows of them all.
+    ``min_capacity`` and ``max_bytes`` make each buffer elastic.
     """
     config = _settings(config)
     section = _section(config)
@@ -246,6 +249,8 @@ def specs_from_config(
         _first_set(section, "capacity", default=_DEFAULT_CAPACITY),
         writers=writers,
         pooled=pooled,
+        min_capacity=min_capacity,
+        max_bytes=max_bytes,
         envs_per_writer=envs_per_writer,
         min_size=_first_set(section, "learning_starts", default=starts) or 1,
         episodes=episodes,

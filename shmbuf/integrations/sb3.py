@@ -29,6 +29,7 @@ from shmbuf import (
     Episodes,
     Field,
     Guard,
+    Limit,
     ReplaySpec,
     SchemaError,
     Timeout,
@@ -62,8 +63,9 @@ _REDRAWS = 100
 _DEFAULT_GAMMA = float(np.float64(0.99))  # an object of its own, so a caller's 0.99 is told from it
 _NOT_PICKLED = (
     *("_arena", "_spec", "_replay", "_rewards", "_stack", "_given"),
-    *("_newest", "_steps", "_cursor"),
+    *("_newest", "_steps", "_cursor", "_on_low_memory"),
 )
+_ELASTIC_KEYWORDS = ("min_capacity", "max_bytes", "cushion", "on_low_memory")
 
 _with_arenas: weakref.WeakSet[ShmReplayBuffer] = weakref.WeakSet()
 _loading_into: contextvars.ContextVar[Any] = contextvars.ContextVar("model", default=None)
@@ -83,6 +85,7 @@ class ShmReplayBuffer(ReplayBuffer):
     room. Give the keywords as ``replay_buffer_kwargs``; those from ``guard`` on are `allocate`'s.
     ``store_once`` keeps each observation once, in place of ``optimize_memory_usage``, and
     ``frame_stack`` each frame of a ``VecFrameStack`` once. ``mean_length`` is that of `Episodes`.
+    ``min_capacity`` or ``max_bytes`` makes it elastic, with ``buffer_size`` as its capacity.
     """
 
     observations = _stock_array("obs")
@@ -96,6 +99,10 @@ class ShmReplayBuffer(ReplayBuffer):
     _frame_stack: int = 1
     _channels_order: Any = None
     _mean_length: int = Episodes().mean_length
+    _min_capacity: int | None = None
+    _max_bytes: int | str | None = None
+    _cushion: int | str = "10%"
+    _on_low_memory: Callable[[Limit], object] | None = None  # which no pickle has
 
     def __init__(
         self,
@@ -113,12 +120,16 @@ class ShmReplayBuffer(ReplayBuffer):
         frame_stack: int = 1,
         channels_order: str | Mapping[str, str | None] | None = None,
         mean_length: int = _mean_length,
+        min_capacity: int | None = None,
+        max_bytes: int | str | None = None,
         guard: Guard | None = None,
         over_budget: Literal["refuse", "warn"] | None = None,
         reserve: int | str | None = None,
         memory_limit: int | str | None = None,
         directory: str | os.PathLike[str] | None = None,
         backing: Literal["shm", "anonymous", "auto"] | None = None,
+        cushion: int | str = _cushion,
+        on_low_memory: Callable[[Limit], object] | None = None,
         **unknown: object,
     ) -> None:
         refuse_keywords("ShmReplayBuffer", unknown, inspect.signature(ShmReplayBuffer).parameters)
@@ -149,6 +160,11 @@ class ShmReplayBuffer(ReplayBuffer):
             self._store_once, self._frame_stack = True, frame_stack
             self._channels_order = channels_order
         self._over_budget = over_budget
+        for name, value in zip(
+            _ELASTIC_KEYWORDS, (min_capacity, max_bytes, cushion, on_low_memory), strict=True
+        ):
+            if value != getattr(self, f"_{name}"):
+                setattr(self, f"_{name}", value)
         self._plan_options: dict[str, Any] = {
             "guard": guard,
             "reserve": reserve,
@@ -198,7 +214,14 @@ class ShmReplayBuffer(ReplayBuffer):
             depths = dict.fromkeys(("obs", "frames"), self._frame_stack)
             episodes = dataclasses.replace(episodes, stack=depths, pad="zero")
         timed = episodes if self.n_steps > 1 or self._store_once else None
-        replay = ReplaySpec(fields, rows, envs_per_writer=self.n_envs, episodes=timed)
+        replay = ReplaySpec(
+            fields,
+            rows,
+            envs_per_writer=self.n_envs,
+            episodes=timed,
+            min_capacity=self._min_capacity,
+            max_bytes=self._max_bytes,
+        )
         return {"replay": replay, **specs}
 
     @property
@@ -213,7 +236,13 @@ class ShmReplayBuffer(ReplayBuffer):
             specs = self._specs(self.buffer_size * self.n_envs)
             try:
                 arena = allocate(
-                    None, specs, over_budget=self._over_budget, processes=1, **self._plan_options
+                    None,
+                    specs,
+                    over_budget=self._over_budget,
+                    processes=1,
+                    cushion=self._cushion,
+                    on_low_memory=self._on_low_memory,
+                    **self._plan_options,
                 )
             except BudgetExceeded as error:
                 raise BudgetExceeded(f"{self._refusal()}\n\n{error}", error.plan) from None
@@ -225,6 +254,8 @@ class ShmReplayBuffer(ReplayBuffer):
         return self._arena
 
     def _refusal(self) -> str:
+        if self._min_capacity is not None or self._max_bytes is not None:
+            return "The elastic replay buffer does not fit, even at its min_capacity."
         advice = ""
         with contextlib.suppress(BudgetExceeded, SchemaError):
             options = {**self._plan_options, "processes": 1}
@@ -549,7 +580,7 @@ def _take_keywords(loaded: ShmReplayBuffer, model: Any) -> None:
         for name in ("handle_timeout_termination", "n_steps", "gamma"):
             if name in asked:
                 setattr(loaded, name, getattr(own, name))
-        for name in ("over_budget", "store_once", "mean_length"):
+        for name in ("over_budget", "store_once", "mean_length", *_ELASTIC_KEYWORDS):
             if name in asked:
                 setattr(loaded, f"_{name}", getattr(own, f"_{name}"))
         if own._stack and not loaded._stack:

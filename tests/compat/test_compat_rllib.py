@@ -325,6 +325,13 @@ def test_a_key_that_is_not_honoured_is_named(inside, outside, said, caplog):
     assert [said in text for text in caplog.messages] == [True]
 
 
+def test_min_capacity_and_max_bytes_make_the_configs_buffer_elastic():
+    config = config_with("EpisodeReplayBuffer", {"capacity": 10**9})
+    specs = rllib.specs_from_config(config, COLUMNS, min_capacity=5000, max_bytes="32MiB")
+    assert (specs["replay"].min_capacity, specs["replay"].max_bytes) == (5000, 32 << 20)
+    assert shmbuf.plan(specs).segment_bytes < 16 << 20
+
+
 def test_pooled_writers_share_the_configs_capacity():
     config = config_with("PrioritizedEpisodeReplayBuffer", {"capacity": 40}, n_step=2)
     with shmbuf.allocate(

@@ -14,7 +14,9 @@ pytest.importorskip("stable_baselines3")
 
 import gymnasium
 import torch
+from elastic_kit import vise
 from gymnasium import spaces
+from processes import eventually
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
@@ -298,6 +300,27 @@ def test_a_saved_buffer_that_does_not_fit_is_refused_too():
     saved = pickle.dumps(golden_buffer())
     with pretend_limits(memory_limit="1MiB"), pytest.raises(shmbuf.BudgetExceeded):
         pickle.loads(saved)
+
+
+@pytest.mark.parametrize("options", [{}, {"store_once": True, "n_steps": 3, "gamma": 0.9}])
+def test_an_elastic_buffer_yields_and_is_saved_without_its_callback(options):
+    wide, calls = spaces.Box(-1e6, 1e6, (4096,)), []
+    elastic = {"min_capacity": 50, "max_bytes": "64MiB", "cushion": "8MiB"}
+    with vise() as limit:
+        buffer = ShmReplayBuffer(
+            10**6, wide, PUSH, on_low_memory=lambda limit: calls.append(limit), **elastic, **options
+        )
+        for step in range(600):
+            obs = np.full((1, 4096), step, "f")
+            buffer.add(obs, obs + 1, np.zeros((1, 1)), np.ones(1), np.zeros(1), [{}])
+        assert len(buffer.arena.replay("replay")) >= 599
+        limit.set(1 << 20)
+        eventually(lambda: calls)
+    for each in (buffer, pickle.loads(pickle.dumps(buffer))):
+        spec, samples = each.arena.specs["replay"], each.sample(2000)
+        assert (spec.min_capacity, spec.max_bytes, each._cushion) == (50, 64 << 20, "8MiB")
+        assert 400 < samples.observations.min() <= 552 and samples.observations.max() >= 598
+        assert (samples.next_observations > samples.observations).all()
 
 
 def test_a_guard_keeps_a_nan_from_the_learner():

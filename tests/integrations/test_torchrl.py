@@ -9,6 +9,7 @@ import pytest
 pytest.importorskip("torchrl")
 
 import torch
+from elastic_kit import look, vise
 from processes import eventually, run_to_end, running
 from tensordict import TensorDict
 from torchrl.collectors import Collector
@@ -278,6 +279,23 @@ def test_a_pools_checkpoint_keeps_a_lane_beyond_its_share_and_the_order_of_agein
     for options, said in [({"writers": 3}, "pooled=True"), ({"pooled": True}, "writers")]:
         with allocated(20, **options) as arena, pytest.raises(shmbuf.SchemaError, match=said):
             load(arena)
+
+
+def test_an_elastic_buffer_yields_and_its_checkpoint_comes_back(tmp_path):
+    options = {"min_capacity": 500, "episodes": EPISODES}
+    with vise(stepped=True) as limit, allocated(10**7, **options) as arena:
+        buffer = ShmReplayBuffer(arena.replay())
+        buffer.extend(TensorDict(rows(range(9000)), [9000]))
+        assert len(buffer) == 9000
+        limit.set(0)
+        look(arena)
+        held = list(range(9000 - len(buffer), 9000))
+        assert 500 <= len(held) < 4000 and numbers(buffer[:]).tolist() == held
+        assert numbers(buffer.sample(500)).min() >= held[0]
+        buffer.dumps(tmp_path)
+    with allocated(10**7, **options) as arena:
+        (buffer := ShmReplayBuffer(arena.replay())).loads(tmp_path)
+        assert numbers(buffer[:]).tolist() == held
 
 
 def test_fixed_lanes_rows_load_into_a_pool():

@@ -189,6 +189,9 @@ SCENES = {
     "pool": lambda stack, scale: replay_scene(
         stack, (8,), 100, 600 * scale, 256, writers=8, pooled=True
     ),
+    "elastic": lambda stack, scale: replay_scene(
+        stack, (8,), 100, 600 * scale, 256, writers=8, min_capacity=60_000 * scale
+    ),
     "images": lambda stack, scale: replay_scene(stack, (3, 64, 64), 8, 20 * scale, 16),
     "huge rows": lambda stack, scale: replay_scene(stack, (200_000 * scale,), 1, 8, 1),
     "long rollouts": lambda stack, scale: ring_scene(stack, (3, 64, 64), 4, 10 * scale),
