@@ -1,6 +1,7 @@
 """What the fuzz tests share. SHMBUF_TEST_FUZZ multiplies their cases, and ..._SEED picks others."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import random
@@ -35,6 +36,23 @@ SPECS = {
     "batches": BatchSpec("windows", 4, 2, n_step=2),
     "ring": RingSpec({"obs": Field((2, 3))}, slots=3, envs=2, when_full="drop_oldest"),
     "policy": WeightsSpec({"w": Field(3)}),
+}
+
+
+def _replays_with(**options):
+    """The same, with other replay buffers. Given ``fields``, each has those too."""
+    more = options.pop("fields", {})
+    return SPECS | {
+        key: dataclasses.replace(SPECS[key], fields={**SPECS[key].fields, **more}, **options)
+        for key in ("plain", "windows")
+    }
+
+
+KINDS = {
+    "fixed": SPECS,
+    "pooled": _replays_with(pooled=True),
+    "elastic": _replays_with(min_capacity=8),
+    "compressed": _replays_with(fields={"image": Field(200, "uint8", compress=True)}),
 }
 
 _ODD_VALUES = [
@@ -127,6 +145,7 @@ def _add_steps(replay, count):
     obs[5] = np.nan
     rows = np.arange(count)
     steps = {"obs": obs[:-2], "next_obs": obs[2:], "reward": rows * 1.0, "done": rows % 7 == 6}
+    steps["image"] = np.repeat(rows.astype(np.uint8)[:, None], 200, axis=1)
     replay.add({name: steps[name] for name in replay.spec.fields}, valid=rows % 11 != 3, timeout=0)
 
 

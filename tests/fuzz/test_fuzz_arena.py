@@ -9,22 +9,32 @@ from pathlib import Path
 import fuzzing
 import numpy as np
 import pytest
-from fuzzing import SPECS, clear_error, each_case
+from elastic_kit import vise
+from fuzzing import KINDS, SPECS, clear_error, each_case
 
 import shmbuf
+from shmbuf.arena.memory_watch import MemoryWatch
+from shmbuf.budget.growth import Cushion
 from shmbuf.format.header import HEADER_BYTES, read_header
 from shmbuf.format.layout import layout_of
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import write_settings
 from shmbuf.memory.collection import survey
+from shmbuf.spec.specs import is_elastic
 
 LAYOUT = layout_of(SPECS)
+each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 @pytest.fixture
-def image(shm_dir, tmp_path):
+def kind():
+    return "fixed"
+
+
+@pytest.fixture
+def image(shm_dir, tmp_path, kind):
     """The bytes of a kept arena in use, under quarantine, whose guard has caught up."""
-    with shmbuf.allocate("sound", SPECS, keep=True) as arena:
+    with shmbuf.allocate("sound", KINDS[kind], keep=True) as arena:
         member = arena._ref.session()
         write_settings(member.segment, shmbuf.Guard(dump_dir=tmp_path, history=4))
         fuzzing.fill(arena)
@@ -41,6 +51,7 @@ def lay_out(shm_dir, content):
     return path
 
 
+@each_kind
 def test_undamaged_arena_serves_every_use(shm_dir, image):
     lay_out(shm_dir, image)
     with shmbuf.attach("fuzzed") as arena:
@@ -90,7 +101,8 @@ def test_header_with_a_valid_checksum(shm_dir, image):
     each_case(40, case)
 
 
-def test_description_with_a_valid_checksum(shm_dir, image):
+@each_kind
+def test_description_with_a_valid_checksum(shm_dir, image, kind):
     with open(lay_out(shm_dir, image), "rb") as file:
         header = read_header(file.fileno())
 
@@ -104,24 +116,48 @@ def test_description_with_a_valid_checksum(shm_dir, image):
                 if isinstance(spec, shmbuf.ReplaySpec):
                     arena.replay(key).sample(4, timeout=0)
 
-    each_case(300, case)
+    each_case(300 if kind == "fixed" else 60, case)
 
 
-def regions(*names):
-    groups = [LAYOUT.regions, *(buffer.regions for buffer in LAYOUT.buffers.values())]
-    return [group[name] for group in groups for name in names if name in group and group[name].size]
+def regions(kind, target):
+    layout = layout_of(KINDS[kind])
+    groups = [layout.regions, *(buffer.regions for buffer in layout.buffers.values())]
+    found = (group.get(name) for group in groups for name in TARGETS[target])
+    return [region for region in found if region and region.size]
 
 
 TARGETS = {
-    "control words": regions("control"),
-    "lane counters": regions("lanes"),
-    "slot states": regions("states"),
-    "rosters and peers": regions("writers", "readers", "peers"),
-    "priorities": regions("tree", "first_priorities"),
-    "flags and verdicts": regions("flags", "verdicts"),
-    "finals": regions("final_slots", "final_owners"),
-    "findings and notes": regions("findings", "guard_note", "dump_note"),
+    "control words": ("control",),
+    "lane counters": ("lanes",),
+    "slot states": ("states",),
+    "rosters and peers": ("writers", "readers", "peers"),
+    "priorities": ("tree", "first_priorities"),
+    "flags and verdicts": ("flags", "verdicts"),
+    "finals": ("final_slots", "final_owners", "final_offsets"),
+    "findings and notes": ("findings", "guard_note", "dump_note"),
+    "blocks": ("blocks", "tables"),
+    "marks of memory": ("wanted_blocks", "wanted_log_blocks"),
+    "log": ("log_blocks", "log"),
+    "rows": ("rows",),  # which refer to their compressed values
 }
+ONLY_FOR = {
+    "slot states": "fixed",
+    "findings and notes": "fixed",
+    "rosters and peers": "fixed",
+    "rows": "compressed",
+}
+CASES = [
+    (kind, target)
+    for kind in KINDS
+    for target in TARGETS
+    if ONLY_FOR.get(target, kind) == kind and regions(kind, target)
+]
+
+
+def take_all_memory_back(arena):
+    with vise() as limit:
+        limit.set(0)
+        MemoryWatch(arena._ref.session(), Cushion(), None, None).native.look()
 
 
 def damage(chance, memory, region):
@@ -137,16 +173,23 @@ def damage(chance, memory, region):
         words[at] = fuzzing.odd_word(chance, int(words[at]))
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_damage_to_a_live_arena(shm_dir, image, tmp_path, target):
+@pytest.mark.parametrize(
+    ("kind", "target"),
+    [pytest.param(*case, marks=[pytest.mark.exhaustive] * (case[0] != "fixed")) for case in CASES],
+)
+def test_damage_to_a_live_arena(shm_dir, image, tmp_path, kind, target):
+    targets = regions(kind, target)
+
     def case(chance):
         memory = np.memmap(lay_out(shm_dir, image), np.uint8)
-        region = chance.choice(TARGETS[target])
+        region = chance.choice(targets)
         if before_attaching := chance.random() < 0.3:
             damage(chance, memory, region)
         with clear_error(), shmbuf.attach("fuzzed") as arena:
             uses = fuzzing.uses_of(arena)
             uses.append(Scanner(arena._ref.session()).scan_round)
+            if is_elastic(KINDS[kind]["plain"]):
+                uses.append(lambda: take_all_memory_back(arena))
             if chance.random() < 0.3:
                 uses.append(lambda: arena.save(os.path.join(shm_dir, "snapshot"), timeout=0))
             if not before_attaching:

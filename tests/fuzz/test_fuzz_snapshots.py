@@ -18,7 +18,7 @@ PREAMBLE = struct.Struct("<8sII")
 RECORD = struct.Struct("<IIQQQQ")
 
 
-POOLED_SPECS = SPECS | {key: replace(SPECS[key], pooled=True) for key in ("plain", "windows")}
+POOLED_SPECS = fuzzing.KINDS["pooled"]
 
 
 @pytest.fixture
@@ -96,6 +96,10 @@ OTHER_SPECS = SPECS | {
     [
         pytest.param(SPECS, None, id="as saved"),
         pytest.param(POOLED_SPECS, None, id="pooled", marks=pytest.mark.exhaustive),
+        pytest.param(fuzzing.KINDS["elastic"], None, id="elastic", marks=pytest.mark.exhaustive),
+        pytest.param(
+            fuzzing.KINDS["compressed"], None, id="compressed", marks=pytest.mark.exhaustive
+        ),
         pytest.param(SPECS, OTHER_SPECS, id="converted", marks=pytest.mark.exhaustive),
         pytest.param(
             POOLED_SPECS, OTHER_SPECS, id="pooled, converted", marks=pytest.mark.exhaustive
