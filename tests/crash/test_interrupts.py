@@ -22,6 +22,7 @@ from crash_scenes import (
     write_rollout,
 )
 from crash_victim import in_protocol
+from processes import eventually
 
 import shmbuf
 
@@ -148,6 +149,26 @@ def test_an_allocation_leaves_no_name_lock_or_thread(interrupted_everywhere, shm
     for _ in interrupted_everywhere(lambda _: shmbuf.allocate("run", SPECS).close()):
         assert os.listdir(shm_dir) == []
         for thread in set(background_threads()) - set(before):
+            thread.join(30)
+            assert not thread.is_alive()
+    assert not bytes_held_open(shm_dir)
+
+
+@pytest.mark.exhaustive
+def test_an_elastic_allocation_leaves_no_watch(interrupted_everywhere, shm_dir):
+    def native_watches():
+        names = []
+        for task in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm") as file:
+                names.append(file.read())
+        return names.count("shmbuf-watch\n")
+
+    specs = {"replay": shmbuf.ReplaySpec(FIELDS, 1000, min_capacity=10)}
+    before = set(background_threads())
+    for _ in interrupted_everywhere(lambda _: shmbuf.allocate("run", specs).close()):
+        assert os.listdir(shm_dir) == []
+        eventually(lambda: not native_watches())
+        for thread in set(background_threads()) - before:
             thread.join(30)
             assert not thread.is_alive()
     assert not bytes_held_open(shm_dir)

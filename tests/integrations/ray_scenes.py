@@ -254,6 +254,20 @@ def test_the_object_store_keeps_its_share_of_the_mount(node_ids):
         shmbuf_ray.allocate("large", of_size(free - 100), nodes=node_ids[:1])
 
 
+def test_an_elastic_buffer_grows_on_a_node_within_its_options(node_ids):
+    specs = {"replay": ReplaySpec(FIELDS, 10**9, min_capacity=100, max_bytes="8MiB")}
+    options = {"nodes": node_ids[1:], "cushion": "64MiB", "on_low_memory": lambda limit: None}
+    with shmbuf_ray.allocate("elastic", specs, **options) as pool:
+        writer = remote_writer(pool.shards[0], "elastic")
+        ray.get(writer.add.remote(range(20_000)))
+        x = next(pool.batches(2000, timeout=60))["x"]
+        assert 12_000 < x.min() < 15_000
+    with pytest.raises(shmbuf.BudgetExceeded, match="leaves no room"):
+        shmbuf_ray.allocate("elastic", specs, **options | {"cushion": "1GiB"})
+    with pytest.raises(shmbuf.SchemaError, match="on_low_memory"):
+        shmbuf_ray.allocate("elastic", specs, **options | {"on_low_memory": "print"})
+
+
 def test_the_manuals_example_runs(cluster):
     page = Path(__file__).parents[2].joinpath("docs", "ray.md").read_text()
     names = {"__name__": "__main__"}

@@ -132,13 +132,20 @@ def _finals_advice(storage: ReplayStorage, lanes: Sequence[LaneState]) -> str:
     )
 
 
+def _capacity_setting(storage: ReplayStorage) -> str:
+    """The setting that makes sure of more rows."""
+    can_grow = storage.rows_with_memory() < storage.geometry.rows
+    return "min_capacity" if can_grow else "capacity"
+
+
 def shortfall_hint(storage: ReplayStorage) -> str:
     """What keeps the buffer from filling, as the end of a sentence. Empty if only time does."""
     lanes, hints = storage.lanes(), [""]
     if not storage.spec.pooled and (idle := sum(not lane.end for lane in lanes)):
         hints.append(f"{idle} of its {len(lanes)} lanes have had no row")
     if invalid := sum(lane.invalid_held for lane in lanes if lane.oldest):
-        hints.append(f"{invalid:,} invalid rows take up room, so lower min_size or raise capacity")
+        more = _capacity_setting(storage)
+        hints.append(f"{invalid:,} invalid rows take up room, so lower min_size or raise {more}")
     if any(lane.evicted_early for lane in lanes):
         hints.append(_finals_advice(storage, lanes))
     return "; ".join(hints)
@@ -199,7 +206,8 @@ def explain_losses(
         yield (
             "unsampleable",
             f"cannot sample {losses.unsampleable:,} of its {capacity:,} rows, which are invalid, "
-            "or lack the frames of their stack or their successor. Raise capacity to make room",
+            "or lack the frames of their stack or their successor. Raise "
+            f"{_capacity_setting(storage)} to make room",
         )
     if not storage.is_elastic and capacity < min(added, (1 - _MARKED) * spec.capacity):
         yield (

@@ -70,7 +70,7 @@ class ReplayState(BufferState[ReplaySpec]):
         name = struct.pack("<3Q", *(control[words.BINDING + index] for index in range(3)))
         rows_left = self.spec.capacity - self.storage.rows_with_memory()
         row_bytes = self.storage.form.row_bytes
-        each = max(row_bytes, reserved // self.storage.rows_with_memory())
+        each = max(row_bytes, reserved // max(1, self.storage.rows_with_memory()))
         unit = max(geometry.block_rows * row_bytes, geometry.log_block_bytes)
         room = {
             "capacity": max(0, rows_left - geometry.block_rows) * each,
@@ -115,8 +115,11 @@ class ReplayState(BufferState[ReplaySpec]):
         self.control[words.OUTDATED] = sum(aged)
         yield from explain_losses(self.storage, lanes, aged, self._live_lanes())
         if self.storage.is_elastic:
-            limit = self._memory_stats()["limited_by"]
-            yield from explain_ceiling(self.storage, lanes, limit)
+            stats, geometry = self._memory_stats(), self.storage.geometry
+            # After a restore or a shrink, rows are gone though there is room to grow.
+            little = stats["reserved_bytes"] // min(10, geometry.least_blocks)
+            if stats["limited_by"] == "mapping" or self.control[words.ROOM] <= little:
+                yield from explain_ceiling(self.storage, lanes, stats["limited_by"])
 
     def writer(self, lane: int | None) -> LaneWriter:
         """Claims a lane. With none named, one that this peer already holds will do."""

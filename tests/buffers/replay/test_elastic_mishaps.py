@@ -1,4 +1,4 @@
-"""Elastic buffers after a failed save, a close in mid-read, and a shrink that no sampler saw."""
+"""Elastic buffers after mishaps: a failed save, a close in mid-read, a shrink at a bad time."""
 
 import errno
 from unittest import mock
@@ -87,3 +87,33 @@ def test_sums_over_a_block_that_was_given_back_and_has_grown_again_are_no_damage
         let_grow(replay)
         add(2 * rows + 1, 1e-3)
         assert replay.sample(1, timeout=30)["x"] < 1
+
+
+def test_a_minimum_that_invalid_rows_keep_under_min_size_is_told_to_rise():
+    specs = {"replay": ReplaySpec({"obs": Field(250)}, 10**6, min_size=5000, max_bytes="1GiB")}
+    with vise(stepped=True) as limit, shmbuf.allocate(None, specs, cushion=0) as arena:
+        rows = {"obs": np.ones((10_000, 250), np.float32)}
+        arena.replay().add(rows, valid=np.arange(10_000) % 5 > 0)
+        limit.set(0)
+        look(arena)
+        with pytest.raises(shmbuf.Timeout, match="raise min_capacity"):
+            arena.replay().sample(1, timeout=0)
+
+
+def test_no_limit_is_blamed_for_rows_that_went_before_the_snapshot(tmp_path, caplog):
+    with vise(stepped=True) as limit, shmbuf.allocate(None, SPECS, cushion=0) as arena:
+        fill(arena)
+        limit.set(0)
+        look(arena)
+        arena.save(tmp_path / "shrunk")
+    assert "has room for" in caplog.text
+    caplog.clear()
+    shmbuf.restore(None, tmp_path / "shrunk").close()
+    assert "has room for" not in caplog.text
+
+
+def test_stats_bear_marks_of_memory_that_are_all_gone():
+    with vise(stepped=True), shmbuf.allocate(None, SPECS) as arena:
+        fill(arena)
+        arena.replay()._state().storage.region("wanted_blocks")[:] = 0
+        assert arena.stats()["replay"].held == 20_000
