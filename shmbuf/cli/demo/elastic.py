@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 ROOM_BYTES = 384 * MIB
-_LEAK_BYTES, _BURST_BYTES = 192 * MIB, 4 * MIB
+_LEAK_BYTES, _BURST_BYTES = 192 * MIB, 6 * MIB
 _JOB = Job(Pendulums, envs=256, steps=0, rollouts=0)
 _STEP_SECONDS, _UPDATE_SECONDS = 0.008, 0.025
-_UPDATES_AT_REST = 15
+_UPDATES_AT_REST = 10
 _MOST_UPDATES_TO_GROW = 600
 _FIELDS = {
     "obs": Field(OBS_DIM),
