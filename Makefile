@@ -16,7 +16,7 @@ BUILT := $(VENV)/.built
 HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.py))
 WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
-.PHONY: demo test test-all test-rest test-anonymous test-segments test-kernel test-native test-sanitized test-model \
+.PHONY: demo test test-all test-rest test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
 	test-oldest test-conda test-package test-compatibility test-broken soak lint format \
 	bench bench-full bench-release bench-heaps elastic-chart clean
 
@@ -37,8 +37,8 @@ test-anonymous: $(BUILT) $(VENV)/.has-test
 	SHMBUF_TEST_BACKING=anonymous unshare --ipc $(if $(filter 0,$(shell id -u)),,--map-root-user) \
 		$(PYTEST) $(IN_PARALLEL) -m "not exhaustive" tests/lifetime tests/crash $(ARGS)
 
-test-segments: $(BUILT) $(VENV)/.has-test
-	SHMBUF_TEST_EVERY_STEP=1 $(PYTEST) $(IN_PARALLEL) tests/crash/test_crash_segments.py $(ARGS)
+test-every-step: $(BUILT) $(VENV)/.has-test
+	SHMBUF_TEST_EVERY_STEP=1 $(PYTEST) $(IN_PARALLEL) tests/crash $(ARGS)
 
 test-compatibility: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
 	$(PY) tests/compatibility/release.py

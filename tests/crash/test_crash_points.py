@@ -43,6 +43,12 @@ each_signal = pytest.mark.parametrize(
 )
 
 
+def _marked(point):
+    """Points that each add passes several times take the longest."""
+    slow = point.startswith(("append.", "pool.", "elastic.", "encode."))
+    return pytest.param(point, marks=[pytest.mark.exhaustive] * slow)
+
+
 @pytest.fixture(scope="module")
 def call(tmp_path_factory):
     folder = tmp_path_factory.mktemp("crash-points")
@@ -53,7 +59,7 @@ def call(tmp_path_factory):
 
 
 @each_signal
-@pytest.mark.parametrize("point", crash_point_names())
+@pytest.mark.parametrize("point", [*map(_marked, crash_point_names())])
 def test_the_promises_hold(call, point, number, shm_dir, record_property):
     strikes = sum(
         call(sweep, scene, partial(at_crash_point, point), number, shm_dir)

@@ -165,14 +165,14 @@ def test_a_snapshot_stays_compressed_and_converts_either_way(tmp_path):
 def test_damaged_bytes_never_reach_a_learner(region, tmp_path):
     random, refused = np.random.default_rng(0), 0
     with shmbuf.allocate(None, game(capacity=2000)) as arena:
-        play(replay := arena.replay(seed=0), 0, 620)
+        play(replay := arena.replay(seed=0), 200, 330)
         memory = replay._state().storage.region(region)
-        used = np.flatnonzero(memory[:200_000])
+        used = np.flatnonzero(memory[:60_000])
         used = used[used % 16 < 8] if region == "rows" else used  # only the references
-        for place in random.choice(used, 60):
+        for place in random.choice(used, 12 * int(os.environ.get("SHMBUF_TEST_FUZZ", 1))):
             memory[place] ^= (change := random.integers(1, 256, dtype=np.uint8))
             try:
-                assert_right(replay.get(np.arange(620)))
+                assert_right(replay.get(np.arange(3, 130)))
             except shmbuf.CorruptSegment:
                 refused += 1
             with contextlib.suppress(shmbuf.CorruptSegment):

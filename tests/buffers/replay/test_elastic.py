@@ -310,7 +310,7 @@ def test_too_few_max_bytes_are_told_how_many_would_do(max_bytes, writers):
 
     with pytest.raises(SchemaError, match="max_bytes=") as caught:
         shmbuf.plan(specs(max_bytes))
-    shmbuf.allocate(None, specs(re.search(r"'(\d+MiB)'", str(caught.value))[1])).close()
+    shmbuf.allocate(None, specs(re.search(r"'(\d+MiB)'", str(caught.value))[1]), reserve=0).close()
 
 
 @pytest.mark.parametrize("cushion", ["100%", "-5%", "ten%", 0.1, 10, "much", None])
