@@ -24,7 +24,9 @@ GROWTH = 84 * MIB
 # The emulator is too slow for the promised rate, so the job grows at up to 40 MiB/s.
 STEP, PAUSE = 2 * MIB, 0.05
 WIDTH, ROW_BYTES, MIN_ROWS = 1024, 4096, 1024
-PATIENCE = 120
+# A buffer leaves a fortieth of its size free, and grows only with a block and 512 KiB to spare.
+FAIR_GAP = 48 * MIB
+PATIENCE = 60
 
 
 class Killed(Exception):
@@ -267,14 +269,13 @@ def two_runs(job):
     job.runs.append(second := Run(job, "second", guard=False))
     if not job.fixed_bytes:
 
-        def smaller_share():
-            return second.stats().reserved_bytes / job.shared_bytes()
+        def gap():
+            return abs(job.shared_bytes() - 2 * second.stats().reserved_bytes)
 
-        job.wait_until(lambda: smaller_share() > 0.3, "a fair share")
-        time.sleep(2)
+        job.wait_until(lambda: gap() < FAIR_GAP, "a fair share")
         before = second.stats()
-        time.sleep(2)
-        job.report["second_share"] = smaller_share()
+        time.sleep(3)
+        job.report |= {"gap": gap(), "second": second.stats().reserved_bytes}
         job.report["churn"] = (second.stats().given_back_bytes - before.given_back_bytes) / LIMIT
     grow(job.runs[0].actors[0], GROWTH - 10 * MIB)
 

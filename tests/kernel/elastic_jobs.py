@@ -53,7 +53,7 @@ def fault(record):
         "it went under its minimum": elastic["held"] < MIN_ROWS,
         "it blames another limit": elastic["limited_by"] != "cgroup",
         "it took file cache for pressure": elastic.get("kept_beside_cache", 1) < 0.9,
-        "the runs' shares are unfair": not 0.3 < elastic.get("second_share", 0.5) < 0.7,
+        "the runs' shares are unfair": elastic.get("gap", 0) > 48 << 20,
         "the runs oscillate": elastic.get("churn", 0) > 0.02,
         "it did not grow back": elastic.get("regrown", 1 << 60) < 0.7 * elastic["before"],
     }
