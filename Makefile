@@ -18,7 +18,7 @@ WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
 .PHONY: demo test test-all test-rest test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
 	test-oldest test-conda test-package test-compatibility test-broken soak lint format \
-	bench bench-full bench-release bench-heaps elastic-chart clean
+	bench bench-full bench-release bench-heaps elastic-chart test-elastic clean
 
 demo: $(BUILT)
 	$(PY) -m shmbuf demo
@@ -47,6 +47,9 @@ test-compatibility: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
 test-kernel: $(BUILT)
 	$(PY) tests/kernel/sweep.py $(ARGS)
 	$(PY) tests/kernel/measured_jobs.py $(ARGS)
+
+test-elastic: $(BUILT)
+	$(PY) tests/kernel/elastic_jobs.py $(ARGS)
 
 test-model: | $(PY)
 	$(PY) tests/model/check.py
