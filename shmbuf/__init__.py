@@ -17,7 +17,6 @@ from shmbuf.buffers.events import GuardEvent
 from shmbuf.buffers.replay.handle import Replay
 from shmbuf.buffers.ring.handle import Ring
 from shmbuf.buffers.ring.slot import Slot
-from shmbuf.buffers.weights.handle import Weights
 from shmbuf.errors import (
     BadValue,
     BudgetExceeded,
@@ -53,6 +52,7 @@ _ON_DEMAND = {
     "shmbuf.arena.stats": ("BufferStats", "GuardStats", "Peer", "Stats"),
     "shmbuf.buffers.batches.handle": ("Batches",),
     "shmbuf.buffers.batches.minibatches": ("Minibatches",),
+    "shmbuf.buffers.weights.handle": ("Weights",),
     "shmbuf.guard.settings": ("Guard",),
     "shmbuf.buffers.replay.losses": ("LaneStats",),
     "shmbuf.monitor.tracker": ("StepStats", "StepTracker"),
@@ -69,6 +69,7 @@ if _typing.TYPE_CHECKING:
     from shmbuf.buffers.batches.handle import Batches
     from shmbuf.buffers.batches.minibatches import Minibatches
     from shmbuf.buffers.replay.losses import LaneStats
+    from shmbuf.buffers.weights.handle import Weights
     from shmbuf.guard.settings import Guard
     from shmbuf.memory.collection import collect_garbage, unlink
     from shmbuf.monitor.tracker import StepStats, StepTracker

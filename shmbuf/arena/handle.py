@@ -11,7 +11,6 @@ from shmbuf.buffers.events import GuardEvent, read_events
 from shmbuf.buffers.replay.handle import Replay
 from shmbuf.buffers.replay.sampler import seeds
 from shmbuf.buffers.ring.handle import Ring
-from shmbuf.buffers.weights.handle import Weights
 from shmbuf.errors import SchemaError
 from shmbuf.format.layout import Backing
 from shmbuf.memory.names import Address, checked_name
@@ -28,6 +27,7 @@ from shmbuf.support.text import listing, suggestion
 if TYPE_CHECKING:
     from shmbuf.arena.stats import Peer, Stats
     from shmbuf.buffers.batches.handle import Batches
+    from shmbuf.buffers.weights.handle import Weights
 
 _MAX_SEED = (1 << 128) - 1
 
@@ -118,6 +118,9 @@ class Arena:
         return Ring(self._ref, self._key("ring", key))
 
     def weights(self, key: str | None = None) -> Weights:
+        with importing:
+            from shmbuf.buffers.weights.handle import Weights
+
         return Weights(self._ref, self._key("weights", key))
 
     def peers(self) -> list[Peer]:

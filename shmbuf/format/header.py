@@ -36,6 +36,8 @@ class Anonymous(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
+    """What an arena says of itself."""
+
     kept: bool
     segment_bytes: int
     created_ns: int

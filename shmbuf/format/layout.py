@@ -82,6 +82,8 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class BufferLayout:
+    """Where one buffer lies in its arena, and what it takes."""
+
     spec: Spec
     index: int
     regions: Mapping[str, Region]
@@ -116,6 +118,8 @@ class BufferLayout:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where everything lies in an arena."""
+
     version: int
     specs: Specs
     description: bytes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shmbuf.format.words import ENTRY_HEAD_BYTES, LOG_ALIGNMENT
 from shmbuf.spec.columns import Role, resolve_parts
@@ -14,8 +14,7 @@ _REFERENCE = Field(dtype="uint64")
 _LEAST_COMPRESSED_BYTES = 64  # a smaller value cannot make up for its reference and its head
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(NamedTuple):
     path: Path
     field: Field
     role: Role
@@ -36,8 +35,7 @@ class Column:
         return Field(shape, self.field.dtype)
 
 
-@dataclass(frozen=True)
-class RowFormat:
+class RowFormat(NamedTuple):
     columns: tuple[Column, ...]
     row_bytes: int
     final_bytes: int

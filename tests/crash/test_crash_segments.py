@@ -1,6 +1,6 @@
 """A kill, a stop or Ctrl-C at each step of making or removing a System V segment leaks none.
 
-`make test-segments` strikes every step, which takes minutes. Otherwise it is every few.
+`make test-every-step` strikes every step, which takes minutes. Otherwise it is every few.
 """
 
 import os
