@@ -80,7 +80,8 @@ class _StandIns:
 
 def install() -> None:
     """Call it once the other packages that kept an old module's name have been imported."""
-    import_module("shmbuf.buffers.batches")
+    for kind in ("batches", "weights"):  # packages that load nothing by themselves
+        import_module(f"shmbuf.buffers.{kind}")
     for old in _MOVED:
         if package := sys.modules.get(f"shmbuf.{old}"):
             _forward(package)
