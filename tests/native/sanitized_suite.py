@@ -18,6 +18,10 @@ LEFT_OUT = {
     "tests/kernel": "they boot a virtual machine",
     "tests/budget": "they measure or cap memory, which the sanitizer's shadow upsets",
     "tests/crash": "they build an extension of their own, or repeat one call many times over",
+    "tests/memory": "they measure memory",
+    "tests/monitor": "they measure other processes, and hardly reach the C",
+    "tests/compat": "they hardly reach the C",
+    "tests/compatibility": "they compare Python interfaces",
     "tests/demo": "it fills memory limits that leave no room for the shadow",
 }
 _PLUGINS = ("-p", "no:cacheprovider", "-p", "tests.native.settled_forks")
