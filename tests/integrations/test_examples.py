@@ -1,6 +1,7 @@
-"""The examples, run as a user runs them. Each trains until it reaches its target."""
+"""The examples, run as a user runs them. SAC and APPO train until they reach their targets."""
 
 import os
+import re
 import runpy
 import signal
 from pathlib import Path
@@ -62,6 +63,15 @@ def test_sac_learns_although_an_actor_and_then_its_learner_are_killed(tmp_path, 
         eventually(lambda: not any(map(is_running, first.actors)))
         first.finish()
     assert "Traceback" not in first.output, first.output
+
+
+def test_dqn_holds_all_its_frames_compressed(tmp_path, shm_dir):
+    pytest.importorskip("ale_py")
+    with Run("dqn", tmp_path, "--actors", 2, "--rows", 2000, "--rows-per-update", 50) as run:
+        assert_ended_cleanly(run, tmp_path, shm_dir)
+    last = re.findall(r"updates (\d+)  rows (\d+)  held (\d+) .* ratio (\S+)", run.output)[-1]
+    updates, rows, held, ratio = map(float, last)
+    assert updates >= 4 and rows >= 2000 and held > 0.9 * rows and ratio > 15
 
 
 def test_vtrace_agrees_with_its_definition():
