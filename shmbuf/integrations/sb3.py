@@ -86,6 +86,7 @@ class ShmReplayBuffer(ReplayBuffer):
     ``store_once`` keeps each observation once, in place of ``optimize_memory_usage``, and
     ``frame_stack`` each frame of a ``VecFrameStack`` once. ``mean_length`` is that of `Episodes`.
     ``min_capacity`` or ``max_bytes`` makes it elastic, with ``buffer_size`` as its capacity.
+    ``compress`` is that of `Field`, for the observations, and makes it elastic too.
     """
 
     observations = _stock_array("obs")
@@ -99,6 +100,7 @@ class ShmReplayBuffer(ReplayBuffer):
     _frame_stack: int = 1
     _channels_order: Any = None
     _mean_length: int = Episodes().mean_length
+    _compress: bool = False
     _min_capacity: int | None = None
     _max_bytes: int | str | None = None
     _cushion: int | str = "10%"
@@ -120,6 +122,7 @@ class ShmReplayBuffer(ReplayBuffer):
         frame_stack: int = 1,
         channels_order: str | Mapping[str, str | None] | None = None,
         mean_length: int = _mean_length,
+        compress: bool = False,
         min_capacity: int | None = None,
         max_bytes: int | str | None = None,
         guard: Guard | None = None,
@@ -159,6 +162,8 @@ class ShmReplayBuffer(ReplayBuffer):
         if (frame_stack := whole_number("frame_stack", frame_stack)) > 1:
             self._store_once, self._frame_stack = True, frame_stack
             self._channels_order = channels_order
+        if Field(compress=compress).compress:
+            self._compress = True
         self._over_budget = over_budget
         for name, value in zip(
             _ELASTIC_KEYWORDS, (min_capacity, max_bytes, cushion, on_low_memory), strict=True
@@ -199,6 +204,9 @@ class ShmReplayBuffer(ReplayBuffer):
 
     def _specs(self, rows: int) -> dict[str, ReplaySpec]:
         fields = self._stack.fields(self._given) if self._stack else dict(self._given)
+        if self._compress:
+            seen = leaves({name: fields[name] for name in ("obs", "next_obs")})
+            fields |= nest((path, dataclasses.replace(f, compress=True)) for path, f in seen)
         # The oldest steps' stacks need the frames before them, and store_once needs two steps.
         rows = max(rows, 2 * self._store_once * self.n_envs) + (self._frame_stack - 1) * self.n_envs
         specs = {}
@@ -254,7 +262,7 @@ class ShmReplayBuffer(ReplayBuffer):
         return self._arena
 
     def _refusal(self) -> str:
-        if self._min_capacity is not None or self._max_bytes is not None:
+        if self._compress or self._min_capacity is not None or self._max_bytes is not None:
             return "The elastic replay buffer does not fit, even at its min_capacity."
         advice = ""
         with contextlib.suppress(BudgetExceeded, SchemaError):
@@ -580,7 +588,7 @@ def _take_keywords(loaded: ShmReplayBuffer, model: Any) -> None:
         for name in ("handle_timeout_termination", "n_steps", "gamma"):
             if name in asked:
                 setattr(loaded, name, getattr(own, name))
-        for name in ("over_budget", "store_once", "mean_length", *_ELASTIC_KEYWORDS):
+        for name in ("over_budget", "store_once", "mean_length", "compress", *_ELASTIC_KEYWORDS):
             if name in asked:
                 setattr(loaded, f"_{name}", getattr(own, f"_{name}"))
         if own._stack and not loaded._stack:

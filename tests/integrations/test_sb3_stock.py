@@ -89,6 +89,31 @@ def test_frames_give_the_stock_transitions_through_resets_and_saving(kind, size)
     assert loaded <= ever and len(held - loaded) <= 4 * stock.full
 
 
+@pytest.mark.parametrize("options", [{}, {"frame_stack": 3, **N_STEP}], ids=str)
+def test_compression_changes_no_transition_and_follows_the_loading_model(options, tmp_path):
+    def model(**more):
+        def env():
+            screen = gymnasium.wrappers.TimeLimit(Screen(True), 6)
+            return gymnasium.wrappers.TransformObservation(
+                screen, lambda obs: {**obs, "seen": obs["seen"][[0] * 7]}, None
+            )
+
+        envs = VecFrameStack(make_vec_env(env, 2, seed=0), 3)
+        return model_of(envs, ShmReplayBuffer, **options, **more)
+
+    def ratio(buffer):
+        return buffer.arena.stats()["replay"].compression_ratio
+
+    plain, packed = model().learn(60), model(compress=True).learn(60).replay_buffer
+    assert ratio(packed) > 1.2 and rows_of(packed) == rows_of(plain.replay_buffer)
+    assert np.array_equal(packed.observations["seen"], plain.replay_buffer.observations["seen"])
+    plain.save_replay_buffer(tmp_path / "rows")
+    plain.load_replay_buffer(tmp_path / "rows")
+    (converted := model(compress=True)).load_replay_buffer(tmp_path / "rows")
+    for loaded in (converted.replay_buffer, pickle.loads(pickle.dumps(packed))):
+        assert ratio(loaded) > 1.2 and rows_of(loaded) == rows_of(plain.replay_buffer)
+
+
 def test_a_run_that_goes_on_in_mid_episode_after_a_load_makes_no_stack_up(tmp_path):
     def run(kind, **options):
         model = model_of(stacked("vector"), kind, **options).learn(4)

@@ -378,3 +378,24 @@ def test_a_batch_that_is_offered_again_after_a_timeout_is_no_break():
         buffer.sample(3)
         buffer.extend(TensorDict(rows([5, 6]), [2]))
         assert [len(run.ids) for run in read_runs(arena.replay())] == [7]
+
+
+def test_compressed_fields_give_the_same_rows_and_load_either_way():
+    packed = Field(64, compress=True)
+    fields = {"observation": packed, "next": {**FIELDS["next"], "observation": packed}}
+    specs = {
+        key: ReplaySpec(these, 1000, pooled=True, episodes=EPISODES)
+        for key, these in (("packed", fields), ("plain", FIELDS))
+    }
+    with shmbuf.allocate(None, specs) as arena, shmbuf.allocate(None, specs) as other:
+        buffers = [
+            ShmReplayBuffer(a.replay(key), n_step=3) for a in (arena, other) for key in specs
+        ]
+        for source, loaded in zip(buffers[:2], buffers[:1:-1], strict=True):
+            source.extend(TensorDict(rows(range(50)), [50]))
+            loaded.load_state_dict(source.state_dict())
+        assert all(a.stats()["packed"].compression_ratio > 2 for a in (arena, other))
+        assert all((buffer[:] == buffers[1][:]).all() for buffer in buffers)
+        sample = buffers[0].sample(100)
+        later = sample["observation"] + sample["steps_to_next_obs"].reshape(100, 1)
+        assert sample["next", "observation"].equal(later)
