@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import json
+import logging
 import os
 import signal
 import sys
@@ -364,6 +365,7 @@ def case(pressure, hindrance, backing, is_fixed):
 def main(cases):
     (TOP / "cgroup.procs").write_text("0")
     mount_disk()
+    logging.disable(logging.WARNING)  # every case would tell of its shrinking
     # Whatever a job loads on first use is loaded here, once, and not after every fork.
     with shmbuf.allocate(None, {"replay": spec_of(0)}, guard=False) as arena:
         arena.replay().add({"obs": np.ones((1, WIDTH), np.float32)})

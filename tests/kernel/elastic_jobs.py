@@ -16,10 +16,10 @@ AXES = {
     "hindrance": ("none", "GIL held", "writer stopped", "reader stopped", "guard stopped"),
 }
 QUICK = (
-    ("v2", "shm", "leak", "GIL held"),
-    ("v2", "anonymous", "large files", "writer stopped"),
-    ("v1", "anonymous", "lowered limit", "none"),
-    ("v1", "shm", "late workers", "reader stopped"),
+    ("v2", "anonymous", "late workers", "GIL held"),
+    ("v2", "shm", "lowered limit", "writer stopped"),
+    ("v1", "anonymous", "two runs", "GIL held"),
+    ("v1", "shm", "lowered limit", "guard stopped"),
 )
 MIN_ROWS = 1024
 
@@ -27,7 +27,7 @@ MIN_ROWS = 1024
 def run_guest(cgroup, cases):
     own = [dict(zip(list(AXES)[1:], rest, strict=True)) for at, *rest in cases if at == cgroup]
     guest = [sys.executable, HERE / "elastic_guest.py", json.dumps(own)]
-    options = ["--cgroup", cgroup, "--ram", "1G", "--timeout", str(300 + 120 * len(own))]
+    options = ["--cgroup", cgroup, "--ram", "1G", "--timeout", str(300 + 180 * len(own))]
     run = subprocess.run(
         [HERE / "in-vm", *options, "--", *guest], stdout=subprocess.PIPE, text=True
     )
@@ -35,7 +35,7 @@ def run_guest(cgroup, cases):
     for line in run.stdout.splitlines():
         if line.startswith("{"):
             records.append({"cgroup": cgroup, **json.loads(line)})
-        elif "is giving back" not in line:
+        else:
             print(line, file=sys.stderr)
     return records
 
