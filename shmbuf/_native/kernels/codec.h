@@ -16,3 +16,6 @@ void keep_steady_bytes(char *to, const char *value, const char *earlier, const c
 
 /* Against accidents only. It runs at the speed of a copy. */
 uint32_t checksum(const char *bytes, size_t size);
+
+/* Returns the checksum of the copy, which it sums while it waits for memory. */
+__attribute__((nonnull)) uint32_t copy_with_checksum(char *to, const char *bytes, size_t size);

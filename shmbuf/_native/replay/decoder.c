@@ -34,6 +34,7 @@ static bool read_head(const struct store *store, uint64_t offset, size_t value_b
     if (!at) {
         return false;
     }
+    prefetch_row(at, MIN(value_bytes, 8 * CACHE_LINE));
     memcpy(head, at, sizeof *head);
     atomic_signal_fence(memory_order_acquire); /* [copy], so that only the copy is used */
     return head->size <= value_bytes && log_at(store, offset, sizeof *head + head->size);
@@ -45,8 +46,8 @@ static bool read_entry(const struct decoder *decoder, const struct store *store,
                        size_t value_bytes) {
     bool raw = head.size == value_bytes && !key;
     char *copy = raw ? to : decoder->memory;
-    memcpy(copy, store->finals + offset + sizeof head, head.size);
-    return checksum(copy, head.size) == head.checksum &&
+    const char *stored = store->finals + offset + sizeof head;
+    return copy_with_checksum(copy, stored, head.size) == head.checksum &&
            (raw || (row_is_intact(store, row.lane, row.position) &&
                     decode_bytes(copy, head.size, key, to, value_bytes)));
 }
