@@ -268,6 +268,20 @@ def test_an_elastic_buffer_grows_on_a_node_within_its_options(node_ids):
         shmbuf_ray.allocate("elastic", specs, **options | {"on_low_memory": "print"})
 
 
+def test_a_compressed_field_comes_from_a_node_as_a_plain_one_does(node_ids):
+    fields = {**FIELDS, "seen": {"wide": Field(256, compress=True)}}
+    specs = {"packed": ReplaySpec(fields, 1000), "plain": ReplaySpec(FIELDS, 1000)}
+    with shmbuf_ray.allocate("packed", specs, nodes=node_ids[1:]) as pool:
+        writer, seen = remote_writer(pool.shards[0], "packed"), {}
+        for key in specs:
+            ray.get(writer.add.remote(range(20), key))
+            batch = next(pool.batches(1000, key=key, timeout=60))
+            seen[key] = np.unique(np.c_[batch["x"], batch["seen"]["wide"]], axis=0)
+        assert len(seen["plain"]) == 20 and np.array_equal(seen["packed"], seen["plain"])
+        with shmbuf.attach(f"packed-{pool.shards[0].node_id[:8]}") as arena:
+            assert arena.stats()["packed"].compression_ratio > 5
+
+
 def test_the_manuals_example_runs(cluster):
     page = Path(__file__).parents[2].joinpath("docs", "ray.md").read_text()
     names = {"__name__": "__main__"}
