@@ -144,6 +144,7 @@ def test_the_double_buffer_goes_on_with_one_packer(interrupted_everywhere):
                     numbers_in(step.whole)
 
 
+@pytest.mark.exhaustive
 def test_an_allocation_leaves_no_name_lock_or_thread(interrupted_everywhere, shm_dir):
     before = background_threads()
     for _ in interrupted_everywhere(lambda _: shmbuf.allocate("run", SPECS).close()):
@@ -181,6 +182,7 @@ def test_an_attachment_leaves_no_peer(interrupted_everywhere, shm_dir):
     assert not bytes_held_open(shm_dir)
 
 
+@pytest.mark.exhaustive
 def test_an_adoption_can_be_tried_again(interrupted_everywhere):
     def adopt(_):
         shmbuf.allocate("run", SPECS, keep=True, if_exists="adopt").close()

@@ -57,8 +57,8 @@ BREAKAGES = {
         r"^lost blocks +[1-9][\d,]*$",
     ),
     "blocks that hold rows are punched": Breakage(
-        " lock_if_bare(pool, ticket, end);",
-        " (lock_if_bare(pool, ticket, end) || pool_try_lock(pool, ticket, end));",
+        " pool_lock_bare(pool, ticket, end);",
+        " (pool_lock_bare(pool, ticket, end) || pool_try_lock(pool, ticket, end));",
         *_campaign("torn", "elastic"),
     ),
     "a blocking ring drops rollouts": Breakage(

@@ -36,7 +36,7 @@ static bool read_head(const struct store *store, uint64_t offset, size_t value_b
     }
     prefetch_row(at, MIN(value_bytes, 8 * CACHE_LINE));
     memcpy(head, at, sizeof *head);
-    atomic_signal_fence(memory_order_acquire); /* [copy], so that only the copy is used */
+    __asm__("" : "+m"(*head)); /* so that the compiler uses the copy, and never reads again */
     return head->size <= value_bytes && log_at(store, offset, sizeof *head + head->size);
 }
 

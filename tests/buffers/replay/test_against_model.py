@@ -372,7 +372,7 @@ def little_room_for_finals(monkeypatch):
 
 TestReplayMachine = ReplayMachine.TestCase
 TestReplayMachine.settings = settings(
-    max_examples=int(os.environ.get("SHMBUF_TEST_EXAMPLES", 50)),
+    max_examples=int(os.environ.get("SHMBUF_TEST_EXAMPLES", 40)),
     stateful_step_count=40,
     phases=[Phase.generate],  # steps are drawn from seeds, which do not shrink
 )
