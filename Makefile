@@ -16,7 +16,7 @@ BUILT := $(VENV)/.built
 HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.py))
 WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
-.PHONY: demo test test-all test-rest test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
+.PHONY: demo test test-all test-rest test-adapters test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
 	test-oldest test-conda test-package test-compatibility test-broken soak lint format \
 	bench bench-full bench-release bench-heaps elastic-chart test-elastic clean
 
@@ -26,10 +26,12 @@ demo: $(BUILT)
 test: $(BUILT) $(VENV)/.has-test
 	$(PYTEST) $(IN_PARALLEL) -m "not exhaustive" $(WITHOUT_HEAVY)
 
-test-all: test test-rest
+test-all: test test-rest test-adapters
 
 test-rest: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
-	$(PYTEST) $(IN_PARALLEL) -m exhaustive $(WITHOUT_HEAVY) --ignore=tests/compatibility
+	$(PYTEST) $(IN_PARALLEL) -m exhaustive $(WITHOUT_HEAVY) --ignore=tests/compatibility $(ARGS)
+
+test-adapters: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
 	$(PYTEST) $(IN_PARALLEL) $(HEAVY)
 
 # In an IPC namespace of its own, which takes along any segment that a failing test leaves.

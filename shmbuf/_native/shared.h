@@ -46,7 +46,11 @@ typedef _Atomic uint64_t word;
     X(DROPPED, 25)                                                                                 \
     X(WRITERS_WAITED_NS, 26)                                                                       \
     X(FINDINGS, 32)                                                                                \
-    X(MISSED, 33) X(SCANNED, 34) X(HOLDER, 40) X(TOP_LEAF, 41) X(STAMPS, 42) /* and 43 */ X(CUSHION, 44) X(MOUNT_CUSHION, 45) X(CEILING, 46) X(RETIREMENTS, 47) X(ROOM, 52) X(BINDING, 53) /* to 55 */ X(NEXT_BLOCK, 56) X(NEXT_FINAL, 57) X(LOG_SHORTAGE, 58) X(GIVEN_BACK, 59)
+    X(MISSED, 33)                                                                                  \
+    X(SCANNED, 34)                                                                                 \
+    X(HOLDER, 40) X(TOP_LEAF, 41) X(STAMPS, 42) /* and 43 */ X(CUSHION, 44) X(MOUNT_CUSHION, 45)   \
+        X(CEILING, 46) X(RETIREMENTS, 47) X(ROOM, 52) X(BINDING, 53) /* to 55 */ X(NEXT_BLOCK, 56) \
+            X(NEXT_FINAL, 57) X(LOG_SHORTAGE, 58) X(GIVEN_BACK, 59)
 
 #define AS_ENUMERATOR(name, value) name = value,
 enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };

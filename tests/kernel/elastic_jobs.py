@@ -17,8 +17,6 @@ AXES = {
 }
 QUICK = (
     ("v2", "anonymous", "late workers", "GIL held"),
-    ("v2", "shm", "lowered limit", "writer stopped"),
-    ("v1", "anonymous", "two runs", "GIL held"),
     ("v1", "shm", "lowered limit", "guard stopped"),
 )
 MIN_ROWS = 1024
@@ -76,7 +74,7 @@ def print_table(records):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="two cases on each version, for CI")
+    parser.add_argument("--quick", action="store_true", help="one case on each version, for CI")
     parser.add_argument("--cases", action="store_true", help="print every case as JSON too")
     for axis, choices in AXES.items():
         parser.add_argument(f"--{axis}", action="append", choices=choices, help="only this")

@@ -7,13 +7,16 @@
 #define MOST_EPISODES 1024
 
 /* A view's base is the block, so a block with no other reference is out of the caller's reach. */
-static PyObject *unused_block(struct form *form, size_t size) {
+static PyObject *unused_block(struct form *form, size_t size, bool keep_other_sizes) {
     for (int i = 0; i < 2; i++) {
         PyObject *block = form->blocks[i];
         if (block && Py_REFCNT(block) == 1 &&
             (size_t)PyArray_SIZE((PyArrayObject *)block) == size) {
             return Py_NewRef(block);
         }
+    }
+    for (int i = 0; !keep_other_sizes && i < 2; i++) {
+        Py_CLEAR(form->blocks[i]);
     }
     npy_intp length = (npy_intp)size;
     PyObject *block = PyArray_SimpleNew(1, &length, NPY_UINT8);
@@ -44,7 +47,10 @@ static PyObject *new_column(Store *self, size_t index, const struct request *req
         shape[dimensions++] = form->shape[axis];
     }
     PyObject *block = NULL;
-    if (size >= BLOCK_REUSE_BYTES && !(block = unused_block(form, size))) {
+    /* Samples of two sizes may take turns. An export's last chunk must not come on top of the
+     * others. */
+    bool is_sample = request->minibatch;
+    if (size >= BLOCK_REUSE_BYTES && !(block = unused_block(form, size, is_sample))) {
         return NULL;
     }
     Py_INCREF((PyObject *)form->dtype);

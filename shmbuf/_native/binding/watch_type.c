@@ -144,4 +144,5 @@ static PyMethodDef methods[] = {
 static PyType_Slot slots[] = {
     {Py_tp_new, watch_new}, {Py_tp_dealloc, watch_dealloc}, {Py_tp_methods, methods}, {0}};
 
-PyType_Spec watch_spec = {"shmbuf._native.MemoryWatch", sizeof(Watch), 0, Py_TPFLAGS_DEFAULT, slots};
+PyType_Spec watch_spec = {"shmbuf._native.MemoryWatch", sizeof(Watch), 0, Py_TPFLAGS_DEFAULT,
+                          slots};

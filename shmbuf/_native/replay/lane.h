@@ -34,7 +34,7 @@ struct lane {
     _Alignas(CACHE_LINE) struct counter committed; /* counts all invalid rows */
     word invalid_end;                              /* no row from here on is invalid */
     word next_final; /* in an elastic buffer, the block of the log that it appends to */
-    word breaks; /* rows that keep a final though their episode has not ended */
+    word breaks;     /* rows that keep a final though their episode has not ended */
     _Alignas(CACHE_LINE) word scanned_end; /* the guard's: rows below have a verdict */
     word bad_end;                          /* the guard's: no verdict from here on is bad */
     _Alignas(CACHE_LINE) word synced;      /* the sampler's: rows below have a leaf */
