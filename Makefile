@@ -16,7 +16,7 @@ BUILT := $(VENV)/.built
 HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.py))
 WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
-.PHONY: demo test test-all test-rest test-adapters test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
+.PHONY: demo test test-all test-long test-rest test-adapters test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
 	test-oldest test-conda test-package test-compatibility test-broken soak lint format \
 	bench bench-full bench-release bench-heaps elastic-chart test-elastic clean
 
@@ -27,6 +27,10 @@ test: $(BUILT) $(VENV)/.has-test
 	$(PYTEST) $(IN_PARALLEL) -m "not exhaustive" $(WITHOUT_HEAVY)
 
 test-all: test test-rest test-adapters
+
+# What CI leaves out or shortens.
+test-long: test-rest test-anonymous test-sanitized test-model test-kernel test-elastic test-package \
+	test-conda soak
 
 test-rest: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
 	$(PYTEST) $(IN_PARALLEL) -m exhaustive $(WITHOUT_HEAVY) --ignore=tests/compatibility $(ARGS)
@@ -60,7 +64,7 @@ test-native: | $(PY)
 	$(PY) tests/native/run.py
 
 test-sanitized: $(BUILT) $(VENV)/.has-test
-	$(PY) tests/native/sanitized_suite.py
+	$(PY) tests/native/sanitized_suite.py $(ARGS)
 
 test-package: $(VENV)/.has-test
 	$(PY) tests/package/check_package.py
