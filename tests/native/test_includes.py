@@ -32,5 +32,6 @@ def test_a_header_declares_only_its_own_modules_functions():
     """Otherwise two modules could call each other with no include to show it."""
     declared = re.compile(r"^(?!static|typedef|#)\w[\w *]*?(\w+)\([^;{]*\);", re.M)
     for header in NATIVE.rglob("*.h"):
-        for name in set(declared.findall(header.read_text())) - {"crash_point"}:
+        text = re.sub(r"__attribute__\(\(\w+\)\) ", "", header.read_text())
+        for name in set(declared.findall(text)) - {"crash_point"}:
             assert re.search(rf"^\w.*\b{name}\(", header.with_suffix(".c").read_text(), re.M), name
