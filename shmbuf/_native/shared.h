@@ -33,7 +33,8 @@ typedef _Atomic uint64_t word;
 #define fence_acquire() atomic_thread_fence(memory_order_acquire)
 #define fence_release() atomic_thread_fence(memory_order_release)
 
-/* Indices, grouped into cache lines by who writes them. format/words.py has them all. */
+/* Indices, grouped into cache lines by who writes them. format/words.py has them all.
+ * STAMPS takes two words, and BINDING three. */
 #define CONTROL_WORDS(X)                                                                           \
     X(DATA_SIGNAL, 0)                                                                              \
     X(ROOM_SIGNAL, 8)                                                                              \
@@ -48,9 +49,19 @@ typedef _Atomic uint64_t word;
     X(FINDINGS, 32)                                                                                \
     X(MISSED, 33)                                                                                  \
     X(SCANNED, 34)                                                                                 \
-    X(HOLDER, 40) X(TOP_LEAF, 41) X(STAMPS, 42) /* and 43 */ X(CUSHION, 44) X(MOUNT_CUSHION, 45)   \
-        X(CEILING, 46) X(RETIREMENTS, 47) X(ROOM, 52) X(BINDING, 53) /* to 55 */ X(NEXT_BLOCK, 56) \
-            X(NEXT_FINAL, 57) X(LOG_SHORTAGE, 58) X(GIVEN_BACK, 59)
+    X(HOLDER, 40)                                                                                  \
+    X(TOP_LEAF, 41)                                                                                \
+    X(STAMPS, 42)                                                                                  \
+    X(CUSHION, 44)                                                                                 \
+    X(MOUNT_CUSHION, 45)                                                                           \
+    X(CEILING, 46)                                                                                 \
+    X(RETIREMENTS, 47)                                                                             \
+    X(ROOM, 52)                                                                                    \
+    X(BINDING, 53)                                                                                 \
+    X(NEXT_BLOCK, 56)                                                                              \
+    X(NEXT_FINAL, 57)                                                                              \
+    X(LOG_SHORTAGE, 58)                                                                            \
+    X(GIVEN_BACK, 59)
 
 #define AS_ENUMERATOR(name, value) name = value,
 enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
@@ -63,7 +74,8 @@ enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
     X(ALL_BAD, 4)                                                                                  \
     X(OVERTAKEN, 5)                                                                                \
     X(CORRUPT, 6)                                                                                  \
-    X(NO_MEMORY, 7) X(UNFINISHED, 8)
+    X(NO_MEMORY, 7)                                                                                \
+    X(UNFINISHED, 8)
 
 enum outcome { OUTCOMES(AS_ENUMERATOR) };
 
