@@ -7,6 +7,7 @@ import contextlib
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,7 +49,9 @@ BREAKAGES = {
     "a pool's block is written before its last owner's floor is raised": Breakage(
         "if (lane_raise_floor(lane, floor) &&",
         "if (false && lane_raise_floor(lane, floor) &&",
-        *_campaign("torn", "pool"),
+        _campaign("torn", "pool")[0],
+        # The lane soon claims more rows than the pool has, which the library itself refuses.
+        r"^torn +[1-9][\d,]*$|CorruptSegment: a lane's counters",
     ),
     "a dead writer's block stays locked": Breakage(
         " || !byte_is_locked(pool->probe_descriptor, lock & TICKET_MASK)",
@@ -120,6 +123,7 @@ def _broken(folder, breakage):
 def is_caught(name, folder):
     breakage = BREAKAGES[name]
     with _broken(folder, breakage):
+        start = time.monotonic()
         done = subprocess.run(
             [sys.executable, *breakage.command],
             cwd=ROOT,
@@ -127,11 +131,12 @@ def is_caught(name, folder):
             capture_output=True,
             text=True,
         )
-    if done.returncode and (found := re.search(breakage.report, done.stdout, re.MULTILINE)):
-        seconds = re.findall(r" in ([\d.]+) ?s", done.stdout)[-1]
-        print(f"{name}: {' '.join(found[0].split())} after {seconds} s", flush=True)
+        seconds = time.monotonic() - start
+    output = done.stdout + done.stderr
+    if done.returncode and (found := re.search(breakage.report, output, re.MULTILINE)):
+        print(f"{name}: {' '.join(found[0].split())} after {seconds:.0f} s", flush=True)
         return True
-    print(f"{name}: NOT CAUGHT\n{done.stdout}{done.stderr}", flush=True)
+    print(f"{name}: NOT CAUGHT\n{output}", flush=True)
     return False
 
 
