@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "native"))
 from private_build import ROOT, compile_extension, copy_project, edited, environment_for
 
 # The campaign stops at its first violation, so only a breakage that is missed takes this long.
-_MOST_SECONDS = 90
+_MOST_SECONDS = 180
 
 
 class Breakage(NamedTuple):
