@@ -34,7 +34,7 @@ _MOVED: dict[str, dict[str, tuple[str, ...]]] = {
     "segment.names": {"memory.names": ("Address", "OtherUsersFile")},
     "snapshot.replacing": {"support.atomic_write": ("SaveFailed",)},
     "spec.arguments": {"support.arguments": ("FrozenMap",)},
-    "spec.layout": {"format.layout": ("BufferLayout", "Layout", "Region")},
+    "spec.layout": {"format.layout": ("BufferLayout", "Layout"), "format.regions": ("Region",)},
     "spec.stock": {"spec.presets": ("appo", "offpolicy")},
 }
 

@@ -30,7 +30,7 @@ from shmbuf.memory.segment import Segment
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import leaves, path_name
-from shmbuf.spec.specs import Spec, Specs, is_compressed, is_elastic
+from shmbuf.spec.specs import Spec, Specs, declared_fields, is_compressed, is_elastic
 from shmbuf.support.arguments import flag, one_of
 from shmbuf.support.directory import resolve_directory
 
@@ -247,5 +247,7 @@ def _differences(held: Specs, wanted: Specs) -> Iterator[str]:
 
 def _settings(spec: Spec) -> dict[str, object]:
     settings = dict(vars(spec))
-    fields = {f"field {path_name(p)!r}": field for p, field in leaves(settings.pop("fields", {}))}
+    if declared := declared_fields(spec):
+        del settings["fields"]
+    fields = {f"field {path_name(p)!r}": field for p, field in leaves(declared)}
     return {"kind": type(spec).__name__, **settings, **fields}

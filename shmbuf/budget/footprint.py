@@ -12,7 +12,8 @@ from shmbuf.budget.heaps import Heaps
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST
 from shmbuf.format.geometry import MOST_ROOM_BYTES
-from shmbuf.format.layout import Backing, BufferLayout, Layout, Needs, layout_of, needs_of
+from shmbuf.format.layout import Backing, BufferLayout, Layout, layout_of, needs_of
+from shmbuf.format.regions import Needs
 from shmbuf.format.rows import round_up
 from shmbuf.format.snapshot import saving_bytes
 from shmbuf.spec.specs import MAX_PEERS, Specs, is_elastic

@@ -12,21 +12,31 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_EXTRAS = ("ids", "weights", "discounts", "mask")
+_EXTRAS = ("ids", "weights", "discounts", "mask", "step_ids", "sources")
 
 
 class Batch(Mapping[str, Any]):
     """Sampled rows by field, nested as declared, with rows along axis 0.
 
     ``ids`` name the rows. ``weights`` are importance weights, with priorities. ``discounts`` are
-    ``gamma ** k`` for the k steps summed, with episodes. ``mask`` marks a sequence's real steps.
-    Those that do not apply are None.
+    ``gamma ** k`` for the k steps summed, with episodes. ``mask`` marks a sequence's real steps,
+    and ``step_ids`` has their ids, with -1 for padding. ``sources`` has each row's index into the
+    shares of a `BatchSpec`. Those that do not apply are None.
 
-    Once JAX is imported it is a pytree, whose leaves are the fields and those four. The fields at
+    Once JAX is imported it is a pytree, whose leaves are the fields and those six. The fields at
     the paths in ``bfloat16``, which NumPy sees as their bits, are leaves of that dtype.
     """
 
-    __slots__ = ("_bfloat16", "_fields", "discounts", "ids", "mask", "weights")
+    __slots__ = (
+        "_bfloat16",
+        "_fields",
+        "discounts",
+        "ids",
+        "mask",
+        "sources",
+        "step_ids",
+        "weights",
+    )
 
     def __init__(
         self,
@@ -35,6 +45,9 @@ class Batch(Mapping[str, Any]):
         weights: NDArray[np.float32] | None = None,
         discounts: NDArray[np.float32] | None = None,
         mask: NDArray[np.bool_] | None = None,
+        step_ids: NDArray[np.int64] | None = None,
+        sources: NDArray[np.int64] | None = None,
+        *,
         bfloat16: Collection[Path] = (),
     ) -> None:
         self._fields = fields
@@ -42,11 +55,14 @@ class Batch(Mapping[str, Any]):
         self.weights = weights
         self.discounts = discounts
         self.mask = mask
+        self.step_ids = step_ids
+        self.sources = sources
         self._bfloat16 = bfloat16
 
     def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
-        """An older pickle has no ``_bfloat16``."""
-        for name, value in {"_bfloat16": (), **(state[0] or {}), **state[1]}.items():
+        """An older pickle lacks some attributes."""
+        defaults = {"_bfloat16": (), "step_ids": None, "sources": None}
+        for name, value in {**defaults, **(state[0] or {}), **state[1]}.items():
             setattr(self, name, value)
 
     def __init_subclass__(cls) -> None:

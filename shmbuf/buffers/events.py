@@ -12,7 +12,7 @@ from shmbuf.format import words
 from shmbuf.format.words import FINDINGS_KEPT
 from shmbuf.memory.segment import Segment
 from shmbuf.spec.fields import Field, leaves, path_name
-from shmbuf.spec.specs import Spec
+from shmbuf.spec.specs import Spec, declared_fields
 from shmbuf.support.forking import importing
 from shmbuf.support.text import printable
 
@@ -104,7 +104,7 @@ class _Decoder:
         self._segment = segment
         self._dump = segment.read_note("dump_note")
         self._buffers = {
-            buffer.index: (key, buffer.spec, list(leaves(getattr(buffer.spec, "fields", {}))))
+            buffer.index: (key, buffer.spec, list(leaves(declared_fields(buffer.spec))))
             for key, buffer in segment.layout.buffers.items()
         }
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmbuf.errors import SchemaError
-from shmbuf.format.layout import slot_format
+from shmbuf.format.ring_slots import slot_format
 from shmbuf.spec.fields import Field, Fields, Path, leaves, nest, path_name, storage_dtype
 from shmbuf.spec.foreign import dtype_name, to_mapping, to_numpy
 from shmbuf.support.text import listing, suggestion

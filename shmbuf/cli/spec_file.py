@@ -110,9 +110,12 @@ def _call(function: Callable[..., Any], described: object, also: Iterable[str] =
 def _value(value: Any, name: str, annotation: str) -> object:
     if annotation.endswith("| None") and (value is None or _word(value) in _NOTHING):
         return None
-    if name == "fields":
+    if name == "fields" and annotation == "Fields":
         with _at(name):
             return _fields(value)
+    if name == "replay" and isinstance(value, dict):
+        with _at(name):
+            return {key: _real(share, key) for key, share in value.items()}
     if name in _OPTION_TYPES:
         with _at(name):
             if isinstance(value, dict):

@@ -19,6 +19,7 @@ from shmbuf.spec.specs import (
     Specs,
     WeightsSpec,
     checked_specs,
+    declared_fields,
     kind_of,
 )
 
@@ -52,7 +53,10 @@ STORED_KEYS: dict[type, tuple[str, ...]] = {
 # Format 2's keys. Each is stored only where it differs from its class's default.
 LATER_KEYS: dict[type, tuple[str, ...]] = {
     ReplaySpec: ("pooled", "min_capacity", "max_bytes"),
-    Field: ("compress",),
+    BatchSpec: ("stride", "full", "fields", "threads"),
+    RingSpec: ("on_bad",),
+    Field: ("compress", "mutable"),
+    Priority: ("samplers",),
 }
 
 
@@ -69,7 +73,9 @@ def version_of(specs: Specs) -> int:
     parts: list[object] = list(specs.values())
     for spec in specs.values():
         parts += [getattr(spec, option, None) for option in _OPTION_TYPES]
-        parts += [field for _, field in leaves(getattr(spec, "fields", {}))]
+        parts += [field for _, field in leaves(declared_fields(spec))]
+        if isinstance(spec, BatchSpec) and not isinstance(spec.replay, str):
+            return 2
     return 2 if any(map(_later_keys, parts)) else 1
 
 
@@ -103,7 +109,7 @@ def _attributes(described: object) -> dict[str, Any]:
     frozen = next(keys for kind, keys in STORED_KEYS.items() if isinstance(described, kind))
     for key in (*frozen, *_later_keys(described)):
         value = getattr(described, key)
-        if key == "fields":
+        if key == "fields" and not isinstance(described, BatchSpec):
             value = [{"path": path, **_attributes(field)} for path, field in leaves(value)]
         elif key in _OPTION_TYPES and value is not None:
             value = _attributes(value)
@@ -133,7 +139,7 @@ def specs_from_plain(plain: Mapping[str, Any]) -> dict[str, Spec]:
 def _spec(plain: Mapping[str, Any]) -> Spec:
     options = dict(plain)
     spec_type = KINDS[options.pop("kind")]
-    if "fields" in options:
+    if "fields" in options and spec_type is not BatchSpec:
         options["fields"] = nest((tuple(f.pop("path")), Field(**f)) for f in options["fields"])
     for name, option_type in _OPTION_TYPES.items():
         if options.get(name) is not None:

@@ -11,9 +11,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import singledispatch
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal
 
 from shmbuf.errors import CorruptSegment, SchemaError
+from shmbuf.format.batch_slots import batches_needs
 from shmbuf.format.description import (
     check_version,
     decode_specs,
@@ -33,7 +34,9 @@ from shmbuf.format.geometry import (
 )
 from shmbuf.format.growth import elastic_sizes, holes, tree_levels
 from shmbuf.format.header import ANONYMOUS_BYTES, HEADER_BYTES, Header
-from shmbuf.format.rows import RowFormat, pack, round_up, row_format, worst_log_bytes
+from shmbuf.format.regions import REGION_ALIGNMENT, ROLE_TABLE_BYTES, Needs, Region, place
+from shmbuf.format.ring_slots import ring_needs, slot_format
+from shmbuf.format.rows import RowFormat, round_up, row_format, worst_log_bytes
 from shmbuf.format.words import (
     BLOCK_BYTES,
     CONTROL_BYTES,
@@ -41,10 +44,8 @@ from shmbuf.format.words import (
     LANE_BYTES,
     NOTE_BYTES,
     PEER_BYTES,
-    SLOT_STATE_BYTES,
     UNIT_BYTES,
 )
-from shmbuf.spec.fields import Fields, leaves
 from shmbuf.spec.specs import (
     MAX_PEERS,
     BatchSpec,
@@ -62,22 +63,14 @@ from shmbuf.spec.specs import (
 from shmbuf.support.arguments import MAX_BYTES
 
 FILE_ALIGNMENT = 4096
-REGION_ALIGNMENT = 256  # what DLPack asks of a tensor
-CACHE_LINE = 64
 LARGEST_PAGE = 64 << 10
 
 Backing = Literal["shm", "anonymous"]
 
-_ROLE_TABLE_BYTES = 8 * MAX_PEERS
 _PAGES_SHARED_BYTES = 32 << 10  # by which the place of a buffer can change its holes
 _ROWS_RECORD_BYTES = 4 << 20
 _ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices that saving works with
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-
-
-class Region(NamedTuple):
-    offset: int
-    size: int
 
 
 @dataclass(frozen=True)
@@ -151,30 +144,6 @@ class Layout:
         return sum(buffer.payload_bytes for buffer in self.buffers.values())
 
 
-class BatchFormat(NamedTuple):
-    """One slot of a double buffer: packed steps, then what a sample has besides its fields."""
-
-    rows: int
-    steps_per_row: int
-    offsets: dict[int, int]
-    step_bytes: int
-    regions: dict[str, Region]
-    slot_bytes: int
-
-
-class Needs(NamedTuple):
-    """What one buffer takes: its regions' ``sizes``, and what the plan wants to know besides."""
-
-    sizes: dict[str, int]
-    payload_bytes: int
-    contents: tuple[int, str]  # such as (4, "slots")
-    writers: int = 0  # processes
-    private_bytes: int = 0
-    private_to: Literal["one", "writers", "readers"] = "one"  # who holds those
-    record_bytes: int = 0  # the most that saving holds at once
-    geometry: Geometry | None = None
-
-
 def layout_of(
     specs: Specs,
     least_version: int = 1,
@@ -211,7 +180,7 @@ def _needs_within(spec: Spec, specs: Specs, room_bytes: int) -> Needs:
     form, tried = row_format(spec.fields, spec.episodes), spec
     while True:  # a larger max_bytes has larger tables, so advice takes a few rounds
         needs = _replay_needs(tried, specs, geometry_of(tried, form, room_bytes))
-        regions, size = _place(_buffer_sizes(needs))
+        regions, size = place(_buffer_sizes(needs))
         least = _buffer_layout(tried, 0, needs, regions, size).least_bytes + _PAGES_SHARED_BYTES
         if least <= (most := int(tried.max_bytes or least)):
             if tried is spec:
@@ -282,13 +251,13 @@ def _placed(
     specs: Specs, needs: Mapping[str, Needs], header_bytes: int, backing: Backing = "shm"
 ) -> tuple[dict[str, Region], dict[str, BufferLayout], int]:
     """The arena's own regions, each buffer's layout, and the size of all."""
-    regions, end = _place(_arena_sizes(header_bytes))
+    regions, end = place(_arena_sizes(header_bytes))
     if backing == "anonymous":
         end = _small_file_bytes(regions)
     buffers = {}
     for index, (key, spec) in enumerate(specs.items()):
         start = end
-        placed, end = _place(_buffer_sizes(needs[key]), start)
+        placed, end = place(_buffer_sizes(needs[key]), start)
         buffers[key] = _buffer_layout(spec, index, needs[key], placed, end - start)
     if end > MAX_BYTES:
         raise SchemaError(f"the buffers take {end:,} bytes, more than any machine can map")
@@ -323,14 +292,6 @@ def _stored_regions(
     return regions, start
 
 
-def _place(sizes: Mapping[str, int], start: int = 0) -> tuple[dict[str, Region], int]:
-    regions = {}
-    for name, size in sizes.items():
-        regions[name] = Region(start, size)
-        start = round_up(start + size, REGION_ALIGNMENT)
-    return regions, start
-
-
 @singledispatch
 def needs_of(spec: Spec, specs: Specs) -> Needs:
     """The needs of a buffer among those ``specs``. Each kind registers its own."""
@@ -339,32 +300,18 @@ def needs_of(spec: Spec, specs: Specs) -> Needs:
 
 @needs_of.register
 def _batches_needs(spec: BatchSpec, specs: Specs) -> Needs:
-    replay = cast(ReplaySpec, specs[spec.replay])
-    rows = row_format(replay.fields, replay.episodes)
-    slot = batch_format(spec, rows)
-    step_payload = sum(column.sampled.nbytes for column in rows.columns)
-    payload = 2 * slot.rows * slot.steps_per_row * step_payload
-    sizes = {"readers": 8, "slots": 2 * slot.slot_bytes}
-    return Needs(sizes, payload, (2, "slots"), private_bytes=16 * slot.rows)
+    return batches_needs(spec, specs)
 
 
 @needs_of.register
 def _ring_needs(spec: RingSpec, specs: Specs) -> Needs:
-    slot_bytes = slot_format(spec.fields)[1]
-    sizes = {
-        "writers": _ROLE_TABLE_BYTES,
-        "readers": _ROLE_TABLE_BYTES,
-        "states": SLOT_STATE_BYTES * spec.slots,
-        "slots": slot_bytes * spec.slots,
-    }
-    payload = field_bytes(spec.fields) * spec.slots
-    return Needs(sizes, payload, (spec.slots, "slots"), spec.writers, record_bytes=slot_bytes)
+    return ring_needs(spec)
 
 
 @needs_of.register
 def _weights_needs(spec: WeightsSpec, specs: Specs) -> Needs:
     size = slot_format(spec.fields)[1]
-    sizes = {"writers": _ROLE_TABLE_BYTES, "readers": _ROLE_TABLE_BYTES, "slots": 2 * size}
+    sizes = {"writers": ROLE_TABLE_BYTES, "readers": ROLE_TABLE_BYTES, "slots": 2 * size}
     payload = 2 * field_bytes(spec.fields)
     return Needs(
         sizes, payload, (2, "copies"), private_bytes=size, private_to="readers", record_bytes=size
@@ -382,7 +329,7 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
     }
     sizes = {
         "writers": 8 * spec.writers,
-        "readers": _ROLE_TABLE_BYTES,
+        "readers": ROLE_TABLE_BYTES,
         "lanes": LANE_BYTES * spec.writers,
         **(pool if spec.pooled else {}),
         "flags": rows,
@@ -436,28 +383,3 @@ def _saving_bytes_per_row(form: RowFormat) -> int:
         + form.final_bytes
         + _ROW_EXTRA_BYTES * (3 if form.final_bytes else 1)
     )
-
-
-def slot_format(fields: Fields) -> tuple[list[int], int]:
-    """Each field's offset in a ring's slot or a copy of the weights, and the size of that."""
-    offsets, end = [], 0
-    for _, field in leaves(fields):
-        offsets.append(end)
-        end = round_up(end + field.nbytes, CACHE_LINE)
-    return offsets, round_up(end, REGION_ALIGNMENT)
-
-
-def batch_format(spec: BatchSpec, form: RowFormat) -> BatchFormat:
-    rows = spec.batch_size * spec.updates_per_step
-    steps = spec.burn_in + spec.length if spec.length else 1
-    offsets, step_bytes = pack(dict(enumerate(column.sampled for column in form.columns)))
-    regions, slot_bytes = _place(
-        {
-            "steps": rows * steps * step_bytes,
-            "ids": 8 * rows,
-            "weights": 4 * rows,
-            "discounts": 4 * rows,
-            "mask": rows * steps if spec.length else 0,
-        }
-    )
-    return BatchFormat(rows, steps, offsets, step_bytes, regions, slot_bytes)

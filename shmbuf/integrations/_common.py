@@ -35,9 +35,10 @@ def refuse_keywords(function: str, given: Iterable[str], known: Collection[str])
 
 def buffer_fields(arena: Arena, key: str) -> Mapping[str, Any]:
     spec = arena.specs[key]
-    return (
-        buffer_fields(arena, spec.replay) if isinstance(spec, BatchSpec) else vars(spec)["fields"]
-    )
+    if isinstance(spec, BatchSpec):
+        spec = arena.specs[spec.replay if isinstance(spec.replay, str) else next(iter(spec.replay))]
+    fields: Mapping[str, Any] = vars(spec)["fields"]
+    return fields
 
 
 def bfloat16_paths(fields: Mapping[str, Any]) -> set[tuple[str, ...]]:

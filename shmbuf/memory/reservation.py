@@ -14,7 +14,7 @@ from shmbuf import _native
 from shmbuf.budget import Admission
 from shmbuf.budget.limits.kernel_files import read_table
 from shmbuf.budget.limits.shared_memory import system_v_segments
-from shmbuf.format.layout import Region
+from shmbuf.format.regions import Region
 from shmbuf.format.rows import round_up
 from shmbuf.memory.names import PENDING_PREFIX, names_in
 from shmbuf.memory.segment import Segment, wants_huge_pages

@@ -15,7 +15,8 @@ from shmbuf import _native
 from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.format import words
 from shmbuf.format.header import Header, read_header
-from shmbuf.format.layout import Layout, Region, stored_layout
+from shmbuf.format.layout import Layout, stored_layout
+from shmbuf.format.regions import Region
 from shmbuf.format.words import ENDED, GUARD_BYTE, NOTE_STRUCT, OWNER_BYTE
 from shmbuf.memory.names import Address
 from shmbuf.support.forking import importing

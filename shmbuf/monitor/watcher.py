@@ -18,7 +18,7 @@ from shmbuf.monitor.report import BufferReport, PeerReport, Report, find_bottlen
 from shmbuf.monitor.tracker import Published
 from shmbuf.peers import peer_table
 from shmbuf.peers.session import Session
-from shmbuf.spec.specs import BatchSpec
+from shmbuf.spec.specs import BatchSpec, shares_of
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Watcher:
             readers_waiting=share(
                 new.readers_waited - old.readers_waited, sum(key in peer.reads for peer in live)
             ),
-            replay=spec.replay if isinstance(spec, BatchSpec) else None,
+            replay=next(iter(shares_of(spec))) if isinstance(spec, BatchSpec) else None,
         )
 
     def _limits(self) -> tuple[Limit, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 from shmbuf import _native
 from shmbuf.errors import ShmbufError
 from shmbuf.format import words
-from shmbuf.format.layout import Region
+from shmbuf.format.regions import Region
 from shmbuf.format.words import PEER_BYTES
 from shmbuf.memory.segment import Segment
 from shmbuf.spec.specs import MAX_PEERS

@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from shmbuf.format.layout import Region
+from shmbuf.format.regions import Region
 from shmbuf.format.words import ROLE_ACTIVE, ROLE_BITS, ROLE_LEFT, ROLE_RELEASED
 from shmbuf.memory.segment import Segment
 

@@ -23,7 +23,7 @@ from shmbuf.peers.session import Session
 from shmbuf.snapshot.fields import added_fields, fill_values
 from shmbuf.snapshot.slots import SavedSlots, SlotsConversion
 from shmbuf.spec.foreign import to_mapping
-from shmbuf.spec.specs import Specs, kind_of
+from shmbuf.spec.specs import Specs, declared_fields, kind_of
 from shmbuf.support.progress import progress
 from shmbuf.support.text import listing, suggestion
 
@@ -120,7 +120,7 @@ class Snapshot:
             raise SchemaError(
                 f"fill must be a dict such as {{'replay': {{'cost': 0.0}}}}, got {fill!r:.200}"
             )
-        known = [key for key, spec in self.specs.items() if hasattr(spec, "fields")]
+        known = [key for key, spec in self.specs.items() if declared_fields(spec)]
         for key in fills:
             if key not in known:
                 raise SchemaError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.values import slot_fields
-from shmbuf.format.layout import slot_format
+from shmbuf.format.ring_slots import slot_format
 from shmbuf.format.snapshot import Kind, Record, RecordReader, require
 from shmbuf.spec.fields import Fields, Path, leaves
 from shmbuf.spec.specs import RingSpec, WeightsSpec

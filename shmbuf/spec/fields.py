@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -47,7 +47,7 @@ class Field:
     ``check`` is false. NumPy has no ``bfloat16``, so such a field is seen as its ``uint16`` bits.
 
     ``compress`` stores it losslessly compressed in a replay buffer, which is then elastic.
-    Elsewhere it is ignored.
+    ``mutable`` lets `Replay.update` change it after it was added. Elsewhere both are ignored.
     """
 
     shape: tuple[int, ...]
@@ -55,6 +55,7 @@ class Field:
     bound: float | None
     check: bool
     compress: bool = False
+    mutable: bool = False
 
     def __init__(
         self,
@@ -64,6 +65,7 @@ class Field:
         bound: float | None = None,
         check: bool = True,
         compress: bool = False,
+        mutable: bool = False,
     ) -> None:
         settle(
             self,
@@ -72,11 +74,17 @@ class Field:
             bound=None if bound is None else real_number("bound", bound, above=True),
             check=flag("check", check),
             compress=flag("compress", compress),
+            mutable=flag("mutable", mutable),
         )
         if self.nbytes > MAX_BYTES:
             raise SchemaError(f"a field of shape {self.shape} is larger than any machine can map")
         if self.bound is not None and self.dtype == "bool":
             raise SchemaError("a bool field cannot have a bound; leave bound out")
+        if self.compress and self.mutable:
+            raise SchemaError(
+                "a field cannot be both compressed and mutable, since a new value might not fit "
+                "where the old one lies; leave one out. Other fields can still be compressed"
+            )
 
     @property
     def nbytes(self) -> int:
@@ -155,10 +163,49 @@ def freeze_fields(fields: object) -> Fields:
     return frozen
 
 
-def uncompressed(fields: Fields) -> Fields:
-    if not any(field.compress for _, field in leaves(fields)):
+def without_replay_options(fields: Fields) -> Fields:
+    if not any(field.compress or field.mutable for _, field in leaves(fields)):
         return fields
-    return freeze_fields(nest((path, replace(f, compress=False)) for path, f in leaves(fields)))
+    plain = ((path, replace(f, compress=False, mutable=False)) for path, f in leaves(fields))
+    return freeze_fields(nest(plain))
+
+
+def field_names(names: object) -> tuple[str, ...]:
+    """Checks the form of a ``fields=`` that picks fields. One name stands for a list of it."""
+    if isinstance(names, str):
+        names = [names]
+    if not isinstance(names, Collection) or isinstance(names, bytes) or not len(names):
+        raise SchemaError(
+            f"fields must be a list of names, such as ['obs', 'reward']; got {names!r:.200}"
+        )
+    for name in names:
+        if not isinstance(name, str):
+            raise SchemaError(
+                f"fields must name each field by a string, with 'group/name' for a nested one; "
+                f"got {name!r:.200}"
+            )
+    plain = map(str.__str__, names)
+    return tuple(dict.fromkeys(sorted(plain) if isinstance(names, set | frozenset) else plain))
+
+
+def picked(fields: Fields, names: Iterable[str] | None) -> list[int]:
+    """The numbers of the fields that those names, of fields or of groups, pick. None picks all."""
+    paths = [path for path, _ in leaves(fields)]
+    if names is None:
+        return list(range(len(paths)))
+    members: dict[str, list[int]] = {}
+    for number, path in enumerate(paths):
+        for depth in range(1, len(path) + 1):
+            members.setdefault(path_name(path[:depth]), []).append(number)
+    numbers: set[int] = set()
+    for name in names:
+        if name not in members:
+            raise SchemaError(
+                f"there is no field {name!r:.300}; the fields are {listing(members)}."
+                f"{suggestion(name, members)}"
+            )
+        numbers.update(members[name])
+    return sorted(numbers)
 
 
 def _freeze_group(given: object, path: Path) -> Fields:

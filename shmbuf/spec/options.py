@@ -20,6 +20,8 @@ from shmbuf.support.arguments import (
 
 MAX_WINDOW = 1 << 20
 MAX_STACK = 256
+MAX_SAMPLERS = 64
+MAX_THREADS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,12 +76,14 @@ def _entries(option: str, mapping: object, example: str) -> list[tuple[str, obje
 class Priority:
     """Samples a row in proportion to ``(abs(priority) + epsilon) ** alpha``.
 
-    ``beta`` is the exponent of the importance weights where a call names none.
+    ``beta`` is the exponent of the importance weights where a call names none. ``samplers`` is
+    the most processes that sample by these priorities and update them at once.
     """
 
     alpha: float = 0.6
     beta: float = 0.4
     epsilon: float = 1e-6
+    samplers: int = 1
 
     def __post_init__(self) -> None:
         settle(
@@ -87,6 +91,7 @@ class Priority:
             alpha=real_number("alpha", self.alpha),
             beta=real_number("beta", self.beta, 0, 1),
             epsilon=real_number("epsilon", self.epsilon),
+            samplers=whole_number("samplers", self.samplers, 1, MAX_SAMPLERS),
         )
 
 

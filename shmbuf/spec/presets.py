@@ -32,6 +32,7 @@ def offpolicy(
     mean_length: int = 50,
     priority: Priority | None = None,
     pacing: Pacing | None = None,
+    threads: int = 1,
 ) -> dict[str, Spec]:
     """``"replay"``, with ``replay_buffer_n`` steps of ``num_envs`` envs, and ``"batches"``.
 
@@ -60,7 +61,9 @@ def offpolicy(
         min_capacity=min_capacity,
         max_bytes=max_bytes,
     )
-    batches = BatchSpec("replay", batch_size, updates_per_step, n_step=n_step, gamma=gamma)
+    batches = BatchSpec(
+        "replay", batch_size, updates_per_step, n_step=n_step, gamma=gamma, threads=threads
+    )
     return checked_specs({"replay": replay, "batches": batches})
 
 
@@ -74,6 +77,7 @@ def appo(
     *,
     writers: int = 1,
     when_full: Literal["block", "drop_oldest"] = "block",
+    on_bad: Literal["drop", "mask"] = "drop",
 ) -> dict[str, Spec]:
     """``"rollouts"``: a ring whose slots each hold ``steps_per_env`` steps of ``num_envs`` envs."""
     envs, steps = whole_number("num_envs", num_envs), whole_number("steps_per_env", steps_per_env)
@@ -85,5 +89,7 @@ def appo(
     fields |= dict.fromkeys(("log_probs", "rewards", "dones", "truncated"), Field((envs, steps)))
     fields |= {f"last_{name}": Field((envs, size)) for name, size in observed.items()}
     slots = whole_number("num_slots", num_slots)
-    ring = RingSpec(fields, slots, envs=envs, steps=steps, when_full=when_full, writers=writers)
+    ring = RingSpec(
+        fields, slots, envs=envs, steps=steps, when_full=when_full, writers=writers, on_bad=on_bad
+    )
     return {"rollouts": ring}

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias
 
 from shmbuf.errors import SchemaError
 from shmbuf.spec.columns import Role, resolve_parts
-from shmbuf.spec.fields import Field, Fields, freeze_fields, leaves, uncompressed
-from shmbuf.spec.options import MAX_WINDOW, Episodes, Pacing, Priority
+from shmbuf.spec.fields import (
+    Field,
+    Fields,
+    field_names,
+    freeze_fields,
+    leaves,
+    path_name,
+    picked,
+    without_replay_options,
+)
+from shmbuf.spec.foreign import to_mapping
+from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW, Episodes, Pacing, Priority
+from shmbuf.spec.shares import check_sources_agree, checked_shares
 from shmbuf.support.arguments import (
     MAX_BYTES,
     flag,
@@ -86,7 +97,23 @@ class ReplaySpec(Spec, kind="replay"):
         _check_size(f"{self.capacity:,} rows", self.capacity, self.fields)
         self._check_capacity()
         self._check_elastic()
+        self._check_mutable()
         check_pacing(self, rows_per_sample=1)
+
+    def _check_mutable(self) -> None:
+        parts = resolve_parts(self.fields, self.episodes)
+        shared = {*parts.stored_once, *(parts.sources[index] for index in parts.stored_once)}
+        for index, (path, field) in enumerate(leaves(self.fields)):
+            if field.mutable and parts.roles.get(index) == Role.END_FLAG:
+                raise SchemaError(
+                    f"{path_name(path)!r} cannot be mutable, since it ends episodes, and their "
+                    "ends are settled when rows are added. Keep what changes in another field"
+                )
+            if field.mutable and index in shared:
+                raise SchemaError(
+                    f"{path_name(path)!r} cannot be mutable, since with store_once two rows share "
+                    "its value. Leave the pair out of next_of, or turn store_once off"
+                )
 
     def _check_capacity(self) -> None:
         steps = _least_steps(self)
@@ -134,10 +161,12 @@ class ReplaySpec(Spec, kind="replay"):
 class BatchSpec(Spec, kind="batches"):
     """A double buffer: two slots of ``updates_per_step`` minibatches sampled from ``replay``.
 
-    The options are those of `Replay.sample` or, with ``length``, of `Replay.sample_sequences`.
+    ``replay`` is a replay buffer's key, or a dict that gives each of several its share of every
+    minibatch. The options are those of `Replay.sample` or, with ``length``, of
+    `Replay.sample_sequences`.
     """
 
-    replay: str
+    replay: str | Mapping[str, float]
     batch_size: int
     updates_per_step: int = 1
     _: KW_ONLY
@@ -146,16 +175,26 @@ class BatchSpec(Spec, kind="batches"):
     beta: float | None = None
     length: int | None = None
     burn_in: int = 0
+    stride: int = 1
+    full: bool = False
+    fields: Sequence[str] | None = None
+    threads: int = 1
 
     def __post_init__(self) -> None:
         settle(
             self,
-            replay=label("the key of a BatchSpec's replay buffer", self.replay),
+            replay=label("the key of a BatchSpec's replay buffer", self.replay)
+            if to_mapping(self.replay) is None
+            else checked_shares(self.replay),
             batch_size=whole_number("batch_size", self.batch_size),
             updates_per_step=whole_number("updates_per_step", self.updates_per_step, 1, 1 << 16),
             n_step=whole_number("n_step", self.n_step, 1, MAX_WINDOW),
             gamma=real_number("gamma", self.gamma, 0, 1),
             burn_in=whole_number("burn_in", self.burn_in, 0, MAX_WINDOW),
+            stride=whole_number("stride", self.stride, 1, MAX_WINDOW),
+            full=flag("full", self.full),
+            fields=None if self.fields is None else field_names(self.fields),
+            threads=whole_number("threads", self.threads, 1, MAX_THREADS),
         )
         whole_number("batch_size * updates_per_step", self.batch_size * self.updates_per_step)
         if self.beta is not None:
@@ -164,8 +203,9 @@ class BatchSpec(Spec, kind="batches"):
             settle(self, length=whole_number("length", self.length, 1, MAX_WINDOW))
             if self.n_step > 1:
                 raise SchemaError("a sequence holds single steps: give n_step or length, not both")
-        elif self.burn_in:
-            raise SchemaError("burn_in is for sequences: give length too")
+        elif self.burn_in or self.stride > 1 or self.full:
+            option = "burn_in" if self.burn_in else "full" if self.full else "stride"
+            raise SchemaError(f"{option} is for sequences: give length too")
 
 
 @dataclass(frozen=True)
@@ -174,6 +214,9 @@ class RingSpec(Spec, kind="ring"):
 
     ``envs`` and ``steps`` are the sizes of axes 0 and 1 in the fields that have them, so that the
     guard can name an env and a step. ``steps`` defaults to the commonest size of axis 1.
+
+    Under quarantine a rollout with a bad value is dropped or, with ``on_bad="mask"``, delivered
+    with its bad envs zeroed, and false in `Slot.valid`.
     """
 
     fields: Fields
@@ -183,11 +226,13 @@ class RingSpec(Spec, kind="ring"):
     steps: int | None = None
     when_full: Literal["block", "drop_oldest"] = "block"
     writers: int = 1
+    on_bad: Literal["drop", "mask"] = "drop"
 
     def __post_init__(self) -> None:
         settle(
             self,
-            fields=uncompressed(freeze_fields(self.fields)),
+            fields=without_replay_options(freeze_fields(self.fields)),
+            on_bad=one_of("on_bad", self.on_bad, ("drop", "mask")),
             slots=whole_number("slots", self.slots, 1, MAX_SLOTS),
             when_full=one_of("when_full", self.when_full, ("block", "drop_oldest")),
             writers=whole_number("writers", self.writers, 1, MAX_PEERS),
@@ -205,6 +250,8 @@ class RingSpec(Spec, kind="ring"):
         if self.envs is None:
             if self.steps is not None:
                 raise SchemaError("steps is the axis after the envs: give envs too")
+            if self.on_bad == "mask":
+                raise SchemaError("on_bad='mask' zeroes single envs: give envs, the size of axis 0")
             return
         envs = whole_number("envs", self.envs)
         if not any(shape[:1] == (envs,) for shape in shapes):
@@ -223,7 +270,7 @@ class WeightsSpec(Spec, kind="weights"):
     fields: Fields
 
     def __post_init__(self) -> None:
-        settle(self, fields=uncompressed(freeze_fields(self.fields)))
+        settle(self, fields=without_replay_options(freeze_fields(self.fields)))
         _check_size("two copies", 2, self.fields)
 
 
@@ -232,6 +279,16 @@ Specs: TypeAlias = Mapping[str, Spec]
 
 def kind_of(spec: Spec) -> str:
     return next(kind for kind, spec_type in KINDS.items() if isinstance(spec, spec_type))
+
+
+def declared_fields(spec: Spec) -> Fields:
+    """A double buffer declares none: its ``fields`` only picks among its sources'."""
+    return {} if isinstance(spec, BatchSpec) else getattr(spec, "fields", {})
+
+
+def shares_of(spec: BatchSpec) -> Mapping[str, float]:
+    """The keys of the replay buffers that it samples from, each with its share."""
+    return {spec.replay: 1.0} if isinstance(spec.replay, str) else spec.replay
 
 
 def field_bytes(fields: Fields) -> int:
@@ -343,12 +400,28 @@ def checked_specs(specs: object) -> dict[str, Spec]:
                 f"got {spec!r:.200}"
             )
         if isinstance(spec, BatchSpec):
-            if spec.replay not in replays:
-                raise SchemaError(
-                    f"{key!r} samples from {spec.replay!r}, but the replay buffers are "
-                    f"{listing(replays)}.{suggestion(spec.replay, map(str, replays))}"
-                )
-            replay = replays[spec.replay]
-            check_sampling(replay, n_step=spec.n_step, sequences=bool(spec.length), beta=spec.beta)
-            check_pacing(replay, spec.batch_size * spec.updates_per_step)
+            _check_batches(key, spec, replays)
     return dict(specs)
+
+
+def _check_batches(key: str, spec: BatchSpec, replays: Mapping[str, ReplaySpec]) -> None:
+    shares = shares_of(spec)
+    for source in shares:
+        if source not in replays:
+            raise SchemaError(
+                f"{key!r} samples from {source!r}, but the replay buffers are "
+                f"{listing(replays)}.{suggestion(source, map(str, replays))}"
+            )
+    prioritized = any(replays[source].priority for source in shares)
+    for source, share in shares.items():
+        replay, beta = replays[source], None if prioritized else spec.beta
+        try:
+            picked(replay.fields, spec.fields)
+            check_sampling(replay, n_step=spec.n_step, sequences=bool(spec.length), beta=beta)
+            check_pacing(replay, math.ceil(share * spec.batch_size * spec.updates_per_step))
+        except SchemaError as error:
+            if len(shares) == 1:
+                raise
+            raise SchemaError(f"{key!r} samples from {source!r}: {error}") from None
+    forms = {source: (replays[source].fields, replays[source].episodes) for source in shares}
+    check_sources_agree(key, forms, spec.fields)

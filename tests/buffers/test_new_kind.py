@@ -9,7 +9,8 @@ import shmbuf
 from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.kinds import STATES
 from shmbuf.format.description import STORED_KEYS
-from shmbuf.format.layout import Needs, needs_of
+from shmbuf.format.layout import needs_of
+from shmbuf.format.regions import Needs
 from shmbuf.format.snapshot import Record
 from shmbuf.spec.specs import KINDS, Spec
 

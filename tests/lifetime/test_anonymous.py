@@ -274,7 +274,7 @@ def test_the_kernels_settings_for_system_v_refuse_by_name(tmp_path):
 def test_only_the_ranges_asked_for_get_memory_with_or_without_the_newer_calls(backing):
     in_container(f"""
         from shmbuf.budget import admit
-        from shmbuf.format.layout import Region
+        from shmbuf.format.regions import Region
         from shmbuf.memory import draft, reservation
         from shmbuf.memory.names import Address
         ranges = [Region(0, MIB), Region(3 * MIB, 6 * MIB), Region(20 * MIB, 65536)]

@@ -51,5 +51,5 @@ class Minibatches(Sequence[Batch]):
             None if array is None else array[rows]
             for array in (whole.ids, whole.weights, whole.discounts, whole.mask)
         ]
-        extras.append(whole._bfloat16)
-        return Batch(nest((path, array[rows]) for path, array in self._arrays), *extras)
+        fields = nest((path, array[rows]) for path, array in self._arrays)
+        return Batch(fields, *extras, bfloat16=whole._bfloat16)

@@ -21,10 +21,11 @@ from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.values import field_view
 from shmbuf.errors import PeerDied
 from shmbuf.format import words
-from shmbuf.format.layout import Region, batch_format
+from shmbuf.format.batch_slots import batch_format
+from shmbuf.format.regions import Region
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import nest
-from shmbuf.spec.specs import BatchSpec
+from shmbuf.spec.specs import BatchSpec, shares_of
 from shmbuf.support.deadline import Deadline
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def _run(work: list[Callable[[], None]]) -> None:
 class BatchesState(BufferState[BatchSpec]):
     def __init__(self, session: Session, key: str) -> None:
         super().__init__(session, key)
-        self.replay = ReplayState.of(session, self.spec.replay)
+        self.replay = ReplayState.of(session, next(iter(shares_of(self.spec))))
         self.form = batch_format(self.spec, self.replay.storage.form)
         self.set_beta(self.spec.beta)
         self.seeds = seeds(None)
@@ -99,7 +100,7 @@ class BatchesState(BufferState[BatchSpec]):
             part("weights", "float32") if spec.priority else None,
             part("discounts", "float32") if spec.episodes and not self.spec.length else None,
             part("mask", "bool").reshape(leading) if self.spec.length else None,
-            self.replay.storage.bfloat16,
+            bfloat16=self.replay.storage.bfloat16,
         )
 
     def _pack(self) -> None:
@@ -147,7 +148,9 @@ class BatchesState(BufferState[BatchSpec]):
         """
         slot = self._slots[index]
         ids = np.frombuffer(bytearray(slot.ids.data), np.int64)
-        whole = Batch(dict(slot), ids, slot.weights, slot.discounts, slot.mask, slot._bfloat16)
+        whole = Batch(
+            dict(slot), ids, slot.weights, slot.discounts, slot.mask, bfloat16=slot._bfloat16
+        )
         return Minibatches(self._blocks[index], whole, self.spec.batch_size)
 
     def _note_starved(self, wait_reason: str) -> None:

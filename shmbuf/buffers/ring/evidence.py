@@ -15,7 +15,7 @@ from shmbuf.buffers.ring.slot import SlotStatus
 from shmbuf.buffers.ring.slots import Slots
 from shmbuf.buffers.spool import Spool
 from shmbuf.format.dump import Evidence
-from shmbuf.format.layout import slot_format
+from shmbuf.format.ring_slots import slot_format
 from shmbuf.spec.fields import Field, leaves, path_name
 from shmbuf.spec.specs import leading_axes
 

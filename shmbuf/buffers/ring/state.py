@@ -15,7 +15,7 @@ from shmbuf.buffers.ring.slot import Slot
 from shmbuf.buffers.ring.slots import Slots
 from shmbuf.buffers.values import slot_fields
 from shmbuf.format import words
-from shmbuf.format.layout import slot_format
+from shmbuf.format.ring_slots import slot_format
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import Field, leaves
 from shmbuf.spec.specs import RingSpec, leading_axes

@@ -23,7 +23,7 @@ from shmbuf.buffers.checks import Placed, checklist, element_of, value_of
 from shmbuf.buffers.values import slot_fields
 from shmbuf.errors import BadValue
 from shmbuf.format import words
-from shmbuf.format.layout import slot_format
+from shmbuf.format.ring_slots import slot_format
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import leaves, path_name
 from shmbuf.spec.specs import WeightsSpec
