@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from bench.report import quantity
-from bench.run import MEMCPY, OURS, SMALL_PAGES
+from bench.run import LIMIT, MEMCPY, OURS, SMALL_PAGES
 
 PANELS = 8
 COLOURS = {OURS: "#1f6fd0", SMALL_PAGES: "#9cc3f0", MEMCPY: "#dcdfe3"}
@@ -14,6 +14,7 @@ def _panel(axes, line):
     rates = {
         name: figure.median if line.unit == "/s" else 1 / figure.median
         for name, figure in line.figures.items()
+        if name != LIMIT  # a loop in C is no choice for a Python program
     }
     names = sorted(rates, key=rates.get)
     colours = [COLOURS.get(name, PEER_COLOUR) for name in names]

@@ -6,13 +6,16 @@ turning arrays into the buffer's own types, is done outside that call.
 
 import contextlib
 import copy
+import itertools
 import math
+import mmap
 from functools import partial
 
 import numpy as np
 
 import shmbuf
-from bench.run import OURS, SMALL_PAGES, allocate
+from bench import limits
+from bench.run import LIMIT, OURS, SMALL_PAGES, allocate
 from bench.workloads import POOL_ROWS
 
 
@@ -248,9 +251,117 @@ class PackedTensor(Buffer):
         return {n: part.numpy() for n, part in zip(self.workload.shapes, sampled, strict=True)}
 
 
+class NumPyShared(Buffer):
+    """One array of packed rows on shared memory, and a cursor, with no lock and no checks.
+
+    `concatenate` writes straight into the array, `take` gathers without testing its indices, a slot
+    is filled in place, and the fields are strided views of the rows.
+    """
+
+    name, module, quick = "NumPy on shared memory", "numpy", True
+
+    def __init__(self, workload, capacity):
+        super().__init__(workload, capacity)
+        self.stack, self.random = contextlib.ExitStack(), np.random.default_rng(0)
+        self.storage = self.memory(4 * workload.width * capacity).view("f4").reshape(capacity, -1)
+        self.added = memoryview(mmap.mmap(-1, 8)).cast("q")
+        ends = np.cumsum([math.prod(shape) for shape in workload.shapes.values()]).tolist()
+        self.columns = [np.s_[:, start:end] for start, end in itertools.pairwise([0, *ends])]
+
+    def memory(self, size):
+        return np.frombuffer(mmap.mmap(-1, size), np.uint8)
+
+    def parts(self, rows):
+        return [rows[name].reshape(len(rows["obs"]), -1) for name in self.workload.shapes]
+
+    def adder(self, rows):
+        parts, count = self.parts(rows), len(rows["obs"])
+        flat = [part[0] for part in parts]
+        concatenate, storage, added = np.concatenate, self.storage, self.added
+        capacity = self.capacity
+
+        def add():
+            start = added[0] % capacity
+            concatenate(parts, 1, storage[start : start + count])
+            added[0] += count
+
+        def add_one():
+            concatenate(flat, 0, storage[added[0] % capacity])
+            added[0] += 1
+
+        return add if count > 1 else add_one
+
+    def sampler(self, count, out=None):
+        random, take = self.random.random, self.storage.take
+        added, capacity, columns = self.added, self.capacity, self.columns
+
+        def sample():
+            drawn = (random(count) * min(added[0], capacity)).astype(np.intp)
+            rows = take(drawn, 0, out, "clip")
+            return [rows[column] for column in columns]
+
+        return sample
+
+    def slot_filler(self, count):
+        return self.sampler(count, np.zeros((count, self.workload.width), np.float32))
+
+    def fields(self, sampled):
+        return dict(zip(self.workload.shapes, sampled, strict=True))
+
+    def close(self):
+        self.stack.close()
+        super().close()
+
+
+class NumPyJoined(NumPyShared):
+    """The fastest way found to add one row from Python. It writes bytes, and so cannot cast."""
+
+    name = "NumPy, bytes joined"
+
+    def adder(self, rows):
+        if len(rows["obs"]) > 1:
+            return super().adder(rows)
+        parts, join, memory = self.parts(rows), b"".join, memoryview(self.storage).cast("B")
+        added, capacity, size = self.added, self.capacity, 4 * self.workload.width
+
+        def add_one():
+            start = added[0] % capacity * size
+            memory[start : start + size] = join(parts)
+            added[0] += 1
+
+        return add_one
+
+
+class Bare(NumPyShared):
+    """The limit. It adds rows that are packed already, and leaves what it samples packed."""
+
+    name = LIMIT
+
+    def memory(self, size):
+        return self.stack.enter_context(limits.memory(size))
+
+    def fill(self, rows=None):
+        packed = np.hstack(self.parts(self.workload.pool))
+        self.storage.reshape(-1, *packed.shape)[:] = packed
+
+    def adder(self, rows):
+        return limits.Append(self.storage, np.hstack(self.parts(rows)))
+
+    def sampler(self, count, **options):
+        return limits.Gather(self.storage, count, **options)
+
+    def slot_filler(self, count):
+        return self.sampler(count)
+
+    def fields(self, sampled):
+        return super().fields([sampled[column] for column in self.columns])
+
+
 BOTH_PAGE_SIZES = (Shmbuf, ShmbufSmallPages)
-PEERS = (Cpprb, CpprbShared, TorchRL, StableBaselines, PackedTensor)
-SHARED_PEERS = (CpprbShared, TorchRLShared, PackedTensor)
+PEERS = (Cpprb, CpprbShared, TorchRL, StableBaselines, PackedTensor, NumPyShared, Bare)
+SHARED_PEERS = (CpprbShared, TorchRLShared, PackedTensor, NumPyJoined)
+CPPRB = (Cpprb.name, CpprbShared.name)
+LIBRARIES = (*CPPRB, TorchRL.name, StableBaselines.name, PackedTensor.name)
 
 
 @contextlib.contextmanager

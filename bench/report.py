@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import shmbuf
-from bench.run import OURS, SMALL_PAGES, allocate
+from bench.run import LIMIT, OURS, SMALL_PAGES, allocate
 
 JSON_VERSION = 1
 PACKAGES = (
@@ -58,23 +58,37 @@ def _target(line):
         return f"< {quantity(line.under, line.unit)}"
     if line.over is not None:
         return f"≥ {quantity(line.over, line.unit)}"
-    if line.within:
-        return f"≤ {line.within:g}x time"
-    return f"≥ {line.faster:g}x" if line.faster else ""
+    if not (line.within or line.faster):
+        return ""
+    target = f"≤ {line.within:g}x time" if line.within else f"≥ {line.faster:g}x"
+    if line.held_to:
+        target += f" {line.target_rival or line.held_to[0]}"
+    return target + (f", or ≤ {line.near_limit:g}x the limit" if line.near_limit else "")
+
+
+def _result(line):
+    result = {True: "met", False: "MISSED", None: ""}[line.met]
+    if result and line.target_rival not in (line.rival, None):
+        result += f", {number(line.ratio_to(line.target_rival))}x"
+    return result
 
 
 def summary(lines):
-    header = ["Case", "shmbuf", "p99", "No huge pages", "Fastest peer", "Ratio", "Target", "Result"]
+    header = [
+        *("Case", "shmbuf", "p99", "No huge pages", "Limit, and time over it"),
+        *("Fastest peer, or baseline", "Ratio", "Target", "Result"),
+    ]
     rows = [
         [
             line.case + " *" * line.reduced,
             _median(line, OURS),
             _p99(line.figures[OURS]),
             _median(line, SMALL_PAGES),
+            f"{_median(line, LIMIT)}, {number(line.over_limit)}x" if line.over_limit else "",
             f"{_median(line, line.rival)}, {line.rival}" if line.rival else "",
             f"{number(line.ratio)}x{' time' * line.ratio_is_of_time}" if line.rival else "",
             _target(line),
-            {True: "met", False: "MISSED", None: ""}[line.met],
+            _result(line),
         ]
         for line in lines
     ]

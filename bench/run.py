@@ -13,6 +13,7 @@ SHARE_OF_BUDGET = 0.7
 OURS = "shmbuf"
 SMALL_PAGES = "shmbuf, no huge pages"
 MEMCPY = "memcpy"
+LIMIT = "bare C loop"
 
 
 class Run:
@@ -28,7 +29,7 @@ class Run:
 
     @property
     def turn_seconds(self):
-        return max(0.03, (0.3 if self.full else 0.2) * self.scale)
+        return max(0.03, (0.3 if self.full else 0.12) * self.scale)
 
     def available(self, peers):
         """Those of the peers that take part. They are imported now, so that `fit` counts them."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from bench import turns
 from bench.lines import Figure, Line
-from bench.replays import SHARED_PEERS, Shmbuf, opened, sized
+from bench.replays import LIBRARIES, SHARED_PEERS, Shmbuf, opened, sized
 from bench.timing import Turn, time_calls_until
 from bench.workers import Worker, together
 from bench.workloads import CAPACITY, POOL_ROWS, SMALL
@@ -53,4 +53,5 @@ def test_one_writer_and_one_reader(run, race):
             calls = [sides[side] for sides in rounds]
             figures[name] = Figure.of([1 / each.mean() for each in calls], np.hstack(calls))
         case = f"small, a writer and a reader: {what}"
-        race.record(Line(case, figures, unit="/s", faster=target, charted=True, **size))
+        options = {"faster": target, "held_to": LIBRARIES, "charted": True}
+        race.record(Line(case, figures, unit="/s", **options, **size))

@@ -7,12 +7,13 @@ import pytest
 
 from bench import turns
 from bench.lines import Line
-from bench.replays import PEERS, Shmbuf, opened, sized
+from bench.replays import CPPRB, LIBRARIES, PEERS, Shmbuf, opened, sized
 from bench.run import MEMCPY, OURS, SMALL_PAGES
 from bench.timing import Turn, spin
 from bench.workloads import G1, g1_capacity, g1_specs
 
 ROW_BYTES = 4 * G1.width
+HEADLINE = {"held_to": CPPRB, "near_limit": 1.1, "charted": True}
 
 
 @pytest.fixture(scope="module")
@@ -28,35 +29,34 @@ def memory(buffers):
     return np.arange(words, dtype=np.int64).view(np.uint8)
 
 
-def test_g1_add(run, race, buffers, memory, one_core):
+def test_g1_add(run, race, buffers, one_core):
     adds = {
-        name: turns.adding(race, name, buffer, G1.envs, 200) for name, buffer in buffers.items()
+        name: turns.adding(race, name, buffer, G1.envs, 100) for name, buffer in buffers.items()
     }
-    adds[MEMCPY] = turns.copying(race, MEMCPY, memory, G1.envs * ROW_BYTES, 200, into=True)
     size = sized(buffers, g1_capacity(run))
-    race.record(Line.of("G1: add 2,048 rows", race.times(adds), faster=1.8, charted=True, **size))
+    race.record(Line.of("G1: add 2,048 rows", race.times(adds), faster=2, **HEADLINE, **size))
 
 
-def test_g1_sample(run, race, buffers, memory, one_core):
+def test_g1_sample(run, race, buffers, one_core):
     count = min(8192, buffers[OURS].capacity)
-    samples = {n: turns.sampling(race, n, buffer, count, 40) for n, buffer in buffers.items()}
-    samples[MEMCPY] = turns.copying(race, MEMCPY, memory, count * ROW_BYTES, 40, into=False)
+    samples = {n: turns.sampling(race, n, buffer, count, 16) for n, buffer in buffers.items()}
     case, size = f"G1: sample {count:,} rows", sized(buffers, g1_capacity(run))
-    race.record(Line.of(case, race.times(samples), faster=2.5, charted=True, **size))
+    race.record(Line.of(case, race.times(samples), faster=3, **HEADLINE, **size))
 
 
 def test_g1_fill_slot(run, race, buffers, memory, one_core):
     count, fills = turns.Learner(buffers[OURS]).rows, {}
     for name, buffer in buffers.items():
         if isinstance(buffer, Shmbuf):
-            fills[name] = turns.Learner(buffer).turn(run.scaled(12, least=4))
+            fills[name] = turns.Learner(buffer).turn(run.scaled(4, least=4))
         else:
-            fills[name] = turns.sampling(race, name, buffer, count, 12, buffer.slot_filler)
-    fills[MEMCPY] = turns.copying(race, MEMCPY, memory, count * ROW_BYTES, 12, into=False)
+            fills[name] = turns.sampling(race, name, buffer, count, 4, buffer.slot_filler)
+    fills[MEMCPY] = turns.copying(race, MEMCPY, memory, count * ROW_BYTES, 4)
     times, size = race.times(fills), sized(buffers, g1_capacity(run))
+    case = f"G1: fill a slot of {count:,} rows"
     with_limit = {name: times[name] for name in (OURS, SMALL_PAGES, MEMCPY)}
     race.record(
-        Line.of(f"G1: fill a slot of {count:,} rows", times, faster=4, charted=True, **size),
+        Line.of(case, times, faster=4, held_to=LIBRARIES, charted=True, **size),
         Line.of("G1: that fill against memcpy", with_limit, against=MEMCPY, within=1.3, **size),
     )
 

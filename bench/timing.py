@@ -1,5 +1,6 @@
 """Contenders take turns, so that a drift in the machine's speed reaches all of them alike."""
 
+import abc
 import gc
 import itertools
 import time
@@ -19,8 +20,21 @@ class Turn(NamedTuple):
     check: Callable = lambda: None
 
 
+class SelfTimed(abc.ABC):
+    """A call that times itself, so that Python's own time is left out."""
+
+    @abc.abstractmethod
+    def times(self, count):
+        """As `time_calls`."""
+
+    def __call__(self):
+        return self.times(1)[1]
+
+
 def time_calls(call, count):
     """The seconds of each call, with one reading of the clock in each, and the last result."""
+    if isinstance(call, SelfTimed):
+        return call.times(count)
     clock, result = time.perf_counter_ns, None
     stamps = []
     note = stamps.append

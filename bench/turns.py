@@ -23,7 +23,9 @@ def adding(race, name, buffer, rows_per_call, calls, single=False):
 def check_sample(buffer, count, sampled):
     batch = buffer.fields(sampled)
     buffer.workload.check(batch, count)
-    assert len(set(origins(batch))) > min(count, POOL_ROWS) / 4, "the sample repeats a few rows"
+    assert len(np.unique(origins(batch))) > min(count, POOL_ROWS) / 4, (
+        "the sample repeats a few rows"
+    )
 
 
 def sampling(race, name, buffer, count, calls, sampler=None):
@@ -31,14 +33,14 @@ def sampling(race, name, buffer, count, calls, sampler=None):
     return race.calls(name, call, calls, partial(check_sample, buffer, count))
 
 
-def copying(race, name, memory, nbytes, calls, *, into):
-    """Contiguous copies between one block and successive stretches of a larger ``memory``."""
+def copying(race, name, memory, nbytes, calls):
+    """Contiguous copies into one block from successive stretches of a larger ``memory``."""
     block = np.random.default_rng(0).integers(0, 256, nbytes, np.uint8)
     stretches = itertools.cycle(memory[: len(memory) // nbytes * nbytes].reshape(-1, nbytes))
 
     def copy():
         stretch = next(stretches)
-        np.copyto(stretch, block) if into else np.copyto(block, stretch)
+        np.copyto(block, stretch)
         return stretch
 
     def check(stretch):

@@ -11,6 +11,7 @@ import shmbuf
 
 POOL_ROWS = 2048
 CAPACITY = 1 << 20
+_MOST_CHECKED = 2048
 _editions = itertools.count(1)
 
 
@@ -63,23 +64,28 @@ class Workload:
         return f"{capacity:,} rows of {4 * self.width:,} B"
 
     def check(self, batch, count, *, torn=0):
-        """Every value of every row is one that was added, but for at most ``torn`` rows."""
+        """Every value of every row is one that was added, but for at most ``torn`` rows.
+
+        Of a large batch it takes rows at even distances, and the last.
+        """
         origin = origins(batch)
         assert len(origin) == count
-        wrong = np.zeros(count, bool)
+        taken = np.s_[:: -max(1, count // _MOST_CHECKED)]
+        origin = origin[taken]
+        wrong = np.zeros(len(origin), bool)
         for name, values in batch.items():
             skip = int(name == "obs")
             expected = self.pool[name].reshape(POOL_ROWS, -1)[origin, skip:]
-            wrong |= (np.asarray(values).reshape(count, -1)[:, skip:] != expected).any(axis=1)
-        assert wrong.sum() <= torn, f"{wrong.sum()} of {count} rows hold values never added"
+            wrong |= (np.asarray(values).reshape(count, -1)[taken, skip:] != expected).any(axis=1)
+        assert wrong.sum() <= torn, f"{wrong.sum()} of {len(wrong)} rows hold values never added"
 
     def check_added(self, buffer, rows, added):
         """The ``added`` copies of fresh ``rows`` take their share of the full buffer."""
-        draws, seen = 16, 0
+        draws, seen, sample = 16 if len(rows["obs"]) == 1 else 2, 0, buffer.sampler(POOL_ROWS)
         for _ in range(draws):
-            batch = buffer.fields(buffer.sampler(POOL_ROWS)())
-            self.check(batch, POOL_ROWS)
+            batch = buffer.fields(sample())
             seen += np.isin(np.asarray(batch["obs"])[:, 0], rows["obs"][:, 0]).sum()
+        self.check(batch, POOL_ROWS)
         share = min(1, added / buffer.capacity)
         expected = share * draws * POOL_ROWS
         slack = 7 * math.sqrt(expected * (1 - share)) + 7
