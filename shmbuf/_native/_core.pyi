@@ -94,14 +94,14 @@ class Store:
         count: int,
         seed: int,
         options: tuple[Any, ...],
-        out: tuple[NDArray[Any], ...] | None,
+        beta: float | None,
+        out: object,
         checked_peers: bool,
         /,
     ) -> tuple[Any, ...] | int: ...
     def fill(
         self,
-        count: int,
-        minibatch: int,
+        segments: NDArray[Any],
         seed: int,
         options: tuple[Any, ...],
         regions: dict[str, Any],
@@ -109,7 +109,10 @@ class Store:
         step_bytes: int,
         /,
     ) -> int: ...
-    def fetch(self, ids: NDArray[Any], /) -> tuple[dict[str, Any], int] | int: ...
+    def fetch(
+        self, ids: NDArray[Any], picked: bytes | None, /
+    ) -> tuple[dict[str, Any], int] | int: ...
+    def become_sampler(self) -> None: ...
     def choose_episodes(self, seed: int, min_steps: int, /) -> list[tuple[int, int]] | int: ...
     def lane(self, index: int, /) -> tuple[int, ...]: ...
     def locate(self, lane: int, position: int, /) -> tuple[int, int, int, int]: ...
@@ -156,13 +159,16 @@ class Writer:
     def __new__(cls, store: Store, lane: int, ticket: int, gauges: Gauges = ..., /) -> Self: ...
     def add(
         self, rows: object, valid: object, priorities: object, links: object, single: bool, /
-    ) -> int: ...
+    ) -> tuple[int, int, int] | int: ...
     def cut(self) -> None: ...
     def release(self) -> None: ...
 
 @disjoint_base
 class Adder:
     _writer: Writer | None
+    _first_id: int
+    _id_step: int
+    _id_count: int
     def add(
         self,
         rows: _Mapping[str, Any],

@@ -100,6 +100,33 @@ def test_a_file_takes_a_newer_option_of_a_field(saved):
     assert specs == {"replay": ReplaySpec({"obs": Field(**NEWER_FIELD)}, 1000)}
 
 
+LEARNERS = {
+    "online": {
+        "kind": "replay",
+        "fields": {"obs": 3, "latent": {"shape": 4, "mutable": True}, "reward": []},
+        "capacity": 100,
+        "episodes": {"terminated": None, "truncated": None},
+        "priority": {"samplers": "2"},
+    },
+    "batches": {
+        **{"replay": {"online": "1.0"}, "batch_size": 8, "length": 4},
+        **{"stride": 2, "full": "yes", "fields": ["obs"], "threads": 2},
+    },
+    "ring": {"fields": {"obs": [2, 3]}, "envs": 2, "on_bad": "Mask"},
+}
+
+
+def test_a_file_takes_the_learners_options(saved):
+    fields = {"obs": Field(3), "latent": Field(4, mutable=True), "reward": Field()}
+    episodes = Episodes(terminated=None, truncated=None)
+    way = {"length": 4, "stride": 2, "full": True, "fields": ["obs"], "threads": 2}
+    assert read_spec_file(saved("json", json.dumps({"buffers": LEARNERS}))).specs == {
+        "online": ReplaySpec(fields, 100, episodes=episodes, priority=Priority(samplers=2)),
+        "batches": BatchSpec({"online": 1}, 8, **way),
+        "ring": RingSpec({"obs": Field((2, 3))}, envs=2, on_bad="mask"),
+    }
+
+
 def test_the_pooled_flag_plans_a_pool():
     pooled = shmbuf.offpolicy(2048, 999, 98, 29, 101, 8192, 8, writers=8, pooled=True)
     job = f"{OFFPOLICY} --replay-buffer-n 999 --writers 8 {ROOMY}"
@@ -117,7 +144,9 @@ def test_the_elastic_flags_plan_the_minimum_and_the_growth():
 
 
 def test_the_golden_files_use_every_option():
-    text = (GOLDEN / "specs_v1.json").read_text() + json.dumps(NEWER_OPTIONS | NEWER_FIELD)
+    text = (GOLDEN / "specs_v1.json").read_text() + json.dumps(
+        [NEWER_OPTIONS, NEWER_FIELD, LEARNERS]
+    )
     types = (ReplaySpec, BatchSpec, RingSpec, WeightsSpec, Field, Episodes, Priority, Pacing)
     options = {option.name for kind in types for option in dataclasses.fields(kind)}
     assert options <= set(re.findall(r'"(\w+)":', text))

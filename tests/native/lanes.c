@@ -150,10 +150,10 @@ static bool sample_and_check(struct bench *bench, uint64_t seed) {
     struct target targets[] = {{(char *)rows->obs, sizeof *rows},
                                {(char *)rows->next_obs, sizeof *rows},
                                {(char *)&rows->ends, sizeof *rows}};
-    struct request request = {
-        .count = SAMPLED, .minibatch = SAMPLED, .n_step = 1, .targets = targets, .ids = ids};
+    struct request request = {.count = SAMPLED, .n_step = 1, .targets = targets, .ids = ids};
     request.weights = bench->prioritized ? weights : NULL;
-    enum outcome outcome = sample_rows(&bench->store, &request, seed, &(struct effort){0});
+    enum outcome outcome = sample_rows(&bench->store, &request, &(struct segment){0, SAMPLED}, 1,
+                                       seed, &(struct effort){0});
     CHECK(outcome != CORRUPT);
     for (size_t i = 0; outcome == DONE && i < SAMPLED; i++) {
         uint64_t position = (uint64_t)ids[i] / bench->store.lane_count;

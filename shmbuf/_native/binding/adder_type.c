@@ -6,7 +6,8 @@
 
 typedef struct {
     PyObject ob_base;
-    PyObject *writer; /* a Writer, once calls may go straight to it */
+    PyObject *writer;     /* a Writer, once calls may go straight to it */
+    struct id_range last; /* Python sets it after an add that it has made itself */
 } Adder;
 
 static PyObject *call_python(Adder *self, const char *name, PyObject *const *args, Py_ssize_t count,
@@ -48,8 +49,8 @@ static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObj
     }
     if (straight) {
         PyObject *writer = Py_NewRef(self->writer);
-        enum outcome outcome =
-            writer_add_rows(writer, args[0], valid, priorities, Py_None, single, false);
+        enum outcome outcome = writer_add_rows(writer, args[0], valid, priorities, Py_None, single,
+                                               false, &self->last);
         Py_DECREF(writer);
         if (outcome == DONE) {
             return Py_NewRef(Py_None);
@@ -85,7 +86,13 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyMemberDef members[] = {{"_writer", T_OBJECT, offsetof(Adder, writer), 0, NULL}, {0}};
+static PyMemberDef members[] = {
+    {"_writer", T_OBJECT, offsetof(Adder, writer), 0, NULL},
+    {"_first_id", T_LONGLONG, offsetof(Adder, last.first), 0, NULL},
+    {"_id_step", T_LONGLONG, offsetof(Adder, last.step), 0, NULL},
+    {"_id_count", T_LONGLONG, offsetof(Adder, last.count), 0, NULL},
+    {0},
+};
 
 static PyType_Slot slots[] = {
     {Py_tp_dealloc, adder_dealloc}, {Py_tp_methods, methods}, {Py_tp_members, members}, {0}};

@@ -31,7 +31,6 @@ typedef struct {
     struct node *nodes; /* the root first, and each group before its members */
     PyObject *nesting;  /* owns their keys */
     PyObject *checklists;
-    size_t sampled_bytes; /* of one step of a sample */
     uint64_t sampling_due_ns;
 } Store;
 

@@ -1,118 +1,66 @@
 #include "store_sampling.h"
 
+#include "sample_arrays.h"
+
 #include "../replay/sample.h"
 
-/* From here on malloc tends to hand back fresh pages, whose faults cost more than the copy. */
-#define BLOCK_REUSE_BYTES ((size_t)64 << 10)
 #define MOST_EPISODES 1024
 
-/* A view's base is the block, so a block with no other reference is out of the caller's reach. */
-static PyObject *unused_block(struct form *form, size_t size, bool keep_other_sizes) {
-    for (int i = 0; i < 2; i++) {
-        PyObject *block = form->blocks[i];
-        if (block && Py_REFCNT(block) == 1 &&
-            (size_t)PyArray_SIZE((PyArrayObject *)block) == size) {
-            return Py_NewRef(block);
-        }
-    }
-    for (int i = 0; !keep_other_sizes && i < 2; i++) {
-        Py_CLEAR(form->blocks[i]);
-    }
-    npy_intp length = (npy_intp)size;
-    PyObject *block = PyArray_SimpleNew(1, &length, NPY_UINT8);
-    if (block) {
-        PyObject *retired = form->blocks[1];
-        form->blocks[1] = form->blocks[0];
-        form->blocks[0] = Py_NewRef(block);
-        Py_XDECREF(retired);
-    }
-    return block;
-}
-
-static size_t steps_per_row(const struct request *request) {
-    return request->length ? request->burn_in + request->length : 1;
-}
-
-static PyObject *new_column(Store *self, size_t index, const struct request *request, size_t size) {
-    struct form *form = &self->forms[index];
-    npy_intp shape[MOST_DIMENSIONS + 3] = {(npy_intp)request->count};
-    int dimensions = 1;
-    if (request->length) {
-        shape[dimensions++] = (npy_intp)steps_per_row(request);
-    }
-    if (form->stacked) {
-        shape[dimensions++] = (npy_intp)self->store.columns[index].frames;
-    }
-    for (int axis = 0; axis < form->dimensions; axis++) {
-        shape[dimensions++] = form->shape[axis];
-    }
-    PyObject *block = NULL;
-    /* Samples of two sizes may take turns. An export's last chunk must not come on top of the
-     * others. */
-    bool is_sample = request->minibatch;
-    if (size >= BLOCK_REUSE_BYTES && !(block = unused_block(form, size, is_sample))) {
-        return NULL;
-    }
-    Py_INCREF((PyObject *)form->dtype);
-    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, form->dtype, dimensions, shape, NULL,
-                                           block ? PyArray_DATA((PyArrayObject *)block) : NULL,
-                                           block ? NPY_ARRAY_CARRAY : 0, NULL);
-    if (!array) {
-        Py_XDECREF(block);
-    } else if (block && PyArray_SetBaseObject((PyArrayObject *)array, block) < 0) {
-        Py_CLEAR(array);
-    }
-    return array;
-}
-
-static PyObject *given_column(PyObject *out, size_t index, size_t size) {
-    PyObject *array = PyTuple_GetItem(out, (Py_ssize_t)index);
-    if (array && !(PyArray_Check(array) && PyArray_ISCARRAY((PyArrayObject *)array) &&
-                   (size_t)PyArray_NBYTES((PyArrayObject *)array) == size)) {
-        return PyErr_Format(PyExc_ValueError, "output %zu does not fit the sample", index);
-    }
-    return Py_XNewRef(array);
-}
-
-/* A walk over the nodes that builds a sample's nested dict, from new arrays or those in `out`. */
-struct building {
-    const struct request *request;
-    PyObject *out;
-    struct target *targets;
-    const struct node *node;
-    size_t column;
+/* One call's request, and what the binding keeps beside it. */
+struct order {
+    struct request request;
+    const char *picked; /* a bool for each column, or NULL for all */
+    bool by_priority;
+    size_t bytes;
 };
 
-static PyObject *build_column(Store *self, struct building *building) {
-    const struct request *request = building->request;
-    size_t index = building->column++;
-    size_t item = self->store.columns[index].size * self->store.columns[index].frames;
-    size_t size = item * request->count * steps_per_row(request);
-    PyObject *array = building->out == Py_None ? new_column(self, index, request, size)
-                                               : given_column(building->out, index, size);
-    if (array) {
-        building->targets[index] =
-            (struct target){PyArray_DATA((PyArrayObject *)array), (ptrdiff_t)item};
+static bool parse_picked(Store *self, PyObject *picked, struct order *order) {
+    if (picked == Py_None) {
+        return true;
     }
-    return array;
+    if (!PyBytes_Check(picked) || (size_t)PyBytes_Size(picked) != self->store.column_count) {
+        PyErr_SetString(PyExc_ValueError, "the picked fields do not agree with the columns");
+        return false;
+    }
+    order->picked = PyBytes_AsString(picked);
+    return true;
 }
 
-static PyObject *build_node(Store *self, struct building *building) {
-    Py_ssize_t members = building->node++->members;
-    PyObject *built = members ? PyDict_New() : build_column(self, building);
-    for (Py_ssize_t i = 0; built && i < members; i++) {
-        PyObject *key = building->node->key, *value = build_node(self, building);
-        if (!value || PyDict_SetItem(built, key, value) < 0) {
-            Py_CLEAR(built);
-        }
-        Py_XDECREF(value);
+/* See Options in buffers/replay/sampler.py, which has checked them. */
+static bool parse_options(Store *self, PyObject *options, struct order *order) {
+    if (!PyTuple_Check(options) || PyTuple_Size(options) != 10) {
+        PyErr_SetString(PyExc_TypeError, "expected the options of a sample");
+        return false;
     }
-    return built;
+    struct request *request = &order->request;
+    request->n_step = PyLong_AsSize_t(PyTuple_GetItem(options, 0));
+    request->gamma = PyFloat_AsDouble(PyTuple_GetItem(options, 1));
+    request->beta = PyFloat_AsDouble(PyTuple_GetItem(options, 2));
+    request->length = PyLong_AsSize_t(PyTuple_GetItem(options, 3));
+    request->burn_in = PyLong_AsSize_t(PyTuple_GetItem(options, 4));
+    request->stride = PyLong_AsSize_t(PyTuple_GetItem(options, 5));
+    request->full = PyTuple_GetItem(options, 6) == Py_True;
+    order->by_priority = PyTuple_GetItem(options, 7) == Py_True && self->store.first_priorities;
+    request->threads = PyLong_AsSize_t(PyTuple_GetItem(options, 8));
+    return !PyErr_Occurred() && parse_picked(self, PyTuple_GetItem(options, 9), order);
 }
 
-static PyObject *build_fields(Store *self, const struct request *request, PyObject *out,
-                              struct target *targets) {
-    return build_node(self, &(struct building){request, out, targets, self->nodes, 0});
+static bool count_bytes(Store *self, struct order *order, size_t rows) {
+    size_t step_bytes = 1;
+    for (size_t c = 0; c < self->store.column_count; c++) {
+        const struct column *column = &self->store.columns[c];
+        step_bytes += !order->picked || order->picked[c] ? column->size * column->frames : 0;
+    }
+    if (__builtin_mul_overflow(rows, steps_per_row(&order->request), &order->bytes) ||
+        __builtin_mul_overflow(order->bytes, step_bytes, &order->bytes) || order->bytes >> 56) {
+        PyErr_SetString(PyExc_MemoryError, "the sample is larger than any machine can hold");
+        return false;
+    }
+    return true;
+}
+
+static bool is_long(Store *self, const struct order *order, size_t rows) {
+    return work_of(&self->store, order->bytes) + CACHE_LINE * rows >= GIL_FREE_BYTES;
 }
 
 /* Puts a new array, or None, into the result. */
@@ -125,104 +73,110 @@ static bool add_extra(PyObject *result, Py_ssize_t place, bool wanted, int type,
     return array && PyTuple_SetItem(result, place, array) == 0;
 }
 
-static bool total_bytes(Store *self, const struct request *request, size_t *total) {
-    if (__builtin_mul_overflow(request->count, steps_per_row(request), total) ||
-        __builtin_mul_overflow(*total, self->sampled_bytes, total) || *total >> 56) {
-        PyErr_SetString(PyExc_MemoryError, "the sample is larger than any machine can hold");
-        return false;
-    }
-    return true;
-}
-
-/* Options are (n_step, gamma, beta, length, burn_in), which Python has checked. */
-static bool parse_options(PyObject *options, struct request *request) {
-    return PyArg_ParseTuple(options, "nddnn", &request->n_step, &request->gamma, &request->beta,
-                            &request->length, &request->burn_in);
-}
-
-static bool may_sample(Store *self, bool checked_peers) {
+static bool may_sample(Store *self, const struct order *order, bool checked_peers) {
     return endpoint_admits(&self->endpoint, &self->sampling_due_ns, checked_peers) &&
-           !findings_halted(self->store.findings);
+           !findings_halted(self->store.findings) &&
+           (!order->by_priority || self->store.is_sampler);
 }
 
-static enum outcome run_sample(Store *self, const struct request *request, uint64_t seed,
-                               size_t bytes) {
-    enum outcome outcome = NEEDS_UPKEEP;
-    if (endpoint_is_usable(&self->endpoint)) {
-        RUN_ENDPOINT(&self->endpoint, work_of(&self->store, bytes) >= GIL_FREE_BYTES,
-                     outcome = sample_rows(&self->store, request, seed, &call.effort));
-    }
+/* Closing waits for the GIL, so the mapping is still there after a draw that was DONE. */
+static enum outcome deliver(Store *self, enum outcome outcome, size_t rows) {
     if (outcome != DONE) {
         return outcome;
     }
-    /* Closing waits for the GIL, so the mapping is still there. */
     if (findings_halted(self->store.findings)) {
         return NEEDS_UPKEEP;
     }
-    count_up(&self->store.control[DELIVERED], request->count);
+    count_up(&self->store.control[DELIVERED], rows);
     return DONE;
 }
 
-/* (count, seed, options, out, checked_peers) -> (fields, ids, weights, discounts, mask), or an
- * outcome. */
+static PyObject *new_sample(Store *self, struct order *order, PyObject *out,
+                            struct target *targets) {
+    struct request *request = &order->request;
+    bool discounted = self->store.episodic && !request->length;
+    PyObject *result = PyTuple_New(6), *fields;
+    request->targets = targets;
+    if (result && (fields = sample_fields(self, request, order->picked, out, targets)) &&
+        PyTuple_SetItem(result, 0, fields) == 0 &&
+        add_extra(result, 1, true, NPY_INT64, 1, request, &request->ids) &&
+        add_extra(result, 2, order->by_priority, NPY_FLOAT32, 1, request, &request->weights) &&
+        add_extra(result, 3, discounted, NPY_FLOAT32, 1, request, &request->discounts) &&
+        add_extra(result, 4, request->length, NPY_BOOL, 2, request, &request->mask) &&
+        add_extra(result, 5, request->length, NPY_INT64, 2, request, &request->step_ids)) {
+        return result;
+    }
+    Py_XDECREF(result);
+    return NULL;
+}
+
+/* (count, seed, options, beta, out, checked_peers) -> the arguments of a Batch, or an outcome. A
+ * beta that is not None replaces that of the options. */
 PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
-    struct request request = {0};
-    size_t bytes;
-    if (!has_arguments(count, 5) || !parse_options(args[2], &request)) {
+    struct order order = {0};
+    struct request *request = &order.request;
+    if (!has_arguments(count, 6) || !parse_options(self, args[2], &order)) {
         return NULL;
     }
-    Py_ssize_t rows = PyLong_CheckExact(args[0]) ? PyLong_AsSsize_t(args[0]) : 0;
-    if (rows <= 0 || !may_sample(self, args[4] == Py_True)) {
+    Py_ssize_t rows = PyNumber_AsSsize_t(args[0], PyExc_OverflowError);
+    request->beta = args[3] == Py_None ? request->beta : PyFloat_AsDouble(args[3]);
+    if (PyErr_Occurred() || rows <= 0 || PyBool_Check(args[0]) || PyBool_Check(args[3]) ||
+        !(request->beta >= 0 && request->beta <= 1) ||
+        !may_sample(self, &order, args[5] == Py_True)) {
         PyErr_Clear();
         return PyLong_FromLong(NEEDS_UPKEEP);
     }
-    request.count = request.minibatch = (size_t)rows;
+    request->count = (size_t)rows;
     uint64_t seed = PyLong_AsUnsignedLongLongMask(args[1]);
-    if (PyErr_Occurred() || !total_bytes(self, &request, &bytes)) {
+    if (PyErr_Occurred() || !count_bytes(self, &order, request->count)) {
         return NULL;
     }
     struct target *targets = malloc(self->store.column_count * sizeof *targets);
-    PyObject *result = targets ? PyTuple_New(5) : PyErr_NoMemory(), *fields;
-    request.targets = targets;
-    bool discounted = self->store.episodic && !request.length;
-    if (result && (fields = build_fields(self, &request, args[3], targets)) &&
-        PyTuple_SetItem(result, 0, fields) == 0 &&
-        add_extra(result, 1, true, NPY_INT64, 1, &request, &request.ids) &&
-        add_extra(result, 2, self->store.first_priorities, NPY_FLOAT32, 1, &request,
-                  &request.weights) &&
-        add_extra(result, 3, discounted, NPY_FLOAT32, 1, &request, &request.discounts) &&
-        add_extra(result, 4, request.length, NPY_BOOL, 2, &request, &request.mask)) {
-        enum outcome outcome = run_sample(self, &request, seed, bytes);
-        if (outcome != DONE) {
-            Py_DECREF(result);
-            result = PyLong_FromLong(outcome);
-        }
-    } else {
-        Py_CLEAR(result);
+    PyObject *result = targets ? new_sample(self, &order, args[4], targets) : PyErr_NoMemory();
+    enum outcome outcome = result ? NEEDS_UPKEEP : NEEDS_CONVERSION;
+    if (result && endpoint_is_usable(&self->endpoint)) {
+        RUN_ENDPOINT(&self->endpoint, is_long(self, &order, request->count),
+                     outcome =
+                         sample_rows(&self->store, request, &(struct segment){0, request->count}, 1,
+                                     seed, &call.effort));
+        outcome = deliver(self, outcome, request->count);
     }
     free(targets);
-    return result;
+    if (outcome == DONE) {
+        return result;
+    }
+    Py_XDECREF(result);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(outcome);
 }
 
-static bool aim_at_slot(Store *self, struct request *request, PyObject *regions, PyObject *offsets,
-                        size_t step_bytes, struct target *targets) {
+/* Aims the request at a slot of that many rows. */
+static bool aim_at_slot(Store *self, struct order *order, size_t rows, PyObject *regions,
+                        PyObject *offsets, size_t step_bytes, struct target *targets) {
     Mapping *mapping = self->endpoint.mapping;
-    size_t rows = request->count, steps = rows * steps_per_row(request);
+    struct request *request = &order->request;
+    size_t steps = rows * steps_per_row(request);
     char *records = mapping_region(mapping, regions, "steps", steps, step_bytes);
+    bool as_stored = step_bytes == self->store.row_bytes;
     for (size_t c = 0; records && c < self->store.column_count; c++) {
         const struct column *column = &self->store.columns[c];
-        size_t offset = PyLong_AsSize_t(PyList_GetItem(offsets, (Py_ssize_t)c));
+        if (order->picked && !order->picked[c]) {
+            targets[c].data = NULL;
+            as_stored = false;
+            continue;
+        }
+        PyObject *item = PyList_GetItem(offsets, (Py_ssize_t)c);
+        size_t offset = item ? PyLong_AsSize_t(item) : SIZE_MAX;
         if (offset > step_bytes || column->size * column->frames > step_bytes - offset) {
             PyErr_SetString(PyExc_ValueError, "a column lies outside its step");
             return false;
         }
         targets[c] = (struct target){records + offset, (ptrdiff_t)step_bytes};
+        as_stored &= offset == column->offset;
     }
     request->targets = targets;
-    /* A plain sample's step is packed by the same rule as a stored row. */
-    request->packed = step_bytes == self->store.row_bytes ? records : NULL;
+    request->packed = as_stored ? records : NULL;
     return records && (request->ids = mapping_region(mapping, regions, "ids", rows, 8)) &&
-           (!self->store.first_priorities ||
+           (!order->by_priority ||
             (request->weights = mapping_region(mapping, regions, "weights", rows, 4))) &&
            (request->length
                 ? (request->mask = mapping_region(mapping, regions, "mask", steps, 1)) != NULL
@@ -230,50 +184,77 @@ static bool aim_at_slot(Store *self, struct request *request, PyObject *regions,
                       NULL);
 }
 
+/* (segments, seed, options, regions, offsets, step_bytes) -> an outcome. */
 PyObject *store_fill(Store *self, PyObject *args) {
-    struct request request = {0};
+    struct order order = {0};
     unsigned long long seed;
-    PyObject *options, *regions, *offsets;
-    size_t step_bytes, bytes;
-    if (!PyArg_ParseTuple(args, "nnKOO!O!n", &request.count, &request.minibatch, &seed, &options,
-                          &PyDict_Type, &regions, &PyList_Type, &offsets, &step_bytes) ||
-        !parse_options(options, &request) || !total_bytes(self, &request, &bytes) ||
-        !endpoint_is_open(&self->endpoint)) {
+    PyObject *array, *options, *regions, *offsets;
+    size_t step_bytes, end = 0;
+    if (!PyArg_ParseTuple(args, "O!KOO!O!n", &PyArray_Type, &array, &seed, &options, &PyDict_Type,
+                          &regions, &PyList_Type, &offsets, &step_bytes) ||
+        !parse_options(self, options, &order) || !endpoint_is_open(&self->endpoint)) {
         return NULL;
     }
-    struct target *targets = malloc(self->store.column_count * sizeof *targets);
-    if (!targets) {
-        return PyErr_NoMemory();
+    PyArrayObject *given = (PyArrayObject *)array;
+    if (!PyArray_ISCARRAY_RO(given) || !has_type(given, NPY_INT64) || PyArray_SIZE(given) % 2) {
+        return PyErr_Format(PyExc_TypeError, "segments must be contiguous pairs of int64");
     }
-    PyObject *result = aim_at_slot(self, &request, regions, offsets, step_bytes, targets)
-                           ? PyLong_FromLong(run_sample(self, &request, seed, bytes))
-                           : NULL;
+    const struct segment *segments = PyArray_DATA(given);
+    size_t count = (size_t)PyArray_SIZE(given) / 2, *rows = &order.request.count;
+    for (const struct segment *segment = segments; segment < segments + count; segment++) {
+        if ((segment->first | segment->count) >> 56) {
+            return PyErr_Format(PyExc_ValueError, "a segment lies outside the slot");
+        }
+        end = MAX(end, segment->first + segment->count);
+        *rows += segment->count;
+    }
+    if (!count_bytes(self, &order, MAX(end, *rows))) {
+        return NULL;
+    }
+    if (order.by_priority && !self->store.is_sampler) {
+        return PyErr_Format(PyExc_ValueError, "this process is not one of the buffer's samplers");
+    }
+    struct target *targets = malloc(self->store.column_count * sizeof *targets);
+    PyObject *result = targets ? NULL : PyErr_NoMemory();
+    if (targets && aim_at_slot(self, &order, end, regions, offsets, step_bytes, targets)) {
+        enum outcome outcome;
+        RUN_ENDPOINT(&self->endpoint, is_long(self, &order, *rows),
+                     outcome = sample_rows(&self->store, &order.request, segments, count, seed,
+                                           &call.effort));
+        result = PyLong_FromLong(deliver(self, outcome, *rows));
+    }
     free(targets);
     return result;
 }
 
-/* ids -> (fields, how many rows were found), or an outcome. The found rows' ids replace the first.
- */
-PyObject *store_fetch(Store *self, PyObject *ids) {
-    npy_intp rows = PyArray_Check(ids) ? PyArray_SIZE((PyArrayObject *)ids) : 0;
-    struct request request = {.count = (size_t)rows, .n_step = 1};
-    size_t bytes, found;
-    if (!(request.ids = vector_data(ids, NPY_INT64, rows)) ||
+/* (ids, picked) -> (fields, how many rows were found), or an outcome. The found rows' ids replace
+ * the first. */
+PyObject *store_fetch(Store *self, PyObject *args) {
+    PyObject *ids, *picked;
+    struct order order = {.request.n_step = 1};
+    struct request *request = &order.request;
+    if (!PyArg_ParseTuple(args, "O!O", &PyArray_Type, &ids, &picked) ||
+        !parse_picked(self, picked, &order)) {
+        return NULL;
+    }
+    request->count = (size_t)PyArray_SIZE((PyArrayObject *)ids);
+    if (!(request->ids = vector_data(ids, NPY_INT64, (npy_intp)request->count)) ||
         !PyArray_ISWRITEABLE((PyArrayObject *)ids)) {
         return PyErr_Format(PyExc_TypeError, "ids must be a writable, contiguous vector of int64");
     }
-    if (!total_bytes(self, &request, &bytes)) {
+    if (!count_bytes(self, &order, request->count)) {
         return NULL;
     }
     struct target *targets = malloc(self->store.column_count * sizeof *targets);
-    PyObject *fields = targets ? build_fields(self, &request, Py_None, targets) : PyErr_NoMemory();
+    PyObject *fields =
+        targets ? sample_fields(self, request, order.picked, Py_None, targets) : PyErr_NoMemory();
     PyObject *result = NULL;
-    request.targets = targets;
+    request->targets = targets;
     if (fields && endpoint_is_open(&self->endpoint)) {
         enum outcome outcome;
-        RUN_ENDPOINT(&self->endpoint,
-                     work_of(&self->store, bytes) + CACHE_LINE * request.count >= GIL_FREE_BYTES,
-                     outcome = fetch_rows(&self->store, &request, &found));
+        size_t found;
+        RUN_ENDPOINT(&self->endpoint, is_long(self, &order, request->count),
+                     outcome = fetch_rows(&self->store, request, &found));
         result = outcome == DONE ? Py_BuildValue("On", fields, found) : PyLong_FromLong(outcome);
     }
     Py_XDECREF(fields);

@@ -45,7 +45,6 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
         form->shape[axis] = PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));
         column->size *= (size_t)form->shape[axis];
     }
-    self->sampled_bytes += column->size * column->frames;
     self->store.most_frames = MAX(self->store.most_frames, column->frames);
     size_t room = in_row ? self->store.row_bytes : self->store.final_bytes;
     size_t stored = compressed ? sizeof(uint64_t) : column->size;
@@ -418,6 +417,14 @@ static bool has_priorities(Store *self) {
     return self->store.first_priorities && endpoint_is_open(&self->endpoint);
 }
 
+static PyObject *store_become_sampler(Store *self, PyObject *unused) {
+    if (!has_priorities(self)) {
+        return NULL;
+    }
+    self->store.is_sampler = true;
+    return Py_NewRef(Py_None);
+}
+
 /* (ids, priorities) -> how many came too late, -1 to be called again, or None to be converted. */
 static PyObject *store_update_priorities(Store *self, PyObject *args) {
     PyObject *id_array, *priority_array;
@@ -450,7 +457,8 @@ static PyObject *store_update_priorities(Store *self, PyObject *args) {
 static PyMethodDef methods[] = {
     METHOD("sample", store_sample, METH_FASTCALL),
     METHOD("fill", store_fill, METH_VARARGS),
-    METHOD("fetch", store_fetch, METH_O),
+    METHOD("fetch", store_fetch, METH_VARARGS),
+    METHOD("become_sampler", store_become_sampler, METH_NOARGS),
     METHOD("choose_episodes", store_choose_episodes, METH_VARARGS),
     METHOD("lane", store_lane, METH_VARARGS),
     METHOD("locate", store_locate, METH_VARARGS),

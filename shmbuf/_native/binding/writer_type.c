@@ -18,9 +18,20 @@ typedef struct {
     pthread_mutex_t mutex;
 } Writer;
 
+static inline enum outcome append(Writer *self, const struct addition *addition,
+                                  struct id_range *ids) {
+    struct store *store = &self->owner->store;
+    enum outcome outcome = append_rows(store, &self->appender, addition);
+    if (outcome == DONE) {
+        int64_t step = (int64_t)store->lane_count, count = (int64_t)addition->count;
+        *ids = (struct id_range){id_of(store, self->appender.next) - count * step, step, count};
+    }
+    return outcome;
+}
+
 /* Without an addition, it marks a break in time. */
-static enum outcome append_without_gil(Writer *self, const struct addition *addition,
-                                       bool release) {
+static enum outcome append_without_gil(Writer *self, const struct addition *addition, bool release,
+                                       struct id_range *ids) {
     enum outcome outcome = DONE;
     self->threads_without_gil++;
     RUN_ENDPOINT(&self->owner->endpoint, true, {
@@ -28,7 +39,7 @@ static enum outcome append_without_gil(Writer *self, const struct addition *addi
         if (self->released) {
             outcome = NEEDS_UPKEEP;
         } else {
-            outcome = addition ? append_rows(&self->owner->store, &self->appender, addition)
+            outcome = addition ? append(self, addition, ids)
                                : append_break(&self->owner->store, &self->appender);
             self->released = release;
         }
@@ -39,7 +50,7 @@ static enum outcome append_without_gil(Writer *self, const struct addition *addi
 }
 
 static enum outcome add_taken(Writer *self, const struct intake *intake, PyObject *valid,
-                              PyObject *priorities, PyObject *links) {
+                              PyObject *priorities, PyObject *links, struct id_range *ids) {
     struct store *store = &self->owner->store;
     npy_intp rows = intake->rows;
     struct addition addition = {.count = (size_t)rows, .sources = intake->sources};
@@ -55,33 +66,37 @@ static enum outcome add_taken(Writer *self, const struct intake *intake, PyObjec
     }
     return self->threads_without_gil || self->released ||
                    work_of(store, addition.count * store->plain_row_bytes) >= GIL_FREE_BYTES
-               ? append_without_gil(self, &addition, false)
-               : append_rows(store, &self->appender, &addition);
+               ? append_without_gil(self, &addition, false, ids)
+               : append(self, &addition, ids);
 }
 
 enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
-                             PyObject *priorities, PyObject *links, bool single,
-                             bool checked_peers) {
+                             PyObject *priorities, PyObject *links, bool single, bool checked_peers,
+                             struct id_range *ids) {
     Writer *self = (Writer *)writer;
     if (!endpoint_admits(&self->owner->endpoint, &self->due_ns, checked_peers)) {
         return NEEDS_UPKEEP;
     }
     struct intake intake;
     enum outcome outcome = intake_open(&intake, self->owner, rows, single)
-                               ? add_taken(self, &intake, valid, priorities, links)
+                               ? add_taken(self, &intake, valid, priorities, links, ids)
                                : NEEDS_CONVERSION;
     intake_close(&intake);
     return outcome;
 }
 
-/* (rows, valid, priorities, links, single) -> an outcome. Python has just looked after the peers.
- */
+/* (rows, valid, priorities, links, single) -> the rows' ids as (first, step, count), or an outcome.
+ * Python has just looked after the peers. */
 static PyObject *writer_add(Writer *self, PyObject *const *args, Py_ssize_t count) {
     if (!has_arguments(count, 5)) {
         return NULL;
     }
+    struct id_range ids;
     enum outcome outcome = writer_add_rows((PyObject *)self, args[0], args[1], args[2], args[3],
-                                           args[4] == Py_True, true);
+                                           args[4] == Py_True, true, &ids);
+    if (outcome == DONE) {
+        return Py_BuildValue("LLL", ids.first, ids.step, ids.count);
+    }
     return PyErr_Occurred() ? NULL : PyLong_FromLong(outcome);
 }
 
@@ -89,7 +104,7 @@ static PyObject *cut(Writer *self, bool release) {
     if (!endpoint_is_open(&self->owner->endpoint)) {
         return NULL;
     }
-    append_without_gil(self, NULL, release);
+    append_without_gil(self, NULL, release, NULL);
     return Py_NewRef(Py_None);
 }
 

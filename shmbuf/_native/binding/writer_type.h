@@ -6,7 +6,12 @@
 extern PyType_Spec writer_spec;
 extern PyTypeObject *writer_type;
 
-/* NEEDS_CONVERSION may come with an error set. */
+/* The ids of the rows of one add. */
+struct id_range {
+    int64_t first, step, count;
+};
+
+/* NEEDS_CONVERSION may come with an error set. DONE comes with `ids`. */
 enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
-                             PyObject *priorities, PyObject *links, bool single,
-                             bool checked_peers);
+                             PyObject *priorities, PyObject *links, bool single, bool checked_peers,
+                             struct id_range *ids);

@@ -9,8 +9,13 @@ static inline uint64_t scramble(uint64_t bits) {
     return bits ^ (bits >> 31);
 }
 
+static inline void random_skip(uint64_t *state, uint64_t draws) {
+    *state += draws * UINT64_C(0x9e3779b97f4a7c15);
+}
+
 static inline uint64_t random_bits(uint64_t *state) {
-    return scramble(*state += UINT64_C(0x9e3779b97f4a7c15));
+    random_skip(state, 1);
+    return scramble(*state);
 }
 
 /* A uniform number below `bound`, with a bias under bound / 2^64. */

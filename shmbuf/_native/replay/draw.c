@@ -3,6 +3,8 @@
 #include "../kernels/random.h"
 #include "priority.h"
 
+#include <stdlib.h>
+
 #define REJECTION_COST 64
 #define DROP_COST 500
 /* Each pick that is made pays for this much of the rejections, so large samples get more. */
@@ -10,21 +12,36 @@
 /* Dropping a leaf mends the sums above it, so this many empty rounds mean damage. */
 #define MOST_EMPTY_ROUNDS 1000
 
+enum fit { UNUSABLE, UNSUITED, ACCEPTED };
+
 /* Whether the pick can be sampled. What an accepted one costs is not wasted, and is refunded. */
-static bool accept(struct reading *reading, struct pick *pick, bool resolve) {
+static inline enum fit fit_of(struct reading *reading, struct pick *pick, bool resolve) {
+    const struct request *request = reading->request;
     uint64_t spent = reading->effort->spent;
     bool accepted;
-    if (reading->request->whole_episodes) {
+    if (request->whole_episodes) {
         pick->ahead = 0;
         accepted = episode_resolve(reading, pick) == EPISODE_WHOLE;
     } else {
         accepted =
             resolve ? window_resolve(reading, pick) : row_is_usable(reading, pick->row, false);
     }
-    if (accepted) {
-        reading->effort->spent = spent - MIN(spent, PICK_CREDIT);
+    if (!accepted) {
+        return UNUSABLE;
     }
-    return accepted;
+    if (request_is_choosy(request) && !window_suits(reading, pick)) {
+        return UNSUITED;
+    }
+    reading->effort->spent = spent - MIN(spent, PICK_CREDIT * MAX(request->stride, 1));
+    return ACCEPTED;
+}
+
+/* Counts a rejection, and tells whether those have cost about as much as a search of the rows. */
+static bool gives_up(struct drawing *drawing, uint64_t rows) {
+    const struct reading *reading = drawing->reading;
+    effort_spend(reading->effort, REJECTION_COST);
+    return ++drawing->rejected > rows + 2 * reading->request->count + MOST_PICKS ||
+           reading->effort->spent > EFFORT_MOST / 2;
 }
 
 static inline void pick_uniform(const struct reading *reading, const uint64_t *rows_through,
@@ -40,17 +57,29 @@ static inline void pick_uniform(const struct reading *reading, const uint64_t *r
     *pick = (struct pick){locate_from(store, view->oldest, position), .ahead = 1};
 }
 
-static enum outcome draw_from_search(struct drawing *drawing, struct pick *picks, size_t count,
-                                     bool resolve) {
+/* `through` has the sum of the candidates' leaves up to each, or is NULL to draw uniformly. */
+static size_t choose_candidate(struct drawing *drawing, const double *through) {
+    size_t kept = drawing->search->kept, index = 0;
+    if (!through) {
+        return random_below(&drawing->random, kept);
+    }
+    double mass = random_fraction(&drawing->random) * through[kept - 1];
+    for (size_t among = kept; among > 1; among -= among / 2) {
+        index += through[index + among / 2 - 1] <= mass ? among / 2 : 0;
+    }
+    return index;
+}
+
+static enum outcome draw_from_search(struct drawing *drawing, const double *through,
+                                     struct pick *picks, size_t count, bool resolve) {
     struct reading *reading = drawing->reading;
-    const struct search *search = drawing->search;
     for (size_t made = 0, missed = 0; made < count;) {
         struct candidate candidate =
-            search->candidates[random_below(&drawing->random, search->kept)];
+            drawing->search->candidates[choose_candidate(drawing, through)];
         struct pick *pick = &picks[made];
         *pick = (struct pick){row_of_id(reading->store, candidate.id), .ahead = candidate.steps};
         if (view_has(reading, pick->row) &&
-            (reading->request->whole_episodes || accept(reading, pick, resolve))) {
+            (reading->request->whole_episodes || fit_of(reading, pick, resolve) == ACCEPTED)) {
             made++;
             missed = 0;
         } else if (++missed > MOST_PICKS) {
@@ -74,8 +103,7 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
     if (!total) {
         return STARVED;
     }
-    bool searching =
-        drawing->search || search_is_pending(reading->store, reading->request->whole_episodes);
+    bool searching = drawing->search || search_is_pending(reading);
     if (!resolve && !searching && all_usable) {
         for (size_t made = 0; made < count; made++) {
             pick_uniform(reading, drawing->rows_through, &random, total, &picks[made]);
@@ -83,33 +111,84 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
         drawing->random = random;
         return DONE;
     }
-    /* The search begins once the rejections have cost about as much as it does. */
-    uint64_t max_rejections = total + 2 * reading->request->count + MOST_PICKS;
     size_t made = 0;
     while (made < count && !searching) {
-        pick_uniform(reading, drawing->rows_through, &drawing->random, total, &picks[made]);
-        if (accept(reading, &picks[made], resolve)) {
-            made++;
-        } else {
-            effort_spend(reading->effort, REJECTION_COST);
-            searching =
-                ++drawing->rejected > max_rejections || reading->effort->spent > EFFORT_MOST / 2;
+        /* All that are missing are drawn before any is judged, so that their flags arrive together.
+         */
+        size_t first = made, judged = made;
+        random = drawing->random;
+        for (size_t i = first; i < count; i++) {
+            pick_uniform(reading, drawing->rows_through, &random, total, &picks[i]);
+            __builtin_prefetch(reading->store->flags + picks[i].row.cell);
         }
+        for (; judged < count && !searching; judged++) {
+            if (fit_of(reading, &picks[judged], resolve) != ACCEPTED) {
+                searching = gives_up(drawing, total);
+            } else if (made++ != judged) {
+                picks[made - 1] = picks[judged];
+            }
+        }
+        random_skip(&drawing->random, judged - first);
     }
     enum outcome outcome = DONE;
     if (made < count && !drawing->search) {
         outcome = search_rows(reading, &drawing->random, &drawing->search);
     }
     return made < count && outcome == DONE
-               ? draw_from_search(drawing, picks + made, count - made, resolve)
+               ? draw_from_search(drawing, NULL, picks + made, count - made, resolve)
                : outcome;
+}
+
+static float leaf_of(const struct reading *reading, struct row row) {
+    const struct store *store = reading->store;
+    bool has_leaf = view_has(reading, row) && row.position < store->leaf_cursors[row.lane].end;
+    return has_leaf ? store->tree.levels[0][row.cell] : 0;
+}
+
+/* For when the rows that suit the request have next to none of the tree's mass. */
+static enum outcome draw_from_search_by_priority(struct drawing *drawing, struct pick *picks,
+                                                 float *leaves, size_t count) {
+    struct reading *reading = drawing->reading;
+    enum outcome outcome =
+        drawing->search ? DONE : search_rows(reading, &drawing->random, &drawing->search);
+    if (outcome != DONE) {
+        return outcome;
+    }
+    const struct search *search = drawing->search;
+    double *through = malloc(search->kept * sizeof *through), total = 0;
+    if (!through) {
+        return NO_MEMORY;
+    }
+    for (size_t i = 0; i < search->kept; i++) {
+        through[i] = total += leaf_of(reading, row_of_id(reading->store, search->candidates[i].id));
+    }
+    outcome = total > 0 ? draw_from_search(drawing, through, picks, count, true) : STARVED;
+    for (size_t i = 0; outcome == DONE && i < count; i++) {
+        leaves[i] = leaf_of(reading, picks[i].row);
+    }
+    free(through);
+    return outcome;
+}
+
+static uint64_t rows_in_view(const struct reading *reading) {
+    uint64_t rows = 0;
+    for (size_t lane = 0; lane < reading->store->lane_count; lane++) {
+        rows += reading->views[lane].span.end - reading->views[lane].span.oldest;
+    }
+    return rows;
 }
 
 static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks, float *leaves,
                                      size_t count, bool resolve) {
     struct reading *reading = drawing->reading;
     struct store *store = reading->store;
+    bool choosy = request_is_choosy(reading->request);
+    bool searching = choosy && (drawing->search || search_is_pending(reading));
+    uint64_t rows = choosy ? rows_in_view(reading) : 0;
     for (size_t made = 0, empty_rounds = 0; made < count; empty_rounds++) {
+        if (searching) {
+            return draw_from_search_by_priority(drawing, picks + made, leaves + made, count - made);
+        }
         double total = tree_total(&store->tree), masses[MOST_PICKS];
         size_t cells[MOST_PICKS], wanted = count - made;
         if (total == 0) {
@@ -122,14 +201,17 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
             masses[i] = random_fraction(&drawing->random) * total;
         }
         tree_find(&store->tree, masses, cells, wanted);
-        for (size_t i = 0; i < wanted; i++) {
+        for (size_t i = 0; i < wanted && !searching; i++) {
             struct pick *pick = &picks[made];
             *pick = (struct pick){.ahead = 1};
             leaves[made] = store->tree.levels[0][cells[i]];
             empty_rounds = leaves[made] > 0 ? 0 : empty_rounds;
-            if (leaves[made] > 0 && priority_row(store, cells[i], &pick->row) &&
-                view_has(reading, pick->row) && accept(reading, pick, resolve)) {
-                made++;
+            bool held = leaves[made] > 0 && priority_row(store, cells[i], &pick->row) &&
+                        view_has(reading, pick->row);
+            enum fit fit = held ? fit_of(reading, pick, resolve) : UNUSABLE;
+            if (fit != UNUSABLE) {
+                made += fit == ACCEPTED;
+                searching = fit == UNSUITED && gives_up(drawing, rows);
                 continue;
             }
             /* A block that was given back and has grown again has sums, and no leaves. */

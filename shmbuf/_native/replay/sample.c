@@ -1,47 +1,73 @@
 #include "sample.h"
 
-#include "../kernels/copy.h"
 #include "../kernels/random.h"
-#include "../kernels/stream.h"
+#include "../workers.h"
 #include "draw.h"
+#include "gather.h"
 #include "priority.h"
+#include "stride.h"
+#include "window_copy.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* Rows are copied a block at a time, field by field, with this much on its way from memory. */
-#define BLOCK_ROWS 32
-#define BLOCK_BYTES 65536
-#define AHEAD_BYTES 8192
-#define LEAST_STREAMED_PART 256
-#define LEAST_STREAMED_BYTES ((size_t)1 << 20)
-#define MOST_STREAMS 32
-#define WINDOWS_AHEAD 4
 #define MOST_REDRAWS 1000
+
+#define DECODING_WORK 8 /* times that of a plain copy */
+
+/* Works out what the wanted columns need, and returns whether any is compressed. */
+static bool survey_columns(struct reading *reading) {
+    const struct store *store = reading->store;
+    const struct request *request = reading->request;
+    size_t first = store->row_bytes - 1, end = 0, work = CACHE_LINE;
+    bool decodes = false;
+    reading->by_column = !request->length;
+    for (size_t c = 0; request->targets && c < store->column_count; c++) {
+        const struct column *column = &store->columns[c], *source = &store->columns[column->source];
+        if (!request->targets[c].data) {
+            continue;
+        }
+        const struct column *stored = column->in_row ? column : source;
+        bool compressed = column->compressed || (column->frames > 1 && source->compressed);
+        first = MIN(first, stored->offset);
+        end = MAX(end, stored->offset + (stored->compressed ? sizeof(uint64_t) : stored->size));
+        work += column->size * column->frames * (compressed ? DECODING_WORK : 1);
+        decodes |= compressed;
+        reading->borrows |= !column->in_row;
+        reading->by_column &= !compressed && column->frames == 1;
+    }
+    reading->first_byte = first;
+    reading->byte_count = MAX(end, first + 1) - first;
+    reading->work_per_pick = work * (request->length ? request->burn_in + request->length : 1);
+    return decodes;
+}
 
 static bool drawing_open(struct drawing *drawing, struct reading *reading, struct store *store,
                          const struct request *request, uint64_t seed, struct effort *effort) {
     struct view *views = malloc(store->lane_count * (sizeof *views + sizeof(uint64_t)));
-    *reading =
-        (struct reading){store,
-                         request,
-                         views,
-                         effort,
-                         findings_withhold(store->findings),
-                         false,
-                         store->largest_compressed ? calloc(1, sizeof(struct decoder)) : NULL};
+    *reading = (struct reading){store,
+                                request,
+                                views,
+                                effort,
+                                findings_withhold(store->findings),
+                                .threads = workers_available(request->threads)};
     *drawing = (struct drawing){.reading = reading, .random = scramble(seed)};
     drawing->rows_through = views ? (uint64_t *)(views + store->lane_count) : NULL;
-    return views && (reading->decoder || !store->largest_compressed);
+    return views &&
+           (!survey_columns(reading) ||
+            (reading->decoder = calloc(reading->threads, sizeof(struct decoder)))) &&
+           (request->stride <= 1 || (reading->stride_memory = stride_memory_new(store)));
 }
 
 static void drawing_close(struct drawing *drawing) {
-    free(drawing->reading->views);
-    free(drawing->search);
-    if (drawing->reading->decoder) {
-        decoder_free(drawing->reading->decoder);
-        free(drawing->reading->decoder);
+    struct reading *reading = drawing->reading;
+    for (size_t thread = 0; reading->decoder && thread < reading->threads; thread++) {
+        decoder_free(&reading->decoder[thread]);
     }
+    free(reading->decoder);
+    free(reading->stride_memory);
+    free(reading->views);
+    free(drawing->search);
 }
 
 /* For a pick that is intact. */
@@ -49,83 +75,12 @@ static enum outcome outcome_of(const struct reading *reading, const struct pick 
     if (!pick->undecodable) {
         return DONE;
     }
-    return reading->decoder->out_of_memory ? NO_MEMORY : CORRUPT;
-}
-
-/* A plain sample is copied in parts: whole rows if it is packed, and otherwise each column. */
-struct part {
-    char *to;
-    ptrdiff_t stride;
-    size_t offset, size;
-    bool streamed;
-};
-
-static struct part part_of(const struct reading *reading, size_t number, size_t index) {
-    const struct store *store = reading->store;
-    const struct request *request = reading->request;
-    struct part part = {request->packed, (ptrdiff_t)store->row_bytes, 0, store->row_bytes, false};
-    if (!request->packed) {
-        part = (struct part){request->targets[number].data, request->targets[number].stride,
-                             store->columns[number].offset, store->columns[number].size, false};
-    }
-    part.to += (ptrdiff_t)index * part.stride;
-    part.streamed = part.size >= LEAST_STREAMED_PART &&
-                    request->count * part.size >= LEAST_STREAMED_BYTES &&
-                    part.stride == (ptrdiff_t)part.size && number < MOST_STREAMS;
-    return part;
-}
-
-/* Rows that the guard has not reached are scanned here, while they are in the cache. */
-static void copy_plain(struct reading *reading, const struct pick *picks, size_t index,
-                       size_t count, bool *clean) {
-    const struct store *store = reading->store;
-    size_t size = store->row_bytes, prefetched = 0;
-    size_t block = MIN(MAX(BLOCK_BYTES / size, 1), BLOCK_ROWS);
-    size_t ahead = MAX(AHEAD_BYTES / (size + CACHE_LINE), 1);
-    size_t part_count = reading->request->packed ? 1 : store->column_count;
-    const char *rows[MOST_PICKS];
-    struct stream streams[MOST_STREAMS];
-    uint64_t spent = reading->effort->spent;
-    for (size_t i = 0; i < count; i++) {
-        rows[i] = row_at(store, picks[i].row.cell);
-    }
-    for (size_t first = 0; first < count; first += block) {
-        size_t end = MIN(first + block, count);
-        for (; prefetched < MIN(end + ahead, count); prefetched++) {
-            prefetch_row(rows[prefetched], size);
-        }
-        for (size_t p = 0; p < part_count; p++) {
-            struct part part = part_of(reading, p, index + first);
-            if (!part.streamed) {
-                copy_gathered(part.to, part.stride, rows + first, part.offset, part.size,
-                              end - first);
-                continue;
-            }
-            if (first == 0) {
-                stream_open(&streams[p], part.to);
-            }
-            for (size_t i = first; i < end; i++) {
-                stream_write(&streams[p], rows[i] + part.offset, part.size);
-            }
-            if (end == count) {
-                stream_close(&streams[p]);
-            }
-        }
-        for (size_t i = first; reading->withholding && i < end; i++) {
-            clean[i] = row_is_usable(reading, picks[i].row, true);
+    for (size_t thread = 0; thread < reading->threads; thread++) {
+        if (reading->decoder[thread].out_of_memory) {
+            return NO_MEMORY;
         }
     }
-    reading->effort->spent = spent; /* these scans are part of the copy */
-}
-
-static void copy_windows(const struct reading *reading, struct pick *picks, size_t index,
-                         size_t count) {
-    for (size_t i = 0, prefetched = 0; i < count; i++) {
-        for (; prefetched < MIN(i + WINDOWS_AHEAD, count); prefetched++) {
-            window_prefetch(reading, &picks[prefetched]);
-        }
-        window_copy(reading, &picks[i], index + i);
-    }
+    return CORRUPT;
 }
 
 /* Each lane's claim is read once, since every read takes its cache line from the writer. */
@@ -167,11 +122,7 @@ static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t c
     }
     CRASH_POINT("sample.drawn");
     memset(good, true, count);
-    if (plain) {
-        copy_plain(reading, picks, index, count, good);
-    } else {
-        copy_windows(reading, picks, index, count);
-    }
+    gather_picks(reading, picks, index, count, good);
     CRASH_POINT("sample.copied");
     keep_intact(reading, picks, count, good);
     for (size_t i = 0; i < count; i++) {
@@ -195,26 +146,37 @@ static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t c
     return DONE;
 }
 
-enum outcome sample_rows(struct store *store, const struct request *request, uint64_t seed,
+/* Fills the request's items from `first` up to `end`. */
+static enum outcome sample_items(struct drawing *drawing, size_t first, size_t end) {
+    enum outcome outcome = DONE;
+    for (size_t index = first; outcome == DONE && index < end; index += MOST_PICKS) {
+        word *reads = read_begin(&drawing->reading->store->readers);
+        outcome = sample_chunk(drawing, index, MIN(MOST_PICKS, end - index));
+        read_end(reads);
+    }
+    return outcome;
+}
+
+enum outcome sample_rows(struct store *store, const struct request *request,
+                         const struct segment *segments, size_t count, uint64_t seed,
                          struct effort *effort) {
     struct reading reading;
     struct drawing drawing;
     enum outcome outcome =
         drawing_open(&drawing, &reading, store, request, seed, effort) ? DONE : NO_MEMORY;
-    for (size_t index = 0; outcome == DONE && index < request->count; index += MOST_PICKS) {
-        word *reads = read_begin(&store->readers);
-        outcome = sample_chunk(&drawing, index, MIN(MOST_PICKS, request->count - index));
-        read_end(reads);
+    for (size_t i = 0; outcome == DONE && i < count;) {
+        size_t first = segments[i].first, end = first;
+        for (; i < count && segments[i].first == end; i++) {
+            end += segments[i].count;
+        }
+        outcome = sample_items(&drawing, first, end);
     }
     drawing_close(&drawing);
-    if (outcome != DONE) {
-        return outcome;
-    }
-    for (size_t i = 0; request->weights && i < request->count; i += request->minibatch) {
-        priority_weigh(request->weights + i, MIN(request->minibatch, request->count - i),
+    for (size_t i = 0; outcome == DONE && request->weights && i < count; i++) {
+        priority_weigh(request->weights + segments[i].first, segments[i].count,
                        (float)request->beta);
     }
-    return DONE;
+    return outcome;
 }
 
 static bool fetch_row(struct reading *reading, uint64_t id, size_t index, enum outcome *outcome) {

@@ -3,7 +3,14 @@
 
 #include "search.h"
 
-enum outcome sample_rows(struct store *store, const struct request *request, uint64_t seed,
+/* Consecutive items of a request's targets. Their weights are scaled together, as a minibatch's. */
+struct segment {
+    uint64_t first, count;
+};
+
+/* Fills the segments, which have the request's `count` of rows in all. */
+enum outcome sample_rows(struct store *store, const struct request *request,
+                         const struct segment *segments, size_t count, uint64_t seed,
                          struct effort *effort);
 
 /* Copies those of the rows with the request's ids that can be sampled, side by side. It overwrites

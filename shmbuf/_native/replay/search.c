@@ -46,7 +46,8 @@ static bool visit(struct reading *reading, struct search *search, struct row row
         }
         usable = episode == EPISODE_WHOLE;
     } else {
-        usable = search->met_clean && window_resolve(reading, &pick);
+        usable =
+            search->met_clean && window_resolve(reading, &pick) && window_suits(reading, &pick);
     }
     if (usable) {
         keep(search, (struct candidate){(uint64_t)id_of(reading->store, row), pick.ahead}, random);
@@ -55,7 +56,8 @@ static bool visit(struct reading *reading, struct search *search, struct row row
     return true;
 }
 
-static bool search_lane(struct reading *reading, struct search *search, uint64_t *random) {
+static bool search_lane(struct reading *reading, struct search *search, enum search_kind kind,
+                        uint64_t *random) {
     const struct store *store = reading->store;
     struct span span = reading->views[search->lane].span;
     if (!search->end) {
@@ -68,8 +70,7 @@ static bool search_lane(struct reading *reading, struct search *search, uint64_t
     search->end = MIN(search->end, span.end);
     struct row row = locate(store, search->lane, search->position);
     while ((search->position = row.position) < search->end) {
-        /* By priority, all that is asked is whether any row is clean. */
-        if (reading->request->weights && search->met_clean) {
+        if (kind == FOR_ANY_CLEAN_ROW && search->met_clean) {
             break;
         }
         if (effort_is_spent(reading->effort)) {
@@ -86,43 +87,52 @@ static bool search_lane(struct reading *reading, struct search *search, uint64_t
     return true;
 }
 
-static struct search *swap_pending(struct store *store, bool episodes, struct search *search) {
-    return atomic_exchange_explicit(&store->searches[episodes], search,
+static struct search *swap_pending(struct store *store, enum search_kind kind,
+                                   struct search *search) {
+    return atomic_exchange_explicit(&store->searches[kind], search,
                                     memory_order_acq_rel); /* [search] */
 }
 
 /* Of two threads' searches, the one that has come further stays. */
-static void put_aside(struct store *store, bool episodes, struct search *search) {
+static void put_aside(struct store *store, enum search_kind kind, struct search *search) {
     uint64_t visited = search->visited;
-    struct search *other = swap_pending(store, episodes, search);
-    free(other && other->visited > visited ? swap_pending(store, episodes, other) : other);
+    struct search *other = swap_pending(store, kind, search);
+    free(other && other->visited > visited ? swap_pending(store, kind, other) : other);
 }
 
 enum outcome search_rows(struct reading *reading, uint64_t *random, struct search **found) {
     struct store *store = reading->store;
     const struct request *request = reading->request;
-    /* Whether a row can be sampled does not depend on how many steps are asked for. */
-    struct request least = {
-        .n_step = 1, .whole_episodes = request->whole_episodes, .weights = request->weights};
+    enum search_kind kind = found ? search_kind_of(request) : FOR_ANY_CLEAN_ROW;
+    /* Only under `full` does it matter how many steps are asked for. */
+    struct request least = {.n_step = 1, .whole_episodes = request->whole_episodes};
+    if (kind == FOR_SUITING_ROWS) {
+        least.stride = request->stride;
+        least.full = request->full;
+        least.length = request->full ? request->length : 0;
+        least.burn_in = request->full ? request->burn_in : 0;
+    }
     struct reading passing = *reading;
-    struct search *search = swap_pending(store, request->whole_episodes, NULL);
-    if (!search) {
+    struct search *search = swap_pending(store, kind, NULL);
+    if (!search || search->length != least.length || search->burn_in != least.burn_in ||
+        search->stride != least.stride || search->full != least.full) {
+        free(search);
         if (!(search = malloc(sizeof *search + MOST_CANDIDATES * sizeof *search->candidates))) {
             return NO_MEMORY;
         }
-        *search = (struct search){0};
+        *search = (struct search){least.length, least.burn_in, least.stride, .full = least.full};
     }
     passing.request = &least;
-    while (search->lane < store->lane_count && search_lane(&passing, search, random)) {
+    while (search->lane < store->lane_count && search_lane(&passing, search, kind, random)) {
         search->lane++;
         search->position = search->end = search->steps = 0;
     }
     search->met_bad |= passing.met_bad;
     if (search->lane < store->lane_count) {
-        put_aside(store, request->whole_episodes, search);
+        put_aside(store, kind, search);
         return UNFINISHED;
     }
-    if (search->kept && !request->weights) {
+    if (search->kept && found) {
         *found = search;
         return DONE;
     }
@@ -133,6 +143,7 @@ enum outcome search_rows(struct reading *reading, uint64_t *random, struct searc
 }
 
 void search_forget(struct store *store) {
-    free(swap_pending(store, false, NULL));
-    free(swap_pending(store, true, NULL));
+    for (enum search_kind kind = 0; kind < SEARCH_KINDS; kind++) {
+        free(swap_pending(store, kind, NULL));
+    }
 }

@@ -126,8 +126,9 @@ struct store {
     size_t leaves_rebuilt;
     int catch_ups_begun; /* and not yet followed by a draw */
     bool catching_up;
+    bool is_sampler; /* this process has a sampler's place */
 
-    struct search *_Atomic searches[2]; /* unfinished ones, for rows and for episodes */
+    struct search *_Atomic searches[4]; /* unfinished ones, by `enum search_kind` */
 };
 
 /* Call these in turn: the first once `lane_count` is set, and the second once the regions are. */

@@ -11,10 +11,12 @@
 struct view {
     struct span span;
     uint64_t invalid_end, scanned_end, bad_end;
+    struct span clean; /* where a valid row is usable without a look at its verdict or its values */
     struct row oldest;
     uint64_t intact; /* the oldest position after the copying */
 };
 
+/* Where a column goes. `data` is NULL if it is not wanted. */
 struct target {
     char *data;
     ptrdiff_t stride;
@@ -22,15 +24,17 @@ struct target {
 
 /* What a reader wants of each row, and where to. */
 struct request {
-    size_t count, minibatch;
+    size_t count;
     size_t n_step, length, burn_in; /* length is 0 unless it wants sequences */
-    bool whole_episodes;
+    size_t stride, threads;         /* 0 counts as 1 */
+    bool full, whole_episodes;
     double gamma, beta;
     const struct target *targets; /* a sequence's steps are consecutive items */
     char *packed;                 /* if the targets are fields of packed records, the first one */
     int64_t *ids;
     float *weights, *discounts; /* each may be NULL */
     uint8_t *mask;
+    int64_t *step_ids; /* may be NULL */
 };
 
 struct reading {
@@ -40,7 +44,14 @@ struct reading {
     struct effort *effort;
     bool withholding; /* of bad rows */
     bool met_bad;
-    struct decoder *decoder; /* NULL without compression */
+    size_t threads;
+    struct decoder *decoder; /* one for each thread; NULL unless a wanted column is compressed */
+    struct stride_memory *stride_memory;
+    /* What follows from the wanted columns. */
+    size_t first_byte, byte_count; /* the part of a row that they lie in */
+    size_t work_per_pick;          /* in bytes of a plain copy */
+    bool borrows;                  /* some are stored once */
+    bool by_column;                /* each is one stored value, or a sum */
 };
 
 struct pick {
@@ -48,7 +59,7 @@ struct pick {
     uint32_t behind, burn_in; /* steps read before it, and how many of those are burn-in */
     uint32_t ahead;           /* steps from it on, itself included */
     bool breaks;              /* the last of those has a break's final */
-    bool undecodable;         /* if it is intact too, the log is damaged */
+    bool undecodable;         /* if it is intact too, the log is damaged, or memory is short */
 };
 
 bool view_refresh(struct reading *reading);
@@ -59,24 +70,58 @@ static inline bool view_has(const struct reading *reading, struct row row) {
 }
 
 /* Whether a sample is the row alone, exactly as it is stored. */
-bool request_is_plain(const struct store *store, const struct request *request);
+static inline bool request_is_plain(const struct store *store, const struct request *request) {
+    return request->n_step == 1 && !request->length && !request->whole_episodes &&
+           store->most_frames == 1 && !store->final_bytes && !store->largest_compressed;
+}
+
+/* Whether it turns down rows that another request could have. */
+static inline bool request_is_choosy(const struct request *request) {
+    return request->stride > 1 || request->full;
+}
 
 /* Whether the row is valid and not known to be bad. With `scan`, whether it is clean. */
 bool row_is_usable(struct reading *reading, struct row row, bool scan);
 
 /* Fills in the pick's extent, or returns false if it cannot be sampled. */
-bool window_resolve(struct reading *reading, struct pick *pick);
+bool window_resolve_by_steps(struct reading *reading, struct pick *pick);
+
+/* The same. Most windows lie in one block and one episode, which a look at their flags shows. */
+static inline bool window_resolve(struct reading *reading, struct pick *pick) {
+    const struct store *store = reading->store;
+    const struct request *request = reading->request;
+    const struct view *view = &reading->views[pick->row.lane];
+    size_t behind = store->most_frames - 1 + request->burn_in;
+    size_t ahead = request->length ? request->length : request->n_step;
+    size_t before = behind * store->envs, after = (ahead - !store->final_bytes) * store->envs;
+    if (pick->row.offset < before || after >= contiguous_rows(store, pick->row) ||
+        pick->row.position - before < view->clean.oldest ||
+        pick->row.position + after >= view->clean.end) {
+        return window_resolve_by_steps(reading, pick);
+    }
+    uint8_t flags = 0;
+    for (size_t cell = pick->row.cell - before; !flags && cell <= pick->row.cell + after;
+         cell += store->envs) {
+        flags = flags_at(store, cell);
+    }
+    if (flags) {
+        return window_resolve_by_steps(reading, pick);
+    }
+    pick->behind = (uint32_t)behind;
+    pick->burn_in = (uint32_t)request->burn_in;
+    pick->ahead = (uint32_t)ahead;
+    pick->breaks = false;
+    return true;
+}
+
+/* Whether a resolved sequence is one that `stride` and `full` allow. */
+bool window_suits(struct reading *reading, const struct pick *pick);
 
 enum episode { EPISODE_NONE, EPISODE_WHOLE, EPISODE_UNDECIDED };
 
 /* Whether a whole episode starts at the pick, whose `ahead` is 0 at first and counts its steps.
  * Undecided, because the effort is spent, it can be called again to go on. */
 enum episode episode_resolve(struct reading *reading, struct pick *pick);
-
-void window_prefetch(const struct reading *reading, const struct pick *pick);
-
-/* Under quarantine it shortens a window whose sum of rewards overflows. */
-void window_copy(const struct reading *reading, struct pick *pick, size_t index);
 
 static inline uint64_t window_start(const struct store *store, const struct pick *pick) {
     return pick->row.position - pick->behind * store->envs;

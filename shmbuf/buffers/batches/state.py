@@ -131,8 +131,9 @@ class BatchesState(BufferState[BatchSpec]):
         regions = {name: Region(start + at, size) for name, (at, size) in form.regions.items()}
         offsets = [form.offsets[number] for number in range(len(form.offsets))]
         outcome = self.replay.storage.native.fill(
-            form.rows,
-            self.spec.batch_size,
+            np.array(
+                [(row, self.spec.batch_size) for row in range(0, form.rows, self.spec.batch_size)]
+            ),
             next(self.seeds),
             self.options,
             regions,

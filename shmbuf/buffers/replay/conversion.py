@@ -237,8 +237,9 @@ class _LaneLoader:
         self._writer = None if is_last else writer
         rows = conversion.fields_of(steps)
         outcome = writer.add(rows, valid.reshape(-1), priorities, links.reshape(-1), False)
-        storage.raise_if_broken(outcome)
-        assert outcome == _native.DONE, f"appending saved rows gave outcome {outcome}"
+        if isinstance(outcome, int):
+            storage.raise_if_broken(outcome)
+            raise AssertionError(f"appending saved rows gave outcome {outcome}")
         if breaks:
             writer.cut()
 

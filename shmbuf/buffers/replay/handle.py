@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,12 +19,16 @@ from shmbuf.buffers.replay.writer import Addition, require_priorities
 from shmbuf.errors import SchemaError
 from shmbuf.format import words
 from shmbuf.peers.arena_ref import ArenaRef
+from shmbuf.spec.fields import nest, path_name
 from shmbuf.spec.specs import ReplaySpec, check_pacing, check_sampling
-from shmbuf.support.arguments import whole_number
+from shmbuf.support.arguments import real_number, whole_number
 from shmbuf.support.deadline import Deadline
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
+
+_MOST_WAYS = 64
+_CONSTANTS = {int, float, bool, str, tuple, frozenset, type(None)}
 
 
 class Replay(Handle, _native.Adder):
@@ -39,7 +43,9 @@ class Replay(Handle, _native.Adder):
         self._writer = None
         self._store: _native.Store | None = None
         self._make_batch: Callable[..., Batch] = Batch
-        self._last_options: tuple[tuple[Any, ...], Options] | None = None
+        self._ways: dict[tuple[Any, ...], Options] = {}  # the checked options, by those given
+        # Where the rows of an exported chunk were rearranged: the first id, and each row's place.
+        self._last_places: tuple[int, NDArray[np.intp]] | None = None
         self._seeded_in = _native.fork_depth()
 
     def _arguments(self) -> tuple[Any, ...]:
@@ -66,6 +72,15 @@ class Replay(Handle, _native.Adder):
     def added(self) -> int:
         """The valid rows ever added, by all writers."""
         return self._state().storage.native.totals()[1]
+
+    @property
+    def last_ids(self) -> NDArray[np.int64]:
+        """The id of each row that this handle's last `add` was given, valid or not."""
+        first, rearranged = self._first_id, self._last_places
+        places = (
+            rearranged[1] if rearranged and rearranged[0] == first else np.arange(self._id_count)
+        )
+        return np.asarray(first + self._id_step * places, np.int64)
 
     def _add(
         self,
@@ -104,10 +119,12 @@ class Replay(Handle, _native.Adder):
             if (outcome := writer.add(addition)) != _native.NEEDS_UPKEEP or not writer.released:
                 break
             addition = Addition(state.spec, rows, valid, priority, single)
-        if outcome:
+        if isinstance(outcome, int):
             state.session.check_open()
             state.storage.raise_if_broken(outcome)
             raise SchemaError("another thread reshaped the rows while they were being added")
+        self._first_id, self._id_step, self._id_count = outcome
+        self._last_places = None if addition.places is None else (outcome[0], addition.places)
         if state.spec.pacing:
             state.wake("readers")
         # Rows that follow an exported chunk must come here too, to be cut off from it.
@@ -131,16 +148,22 @@ class Replay(Handle, _native.Adder):
         n_step: int = 1,
         gamma: float = 0.99,
         beta: float | None = None,
+        fields: Collection[str] | None = None,
+        uniform: bool = False,
+        threads: int = 1,
         out: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Batch:
         """Draws rows with replacement, once the buffer holds ``min_size``.
 
         With ``n_step``, the reward is the discounted sum over up to that many steps, and the
-        ``next_*`` fields and end flags are the last step's. ``out`` takes arrays to fill, such as
-        an earlier batch.
+        ``next_*`` fields and end flags are the last step's. ``fields`` names the only fields, or
+        groups, to copy. ``uniform`` ignores priorities. ``threads`` share the copying, and change
+        no result. ``out`` takes arrays to fill, such as an earlier batch.
         """
-        return self._sample(batch_size, (n_step, gamma, beta, None, 0), out, timeout)
+        names = fields if fields is None else _names(fields)
+        way = (n_step, gamma, None, 0, 1, False, names, uniform, threads, beta is None)
+        return self._sample(batch_size, way, beta, out, timeout)
 
     def sample_sequences(
         self,
@@ -148,59 +171,104 @@ class Replay(Handle, _native.Adder):
         length: int,
         *,
         burn_in: int = 0,
+        stride: int = 1,
+        full: bool = False,
         beta: float | None = None,
+        fields: Collection[str] | None = None,
+        uniform: bool = False,
+        threads: int = 1,
         out: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Batch:
         """Draws runs of one env's steps, shaped ``(batch_size, burn_in + length, ...)``.
 
         The drawn row, which ``ids`` names, is at index ``burn_in``. Steps outside its episode are
-        zero, and false in ``mask``.
+        zero, false in ``mask`` and -1 in ``step_ids``; ``full`` draws only runs with none. With
+        ``stride``, the drawn row is step 0, ``stride``, ``2 * stride`` and so on of its episode.
+        The other options are those of `sample`.
         """
-        return self._sample(
-            batch_size, (1, 1.0, beta, whole_number("length", length), burn_in), out, timeout
-        )
+        names = fields if fields is None else _names(fields)
+        length = length if type(length) is int else whole_number("length", length)
+        way = (1, 1.0, length, burn_in, stride, full, names, uniform, threads, beta is None)
+        return self._sample(batch_size, way, beta, out, timeout)
 
     def _sample(
         self,
         batch_size: int,
         way: tuple[Any, ...],
+        beta: float | None,
         out: Mapping[str, Any] | None,
         timeout: float | None,
     ) -> Batch:
-        last = self._last_options
-        if last is None or last[0] != way:
-            last = self._last_options = way, self._state().sampler.options(*way)
+        try:
+            options = self._ways[way]
+        except (KeyError, TypeError):  # new, or with an array in it
+            options = self._options(way, beta)
         # One seed for each call, whichever path it takes, so that timing cannot change the draws.
-        options, store, stream = last[1], self._store, self._seeds
+        store, stream = self._store, self._seeds
         seed = next(stream)
-        if store is not None and out is None:
-            result = store.sample(batch_size, seed, options, None, False)
+        arrays = out._fields if type(out) is Batch else out
+        if store is not None:
+            result = store.sample(batch_size, seed, options, beta, arrays, False)
             if not isinstance(result, int):
                 return self._make_batch(*result)
+            if result == _native.NEEDS_CONVERSION:
+                arrays = _checked_outputs(self._state(), out, batch_size, options)
+                result = store.sample(batch_size, seed, options, beta, arrays, False)
+                if not isinstance(result, int):
+                    return self._make_batch(*result)
         deadline = Deadline(timeout)
         state, batch_size = self._state(), whole_number("batch_size", batch_size)
+        beta = None if beta is None else real_number("beta", beta, 0, 1)
         check_pacing(state.spec, batch_size)
-        arrays = None if out is None else _checked_outputs(state, out, batch_size, options)
-        if state.spec.priority:
+        if options.by_priority:
             state.sampler.own_priorities()
         if self._seeds is not stream:
             seed = next(self._seeds)
         native = state.storage.native
-        drawn = self._draw(
-            state,
-            lambda: native.sample(batch_size, seed, options, arrays, True),
-            batch_size,
-            deadline,
-        )
+
+        def attempt() -> tuple[Any, ...] | int:
+            nonlocal arrays
+            result = native.sample(batch_size, seed, options, beta, arrays, True)
+            if result == _native.NEEDS_CONVERSION:
+                arrays = _checked_outputs(state, out, batch_size, options)
+                result = native.sample(batch_size, seed, options, beta, arrays, True)
+            return result
+
+        if out is not None and not state.sampler.reached_min_size:
+            arrays = _checked_outputs(state, out, batch_size, options)  # before any wait
+        drawn = self._draw(state, attempt, batch_size, deadline, options)
         if paths := state.storage.bfloat16:
             self._make_batch = functools.partial(Batch, bfloat16=paths)
         self._store = None if state.spec.pacing else native
         return self._make_batch(*drawn)
 
-    def _draw(self, state: ReplayState, attempt: Any, rows: int, deadline: Deadline) -> Any:
+    def _options(self, way: tuple[Any, ...], beta: float | None) -> Options:
+        n_step, gamma, length, burn_in, stride, full, fields, uniform, threads, _ = way
+        options = self._state().sampler.options(
+            *(n_step, gamma, beta, length, burn_in),
+            stride=stride,
+            full=full,
+            fields=fields,
+            uniform=uniform,
+            threads=threads,
+        )
+        if len(self._ways) >= _MOST_WAYS:
+            self._ways.clear()
+        if all(type(part) in _CONSTANTS or isinstance(part, np.number) for part in way):
+            self._ways[way] = options
+        return options
+
+    def _draw(
+        self,
+        state: ReplayState,
+        attempt: Any,
+        rows: int,
+        deadline: Deadline,
+        options: Options | None = None,
+    ) -> Any:
         try:
-            return state.sampler.draw(attempt, rows, deadline)
+            return state.sampler.draw(attempt, rows, deadline, options=options)
         finally:
             state.tell_of_findings()
 
@@ -248,11 +316,11 @@ class Replay(Handle, _native.Adder):
             late = update(ids, priorities)
         return late
 
-    def get(self, ids: ArrayLike) -> Batch:
+    def get(self, ids: ArrayLike, *, fields: Collection[str] | None = None) -> Batch:
         """The rows with those ids that can still be sampled; ``ids`` in the result tells which."""
         state = self._state()
         state.check_not_halted()
-        return state.storage.fetch(values.row_ids(ids).copy())
+        return state.storage.fetch(values.row_ids(ids).copy(), state.storage.picking(fields))
 
     def export(self, *, chunk_rows: int | None = None) -> Iterator[Batch]:
         """The rows that can be sampled, lane by lane and oldest first, in chunks of up to 16 MiB.
@@ -264,14 +332,18 @@ class Replay(Handle, _native.Adder):
         return export_chunks(lambda: self._state().storage, size)
 
 
+def _names(fields: object) -> object:
+    """``fields=`` in a form that cannot change, which is checked when it is first seen."""
+    return tuple(fields) if type(fields) is list and fields else fields
+
+
 def _checked_outputs(
     state: ReplayState, out: object, count: int, options: Options
-) -> tuple[NDArray[Any], ...]:
+) -> dict[str, Any]:
     leading = (count, options.burn_in + options.length) if options.length else (count,)
-    columns = state.storage.form.columns
-    given = zip(columns, values.matched(state.spec.fields, out), strict=True)
-    arrays = tuple(values.destination(c.path, c.sampled, match[2], leading) for c, match in given)
-    for column, array in zip(columns, arrays, strict=True):
-        if not array.flags.carray:
-            raise SchemaError(f"out[{column.name!r}] must be C-contiguous and aligned")
-    return arrays
+    arrays = []
+    for path, field, value in values.matched(state.storage.sampled_fields(options.picked), out):
+        if not (array := values.destination(path, field, value, leading)).flags.carray:
+            raise SchemaError(f"out[{path_name(path)!r}] must be C-contiguous and aligned")
+        arrays.append((path, array))
+    return nest(arrays)

@@ -13,12 +13,12 @@ from shmbuf import _native
 from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.replay.pacing import Pacer
 from shmbuf.buffers.replay.storage import ReplayStorage
-from shmbuf.errors import ShmbufError
+from shmbuf.errors import SchemaError, ShmbufError
 from shmbuf.format import words
 from shmbuf.peers.roles import PeerStatus
-from shmbuf.spec.options import MAX_WINDOW
+from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW
 from shmbuf.spec.specs import ReplaySpec, check_sampling
-from shmbuf.support.arguments import real_number, whole_number
+from shmbuf.support.arguments import flag, real_number, whole_number
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import importing
 
@@ -49,6 +49,18 @@ class Options(NamedTuple):
     beta: float
     length: int
     burn_in: int
+    stride: int
+    full: bool
+    by_priority: bool
+    threads: int
+    picked: bytes | None  # see `ReplayStorage.picking`
+
+    def why_starved(self) -> str:
+        """What these options add to the reasons for which no row can be sampled."""
+        steps = self.burn_in + self.length
+        return self.full * f"; full=True needs {steps:,} steps of one episode" + (
+            self.stride > 1
+        ) * (f"; stride={self.stride:,} needs an episode's start to be held, to count from")
 
 
 def seeds(seed: int | None) -> Iterator[int]:
@@ -63,6 +75,16 @@ def seeds(seed: int | None) -> Iterator[int]:
     return count(seed * 0x9E3779B97F4A7C15 % (1 << _SMALL_SEED_BITS))
 
 
+def _within_quota(threads: int) -> int:
+    """More threads than a cgroup's quota pays for would get the whole job throttled."""
+    if threads == 1:
+        return 1
+    with importing:
+        from shmbuf.budget.limits.cpu_quota import cpu_quota
+
+    return math.ceil(min(threads, cpu_quota()))
+
+
 class Sampler:
     """Waits until a draw can be made, and says why if it cannot."""
 
@@ -73,7 +95,7 @@ class Sampler:
         self._spec = state.spec
         self._mutex = threading.RLock()
         self._ways_checked: set[tuple[bool, ...]] = set()
-        self._reached_min_size = False
+        self.reached_min_size = False
         self._owns_priorities = False
 
     def own_priorities(self) -> None:
@@ -92,13 +114,27 @@ class Sampler:
                     f"another live peer samples {state.key!r} by priority, and only one can; "
                     "sample through one handle, or give each learner a buffer of its own"
                 )
+            self._storage.native.become_sampler()
             self._owns_priorities = True
 
     def options(
-        self, n_step: int, gamma: float, beta: float | None, length: int | None, burn_in: int
+        self,
+        n_step: int,
+        gamma: float,
+        beta: float | None,
+        length: int | None,
+        burn_in: int,
+        *,
+        stride: int = 1,
+        full: bool = False,
+        fields: object = None,
+        uniform: bool = False,
+        threads: int = 1,
     ) -> Options:
-        spec = self._spec
+        spec, uniform = self._spec, flag("uniform", uniform)
         if beta is not None:
+            if uniform:
+                raise SchemaError("a uniform sample has no weights: give beta or uniform, not both")
             beta = real_number("beta", beta, 0, 1)
         options = Options(
             whole_number("n_step", n_step, 1, MAX_WINDOW),
@@ -106,6 +142,11 @@ class Sampler:
             beta if beta is not None else spec.priority.beta if spec.priority else 0.0,
             0 if length is None else whole_number("length", length, 1, MAX_WINDOW),
             whole_number("burn_in", burn_in, 0, MAX_WINDOW),
+            whole_number("stride", stride, 1, MAX_WINDOW),
+            flag("full", full),
+            spec.priority is not None and not uniform,
+            _within_quota(whole_number("threads", threads, 1, MAX_THREADS)),
+            self._storage.picking(fields),
         )
         way = (options.n_step > 1, length is not None, beta is not None)
         if way not in self._ways_checked:
@@ -128,14 +169,15 @@ class Sampler:
         rows: int,
         deadline: Deadline,
         on_starved: Callable[[str], None] = lambda reason: None,
+        options: Options | None = None,
     ) -> _Result:
         """Calls ``attempt`` until it gives a result and not a native outcome."""
         self._state.serve_as("readers")
         if self._pacer is None:
-            return self._draw(attempt, rows, deadline, on_starved)
+            return self._draw(attempt, rows, deadline, on_starved, options)
         served = False
         try:
-            result, served = self._draw(attempt, rows, deadline, on_starved), True
+            result, served = self._draw(attempt, rows, deadline, on_starved, options), True
             self._state.wake("writers")
             return result
         finally:
@@ -148,6 +190,7 @@ class Sampler:
         rows: int,
         deadline: Deadline,
         on_starved: Callable[[str], None],
+        options: Options | None,
     ) -> _Result:
         state, all_bad = self._state, None
         while True:
@@ -159,6 +202,7 @@ class Sampler:
                     return result
                 self._storage.raise_if_broken(outcome := result)
                 reason = WAIT_REASONS.get(outcome, WAIT_REASONS[_native.STARVED])
+                reason += options.why_starved() if options and outcome == _native.STARVED else ""
             if outcome == _native.ALL_BAD:
                 all_bad = all_bad or Deadline(_ALL_BAD_PATIENCE_SECONDS)
                 if all_bad.expired or deadline.expired or status is PeerStatus.LEFT:
@@ -194,13 +238,13 @@ class Sampler:
             self._state.wake("writers")
 
     def _below_min_size(self) -> str:
-        if self._reached_min_size:
+        if self.reached_min_size:
             return ""
         storage, least = self._storage, float(self._spec.min_size)
         if self._spec.pooled and storage.blocks_taken() > storage.geometry.blocks:
             least *= _FULL_POOL_SHARE
         if (held := storage.native.totals()[0]) >= least:
-            self._reached_min_size = True
+            self.reached_min_size = True
             return ""
         with importing:
             from shmbuf.buffers.replay.losses import shortfall_hint

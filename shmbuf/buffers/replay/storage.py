@@ -6,9 +6,10 @@ native `locate` knows where a position lies, or how an id is made from one.
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
-from itertools import chain, pairwise
+from itertools import chain, compress, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,9 +20,18 @@ from shmbuf.buffers.replay.row_checks import checklists, value_checks
 from shmbuf.errors import CorruptSegment
 from shmbuf.format import words
 from shmbuf.format.layout import BufferLayout
-from shmbuf.format.rows import row_format
+from shmbuf.format.rows import RowFormat, row_format
 from shmbuf.memory.segment import Segment, wants_huge_pages
-from shmbuf.spec.fields import FLOAT_DTYPES, Field, Fields, leaves, nest, storage_dtype
+from shmbuf.spec.fields import (
+    FLOAT_DTYPES,
+    Field,
+    Fields,
+    field_names,
+    leaves,
+    nest,
+    picked,
+    storage_dtype,
+)
 from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.arguments import MAX_BYTES
 from shmbuf.support.forking import importing
@@ -31,6 +41,7 @@ if TYPE_CHECKING:
 
 # What the native raw read takes in place of a column.
 _BAD, _FLAGS = -1, -2
+_MOST_PICKINGS = 32
 
 
 class LaneState(NamedTuple):
@@ -55,6 +66,16 @@ def _nesting(key: str, fields: Field | Fields) -> Iterator[tuple[str, int]]:
         yield from _nesting(name, member)
 
 
+def _picking(fields: Fields, names: tuple[str, ...]) -> bytes:
+    numbers = set(picked(fields, names))
+    return bytes(number in numbers for number, _ in enumerate(leaves(fields)))
+
+
+def _sampled_fields(form: RowFormat, picking: bytes | None) -> Fields:
+    columns = form.columns if picking is None else compress(form.columns, picking)
+    return nest((column.path, column.sampled) for column in columns)
+
+
 class ReplayStorage:
     """One process's view of a replay buffer's lanes."""
 
@@ -76,6 +97,9 @@ class ReplayStorage:
 
             require_lz4()
         self.bfloat16 = tuple(c.path for c in form.columns if c.field.dtype == "bfloat16")
+        remember = functools.lru_cache(_MOST_PICKINGS)
+        self._picking = remember(functools.partial(_picking, spec.fields))
+        self._sampled_fields = remember(functools.partial(_sampled_fields, form))
         assert layout.geometry
         self.geometry = geometry = layout.geometry
         # The most that one lane can hold. Pooled lanes hold it at each other's expense.
@@ -171,9 +195,19 @@ class ReplayStorage:
         stride = self.envs * self.spec.writers
         return np.arange(first_id, first_id + steps * stride, stride, dtype=np.int64)
 
-    def fetch(self, ids: NDArray[np.int64]) -> Batch:
+    def picking(self, names: object) -> bytes | None:
+        """Checks a ``fields=``, and returns a bool for each column, or None for all of them."""
+        if names is None:
+            return None
+        return self._picking(field_names(names))
+
+    def sampled_fields(self, picked: bytes | None) -> Fields:
+        """The picked fields, as one step of a sample has them."""
+        return self._sampled_fields(picked)
+
+    def fetch(self, ids: NDArray[np.int64], picked: bytes | None = None) -> Batch:
         """Copies those of the rows that can be sampled. It uses ``ids`` up."""
-        if isinstance(result := self.native.fetch(ids), int):
+        if isinstance(result := self.native.fetch(ids, picked), int):
             self.raise_if_broken(result)
             raise AssertionError(f"fetch gave outcome {result}")
         fields, found = result
@@ -182,7 +216,7 @@ class ReplayStorage:
         if 2 * found < len(ids):
             # A view would keep the room of all that were asked for, and a copy would add to it.
             del fields, result
-            return self.fetch(ids[:found].copy())
+            return self.fetch(ids[:found].copy(), picked)
         fields = nest((path, array[:found]) for path, array in leaves(fields))
         return Batch(fields, ids[:found], bfloat16=self.bfloat16)
 
@@ -251,9 +285,9 @@ class Run:
         del held
         return copied
 
-    def sampled(self) -> Batch:
+    def sampled(self, picked: bytes | None = None) -> Batch:
         """The rows that can be sampled, as a sample has them. It leaves out those that are lost."""
-        return self._storage.fetch(self.ids())
+        return self._storage.fetch(self.ids(), picked)
 
     def raw(self, column: int, places: NDArray[np.int64], part: slice) -> NDArray[np.uint8]:
         """Some bytes of a field in those rows, good or bad, with stored-once values rebuilt."""

@@ -35,6 +35,7 @@ class Addition:
         self.valid: NDArray[np.bool_] | None = None
         self.priorities: NDArray[np.float32] | None = None
         self.links: NDArray[np.uint8] | None = None
+        self.places: NDArray[np.intp] | None = None  # of the given rows, among those written
         if valid is not None:
             marks = values.per_row("valid", valid, self.count, "b", spread=True)
             self.valid = np.ascontiguousarray(marks, bool)
@@ -49,6 +50,8 @@ class Addition:
         self.valid = places.valid & (True if self.valid is None else self.valid[places.source])
         self.priorities = None if self.priorities is None else self.priorities[places.source]
         self.links = places.links
+        self.places = np.empty(self.count, np.intp)
+        self.places[places.source[places.valid]] = np.flatnonzero(places.valid)
 
 
 class LaneWriter:
@@ -64,8 +67,8 @@ class LaneWriter:
         self._watching = storage.spec.episodes is not None
         self._handles: list[weakref.ref[_native.Adder]] = []
 
-    def add(self, addition: Addition) -> int:
-        """Returns a native outcome."""
+    def add(self, addition: Addition) -> tuple[int, int, int] | int:
+        """Returns the ids written, as the first, the step and the count, or a native outcome."""
         if (chunk := addition.chunk) is not None:
             addition.put_in_place(chunk, self._envs, sequel_key(chunk) == self._awaited_chunk)
         elif self._awaited_chunk:

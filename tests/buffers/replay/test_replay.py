@@ -172,7 +172,7 @@ def test_a_bad_add_says_why_and_writes_nothing(message):
         ("batch_size must be a whole number", lambda r: r.sample("4")),
         ("where episodes end", lambda r: r.sample(4, n_step=2)),
         ("length must be a whole number", lambda r: r.sample_sequences(4, None)),
-        ("timeout must be", lambda r: r.sample(np.int64(4), timeout=-1)),
+        ("timeout must be", lambda r: r.sample(4.0, timeout=-1)),
         ("expected a writable", lambda r: r.sample(4, out={"x": np.zeros((4, 3))})),
         ("C-contiguous", lambda r: r.sample(4, out={"x": np.zeros((3, 4), "f").T})),
     ],

@@ -1,0 +1,152 @@
+#include "sample_arrays.h"
+
+/* From here on malloc tends to hand back fresh pages, whose faults cost more than the copy. */
+#define BLOCK_REUSE_BYTES ((size_t)64 << 10)
+
+/* A view's base is the block, so a block with no other reference is out of the caller's reach. */
+static PyObject *unused_block(struct form *form, size_t size, bool keep_other_sizes) {
+    for (int i = 0; i < 2; i++) {
+        PyObject *block = form->blocks[i];
+        if (block && Py_REFCNT(block) == 1 &&
+            (size_t)PyArray_SIZE((PyArrayObject *)block) == size) {
+            return Py_NewRef(block);
+        }
+    }
+    for (int i = 0; !keep_other_sizes && i < 2; i++) {
+        Py_CLEAR(form->blocks[i]);
+    }
+    npy_intp length = (npy_intp)size;
+    PyObject *block = PyArray_SimpleNew(1, &length, NPY_UINT8);
+    if (block) {
+        PyObject *retired = form->blocks[1];
+        form->blocks[1] = form->blocks[0];
+        form->blocks[0] = Py_NewRef(block);
+        Py_XDECREF(retired);
+    }
+    return block;
+}
+
+struct shape {
+    int dimensions;
+    npy_intp sizes[MOST_DIMENSIONS + 3];
+};
+
+static void shape_of(Store *self, size_t index, const struct request *request,
+                     struct shape *shape) {
+    const struct form *form = &self->forms[index];
+    shape->dimensions = 0;
+    shape->sizes[shape->dimensions++] = (npy_intp)request->count;
+    if (request->length) {
+        shape->sizes[shape->dimensions++] = (npy_intp)steps_per_row(request);
+    }
+    if (form->stacked) {
+        shape->sizes[shape->dimensions++] = (npy_intp)self->store.columns[index].frames;
+    }
+    for (int axis = 0; axis < form->dimensions; axis++) {
+        shape->sizes[shape->dimensions++] = form->shape[axis];
+    }
+}
+
+static PyObject *new_column(struct form *form, const struct shape *shape, size_t size,
+                            bool is_sample) {
+    PyObject *block = NULL;
+    /* Samples of two sizes may take turns. An export's last chunk must not come on top of the
+     * others. */
+    if (size >= BLOCK_REUSE_BYTES && !(block = unused_block(form, size, is_sample))) {
+        return NULL;
+    }
+    Py_INCREF((PyObject *)form->dtype);
+    PyObject *array = PyArray_NewFromDescr(
+        &PyArray_Type, form->dtype, shape->dimensions, shape->sizes, NULL,
+        block ? PyArray_DATA((PyArrayObject *)block) : NULL, block ? NPY_ARRAY_CARRAY : 0, NULL);
+    if (!array) {
+        Py_XDECREF(block);
+    } else if (block && PyArray_SetBaseObject((PyArrayObject *)array, block) < 0) {
+        Py_CLEAR(array);
+    }
+    return array;
+}
+
+static PyObject *given_column(const struct form *form, const struct shape *shape, PyObject *given) {
+    PyArrayObject *array = (PyArrayObject *)given;
+    bool fits = PyArray_Check(given) && PyArray_ISCARRAY(array) &&
+                has_type(array, form->dtype->type_num) && PyArray_NDIM(array) == shape->dimensions;
+    for (int axis = 0; fits && axis < shape->dimensions; axis++) {
+        fits = PyArray_DIM(array, axis) == shape->sizes[axis];
+    }
+    return fits ? Py_NewRef(given) : NULL;
+}
+
+/* A walk over the nodes. */
+struct building {
+    const struct request *request;
+    const char *picked;
+    struct target *targets;
+    const struct node *node;
+    size_t column;
+};
+
+static PyObject *build_column(Store *self, struct building *building, PyObject *given) {
+    const struct request *request = building->request;
+    size_t index = building->column++;
+    size_t item = self->store.columns[index].size * self->store.columns[index].frames;
+    struct shape shape;
+    shape_of(self, index, request, &shape);
+    PyObject *array =
+        given ? given_column(&self->forms[index], &shape, given)
+              : new_column(&self->forms[index], &shape,
+                           item * request->count * steps_per_row(request), !request->ids);
+    if (array) {
+        building->targets[index] =
+            (struct target){PyArray_DATA((PyArrayObject *)array), (ptrdiff_t)item};
+    }
+    return array;
+}
+
+/* Moves past the next node if none of its fields is picked. */
+static bool skip_unpicked(struct building *building) {
+    const struct node *node = building->node;
+    size_t column = building->column;
+    for (Py_ssize_t left = 1; left; left += node++->members - 1) {
+        if (!node->members) {
+            building->targets[column].data = NULL;
+            if (building->picked[column++]) {
+                return false;
+            }
+        }
+    }
+    building->node = node;
+    building->column = column;
+    return true;
+}
+
+static PyObject *build_node(Store *self, struct building *building, PyObject *given) {
+    Py_ssize_t members = building->node++->members;
+    if (!members) {
+        return build_column(self, building, given);
+    }
+    PyObject *built = !given || PyDict_CheckExact(given) ? PyDict_New() : NULL;
+    for (Py_ssize_t i = 0; built && i < members; i++) {
+        if (building->picked && skip_unpicked(building)) {
+            continue;
+        }
+        PyObject *key = building->node->key;
+        PyObject *member = given ? Py_XNewRef(PyDict_GetItemWithError(given, key)) : NULL;
+        PyObject *value = given && !member ? NULL : build_node(self, building, member);
+        if (!value || PyDict_SetItem(built, key, value) < 0) {
+            Py_CLEAR(built);
+        }
+        Py_XDECREF(value);
+        Py_XDECREF(member);
+    }
+    if (built && given && PyDict_Size(given) != PyDict_Size(built)) {
+        Py_CLEAR(built);
+    }
+    return built;
+}
+
+PyObject *sample_fields(Store *self, const struct request *request, const char *picked,
+                        PyObject *out, struct target *targets) {
+    return build_node(self, &(struct building){request, picked, targets, self->nodes, 0},
+                      out == Py_None ? NULL : out);
+}

@@ -1,0 +1,13 @@
+/* Which rows may start a sequence under `stride`: those whose step in their episode is a multiple.
+ *
+ * No row stores that step, so it is counted back to the episode's start. Where the start has aged
+ * out the step is unknown, and the row starts no sequence. A lane that holds no start at all, as in
+ * a task that never ends, counts from its own first step. */
+#pragma once
+
+#include "window.h"
+
+/* Returns what one call remembers of its counting, from malloc. */
+struct stride_memory *stride_memory_new(const struct store *store);
+
+bool stride_allows(struct reading *reading, struct row row);

@@ -1,0 +1,218 @@
+#include "window_copy.h"
+
+#include "../kernels/copy.h"
+#include "row_scan.h"
+
+#include <math.h>
+#include <string.h>
+
+#define PREFETCH_STEPS 4
+
+void window_prefetch(const struct reading *reading, const struct pick *pick) {
+    const struct store *store = reading->store;
+    size_t steps = MIN(pick->ahead + reading->borrows, PREFETCH_STEPS);
+    for (struct row row = pick->row; steps--; row = step_after(store, row)) {
+        prefetch_row(row_at(store, row.cell) + reading->first_byte, reading->byte_count);
+    }
+}
+
+/* One step of a window, and how many steps before it the window holds. */
+struct step {
+    struct row row;
+    size_t behind;
+};
+
+/* Writes the `frames` latest values of a column up to the step, oldest first. */
+static void copy_frames(const struct reading *reading, const struct column *column,
+                        const struct step *step, size_t frames, char *to) {
+    const struct store *store = reading->store;
+    struct row row = step->row;
+    for (size_t age = 0; age < frames; age++) {
+        char *frame = to + (frames - 1 - age) * column->size;
+        if (age > step->behind && store->pad_with_zeros) {
+            memset(frame, 0, column->size);
+            continue;
+        }
+        if (age > 0 && age <= step->behind) {
+            row = step_before(store, row);
+        }
+        read_value(reading->decoder, store, stored_in_row(store, column, row), frame);
+    }
+}
+
+static double load_real(const char *at, size_t width) {
+    double wide;
+    float narrow;
+    if (width == sizeof wide) {
+        memcpy(&wide, at, sizeof wide);
+        return wide;
+    }
+    memcpy(&narrow, at, sizeof narrow);
+    return narrow;
+}
+
+/* Returns whether the value is finite as stored. */
+static bool store_real(char *at, size_t width, double wide) {
+    float narrow = (float)wide;
+    if (width == sizeof wide) {
+        memcpy(at, &wide, sizeof wide);
+        return isfinite(wide);
+    }
+    memcpy(at, &narrow, sizeof narrow);
+    return isfinite(narrow);
+}
+
+/* Finds the step at which finite rewards overflow their sum, reports it, and returns how many steps
+ * come before it. A reward that is itself bad is the scan's to report. */
+static size_t steps_before_overflow(const struct reading *reading, const struct column *column,
+                                    size_t at, struct row row, size_t steps) {
+    struct store *store = reading->store;
+    double sum = 0, factor = 1;
+    for (size_t k = 0; k < steps; k++, row = step_after(store, row)) {
+        double reward = load_real(stored_in_row(store, column, row).at + at, column->width);
+        struct finding found = {(uint64_t)(column - store->columns), at / column->width, 0};
+        if (!isfinite(reward)) {
+            break;
+        }
+        if (!store_real((char *)&found.bits, column->width, sum += factor * reward)) {
+            report_computed(store, row, found);
+            return k;
+        }
+        factor *= reading->request->gamma;
+    }
+    return steps;
+}
+
+static inline double discounted_sum(const struct reading *reading, const struct column *column,
+                                    size_t at, struct row row, size_t steps) {
+    const struct store *store = reading->store;
+    double sum = 0, factor = 1;
+    for (;; row = step_after(store, row)) {
+        sum += factor * load_real(stored_in_row(store, column, row).at + at, column->width);
+        if (!--steps) {
+            return sum;
+        }
+        factor *= reading->request->gamma;
+    }
+}
+
+/* Returns how many of the steps can be summed, which is all unless quarantine forbids it. */
+static size_t sum_rewards(const struct reading *reading, const struct column *column,
+                          struct row first, size_t steps, char *to) {
+    const struct store *store = reading->store;
+    size_t allowed = steps;
+    for (size_t at = 0; at < column->size; at += column->width) {
+        double sum = discounted_sum(reading, column, at, first, steps);
+        if (!store_real(to + at, column->width, sum) && column->checked &&
+            findings_wanted(store->findings)) {
+            size_t finite = steps_before_overflow(reading, column, at, first, steps);
+            allowed = reading->withholding ? MIN(allowed, finite) : steps;
+        }
+    }
+    return allowed;
+}
+
+static char *item_at(const struct reading *reading, size_t column, size_t item) {
+    const struct target *target = &reading->request->targets[column];
+    return target->data + (ptrdiff_t)item * target->stride;
+}
+
+bool windows_sum_rewards(const struct reading *reading, size_t number, const struct pick *picks,
+                         size_t index, size_t count) {
+    const struct column *column = &reading->store->columns[number];
+    bool finite = true;
+    for (const struct pick *pick = picks; pick < picks + count; pick++) {
+        char *to = item_at(reading, number, index++);
+        if (pick->ahead == 1) {
+            copy_one(to, stored_in_row(reading->store, column, pick->row).at, column->size);
+            continue;
+        }
+        for (size_t at = 0; at < column->size; at += column->width) {
+            finite &= store_real(to + at, column->width,
+                                 discounted_sum(reading, column, at, pick->row, pick->ahead));
+        }
+    }
+    return finite;
+}
+
+/* Returns `steps`, or fewer if the copy must be made again with that many. */
+static size_t copy_transition(const struct reading *reading, const struct step *first, size_t steps,
+                              size_t item) {
+    const struct store *store = reading->store;
+    struct step last = {row_plus(store, first->row, (steps - 1) * store->envs),
+                        first->behind + steps - 1};
+    for (size_t c = 0; c < store->column_count; c++) {
+        const struct column *column = &store->columns[c];
+        if (!reading->request->targets[c].data) {
+            continue;
+        }
+        char *to = item_at(reading, c, item);
+        if (column->role == ROLE_NEXT) {
+            size_t older = column->frames - 1;
+            copy_frames(reading, &store->columns[column->source], &last, older, to);
+            read_value(reading->decoder, store, value_of(store, column, last.row),
+                       to + older * column->size);
+        } else if (column->role == ROLE_REWARD && steps > 1) {
+            size_t allowed = sum_rewards(reading, column, first->row, steps, to);
+            if (allowed < steps) {
+                return allowed;
+            }
+        } else {
+            copy_frames(reading, column, column->role == ROLE_FIRST ? first : &last, column->frames,
+                        to);
+        }
+    }
+    return steps;
+}
+
+static void copy_sequence(const struct reading *reading, const struct pick *pick, size_t index) {
+    const struct store *store = reading->store;
+    const struct request *request = reading->request;
+    struct step step = {pick->row, pick->behind};
+    for (size_t k = 0; k < pick->burn_in; k++, step.behind--) {
+        step.row = step_before(store, step.row);
+    }
+    size_t total = request->burn_in + request->length;
+    for (size_t t = 0, item = index * total; t < total; t++, item++) {
+        bool real = t + pick->burn_in >= request->burn_in && t < request->burn_in + pick->ahead;
+        request->mask[item] = real;
+        if (request->step_ids) {
+            request->step_ids[item] = real ? id_of(store, step.row) : -1;
+        }
+        if (real) {
+            copy_transition(reading, &step, 1, item);
+            step.row = step_after(store, step.row);
+            step.behind++;
+        }
+        for (size_t c = 0; !real && c < store->column_count; c++) {
+            const struct column *column = &store->columns[c];
+            if (request->targets[c].data) {
+                memset(item_at(reading, c, item), 0, column->size * column->frames);
+            }
+        }
+    }
+}
+
+static void copy_shortening(const struct reading *reading, struct pick *pick, size_t index) {
+    struct step first = {pick->row, pick->behind};
+    for (size_t steps;
+         (steps = copy_transition(reading, &first, pick->ahead, index)) < pick->ahead;) {
+        pick->ahead = (uint32_t)MAX(steps, 1);
+        pick->breaks = false;
+        if (reading->decoder) {
+            decoder_begin_window(reading->decoder);
+        }
+    }
+}
+
+void window_copy(const struct reading *reading, struct pick *pick, size_t index) {
+    if (reading->decoder) {
+        decoder_begin_window(reading->decoder);
+    }
+    if (reading->request->length) {
+        copy_sequence(reading, pick, index);
+    } else {
+        copy_shortening(reading, pick, index);
+    }
+    pick->undecodable = reading->decoder && reading->decoder->failed;
+}
