@@ -43,6 +43,7 @@ typedef _Atomic uint64_t word;
     X(STALE, 18)                                                                                   \
     X(QUARANTINED, 19)                                                                             \
     X(LATE_UPDATES, 20)                                                                            \
+    X(MASKED_ENVS, 23)                                                                             \
     X(WRITTEN, 24)                                                                                 \
     X(DROPPED, 25)                                                                                 \
     X(WRITERS_WAITED_NS, 26)                                                                       \

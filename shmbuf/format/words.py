@@ -69,6 +69,7 @@ STALE = 18
 QUARANTINED = 19
 LATE_UPDATES = 20
 GRANT = 21  # under pacing, a starved sampler lets one step through
+MASKED_ENVS = 23
 WRITTEN = 24
 DROPPED = 25
 WRITERS_WAITED_NS = 26
