@@ -107,6 +107,7 @@ class Store:
         regions: dict[str, Any],
         offsets: list[int],
         step_bytes: int,
+        step_ids: NDArray[Any] | None = None,
         /,
     ) -> int: ...
     def fetch(

@@ -52,7 +52,7 @@ def other_specs(specs):
     specs = {
         key: replace(spec, fields={**spec.fields, "added": Field()})
         for key, spec in specs.items()
-        if hasattr(spec, "fields")
+        if getattr(spec, "fields", None)
     }
     yield "restore with a field added", specs
     if replay := specs.get("replay"):

@@ -184,14 +184,14 @@ static bool aim_at_slot(Store *self, struct order *order, size_t rows, PyObject 
                       NULL);
 }
 
-/* (segments, seed, options, regions, offsets, step_bytes) -> an outcome. */
+/* (segments, seed, options, regions, offsets, step_bytes[, step_ids]) -> an outcome. */
 PyObject *store_fill(Store *self, PyObject *args) {
     struct order order = {0};
     unsigned long long seed;
-    PyObject *array, *options, *regions, *offsets;
+    PyObject *array, *options, *regions, *offsets, *step_ids = Py_None;
     size_t step_bytes, end = 0;
-    if (!PyArg_ParseTuple(args, "O!KOO!O!n", &PyArray_Type, &array, &seed, &options, &PyDict_Type,
-                          &regions, &PyList_Type, &offsets, &step_bytes) ||
+    if (!PyArg_ParseTuple(args, "O!KOO!O!n|O", &PyArray_Type, &array, &seed, &options, &PyDict_Type,
+                          &regions, &PyList_Type, &offsets, &step_bytes, &step_ids) ||
         !parse_options(self, options, &order) || !endpoint_is_open(&self->endpoint)) {
         return NULL;
     }
@@ -210,6 +210,14 @@ PyObject *store_fill(Store *self, PyObject *args) {
     }
     if (!count_bytes(self, &order, MAX(end, *rows))) {
         return NULL;
+    }
+    if (step_ids != Py_None) {
+        npy_intp size = PyArray_Check(step_ids) ? PyArray_SIZE((PyArrayObject *)step_ids) : 0;
+        if (!(order.request.step_ids = vector_data(step_ids, NPY_INT64, size)) ||
+            !PyArray_ISWRITEABLE((PyArrayObject *)step_ids) ||
+            (size_t)size < end * steps_per_row(&order.request)) {
+            return PyErr_Format(PyExc_TypeError, "step_ids must be a writable int64 for each step");
+        }
     }
     if (order.by_priority && !self->store.is_sampler) {
         return PyErr_Format(PyExc_ValueError, "this process is not one of the buffer's samplers");

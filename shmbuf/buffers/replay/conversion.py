@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmbuf import _native
+from shmbuf.buffers.replay.chunks import LINK_EXACT, LINK_FLAGS, LINK_NO_NEXT
 from shmbuf.buffers.replay.placement import LanePlan, Piece, Placement, Room
 from shmbuf.buffers.replay.saved_rows import SavedReplay, Steps
 from shmbuf.buffers.replay.state import ReplayState
@@ -24,8 +25,6 @@ from shmbuf.spec.specs import ReplaySpec, is_compressed
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_LINK_NO_NEXT, _LINK_EXACT = 32, 128  # as in append.h
-_LINK_FLAGS = words.ROW_CUT | words.ROW_STARTS | words.ROW_JUMPS
 _LARGEST_LEAF = 1e26  # as in priority.c
 _CHUNK_BYTES = 512 << 10
 _BYTES_PER_ROW = 48  # its flags and priority, and what is worked out from them
@@ -229,8 +228,8 @@ class _LaneLoader:
         if breaks := is_last and self._needs_break(steps.flags[-1], valid[-1] & has_next[-1]):
             valid[-1] &= has_next[-1]
         self.without_next += int(np.count_nonzero(was_valid & ~valid))
-        links = steps.flags & _LINK_FLAGS | _LINK_EXACT
-        links[~np.concatenate([self._had_next, has_next[:-1]])] |= _LINK_NO_NEXT
+        links = steps.flags & LINK_FLAGS | LINK_EXACT
+        links[~np.concatenate([self._had_next, has_next[:-1]])] |= LINK_NO_NEXT
         self._had_next = has_next[-1:].copy()
         priorities = steps.priorities.reshape(-1) if storage.spec.priority else None
         writer = self._writer or storage.writer(self._lane)

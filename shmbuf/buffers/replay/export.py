@@ -1,18 +1,20 @@
-"""Exporting a replay buffer's rows, and adding them to another with each env's order kept."""
+"""Reading a replay buffer's rows in order, all of them or those since a cursor."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.replay.storage import ReplayStorage, positions_of
+from shmbuf.buffers.replay.chunks import LINK_FLAGS, ExportedBatch, Provenance
+from shmbuf.buffers.replay.cursor import Cursor, Mark, Origin, checked_marks, end_mark, oldest_mark
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.buffers.replay.storage import LaneState, ReplayStorage, Run
 from shmbuf.format import words
-from shmbuf.spec.fields import leaves, nest
-from shmbuf.support.log import logger
+from shmbuf.spec.specs import field_bytes
+from shmbuf.support.arguments import whole_number
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,126 +22,163 @@ if TYPE_CHECKING:
 _CHUNK_BYTES = 16 << 20
 _BYTES_PER_ROW = 48  # more than its id, which bounds the few bytes of scratch that each row takes
 _IDS_AT_ONCE = 1 << 13
-_LINK_FLAGS = words.ROW_CUT | words.ROW_STARTS | words.ROW_JUMPS
+_SETTLED_FLAGS = words.ROW_ENDS | words.ROW_BREAKS | words.ROW_INVALID
 
 
-class _Export:
-    """What the chunks of one call of `Replay.export` share."""
+class _Progress(NamedTuple):
+    """An export's way through one lane. It is replaced whole, so Ctrl-C cannot leave half of it."""
 
-    def __init__(self, storage: ReplayStorage) -> None:
-        self.token = os.urandom(8)
-        self.envs, self.lanes = storage.envs, storage.spec.writers
-        self.warned = False
+    mark: Mark
+    missed: int
+    next: int  # the position to read from
+    stop: int
+    settled: int  # a row before it that cannot be sampled now never can be
 
-    def warn_once(self, message: str) -> None:
-        if not self.warned:
-            self.warned = True
-            logger().warning(message)
+    def past_lost(self, lane: LaneState) -> _Progress:
+        """Skips the rows that have aged out."""
+        return self.moved_to(oldest_mark(lane), 0) if lane.oldest > self.mark.position else self
 
-
-class ExportedBatch(Batch):
-    """A chunk from a buffer with episodes, which knows where in time each of its rows belongs."""
-
-    __slots__ = ("_export", "_links", "_number", "_ragged")
-
-    _export: _Export
-    _number: int  # among its export's chunks
-    _links: NDArray[np.uint8]  # per row, the flags that say how it follows from its env's last
-    _ragged: bool  # whether row i is not always env i % envs
-
-    def __getitem__(self, name: str) -> Any:
-        if self._ragged:
-            self._export.warn_once(
-                "export() has left out rows that cannot be sampled, such as invalid ones, so its "
-                "arrays are not whole steps, and adding them to a buffer would mix the envs' "
-                "windows. Pass each chunk itself to add(), which puts the rows back in place"
-            )
-        return super().__getitem__(name)
+    def moved_to(self, mark: Mark, given: int) -> _Progress:
+        """``given`` is how many more rows than its mark knows of were given, on either side."""
+        ahead = self.mark.given >> (mark.position - self.mark.position) | mark.given
+        given += self.mark.given.bit_count() - ahead.bit_count()
+        return self._replace(
+            mark=mark._replace(given=ahead),
+            missed=self.missed + mark.valid_before - self.mark.valid_before - given,
+            next=max(self.next, mark.position),
+        )
 
 
-def export_chunks(storage: Callable[[], ReplayStorage], chunk_rows: int | None) -> Iterator[Batch]:
-    """Exports the rows held now. ``storage`` is asked for each chunk, since it may be closed."""
-    first = storage()
-    if chunk_rows is None:
-        row_bytes = _BYTES_PER_ROW + sum(column.sampled.nbytes for column in first.form.columns)
-        chunk_rows = max(1, _CHUNK_BYTES // row_bytes)
-        chunk_rows -= chunk_rows % first.envs if chunk_rows > first.envs else 0
-    return _chunks(storage, [state[:2] for state in first.lanes()], chunk_rows, _Export(first))
+class Export(Iterator[Batch]):
+    """The chunks of one call of `Replay.export`.
 
+    At any moment, each valid row from where it began up to `cursor` has been given once or counted
+    in `missed`.
+    """
 
-def _chunks(
-    storage: Callable[[], ReplayStorage], spans: list[tuple[int, int]], size: int, export: _Export
-) -> Iterator[Batch]:
-    number = 0
-    for lane, (oldest, end) in enumerate(spans):
-        found = np.zeros(export.envs, bool)
-        for start in range(oldest, end, size):
-            chunk, found = _chunk(storage(), lane, range(start, min(start + size, end)), found)
+    def __init__(
+        self,
+        state: Callable[[], ReplayState],
+        chunk_rows: int | None,
+        since: Cursor | None,
+        fields: object,
+    ) -> None:
+        """``state`` is asked for each chunk, since the arena may be closed."""
+        self._state, now = state, state()
+        storage, lanes = now.storage, now.storage.lanes()
+        self._provenance = Provenance(_origin_of(now), storage)
+        self._picked = storage.picking(fields)
+        self._size = _chunk_size(storage, self._picked, chunk_rows)
+        marks = list(map(oldest_mark, lanes))
+        if since is not None:
+            marks = checked_marks(since, self._provenance.origin, lanes)
+        self._lane, self._lanes = 0, []
+        for mark, lane, settled in zip(marks, lanes, _settled_ends(now, lanes), strict=True):
+            # Since a cursor a step comes whole, so that a copy's windows go on from it.
+            stop = lane.end if since is None else settled
+            self._lanes.append(_Progress(mark, 0, mark.position, stop, settled).past_lost(lane))
+
+    @property
+    def cursor(self) -> Cursor:
+        """Where to go on: after the chunks given so far."""
+        return Cursor(self._provenance.origin, tuple(lane.mark for lane in self._lanes))
+
+    @property
+    def missed(self) -> int:
+        """The valid rows passed so far that could not be given, since they had aged out, or are in
+        quarantine, or have lost their next observation or frames."""
+        return sum(lane.missed for lane in self._lanes)
+
+    def __repr__(self) -> str:
+        return f"<shmbuf export of {self._provenance.origin.key!r}: {self.missed:,} rows missed>"
+
+    def __next__(self) -> Batch:
+        while self._lane < len(self._lanes):
+            if (progress := self._lanes[self._lane]).next >= progress.stop:
+                self._lane += 1
+                continue
+            chunk, self._lanes[self._lane] = self._read(self._state().storage, progress)
             if len(chunk.ids):
-                if isinstance(chunk, ExportedBatch):
-                    chunk._export, chunk._number = export, (number := number + 1)
-                yield chunk
-            del chunk
+                return chunk
+        raise StopIteration
+
+    def _read(self, storage: ReplayStorage, progress: _Progress) -> tuple[Batch, _Progress]:
+        stop = min(progress.next + self._size, progress.stop)
+        run, mark = storage.run(self._lane, progress.next, stop), progress.mark
+        flags, ids = run.flags(), run.ids()
+        if given := mark.given >> (run.start - mark.position):
+            ids = np.delete(ids, np.flatnonzero(_unpacked(given)[: len(run)]))
+        batch = storage.fetch(ids, self._picked)
+        found = np.zeros(len(run), bool)
+        for first in range(0, len(batch.ids), _IDS_AT_ONCE):
+            found[run.places(batch.ids[first : first + _IDS_AT_ONCE])] = True
+        progress = _after(progress, run, flags, found, storage.lane(self._lane))
+        if storage.spec.episodes is None:
+            return batch, progress
+        chunk = ExportedBatch(dict(batch), batch.ids, bfloat16=storage.bfloat16)
+        flags &= LINK_FLAGS
+        chunk._export, chunk._links = self._provenance, flags[found]
+        gap_edges, envs = found[:-1] != found[1:], storage.envs
+        gap_edges[-(run.start + 1) % envs :: envs] = False  # a gap of whole steps keeps the order
+        chunk._ragged = bool(gap_edges.any())
+        return chunk, progress
 
 
-def _chunk(
-    storage: ReplayStorage, lane: int, span: range, before: NDArray[np.bool_]
-) -> tuple[Batch, NDArray[np.bool_]]:
-    """``before``, and the array returned, say which of the last step's worth of rows were found."""
-    run, envs = storage.run(lane, span.start, span.stop), storage.envs
-    if storage.spec.episodes is None:
-        return run.sampled(), before
-    flags, batch = run.flags(), run.sampled()
-    found = np.concatenate([before, np.zeros(len(span), bool)])
-    for first in range(0, len(batch.ids), _IDS_AT_ONCE):
-        found[envs:][run.places(batch.ids[first : first + _IDS_AT_ONCE])] = True
-    flags &= _LINK_FLAGS
-    np.bitwise_or(flags, words.ROW_CUT, out=flags, where=~found[:-envs])
-    chunk = ExportedBatch(dict(batch), batch.ids, bfloat16=storage.bfloat16)
-    chunk._links = flags[found[envs:]]
-    gap_edges = found[envs:-1] != found[envs + 1 :]
-    gap_edges[-(span.start + 1) % envs :: envs] = False  # a gap of whole steps keeps the order
-    chunk._ragged = bool(gap_edges.any())
-    return chunk, found[-envs:].copy()
+def cursor_at_end(state: ReplayState) -> Cursor:
+    return Cursor(_origin_of(state), tuple(map(end_mark, state.storage.lanes())))
 
 
-class Arrangement(NamedTuple):
-    """How to add an exported chunk: for each row to write, which of the chunk's it is."""
-
-    source: NDArray[np.intp]
-    valid: NDArray[np.bool_]  # false where a row only fills a step up
-    links: NDArray[np.uint8]
-
-    def of(self, rows: dict[str, Any]) -> dict[str, Any]:
-        return nest((path, array[self.source]) for path, array in leaves(rows))
+def _origin_of(state: ReplayState) -> Origin:
+    return Origin(state.segment.header.uuid, state.key, state.segment.address.name)
 
 
-def sequel_key(chunk: ExportedBatch, after: int = 0) -> tuple[bytes, int]:
-    """Names the chunk, or one that many after it."""
-    return chunk._export.token, chunk._number + after
+def _chunk_size(storage: ReplayStorage, picked: bytes | None, chunk_rows: int | None) -> int:
+    if chunk_rows is not None:
+        return whole_number("chunk_rows", chunk_rows)
+    row_bytes = _BYTES_PER_ROW + field_bytes(storage.sampled_fields(picked))
+    rows = max(1, _CHUNK_BYTES // row_bytes)
+    return rows - rows % storage.envs if rows > storage.envs else rows
 
 
-def arrange(chunk: ExportedBatch, envs: int, continues: bool) -> Arrangement:
-    """Lays the chunk out for a lane of ``envs`` envs. It ``continues`` if it follows the chunk
-    that was added last."""
-    export, count = chunk._export, len(chunk.ids)
-    step, env = np.divmod(positions_of(chunk.ids, export.lanes), export.envs)
-    if envs == export.envs:
-        places = np.unique(step, return_inverse=True)[1] * envs + env
-        size = -(-(int(places[-1]) + 1) // envs) * envs
-        source, valid = np.zeros(size, np.intp), np.zeros(size, bool)
-        source[places], valid[places] = np.arange(count), True
-        links = np.where(valid, chunk._links[source], 0).astype(np.uint8)
-        links[: 0 if continues else envs] |= words.ROW_CUT
-        return Arrangement(source, valid, links)
-    if envs == 1:
-        source = np.argsort(env, kind="stable")
-        links = chunk._links[source]
-        links[np.diff(env[source], prepend=-1) != 0] |= words.ROW_CUT
-        return Arrangement(source, np.ones(count, bool), links)
-    export.warn_once(
-        f"rows exported from {export.envs} env(s) are being added to a lane of {envs}, so each "
-        "stands alone, and no window goes on from it. Use the same envs_per_writer, or 1"
-    )
-    cuts = np.full(count, words.ROW_CUT, np.uint8)
-    return Arrangement(np.arange(count), np.ones(count, bool), cuts)
+def _settled_ends(state: ReplayState, lanes: list[LaneState]) -> Iterator[int]:
+    """Each lane's end, less its last step if a row of that may yet get its next observation.
+
+    A writer that leaves settles its last step first, and no successor settles a dead writer's. So
+    the order is the ends, then who is alive, then the flags.
+    """
+    storage = state.storage
+    live = state.live_lanes() if storage.form.final_bytes else ()
+    for number, lane in enumerate(lanes):
+        start = max(lane.oldest, lane.end - storage.envs)
+        is_open = (
+            number in live
+            and not (storage.run(number, start, lane.end).flags() & _SETTLED_FLAGS).all()
+        )
+        yield start if is_open else lane.end
+
+
+def _after(
+    progress: _Progress,
+    run: Run,
+    flags: NDArray[np.uint8],
+    found: NDArray[np.bool_],
+    lane: LaneState,
+) -> _Progress:
+    """Moves past a run. ``lane`` was read after it, so the flags of the rows it holds are true."""
+    known = max(progress.mark, oldest_mark(lane))
+    position = max(known.position, min(run.stop, progress.settled))
+    counted = flags[max(0, known.position - run.start) : max(0, position - run.start)]
+    valid = len(counted) - int(np.count_nonzero(counted & words.ROW_INVALID))
+    beyond = max(run.start, position)
+    ahead = _packed(found[beyond - run.start :]) << (beyond - position)
+    mark = Mark(position, known.valid_before + valid, ahead)
+    return progress._replace(next=run.stop).moved_to(mark, int(np.count_nonzero(found)))
+
+
+def _packed(bits: NDArray[np.bool_]) -> int:
+    return int.from_bytes(np.packbits(bits, bitorder="little").tobytes(), "little")
+
+
+def _unpacked(bits: int) -> NDArray[np.uint8]:
+    raw = bits.to_bytes(-(-bits.bit_length() // 8), "little")
+    return np.unpackbits(np.frombuffer(raw, np.uint8), bitorder="little")

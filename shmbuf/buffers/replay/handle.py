@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from shmbuf import _native
 from shmbuf.buffers import values
 from shmbuf.buffers.base import Handle
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.replay.export import export_chunks
+from shmbuf.buffers.replay.cursor import Cursor
+from shmbuf.buffers.replay.export import Export, cursor_at_end
 from shmbuf.buffers.replay.sampler import Options, seeds
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.replay.writer import Addition, require_priorities
@@ -322,14 +323,24 @@ class Replay(Handle, _native.Adder):
         state.check_not_halted()
         return state.storage.fetch(values.row_ids(ids).copy(), state.storage.picking(fields))
 
-    def export(self, *, chunk_rows: int | None = None) -> Iterator[Batch]:
+    def cursor(self) -> Cursor:
+        """The place after the rows added so far, for ``export(since=)``. It can be pickled."""
+        return cursor_at_end(self._state())
+
+    def export(
+        self,
+        *,
+        chunk_rows: int | None = None,
+        since: Cursor | None = None,
+        fields: Collection[str] | None = None,
+    ) -> Export:
         """The rows that can be sampled, lane by lane and oldest first, in chunks of up to 16 MiB.
 
-        Writers may go on. A row that they overwrite before it is reached is left out. `add` takes
-        a chunk as it is, and keeps each env's steps in order.
+        With ``since``, only those added after that cursor. The iterator's ``cursor`` is where to
+        go on, and its ``missed`` counts the valid rows that it had to leave out, such as those that
+        aged out unread. `add` takes a chunk as it is, and keeps each env's steps in order.
         """
-        size = None if chunk_rows is None else whole_number("chunk_rows", chunk_rows)
-        return export_chunks(lambda: self._state().storage, size)
+        return Export(self._state, chunk_rows, since, fields)
 
 
 def _names(fields: object) -> object:

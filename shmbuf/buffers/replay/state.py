@@ -59,7 +59,7 @@ class ReplayState(BufferState[ReplaySpec]):
         with importing:
             from shmbuf.buffers.replay.losses import replay_stats
 
-        stats = replay_stats(self.storage, self._live_lanes(), self.control[words.OUTDATED])
+        stats = replay_stats(self.storage, self.live_lanes(), self.control[words.OUTDATED])
         if self.storage.form.compressed:
             stats["compression_ratio"] = self.storage.compression_ratio()
         return stats | (self._memory_stats() if self.storage.is_elastic else {})
@@ -113,7 +113,7 @@ class ReplayState(BufferState[ReplaySpec]):
         lanes = self.storage.lanes()
         aged = self._ages.outdated(self.storage, lanes)
         self.control[words.OUTDATED] = sum(aged)
-        yield from explain_losses(self.storage, lanes, aged, self._live_lanes())
+        yield from explain_losses(self.storage, lanes, aged, self.live_lanes())
         if self.storage.is_elastic:
             stats, geometry = self._memory_stats(), self.storage.geometry
             # After a restore or a shrink, rows are gone though there is room to grow.
@@ -153,7 +153,7 @@ class ReplayState(BufferState[ReplaySpec]):
                 if holder == ticket and entry not in self._writers:
                     table.release(ticket, entry)
 
-    def _live_lanes(self) -> set[int]:
+    def live_lanes(self) -> set[int]:
         holders = self.role_tables["writers"].holders().items()
         return {lane for lane, ticket in holders if self.segment.is_alive(ticket)}
 

@@ -240,6 +240,10 @@ def positions_of(ids: NDArray[np.int64], lanes: int) -> NDArray[np.int64]:
     return ids // lanes
 
 
+def lane_of(row_id: int, lanes: int) -> int:
+    return row_id % lanes
+
+
 def _has_final(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """In a snapshot, every row with a final has ROW_ENDS."""
     return np.asarray(flags & (words.ROW_ENDS | words.ROW_INVALID) == words.ROW_ENDS)

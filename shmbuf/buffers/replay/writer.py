@@ -9,7 +9,14 @@ import numpy as np
 
 from shmbuf import _native
 from shmbuf.buffers import values
-from shmbuf.buffers.replay.export import ExportedBatch, arrange, sequel_key
+from shmbuf.buffers.replay.chunks import (
+    ExportedBatch,
+    Step,
+    arrange,
+    first_step,
+    rows_of,
+    step_after,
+)
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import nest
@@ -28,7 +35,7 @@ class Addition:
     ) -> None:
         self.single = single
         self.chunk = rows if isinstance(rows, ExportedBatch) and spec.episodes else None
-        given = rows._fields if isinstance(rows, ExportedBatch) else rows
+        given = rows_of(rows, spec) if isinstance(rows, ExportedBatch) else rows
         self.rows, self.count = _checked_rows(spec, given, single)
         if not (self.chunk and self.chunk._export.envs == spec.envs_per_writer):
             _check_whole_steps(spec, self.count, single)
@@ -43,8 +50,8 @@ class Addition:
             require_priorities(spec)
             self.priorities = values.priorities("priority", priority, self.count)
 
-    def put_in_place(self, chunk: ExportedBatch, envs: int, continues: bool) -> None:
-        places = arrange(chunk, envs, continues)
+    def put_in_place(self, chunk: ExportedBatch, spec: ReplaySpec, continues: bool) -> None:
+        places = arrange(chunk, spec, continues)
         if not np.array_equal(places.source, np.arange(self.count)):
             self.rows = places.of(self.rows)
         self.valid = places.valid & (True if self.valid is None else self.valid[places.source])
@@ -61,8 +68,8 @@ class LaneWriter:
         self.lane = lane
         self.native = storage.writer(lane)
         self.released = False
-        self._key, self._envs = key, storage.envs
-        self._awaited_chunk: tuple[bytes, int] | None = None
+        self._key, self._spec = key, storage.spec
+        self._awaited_step: Step | None = None
         # The last two handles to add, while it is still of interest whether they take turns.
         self._watching = storage.spec.episodes is not None
         self._handles: list[weakref.ref[_native.Adder]] = []
@@ -70,10 +77,10 @@ class LaneWriter:
     def add(self, addition: Addition) -> tuple[int, int, int] | int:
         """Returns the ids written, as the first, the step and the count, or a native outcome."""
         if (chunk := addition.chunk) is not None:
-            addition.put_in_place(chunk, self._envs, sequel_key(chunk) == self._awaited_chunk)
-        elif self._awaited_chunk:
+            addition.put_in_place(chunk, self._spec, first_step(chunk) == self._awaited_step)
+        elif self._awaited_step:
             self.native.cut()
-        self._awaited_chunk = None if chunk is None else sequel_key(chunk, 1)
+        self._awaited_step = None if chunk is None else step_after(chunk)
         return self.native.add(
             addition.rows, addition.valid, addition.priorities, addition.links, addition.single
         )
