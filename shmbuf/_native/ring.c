@@ -28,7 +28,8 @@ static struct label label_of(struct slot *slot) {
                           load_relaxed(&slot->serial)};
 }
 
-/* The slot in that phase with the lowest sequence number. One never written counts as lowest. */
+/* The slot in that phase with the lowest sequence number. One that was never written, or was
+ * masked, has nothing for a dump and counts as lowest. */
 static bool find_oldest(struct ring *ring, uint64_t phase, struct lease *found) {
     bool any = false;
     uint64_t lowest = 0;
@@ -163,20 +164,33 @@ void ring_release(struct ring *ring, const struct lease *lease) {
     signal_notify(&ring->control[ROOM_SIGNAL]);
 }
 
+void ring_put_back(struct ring *ring, const struct lease *lease) {
+    struct slot *slot = &ring->slots[lease->slot];
+    uint64_t generation = generation_of(lease->state);
+    if (load_relaxed(&slot->published) != generation) {
+        ring_release(ring, lease);
+        return;
+    }
+    change_state(slot, lease->state, state_of(generation, 0, SLOT_FILLED));
+    signal_notify(&ring->control[DATA_SIGNAL]);
+    signal_notify(&ring->control[ROOM_SIGNAL]);
+}
+
 bool ring_peek(struct ring *ring, size_t index, struct lease *seen) {
     struct slot *slot = &ring->slots[index];
     seen->slot = index;
     seen->state = load_acquire(&slot->state); /* [hand-over] */
     seen->label = label_of(slot);
     return phase_of(seen->state) != SLOT_WRITING && generation_of(seen->state) &&
-           load_relaxed(&slot->published) == generation_of(seen->state) &&
            ring_unchanged(ring, seen);
 }
 
 bool ring_unchanged(struct ring *ring, const struct lease *seen) {
+    struct slot *slot = &ring->slots[seen->slot];
+    uint64_t generation = generation_of(seen->state);
     fence_acquire(); /* [reuse] */
-    return generation_of(load_relaxed(&ring->slots[seen->slot].state)) ==
-           generation_of(seen->state);
+    return generation_of(load_relaxed(&slot->state)) == generation &&
+           load_relaxed(&slot->published) == generation;
 }
 
 enum verdict ring_verdict(struct ring *ring, const struct lease *seen) {

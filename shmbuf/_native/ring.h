@@ -22,7 +22,7 @@ struct label {
 struct slot {
     _Alignas(CACHE_LINE) word state;
     word sequence, version, writer, ticket, serial;
-    word published;                    /* the generation that the label is about */
+    word published;                    /* the generation that the label is about; 0 once masked */
     word reported;                     /* the latest generation whose findings are in the log */
     _Alignas(CACHE_LINE) word verdict; /* the guard's: generation << 1 | bad */
 };
@@ -60,17 +60,20 @@ bool ring_lease_filled(struct ring *ring, uint64_t min_version, struct lease *le
 bool ring_publish(struct ring *ring, struct lease *lease);
 void ring_release(struct ring *ring, const struct lease *lease);
 
+/* Ends a reader's lease and leaves the rollout to be read again, unless it has been masked. */
+void ring_put_back(struct ring *ring, const struct lease *lease);
+
 /* Looks at a slot without leasing it. False if it holds no published rollout. */
 bool ring_peek(struct ring *ring, size_t slot, struct lease *seen);
 
-/* Whether all that was read from the slot since it was seen is of that rollout. */
+/* Whether all that was read from the slot since it was seen is of that rollout, as published. */
 bool ring_unchanged(struct ring *ring, const struct lease *seen);
 
 enum verdict { VERDICT_NONE, VERDICT_CLEAN, VERDICT_BAD };
 
 enum verdict ring_verdict(struct ring *ring, const struct lease *seen);
 
-/* Scans, and reports a bad slot once. VERDICT_NONE if the slot was reused meanwhile. */
+/* Scans, and reports a bad slot once. VERDICT_NONE if it was reused or masked meanwhile. */
 enum verdict ring_scan(struct ring *ring, const struct lease *seen);
 
 /* Records a verdict for readers to trust. Only the guard may call it. */

@@ -24,6 +24,7 @@ _COUNTERS = {
     "dropped": words.DROPPED,
     "stale": words.STALE,
     "quarantined": words.QUARANTINED,
+    "masked_envs": words.MASKED_ENVS,
     "late_updates": words.LATE_UPDATES,
     "findings": words.FINDINGS,
     "guard_missed": words.MISSED,
@@ -62,6 +63,7 @@ class BufferStats:
     given_back_bytes: int = 0  # by an elastic buffer
     compression_ratio: float = 1.0  # of the compressed fields of the rows held
     limited_by: str = ""  # the name of the limit that bounds it, or "capacity" or "max_bytes"
+    masked_envs: int = 0  # zeroed under on_bad="mask", summed over the rollouts read
 
     @property
     def samples_per_insert(self) -> float:

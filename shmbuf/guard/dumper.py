@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shmbuf.buffers.base import BufferState
+from shmbuf.buffers.dump_status import dump_is_due, dump_needs_evidence
 from shmbuf.buffers.events import dump_subject, read_events
 from shmbuf.buffers.kinds import state_type
 from shmbuf.buffers.spool import Spool
@@ -42,21 +43,9 @@ _STALL_SECONDS = 2.0
 _RETRY_SECONDS = 0.05
 
 
-def _is_due(segment: Segment) -> bool:
-    return (
-        segment.findings[words.EVENT_COUNT] > segment.control[DUMP_NEXT_EVENT]
-        and not segment.control[DUMP_FINISHED]
-        and segment.findings[words.GUARD_MODE] != words.GUARD_OFF
-    )
-
-
-def _needs_evidence(segment: Segment) -> bool:
-    return _is_due(segment) and not segment.is_alive(segment.control[DUMP_WRITER])
-
-
 def _can_advance(segment: Segment) -> bool:
     writer = segment.control[DUMP_WRITER]
-    return _is_due(segment) and not (writer and peer_table.is_stopped(segment, writer))
+    return dump_is_due(segment) and not (writer and peer_table.is_stopped(segment, writer))
 
 
 def _is_elsewhere(session: Session) -> bool:
@@ -96,7 +85,7 @@ class _Dumper:
         if not self._in_background:
             self._reader_deadline = Deadline(_READER_WAIT_SECONDS)
             _in_thread(self._run)
-        poll(lambda: not _is_due(self._segment), self._reader_deadline.left)
+        poll(lambda: not dump_is_due(self._segment), self._reader_deadline.left)
 
     def _run(self) -> None:
         """Attempts the dump until it is done. Another peer that is making it may die."""
@@ -104,18 +93,20 @@ class _Dumper:
             return
         self._in_background = True
         try:
-            while _is_due(self._segment) and not self._session.closed:
+            while dump_is_due(self._segment) and not self._session.closed:
                 with self.mutex:
                     if not self._session.closed:
                         self._attempt()
-                if _is_due(self._segment):
+                if dump_is_due(self._segment):
                     time.sleep(_RETRY_SECONDS)
         finally:
             self._in_background = False
 
     def pin_evidence(self, state: BufferState[Any]) -> None:
         """Keeps a bad slot from writers until it is copied. Only one, so that they can go on."""
-        if self._pinning or not (_needs_evidence(self._segment) and (pin := state.evidence_pin())):
+        if self._pinning or not (
+            dump_needs_evidence(self._segment) and (pin := state.evidence_pin())
+        ):
             return
         segment, session = self._segment, self._session
 
@@ -124,7 +115,9 @@ class _Dumper:
             self._pinning = False
 
         def hold() -> None:
-            poll(lambda: not _needs_evidence(segment) or session.liveness_lock is None, math.inf)
+            poll(
+                lambda: not dump_needs_evidence(segment) or session.liveness_lock is None, math.inf
+            )
             release()
 
         try:
@@ -153,7 +146,7 @@ class _Dumper:
         session, segment, control = self._session, self._segment, self._segment.control
         holder = control[DUMP_HOLDER]
         # A signal handler or a finaliser gets through the mutex of the thread that it interrupts.
-        if self._dumping or not _is_due(segment) or _is_elsewhere(session):
+        if self._dumping or not dump_is_due(segment) or _is_elsewhere(session):
             return
         try:
             self._dumping = True
@@ -213,7 +206,7 @@ def _in_thread(work: Callable[[], None]) -> None:
 
 def dump_if_due(session: Session) -> None:
     """Starts the dump in the background, for a reader. A failure to start it is ignored."""
-    if _is_due(session.segment) and session.ticket:
+    if dump_is_due(session.segment) and session.ticket:
         with contextlib.suppress(Closed, RuntimeError):  # without a thread, closing makes it
             _Dumper.of(session).start()
 
@@ -223,20 +216,20 @@ def on_finding(state: BufferState[Any]) -> None:
     session = state.session
     withheld = session.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE
     dump_if_due(session)
-    if withheld and _is_due(session.segment):
+    if withheld and dump_is_due(session.segment):
         with contextlib.suppress(Closed, RuntimeError):
             _Dumper.of(session).pin_evidence(state)
 
 
 def dump_now(session: Session) -> None:
     """Makes the dump in this thread, for the guard, unless another peer is making it."""
-    if _is_due(session.segment):
+    if dump_is_due(session.segment):
         _Dumper.of(session).attempt()
 
 
 def await_dump(session: Session, timeout: float | None = None) -> None:
     """Waits for a dump that is due, so that events can name its path."""
-    if not (_is_due(session.segment) and session.ticket):
+    if not (dump_is_due(session.segment) and session.ticket):
         return
     if timeout is None:
         with contextlib.suppress(Closed):

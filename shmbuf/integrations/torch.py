@@ -46,13 +46,14 @@ _EXTRAS = ("weights", "discounts", "mask")
 class TensorBatch(dict[str, Any]):
     """Tensors by field, with the attributes of a `Batch`. Those that do not apply are None.
 
-    ``ids`` stay a NumPy array, ready for `Replay.update_priorities`.
+    ``ids`` stay a NumPy array, ready for `Replay.update_priorities`. ``valid`` is a slot's.
     """
 
     ids: NDArray[np.int64] | None = None
     weights: torch.Tensor | None = None
     discounts: torch.Tensor | None = None
     mask: torch.Tensor | None = None
+    valid: torch.Tensor | None = None
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> TensorBatch:
         """Moves every tensor. Those that are already there are not copied."""
@@ -70,6 +71,8 @@ def _mapped(source: Mapping[str, Any], convert: Callable[[Any], Any]) -> TensorB
         for name in _EXTRAS:
             if (value := getattr(source, name)) is not None:
                 setattr(result, name, convert(value))
+    if isinstance(source, TensorBatch) and source.valid is not None:
+        result.valid = convert(source.valid)
     return result
 
 
@@ -99,6 +102,8 @@ def as_tensors(
         tensors = _slot_on(device, arrays)
     else:
         tensors = _mapped(arrays, lambda array: _moved(_shared(array), device, copy))
+    if isinstance(arrays, Slot) and (valid := arrays.valid) is not None:
+        tensors.valid = torch.tensor(valid, device=device)
     _retype_bfloat16(tensors, fields or {})
     return tensors
 

@@ -163,7 +163,7 @@ def _buffer_row(key: str, buffer: BufferReport, report: Report) -> list[str | Te
 
 
 def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
-    """Lines on each replay buffer's memory if elastic, its lanes if several, and its losses."""
+    """Lines on each buffer's memory if elastic, its lanes if several, and its losses."""
     lines = []
     for key, buffer in report.buffers.items():
         totals = buffer.totals
@@ -201,6 +201,9 @@ def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
         ]
         if losses:
             lines.append(_line((f"  {printable(key):.16} rows: {', '.join(losses)}", "yellow")))
+        if totals.masked_envs:
+            masked = f"{_count(totals.masked_envs)} envs masked in {_count(totals.read)} rollouts"
+            lines.append(_line((f"  {printable(key):.16} has had {masked}", "yellow")))
     return lines
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import crash_elastic_scenes as elastic
+import crash_mask_scenes as mask
 import crash_pool_scenes as pool
 import crash_scenes as scenes
 import pytest
@@ -33,6 +34,7 @@ SCENES = {
     "priority": [scenes.Prioritizing],
     "tree": [scenes.Prioritizing],
     "ring": [scenes.Leasing, scenes.Dropping, scenes.Guarding],
+    "mask": [mask.Masking],
     "signal": [scenes.Leasing],
     "scan": [scenes.Guarding],
     "findings": [scenes.Guarding],
@@ -81,6 +83,14 @@ def test_a_lost_wake_up_strands_no_reader(call, point, number, shm_dir, record_p
 )
 def test_a_late_mark_costs_no_event(call, scene, point, shm_dir):
     assert call(sweep, scene, partial(at_crash_point, point), signal.SIGSTOP, shm_dir) == 1
+
+
+@each_signal
+@pytest.mark.parametrize(
+    "point", ["ring.scanned", "ring.reporting", "findings.unsealed", "ring.storing_verdict"]
+)
+def test_a_reader_masks_wherever_the_guard_is(call, point, number, shm_dir):
+    assert call(sweep, mask.MaskingUnderTheGuard, partial(at_crash_point, point), number, shm_dir)
 
 
 def test_the_normal_build_has_no_crash_points():

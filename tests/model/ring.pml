@@ -1,5 +1,6 @@
-/* A ring: ring_lease_free, ring_publish, ring_lease_filled, ring_release, and the guard's
- * ring_peek, ring_scan and ring_store_verdict. SLOTS, WRITERS, READERS and ROLLOUTS come from check.py. */
+/* A ring: ring_lease_free, ring_publish, ring_lease_filled, ring_release, ring_mask, and the
+ * guard's ring_peek, ring_scan and ring_store_verdict.
+ * SLOTS, WRITERS, READERS and ROLLOUTS come from check.py. */
 #include "crashes.pml"
 
 #define FREE 0
@@ -168,6 +169,22 @@ search:
     :: else -> bad = IS_BAD(tail[slot])
     fi;
 #endif
+#ifdef MASKING
+    /* The head stands for the values that led to the bad one, which a dump must not see zeroed. */
+    if
+    :: bad ->
+        assert(head[slot] == 2 * rollout + 1 && tail[slot] == head[slot]);
+#ifndef ZERO_BEFORE_WITHDRAWING
+        STEP(published[slot] = 0);
+#endif
+        STEP(head[slot] = 2 * rollout);
+        STEP(tail[slot] = 2 * rollout; bad = 0);
+#ifdef ZERO_BEFORE_WITHDRAWING
+        STEP(published[slot] = 0);
+#endif
+    :: else
+    fi;
+#endif
     STEP(assert(head[slot] == 2 * rollout + bad && tail[slot] == head[slot]);
          SWAP(STATE(GENERATION(seen), 0, FREE)); assert(won));
     atomic { slot = 0; seen = 0; rollout = 0; bad = 0; goto end_idle }
@@ -183,10 +200,16 @@ successor:
                       published[i] != GENERATION(state[i]))
 #endif
 
+#if defined(WITHDRAWAL_UNCHECKED) || defined(GUARD_SCANS_UNPUBLISHED)
+#define UNCHANGED (GENERATION(state[slot]) == generation)
+#else
+#define UNCHANGED (GENERATION(state[slot]) == generation && published[slot] == generation)
+#endif
+
 /* The guard holds nothing and makes one store, so its death is the same as its never going on. */
 active proctype guard() {
     byte slot, generation;
-    bit bad;
+    bit bad, head_bad;
 end_idle:
     atomic {
         if
@@ -195,12 +218,19 @@ end_idle:
         fi;
         generation = GENERATION(state[slot])
     }
+#ifdef MASKING
+    head_bad = IS_BAD(head[slot]);
+#endif
     bad = IS_BAD(tail[slot]);
     if
-    :: GENERATION(state[slot]) == generation -> verdict[slot] = 2 * generation + bad
+    :: UNCHANGED ->
+#ifdef MASKING
+        assert(bad == head_bad);
+#endif
+        verdict[slot] = 2 * generation + bad
     :: else
     fi;
-    atomic { slot = 0; generation = 0; bad = 0; goto end_idle }
+    atomic { slot = 0; generation = 0; bad = 0; head_bad = 0; goto end_idle }
 }
 #endif
 

@@ -6,10 +6,12 @@
 
 PyTypeObject *lease_type;
 
+enum ending { RELEASE, PUBLISH, PUT_BACK };
+
 /* Ends the lease. Returns false if the slot was to be published and was not. */
-static bool end_lease(Lease *self, bool publish) {
+static bool end_lease(Lease *self, enum ending ending) {
     Ring *ring = self->ring;
-    bool done = true;
+    bool done = true, publish = ending == PUBLISH;
     if (!ring) {
         return true;
     }
@@ -19,6 +21,8 @@ static bool end_lease(Lease *self, bool publish) {
     } else if (publish && !ring->endpoint.closed) {
         self->lease.label.serial = ring->serial++;
         done = self->labelled = ring_publish(&ring->ring, &self->lease);
+    } else if (ending == PUT_BACK) {
+        ring_put_back(&ring->ring, &self->lease);
     } else {
         ring_release(&ring->ring, &self->lease);
         done = !publish;
@@ -34,7 +38,8 @@ static bool end_lease(Lease *self, bool publish) {
 static void lease_dealloc(Lease *self) {
     bool forgotten =
         self->ring && !self->labelled && !self->entered && !ring_is_inherited(self->ring);
-    end_lease(self, false);
+    end_lease(self, RELEASE);
+    Py_XDECREF(self->valid);
     if (forgotten && !PyErr_Occurred() &&
         PyErr_WarnEx(PyExc_RuntimeWarning,
                      "a slot was dropped without being published; write it inside `with "
@@ -69,7 +74,8 @@ static PyObject *lease_exit(Lease *self, PyObject *const *args, Py_ssize_t count
     if (!has_arguments(count, 3)) {
         return NULL;
     }
-    if (!end_lease(self, args[0] == Py_None && phase_of(self->lease.state) == SLOT_WRITING)) {
+    bool written = args[0] == Py_None && phase_of(self->lease.state) == SLOT_WRITING;
+    if (!end_lease(self, written ? PUBLISH : RELEASE)) {
         return raise_shmbuf_error("Closed", "the slot was not published, since the arena was "
                                             "closed while it was being written");
     }
@@ -77,7 +83,52 @@ static PyObject *lease_exit(Lease *self, PyObject *const *args, Py_ssize_t count
 }
 
 static PyObject *lease_discard(Lease *self, PyObject *unused) {
-    end_lease(self, false);
+    end_lease(self, RELEASE);
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *lease_put_back(Lease *self, PyObject *unused) {
+    end_lease(self, phase_of(self->lease.state) == SLOT_READING ? PUT_BACK : RELEASE);
+    return Py_NewRef(Py_None);
+}
+
+/* The ring of a reader's running lease. Otherwise it raises. */
+static Ring *ring_being_read(Lease *self) {
+    if (!self->ring || phase_of(self->lease.state) != SLOT_READING) {
+        raise_shmbuf_error("Closed", "this slot is not being read");
+        return NULL;
+    }
+    return endpoint_is_open(&self->ring->endpoint) ? self->ring : NULL;
+}
+
+/* Zeroes the bad envs and sets `_valid`. Returns False if nothing of the rollout can be kept. */
+static PyObject *lease_mask(Lease *self, PyObject *unused) {
+    npy_intp envs = self->ring ? (npy_intp)self->ring->env_layout.envs : 0;
+    PyArrayObject *valid = (PyArrayObject *)PyArray_SimpleNew(1, &envs, NPY_BOOL);
+    Ring *ring = valid ? ring_being_read(self) : NULL;
+    bool masked = false;
+    if (ring && envs && !self->valid) {
+        RUN_ENDPOINT(
+            &ring->endpoint, ring->ring.slot_bytes >= GIL_FREE_BYTES,
+            masked = ring_mask(&ring->ring, &ring->env_layout, &self->lease, PyArray_DATA(valid)));
+    }
+    if (masked) {
+        PyArray_CLEARFLAGS(valid, NPY_ARRAY_WRITEABLE);
+        self->valid = Py_NewRef((PyObject *)valid);
+    }
+    Py_XDECREF((PyObject *)valid);
+    return ring ? PyBool_FromLong(masked) : NULL;
+}
+
+/* Logs the slot's bad values, although another peer has marked them as reported. */
+static PyObject *lease_report_again(Lease *self, PyObject *unused) {
+    Ring *ring = ring_being_read(self);
+    if (!ring) {
+        return NULL;
+    }
+    store_relaxed(&ring->ring.slots[self->lease.slot].reported, 0);
+    RUN_ENDPOINT(&ring->endpoint, ring->ring.slot_bytes >= GIL_FREE_BYTES,
+                 ring_scan(&ring->ring, &self->lease));
     return Py_NewRef(Py_None);
 }
 
@@ -106,12 +157,16 @@ static PyMethodDef methods[] = {
     METHOD("__enter__", lease_enter, METH_NOARGS),
     METHOD("__exit__", lease_exit, METH_FASTCALL),
     METHOD("discard", lease_discard, METH_NOARGS),
+    METHOD("_put_back", lease_put_back, METH_NOARGS),
+    METHOD("_mask", lease_mask, METH_NOARGS),
+    METHOD("_report_again", lease_report_again, METH_NOARGS),
     {0},
 };
 
 static PyMemberDef members[] = {
     {"writer", T_ULONGLONG, offsetof(Lease, lease.label.writer), READONLY, NULL},
     {"_handle", T_OBJECT, offsetof(Lease, handle), READONLY, NULL},
+    {"_valid", T_OBJECT, offsetof(Lease, valid), READONLY, NULL},
     {"_bad", T_BOOL, offsetof(Lease, bad), READONLY, NULL},
     {0},
 };

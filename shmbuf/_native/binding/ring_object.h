@@ -3,12 +3,13 @@
 
 #include "endpoint.h"
 
-#include "../ring.h"
+#include "../ring_mask.h"
 
 typedef struct {
     PyObject ob_base;
     struct endpoint endpoint;
     struct ring ring;
+    struct env_layout env_layout;
     PyObject *checks;
     PyTypeObject *slot_type; /* Python's subclass of Lease */
     PyObject *liveness_lock; /* keeps this peer alive to the others, so that its leases stand */
@@ -23,6 +24,7 @@ typedef struct {
     Ring *ring;       /* NULL unless the lease runs */
     PyObject *handle; /* keeps the arena open meanwhile */
     PyObject *fields;
+    PyObject *valid; /* NULL unless the rollout was masked */
     struct lease lease;
     bool bad, labelled, entered;
 } Lease;

@@ -4,20 +4,50 @@
 #include "lease_type.h"
 #include "ring_object.h"
 
+/* `fields` has an (offset, bytes for each env) for every field with the env axis. */
+static bool parse_env_fields(struct env_layout *layout, PyObject *fields, size_t slot_bytes) {
+    Py_ssize_t count = PySequence_Size(fields);
+    if (count < 0) {
+        return false;
+    }
+    if (!(layout->fields = calloc((size_t)count + 1, sizeof *layout->fields))) {
+        PyErr_NoMemory();
+        return false;
+    }
+    for (; layout->field_count < (size_t)count; layout->field_count++) {
+        struct env_field *field = &layout->fields[layout->field_count];
+        PyObject *pair = PySequence_GetItem(fields, (Py_ssize_t)layout->field_count);
+        bool parsed = pair && PyArg_ParseTuple(pair, "nn", &field->offset, &field->env_bytes);
+        Py_XDECREF(pair);
+        if (!parsed) {
+            return false;
+        }
+        if (!layout->envs || field->offset > slot_bytes ||
+            field->env_bytes > (slot_bytes - field->offset) / layout->envs) {
+            PyErr_SetString(PyExc_ValueError, "a field's envs do not fit the slot");
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool ring_parse(Ring *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {
         "",       "",       "index",         "slots",     "slot_bytes", "drop_oldest",
-        "checks", "ticket", "liveness_lock", "slot_type", NULL};
+        "checks", "ticket", "liveness_lock", "slot_type", "envs",       "env_fields",
+        NULL};
     struct ring *ring = &self->ring;
     Mapping *mapping;
     Checklist *checks;
-    PyObject *regions, *liveness_lock;
+    PyObject *regions, *liveness_lock, *env_fields = NULL;
     PyTypeObject *slot_type;
     int drop_oldest;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!KnnpO!KOO!", names, mapping_type, &mapping, &PyDict_Type, &regions,
-            &ring->buffer_index, &ring->slot_count, &ring->slot_bytes, &drop_oldest, checklist_type,
-            &checks, &ring->ticket, &liveness_lock, &PyType_Type, &slot_type)) {
+            args, keywords, "O!O!KnnpO!KOO!|nO", names, mapping_type, &mapping, &PyDict_Type,
+            &regions, &ring->buffer_index, &ring->slot_count, &ring->slot_bytes, &drop_oldest,
+            checklist_type, &checks, &ring->ticket, &liveness_lock, &PyType_Type, &slot_type,
+            &self->env_layout.envs, &env_fields) ||
+        (env_fields && !parse_env_fields(&self->env_layout, env_fields, ring->slot_bytes))) {
         return false;
     }
     if (checks->extent > ring->slot_bytes || ring->ticket >= TICKET_LIMIT ||
@@ -51,6 +81,7 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords
 }
 
 static void ring_dealloc(Ring *self) {
+    free(self->env_layout.fields);
     Py_XDECREF((PyObject *)self->endpoint.mapping);
     Py_XDECREF(self->liveness_lock);
     Py_XDECREF(self->checks);

@@ -74,9 +74,7 @@ class _Rollouts:
             return data[run.start : run.stop, envs % data.shape[1], part]
 
         def oldest_intact() -> int:
-            return (
-                0 if self._slots.status(status.slot).generation == status.generation else self.steps
-            )
+            return 0 if self._slots.still_holds(status) else self.steps
 
         return history.prepend(steps, read, oldest_intact)
 

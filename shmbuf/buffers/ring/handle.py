@@ -108,24 +108,47 @@ class Ring(Handle):
                         )
                     slot = core.read(self, views, min_version, deadline.left)
             if slot is not None:
-                if self._passes(state, slot):
+                if _passes(state, slot, deadline):
                     self._bad_streak = 0
                     return slot
                 slot, self._bad_streak = None, self._bad_streak + 1
                 if self._bad_streak >= max(_LEAST_BAD_STREAK, 2 * state.spec.slots):
                     raise state.all_bad("rollout")
 
-    def _passes(self, state: RingState, slot: Slot) -> bool:
-        if not slot._bad:
-            return True
-        withheld = state.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE
-        state.control.add(words.QUARANTINED if withheld else words.DELIVERED, 1)
-        try:
-            state.tell_of_findings()
-        finally:
-            if withheld:
-                slot.discard()
-        return not withheld
+
+def _passes(state: RingState, slot: Slot, deadline: Deadline) -> bool:
+    """Whether the rollout is to be delivered, masked if need be. If not, its lease has ended."""
+    if not slot._bad:
+        return True
+    withheld = state.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE
+    if withheld and state.spec.on_bad == "mask":
+        return _masked(state, slot, deadline)
+    state.control.add(words.QUARANTINED if withheld else words.DELIVERED, 1)
+    try:
+        state.tell_of_findings()
+    finally:
+        if withheld:
+            slot.discard()
+    return not withheld
+
+
+def _masked(state: RingState, slot: Slot, deadline: Deadline) -> bool:
+    """Zeroes the bad envs once the dump has their values, or drops what cannot be masked."""
+    try:
+        if not state.evidence_wait.until_copied(state, slot, deadline):
+            state.check_not_halted()
+            raise state.timed_out(
+                deadline, "the dump is still copying the next rollout, which is to be masked"
+            )
+        halting = state.segment.findings[words.GUARD_MODE] == words.GUARD_HALT
+        masked = not halting and slot._mask()
+    except BaseException:
+        slot._put_back()
+        raise
+    state.control.add(words.DELIVERED if masked else words.QUARANTINED, 1)
+    if not masked:
+        slot.discard()
+    return masked
 
 
 def _nothing_to_read(state: RingState, status: PeerStatus, min_version: int) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from shmbuf import _native
 from shmbuf.buffers import values
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import leaves
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class Slot(_native.Lease, Mapping[str, Any]):
@@ -21,6 +24,19 @@ class Slot(_native.Lease, Mapping[str, Any]):
     """
 
     __slots__ = ()
+
+    @property
+    def valid(self) -> NDArray[np.bool_] | None:
+        """For each env, False if ``on_bad="mask"`` has zeroed it. None in a ring without ``envs``.
+
+        At least one is True. The array is read-only, and the caller's to keep.
+        """
+        len(self)  # raises once the lease has ended
+        valid: NDArray[np.bool_] | None = self._valid
+        if valid is None and (envs := self._handle.spec.envs):
+            valid = np.ones(envs, bool)
+            valid.flags.writeable = False
+        return valid
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
@@ -40,7 +56,7 @@ class Slot(_native.Lease, Mapping[str, Any]):
 
 
 class SlotStatus(NamedTuple):
-    """A slot seen without a lease. A copy is whole if ``generation`` is the same afterwards."""
+    """A slot seen without a lease. A copy is whole if `Slots.still_holds` says so afterwards."""
 
     slot: int
     phase: int

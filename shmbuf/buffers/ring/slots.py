@@ -21,6 +21,11 @@ class Slots:
     def status(self, slot: int) -> SlotStatus:
         return SlotStatus(*self.core.look(slot))
 
+    def still_holds(self, status: SlotStatus) -> bool:
+        """Whether the slot has that rollout as it was published: not reused, and not masked."""
+        now = self.status(status.slot)
+        return now.published and now.generation == status.generation
+
     def statuses(self) -> list[SlotStatus]:
         """Returns every slot's status, in the order of publication."""
         return sorted(map(self.status, range(self.spec.slots)), key=lambda status: status.sequence)

@@ -11,14 +11,14 @@ from shmbuf.format.snapshot import Kind, Parts, Record, RecordWriter, require
 def save_ring(writer: RecordWriter, slots: Slots, index: int) -> None:
     """Saves the unread rollouts.
 
-    A rollout that is recycled meanwhile was read or dropped, and is left out.
+    A rollout that is recycled or masked meanwhile was read or dropped, and is left out.
     """
 
     def save_slot(status: SlotStatus) -> None:
         writer.write(
             Record(Kind.SLOT, index, status.version, status.writer),
             [slots.memory[status.slot]],
-            lambda: slots.status(status.slot).generation == status.generation,
+            lambda: slots.still_holds(status),
         )
 
     for status in slots.filled():

@@ -11,6 +11,7 @@ from shmbuf import _native
 from shmbuf.buffers.base import BufferState, Loader, Pin, Side
 from shmbuf.buffers.checks import Placed, checklist
 from shmbuf.buffers.events import GuardEvent, Place, place_of
+from shmbuf.buffers.ring.evidence_wait import EvidenceWait
 from shmbuf.buffers.ring.slot import Slot
 from shmbuf.buffers.ring.slots import Slots
 from shmbuf.buffers.values import slot_fields
@@ -32,12 +33,13 @@ class RingState(BufferState[RingSpec]):
         super().__init__(session, key)
         spec = self.spec
         offsets, slot_bytes = slot_format(spec.fields)
-        self.checks = checklist(
+        placed = [
             Placed(number, field, offset, field.shape[0] if leading_axes(spec, field) else 1)
             for number, ((_, field), offset) in enumerate(
                 zip(leaves(spec.fields), offsets, strict=True)
             )
-        )
+        ]
+        self.checks = checklist(placed)
         self.memory = self.segment.array(self.layout.regions["slots"]).reshape(spec.slots, -1)
         self.core = _native.Ring(
             self.segment.mapping,
@@ -50,7 +52,14 @@ class RingState(BufferState[RingSpec]):
             ticket=session.ticket,
             liveness_lock=session.liveness_lock,
             slot_type=Slot,
+            envs=spec.envs or 0,
+            env_fields=[
+                (each.offset, each.field.nbytes // each.parts)
+                for each in placed
+                if leading_axes(spec, each.field) and each.field.nbytes
+            ],
         )
+        self.evidence_wait = EvidenceWait(self.segment)
         self.slots = Slots(spec, self.core, self.memory)
         self._views: dict[Side, list[dict[str, Any]]] = {}
 
@@ -89,7 +98,9 @@ class RingState(BufferState[RingSpec]):
 
         return ring_evidence(self.slots, event, history, envs, spool)
 
-    def evidence_pin(self) -> Pin:
+    def evidence_pin(self) -> Pin | None:
+        if self.spec.on_bad == "mask":
+            return None  # a pin takes the lease away, so this ring's readers wait instead
         with importing:
             from shmbuf.buffers.ring.slot_pin import SlotPin
 
@@ -99,6 +110,15 @@ class RingState(BufferState[RingSpec]):
         stale = self.control[words.STALE]
         if stale >= 4 * self.spec.slots and 2 * stale > self.control[words.WRITTEN]:
             yield "stale", self.explain_stale()
+        masked, read = self.control[words.MASKED_ENVS], self.control[words.DELIVERED]
+        envs = read * (self.spec.envs or 0)
+        if masked and read >= 4 * self.spec.slots and 10 * masked >= envs:
+            yield (
+                "masked",
+                f"has masked {masked:,} of the {envs:,} envs in the rollouts read, for their bad "
+                "values. arena.guard_events() names them: reset those envs, or widen the field's "
+                "bound if the values are sound",
+            )
 
     def explain_stale(self) -> str:
         """Says how many rollouts were below a reader's ``min_version``, and what to do."""
