@@ -1,6 +1,7 @@
 """Ordinary inputs that are not arrays of the declared dtype must not fall onto a slow path.
 
-Each is held against the plainest call, together with the cheapest conversion by the caller.
+Each is held against the plainest call or, where a conversion must cost more than that call does,
+against the caller's own.
 """
 
 import collections
@@ -51,10 +52,10 @@ def record(race, what, calls, count, check):
     check(sum(turn.made for turn in turns.values()))
     for case in list(calls)[1:]:
         figures = {OURS: times[case, OURS], PLAIN: times[PLAIN, OURS]}
-        against, within = PLAIN, WITHIN
+        against = PLAIN
         if (case, BY_HAND) in times:
-            figures[BY_HAND], against, within = times[case, BY_HAND], BY_HAND, 1.2
-        race.record(Line.of(f"Inputs, {what}: {case}", figures, against=against, within=within))
+            figures[BY_HAND], against = times[case, BY_HAND], BY_HAND
+        race.record(Line.of(f"Inputs, {what}: {case}", figures, against=against, within=WITHIN))
 
 
 def by_hand(add, convert, rows):
@@ -93,7 +94,7 @@ def test_inputs_of_one_row(race, replay_of, single):
         "a Batch": partial(add, shmbuf.Batch(rows, np.arange(1))),
         "another Mapping": by_hand(add, lambda array: array, types.MappingProxyType(rows)),
         "lists": by_hand(add, np.array, each(lambda array: array.tolist(), rows)),
-        "valid= and priority=": partial(add, rows, valid=np.True_, priority=0.5),
+        "valid= and priority=": lambda: add(rows, valid=np.True_, priority=0.5),
         "paced": partial(adds["paced"], rows),
     }
     if as_tensors := tensors(rows):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -35,10 +36,25 @@ def to_numpy(value: Any) -> NDArray[Any]:
     return array.astype(np.float32) if is_narrow else array
 
 
+@functools.cache
+def _is_narrow(torch_dtype: object) -> bool:
+    return str(torch_dtype).removeprefix("torch.").startswith(("bfloat", "float8"))
+
+
+def _from_torch(tensor: Any) -> Any:
+    if _is_narrow(tensor.dtype):
+        tensor = tensor.float()
+    if getattr(tensor, "is_cpu", False) and not tensor.requires_grad:
+        try:
+            return tensor.numpy()  # `force` doubles its time
+        except RuntimeError:  # a view that is negated or conjugated
+            pass
+    return tensor.numpy(force=True)
+
+
 def _on_host(value: Any) -> Any:
     if hasattr(value, "detach") and hasattr(value, "is_floating_point"):  # a torch tensor
-        is_narrow = dtype_name(value).startswith(("bfloat", "float8"))
-        return (value.float() if is_narrow else value).numpy(force=True)
+        return _from_torch(value)
     if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
         return value.get()
     if hasattr(value, "numpy") and not hasattr(value, "__array__"):  # Warp

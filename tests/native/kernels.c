@@ -132,7 +132,7 @@ void packed_rows_match_plain_loops(void) {
             }
         }
         packing_init(&packing, placements, placed, store.row_bytes);
-        pack_rows(&packing, sources, first, count, got + lead);
+        pack_rows(&packing, sources, NULL, first, count, got + lead);
         packing_free(&packing);
         CHECK(memcmp(got, wanted, FENCED_BYTES / 2) == 0);
     }

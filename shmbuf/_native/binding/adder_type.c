@@ -32,25 +32,35 @@ static PyObject *call_python(Adder *self, const char *name, PyObject *const *arg
     return result;
 }
 
+/* An add that has to wait goes to Python, so here a timeout only has to make sense. */
+static bool is_plain_timeout(PyObject *value) {
+    int overflow;
+    return value == Py_None || (PyFloat_Check(value) && PyFloat_AsDouble(value) >= 0) ||
+           (PyLong_CheckExact(value) && PyLong_AsLongLongAndOverflow(value, &overflow) >= 0);
+}
+
 static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObject *keys,
                      bool single) {
-    PyObject *valid = Py_None, *priorities = Py_None;
-    bool straight = count == 1 && self->writer && Py_IS_TYPE(self->writer, writer_type);
+    PyObject *rows = count ? args[0] : NULL, *valid = Py_None, *priorities = Py_None;
+    bool straight = count <= 1 && self->writer && Py_IS_TYPE(self->writer, writer_type);
     for (Py_ssize_t i = 0; straight && keys && i < PyTuple_Size(keys); i++) {
         PyObject *key = PyTuple_GetItem(keys, i), *value = args[count + i];
         if (PyUnicode_CompareWithASCIIString(key, "valid") == 0) {
-            straight = !single || value == Py_True;
-            valid = single ? Py_None : value;
+            straight = !single || value != Py_None;
+            valid = value == Py_True ? Py_None : value;
         } else if (PyUnicode_CompareWithASCIIString(key, "priority") == 0) {
             priorities = value;
-        } else { /* only pacing waits, and a paced buffer never comes straight here */
-            straight = PyUnicode_CompareWithASCIIString(key, "timeout") == 0;
+        } else if (PyUnicode_CompareWithASCIIString(key, "timeout") == 0) {
+            straight = is_plain_timeout(value);
+        } else {
+            straight = !rows && PyUnicode_CompareWithASCIIString(key, single ? "row" : "rows") == 0;
+            rows = value;
         }
     }
-    if (straight) {
+    if (straight && rows) {
         PyObject *writer = Py_NewRef(self->writer);
-        enum outcome outcome = writer_add_rows(writer, args[0], valid, priorities, Py_None, single,
-                                               false, &self->last);
+        enum outcome outcome =
+            writer_add_rows(writer, rows, valid, priorities, Py_None, single, false, &self->last);
         Py_DECREF(writer);
         if (outcome == DONE) {
             return Py_NewRef(Py_None);

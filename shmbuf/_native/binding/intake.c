@@ -1,159 +1,450 @@
 #include "intake.h"
 
+#include <float.h>
 #include <numpy/arrayscalars.h>
 
-/* The commonest scalars, without the cost of making an array of each. */
-static bool take_scalar(PyObject *value, int type, struct holding *holding) {
+union scalar {
     double real;
-    if (Py_IS_TYPE(value, &PyFloatArrType_Type)) {
-        real = ((PyFloatScalarObject *)value)->obval;
-    } else if (PyFloat_CheckExact(value) || Py_IS_TYPE(value, &PyDoubleArrType_Type)) {
-        real = PyFloat_AsDouble(value);
-    } else if (PyBool_Check(value) || Py_IS_TYPE(value, &PyBoolArrType_Type)) {
-        real = holding->scalar.truth =
-            PyBool_Check(value) ? value == Py_True : ((PyBoolScalarObject *)value)->obval;
-        if (type == NPY_BOOL) {
-            return true;
-        }
-    } else if (PyLong_CheckExact(value) || Py_IS_TYPE(value, &PyLongArrType_Type)) {
-        int overflow = 0;
-        holding->scalar.whole = PyLong_CheckExact(value)
-                                    ? PyLong_AsLongLongAndOverflow(value, &overflow)
-                                    : ((PyLongScalarObject *)value)->obval;
-        if (overflow || type == NPY_INT64) {
-            return !overflow;
-        }
-        real = (double)holding->scalar.whole;
-    } else {
-        return false;
+    float narrow;
+    int64_t whole;
+    uint8_t truth;
+};
+
+static enum number number_of(int type) {
+    switch (type) {
+    case NPY_BOOL:
+        return NUMBER_BOOL;
+    case NPY_INT8:
+        return NUMBER_INT8;
+    case NPY_UINT8:
+        return NUMBER_UINT8;
+    case NPY_INT16:
+        return NUMBER_INT16;
+    case NPY_UINT16:
+        return NUMBER_UINT16;
+    case NPY_INT32:
+        return NUMBER_INT32;
+    case NPY_UINT32:
+        return NUMBER_UINT32;
+    case NPY_LONG:
+    case NPY_LONGLONG:
+        return NUMBER_INT64;
+    case NPY_ULONG:
+    case NPY_ULONGLONG:
+        return NUMBER_UINT64;
+    case NPY_FLOAT16:
+        return NUMBER_FLOAT16;
+    case NPY_FLOAT32:
+        return NUMBER_FLOAT32;
+    case NPY_FLOAT64:
+        return NUMBER_FLOAT64;
+    default:
+        return NUMBER_OTHER;
     }
-    if (type == NPY_FLOAT32) {
-        holding->scalar.narrow = (float)real;
-    } else {
-        holding->scalar.wide = real;
-    }
-    return type == NPY_FLOAT32 || type == NPY_FLOAT64;
 }
 
-static bool has_shape(struct intake *intake, PyArrayObject *array, const struct form *form) {
+/* The commonest scalars, without the cost of making an array of each. */
+static enum number read_scalar(PyObject *value, union scalar *scalar) {
+    if (PyFloat_CheckExact(value) || Py_IS_TYPE(value, &PyDoubleArrType_Type)) {
+        scalar->real = PyFloat_AsDouble(value);
+        return NUMBER_FLOAT64;
+    }
+    if (Py_IS_TYPE(value, &PyFloatArrType_Type)) {
+        scalar->narrow = ((PyFloatScalarObject *)value)->obval;
+        return NUMBER_FLOAT32;
+    }
+    if (PyBool_Check(value) || Py_IS_TYPE(value, &PyBoolArrType_Type)) {
+        scalar->truth =
+            PyBool_Check(value) ? value == Py_True : ((PyBoolScalarObject *)value)->obval;
+        return NUMBER_BOOL;
+    }
+    if (PyLong_CheckExact(value) || Py_IS_TYPE(value, &PyLongArrType_Type)) {
+        int overflow = 0;
+        scalar->whole = PyLong_CheckExact(value) ? PyLong_AsLongLongAndOverflow(value, &overflow)
+                                                 : ((PyLongScalarObject *)value)->obval;
+        return overflow ? NUMBER_OTHER : NUMBER_INT64;
+    }
+    return NUMBER_OTHER;
+}
+
+/* Python will meet the same error, and explain it. One such as KeyboardInterrupt must stand. */
+static PyObject *forgiving(PyObject *result) {
+    if (!result && PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear();
+    }
+    return result;
+}
+
+static PyObject *convert(PyObject *converter, PyObject *value) {
+    return converter ? forgiving(PyObject_CallFunctionObjArgs(converter, value, NULL)) : NULL;
+}
+
+/* Takes over the reference, which may be NULL. */
+static inline void *hold(struct intake *intake, PyObject *object) {
+    if (object) {
+        intake->held[intake->held_count++] = object;
+    }
+    return object;
+}
+
+/* Memory that lasts until `intake_close`. */
+static char *room_for(struct intake *intake, size_t size) {
+    if (size > ROOM_ON_STACK - intake->room_used) {
+        PyObject *bytes = hold(intake, PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size));
+        return bytes ? PyBytes_AsString(bytes) : NULL;
+    }
+    char *room = intake->room + intake->room_used;
+    intake->room_used += (size + 7) / 8 * 8;
+    return room;
+}
+
+/* The value as an array, which is held. */
+static PyArrayObject *array_of(struct intake *intake, PyObject *value) {
+    PyObject *array;
+    if (PyArray_CheckExact(value)) {
+        array = Py_NewRef(value);
+    } else if (PyList_CheckExact(value) || PyTuple_CheckExact(value) ||
+               PyArray_IsScalar(value, Number) || PyArray_IsPythonNumber(value) ||
+               PyArray_IsScalar(value, Bool)) {
+        array = forgiving(PyArray_FromAny(value, NULL, 0, 0, 0, NULL));
+    } else {
+        array = convert(intake->converters->to_array, value);
+    }
+    return hold(intake, array) && PyArray_CheckExact(array) ? (PyArrayObject *)array : NULL;
+}
+
+static inline bool has_shape(struct intake *intake, PyArrayObject *array, const struct form *form) {
     int leading = !intake->single;
+    const npy_intp *shape = PyArray_DIMS(array);
     if (PyArray_NDIM(array) != form->dimensions + leading) {
         return false;
     }
     for (int axis = 0; axis < form->dimensions; axis++) {
-        if (PyArray_DIM(array, axis + leading) != form->shape[axis]) {
+        if (shape[axis + leading] != form->shape[axis]) {
             return false;
         }
     }
     if (leading && intake->rows < 0) {
-        intake->rows = PyArray_DIM(array, 0);
+        intake->rows = shape[0];
     }
-    return !leading || PyArray_DIM(array, 0) == intake->rows;
+    return !leading || shape[0] == intake->rows;
 }
 
-static bool rows_are_contiguous(PyArrayObject *array, const struct form *form, size_t width) {
-    npy_intp stride = (npy_intp)width;
-    for (int back = 1; back <= form->dimensions; back++) {
-        int axis = PyArray_NDIM(array) - back;
-        if (PyArray_DIM(array, axis) != 1 && PyArray_STRIDE(array, axis) != stride) {
+/* False unless the elements of a row are all the same step apart, which holds if it is contiguous.
+ */
+static bool grid_of(const struct intake *intake, PyArrayObject *array, struct grid *grid) {
+    *grid = (struct grid){PyArray_DATA(array), intake->single ? 0 : PyArray_STRIDE(array, 0),
+                          PyArray_ITEMSIZE(array), (size_t)intake->rows, 1};
+    if (!PyArray_SIZE(array)) {
+        grid->elements = 0;
+        return true;
+    }
+    for (int axis = PyArray_NDIM(array) - 1; axis >= !intake->single; axis--) {
+        if (PyArray_DIM(array, axis) == 1) {
+            continue;
+        }
+        if (grid->elements == 1) {
+            grid->step = PyArray_STRIDE(array, axis);
+        } else if (PyArray_STRIDE(array, axis) != grid->step * (ptrdiff_t)grid->elements) {
             return false;
         }
-        stride *= PyArray_DIM(array, axis);
+        grid->elements *= (size_t)PyArray_DIM(array, axis);
     }
     return true;
 }
 
-static bool take_value(struct intake *intake, PyObject *value) {
+static enum number stored_number(const struct intake *intake, size_t index) {
+    enum number number = number_of(intake->owner->forms[index].dtype->type_num);
+    bool is_float = intake->owner->store.columns[index].is_float;
+    return is_float && number == NUMBER_UINT16 ? NUMBER_BFLOAT16 : number;
+}
+
+/* Checks the range now. The cast itself waits for the rows to be packed, where that can be done and
+ * spares a large copy. */
+static bool take_cast(struct intake *intake, size_t index, const struct cast *cast,
+                      const struct grid *grid) {
+    const struct store *store = &intake->owner->store;
+    size_t size = store->columns[index].size, bytes = size * grid->rows;
+    bool later = bytes > ROOM_ON_STACK - intake->room_used && grid->elements > 1 &&
+                 is_only_packed(store, index);
+    char *room = later ? NULL : room_for(intake, bytes);
+    if (!later && !room) {
+        return false;
+    }
+    PyThreadState *thread_state = bytes >= GIL_FREE_BYTES ? PyEval_SaveThread() : NULL;
+    bool fits = !cast->fits || cast->fits(grid);
+    if (fits && !later) {
+        cast->copy(room, size, grid);
+    }
+    if (thread_state) {
+        PyEval_RestoreThread(thread_state);
+    }
+    if (!later) {
+        intake->sources[index] = (struct source){room, (ptrdiff_t)size};
+        return fits;
+    }
+    if (!intake->any_casting) {
+        memset(intake->castings, 0, store->column_count * sizeof *intake->castings);
+        intake->any_casting = true;
+    }
+    intake->sources[index] = (struct source){grid->data, grid->stride};
+    intake->castings[index] = (struct casting){cast, grid->step, grid->elements};
+    return fits;
+}
+
+/* For a layout or a pair of types that has no kernel: the type to which NumPy may cast the array
+ * with no check, on the way to the stored one. -1 if there is none. */
+static int type_on_the_way(enum number from, enum number to, int stored_type) {
+    bool from_float = from >= NUMBER_FLOAT16;
+    if (from == NUMBER_OTHER) {
+        return -1;
+    }
+    if (to == NUMBER_BFLOAT16) {
+        return from == NUMBER_UINT16 ? NPY_UINT16 : from_float ? NPY_FLOAT32 : -1;
+    }
+    if (from == to || from == NUMBER_BOOL || to >= NUMBER_FLOAT16) {
+        return stored_type;
+    }
+    return from_float || from == NUMBER_UINT64 || to == NUMBER_BOOL ? -1 : NPY_INT64;
+}
+
+/* The array is the last that is held, and has the right shape. */
+static bool take_array(struct intake *intake, size_t index, PyArrayObject *array) {
+    enum number to = stored_number(intake, index), from = number_of(PyArray_TYPE(array));
+    struct grid grid;
+    if (!PyArray_ISNOTSWAPPED(array) || !cast_between(from, to) || !grid_of(intake, array, &grid)) {
+        int type = type_on_the_way(from, to, intake->owner->forms[index].dtype->type_num);
+        PyObject *plain = type < 0
+                              ? NULL
+                              : PyArray_FromArray(array, PyArray_DescrFromType(type),
+                                                  NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_FORCECAST);
+        if (!plain) {
+            return false;
+        }
+        intake->held[intake->held_count - 1] = plain;
+        Py_DECREF((PyObject *)array);
+        array = (PyArrayObject *)plain;
+        from = number_of(type);
+        grid_of(intake, array, &grid);
+    }
+    if (has_type(array, intake->owner->forms[index].dtype->type_num) &&
+        grid.step == PyArray_ITEMSIZE(array)) {
+        intake->sources[index] = (struct source){grid.data, grid.stride};
+        return true;
+    }
+    return take_cast(intake, index, cast_between(from, to), &grid);
+}
+
+static __attribute__((noinline)) bool take_other(struct intake *intake, size_t index,
+                                                 PyObject *value) {
+    const struct form *form = &intake->owner->forms[index];
+    if (intake->single && !form->dimensions) {
+        union scalar scalar;
+        enum number from = read_scalar(value, &scalar), to = stored_number(intake, index);
+        const struct cast *cast = cast_between(from, to);
+        if (cast) {
+            struct grid grid = {(const char *)&scalar, 0, 0, 1, 1};
+            return take_cast(intake, index, cast, &grid);
+        }
+    }
+    Py_INCREF(value); /* Python code may take it out of its dict */
+    PyArrayObject *array = array_of(intake, value);
+    Py_DECREF(value);
+    return array && has_shape(intake, array, form) && take_array(intake, index, array);
+}
+
+static inline bool take_value(struct intake *intake, PyObject *value) {
     size_t index = intake->taken++;
     const struct form *form = &intake->owner->forms[index];
-    struct holding *holding = &intake->holdings[index];
-    int type = form->dtype->type_num;
-    holding->array = NULL;
-    if (PyArray_CheckExact(value)) {
-        holding->array = Py_NewRef(value);
-    } else if (!intake->single || form->dimensions) {
-        return false;
-    } else if (take_scalar(value, type, holding)) {
-        intake->sources[index] = (struct source){(const char *)&holding->scalar, 0};
-        return true;
-    } else if (!PyArray_IsScalar(value, Generic) ||
-               !(holding->array = PyArray_FromScalar(value, NULL))) {
-        return false;
+    PyArrayObject *array = (PyArrayObject *)value;
+    if (PyArray_CheckExact(value) && PyArray_DESCR(array) == form->dtype &&
+        PyArray_IS_C_CONTIGUOUS(array)) {
+        hold(intake, Py_NewRef(value));
+        intake->sources[index] = (struct source){
+            PyArray_DATA(array), (ptrdiff_t)intake->owner->store.columns[index].size};
+        return has_shape(intake, array, form);
     }
-    PyArrayObject *array = (PyArrayObject *)holding->array;
-    if (!has_shape(intake, array, form)) {
-        return false;
+    if (Py_IS_TYPE(value, &PyFloatArrType_Type) && form->dtype->type_num == NPY_FLOAT32) {
+        hold(intake, Py_NewRef(value));
+        intake->sources[index] =
+            (struct source){(const char *)&((PyFloatScalarObject *)value)->obval, 0};
+        return intake->single && !form->dimensions;
     }
-    bool same_type = has_type(array, type);
-    if (!same_type || !PyArray_ISNOTSWAPPED(array) ||
-        !(PyArray_IS_C_CONTIGUOUS(array) ||
-          rows_are_contiguous(array, form, intake->owner->store.columns[index].width))) {
-        bool real = PyArray_ISBOOL(array) || PyArray_ISINTEGER(array) || PyArray_ISFLOAT(array);
-        if (!same_type && !(real && PyTypeNum_ISFLOAT(type))) {
-            return false;
-        }
-        Py_INCREF((PyObject *)form->dtype);
-        holding->array =
-            PyArray_FromArray(array, form->dtype, NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_FORCECAST);
-        Py_DECREF((PyObject *)array);
-        if (!(array = (PyArrayObject *)holding->array)) {
-            return false;
-        }
-    }
-    intake->sources[index] =
-        (struct source){PyArray_DATA(array), intake->single ? 0 : PyArray_STRIDE(array, 0)};
-    return true;
+    return take_other(intake, index, value);
 }
 
-/* Returns the node after the group's last, or NULL. */
+/* Such as an `info` with nothing in it, which `fields_like` leaves out. */
+static Py_ssize_t count_empty_groups(PyObject *values) {
+    Py_ssize_t place = 0, count = 0;
+    for (PyObject *key, *value; PyDict_Next(values, &place, &key, &value);) {
+        count += PyDict_CheckExact(value) && !PyDict_Size(value);
+    }
+    return count;
+}
+
 static const struct node *take_group(struct intake *intake, const struct node *group,
-                                     PyObject *values) {
-    if (!PyDict_CheckExact(values) || PyDict_Size(values) != group->members) {
+                                     PyObject *values);
+
+/* These two return the node after the group's last, or NULL. */
+static inline const struct node *take_dict(struct intake *intake, const struct node *group,
+                                           PyObject *values) {
+    Py_ssize_t size = PyDict_Size(values), place = 0;
+    if (size != group->members && size - count_empty_groups(values) != group->members) {
         return NULL;
     }
     const struct node *node = group + 1;
-    Py_ssize_t place = 0;
     for (Py_ssize_t i = 0; node && i < group->members; i++) {
         /* Most dicts have the very same keys in the order declared, which needs no lookup. */
         PyObject *key, *value;
-        if (!PyDict_Next(values, &place, &key, &value) || key != node->key) {
-            value = PyDict_GetItemWithError(values, node->key);
+        if ((!PyDict_Next(values, &place, &key, &value) || key != node->key) &&
+            !(value = PyDict_GetItemWithError(values, node->key))) {
+            return NULL;
         }
-        Py_XINCREF(value);
-        if (value && node->members) {
+        if (node->members) {
+            Py_INCREF(value);
             node = take_group(intake, node, value);
+            Py_DECREF(value);
         } else {
-            node = value && take_value(intake, value) ? node + 1 : NULL;
+            node = take_value(intake, value) ? node + 1 : NULL;
         }
-        Py_XDECREF(value);
     }
     return node;
 }
 
-bool intake_open(struct intake *intake, Store *owner, PyObject *rows, bool single) {
+/* True of OrderedDict and defaultdict, for the keys that they have. */
+static bool reads_as_dict(PyObject *values) {
+    return PyDict_CheckExact(values) ||
+           (PyDict_Check(values) && !(PyType_GetFlags(Py_TYPE(values)) & Py_TPFLAGS_HEAPTYPE) &&
+            PyType_GetSlot(Py_TYPE(values), Py_mp_subscript) ==
+                PyType_GetSlot(&PyDict_Type, Py_mp_subscript));
+}
+
+static const struct node *take_group(struct intake *intake, const struct node *group,
+                                     PyObject *values) {
+    PyObject *dict =
+        reads_as_dict(values) ? Py_NewRef(values) : convert(intake->converters->to_dict, values);
+    const struct node *next = dict && PyDict_Check(dict) ? take_dict(intake, group, dict) : NULL;
+    Py_XDECREF(dict);
+    return next;
+}
+
+bool intake_open(struct intake *intake, Store *owner, const struct converters *converters,
+                 PyObject *rows, bool single) {
     size_t columns = owner->store.column_count;
     intake->owner = owner;
+    intake->converters = converters;
     intake->single = single;
     intake->rows = single ? 1 : -1;
-    intake->taken = 0;
+    intake->taken = intake->held_count = intake->room_used = 0;
+    intake->any_casting = false;
     intake->sources = intake->few_sources;
-    intake->holdings = intake->few_holdings;
+    intake->castings = intake->few_castings;
+    intake->held = intake->few_held;
     if (columns > COLUMNS_ON_STACK) {
-        if (!(intake->sources =
-                  malloc(columns * (sizeof(struct source) + sizeof(struct holding))))) {
+        if (!(intake->sources = malloc(columns * (sizeof(struct source) + sizeof(struct casting)) +
+                                       MOST_HELD(columns) * sizeof(PyObject *)))) {
             PyErr_NoMemory();
             return false;
         }
-        intake->holdings = (struct holding *)(intake->sources + columns);
+        intake->castings = (struct casting *)(intake->sources + columns);
+        intake->held = (PyObject **)(intake->castings + columns);
     }
     return take_group(intake, owner->nodes, rows);
 }
 
 void intake_close(struct intake *intake) {
-    for (size_t c = 0; c < intake->taken; c++) {
-        Py_XDECREF(intake->holdings[c].array);
+    for (size_t i = 0; i < intake->held_count; i++) {
+        Py_DECREF(intake->held[i]);
     }
     if (intake->sources != intake->few_sources) {
         free(intake->sources);
     }
+}
+
+/* Whether the array has one value for each row, or one for all, and the bytes between them. */
+static bool is_per_row(PyArrayObject *array, npy_intp rows, ptrdiff_t *stride) {
+    int dimensions = PyArray_NDIM(array);
+    *stride = dimensions ? PyArray_STRIDE(array, 0) : 0;
+    return !dimensions || (PyArray_DIM(array, 0) == rows &&
+                           (dimensions == 1 || (dimensions == 2 && PyArray_DIM(array, 1) == 1)));
+}
+
+const uint8_t *intake_valid(struct intake *intake, PyObject *value) {
+    union scalar scalar;
+    struct grid grid = {(const char *)&scalar, 0, 0, 1, (size_t)intake->rows};
+    if (read_scalar(value, &scalar) != NUMBER_BOOL) {
+        PyArrayObject *array = array_of(intake, value);
+        if (!array || PyArray_TYPE(array) != NPY_BOOL ||
+            (intake->single && PyArray_NDIM(array) > 1) ||
+            !is_per_row(array, intake->rows, &grid.step)) {
+            return NULL;
+        }
+        grid.data = PyArray_DATA(array);
+        if (grid.step == 1) {
+            return (const uint8_t *)grid.data;
+        }
+    }
+    char *valid = room_for(intake, grid.elements);
+    if (valid) {
+        cast_between(NUMBER_BOOL, NUMBER_BOOL)->copy(valid, 0, &grid);
+    }
+    return (const uint8_t *)valid;
+}
+
+static inline bool set_magnitude(float *to, double value) {
+    *to = (float)MIN(fabs(value), FLT_MAX);
+    return fabs(value) <= DBL_MAX;
+}
+
+/* From a number or an exact array. False if it declines, or with an error set. */
+static bool read_magnitudes(PyObject *value, npy_intp count, float *to) {
+    union scalar scalar;
+    enum number number = read_scalar(value, &scalar);
+    const char *data = (const char *)&scalar;
+    ptrdiff_t stride = 0;
+    PyArrayObject *array = (PyArrayObject *)value;
+    if (number == NUMBER_INT64) {
+        scalar.real = (double)scalar.whole;
+    } else if (PyArray_CheckExact(value) && is_per_row(array, count, &stride)) {
+        data = PyArray_DATA(array);
+        number = number_of(PyArray_TYPE(array));
+        if (number != NUMBER_BOOL && number != NUMBER_OTHER &&
+            (number < NUMBER_FLOAT32 || !PyArray_ISBEHAVED_RO(array))) {
+            PyObject *wide = PyArray_FromArray(array, PyArray_DescrFromType(NPY_FLOAT64),
+                                               NPY_ARRAY_ALIGNED | NPY_ARRAY_FORCECAST);
+            bool read = wide && read_magnitudes(wide, count, to);
+            Py_XDECREF(wide);
+            return read;
+        }
+    }
+    bool finite = number != NUMBER_BOOL && number != NUMBER_OTHER;
+    for (npy_intp i = 0; finite && i < count; i++, data += stride) {
+        finite = set_magnitude(to + i, number == NUMBER_FLOAT32 ? *(const float *)data
+                                                                : *(const double *)data);
+    }
+    return finite;
+}
+
+const float *intake_priorities(struct intake *intake, PyObject *value) {
+    const float *ready = priority_data(value, intake->rows);
+    if (ready) {
+        return ready;
+    }
+    union scalar scalar;
+    if (read_scalar(value, &scalar) == NUMBER_OTHER &&
+        !(value = (PyObject *)array_of(intake, value))) {
+        return NULL;
+    }
+    float *priorities = (float *)room_for(intake, (size_t)intake->rows * sizeof(float));
+    return priorities && read_magnitudes(value, intake->rows, priorities) ? priorities : NULL;
+}
+
+PyObject *py_magnitudes(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    npy_intp rows = has_arguments(count, 2) ? PyLong_AsSsize_t(args[1]) : -1;
+    PyObject *result = PyErr_Occurred() ? NULL : PyArray_SimpleNew(1, &rows, NPY_FLOAT32);
+    if (!result || read_magnitudes(args[0], rows, PyArray_DATA((PyArrayObject *)result))) {
+        return result;
+    }
+    Py_DECREF(result);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }

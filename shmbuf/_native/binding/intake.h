@@ -1,5 +1,5 @@
-/* Finds the data of rows that come in their common forms. What it declines goes to Python, which
- * converts it or explains what is wrong. */
+/* Finds the data of rows that come in any ordinary form, and casts it as buffers/values.py would.
+ * What it declines goes to Python, which converts it or explains what is wrong. */
 #pragma once
 
 #include "store_object.h"
@@ -7,30 +7,44 @@
 #include "../replay/append.h"
 
 #define COLUMNS_ON_STACK 32
+#define ROOM_ON_STACK 4096
 
-/* Keeps a column's data alive while the GIL is released. */
-struct holding {
-    PyObject *array;
-    union {
-        float narrow;
-        double wide;
-        int64_t whole;
-        bool truth;
-    } scalar;
+/* Python's functions for what NumPy did not make. They are NULL until it has given them. */
+struct converters {
+    PyObject *to_dict;  /* a group's members, or None */
+    PyObject *to_array; /* an exact ndarray */
 };
+
+/* An array and the memory of its cast, for each column, for `valid` and for the priorities. */
+#define MOST_HELD(columns) (2 * ((columns) + 2))
 
 struct intake {
     Store *owner;
+    const struct converters *converters;
     bool single;
     npy_intp rows; /* -1 until the first array tells */
+    size_t taken;  /* columns so far; they are numbered in the order that they are met */
     struct source *sources;
-    struct holding *holdings;
-    size_t taken; /* columns so far; they are numbered in the order that they are met */
+    struct casting *castings; /* set only if `any_casting` */
+    bool any_casting;
+    PyObject **held; /* keeps the data alive while the GIL is released */
+    size_t held_count, room_used;
     struct source few_sources[COLUMNS_ON_STACK];
-    struct holding few_holdings[COLUMNS_ON_STACK];
+    struct casting few_castings[COLUMNS_ON_STACK];
+    PyObject *few_held[MOST_HELD(COLUMNS_ON_STACK)];
+    _Alignas(8) char room[ROOM_ON_STACK];
 };
 
 /* Finds the data of each column. False if it declines, or with an error set. `intake_close` follows
- * in either case. */
-bool intake_open(struct intake *intake, Store *owner, PyObject *rows, bool single);
+ * in either case. It may run Python code, and so may the next two. */
+bool intake_open(struct intake *intake, Store *owner, const struct converters *converters,
+                 PyObject *rows, bool single);
+
+/* One for each row, from a scalar, a vector or a column. NULL if it declines, or with an error. */
+const uint8_t *intake_valid(struct intake *intake, PyObject *value);
+const float *intake_priorities(struct intake *intake, PyObject *value);
+
 void intake_close(struct intake *intake);
+
+/* (array or scalar, count) -> a float32 vector of finite magnitudes, or None if it declines. */
+PyObject *py_magnitudes(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -11,6 +11,9 @@ typedef struct {
     Store *owner;
     PyObject *gauges;
     struct appender appender;
+    struct converters converters;
+    /* As in buffers/replay/pacing.py. The first is 0 without pacing. */
+    double samples_per_insert, tolerance, min_size;
     uint64_t due_ns;
     bool released; /* its lane may be another process's */
     /* The GIL keeps threads apart, until one goes without it. Then all take the mutex. */
@@ -49,25 +52,52 @@ static enum outcome append_without_gil(Writer *self, const struct addition *addi
     return outcome;
 }
 
-static enum outcome add_taken(Writer *self, const struct intake *intake, PyObject *valid,
-                              PyObject *priorities, PyObject *links, struct id_range *ids) {
+/* Whether one more step is within the tolerance. If not, Python finds out how long to wait. */
+static bool pacing_admits(const Writer *self) {
+    const struct store *store = &self->owner->store;
+    uint64_t added = 0;
+    for (size_t lane = 0; lane < store->lane_count; lane++) {
+        uint64_t end, invalid;
+        if (!lane_committed(&store->lanes[lane], &end, &invalid) || invalid > end ||
+            end >= POSITION_LIMIT) {
+            return false;
+        }
+        added += end - invalid;
+    }
+    double credit = ((double)added - self->min_size) * self->samples_per_insert -
+                    (double)load_relaxed(&store->control[DELIVERED]);
+    return credit + (double)store->envs * self->samples_per_insert - self->tolerance <= 0;
+}
+
+static enum outcome add_taken(Writer *self, struct intake *intake, PyObject *valid,
+                              PyObject *priorities, PyObject *links, bool checked_peers,
+                              struct id_range *ids) {
     struct store *store = &self->owner->store;
     npy_intp rows = intake->rows;
-    struct addition addition = {.count = (size_t)rows, .sources = intake->sources};
+    struct addition addition = {.count = (size_t)rows,
+                                .sources = intake->sources,
+                                .castings = intake->any_casting ? intake->castings : NULL};
     if ((store->envs > 1 && addition.count % store->envs) ||
-        (valid != Py_None && !(addition.valid = vector_data(valid, NPY_BOOL, rows))) ||
+        (valid != Py_None && !(addition.valid = intake_valid(intake, valid))) ||
         (links != Py_None && !(addition.links = vector_data(links, NPY_UINT8, rows))) ||
         (priorities != Py_None &&
-         !(store->first_priorities && (addition.priorities = priority_data(priorities, rows))))) {
+         !(store->first_priorities &&
+           (addition.priorities = intake_priorities(intake, priorities))))) {
         return NEEDS_CONVERSION;
     }
-    if (!endpoint_is_usable(&self->owner->endpoint)) {
+    bool paced = self->samples_per_insert && !checked_peers;
+    if (!endpoint_is_usable(&self->owner->endpoint) || (paced && !pacing_admits(self))) {
         return NEEDS_UPKEEP;
     }
-    return self->threads_without_gil || self->released ||
-                   work_of(store, addition.count * store->plain_row_bytes) >= GIL_FREE_BYTES
-               ? append_without_gil(self, &addition, false, ids)
-               : append(self, &addition, ids);
+    enum outcome outcome =
+        self->threads_without_gil || self->released ||
+                work_of(store, addition.count * store->plain_row_bytes) >= GIL_FREE_BYTES
+            ? append_without_gil(self, &addition, false, ids)
+            : append(self, &addition, ids);
+    if (paced && outcome == DONE && endpoint_is_usable(&self->owner->endpoint)) {
+        signal_notify(&store->control[DATA_SIGNAL]);
+    }
+    return outcome;
 }
 
 enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
@@ -78,9 +108,10 @@ enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
         return NEEDS_UPKEEP;
     }
     struct intake intake;
-    enum outcome outcome = intake_open(&intake, self->owner, rows, single)
-                               ? add_taken(self, &intake, valid, priorities, links, ids)
-                               : NEEDS_CONVERSION;
+    enum outcome outcome =
+        intake_open(&intake, self->owner, &self->converters, rows, single)
+            ? add_taken(self, &intake, valid, priorities, links, checked_peers, ids)
+            : NEEDS_CONVERSION;
     intake_close(&intake);
     return outcome;
 }
@@ -117,6 +148,26 @@ static PyObject *writer_release(Writer *self, PyObject *unused) {
     return cut(self, true);
 }
 
+/* (to_dict, to_array): see `struct converters`. */
+static PyObject *writer_convert_with(Writer *self, PyObject *args) {
+    struct converters given, old = self->converters;
+    if (!PyArg_ParseTuple(args, "OO", &given.to_dict, &given.to_array)) {
+        return NULL;
+    }
+    self->converters = (struct converters){Py_NewRef(given.to_dict), Py_NewRef(given.to_array)};
+    Py_XDECREF(old.to_dict);
+    Py_XDECREF(old.to_array);
+    return Py_NewRef(Py_None);
+}
+
+/* (samples_per_insert, tolerance, min_size): holds back the adds that Python does not see. */
+static PyObject *writer_pace(Writer *self, PyObject *args) {
+    return PyArg_ParseTuple(args, "ddd", &self->samples_per_insert, &self->tolerance,
+                            &self->min_size)
+               ? Py_NewRef(Py_None)
+               : NULL;
+}
+
 static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Store *owner;
     size_t lane;
@@ -147,6 +198,8 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 
 static void writer_dealloc(Writer *self) {
     appender_free(&self->appender);
+    Py_XDECREF(self->converters.to_dict);
+    Py_XDECREF(self->converters.to_array);
     Py_XDECREF(self->gauges);
     Py_DECREF(self->owner);
     free_instance((PyObject *)self);
@@ -154,6 +207,8 @@ static void writer_dealloc(Writer *self) {
 
 static PyMethodDef methods[] = {
     METHOD("add", writer_add, METH_FASTCALL),
+    METHOD("convert_with", writer_convert_with, METH_VARARGS),
+    METHOD("pace", writer_pace, METH_VARARGS),
     METHOD("cut", writer_cut, METH_NOARGS),
     METHOD("release", writer_release, METH_NOARGS),
     {0},

@@ -38,13 +38,25 @@ void packing_free(struct packing *packing) {
     free(packing->placements);
 }
 
-static void pack_block(const struct packing *packing, const struct source *sources, size_t first,
-                       size_t count, char *to) {
+static void pack_one(const struct packing *packing, const struct source *sources, size_t row,
+                     char *to) {
+    const struct placement *placed = packing->placements, *end = placed + packing->placement_count;
+    for (; placed < end; placed++) {
+        copy_one(to + placed->offset, source_row(&sources[placed->column], row), placed->size);
+        CRASH_POINT("append.half_written");
+    }
+}
+
+static void pack_block(const struct packing *packing, const struct source *sources,
+                       const struct casting *castings, size_t first, size_t count, char *to) {
     for (size_t i = 0; i < packing->placement_count; i++) {
         struct placement placed = packing->placements[i];
         const struct source *source = &sources[placed.column];
-        if (count == 1) {
-            copy_one(to + placed.offset, source_row(source, first), placed.size);
+        const struct casting *casting = castings ? &castings[placed.column] : NULL;
+        if (casting && casting->cast) {
+            casting->cast->copy(to + placed.offset, packing->row_bytes,
+                                &(struct grid){source_row(source, first), source->stride,
+                                               casting->step, count, casting->elements});
         } else {
             copy_strided(to + placed.offset, (ptrdiff_t)packing->row_bytes,
                          source_row(source, first), source->stride, placed.size, count);
@@ -53,14 +65,14 @@ static void pack_block(const struct packing *packing, const struct source *sourc
     }
 }
 
-static void stream_staged(const struct packing *packing, const struct source *sources, size_t first,
-                          size_t count, char *to) {
+static void stream_staged(const struct packing *packing, const struct source *sources,
+                          const struct casting *castings, size_t first, size_t count, char *to) {
     _Alignas(CACHE_LINE) char staging[BLOCK_BYTES] = {0};
     struct stream stream;
     stream_open(&stream, to);
     for (size_t i = 0; i < count; i += packing->block_rows) {
         size_t rows = MIN(packing->block_rows, count - i);
-        pack_block(packing, sources, first + i, rows, staging);
+        pack_block(packing, sources, castings, first + i, rows, staging);
         stream_write(&stream, staging, rows * packing->row_bytes);
     }
     stream_close(&stream);
@@ -126,10 +138,10 @@ FOR_AVX512 static void stream_merged(const struct packing *packing, const struct
 }
 #endif
 
-static bool stream_rows(const struct packing *packing, const struct source *sources, size_t first,
-                        size_t count, char *to) {
+static bool stream_rows(const struct packing *packing, const struct source *sources,
+                        const struct casting *castings, size_t first, size_t count, char *to) {
 #ifdef __x86_64__
-    if (cpu_vectors == VECTORS_AVX512 && packing->gapless &&
+    if (cpu_vectors == VECTORS_AVX512 && packing->gapless && !castings &&
         packing->row_bytes >= LEAST_MERGED_BYTES * packing->placement_count) {
         stream_merged(packing, sources, first, count, to);
         return true;
@@ -138,18 +150,29 @@ static bool stream_rows(const struct packing *packing, const struct source *sour
     if (packing->row_bytes > BLOCK_BYTES) {
         return false;
     }
-    stream_staged(packing, sources, first, count, to);
+    stream_staged(packing, sources, castings, first, count, to);
     return true;
 }
 
-void pack_rows(const struct packing *packing, const struct source *sources, size_t first,
-               size_t count, char *to) {
+static __attribute__((noinline)) void pack_many(const struct packing *packing,
+                                                const struct source *sources,
+                                                const struct casting *castings, size_t first,
+                                                size_t count, char *to) {
     if (count * packing->row_bytes >= LEAST_STREAMED_BYTES &&
-        stream_rows(packing, sources, first, count, to)) {
+        stream_rows(packing, sources, castings, first, count, to)) {
         return;
     }
     for (size_t i = 0; i < count; i += packing->block_rows) {
-        pack_block(packing, sources, first + i, MIN(packing->block_rows, count - i),
+        pack_block(packing, sources, castings, first + i, MIN(packing->block_rows, count - i),
                    to + i * packing->row_bytes);
+    }
+}
+
+void pack_rows(const struct packing *packing, const struct source *sources,
+               const struct casting *castings, size_t first, size_t count, char *to) {
+    if (count == 1 && !castings && packing->row_bytes < LEAST_STREAMED_BYTES) {
+        pack_one(packing, sources, first, to);
+    } else {
+        pack_many(packing, sources, castings, first, count, to);
     }
 }

@@ -1,7 +1,7 @@
 /* Turning a caller's arrays, one for each column, into packed rows. */
 #pragma once
 
-#include "../shared.h"
+#include "cast.h"
 
 struct source {
     const char *data;
@@ -11,6 +11,13 @@ struct source {
 static inline const char *source_row(const struct source *source, size_t row) {
     return source->data + (ptrdiff_t)row * source->stride;
 }
+
+/* How a source is read whose values are not yet as they will be stored. */
+struct casting {
+    const struct cast *cast; /* NULL if they are */
+    ptrdiff_t step;
+    size_t elements;
+};
 
 /* One column's place in a row. */
 struct placement {
@@ -29,6 +36,7 @@ void packing_init(struct packing *packing, struct placement *placements, size_t 
                   size_t row_bytes);
 void packing_free(struct packing *packing);
 
-/* Writes `count` rows, from the sources' row `first` on, and touches no byte beside them. */
-void pack_rows(const struct packing *packing, const struct source *sources, size_t first,
-               size_t count, char *to);
+/* Writes `count` rows, from the sources' row `first` on, and touches no byte beside them.
+ * `castings` has an entry for each source, or is NULL. */
+void pack_rows(const struct packing *packing, const struct source *sources,
+               const struct casting *castings, size_t first, size_t count, char *to);

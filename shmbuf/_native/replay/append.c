@@ -30,6 +30,16 @@ size_t most_piece_rows(const struct store *store) {
     return MAX(MIN(most, MOST_PIECE_ROWS) / store->envs, 1) * store->envs;
 }
 
+bool is_only_packed(const struct store *store, size_t column) {
+    for (size_t c = 0; store->final_bytes && c < store->column_count; c++) {
+        if (!store->columns[c].in_row && store->columns[c].source == column) {
+            return false;
+        }
+    }
+    const struct column *own = &store->columns[column];
+    return own->in_row && !own->compressed && own->role != ROLE_END_FLAG;
+}
+
 bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
                    struct gauges *gauges) {
     *appender = (struct appender){.next = locate(store, lane, 0), .cut = true};
@@ -332,8 +342,8 @@ static bool write_piece(struct store *store, struct appender *appender,
         return false;
     }
     fence_for_large_values(store);
-    pack_rows(&appender->packing, sources, store->largest_compressed ? 0 : piece->first,
-              piece->count, row_at(store, cell));
+    pack_rows(&appender->packing, sources, addition->castings,
+              store->largest_compressed ? 0 : piece->first, piece->count, row_at(store, cell));
     copy_one((char *)store->flags + cell, (const char *)appender->flags, piece->count);
     for (size_t i = 0; store->first_priorities && i < piece->count; i++) {
         float given = addition->priorities ? addition->priorities[piece->first + i] : -1.0f;

@@ -14,9 +14,10 @@
 struct addition {
     size_t count; /* a multiple of the envs */
     const struct source *sources;
-    const uint8_t *valid;    /* or NULL */
-    const float *priorities; /* or NULL; with links, a negative one is none */
-    const uint8_t *links;    /* or NULL: flags that say how each row follows from its env's last */
+    const struct casting *castings; /* or NULL; only for columns that are only packed */
+    const uint8_t *valid;           /* or NULL */
+    const float *priorities;        /* or NULL; with links, a negative one is none */
+    const uint8_t *links; /* or NULL: flags that say how each row follows from its env's last */
 };
 
 /* The private state of a lane's writer. One thread uses it at a time. */
@@ -41,6 +42,9 @@ struct appender {
 
 /* A writer's claim is at most this far ahead of its commit, finals aside. */
 size_t most_piece_rows(const struct store *store);
+
+/* Whether an addition's values of that column are read for nothing but to go into their rows. */
+bool is_only_packed(const struct store *store, size_t column);
 
 /* `gauges` may be NULL, unless the buffer is elastic. */
 bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,

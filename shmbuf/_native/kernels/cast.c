@@ -1,0 +1,128 @@
+#include "cast.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Runs `action` on each `value`, which is `element` of `row`, in the order of their addresses. The
+ * first loop's step is a constant, so that the compiler turns it into vectors. */
+#define EACH_VALUE(type, grid, action)                                                             \
+    if (grid.step == sizeof(type)) {                                                               \
+        EACH_ALONG(row, grid.rows, element, grid.elements, type, grid, sizeof(type), action)       \
+    } else if (grid.rows == 1 || labs(grid.step) < labs(grid.stride)) {                            \
+        EACH_ALONG(row, grid.rows, element, grid.elements, type, grid, grid.step, action)          \
+    } else {                                                                                       \
+        EACH_ALONG(element, grid.elements, row, grid.rows, type, grid, grid.step, action)          \
+    }
+
+#define EACH_ALONG(outer, outer_count, inner, inner_count, type, grid, step, action)               \
+    for (ptrdiff_t outer = 0; outer < (ptrdiff_t)outer_count; outer++) {                           \
+        for (ptrdiff_t inner = 0; inner < (ptrdiff_t)inner_count; inner++) {                       \
+            type value;                                                                            \
+            memcpy(&value, grid.data + row * grid.stride + element * (ptrdiff_t)step,              \
+                   sizeof value);                                                                  \
+            action;                                                                                \
+        }                                                                                          \
+    }
+
+#define DEFINE_COPY(name, from_type, to_type, expression)                                          \
+    static void name(char *restrict to, size_t to_stride, const struct grid *from) {               \
+        const struct grid grid = *from;                                                            \
+        EACH_VALUE(from_type, grid, {                                                              \
+            to_type result = (to_type)(expression);                                                \
+            memcpy(to + (size_t)row * to_stride + (size_t)element * sizeof result, &result,        \
+                   sizeof result);                                                                 \
+        })                                                                                         \
+    }
+
+/* `excess` is 0 for a value that fits. It has no comparison, which the baseline's vectors lack for
+ * 64 bits. */
+#define DEFINE_FITS(name, excess)                                                                  \
+    static bool name(const struct grid *from) {                                                    \
+        const struct grid grid = *from;                                                            \
+        uint64_t any = 0;                                                                          \
+        EACH_VALUE(uint64_t, grid, any |= (excess))                                                \
+        return !any;                                                                               \
+    }
+
+/* As the bits of doubles. */
+#define LARGEST_FLOAT32 UINT64_C(0x47efffffe0000000)
+#define INFINITE UINT64_C(0x7ff0000000000000)
+
+DEFINE_FITS(fits_float32,
+            ((LARGEST_FLOAT32 - (value & INT64_MAX)) & ((value & INT64_MAX) - INFINITE)) >> 63)
+DEFINE_FITS(fits_int8, (value + 0x80) >> 8)
+DEFINE_FITS(fits_uint8, value >> 8)
+DEFINE_FITS(fits_int16, (value + 0x8000) >> 16)
+DEFINE_FITS(fits_uint16, value >> 16)
+DEFINE_FITS(fits_int32, (value + 0x80000000) >> 32)
+DEFINE_FITS(fits_uint32, value >> 32)
+DEFINE_FITS(fits_uint64, value >> 63)
+
+/* Ties go to even. Rounding could carry a NaN's payload over to Inf or zero. */
+static inline uint32_t bfloat16_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return (bits & INT32_MAX) > 0x7f800000 ? 0x7fc0 : (bits + (bits >> 16 & 1) + 0x7fff) >> 16;
+}
+
+DEFINE_COPY(same_8, uint8_t, uint8_t, value)
+DEFINE_COPY(same_16, uint16_t, uint16_t, value)
+DEFINE_COPY(same_32, uint32_t, uint32_t, value)
+DEFINE_COPY(same_64, uint64_t, uint64_t, value)
+DEFINE_COPY(bool_to_8, uint8_t, uint8_t, value != 0)
+DEFINE_COPY(bool_to_float32, uint8_t, float, value != 0)
+DEFINE_COPY(bool_to_float64, uint8_t, double, value != 0)
+DEFINE_COPY(uint8_to_float32, uint8_t, float, value)
+DEFINE_COPY(int32_to_int64, int32_t, int64_t, value)
+DEFINE_COPY(int32_to_float32, int32_t, float, value)
+DEFINE_COPY(int64_to_8, uint64_t, uint8_t, value)
+DEFINE_COPY(int64_to_16, uint64_t, uint16_t, value)
+DEFINE_COPY(int64_to_32, uint64_t, uint32_t, value)
+DEFINE_COPY(int64_to_float32, int64_t, float, value)
+DEFINE_COPY(int64_to_float64, int64_t, double, value)
+DEFINE_COPY(float32_to_bfloat16, float, uint16_t, bfloat16_of(value))
+DEFINE_COPY(float32_to_float64, float, double, value)
+DEFINE_COPY(float64_to_bfloat16, double, uint16_t, bfloat16_of((float)value))
+DEFINE_COPY(float64_to_float32, double, float, value)
+
+#define CAST(from, to) [NUMBER_##from][NUMBER_##to]
+
+static const struct cast casts[NUMBER_OTHER + 1][NUMBER_OTHER + 1] = {
+    CAST(BOOL, BOOL) = {NULL, same_8},
+    CAST(BOOL, INT8) = {NULL, bool_to_8},
+    CAST(BOOL, UINT8) = {NULL, bool_to_8},
+    CAST(BOOL, FLOAT32) = {NULL, bool_to_float32},
+    CAST(BOOL, FLOAT64) = {NULL, bool_to_float64},
+    CAST(INT8, INT8) = {NULL, same_8},
+    CAST(UINT8, UINT8) = {NULL, same_8},
+    CAST(UINT8, FLOAT32) = {NULL, uint8_to_float32},
+    CAST(INT16, INT16) = {NULL, same_16},
+    CAST(UINT16, UINT16) = {NULL, same_16},
+    CAST(UINT16, BFLOAT16) = {NULL, same_16}, /* they are taken to be its bits */
+    CAST(INT32, INT32) = {NULL, same_32},
+    CAST(INT32, INT64) = {NULL, int32_to_int64},
+    CAST(INT32, FLOAT32) = {NULL, int32_to_float32},
+    CAST(UINT32, UINT32) = {NULL, same_32},
+    CAST(INT64, INT8) = {fits_int8, int64_to_8},
+    CAST(INT64, UINT8) = {fits_uint8, int64_to_8},
+    CAST(INT64, INT16) = {fits_int16, int64_to_16},
+    CAST(INT64, UINT16) = {fits_uint16, int64_to_16},
+    CAST(INT64, INT32) = {fits_int32, int64_to_32},
+    CAST(INT64, UINT32) = {fits_uint32, int64_to_32},
+    CAST(INT64, INT64) = {NULL, same_64},
+    CAST(INT64, UINT64) = {fits_uint64, same_64},
+    CAST(INT64, FLOAT32) = {NULL, int64_to_float32},
+    CAST(INT64, FLOAT64) = {NULL, int64_to_float64},
+    CAST(UINT64, UINT64) = {NULL, same_64},
+    CAST(FLOAT16, FLOAT16) = {NULL, same_16},
+    CAST(FLOAT32, BFLOAT16) = {NULL, float32_to_bfloat16},
+    CAST(FLOAT32, FLOAT32) = {NULL, same_32},
+    CAST(FLOAT32, FLOAT64) = {NULL, float32_to_float64},
+    CAST(FLOAT64, BFLOAT16) = {fits_float32, float64_to_bfloat16},
+    CAST(FLOAT64, FLOAT32) = {fits_float32, float64_to_float32},
+    CAST(FLOAT64, FLOAT64) = {NULL, same_64},
+};
+
+const struct cast *cast_between(enum number from, enum number to) {
+    return casts[from][to].copy ? &casts[from][to] : NULL;
+}
