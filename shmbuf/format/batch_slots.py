@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple, cast
 
 from shmbuf.format.regions import Needs, Region, place
-from shmbuf.format.rows import RowFormat, pack, row_format
+from shmbuf.format.rows import pack, row_format
+from shmbuf.spec.fields import Field, Path, picked
 from shmbuf.spec.specs import BatchSpec, ReplaySpec, Specs, shares_of
 
 
@@ -14,26 +15,33 @@ class BatchFormat(NamedTuple):
 
     rows: int
     steps_per_row: int
-    offsets: dict[int, int]
+    fields: dict[Path, Field]  # those picked, as sampled, in the first source's order
+    offsets: dict[Path, int]
     step_bytes: int
     regions: dict[str, Region]
     slot_bytes: int
 
 
 def batches_needs(spec: BatchSpec, specs: Specs) -> Needs:
-    replay = cast(ReplaySpec, specs[next(iter(shares_of(spec)))])
-    rows = row_format(replay.fields, replay.episodes)
-    slot = batch_format(spec, rows)
-    step_payload = sum(column.sampled.nbytes for column in rows.columns)
-    payload = 2 * slot.rows * slot.steps_per_row * step_payload
+    slot = batch_format(spec, specs)
+    steps = slot.rows * slot.steps_per_row
+    payload = 2 * steps * sum(field.nbytes for field in slot.fields.values())
+    # Each slot's ids, step ids and sources outlive its lease, and so are private. A mix also
+    # keeps a few minibatches' sources to copy from, and makes weights of 1.
+    private = 16 * slot.rows + 16 * steps * bool(spec.length)
+    private += 0 if isinstance(spec.replay, str) else 20 * slot.rows + 32 * spec.batch_size
     sizes = {"readers": 8, "slots": 2 * slot.slot_bytes}
-    return Needs(sizes, payload, (2, "slots"), private_bytes=16 * slot.rows)
+    return Needs(sizes, payload, (2, "slots"), private_bytes=private)
 
 
-def batch_format(spec: BatchSpec, form: RowFormat) -> BatchFormat:
+def batch_format(spec: BatchSpec, specs: Specs) -> BatchFormat:
+    first = cast(ReplaySpec, specs[next(iter(shares_of(spec)))])
+    columns = row_format(first.fields, first.episodes).columns
+    fields = {columns[n].path: columns[n].sampled for n in picked(first.fields, spec.fields)}
     rows = spec.batch_size * spec.updates_per_step
     steps = spec.burn_in + spec.length if spec.length else 1
-    offsets, step_bytes = pack(dict(enumerate(column.sampled for column in form.columns)))
+    by_number, step_bytes = pack(dict(enumerate(fields.values())))
+    offsets = {path: by_number[number] for number, path in enumerate(fields)}
     regions, slot_bytes = place(
         {
             "steps": rows * steps * step_bytes,
@@ -43,4 +51,4 @@ def batch_format(spec: BatchSpec, form: RowFormat) -> BatchFormat:
             "mask": rows * steps if spec.length else 0,
         }
     )
-    return BatchFormat(rows, steps, offsets, step_bytes, regions, slot_bytes)
+    return BatchFormat(rows, steps, fields, offsets, step_bytes, regions, slot_bytes)

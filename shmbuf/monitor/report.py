@@ -31,7 +31,8 @@ class BufferReport:
     samples_per_insert: float | None
     writers_waiting: float
     readers_waiting: float
-    replay: str | None  # the key that a double buffer samples from
+    replay: str | None  # the first of `sources`
+    sources: tuple[str, ...] = ()  # the keys that a double buffer samples from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,9 +99,9 @@ def _signs(key: str, buffers: Mapping[str, BufferReport]) -> Iterator[tuple[floa
         return share, Bottleneck(side, f"{who} of {key} wait {share:.0%} of the time")
 
     buffer = buffers[key]
-    if buffer.replay is not None:
+    if buffer.sources:
         # A packer that is itself starved of rows is not to blame.
-        starved = buffers[buffer.replay].readers_waiting >= _NOTABLE_SHARE
+        starved = sum(buffers[s].readers_waiting for s in buffer.sources) >= _NOTABLE_SHARE
         yield waiting(buffer.readers_waiting, "actors" if starved else "sampling", "readers")
     elif buffer.totals.kind == "weights":
         yield waiting(buffer.readers_waiting, "learner", "readers")

@@ -105,6 +105,7 @@ class Watcher:
         old, new, seconds = before.stats[key], now.stats[key], now.time - before.time
         live = [reading.peer for reading in now.peers.values() if reading.peer.alive]
         spec = self._segment.layout.specs[key]
+        sources = tuple(shares_of(spec)) if isinstance(spec, BatchSpec) else ()
 
         def share(waited: float, peers: int) -> float:
             return min(1.0, max(0.0, waited / seconds / max(peers, 1)))
@@ -122,7 +123,8 @@ class Watcher:
             readers_waiting=share(
                 new.readers_waited - old.readers_waited, sum(key in peer.reads for peer in live)
             ),
-            replay=next(iter(shares_of(spec))) if isinstance(spec, BatchSpec) else None,
+            replay=next(iter(sources), None),
+            sources=sources,
         )
 
     def _limits(self) -> tuple[Limit, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from shmbuf.buffers.base import Handle
@@ -36,13 +36,28 @@ class Batches(Handle, Iterator[Minibatches]):
 
     @property
     def beta(self) -> float | None:
-        """The exponent of the importance weights, for slots that are filled from now on."""
-        state = self._state()
-        return state.options.beta if state.replay.spec.priority else None
+        """The exponent of the importance weights, for slots that are filled from now on.
+
+        Setting it sets every prioritized source's. Until then it is the first one's.
+        """
+        return next((s.options.beta for s in self._state().sources if s.prioritized), None)
 
     @beta.setter
     def beta(self, beta: float) -> None:
         self._state().set_beta(beta)
+
+    @property
+    def shares(self) -> Mapping[str, float]:
+        """Each source's share of a minibatch, for slots that are begun from now on.
+
+        Assign a whole dict, in which a source that is left out gets none. `Batch.sources` goes on
+        counting in the spec's order.
+        """
+        return self._state().filler.shares
+
+    @shares.setter
+    def shares(self, shares: Mapping[str, float]) -> None:
+        self._state().filler.set_shares(shares)
 
     def __iter__(self) -> Self:
         return self

@@ -19,7 +19,8 @@ class Minibatches(Sequence[Batch]):
     """The minibatches of one slot. Their fields may be strided.
 
     ``whole`` is all of them as one batch, and ``block`` the bytes that its arrays are views of,
-    so that one copy moves everything to a device. Only ``ids`` are copies.
+    so that one copy moves everything to a device. Only ``ids``, ``step_ids`` and ``sources``
+    lie outside it, and are the caller's to keep.
     """
 
     def __init__(self, block: NDArray[np.uint8], whole: Batch, batch_size: int) -> None:
@@ -47,9 +48,14 @@ class Minibatches(Sequence[Batch]):
             return [self[i] for i in range(len(self))[index]]
         start = range(len(self))[index] * self._batch_size
         rows, whole = slice(start, start + self._batch_size), self.whole
-        extras: list[Any] = [
-            None if array is None else array[rows]
-            for array in (whole.ids, whole.weights, whole.discounts, whole.mask)
-        ]
+        arrays = (
+            whole.ids,
+            whole.weights,
+            whole.discounts,
+            whole.mask,
+            whole.step_ids,
+            whole.sources,
+        )
+        extras: list[Any] = [None if array is None else array[rows] for array in arrays]
         fields = nest((path, array[rows]) for path, array in self._arrays)
         return Batch(fields, *extras, bfloat16=whole._bfloat16)

@@ -15,6 +15,7 @@ import numpy as np
 
 from shmbuf.buffers.base import BufferState, Side
 from shmbuf.buffers.batch import Batch
+from shmbuf.buffers.batches.filling import Filler, Source
 from shmbuf.buffers.batches.minibatches import Minibatches
 from shmbuf.buffers.replay.sampler import seeds
 from shmbuf.buffers.replay.state import ReplayState
@@ -40,16 +41,23 @@ def _run(work: list[Callable[[], None]]) -> None:
 class BatchesState(BufferState[BatchSpec]):
     def __init__(self, session: Session, key: str) -> None:
         super().__init__(session, key)
-        self.replay = ReplayState.of(session, next(iter(shares_of(self.spec))))
-        self.form = batch_format(self.spec, self.replay.storage.form)
-        self.set_beta(self.spec.beta)
+        self.form = form = batch_format(self.spec, self.segment.layout.specs)
+        self.sources = [
+            Source(ReplayState.of(session, source), self.spec, form)
+            for source in shares_of(self.spec)
+        ]
+        self.filler = Filler(self.spec, form, self.sources)
         self.seeds = seeds(None)
-        self._blocks = self.segment.array(self.layout.regions["slots"]).reshape(2, -1)
+        slots = self.layout.regions["slots"]
+        self._blocks = self.segment.array(slots).reshape(2, -1)
+        self._regions = [
+            {name: Region(start + at, size) for name, (at, size) in form.regions.items()}
+            for start in (slots.offset, slots.offset + form.slot_bytes)
+        ]
         self._slots = [self._views(block) for block in self._blocks]
         self._steps: dict[int, Minibatches] = {}
         self._filled = self._taken = self._released = 0
         self._failure: BaseException | None = None
-        self._wait_reason = "its slot is still being filled"
         self._learner_mutex = threading.Lock()
         self._packer: threading.Thread | None = None
         self._packing = threading.Lock()
@@ -63,17 +71,17 @@ class BatchesState(BufferState[BatchSpec]):
         return f"another live peer reads {self.key!r}; give each learner a BatchSpec of its own"
 
     def set_beta(self, beta: float | None) -> None:
-        spec = self.spec
-        self.options = self.replay.sampler.options(
-            spec.n_step, spec.gamma, beta, spec.length, spec.burn_in
-        )
+        # If no source has priorities, the first one says so.
+        for source in [s for s in self.sources if s.prioritized] or self.sources:
+            source.options = source.options_with(beta)
 
     def close(self, forked: bool) -> None:
         self._packers_work.clear()
         if not forked and self.session.ticket:
             self.wake("writers")
             self.wake("readers")
-            self.replay.wake("readers")
+            for source in self.sources:
+                source.replay.wake("readers")
             if self._packer and self._packer is not threading.current_thread():
                 self._packer.join()
 
@@ -82,7 +90,8 @@ class BatchesState(BufferState[BatchSpec]):
         return {"capacity": 2, "held": min(2, max(0, waiting))}
 
     def _views(self, block: NDArray[np.uint8]) -> Batch:
-        form, spec = self.form, self.replay.spec
+        form = self.form
+        episodic = any(source.replay.spec.episodes for source in self.sources)
 
         def part(name: str, dtype: str) -> NDArray[Any]:
             offset, size = form.regions[name]
@@ -91,16 +100,16 @@ class BatchesState(BufferState[BatchSpec]):
         leading = (form.rows, form.steps_per_row) if self.spec.length else (form.rows,)
         records = part("steps", "uint8").reshape(*leading, form.step_bytes)
         fields = nest(
-            (column.path, field_view(records, form.offsets[number], column.sampled))
-            for number, column in enumerate(self.replay.storage.form.columns)
+            (path, field_view(records, form.offsets[path], field))
+            for path, field in form.fields.items()
         )
         return Batch(
             fields,
             part("ids", "int64"),
-            part("weights", "float32") if spec.priority else None,
-            part("discounts", "float32") if spec.episodes and not self.spec.length else None,
+            part("weights", "float32") if self.filler.weighted else None,
+            part("discounts", "float32") if episodic and not self.spec.length else None,
             part("mask", "bool").reshape(leading) if self.spec.length else None,
-            bfloat16=self.replay.storage.bfloat16,
+            bfloat16=tuple(p for p, field in form.fields.items() if field.dtype == "bfloat16"),
         )
 
     def _pack(self) -> None:
@@ -114,53 +123,29 @@ class BatchesState(BufferState[BatchSpec]):
                 self.wait("writers", seen, 1.0)
                 continue
             try:
-                self.replay.sampler.draw(
-                    self._fill, self.form.rows, Deadline(None), self._note_starved
-                )
-                self._steps[self._filled % 2] = self._step_of(self._filled % 2)
+                self._steps[self._filled % 2] = self._fill(self._filled % 2)
                 self._filled += 1
                 self.control.add(words.WRITTEN, 1)
             except Exception as error:
                 self._failure = error.with_traceback(None)
             self.wake("readers")
 
-    def _fill(self) -> tuple[()] | int:
-        self._wait_reason = "its slot is still being filled"
-        form = self.form
-        start = self.layout.regions["slots"].offset + self._filled % 2 * form.slot_bytes
-        regions = {name: Region(start + at, size) for name, (at, size) in form.regions.items()}
-        offsets = [form.offsets[number] for number in range(len(form.offsets))]
-        outcome = self.replay.storage.native.fill(
-            np.array(
-                [(row, self.spec.batch_size) for row in range(0, form.rows, self.spec.batch_size)]
-            ),
-            next(self.seeds),
-            self.options,
-            regions,
-            offsets,
-            form.step_bytes,
-        )
-        return outcome or ()
-
-    def _step_of(self, index: int) -> Minibatches:
-        """Wraps a filled slot as a step, in the packer's thread, to spare the learner the time.
+    def _fill(self, index: int) -> Minibatches:
+        """Fills a slot, and wraps it as a step in this thread too, to spare the learner the time.
 
         The ids are copied through a bytearray, since NumPy's own copy would release the GIL.
         """
         slot = self._slots[index]
+        private = self.filler.fill(self._regions[index], slot.weights, lambda: next(self.seeds))
         ids = np.frombuffer(bytearray(slot.ids.data), np.int64)
-        whole = Batch(
-            dict(slot), ids, slot.weights, slot.discounts, slot.mask, bfloat16=slot._bfloat16
-        )
+        extras = slot.weights, slot.discounts, slot.mask, *private
+        whole = Batch(dict(slot), ids, *extras, bfloat16=slot._bfloat16)
         return Minibatches(self._blocks[index], whole, self.spec.batch_size)
-
-    def _note_starved(self, wait_reason: str) -> None:
-        self._wait_reason = f"{self.spec.replay!r} cannot be sampled: {wait_reason}"
 
     def _start_packer(self) -> None:
         self.serve_as("readers")
-        if self.replay.spec.priority:
-            self.replay.sampler.own_priorities()
+        for source in filter(self.filler.has_share, self.sources):
+            source.take_sampler_place()
         work = self._packers_work
         work[:] = [self._pack]
         threading.Thread(target=_run, args=(work,), name="shmbuf-packer", daemon=True).start()
@@ -171,7 +156,8 @@ class BatchesState(BufferState[BatchSpec]):
         self.check_not_halted()
         if self._upkeep.expired:
             self._upkeep = Deadline(0.1)
-            self.replay.sampler.check_writers()
+            for source in filter(self.filler.has_share, self.sources):
+                source.replay.sampler.check_writers()
         while True:
             seen = self.signal("readers")
             with self._learner_mutex:
@@ -181,13 +167,16 @@ class BatchesState(BufferState[BatchSpec]):
                 self._release()
                 ready = self._taken < self._filled
                 if self._failure is not None and (isinstance(self._failure, PeerDied) or not ready):
+                    failed = self.filler.drawing_from
                     failure, self._failure = self._failure, None
                     self.wake("writers")
-                    raise failure
+                    if failed is None or self.filler.has_share(failed):
+                        raise failure
                 if ready:
                     return self._take_filled(copy)
             if deadline.expired:
-                raise self.timed_out(deadline, self._wait_reason)
+                reason = self.filler.starved_because or "its slot is still being filled"
+                raise self.timed_out(deadline, reason)
             self.wait("readers", seen, deadline.left)
 
     def _release(self) -> None:
@@ -198,8 +187,8 @@ class BatchesState(BufferState[BatchSpec]):
     def _take_filled(self, copy: bool) -> Minibatches:
         step = self._steps[self._taken % 2]
         if copy:
-            ids, whole = step.whole.ids, self._views(block := step.block.copy())
-            whole.ids = ids
+            own, whole = step.whole, self._views(block := step.block.copy())
+            whole.ids, whole.step_ids, whole.sources = own.ids, own.step_ids, own.sources
             step = Minibatches(block, whole, self.spec.batch_size)
         self._taken += 1
         self.control.add(words.DELIVERED, 1)
