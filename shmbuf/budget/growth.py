@@ -77,7 +77,7 @@ def expected_rows(buffer: BufferLayout, grown_bytes: int) -> int:
     """The rows that an elastic buffer has room for once it has grown by that much, uncompressed."""
     geometry, regions, spec = buffer.geometry, buffer.regions, cast(ReplaySpec, buffer.spec)
     assert geometry
-    each = sum(regions[name].size for name in (*BY_ROW, "tree")) / geometry.rows
+    each = sum(regions[name].size for name in regions.keys() & {*BY_ROW, "tree"}) / geometry.rows
     row, final = worst_log_bytes(row_format(spec.fields, spec.episodes))
     each += row + (final / spec.episodes.mean_length if spec.episodes else 0)
     rows = least_rows(spec) if row else geometry.least_blocks * geometry.block_rows

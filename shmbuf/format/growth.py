@@ -11,7 +11,15 @@ from shmbuf.format.geometry import Geometry
 from shmbuf.format.rows import round_up
 
 # Each of these has an equal part for each block of rows.
-BY_ROW = ("flags", "verdicts", "first_priorities", "final_offsets", "rows")
+BY_ROW = (
+    "flags",
+    "verdicts",
+    "first_priorities",
+    "final_offsets",
+    "shared_leaves",
+    "updates",
+    "rows",
+)
 
 
 def elastic_sizes(geometry: Geometry, has_finals: bool) -> dict[str, int]:
@@ -36,14 +44,16 @@ def tree_levels(rows: int) -> list[int]:
 
 def holes(geometry: Geometry, sizes: Mapping[str, int]) -> Iterator[tuple[str, int, int]]:
     """Yields a region's name, and the start and end in it of bytes that have no memory yet."""
-    for name in BY_ROW:
+    for name in filter(sizes.__contains__, BY_ROW):
         yield name, sizes[name] // geometry.blocks * geometry.least_blocks, sizes[name]
     yield "log", geometry.log_block_bytes * geometry.least_log_blocks, sizes["log"]
-    start, used = 0, geometry.least_blocks * geometry.block_rows
-    for nodes in tree_levels(geometry.rows) if sizes["tree"] else ():
-        used = round_up(used, words.TREE_FAN_OUT)
-        yield "tree", 4 * (start + used), 4 * (start + nodes)
-        start, used = start + nodes, used // words.TREE_FAN_OUT
+    start = 0
+    while 4 * start < sizes["tree"]:  # each sampler has one
+        used = geometry.least_blocks * geometry.block_rows
+        for nodes in tree_levels(geometry.rows):
+            used = round_up(used, words.TREE_FAN_OUT)
+            yield "tree", 4 * (start + used), 4 * (start + nodes)
+            start, used = start + nodes, used // words.TREE_FAN_OUT
 
 
 def first_contents(geometry: Geometry) -> Iterator[tuple[str, bytes]]:

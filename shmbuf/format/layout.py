@@ -37,6 +37,7 @@ from shmbuf.format.header import ANONYMOUS_BYTES, HEADER_BYTES, Header
 from shmbuf.format.regions import REGION_ALIGNMENT, ROLE_TABLE_BYTES, Needs, Region, place
 from shmbuf.format.ring_slots import ring_needs, slot_format
 from shmbuf.format.rows import RowFormat, round_up, row_format, worst_log_bytes
+from shmbuf.format.updates import samplers_of, update_sizes
 from shmbuf.format.words import (
     BLOCK_BYTES,
     CONTROL_BYTES,
@@ -335,11 +336,12 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
         "flags": rows,
         "verdicts": rows,
         "first_priorities": 4 * rows if spec.priority else 0,
-        "tree": 4 * sum(tree_levels(rows)) if spec.priority else 0,
+        "tree": 4 * sum(tree_levels(rows)) * samplers_of(spec),
         "final_slots": 4 * rows if finals else 0,
         "final_owners": (UNIT_BYTES if spec.pooled else 8) * finals,
         "finals": form.final_bytes * finals,
         **(elastic_sizes(geometry, bool(form.final_bytes)) if geometry.least_blocks else {}),
+        **update_sizes(spec, form, rows),
         "rows": form.row_bytes * rows,
     }
     rows = (
@@ -379,7 +381,7 @@ def _saving_bytes_per_row(form: RowFormat) -> int:
     logged = worst_log_bytes(form)[0] + 4 * _ROW_EXTRA_BYTES * len(form.compressed)
     return (
         logged
-        + form.row_bytes
+        + form.row_bytes * (1 + any(column.field.mutable for column in form.columns))
         + form.final_bytes
         + _ROW_EXTRA_BYTES * (3 if form.final_bytes else 1)
     )

@@ -133,6 +133,20 @@ OWNER_LANE_BITS = 10
 OWNER_PRESENT = 1 << 63
 OWNER_RESERVED = 1
 
+# The seat of one of several samplers. See _native/replay/shared_leaves.h.
+SEAT_BYTES = 64
+SEAT_HOLDER = 0
+SEAT_LISTED = 1
+SEAT_SETTLED = 2
+
+# A row's update, and an updater's journal. See _native/replay/updates.h.
+UPDATE_HEAD_BYTES = 16  # a state and a stamp
+UPDATE_JOURNAL_BITS = 8
+UPDATE_IS_BAD = 1 << 63
+JOURNAL_HEAD_BYTES = 24  # these two words, and a stamp
+JOURNAL_HOLDER = 0
+JOURNAL_TARGET = 1
+
 # The bits of a row's flags.
 ROW_INVALID = 1
 ROW_CUT = 2

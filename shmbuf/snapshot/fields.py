@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shmbuf.buffers.values import as_array, converted
 from shmbuf.errors import SchemaError
-from shmbuf.spec.fields import Field, Fields, Path, leaves, path_name
+from shmbuf.spec.fields import Field, Fields, Path, leaves, named_values, path_name
 from shmbuf.spec.foreign import to_mapping
 from shmbuf.support.text import listing, suggestion
 
@@ -23,7 +22,7 @@ def fill_values(fields: Fields, given: object) -> dict[Path, NDArray[Any]]:
         raise SchemaError(f"fill= must give it a dict such as {{'cost': 0.0}}, got {given!r:.200}")
     declared = {path_name(path): (path, field) for path, field in leaves(fields)}
     values: dict[Path, NDArray[Any]] = {}
-    for name, value in _named(given, ()):
+    for name, value in named_values(given):
         members = [each for key, each in declared.items() if f"{key}/".startswith(f"{name}/")]
         if not members:
             raise SchemaError(
@@ -32,13 +31,6 @@ def fill_values(fields: Fields, given: object) -> dict[Path, NDArray[Any]]:
             )
         values |= {path: _value_for(path, field, value) for path, field in members}
     return values
-
-
-def _named(given: object, path: Path) -> Iterator[tuple[str, object]]:
-    if (members := to_mapping(given)) is None:
-        yield path_name(path), given
-    for name, value in (members or {}).items():
-        yield from _named(value, (*path, str(name)))
 
 
 def _value_for(path: Path, field: Field, value: object) -> NDArray[Any]:
@@ -63,8 +55,6 @@ def added_fields(
     """Returns the fill value of each field that the snapshot lacks.
 
     Values for saved fields are ignored, so that one call restores both old and new snapshots.
-
-    Those of saved fields go unused, so that one call restores a snapshot from before or after.
     """
     had, fields = dict(leaves(saved)), dict(leaves(wanted))
     for path, field in fields.items():

@@ -19,11 +19,12 @@ from shmbuf.errors import CorruptSegment, NotFound, SchemaError
 from shmbuf.format.description import decode_specs, encode_specs
 from shmbuf.format.layout import layout_of
 from shmbuf.format.snapshot import Record, RecordReader, require
+from shmbuf.format.updates import samplers_of
 from shmbuf.peers.session import Session
 from shmbuf.snapshot.fields import added_fields, fill_values
 from shmbuf.snapshot.slots import SavedSlots, SlotsConversion
 from shmbuf.spec.foreign import to_mapping
-from shmbuf.spec.specs import Specs, declared_fields, kind_of
+from shmbuf.spec.specs import ReplaySpec, Specs, declared_fields, kind_of
 from shmbuf.support.progress import progress
 from shmbuf.support.text import listing, suggestion
 
@@ -109,8 +110,14 @@ class Snapshot:
         return chunks + sum(index.index_bytes for index in self._indexes.values())
 
     def _loads_directly(self, key: str) -> bool:
-        """Whether the records can be copied straight into place. A pool's rows cannot."""
-        if key not in self.specs or getattr(self._saved[key], "pooled", False):
+        """Whether the records can be copied straight into place.
+
+        A pool's rows cannot, nor the leaves that several samplers share.
+        """
+        saved = self._saved[key]
+        if key not in self.specs or (
+            isinstance(saved, ReplaySpec) and (saved.pooled or samplers_of(saved) > 1)
+        ):
             return False
         # Specs that are equal may still have their fields in another order.
         return encode_specs({key: self._saved[key]}) == encode_specs({key: self.specs[key]})

@@ -138,6 +138,14 @@ def leaves(tree: Mapping[str, Any], prefix: Path = ()) -> Iterator[tuple[Path, A
             yield (*prefix, key), value
 
 
+def named_values(given: object, path: Path = ()) -> Iterator[tuple[str, object]]:
+    """Each value of a user's nested mapping, with the name of the field that it is for."""
+    if (members := to_mapping(given)) is None:
+        yield path_name(path), given
+    for name, value in (members or {}).items():
+        yield from named_values(value, (*path, str(name)))
+
+
 def nest(items: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
     """The inverse of `leaves`."""
     tree: dict[str, Any] = {}

@@ -151,7 +151,10 @@ class ReplaySpec(Spec, kind="replay"):
         stored = sum(field.nbytes for index, (_, field) in enumerate(fields) if index not in once)
         if self.max_bytes < (rows := least_rows(self)) * stored:
             spare_rows = 4 * self.writers * self.envs_per_writer
-            enough = 1.1 * (rows + spare_rows) * (field_bytes(self.fields) + 32)
+            mutable = sum(field.nbytes + 24 for _, field in fields if field.mutable)
+            sharing = self.priority.samplers - 1 if self.priority else 0
+            each = field_bytes(self.fields) + 32 + mutable + 13 * sharing
+            enough = 1.1 * (rows + spare_rows) * each + (8 + sharing) * mutable + 3 * sharing * MIB
             enough += (2 + 3 * self.writers * is_compressed(self)) * MIB + 4096 * self.writers**2
             enough += 12 * self.writers * step_bytes * is_compressed(self)
             raise SchemaError(max_bytes_problem(self, math.ceil(enough)))

@@ -23,10 +23,9 @@ bool store_open_elastic(Store *self, Mapping *mapping, PyObject *regions, PyObje
     struct store *store = &self->store;
     struct pool *blocks = &store->block_pool, *log = &store->final_pool;
     struct readers *readers = &store->readers;
-    unsigned long long ticket;
     int in_file, huge_pages;
-    if (!PyArg_ParseTuple(options, "KKppK", &store->least_bytes, &store->most_bytes, &in_file,
-                          &huge_pages, &ticket)) {
+    if (!PyArg_ParseTuple(options, "KKpp", &store->least_bytes, &store->most_bytes, &in_file,
+                          &huge_pages)) {
         return false;
     }
     size_t largest = store->largest_compressed ? 2 * entry_bytes(store->largest_compressed) : 0;
@@ -55,7 +54,7 @@ bool store_open_elastic(Store *self, Mapping *mapping, PyObject *regions, PyObje
         return false;
     }
     readers->peer_count = PEER_COUNT;
-    readers->own_reads = find_own_reads(readers->peers, ticket);
+    readers->own_reads = find_own_reads(readers->peers, store->ticket);
     readers->probe_descriptor = mapping->descriptor;
     store->backing =
         (struct backing){mapping->base, in_file ? mapping->descriptor : -1, huge_pages};

@@ -38,3 +38,9 @@ typedef struct {
 static inline size_t work_of(const struct store *store, size_t bytes) {
     return store->largest_compressed ? 8 * bytes : bytes;
 }
+
+static inline PyObject *raise_damaged_lane(void) {
+    return raise_shmbuf_error("CorruptSegment",
+                              "a lane's counters make no sense: something other than shmbuf has "
+                              "written to the arena. Allocate it anew, or restore a snapshot");
+}

@@ -3,10 +3,10 @@
 #include "checklist.h"
 #include "store_elastic.h"
 #include "store_sampling.h"
+#include "store_updates.h"
 
 #include "../replay/append.h"
 #include "../replay/blocks.h"
-#include "../replay/priority.h"
 #include "../replay/raw_read.h"
 #include "../replay/row_scan.h"
 #include "../replay/search.h"
@@ -114,8 +114,7 @@ static bool parse_nesting(Store *self, PyObject *nesting) {
     return !PyErr_Occurred();
 }
 
-static bool find_regions(struct store *store, Mapping *mapping, PyObject *regions,
-                         bool prioritized) {
+static bool find_regions(struct store *store, Mapping *mapping, PyObject *regions) {
 #define FIND(member, name, count, size)                                                            \
     (store->member = mapping_region(mapping, regions, name, count, size))
     size_t rows = store->block_count * store->block_rows;
@@ -124,14 +123,6 @@ static bool find_regions(struct store *store, Mapping *mapping, PyObject *region
         !(FIND(blocks, "blocks", store->block_count, sizeof(struct block)) &&
           FIND(tables, "tables", store->lane_count * store->table_entries, sizeof(uint32_t)))) {
         return false;
-    }
-    if (prioritized) {
-        float *nodes = mapping_region(mapping, regions, "tree", rows, sizeof(float));
-        if (!nodes || !FIND(first_priorities, "first_priorities", rows, sizeof(float)) ||
-            !mapping_region(mapping, regions, "tree", tree_init(&store->tree, nodes, rows),
-                            sizeof(float))) {
-            return false;
-        }
     }
     return FIND(control, "control", CONTROL_WORD_COUNT, sizeof(word)) &&
            FIND(findings, "findings", 1, sizeof(struct findings)) &&
@@ -164,23 +155,24 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
                             "episodic",
                             "pad_with_zeros",
                             "priority",
+                            "updates",
+                            "ticket",
                             NULL};
     struct store *store = &self->store;
     Mapping *mapping;
     Checklist *row_checks, *final_checks, *borrowed_checks;
-    PyObject *regions, *columns, *nesting, *priority, *elastic;
+    PyObject *regions, *columns, *nesting, *priority, *elastic, *updates;
     int pooled, checks_differ, episodic, pad_with_zeros;
     struct geometry geometry;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!Knn(nnnnnnn)pOnnO!O!O!O!O!pppO", names, mapping_type, &mapping,
+            args, keywords, "O!O!Knn(nnnnnnn)pOnnO!O!O!O!O!pppOOK", names, mapping_type, &mapping,
             &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->envs,
             &geometry.block_rows, &geometry.blocks, &geometry.finals, &geometry.least_blocks,
             &geometry.log_block_bytes, &geometry.log_blocks, &geometry.least_log_blocks, &pooled,
             &elastic, &store->row_bytes, &store->final_bytes, &PyList_Type, &columns, &PyTuple_Type,
             &nesting, checklist_type, &row_checks, checklist_type, &final_checks, checklist_type,
-            &borrowed_checks, &checks_differ, &episodic, &pad_with_zeros, &priority) ||
-        (priority != Py_None &&
-         !PyArg_ParseTuple(priority, "dd", &store->alpha, &store->epsilon))) {
+            &borrowed_checks, &checks_differ, &episodic, &pad_with_zeros, &priority, &updates,
+            &store->ticket)) {
         return false;
     }
     size_t block_rows = geometry.block_rows, blocks = geometry.blocks, finals = geometry.finals;
@@ -207,8 +199,9 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     }
     if (!(self->checklists = PyTuple_Pack(4, row_checks, final_checks, borrowed_checks, columns)) ||
         !endpoint_open(&self->endpoint, mapping, regions) || !parse_columns(self, columns) ||
-        !parse_nesting(self, nesting) ||
-        !find_regions(store, mapping, regions, priority != Py_None) ||
+        !parse_nesting(self, nesting) || !find_regions(store, mapping, regions) ||
+        (priority != Py_None && !store_open_priorities(self, mapping, regions, priority)) ||
+        (updates != Py_None && !store_open_updates(self, mapping, regions, updates)) ||
         (is_elastic(store) && !store_open_elastic(self, mapping, regions, elastic))) {
         return false;
     }
@@ -247,6 +240,7 @@ static void store_dealloc(Store *self) {
     free(self->forms);
     free(self->store.columns);
     free(self->store.leaf_cursors);
+    free(self->store.followed);
     free((void *)self->store.nothing);
     free_instance((PyObject *)self);
 }
@@ -255,12 +249,6 @@ static PyObject *store_close(Store *self, PyObject *forked) {
     endpoint_close(&self->endpoint, forked == Py_True);
     drop_memory(self);
     return Py_NewRef(Py_None);
-}
-
-static PyObject *raise_damaged_lane(void) {
-    return raise_shmbuf_error("CorruptSegment",
-                              "a lane's counters make no sense: something other than shmbuf has "
-                              "written to the arena. Allocate it anew, or restore a snapshot");
 }
 
 static struct lane *lane_at(Store *self, Py_ssize_t index) {
@@ -294,6 +282,9 @@ static PyObject *store_lane(Store *self, PyObject *args) {
     uint64_t synced = load_acquire(&lane->synced); /* [leaves] */
     if (!count_lane(&self->store, (size_t)index, &counts)) {
         return raise_damaged_lane();
+    }
+    if (self->store.shared_leaves) {
+        synced = counts.span.end; /* `read_leaves` answers for every row */
     }
     return Py_BuildValue(
         "KKKKKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
@@ -410,55 +401,11 @@ static PyObject *store_scan_ahead(Store *self, PyObject *args) {
     return outcome == DONE ? PyLong_FromSize_t(scanned) : raise_damaged_lane();
 }
 
-static bool has_priorities(Store *self) {
-    if (!self->store.first_priorities) {
-        PyErr_SetString(PyExc_ValueError, "the buffer has no priorities");
-    }
-    return self->store.first_priorities && endpoint_is_open(&self->endpoint);
-}
-
-static PyObject *store_become_sampler(Store *self, PyObject *unused) {
-    if (!has_priorities(self)) {
-        return NULL;
-    }
-    self->store.is_sampler = true;
-    return Py_NewRef(Py_None);
-}
-
-/* (ids, priorities) -> how many came too late, -1 to be called again, or None to be converted. */
-static PyObject *store_update_priorities(Store *self, PyObject *args) {
-    PyObject *id_array, *priority_array;
-    if (!PyArg_ParseTuple(args, "O!O", &PyArray_Type, &id_array, &priority_array) ||
-        !has_priorities(self)) {
-        return NULL;
-    }
-    npy_intp count = PyArray_SIZE((PyArrayObject *)id_array);
-    const int64_t *ids = vector_data(id_array, NPY_INT64, count);
-    const float *priorities = priority_data(priority_array, count);
-    for (npy_intp i = 0; ids && i < count; i++) {
-        if (ids[i] < 0) {
-            ids = NULL;
-        }
-    }
-    if (!ids || !priorities) {
-        return Py_NewRef(Py_None);
-    }
-    size_t late;
-    enum outcome outcome;
-    RUN_ENDPOINT(&self->endpoint, count > 2048,
-                 outcome = priority_update(&self->store, ids, priorities, (size_t)count, &late,
-                                           &call.effort));
-    if (outcome == UNFINISHED) {
-        return PyLong_FromLong(-1);
-    }
-    return outcome == DONE ? PyLong_FromSize_t(late) : raise_damaged_lane();
-}
-
 static PyMethodDef methods[] = {
     METHOD("sample", store_sample, METH_FASTCALL),
     METHOD("fill", store_fill, METH_VARARGS),
     METHOD("fetch", store_fetch, METH_VARARGS),
-    METHOD("become_sampler", store_become_sampler, METH_NOARGS),
+    METHOD("become_sampler", store_become_sampler, METH_O),
     METHOD("choose_episodes", store_choose_episodes, METH_VARARGS),
     METHOD("lane", store_lane, METH_VARARGS),
     METHOD("locate", store_locate, METH_VARARGS),
@@ -468,7 +415,10 @@ static PyMethodDef methods[] = {
     METHOD("hold_memory", store_hold_memory, METH_NOARGS),
     METHOD("restore_lane", store_restore_lane, METH_VARARGS),
     METHOD("scan_ahead", store_scan_ahead, METH_VARARGS),
-    METHOD("update_priorities", store_update_priorities, METH_VARARGS),
+    METHOD("update_priorities", store_update_priorities, METH_FASTCALL),
+    METHOD("read_leaves", store_read_leaves, METH_VARARGS),
+    METHOD("update", store_update, METH_VARARGS),
+    METHOD("apply_updates", store_apply_updates, METH_VARARGS),
     METHOD("close", store_close, METH_O),
     {0},
 };

@@ -2,6 +2,7 @@
 
 #include "../kernels/random.h"
 #include "priority.h"
+#include "stride.h"
 
 #include <stdlib.h>
 
@@ -29,7 +30,7 @@ static inline enum fit fit_of(struct reading *reading, struct pick *pick, bool r
     if (!accepted) {
         return UNUSABLE;
     }
-    if (request_is_choosy(request) && !window_suits(reading, pick)) {
+    if (request_is_choosy(request) && !sequence_suits(reading, pick)) {
         return UNSUITED;
     }
     reading->effort->spent = spent - MIN(spent, PICK_CREDIT * MAX(request->stride, 1));

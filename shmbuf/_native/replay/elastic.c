@@ -2,8 +2,10 @@
 
 #include "../watch/room.h"
 #include "log.h"
+#include "shared_leaves.h"
+#include "updates.h"
 
-#define MOST_ARRAYS 6
+#define MOST_ARRAYS (7 + MOST_SAMPLERS)
 /* Each array's pages may reach beyond its blocks. */
 #define ROUNDING_BYTES ((uint64_t)64 << 10)
 
@@ -25,7 +27,16 @@ static size_t arrays_of(const struct store *store, const struct pool *pool, stru
     arrays[count++] = (struct array){(char *)store->verdicts, rows};
     if (store->first_priorities) {
         arrays[count++] = (struct array){(char *)store->first_priorities, rows * sizeof(float)};
-        arrays[count++] = (struct array){(char *)store->tree.levels[0], rows * sizeof(float)};
+    }
+    for (size_t seat = 0; seat < store->sampler_count; seat++) {
+        arrays[count++] =
+            (struct array){(char *)tree_of_seat(store, seat).levels[0], rows * sizeof(float)};
+    }
+    if (store->shared_leaves) {
+        arrays[count++] = (struct array){(char *)store->shared_leaves, rows * sizeof(word)};
+    }
+    if (store->updates) {
+        arrays[count++] = (struct array){store->updates, rows * store->update_bytes};
     }
     if (store->final_bytes) {
         arrays[count++] = (struct array){(char *)store->final_offsets, rows * sizeof(word)};
@@ -39,8 +50,8 @@ static uint64_t unit_bytes(const struct store *store, const struct pool *pool) {
     for (size_t count = arrays_of(store, pool, arrays); count--;) {
         bytes += arrays[count].unit_bytes;
     }
-    bool has_sums = store->first_priorities && pool == &store->block_pool;
-    return bytes + (has_sums ? store->block_rows * sizeof(float) / (FAN_OUT - 1) : 0);
+    size_t trees = pool == &store->block_pool ? store->sampler_count : 0;
+    return bytes + trees * store->block_rows * sizeof(float) / (FAN_OUT - 1);
 }
 
 size_t elastic_units(const struct pool *pool) {
@@ -93,12 +104,12 @@ static int64_t room_after_growing(const struct grower *grower) {
     return room;
 }
 
-static bool reserve_sums(const struct store *store, size_t block) {
+static bool reserve_sums(const struct store *store, struct tree tree, size_t block) {
     size_t first = block * store->block_rows, last = first + store->block_rows - 1;
-    for (size_t level = 1; level < store->tree.depth; level++) {
+    for (size_t level = 1; level < tree.depth; level++) {
         first /= FAN_OUT;
         last /= FAN_OUT;
-        if (!pages_reserve(&store->backing, (char *)(store->tree.levels[level] + first),
+        if (!pages_reserve(&store->backing, (char *)(tree.levels[level] + first),
                            (last + 1 - first) * sizeof(float))) {
             return false;
         }
@@ -121,7 +132,12 @@ static bool reserve(const struct store *store, const struct pool *pool, size_t i
         }
         CRASH_POINT("elastic.reserving");
     }
-    return pool != &store->block_pool || reserve_sums(store, index);
+    for (size_t seat = 0; pool == &store->block_pool && seat < store->sampler_count; seat++) {
+        if (!reserve_sums(store, tree_of_seat(store, seat), index)) {
+            return false;
+        }
+    }
+    return true;
 }
 
 static bool grow(const struct taker *taker, const struct pool *pool, size_t index) {
@@ -219,13 +235,26 @@ uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes, bo
     return retired;
 }
 
-/* Neighbours share pages, so whole runs are punched at once. */
+static bool is_among(size_t block, const size_t *blocks, size_t count) {
+    while (count && blocks[count - 1] != block) {
+        count--;
+    }
+    return count;
+}
+
+/* Neighbours share pages, so whole runs are punched at once. A punch would wipe the state that
+ * keeps others off a cell which a stopped updater is copying to, so its block waits for a later
+ * sweep. */
 static bool sweep(const struct store *store, const struct pool *pool, uint64_t ticket) {
     struct array arrays[MOST_ARRAYS];
     size_t array_count = arrays_of(store, pool, arrays);
+    size_t in_use[MOST_JOURNALS];
+    size_t used = pool == &store->block_pool ? updates_blocks_in_use(store, in_use) : 0;
     bool freed = true;
     for (size_t first = 0, end; first < pool->count; first = end + 1) {
-        for (end = first; end < pool->count && pool_lock_bare(pool, ticket, end); end++) {
+        for (end = first;
+             end < pool->count && !is_among(end, in_use, used) && pool_lock_bare(pool, ticket, end);
+             end++) {
         }
         for (size_t a = 0; end > first && a < array_count; a++) {
             CRASH_POINT("elastic.punching");
@@ -243,5 +272,6 @@ static bool sweep(const struct store *store, const struct pool *pool, uint64_t t
 }
 
 bool elastic_sweep(struct store *store, uint64_t ticket) {
+    updates_recover(store);
     return sweep(store, &store->block_pool, ticket) & sweep(store, &store->final_pool, ticket);
 }

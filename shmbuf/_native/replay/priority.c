@@ -1,14 +1,15 @@
 #include "priority.h"
 
 #include "row_scan.h"
+#include "shared_leaves.h"
 
 #include <math.h>
 #include <string.h>
 #include <time.h>
 
-/* No sum of leaves this large overflows a float, at any capacity that fits a machine. */
-#define LARGEST_LEAF 1e26f
-#define UPDATE_BLOCK 256
+#define UPDATE_BLOCK MOST_LOGGED
+#define FOLLOW_COST 40
+#define SWAP_COST 12
 #define LEAVES_TOGETHER 16384
 #define LEAF_COST 3
 #define POWER_COST 8
@@ -19,18 +20,32 @@ static float leaf_for(const struct store *store, float priority) {
     return leaf < LARGEST_LEAF ? leaf : LARGEST_LEAF;
 }
 
-/* The largest leaf that any priority has given so far, or 0 before the first. */
-static float load_top_leaf(const struct store *store) {
-    uint32_t bits = (uint32_t)load_relaxed(&store->control[TOP_LEAF]);
+static float top_leaf_in(uint64_t stored) {
+    uint32_t bits = (uint32_t)stored;
     float top;
     memcpy(&top, &bits, sizeof top);
     return top > 0 && top <= LARGEST_LEAF ? top : 0;
 }
 
-static void store_top_leaf(struct store *store, float top) {
+/* The largest leaf that any priority has given so far, or 0 before the first. */
+static float load_top_leaf(const struct store *store) {
+    return top_leaf_in(load_relaxed(&store->control[TOP_LEAF]));
+}
+
+static void raise_top_leaf(struct store *store, float top) {
     uint32_t bits;
+    uint64_t seen = load_relaxed(&store->control[TOP_LEAF]);
     memcpy(&bits, &top, sizeof bits);
-    store_relaxed(&store->control[TOP_LEAF], bits);
+    while (top_leaf_in(seen) < top &&
+           !atomic_compare_exchange_weak_explicit(&store->control[TOP_LEAF], &seen, bits,
+                                                  memory_order_relaxed, memory_order_relaxed)) {
+    }
+}
+
+/* The position below which the lane's rows have a leaf in this process's tree. */
+static word *synced_of(const struct store *store, size_t lane) {
+    return leaves_are_shared(store) ? &store->leaf_cursors[lane].synced
+                                    : &store->lanes[lane].synced;
 }
 
 /* Lanes are caught up one by one, but "the highest so far" is over all of them. Of a long backlog
@@ -39,8 +54,7 @@ static float top_leaf_waiting(const struct store *store, size_t first_lane, stru
     float highest = -1;
     for (size_t lane = first_lane; lane < store->lane_count; lane++) {
         uint64_t end = store->leaf_cursors[lane].goal;
-        uint64_t start =
-            MAX(load_relaxed(&store->lanes[lane].synced), end - MIN(end, LEAVES_TOGETHER));
+        uint64_t start = MAX(load_relaxed(synced_of(store, lane)), end - MIN(end, LEAVES_TOGETHER));
         start = MAX(start, lane_oldest_intact(&store->lanes[lane], store->lane_rows));
         for (struct row row = locate(store, lane, start); row.position < end;
              row = row_plus(store, row, 1)) {
@@ -69,6 +83,7 @@ static void give_leaves(struct store *store, struct catch_up *pass, struct row f
     uint64_t verdicts_end =
         findings_withhold(store->findings) ? load_acquire(&lane->scanned_end) : 0; /* [scanned] */
     verdicts_end = MIN(verdicts_end, load_relaxed(&lane->bad_end));
+    bool shared = leaves_are_shared(store);
     for (size_t i = 0, cell = first.cell; i < count; i++, cell++) {
         uint8_t flags = flags_at(store, cell);
         float given = store->first_priorities[cell];
@@ -79,6 +94,8 @@ static void give_leaves(struct store *store, struct catch_up *pass, struct row f
             (first.position + i < verdicts_end && verdict_is_bad(store, cell)) ||
             (provisional && !has_final(flags))) {
             leaves[cell] = 0;
+        } else if (shared && shared_leaf_load(store, row_plus(store, first, i), &leaves[cell])) {
+            cost += LEAF_COST;
         } else if (given >= 0) {
             leaves[cell] = leaf_for(store, given);
             top = MAX(top, leaves[cell]);
@@ -90,11 +107,15 @@ static void give_leaves(struct store *store, struct catch_up *pass, struct row f
                 pass->looked_ahead = true;
             }
             leaves[cell] = top > 0 ? top : 1;
+            if (shared) { /* the highest so far depends on who looks when, so the first decides */
+                leaves[cell] = shared_leaf_offer(store, row_plus(store, first, i), leaves[cell]);
+                cost += SWAP_COST;
+            }
         }
     }
     CRASH_POINT("priority.leaves_given");
     tree_refresh_range(&store->tree, first.cell, first.cell + count);
-    store_top_leaf(store, top);
+    raise_top_leaf(store, top);
     effort_spend(pass->effort, cost);
 }
 
@@ -105,7 +126,7 @@ static enum outcome catch_up_lane(struct store *store, struct catch_up *pass, si
     struct lane *lane = &store->lanes[index];
     struct leaf_cursor *cursor = &store->leaf_cursors[index];
     uint64_t end = cursor->goal - (store->final_bytes ? MIN(cursor->goal, store->envs) : 0);
-    uint64_t synced = load_relaxed(&lane->synced);
+    uint64_t synced = load_relaxed(synced_of(store, index));
     if (synced > end) {
         return CORRUPT;
     }
@@ -119,7 +140,7 @@ static enum outcome catch_up_lane(struct store *store, struct catch_up *pass, si
             MIN(MIN(end - first.position, contiguous_rows(store, first)), LEAVES_TOGETHER);
         give_leaves(store, pass, first, count, false);
         synced = first.position + count;
-        store_release(&lane->synced, synced); /* [leaves], which a snapshot acquires */
+        store_release(synced_of(store, index), synced); /* [leaves], which a snapshot acquires */
     }
     uint64_t breaks = end < cursor->goal ? load_acquire(&lane->breaks) : 0; /* [breaks] */
     /* The cells of rows that are gone may be another lane's by now, with leaves of its own. */
@@ -179,12 +200,13 @@ static void clear_retired_blocks(struct store *store) {
     for (size_t index = 0; index < store->block_count; index++) {
         struct block *block = &store->blocks[index];
         uint64_t count = load_relaxed(&block->retirements);
-        if (count != load_relaxed(&block->cleared) && !pool_has_memory(&store->block_pool, index)) {
+        word *cleared = leaves_are_shared(store) ? &store->cleared[index] : &block->cleared;
+        if (count != load_relaxed(cleared) && !pool_has_memory(&store->block_pool, index)) {
             size_t first = index * store->block_rows / FAN_OUT;
             size_t last = ((index + 1) * store->block_rows - 1) / FAN_OUT;
             tree_clear_groups(&store->tree, first + group_has_memory(store, first),
                               last + !group_has_memory(store, last));
-            store_relaxed(&block->cleared, count);
+            store_relaxed(cleared, count);
         }
     }
     store->retirements_seen = retirements + 1;
@@ -197,6 +219,10 @@ static enum outcome catch_up(struct store *store, struct effort *effort) {
     }
     if (!rebuild(store, effort)) {
         return UNFINISHED;
+    }
+    if (leaves_are_shared(store) && !store->catching_up) {
+        effort_spend(effort,
+                     MIN(FOLLOW_COST * shared_leaves_follow(store), (size_t)EFFORT_MOST / 4));
     }
     for (size_t index = 0; !store->catching_up && index < store->lane_count; index++) {
         struct span span;
@@ -262,19 +288,23 @@ bool priority_drop(struct store *store, size_t cell) {
 
 static size_t update_block(struct store *store, const int64_t *ids, const float *priorities,
                            size_t count) {
+    struct row rows[UPDATE_BLOCK];
     size_t cells[UPDATE_BLOCK], applied = 0;
-    float top = load_top_leaf(store);
+    float leaves[UPDATE_BLOCK], top = 0;
     for (size_t i = 0; i < count; i++) {
-        struct row row = row_of_id(store, (uint64_t)ids[i]);
+        struct row row = rows[applied] = row_of_id(store, (uint64_t)ids[i]);
         if (row_is_intact(store, row.lane, row.position) &&
             row.position < store->leaf_cursors[row.lane].end) {
-            float leaf = store->tree.levels[0][row.cell] = leaf_for(store, priorities[i]);
+            leaves[applied] = store->tree.levels[0][row.cell] = leaf_for(store, priorities[i]);
+            top = MAX(top, leaves[applied]);
             cells[applied++] = row.cell;
-            top = MAX(top, leaf);
         }
     }
+    raise_top_leaf(store, top);
+    if (leaves_are_shared(store)) {
+        shared_leaves_set(store, rows, leaves, applied);
+    }
     tree_refresh_each(&store->tree, cells, applied);
-    store_top_leaf(store, top);
     return count - applied;
 }
 
@@ -292,6 +322,16 @@ enum outcome priority_update(struct store *store, const int64_t *ids, const floa
     }
     read_end(reads);
     return outcome;
+}
+
+void priority_read_shared(const struct store *store, struct row first, size_t count,
+                          float *leaves) {
+    for (size_t i = 0; i < count; i++) {
+        float given = store->first_priorities[first.cell + i];
+        if (!shared_leaf_load(store, row_plus(store, first, i), &leaves[i])) {
+            leaves[i] = given >= 0 ? leaf_for(store, given) : -1;
+        }
+    }
 }
 
 /* (N * P) ** -beta over its largest value: N and the total cancel. */

@@ -19,5 +19,8 @@ bool priority_drop(struct store *store, size_t cell);
 enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,
                              size_t count, size_t *late, struct effort *effort);
 
+/* With several samplers, the leaves of contiguous rows, and -1 where a row has yet to get one. */
+void priority_read_shared(const struct store *store, struct row first, size_t count, float *leaves);
+
 /* Turns the leaves of sampled rows into importance weights, the largest of them 1. */
 void priority_weigh(float *leaves, size_t count, float beta);

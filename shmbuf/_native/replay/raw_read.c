@@ -20,6 +20,14 @@ void raw_copy(const struct store *store, const struct column *column, struct row
     if (!column->in_row && !has_next(store, row, end)) {
         return;
     }
+    if (column->mutable) {
+        uint64_t versions;
+        do {
+            versions = update_versions(store, row, 1);
+            memcpy(to, value_of(store, column, row).at + start, size);
+        } while (updates_came(store, row, 1, versions));
+        return;
+    }
     struct stored stored = value_of(store, column, row);
     if (!column->compressed) {
         memcpy(to, stored.at + start, size);
@@ -36,6 +44,10 @@ bool raw_is_bad(const struct store *store, struct row row, uint64_t end) {
     uint8_t flags = flags_at(store, row.cell);
     if (flags & ROW_INVALID || !checklist_passes(store->row_checks, row_at(store, row.cell))) {
         return !(flags & ROW_INVALID);
+    }
+    const struct update_record *record = store->updates ? updated_record(store, row) : NULL;
+    if (record && load_relaxed(&record->stamp) & UPDATE_IS_BAD) {
+        return true;
     }
     if (!store->final_bytes || !has_next(store, row, end)) {
         return false;

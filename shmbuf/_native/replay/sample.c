@@ -34,7 +34,8 @@ static bool survey_columns(struct reading *reading) {
         work += column->size * column->frames * (compressed ? DECODING_WORK : 1);
         decodes |= compressed;
         reading->borrows |= !column->in_row;
-        reading->by_column &= !compressed && column->frames == 1;
+        reading->mutable |= column->mutable || (column->frames > 1 && source->mutable);
+        reading->by_column &= !compressed && column->frames == 1 && !column->mutable;
     }
     reading->first_byte = first;
     reading->byte_count = MAX(end, first + 1) - first;

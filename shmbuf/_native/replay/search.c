@@ -1,6 +1,7 @@
 #include "search.h"
 
 #include "../kernels/random.h"
+#include "stride.h"
 
 #include <stdlib.h>
 
@@ -47,7 +48,7 @@ static bool visit(struct reading *reading, struct search *search, struct row row
         usable = episode == EPISODE_WHOLE;
     } else {
         usable =
-            search->met_clean && window_resolve(reading, &pick) && window_suits(reading, &pick);
+            search->met_clean && window_resolve(reading, &pick) && sequence_suits(reading, &pick);
     }
     if (usable) {
         keep(search, (struct candidate){(uint64_t)id_of(reading->store, row), pick.ahead}, random);

@@ -46,6 +46,8 @@ struct column {
     const struct checklist *value_checks; /* of one value, if it or its source is compressed */
     unsigned check_bit;                   /* where a reference says that those fail */
     size_t plain_offset;                  /* in a final that is not compressed */
+    bool mutable;
+    size_t update_offset; /* among the values of an update's record */
 };
 
 /* How far this process, as the sampler, has come with one lane's leaves. */
@@ -53,6 +55,36 @@ struct leaf_cursor {
     uint64_t goal;   /* the lane's end when the present catch-up began */
     uint64_t end;    /* rows below have a leaf, those from `synced` on a provisional one */
     uint64_t breaks; /* the lane's count when those were given */
+    word synced;     /* in place of the lane's, if there are several samplers */
+};
+
+/* No sum of leaves this large overflows a float, at any capacity that fits a machine. */
+#define LARGEST_LEAF 1e26f
+
+/* The place of one of several samplers. See shared_leaves.h. */
+struct seat {
+    _Alignas(CACHE_LINE) word holder;
+    word listed, settled; /* the entries of its log, and those whose leaves it has set */
+};
+
+/* A row's mutable values. See updates.h. */
+struct update_record {
+    word stamp; /* the row's id plus 1, and UPDATE_IS_BAD */
+    char values[];
+};
+
+#define UPDATE_IS_BAD (UINT64_C(1) << 63)
+#define UPDATE_JOURNAL_BITS 8
+
+/* What lies beside each cell, if any field is mutable. */
+struct update {
+    word state; /* a version, above the number plus 1 of a journal that has the record for now */
+    struct update_record record;
+};
+
+struct journal {
+    word holder, target; /* a ticket, and a cell plus 1 */
+    struct update_record record;
 };
 
 /* A pool's block. Its writer locks it at every add, so it has a cache line to itself. */
@@ -94,6 +126,7 @@ struct store {
     const struct checklist *borrowed_checks;
     bool borrowed_checks_differ; /* so a clean next row proves nothing */
     uint64_t buffer_index;
+    uint64_t ticket; /* this peer's, or 0 for an observer */
 
     word *control;
     struct findings *findings;
@@ -119,14 +152,26 @@ struct store {
     uint64_t retirements_seen; /* by this process as the sampler, plus 1 */
 
     float *first_priorities; /* NULL without priorities; negative where the writer gave none */
-    struct tree tree;
+    struct tree tree;        /* the one that this process samples by */
+    struct tree first_tree;  /* each seat's lies `tree_nodes` after the last */
+    size_t tree_nodes, sampler_count;
     double alpha, epsilon;
-    pthread_mutex_t tree_mutex; /* among this process's threads; only one process samples */
+    pthread_mutex_t tree_mutex; /* among this process's threads; no other process has its tree */
     struct leaf_cursor *leaf_cursors;
     size_t leaves_rebuilt;
     int catch_ups_begun; /* and not yet followed by a draw */
     bool catching_up;
     bool is_sampler; /* this process has a sampler's place */
+
+    /* Only with several samplers. */
+    word *shared_leaves, *priority_logs;
+    struct seat *seats;
+    size_t seat, log_entries;
+    uint64_t *followed; /* per seat: how far this process has come in its log */
+    word *cleared;      /* per block, in place of the block's own count */
+
+    char *updates, *journals; /* NULL unless a field is mutable */
+    size_t update_bytes, journal_bytes, journal_count;
 
     struct search *_Atomic searches[4]; /* unfinished ones, by `enum search_kind` */
 };
@@ -310,6 +355,47 @@ static inline bool owns_break_final(const struct store *store, struct row row) {
                                     (row.position | OWNER_BREAKS));
 }
 
+static inline struct tree tree_of_seat(const struct store *store, size_t seat) {
+    struct tree tree = store->first_tree;
+    for (size_t level = 0; level < tree.depth; level++) {
+        tree.levels[level] += seat * store->tree_nodes;
+    }
+    return tree;
+}
+
+static inline struct update *update_at(const struct store *store, size_t cell) {
+    return (struct update *)(store->updates + cell * store->update_bytes);
+}
+
+static inline struct journal *journal_at(const struct store *store, size_t index) {
+    return (struct journal *)(store->journals + index * store->journal_bytes);
+}
+
+static inline size_t journal_in(uint64_t state) {
+    return state & ((1 << UPDATE_JOURNAL_BITS) - 1);
+}
+
+static inline char *record_values(const struct update_record *record) {
+    return (char *)record->values;
+}
+
+static inline uint64_t update_stamp(const struct store *store, struct row row) {
+    return (uint64_t)id_of(store, row) + 1;
+}
+
+/* The row's latest update, or NULL if it has its values as added. */
+const struct update_record *updated_record(const struct store *store, struct row row);
+
+/* Call these before and after reading mutable values of that many steps of one env. If updates
+ * came, read them again. */
+uint64_t update_versions(const struct store *store, struct row first, size_t steps);
+
+static inline bool updates_came(const struct store *store, struct row first, size_t steps,
+                                uint64_t versions) {
+    fence_acquire(); /* [update] */
+    return update_versions(store, first, steps) != versions;
+}
+
 /* A value or its reference, with the row and the column that it was stored as. */
 struct stored {
     const char *at;
@@ -319,7 +405,10 @@ struct stored {
 
 static inline struct stored stored_in_row(const struct store *store, const struct column *column,
                                           struct row row) {
-    return (struct stored){row_at(store, row.cell) + column->offset, column, row};
+    const struct update_record *record = column->mutable ? updated_record(store, row) : NULL;
+    return (struct stored){record ? record_values(record) + column->update_offset
+                                  : row_at(store, row.cell) + column->offset,
+                           column, row};
 }
 
 /* Where the row's value lies. Stored once, that is its final or else the next row, which the caller

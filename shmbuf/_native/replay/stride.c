@@ -69,7 +69,7 @@ static bool lane_has_start(struct reading *reading, size_t lane) {
     return *known == SOME_START;
 }
 
-bool stride_allows(struct reading *reading, struct row row) {
+static bool stride_allows(struct reading *reading, struct row row) {
     const struct store *store = reading->store;
     uint64_t start = 0;
     if (lane_has_start(reading, row.lane)) {
@@ -89,4 +89,11 @@ bool stride_allows(struct reading *reading, struct row row) {
     }
     return start != START_UNKNOWN &&
            (row.position - start) / store->envs % reading->request->stride == 0;
+}
+
+bool sequence_suits(struct reading *reading, const struct pick *pick) {
+    const struct request *request = reading->request;
+    return (!request->full ||
+            (pick->burn_in == request->burn_in && pick->ahead == request->length)) &&
+           (request->stride <= 1 || stride_allows(reading, pick->row));
 }

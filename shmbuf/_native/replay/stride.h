@@ -10,4 +10,5 @@
 /* Returns what one call remembers of its counting, from malloc. */
 struct stride_memory *stride_memory_new(const struct store *store);
 
-bool stride_allows(struct reading *reading, struct row row);
+/* Whether a resolved sequence is one that `stride` and `full` allow. */
+bool sequence_suits(struct reading *reading, const struct pick *pick);

@@ -1,7 +1,6 @@
 #include "window.h"
 
 #include "row_scan.h"
-#include "stride.h"
 
 #define STEP_COST 12
 #define SCAN_COST 24
@@ -130,13 +129,6 @@ static bool resolve_ahead(struct reading *reading, struct pick *pick) {
 bool window_resolve_by_steps(struct reading *reading, struct pick *pick) {
     return row_is_usable(reading, pick->row, true) && resolve_behind(reading, pick) &&
            resolve_ahead(reading, pick);
-}
-
-bool window_suits(struct reading *reading, const struct pick *pick) {
-    const struct request *request = reading->request;
-    return (!request->full ||
-            (pick->burn_in == request->burn_in && pick->ahead == request->length)) &&
-           (request->stride <= 1 || stride_allows(reading, pick->row));
 }
 
 /* One jump in an env's observations is a reset. Jumps at step after step are a running normaliser,

@@ -50,7 +50,7 @@ struct reading {
     /* What follows from the wanted columns. */
     size_t first_byte, byte_count; /* the part of a row that they lie in */
     size_t work_per_pick;          /* in bytes of a plain copy */
-    bool borrows;                  /* some are stored once */
+    bool borrows, mutable;         /* some are stored once, or can be updated */
     bool by_column;                /* each is one stored value, or a sum */
 };
 
@@ -113,9 +113,6 @@ static inline bool window_resolve(struct reading *reading, struct pick *pick) {
     pick->breaks = false;
     return true;
 }
-
-/* Whether a resolved sequence is one that `stride` and `full` allow. */
-bool window_suits(struct reading *reading, const struct pick *pick);
 
 enum episode { EPISODE_NONE, EPISODE_WHOLE, EPISODE_UNDECIDED };
 

@@ -13,6 +13,9 @@ void window_prefetch(const struct reading *reading, const struct pick *pick) {
     size_t steps = MIN(pick->ahead + reading->borrows, PREFETCH_STEPS);
     for (struct row row = pick->row; steps--; row = step_after(store, row)) {
         prefetch_row(row_at(store, row.cell) + reading->first_byte, reading->byte_count);
+        if (reading->mutable) {
+            prefetch_row((const char *)update_at(store, row.cell), store->update_bytes);
+        }
     }
 }
 
@@ -136,8 +139,8 @@ bool windows_sum_rewards(const struct reading *reading, size_t number, const str
 }
 
 /* Returns `steps`, or fewer if the copy must be made again with that many. */
-static size_t copy_transition(const struct reading *reading, const struct step *first, size_t steps,
-                              size_t item) {
+static size_t copy_values(const struct reading *reading, const struct step *first, size_t steps,
+                          size_t item) {
     const struct store *store = reading->store;
     struct step last = {row_plus(store, first->row, (steps - 1) * store->envs),
                         first->behind + steps - 1};
@@ -163,6 +166,27 @@ static size_t copy_transition(const struct reading *reading, const struct step *
         }
     }
     return steps;
+}
+
+/* The same, with all mutable values as they were at one moment. */
+static size_t copy_transition(const struct reading *reading, const struct step *first, size_t steps,
+                              size_t item) {
+    const struct store *store = reading->store;
+    if (!reading->mutable) {
+        return copy_values(reading, first, steps, item);
+    }
+    size_t behind = MIN(first->behind, store->most_frames - 1), copied;
+    struct row oldest = first->row;
+    for (size_t k = 0; k < behind; k++) {
+        oldest = step_before(store, oldest);
+    }
+    uint64_t versions;
+    do {
+        versions = update_versions(store, oldest, behind + steps);
+        CRASH_POINT("sample.versions_read");
+        copied = copy_values(reading, first, steps, item);
+    } while (updates_came(store, oldest, behind + steps, versions));
+    return copied;
 }
 
 static void copy_sequence(const struct reading *reading, const struct pick *pick, size_t index) {

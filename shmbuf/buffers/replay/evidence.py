@@ -11,8 +11,9 @@ from shmbuf.buffers.events import GuardEvent
 from shmbuf.buffers.history import Envs, History, dump_meta
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.buffers.spool import Spool
+from shmbuf.buffers.values import converted
 from shmbuf.format.dump import Evidence
-from shmbuf.spec.fields import Field
+from shmbuf.spec.fields import FLOAT_DTYPES, Field, storage_dtype
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -38,9 +39,12 @@ def lane_evidence(
     def read(name: str, steps: range, among: Envs, part: slice) -> NDArray[np.uint8]:
         run = storage.run(lane, steps.start * envs, steps.stop * envs)
         places = np.arange(len(steps))[:, None] * envs + among
-        if name != _VALID:
-            return run.raw(columns[name], places, part)
-        return run.are_valid(places)[..., None].view(np.uint8)
+        if name == _VALID:
+            return run.are_valid(places)[..., None].view(np.uint8)
+        raw = run.raw(columns[name], places, part)
+        if name == event.field and fields[name].mutable and found in steps:
+            _put_in_bad_value(raw[found - steps.start], among, part, event, fields[name])
+        return raw
 
     if (oldest := oldest_step()) > found:
         return None
@@ -64,6 +68,21 @@ def lane_evidence(
                 timed=timed,
             )
     return None
+
+
+def _put_in_bad_value(
+    step: NDArray[np.uint8], envs: Envs, part: slice, event: GuardEvent, field: Field
+) -> None:
+    """The row lacks it if quarantine turned the update down, or if a later one has replaced it."""
+    value = np.array([event.value])
+    if field.dtype in FLOAT_DTYPES:
+        value = converted((), Field(1, field.dtype), value, ())
+    with np.errstate(invalid="ignore"):  # the largest integers are beyond their dtype as floats
+        bits = value.astype(storage_dtype(field)).view(np.uint8)
+    index = int(np.ravel_multi_index(event.element, field.shape)) if field.shape else 0
+    for place, byte in enumerate(bits, index * len(bits)):
+        if part.start <= place < part.stop:
+            step[envs == (event.env or 0), place - part.start] = byte
 
 
 def _onset(is_bad: Callable[[int], bool], found: int, oldest: int) -> int:

@@ -24,6 +24,7 @@ from shmbuf.spec.fields import nest, path_name
 from shmbuf.spec.specs import ReplaySpec, check_pacing, check_sampling
 from shmbuf.support.arguments import real_number, whole_number
 from shmbuf.support.deadline import Deadline
+from shmbuf.support.forking import importing
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -306,15 +307,31 @@ class Replay(Handle, _native.Adder):
 
         Returns how many came too late, because their rows have been overwritten.
         """
+        late = None if self._store is None else self._store.update_priorities(ids, priorities)
+        while late is None or late < 0:  # to be looked at, or the tree is still catching up
+            state = self._state()
+            require_priorities(state.spec)
+            state.sampler.own_priorities()
+            update = state.storage.native.update_priorities
+            if (late := update(ids, priorities)) is None:
+                ids = values.row_ids(ids)
+                priorities = values.priorities("priorities", priorities, len(ids))
+                late = update(ids, priorities)
+        return late
+
+    def update(self, ids: ArrayLike, values: Mapping[str, Any]) -> int:
+        """Gives rows new values for some or all of their mutable fields.
+
+        ``ids`` has any shape, such as a batch's ``step_ids``, and each value has that shape before
+        its field's. An id of -1 is passed over. Under quarantine a row keeps its old values if a
+        new one is bad. Returns how many came too late, because their rows have been overwritten.
+        """
+        with importing:
+            from shmbuf.buffers.replay.updates import update_rows
+
         state = self._state()
-        require_priorities(state.spec)
-        state.sampler.own_priorities()
-        update = state.storage.native.update_priorities
-        late = update(ids, priorities) if type(ids) is np.ndarray else None
-        while late is None or late < 0:  # to be converted, or the tree is still catching up
-            ids = values.row_ids(ids)
-            priorities = values.priorities("priorities", priorities, len(ids))
-            late = update(ids, priorities)
+        late = update_rows(state, ids, values)
+        state.tell_of_findings()
         return late
 
     def get(self, ids: ArrayLike, *, fields: Collection[str] | None = None) -> Batch:

@@ -27,9 +27,9 @@ def _check_bit(form: RowFormat, column: Column) -> int:
 
 
 def value_checks(form: RowFormat, number: int) -> tuple[object, int]:
-    """What a writer checks a value for, before it compresses it, and the bit for the result."""
+    """What a value is checked for as it is compressed or updated, and the bit for the result."""
     column = form.columns[number]
-    if not (column.compressed or form.columns[column.source].compressed):
+    if not any(c.compressed or c.field.mutable for c in (column, form.columns[column.source])):
         return None, 0
     return checklist([Placed(number, column.field, 0)]), _check_bit(form, column)
 

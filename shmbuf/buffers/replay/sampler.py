@@ -15,6 +15,7 @@ from shmbuf.buffers.replay.pacing import Pacer
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.errors import SchemaError, ShmbufError
 from shmbuf.format import words
+from shmbuf.format.updates import samplers_of
 from shmbuf.peers.roles import PeerStatus
 from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW
 from shmbuf.spec.specs import ReplaySpec, check_sampling
@@ -99,23 +100,43 @@ class Sampler:
         self._owns_priorities = False
 
     def own_priorities(self) -> None:
-        """Makes this peer the one that samples by priority, or raises if a live one does."""
+        """Gives this peer a sampler's seat, or raises if live ones have them all."""
         if self._owns_priorities:
             return
         state = self._state
         with self._mutex:
             state.session.check_open()
-            holder, ticket = state.control[words.HOLDER], state.session.ticket
-            if holder != ticket and (
-                state.segment.is_alive(holder)
-                or not state.control.compare_exchange(words.HOLDER, holder, ticket)
-            ):
-                raise ShmbufError(
-                    f"another live peer samples {state.key!r} by priority, and only one can; "
-                    "sample through one handle, or give each learner a buffer of its own"
-                )
-            self._storage.native.become_sampler()
+            self._storage.native.become_sampler(self._take_seat())
             self._owns_priorities = True
+
+    def _seats(self) -> tuple[_native.Words, range]:
+        """Words, and which of them have the tickets of the seats' holders."""
+        state, samplers = self._state, samplers_of(self._spec)
+        if samplers <= 1:
+            return state.control, range(words.HOLDER, words.HOLDER + samplers)
+        size = words.SEAT_BYTES // 8
+        seats = state.segment.words(state.layout.regions["seats"])
+        return seats, range(words.SEAT_HOLDER, size * samplers, size)
+
+    def _take_seat(self) -> int:
+        state, (table, places) = self._state, self._seats()
+        holders, ticket = [table[place] for place in places], state.session.ticket
+        if ticket in holders:  # from a call that was interrupted
+            return holders.index(ticket)
+        for seat, (place, holder) in enumerate(zip(places, holders, strict=True)):
+            if not state.segment.is_alive(holder) and table.compare_exchange(place, holder, ticket):
+                return seat
+        count = len(places)
+        others = "another live peer samples" if count == 1 else f"{count} other live peers sample"
+        raise ShmbufError(
+            f"{others} {state.key!r} by priority, and only {'one' if count == 1 else count} can; "
+            f"pass Priority(samplers={count + 1}) to the ReplaySpec, or sample with uniform=True"
+        )
+
+    def leave_seat(self) -> None:
+        table, places = self._seats()
+        for place in places:
+            table.compare_exchange(place, self._state.session.ticket, 0)
 
     def options(
         self,

@@ -52,8 +52,8 @@ class ReplayState(BufferState[ReplaySpec]):
                 with contextlib.suppress(Closed):  # when closing starts over
                     writer.native.cut()  # so that the last stored-once step can be sampled
         self.storage.native.close(forked)
-        if self.spec.priority and self.session.ticket and not forked:
-            self.control.compare_exchange(words.HOLDER, self.session.ticket, 0)
+        if self.session.ticket and not forked:
+            self.sampler.leave_seat()
 
     def stats(self) -> dict[str, Any]:
         with importing:

@@ -21,6 +21,7 @@ from shmbuf.errors import CorruptSegment
 from shmbuf.format import words
 from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import RowFormat, row_format
+from shmbuf.format.updates import log_entries, samplers_of, update_format
 from shmbuf.memory.segment import Segment, wants_huge_pages
 from shmbuf.spec.fields import (
     FLOAT_DTYPES,
@@ -107,7 +108,8 @@ class ReplayStorage:
         self.lane_rows, self.lane_finals = geometry.rows // sharers, geometry.finals // sharers
         self.is_elastic = bool(geometry.least_blocks)
         most = int(spec.max_bytes or MAX_BYTES)
-        elastic = (layout.least_bytes, most, self._in_file, wants_huge_pages(), ticket)
+        elastic = (layout.least_bytes, most, self._in_file, wants_huge_pages())
+        self.updates, priority = update_format(spec, form), spec.priority
         self.native = _native.Store(
             segment.mapping,
             segment.native_regions(layout.regions),
@@ -132,7 +134,11 @@ class ReplayStorage:
             **checklists(form),
             episodic=spec.episodes is not None,
             pad_with_zeros=spec.episodes is not None and spec.episodes.pad == "zero",
-            priority=(spec.priority.alpha, spec.priority.epsilon) if spec.priority else None,
+            priority=None
+            if priority is None
+            else (priority.alpha, priority.epsilon, priority.samplers, log_entries(geometry.rows)),
+            updates=self.updates,
+            ticket=ticket,
         )
 
     def writer(self, lane: int) -> _native.Writer:
@@ -311,7 +317,7 @@ class Run:
         if self._storage.is_elastic:
             return self._stored_if_held()
         (cells,) = self._cells()
-        flags, *per_row = self._per_row(cells)
+        flags, *per_row = self._as_they_are_now(cells)
         if not self._storage.form.final_bytes:
             return chain([flags], per_row)
         flags, slots = flags.copy(), per_row.pop()
@@ -336,11 +342,11 @@ class Run:
             return
         self._held = held
         del held
-        flags, rows, *priorities = self._per_row(cells)
+        flags, rows, *priorities = self._as_they_are_now(cells)
         form, log, flags = storage.form, storage.region("log"), flags.copy()
         storage.lane(self.lane)  # a fence: a break's flag is set after its final is written
         flags[flags & words.ROW_BREAKS != 0] |= words.ROW_ENDS
-        rows = rows.copy() if form.compressed else rows
+        rows = rows.copy() if form.compressed and not storage.updates else rows
         yield from (flags, rows, *priorities)
 
         def is_whole() -> bool:
@@ -406,6 +412,17 @@ class Run:
         if storage.geometry.finals:
             regions.append(storage.region("final_slots", "uint32"))
         return [region[cells] for region in regions]
+
+    def _as_they_are_now(self, cells: slice) -> list[NDArray[Any]]:
+        """`_per_row`, with the updated values in the rows, and the leaves that samplers share."""
+        storage, arrays = self._storage, self._per_row(cells)
+        if storage.updates:
+            arrays[1] = arrays[1].copy()
+            storage.native.apply_updates(self.lane, self.start, arrays[1])
+        if samplers_of(storage.spec) > 1:
+            arrays[3] = np.empty_like(arrays[3])
+            storage.native.read_leaves(self.lane, self.start, arrays[3])
+        return arrays
 
     def _of_lane(self, name: str, dtype: str = "uint8", width: int = 0) -> NDArray[Any]:
         """This lane's part of a region that has an item for each final."""

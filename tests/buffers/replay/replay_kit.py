@@ -6,6 +6,7 @@ import numpy as np
 
 import shmbuf
 from shmbuf import Episodes, Field, ReplaySpec
+from shmbuf.guard.settings import write_settings
 
 FLAG = Field(dtype="bool")
 STEP_FIELDS = {"obs": Field(), "next_obs": Field(), "reward": Field(), "done": FLAG}
@@ -35,3 +36,15 @@ def steps(obs, next_obs=None, done=False, reward=1.0):
 
 def exported(replay, name):
     return [value for chunk in replay.export() for value in chunk[name].tolist()]
+
+
+def guard_without_process(arena, folder, mode="quarantine"):
+    """So that readers scan every row themselves."""
+    write_settings(arena._ref.session().segment, shmbuf.Guard(mode=mode, dump_dir=folder))
+
+
+def assert_near(counts, shares):
+    """A chi-squared test that a right sampler fails for one seed in a million or so."""
+    expected = np.asarray(shares) / np.sum(shares) * np.sum(counts)
+    free = len(expected) - 1
+    assert ((counts - expected) ** 2 / expected).sum() < free + 7 * (2 * free) ** 0.5

@@ -177,6 +177,24 @@ class Model:
             count += 1
         return count
 
+    def is_stride_start(self, row_id, stride):
+        """Whether its step in its episode is known, and a multiple of the stride."""
+        lane, rows, step = self.locate(row_id)
+        held = range(self.oldest[lane], len(rows))
+        if not any(self.starts(other, t) for other in self.history[lane] for t in held):
+            return step % stride == 0
+        starts = [t for t in held if t <= step and self.starts(rows, t)]
+        return bool(starts) and (step - starts[-1]) % stride == 0
+
+    @staticmethod
+    def starts(rows, step):
+        """An invalid row between two episodes passes the start on."""
+        while not (rows[step].after_break or rows[step].jumps or rows[step - 1].ends):
+            if rows[step - 1].valid:
+                return False
+            step -= 1
+        return True
+
     def transition(self, row_id, n_step=1, gamma=1.0):
         lane, rows, step = self.locate(row_id)
         window = rows[step : step + self.steps_ahead(row_id, n_step)]
@@ -200,13 +218,7 @@ class Model:
     def episode_length(self, row_id):
         """The steps of the whole episode that starts at that row, or None if none does."""
         lane, rows, step = self.locate(row_id)
-        before = step
-        while not (rows[before].after_break or rows[before].jumps) and not (
-            rows[before - 1].valid or rows[before - 1].ends
-        ):
-            before -= 1
-        starts = rows[before].after_break or rows[before].jumps or rows[before - 1].ends
-        if not starts or self.drifts(lane, rows, step):
+        if not self.starts(rows, step) or self.drifts(lane, rows, step):
             return None
         for last in range(step, len(rows)):
             goes_on = last == step or self.follows(rows, last) or self.drifts(lane, rows, last)

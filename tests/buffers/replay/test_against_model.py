@@ -1,6 +1,7 @@
 """Random histories over every combination of features, each compared with the naive model."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -36,9 +37,14 @@ CHECKS = [
 seeds = st.integers(0, 2**32)
 
 
-def assert_same(batch, index, expected):
-    for name, value in expected.items():
-        assert np.allclose(batch[name][index], value, rtol=1e-12, atol=0, equal_nan=True), name
+pickings = st.none() | st.lists(st.sampled_from(NAMES), min_size=1, max_size=3)
+
+
+def assert_same(batch, index, expected, fields=None):
+    assert set(batch) == set(fields or NAMES)
+    for name, array in batch.items():
+        got, wanted = array[index], expected[name]
+        assert (got == wanted).all() or np.allclose(got, wanted, 1e-12, 0, equal_nan=True), name
 
 
 def fails(field, value):
@@ -59,7 +65,11 @@ class ReplayMachine(RuleBasedStateMachine):
             Field(WIDTH, compress=bool(kind == 3 and rng.random() < 0.8), **checks)
             for checks in CHECKS[rng.integers(len(CHECKS))]
         ]
-        kinds = (Field(dtype="bool"), obs, Field(dtype="float64"), next_obs, Field())
+        reward = Field(dtype="float64", mutable=bool(rng.integers(2)))
+        if reward.mutable and not (store_once or obs.compress):
+            obs = dataclasses.replace(obs, mutable=True)
+        self.samplers = int(rng.integers(1, 4)) if self.prioritized else 1
+        kinds = (Field(dtype="bool"), obs, reward, next_obs, Field())
         self.fields = dict(zip(NAMES, kinds, strict=True))
         self.top_certain = self.top_possible = 0.0
         stack = {"obs": frames} if frames > 1 else None
@@ -72,7 +82,9 @@ class ReplayMachine(RuleBasedStateMachine):
             writers=lanes,
             envs_per_writer=envs,
             episodes=Episodes(store_once=store_once, stack=stack, pad=pad),
-            priority=Priority(alpha=0.5, epsilon=0) if self.prioritized else None,
+            priority=Priority(alpha=0.5, epsilon=0, samplers=self.samplers)
+            if self.prioritized
+            else None,
             pooled=bool(pooled),
             min_capacity=self.least if self.elastic else None,
         )
@@ -96,13 +108,15 @@ class ReplayMachine(RuleBasedStateMachine):
     def adopt(self, arena):
         self.arena, self.replay = arena, arena.replay(seed=0)
         self.writers = [shmbuf.attach(arena.name) for _ in range(self.model.lanes)]
+        self.ranks = [shmbuf.attach(arena.name) for _ in range(self.samplers - 1)]
+        self.waiting = [rank.replay(seed=1 + number) for number, rank in enumerate(self.ranks)]
         self.fresh = [True] * self.model.lanes
         self.session = arena._ref.session()
         if self.guarded:  # without its process, so that a rule decides how far it has come
             write_settings(self.session.segment, Guard(dump_dir=self.folder))
 
     def close(self):
-        for arena in (*self.writers, self.arena):
+        for arena in (*self.writers, *self.ranks, self.arena):
             arena.close()
 
     def teardown(self):
@@ -150,11 +164,12 @@ class ReplayMachine(RuleBasedStateMachine):
             added += [self.new_row(rng, lane, env, priority) for env in range(model.envs)]
             model.append_step(lane, added[-model.envs :])
             self.fresh[lane] = False
-        self.writers[lane].replay(lane=lane).add(
+        (writer := self.writers[lane].replay(lane=lane)).add(
             {name: np.array([getattr(row, name) for row in added]) for name in NAMES},
             valid=[row.valid for row in added],
             priority=[row.priority for row in added] if priority else None,
         )
+        assert writer.last_ids.tolist() == [row.id for row in added]
         self.age_out(lane)
         if self.prioritized:
             self.give_leaves(added, look=not priority or rng.random() < 0.5)
@@ -211,6 +226,31 @@ class ReplayMachine(RuleBasedStateMachine):
             self.age_out(lane)
         self.fresh[lane] = True
 
+    @precondition(lambda self: self.samplers > 1)
+    @rule()
+    def let_another_rank_sample(self):
+        self.waiting.append(self.replay)
+        self.replay = self.waiting.pop(0)
+
+    @precondition(lambda self: self.fields["reward"].mutable and self.model.held())
+    @rule(seed=seeds)
+    def write_back(self, seed):
+        rng, model = np.random.default_rng([seed, self.serial]), self.model
+        names = ["obs", "reward"][rng.integers(2) if self.fields["obs"].mutable else 1 :]
+        names, held = names[: rng.integers(1, 3)], {row.id for row in model.held()}
+        ever = [row for envs in model.history for rows in envs for row in rows if not row.bad]
+        chosen = [ever[index] for index in rng.integers(len(ever), size=8)] if ever else []
+        new = [{"obs": self.new_obs(rng), "reward": rng.normal()} for _ in chosen]
+        for row, values in zip(chosen, new, strict=True):
+            checks = [self.fields["obs"]] + [self.fields["next_obs"]] * (model.frames > 1)
+            bad = "obs" in names and any(fails(field, values["obs"]) for field in checks)
+            for name in names if row.id in held and not bad else ():
+                setattr(row, name, values[name])
+        if chosen:
+            arrays = {name: np.array([values[name] for values in new]) for name in names}
+            late = self.replay.update([row.id for row in chosen], arrays)
+            assert late == sum(row.id not in held for row in chosen)
+
     @precondition(lambda self: self.guarded)
     @rule()
     def let_the_guard_catch_up(self):
@@ -229,15 +269,15 @@ class ReplayMachine(RuleBasedStateMachine):
     def usable(self):
         return [row for row in self.model.held() if self.model.can_sample(row.id)]
 
-    def check_transitions(self, batch, n_step):
+    def check_transitions(self, batch, n_step, fields=None):
         for index, row_id in enumerate(batch.ids):
             assert self.model.can_sample(row_id)
             expected, discount = self.model.transition(row_id, n_step, GAMMA)
-            assert_same(batch, index, expected)
+            assert_same(batch, index, expected, fields)
             assert batch.discounts[index] == pytest.approx(discount)
 
-    def check_weights(self, batch, beta):
-        if not self.prioritized:
+    def check_weights(self, batch, beta, uniform=False):
+        if uniform or not self.prioritized:
             assert batch.weights is None
             return
         located = map(self.model.locate, batch.ids)
@@ -245,15 +285,22 @@ class ReplayMachine(RuleBasedStateMachine):
         least = (batch.weights ** (1 / beta) * leaves)[~np.isnan(leaves)]
         assert batch.weights.max() == 1 and np.allclose(least, least[:1], rtol=1e-4)
 
-    @rule(n_step=st.integers(1, 5))
-    def sample(self, n_step):
+    @rule(n_step=st.integers(1, 5), fields=pickings, uniform=st.booleans())
+    def sample(self, n_step, fields, uniform):
+        options = {"n_step": n_step, "fields": fields, "uniform": uniform, "timeout": 0}
         if not self.usable():
             with pytest.raises((shmbuf.Timeout, shmbuf.BadValue)):
-                self.replay.sample(1, n_step=n_step, timeout=0)
+                self.replay.sample(1, **options)
             return
-        batch = self.replay.sample(20, n_step=n_step, gamma=GAMMA, timeout=0)
-        self.check_transitions(batch, n_step)
-        self.check_weights(batch, 0.4)
+        batch = self.replay.sample(20, gamma=GAMMA, **options)
+        self.check_transitions(batch, n_step, fields)
+        self.check_weights(batch, 0.4, uniform)
+        self.check_transitions(
+            self.replay.sample(20, gamma=GAMMA, out=batch, **options), n_step, fields
+        )
+        picked = self.replay.get(batch.ids, fields=fields)
+        for index, row_id in enumerate(batch.ids):
+            assert_same(picked, index, self.model.transition(row_id)[0], fields)
 
     @precondition(lambda self: self.usable())
     @rule()
@@ -271,20 +318,37 @@ class ReplayMachine(RuleBasedStateMachine):
         self.save_and_restore()
 
     @precondition(lambda self: self.usable())
-    @rule(length=st.integers(1, 5), burn_in=st.integers(0, 3))
-    def sample_sequences(self, length, burn_in):
-        model = self.model
-        batch = self.replay.sample_sequences(8, length, burn_in=burn_in, timeout=0)
+    @rule(seed=seeds, fields=pickings)
+    def sample_sequences(self, seed, fields):
+        rng, model = np.random.default_rng(seed), self.model
+        length, burn_in, stride = (int(n) for n in rng.integers((1, 0, 1), (6, 4, 4)))
+        full, uniform = (bool(chance < 0.3) for chance in rng.random(2))
+        options = {"burn_in": burn_in, "stride": stride, "full": full, "uniform": uniform}
+        options |= {"fields": fields, "timeout": 0}
+
+        def real_steps(row_id):
+            return range(-model.steps_behind(row_id, burn_in), model.steps_ahead(row_id, length))
+
+        starts = {
+            row.id for row in self.usable() if stride == 1 or model.is_stride_start(row.id, stride)
+        }
+        starts = {each for each in starts if not full or len(real_steps(each)) == burn_in + length}
+        if not starts:
+            with pytest.raises(shmbuf.Timeout, match=r"full=True|stride="):
+                self.replay.sample_sequences(1, length, **options)
+            return
+        assert set(self.replay.sample_sequences(3000, length, **options).ids.tolist()) == starts
+        batch = self.replay.sample_sequences(8, length, **options)
+        self.check_weights(batch, 0.4, uniform)
         for index, row_id in enumerate(batch.ids):
-            assert model.can_sample(row_id)
-            real = range(-model.steps_behind(row_id, burn_in), model.steps_ahead(row_id, length))
+            real = real_steps(row_id)
             for t, offset in enumerate(range(-burn_in, length)):
-                assert batch.mask[index, t] == (offset in real)
-                if offset in real:
-                    expected = model.transition(row_id + offset * model.envs * model.lanes)[0]
-                assert_same(
-                    batch, (index, t), expected if offset in real else dict.fromkeys(NAMES, 0)
+                step_id = row_id + offset * model.envs * model.lanes if offset in real else -1
+                assert (batch.mask[index, t], batch.step_ids[index, t]) == (offset in real, step_id)
+                expected = (
+                    model.transition(step_id)[0] if offset in real else dict.fromkeys(NAMES, 0)
                 )
+                assert_same(batch, (index, t), expected, fields)
 
     @rule()
     def sample_episodes(self):

@@ -1,0 +1,211 @@
+#include "store_updates.h"
+
+#include "../replay/priority.h"
+#include "../replay/shared_leaves.h"
+#include "../replay/updates.h"
+
+static bool sizes_disagree(void) {
+    PyErr_SetString(PyExc_ValueError, "the buffer's sizes do not agree");
+    return false;
+}
+
+/* The options are (alpha, epsilon, samplers, the entries of a sampler's log). */
+bool store_open_priorities(Store *self, Mapping *mapping, PyObject *regions, PyObject *options) {
+    struct store *store = &self->store;
+    size_t rows = store->block_count * store->block_rows, *samplers = &store->sampler_count;
+    if (!PyArg_ParseTuple(options, "ddnn", &store->alpha, &store->epsilon, samplers,
+                          &store->log_entries)) {
+        return false;
+    }
+    if (!*samplers || *samplers > MOST_SAMPLERS || store->log_entries <= MOST_LOGGED ||
+        store->log_entries & (store->log_entries - 1)) {
+        return sizes_disagree();
+    }
+    float *nodes = mapping_region(mapping, regions, "tree", rows, sizeof(float));
+    if (!nodes) {
+        return false;
+    }
+    store->tree_nodes = tree_init(&store->first_tree, nodes, rows);
+    store->tree = store->first_tree;
+    return mapping_region(mapping, regions, "tree", store->tree_nodes, *samplers * sizeof(float)) &&
+           (store->first_priorities =
+                mapping_region(mapping, regions, "first_priorities", rows, sizeof(float))) &&
+           (!leaves_are_shared(store) ||
+            ((store->shared_leaves =
+                  mapping_region(mapping, regions, "shared_leaves", rows, sizeof(word))) &&
+             (store->seats =
+                  mapping_region(mapping, regions, "seats", *samplers, sizeof(struct seat))) &&
+             (store->priority_logs =
+                  mapping_region(mapping, regions, "priority_logs", store->log_entries,
+                                 *samplers * sizeof(word)))));
+}
+
+/* The options are (a cell's bytes, a journal's bytes, the journals, each column's offset or None).
+ */
+bool store_open_updates(Store *self, Mapping *mapping, PyObject *regions, PyObject *options) {
+    struct store *store = &self->store;
+    PyObject *offsets;
+    if (!PyArg_ParseTuple(options, "nnnO!", &store->update_bytes, &store->journal_bytes,
+                          &store->journal_count, &PyList_Type, &offsets)) {
+        return false;
+    }
+    size_t room = store->update_bytes - sizeof(struct update);
+    if (room > store->update_bytes || (store->update_bytes | store->journal_bytes) % sizeof(word) ||
+        store->journal_bytes < sizeof(struct journal) + room || !store->journal_count ||
+        store->journal_count > MOST_JOURNALS ||
+        (size_t)PyList_Size(offsets) != store->column_count) {
+        return sizes_disagree();
+    }
+    for (size_t c = 0; c < store->column_count; c++) {
+        struct column *column = &store->columns[c];
+        PyObject *offset = PyList_GetItem(offsets, (Py_ssize_t)c);
+        if ((column->mutable = offset != Py_None) &&
+            ((column->update_offset = PyLong_AsSize_t(offset)) > room ||
+             column->size > room - column->update_offset || column->compressed ||
+             !column->in_row)) {
+            return sizes_disagree();
+        }
+    }
+    return (store->updates =
+                mapping_region(mapping, regions, "updates", store->block_count * store->block_rows,
+                               store->update_bytes)) &&
+           (store->journals = mapping_region(mapping, regions, "journals", store->journal_count,
+                                             store->journal_bytes));
+}
+
+static bool has(Store *self, const void *region, const char *otherwise) {
+    if (!region) {
+        PyErr_SetString(PyExc_ValueError, otherwise);
+    }
+    return region && endpoint_is_open(&self->endpoint);
+}
+
+static bool has_priorities(Store *self) {
+    return has(self, self->store.first_priorities, "the buffer has no priorities");
+}
+
+static bool has_updates(Store *self) {
+    return has(self, self->store.updates, "the buffer has no mutable field");
+}
+
+PyObject *store_become_sampler(Store *self, PyObject *seat) {
+    struct store *store = &self->store;
+    size_t index = PyLong_AsSize_t(seat);
+    if (!has_priorities(self) || (index >= store->sampler_count && !sizes_disagree())) {
+        return NULL;
+    }
+    if (!store->is_sampler && leaves_are_shared(store) && !shared_leaves_sit_down(store, index)) {
+        return PyErr_NoMemory();
+    }
+    store->is_sampler = true;
+    return Py_NewRef(Py_None);
+}
+
+/* (ids, priorities) -> how many came too late, -1 to be called again, or None for Python to look at
+ * the arguments and the handle. */
+PyObject *store_update_priorities(Store *self, PyObject *const *args, Py_ssize_t given) {
+    if (!has_arguments(given, 2)) {
+        return NULL;
+    }
+    npy_intp count = PyArray_Check(args[0]) ? PyArray_SIZE((PyArrayObject *)args[0]) : 0;
+    const int64_t *ids = vector_data(args[0], NPY_INT64, count);
+    const float *priorities = priority_data(args[1], count);
+    int64_t signs = 0;
+    for (npy_intp i = 0; ids && i < count; i++) {
+        signs |= ids[i];
+    }
+    if (!ids || signs < 0 || !priorities || !self->store.is_sampler ||
+        !endpoint_is_usable(&self->endpoint)) {
+        return Py_NewRef(Py_None);
+    }
+    size_t late;
+    enum outcome outcome;
+    RUN_ENDPOINT(&self->endpoint, count > 2048,
+                 outcome = priority_update(&self->store, ids, priorities, (size_t)count, &late,
+                                           &call.effort));
+    if (outcome == UNFINISHED) {
+        return PyLong_FromLong(-1);
+    }
+    return outcome == DONE ? PyLong_FromSize_t(late) : raise_damaged_lane();
+}
+
+/* Parses (lane, position, out), where `out` has `item_bytes` for each of the rows from there on. */
+static char *parse_run(Store *self, PyObject *args, size_t item_bytes, struct row *first,
+                       size_t *count) {
+    size_t lane;
+    unsigned long long position;
+    PyArrayObject *out;
+    if (!PyArg_ParseTuple(args, "nKO!", &lane, &position, &PyArray_Type, &out)) {
+        return NULL;
+    }
+    if (lane >= self->store.lane_count || !PyArray_ISCARRAY(out)) {
+        sizes_disagree();
+        return NULL;
+    }
+    *first = locate(&self->store, lane, position);
+    *count = MIN((size_t)PyArray_NBYTES(out) / item_bytes, contiguous_rows(&self->store, *first));
+    return PyArray_DATA(out);
+}
+
+PyObject *store_read_leaves(Store *self, PyObject *args) {
+    struct row first;
+    size_t count;
+    char *out = has(self, self->store.shared_leaves, "the buffer has one sampler")
+                    ? parse_run(self, args, sizeof(float), &first, &count)
+                    : NULL;
+    if (!out) {
+        return NULL;
+    }
+    RUN_ENDPOINT(&self->endpoint, true,
+                 priority_read_shared(&self->store, first, count, (float *)out));
+    return Py_NewRef(Py_None);
+}
+
+PyObject *store_apply_updates(Store *self, PyObject *args) {
+    struct row first;
+    size_t count;
+    char *out =
+        has_updates(self) ? parse_run(self, args, self->store.row_bytes, &first, &count) : NULL;
+    if (!out) {
+        return NULL;
+    }
+    RUN_ENDPOINT(&self->endpoint, true, updates_apply(&self->store, first, count, out));
+    return Py_NewRef(Py_None);
+}
+
+/* (ids, an array or None for each column) -> how many came too late, or None if no journal is free.
+ */
+PyObject *store_update(Store *self, PyObject *args) {
+    struct store *store = &self->store;
+    PyObject *id_array, *arrays;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyArray_Type, &id_array, &PyTuple_Type, &arrays) ||
+        !has_updates(self)) {
+        return NULL;
+    }
+    size_t count = (size_t)PyArray_SIZE((PyArrayObject *)id_array), late;
+    const int64_t *ids = vector_data(id_array, NPY_INT64, (npy_intp)count);
+    const char **values = calloc(store->column_count, sizeof *values);
+    if (!values) {
+        return PyErr_NoMemory();
+    }
+    bool fits = ids && (size_t)PyTuple_Size(arrays) == store->column_count;
+    for (size_t c = 0; fits && c < store->column_count; c++) {
+        PyObject *given = PyTuple_GetItem(arrays, (Py_ssize_t)c);
+        PyArrayObject *array = (PyArrayObject *)given;
+        if (given != Py_None) {
+            fits = store->columns[c].mutable && PyArray_Check(given) &&
+                   PyArray_IS_C_CONTIGUOUS(array) &&
+                   (size_t)PyArray_NBYTES(array) == count * store->columns[c].size;
+            values[c] = fits ? PyArray_DATA(array) : NULL;
+        }
+    }
+    PyObject *result = NULL;
+    if (fits || sizes_disagree()) {
+        enum outcome outcome;
+        RUN_ENDPOINT(&self->endpoint, count * (store->update_bytes + CACHE_LINE) >= GIL_FREE_BYTES,
+                     outcome = updates_write(store, ids, count, values, &late));
+        result = outcome == DONE ? PyLong_FromSize_t(late) : Py_NewRef(Py_None);
+    }
+    free(values);
+    return result;
+}

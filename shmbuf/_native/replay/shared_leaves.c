@@ -1,0 +1,146 @@
+#include "shared_leaves.h"
+
+#include "../kernels/random.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static uint64_t stamp_of(const struct store *store, struct row row) {
+    return scramble((uint64_t)id_of(store, row) + 1) >> 32 | 1;
+}
+
+static uint64_t stamped(const struct store *store, struct row row, float leaf) {
+    uint32_t bits;
+    memcpy(&bits, &leaf, sizeof bits);
+    return stamp_of(store, row) << 32 | bits;
+}
+
+static bool leaf_in(const struct store *store, struct row row, uint64_t shared, float *leaf) {
+    uint32_t bits = (uint32_t)shared;
+    float found;
+    memcpy(&found, &bits, sizeof found);
+    if (shared >> 32 != stamp_of(store, row) || !(found >= 0 && found <= LARGEST_LEAF)) {
+        return false;
+    }
+    *leaf = found;
+    return true;
+}
+
+static word *log_entry(const struct store *store, size_t seat, uint64_t number) {
+    return &store->priority_logs[seat * store->log_entries + (number & (store->log_entries - 1))];
+}
+
+/* The next catch-up then gives every row its leaf, as it is by then. */
+static void start_anew(struct store *store) {
+    for (size_t seat = 0; seat < store->sampler_count; seat++) {
+        store->followed[seat] = load_acquire(&store->seats[seat].settled); /* [settled] */
+    }
+    for (size_t lane = 0; lane < store->lane_count; lane++) {
+        store->leaf_cursors[lane].end = 0;
+        store_relaxed(&store->leaf_cursors[lane].synced, 0);
+    }
+}
+
+bool shared_leaves_sit_down(struct store *store, size_t seat) {
+    if (!store->followed &&
+        !(store->followed = calloc(store->sampler_count + store->block_count, sizeof(uint64_t)))) {
+        return false;
+    }
+    store->cleared = (word *)(store->followed + store->sampler_count);
+    store->seat = seat;
+    store->tree = tree_of_seat(store, seat);
+    /* Whatever its last holder had yet to swap, it never will. */
+    struct seat *own = &store->seats[seat];
+    store_release(&own->settled, load_relaxed(&own->listed)); /* [settled] */
+    start_anew(store);
+    return true;
+}
+
+bool shared_leaf_load(const struct store *store, struct row row, float *leaf) {
+    return leaf_in(store, row, load_relaxed(&store->shared_leaves[row.cell]), leaf);
+}
+
+/* A successor's leaf was either read in `seen`, which fails the look at the floor, or fails the
+ * swap. Returns false if it must be tried again. */
+static bool swap_unless_gone(struct store *store, struct row row, uint64_t *seen, float leaf) {
+    if (!row_is_intact(store, row.lane, row.position)) {
+        return true;
+    }
+    CRASH_POINT("leaves.looked");
+    return atomic_compare_exchange_strong_explicit(&store->shared_leaves[row.cell], seen,
+                                                   stamped(store, row, leaf),
+                                                   memory_order_release, /* [claim] */
+                                                   memory_order_relaxed);
+}
+
+float shared_leaf_offer(struct store *store, struct row row, float leaf) {
+    uint64_t seen = load_relaxed(&store->shared_leaves[row.cell]);
+    while (!leaf_in(store, row, seen, &leaf) && !swap_unless_gone(store, row, &seen, leaf)) {
+    }
+    return leaf;
+}
+
+void shared_leaves_set(struct store *store, const struct row *rows, const float *leaves,
+                       size_t count) {
+    struct seat *own = &store->seats[store->seat];
+    uint64_t listed = load_relaxed(&own->listed);
+    fence_release(); /* [lapped] */
+    for (size_t i = 0; i < count; i++) {
+        store_relaxed(log_entry(store, store->seat, listed + i), (uint64_t)id_of(store, rows[i]));
+        __builtin_prefetch(&store->shared_leaves[rows[i].cell], 1);
+    }
+    store_release(&own->listed, listed + count); /* [listed] */
+    CRASH_POINT("leaves.listed");
+    for (size_t i = 0; i < count; i++) {
+        uint64_t seen = load_relaxed(&store->shared_leaves[rows[i].cell]);
+        while (!swap_unless_gone(store, rows[i], &seen, leaves[i])) {
+        }
+        CRASH_POINT("leaves.swapped");
+    }
+    store_release(&own->settled, listed + count); /* [settled] */
+}
+
+/* An entry only says where to look, so one that is being overwritten does no harm. */
+static void follow_entries(struct store *store, size_t seat, uint64_t first, size_t count) {
+    struct row rows[MOST_LOGGED];
+    size_t cells[MOST_LOGGED], held = 0, changed = 0;
+    float *leaves = store->tree.levels[0];
+    for (size_t i = 0; i < count; i++) {
+        struct row row = rows[held] =
+            row_of_id(store, load_relaxed(log_entry(store, seat, first + i)));
+        __builtin_prefetch(&store->shared_leaves[row.cell]);
+        __builtin_prefetch(&leaves[row.cell], 1);
+        held += row.position < store->leaf_cursors[row.lane].end &&
+                row_is_intact(store, row.lane, row.position);
+    }
+    for (size_t i = 0; i < held; i++) {
+        if (shared_leaf_load(store, rows[i], &leaves[rows[i].cell])) {
+            cells[changed++] = rows[i].cell;
+        }
+    }
+    tree_refresh_each(&store->tree, cells, changed);
+}
+
+size_t shared_leaves_follow(struct store *store) {
+    size_t followed = 0, most = store->log_entries - MOST_LOGGED;
+    for (size_t index = 0; index < store->sampler_count; index++) {
+        struct seat *seat = &store->seats[index];
+        uint64_t first = store->followed[index];
+        uint64_t settled = load_acquire(&seat->settled); /* [settled] */
+        uint64_t listed = load_acquire(&seat->listed);   /* [listed] */
+        if (index == store->seat || listed == first) {
+            continue;
+        }
+        for (uint64_t at = first; listed - first <= most && at < listed; at += MOST_LOGGED) {
+            follow_entries(store, index, at, MIN(MOST_LOGGED, listed - at));
+        }
+        fence_acquire(); /* [lapped] */
+        if (load_relaxed(&seat->listed) - first > most) {
+            start_anew(store);
+            break;
+        }
+        store->followed[index] = settled;
+        followed += listed - first;
+    }
+    return followed;
+}

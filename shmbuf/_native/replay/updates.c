@@ -1,0 +1,267 @@
+#include "updates.h"
+
+#include "../futex.h"
+#include "../kernels/copy.h"
+
+#include <sched.h>
+
+/* A running updater holds a cell for the time of one copy. */
+#define MOST_WAIT_NS 2000000
+#define ROWS_PER_READ 256
+#define ROWS_AHEAD 8
+/* In a journal's target: the cell had memory when it was announced, and so still has. */
+#define TARGET_HELD (UINT64_C(1) << 63)
+
+struct updater {
+    struct store *store;
+    size_t index; /* of its journal */
+    const char *const *values;
+    uint64_t waits_until_ns; /* 0 before its first wait */
+};
+
+static size_t record_bytes(const struct store *store) {
+    return store->update_bytes - offsetof(struct update, record);
+}
+
+static bool take_journal(struct store *store, struct journal *journal, uint64_t holder) {
+    return atomic_compare_exchange_strong_explicit(&journal->holder, &holder, store->ticket,
+                                                   memory_order_acquire, /* [journal] */
+                                                   memory_order_relaxed);
+}
+
+static void leave_journal(struct journal *journal) {
+    store_release(&journal->target, 0); /* [target] */
+    store_release(&journal->holder, 0); /* [journal] */
+}
+
+static uint64_t next_state(uint64_t state, size_t journal_after) {
+    return ((state >> UPDATE_JOURNAL_BITS) + 1) << UPDATE_JOURNAL_BITS | journal_after;
+}
+
+/* Between a change of state and the writes that it covers. */
+static void fence_before_record(const struct store *store) {
+    fence_release(); /* [update] */
+    fence_for_large_values(store);
+}
+
+static void copy_to_cell(const struct store *store, const struct journal *journal,
+                         struct update *update, uint64_t state) {
+    fence_before_record(store);
+    store_relaxed(&update->record.stamp, load_relaxed(&journal->record.stamp));
+    CRASH_POINT("update.half_copied");
+    copy_one(record_values(&update->record), record_values(&journal->record),
+             record_bytes(store) - sizeof(struct update_record));
+    CRASH_POINT("update.copied");
+    store_release(&update->state, next_state(state, 0)); /* [update] */
+    fence_before_record(store);
+}
+
+static void recover(struct store *store, size_t index) {
+    struct journal *journal = journal_at(store, index);
+    uint64_t holder = load_relaxed(&journal->holder);
+    if (!holder || holder == store->ticket ||
+        byte_is_locked(store->block_pool.probe_descriptor, holder) ||
+        !take_journal(store, journal, holder)) {
+        return;
+    }
+    CRASH_POINT("update.recovering");
+    uint64_t target = load_relaxed(&journal->target), cell = (target & ~TARGET_HELD) - 1;
+    if (target & TARGET_HELD && cell < store->block_count * store->block_rows) {
+        struct update *update = update_at(store, cell);
+        uint64_t state = load_acquire(&update->state); /* [update] */
+        if (journal_in(state) == index + 1) {
+            copy_to_cell(store, journal, update, state);
+        }
+    }
+    leave_journal(journal);
+}
+
+void updates_recover(struct store *store) {
+    for (size_t index = 0; index < store->journal_count; index++) {
+        recover(store, index);
+    }
+}
+
+size_t updates_blocks_in_use(const struct store *store, size_t *blocks) {
+    size_t count = 0;
+    atomic_thread_fence(memory_order_seq_cst); /* [target] */
+    for (size_t index = 0; index < store->journal_count; index++) {
+        uint64_t target = load_acquire(&journal_at(store, index)->target); /* [target] */
+        if (target) {
+            blocks[count++] = block_number(store, (target & ~TARGET_HELD) - 1);
+        }
+    }
+    return count;
+}
+
+/* Whether the caller should try the cell again. */
+static bool wait_for_journal(struct updater *updater, size_t index) {
+    if (index < updater->store->journal_count) {
+        recover(updater->store, index);
+    }
+    sched_yield();
+    if (!updater->waits_until_ns) {
+        updater->waits_until_ns = clock_ns() + MOST_WAIT_NS;
+    }
+    return clock_ns() < updater->waits_until_ns;
+}
+
+/* Fills the journal with the row's present values and the given ones. Returns whether any of those
+ * that it kept is bad. */
+static bool build_record(const struct updater *updater, struct row row, size_t item,
+                         struct update_record *record) {
+    const struct store *store = updater->store;
+    const struct update_record *present = updated_record(store, row);
+    bool kept_any = false;
+    for (size_t c = 0; c < store->column_count; c++) {
+        const struct column *column = &store->columns[c];
+        if (!column->mutable) {
+            continue;
+        }
+        kept_any |= !updater->values[c];
+        copy_one(record_values(record) + column->update_offset,
+                 updater->values[c] ? updater->values[c] + item * column->size
+                 : present          ? record_values(present) + column->update_offset
+                                    : row_at(store, row.cell) + column->offset,
+                 column->size);
+    }
+    return kept_any && present && load_relaxed(&present->stamp) & UPDATE_IS_BAD;
+}
+
+/* A value is also held to the checks of the next stacks that it is a frame of. */
+static size_t find_bad_values(const struct updater *updater, const struct update_record *record,
+                              struct finding *found) {
+    const struct store *store = updater->store;
+    size_t total = 0;
+    for (const struct column *column = store->columns;
+         column < store->columns + store->column_count; column++) {
+        size_t own = (size_t)(column - store->columns);
+        size_t sources[] = {own, column->frames > 1 ? column->source : own};
+        for (size_t s = 0; column->value_checks && s <= (sources[1] != own); s++) {
+            const char *value = record_values(record) + store->columns[sources[s]].update_offset;
+            if (updater->values[sources[s]] && !(s && total) &&
+                !checklist_passes(column->value_checks, value)) {
+                total = checklist_collect(column->value_checks, value, found, total,
+                                          FINDINGS_PER_RECORD);
+            }
+        }
+    }
+    return total;
+}
+
+static void report(struct store *store, struct row row, const struct finding *found, size_t total) {
+    if (total && findings_wanted(store->findings)) {
+        struct event about = {
+            .buffer = store->buffer_index, .writer = row.lane, .position = row.position};
+        findings_halt_if_asked(store->findings);
+        findings_append(store->findings, store->control, about, found, total);
+    }
+}
+
+/* Returns false if it came too late. */
+static bool update_row(struct updater *updater, struct row row, size_t item) {
+    struct store *store = updater->store;
+    struct journal *journal = journal_at(store, updater->index);
+    struct update *update = update_at(store, row.cell);
+    store_release(&journal->target, row.cell + 1); /* [target] */
+    if (is_elastic(store)) {
+        atomic_thread_fence(memory_order_seq_cst); /* [target] */
+    }
+    CRASH_POINT("update.announced");
+    if (!row_is_intact(store, row.lane, row.position)) {
+        return false;
+    }
+    store_relaxed(&journal->target, (row.cell + 1) | TARGET_HELD);
+    for (;;) {
+        uint64_t state = load_acquire(&update->state); /* [update] */
+        if (journal_in(state)) {
+            if (!wait_for_journal(updater, journal_in(state) - 1) &&
+                load_relaxed(&update->state) == state) {
+                return false;
+            }
+            continue;
+        }
+        struct finding found[FINDINGS_PER_RECORD];
+        bool kept_bad = build_record(updater, row, item, &journal->record);
+        size_t bad = find_bad_values(updater, &journal->record, found);
+        /* After the state was read: an update of a successor fails either this or the swap. */
+        if (!row_is_intact(store, row.lane, row.position)) {
+            return false;
+        }
+        if (bad && findings_withhold(store->findings)) {
+            report(store, row, found, bad);
+            return true;
+        }
+        store_relaxed(&journal->record.stamp,
+                      update_stamp(store, row) | (bad || kept_bad ? UPDATE_IS_BAD : 0));
+        CRASH_POINT("update.built");
+        uint64_t swapped = next_state(state, updater->index + 1);
+        if (atomic_compare_exchange_strong_explicit(&update->state, &state, swapped,
+                                                    memory_order_acq_rel, /* [update] */
+                                                    memory_order_relaxed)) {
+            CRASH_POINT("update.swapped");
+            report(store, row, found, bad);
+            copy_to_cell(store, journal, update, swapped);
+            return true;
+        }
+    }
+}
+
+/* The table that leads to a row's cell is read after the commit that covers it. */
+static bool find_row(const struct store *store, int64_t id, struct row *row) {
+    struct span span;
+    size_t lane = (uint64_t)id % store->lane_count;
+    uint64_t position = (uint64_t)id / store->lane_count;
+    if (!lane_span(&store->lanes[lane], store->lane_rows, &span) || position < span.oldest ||
+        position >= span.end) {
+        return false;
+    }
+    *row = locate(store, lane, position);
+    return true;
+}
+
+enum outcome updates_write(struct store *store, const int64_t *ids, size_t count,
+                           const char *const *values, size_t *late) {
+    struct updater updater = {.store = store, .values = values};
+    updates_recover(store);
+    while (!take_journal(store, journal_at(store, updater.index), 0)) {
+        if (++updater.index == store->journal_count) {
+            return STARVED;
+        }
+    }
+    *late = 0;
+    for (size_t i = 0; i < count;) {
+        word *reads = read_begin(&store->readers);
+        for (size_t end = MIN(i + ROWS_PER_READ, count); i < end; i++) {
+            struct row row;
+            if (i + ROWS_AHEAD < count) {
+                prefetch_row((const char *)update_at(
+                                 store, row_of_id(store, (uint64_t)ids[i + ROWS_AHEAD]).cell),
+                             store->update_bytes);
+            }
+            *late +=
+                ids[i] >= 0 && !(find_row(store, ids[i], &row) && update_row(&updater, row, i));
+        }
+        read_end(reads);
+    }
+    leave_journal(journal_at(store, updater.index));
+    count_up(&store->control[LATE_UPDATES], *late);
+    return DONE;
+}
+
+void updates_apply(const struct store *store, struct row first, size_t count, char *rows) {
+    for (size_t i = 0; i < count; i++, rows += store->row_bytes) {
+        struct row row = row_plus(store, first, i);
+        uint64_t versions;
+        do {
+            versions = update_versions(store, row, 1);
+            for (const struct column *column = store->columns;
+                 column < store->columns + store->column_count; column++) {
+                if (column->mutable) {
+                    copy_one(rows + column->offset, stored_in_row(store, column, row).at,
+                             column->size);
+                }
+            }
+        } while (updates_came(store, row, 1, versions));
+    }
+}

@@ -1,0 +1,32 @@
+/* Write-back: new values for the mutable fields of rows that were already added.
+ *
+ * An updater may be stopped at any point, and wake when its row's cell has long held another row.
+ * So it never writes to the row. The new values lie beside it, in a record stamped with the row's
+ * id, and a reader takes them only under that stamp.
+ *
+ * Each cell has a state word, which changes with every step of an update. The updater builds the
+ * whole record in a journal of its own, swaps the state to name that journal, copies the record to
+ * the cell, and moves the state on. A reader takes the record from wherever the state says, and
+ * reads again if the state has changed. So the swap is the update: nobody waits for the copy, and
+ * anyone can finish it for the dead. tests/model/updates.pml checks this. */
+#pragma once
+
+#include "storage.h"
+
+#define MOST_JOURNALS 64
+
+/* `values` has a contiguous array for each column to change, and otherwise NULL. A negative id is
+ * passed over. Counts in `late` the rows that are gone, or that a stopped updater holds. STARVED if
+ * live peers hold every journal. */
+enum outcome updates_write(struct store *store, const int64_t *ids, size_t count,
+                           const char *const *values, size_t *late);
+
+/* Finishes what dead updaters have begun, and frees their journals. */
+void updates_recover(struct store *store);
+
+/* Lists the blocks that updaters may still write to, which must keep their memory. Call it after
+ * their floors were raised. */
+size_t updates_blocks_in_use(const struct store *store, size_t *blocks);
+
+/* Puts the latest values into copies of consecutive rows. */
+void updates_apply(const struct store *store, struct row first, size_t count, char *rows);
