@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shmbuf import _native
 from shmbuf.errors import SchemaError
 from shmbuf.format.ring_slots import slot_format
 from shmbuf.spec.fields import Field, Fields, Path, leaves, nest, path_name, storage_dtype
@@ -26,7 +27,7 @@ def matched(fields: Fields, given: object, prefix: Path = ()) -> Iterator[tuple[
     where = f" in {path_name(prefix)!r}" if prefix else ""
     values = to_mapping(given)
     if values is None and isinstance(given, tuple | list) and "0" in fields:
-        values = {str(place): part for place, part in enumerate(given)}  # as of a Tuple space
+        values = by_place(given)
     if values is None:
         raise SchemaError(
             f"expected a dict with the fields {listing(fields)}{where}, got {type(given).__name__}"
@@ -46,6 +47,11 @@ def matched(fields: Fields, given: object, prefix: Path = ()) -> Iterator[tuple[
             yield (*prefix, name), field, values[name]
         else:
             yield from matched(field, values[name], (*prefix, name))
+
+
+def by_place(parts: Sequence[Any]) -> dict[str, Any]:
+    """Names the parts as the fields of a Tuple space are named."""
+    return {str(place): part for place, part in enumerate(parts)}
 
 
 def _is_empty(value: object) -> bool:
@@ -148,7 +154,10 @@ def per_row(name: str, value: object, count: int, kinds: str, spread: bool = Fal
 
 
 def priorities(name: str, value: object, count: int) -> NDArray[np.float32]:
-    array = per_row(name, value, count, "fiu", spread=True)
+    array = as_array(name, value)
+    if (ready := _native.magnitudes(array, count)) is not None:
+        return ready
+    array = per_row(name, array, count, "fiu", spread=True)
     if not (finite := np.isfinite(array)).all():
         row = int(finite.argmin())
         raise SchemaError(
@@ -161,7 +170,7 @@ def priorities(name: str, value: object, count: int) -> NDArray[np.float32]:
 def row_ids(value: object) -> NDArray[np.int64]:
     array = as_array("ids", value)
     ids = np.ascontiguousarray(per_row("ids", array, array.size, "iu"), np.int64)
-    if ids.size and ids.min() < 0:
+    if ids.size and ids[ids.argmin()] < 0:  # `min` takes several times as long
         raise SchemaError(f"ids must come from a batch's ids, got {ids.min()}")
     return ids
 

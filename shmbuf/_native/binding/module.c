@@ -7,6 +7,7 @@
 #include "endpoint.h"
 #include "format.h"
 #include "gauges_type.h"
+#include "intake.h"
 #include "lease_type.h"
 #include "ring_type.h"
 #include "store_type.h"
@@ -44,6 +45,7 @@ static PyMethodDef functions[] = {
     METHOD("choose_vectors", py_choose_vectors, METH_VARARGS),
     METHOD("load_lz4", py_load_lz4, METH_VARARGS),
     METHOD("decode_entries", py_decode_entries, METH_VARARGS),
+    METHOD("magnitudes", py_magnitudes, METH_FASTCALL),
     METHOD("read_event", py_read_event, METH_VARARGS),
     METHOD("shm_get", py_shm_get, METH_VARARGS),
     METHOD("shm_stat", py_shm_stat, METH_VARARGS),

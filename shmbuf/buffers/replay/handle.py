@@ -130,7 +130,7 @@ class Replay(Handle, _native.Adder):
         if state.spec.pacing:
             state.wake("readers")
         # Rows that follow an exported chunk must come here too, to be cut off from it.
-        self._writer = None if state.spec.pacing or addition.chunk is not None else writer.native
+        self._writer = writer.native if addition.chunk is None else None
 
     def break_episodes(self) -> None:
         """Says that this writer's envs were reset without an end flag. No window will span that."""

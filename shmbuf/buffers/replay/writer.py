@@ -9,6 +9,7 @@ import numpy as np
 
 from shmbuf import _native
 from shmbuf.buffers import values
+from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay.chunks import (
     ExportedBatch,
     Step,
@@ -20,6 +21,7 @@ from shmbuf.buffers.replay.chunks import (
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import nest
+from shmbuf.spec.foreign import to_mapping, to_numpy
 from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.log import logger
 
@@ -67,6 +69,9 @@ class LaneWriter:
     def __init__(self, storage: ReplayStorage, key: str, lane: int) -> None:
         self.lane = lane
         self.native = storage.writer(lane)
+        self.native.convert_with(_as_dict, to_numpy)
+        if pacing := storage.spec.pacing:
+            self.native.pace(pacing.samples_per_insert, pacing.tolerance, storage.spec.min_size)
         self.released = False
         self._key, self._spec = key, storage.spec
         self._awaited_step: Step | None = None
@@ -110,6 +115,18 @@ class LaneWriter:
                     self.lane,
                     self._key,
                 )
+
+
+def _as_dict(given: object) -> dict[Any, Any] | None:
+    """A group's members, for the native code. None leaves the rows to `Addition`."""
+    if type(given) is Batch:
+        return given._fields
+    if ExportedBatch in type(given).__mro__:  # isinstance is slow for an abstract class
+        return None
+    parts = to_mapping(given)
+    if parts is None and isinstance(given, tuple | list):
+        return values.by_place(given)
+    return parts if parts is None or type(parts) is dict else {key: parts[key] for key in parts}
 
 
 def require_priorities(spec: ReplaySpec) -> None:
