@@ -9,6 +9,8 @@
 #define SKIPPED_TOGETHER 4096
 #define VISIT_COST 12
 
+_Static_assert(SEARCH_KINDS == sizeof((struct store *)0)->searches / sizeof(void *), "one each");
+
 /* Moves past the rows that their flags alone rule out, and returns how many. */
 static size_t skip_by_flags(const struct reading *reading, const struct search *search,
                             struct row row) {

@@ -12,8 +12,6 @@ struct candidate {
 /* What a search looks for. Each kind can have one unfinished. */
 enum search_kind { FOR_ROWS, FOR_EPISODES, FOR_SUITING_ROWS, FOR_ANY_CLEAN_ROW, SEARCH_KINDS };
 
-_Static_assert(SEARCH_KINDS == sizeof((struct store *)0)->searches / sizeof(void *), "one each");
-
 struct search {
     size_t length, burn_in, stride; /* that its rows must suit */
     bool full;
