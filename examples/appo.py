@@ -2,7 +2,8 @@
 
 Actor processes write rollouts straight into the slots of a ring. The learner reads them in place,
 corrects for their policy's age with V-trace, and broadcasts its own. Kill an actor, and the ring
-takes back its half-written slot while another actor starts.
+takes back its half-written slot while another actor starts. With --break-env, one env of each actor
+goes bad for good: the guard dumps it and masks it, and the learner goes on with the others.
 """
 
 import argparse
@@ -27,16 +28,17 @@ LEARNING_RATE, EPOCHS, CLIP, ENTROPY_BONUS = 1e-3, 4, 0.2, 0.01
 GAMMA, LAMBDA, REWARD_SCALE = 0.99, 0.95, 0.1
 MAX_LAG = 8  # a rollout from a policy more versions old than this is dropped
 EPISODES_PER_EVALUATION = 100
+BROKEN_ENV, BREAKS_AT_STEP = 7, 100
 
 # An env spends the step after an episode's end on its reset. So obs[t + 1] is always what step t
-# led to, and that extra step is marked as not valid.
+# led to, and that extra step is marked as resetting.
 ROLLOUT = {
     "obs": Field((ENVS, STEPS + 1, OBS_DIM)),
     "action": Field((ENVS, STEPS), "int64"),
     "log_prob": Field((ENVS, STEPS)),
     "reward": Field((ENVS, STEPS)),
     "terminated": Field((ENVS, STEPS), "bool"),
-    "valid": Field((ENVS, STEPS), "bool"),
+    "resetting": Field((ENVS, STEPS), "bool"),
 }
 
 
@@ -73,7 +75,8 @@ class Learner:
         self.updates = 0
 
     def update(self, rollout):
-        obs, action, valid = rollout["obs"], rollout["action"].unsqueeze(-1), rollout["valid"]
+        obs, action = rollout["obs"], rollout["action"].unsqueeze(-1)
+        valid = rollout.valid[:, None] & ~rollout["resetting"]  # a masked env is all zeros
         with torch.no_grad():
             log_prob = self.policy(obs[:, :-1]).gather(-1, action).squeeze(-1)
             targets, advantages = vtrace(
@@ -95,11 +98,26 @@ class Learner:
         self.updates += 1
 
 
+class Diverging(gym.vector.VectorObservationWrapper):
+    """One env's observations turn to NaN and stay so, as when a simulator diverges."""
+
+    steps = 0
+
+    def observations(self, observations):
+        self.steps += 1
+        if self.steps > BREAKS_AT_STEP:
+            observations = observations.copy()
+            observations[BROKEN_ENV] = np.nan
+        return observations
+
+
 @torch.no_grad()
-def act(arena, seed):
+def act(arena, seed, break_env):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     policy, envs = make_policy(), gym.make_vec(ENV, ENVS)
+    if break_env:
+        envs = Diverging(envs)
     obs, _ = envs.reset(seed=seed)
     ended = np.zeros(ENVS, bool)
     with arena, contextlib.suppress(shmbuf.Closed, shmbuf.PeerDied, KeyboardInterrupt):
@@ -109,8 +127,8 @@ def act(arena, seed):
                 slot.version = read_into_module(weights, policy)
                 for t in range(STEPS):
                     log_probs = policy(torch.from_numpy(obs))
-                    action = torch.multinomial(log_probs.exp(), 1)
-                    slot["obs"][:, t], slot["valid"][:, t] = obs, ~ended
+                    action = torch.multinomial(log_probs.exp().nan_to_num(1), 1)
+                    slot["obs"][:, t], slot["resetting"][:, t] = obs, ended
                     slot["action"][:, t] = action[:, 0]
                     slot["log_prob"][:, t] = log_probs.gather(-1, action)[:, 0]
                     obs, reward, terminated, truncated, _ = envs.step(action[:, 0].numpy())
@@ -119,10 +137,10 @@ def act(arena, seed):
                 slot["obs"][:, STEPS] = obs
 
 
-def start_missing_actors(arena, rng):
+def start_missing_actors(arena, rng, break_env):
     for _ in range(ACTORS - len(multiprocessing.active_children())):
         seed = int(rng.integers(1 << 31))
-        actor = multiprocessing.Process(target=act, args=(arena, seed), daemon=True)
+        actor = multiprocessing.Process(target=act, args=(arena, seed, break_env), daemon=True)
         actor.start()
         print(f"started an actor, pid {actor.pid}")
 
@@ -147,7 +165,7 @@ def train(arena, learner, args):
     ring, weights = arena.ring(), arena.weights()
     version = publish_module(weights, learner.policy)
     while learner.updates < args.max_updates:
-        start_missing_actors(arena, rng)
+        start_missing_actors(arena, rng, args.break_env)
         try:
             with ring.read(min_version=version - MAX_LAG, timeout=1) as slot:
                 learner.update(as_tensors(slot))
@@ -170,6 +188,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-updates", type=int, default=2000)
     parser.add_argument("--evaluate-every", type=int, default=20, metavar="UPDATES")
+    parser.add_argument("--break-env", action="store_true", help="turn one env to NaN")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     multiprocessing.set_start_method("forkserver")
@@ -180,11 +199,15 @@ def main():
     learner = Learner()
     specs = {
         # Actors wait when it is full, so rollouts are as fresh on a slow machine as on a fast one.
-        "rollouts": shmbuf.RingSpec(ROLLOUT, slots=ACTORS + 1, envs=ENVS, writers=ACTORS),
+        "rollouts": shmbuf.RingSpec(
+            ROLLOUT, slots=ACTORS + 1, envs=ENVS, writers=ACTORS, on_bad="mask"
+        ),
         "policy": weights_spec(learner.policy),
     }
     with shmbuf.allocate(None, specs, guard=shmbuf.Guard()) as arena:
         reached = train(arena, learner, args)
+        stats = arena.stats()["rollouts"]
+    print(f"masked {stats.masked_envs} envs in {stats.read} rollouts, dropped {stats.quarantined}")
     print(f"{'reached' if reached else 'did not reach'} the target of {TARGET_RETURN}")
     return 0 if reached else 1
 

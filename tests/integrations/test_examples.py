@@ -6,6 +6,7 @@ import runpy
 import signal
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from processes import eventually
@@ -41,6 +42,22 @@ def test_appo_learns_although_all_its_actors_are_killed(tmp_path, shm_dir):
         assert_ended_cleanly(run, tmp_path, shm_dir)
     assert len(run.actors) == 4
     assert run.last_evaluation[2] >= 475
+
+
+@pytest.mark.exhaustive
+def test_appo_learns_although_an_env_stays_broken(tmp_path, shm_dir, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with Run("appo", tmp_path, "--break-env", "--evaluate-every", 5) as run:
+        assert_ended_cleanly(run, shm_dir)
+    assert run.last_evaluation[2] >= 475
+    counts = re.search(r"masked (\d+) envs in (\d+) rollouts, dropped (\d+)", run.output)
+    masked, read, dropped = map(int, counts.groups())
+    # Each actor's first three rollouts are sound.
+    assert 0 < read - 6 <= masked < read and not dropped
+    (path,) = tmp_path.glob("*/nan_dump_*_step*.npz")
+    with np.load(path) as dump:
+        assert dump["meta_nan_env_ids"].tolist() == [7]
+        assert np.isnan(dump["untimed_obs"]).any() and dump["field_log_prob"].all()
 
 
 def test_sac_learns_although_an_actor_and_then_its_learner_are_killed(tmp_path, shm_dir):
