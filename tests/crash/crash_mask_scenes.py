@@ -39,14 +39,15 @@ class MaskScene:
         self.ring = self.arena.ring()
         write_bad(self.ring, 1)
 
-    def check_dump(self):
-        """Returns the number of the rollout that it shows."""
+    def dumped(self):
+        """The rollouts dumped. A peer that dies just after writing the file leaves a second."""
         self.arena.guard_events()  # waits for the dump
-        (path,) = self.dumps.glob("nan_dump_*_step*.npz")
-        with np.load(path) as dump:
-            assert np.isnan(dump["field_tail"][-1]).all(), "zeros in the dump"
-            (number,) = np.unique(dump["field_head"])
-        return number
+        numbers = set()
+        for path in self.dumps.glob("nan_dump_*_step*.npz"):
+            with np.load(path) as dump:
+                assert np.isnan(dump["field_tail"][-1]).all(), "zeros in the dump"
+                numbers.update(np.unique(dump["field_head"]))
+        return numbers
 
 
 class Masking(MaskScene):
@@ -71,7 +72,7 @@ class Masking(MaskScene):
     def afterwards(self, killed):
         self.while_stopped()
         assert_all_slots_are_free(self.ring)
-        assert self.check_dump() in ((1, 2) if killed else (1,))  # it may die writing the file
+        assert self.dumped() in ([{1}, {2}, {1, 2}] if killed else [{1}])
 
 
 class MaskingUnderTheGuard(MaskScene):
@@ -90,7 +91,7 @@ class MaskingUnderTheGuard(MaskScene):
     def afterwards(self, killed):
         if len(self.ring):
             self.while_stopped()
-        assert self.check_dump() == 1
+        assert self.dumped() == {1}
         envs = {event.env for event in self.arena.guard_events()}
         assert envs == set(BAD_ENVS) or (killed and envs == {BAD_ENVS[0]})
         assert_all_slots_are_free(self.ring)

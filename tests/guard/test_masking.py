@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -139,6 +140,9 @@ def test_valid_is_all_true_where_nothing_is_masked(tmp_path):
                 assert slot.valid.tolist() == [True] * ENVS
                 assert np.isnan(slot["obs"]["body"][3]).any()
         assert arena.stats()["ring"].masked_envs == 0
+        leased = ring.write()
+    assert leased.valid.all(), "a lease outlives its arena"
+    leased.discard()
 
 
 def test_what_cannot_be_masked_is_dropped(tmp_path):
@@ -237,6 +241,20 @@ def test_ctrl_c_in_the_wait_for_the_dump_loses_nothing(tmp_path, slow_dump, monk
                 ring.read()
         read_masked(ring, 1, [5])
     assert_dumped(tmp_path, 1, [5])
+
+
+def test_closing_during_the_wait_for_the_dump_loses_nothing(tmp_path, slow_dump):
+    with without_scanner(masking(), dump_dir=tmp_path) as owner, ThreadPoolExecutor(2) as pool:
+        write(owner.ring(), 1, [5])
+        with slow_dump():
+            peer = shmbuf.attach(owner.name)
+            reading = pool.submit(peer.ring().read)
+            eventually(lambda: owner._ref.session().segment.control[words.DUMP_HOLDER])
+            closing = pool.submit(peer.close)
+        closing.result()
+        with owner.ring().read(timeout=10) if reading.exception() else reading.result() as slot:
+            assert_masked(slot, 1, [5])
+        assert isinstance(reading.exception(), shmbuf.Closed | None)
 
 
 def test_a_stalled_dump_holds_up_no_reader_and_never_shows_zeros(tmp_path, monkeypatch):

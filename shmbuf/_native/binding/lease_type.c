@@ -50,12 +50,18 @@ static void lease_dealloc(Lease *self) {
     free_instance((PyObject *)self);
 }
 
-static PyObject *lease_fields(Lease *self, void *unused) {
+/* Returns false, and raises shmbuf.Closed, unless this process holds the slot. */
+static bool lease_runs(Lease *self) {
     if (!self->ring || ring_is_inherited(self->ring)) {
-        return raise_shmbuf_error("Closed", "this slot's lease has ended, or is the parent "
-                                            "process's; copy what you need inside its with block");
+        raise_shmbuf_error("Closed", "this slot's lease has ended, or is the parent process's; "
+                                     "copy what you need inside its with block");
+        return false;
     }
-    return Py_NewRef(self->fields);
+    return true;
+}
+
+static PyObject *lease_fields(Lease *self, void *unused) {
+    return lease_runs(self) ? Py_NewRef(self->fields) : NULL;
 }
 
 static PyObject *lease_field(Lease *self, PyObject *key) {
@@ -101,23 +107,45 @@ static Ring *ring_being_read(Lease *self) {
     return endpoint_is_open(&self->ring->endpoint) ? self->ring : NULL;
 }
 
+/* A read-only array with true for each of the ring's envs. */
+static PyArrayObject *all_valid(const Ring *ring) {
+    npy_intp envs = (npy_intp)ring->env_layout.envs;
+    PyArrayObject *valid = (PyArrayObject *)PyArray_SimpleNew(1, &envs, NPY_BOOL);
+    if (valid) {
+        memset(PyArray_DATA(valid), true, (size_t)envs);
+        PyArray_CLEARFLAGS(valid, NPY_ARRAY_WRITEABLE);
+    }
+    return valid;
+}
+
+static PyObject *lease_valid(Lease *self, void *unused) {
+    if (!lease_runs(self)) {
+        return NULL;
+    }
+    if (!self->ring->env_layout.envs) {
+        return Py_NewRef(Py_None);
+    }
+    return self->valid ? Py_NewRef(self->valid) : (PyObject *)all_valid(self->ring);
+}
+
 /* Zeroes the bad envs and sets `_valid`. Returns False if nothing of the rollout can be kept. */
 static PyObject *lease_mask(Lease *self, PyObject *unused) {
-    npy_intp envs = self->ring ? (npy_intp)self->ring->env_layout.envs : 0;
-    PyArrayObject *valid = (PyArrayObject *)PyArray_SimpleNew(1, &envs, NPY_BOOL);
-    Ring *ring = valid ? ring_being_read(self) : NULL;
+    Ring *ring = ring_being_read(self);
+    PyArrayObject *valid = ring ? all_valid(ring) : NULL;
     bool masked = false;
-    if (ring && envs && !self->valid) {
+    if (!valid) {
+        return NULL;
+    }
+    if (ring->env_layout.envs && !self->valid) {
         RUN_ENDPOINT(
             &ring->endpoint, ring->ring.slot_bytes >= GIL_FREE_BYTES,
             masked = ring_mask(&ring->ring, &ring->env_layout, &self->lease, PyArray_DATA(valid)));
     }
     if (masked) {
-        PyArray_CLEARFLAGS(valid, NPY_ARRAY_WRITEABLE);
         self->valid = Py_NewRef((PyObject *)valid);
     }
-    Py_XDECREF((PyObject *)valid);
-    return ring ? PyBool_FromLong(masked) : NULL;
+    Py_DECREF(valid);
+    return PyBool_FromLong(masked);
 }
 
 /* Logs the slot's bad values, although another peer has marked them as reported. */
@@ -166,7 +194,6 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"writer", T_ULONGLONG, offsetof(Lease, lease.label.writer), READONLY, NULL},
     {"_handle", T_OBJECT, offsetof(Lease, handle), READONLY, NULL},
-    {"_valid", T_OBJECT, offsetof(Lease, valid), READONLY, NULL},
     {"_bad", T_BOOL, offsetof(Lease, bad), READONLY, NULL},
     {0},
 };
@@ -174,6 +201,7 @@ static PyMemberDef members[] = {
 static PyGetSetDef properties[] = {
     {"version", (getter)lease_version, (setter)lease_set_version, NULL, NULL},
     {"sequence", (getter)lease_sequence, NULL, NULL, NULL},
+    {"_valid", (getter)lease_valid, NULL, NULL, NULL},
     {"_fields", (getter)lease_fields, NULL, NULL, NULL},
     {0},
 };

@@ -31,12 +31,7 @@ class Slot(_native.Lease, Mapping[str, Any]):
 
         At least one is True. The array is read-only, and the caller's to keep.
         """
-        len(self)  # raises once the lease has ended
-        valid: NDArray[np.bool_] | None = self._valid
-        if valid is None and (envs := self._handle.spec.envs):
-            valid = np.ones(envs, bool)
-            valid.flags.writeable = False
-        return valid
+        return self._valid
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
