@@ -156,8 +156,8 @@ static void scan_block(struct store *store, struct row first, size_t count, stru
     }
 }
 
-/* Scans the lane's next rows, and tells how many there were. */
-static enum outcome scan_next_rows(struct store *store, size_t index, size_t *count) {
+/* Scans the lane's next rows, and tells how many there were and whether it saw more. */
+static enum outcome scan_next_rows(struct store *store, size_t index, size_t *count, bool *more) {
     struct lane *lane = &store->lanes[index];
     uint64_t scanned_end = load_relaxed(&lane->scanned_end);
     struct span span;
@@ -167,7 +167,9 @@ static enum outcome scan_next_rows(struct store *store, size_t index, size_t *co
     uint64_t position = MAX(scanned_end, span.oldest);
     struct row first = locate(store, index, position);
     size_t most = MAX(BLOCK_BYTES / store->row_bytes, 1);
-    if (!(*count = MIN(MIN(span.end - position, most), contiguous_rows(store, first)))) {
+    *count = MIN(MIN(span.end - position, most), contiguous_rows(store, first));
+    *more = position + *count < span.end;
+    if (!*count) {
         return DONE;
     }
     scan_block(store, first, *count, span);
@@ -184,9 +186,12 @@ static enum outcome scan_next_rows(struct store *store, size_t index, size_t *co
 enum outcome scan_ahead(struct store *store, size_t most_bytes, size_t *scanned) {
     *scanned = 0;
     for (size_t lane = 0; lane < store->lane_count; lane++) {
-        for (size_t bytes = 0, count = 1; count && bytes < most_bytes;) {
+        /* Rows that come meanwhile wait for the next round. Following a writer row by row would
+         * take from it, at each add, the cache lines of its counters and its flags. */
+        bool more = true;
+        for (size_t bytes = 0, count; more && bytes < most_bytes;) {
             word *reads = read_begin(&store->readers);
-            enum outcome outcome = scan_next_rows(store, lane, &count);
+            enum outcome outcome = scan_next_rows(store, lane, &count, &more);
             read_end(reads);
             if (outcome != DONE) {
                 return outcome;
