@@ -145,10 +145,7 @@ def _rows_in_place(
 def add_rows(replay: Replay, rows: Mapping[str, Any], **options: Any) -> NDArray[np.int64]:
     """Calls `Replay.add`, and returns the new rows' ids. One thread may add at a time."""
     replay.add(rows, **options)
-    state = replay._state()
-    lane = state.writer(replay._wanted_lane).lane
-    stop, count = state.storage.lane(lane).end, len(next(leaves(rows))[1])
-    return state.storage.run(lane, stop - count, stop).ids()
+    return replay.last_ids
 
 
 def as_fields(fields: Fields, values: object, leading: tuple[int, ...] = ()) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from shmbuf import (
     plan,
 )
 from shmbuf.adapter import format_bytes, parse_size
+from shmbuf.integrations._common import draw
 
 
 class Reply(NamedTuple):
@@ -32,6 +33,7 @@ class Reply(NamedTuple):
     batch: Batch | None = None
     obstacle: str = ""  # why there is no batch
     news: tuple[Warning | str, ...] = ()  # for the learner to be warned of
+    late: int = 0  # the rows that an update came too late for
 
 
 def arena_name(name: str, node_id: str) -> str:
@@ -71,10 +73,9 @@ class ShardServer:
 
     def sample(self, key: str, count: int, options: dict[str, Any]) -> Reply:
         replay = self._replays[key]
-        draw = replay.sample_sequences if "length" in options else replay.sample
         news: tuple[str, ...] = ()
         try:
-            batch = draw(count, timeout=0, **options)
+            batch = draw(replay, count, timeout=0, **options)
         except PeerDied as error:
             obstacle, news = str(error), (f"its last writer of {key!r} died; the rows stay",)
         except BadValue as error:
@@ -95,6 +96,10 @@ class ShardServer:
 
     def update_priorities(self, key: str, ids: Any, priorities: Any) -> None:
         self._replays[key].update_priorities(ids, priorities)
+
+    def update(self, key: str, ids: Any, values: Mapping[str, Any]) -> Reply:
+        late = self._replays[key].update(ids, values)
+        return self.count()._replace(late=late)
 
     def close(self) -> None:
         if hasattr(self, "_arena"):

@@ -11,7 +11,7 @@ import numpy as np
 
 from shmbuf import Batch, SchemaError, Slot
 from shmbuf.adapter import leaves, nest, origin
-from shmbuf.integrations._common import bfloat16_paths, buffer_fields
+from shmbuf.integrations._common import ROW_NAMES, bfloat16_paths, buffer_fields
 
 __all__ = ["as_arrays"]
 
@@ -27,7 +27,8 @@ def as_arrays(
 
     ``jax.device_put`` may alias host memory, or read it later, so it is not safe on a slot or a
     double buffer's step, which are recycled. With ``copy`` the result is the caller's to keep.
-    ``ids`` stay a NumPy array of 64 bits. A dict needs the spec's ``fields`` to get bfloat16.
+    ``ids``, ``step_ids`` and ``sources`` stay NumPy arrays of 64 bits. A dict needs
+    the spec's ``fields`` to get bfloat16.
     """
     if not isinstance(arrays, Mapping):
         raise SchemaError(
@@ -42,5 +43,6 @@ def as_arrays(
         tree = nest((p, a.view(jnp.bfloat16) if p in halves else a) for p, a in leaves(arrays))
     result = jax.device_put(jax.tree.map(np.array, tree) if copy else tree, device)
     if isinstance(arrays, Batch):
-        result.ids = arrays.ids
+        for name in ROW_NAMES:
+            setattr(result, name, getattr(arrays, name))
     return result

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -45,6 +45,7 @@ from shmbuf.adapter import (
 from shmbuf.integrations._common import (
     bfloat16_paths,
     check_specs,
+    draw_options,
     quoted,
     refuse_keywords,
     sampling,
@@ -136,12 +137,18 @@ class Pool:
         beta: float | None = None,
         length: int | None = None,
         burn_in: int = 0,
+        stride: int = 1,
+        full: bool = False,
+        fields: Sequence[str] | None = None,
+        uniform: bool = False,
+        threads: int = 1,
         timeout: float | None = None,
     ) -> Iterator[Batch]:
         """Endless batches, drawn from the nodes in proportion to the rows that they hold.
 
         ``prefetch`` more are on their way while the caller works on one. ``timeout`` is for each
-        batch, and the iterator can go on after it. The other options are those of `BatchSpec`.
+        batch, and the iterator can go on after it. The other options are those of `BatchSpec`,
+        with the ``uniform`` of `Replay.sample`.
         """
         key = self._key("replay", key)
         way = sampling(
@@ -152,9 +159,13 @@ class Pool:
             beta=beta,
             length=length,
             burn_in=burn_in,
+            stride=stride,
+            full=full,
+            fields=fields,
+            uniform=uniform,
+            threads=threads,
         )
-        names = ("length", "burn_in", "beta") if length else ("n_step", "gamma", "beta")
-        options = {name: getattr(way, name) for name in names}
+        options = draw_options(way, uniform)
         prefetch = whole_number("prefetch", prefetch, 0, 1024)
         Deadline(timeout)
         draws: deque[_Draw] = deque()
@@ -228,15 +239,19 @@ class Pool:
                 whole[where] = piece
             return whole
 
+        def pool_ids(ids: Any, node: int) -> Any:
+            return None if ids is None else np.where(ids < 0, ids, ids * len(self._nodes) + node)
+
         columns = [dict(leaves(part)) for _, part in parts]
         extras = ("weights", "discounts", "mask")
         weights, discounts, mask = (merge([getattr(p, name) for _, p in parts]) for name in extras)
         return Batch(
             nest((path, merge([part[path] for part in columns])) for path in columns[0]),
-            merge([part.ids * len(self._nodes) + number for number, part in parts]),
+            merge([pool_ids(part.ids, number) for number, part in parts]),
             weights,
             discounts,
             mask,
+            merge([pool_ids(part.step_ids, number) for number, part in parts]),
             bfloat16=bfloat16_paths(self._specs[key].fields),
         )
 
@@ -254,6 +269,24 @@ class Pool:
             if node.state == "up" and (own := numbers == number).any():
                 node.server.update_priorities.remote(key, local_ids[own], checked[own])
 
+    def update(self, ids: ArrayLike, values: Mapping[str, Any], *, key: str | None = None) -> int:
+        """`Replay.update` on the nodes that the rows came from. It waits for those that are up.
+
+        Returns how many came too late, or got no answer since their node is silent or lost.
+        """
+        key = self._key("replay", key)
+        ids, checked = _checked_update(self._specs[key], ids, values)
+        local_ids, numbers = np.divmod(ids, len(self._nodes))
+        self._upkeep()
+        calls, sent = [], []
+        for number, node in enumerate(self._nodes):
+            if node.state == "up" and (own := (numbers == number) & (ids >= 0)).any():
+                rows = {name: array[own] for name, array in checked.items()}
+                calls.append((node, node.call("update", key, local_ids[own], rows)))
+                sent.append(int(own.sum()))
+        replies = zip(sent, self._await(calls), strict=True)
+        return int((ids >= 0).sum()) - sum(rows - reply.late for rows, reply in replies if reply)
+
     def publish(self, arrays: Mapping[str, Any], *, key: str | None = None) -> None:
         """Returns when every node that is up has the weights. A silent one gets them on its return.
 
@@ -270,13 +303,14 @@ class Pool:
                 node.owed_weights[key] = stored
         self._upkeep()
 
-    def _await(self, calls: list[tuple[Node, Future[Reply]]]) -> None:
+    def _await(self, calls: list[tuple[Node, Future[Reply]]]) -> list[Reply | None]:
         concurrent.futures.wait([call for _, call in calls], self._patience)
+        replies = []
         for node, call in calls:
-            if call.done():
-                node.answer(call)
-            else:
+            if not (done := call.done()):
                 node.set_aside(self._patience)
+            replies.append(node.answer(call) if done else None)
+        return replies
 
     def _upkeep(self) -> None:
         if self._closed:
@@ -341,6 +375,25 @@ def _checked_priorities(ids: ArrayLike, priorities: ArrayLike) -> tuple[NDArray[
             "ids must come from a batch's ids, and priorities must be finite; nothing was changed"
         )
     return checked["ids"], checked["priorities"]
+
+
+def _checked_update(
+    spec: ReplaySpec, ids: ArrayLike, values: object
+) -> tuple[NDArray[Any], dict[str, Any]]:
+    """Raises here for what a node would refuse, so that no node is updated if any would not be."""
+    mutable = {"/".join(path): field for path, field in leaves(spec.fields) if field.mutable}
+    given = leaves(values) if isinstance(values, Mapping) else ()
+    named = {"/".join(map(str, path)): value for path, value in given}
+    if not named or named.keys() - mutable.keys():
+        raise SchemaError(
+            "values must be a dict of fields that were declared with mutable=True, which are "
+            f"{quoted(mutable)}; got {quoted(named) if named else type(values).__name__}"
+        )
+    ids = as_array("ids", ids)
+    ids = as_fields({"ids": Field(dtype="int64")}, {"ids": ids}, ids.shape)["ids"]
+    if (ids < -1).any():
+        raise SchemaError("ids must come from a batch's ids or step_ids; nothing was changed")
+    return ids, as_fields({name: mutable[name] for name in named}, named, ids.shape)
 
 
 def allocate(

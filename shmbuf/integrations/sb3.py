@@ -87,6 +87,7 @@ class ShmReplayBuffer(ReplayBuffer):
     ``frame_stack`` each frame of a ``VecFrameStack`` once. ``mean_length`` is that of `Episodes`.
     ``min_capacity`` or ``max_bytes`` makes it elastic, with ``buffer_size`` as its capacity.
     ``compress`` is that of `Field`, for the observations, and makes it elastic too.
+    ``threads`` is that of `Replay.sample`.
     """
 
     observations = _stock_array("obs")
@@ -101,6 +102,7 @@ class ShmReplayBuffer(ReplayBuffer):
     _channels_order: Any = None
     _mean_length: int = Episodes().mean_length
     _compress: bool = False
+    _threads: int = 1
     _min_capacity: int | None = None
     _max_bytes: int | str | None = None
     _cushion: int | str = "10%"
@@ -125,6 +127,7 @@ class ShmReplayBuffer(ReplayBuffer):
         compress: bool = False,
         min_capacity: int | None = None,
         max_bytes: int | str | None = None,
+        threads: int = 1,
         guard: Guard | None = None,
         over_budget: Literal["refuse", "warn"] | None = None,
         reserve: int | str | None = None,
@@ -164,6 +167,8 @@ class ShmReplayBuffer(ReplayBuffer):
             self._channels_order = channels_order
         if Field(compress=compress).compress:
             self._compress = True
+        if (threads := BatchSpec("replay", 1, threads=threads).threads) > 1:
+            self._threads = threads
         self._over_budget = over_budget
         for name, value in zip(
             _ELASTIC_KEYWORDS, (min_capacity, max_bytes, cushion, on_low_memory), strict=True
@@ -406,7 +411,11 @@ class ShmReplayBuffer(ReplayBuffer):
 
     def _drawn(self, batch_size: int) -> Batch:
         draw = functools.partial(
-            self._replay.sample, n_step=self.n_steps, gamma=self.gamma, timeout=0
+            self._replay.sample,
+            n_step=self.n_steps,
+            gamma=self.gamma,
+            threads=self._threads,
+            timeout=0,
         )
         batch = draw(batch_size)
         if self._stack is None:
@@ -588,7 +597,8 @@ def _take_keywords(loaded: ShmReplayBuffer, model: Any) -> None:
         for name in ("handle_timeout_termination", "n_steps", "gamma"):
             if name in asked:
                 setattr(loaded, name, getattr(own, name))
-        for name in ("over_budget", "store_once", "mean_length", "compress", *_ELASTIC_KEYWORDS):
+        private = ("over_budget", "store_once", "mean_length", "compress", "threads")
+        for name in (*private, *_ELASTIC_KEYWORDS):
             if name in asked:
                 setattr(loaded, f"_{name}", getattr(own, f"_{name}"))
         if own._stack and not loaded._stack:

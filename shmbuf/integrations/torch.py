@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
@@ -22,7 +21,14 @@ from shmbuf import (
     WeightsSpec,
 )
 from shmbuf.adapter import leaves, local_state, nest, origin, slot_bytes
-from shmbuf.integrations._common import buffer_fields, quoted, sampling
+from shmbuf.integrations._common import (
+    ROW_NAMES,
+    buffer_fields,
+    draw,
+    draw_options,
+    quoted,
+    sampling,
+)
 from shmbuf.integrations._transfer import Transfers, address
 
 if TYPE_CHECKING:
@@ -46,10 +52,14 @@ _EXTRAS = ("weights", "discounts", "mask")
 class TensorBatch(dict[str, Any]):
     """Tensors by field, with the attributes of a `Batch`. Those that do not apply are None.
 
-    ``ids`` stay a NumPy array, ready for `Replay.update_priorities`. ``valid`` is a slot's.
+    ``ids``, ``step_ids`` and ``sources`` stay NumPy arrays, ready for `Replay.update_priorities`
+    and `Replay.update`. A NumPy mask such as ``sources == 0`` also indexes a tensor on any device.
+    ``valid`` is a slot's.
     """
 
     ids: NDArray[np.int64] | None = None
+    step_ids: NDArray[np.int64] | None = None
+    sources: NDArray[np.int64] | None = None
     weights: torch.Tensor | None = None
     discounts: torch.Tensor | None = None
     mask: torch.Tensor | None = None
@@ -67,7 +77,8 @@ class TensorBatch(dict[str, Any]):
 def _mapped(source: Mapping[str, Any], convert: Callable[[Any], Any]) -> TensorBatch:
     result = TensorBatch(nest((path, convert(value)) for path, value in leaves(source)))
     if isinstance(source, Batch | TensorBatch):
-        result.ids = source.ids
+        for name in ROW_NAMES:
+            setattr(result, name, getattr(source, name))
         for name in _EXTRAS:
             if (value := getattr(source, name)) is not None:
                 setattr(result, name, convert(value))
@@ -192,16 +203,20 @@ class TensorSteps(Iterator[list[TensorBatch]]):
         for start in range(0, len(step.whole.ids), self._batch_size):
             rows = slice(start, start + self._batch_size)
             minibatches.append(batch := _mapped(whole, operator.itemgetter(rows)))
-            batch.ids = step.whole.ids[rows]
+            for name in ROW_NAMES:
+                if (array := getattr(whole, name)) is not None:
+                    setattr(batch, name, array[rows])
         return minibatches
 
 
 class ReplayDataset(IterableDataset[TensorBatch]):
     """Batches from a replay buffer, without end. Give its DataLoader ``batch_size=None``.
 
-    The options are those of `BatchSpec`, and ``timeout`` is for each batch. Every worker joins as
-    a peer and draws rows of its own.
+    The options are those of `BatchSpec`, with the ``uniform`` of `Replay.sample`, and ``timeout``
+    is for each batch. Every worker joins as a peer and draws rows of its own.
     """
+
+    _uniform = False  # for an older pickle
 
     def __init__(
         self,
@@ -213,11 +228,16 @@ class ReplayDataset(IterableDataset[TensorBatch]):
         beta: float | None = None,
         length: int | None = None,
         burn_in: int = 0,
+        stride: int = 1,
+        full: bool = False,
+        fields: Sequence[str] | None = None,
+        uniform: bool = False,
+        threads: int = 1,
         timeout: float | None = None,
     ) -> None:
         if not isinstance(replay, Replay):
             raise SchemaError(f"expected arena.replay(), got {replay!r:.200}")
-        self._replay, self._timeout = replay, timeout
+        self._replay, self._timeout, self._uniform = replay, timeout, uniform
         self._how = sampling(
             replay.spec,
             batch_size,
@@ -226,20 +246,21 @@ class ReplayDataset(IterableDataset[TensorBatch]):
             beta=beta,
             length=length,
             burn_in=burn_in,
+            stride=stride,
+            full=full,
+            fields=fields,
+            uniform=uniform,
+            threads=threads,
         )
 
     def __iter__(self) -> Iterator[TensorBatch]:
         how, replay = self._how, self._replay
-        if how.length:
-            draw = functools.partial(
-                replay.sample_sequences, length=how.length, burn_in=how.burn_in
-            )
-        else:
-            draw = functools.partial(replay.sample, n_step=how.n_step, gamma=how.gamma)
-        draw = functools.partial(draw, how.batch_size, beta=how.beta, timeout=self._timeout)
+        options = {**draw_options(how, self._uniform), "timeout": self._timeout}
         fields = replay.spec.fields
         # Not a generator, which Timeout or PeerDied would end for good.
-        return iter(lambda: as_tensors(draw(), fields=fields), None)
+        return iter(
+            lambda: as_tensors(draw(replay, how.batch_size, **options), fields=fields), None
+        )
 
 
 def weights_spec(module: torch.nn.Module) -> WeightsSpec:

@@ -13,7 +13,7 @@ import itertools
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ from shmbuf.adapter import (
     origin,
     read_runs,
 )
-from shmbuf.integrations._common import sampling, warn_caller
+from shmbuf.integrations._common import draw, draw_options, sampling, warn_caller
 from shmbuf.integrations._row_stream import RunReader, add_run, records
 from shmbuf.integrations._torchrl_order import END_FLAGS, Timeline
 from shmbuf.integrations.torch import as_tensors
@@ -64,7 +64,7 @@ _CARRIED = "_shmbuf_rows"
 _ROWS_FILE = "rows.shmbuf"
 _POLL_SECONDS = 0.02
 # What TorchRL's buffers and losses leave in a TensorDict that passes through them.
-_BOOKKEEPING = ("index", "priority_weight", "steps_to_next_obs", "td_error")
+_BOOKKEEPING = ("index", "priority_weight", "step_ids", "steps_to_next_obs", "td_error")
 _MOST_DIRTY_BYTES = 32 << 20
 
 
@@ -231,7 +231,7 @@ def _wait_until_sampleable(
         elif len(replay) >= replay.spec.min_size:
             return True
         try:
-            replay.sample(1, timeout=pause)  # which is what tells of dead writers
+            replay.sample(1, uniform=True, timeout=pause)  # which is what tells of dead writers
         except Timeout:
             if deadline.expired:
                 return False
@@ -339,17 +339,24 @@ def _is_in(name: str, group: str | None) -> bool:
     return f"{name}/".startswith(f"{group}/")
 
 
-def _n_step_rows(spec: ReplaySpec, windows: Batch, gamma: float) -> tuple[Batch, Any]:
+def _end_flags(spec: ReplaySpec) -> list[str]:
+    paths = (path for path, _ in leaves(spec.fields))
+    return ["/".join(path) for path in paths if path[:-1] == ("next",) and path[-1] in END_FLAGS]
+
+
+def _n_step_rows(spec: ReplaySpec, windows: Batch, way: BatchSpec) -> tuple[Batch, Any]:
     """Sums each sequence up to its first end flag. All else under ``next`` is its last step's."""
     assert spec.episodes and windows.mask is not None
     episodes, real, rows = spec.episodes, windows.mask.copy(), []
     for path, array in leaves(windows):
         if path[:-1] == ("next",) and path[-1] in END_FLAGS and array.size == real.size:
             real[:, 1:] &= array.reshape(real.shape)[:, :-1].cumsum(1) == 0
-    steps, factors = real.sum(1), real * gamma ** np.arange(real.shape[1])
+    steps, factors = real.sum(1), real * way.gamma ** np.arange(real.shape[1])
     of_last = ("next", episodes.terminated, episodes.truncated, *(episodes.next_of or ()))
     for path, array in leaves(windows):
         name = "/".join(path)
+        if way.fields and not any(_is_in(name, group) for group in way.fields):
+            continue  # an end flag that was drawn only to end the sum
         if _is_in(name, episodes.reward):
             rows.append((path, np.einsum("bt,bt...->b...", factors, array).astype(array.dtype)))
         elif name.startswith("next_") or any(_is_in(name, group) for group in of_last):
@@ -371,8 +378,10 @@ def _warn_of_unnamed_flags(spec: ReplaySpec) -> None:
 
 
 class _Sampler(RandomSampler):  # type: ignore[misc]
-    def __init__(self, way: BatchSpec, timeout: float | None) -> None:
-        self.way, self._timeout = way, timeout
+    _uniform = False  # for an older pickle
+
+    def __init__(self, way: BatchSpec, uniform: bool, timeout: float | None) -> None:
+        self.way, self._uniform, self._timeout = way, uniform, timeout
         self.beta = way.beta
 
     def can_sample(self, storage: ShmStorage, batch_size: int) -> bool:
@@ -380,15 +389,15 @@ class _Sampler(RandomSampler):  # type: ignore[misc]
 
     def sample(self, storage: ShmStorage, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         way, replay = self.way, storage.replay
-        common: dict[str, Any] = {"beta": self.beta, "timeout": self._timeout}
+        options = draw_options(way, self._uniform) | {"beta": self.beta, "timeout": self._timeout}
         steps = None
-        if way.length:
-            batch = replay.sample_sequences(batch_size, way.length, burn_in=way.burn_in, **common)
-        elif way.n_step > 1 and _needs_whole_window(replay.spec):
-            windows = replay.sample_sequences(batch_size, way.n_step, **common)
-            batch, steps = _n_step_rows(replay.spec, windows, way.gamma)
+        if way.n_step > 1 and _needs_whole_window(replay.spec):
+            del options["n_step"], options["gamma"]
+            options["fields"] = way.fields and (*way.fields, *_end_flags(replay.spec))
+            windows = draw(replay, batch_size, length=way.n_step, **options)
+            batch, steps = _n_step_rows(replay.spec, windows, way)
         else:
-            batch = replay.sample(batch_size, n_step=way.n_step, gamma=way.gamma, **common)
+            batch = draw(replay, batch_size, **options)
         if way.n_step > 1 and 0 < way.gamma < 1 and batch.discounts is not None:
             # Value estimators raise gamma to this power, which changes neither 0 nor 1.
             exponents = np.log(np.maximum(batch.discounts, 1e-45), dtype=float) / math.log(
@@ -396,6 +405,8 @@ class _Sampler(RandomSampler):  # type: ignore[misc]
             )
             steps = np.rint(exponents).astype(np.int64)
         info = {"priority_weight": batch.weights, "mask": batch.mask, "steps_to_next_obs": steps}
+        if any(field.mutable for _, field in leaves(replay.spec.fields)):
+            info["step_ids"] = batch.step_ids
         tensors = {name: torch.from_numpy(a) for name, a in info.items() if a is not None}
         return storage._index_of(batch), tensors
 
@@ -413,9 +424,10 @@ class _Sampler(RandomSampler):  # type: ignore[misc]
 class ShmReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
     """A TensorDictReplayBuffer on a `ShmStorage` and a `ShmWriter`, sampled in shmbuf's ways.
 
-    The options from ``n_step`` to ``burn_in`` are those of `BatchSpec`, and ``sampler.beta`` can
-    be set, for annealing. ``timeout`` is how long pacing may hold a sample or an add back. The
-    other options are TorchRL's.
+    The options from ``n_step`` to ``threads`` are those of `Replay.sample` and
+    `Replay.sample_sequences`, and ``sampler.beta`` can be set, for annealing. Where a field is
+    mutable, slices have ``"step_ids"``, for `Replay.update`. ``timeout`` is how long pacing may
+    hold a sample or an add back. The other options are TorchRL's.
     """
 
     def __init__(
@@ -427,16 +439,32 @@ class ShmReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         beta: float | None = None,
         length: int | None = None,
         burn_in: int = 0,
+        stride: int = 1,
+        full: bool = False,
+        fields: Sequence[str] | None = None,
+        uniform: bool = False,
+        threads: int = 1,
         timeout: float | None = 0,
         **options: Any,
     ) -> None:
         storage = ShmStorage(replay)
         way = sampling(
-            replay.spec, 1, n_step=n_step, gamma=gamma, beta=beta, length=length, burn_in=burn_in
+            replay.spec,
+            1,
+            n_step=n_step,
+            gamma=gamma,
+            beta=beta,
+            length=length,
+            burn_in=burn_in,
+            stride=stride,
+            full=full,
+            fields=fields,
+            uniform=uniform,
+            threads=threads,
         )
         if length:
             _warn_of_unnamed_flags(replay.spec)
-        writer, sampler = ShmWriter(timeout=timeout), _Sampler(way, timeout)
+        writer, sampler = ShmWriter(timeout=timeout), _Sampler(way, uniform, timeout)
         super().__init__(storage=storage, writer=writer, sampler=sampler, **options)
 
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> Any:

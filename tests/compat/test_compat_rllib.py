@@ -90,6 +90,13 @@ def test_each_policys_absolute_td_errors_become_its_priorities(buffers):
     assert (priorities(buffers["a"]), priorities(buffers["b"])) == ({1: 2, 2: 3}, {1: 0.5, 2: 4})
 
 
+def test_a_mixed_batch_is_not_taken_for_one_buffers(buffers):
+    batch = buffers["a"].get([1, 2])
+    batch.sources, results = np.array([0, 1]), {"a": {"td_error": [2.0, 3.0]}}
+    with pytest.raises(shmbuf.SchemaError, match="mixes several replay buffers"):
+        rllib.update_priorities_in_replay_buffer(buffers["a"], {}, batch, results)
+
+
 class Padded(dict):
     zero_padded, max_seq_len = True, 3
 
@@ -150,6 +157,7 @@ def test_whole_episodes_or_sequences_are_drawn_until_there_are_enough_steps(epis
     batch = rllib.sample_min_n_steps_from_buffer(episodic["a"], 11, count_by_agent_steps=False)
     assert batch["t"].tolist() == [0, 1, 2, 3, 4] * 3
     batch = rllib.sample_min_n_steps_from_buffer(episodic["a"], 30, False, length=4)
+    assert np.array_equal(batch.step_ids >= 0, batch.mask)
     assert 30 <= batch.mask.sum() < 34
     assert batch["t"].shape == (len(batch.ids), 4)
     assert len(rllib.sample_min_n_steps_from_buffer(buffers["c"], 11, False).ids) == 11

@@ -35,6 +35,7 @@ SPECS = {
     "ranked": ReplaySpec(
         FIELDS, 100, writers=2, pooled=True, priority=Priority(alpha=1, epsilon=0)
     ),
+    "latent": ReplaySpec(FIELDS | {"seen": {"wide": Field(256, mutable=True)}}, 8, episodes=TIME),
     "spoiled": ReplaySpec(FIELDS, 100),
     "policy": WeightsSpec({"w": Field(50_000)}),
 }
@@ -156,6 +157,15 @@ def test_returns_and_sequences_come_with_their_discounts_and_masks(shared):
     assert (batch["x"] == (batch["x"][:, :1] + np.arange(3)) * batch.mask).all()
 
 
+def test_sequences_are_picked_strided_and_named_step_by_step(shared):
+    options = {"length": 4, "burn_in": 1, "stride": 5, "fields": ["x"], "threads": 2}
+    batch = next(shared[0].batches(4000, key="replay", **options))
+    assert list(batch) == ["x"] and not (batch["x"][:, 1] % 5).any() and not batch.mask.all()
+    x = batch["x"]
+    assert (batch.step_ids == np.where(batch.mask, x % SECOND * 8 + x // SECOND, -1)).all()
+    assert next(shared[0].batches(4000, key="replay", full=True, **options)).mask.all()
+
+
 def test_priorities_go_back_to_their_nodes(shared):
     pool, near, far = shared
     near.add([0, 1], "ranked")
@@ -165,6 +175,30 @@ def test_priorities_go_back_to_their_nodes(shared):
     pool.update_priorities(batch.ids, np.isin(batch["x"], [0, SECOND + 1]) * 1.0, key="ranked")
     batch = next(pool.batches(200, key="ranked"))
     assert set(batch["x"]) == {0, SECOND + 1} and batch.weights.max() == 1
+    batch = next(pool.batches(200, key="ranked", uniform=True))
+    assert set(batch["x"]) == {0, 1, SECOND, SECOND + 1} and batch.weights is None
+
+
+def test_updates_go_back_to_their_nodes(shared):
+    pool, near, far = shared
+    near.add(range(4), "latent")
+    ray.get(far.add.remote(range(SECOND, SECOND + 4), "latent"))
+    assert [shard.rows["latent"] for shard in pool.shards] == [4, 4]
+    batch = next(pool.batches(200, key="latent", length=2))
+    negated = {"seen": {"wide": -batch["seen"]["wide"]}}
+    for ids, values, message in (
+        (batch.step_ids, {"x": batch["x"]}, "mutable=True, which are 'seen/wide'"),
+        (batch.ids, negated, "shape"),
+        (batch.step_ids - 2, negated, "ids must come from"),
+    ):
+        with pytest.raises(shmbuf.SchemaError, match=message):
+            pool.update(ids, values, key="latent")
+    assert pool.update(batch.step_ids, negated, key="latent") == 0
+    later = next(pool.batches(200, key="latent"))
+    assert (-later["x"] == later["seen"]["wide"].T).all()
+    near.add(range(8), "latent")
+    late = pool.update(batch.step_ids, negated, key="latent")
+    assert late == (batch.mask & (batch["x"] < SECOND)).sum()
 
 
 def test_a_node_whose_rows_are_all_in_quarantine_is_reported_and_made_up_for(shared):

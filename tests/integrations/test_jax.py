@@ -66,6 +66,20 @@ def test_bfloat16_arrives_as_bfloat16_from_every_way_of_reading():
             assert batch["obs"]["half"].dtype == np.uint16
 
 
+def test_a_mixed_batch_keeps_its_sources_and_step_ids_of_64_bits():
+    spec = ReplaySpec(
+        FIELDS, 50, episodes=shmbuf.Episodes(reward=None, terminated=None, truncated=None)
+    )
+    batches = BatchSpec({"a": 0.5, "b": 0.5}, 4, length=2, full=True, fields=["obs/half"])
+    with shmbuf.allocate(None, {"a": spec, "b": spec, "batches": batches}) as arena:
+        arena.replay("a").add(numbered(range(50)))
+        arena.replay("b").add(numbered(range(50, 100)))
+        batch = as_arrays(next(arena.batches())[0])
+    assert batch.step_ids.dtype == np.int64 and batch["obs"]["half"].dtype == jax.numpy.bfloat16
+    numbers = jax.jit(lambda batch: batch.step_ids + 50 * batch.sources[:, None])(batch)
+    assert batch["obs"]["half"][..., 0].tolist() == numbers.tolist()
+
+
 def test_what_as_arrays_gives_outlasts_the_slot_and_has_its_dtypes(arena):
     kept = []
     for number in range(5):

@@ -347,3 +347,22 @@ def test_bad_calls_name_the_remedy():
     with pytest.raises(shmbuf.SchemaError, match=r"obs: expected shape \(1, 2\), got \(1, 3\)"):
         buffer.add(np.ones((1, 3)), np.ones((1, 2)), np.zeros(1), [0], [False], [{}])
     assert buffer.size() == 3
+
+
+def test_threads_reach_the_sample_and_a_pickle(monkeypatch):
+    buffer, asked, sample = (
+        ShmReplayBuffer(10, LINE, PUSH, "cpu", threads=2),
+        [],
+        shmbuf.Replay.sample,
+    )
+    buffer.add(np.zeros((1, 2)), np.ones((1, 2)), np.zeros((1, 1)), np.ones(1), np.zeros(1), [{}])
+
+    def spied(*arguments, **options):
+        asked.append(options["threads"])
+        return sample(*arguments, **options)
+
+    monkeypatch.setattr(shmbuf.Replay, "sample", spied)
+    assert pickle.loads(pickle.dumps(buffer)).sample(4).next_observations.eq(1).all()
+    assert asked == [2]
+    with pytest.raises(shmbuf.SchemaError, match="threads"):
+        ShmReplayBuffer(10, LINE, PUSH, "cpu", threads=0)

@@ -62,6 +62,45 @@ def filled(priority=None, pooled=False, **sampling):
     return arena
 
 
+@every_device
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_mixed_step_says_where_its_rows_are_from(device, copy):
+    episodes, shares = Episodes(truncated=None), {"online": 0.6, "demos": 0.4}
+    specs = {
+        "online": ReplaySpec(FIELDS, 100, episodes=episodes, priority=Priority()),
+        "demos": ReplaySpec(dict(reversed(FIELDS.items())), 100, episodes=episodes),
+        "batches": BatchSpec(shares, 5, 3, length=2, full=True, fields=["obs/bfloat16"]),
+    }
+    with shmbuf.allocate(None, specs) as arena:
+        arena.replay("online").add(numbered(range(50)))
+        arena.replay("demos").add(numbered(range(50, 100)))
+        steps = TensorSteps(arena.batches(timeout=60), device=device, copy=copy)
+        for batch in next(steps):
+            for moved in (batch, batch.to("cpu")):
+                assert list(moved) == ["obs"] and list(moved["obs"]) == ["bfloat16"]
+                assert moved.sources.tolist() == [0, 0, 0, 1, 1]
+                assert moved.weights[moved.sources == 1].tolist() == [1, 1]
+                assert_numbered(moved, moved.step_ids + 50 * moved.sources[:, None])
+        step_ids = batch.step_ids.tolist()
+        next(steps), next(steps)
+        assert batch.step_ids.tolist() == step_ids
+
+
+def test_a_dataset_takes_every_option_of_sampling():
+    with filled(Priority()) as arena:
+        arena.replay().update_priorities(np.arange(100), 1.0 * (np.arange(100) == 0))
+        options = {"length": 3, "stride": 4, "full": True, "fields": ["obs"], "threads": 2}
+        dataset = ReplayDataset(arena.replay(seed=0), 50, uniform=True, **options)
+        batch = next(iter(DataLoader(dataset, batch_size=None)))
+        assert list(batch) == ["obs"] and batch.weights is None and batch.mask.all()
+        assert set(batch.ids % 10) == {0, 4}
+        assert_numbered(batch, batch.step_ids)
+        with pytest.raises(SchemaError, match="no field 'ob'"):
+            ReplayDataset(arena.replay(), 50, fields=["ob"])
+        with pytest.raises(SchemaError, match="beta or uniform"):
+            ReplayDataset(arena.replay(), 50, beta=1, uniform=True)
+
+
 def publish(ring, number):
     with ring.write() as slot:
         for name, value in numbered(number).items():

@@ -399,3 +399,34 @@ def test_compressed_fields_give_the_same_rows_and_load_either_way():
         sample = buffers[0].sample(100)
         later = sample["observation"] + sample["steps_to_next_obs"].reshape(100, 1)
         assert sample["next", "observation"].equal(later)
+
+
+def test_slices_are_strided_full_and_picked():
+    with allocated(episodes=EPISODES, priority=Priority()) as arena:
+        arena.replay().add(rows(range(100)))
+        options = {"length": 3, "stride": 4, "full": True, "fields": ["observation"], "threads": 2}
+        data = ShmReplayBuffer(arena.replay(seed=0), uniform=True, **options).sample(50)
+        assert set(data.keys()) == {"observation", "index", "mask"} and data["mask"].all()
+        assert set((numbers(data)[:, 0] % 10).tolist()) == {0, 4}
+
+
+def test_picked_returns_still_stop_at_end_flags_that_were_not_picked():
+    episodes = Episodes(reward="next/reward", terminated=None, truncated=None)
+    with allocated(episodes=episodes) as arena:
+        arena.replay().add(rows(range(100)))
+        picked = ["observation", "next/reward"]
+        data = ShmReplayBuffer(arena.replay(seed=0), n_step=3, gamma=1, fields=picked).sample(200)
+        assert list(data["next"].keys()) == ["reward"]
+        assert (
+            data["next", "reward"][:, 0].tolist() == (10 - numbers(data) % 10).clamp(max=3).tolist()
+        )
+
+
+def test_slices_have_step_ids_where_a_field_is_mutable():
+    spec = ReplaySpec({**FIELDS, "latent": Field(mutable=True)}, 100, episodes=EPISODES)
+    with shmbuf.allocate(None, {"replay": spec}) as arena:
+        (replay := arena.replay(seed=0)).add({**rows(range(20)), "latent": np.zeros(20)})
+        buffer = ShmReplayBuffer(replay, length=4)
+        data = buffer.sample(200)
+        assert replay.update(data["step_ids"], {"latent": numbers(data) + 0.5}) == 0
+        assert buffer[:]["latent"].tolist() == [number + 0.5 for number in range(20)]
