@@ -68,8 +68,9 @@ static void copy_columns(struct reading *reading, struct pick *picks, size_t ind
     bool plain = request_is_plain(store, request), packed = plain && request->packed;
     bool n_step = request->n_step > 1, one_row = !n_step && !reading->borrows, sums_finite = true;
     size_t block = MIN(MAX(BLOCK_BYTES / size, 1), BLOCK_ROWS);
-    size_t ahead = MAX(AHEAD_BYTES / (size + CACHE_LINE), 1);
+    size_t ahead = MAX(AHEAD_BYTES / (size + CACHE_LINE), block), first_byte = reading->first_byte;
     size_t part_count = packed ? 1 : store->column_count;
+    size_t per_part = (block + part_count - 1) / part_count;
     const char *firsts[MOST_PICKS], *lasts[BLOCK_ROWS], *nexts[BLOCK_ROWS];
     struct stream streams[MOST_STREAMS];
     for (size_t i = 0; i < count; i++) {
@@ -77,18 +78,20 @@ static void copy_columns(struct reading *reading, struct pick *picks, size_t ind
     }
     for (size_t first = 0; first < count; first += block) {
         size_t rows = MIN(block, count - first), end = first + rows;
-        for (; prefetched < MIN(end + ahead, count); prefetched++) {
-            if (one_row) {
-                prefetch_row(firsts[prefetched] + reading->first_byte, size);
-            } else {
-                prefetch_steps(reading, &picks[prefetched], firsts[prefetched]);
-            }
-        }
         for (size_t i = 0; n_step && i < rows; i++) {
             lasts[i] = row_at(store, last_step(store, &picks[first + i]).cell);
         }
         for (size_t p = 0; p < part_count; p++) {
             const struct column *column = &store->columns[p];
+            /* A burst of prefetches stalls the core, so they are spread among the parts. */
+            size_t due = MIN(first + ahead + (p + 1) * per_part, MIN(end + ahead, count));
+            for (; prefetched < due; prefetched++) {
+                if (one_row) {
+                    prefetch_row(firsts[prefetched] + first_byte, size);
+                } else {
+                    prefetch_steps(reading, &picks[prefetched], firsts[prefetched]);
+                }
+            }
             if (!packed && !request->targets[p].data) {
                 continue;
             }
