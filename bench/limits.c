@@ -1,10 +1,14 @@
 /* Bare loops that move a benchmark's bytes, with no protocol, no check and no Python. Each times
  * itself, and leaves the seconds of each of its `calls` in `seconds`. */
+#include <linux/futex.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -170,4 +174,44 @@ void gather(struct job *job, uint64_t calls, double *seconds) {
         pthread_barrier_destroy(&other.done);
     }
     job->cursor = own.cursor;
+}
+
+/* A hand-over with nothing but a futex wake. Each side has a word, in a cache line of its own. */
+static void send_number(_Atomic uint32_t *word, uint32_t number) {
+    atomic_store(word, number);
+    syscall(SYS_futex, word, FUTEX_WAKE, 1, NULL, NULL, 0);
+}
+
+static void await_number(_Atomic uint32_t *word, uint32_t number) {
+    for (uint32_t seen; (seen = atomic_load(word)) != number;) {
+        syscall(SYS_futex, word, FUTEX_WAIT, seen, NULL, NULL, 0);
+    }
+}
+
+static int64_t monotonic_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+/* Sends numbers, each `pause_ns` after the echo of the last, and notes when each send began. */
+void ask(_Atomic uint32_t *out, _Atomic uint32_t *back, int64_t count, int64_t pause_ns,
+         int64_t *began) {
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t number = atomic_load(out) + 1;
+        for (int64_t until = monotonic_ns() + pause_ns; (began[i] = monotonic_ns()) < until;) {
+        }
+        send_number(out, number);
+        await_number(back, number);
+    }
+}
+
+/* Sends each number back, and notes when it had it in hand. */
+void echo(_Atomic uint32_t *out, _Atomic uint32_t *back, int64_t count, int64_t *arrived) {
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t number = atomic_load(back) + 1;
+        await_number(out, number);
+        arrived[i] = monotonic_ns();
+        send_number(back, number);
+    }
 }

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import mmap
 import os
 import shlex
 import subprocess
@@ -123,3 +124,24 @@ class Gather(_Loop):
         if (sizes := (store.shape, block.shape, threads)) not in _best_ways:
             _best_ways[sizes] = self.best_of(ways, max(1, min(50, (32 << 20) // block.nbytes)))
         self._set(_best_ways[sizes])
+
+
+class FutexPair:
+    """Two words that processes forked from now on hand numbers through, in loops of C."""
+
+    def __init__(self):
+        self._library = _library()
+        self._memory = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
+
+    def _stamps(self, function, count, *more):
+        stamps = np.empty(count, np.int64)
+        out, back = (ctypes.c_void_p(self._memory[at:].ctypes.data) for at in (0, 128))
+        numbers = map(ctypes.c_int64, (count, *more))
+        function(out, back, *numbers, ctypes.c_void_p(stamps.ctypes.data))
+        return stamps
+
+    def asker(self):
+        yield lambda count, pause: self._stamps(self._library.ask, count, round(pause * 1e9))
+
+    def echoer(self):
+        yield lambda count: self._stamps(self._library.echo, count)

@@ -8,10 +8,10 @@ import time
 import numpy as np
 import pytest
 
-from bench import channels
+from bench import channels, limits
 from bench.lines import Line
 from bench.report import quantity
-from bench.run import OURS
+from bench.run import LIMIT, OURS
 from bench.timing import Turn, spin
 from bench.workers import Worker
 
@@ -56,9 +56,9 @@ def echoer(out, back):
         yield echo
 
 
-def exchange(stack, out, back, count, pause):
-    asking = stack.enter_context(Worker(asker, out, back, core=0))
-    echoing = stack.enter_context(Worker(echoer, out, back, core=1))
+def exchange(stack, asks, echoes, count, pause, channel_pair=()):
+    asking = stack.enter_context(Worker(asks, *channel_pair, core=0))
+    echoing = stack.enter_context(Worker(echoes, *channel_pair, core=1))
 
     def play():
         echoing.tell(count)
@@ -83,7 +83,11 @@ def test_ring_hand_over(run, race, pause, count, when):
         }
         pairs |= {kind.name: (kind(stack), kind(stack)) for kind in run.available(channels.PEERS)}
         count = run.scaled(count, least=20)
-        times = race.times({n: exchange(stack, *pair, count, pause) for n, pair in pairs.items()})
+        turns = {n: exchange(stack, asker, echoer, count, pause, pair) for n, pair in pairs.items()}
+        if pause:  # back to back, a waiter that spins needs no wake-up
+            bare = limits.FutexPair()
+            turns[LIMIT] = exchange(stack, bare.asker, bare.echoer, count, pause)
+        times = race.times(turns)
     large = {OURS: times.pop(LARGE)}
     case = f"Ring hand-over {when}, slot of"
     race.record(

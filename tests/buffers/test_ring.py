@@ -117,6 +117,34 @@ def test_a_writer_can_set_the_version_once_it_has_the_slot():
         assert slot.version == 9
 
 
+@pytest.mark.parametrize("used_before", [False, True])
+def test_arguments_are_checked_alike_at_the_first_call_and_at_later_ones(used_before):
+    with ring_of() as arena:
+        ring = arena.ring()
+        if used_before:
+            put(ring, 0), take(ring)
+        put(arena.ring() if used_before else shmbuf.attach(arena.name).ring(), 1, version=5)
+        for wrong in (True, 1.5, "1", None, 1 << 63, -1 << 63):
+            with pytest.raises(shmbuf.SchemaError, match="min_version"):
+                ring.read(min_version=wrong)
+            with pytest.raises(shmbuf.SchemaError, match="version"):
+                ring.write(version=wrong)
+        with pytest.raises(shmbuf.SchemaError, match="version"):
+            ring.write(version=-1)
+        for wrong in (-1, float("nan"), "1", True):
+            with pytest.raises(shmbuf.SchemaError, match="timeout"):
+                ring.read(timeout=wrong)
+        for call in (ring.read, ring.write):
+            with pytest.raises(TypeError, match="no positional"):
+                call(1)
+            with pytest.raises(TypeError, match="'timeuot'"):
+                call(timeuot=1)
+        put(ring, 2, version=np.int64(6), timeout=np.float32(1))
+        assert take(ring, min_version=np.int64(6), timeout=float("inf")) == 2
+        put(ring, 3, version=np.uint8(7))
+        assert take(ring, min_version=np.int32(7), timeout=np.float32(1)) == 3
+
+
 def read_twice(ring):
     assert [take(ring, timeout=60), take(ring, timeout=60)] == [1, 2]
 

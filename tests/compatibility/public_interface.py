@@ -35,7 +35,9 @@ def arguments_of(function):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             arguments[parameter.kind.description] = {}
             continue
-        name = place if parameter.kind is parameter.POSITIONAL_ONLY else parameter.name
+        # A native method's self is positional only, and nobody passes self by name.
+        unnamed = parameter.kind is parameter.POSITIONAL_ONLY and parameter.name != "self"
+        name = place if unnamed else parameter.name
         arguments[name] = described = {}
         if parameter.kind is not parameter.KEYWORD_ONLY:
             described["place"] = place

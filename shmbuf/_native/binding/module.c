@@ -9,6 +9,7 @@
 #include "gauges_type.h"
 #include "intake.h"
 #include "lease_type.h"
+#include "ring_leaser_type.h"
 #include "ring_type.h"
 #include "store_type.h"
 #include "system_v.h"
@@ -82,8 +83,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &checklist_spec, &checklist_type) &&
         add_type(module, &store_spec, &store_type) &&
         add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, NULL) &&
-        add_type(module, &watch_spec, NULL) && add_type(module, &ring_spec, NULL) &&
-        add_type(module, &lease_spec, &lease_type)) {
+        add_type(module, &watch_spec, NULL) && add_type(module, &ring_spec, &ring_type) &&
+        add_type(module, &leaser_spec, NULL) && add_type(module, &lease_spec, &lease_type)) {
         return module;
     }
     Py_XDECREF(module);

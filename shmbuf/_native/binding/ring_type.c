@@ -2,7 +2,8 @@
 
 #include "checklist.h"
 #include "lease_type.h"
-#include "ring_object.h"
+
+PyTypeObject *ring_type;
 
 /* `fields` has an (offset, bytes for each env) for every field with the env axis. */
 static bool parse_env_fields(struct env_layout *layout, PyObject *fields, size_t slot_bytes) {
@@ -121,49 +122,35 @@ static bool lease_or_wait(Ring *self, bool writing, uint64_t version, double sec
     return !self->endpoint.closed && try_lease(self, writing, version, lease);
 }
 
-/* Arguments are (handle, views, version, seconds); `views` has each slot's fields. */
-static Lease *take_lease(Ring *self, PyObject *const *args, bool writing) {
-    uint64_t version = PyLong_AsUnsignedLongLong(args[2]);
-    double seconds = PyErr_Occurred() ? 0 : PyFloat_AsDouble(args[3]);
-    Lease *lease = PyErr_Occurred() ? NULL : (Lease *)PyType_GenericAlloc(self->slot_type, 0);
+static Lease *take_lease(Ring *self, const struct request *request, bool writing) {
+    Lease *lease = (Lease *)PyType_GenericAlloc(self->slot_type, 0);
     if (!lease) {
         return NULL;
     }
     if (!endpoint_is_usable(&self->endpoint) ||
-        !lease_or_wait(self, writing, version, seconds, &lease->lease)) {
+        !lease_or_wait(self, writing, request->version, request->seconds, &lease->lease)) {
         Py_DECREF(lease);
         return NULL;
     }
     self->leases++;
     lease->ring = (Ring *)Py_NewRef((PyObject *)self);
-    lease->handle = Py_NewRef(args[0]);
-    if (writing) {
-        lease->lease.label.version = version;
-    }
-    if (!(lease->fields = PySequence_GetItem(args[1], (Py_ssize_t)lease->lease.slot))) {
+    lease->handle = Py_NewRef(request->handle);
+    if (!(lease->fields = PySequence_GetItem(request->views, (Py_ssize_t)lease->lease.slot))) {
         Py_CLEAR(lease);
     }
     return lease;
 }
 
-static PyObject *lease_or_none(Lease *lease) {
-    return lease || PyErr_Occurred() ? (PyObject *)lease : Py_NewRef(Py_None);
-}
-
-/* (handle, views, version, seconds, writer_number, checked_peers) -> a lease, or None after one
- * wait at most. */
-static PyObject *ring_write(Ring *self, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 6)) {
-        return NULL;
-    }
-    uint64_t writer_number = PyLong_AsUnsignedLongLong(args[4]);
-    Lease *lease = endpoint_admits(&self->endpoint, &self->writing_due_ns, args[5] == Py_True)
-                       ? take_lease(self, args, true)
+Lease *ring_begin_write(Ring *self, const struct request *request, uint64_t writer_number,
+                        bool checked_peers) {
+    Lease *lease = endpoint_admits(&self->endpoint, &self->writing_due_ns, checked_peers)
+                       ? take_lease(self, request, true)
                        : NULL;
     if (lease) {
+        lease->lease.label.version = request->version;
         lease->lease.label.writer = writer_number;
     }
-    return lease_or_none(lease);
+    return lease;
 }
 
 static enum verdict scan_slot(Ring *self, const struct lease *seen) {
@@ -173,9 +160,8 @@ static enum verdict scan_slot(Ring *self, const struct lease *seen) {
     return verdict;
 }
 
-/* (handle, views, min_version, seconds) -> a lease, or None after one wait at most. */
-static PyObject *ring_read(Ring *self, PyObject *const *args, Py_ssize_t count) {
-    Lease *lease = has_arguments(count, 4) ? take_lease(self, args, false) : NULL;
+Lease *ring_begin_read(Ring *self, const struct request *request) {
+    Lease *lease = take_lease(self, request, false);
     if (lease) {
         lease->labelled = true;
         if (findings_wanted(self->ring.findings)) {
@@ -184,7 +170,33 @@ static PyObject *ring_read(Ring *self, PyObject *const *args, Py_ssize_t count) 
         }
         count_up(&self->ring.control[DELIVERED], !lease->bad);
     }
-    return lease_or_none(lease);
+    return lease;
+}
+
+static PyObject *lease_or_none(Lease *lease) {
+    return lease || PyErr_Occurred() ? (PyObject *)lease : Py_NewRef(Py_None);
+}
+
+/* (handle, views, version, seconds, writer_number, checked_peers) -> a lease, or None. */
+static PyObject *ring_write(Ring *self, PyObject *args) {
+    struct request request;
+    unsigned long long writer_number;
+    int checked_peers;
+    if (!PyArg_ParseTuple(args, "OOKdKp", &request.handle, &request.views, &request.version,
+                          &request.seconds, &writer_number, &checked_peers)) {
+        return NULL;
+    }
+    return lease_or_none(ring_begin_write(self, &request, writer_number, checked_peers));
+}
+
+/* (handle, views, min_version, seconds) -> a lease, or None. */
+static PyObject *ring_read(Ring *self, PyObject *args) {
+    struct request request;
+    if (!PyArg_ParseTuple(args, "OOKd", &request.handle, &request.views, &request.version,
+                          &request.seconds)) {
+        return NULL;
+    }
+    return lease_or_none(ring_begin_read(self, &request));
 }
 
 static bool has_slot(Ring *self, size_t index) {
@@ -237,9 +249,9 @@ static PyObject *ring_scan_slot(Ring *self, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    METHOD("write", ring_write, METH_FASTCALL), METHOD("read", ring_read, METH_FASTCALL),
-    METHOD("look", ring_look, METH_VARARGS),    METHOD("scan_slot", ring_scan_slot, METH_VARARGS),
-    METHOD("close", ring_close, METH_O),        {0},
+    METHOD("write", ring_write, METH_VARARGS), METHOD("read", ring_read, METH_VARARGS),
+    METHOD("look", ring_look, METH_VARARGS),   METHOD("scan_slot", ring_scan_slot, METH_VARARGS),
+    METHOD("close", ring_close, METH_O),       {0},
 };
 
 static PyType_Slot slots[] = {

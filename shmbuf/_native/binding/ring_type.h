@@ -1,6 +1,19 @@
 /* The Ring type. */
 #pragma once
 
-#include "python.h"
+#include "ring_object.h"
 
 extern PyType_Spec ring_spec;
+extern PyTypeObject *ring_type;
+
+struct request {
+    PyObject *handle;
+    PyObject *views;  /* each slot's fields */
+    uint64_t version; /* to write, or the least to read */
+    double seconds;
+};
+
+/* Both wait once at most. NULL without an exception means that there was no slot to be had. */
+Lease *ring_begin_write(Ring *self, const struct request *request, uint64_t writer_number,
+                        bool checked_peers);
+Lease *ring_begin_read(Ring *self, const struct request *request);

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shmbuf import _native
 from shmbuf.buffers.base import Handle
 from shmbuf.buffers.ring.slot import Slot
 from shmbuf.buffers.ring.state import RingState
 from shmbuf.format import words
-from shmbuf.peers.arena_ref import ArenaRef
 from shmbuf.peers.roles import PeerStatus
 from shmbuf.spec.specs import RingSpec
 from shmbuf.support.arguments import whole_number
@@ -20,15 +18,16 @@ _MAX_VERSION = (1 << 63) - 1
 _LEAST_BAD_STREAK = 8
 
 
-class Ring(Handle):
+class Ring(Handle, _native.Leaser):
     """A rollout ring, from `Arena.ring`."""
 
-    def __init__(self, ref: ArenaRef, key: str) -> None:
-        super().__init__(ref, key)
-        # What a call needs to go straight to the native ring, which refuses when it must not.
-        self._writing: tuple[_native.Ring[Slot], list[dict[str, Any]], int] | None = None
-        self._reading: tuple[_native.Ring[Slot], list[dict[str, Any]]] | None = None
-        self._bad_streak = 0  # over calls, since one bad rollout before a timeout proves nothing
+    if TYPE_CHECKING:
+
+        def write(self, *, version: int = 0, timeout: float | None = None) -> Slot:
+            """Leases a free slot, with old data in it. A clean exit from ``with`` publishes it."""
+
+        def read(self, *, min_version: int = 0, timeout: float | None = None) -> Slot:
+            """Leases the oldest rollout. Those with a version below ``min_version`` are dropped."""
 
     def _state(self) -> RingState:
         return RingState.of(self._ref.session(), self._key)
@@ -44,20 +43,12 @@ class Ring(Handle):
     def __bool__(self) -> bool:
         return True
 
-    def write(self, *, version: int = 0, timeout: float | None = None) -> Slot:
-        """Leases a free slot, with old data in it. A clean exit from ``with`` publishes it."""
-        if self._writing is not None and type(version) is int and 0 <= version <= _MAX_VERSION:
-            core, views, entry = self._writing
-            slot = core.write(self, views, version, 0.0, entry, False)
-            if slot is not None:
-                return slot
+    def _write(self, version: int, timeout: float | None) -> Slot:
+        """Does a `write` that the native call has declined: checks, looks at the peers, waits."""
         version, deadline = whole_number("version", version, 0, _MAX_VERSION), Deadline(timeout)
         state = self._state()
-        core, views, entry = self._writing = (
-            state.core,
-            state.views("writers"),
-            state.serve_as("writers"),
-        )
+        core, views, entry = state.core, state.views("writers"), state.serve_as("writers")
+        self._route_writes(core, views, entry)
         seconds = 0.0
         while True:
             state.session.check_owner()
@@ -71,25 +62,16 @@ class Ring(Handle):
                 )
             seconds = deadline.left
 
-    def read(self, *, min_version: int = 0, timeout: float | None = None) -> Slot:
-        """Leases the oldest rollout. Those with a version below ``min_version`` are dropped."""
-        started = time.monotonic()
-        slot: Slot | None = None
-        if type(min_version) is not int or not 0 <= min_version <= _MAX_VERSION:
-            least = whole_number("min_version", min_version, -_MAX_VERSION, _MAX_VERSION)
-            min_version = max(least, 0)
-        if self._reading is not None:
-            core, views = self._reading
-            slot = core.read(self, views, min_version, 1.0 if timeout is None else timeout)
-            if slot is not None and not slot._bad:
-                self._bad_streak = 0
-                return slot
-        return self._read_slow(slot, min_version, Deadline(timeout, started))
-
-    def _read_slow(self, slot: Slot | None, min_version: int, deadline: Deadline) -> Slot:
+    def _read(
+        self, slot: Slot | None, min_version: int, timeout: float | None, started: float
+    ) -> Slot:
+        """Goes on with a `read` for which the native call got no rollout, or a bad one."""
+        min_version = max(0, whole_number("min_version", min_version, -_MAX_VERSION, _MAX_VERSION))
+        deadline = Deadline(timeout, started)
         state = self._state()
         state.serve_as("readers")
-        core, views = self._reading = state.core, state.views("readers")
+        core, views = state.core, state.views("readers")
+        self._route_reads(core, views)
         while True:
             if slot is None:
                 slot = core.read(self, views, min_version, 0.0)
