@@ -57,7 +57,9 @@ class GuardSupervisor:
                     "PYTHONPATH": os.pathsep.join(search_path),
                     "OPENBLAS_NUM_THREADS": "1",
                 },
-                start_new_session=True,  # Ctrl-C is the owner's to act on
+                # Ctrl-C is the owner's to act on. A session of its own would undo the guard's low
+                # priority: Linux's autogroups share the processors equally among sessions.
+                process_group=0,
             )
         except OSError as error:
             _log.error("could not start the guard of arena %r: %s", address.name, error)

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import signal
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from guarded import dumps_in, guard_pid, judged, load
+from processes import eventually
 
 import shmbuf
 from shmbuf import Field, Guard, ReplaySpec
@@ -45,6 +47,14 @@ def test_it_waits_for_the_arena_and_leaves_with_the_last_peer():
             assert "halt" in run.stdout.readline()
             assert guard_pid(arena) == run.pid
         assert run.wait(30) == 0
+
+
+def test_the_owners_guard_is_spared_ctrl_c_and_gives_way_to_its_job():
+    with shmbuf.allocate("run", SPECS, guard=Guard()) as arena:
+        pid = guard_pid(arena)
+        assert os.getpgid(pid) == pid
+        assert os.getsid(pid) == os.getsid(0)  # niceness counts only within a session
+        eventually(lambda: os.getpriority(os.PRIO_PROCESS, pid) == min(19, os.nice(0) + 10))
 
 
 def test_a_second_guard_or_a_wrong_name_is_refused():
