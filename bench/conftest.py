@@ -11,7 +11,8 @@ RUN = pytest.StashKey[Run]()
 # The order of running, and so of the report's rows. Other files follow these.
 ORDER = (
     *("small_rows", "large_rows", "contention", "ring_hand_over"),
-    *("guard_cost", "replay_features", "pool", "elastic", "compression", "scaling", "startup"),
+    *("guard_cost", "replay_features", "pool", "elastic", "compression"),
+    *("inputs", "scaling", "growth", "startup"),
 )
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 
 import pytest
@@ -53,6 +54,12 @@ class Run:
         except shmbuf.BudgetExceeded:
             pytest.skip("too little memory, or too small a /dev/shm")
         return min(most, self.scaled(wanted // step) * step)
+
+
+def needs(function, parameter):
+    """Skips a case in a release that lacks the option, which `against_release` runs it in."""
+    missing = parameter not in inspect.signature(function).parameters
+    return pytest.mark.skipif(missing, reason=f"this release has no {parameter}=")
 
 
 def allocate(specs, *, huge_pages=True, **options):

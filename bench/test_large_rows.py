@@ -1,14 +1,16 @@
 """A humanoid's rows by the thousand, where the memory's speed is the limit."""
 
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
+import shmbuf
 from bench import turns
 from bench.lines import Line
 from bench.replays import CPPRB, LIBRARIES, PEERS, Shmbuf, opened, sized
-from bench.run import MEMCPY, OURS, SMALL_PAGES
+from bench.run import LIMIT, MEMCPY, OURS, SMALL_PAGES, needs
 from bench.timing import Turn, spin
 from bench.workloads import G1, g1_capacity, g1_specs
 
@@ -44,6 +46,22 @@ def test_g1_sample(run, race, buffers, one_core):
     race.record(Line.of(case, race.times(samples), faster=3, **HEADLINE, **size))
 
 
+@needs(shmbuf.Replay.sample, "threads")
+def test_g1_sample_with_threads(run, race, buffers):
+    ours, count = buffers[OURS], min(8192, buffers[OURS].capacity)
+    ways = {
+        OURS: (ours, lambda count: partial(ours.replay.sample, count, threads=2)),
+        "one thread": (ours, ours.sampler),
+    }
+    if bare := buffers.get(LIMIT):
+        ways[LIMIT] = bare, partial(bare.sampler, threads=2)
+    times = race.times(
+        {n: turns.sampling(race, OURS, b, count, 12, s) for n, (b, s) in ways.items()}
+    )
+    case, size = f"G1: sample {count:,} rows with threads=2", sized(buffers, g1_capacity(run))
+    race.record(Line.of(case, times, faster=1.5, **size))
+
+
 def test_g1_fill_slot(run, race, buffers, memory, one_core):
     count, fills = turns.Learner(buffers[OURS]).rows, {}
     for name, buffer in buffers.items():
@@ -72,7 +90,7 @@ def test_learner_wait(run, race, buffers, work, what):
 
     def learn():
         waits, started = [], time.perf_counter()
-        for _ in range(run.scaled(10, least=3)):
+        for _ in range(run.scaled(10 if run.full else 4, least=3)):
             asked = time.perf_counter()
             learner.take()
             waits.append(time.perf_counter() - asked)
