@@ -319,3 +319,33 @@ def test_top_blames_the_actors_of_any_source_that_starves():
 
         assert report().to_dict()["buffers"]["batches"]["sources"] == ("online", "demos")
         eventually(lambda: report().bottleneck.side == "actors")
+
+
+def test_what_is_written_back_by_source_shows_in_later_steps_and_exports():
+    fields = FIELDS | {"extra": Field(dtype="int64", mutable=True)}
+    online, demos = replay_spec(fields, pooled=True), replay_spec(fields, once=True)
+    with mixing(size=(400, 1), online=online, demos=demos, length=3) as (arena, batches):
+        batch, cursor = next(batches).whole, arena.replay("demos").cursor()
+        for number, key in enumerate(FIRSTS):
+            step_ids = batch.step_ids[batch.sources == number]
+            assert arena.replay(key).update(step_ids, {"extra": -step_ids - FIRSTS[key]}) == 0
+        later = list(itertools.islice(batches, 3))[-1].whole
+        assert np.array_equal(later["extra"], -later["obs"][..., 0])
+        assert next(arena.replay("demos").export())["extra"].max() == -1000
+        assert not list(arena.replay("demos").export(since=cursor))
+
+
+def test_two_learners_mix_by_one_set_of_priorities():
+    specs = {
+        "online": replay_spec(priority=Priority(epsilon=0, samplers=2)),
+        "demos": replay_spec(),
+        **dict.fromkeys(("first", "second"), BatchSpec(HALVES, 8)),
+    }
+    with shmbuf.allocate(None, specs) as arena, shmbuf.attach(arena.name) as other:
+        add(arena, "online"), add(arena, "demos")
+        (
+            next(arena.batches("first", timeout=30)),
+            next(batches := other.batches("second", timeout=30)),
+        )
+        arena.replay("online").update_priorities(np.arange(40), 1.0 * (np.arange(40) == 7))
+        assert list(itertools.islice(batches, 3))[-1].whole.ids[:4].tolist() == [7] * 4

@@ -14,7 +14,7 @@ from replay_kit import STEP_FIELDS, episodes, exported, one_replay, steps
 import shmbuf
 from shmbuf import Field, Guard, ReplaySpec, SchemaError
 from shmbuf.buffers.replay import cursor as cursors
-from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.buffers.replay.storage import ReplayStorage, Run
 from shmbuf.guard.settings import write_settings
 
 GOLDEN = Path(__file__).parent / "golden" / "cursor_v1.pkl"
@@ -131,20 +131,23 @@ def test_a_follower_accounts_for_every_row(storage, form, seed, tmp_path):
 
 @pytest.mark.parametrize("pooled", [False, True])
 @pytest.mark.parametrize("more", [30, 60, 130])
-@pytest.mark.parametrize("before", [False, True])
+@pytest.mark.parametrize("before", [(Run, "flags"), (ReplayStorage, "fetch"), (Run, "places")])
 def test_rows_overwritten_while_a_chunk_is_read_are_counted_once(pooled, more, before, monkeypatch):
     with one_replay(NUMBER, 100, pooled=pooled) as (_, replay):
-        follower, fetch = Follower(replay, replay.cursor()), ReplayStorage.fetch
+        follower, original = Follower(replay, replay.cursor()), getattr(*before)
         replay.add({"obs": np.arange(100)}, valid=np.arange(100) % 3 > 0)
 
         def overtaken(*arguments):
-            monkeypatch.setattr(ReplayStorage, "fetch", fetch)
-            batch = None if before else fetch(*arguments)
+            monkeypatch.setattr(*before, original)
             replay.add({"obs": np.arange(100, 100 + more)}, valid=np.arange(more) % 7 > 0)
-            return fetch(*arguments) if before else batch
+            return original(*arguments)
 
-        monkeypatch.setattr(ReplayStorage, "fetch", overtaken)
-        follower.read(chunk_rows=50), follower.read()
+        monkeypatch.setattr(*before, overtaken)
+        follower.read(1, chunk_rows=50)
+        (mark,) = pickle.loads(follower.saved)._marks
+        valid = np.concatenate([np.arange(100) % 3, np.arange(more) % 7]) > 0
+        assert len(follower.seen) + follower.missed == valid[: mark.position].sum()
+        follower.read()
         assert len(set(follower.seen)) == len(follower.seen) == replay.added - follower.missed
 
 
