@@ -3,6 +3,13 @@
 /* From here on malloc tends to hand back fresh pages, whose faults cost more than the copy. */
 #define BLOCK_REUSE_BYTES ((size_t)64 << 10)
 
+static void keep(PyObject *last_two[2], PyObject *array) {
+    PyObject *retired = last_two[1];
+    last_two[1] = last_two[0];
+    last_two[0] = Py_NewRef(array);
+    Py_XDECREF(retired);
+}
+
 /* A view's base is the block, so a block with no other reference is out of the caller's reach. */
 static PyObject *unused_block(struct form *form, size_t size, bool keep_other_sizes) {
     for (int i = 0; i < 2; i++) {
@@ -18,10 +25,7 @@ static PyObject *unused_block(struct form *form, size_t size, bool keep_other_si
     npy_intp length = (npy_intp)size;
     PyObject *block = PyArray_SimpleNew(1, &length, NPY_UINT8);
     if (block) {
-        PyObject *retired = form->blocks[1];
-        form->blocks[1] = form->blocks[0];
-        form->blocks[0] = Py_NewRef(block);
-        Py_XDECREF(retired);
+        keep(form->blocks, block);
     }
     return block;
 }
@@ -77,6 +81,24 @@ static PyObject *given_column(const struct form *form, const struct shape *shape
     return fits ? Py_NewRef(given) : NULL;
 }
 
+/* With no other reference, not even a weak one or a view, an array is out of the caller's reach. */
+static PyObject *small_column(struct form *form, const struct shape *shape, size_t size) {
+    for (int i = 0; i < 2; i++) {
+        PyArrayObject_fields *kept = (PyArrayObject_fields *)form->arrays[i];
+        PyObject *array;
+        if (kept && Py_REFCNT(form->arrays[i]) == 1 && !kept->weakreflist &&
+            kept->descr == form->dtype && kept->flags & NPY_ARRAY_OWNDATA &&
+            (array = given_column(form, shape, form->arrays[i]))) {
+            return array;
+        }
+    }
+    PyObject *array = new_column(form, shape, size, true);
+    if (array) {
+        keep(form->arrays, array);
+    }
+    return array;
+}
+
 /* A walk over the nodes. */
 struct building {
     const struct request *request;
@@ -92,10 +114,13 @@ static PyObject *build_column(Store *self, struct building *building, PyObject *
     size_t item = self->store.columns[index].size * self->store.columns[index].frames;
     struct shape shape;
     shape_of(self, index, request, &shape);
-    PyObject *array =
-        given ? given_column(&self->forms[index], &shape, given)
-              : new_column(&self->forms[index], &shape,
-                           item * request->count * steps_per_row(request), !request->ids);
+    struct form *form = &self->forms[index];
+    size_t size = item * request->count * steps_per_row(request);
+    bool is_sample = !request->ids;
+    PyObject *array = given ? given_column(form, &shape, given)
+                      : is_sample && size < BLOCK_REUSE_BYTES
+                          ? small_column(form, &shape, size)
+                          : new_column(form, &shape, size, is_sample);
     if (array) {
         building->targets[index] =
             (struct target){PyArray_DATA((PyArrayObject *)array), (ptrdiff_t)item};

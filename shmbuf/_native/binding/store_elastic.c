@@ -53,6 +53,7 @@ bool store_open_elastic(Store *self, Mapping *mapping, PyObject *regions, PyObje
                                           PEER_WORD_COUNT * sizeof(word)))) {
         return false;
     }
+    store->tree.has_holes = store->first_tree.has_holes = true;
     readers->peer_count = PEER_COUNT;
     readers->own_reads = find_own_reads(readers->peers, store->ticket);
     readers->probe_descriptor = mapping->descriptor;

@@ -15,6 +15,7 @@ struct form {
     bool stacked;
     /* Memory for large samples. Two, since a loop holds its last batch while it draws the next. */
     PyObject *blocks[2];
+    PyObject *arrays[2]; /* the last small ones, whose making costs as much as filling them */
 };
 
 /* A field, or a group of fields. */

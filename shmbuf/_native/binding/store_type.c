@@ -224,8 +224,10 @@ static void drop_memory(Store *self) {
     Py_CLEAR(self->endpoint.mapping);
     search_forget(&self->store);
     for (size_t c = 0; c < self->store.column_count; c++) {
-        Py_CLEAR(self->forms[c].blocks[0]);
-        Py_CLEAR(self->forms[c].blocks[1]);
+        for (int i = 0; i < 2; i++) {
+            Py_CLEAR(self->forms[c].blocks[i]);
+            Py_CLEAR(self->forms[c].arrays[i]);
+        }
     }
 }
 

@@ -45,6 +45,11 @@ static bool gives_up(struct drawing *drawing, uint64_t rows) {
            reading->effort->spent > EFFORT_MOST / 2;
 }
 
+/* Memory is the limit of a sample, so it is put to work while the rest are drawn. */
+static inline void prefetch_first_line(const struct reading *reading, size_t cell) {
+    prefetch_line(row_at(reading->store, cell) + reading->first_byte);
+}
+
 static inline void pick_uniform(const struct reading *reading, const uint64_t *rows_through,
                                 uint64_t *random, uint64_t total, struct pick *restrict pick) {
     const struct store *store = reading->store;
@@ -56,6 +61,7 @@ static inline void pick_uniform(const struct reading *reading, const uint64_t *r
     const struct view *view = &reading->views[lane];
     uint64_t position = view->span.end - (rows_through[lane] - rank);
     *pick = (struct pick){locate_from(store, view->oldest, position), .ahead = 1};
+    prefetch_first_line(reading, pick->row.cell);
 }
 
 /* `through` has the sum of the candidates' leaves up to each, or is NULL to draw uniformly. */
@@ -113,6 +119,11 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
         return DONE;
     }
     size_t made = 0;
+    const struct extent extent = extent_of(reading);
+    const struct view *views = reading->views;
+    /* With no effort to refund, a window that is plainly whole needs no more judging. */
+    bool quick =
+        resolve && !reading->request->whole_episodes && !request_is_choosy(reading->request);
     while (made < count && !searching) {
         /* All that are missing are drawn before any is judged, so that their flags arrive together.
          */
@@ -123,10 +134,13 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
             __builtin_prefetch(reading->store->flags + picks[i].row.cell);
         }
         for (; judged < count && !searching; judged++) {
-            if (fit_of(reading, &picks[judged], resolve) != ACCEPTED) {
+            struct pick *pick = &picks[judged];
+            if (!(quick && !reading->effort->spent &&
+                  window_resolve_by_flags(&extent, views[pick->row.lane].clean, pick)) &&
+                fit_of(reading, pick, resolve) != ACCEPTED) {
                 searching = gives_up(drawing, total);
             } else if (made++ != judged) {
-                picks[made - 1] = picks[judged];
+                picks[made - 1] = *pick;
             }
         }
         random_skip(&drawing->random, judged - first);
@@ -205,6 +219,7 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
         for (size_t i = 0; i < wanted && !searching; i++) {
             struct pick *pick = &picks[made];
             *pick = (struct pick){.ahead = 1};
+            prefetch_first_line(reading, cells[i]);
             leaves[made] = store->tree.levels[0][cells[i]];
             empty_rounds = leaves[made] > 0 ? 0 : empty_rounds;
             bool held = leaves[made] > 0 && priority_row(store, cells[i], &pick->row) &&

@@ -46,7 +46,7 @@ static inline struct row last_step(const struct store *store, const struct pick 
     return row_plus(store, pick->row, (pick->ahead - 1) * store->envs);
 }
 
-/* With one env, a small row's successors are in the lines that follow it. */
+/* A few steps of one env in small rows are few lines more than their first and last. */
 static inline void prefetch_steps(const struct reading *reading, const struct pick *pick,
                                   const char *first) {
     const struct store *store = reading->store;

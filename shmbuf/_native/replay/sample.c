@@ -84,17 +84,24 @@ static enum outcome outcome_of(const struct reading *reading, const struct pick 
     return CORRUPT;
 }
 
-/* Each lane's claim is read once, since every read takes its cache line from the writer. */
-static void keep_intact(struct reading *reading, const struct pick *picks, size_t count,
-                        bool *good) {
+/* Each lane's claim is read once, since every read takes its cache line from the writer. Returns
+ * whether all are good. */
+static bool keep_intact(struct reading *reading, const struct pick *picks, size_t count,
+                        bool *restrict good) {
     const struct store *store = reading->store;
     for (size_t lane = 0; lane < store->lane_count; lane++) {
         reading->views[lane].intact = lane_oldest_intact(&store->lanes[lane], store->lane_rows);
     }
+    const struct view *views = reading->views;
+    bool all_good = true;
     for (size_t i = 0; i < count; i++) {
-        good[i] &= window_start(store, &picks[i]) >= reading->views[picks[i].row.lane].intact &&
-                   window_kept_its_final(store, &picks[i]);
+        if (window_start(store, &picks[i]) < views[picks[i].row.lane].intact ||
+            !window_kept_its_final(store, &picks[i])) {
+            good[i] = false;
+        }
+        all_good &= good[i];
     }
+    return all_good;
 }
 
 static enum outcome redraw(struct drawing *drawing, struct pick *pick, float *leaf, size_t index) {
@@ -111,6 +118,19 @@ static enum outcome redraw(struct drawing *drawing, struct pick *pick, float *le
     return OVERTAKEN;
 }
 
+static void give_discounts(float *restrict discounts, double gamma, const struct pick *picks,
+                           size_t count) {
+    double discount = gamma;
+    for (size_t i = 0, steps = 1; i < count; i++) {
+        if (picks[i].ahead != steps) {
+            for (discount = gamma, steps = 1; steps < picks[i].ahead; steps++) {
+                discount *= gamma;
+            }
+        }
+        discounts[i] = (float)discount;
+    }
+}
+
 static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t count) {
     struct reading *reading = drawing->reading;
     const struct request *request = reading->request;
@@ -125,24 +145,24 @@ static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t c
     memset(good, true, count);
     gather_picks(reading, picks, index, count, good);
     CRASH_POINT("sample.copied");
-    keep_intact(reading, picks, count, good);
-    for (size_t i = 0; i < count; i++) {
+    bool settled = !reading->decoder;
+    settled &= keep_intact(reading, picks, count, good);
+    for (size_t i = 0; !settled && i < count; i++) {
         outcome = good[i] ? outcome_of(reading, &picks[i])
                           : redraw(drawing, &picks[i], &leaves[i], index + i);
         if (outcome != DONE) {
             return outcome;
         }
-        request->ids[index + i] = id_of(reading->store, picks[i].row);
+    }
+    int64_t *restrict ids = request->ids + index;
+    for (size_t i = 0; i < count; i++) {
+        ids[i] = id_of(reading->store, picks[i].row);
     }
     if (request->weights) {
         memcpy(request->weights + index, leaves, count * sizeof *leaves);
     }
-    for (size_t i = 0; request->discounts && i < count; i++) {
-        double discount = request->gamma;
-        for (size_t k = 1; k < picks[i].ahead; k++) {
-            discount *= request->gamma;
-        }
-        request->discounts[index + i] = (float)discount;
+    if (request->discounts) {
+        give_discounts(request->discounts + index, request->gamma, picks, count);
     }
     return DONE;
 }

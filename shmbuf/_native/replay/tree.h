@@ -11,6 +11,7 @@ struct tree {
     size_t depth;
     float *levels[MOST_LEVELS]; /* the leaves first; the last level is one group */
     size_t sizes[MOST_LEVELS];
+    bool has_holes; /* nodes that no leaf has been given under may have no memory */
 };
 
 /* Returns the number of nodes that it uses from `nodes` on. */

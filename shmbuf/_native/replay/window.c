@@ -38,7 +38,7 @@ static bool scan_is_clean(struct reading *reading, struct row row, bool has_verd
     return clean;
 }
 
-bool row_is_usable(struct reading *reading, struct row row, bool scan) {
+bool row_is_usable_by_its_marks(struct reading *reading, struct row row, bool scan) {
     struct store *store = reading->store;
     const struct view *view = &reading->views[row.lane];
     if (row.position < view->invalid_end && flags_at(store, row.cell) & ROW_INVALID) {

@@ -80,38 +80,70 @@ static inline bool request_is_choosy(const struct request *request) {
     return request->stride > 1 || request->full;
 }
 
+bool row_is_usable_by_its_marks(struct reading *reading, struct row row, bool scan);
+
 /* Whether the row is valid and not known to be bad. With `scan`, whether it is clean. */
-bool row_is_usable(struct reading *reading, struct row row, bool scan);
+static inline bool row_is_usable(struct reading *reading, struct row row, bool scan) {
+    const struct view *view = &reading->views[row.lane];
+    return (row.position >= view->invalid_end &&
+            (!reading->withholding ||
+             (row.position >= view->bad_end && row.position < view->scanned_end &&
+              !reading->store->final_bytes))) ||
+           row_is_usable_by_its_marks(reading, row, scan);
+}
 
 /* Fills in the pick's extent, or returns false if it cannot be sampled. */
 bool window_resolve_by_steps(struct reading *reading, struct pick *pick);
 
-/* The same. Most windows lie in one block and one episode, which a look at their flags shows. */
-static inline bool window_resolve(struct reading *reading, struct pick *pick) {
+/* The extent of a request's windows where nothing cuts them short. */
+struct extent {
+    const uint8_t *flags;
+    size_t envs, block_rows;
+    size_t before, after; /* the rows whose flags matter */
+    uint32_t behind, burn_in, ahead;
+};
+
+static inline struct extent extent_of(const struct reading *reading) {
     const struct store *store = reading->store;
     const struct request *request = reading->request;
-    const struct view *view = &reading->views[pick->row.lane];
     size_t behind = store->most_frames - 1 + request->burn_in;
     size_t ahead = request->length ? request->length : request->n_step;
-    size_t before = behind * store->envs, after = (ahead - !store->final_bytes) * store->envs;
-    if (pick->row.offset < before || after >= contiguous_rows(store, pick->row) ||
-        pick->row.position - before < view->clean.oldest ||
-        pick->row.position + after >= view->clean.end) {
-        return window_resolve_by_steps(reading, pick);
+    return (struct extent){store->flags,
+                           store->envs,
+                           store->block_rows,
+                           behind * store->envs,
+                           (ahead - !store->final_bytes) * store->envs,
+                           (uint32_t)behind,
+                           (uint32_t)request->burn_in,
+                           (uint32_t)ahead};
+}
+
+/* Most windows lie in one block and one episode, which a look at their flags shows. False says
+ * nothing about the pick. */
+static inline bool window_resolve_by_flags(const struct extent *extent, struct span clean,
+                                           struct pick *pick) {
+    struct row row = pick->row;
+    if (row.offset < extent->before || row.offset + extent->after >= extent->block_rows ||
+        row.position - extent->before < clean.oldest || row.position + extent->after >= clean.end) {
+        return false;
     }
-    uint8_t flags = 0;
-    for (size_t cell = pick->row.cell - before; !flags && cell <= pick->row.cell + after;
-         cell += store->envs) {
-        flags = flags_at(store, cell);
+    const uint8_t *flag = extent->flags + row.cell - extent->before;
+    for (size_t at = 0; at <= extent->before + extent->after; at += extent->envs) {
+        if (__atomic_load_n(flag + at, __ATOMIC_RELAXED)) {
+            return false;
+        }
     }
-    if (flags) {
-        return window_resolve_by_steps(reading, pick);
-    }
-    pick->behind = (uint32_t)behind;
-    pick->burn_in = (uint32_t)request->burn_in;
-    pick->ahead = (uint32_t)ahead;
+    pick->behind = extent->behind;
+    pick->burn_in = extent->burn_in;
+    pick->ahead = extent->ahead;
     pick->breaks = false;
     return true;
+}
+
+static inline bool window_resolve(struct reading *reading, struct pick *pick) {
+    struct extent extent = extent_of(reading);
+    return window_resolve_by_flags(&extent, reading->views[pick->row.lane].clean, pick) ||
+           window_resolve_by_steps(reading, pick);
 }
 
 enum episode { EPISODE_NONE, EPISODE_WHOLE, EPISODE_UNDECIDED };

@@ -123,9 +123,22 @@ static char *item_at(const struct reading *reading, size_t column, size_t item) 
 bool windows_sum_rewards(const struct reading *reading, size_t number, const struct pick *picks,
                          size_t index, size_t count) {
     const struct column *column = &reading->store->columns[number];
-    bool finite = true;
+    const struct store *store = reading->store;
+    const size_t step_bytes = store->envs * store->row_bytes;
+    const double gamma = reading->request->gamma;
+    bool finite = true, one_float = column->size == sizeof(float) && !column->mutable;
     for (const struct pick *pick = picks; pick < picks + count; pick++) {
         char *to = item_at(reading, number, index++);
+        if (one_float && pick->ahead > 1 &&
+            (pick->ahead - 1) * store->envs < contiguous_rows(store, pick->row)) {
+            const char *at = row_at(store, pick->row.cell) + column->offset;
+            double sum = 0, factor = 1;
+            for (size_t k = 0; k < pick->ahead; k++, at += step_bytes, factor *= gamma) {
+                sum += factor * load_real(at, sizeof(float));
+            }
+            finite &= store_real(to, sizeof(float), sum);
+            continue;
+        }
         if (pick->ahead == 1) {
             copy_one(to, stored_in_row(reading->store, column, pick->row).at, column->size);
             continue;

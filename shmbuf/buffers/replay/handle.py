@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,6 +45,7 @@ class Replay(Handle, _native.Adder):
         self._writer = None
         self._store: _native.Store | None = None
         self._make_batch: Callable[..., Batch] = Batch
+        self._last_size = 0  # of a sample that has passed every check
         self._ways: dict[tuple[Any, ...], Options] = {}  # the checked options, by those given
         # Where the rows of an exported chunk were rearranged: the first id, and each row's place.
         self._last_places: tuple[int, NDArray[np.intp]] | None = None
@@ -209,40 +210,49 @@ class Replay(Handle, _native.Adder):
         # One seed for each call, whichever path it takes, so that timing cannot change the draws.
         store, stream = self._store, self._seeds
         seed = next(stream)
-        arrays = out._fields if type(out) is Batch else out
         if store is not None:
+            arrays = out._fields if type(out) is Batch else out
             result = store.sample(batch_size, seed, options, beta, arrays, False)
-            if not isinstance(result, int):
+            if type(result) is tuple:
                 return self._make_batch(*result)
-            if result == _native.NEEDS_CONVERSION:
-                arrays = _checked_outputs(self._state(), out, batch_size, options)
-                result = store.sample(batch_size, seed, options, beta, arrays, False)
-                if not isinstance(result, int):
-                    return self._make_batch(*result)
-        deadline = Deadline(timeout)
-        state, batch_size = self._state(), whole_number("batch_size", batch_size)
-        beta = None if beta is None else real_number("beta", beta, 0, 1)
-        check_pacing(state.spec, batch_size)
-        if options.by_priority:
-            state.sampler.own_priorities()
-        if self._seeds is not stream:
-            seed = next(self._seeds)
-        native = state.storage.native
+        return self._sample_slowly(batch_size, (stream, seed), options, beta, out, timeout)
 
-        def attempt() -> tuple[Any, ...] | int:
+    def _sample_slowly(
+        self,
+        batch_size: int,
+        seeded: tuple[Iterator[int], int],
+        options: Options,
+        beta: float | None,
+        out: Mapping[str, Any] | None,
+        timeout: float | None,
+    ) -> Batch:
+        state, batch_size = self._state(), whole_number("batch_size", batch_size)
+        seed = seeded[1] if self._seeds is seeded[0] else next(self._seeds)
+        native, arrays = state.storage.native, out._fields if type(out) is Batch else out
+
+        def attempt(checked_peers: bool = True) -> tuple[Any, ...] | int:
             nonlocal arrays
-            result = native.sample(batch_size, seed, options, beta, arrays, True)
+            result = native.sample(batch_size, seed, options, beta, arrays, checked_peers)
             if result == _native.NEEDS_CONVERSION:
                 arrays = _checked_outputs(state, out, batch_size, options)
-                result = native.sample(batch_size, seed, options, beta, arrays, True)
+                result = native.sample(batch_size, seed, options, beta, arrays, checked_peers)
             return result
 
+        if self._last_size == batch_size and (
+            drawn := state.sampler.draw_at_once(attempt, batch_size)
+        ):
+            return self._make_batch(*drawn)
+        deadline = Deadline(timeout)
+        beta = None if beta is None else real_number("beta", beta, 0, 1)
+        check_pacing(state.spec, batch_size)
         if out is not None and not state.sampler.reached_min_size:
             arrays = _checked_outputs(state, out, batch_size, options)  # before any wait
+        if options.by_priority:
+            state.sampler.own_priorities()
         drawn = self._draw(state, attempt, batch_size, deadline, options)
         if paths := state.storage.bfloat16:
             self._make_batch = functools.partial(Batch, bfloat16=paths)
-        self._store = None if state.spec.pacing else native
+        self._store, self._last_size = None if state.spec.pacing else native, batch_size
         return self._make_batch(*drawn)
 
     def _options(self, way: tuple[Any, ...], beta: float | None) -> Options:

@@ -184,6 +184,19 @@ class Sampler:
             raise state.death_of("writers")
         return status
 
+    def draw_at_once(self, attempt: Callable[[bool], _Result | int], rows: int) -> _Result | None:
+        """One attempt, if neither pacing nor a look at the peers is due."""
+        pacer = self._pacer
+        if pacer and pacer.reader_wait_reason(rows, take_turns=True):
+            return None
+        if isinstance(result := attempt(False), int):
+            return None
+        if pacer:
+            self._state.wake("writers")
+            if pacer.leave_queue(served=True):
+                self._state.wake("readers")
+        return result
+
     def draw(
         self,
         attempt: Callable[[], _Result | int],
