@@ -30,16 +30,18 @@ static void copy_frames(const struct reading *reading, const struct column *colu
                         const struct step *step, size_t frames, char *to) {
     const struct store *store = reading->store;
     struct row row = step->row;
-    for (size_t age = 0; age < frames; age++) {
-        char *frame = to + (frames - 1 - age) * column->size;
+    for (size_t age = 1; age < frames && age <= step->behind; age++) {
+        row = step_before(store, row);
+    }
+    for (size_t age = frames; age--; to += column->size) {
         if (age > step->behind && store->pad_with_zeros) {
-            memset(frame, 0, column->size);
+            memset(to, 0, column->size);
             continue;
         }
+        read_value(reading->decoder, store, stored_in_row(store, column, row), to);
         if (age > 0 && age <= step->behind) {
-            row = step_before(store, row);
+            row = step_after(store, row);
         }
-        read_value(reading->decoder, store, stored_in_row(store, column, row), frame);
     }
 }
 
