@@ -62,7 +62,8 @@ class Footprint:
         self.layout: Layout = layout_of(specs, backing=usage.backing, room_bytes=usage.room_bytes)
         self.usage = usage
         needs = [needs_of(spec, specs) for spec in specs.values()]
-        self.processes = usage.processes or 1 + max(1, *(each.writers for each in needs))
+        self._learners = max(each.learners for each in needs)
+        self.processes = usage.processes or self._learners + max(1, *(n.writers for n in needs))
         self.file_bytes = round_up(self.layout.least_bytes, mmap.PAGESIZE)
         attached = self.processes + usage.guard
         staging = sum(map(self._staging_bytes, needs))
@@ -142,8 +143,8 @@ class Footprint:
 
     def _copies(self, limit: Limit) -> int:
         """Returns how often the limit counts the arena. A sum of RSS does so for each reader."""
-        if limit.name == RSS_SUM:  # the learner, the guard, and the writers between them
-            return min(2, self.processes) + self.usage.guard
+        if limit.name == RSS_SUM:  # each learner, the guard, and the writers between them
+            return min(self._learners + 1, self.processes) + self.usage.guard
         return self.processes + self.usage.guard if limit.name == RSS_SUM_AT_WORST else 1
 
     def estimated(self, limit: Limit) -> int:

@@ -218,7 +218,7 @@ def plan(
 ) -> Plan:
     """Reads the limits and judges the specs. Nothing is allocated.
 
-    ``processes`` will attach, by default the writers and one learner, and ``reserve`` is what
+    ``processes`` will attach, by default the writers and the learners, and ``reserve`` is what
     their heaps will still grow by. Left out, it is estimated, which can warn and never refuses.
     ``memory_limit`` and ``shm_size`` declare caps that the kernel does not show. With ``elsewhere``
     they describe another machine, and this one is not read. ``backing`` is that of `allocate`.

@@ -41,7 +41,7 @@ _STOCK_COUNTS = {
     "steps_per_env": "appo: steps in a rollout.",
     "num_slots": "appo: slots in the ring.  [default: 4]",
 }
-_STOCK_FLAGS = ("store_once", "pooled", "priority", "max_bytes")
+_STOCK_FLAGS = ("store_once", "pooled", "priority", "samplers", "max_bytes")
 _STOCK_DEFAULTS = {"critic_dim": 0, "updates_per_step": 1}
 _FOR_THE_MINIMUM = (
     "Settings are for an elastic buffer's minimum. Give the job as much more as it should grow by."
@@ -89,8 +89,9 @@ def _stock_options(function: _Command) -> _Command:
 @click.option("--store-once", is_flag=True, default=None, help="offpolicy: no copy of next_obs.")
 @click.option("--pooled", is_flag=True, default=None, help="offpolicy: writers share the rows.")
 @click.option("--priority", is_flag=True, default=None, help="offpolicy: prioritized replay.")
+@_typed("samplers", "N", parse_count, "offpolicy: learners that share one set of priorities.")
 @_typed("max_bytes", "SIZE", parse_size, "offpolicy: makes it elastic, and no larger than this.")
-@_typed("processes", "N", parse_count, "Processes that attach.  [default: the writers and one]")
+@_typed("processes", "N", parse_count, "Processes that attach.  [default: writers and learners]")
 @_typed("reserve", "SIZE", parse_size, "What their heaps will grow by.  [default: an estimate]")
 @click.option("--guard/--no-guard", default=None, help="Count a guard process.")
 @click.option(
@@ -190,7 +191,8 @@ def _described(source: str, stock: dict[str, Any], largest: str | None) -> SpecF
 
 def _stock_specs(name: str, given: dict[str, Any], largest: str | None) -> Specs:
     parameters = inspect.signature(STOCK_LAYOUTS[name]).parameters
-    if foreign := [_flag_name(option) for option in given if option not in parameters]:
+    taken = {*parameters, *(["samplers"] if "priority" in parameters else [])}
+    if foreign := [_flag_name(option) for option in given if option not in taken]:
         raise click.UsageError(f"{name} takes no {', '.join(foreign)}")
     defaults = dict(_STOCK_DEFAULTS)
     # What is being searched for need not be given.
@@ -199,8 +201,8 @@ def _stock_specs(name: str, given: dict[str, Any], largest: str | None) -> Specs
     elif largest == "envs":
         defaults["num_envs"] = given.get("writers", 1)
     arguments: dict[str, Any] = {k: v for k, v in defaults.items() if k in parameters} | given
-    if arguments.get("priority"):
-        arguments["priority"] = Priority()
+    if (samplers := arguments.pop("samplers", None)) or arguments.get("priority"):
+        arguments["priority"] = Priority(samplers=samplers or 1)
     required = [
         key for key, parameter in parameters.items() if parameter.default is parameter.empty
     ]

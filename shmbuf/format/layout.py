@@ -358,6 +358,7 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
         private_to="writers",
         record_bytes=saved * _saving_bytes_per_row(form),
         geometry=geometry,
+        learners=max(1, samplers_of(spec)),
     )
 
 

@@ -30,6 +30,7 @@ class Needs(NamedTuple):
     private_to: Literal["one", "writers", "readers"] = "one"  # who holds those
     record_bytes: int = 0  # the most that saving holds at once
     geometry: Geometry | None = None
+    learners: int = 1  # processes
 
 
 def place(sizes: Mapping[str, int], start: int = 0) -> tuple[dict[str, Region], int]:

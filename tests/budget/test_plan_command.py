@@ -127,6 +127,13 @@ def test_a_file_takes_the_learners_options(saved):
     }
 
 
+def test_each_sampler_counts_as_a_process_with_a_tree():
+    specs = shmbuf.offpolicy(2048, 99, 98, 29, 101, 8192, 8, priority=Priority(samplers=4))
+    planned = report(f"{OFFPOLICY} --replay-buffer-n 99 --samplers 4 {ROOMY}")
+    assert planned["segment_bytes"] == shmbuf.plan(specs).segment_bytes
+    assert shmbuf.plan(specs).memory_bytes == shmbuf.plan(specs, processes=5).memory_bytes
+
+
 def test_the_pooled_flag_plans_a_pool():
     pooled = shmbuf.offpolicy(2048, 999, 98, 29, 101, 8192, 8, writers=8, pooled=True)
     job = f"{OFFPOLICY} --replay-buffer-n 999 --writers 8 {ROOMY}"
