@@ -39,8 +39,16 @@ bool encoder_init(struct encoder *encoder, const struct store *store) {
     }
     encoder->series = calloc(count * store->envs, sizeof *encoder->series);
     char *next = encoder->memory = malloc(3 * (step_bytes + store->largest_compressed));
-    if (!next || !encoder->series) {
+    encoder->borrowers = calloc(store->column_count, sizeof *encoder->borrowers);
+    if (!next || !encoder->series || !encoder->borrowers) {
         return false;
+    }
+    for (size_t c = 0; c < store->column_count; c++) {
+        const struct column *column = &store->columns[c];
+        if (column->role == ROLE_NEXT && column->source != c) {
+            encoder->borrowers[c] = encoder->borrowers[column->source];
+            encoder->borrowers[column->source] = column;
+        }
     }
     for (size_t i = 0; i < 3; i++, next += store->largest_compressed) {
         encoder->scratch[i] = next;
@@ -59,6 +67,7 @@ bool encoder_init(struct encoder *encoder, const struct store *store) {
 void encoder_free(struct encoder *encoder) {
     free(encoder->series);
     free(encoder->memory);
+    free(encoder->borrowers);
 }
 
 static bool is_paused(struct pause *pause) {
@@ -191,14 +200,13 @@ static uint64_t put_entry(struct store *store, struct log_place *place, struct e
     return offset;
 }
 
-static uint64_t failed_checks(const struct store *store, const struct column *column,
-                              const char *value) {
+/* A row's value is also the next value of the row before, and so has that column's checks too. */
+static uint64_t failed_checks(const struct encoder *encoder, const struct store *store,
+                              const struct column *column, const char *value) {
     uint64_t bits = 0;
-    for (const struct column *other = store->columns; other < store->columns + store->column_count;
-         other++) {
-        bool applies = other == column ||
-                       (other->role == ROLE_NEXT && &store->columns[other->source] == column);
-        if (applies && other->value_checks && !checklist_passes(other->value_checks, value)) {
+    for (const struct column *other = column; other;
+         other = column->role == ROLE_NEXT ? NULL : encoder->borrowers[other - store->columns]) {
+        if (other->value_checks && !checklist_passes(other->value_checks, value)) {
             bits |= UINT64_C(1) << (REFERENCE_OFFSET_BITS + other->check_bit);
         }
     }
@@ -235,6 +243,6 @@ bool encode_value(struct encoder *encoder, struct store *store, struct grower *g
         series->key_offset = offset;
         series->key_tenancy = place.tenancy;
     }
-    *reference = offset | failed_checks(store, column, value);
+    *reference = offset | failed_checks(encoder, store, column, value);
     return true;
 }

@@ -27,6 +27,8 @@ struct series {
 struct encoder {
     struct series *series; /* by column and env */
     char *memory, *scratch[3];
+    /* By column, a chain from it through the columns that borrow its values. NULL ends it. */
+    const struct column **borrowers;
 };
 
 bool encoder_init(struct encoder *encoder, const struct store *store);
