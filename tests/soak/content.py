@@ -59,9 +59,6 @@ for _key, _like in (("elastic", "plain"), ("elastic_windows", "windows")):
         capacity=3 * POOL_ROWS,
         min_capacity=POOL_ROWS // 4,
     )
-ELASTIC = ("elastic", "elastic_windows")
-POOLS = ("pool", "pooled_windows", *ELASTIC)
-REPLAYS = [key for key, spec in SPECS.items() if isinstance(spec, ReplaySpec)]
 
 # About as many finals as a pool's rows need, so that each kind of eviction comes first in turn.
 _usual_finals = geometry._finals
@@ -78,9 +75,9 @@ POISONED, INVALID, ENDS = _draws[0] < 1 / 256, _draws[1] < 1 / 64, _draws[2] < 1
 BREAKS = (_draws[3] < 1 / 16) & ~ENDS
 _BACKGROUNDS = np.random.default_rng(1).integers(1, 1 << 62, (7, BALLAST))
 _LAST = ENDS | BREAKS
-_OBS = np.where(POISONED, np.nan, np.arange(_TAGS)).astype(np.float32)
-_NEXT_OBS = np.where(_LAST, -np.roll(_OBS, 1) - 1, np.roll(_OBS, -STEP))
-_CLEAN = np.isfinite(_OBS) & np.isfinite(_NEXT_OBS)
+OBS = np.where(POISONED, np.nan, np.arange(_TAGS)).astype(np.float32)
+_NEXT_OBS = np.where(_LAST, -np.roll(OBS, 1) - 1, np.roll(OBS, -STEP))
+_CLEAN = np.isfinite(OBS) & np.isfinite(_NEXT_OBS)
 
 
 def tags_of(ids):
@@ -91,7 +88,7 @@ def ids_of(lane, start, stop):
     return np.arange(start, stop) * LANES + lane
 
 
-def _differ(values, expected):
+def differ(values, expected):
     """By their bits, since an arena that is restored without a guard gives NaNs as written."""
     return values.view(np.int32) != expected.view(np.int32)
 
@@ -100,36 +97,36 @@ def plain_rows(ids):
     tags = tags_of(ids)
     obs = np.empty((len(ids), 6), np.float32)
     obs[:] = tags[:, None]
-    obs[:, 3] = _OBS[tags]
+    obs[:, 3] = OBS[tags]
     return {"id": ids, "obs": obs, "reward": tags.astype(np.float32)}
 
 
 def window_rows(ids):
     tags = tags_of(ids)
     return {
-        "obs": _OBS[tags],
+        "obs": OBS[tags],
         "next_obs": _NEXT_OBS[tags],
         "reward": tags.astype(np.float32),
         "terminated": ENDS[tags],
     }
 
 
-def _ballast(ids):
+def ballast(ids):
     """A background that changes now and then, and the id."""
-    ballast = _BACKGROUNDS[ids // 512 % len(_BACKGROUNDS)]
-    ballast[:, -1] = ids
-    return ballast
+    values = _BACKGROUNDS[ids // 512 % len(_BACKGROUNDS)]
+    values[:, -1] = ids
+    return values
 
 
 def with_ballast(rows):
     def make(ids):
-        return {**rows(ids), "ballast": _ballast(ids)}
+        return {**rows(ids), "ballast": ballast(ids)}
 
     return make
 
 
 def _wrong_ballast(fields, ids):
-    return (fields["ballast"] != _ballast(ids)).any(axis=1) if "ballast" in fields else False
+    return (fields["ballast"] != ballast(ids)).any(axis=1) if "ballast" in fields else False
 
 
 def due_plain_rows(ids):
@@ -150,7 +147,7 @@ def wrong_plain_rows(batch):
     value = tags.astype(np.float32)
     wrong = (batch["id"] != batch.ids) | (batch["reward"] != value) | INVALID[tags]
     for index, column in enumerate(batch["obs"].T):
-        wrong |= _differ(column, _OBS[tags] if index == 3 else value)
+        wrong |= differ(column, OBS[tags] if index == 3 else value)
     return wrong | _wrong_ballast(batch, batch.ids)
 
 
@@ -167,17 +164,17 @@ def _wrong_windows(fields, ids, steps):
         wrong = wrong | (k < steps) & INVALID[tags] | (k < steps - 1) & _LAST[tags]
     last = ids + (steps - 1) * STEP
     wrong |= (fields["reward"] != reward) | (fields["terminated"] != ENDS[tags_of(last)])
-    wrong |= _differ(fields["next_obs"][:, -1], _NEXT_OBS[tags_of(last)])
+    wrong |= differ(fields["next_obs"][:, -1], _NEXT_OBS[tags_of(last)])
     wrong |= _wrong_frames(fields["obs"], ids) | _wrong_frames(fields["next_obs"][:, :-1], last)
     return wrong | _wrong_ballast(fields, ids)
 
 
 def _wrong_frames(frames, ids):
     """A new writer starts a new episode wherever it takes over, so any frame may be padding."""
-    wrong = _differ(frames[:, -1], _OBS[tags_of(ids)])
+    wrong = differ(frames[:, -1], OBS[tags_of(ids)])
     for age in range(1, frames.shape[1]):
         tags, frame = tags_of(ids - age * STEP), frames[:, -1 - age]
-        wrong |= _differ(frame, frames[:, -age]) & (_differ(frame, _OBS[tags]) | _LAST[tags])
+        wrong |= differ(frame, frames[:, -age]) & (differ(frame, OBS[tags]) | _LAST[tags])
     return wrong
 
 

@@ -13,12 +13,12 @@ import numpy as np
 from elastic_kit import UNBOUNDED, let_grow, vise
 
 import shmbuf
+from shmbuf.spec.specs import is_elastic
 
 ARENA = "soak"
-TIMEOUT = 0.05
 VIOLATIONS = (
     *("torn", "wrong_sequences", "wrong_in_snapshots", "lost", "out_of_order", "out_of_pace"),
-    *("bad_values", "errors"),
+    *("bad_values", "undone_updates", "wrong_priorities", "wrong_shares", "errors"),
 )
 CHECKED = (
     "rows",
@@ -30,8 +30,12 @@ CHECKED = (
     "breaks",
     "snapshots",
     "given_back",
+    "updates",
+    "priorities",
+    "exported",
+    "masked",
 )
-_MOST_ADDED = 200
+MOST_ADDED = 200
 _PACED_BATCH_SIZES = (64, 1024)
 
 
@@ -48,6 +52,9 @@ class Tally(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("calls", "successes", "poisoned", "guard_pid")),
         *((name, ctypes.c_int64) for name in ("attempts", "acknowledged", "in_read", "in_save")),
         *((name, ctypes.c_int64 * 2) for name in ("last_attempt", "last_acknowledged", "excused")),
+        ("marks", ctypes.c_int64 * 2048),
+        *((name, ctypes.c_int64) for name in ("granted", "order")),  # see aim.py
+        ("seconds", ctypes.c_double * 16),
     ]
 
 
@@ -57,20 +64,31 @@ class Role:
     is_slow = False  # so that only some rounds wait for it
     lease = None
 
-    def __init__(self, number, tallies, random, scratch):
-        self.number, self.random, self.scratch = number, random, scratch
-        self.tallies, self.tally = tallies, tallies[type(self)][number]
+    @classmethod
+    def partners(cls, combination):
+        return cls.waits_for
+
+    def __init__(self, number, stage, random, call):
+        """A call that goes through ``call`` is one that faults can be aimed at."""
+        self.number, self.stage, self.random, self.call = number, stage, random, call
+        self.scratch, self.combination, self.timeout = (
+            stage.scratch,
+            stage.combination,
+            stage.timeout,
+        )
+        self.tallies, self.tally = stage.tallies, stage.tallies[type(self)][number]
+        self.quarantine = stage.combination.guard == "quarantine"
         self.arena = self.join()
         self.prepare()
 
     def join(self):
-        return shmbuf.attach(ARENA, timeout=TIMEOUT)
+        return shmbuf.attach(ARENA, timeout=self.timeout)
 
     def prepare(self):
         pass
 
     def count_faults(self, wrong, *arrays):
-        bad = sum(np.count_nonzero(~np.isfinite(array)) for array in arrays)
+        bad = self.quarantine and sum(np.count_nonzero(~np.isfinite(array)) for array in arrays)
         self.tally.bad_values += bad
         self.tally.torn += max(0, np.count_nonzero(wrong) - bad)
 
@@ -83,23 +101,32 @@ class Role:
 
 
 class Owner(Role):
+    stepped = False  # whether its watch looks only when told to
+
     def join(self):
         self.stack = contextlib.ExitStack()
-        self.limit = self.stack.enter_context(vise(self.scratch))
-        guard = shmbuf.Guard(mode="quarantine", dump_dir=self.scratch, history=4)
+        self.limit = self.stack.enter_context(vise(self.scratch, stepped=self.stepped))
+        self.elastic = [key for key, spec in self.stage.specs.items() if is_elastic(spec)]
+        mode = self.combination.guard
         return shmbuf.allocate(
-            ARENA, content.SPECS, guard=guard, keep=True, if_exists="adopt", cushion=0
+            ARENA,
+            self.stage.specs,
+            guard=mode and shmbuf.Guard(mode=mode, dump_dir=self.scratch, history=4),
+            backing=self.combination.backing,
+            keep=True,
+            if_exists="adopt",
+            cushion=0,
         )
 
     def step(self):
         guards = [peer.pid for peer in self.arena.peers() if peer.guard and peer.alive]
         self.tally.guard_pid = guards[0] if guards else 0
         stats = self.arena.stats()
-        self.tally.given_back = sum(stats[key].given_back_bytes for key in content.ELASTIC) >> 20
+        self.tally.given_back = sum(stats[key].given_back_bytes for key in self.elastic) >> 20
         self.limit.set(self.random.choice((0, 3 << 19, 5 << 19, UNBOUNDED, UNBOUNDED)))
         for _ in range(6):
             time.sleep(0.005)
-            for key in content.ELASTIC:
+            for key in self.elastic:
                 let_grow(self.arena.replay(key))
 
 
@@ -118,7 +145,7 @@ class PlainWriter(Role):
             self.unbroken_from = end
         if self.steps % self.audit_every == 0:
             self.audit(end)
-        count = self.envs * self.random.randint(1, _MOST_ADDED // self.envs)
+        count = self.envs * self.random.randint(1, MOST_ADDED // self.envs)
         ids = self.ids(end, end + count)
         tags = content.tags_of(ids)
         self.replay.add(self.rows(ids), valid=~content.INVALID[tags], **self.options(count))
@@ -141,7 +168,7 @@ class PlainWriter(Role):
         self.tally.audited += len(due)
 
     def kept_from(self, end):
-        return max(0, end + _MOST_ADDED - content.PLAIN_LANE_ROWS)
+        return max(0, end + MOST_ADDED - content.PLAIN_LANE_ROWS)
 
 
 class WindowsWriter(PlainWriter):
@@ -161,7 +188,7 @@ class WindowsWriter(PlainWriter):
         self.tally.breaks += np.count_nonzero(content.BREAKS[content.tags_of(due)])
 
     def kept_from(self, end):
-        return end + _MOST_ADDED - content.WINDOWS_LANE_ROWS
+        return end + MOST_ADDED - content.WINDOWS_LANE_ROWS
 
     def due(self, end):
         start = max(self.unbroken_from, self.kept_from(end)) + content.FRAMES * self.envs
@@ -210,14 +237,14 @@ class PacedWriter(PlainWriter):
     key, waits_for = "paced", ("PacedSampler",)
 
     def options(self, count):
-        return {"timeout": TIMEOUT}
+        return {"timeout": self.timeout}
 
     def step(self):
         """Each writer may pass the tolerance by one call. The later count errs on the safe side."""
         super().step()
         ratio, added = content.PACING.samples_per_insert, self.replay.added
         ahead = ratio * (added - 1) - self.arena.stats()[self.key].read
-        slack = ratio * _MOST_ADDED * (content.LANES + 1)  # and a starved sampler lets one in
+        slack = ratio * MOST_ADDED * (content.LANES + 1)  # and a starved sampler lets one in
         self.tally.out_of_pace += ahead > content.PACING.tolerance + slack
 
 
@@ -230,7 +257,7 @@ class PacedSampler(Role):
         self.replay = self.arena.replay(self.key, seed=self.random.getrandbits(32))
 
     def step(self):
-        batch = self.replay.sample(_PACED_BATCH_SIZES[self.number], timeout=TIMEOUT)
+        batch = self.replay.sample(_PACED_BATCH_SIZES[self.number], timeout=self.timeout)
         self.count_faults(content.wrong_plain_rows(batch), batch["obs"])
         self.tally.rows += len(batch.ids)
         sampled = sum(tally.rows for tally in self.tallies[PacedSampler])
@@ -245,7 +272,7 @@ class Sampler(Role):
         self.replay = self.arena.replay(self.key, seed=self.random.getrandbits(32))
 
     def step(self):
-        batch = self.replay.sample(self.random.choice((64, 2048, 8192)), timeout=TIMEOUT)
+        batch = self.replay.sample(self.random.choice((64, 2048, 8192)), timeout=self.timeout)
         self.count_faults(content.wrong_plain_rows(batch), batch["obs"])
         self.tally.rows += len(batch.ids)
 
@@ -254,7 +281,9 @@ class Learner(Role):
     key = "plain"
 
     def prepare(self):
-        self.batches = self.arena.batches(timeout=TIMEOUT, seed=self.random.getrandbits(32))
+        self.batches = self.arena.batches(
+            "batches", timeout=self.timeout, seed=self.random.getrandbits(32)
+        )
 
     def step(self):
         # The ids are a copy, so a slot that is refilled under its lease no longer matches them.
@@ -271,14 +300,14 @@ class WindowsSampler(Role):
 
     def step(self):
         batch = self.replay.sample(
-            1024, n_step=content.N_STEP, gamma=content.GAMMA, timeout=TIMEOUT
+            1024, n_step=content.N_STEP, gamma=content.GAMMA, timeout=self.timeout
         )
         wrong = content.wrong_windows(batch) | ~((batch.weights > 0) & (batch.weights <= 1))
         self.count_faults(wrong, batch["obs"], batch["next_obs"])
         self.tally.windows += len(batch.ids)
         self.replay.update_priorities(batch.ids, batch["reward"] % 7)
         batch = self.replay.sample_sequences(
-            128, content.LENGTH, burn_in=content.BURN_IN, timeout=TIMEOUT
+            128, content.LENGTH, burn_in=content.BURN_IN, timeout=self.timeout
         )
         self.count_faults(False, batch["obs"], batch["next_obs"])
         self.tally.wrong_sequences += np.count_nonzero(content.wrong_sequences(batch))
@@ -301,6 +330,10 @@ class ElasticWindowsSampler(WindowsSampler):
     key = "elastic_windows"
 
 
+def _is_poisoned(attempt):
+    return content.ENDS[content.tags_of(attempt)]
+
+
 class DroppingWriter(Role):
     key = "dropping"
 
@@ -308,19 +341,23 @@ class DroppingWriter(Role):
         self.ring = self.arena.ring(self.key)
 
     def step(self):
-        tally, poisoned = self.tally, self.random.random() < 1 / 32
+        self.call(self.write)
+
+    def write(self):
+        tally = self.tally
         tally.attempts += 1
-        with self.ring.write(timeout=TIMEOUT) as self.lease:
+        poisoned = self.quarantine and _is_poisoned(tally.attempts)
+        with self.ring.write(timeout=self.timeout) as self.lease:
             slot = self.lease
             slot["writer"][...], slot["attempt"][...] = self.number, tally.attempts
             slot["acknowledged"][...] = tally.acknowledged
             for part in slot["obs"]:
                 part[:] = content.tags_of(tally.attempts)
-            if self.random.random() < 1 / 8:
+            if not self.stage.aimed and self.random.random() < 1 / 8:
                 time.sleep(0.002)  # so that many faults strike a writer that holds a slot
             if poisoned:
                 slot["obs"][-1, -1] = np.nan
-        tally.acknowledged += not poisoned
+        tally.acknowledged += not poisoned or self.ring.spec.on_bad == "mask"
         tally.poisoned += poisoned
 
 
@@ -340,7 +377,7 @@ class DroppingReader(Role):
             tally.excused[:] = [count + 1 for count in tally.excused]
         tally.in_read = 1
         try:
-            with self.ring.read(timeout=TIMEOUT) as self.lease:
+            with self.call(self.ring.read, timeout=self.timeout) as self.lease:
                 self.check(self.lease)
         except shmbuf.ShmbufError:
             tally.in_read = 0
@@ -352,8 +389,11 @@ class DroppingReader(Role):
         tally.out_of_order += attempt <= tally.last_attempt[writer]
         tally.last_attempt[writer] = attempt
         self.check_none_lost(writer, int(slot["acknowledged"]))
-        self.count_faults((slot["obs"] != content.tags_of(attempt)).any(), slot["obs"])
+        self.check_values(slot, attempt)
         tally.rollouts += 1
+
+    def check_values(self, slot, attempt):
+        self.count_faults((slot["obs"] != content.tags_of(attempt)).any(), slot["obs"])
 
     def check_none_lost(self, writer, acknowledged):
         pass
@@ -370,6 +410,44 @@ class BlockingReader(DroppingReader):
         tally.excused[writer] = 0
 
 
+class Masked:
+    """A poisoned rollout comes too, with only its last env zeroed."""
+
+    def check_values(self, slot, attempt):
+        valid = np.ones(len(slot["obs"]), bool)
+        valid[-1] = not (self.quarantine and _is_poisoned(attempt))
+        wrong = (slot["obs"] != content.tags_of(attempt) * valid[:, None]).any()
+        self.count_faults(wrong or (slot.valid != valid).any(), slot["obs"])
+        self.tally.masked += not valid[-1]
+
+
+class MaskedWriter(BlockingWriter):
+    key, waits_for = "masked", ("MaskedReader",)
+
+
+class MaskedReader(Masked, BlockingReader):
+    key, waits_for = "masked", ("MaskedWriter",)
+
+
+class MaskedDroppingWriter(DroppingWriter):
+    key = "masked_dropping"
+
+
+class MaskedDroppingReader(Masked, DroppingReader):
+    key, waits_for = "masked_dropping", ("MaskedDroppingWriter",)
+
+
+RINGS = {
+    reader.key: {writer: 2, reader: 1}
+    for writer, reader in (
+        (BlockingWriter, BlockingReader),
+        (DroppingWriter, DroppingReader),
+        (MaskedWriter, MaskedReader),
+        (MaskedDroppingWriter, MaskedDroppingReader),
+    )
+}
+
+
 def _weight_arrays():
     return {name: np.zeros(f.shape, f.dtype) for name, f in content.SPECS["policy"].fields.items()}
 
@@ -384,11 +462,13 @@ class Publisher(Role):
         value = self.random.getrandbits(24)
         for array in self.arrays.values():
             array[:] = value
-        if poisoned := self.random.random() < 1 / 32:
+        if poisoned := self.quarantine and self.random.random() < 1 / 32:
             self.arrays["second"][7] = np.nan
             self.tally.poisoned += 1
         try:
-            self.tally.acknowledged = self.weights.publish(self.arrays, timeout=TIMEOUT)
+            self.tally.acknowledged = self.call(
+                self.weights.publish, self.arrays, timeout=self.timeout
+            )
             self.tally.bad_values += poisoned
         except shmbuf.BadValue:
             self.tally.errors += not poisoned
@@ -403,7 +483,9 @@ class WeightsReader(Role):
     def step(self):
         self.check()  # also after a call that raised
         newest = max(tally.acknowledged for tally in self.tallies[Publisher])
-        self.tally.lost += self.weights.read_into(self.arrays, timeout=TIMEOUT) < newest
+        self.tally.lost += (
+            self.call(self.weights.read_into, self.arrays, timeout=self.timeout) < newest
+        )
         self.tally.weights += 1
 
     def check(self):
@@ -422,12 +504,15 @@ class Saver(Role):
     def step(self):
         if self.tally.in_save and os.path.exists(self.path):
             self.check({})
-        added = {key: self.arena.replay(key).added for key in content.REPLAYS}
-        newest = self.arena.weights().version
+        at_least = {key: self.arena.replay(key).added for key in self.keys(shmbuf.ReplaySpec)}
+        at_least |= {key: self.arena.weights(key).version for key in self.keys(shmbuf.WeightsSpec)}
         self.tally.in_save = 1
-        self.arena.save(self.path, timeout=TIMEOUT)
+        self.call(self.arena.save, self.path, timeout=self.timeout)
         self.tally.in_save = 0
-        self.check(added | {"policy": newest})
+        self.check(at_least)
+
+    def keys(self, kind):
+        return [key for key, spec in self.stage.specs.items() if isinstance(spec, kind)]
 
     def check(self, at_least):
         with shmbuf.restore(None, self.path, directory=self.scratch) as restored:
@@ -436,7 +521,9 @@ class Saver(Role):
                 found = (
                     restored.weights().version if key == "policy" else restored.replay(key).added
                 )
-                wrong += found < least
+                if found < least:
+                    print(f"The snapshot of {key!r} has come to {found}, and not to {least}")
+                    wrong += 1
         self.tally.wrong_in_snapshots += wrong
         self.tally.snapshots += 1
 
@@ -456,19 +543,22 @@ class Saver(Role):
         return wrong
 
     def wrong_slots(self, restored):
-        wrong, weights = 0, restored.weights()
-        for ring in map(restored.ring, ("blocking", "dropping")):
+        wrong = 0
+        for ring in map(restored.ring, self.keys(shmbuf.RingSpec)):
             while len(ring):
                 with ring.read(timeout=0) as slot:  # its last value may be the injected NaN
                     wrong += (slot["obs"].ravel()[:-1] != content.tags_of(slot["attempt"])).any()
-        if weights.version:
-            wrong += len(np.unique(list(weights.read(timeout=0)[1].values()))) != 1
+        for weights in map(restored.weights, self.keys(shmbuf.WeightsSpec)):
+            if weights.version:
+                wrong += len(np.unique(list(weights.read(timeout=0)[1].values()))) != 1
         return wrong
 
 
 def lost_blocks(arena, key):
     """With every other peer gone, one writer must be able to fill the whole pool."""
     replay = arena.replay(key, lane=0)
+    if not replay.spec.pooled or replay.spec.pacing or replay.spec.max_bytes:
+        return 0
     let_grow(replay)
     end, (block_rows, blocks) = lane_end(replay, 0), replay._state().storage.geometry[:2]
     count = 2 * block_rows * blocks + -end % block_rows
@@ -495,11 +585,8 @@ CAST = {
     ElasticWindowsSampler: 1,
     PacedWriter: content.LANES,
     PacedSampler: len(_PACED_BATCH_SIZES),
-    BlockingWriter: 2,
-    BlockingReader: 1,
-    DroppingWriter: 2,
-    DroppingReader: 1,
+    **RINGS["blocking"],
+    **RINGS["dropping"],
     Publisher: 2,
     WeightsReader: 1,
-    Saver: 1,
 }

@@ -7,6 +7,7 @@ import signal
 import time
 import traceback
 
+import aim
 import roles
 
 import shmbuf
@@ -21,11 +22,11 @@ _NEWS = (shmbuf.Timeout, shmbuf.PeerDied, shmbuf.Closed, shmbuf.NotFound)
 _STILL_HELD = ("has a live owner", "a live writer holds", "another live peer")
 
 
-def start(kind, number, tallies, seed, scratch):
+def start(kind, number, stage, seed):
     signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
     if not (pid := os.fork()):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        _exit_after(lambda: Worker(kind, number, tallies).run(random.Random(seed), scratch))
+        _exit_after(lambda: Worker(kind, number, stage, random.Random(seed)).run())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
     return pid
 
@@ -40,41 +41,52 @@ def _exit_after(work):
 
 
 class Worker:
-    def __init__(self, kind, number, tallies):
-        self.kind, self.number, self.tallies = kind, number, tallies
-        self.tally = tallies[kind][number]
+    def __init__(self, kind, number, stage, chance):
+        self.kind, self.number, self.stage, self.chance = kind, number, stage, chance
+        self.tally = stage.tallies[kind][number]
+        self.call = aim.Aim(self.tally, chance).call
         self.role = None
         self.in_step = self.leaving = False
         self.deferred = []
 
-    def run(self, chance, scratch):
+    def run(self):
         for number in _HANDLED:
             signal.signal(number, self.on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
-        if self.kind is not roles.Owner:
+        if not self.stage.aimed and self.kind is not roles.Owner:
             os.nice(_GUARD_NICENESS)  # or the guard, which the owner starts, would never run
-        while not self.leaving:
+        while self.await_turn():
             try:
-                self.role = self.role or self.kind(self.number, self.tallies, chance, scratch)
+                self.role = self.role or self.call(self.join)
                 self.step()
             except KeyboardInterrupt:
                 pass
             except shmbuf.ShmbufError as error:
                 if not (isinstance(error, _NEWS) or any(s in str(error) for s in _STILL_HELD)):
                     raise
-                time.sleep(0.005)
+                time.sleep(self.stage.timeout / 10)
             if self.role:
                 self.role.lease = None
             self.tally.calls += 1
         if self.role:
             self.role.arena.close()
 
+    def await_turn(self):
+        """Returns whether to go on."""
+        while self.stage.aimed and not self.leaving and self.tally.calls >= self.tally.granted:
+            os.eventfd_write(self.stage.idle_bell, 1)
+            os.read(self.stage.bells[self.kind, self.number], 8)
+        return not self.leaving
+
+    def join(self):
+        return self.kind(self.number, self.stage, self.chance, self.call)
+
     def step(self):
         try:
             self.in_step = True
             while self.deferred:
                 self.on_signal(self.deferred.pop(), None)
-            self.role.step()
+            self.call(self.role.step)
             self.tally.successes += 1
         finally:
             self.in_step = False

@@ -1,0 +1,154 @@
+"""One choice from each of the library's features, and the buffers that have them."""
+
+import ast
+import dataclasses
+
+import content
+
+from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec
+
+KEY, DEMOS, BATCHES = "combined", "demos", "combined_batches"
+UPDATERS = 2
+PACING = Pacing(samples_per_insert=2, tolerance=1024)
+SHARES = {KEY: 0.75, DEMOS: 0.25}
+BATCH_SIZE = 64
+
+
+def _one_of(default, *others):
+    return dataclasses.field(default=default, metadata={"choices": (default, *others)})
+
+
+@dataclasses.dataclass(frozen=True)
+class Combination:
+    """The defaults are the combination that runs beside the standing cast."""
+
+    storage: str = _one_of("elastic", "fixed", "pooled", "compressed", "max_bytes")
+    backing: str = _one_of("shm", "anonymous")
+    guard: str | None = _one_of("quarantine", "quarantine", "observe", None)
+    capacity: int = _one_of(2400, 750, 1231)
+    writers: int = _one_of(2, 1, 3)
+    envs: int = _one_of(2, 1, 5)
+    episodes: bool = _one_of(True, True, True, False)
+    store_once: bool = _one_of(True, False)
+    frames: int = _one_of(3, 1, 2)
+    pad: str = _one_of("repeat", "zero")
+    mean_length: int = _one_of(2, 50)
+    samplers: int = _one_of(3, 0, 0, 1, 2, 2)
+    first_priorities: bool = _one_of(True, False)
+    pacing: bool = _one_of(False, False, False, True)
+    mutable: int = _one_of(64, 0, 0, 1, 1100)  # the floats of a latent
+    batches: str | None = _one_of("mixed", "single", None)
+    batch_way: str = _one_of("stride", "rows", "n_step", "sequences", "full")
+    batch_fields: bool = _one_of(False, True)
+    batch_threads: int = _one_of(2, 1)
+    ring: str | None = _one_of("masked", "blocking", "dropping", "masked_dropping", None, None)
+    weights: bool = _one_of(False, False, True)
+    snapshots: bool = _one_of(True, False)
+
+    @classmethod
+    def drawn(cls, random, pinned):
+        chosen = {f.name: random.choice(f.metadata["choices"]) for f in dataclasses.fields(cls)}
+        chosen |= pinned
+        if not chosen["episodes"]:
+            chosen |= {"store_once": False, "frames": 1, "batch_way": "rows"}
+        return cls(**chosen)
+
+    @classmethod
+    def parse_pin(cls, text):
+        """One word of what `str` gives."""
+        name, _, value = text.partition("=")
+        if name not in {field.name for field in dataclasses.fields(cls)}:
+            raise ValueError(text)
+        return name, value if value.islower() else ast.literal_eval(value)
+
+    def __str__(self):
+        return " ".join(f"{name}={value}" for name, value in vars(self).items())
+
+    @property
+    def elastic(self):
+        return self.storage not in ("fixed", "pooled")
+
+    @property
+    def ranks(self):
+        """The samplers' seats that the double buffer leaves."""
+        return max(0, self.samplers - bool(self.batches))
+
+    def fields(self):
+        frame = Field(content.BALLAST, compress=self.storage == "compressed")
+        fields = {
+            "id": Field(dtype="int64"),
+            "source": Field(dtype="int8"),
+            "obs": frame,
+            "next_obs": frame,
+            "reward": Field(),
+            "terminated": Field(dtype="bool"),
+            "ballast": Field(content.BALLAST, "int64", compress=frame.compress),
+        }
+        if self.mutable:
+            fields["latent"] = Field(self.mutable, mutable=True)
+            fields["stamp"] = Field(3, "int64", mutable=True)
+            fields |= {f"own{n}": Field(2, "int64", mutable=True) for n in range(UPDATERS)}
+        return fields
+
+    def sampling(self, way):
+        """The options that `BatchSpec` shares with `sample` or `sample_sequences`."""
+        sequences = {"length": content.LENGTH, "burn_in": content.BURN_IN}
+        return {
+            "rows": {"gamma": content.GAMMA},
+            "n_step": {"n_step": content.N_STEP, "gamma": content.GAMMA},
+            "sequences": sequences,
+            "stride": sequences | {"stride": 3},
+            "full": sequences | {"full": True},
+        }[way]
+
+    def specs(self):
+        episodes = Episodes(
+            truncated=None,
+            store_once=self.store_once,
+            stack={"obs": self.frames} if self.frames > 1 else None,
+            pad=self.pad,
+            mean_length=self.mean_length,
+        )
+        simple = ReplaySpec(
+            self.fields(),
+            self.capacity,
+            writers=self.writers,
+            envs_per_writer=self.envs,
+            episodes=episodes if self.episodes else None,
+        )
+        shared = Priority(alpha=1, beta=1, epsilon=0, samplers=max(1, self.samplers))
+        replay = dataclasses.replace(
+            simple,
+            pooled=self.storage != "fixed",
+            min_capacity=self.capacity // 3 if self.elastic else None,
+            priority=shared if self.samplers else None,
+            pacing=PACING if self.pacing else None,
+        )
+        if self.storage == "max_bytes":
+            row_bytes = sum(field.nbytes for field in self.fields().values()) + 4 * self.mutable
+            most = self.capacity * row_bytes + (1 << 20)
+            replay = dataclasses.replace(replay, capacity=100 * self.capacity, max_bytes=most)
+        specs = {KEY: replay}
+        if self.batches == "mixed":
+            specs[DEMOS] = simple
+        if self.batches:
+            specs[BATCHES] = BatchSpec(
+                SHARES if self.batches == "mixed" else KEY,
+                BATCH_SIZE,
+                2,
+                fields=("source", "next_obs", "reward") if self.batch_fields else None,
+                threads=self.batch_threads,
+                **self.sampling(self.batch_way),
+            )
+        if self.ring in ("blocking", "dropping"):
+            specs[self.ring] = content.SPECS[self.ring]
+        elif self.ring:
+            like = content.SPECS["dropping" if self.ring == "masked_dropping" else "blocking"]
+            specs[self.ring] = _masking(like)
+        if self.weights:
+            specs["policy"] = content.SPECS["policy"]
+        return specs
+
+
+def _masking(ring: RingSpec):
+    return dataclasses.replace(ring, envs=ring.fields["obs"].shape[0], on_bad="mask")

@@ -1,0 +1,215 @@
+"""The rows of any combination. As in content.py, every value that is added follows from the id.
+
+An update writes the id too, so one that lands on another row shows. `latent` and `stamp` change
+together, and each updater has a field of its own, in which no other may undo its work.
+"""
+
+import numpy as np
+from combination import UPDATERS
+from content import (
+    BALLAST,
+    BREAKS,
+    BURN_IN,
+    ENDS,
+    GAMMA,
+    INVALID,
+    LENGTH,
+    N_STEP,
+    OBS,
+    ballast,
+    differ,
+    tags_of,
+)
+
+_COUNT_BITS = 24
+
+
+class Marks:
+    """Numbers by id, in a tally. Each entry is one word, so no death tears it."""
+
+    def __init__(self, words):
+        self.words = np.asarray(words)
+
+    def set(self, ids, count=1):
+        self.words[ids % len(self.words)] = ids << _COUNT_BITS | count
+
+    def copy(self):
+        return Marks(self.words.copy())
+
+    def get(self, ids):
+        """0 for an id that has none, or whose entry has been reused."""
+        words = self.words[ids % len(self.words)]
+        return np.where(words >> _COUNT_BITS == ids, words & (1 << _COUNT_BITS) - 1, 0)
+
+    def may_have(self, ids):
+        words = self.words[ids % len(self.words)]
+        return (words >> _COUNT_BITS >= ids) & (words > 0)
+
+
+def priorities_of(ids):
+    """What a rank sets. A writer gives 1, or none."""
+    return (2 + ids % 13).astype(np.float32)
+
+
+def _latent(ids, counts):
+    return (tags_of(ids) * 128 + counts % 128).astype(np.float32)
+
+
+def _any_by_row(wrong):
+    return wrong.any(axis=tuple(range(1, wrong.ndim)))
+
+
+def _distinct(values):
+    return list(dict.fromkeys(np.ravel(values).tolist()))[-6:]
+
+
+class Rows:
+    def __init__(self, combination):
+        self.combination = combination
+        self.step = combination.envs * combination.writers
+        self.last = ENDS | BREAKS if combination.store_once else ENDS
+        self.next_obs = np.where(self.last, -np.roll(OBS, 1) - 1, np.roll(OBS, -self.step))
+        self.clean = np.isfinite(OBS) & np.isfinite(self.next_obs)
+
+    def ids(self, lane, start, stop):
+        return np.arange(start, stop) * self.combination.writers + lane
+
+    def added(self, ids, source):
+        tags = tags_of(ids)
+        rows = {
+            "id": ids,
+            "source": np.full(len(ids), source, np.int8),
+            "obs": np.repeat(OBS[tags, None], BALLAST, 1),
+            "next_obs": np.repeat(self.next_obs[tags, None], BALLAST, 1),
+            "reward": tags.astype(np.float32),
+            "terminated": ENDS[tags],
+            "ballast": ballast(ids),
+        }
+        for updater in range(UPDATERS * bool(self.combination.mutable)):
+            rows |= self.updated(ids, updater, 0)
+        return rows
+
+    def updated(self, ids, updater, count):
+        stamp = np.empty((len(ids), 3), np.int64)
+        stamp[:, 0], stamp[:, 1:] = ids, (count, updater)
+        return {
+            "latent": np.repeat(_latent(ids, count)[:, None], self.combination.mutable, 1),
+            "stamp": stamp,
+            f"own{updater}": stamp[:, :2].copy(),
+        }
+
+    def due(self, ids):
+        """Those that must be offered, if one writer added all the steps around them."""
+        tags = tags_of(ids)
+        due = ~INVALID[tags]
+        if self.combination.store_once:
+            due &= ENDS[tags] | ~INVALID[tags_of(ids + self.step)]
+        for k in range(1 - self.combination.frames, 1 + self.combination.store_once):
+            due &= self.clean[tags_of(ids + k * self.step)]
+        return ids[due]
+
+    def wrong(self, fields, ids, steps, sources):
+        """By row, for whichever fields it is given."""
+        wrong, reward = (steps < 1) | (steps > N_STEP), 0.0
+        for k in range(min(N_STEP, np.max(steps, initial=1))):
+            tags = tags_of(ids + k * self.step)
+            reward = reward + (k < steps) * GAMMA**k * tags
+            wrong = wrong | (k < steps) & INVALID[tags] | (k < steps - 1) & self.last[tags]
+        last = ids + (steps - 1) * self.step
+        expected = {"id": ids, "source": sources, "reward": reward}
+        expected["terminated"] = ENDS[tags_of(last)]
+        for name in expected.keys() & fields.keys():
+            wrong |= fields[name] != expected[name]
+        if "ballast" in fields:
+            wrong |= _any_by_row(fields["ballast"] != ballast(ids))
+        for name in {"obs", "next_obs"} & fields.keys():
+            stacks = fields[name].reshape(len(ids), self.combination.frames, BALLAST)
+            wrong |= _any_by_row(differ(stacks, stacks[:, :, :1]))
+            if name == "obs":
+                wrong |= self._wrong_frames(stacks[:, :, 0], ids)
+            else:
+                wrong |= differ(stacks[:, -1, 0], self.next_obs[tags_of(last)])
+                wrong |= self._wrong_frames(stacks[:, :-1, 0], last)
+        wrong |= self._mixed(fields, ids)
+        for row in np.flatnonzero(wrong)[:1]:
+            print(f"Row {ids[row]} is wrong:", {n: _distinct(v[row]) for n, v in fields.items()})
+        return wrong
+
+    def _wrong_frames(self, frames, ids):
+        """A new writer starts a new episode wherever it takes over, so any frame may be padding."""
+        if not frames.shape[1]:
+            return False
+        wrong = differ(frames[:, -1], OBS[tags_of(ids)])
+        for age in range(1, frames.shape[1]):
+            tags, frame = tags_of(ids - age * self.step), frames[:, -1 - age]
+            padding = frames[:, -age] if self.combination.pad == "repeat" else np.float32(0)
+            wrong |= differ(frame, padding) & (differ(frame, OBS[tags]) | self.last[tags])
+        return wrong
+
+    def _mixed(self, fields, ids):
+        wrong = np.zeros(len(ids), bool)
+        if (latent := fields.get("latent")) is not None:
+            wrong |= _any_by_row(latent != latent[:, :1]) | (latent[:, 0] // 128 != tags_of(ids))
+        if (stamp := fields.get("stamp")) is not None:
+            wrong |= stamp[:, 0] != ids
+            wrong |= latent is not None and latent[:, 0] != _latent(ids, stamp[:, 1])
+        for updater in range(UPDATERS):
+            if (own := fields.get(f"own{updater}")) is not None:
+                wrong |= own[:, 0] != ids
+                wrong |= stamp is not None and (stamp[:, 2] == updater) & (own[:, 1] < stamp[:, 1])
+        return wrong
+
+    def wrong_transitions(self, batch, sources):
+        steps = 1
+        if batch.discounts is not None and self.combination.episodes:
+            steps = np.int64(np.rint(np.log(batch.discounts) / np.log(GAMMA)))
+        return self.wrong(batch, batch.ids, steps, sources)
+
+    def wrong_sequences(self, batch, sources):
+        """The real steps are one unbroken run through the drawn row, and the others are zero."""
+        ids, real = batch.ids[:, None] + self.step * np.arange(-BURN_IN, LENGTH), batch.mask
+        sources = np.broadcast_to(np.reshape(sources, (-1, 1)), real.shape)
+        wrong = batch.step_ids != np.where(real, ids, -1)
+        fields = {name: values[real] for name, values in batch.items()}
+        wrong[real] |= self.wrong(fields, ids[real], 1, sources[real])
+        for values in batch.values():
+            wrong[~real] |= _any_by_row(values[~real] != 0)
+        wrong[:, :-1] |= real[:, :-1] & real[:, 1:] & self.last[tags_of(ids[:, :-1])]
+        runs = real[:, 0] + np.count_nonzero(real[:, 1:] & ~real[:, :-1], axis=1)
+        return wrong.any(axis=1) | (runs != 1) | ~real[:, BURN_IN]
+
+    def off_stride(self, ids, stride, cuts):
+        """`cuts` has the first step of each writer. A lane that holds no start counts from 0."""
+        suits, searching = ids // self.step % stride == 0, np.ones(len(ids), bool)
+        for first in range(0, 1 << 16, 16 * stride):
+            back = ids[:, None] - self.step * np.arange(first, first + 16 * stride)
+            before = tags_of(back - self.step)
+            steps = back // self.step * self.step + back % self.combination.writers
+            starts = self.last[before] | INVALID[before] | cuts.may_have(steps)
+            ended = ENDS[before] & ~INVALID[before] | (back < self.step)
+            inside = searching[:, None] & (np.cumsum(ended, axis=1) == ended)
+            suits |= (starts & inside)[:, ::stride].any(axis=1)
+            if not (searching := searching & ~suits & ~ended.any(axis=1)).any():
+                break
+        return ~suits
+
+
+def undone_updates(fields, ids, written):
+    """Counts the rows that lack an update which was acknowledged before they were read."""
+    return sum(
+        np.count_nonzero(fields[name][..., 1] < marks.get(ids))
+        for updater, marks in enumerate(written)
+        if (name := f"own{updater}") in fields
+    )
+
+
+def ranks_disagree(batch, acknowledged, first_priorities):
+    """Whether the weights fit no priorities that the rows can have. They are the least over each
+    row's own, so the product is the same for all."""
+    as_set, known = batch.weights * priorities_of(batch.ids), acknowledged(batch.ids)
+    highest = np.argmax(batch.weights)
+    for least in as_set[known][:1] if known.any() else (1, as_set[highest]):
+        as_added = abs(batch.weights / least - 1) < 1e-3 if first_priorities else True
+        if ((abs(as_set / least - 1) < 1e-3) | ~known & as_added).all():
+            return False
+    return True

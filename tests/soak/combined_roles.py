@@ -1,0 +1,383 @@
+"""The roles that work on any combination of features, and the cast that each one needs."""
+
+import os
+import pickle
+from unittest import mock
+
+import content
+import numpy as np
+import roles
+from combination import BATCH_SIZE, BATCHES, DEMOS, KEY, PACING, SHARES, UPDATERS
+from combined_content import Marks, priorities_of, ranks_disagree, undone_updates
+from elastic_kit import UNBOUNDED, let_grow, look
+
+from shmbuf.guard.scanner import Scanner
+from shmbuf.guard.supervisor import GuardSupervisor
+
+_MOST_SAMPLED = 384
+_UPDATED_AT_EACH_END = 24
+_WAYS = ("rows", "n_step", "sequences", "stride", "full")
+
+
+class SteppedOwner(roles.Owner):
+    """Its watch looks inside its steps, and the guard is a role, so faults can be aimed at both."""
+
+    stepped = True
+
+    def join(self):
+        for name in ("start", "restart_if_dead"):
+            mock.patch.object(GuardSupervisor, name, lambda self: None).start()
+        return super().join()
+
+    def step(self):
+        stats = self.arena.stats()
+        self.tally.given_back = sum(stats[key].given_back_bytes for key in self.elastic) >> 20
+        if self.elastic:
+            grown = sum(stats[key].reserved_bytes for key in self.elastic)
+            self.limit.set(self.random.choice((0, grown * 3 // 4, *[UNBOUNDED] * 3)))
+            self.call(look, self.arena)
+        for key in self.elastic:
+            let_grow(self.arena.replay(key))
+
+
+class Guard(roles.Role):
+    def prepare(self):
+        self.session = self.arena._ref.session()
+        self.scanner, self.is_guard = Scanner(self.session), False
+
+    def step(self):
+        # A forked child holds its dead parent's place until it first runs.
+        self.is_guard = self.is_guard or self.session.become_guard()
+        if self.is_guard:
+            self.call(self.scanner.scan_round)
+
+
+class Combined(roles.Role):
+    key, source = KEY, 0
+
+    def prepare(self):
+        self.rows = self.stage.rows
+        self.open()
+
+    def open(self):
+        self.replay = self.arena.replay(KEY, seed=self.random.getrandbits(32))
+
+    def marks(self, kind):
+        return [Marks(tally.marks) for tally in self.tallies.get(kind, ())]
+
+    def written(self):
+        """The updates that have been acknowledged so far."""
+        return [marks.copy() for marks in self.marks(Updater)]
+
+    def some_fields(self):
+        names = list(self.replay.spec.fields)
+        some = self.random.sample(names, self.random.randint(1, len(names)))
+        return self.random.choice((None, some))
+
+    def check(self, batch, way="rows", written=(), sources=0):
+        options, tally = self.combination.sampling(way), self.tally
+        arrays = [batch[name] for name in ("obs", "next_obs", "latent") if name in batch]
+        if "length" in options:
+            self.count_faults(False, *arrays)
+            wrong = self.rows.wrong_sequences(batch, sources)
+            if way == "full":
+                wrong |= ~batch.mask.all(axis=1)
+            elif way == "stride":
+                wrong |= self.off_stride(batch.ids, options["stride"], sources)
+            tally.wrong_sequences += np.count_nonzero(wrong)
+            tally.sequences += len(batch.ids)
+        else:
+            self.count_faults(self.rows.wrong_transitions(batch, sources), *arrays)
+            tally.windows += len(batch.ids) * (way == "n_step")
+            tally.rows += len(batch.ids) * (way == "rows")
+        ids = batch.ids if batch.step_ids is None else batch.step_ids
+        tally.undone_updates += undone_updates(batch, ids, written)
+
+    def off_stride(self, ids, stride, sources):
+        wrong = np.zeros(len(ids), bool)
+        for kind in (Writer, DemosWriter):
+            for lane, cuts in enumerate(self.marks(kind)):
+                own = (sources == kind.source) & (ids % self.combination.writers == lane)
+                wrong[own] = self.rows.off_stride(ids[own], stride, cuts)
+        return wrong
+
+
+class Writer(Combined):
+    """Its marks are the steps at which it, or a predecessor, may have begun anew."""
+
+    buffer = KEY
+
+    @classmethod
+    def partners(cls, combination):
+        return ("Reader", "Rank") if combination.pacing else ()
+
+    def open(self):
+        self.replay = self.arena.replay(self.buffer, lane=self.number)
+        self.unbroken_from = self.unbroken_to = None
+
+    def lane(self):
+        return self.replay._state().storage.lane(self.number)
+
+    def step(self):
+        envs, spec, end = self.combination.envs, self.replay.spec, self.lane().end
+        self.tally.lost += max(0, self.tally.acknowledged - end)
+        count = envs * self.random.randint(1, roles.MOST_ADDED // envs)
+        ids = self.rows.ids(self.number, end, end + count)
+        if end != self.unbroken_to:
+            self.unbroken_from = end
+            Marks(self.tally.marks).set(ids[:1])
+        self.unbroken_to = None  # an add that is interrupted may begin anew with nothing added
+        tags, given = content.tags_of(ids), spec.priority and self.combination.first_priorities
+        self.call(
+            self.replay.add,
+            self.rows.added(ids, self.source),
+            valid=~content.INVALID[tags],
+            priority=np.ones(count, np.float32) if given else None,
+            timeout=self.timeout,
+        )
+        self.tally.acknowledged = self.unbroken_to = end + count
+        self.tally.poisoned += np.count_nonzero(content.POISONED[tags])
+        self.tally.out_of_order += not np.array_equal(self.replay.last_ids, ids)
+        if (chance := self.random.random()) < 1 / 6:
+            self.audit(end + count)
+        elif chance < 1 / 3 and spec.pacing:
+            self.check_pace()
+        elif chance > 31 / 32:
+            self.unbroken_to = None
+            self.call(self.replay.release_lane)
+            self.replay.break_episodes()  # claims it again, so that the lane's end stays its own
+
+    def audit(self, end):
+        """Every row of its own that is above the floor is still there."""
+        due = self.due(end)
+        batch = self.replay.get(due)
+        self.check(batch, sources=self.source)
+        due = self.due(end)
+        self.tally.lost += len(np.setdiff1d(due, batch.ids))
+        self.tally.audited += len(due)
+        spec = self.replay.spec
+        if not spec.pooled and (not self.combination.store_once or spec.episodes.mean_length == 2):
+            kept = spec.capacity // spec.writers - self.combination.envs - roles.MOST_ADDED
+            self.tally.lost += max(0, self.lane().oldest - max(0, end - kept))
+
+    def due(self, end):
+        envs = self.combination.envs
+        start = max(self.unbroken_from, self.lane().oldest) + self.combination.frames * envs
+        return self.rows.due(self.rows.ids(self.number, start, end - envs))
+
+    def check_pace(self):
+        """Each writer may pass the tolerance by one call, and a starved sampler lets one in."""
+        ratio, added = PACING.samples_per_insert, self.replay.added
+        ahead = ratio * (added - 1) - self.arena.stats()[KEY].read
+        slack = ratio * roles.MOST_ADDED * (self.combination.writers + 1)
+        self.tally.out_of_pace += ahead > PACING.tolerance + slack
+
+
+class DemosWriter(Writer):
+    buffer, source = DEMOS, 1
+
+    @classmethod
+    def partners(cls, combination):
+        return ()
+
+
+class Reader(Combined):
+    """Samples uniformly, in every way that the buffer allows."""
+
+    by_priority = False
+
+    @classmethod
+    def partners(cls, combination):
+        return ("Writer",) if combination.pacing else ()
+
+    def step(self):
+        way = self.random.choice(_WAYS) if self.combination.episodes else "rows"
+        options, written = self.combination.sampling(way), self.written()
+        sample = self.replay.sample_sequences if "length" in options else self.replay.sample
+        fields = self.some_fields()
+        batch = self.call(
+            sample,
+            self.random.randint(1, _MOST_SAMPLED // (4 if "length" in options else 1)),
+            fields=fields,
+            uniform=not self.by_priority,
+            threads=self.random.randint(1, 3),
+            timeout=self.timeout,
+            **options,
+        )
+        self.tally.attempts += len(batch.ids)
+        self.tally.torn += batch.keys() != set(fields or self.replay.spec.fields)
+        self.check(batch, way, written)
+        if self.combination.pacing:
+            readers = [*self.tallies[Reader], *self.tallies.get(Rank, ())]
+            ahead = sum(t.attempts for t in readers) - PACING.samples_per_insert * self.replay.added
+            self.tally.out_of_pace += ahead > PACING.tolerance + _MOST_SAMPLED * len(readers)
+        return batch
+
+
+class Rank(Reader):
+    """Its marks are the rows whose priority it has set, which every rank must draw by from then."""
+
+    by_priority = True
+
+    def step(self):
+        before = [marks.copy() for marks in self.marks(Rank)]
+        batch = super().step()
+        self.tally.wrong_priorities += ranks_disagree(
+            batch,
+            lambda ids: sum(marks.get(ids) for marks in before) > 0,
+            self.combination.first_priorities,
+        )
+        self.tally.priorities += len(batch.ids)
+        ids = batch.ids[: self.random.choice((8, 32, _MOST_SAMPLED))]
+        repeated = np.tile(ids, self.random.choice((1, 1, 1, 8)))  # to lap the others in its log
+        self.call(self.replay.update_priorities, repeated, priorities_of(repeated))
+        Marks(self.tally.marks).set(ids)
+
+
+class Updater(Combined):
+    """Updates the ends of a lane, where it meets the other updater and the writer's next lap.
+
+    Its marks are the counts that it has been seen to write.
+    """
+
+    def step(self):
+        lane, span = self.random.randrange(self.combination.writers), _UPDATED_AT_EACH_END
+        state, own = self.replay._state().storage.lane(lane), f"own{self.number}"
+        ids = np.union1d(
+            self.rows.ids(lane, state.oldest, min(state.end, state.oldest + span)),
+            self.rows.ids(lane, max(state.oldest, state.end - span), state.end),
+        )
+        self.tally.attempts += 1
+        count, poisoned = self.tally.attempts, -1
+        values = self.rows.updated(ids, self.number, count)
+        if (chance := self.random.random()) < 1 / 4:
+            values = {own: values[own]}
+        elif chance < 1 / 3 and self.quarantine and len(ids):
+            values["latent"][-1, -1], poisoned = np.nan, ids[-1]
+            self.tally.poisoned += 1
+        written = self.written()
+        late = self.call(self.replay.update, ids, values)
+        batch = self.call(self.replay.get, ids)
+        self.check(batch, written=written)
+        landed = batch[own][:, 1] == count
+        self.tally.bad_values += np.count_nonzero(landed & (batch.ids == poisoned))
+        missing = np.count_nonzero(~landed & (batch.ids != poisoned))
+        self.tally.undone_updates += max(0, missing - late)
+        self.tally.updates += np.count_nonzero(landed)
+        Marks(self.tally.marks).set(batch.ids[landed], count)
+
+
+class Follower(Combined):
+    """Each valid row between two cursors is given once, or counted as missed."""
+
+    def step(self):
+        path = os.path.join(self.scratch, "cursor")
+        if not os.path.exists(path):
+            self.keep(self.replay.cursor(), path)
+        with open(path, "rb") as file:
+            since = pickle.load(file)
+        written, given = self.written(), [np.zeros(0, np.int64)]
+        export = self.replay.export(
+            since=since, fields=self.some_fields(), chunk_rows=self.random.choice((None, 150))
+        )
+        while (chunk := self.call(next, export, None)) is not None:
+            self.check(chunk, written=written)
+            given.append(chunk.ids)
+        given = np.concatenate(given)
+        passed = np.concatenate(
+            [
+                self.rows.ids(lane, first.position, last.position)
+                for lane, (first, last) in enumerate(
+                    zip(since._marks, export.cursor._marks, strict=True)
+                )
+            ]
+        )
+        valid = passed[~content.INVALID[content.tags_of(passed)]]
+        self.tally.out_of_order += len(given) - len(np.intersect1d(given, valid))
+        self.tally.lost += abs(len(valid) - len(given) - export.missed)
+        self.tally.exported += len(given)
+        self.keep(export.cursor, path)
+
+    def keep(self, cursor, path):
+        with open(f"{path}.part", "wb") as file:
+            pickle.dump(cursor, file)
+        os.replace(file.name, path)
+
+
+class BatchLearner(Combined):
+    @classmethod
+    def partners(cls, combination):
+        """A buffer that has shrunk may hold no sequence of the kind that it wants."""
+        choosy = combination.batch_way in ("stride", "full")
+        return ("Writer", "DemosWriter") if combination.pacing or choosy else ()
+
+    def open(self):
+        seed = self.random.getrandbits(32)
+        self.batches = self.arena.batches(BATCHES, timeout=self.timeout, seed=seed)
+
+    def step(self):
+        batch, sources = self.call(next, self.batches).whole, 0
+        if self.combination.batches == "mixed":
+            sources = batch.sources
+            demos = sources.reshape(-1, BATCH_SIZE).sum(axis=1)
+            self.tally.wrong_shares += np.count_nonzero(demos != SHARES[DEMOS] * BATCH_SIZE)
+        self.check(batch, self.combination.batch_way, sources=sources)
+        if batch.weights is not None:
+            self.tally.wrong_priorities += not ((batch.weights > 0) & (batch.weights <= 1)).all()
+
+
+class CombinedSaver(roles.Saver):
+    """A snapshot has every update and priority that was acknowledged before it was begun."""
+
+    def step(self):
+        self.before = {
+            kind: [Marks(tally.marks).copy() for tally in self.tallies.get(kind, ())]
+            for kind in (Updater, Rank)
+        }
+        super().step()
+
+    def check(self, at_least):
+        self.is_fresh, combination = bool(at_least), self.combination
+        # A pool is restored by adding its rows, and then a last step has finals for all or none.
+        if at_least and combination.store_once and combination.storage != "fixed":
+            at_least[KEY] -= combination.writers * (combination.envs - 1)
+        super().check(at_least)
+
+    def wrong_rows(self, restored):
+        rows, wrong = self.stage.rows, 0 if self.stage.aimed else super().wrong_rows(restored)
+        for source, key in enumerate(key for key in SHARES if key in self.stage.specs):
+            held = 0
+            for chunk in restored.replay(key).export():
+                wrong += np.count_nonzero(rows.wrong_transitions(chunk, source))
+                held += len(chunk.ids)
+                if self.is_fresh and key == KEY:
+                    wrong += undone_updates(chunk, chunk.ids, self.before[Updater])
+            wrong += not self.combination.episodes and held != len(restored.replay(key))
+        if self.is_fresh and self.before[Rank] and not self.combination.pacing:
+            wrong += self.lost_priorities(restored.replay(KEY))
+        return wrong
+
+    def lost_priorities(self, replay):
+        return any(True for _ in replay.export(fields="id")) and ranks_disagree(
+            replay.sample(_MOST_SAMPLED, fields="id", timeout=30),
+            lambda ids: sum(marks.get(ids) for marks in self.before[Rank]) > 0,
+            self.combination.first_priorities,
+        )
+
+
+def cast_for(combination):
+    """All but the owner and the guard."""
+    cast = {
+        Writer: combination.writers,
+        DemosWriter: combination.batches == "mixed",
+        Reader: 1,
+        Rank: combination.ranks,
+        Updater: UPDATERS * bool(combination.mutable),
+        Follower: 1,
+        BatchLearner: bool(combination.batches),
+        CombinedSaver: combination.snapshots,
+        **roles.RINGS.get(combination.ring, {}),
+        roles.Publisher: 2 * combination.weights,
+        roles.WeightsReader: combination.weights,
+    }
+    return {kind: int(count) for kind, count in cast.items() if count}
