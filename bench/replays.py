@@ -335,7 +335,11 @@ class NumPyJoined(NumPyShared):
 class Bare(NumPyShared):
     """The limit. It adds rows that are packed already, and leaves what it samples packed."""
 
-    name = LIMIT
+    name, most_bytes = LIMIT, 512 << 20  # which no cache holds
+
+    def __init__(self, workload, capacity):
+        most = self.most_bytes // (4 * workload.width * POOL_ROWS) * POOL_ROWS
+        super().__init__(workload, min(capacity, most))
 
     def memory(self, size):
         return self.stack.enter_context(limits.memory(size))
@@ -360,15 +364,16 @@ class Bare(NumPyShared):
 BOTH_PAGE_SIZES = (Shmbuf, ShmbufSmallPages)
 PEERS = (Cpprb, CpprbShared, TorchRL, StableBaselines, PackedTensor, NumPyShared, Bare)
 SHARED_PEERS = (CpprbShared, TorchRLShared, PackedTensor, NumPyJoined)
-CPPRB = (Cpprb.name, CpprbShared.name)
-LIBRARIES = (*CPPRB, TorchRL.name, StableBaselines.name, PackedTensor.name)
+LIBRARIES = tuple(peer.name for peer in PEERS if not issubclass(peer, NumPyShared))
 
 
 @contextlib.contextmanager
 def opened(run, workload, wanted, peers, *, ours=BOTH_PAGE_SIZES, specs_for=None, full=True):
-    """shmbuf and those of the peers that take part, by name, all of the same capacity."""
+    """shmbuf and those of the peers that take part, by name, of the same capacity."""
     specs_for, peers = specs_for or workload.specs, run.available(peers)
-    capacity = run.fit(specs_for, wanted, copies=len(ours) + len(peers), step=POOL_ROWS)
+    bare = min(1, Bare.most_bytes / (4 * workload.width * wanted))
+    copies = len(ours) + sum(bare if peer is Bare else 1 for peer in peers)
+    capacity = run.fit(specs_for, wanted, copies=copies, step=POOL_ROWS)
     with contextlib.ExitStack() as stack:
         buffers = {}
         for kind in (*ours, *peers):

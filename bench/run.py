@@ -10,7 +10,7 @@ import pytest
 import shmbuf
 
 # Of the tightest limit. The rest is for the contenders' outputs and for the checks.
-SHARE_OF_BUDGET = 0.7
+SHARE_OF_BUDGET = 0.75
 OURS = "shmbuf"
 SMALL_PAGES = "shmbuf, no huge pages"
 MEMCPY = "memcpy"
@@ -21,6 +21,9 @@ class Run:
     def __init__(self, full, scale, alone=False):
         self.full, self.scale, self.alone = full, scale, alone
         self.rounds = 9 if full else 5
+        self.few_rounds = 5 if full else 2  # for turns that take long
+        # For short turns. A virtual core's speed can halve for a second, as its sibling gets busy.
+        self.many_rounds = 4 * self.rounds
         self.lines = []
         self.left_out = {}
         self.load_at_start = os.getloadavg()[0]

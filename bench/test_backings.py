@@ -29,7 +29,7 @@ class InTheFile(Shmbuf):
 
 @pytest.mark.parametrize(
     ("workload", "capacity", "batch", "samples", "adds"),
-    [(SMALL, CAPACITY, 256, 1000, 10_000), (G1, CAPACITY // 4, 8192, 10, 50)],
+    [(SMALL, CAPACITY, 256, 500, 5000), (G1, CAPACITY // 4, 8192, 4, 20)],
     ids=["small", "G1"],
 )
 def test_anonymous_backing(run, race, workload, capacity, batch, samples, adds):

@@ -42,7 +42,7 @@ def test_elastic_speed(run, race, one_core, workload):
             )
         for name, (buffer, handles) in both.items():
             plays[f"add {added:,}", name] = adding(race, buffer, handles, added, adds)
-        times = race.times(plays)
+        times = race.times(plays, run.many_rounds)
     size = {"size": workload.describe(capacity), "reduced": capacity < CAPACITY}
     for what in dict.fromkeys(what for what, _ in times):
         figures = {name: times[what, name] for name in both}

@@ -114,7 +114,7 @@ def test_growth(run, race, tmp_path, kind, more):
             for name, shape in shapes.items()
             for what, turn in turns_of(stack, kind, shape, tmp_path / "snapshot").items()
         }
-        figures = race.times(turns, count=5 if run.full else 2)
+        figures = race.times(turns, run.few_rounds)
     lines = [
         Line.of(
             f"Ten times the {more}, {kind}: {what}",

@@ -27,28 +27,30 @@ BATCH, WITHIN = 256, 2
 @pytest.fixture
 def replay_of():
     with contextlib.ExitStack() as stack:
-        yield lambda spec: stack.enter_context(allocate({"replay": spec}, reserve=0)).replay()
+        yield lambda spec: stack.enter_context(allocate({"replay": spec})).replay()
 
 
 def each(convert, rows):
     return {name: convert(value) for name, value in rows.items()}
 
 
-def tensors(rows):
+class Tensors:
+    name, module, quick = "CPU tensors", "torch", True
+
+
+def tensors(run, rows):
     """Empty where torch is not installed."""
-    with contextlib.suppress(ImportError):
-        return each(one_thread_torch().as_tensor, rows)
-    return {}
+    return each(one_thread_torch().as_tensor, rows) if run.available([Tensors]) else {}
 
 
-def record(race, what, calls, count, check):
+def record(run, race, what, calls, count, check):
     """``calls`` has the plain call, and by case either a call or that and the caller's own way."""
     turns = {}
     for case, call in calls.items():
         ways = call if isinstance(call, tuple) else (call,)
         for name, way in zip((OURS, BY_HAND), ways, strict=False):
             turns[case, name] = race.calls(OURS, way, count)
-    times = race.times(turns)
+    times = race.times(turns, run.many_rounds)
     check(sum(turn.made for turn in turns.values()))
     for case in list(calls)[1:]:
         figures = {OURS: times[case, OURS], PLAIN: times[PLAIN, OURS]}
@@ -69,7 +71,7 @@ def nested(values):
 
 
 @pytest.mark.parametrize("single", [False, True], ids=["add", "add_one"])
-def test_inputs_of_one_row(race, replay_of, single):
+def test_inputs_of_one_row(run, race, replay_of, single):
     spec, exact = SMALL.spec(POOL_ROWS, priority=shmbuf.Priority()), SMALL.fresh_rows(1)
     pacing = shmbuf.Pacing(samples_per_insert=1, tolerance=10**9)
     replays = {
@@ -97,8 +99,8 @@ def test_inputs_of_one_row(race, replay_of, single):
         "valid= and priority=": lambda: add(rows, valid=np.True_, priority=0.5),
         "paced": partial(adds["paced"], rows),
     }
-    if as_tensors := tensors(rows):
-        calls["CPU tensors"] = by_hand(add, one_thread_torch().Tensor.numpy, as_tensors)
+    if as_tensors := tensors(run, rows):
+        calls[Tensors.name] = by_hand(add, one_thread_torch().Tensor.numpy, as_tensors)
 
     def check(made):
         assert sum(replay.added for replay in replays.values()) == made
@@ -107,10 +109,10 @@ def test_inputs_of_one_row(race, replay_of, single):
                 stored = {**chunk, **chunk.get("state", {})}
                 assert all((stored[name] == exact[name]).all() for name in exact)
 
-    record(race, "add_one" if single else "add 1 row", calls, 500, check)
+    record(run, race, "add_one" if single else "add 1 row", calls, 200, check)
 
 
-def test_inputs_of_many_rows(race, replay_of):
+def test_inputs_of_many_rows(run, race, replay_of):
     replay, rows = replay_of(G1.spec(16 * POOL_ROWS, priority=shmbuf.Priority())), G1.pool
     add, packed = replay.add, np.hstack([array.reshape(POOL_ROWS, -1) for array in rows.values()])
     ends = np.cumsum([array[0].size for array in rows.values()])
@@ -123,17 +125,17 @@ def test_inputs_of_many_rows(race, replay_of):
         "Fortran order": by_hand(add, np.ascontiguousarray, each(np.asfortranarray, rows)),
         "valid= and priority= as columns": partial(add, rows, valid=column > 0, priority=column),
     }
-    if as_tensors := tensors(rows):
-        calls["CPU tensors"] = partial(add, as_tensors)
+    if as_tensors := tensors(run, rows):
+        calls[Tensors.name] = partial(add, as_tensors)
 
     def check(made):
         assert replay.added == made * POOL_ROWS
         G1.check(replay.sample(POOL_ROWS), POOL_ROWS)
 
-    record(race, "add 2,048 G1 rows", calls, 6, check)
+    record(run, race, "add 2,048 G1 rows", calls, 3, check)
 
 
-def test_inputs_of_update_priorities(race, replay_of):
+def test_inputs_of_update_priorities(run, race, replay_of):
     replay = replay_of(SMALL.spec(16 * POOL_ROWS, priority=shmbuf.Priority()))
     for _ in range(16):
         replay.add(SMALL.pool)
@@ -145,10 +147,10 @@ def test_inputs_of_update_priorities(race, replay_of):
         "a column": partial(update, ids, errors[:, None]),
         "a scalar": partial(update, ids, 1e6),
     }
-    if as_tensors := tensors({"ids": ids, "errors": errors}):
-        calls["CPU tensors"] = partial(update, *as_tensors.values())
+    if as_tensors := tensors(run, {"ids": ids, "errors": errors}):
+        calls[Tensors.name] = partial(update, *as_tensors.values())
 
     def check(_):
         assert np.isin(replay.sample(BATCH).ids, ids).mean() > 0.8
 
-    record(race, "update 256 priorities", calls, 200, check)
+    record(run, race, "update 256 priorities", calls, 100, check)

@@ -9,18 +9,20 @@ import pytest
 import shmbuf
 from bench import turns
 from bench.lines import Line
-from bench.replays import CPPRB, LIBRARIES, PEERS, Shmbuf, opened, sized
+from bench.replays import LIBRARIES, PEERS, Cpprb, CpprbShared, Shmbuf, opened, sized
 from bench.run import LIMIT, MEMCPY, OURS, SMALL_PAGES, needs
 from bench.timing import Turn, spin
 from bench.workloads import G1, g1_capacity, g1_specs
 
 ROW_BYTES = 4 * G1.width
-HEADLINE = {"held_to": CPPRB, "near_limit": 1.1, "charted": True}
+HEADLINE = {"held_to": (Cpprb.name,), "near_limit": 1.1, "charted": True}
 
 
 @pytest.fixture(scope="module")
 def buffers(run):
-    with opened(run, G1, g1_capacity(run), PEERS, specs_for=g1_specs) as buffers:
+    # With rows this large, cpprb's two buffers are as fast as each other.
+    peers = [peer for peer in PEERS if peer is not CpprbShared]
+    with opened(run, G1, g1_capacity(run), peers, specs_for=g1_specs) as buffers:
         yield buffers
 
 
@@ -70,7 +72,7 @@ def test_g1_fill_slot(run, race, buffers, memory, one_core):
         else:
             fills[name] = turns.sampling(race, name, buffer, count, 4, buffer.slot_filler)
     fills[MEMCPY] = turns.copying(race, MEMCPY, memory, count * ROW_BYTES, 4)
-    times, size = race.times(fills), sized(buffers, g1_capacity(run))
+    times, size = race.times(fills, run.few_rounds), sized(buffers, g1_capacity(run))
     case = f"G1: fill a slot of {count:,} rows"
     with_limit = {name: times[name] for name in (OURS, SMALL_PAGES, MEMCPY)}
     race.record(

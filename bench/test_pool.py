@@ -16,7 +16,7 @@ from bench.workloads import CAPACITY, G1, POOL_ROWS, SMALL
 FIXED = "fixed lanes"
 WITHIN = 1.1
 # The rows of an add and the adds in a turn, and the same for a sample.
-CALLS = {SMALL: ((1, 30_000), (256, 2000)), G1: ((2048, 60), (8192, 10))}
+CALLS = {SMALL: ((1, 4000), (256, 250)), G1: ((2048, 12), (8192, 3))}
 
 
 def filled(stack, workload, capacity, writers, pooled):
@@ -63,7 +63,7 @@ def test_pool_speed(run, race, one_core, workload, writers):
             )
         for name, (buffer, handles) in both.items():
             plays[f"add {added:,}", name] = adding(race, buffer, handles, added, adds)
-        times = race.times(plays)
+        times = race.times(plays, run.many_rounds)
     size = {"size": workload.describe(capacity), "reduced": capacity < CAPACITY}
     for what in dict.fromkeys(what for what, _ in times):
         case = f"Pool, {workload.name}, {writers} writer{'s' * (writers > 1)}: {what}"

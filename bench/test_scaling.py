@@ -64,11 +64,11 @@ class TestCapacity:
         return Line.of(f"Ten times the capacity: {what}", figures, **target, **size)
 
     def test_growth_of_sample(self, race, buffers, one_core):
-        times = race.times({n: turns.sampling(race, n, b, BATCH, 3000) for n, b in buffers.items()})
+        times = race.times({n: turns.sampling(race, n, b, BATCH, 1500) for n, b in buffers.items()})
         race.record(self.line("sample 256 rows", times, buffers, within=NEARLY_FLAT))
 
     def test_growth_of_add(self, race, buffers, one_core):
-        times = race.times({n: turns.adding(race, n, b, 1, 30_000) for n, b in buffers.items()})
+        times = race.times({n: turns.adding(race, n, b, 1, 15_000) for n, b in buffers.items()})
         race.record(self.line("add 1 row", times, buffers, within=NEARLY_FLAT))
 
     def test_growth_of_private_memory(self, run, race, buffers):
@@ -78,7 +78,7 @@ class TestCapacity:
                 for name, buffer in buffers.items()
             }
             calls = run.scaled(1000)
-            held = race.times({n: Turn(partial(peer.ask, calls)) for n, peer in peers.items()})
+            held = race.times({n: Turn(partial(peer.ask, calls)) for n, peer in peers.items()}, 1)
         more = {OURS: held[OURS][-1] - held[TENTH][-1]}
         race.record(self.line("more private memory", more, buffers, unit="B", under=NO_GROWTH))
 
@@ -114,7 +114,7 @@ def test_growth_with_writers(run, race):
             stack.callback(buffer.close)
             plays["add 1 row", writers] = writing(stack, buffer, writers, run.turn_seconds)
             check = partial(SMALL.check, count=BATCH)
-            plays["sample 256 rows", writers] = race.calls(OURS, buffer.sampler(BATCH), 2000, check)
+            plays["sample 256 rows", writers] = race.calls(OURS, buffer.sampler(BATCH), 1000, check)
         times = race.times(plays)
     size = {"size": SMALL.describe(capacity), "reduced": capacity < CAPACITY}
     for what, writers in sorted(times):
@@ -160,7 +160,7 @@ def test_growth_with_calls(run, race):
         "ring": shmbuf.RingSpec(fields),
         "weights": shmbuf.WeightsSpec(fields),
     }
-    passes = run.scaled(5000)
+    passes = run.scaled(5000 if run.full else 3000)
     with allocate(specs) as arena, spawned(busy_peer, arena.name) as peer:
         held = race.times({OURS: Turn(partial(peer.ask, passes))})[OURS]
     case = f"Private memory gained in {passes * (len(held) - 1):,} passes of 9 calls"

@@ -23,10 +23,10 @@ def buffers(run):
 
 
 # First, since the adds fill the buffers with copies of one row.
-def test_small_sample(race, buffers):
+def test_small_sample(run, race, buffers):
     ours, size = buffers[OURS], sized(buffers, CAPACITY)
     samples = {
-        name: turns.sampling(race, name, buffer, BATCH, 2000)
+        name: turns.sampling(race, name, buffer, BATCH, 400)
         for name, buffer in buffers.items()
         if name != NumPyJoined.name  # which samples as the other NumPy does
     }
@@ -34,8 +34,8 @@ def test_small_sample(race, buffers):
     def into_arrays(count):
         return partial(ours.replay.sample, count, out=ours.replay.sample(count))
 
-    samples[INTO_ARRAYS] = turns.sampling(race, OURS, ours, BATCH, 2000, into_arrays)
-    times = race.times(samples)
+    samples[INTO_ARRAYS] = turns.sampling(race, OURS, ours, BATCH, 400, into_arrays)
+    times = race.times(samples, run.many_rounds)
     with_out = {OURS: times.pop(INTO_ARRAYS), PLAIN: times[OURS]}
     with_out |= {name: times[name] for name in times.keys() & {LIMIT}}
     race.record(
@@ -45,7 +45,9 @@ def test_small_sample(race, buffers):
 
 
 @pytest.mark.parametrize("single", [False, True], ids=["add", "add_one"])
-def test_small_adding(race, buffers, single):
-    times = race.times({n: turns.adding(race, n, b, 1, 20_000, single) for n, b in buffers.items()})
+def test_small_adding(run, race, buffers, single):
+    times = race.times(
+        {n: turns.adding(race, n, b, 1, 2000, single) for n, b in buffers.items()}, run.many_rounds
+    )
     case, size = "small: add_one" if single else "small: add 1 row", sized(buffers, CAPACITY)
     race.record(Line.of(case, times, faster=8, held_to=NUMPY, charted=not single, **size))

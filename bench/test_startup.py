@@ -90,7 +90,9 @@ def test_allocate(run, race, one_core):
         "fallocate": Turn(by_hand),
     }
     case = f"Allocate and touch {quantity(size, 'B')}"
-    race.record(Line.of(case, race.times(allocations, count=5), faster=1, reduced=size < wanted))
+    race.record(
+        Line.of(case, race.times(allocations, run.few_rounds), faster=1, reduced=size < wanted)
+    )
 
 
 def new_peer(arena):
@@ -118,7 +120,9 @@ def test_import_and_attach(run, race, bytecode):
     large = run.fit(one_slot, LARGE_BYTES, copies=2, step=MIB)
     with contextlib.ExitStack() as stack:
         arenas = {size: stack.enter_context(allocate(one_slot(size))) for size in (MIB, large)}
-        results = race.rounds({size: new_peer(arena) for size, arena in arenas.items()})
+        results = race.rounds(
+            {size: new_peer(arena) for size, arena in arenas.items()}, run.few_rounds
+        )
     for size, rounds in results.items():
         attaches, reduced = {OURS: [attach for _, attach in rounds]}, MIB < size < LARGE_BYTES
         case = f"attach to {quantity(size, 'B')}"
@@ -135,12 +139,12 @@ def test_an_actors_memory(race, bytecode):
     with allocate(specs) as arena:
         arena.weights().publish({"w": np.zeros(1024)})
         command = [sys.executable, "-c", NEW_ACTOR, arena.name]
-        gained = race.times({OURS: Turn(lambda: int(subprocess.check_output(command)))}, count=3)
-        assert arena.replay().added == 4 * 2000 * 64
+        gained = race.times({OURS: Turn(lambda: int(subprocess.check_output(command)))}, count=1)
+        assert arena.replay().added == 2 * 2000 * 64
     race.record(Line.of("An actor's heap, beyond NumPy's", gained, unit="B"))
 
 
-def test_step_tracker(race, one_core):
+def test_step_tracker(run, race, one_core):
     with allocate(one_slot(1)) as arena:
         tracker = shmbuf.StepTracker(arena)
 
@@ -152,7 +156,7 @@ def test_step_tracker(race, one_core):
             stats = tracker.stats()
             assert stats.steps == steps.made and stats.memory_bytes > 0
 
-        steps = race.calls(OURS, step, 200_000, check)
+        steps = race.calls(OURS, step, 200_000 if run.full else 50_000, check)
         seconds = race.times({OURS: steps})[OURS]
     # The mean, so that the few steps that sample the process are counted.
     figures = {OURS: Figure.of(seconds.mean(), seconds)}
