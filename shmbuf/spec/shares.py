@@ -15,6 +15,16 @@ from shmbuf.support.arguments import FrozenMap, label, real_number
 _SUM_TOLERANCE = 1e-6  # enough for shares that were float32
 
 
+class Shares(FrozenMap[float]):
+    """Shares in another order differ, since ``Batch.sources`` counts in that order."""
+
+    def __eq__(self, other: object) -> bool:
+        same_order = not isinstance(other, Shares) or list(self) == list(other)
+        return same_order and super().__eq__(other)
+
+    __hash__ = FrozenMap.__hash__
+
+
 def checked_shares(given: object) -> Mapping[str, float]:
     if not (entries := to_mapping(given)):
         raise SchemaError(
@@ -29,7 +39,7 @@ def checked_shares(given: object) -> Mapping[str, float]:
             f"shares must add up to 1, and {shares!r:.300} add up to {total:g}; "
             "divide each by their sum"
         )
-    return FrozenMap(shares)
+    return Shares(shares)
 
 
 def check_sources_agree(

@@ -85,3 +85,13 @@ def test_a_double_buffer_has_one_learner_at_a_time():
             with pytest.raises(shmbuf.ShmbufError, match="a BatchSpec of its own"):
                 next(arena.batches())
         assert_whole(next(arena.batches()).whole)
+
+
+def test_an_arena_is_not_adopted_with_its_shares_in_another_order():
+    def specs(shares):
+        replay = shmbuf.ReplaySpec({"x": shmbuf.Field()}, 8)
+        return {"a": replay, "b": replay, "batches": shmbuf.BatchSpec(shares, 4)}
+
+    shmbuf.allocate("run", specs({"a": 0.5, "b": 0.5}), keep=True).close()
+    with pytest.raises(shmbuf.SchemaError, match="'batches' has replay"):
+        shmbuf.allocate("run", specs({"b": 0.5, "a": 0.5}), keep=True, if_exists="adopt")
