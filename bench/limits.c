@@ -15,7 +15,7 @@
 #endif
 
 #define LINE 64
-#define MOST_AHEAD 64
+#define MOST_AHEAD 256
 
 /* Rows of `row_bytes` in a circle, and how a loop goes through them. */
 struct job {
@@ -38,22 +38,25 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-/* Writes around the cache. The caller fences. */
+/* These two write around the cache. The caller fences. */
+static inline void stream_line(char *to, const char *from) {
+#if defined(__AVX512F__)
+    _mm512_stream_si512((void *)to, _mm512_loadu_si512(from));
+#elif defined(__x86_64__)
+    for (size_t at = 0; at < LINE; at += 16) {
+        _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
+    }
+#else
+    memcpy(to, from, LINE);
+#endif
+}
+
 static void stream(char *to, const char *from, size_t size) {
-    size_t at = 0;
-#ifdef __x86_64__
-    at = -(uintptr_t)to % LINE < size ? -(uintptr_t)to % LINE : size;
+    size_t at = -(uintptr_t)to % LINE;
     memcpy(to, from, at);
     for (; at + LINE <= size; at += LINE) {
-#ifdef __AVX512F__
-        _mm512_stream_si512((void *)(to + at), _mm512_loadu_si512(from + at));
-#else
-        for (size_t part = at; part < at + LINE; part += 16) {
-            _mm_stream_si128((void *)(to + part), _mm_loadu_si128((const void *)(from + part)));
-        }
-#endif
+        stream_line(to + at, from + at);
     }
-#endif
     memcpy(to + at, from + at, size - at);
 }
 
@@ -97,9 +100,13 @@ void append(struct job *job, uint64_t calls, double *seconds) {
     job->cursor += calls * job->count;
 }
 
-static inline const char *draw_and_prefetch(struct job *job) {
+static inline const char *draw(struct job *job) {
     job->cursor = job->cursor * 6364136223846793005u + 1442695040888963407u;
-    const char *row = job->store + ((job->cursor >> 32) * job->rows >> 32) * job->row_bytes;
+    return job->store + ((job->cursor >> 32) * job->rows >> 32) * job->row_bytes;
+}
+
+static inline const char *draw_and_prefetch(struct job *job) {
+    const char *row = draw(job);
     for (const struct piece *p = job->pieces; p < job->pieces + job->piece_count; p++) {
         uintptr_t start = (uintptr_t)row + p->offset;
         uintptr_t end = start + (p->size < 2048 ? p->size : 2048);
@@ -110,7 +117,48 @@ static inline const char *draw_and_prefetch(struct job *job) {
     return row;
 }
 
+/* For large pieces. It writes only whole lines, around the cache, and with each prefetches one of
+ * a later row, so that reading and writing overlap. */
+static void gather_streamed(struct job *shared) {
+    struct job job = *shared;
+    const char *drawn[MOST_AHEAD];
+    _Alignas(LINE) char carry[2 * LINE];
+    size_t carried = (uintptr_t)job.block % LINE;
+    char *to = job.block - carried;
+    for (uint64_t i = 0; i < job.ahead; i++) {
+        drawn[i] = draw_and_prefetch(&job);
+    }
+    for (uint64_t i = 0; i < job.count; i++) {
+        const char *row = drawn[i % MOST_AHEAD];
+        const char *later = drawn[(i + job.ahead) % MOST_AHEAD] = draw(&job);
+        for (const struct piece *p = job.pieces; p < job.pieces + job.piece_count; p++) {
+            size_t at = p->offset + LINE - carried, end = p->offset + p->size;
+            __builtin_prefetch(later + p->offset, 0, 2);
+            memcpy(carry + carried, row + p->offset, LINE);
+            if (to < job.block) {
+                memcpy(job.block, carry + carried, LINE - carried);
+            } else {
+                stream_line(to, carry);
+            }
+            for (to += LINE; at + LINE <= end; at += LINE, to += LINE) {
+                __builtin_prefetch(later + at, 0, 2);
+                stream_line(to, row + at);
+            }
+            __builtin_prefetch(later + at, 0, 2);
+            __builtin_prefetch(later + end - 1, 0, 2);
+            memcpy(carry, row + at, carried = end - at);
+        }
+    }
+    memcpy(to, carry, carried);
+    fence(&job);
+    shared->cursor = job.cursor;
+}
+
 static void gather_once(struct job *shared) {
+    if (shared->streamed) {
+        gather_streamed(shared);
+        return;
+    }
     struct job job = *shared;
     const char *drawn[MOST_AHEAD];
     char *to = job.block;
@@ -126,7 +174,6 @@ static void gather_once(struct job *shared) {
             drawn[i % MOST_AHEAD] = draw_and_prefetch(&job);
         }
     }
-    fence(&job);
     shared->cursor = job.cursor;
 }
 

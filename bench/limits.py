@@ -118,8 +118,8 @@ class Gather(_Loop):
             pieces=self._pieces.ctypes.data,
             threads=threads,
         )
-        large = block.nbytes >= _STREAMED_FROM
-        aheads = (1, 4) if each > 1024 else (8, 24, 64)
+        large = block.nbytes >= _STREAMED_FROM and self._pieces[:, 1].min() >= 128
+        aheads = (1, 3, 8) if each > 1024 else (8, 32, 256)
         ways = [{"ahead": n, "streamed": s} for n in aheads for s in range(1 + large)]
         if (sizes := (store.shape, block.shape, threads)) not in _best_ways:
             _best_ways[sizes] = self.best_of(ways, max(1, min(50, (32 << 20) // block.nbytes)))

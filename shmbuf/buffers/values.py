@@ -62,6 +62,8 @@ def _is_empty(value: object) -> bool:
 
 def as_array(what: str, value: object) -> NDArray[Any]:
     """Converts any library's array to NumPy's, bfloat16 as float32. ``what`` is for the error."""
+    if type(value) is np.ndarray and value.dtype.isbuiltin == 1:
+        return value
     try:
         return to_numpy(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -169,7 +171,9 @@ def priorities(name: str, value: object, count: int) -> NDArray[np.float32]:
 
 def row_ids(value: object) -> NDArray[np.int64]:
     array = as_array("ids", value)
-    ids = np.ascontiguousarray(per_row("ids", array, array.size, "iu"), np.int64)
+    if array.ndim != 1 or array.dtype.kind != "i":
+        array = per_row("ids", array, array.size, "iu")
+    ids = np.ascontiguousarray(array, np.int64)
     if ids.size and ids[ids.argmin()] < 0:  # `min` takes several times as long
         raise SchemaError(f"ids must come from a batch's ids, got {ids.min()}")
     return ids

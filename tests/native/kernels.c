@@ -132,7 +132,12 @@ void packed_rows_match_plain_loops(void) {
             }
         }
         packing_init(&packing, placements, placed, store.row_bytes);
-        pack_rows(&packing, sources, NULL, first, count, got + lead);
+        struct casting castings[MOST_COLUMNS];
+        for (size_t c = 0; c < store.column_count; c++) {
+            const struct cast *bytes = cast_between(NUMBER_UINT8, NUMBER_UINT8);
+            castings[c] = (struct casting){below(2) ? bytes : NULL, 1, columns[c].size};
+        }
+        pack_rows(&packing, sources, below(8) ? NULL : castings, first, count, got + lead);
         packing_free(&packing);
         CHECK(memcmp(got, wanted, FENCED_BYTES / 2) == 0);
     }
