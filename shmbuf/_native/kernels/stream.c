@@ -1,5 +1,6 @@
 #include "stream.h"
 
+#include "copy.h"
 #include "cpu.h"
 
 #include <string.h>
@@ -8,9 +9,14 @@
 #include <immintrin.h>
 
 #define DEFINE_STREAM_LINES(name, target, vector, load, store)                                     \
-    target static void name(char *to, const char *from, size_t size) {                             \
-        for (size_t at = 0; at < size; at += sizeof(vector)) {                                     \
-            store((vector *)(to + at), load((const vector *)(from + at)));                         \
+    target static void name(char *to, const char *from, size_t size, const char *later) {          \
+        for (size_t line = 0; line < size; line += CACHE_LINE) {                                   \
+            if (later) {                                                                           \
+                prefetch_line(later + line);                                                       \
+            }                                                                                      \
+            for (size_t at = line; at < line + CACHE_LINE; at += sizeof(vector)) {                 \
+                store((vector *)(to + at), load((const vector *)(from + at)));                     \
+            }                                                                                      \
         }                                                                                          \
     }
 
@@ -19,18 +25,23 @@ DEFINE_STREAM_LINES(stream_lines_avx2, FOR_AVX2, __m256i, _mm256_loadu_si256, _m
 DEFINE_STREAM_LINES(stream_lines_avx512, FOR_AVX512, __m512i, _mm512_loadu_si512,
                     _mm512_stream_si512)
 
-static void stream_lines(char *to, const char *from, size_t size) {
+static void stream_lines(char *to, const char *from, size_t size, const char *later) {
     if (cpu_vectors == VECTORS_AVX512) {
-        stream_lines_avx512(to, from, size);
+        stream_lines_avx512(to, from, size, later);
     } else if (cpu_vectors == VECTORS_AVX2) {
-        stream_lines_avx2(to, from, size);
+        stream_lines_avx2(to, from, size, later);
     } else {
-        stream_lines_sse2(to, from, size);
+        stream_lines_sse2(to, from, size, later);
     }
 }
 #else
 /* Arm cores notice a run of whole-line stores by themselves. */
-#define stream_lines memcpy
+static void stream_lines(char *to, const char *from, size_t size, const char *later) {
+    if (later && size) {
+        prefetch_row(later, size);
+    }
+    memcpy(to, from, size);
+}
 #endif
 
 void stream_open(struct stream *stream, char *to) {
@@ -44,8 +55,12 @@ void stream_close(struct stream *stream) {
     fence_streaming();
 }
 
-void stream_write(struct stream *stream, const char *from, size_t size) {
+void stream_write_ahead(struct stream *stream, const char *from, size_t size, const char *later) {
     size_t head;
+    if (later) {
+        prefetch_line(later);
+        prefetch_line(later + size - 1);
+    }
     if (stream->carried) {
         head = MIN(size, CACHE_LINE - stream->carried);
         memcpy(stream->carry + stream->carried, from, head);
@@ -53,7 +68,7 @@ void stream_write(struct stream *stream, const char *from, size_t size) {
         if (stream->carried < CACHE_LINE) {
             return;
         }
-        stream_lines(stream->to, stream->carry, CACHE_LINE);
+        stream_lines(stream->to, stream->carry, CACHE_LINE, NULL);
         stream->to += CACHE_LINE;
     } else {
         head = MIN(size, -(uintptr_t)stream->to % CACHE_LINE);
@@ -61,7 +76,7 @@ void stream_write(struct stream *stream, const char *from, size_t size) {
         stream->to += head;
     }
     size_t whole = (size - head) / CACHE_LINE * CACHE_LINE;
-    stream_lines(stream->to, from + head, whole);
+    stream_lines(stream->to, from + head, whole, later ? later + CACHE_LINE : NULL);
     stream->to += whole;
     stream->carried = size - head - whole;
     memcpy(stream->carry, from + head + whole, stream->carried);

@@ -25,5 +25,12 @@ struct stream {
 };
 
 void stream_open(struct stream *stream, char *to);
-void stream_write(struct stream *stream, const char *from, size_t size);
 void stream_close(struct stream *stream);
+
+/* With each line it prefetches one of a `later` piece, unless that is NULL, so that reading and
+ * writing overlap. */
+void stream_write_ahead(struct stream *stream, const char *from, size_t size, const char *later);
+
+static inline void stream_write(struct stream *stream, const char *from, size_t size) {
+    stream_write_ahead(stream, from, size, NULL);
+}

@@ -9,6 +9,8 @@
 /* Rows are copied a block at a time, field by field, with this much on its way from memory. */
 #define BLOCK_ROWS 32
 #define BLOCK_BYTES 65536
+#define STREAMED_BLOCK_BYTES 16384
+#define LEAST_CALL_BYTES 2048 /* of one part of a block, where a row has very many */
 #define AHEAD_BYTES 8192
 #define LEAST_STREAMED_PART 256
 #define LEAST_STREAMED_BYTES ((size_t)1 << 20)
@@ -59,74 +61,135 @@ static inline void prefetch_steps(const struct reading *reading, const struct pi
     }
 }
 
+/* One thread's picks, while they are copied column by column. */
+struct columns {
+    struct reading *reading;
+    struct pick *picks;
+    size_t index, count;
+    bool packed, n_step, sums_finite;
+    size_t block;
+    /* Large samples are streamed, and each part then prefetches its own bytes of the next block. */
+    bool streaming;
+    size_t prefetched;
+    const char *firsts[MOST_PICKS], *lasts[MOST_PICKS];
+    struct stream streams[MOST_STREAMS];
+};
+
+static inline void prefetch_picks(struct columns *all, size_t end) {
+    const struct reading *reading = all->reading;
+    size_t i = all->prefetched, first_byte = reading->first_byte, size = reading->byte_count;
+    bool one_row = !all->n_step && !reading->borrows;
+    for (end = MIN(end, all->count); i < end; i++) {
+        if (one_row) {
+            prefetch_row(all->firsts[i] + first_byte, size);
+        } else {
+            prefetch_steps(reading, &all->picks[i], all->firsts[i]);
+        }
+    }
+    all->prefetched = i;
+}
+
+static void prefetch_rewards(const struct columns *all, const struct column *column, size_t first,
+                             size_t end) {
+    const struct store *store = all->reading->store;
+    for (const struct pick *pick = all->picks + first; pick < all->picks + end; pick++) {
+        struct row row = pick->row;
+        for (size_t k = 0; k < pick->ahead; k++, row = step_after(store, row)) {
+            prefetch_line(row_at(store, row.cell) + column->offset);
+        }
+    }
+}
+
+/* Copies one part of the block of rows from `first` on. */
+static inline void copy_part(struct columns *all, size_t number, size_t first) {
+    const struct store *store = all->reading->store;
+    const struct column *column = &store->columns[number];
+    size_t block = all->block, rows = MIN(block, all->count - first);
+    size_t with_later = all->streaming ? MIN(2 * block, all->count - first) : rows;
+    if (all->n_step && column->role == ROLE_REWARD) {
+        prefetch_rewards(all, column, first + rows, first + with_later);
+        all->sums_finite &=
+            windows_sum_rewards(all->reading, number, all->picks + first, all->index + first, rows);
+        return;
+    }
+    struct part part = part_of(all->reading, number, all->index + first, all->packed);
+    const char *nexts[2 * BLOCK_ROWS];
+    const char **from =
+        (all->n_step && column->role != ROLE_FIRST ? all->lasts : all->firsts) + first;
+    if (!column->in_row) {
+        for (size_t i = 0; i < with_later; i++) {
+            nexts[i] = value_of(store, column, last_step(store, &all->picks[first + i])).at;
+        }
+        from = nexts;
+        part.offset = 0;
+    }
+    if (!part.streamed) {
+        for (size_t i = rows; part.size && i < with_later; i++) {
+            prefetch_row(from[i] + part.offset, part.size);
+        }
+        copy_gathered(part.to, part.stride, from, part.offset, part.size, rows);
+        return;
+    }
+    struct stream *stream = &all->streams[number];
+    if (first == 0) {
+        stream_open(stream, part.to);
+    }
+    for (size_t i = 0; i < rows; i++) {
+        const char *later = i + block < with_later ? from[i + block] + part.offset : NULL;
+        stream_write_ahead(stream, from[i] + part.offset, part.size, later);
+    }
+    if (first + rows == all->count) {
+        stream_close(stream);
+    }
+}
+
 /* Rows that the guard has not reached are scanned here, while they are in the cache. */
 static void copy_columns(struct reading *reading, struct pick *picks, size_t index, size_t count,
                          bool *clean) {
     const struct store *store = reading->store;
     const struct request *request = reading->request;
-    size_t size = reading->byte_count, prefetched = 0;
-    bool plain = request_is_plain(store, request), packed = plain && request->packed;
-    bool n_step = request->n_step > 1, one_row = !n_step && !reading->borrows, sums_finite = true;
-    size_t block = MIN(MAX(BLOCK_BYTES / size, 1), BLOCK_ROWS);
-    size_t ahead = MAX(AHEAD_BYTES / (size + CACHE_LINE), block), first_byte = reading->first_byte;
-    size_t part_count = packed ? 1 : store->column_count;
-    size_t per_part = (block + part_count - 1) / part_count;
-    const char *firsts[MOST_PICKS], *lasts[BLOCK_ROWS], *nexts[BLOCK_ROWS];
-    struct stream streams[MOST_STREAMS];
-    for (size_t i = 0; i < count; i++) {
-        firsts[i] = row_at(store, picks[i].row.cell);
+    bool plain = request_is_plain(store, request);
+    struct columns all; /* its arrays are too large to clear */
+    all.reading = reading;
+    all.picks = picks;
+    all.index = index;
+    all.count = count;
+    all.packed = plain && request->packed;
+    all.n_step = request->n_step > 1;
+    all.sums_finite = true;
+    all.streaming = false;
+    all.prefetched = 0;
+    size_t parts = all.packed ? 1 : store->column_count, size = reading->byte_count;
+    for (size_t p = 0; p < MIN(parts, MOST_STREAMS); p++) {
+        all.streaming |= request->targets[p].data && part_of(reading, p, 0, all.packed).streamed;
     }
+    size_t block = all.streaming ? STREAMED_BLOCK_BYTES / size : BLOCK_BYTES / size;
+    all.block = block = MIN(MAX(MAX(block, LEAST_CALL_BYTES * parts / size), 1), BLOCK_ROWS);
+    size_t ahead = MAX(AHEAD_BYTES / (size + CACHE_LINE), block);
+    size_t per_part = (block + parts - 1) / parts;
+    for (size_t i = 0; i < count; i++) {
+        all.firsts[i] = row_at(store, picks[i].row.cell);
+    }
+    for (size_t i = 0; all.n_step && i < count; i++) {
+        all.lasts[i] = row_at(store, last_step(store, &picks[i]).cell);
+    }
+    prefetch_picks(&all, block);
     for (size_t first = 0; first < count; first += block) {
-        size_t rows = MIN(block, count - first), end = first + rows;
-        for (size_t i = 0; n_step && i < rows; i++) {
-            lasts[i] = row_at(store, last_step(store, &picks[first + i]).cell);
-        }
-        for (size_t p = 0; p < part_count; p++) {
-            const struct column *column = &store->columns[p];
+        for (size_t p = 0; p < parts; p++) {
             /* A burst of prefetches stalls the core, so they are spread among the parts. */
-            size_t due = MIN(first + ahead + (p + 1) * per_part, MIN(end + ahead, count));
-            for (; prefetched < due; prefetched++) {
-                if (one_row) {
-                    prefetch_row(firsts[prefetched] + first_byte, size);
-                } else {
-                    prefetch_steps(reading, &picks[prefetched], firsts[prefetched]);
-                }
+            if (!all.streaming) {
+                prefetch_picks(&all, first + ahead + MIN((p + 1) * per_part, block));
             }
-            if (!packed && !request->targets[p].data) {
-                continue;
-            }
-            if (n_step && column->role == ROLE_REWARD) {
-                sums_finite &= windows_sum_rewards(reading, p, picks + first, index + first, rows);
-                continue;
-            }
-            struct part part = part_of(reading, p, index + first, packed);
-            const char **from = n_step && column->role != ROLE_FIRST ? lasts : firsts + first;
-            if (!packed && !column->in_row) {
-                for (size_t i = 0; i < rows; i++) {
-                    nexts[i] = value_of(store, column, last_step(store, &picks[first + i])).at;
-                }
-                from = nexts;
-                part.offset = 0;
-            }
-            if (!part.streamed) {
-                copy_gathered(part.to, part.stride, from, part.offset, part.size, rows);
-                continue;
-            }
-            if (first == 0) {
-                stream_open(&streams[p], part.to);
-            }
-            for (size_t i = 0; i < rows; i++) {
-                stream_write(&streams[p], from[i] + part.offset, part.size);
-            }
-            if (end == count) {
-                stream_close(&streams[p]);
+            if (request->targets[p].data) {
+                copy_part(&all, p, first);
             }
         }
-        for (size_t i = first; plain && reading->withholding && i < end; i++) {
+        for (size_t i = first; plain && reading->withholding && i < MIN(first + block, count);
+             i++) {
             clean[i] = row_is_usable(reading, picks[i].row, true);
         }
     }
-    for (size_t i = 0; !sums_finite && i < count; i++) {
+    for (size_t i = 0; !all.sums_finite && i < count; i++) {
         window_copy(reading, &picks[i], index + i);
     }
 }

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -186,6 +187,32 @@ def test_a_seed_gives_the_same_batch_on_any_number_of_threads(compress, options,
             alone, shared = (way(arena.replay(seed=5), threads=count) for count in (1, 4))
             assert (alone.ids == shared.ids).all()
             assert all((alone[name] == shared[name]).all() for name in alone)
+
+
+@pytest.mark.parametrize("store_once", [False, True])
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_streamed_sample_equals_one_that_is_copied_row_by_row(store_once, n_step):
+    batches = []
+    for mutable in (False, True):  # which rules out copying by columns
+        fields = image_fields() | {"reward": Field(mutable=mutable)}
+        with one_replay(fields, 256, episodes=episodes(store_once=store_once)) as (_, replay):
+            fill_with_images(replay)
+            batches.append(replay.sample(601, n_step=n_step))
+    assert all(batches[0][name].tobytes() == batches[1][name].tobytes() for name in fields)
+
+
+def test_an_array_is_used_again_only_once_it_is_out_of_reach():
+    with one_replay({"x": Field(2)}, 1000) as (_, replay):
+        replay.add({"x": np.arange(2000).reshape(-1, 2)})
+        view, weak = replay.sample(8)["x"][2:], weakref.ref(replay.sample(8)["x"])
+        kept = view.copy()
+        replay.sample(8)["x"].flags.writeable = False
+        replay.sample(8)["x"].resize(16, refcheck=False)
+        for _ in range(4):
+            batch = replay.sample(8)
+            assert (batch["x"][:, 0] == 2 * batch.ids).all() and batch["x"].flags.writeable
+            assert batch["x"] is not weak()
+        assert (view == kept).all()
 
 
 @several_cpus
