@@ -131,6 +131,7 @@ size_t shared_leaves_follow(struct store *store) {
         if (index == store->seat || listed == first) {
             continue;
         }
+        CRASH_POINT("leaves.following");
         for (uint64_t at = first; listed - first <= most && at < listed; at += MOST_LOGGED) {
             follow_entries(store, index, at, MIN(MOST_LOGGED, listed - at));
         }

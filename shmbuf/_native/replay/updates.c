@@ -3,10 +3,12 @@
 #include "../futex.h"
 #include "../kernels/copy.h"
 
-#include <sched.h>
+#include <time.h>
 
-/* A running updater holds a cell for the time of one copy. */
-#define MOST_WAIT_NS 2000000
+/* An updater holds a cell for the time of one copy, and of any wait for a processor. */
+#define MOST_WAIT_NS 20000000
+#define SPIN_NS 20000
+#define NAP_NS 100000
 #define ROWS_PER_READ 256
 #define ROWS_AHEAD 8
 /* In a journal's target: the cell had memory when it was announced, and so still has. */
@@ -16,7 +18,9 @@ struct updater {
     struct store *store;
     size_t index; /* of its journal */
     const char *const *values;
-    uint64_t waits_until_ns; /* 0 before its first wait */
+    struct hold {
+        uint64_t cell, state;
+    } given_up[MOST_JOURNALS]; /* by journal, so that a stopped holder costs one wait a call */
 };
 
 static size_t record_bytes(const struct store *store) {
@@ -59,8 +63,9 @@ static void copy_to_cell(const struct store *store, const struct journal *journa
 static void recover(struct store *store, size_t index) {
     struct journal *journal = journal_at(store, index);
     uint64_t holder = load_relaxed(&journal->holder);
+    bool is_ticket = holder >> LOCK_TICKET_BITS == 0; /* no lock tells of a damaged one */
     if (!holder || holder == store->ticket ||
-        byte_is_locked(store->block_pool.probe_descriptor, holder) ||
+        (is_ticket && byte_is_locked(store->block_pool.probe_descriptor, holder)) ||
         !take_journal(store, journal, holder)) {
         return;
     }
@@ -94,16 +99,32 @@ size_t updates_blocks_in_use(const struct store *store, size_t *blocks) {
     return count;
 }
 
-/* Whether the caller should try the cell again. */
-static bool wait_for_journal(struct updater *updater, size_t index) {
-    if (index < updater->store->journal_count) {
-        recover(updater->store, index);
+/* Returns whether the cell's state has moved on from one that names a journal. A journal keeps its
+ * target until then, so a state that names one with another target is damaged. */
+static bool outwait(struct updater *updater, size_t cell, uint64_t state) {
+    struct store *store = updater->store;
+    size_t index = MIN(journal_in(state), store->journal_count) - 1;
+    struct hold *given_up = &updater->given_up[index];
+    bool in_vain = given_up->cell == cell && given_up->state == state;
+    for (uint64_t start = clock_ns();;) {
+        uint64_t waited = clock_ns() - start;
+        uint64_t target = load_acquire(&journal_at(store, index)->target); /* [target] */
+        if (load_relaxed(&update_at(store, cell)->state) != state) {
+            return true;
+        }
+        if (in_vain || target != ((cell + 1) | TARGET_HELD)) {
+            return false;
+        }
+        if (waited > MOST_WAIT_NS) {
+            *given_up = (struct hold){cell, state};
+            in_vain = true;
+        } else if (waited > SPIN_NS) {
+            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+        }
+        if (waited > SPIN_NS) {
+            recover(store, index);
+        }
     }
-    sched_yield();
-    if (!updater->waits_until_ns) {
-        updater->waits_until_ns = clock_ns() + MOST_WAIT_NS;
-    }
-    return clock_ns() < updater->waits_until_ns;
 }
 
 /* Fills the journal with the row's present values and the given ones. Returns whether any of those
@@ -175,8 +196,7 @@ static bool update_row(struct updater *updater, struct row row, size_t item) {
     for (;;) {
         uint64_t state = load_acquire(&update->state); /* [update] */
         if (journal_in(state)) {
-            if (!wait_for_journal(updater, journal_in(state) - 1) &&
-                load_relaxed(&update->state) == state) {
+            if (!outwait(updater, row.cell, state)) {
                 return false;
             }
             continue;
@@ -244,6 +264,7 @@ enum outcome updates_write(struct store *store, const int64_t *ids, size_t count
         }
         read_end(reads);
     }
+    CRASH_POINT("update.leaving");
     leave_journal(journal_at(store, updater.index));
     count_up(&store->control[LATE_UPDATES], *late);
     return DONE;

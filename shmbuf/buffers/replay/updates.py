@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from shmbuf.buffers import values
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.errors import SchemaError
-from shmbuf.spec.fields import named_values, picked
+from shmbuf.format.rows import Column
+from shmbuf.spec.fields import named_values, picked, storage_dtype
 from shmbuf.spec.foreign import to_mapping
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.text import listing
@@ -18,6 +22,10 @@ from shmbuf.support.text import listing
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+_Arrays: TypeAlias = "tuple[NDArray[Any] | None, ...]"  # by column
+_Part: TypeAlias = tuple[int | slice, ...] | EllipsisType
+
+_PIECE_BYTES = 512 << 10
 _JOURNAL_PATIENCE_SECONDS = 10.0
 _JOURNAL_POLL_SECONDS = 0.001
 
@@ -26,8 +34,49 @@ def update_rows(state: ReplayState, ids: object, given: object) -> int:
     """Checks everything, then writes, and returns how many came too late."""
     checked = _checked_ids(ids)
     arrays = _checked_values(state, given, checked.shape)
+    columns = state.storage.form.columns
+
+    def piece(part: _Part) -> _Arrays:
+        leading = checked[part].shape
+        return tuple(
+            None
+            if array is None
+            else np.ascontiguousarray(values.converted(c.path, c.field, array[part], leading))
+            for c, array in zip(columns, arrays, strict=True)
+        )
+
+    parts = _parts(checked.shape, columns, arrays)
+    # Of the reasons to refuse a piece, only an integer's range can spare the first.
+    for column, array in zip(columns, arrays, strict=True):
+        if array is not None and array.dtype.kind in "iu":
+            for part in parts[1:]:
+                values.converted(column.path, column.field, array[part], checked[part].shape)
+    return sum(_write(state, checked[part].reshape(-1), piece(part)) for part in parts)
+
+
+def _parts(leading: tuple[int, ...], columns: Sequence[Column], arrays: _Arrays) -> list[_Part]:
+    """Cuts the ids so that what must be converted, or made contiguous, takes little memory."""
+    row_bytes = sum(
+        max(column.field.nbytes, array.itemsize * math.prod(column.field.shape))
+        for column, array in zip(columns, arrays, strict=True)
+        if array is not None
+        and not (array.dtype == storage_dtype(column.field) and array.flags.c_contiguous)
+    )
+    for axis in range(len(leading) if row_bytes * math.prod(leading) > _PIECE_BYTES else 0):
+        each = row_bytes * math.prod(leading[axis + 1 :])
+        if each <= _PIECE_BYTES or axis == len(leading) - 1:
+            step = max(1, _PIECE_BYTES // each)
+            return [
+                (*outer, slice(first, first + step))
+                for outer in np.ndindex(leading[:axis])
+                for first in range(0, leading[axis], step)
+            ]
+    return [...]
+
+
+def _write(state: ReplayState, ids: NDArray[np.int64], arrays: _Arrays) -> int:
     deadline = Deadline(_JOURNAL_PATIENCE_SECONDS)
-    while (late := state.storage.native.update(checked.reshape(-1), arrays)) is None:
+    while (late := state.storage.native.update(ids, arrays)) is None:
         if deadline.expired:
             reason = "too many peers are stopped inside update(); resume or end them"
             raise state.timed_out(deadline, reason)
@@ -45,9 +94,8 @@ def _checked_ids(value: object) -> NDArray[np.int64]:
     return ids
 
 
-def _checked_values(
-    state: ReplayState, given: object, leading: tuple[int, ...]
-) -> tuple[NDArray[Any] | None, ...]:
+def _checked_values(state: ReplayState, given: object, leading: tuple[int, ...]) -> _Arrays:
+    """Each has the right shape, and is not yet converted."""
     columns = state.storage.form.columns
     if not (mutable := {column.name: column for column in columns if column.field.mutable}):
         raise SchemaError(
@@ -67,7 +115,7 @@ def _checked_values(
                 if members == [name]
                 else f"{name!r} is a group; give a dict with its mutable fields"
             )
-        arrays[name] = np.ascontiguousarray(
-            values.converted(column.path, column.field, value, leading)
-        )
+        arrays[name] = array = values.as_array(f"field {name!r}", value)
+        if array.shape != (*leading, *column.field.shape):
+            values.converted(column.path, column.field, array, leading)  # which says so
     return tuple(arrays.get(column.name) for column in columns)

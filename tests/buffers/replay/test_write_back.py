@@ -1,6 +1,7 @@
 """`Field(mutable=True)` and `Replay.update`."""
 
 import os
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -193,3 +194,58 @@ def test_readers_see_no_mix_while_two_processes_update():
         with running(updater), running(updater):
             seen = set()
             eventually(lambda: seen.update(whole(replay.sample(256))) or len(seen) > 40)
+
+
+def hold(replay, row, journal, target):
+    """Leaves a row as an updater of this process would who is stopped in mid-copy."""
+    state = replay._state()
+    form, region = state.storage.updates, state.storage.region
+    region("updates", "uint64")[row * form.cell_bytes // 8] = journal + 1
+    journals = region("journals", "uint64").reshape(form.journals, -1)
+    journals[journal % form.journals, :2] = state.session.ticket, 1 << 63 | target + 1
+
+
+def test_each_updater_that_holds_a_row_is_waited_for_once():
+    with one_replay(FIELDS, 4) as (_, replay):
+        add(replay, range(4))
+        for row in (0, 1):
+            hold(replay, row, journal=row, target=row)
+        ids, started = np.arange(9000) % 3, time.monotonic()
+        assert replay.update(ids, {"latent/stoch": np.ones((9000, 3), np.int16)}) == 6000
+        assert 0.04 <= time.monotonic() - started < 60
+
+
+def test_a_damaged_state_is_not_waited_for():
+    with one_replay({"value": Field(mutable=True)}, 6000) as (_, replay):
+        replay.add({"value": np.zeros(6000)})
+        for row in range(1, 6000):
+            hold(replay, row, journal=row % 31 * 8, target=0)
+        started = time.monotonic()
+        assert replay.update(range(6000), {"value": np.ones(6000)}) == 5999
+        assert time.monotonic() - started < 60
+
+
+def test_journals_whose_holders_are_damaged_are_taken_back():
+    with one_replay(FIELDS, 4) as (_, replay):
+        add(replay, [1])
+        storage = replay._state().storage
+        storage.region("journals", "int64").reshape(storage.updates.journals, -1)[:, 0] = -1
+        assert replay.update([0], latents([2])) == 0 and held(replay) == [2]
+
+
+@pytest.mark.parametrize("shape", [(600,), (2, 300), (100, 3, 2)])
+def test_a_large_update_is_converted_in_pieces_and_checked_whole(shape, tmp_path):
+    with one_replay(FIELDS, 600) as (arena, replay):
+        add(replay, np.zeros(600))
+        ids = np.arange(600).reshape(shape)
+        deter, stoch = (np.repeat(ids[..., None], width, -1) for width in (600, 3))
+        values = {"latent": {"deter": deter.astype(np.float64), "stoch": stoch}}
+        stoch.flat[-1] = 1 << 20
+        with pytest.raises(shmbuf.SchemaError, match="do not fit"):
+            replay.update(ids, values)
+        assert not any(held(replay))
+        stoch.flat[-1] = 599
+        assert replay.update(ids, values) == 0 and held(replay) == [*range(600)]
+        arena.save(tmp_path / "run")
+    with shmbuf.restore(None, tmp_path / "run") as arena:
+        assert held(arena.replay()) == [*range(600)]
