@@ -8,6 +8,7 @@ import crash_elastic_scenes as elastic
 import crash_mask_scenes as mask
 import crash_pool_scenes as pool
 import crash_scenes as scenes
+import crash_update_scenes as updates
 import pytest
 from crash_replay_scenes import AddingBreaks, LateMark, LateSlotMark
 from crash_victim import at_crash_point, package_in_use, sweep
@@ -30,7 +31,9 @@ SCENES = {
     "elastic": [elastic.Growing, elastic.Shrinking],
     "block": [pool.Pooling, pool.PoolingAfterLoss],
     "lane": [scenes.Adding, scenes.AddingEpisodes],
-    "sample": [scenes.Sampling, scenes.Prioritizing],
+    "sample": [scenes.Sampling, scenes.Prioritizing, *updates.READING],
+    "update": updates.UPDATING,
+    "leaves": updates.SHARING,
     "priority": [scenes.Prioritizing],
     "tree": [scenes.Prioritizing],
     "ring": [scenes.Leasing, scenes.Dropping, scenes.Guarding],
@@ -47,7 +50,7 @@ each_signal = pytest.mark.parametrize(
 
 def _marked(point):
     """Points that each add passes several times take the longest."""
-    slow = point.startswith(("append.", "pool.", "elastic.", "encode."))
+    slow = point.startswith(("append.", "pool.", "elastic.", "encode.", "update.", "leaves."))
     return pytest.param(point, marks=[pytest.mark.exhaustive] * slow)
 
 
@@ -91,6 +94,15 @@ def test_a_late_mark_costs_no_event(call, scene, point, shm_dir):
 )
 def test_a_reader_masks_wherever_the_guard_is(call, point, number, shm_dir):
     assert call(sweep, mask.MaskingUnderTheGuard, partial(at_crash_point, point), number, shm_dir)
+
+
+@each_signal
+@pytest.mark.parametrize(
+    ("scene", "point"),
+    [(updates.Updating, "update.half_copied"), (updates.Sharing, "leaves.listed")],
+)
+def test_what_is_half_written_back_is_whole_to_the_others(call, scene, point, number, shm_dir):
+    assert call(sweep, scene, partial(at_crash_point, point), number, shm_dir)
 
 
 def test_the_normal_build_has_no_crash_points():
