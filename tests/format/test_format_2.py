@@ -8,6 +8,7 @@ from pathlib import Path
 
 import golden_compressed
 import golden_pool
+import golden_updates
 import numpy as np
 import pytest
 
@@ -81,6 +82,15 @@ def test_the_golden_compressed_files_open_whole(shm_dir):
         golden_compressed.assert_filled(arena)
     with shmbuf.restore(None, golden_compressed.SNAPSHOT) as arena:
         golden_compressed.assert_filled(arena)
+
+
+def test_the_golden_files_keep_updates_and_shared_priorities(shm_dir):
+    Path(shm_dir, "shmbuf.old").write_bytes(gzip.decompress(golden_updates.ARENA.read_bytes()))
+    with shmbuf.allocate("old", golden_updates.SPECS, keep=True, if_exists="adopt") as arena:
+        golden_updates.assert_filled_and_goes_on(arena)
+    with shmbuf.restore(None, golden_updates.SNAPSHOT) as arena:
+        assert arena.specs == golden_updates.SPECS
+        golden_updates.assert_filled_and_goes_on(arena)
 
 
 def test_a_compressed_snapshot_that_passes_its_checksums_may_hold_anything(tmp_path, monkeypatch):

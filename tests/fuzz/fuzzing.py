@@ -48,11 +48,14 @@ def _replays_with(**options):
     }
 
 
+_UPDATED = {"fields": {"latent": Field(5, mutable=True)}, "priority": Priority(samplers=3)}
 KINDS = {
     "fixed": SPECS,
     "pooled": _replays_with(pooled=True),
     "elastic": _replays_with(min_capacity=8),
     "compressed": _replays_with(fields={"image": Field(200, "uint8", compress=True)}),
+    "updated": _replays_with(**_UPDATED),
+    "updated and elastic": _replays_with(**_UPDATED, min_capacity=8),
 }
 
 _ODD_VALUES = [
@@ -146,7 +149,21 @@ def _add_steps(replay, count):
     rows = np.arange(count)
     steps = {"obs": obs[:-2], "next_obs": obs[2:], "reward": rows * 1.0, "done": rows % 7 == 6}
     steps["image"] = np.repeat(rows.astype(np.uint8)[:, None], 200, axis=1)
+    steps["latent"] = np.ones((count, 5))
     replay.add({name: steps[name] for name in replay.spec.fields}, valid=rows % 11 != 3, timeout=0)
+
+
+def _write_back(replay):
+    ids = np.arange(-1, 150)
+    if "latent" in replay.spec.fields:
+        replay.update(ids, {"latent": np.full((len(ids), 5), 2.0)})
+
+
+def _update_as_another_rank(arena):
+    if arena.specs["windows"].priority.samplers > 1:
+        with shmbuf.attach(arena.name) as other:
+            for replay in map(other.replay, ("plain", "windows")):
+                replay.update_priorities(replay.sample(8, timeout=0).ids, np.full(8, 3.0))
 
 
 def _write_rollout(ring, value):
@@ -159,6 +176,9 @@ def fill(arena):
     _add_steps(arena.replay("plain"), 30)
     for lane, count in enumerate((54, 12)):
         _add_steps(arena.replay("windows", lane=lane), count)
+    for key in ("plain", "windows"):
+        _write_back(arena.replay(key))
+    _update_as_another_rank(arena)
     for value in (1, 2, np.nan, 4):
         _write_rollout(arena.ring(), value)
     arena.weights().publish({"w": np.ones(3)})
@@ -176,6 +196,9 @@ def uses_of(arena):
         lambda: plain.sample(8, timeout=0),
         lambda: windows.update_priorities(windows.sample(8, n_step=3, timeout=0).ids, np.ones(8)),
         lambda: windows.sample_sequences(4, 5, burn_in=2, timeout=0),
+        lambda: windows.sample_sequences(4, 2, stride=2, fields="obs", threads=2, timeout=0),
+        lambda: (_write_back(plain), _write_back(windows)),
+        lambda: _update_as_another_rank(arena),
         lambda: windows.sample_episodes(3, timeout=0),
         lambda: (len(windows), list(windows.export()), list(plain.export())),
         lambda: next(arena.batches(timeout=0)),

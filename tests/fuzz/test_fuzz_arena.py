@@ -23,7 +23,9 @@ from shmbuf.memory.collection import survey
 from shmbuf.spec.specs import is_elastic
 
 LAYOUT = layout_of(SPECS)
-each_kind = pytest.mark.parametrize("kind", KINDS)
+each_kind = pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.exhaustive] * ("and" in kind)) for kind in KINDS]
+)
 
 
 @pytest.fixture
@@ -138,6 +140,10 @@ TARGETS = {
     "blocks": ("blocks", "tables"),
     "marks of memory": ("wanted_blocks", "wanted_log_blocks"),
     "log": ("log_blocks", "log"),
+    "updates": ("updates",),
+    "journals": ("journals",),
+    "seats": ("seats",),
+    "shared leaves and their logs": ("shared_leaves", "priority_logs"),
     "rows": ("rows",),  # which refer to their compressed values
 }
 ONLY_FOR = {
@@ -173,10 +179,12 @@ def damage(chance, memory, region):
         words[at] = fuzzing.odd_word(chance, int(words[at]))
 
 
-@pytest.mark.parametrize(
-    ("kind", "target"),
-    [pytest.param(*case, marks=[pytest.mark.exhaustive] * (case[0] != "fixed")) for case in CASES],
-)
+def _marked(kind, target):
+    quick = kind == "fixed" or (kind, target) in (("updated", "journals"), ("updated", "seats"))
+    return pytest.param(kind, target, marks=[pytest.mark.exhaustive] * (not quick))
+
+
+@pytest.mark.parametrize(("kind", "target"), [_marked(*case) for case in CASES])
 def test_damage_to_a_live_arena(shm_dir, image, tmp_path, kind, target):
     targets = regions(kind, target)
 
