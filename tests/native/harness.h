@@ -48,3 +48,6 @@ void dropping_ring_accounts_for_every_rollout(void);
 void guard_judges_slots_without_a_lease(void);
 void only_dead_holders_lose_their_slots(void);
 void signal_passes_data_back_and_forth(void);
+
+void workers_run_each_task_once(void);
+void a_forked_child_starts_its_own_workers(void);

@@ -40,6 +40,8 @@ static const struct test {
     TEST(guard_judges_slots_without_a_lease, OPTIMISTIC),
     TEST(only_dead_holders_lose_their_slots, SEQUENTIAL),
     TEST(signal_passes_data_back_and_forth, RACE_FREE),
+    TEST(a_forked_child_starts_its_own_workers, SEQUENTIAL),
+    TEST(workers_run_each_task_once, RACE_FREE),
 };
 
 int main(int count, char **arguments) {

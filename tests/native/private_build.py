@@ -1,6 +1,7 @@
 """A copy of the package under build/, compiled with other flags or with an edit."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -42,6 +43,17 @@ def compile_extension(folder, flags=""):
     )
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
+    (folder / "build.log").write_text(done.stdout + done.stderr)
+
+
+def compile_again(folder, source):
+    """Repeats only the commands of `compile_extension` that compiled that file and linked."""
+    lines = (folder / "build.log").read_text().splitlines()
+    (compiling,) = (line for line in lines if f" -c {source.relative_to(folder)} " in line)
+    (linking,) = (line for line in lines if " -shared " in line)
+    (extension,) = (folder / "shmbuf").rglob("*.so")
+    for command in (shlex.split(compiling), [*shlex.split(linking), "-o", extension]):
+        subprocess.run(command, cwd=folder, check=True)
 
 
 def environment_for(folder, **variables):

@@ -48,6 +48,7 @@ WEAKENED = {
         "atomic_compare_exchange_strong(&slot->state, &from, to)",
         "atomic_compare_exchange_strong_explicit(&slot->state, &from, to, 0, 0)",
     ),
+    "[done]": ("load_acquire(&pool.done)", "load_relaxed(&pool.done)"),
     "[signal]": (
         "atomic_compare_exchange_weak(signal, &old, (old | 1) + 1)",
         "atomic_compare_exchange_weak_explicit(signal, &old, (old | 1) + 1, 0, 0)",

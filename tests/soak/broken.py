@@ -13,10 +13,18 @@ from typing import NamedTuple
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "native"))
 
-from private_build import ROOT, compile_extension, copy_project, edited, environment_for
+from private_build import (
+    ROOT,
+    compile_again,
+    compile_extension,
+    copy_project,
+    edited,
+    environment_for,
+)
 
 # The campaign stops at its first violation, so only a breakage that is missed takes this long.
 _MOST_SECONDS = 180
+_FEW_PEERS = "storage=fixed capacity=750 pacing=False batches=None ring=None weights=False"
 
 
 class Breakage(NamedTuple):
@@ -32,6 +40,11 @@ def _campaign(count, *parts, patience=30):
     """Only the peers that matter take part, so that they meet often."""
     options = f"--seconds {_MOST_SECONDS} --patience {patience} --only".split()
     return ("tests/soak/campaign.py", *options, *parts), rf"^{count} +[1-9][\d,]*$"
+
+
+def _combined(count, pins):
+    options = f"--seconds {_MOST_SECONDS} --combine {pins} {_FEW_PEERS}".split()
+    return ("tests/soak/campaign.py", *options), rf"^{count} +[1-9][\d,]*$"
 
 
 BREAKAGES = {
@@ -94,6 +107,16 @@ BREAKAGES = {
         "if False:",
         *_campaign("wrong or missing in snapshots", "snapshot", "plain", "dropping", "policy"),
     ),
+    "an update is taken whatever its stamp": Breakage(
+        "(stamp & ~UPDATE_IS_BAD) == update_stamp(store, row) &&",
+        "stamp &&",
+        *_combined("torn", "mutable=64"),
+    ),
+    "a rank does not list the priorities that it sets": Breakage(
+        "store_release(&own->listed, listed + count);",
+        "",
+        *_combined("wrong priorities", "samplers=3"),
+    ),
     "a final's slot is not bounded": Breakage(
         "MIN(slot, store->final_capacity - 1)",
         "slot",
@@ -110,9 +133,12 @@ def sources_in(folder):
 @contextlib.contextmanager
 def _broken(folder, breakage):
     source, text = edited(sources_in(folder), breakage.old, breakage.new)
-    kept = {path: path.read_bytes() for path in (source, *(folder / "shmbuf").rglob("*.so"))}
+    built = (*(folder / "shmbuf").rglob("*.so"), *folder.rglob("*.o"))
+    kept = {path: path.read_bytes() for path in (source, *built)}
     source.write_text(text)
-    if source.suffix != ".py":
+    if source.suffix == ".c":
+        compile_again(folder, source)
+    elif source.suffix == ".h":
         compile_extension(folder)
     yield
     for path, content in kept.items():

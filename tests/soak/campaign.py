@@ -49,6 +49,7 @@ FAULTS = {
 _WEIGHTS = (6, 6, 4, 1, 1)
 _MOST_VICTIMS = 12
 _PR_SET_CHILD_SUBREAPER = 36
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Hang(Exception):
@@ -249,7 +250,7 @@ class AimedCampaign(Campaign):
         """Writers sometimes go on for a lap, while others are stopped inside their calls."""
         self.pauses, steps = 0, self.random.choice((1, 1, 2, 6))
         for part in self.random.sample(list(parts), len(parts)):
-            self.grant(part, steps if part[0] is combined_roles.Writer else 1)
+            self.grant(part, steps if part[0].bursts else 1)
 
     def pause(self, late):
         """Whoever is late with no steps left gets another, and so do those that it may need."""
@@ -266,6 +267,7 @@ class AimedCampaign(Campaign):
 
     def strike(self):
         up = [part for part in self.cast if part in self.pids and part not in self.down]
+        up = [part for part in up if not part[0].is_slow or self.random.random() < 1 / 3]
         victims = self.random.sample(up, self.random.randint(len(up) // 3, len(up) * 3 // 4))
         for part in victims:
             (fault,) = self.random.choices(list(FAULTS), _WEIGHTS)
@@ -426,12 +428,14 @@ def run_combinations(options, results):
 
 
 def _warm_up():
-    """So that no successor spends its time importing, or copying pages for the collector."""
+    """So that no successor spends its time on imports and page faults."""
     for package in ("arena", "budget", "buffers", "guard", "snapshot"):
         path = importlib.import_module(f"shmbuf.{package}").__path__
         for module in pkgutil.walk_packages(path, f"shmbuf.{package}."):
             importlib.import_module(module.name)
     importlib.import_module("numpy.ma")  # which the set routines ask for
+    for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):  # or each large array has new pages
+        ctypes.CDLL(None).mallopt(option, 16 << 20)
     gc.freeze()
 
 

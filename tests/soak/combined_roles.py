@@ -105,7 +105,7 @@ class Combined(roles.Role):
 class Writer(Combined):
     """Its marks are the steps at which it, or a predecessor, may have begun anew."""
 
-    buffer = KEY
+    buffer, bursts = KEY, True
 
     @classmethod
     def partners(cls, combination):
@@ -174,7 +174,7 @@ class Writer(Combined):
 
 
 class DemosWriter(Writer):
-    buffer, source = DEMOS, 1
+    buffer, source, bursts = DEMOS, 1, False
 
     @classmethod
     def partners(cls, combination):

@@ -62,6 +62,7 @@ class Role:
     key = None
     waits_for = ()  # the roles without which it may do no more than time out
     is_slow = False  # so that only some rounds wait for it
+    bursts = False  # whether it is sometimes granted several steps at once
     lease = None
 
     @classmethod
@@ -335,7 +336,7 @@ def _is_poisoned(attempt):
 
 
 class DroppingWriter(Role):
-    key = "dropping"
+    key, bursts = "dropping", True
 
     def prepare(self):
         self.ring = self.arena.ring(self.key)
@@ -366,7 +367,7 @@ class BlockingWriter(DroppingWriter):
 
 
 class DroppingReader(Role):
-    key, waits_for = "dropping", ("DroppingWriter",)
+    key, waits_for, bursts = "dropping", ("DroppingWriter",), True
 
     def prepare(self):
         self.ring = self.arena.ring(self.key)
