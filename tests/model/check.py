@@ -54,6 +54,28 @@ MODELS = {
         "PUNCH_WITHOUT_LOOKING_AGAIN",
     ],
     ("elastic", "BLOCKS=4 LEAST=2 ROOM=3 WRITERS=2 LAST=2 CRASHES=1"): ["LOOK_BEFORE_ANNOUNCING"],
+    ("updates", "LAST=2 UPDATES=1 CRASHES=2"): [
+        "STATE_BEFORE_COPYING",
+        "STORE_FOR_SWAP",
+        "NO_SECOND_LOOK",
+        "LIVE_HOLDERS_ARE_ROBBED",
+        "RECOVERY_DOES_NOT_COPY",
+        "READER_IGNORES_THE_JOURNAL",
+        "READER_IGNORES_THE_STAMP",
+        "READER_DOES_NOT_LOOK_AGAIN",
+    ],
+    ("updates", "LAST=3 UPDATES=1 CRASHES=1 PUNCHES"): ["PUNCH_IGNORES_UPDATERS"],
+    ("shared_leaves", "CELLS=2 LAST=2 ENTRIES=2 SETS=3 ROUNDS=3 CRASHES=1"): [
+        "SWAP_BEFORE_LISTING",
+        "FOLLOW_PAST_SETTLED",
+        "LAPS_GO_UNNOTICED",
+        "NO_LOOK_AFTER_FOLLOWING",
+    ],
+    ("shared_leaves", "CELLS=1 LAST=3 ENTRIES=2 SETS=3 CRASHES=1 BOTH_SET"): [
+        "STORE_FOR_SWAP",
+        "NO_LOOK_AT_THE_FLOOR",
+        "LOOK_BEFORE_READING",
+    ],
     ("tally", ""): ["ONE_TALLY", "TALLY_NOT_CLOSED"],
     ("ring", _BLOCKING): ["STORE_FOR_SWAP", "ONE_PASS"],
     ("ring", _CONTENDED): ["LIVE_HOLDERS_ARE_FREED", "DEAD_HOLDERS_STAY"],
@@ -98,7 +120,7 @@ def main():
         sys.exit("this needs Spin: apt install spin")
     chosen = {key: faults for key, faults in MODELS.items() if key[0] in (sys.argv[1:] or key)}
     if not chosen:
-        sys.exit("usage: check.py [lane] [pool] [elastic] [tally] [ring]")
+        sys.exit("usage: check.py " + " ".join(dict.fromkeys(f"[{key[0]}]" for key in MODELS)))
     cases = [(*model, fault) for model, faults in chosen.items() for fault in ("", *faults)]
     failures = 0
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
