@@ -43,7 +43,7 @@ def _campaign(count, *parts, patience=30):
 
 
 def _combined(count, pins):
-    options = f"--seconds {_MOST_SECONDS} --combine {pins} {_FEW_PEERS}".split()
+    options = f"--seconds {_MOST_SECONDS} --each 100 --combine {_FEW_PEERS} {pins}".split()
     return ("tests/soak/campaign.py", *options), rf"^{count} +[1-9][\d,]*$"
 
 
@@ -69,8 +69,7 @@ BREAKAGES = {
     "a dead writer's block stays locked": Breakage(
         " || !byte_is_locked(pool->probe_descriptor, lock & TICKET_MASK)",
         "",
-        ("tests/soak/campaign.py", "--faults", "200", "--rows", "0", "--only", "pool"),
-        r"^lost blocks +[1-9][\d,]*$",
+        *_combined("lost blocks", "storage=pooled writers=3 mutable=0 samplers=0 snapshots=False"),
     ),
     "blocks that hold rows are punched": Breakage(
         " pool_lock_bare(pool, ticket, end);",

@@ -46,7 +46,6 @@ FAULTS = {
     "fork": worker.FORK,
     "restart": worker.RESTART,
 }
-_WEIGHTS = (6, 6, 4, 1, 1)
 _MOST_VICTIMS = 12
 _PR_SET_CHILD_SUBREAPER = 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -71,6 +70,9 @@ class Stage:
 
 
 class Campaign:
+    weights = (6, 6, 4, 1, 1)  # of the faults
+    slow_share = 1 / 16  # of the rounds, in which the slow roles are waited for
+
     def __init__(self, seed, directory, stage, kinds, patience):
         self.random, self.directory, self.stage = random.Random(seed), directory, stage
         self.tallies = stage.tallies
@@ -138,7 +140,9 @@ class Campaign:
         """A role whose partner is down must still come back from its calls."""
         absent, marks = {kind.__name__ for kind, _ in self.down}, {}
         for kind, number in self.cast:
-            if (kind, number) in self.down or (kind.is_slow and self.random.random() > 1 / 16):
+            if (kind, number) in self.down or (
+                kind.is_slow and self.random.random() > self.slow_share
+            ):
                 continue
             partners = kind.partners(self.stage.combination)
             name = "calls" if absent.intersection(partners) else "successes"
@@ -159,7 +163,7 @@ class Campaign:
     def strike(self):
         victims = self.random.randint(1, min(_MOST_VICTIMS, len(self.cast)))
         for part in self.random.sample(self.cast, victims):
-            (fault,) = self.random.choices(list(FAULTS), _WEIGHTS)
+            (fault,) = self.random.choices(list(FAULTS), self.weights)
             if part in self.pids:
                 os.kill(self.pids[part], FAULTS[fault])
                 self.faults[part[0].__name__, fault] += 1
@@ -234,6 +238,8 @@ class AimedCampaign(Campaign):
     So no processor time goes to those who are not being waited for.
     """
 
+    weights, slow_share = (4, 8, 5, 1, 1), 1 / 48  # a new process costs as much as ten steps
+
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.stage.bells = {part: os.eventfd(0) for part in self.cast}
@@ -267,10 +273,10 @@ class AimedCampaign(Campaign):
 
     def strike(self):
         up = [part for part in self.cast if part in self.pids and part not in self.down]
-        up = [part for part in up if not part[0].is_slow or self.random.random() < 1 / 3]
+        up = [part for part in up if not part[0].is_slow or self.random.random() < 1 / 8]
         victims = self.random.sample(up, self.random.randint(len(up) // 3, len(up) * 3 // 4))
         for part in victims:
-            (fault,) = self.random.choices(list(FAULTS), _WEIGHTS)
+            (fault,) = self.random.choices(list(FAULTS), self.weights)
             self.faults[part[0].__name__, fault] += 1
             if fault in ("kill", "stop", "restart"):
                 self.down[part] = fault
@@ -278,7 +284,7 @@ class AimedCampaign(Campaign):
                 os.kill(self.pids[part], FAULTS[fault])
             else:
                 self.tally(part).order = FAULTS[fault]
-        others = [part for part in up if not part[0].is_slow and self.random.random() < 1 / 2]
+        others = [part for part in up if not part[0].is_slow and self.random.random() < 1 / 4]
         self.set_going(dict.fromkeys(victims + others))
         self.wait_until_none(
             lambda: [

@@ -51,6 +51,8 @@ class Combination:
         chosen |= pinned
         if not chosen["episodes"]:
             chosen |= {"store_once": False, "frames": 1, "batch_way": "rows"}
+        if chosen["mutable"] > 1000 and "capacity" not in pinned:
+            chosen["capacity"] = 750  # each new process must fault all its pages in
         return cls(**chosen)
 
     @classmethod
