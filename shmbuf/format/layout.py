@@ -382,7 +382,7 @@ def _saving_bytes_per_row(form: RowFormat) -> int:
     logged = worst_log_bytes(form)[0] + 4 * _ROW_EXTRA_BYTES * len(form.compressed)
     return (
         logged
-        + form.row_bytes * (1 + any(column.field.mutable for column in form.columns))
+        + form.row_bytes
         + form.final_bytes
         + _ROW_EXTRA_BYTES * (3 if form.final_bytes else 1)
     )

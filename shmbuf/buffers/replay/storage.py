@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 # What the native raw read takes in place of a column.
+_UPDATED_PIECE_BYTES = 256 << 10
 _BAD, _FLAGS = -1, -2
 _MOST_PICKINGS = 32
 
@@ -317,22 +318,23 @@ class Run:
         if self._storage.is_elastic:
             return self._stored_if_held()
         (cells,) = self._cells()
-        flags, *per_row = self._as_they_are_now(cells)
+        flags, as_added, *per_row = self._with_shared_leaves(cells)
+        rows = self._updated(as_added)
         if not self._storage.form.final_bytes:
-            return chain([flags], per_row)
+            return chain([flags], rows, per_row)
         flags, slots = flags.copy(), per_row.pop()
         self._storage.lane(self.lane)  # a fence: a break's flag is set after its final is written
         slots = slots.copy()
         self._mark_breaks_as_ends(flags, slots)
         sources = slots[ending := np.flatnonzero(_has_final(flags))]
         if self._storage.spec.pooled:
-            return chain([flags], per_row, [slots], self._finals(sources))
+            return chain([flags], rows, per_row, [slots], self._finals(sources))
         # A break's final may be handed out after others of its step. A loader takes the last row's
         # slot for the newest, so each step's slots are saved in the order of their handing out.
         steps, room = ending // self._storage.envs, self._storage.lane_finals
         ages = sources.astype(np.int64) - sources[np.searchsorted(steps, steps)]
         slots[ending] = sources[np.lexsort(((ages + room // 2) % room, steps))]
-        return chain([flags], per_row, [slots], self._finals(sources))
+        return chain([flags], rows, per_row, [slots], self._finals(sources))
 
     def _stored_if_held(self) -> Iterator[NDArray[Any]]:
         """`stored` for rows whose pages may have been given back. It yields less if any is lost."""
@@ -342,12 +344,12 @@ class Run:
             return
         self._held = held
         del held
-        flags, rows, *priorities = self._as_they_are_now(cells)
+        flags, rows, *priorities = self._with_shared_leaves(cells)
         form, log, flags = storage.form, storage.region("log"), flags.copy()
         storage.lane(self.lane)  # a fence: a break's flag is set after its final is written
         flags[flags & words.ROW_BREAKS != 0] |= words.ROW_ENDS
-        rows = rows.copy() if form.compressed and not storage.updates else rows
-        yield from (flags, rows, *priorities)
+        rows = rows.copy() if form.compressed else rows
+        yield from chain([flags], self._updated(rows), priorities)
 
         def is_whole() -> bool:
             """Otherwise the offsets that were read could lead anywhere."""
@@ -413,12 +415,20 @@ class Run:
             regions.append(storage.region("final_slots", "uint32"))
         return [region[cells] for region in regions]
 
-    def _as_they_are_now(self, cells: slice) -> list[NDArray[Any]]:
-        """`_per_row`, with the updated values in the rows, and the leaves that samplers share."""
+    def _updated(self, rows: NDArray[np.uint8]) -> Iterator[NDArray[np.uint8]]:
+        """The run's rows with their latest values, which are copied a small piece at a time."""
+        if not self._storage.updates:
+            yield rows
+            return
+        step = max(1, _UPDATED_PIECE_BYTES // rows.shape[1])
+        for first in range(0, len(rows), step):
+            piece = rows[first : first + step].copy()
+            self._storage.native.apply_updates(self.lane, self.start + first, piece)
+            yield piece
+
+    def _with_shared_leaves(self, cells: slice) -> list[NDArray[Any]]:
+        """`_per_row`, with the leaves that samplers share."""
         storage, arrays = self._storage, self._per_row(cells)
-        if storage.updates:
-            arrays[1] = arrays[1].copy()
-            storage.native.apply_updates(self.lane, self.start, arrays[1])
         if samplers_of(storage.spec) > 1:
             arrays[3] = np.empty_like(arrays[3])
             storage.native.read_leaves(self.lane, self.start, arrays[3])
