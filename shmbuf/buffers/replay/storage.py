@@ -40,8 +40,8 @@ from shmbuf.support.forking import importing
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-# What the native raw read takes in place of a column.
 _UPDATED_PIECE_BYTES = 256 << 10
+# What the native raw read takes in place of a column.
 _BAD, _FLAGS = -1, -2
 _MOST_PICKINGS = 32
 
