@@ -50,7 +50,9 @@ each_signal = pytest.mark.parametrize(
 
 def _marked(point):
     """Points that each add passes several times take the longest."""
-    slow = point.startswith(("append.", "pool.", "elastic.", "encode.", "update.", "leaves."))
+    slow = point.startswith(
+        ("append.", "pool.", "elastic.", "encode.", "update.", "leaves.", "sample.record")
+    )
     return pytest.param(point, marks=[pytest.mark.exhaustive] * slow)
 
 

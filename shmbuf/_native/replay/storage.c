@@ -36,6 +36,7 @@ const struct update_record *updated_record(const struct store *store, struct row
     uint64_t stamp = load_relaxed(&record->stamp);
     bool counts = (stamp & ~UPDATE_IS_BAD) == update_stamp(store, row) &&
                   !(stamp & UPDATE_IS_BAD && findings_withhold(store->findings));
+    CRASH_POINT("sample.record_found");
     return counts ? record : NULL;
 }
 
