@@ -100,6 +100,7 @@ OTHER_SPECS = SPECS | {
         pytest.param(
             fuzzing.KINDS["compressed"], None, id="compressed", marks=pytest.mark.exhaustive
         ),
+        pytest.param(fuzzing.KINDS["updated"], None, id="updated", marks=pytest.mark.exhaustive),
         pytest.param(SPECS, OTHER_SPECS, id="converted", marks=pytest.mark.exhaustive),
         pytest.param(
             POOLED_SPECS, OTHER_SPECS, id="pooled, converted", marks=pytest.mark.exhaustive

@@ -40,7 +40,7 @@ def array_bytes(result):
     if isinstance(result, np.ndarray):
         return result.nbytes
     if isinstance(result, shmbuf.Batch):
-        extras = [result.ids, result.weights, result.discounts, result.mask]
+        extras = [result.ids, result.weights, result.discounts, result.mask, result.step_ids]
         return array_bytes([*result.values(), *extras])
     if isinstance(result, dict):
         return array_bytes(list(result.values()))
@@ -113,13 +113,15 @@ class Audit:
         assert list(self.folder.glob("nan_dump_latest.npz")), "no dump was made"
 
 
-def replay_scene(stack, shape, envs, steps, batch, **options):
+def replay_scene(stack, shape, envs, steps, batch, latent=None, **options):
+    """With a latent, which is mutable, the priorities are shared too."""
     fields = {"obs": Field(shape), "next_obs": Field(shape), "reward": Field()}
+    fields |= {"latent": Field(latent, mutable=True)} if latent else {}
     spec = ReplaySpec(
         {**fields, "terminated": Field(dtype="bool")},
         envs * steps,
         envs_per_writer=envs,
-        priority=Priority(),
+        priority=Priority(samplers=4 if latent else 1),
         episodes=Episodes(truncated=None, store_once=True, mean_length=4),
         **options,
     )
@@ -137,6 +139,13 @@ def replay_scene(stack, shape, envs, steps, batch, **options):
     audit("sample_sequences", lambda: replay.sample_sequences(batch, 2))
     audit("sample_episodes", lambda: replay.sample_episodes(batch))
     audit("update_priorities", lambda: replay.update_priorities(np.arange(batch), np.ones(batch)))
+    audit("sample with threads", lambda: replay.sample(batch, threads=4))
+    if latent:
+        everything = np.arange(replay.added)
+        latents = {"latent": np.ones((len(everything), *fields["latent"].shape), "f4")}
+        audit("update", lambda: replay.update(everything, latents))
+        latents = {"latent": latents["latent"].astype("f8")}
+        audit("update float64", lambda: replay.update(everything, latents))
     audit("scan", audit.scan)
     rows["reward"][::2] = np.nan
     add(4)
@@ -192,6 +201,10 @@ SCENES = {
     "elastic": lambda stack, scale: replay_scene(
         stack, (8,), 100, 600 * scale, 256, writers=8, min_capacity=60_000 * scale
     ),
+    "latents": lambda stack, scale: replay_scene(stack, (2,), 100, 40 * scale, 256, latent=512),
+    "elastic latents": lambda stack, scale: replay_scene(
+        stack, (2,), 2000, 100 * scale, 256, latent=2, min_capacity=200_000 * scale
+    ),
     "images": lambda stack, scale: replay_scene(stack, (3, 64, 64), 8, 20 * scale, 16),
     "huge rows": lambda stack, scale: replay_scene(stack, (200_000 * scale,), 1, 8, 1),
     "long rollouts": lambda stack, scale: ring_scene(stack, (3, 64, 64), 4, 10 * scale),
@@ -209,5 +222,5 @@ def measure(make):
 
 if __name__ == "__main__":
     # What the first calls import and cache is the same for any buffer, and is not measured.
-    measure(lambda stack: replay_scene(stack, (2,), 2, 8, 1))
+    measure(lambda stack: replay_scene(stack, (2,), 2, 8, 1, latent=1))
     print(json.dumps(measure(lambda stack: SCENES[sys.argv[1]](stack, int(sys.argv[2])))))

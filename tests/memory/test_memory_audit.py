@@ -29,7 +29,10 @@ def excess(scene, scale):
 
 
 @pytest.mark.parametrize("scale", [1, pytest.param(10, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize(
+    "scene",
+    [pytest.param(s, marks=[pytest.mark.exhaustive] * (s == "elastic latents")) for s in SCENES],
+)
 def test_each_task_stays_within_the_plan(scene, scale):
     over = {task: f"{n / MIB:.1f} MiB" for task, n in excess(scene, scale).items() if n > MARGIN}
     assert over == {}
