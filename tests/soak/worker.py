@@ -26,6 +26,7 @@ def start(kind, number, stage, seed):
     signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
     if not (pid := os.fork()):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.setpgrp()  # the kernel hangs up on a group with stopped members once its shell exits
         _exit_after(lambda: Worker(kind, number, stage, random.Random(seed)).run())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
     return pid
