@@ -52,7 +52,7 @@ def compile_again(folder, source):
     (compiling,) = (line for line in lines if f" -c {source.relative_to(folder)} " in line)
     (linking,) = (line for line in lines if " -shared " in line)
     (extension,) = (folder / "shmbuf").rglob("*.so")
-    for command in (shlex.split(compiling), [*shlex.split(linking), "-o", extension]):
+    for command in ([*shlex.split(compiling), "-w"], [*shlex.split(linking), "-o", extension]):
         subprocess.run(command, cwd=folder, check=True)
 
 

@@ -49,10 +49,12 @@ def _combined(count, pins):
 
 BREAKAGES = {
     "a reader of weights does not look at the stamp again": Breakage(
-        "if not self.is_whole(version):", "if False:", *_campaign("torn", "policy")
+        "if not self.is_whole(version):",
+        "if False:",
+        *_campaign("(torn|bad values past quarantine)", "policy"),
     ),
     "a sampler does not look at the claim again": Breakage(
-        "keep_intact(reading, picks, count, good);", "", *_campaign("torn", "plain")
+        "keep_intact(reading, picks, count, good);", "true;", *_campaign("torn", "plain")
     ),
     "a sampler does not scan what the guard has not reached": Breakage(
         "has_verdict || row_is_clean(",
