@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import multiprocessing
 import os
@@ -52,12 +53,21 @@ class Group:
     def remove(self):
         """Kills what is left in it, which is only ever what this program put there."""
         for directory in sorted(self.path.glob("**/"), reverse=True):
-            while pids := (directory / "cgroup.procs").read_text().split():
-                for pid in pids:
+            while not _removed(directory):
+                for pid in (directory / "cgroup.procs").read_text().split():
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(int(pid), 9)
                 time.sleep(0.02)
-            directory.rmdir()
+
+
+def _removed(cgroup):
+    """A dying process leaves the cgroup's list before it leaves the cgroup."""
+    try:
+        cgroup.rmdir()
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+    return not cgroup.exists()
 
 
 def oom_kills():
