@@ -30,7 +30,8 @@ from shmbuf.budget.remedies import Room, Smaller, held_advice, remedies, room_fo
 from shmbuf.budget.report import growth_lines, limit_lines, size_lines
 from shmbuf.budget.search import DEFAULT_SHARE, Dial, capacity_dial, envs_dial, search
 from shmbuf.errors import BudgetExceeded, BudgetWarning, SchemaError
-from shmbuf.spec.specs import Specs, WeightsSpec, checked_specs, field_bytes, kind_of
+from shmbuf.spec.cross_checks import checked_specs
+from shmbuf.spec.specs import Specs, WeightsSpec, field_bytes, kind_of
 from shmbuf.support.arguments import one_of, real_number, whole_number
 from shmbuf.support.directory import DEFAULT_DIRECTORY, resolve_directory
 from shmbuf.support.sizes import Size

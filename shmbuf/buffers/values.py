@@ -176,7 +176,7 @@ def row_ids(value: object) -> NDArray[np.int64]:
     ids = np.ascontiguousarray(array, np.int64)
     if ids.size and ids[ids.argmin()] < 0:  # `min` takes several times as long
         raise SchemaError(f"ids must come from a batch's ids, got {ids.min()}")
-    return ids
+    return ids if ids.flags.aligned else ids.copy()
 
 
 def field_view(memory: NDArray[np.uint8], offset: int, field: Field) -> NDArray[Any]:

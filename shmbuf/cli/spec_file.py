@@ -12,8 +12,9 @@ from shmbuf.budget.backing import checked_backing
 from shmbuf.cli.data_file import read_data
 from shmbuf.errors import SchemaError
 from shmbuf.spec import Episodes, Field, Pacing, Priority, Spec, Specs, appo, offpolicy
+from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.fields import MAX_DIMENSIONS
-from shmbuf.spec.specs import KINDS, checked_specs
+from shmbuf.spec.specs import KINDS
 from shmbuf.support.arguments import one_of, whole_number
 from shmbuf.support.sizes import parse_count, parse_number, parse_size
 from shmbuf.support.text import listing, printable, suggestion

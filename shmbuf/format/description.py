@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shmbuf.errors import CorruptSegment, SchemaError
+from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.fields import Field, leaves, nest
 from shmbuf.spec.options import Episodes, Pacing, Priority
 from shmbuf.spec.specs import (
@@ -18,7 +19,6 @@ from shmbuf.spec.specs import (
     Spec,
     Specs,
     WeightsSpec,
-    checked_specs,
     declared_fields,
     kind_of,
 )

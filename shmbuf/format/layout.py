@@ -47,6 +47,7 @@ from shmbuf.format.words import (
     PEER_BYTES,
     UNIT_BYTES,
 )
+from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.specs import (
     MAX_PEERS,
     BatchSpec,
@@ -55,7 +56,6 @@ from shmbuf.spec.specs import (
     Spec,
     Specs,
     WeightsSpec,
-    checked_specs,
     field_bytes,
     is_elastic,
     least_rows,

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Literal
 
 from shmbuf.errors import SchemaError
+from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.fields import Field
 from shmbuf.spec.options import Episodes, Pacing, Priority
-from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Spec, checked_specs
+from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Spec
 from shmbuf.support.arguments import whole_number
 from shmbuf.support.sizes import Size
 

@@ -17,12 +17,11 @@ from shmbuf.spec.fields import (
     freeze_fields,
     leaves,
     path_name,
-    picked,
     without_replay_options,
 )
 from shmbuf.spec.foreign import to_mapping
 from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW, Episodes, Pacing, Priority
-from shmbuf.spec.shares import check_sources_agree, checked_shares
+from shmbuf.spec.shares import checked_shares
 from shmbuf.support.arguments import (
     MAX_BYTES,
     flag,
@@ -33,7 +32,6 @@ from shmbuf.support.arguments import (
     whole_number,
 )
 from shmbuf.support.sizes import MIB, Size, parse_size
-from shmbuf.support.text import listing, suggestion
 
 MAX_PEERS = 1024
 MAX_SLOTS = 4096
@@ -366,65 +364,3 @@ def check_pacing(spec: ReplaySpec, rows_per_sample: int) -> None:
             f"{rows_per_sample:,}, which needs tolerance={math.ceil(least)} or more, "
             f"not {spec.pacing.tolerance:g}"
         )
-
-
-def check_sampling(spec: ReplaySpec, *, n_step: int, sequences: bool, beta: float | None) -> None:
-    """Refuses a way of sampling that the buffer was not described for."""
-    if beta is not None and spec.priority is None:
-        raise SchemaError("beta needs priorities: pass priority=Priority() to the ReplaySpec")
-    if (n_step > 1 or sequences) and spec.episodes is None:
-        raise SchemaError(
-            "n-step returns, sequences and episodes need to know where episodes end: "
-            "pass episodes=Episodes(...) to the ReplaySpec"
-        )
-    if n_step > 1:
-        roles, fields = resolve_parts(spec.fields, spec.episodes).roles, list(leaves(spec.fields))
-        dtypes = {fields[i][1].dtype for i, role in roles.items() if role == Role.REWARD}
-        if not dtypes or dtypes - {"float32", "float64"}:
-            raise SchemaError(
-                "n-step returns need Episodes(reward=...) to name a float32 or float64 field; "
-                f"its dtype is {listing(dtypes)}"
-            )
-
-
-def checked_specs(specs: object) -> dict[str, Spec]:
-    """The buffers of one arena, checked against each other."""
-    if not isinstance(specs, Mapping) or not 0 < len(specs) <= MAX_BUFFERS:
-        raise SchemaError(
-            f"specs must be a dict of 1 to {MAX_BUFFERS} specs, such as "
-            f"{{'replay': ReplaySpec(...)}}; got {specs!r:.200}"
-        )
-    replays = {key: spec for key, spec in specs.items() if isinstance(spec, ReplaySpec)}
-    for key, spec in specs.items():
-        label("a buffer's key", key)
-        if not isinstance(spec, Spec):
-            raise SchemaError(
-                f"{key!r} must be a ReplaySpec, BatchSpec, RingSpec or WeightsSpec, "
-                f"got {spec!r:.200}"
-            )
-        if isinstance(spec, BatchSpec):
-            _check_batches(key, spec, replays)
-    return dict(specs)
-
-
-def _check_batches(key: str, spec: BatchSpec, replays: Mapping[str, ReplaySpec]) -> None:
-    shares = shares_of(spec)
-    for source in shares:
-        if source not in replays:
-            raise SchemaError(
-                f"{key!r} samples from {source!r}, but the replay buffers are "
-                f"{listing(replays)}.{suggestion(source, map(str, replays))}"
-            )
-    prioritized = any(replays[source].priority for source in shares)
-    for source, share in shares.items():
-        replay, beta = replays[source], None if prioritized else spec.beta
-        try:
-            picked(replay.fields, spec.fields)
-            check_sampling(replay, n_step=spec.n_step, sequences=bool(spec.length), beta=beta)
-            check_pacing(replay, math.ceil(share * spec.batch_size * spec.updates_per_step))
-        except SchemaError as error:
-            if len(shares) == 1:
-                raise
-            raise SchemaError(f"{key!r} samples from {source!r}: {error}") from None
-    forms = {source: (replays[source].fields, replays[source].episodes) for source in shares}
-    check_sources_agree(key, forms, spec.fields)

@@ -16,6 +16,8 @@ from crash_workers import copy_with_crash_points, crash_point_names, warm_proces
 
 from shmbuf._native import _core
 
+pytestmark = pytest.mark.exhaustive  # they need a build of their own
+
 # By the first word of a point's name. A point that no scene reaches fails its test.
 SCENES = {
     "append": [scenes.Adding, scenes.AddingEpisodes, AddingBreaks, pool.PoolingBreaks],
@@ -48,14 +50,6 @@ each_signal = pytest.mark.parametrize(
 )
 
 
-def _marked(point):
-    """Points that each add passes several times take the longest."""
-    slow = point.startswith(
-        ("append.", "pool.", "elastic.", "encode.", "update.", "leaves.", "sample.record")
-    )
-    return pytest.param(point, marks=[pytest.mark.exhaustive] * slow)
-
-
 @pytest.fixture(scope="module")
 def call(tmp_path_factory):
     folder = tmp_path_factory.mktemp("crash-points")
@@ -66,7 +60,7 @@ def call(tmp_path_factory):
 
 
 @each_signal
-@pytest.mark.parametrize("point", [*map(_marked, crash_point_names())])
+@pytest.mark.parametrize("point", crash_point_names())
 def test_the_promises_hold(call, point, number, shm_dir, record_property):
     strikes = sum(
         call(sweep, scene, partial(at_crash_point, point), number, shm_dir)

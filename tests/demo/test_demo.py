@@ -41,6 +41,7 @@ def gymnasium_pendulums(count):
     return envs
 
 
+@pytest.mark.exhaustive
 def test_the_same_job_runs_on_gymnasium_vector_environments(tmp_path, shm_dir):
     job = Job(gymnasium_pendulums, envs=4, steps=450, rollouts=10)
     with shmbuf.allocate(None, job.specs, guard=shmbuf.Guard(dump_dir=tmp_path)) as arena:

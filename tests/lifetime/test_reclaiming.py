@@ -27,6 +27,7 @@ def test_a_container_restarts_with_the_same_name_and_pid_on_a_mount_that_fits_on
     assert (result.stdout, result.stderr) == ("1 []\n1 ['shmbuf.run']\n", "")
 
 
+@pytest.mark.exhaustive
 def test_twenty_killed_runs_are_freed_to_the_byte_and_their_neighbours_are_spared():
     source = """
         import contextlib, os, signal, subprocess

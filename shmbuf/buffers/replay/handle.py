@@ -20,8 +20,9 @@ from shmbuf.buffers.replay.writer import Addition, require_priorities
 from shmbuf.errors import SchemaError
 from shmbuf.format import words
 from shmbuf.peers.arena_ref import ArenaRef
+from shmbuf.spec.cross_checks import check_sampling
 from shmbuf.spec.fields import nest, path_name
-from shmbuf.spec.specs import ReplaySpec, check_pacing, check_sampling
+from shmbuf.spec.specs import ReplaySpec, check_pacing
 from shmbuf.support.arguments import real_number, whole_number
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import importing
@@ -317,16 +318,17 @@ class Replay(Handle, _native.Adder):
 
         Returns how many came too late, because their rows have been overwritten.
         """
-        late = None if self._store is None else self._store.update_priorities(ids, priorities)
-        while late is None or late < 0:  # to be looked at, or the tree is still catching up
+        store = self._store
+        late = None if store is None else store.update_priorities(ids, priorities)
+        if late is None:
+            ids = values.row_ids(ids)
+            priorities = values.priorities("priorities", priorities, len(ids))
+            late = None if store is None else store.update_priorities(ids, priorities)
+        while late is None or late < 0:  # it has no seat yet, or the tree is still catching up
             state = self._state()
             require_priorities(state.spec)
             state.sampler.own_priorities()
-            update = state.storage.native.update_priorities
-            if (late := update(ids, priorities)) is None:
-                ids = values.row_ids(ids)
-                priorities = values.priorities("priorities", priorities, len(ids))
-                late = update(ids, priorities)
+            late = state.storage.native.update_priorities(ids, priorities)
         return late
 
     def update(self, ids: ArrayLike, values: Mapping[str, Any]) -> int:

@@ -17,8 +17,9 @@ from shmbuf.errors import SchemaError, ShmbufError
 from shmbuf.format import words
 from shmbuf.format.updates import samplers_of
 from shmbuf.peers.roles import PeerStatus
+from shmbuf.spec.cross_checks import check_sampling
 from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW
-from shmbuf.spec.specs import ReplaySpec, check_sampling
+from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.arguments import flag, real_number, whole_number
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import importing

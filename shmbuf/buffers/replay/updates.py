@@ -88,7 +88,7 @@ def _checked_ids(value: object) -> NDArray[np.int64]:
     array = values.as_array("ids", value)
     if array.size and array.dtype.kind not in "iu":
         raise SchemaError(f"ids must be a batch's ids or step_ids, got {array.dtype} values")
-    ids = np.asarray(array, np.int64, order="C")
+    ids = np.require(array, np.int64, ("C", "A"))
     if ids.size and ids.min() < -1:
         raise SchemaError(f"ids must be a batch's ids or step_ids, got {ids.min()}")
     return ids

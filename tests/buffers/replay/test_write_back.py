@@ -249,3 +249,11 @@ def test_a_large_update_is_converted_in_pieces_and_checked_whole(shape, tmp_path
         arena.save(tmp_path / "run")
     with shmbuf.restore(None, tmp_path / "run") as arena:
         assert held(arena.replay()) == [*range(600)]
+
+
+def test_ids_may_be_unaligned_as_in_a_packed_record():
+    ids = np.frombuffer(bytes(1) + np.int64(1).tobytes(), np.int64, offset=1)
+    with one_replay(FIELDS, 4, priority=shmbuf.Priority()) as (_, replay):
+        add(replay, [1, 2])
+        assert replay.update(ids, latents([7])) == replay.update_priorities(ids, [1e9]) == 0
+        assert whole(replay.sample(5)).tolist() == [7] * 5
