@@ -171,6 +171,11 @@ def priorities(name: str, value: object, count: int) -> NDArray[np.float32]:
 
 def row_ids(value: object) -> NDArray[np.int64]:
     array = as_array("ids", value)
+    if array.ndim == 2:
+        raise SchemaError(
+            f"ids: expected integers of shape ({array.size},), got {array.dtype} {array.shape}; "
+            "for the steps of sequences, give batch.step_ids[batch.mask]"
+        )
     if array.ndim != 1 or array.dtype.kind != "i":
         array = per_row("ids", array, array.size, "iu")
     ids = np.ascontiguousarray(array, np.int64)

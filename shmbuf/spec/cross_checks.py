@@ -9,7 +9,16 @@ from shmbuf.errors import SchemaError
 from shmbuf.spec.columns import Role, resolve_parts
 from shmbuf.spec.fields import leaves, picked
 from shmbuf.spec.shares import check_sources_agree
-from shmbuf.spec.specs import MAX_BUFFERS, BatchSpec, ReplaySpec, Spec, check_pacing, shares_of
+from shmbuf.spec.specs import (
+    MAX_BUFFERS,
+    BatchSpec,
+    ReplaySpec,
+    Spec,
+    check_pacing,
+    lane_rows,
+    shares_of,
+    usable_rows,
+)
 from shmbuf.support.arguments import label
 from shmbuf.support.text import listing, suggestion
 
@@ -31,6 +40,16 @@ def check_sampling(spec: ReplaySpec, *, n_step: int, sequences: bool, beta: floa
                 "n-step returns need Episodes(reward=...) to name a float32 or float64 field; "
                 f"its dtype is {listing(dtypes)}"
             )
+
+
+def check_full(spec: ReplaySpec, steps: int) -> None:
+    """Refuses sequences without padding that are longer than any env's history can be."""
+    most = (usable_rows(spec) if spec.pooled else lane_rows(spec)) // spec.envs_per_writer
+    if steps > most:
+        raise SchemaError(
+            f"full=True needs {steps:,} steps of one env, and the buffer holds at most {most:,}; "
+            "raise capacity, or lower length and burn_in"
+        )
 
 
 def checked_specs(specs: object) -> dict[str, Spec]:
@@ -67,6 +86,7 @@ def _check_batches(key: str, spec: BatchSpec, replays: Mapping[str, ReplaySpec])
         try:
             picked(replay.fields, spec.fields)
             check_sampling(replay, n_step=spec.n_step, sequences=bool(spec.length), beta=beta)
+            check_full(replay, spec.full * (spec.burn_in + (spec.length or 0)))
             check_pacing(replay, math.ceil(share * spec.batch_size * spec.updates_per_step))
         except SchemaError as error:
             if len(shares) == 1:

@@ -24,6 +24,9 @@ class Shares(FrozenMap[float]):
 
     __hash__ = FrozenMap.__hash__
 
+    def __setitem__(self, key: str, share: float) -> None:
+        raise TypeError("shares change together: assign a whole dict to batches.shares")
+
 
 def checked_shares(given: object) -> Mapping[str, float]:
     if not (entries := to_mapping(given)):

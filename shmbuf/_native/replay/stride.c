@@ -5,7 +5,7 @@
 
 #define MOST_REMEMBERED 4096
 #define START_UNKNOWN UINT64_MAX
-#define STARTS_IN_WORD (UINT64_C(0x0101010101010101) * ROW_STARTS)
+#define IN_EACH_BYTE UINT64_C(0x0101010101010101)
 
 enum lane_starts { NOT_LOOKED, SOME_START, NO_START };
 
@@ -29,33 +29,58 @@ struct stride_memory *stride_memory_new(const struct store *store) {
     return memory;
 }
 
-static bool word_has_start(const struct store *store, size_t cell) {
+static bool any_of_eight(const struct store *store, size_t cell, uint8_t wanted) {
     uint64_t flags;
     memcpy(&flags, store->flags + cell, sizeof flags);
-    return flags & STARTS_IN_WORD;
+    return flags & IN_EACH_BYTE * wanted;
 }
 
-/* The latest start among every `every`th row from this one back to position `least`. */
-static uint64_t latest_start(struct reading *reading, struct row row, size_t every,
-                             uint64_t least) {
+/* Moves back by `every` rows at a time, to position `least` at most, until one has a wanted flag.
+ */
+static bool find_behind(struct reading *reading, struct row *at, size_t every, uint64_t least,
+                        uint8_t wanted) {
+    struct row row = *at;
     const struct store *store = reading->store;
     for (;;) {
         size_t most = MIN(row.offset, row.position - least), back = 0;
-        while (every == 1 && back + 8 <= most && !word_has_start(store, row.cell - back - 7)) {
+        while (every == 1 && back + 8 <= most &&
+               !any_of_eight(store, row.cell - back - 7, wanted)) {
             back += 8;
         }
-        while (back <= most && !(flags_at(store, row.cell - back) & ROW_STARTS)) {
+        while (back <= most && !(flags_at(store, row.cell - back) & wanted)) {
             back += every;
         }
         effort_spend(reading->effort, back / (every == 1 ? 16 : every));
         if (back <= most) {
-            return row.position - back;
+            *at = (struct row){row.position - back, row.cell - back, row.offset - back, row.lane};
+            return true;
         }
         if (row.position - least < back) {
-            return START_UNKNOWN;
+            return false;
         }
         row = locate(store, row.lane, row.position - back);
     }
+}
+
+/* The start of the row's episode, or `otherwise` if nothing from position `least` on tells. A cut
+ * is a seam unless it follows an invalid row, which is a step like any other. */
+static uint64_t episode_start(struct reading *reading, struct row row, uint64_t least,
+                              uint64_t otherwise) {
+    const struct store *store = reading->store;
+    while (find_behind(reading, &row, store->envs, least, ROW_STARTS | ROW_CUT)) {
+        if (flags_at(store, row.cell) & ROW_STARTS) {
+            /* Otherwise the flags may have been a later lap's. */
+            return row_is_intact(store, row.lane, row.position) ? row.position : START_UNKNOWN;
+        }
+        if (row.position < least + store->envs) {
+            break;
+        }
+        row = step_before(store, row);
+        if (!(flags_at(store, row.cell) & ROW_INVALID)) {
+            return START_UNKNOWN;
+        }
+    }
+    return otherwise;
 }
 
 static bool lane_has_start(struct reading *reading, size_t lane) {
@@ -63,7 +88,7 @@ static bool lane_has_start(struct reading *reading, size_t lane) {
     if (*known == NOT_LOOKED) {
         struct span span = reading->views[lane].span;
         struct row newest = locate(reading->store, lane, span.end - 1);
-        bool some = latest_start(reading, newest, 1, span.oldest) != START_UNKNOWN;
+        bool some = find_behind(reading, &newest, 1, span.oldest, ROW_STARTS);
         *known = some ? SOME_START : NO_START;
     }
     return *known == SOME_START;
@@ -79,12 +104,8 @@ static bool stride_allows(struct reading *reading, struct row row) {
         bool follows = last->lane_after == row.lane + 1 && last->position <= row.position &&
                        last->position >= oldest &&
                        (row.position - last->position) % store->envs == 0;
-        start = latest_start(reading, row, store->envs, follows ? last->position : oldest);
-        if (start == START_UNKNOWN) {
-            start = follows ? last->start : START_UNKNOWN;
-        } else if (!row_is_intact(store, row.lane, start)) {
-            start = START_UNKNOWN; /* the flags may have been a later lap's */
-        }
+        start = follows ? episode_start(reading, row, last->position, last->start)
+                        : episode_start(reading, row, oldest, START_UNKNOWN);
         *last = (struct asked){row.lane + 1, row.position, start};
     }
     return start != START_UNKNOWN &&

@@ -1,8 +1,9 @@
 /* Which rows may start a sequence under `stride`: those whose step in their episode is a multiple.
  *
  * No row stores that step, so it is counted back to the episode's start. Where the start has aged
- * out the step is unknown, and the row starts no sequence. A lane that holds no start at all, as in
- * a task that never ends, counts from its own first step. */
+ * out, or a seam of a restore or an export lies between, the step is unknown, and the row starts no
+ * sequence. A lane that holds no start at all, as in a task that never ends, counts from its own
+ * first step. */
 #pragma once
 
 #include "window.h"

@@ -28,7 +28,7 @@ class Provenance:
         self.origin = origin
         self.envs, self.lanes = storage.envs, storage.spec.writers
         self.stacked = {column.path for column in storage.form.columns if column.stack}
-        self.warned = False
+        self.warned = self.splits_steps = False
 
     def warn_once(self, message: str) -> None:
         if not self.warned:
@@ -106,6 +106,12 @@ def arrange(chunk: ExportedBatch, spec: ReplaySpec, continues: bool) -> Arrangem
     export, count, envs = chunk._export, len(chunk.ids), spec.envs_per_writer
     step, env = np.divmod(positions_of(chunk.ids, export.lanes), export.envs)
     order = np.arange(count)
+    if export.splits_steps:
+        export.warn_once(
+            f"these chunks end in the middle of steps of {export.envs} envs, so in the buffer that "
+            f"they are added to, windows stop at each chunk's end. Make chunk_rows a multiple of "
+            f"{export.envs}, or leave it out"
+        )
     if envs == export.envs:
         advance = np.diff(step, prepend=step[0] - (1 if continues else 2))
     elif envs == 1:
@@ -126,6 +132,7 @@ def arrange(chunk: ExportedBatch, spec: ReplaySpec, continues: bool) -> Arrangem
     places, size = new_step * envs + env, (int(new_step[-1]) + 1) * envs
     source, valid, links = np.zeros(size, np.intp), np.zeros(size, bool), np.zeros(size, np.uint8)
     source[places], valid[places] = order, True
+    links[:] = words.ROW_CUT  # a gap's steps are not counted, so it is a seam
     links[places] = chunk._links[order] | (LINK_EXACT if spaced else 0)
     if not spaced:
         links.reshape(-1, envs)[new_step[advance > 1]] |= words.ROW_CUT

@@ -116,6 +116,7 @@ class Export(Iterator[Batch]):
         if storage.spec.episodes is None:
             return batch, progress
         chunk = ExportedBatch(dict(batch), batch.ids, bfloat16=storage.bfloat16)
+        self._provenance.splits_steps |= stop % storage.envs != 0
         flags &= LINK_FLAGS
         chunk._export, chunk._links = self._provenance, flags[found]
         gap_edges, envs = found[:-1] != found[1:], storage.envs

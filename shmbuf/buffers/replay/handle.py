@@ -382,7 +382,11 @@ def _checked_outputs(
 ) -> dict[str, Any]:
     leading = (count, options.burn_in + options.length) if options.length else (count,)
     arrays = []
-    for path, field, value in values.matched(state.storage.sampled_fields(options.picked), out):
+    try:
+        given = list(values.matched(state.storage.sampled_fields(options.picked), out))
+    except SchemaError as error:
+        raise SchemaError(f"out must have the fields that fields= picks, or all: {error}") from None
+    for path, field, value in given:
         if not (array := values.destination(path, field, value, leading)).flags.carray:
             raise SchemaError(f"out[{path_name(path)!r}] must be C-contiguous and aligned")
         arrays.append((path, array))

@@ -17,7 +17,7 @@ from shmbuf.errors import SchemaError, ShmbufError
 from shmbuf.format import words
 from shmbuf.format.updates import samplers_of
 from shmbuf.peers.roles import PeerStatus
-from shmbuf.spec.cross_checks import check_sampling
+from shmbuf.spec.cross_checks import check_full, check_sampling
 from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW
 from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.arguments import flag, real_number, whole_number
@@ -170,6 +170,8 @@ class Sampler:
             _within_quota(whole_number("threads", threads, 1, MAX_THREADS)),
             self._storage.picking(fields),
         )
+        if options.full:
+            check_full(spec, options.burn_in + options.length)
         way = (options.n_step > 1, length is not None, beta is not None)
         if way not in self._ways_checked:
             check_sampling(spec, n_step=options.n_step, sequences=way[1], beta=beta)

@@ -197,9 +197,9 @@ class SavedReplay:
         return self._flags(run, steps).reshape(-1)
 
     def blank(self, steps: int, envs: int) -> Steps:
-        """Invalid rows, to read into."""
+        """Invalid rows, to read into. Those that stay are a seam, and so cut."""
         return Steps(
-            np.full((steps, envs), words.ROW_INVALID, np.uint8),
+            np.full((steps, envs), words.ROW_INVALID | words.ROW_CUT, np.uint8),
             np.zeros((steps, envs, self.form.row_bytes), np.uint8),
             np.zeros((steps, envs, self.form.final_bytes), np.uint8),
             np.ones((steps, envs), bool),

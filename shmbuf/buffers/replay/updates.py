@@ -85,6 +85,8 @@ def _write(state: ReplayState, ids: NDArray[np.int64], arrays: _Arrays) -> int:
 
 
 def _checked_ids(value: object) -> NDArray[np.int64]:
+    if value is None:
+        raise SchemaError("ids is None: only sequences have step_ids, so give this batch's ids")
     array = values.as_array("ids", value)
     if array.size and array.dtype.kind not in "iu":
         raise SchemaError(f"ids must be a batch's ids or step_ids, got {array.dtype} values")
@@ -115,7 +117,12 @@ def _checked_values(state: ReplayState, given: object, leading: tuple[int, ...])
                 if members == [name]
                 else f"{name!r} is a group; give a dict with its mutable fields"
             )
-        arrays[name] = array = values.as_array(f"field {name!r}", value)
-        if array.shape != (*leading, *column.field.shape):
-            values.converted(column.path, column.field, array, leading)  # which says so
+        array, shape = values.as_array(f"field {name!r}", value), (*leading, *column.field.shape)
+        if array.shape != shape and (array.size or math.prod(shape)):
+            hint = " For the steps of sequences, give step_ids." * (array.ndim == len(shape) + 1)
+            raise SchemaError(
+                f"field {name!r}: expected shape {shape}, got {array.shape}: one value for each of "
+                f"the ids, whose shape is {leading}.{hint}"
+            )
+        arrays[name] = array.reshape(shape)
     return tuple(arrays.get(column.name) for column in columns)

@@ -334,7 +334,7 @@ class ReplayMachine(RuleBasedStateMachine):
         }
         starts = {each for each in starts if not full or len(real_steps(each)) == burn_in + length}
         if not starts:
-            with pytest.raises(shmbuf.Timeout, match=r"full=True|stride="):
+            with pytest.raises((shmbuf.Timeout, shmbuf.SchemaError), match=r"full=True|stride="):
                 self.replay.sample_sequences(1, length, **options)
             return
         assert set(self.replay.sample_sequences(3000, length, **options).ids.tolist()) == starts

@@ -155,6 +155,49 @@ def test_a_task_that_never_ends_keeps_its_stride_after_its_start_has_aged_out():
         assert set(replay.sample_sequences(500, 2, stride=8)["obs"][:, 0]) == {88, 96}
 
 
+@pytest.mark.parametrize("stack", [None, {"obs": 2}])
+@pytest.mark.parametrize("by", ["restore", "export"])
+def test_no_stride_counts_across_the_seam_of_two_lanes(tmp_path, stack, by):
+    joined = shmbuf.ReplaySpec(STEP_FIELDS, 200, episodes=episodes(stack=stack))
+    with one_replay(STEP_FIELDS, 100, writers=2, episodes=joined.episodes) as (arena, replay):
+        for lane in range(2):
+            t = np.arange(63) % 20
+            arena.replay(lane=lane).add(steps(t, done=t == 19, reward=t))
+        arena.save(tmp_path / "run")
+        chunks = list(replay.export())
+    if by == "restore":
+        joined = shmbuf.ReplaySpec(STEP_FIELDS, 102, episodes=joined.episodes)
+        arena = shmbuf.restore(None, tmp_path / "run", specs={"replay": joined})
+    else:
+        arena = shmbuf.allocate(None, {"replay": joined})
+        for chunk in chunks:
+            arena.replay().add(chunk)
+    with arena:
+        starts = arena.replay().sample_sequences(2000, 2, stride=4)["reward"][:, 0]
+        assert set(starts) == {0, 4, 8, 12, 16}
+
+
+def test_full_sequences_that_can_never_be_held_are_refused():
+    with one_replay(STEP_FIELDS, 40, envs_per_writer=2, episodes=episodes()) as (_, replay):
+        with pytest.raises(shmbuf.SchemaError, match=r"needs 21 steps.*at most 20"):
+            replay.sample_sequences(1, 20, burn_in=1, full=True)
+        batches = shmbuf.BatchSpec("replay", 1, length=21, full=True)
+        with pytest.raises(shmbuf.SchemaError, match="needs 21 steps"):
+            shmbuf.plan({"replay": replay.spec, "batches": batches})
+
+
+@pytest.mark.parametrize(("chunk_rows", "warnings"), [(4, 1), (6, 0), (100, 0)])
+def test_adding_chunks_that_split_steps_says_what_it_costs(caplog, chunk_rows, warnings):
+    with (
+        one_replay(STEP_FIELDS, 30, envs_per_writer=3, episodes=episodes()) as (_, source),
+        one_replay(STEP_FIELDS, 60, envs_per_writer=3, episodes=episodes()) as (_, copy),
+    ):
+        source.add(steps(range(12)))
+        for chunk in source.export(chunk_rows=chunk_rows):
+            copy.add(chunk)
+    assert caplog.text.count("Make chunk_rows a multiple of 3") == warnings
+
+
 def gather_threads():
     names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
     return sum(name == "shmbuf-gather\n" for name in names)

@@ -69,6 +69,7 @@ def test_an_update_of_one_field_keeps_the_others():
     with one_replay(FIELDS, 4) as (_, replay):
         add(replay, [1, 2])
         replay.update([0, 1], {"latent/stoch": [[5] * 3, [6] * 3]})
+        assert replay.update([], {"latent/deter": []}) == 0
         replay.update(1, {"latent": {"deter": np.full(600, 6)}})
         latent = replay.get([0, 1], fields="latent")["latent"]
         assert (latent["deter"][:, -1].tolist(), latent["stoch"][:, 0].tolist()) == ([1, 6], [5, 6])
@@ -98,6 +99,8 @@ def test_the_double_buffer_delivers_updates():
         ("values must be a dict", [0], np.zeros(3)),
         ("ids must be", [0, -2], latents([5, 5])),
         ("ids must be", [0.0], latents([5])),
+        ("only sequences have step_ids", None, latents([5])),
+        ("give step_ids", [0], latents([[5, 5]])),
     ],
 )
 def test_a_bad_update_says_why_and_writes_nothing(message, ids, values):
