@@ -270,3 +270,13 @@ def test_no_damage_to_any_file_crashes_or_gives_an_impossible_figure(tree):
         for limit in current_limits():
             assert limit.limit_bytes is None or 0 <= limit.headroom_bytes <= limit.limit_bytes
         file.write_bytes(sound)
+
+
+@pytest.mark.parametrize(("kernel_mib", "freed_mib"), [(0, 0), (20, 10), (500, 32)])
+def test_v1_counts_half_of_the_buffer_heads_of_dirty_cache_as_room(tree, kernel_mib, freed_mib):
+    tree.member("4:memory:/", tree.v1_mount())
+    tree.v1(V1, 8, heap=1, cache=3)
+    tree.write(f"{V1}/memory.stat", f"total_inactive_file {3 * GIB}\ntotal_dirty {2560 << 20}")
+    tree.write(f"{V1}/memory.kmem.usage_in_bytes", kernel_mib << 20)
+    (limit,) = (each for each in current_limits() if each.name == "cgroup")
+    assert limit.used_bytes == GIB - (freed_mib << 20)

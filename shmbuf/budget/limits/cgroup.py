@@ -23,6 +23,7 @@ from shmbuf.support.text import format_bytes
 
 _MEMBERSHIP = "/proc/self/cgroup"
 _MOST_SEARCHED = 4096
+_PAGE_OVER_BUFFER_HEAD = 40  # 4,096 bytes over 104
 # A job's directory is job_ID, or has an opaque name and holds the steps.
 _SLURM_JOB = re.compile(r".*slurm.*?(/job_\d+(?=/|$)|(?=/step_\w+))")
 
@@ -118,7 +119,11 @@ class Cgroup:
         dirty = min(cache, sum(stat.get(key, 0) for key in files.dirty))
         shared = stat.get(files.shared, 0)
         freed = self._dead_among(shared)
-        if not protected:  # only v2 has the key
+        if self.version == 1:
+            # It does not tell its kernel memory apart, but written pages have buffer heads there.
+            kernel = read_number(f"{directory}/memory.kmem.usage_in_bytes") or 0
+            freed += kernel_cache(min(kernel, dirty // _PAGE_OVER_BUFFER_HEAD), 0)
+        elif not protected:
             freed += kernel_cache(stat.get("slab_reclaimable", 0), shared)
         return replace(limit, used_bytes=max(0, usage - cache - freed), dirty_bytes=dirty)
 
