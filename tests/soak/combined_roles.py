@@ -337,10 +337,7 @@ class CombinedSaver(roles.Saver):
         super().step()
 
     def check(self, at_least):
-        self.is_fresh, combination = bool(at_least), self.combination
-        # A pool is restored by adding its rows, and then a last step has finals for all or none.
-        if at_least and combination.store_once and combination.storage != "fixed":
-            at_least[KEY] -= combination.writers * (combination.envs - 1)
+        self.is_fresh = bool(at_least)
         super().check(at_least)
 
     def wrong_rows(self, restored):

@@ -33,7 +33,8 @@ static inline enum outcome append(Writer *self, const struct addition *addition,
 }
 
 /* Without an addition, it marks a break in time. */
-static enum outcome append_without_gil(Writer *self, const struct addition *addition, bool release,
+static enum outcome append_without_gil(Writer *self, const struct addition *addition,
+                                       const uint8_t *with_next, bool release,
                                        struct id_range *ids) {
     enum outcome outcome = DONE;
     self->threads_without_gil++;
@@ -43,7 +44,7 @@ static enum outcome append_without_gil(Writer *self, const struct addition *addi
             outcome = NEEDS_UPKEEP;
         } else {
             outcome = addition ? append(self, addition, ids)
-                               : append_break(&self->owner->store, &self->appender);
+                               : append_break(&self->owner->store, &self->appender, with_next);
             self->released = release;
         }
         pthread_mutex_unlock(&self->mutex);
@@ -92,7 +93,7 @@ static enum outcome add_taken(Writer *self, struct intake *intake, PyObject *val
     enum outcome outcome =
         self->threads_without_gil || self->released ||
                 work_of(store, addition.count * store->plain_row_bytes) >= GIL_FREE_BYTES
-            ? append_without_gil(self, &addition, false, ids)
+            ? append_without_gil(self, &addition, NULL, false, ids)
             : append(self, &addition, ids);
     if (paced && outcome == DONE && endpoint_is_usable(&self->owner->endpoint)) {
         signal_notify(&store->control[DATA_SIGNAL]);
@@ -131,21 +132,30 @@ static PyObject *writer_add(Writer *self, PyObject *const *args, Py_ssize_t coun
     return PyErr_Occurred() ? NULL : PyLong_FromLong(outcome);
 }
 
-static PyObject *cut(Writer *self, bool release) {
+static PyObject *cut(Writer *self, const uint8_t *with_next, bool release) {
     if (!endpoint_is_open(&self->owner->endpoint)) {
         return NULL;
     }
-    append_without_gil(self, NULL, release, NULL);
+    append_without_gil(self, NULL, with_next, release, NULL);
     return Py_NewRef(Py_None);
 }
 
-static PyObject *writer_cut(Writer *self, PyObject *unused) {
-    return cut(self, false);
+/* ([a bool for each env: whether its last row's next values are known]) */
+static PyObject *writer_cut(Writer *self, PyObject *args) {
+    PyObject *given = NULL;
+    const uint8_t *with_next = NULL;
+    if (!PyArg_ParseTuple(args, "|O", &given)) {
+        return NULL;
+    }
+    if (given && !(with_next = vector_data(given, NPY_BOOL, (npy_intp)self->owner->store.envs))) {
+        return PyErr_Format(PyExc_TypeError, "expected a bool for each env");
+    }
+    return cut(self, with_next, false);
 }
 
 /* Waits for other threads' adds, marks a break, and declines all later ones. */
 static PyObject *writer_release(Writer *self, PyObject *unused) {
-    return cut(self, true);
+    return cut(self, NULL, true);
 }
 
 /* (to_dict, to_array): see `struct converters`. */
@@ -209,7 +219,7 @@ static PyMethodDef methods[] = {
     METHOD("add", writer_add, METH_FASTCALL),
     METHOD("convert_with", writer_convert_with, METH_VARARGS),
     METHOD("pace", writer_pace, METH_VARARGS),
-    METHOD("cut", writer_cut, METH_NOARGS),
+    METHOD("cut", writer_cut, METH_VARARGS),
     METHOD("release", writer_release, METH_NOARGS),
     {0},
 };

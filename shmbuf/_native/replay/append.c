@@ -423,7 +423,8 @@ enum outcome append_rows(struct store *store, struct appender *appender,
     return DONE;
 }
 
-enum outcome append_break(struct store *store, struct appender *appender) {
+enum outcome append_break(struct store *store, struct appender *appender,
+                          const uint8_t *with_next) {
     struct span held;
     if (!seek(store, appender, &held)) {
         return CORRUPT;
@@ -433,7 +434,7 @@ enum outcome append_break(struct store *store, struct appender *appender) {
         struct row step = step_before(store, piece.start);
         for (size_t env = 0; env < store->envs; env++) {
             piece.late_breaks += appender->last_breaks[env] =
-                awaits_successor(appender->last_flags[env]);
+                awaits_successor(appender->last_flags[env]) && (!with_next || with_next[env]);
         }
         if (!open_piece(store, appender, NULL, held, &piece)) {
             return CORRUPT;

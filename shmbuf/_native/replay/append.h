@@ -54,5 +54,6 @@ void appender_free(struct appender *appender);
 enum outcome append_rows(struct store *store, struct appender *appender,
                          const struct addition *addition);
 
-/* Marks a break in time after the last step. Stored once, its rows keep their next observations. */
-enum outcome append_break(struct store *store, struct appender *appender);
+/* Marks a break in time after the last step. Stored once, its rows keep their next observations, in
+ * the envs that are true in `with_next`, or in all if that is NULL. */
+enum outcome append_break(struct store *store, struct appender *appender, const uint8_t *with_next);

@@ -224,9 +224,6 @@ class _LaneLoader:
         has_next = steps.has_next | (not conversion.needs_nexts)
         was_valid = steps.flags & words.ROW_INVALID == 0
         valid = was_valid & (has_next | conversion.rows_can_wait)
-        # A break gives finals to all of a lane's last rows, or to none.
-        if breaks := is_last and self._needs_break(steps.flags[-1], valid[-1] & has_next[-1]):
-            valid[-1] &= has_next[-1]
         self.without_next += int(np.count_nonzero(was_valid & ~valid))
         links = steps.flags & LINK_FLAGS | LINK_EXACT
         links[~np.concatenate([self._had_next, has_next[:-1]])] |= LINK_NO_NEXT
@@ -239,8 +236,8 @@ class _LaneLoader:
         if isinstance(outcome, int):
             storage.raise_if_broken(outcome)
             raise AssertionError(f"appending saved rows gave outcome {outcome}")
-        if breaks:
-            writer.cut()
+        if is_last and self._needs_break(steps.flags[-1], valid[-1] & has_next[-1]):
+            writer.cut(has_next[-1])
 
     def _needs_break(self, flags: NDArray[np.uint8], complete: NDArray[np.bool_]) -> bool:
         """Whether any of the last rows has next values that only a break's final can keep."""

@@ -101,3 +101,16 @@ def test_a_nan_in_only_a_next_observation_halts_the_run(then, tmp_path):
         assert (event.field, event.step) == ("next_obs", 1)
         with pytest.raises(shmbuf.BadValue):
             replay.sample(1)
+
+
+@pytest.mark.parametrize("options", [{"pooled": True}, {"priority": shmbuf.Priority(samplers=2)}])
+def test_a_break_that_was_half_made_restores_as_it_was(tmp_path, options):
+    way = episodes(store_once=True)
+    with one_replay(STEP_FIELDS, 30, envs_per_writer=3, episodes=way, **options) as (arena, replay):
+        replay.add(steps([10, 20, 30]))
+        # As a writer leaves it that is killed after the first env's final.
+        replay._state().writer(None).native.cut(np.array([True, False, False]))
+        arena.save(tmp_path / "run")
+    with shmbuf.restore(None, tmp_path / "run") as arena:
+        assert arena.replay().added == len(arena.replay()) == 3
+        assert exported(arena.replay(), "next_obs") == [11]
