@@ -8,6 +8,8 @@
 #include <time.h>
 
 #define UPDATE_BLOCK MOST_LOGGED
+/* A restored row's first priority, if it had the leaf of 1 that rows get before any priority. */
+#define BEFORE_ANY_PRIORITY (-2.0f)
 #define FOLLOW_COST 40
 #define SWAP_COST 12
 #define LEAVES_TOGETHER 16384
@@ -96,6 +98,8 @@ static void give_leaves(struct store *store, struct catch_up *pass, struct row f
             leaves[cell] = 0;
         } else if (shared && shared_leaf_load(store, row_plus(store, first, i), &leaves[cell])) {
             cost += LEAF_COST;
+        } else if (given == BEFORE_ANY_PRIORITY) {
+            leaves[cell] = 1;
         } else if (given >= 0) {
             leaves[cell] = leaf_for(store, given);
             top = MAX(top, leaves[cell]);
@@ -329,7 +333,7 @@ void priority_read_shared(const struct store *store, struct row first, size_t co
     for (size_t i = 0; i < count; i++) {
         float given = store->first_priorities[first.cell + i];
         if (!shared_leaf_load(store, row_plus(store, first, i), &leaves[i])) {
-            leaves[i] = given >= 0 ? leaf_for(store, given) : -1;
+            leaves[i] = given >= 0 ? leaf_for(store, given) : given == BEFORE_ANY_PRIORITY ? 1 : -1;
         }
     }
 }

@@ -33,6 +33,7 @@ _SMALL_STEP_BYTES = 8 << 10
 _SMALL_STEPS_TOGETHER = 16
 _INDEX_BYTES_PER_RECORD = 400  # a `SavedRun` and its part of a `Timeline`
 _LEAST_RECORD_BYTES = 46
+_BEFORE_ANY_PRIORITY = -2  # as in priority.c
 
 
 class SavedRun(NamedTuple):
@@ -256,6 +257,9 @@ class SavedReplay:
         latest[max(0, synced // self.envs - run.start - step) :] = -1
         given = np.where(np.isfinite(first[..., 0]), first[..., 0], -1)
         out.priorities[:] = np.where(latest >= 0, latest, given)
+        if self.top_leaf_bits < np.float32(1).view(np.uint32):
+            # As a priority, such a leaf would become the highest so far.
+            out.priorities[(latest >= 0) & (leaves[..., 0] == 1)] = _BEFORE_ANY_PRIORITY
 
     def _borrow_nexts(self, lane: int, after: int, env: int, out: Steps) -> None:
         """Gives each row the stored-once values that its env's next row has."""

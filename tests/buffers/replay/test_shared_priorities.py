@@ -126,3 +126,18 @@ def test_every_rank_follows_a_buffer_that_shrinks_and_grows(tmp_path):
             for handle in handles:
                 assert (handle.sample(100).ids == newest).mean() > 0.9
             assert os.stat(arena._ref.address.path).st_blocks == on_mount  # no hole was touched
+
+
+@pytest.mark.parametrize("samplers", [1, 2])
+def test_rows_from_before_any_priority_do_not_raise_a_restored_highest(tmp_path, samplers):
+    with ranks(8, samplers, pooled=True) as (arena, replay, *_):
+        replay.add(steps([0]))
+        replay.sample(1)
+        replay.add(steps([1]), priority=0.25)
+        replay.sample(1)
+        arena.save(tmp_path / "run")
+    with shmbuf.restore(None, tmp_path / "run") as arena:
+        arena.save(tmp_path / "run")
+    with shmbuf.restore(None, tmp_path / "run") as arena:
+        arena.replay().add(steps([2]))
+        assert priorities_seen(arena.replay()) == {0: 4, 1: 1, 2: 1}
