@@ -1,6 +1,7 @@
 #include "codec.h"
 
 #include "copy.h"
+#include "cpu.h"
 #include "random.h"
 
 #include <string.h>
@@ -31,37 +32,45 @@ void keep_steady_bytes(char *restrict to, const char *value, const char *earlier
     }
 }
 
+typedef uint64_t wide_lanes __attribute__((vector_size(32)));
+
 /* Fletcher's sums, the second of which tells bytes that have changed places. */
 static inline __attribute__((always_inline)) uint32_t sum_bytes(char *copy, const char *bytes,
                                                                 size_t size) {
-    lanes sums[2] = {{size, 0}}, weighted[2] = {{0}}, next[2];
+    wide_lanes sums = {size}, weighted = {0}, next;
     size_t at = 0;
+#pragma GCC unroll 2
     for (; at + sizeof next <= size; at += sizeof next) {
-        memcpy(next, bytes + at, sizeof next);
+        memcpy(&next, bytes + at, sizeof next);
         if (copy) {
-            prefetch_line(bytes + MIN(at + PREFETCH_BYTES / 2, size - 1));
-            memcpy(copy + at, next, sizeof next);
+            prefetch_line(bytes + at + PREFETCH_BYTES / 2);
+            memcpy(copy + at, &next, sizeof next);
         }
-        weighted[0] += sums[0] += next[0];
-        weighted[1] += sums[1] += next[1];
+        weighted += sums += next;
     }
-    memset(next, 0, sizeof next);
-    memcpy(next, bytes + at, size - at);
+    uint64_t rest[4] = {0}, hash = 0;
+    memcpy(rest, bytes + at, size - at);
     if (copy) {
-        memcpy(copy + at, next, size - at);
+        memcpy(copy + at, rest, size - at);
     }
-    uint64_t hash = 0;
     for (int i = 0; i < 4; i++) {
-        uint64_t sum = sums[i / 2][i % 2] + next[i / 2][i % 2];
-        hash = scramble(hash ^ sum) + weighted[i / 2][i % 2];
+        hash = scramble(hash ^ (sums[i] + rest[i])) + weighted[i];
     }
     return (uint32_t)scramble(hash);
 }
 
+#ifdef __x86_64__
+FOR_AVX2 static uint32_t sum_bytes_avx2(char *copy, const char *bytes, size_t size) {
+    return copy ? sum_bytes(copy, bytes, size) : sum_bytes(NULL, bytes, size);
+}
+#else
+#define sum_bytes_avx2 sum_bytes
+#endif
+
 uint32_t checksum(const char *bytes, size_t size) {
-    return sum_bytes(NULL, bytes, size);
+    return cpu_vectors ? sum_bytes_avx2(NULL, bytes, size) : sum_bytes(NULL, bytes, size);
 }
 
 uint32_t copy_with_checksum(char *to, const char *bytes, size_t size) {
-    return sum_bytes(to, bytes, size);
+    return cpu_vectors ? sum_bytes_avx2(to, bytes, size) : sum_bytes(to, bytes, size);
 }

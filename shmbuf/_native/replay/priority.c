@@ -217,14 +217,14 @@ static void clear_retired_blocks(struct store *store) {
 }
 
 /* Its goals are fixed when it begins, so that it ends however fast the writers are. */
-static enum outcome catch_up(struct store *store, struct effort *effort) {
+static enum outcome catch_up(struct store *store, struct effort *effort, bool to_draw) {
     if (is_elastic(store)) {
         clear_retired_blocks(store);
     }
     if (!rebuild(store, effort)) {
         return UNFINISHED;
     }
-    if (leaves_are_shared(store) && !store->catching_up) {
+    if (leaves_are_shared(store) && to_draw && !store->catching_up) {
         effort_spend(effort,
                      MIN(FOLLOW_COST * shared_leaves_follow(store), (size_t)EFFORT_MOST / 4));
     }
@@ -254,22 +254,29 @@ static bool wait_for_tree(struct store *store, struct effort *effort) {
     return pthread_mutex_timedlock(&store->tree_mutex, &until) == 0;
 }
 
-enum outcome priority_lock(struct store *store, struct effort *effort) {
+/* Only a draw needs the other samplers' updates. */
+static enum outcome lock_tree(struct store *store, struct effort *effort, bool to_draw) {
     if (pthread_mutex_trylock(&store->tree_mutex) != 0 && !wait_for_tree(store, effort)) {
         return UNFINISHED;
     }
     /* Goals that an earlier call left may be long out of date, so a second round follows. No third
      * does, or writers that are faster than the sampler would keep it from ever drawing. */
     bool resumed = store->catching_up;
-    enum outcome outcome = catch_up(store, effort);
+    store->catch_ups_begun = to_draw && !store->catching_up_to_draw ? 0 : store->catch_ups_begun;
+    store->catching_up_to_draw = to_draw;
+    enum outcome outcome = catch_up(store, effort, to_draw);
     if (outcome == DONE && resumed && store->catch_ups_begun < 2) {
-        outcome = catch_up(store, effort);
+        outcome = catch_up(store, effort, to_draw);
     }
     store->catch_ups_begun = outcome == DONE ? 0 : store->catch_ups_begun;
     if (outcome != DONE) {
         priority_unlock(store);
     }
     return outcome;
+}
+
+enum outcome priority_lock(struct store *store, struct effort *effort) {
+    return lock_tree(store, effort, true);
 }
 
 void priority_unlock(struct store *store) {
@@ -315,7 +322,7 @@ static size_t update_block(struct store *store, const int64_t *ids, const float 
 enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,
                              size_t count, size_t *late, struct effort *effort) {
     word *reads = read_begin(&store->readers);
-    enum outcome outcome = priority_lock(store, effort);
+    enum outcome outcome = lock_tree(store, effort, false);
     *late = 0;
     if (outcome == DONE) {
         for (size_t i = 0; i < count; i += UPDATE_BLOCK) {

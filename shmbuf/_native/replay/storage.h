@@ -160,7 +160,7 @@ struct store {
     struct leaf_cursor *leaf_cursors;
     size_t leaves_rebuilt;
     int catch_ups_begun; /* and not yet followed by a draw */
-    bool catching_up;
+    bool catching_up, catching_up_to_draw;
     bool is_sampler; /* this process has a sampler's place */
 
     /* Only with several samplers. */

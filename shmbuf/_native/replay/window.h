@@ -12,8 +12,8 @@ struct view {
     struct span span;
     uint64_t invalid_end, scanned_end, bad_end;
     struct span clean; /* where a valid row is usable without a look at its verdict or its values */
-    struct row oldest;
-    uint64_t intact; /* the oldest position after the copying */
+    struct row oldest; /* to locate others from */
+    uint64_t intact;   /* the oldest position after the copying */
 };
 
 /* Where a column goes. `data` is NULL if it is not wanted. */

@@ -1,6 +1,7 @@
 #include "window_copy.h"
 
 #include "../kernels/copy.h"
+#include "compressed.h"
 #include "row_scan.h"
 
 #include <math.h>
@@ -25,12 +26,23 @@ struct step {
     size_t behind;
 };
 
+/* Each entry's head must be read before its bytes, so all of a stack's are asked for at once. */
+static inline void prefetch_entry(const struct store *store, const struct column *column,
+                                  struct row row) {
+    if (column->compressed) {
+        uint64_t reference;
+        memcpy(&reference, row_at(store, row.cell) + column->offset, sizeof reference);
+        prefetch_row(store->finals + (reference & REFERENCE_OFFSET_MASK), 4 * CACHE_LINE);
+    }
+}
+
 /* Writes the `frames` latest values of a column up to the step, oldest first. */
 static void copy_frames(const struct reading *reading, const struct column *column,
                         const struct step *step, size_t frames, char *to) {
     const struct store *store = reading->store;
     struct row row = step->row;
     for (size_t age = 1; age < frames && age <= step->behind; age++) {
+        prefetch_entry(store, column, row);
         row = step_before(store, row);
     }
     for (size_t age = frames; age--; to += column->size) {
