@@ -27,7 +27,7 @@ STEP, PAUSE = 2 * MIB, 0.05
 WIDTH, ROW_BYTES, MIN_ROWS = 1024, 4096, 1024
 # A buffer leaves a fortieth of its size free, and grows only with a block and 512 KiB to spare.
 FAIR_GAP = 48 * MIB
-PATIENCE = 60
+PATIENCE = 150  # the guard starts at a low priority, in an emulator
 
 
 class Killed(Exception):
