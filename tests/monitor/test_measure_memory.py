@@ -203,3 +203,10 @@ def test_an_allowance_keeps_work_to_its_share(cost, monkeypatch):
         allowance.spend(cost)
         now[0] += allowance.seconds_in_debt()
     assert allowance.spent == pytest.approx(0.02 + 0.01 * (now[0] - idle), rel=0.01)
+
+
+@exhaustive
+def test_a_last_spike_counts_although_the_command_has_a_large_parent():
+    ballast = b"x" * (200 << 20)  # which the command's own ru_maxrss inherits
+    test_a_spike_between_two_samples_counts("pass")
+    del ballast

@@ -7,7 +7,6 @@ import ctypes
 import errno
 import math
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -128,7 +127,8 @@ class Job(contextlib.ExitStack):
             while (reaped := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = reaped
                 # A child starts out with this process's high-water mark.
-                if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
+                # Our own ru_maxrss would have our parent's in it likewise.
+                if usage.ru_maxrss << 10 > read_table("/proc/self/status").get("VmHWM", 0):
                     self.meter.note_end(pid, usage.ru_maxrss << 10, os.WIFSIGNALED(status))
                 if pid == self._child.pid:
                     self.return_code = self._child.returncode = os.waitstatus_to_exitcode(status)
