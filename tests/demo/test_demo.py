@@ -30,6 +30,27 @@ def test_the_demo_passes_its_checks_on_a_mount_of_dockers_size():
     assert report["plan"]["verdict"] == "ok"
 
 
+NEIGHBOUR = """
+import os, time
+heap, folder = b"x" * (120 << 20), os.environ["SHMBUF_DIR"]
+print(flush=True)
+while not os.listdir(folder):
+    time.sleep(0.01)
+"""
+
+
+@pytest.mark.exhaustive
+def test_the_elastic_scene_passes_when_a_neighbour_under_its_limit_leaves():
+    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], stdout=subprocess.PIPE) as neighbour:
+        try:
+            neighbour.stdout.readline()
+            run = elastic.run()
+        finally:
+            neighbour.kill()
+    assert run.limit_bytes >= elastic.ROOM_BYTES + (120 << 20)
+    assert all(run.checks.values()), run.checks
+
+
 def test_the_elastic_scene_is_left_out_where_it_could_get_the_job_killed():
     with pretend_limits(memory_limit="128MiB"), pytest.raises(elastic.CannotShow, match="cgroup"):
         elastic.run()

@@ -28,6 +28,7 @@ _JOB = Job(Pendulums, envs=256, steps=0, rollouts=0)
 _STEP_SECONDS, _UPDATE_SECONDS = 0.008, 0.025
 _UPDATES_AT_REST = 10
 _MOST_UPDATES_TO_GROW = 600
+_OPTIONS: dict[str, Any] = {"backing": "auto", "reserve": 0}
 _FIELDS = {
     "obs": Field(OBS_DIM),
     "actions": Field(ACTION_DIM),
@@ -117,14 +118,18 @@ def _phases(replay: shmbuf.Replay) -> Iterator[str]:
     yield from until(lambda: len(replay) > 0.9 * full, "freed")
 
 
-def _allocate(directory: str | None) -> tuple[shmbuf.Arena, int, int]:
-    """Returns the arena, its limit, and what others hold under it: a container counts whole."""
-    options: dict[str, Any] = {"directory": directory, "backing": "auto", "reserve": 0}
-    probe = shmbuf.plan({"replay": SPEC}, memory_limit=1 << 50, **options)
+def _held_by_others(processes: list[int], directory: str | None) -> int:
+    """Returns what a declared limit counts beside these processes: a container counts whole."""
+    probe = shmbuf.plan({"replay": SPEC}, memory_limit=1 << 50, directory=directory, **_OPTIONS)
     used = next(limit.used_bytes or 0 for limit in probe.limits if limit.name == "declared")
-    others = max(0, used - held_bytes([os.getpid()], probe.to_dict()["directory"]))
+    return max(0, used - held_bytes(processes, probe.to_dict()["directory"]))
+
+
+def _allocate(directory: str | None) -> tuple[shmbuf.Arena, int, int]:
+    """Returns the arena, its limit, and what others hold under that."""
+    others = _held_by_others([os.getpid()], directory)
     others -= others % (4 * MIB)
-    options["memory_limit"] = others + ROOM_BYTES
+    options = {**_OPTIONS, "directory": directory, "memory_limit": others + ROOM_BYTES}
     plan = shmbuf.plan({"replay": SPEC}, **options)
     if (binding := plan.to_dict()["growth"]["limit"]) != "declared":
         raise CannotShow(f"The {binding} limit leaves less than {ROOM_BYTES // MIB} MiB.")
@@ -148,7 +153,10 @@ def run(directory: str | None = None) -> Run:
             fit.learn(batch["obs"], batch["actions"], batch["next_obs"])
             spoiled += int((batch["image"] != _shade(batch["obs"])).any(axis=(1, 2)).sum())
             stats = arena.stats()["replay"]
-            job_bytes = others + held_bytes(processes, arena.directory)
+            job_bytes = held_bytes(processes, arena.directory)
+            # The buffer may take what others free. What they add is no part of the scene.
+            if others:
+                job_bytes += min(others, _held_by_others(processes, arena.directory))
             seconds = time.perf_counter() - started
             moments.append(
                 Moment(seconds, phase, job_bytes, stats.reserved_bytes, stats.held, fit.rows)
