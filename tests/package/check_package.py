@@ -18,7 +18,10 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYT
 
 
 def run(*command, cwd):
-    result = subprocess.run(command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True)
+    # Two demos in one process group would count as one job, and share one declared limit.
+    result = subprocess.run(
+        command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, process_group=0
+    )
     if result.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stdout}{result.stderr}")
     return result.stdout

@@ -153,10 +153,10 @@ def run(directory: str | None = None) -> Run:
             fit.learn(batch["obs"], batch["actions"], batch["next_obs"])
             spoiled += int((batch["image"] != _shade(batch["obs"])).any(axis=(1, 2)).sum())
             stats = arena.stats()["replay"]
-            job_bytes = held_bytes(processes, arena.directory)
             # The buffer may take what others free. What they add is no part of the scene.
             if others:
-                job_bytes += min(others, _held_by_others(processes, arena.directory))
+                others = min(others, _held_by_others(processes, arena.directory))
+            job_bytes = others + held_bytes(processes, arena.directory)
             seconds = time.perf_counter() - started
             moments.append(
                 Moment(seconds, phase, job_bytes, stats.reserved_bytes, stats.held, fit.rows)
