@@ -16,13 +16,13 @@ UNBOUNDED = 1 << 30  # for these tests; a tenth of it is the default cushion und
 class Vise:
     """Only the elastic buffers use this limit. The owner's watch knows of it, and of no other."""
 
-    def __init__(self, path):
+    def __init__(self, path, is_mount=False):
         self._descriptor = os.open(path, os.O_RDWR)
         self.set(UNBOUNDED)
         self.native = _native.Gauges()
         figure = (native_gauges._Term.LIMIT, path, "")
         entry = native_gauges._Entry(
-            "vise", 0, 0, native_gauges._Meter.ARENA, False, True, (figure,)
+            "vise", 0, 0, native_gauges._Meter.ARENA, is_mount, True, (figure,)
         )
         self.native.configure("/", [entry])
 
@@ -37,11 +37,11 @@ class Vise:
 
 
 @contextlib.contextmanager
-def vise(directory=None, *, stepped=False):
+def vise(directory=None, *, stepped=False, is_mount=False):
     """For the arenas allocated meanwhile. With ``stepped``, their watches look only at `look`."""
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(tempfile.NamedTemporaryFile(dir=directory))
-        made = stack.enter_context(contextlib.closing(Vise(file.name)))
+        made = stack.enter_context(contextlib.closing(Vise(file.name, is_mount)))
         stack.enter_context(mock.patch.object(memory_watch, "OwnersGauges", return_value=made))
         if stepped:
             stack.enter_context(

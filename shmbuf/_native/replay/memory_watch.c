@@ -10,6 +10,7 @@
 #define SHORTEST_LOOK_NS UINT64_C(1000000)
 #define LEAST_PAUSE_NS UINT64_C(1000000000)
 #define MOST_PAUSE_NS (600 * LEAST_PAUSE_NS)
+#define LONGEST_HOLD_UP_NS UINT64_C(5000000000)
 /* A mount that fills up kills nobody, so it keeps no more than this share free for others. */
 #define MOST_MOUNT_CUSHION_SHARE 0.1
 
@@ -123,8 +124,15 @@ static void make_room_for_log(struct memory_watch *watch, struct watched *buffer
     buffer->shortage_seen = shortage;
 }
 
+/* Other runs under the limit wait for the retired memory too. Where the mount is the tightest
+ * limit they may fill it, and the reader would wake to SIGBUS, so there the wait has no end. */
+static bool is_overdue(const struct memory_watch *watch, const struct situation *now) {
+    return watch->held_up_ns && clock_ns() - watch->held_up_ns > LONGEST_HOLD_UP_NS &&
+           now->tightest == now->tightest_memory;
+}
+
 /* Readers get as long as the job can spare. One that takes longer is stopped, as a rule. It is
- * waited for unless memory is short, and what it then touches is swept up after it. */
+ * waited for until memory is short or it is overdue, and what it then touches is swept up later. */
 static void sweep(struct memory_watch *watch, const struct situation *now, bool retired_now) {
     bool urgent = spare_of(now, now->tightest_memory) <= 0, waited = false, drained = false;
     for (struct watched *buffer = watch->buffers; buffer < watch->buffers + watch->buffer_count;
@@ -137,8 +145,11 @@ static void sweep(struct memory_watch *watch, const struct situation *now, bool 
             uint64_t most_ns = patient ? time_to_use(now->tightest_memory, 4) : SHORTEST_LOOK_NS;
             drained = readers_drain(&buffer->store->readers, most_ns);
             waited = true;
+            if (drained || !watch->held_up_ns) {
+                watch->held_up_ns = drained ? 0 : clock_ns();
+            }
         }
-        if (!drained && !(urgent && buffer->unswept_bytes)) {
+        if (!drained && !(buffer->unswept_bytes && (urgent || is_overdue(watch, now)))) {
             continue;
         }
         if (elastic_sweep(buffer->store, watch->ticket)) {

@@ -30,6 +30,7 @@ struct memory_watch {
     struct watched *buffers;
     size_t buffer_count;
 
+    uint64_t held_up_ns; /* since when readers have held up every sweep, or 0 */
     bool alarmed;
     pthread_mutex_t mutex; /* for `news` */
     struct news news;

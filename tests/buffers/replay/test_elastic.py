@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 import threading
+from time import sleep
 
 import numpy as np
 import pytest
@@ -177,6 +178,25 @@ def test_memory_is_not_punched_from_under_a_reader_unless_it_is_short():
         del reading
         look(arena)
         assert resident(arena) < 21 * MIB
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_mount", [False, True])
+def test_a_stopped_reader_keeps_retired_memory_for_good_only_on_a_tight_mount(is_mount):
+    with (
+        vise(stepped=True, is_mount=is_mount) as limit,
+        shmbuf.allocate(None, elastic(), cushion=0) as arena,
+    ):
+        add(replay := arena.replay(), 50_000)
+        before, reading = resident(arena), replay._state().storage.native.hold_memory()
+        limit.set(arena.stats()["replay"].reserved_bytes + 1000)
+        look(arena)
+        sleep(5.1)
+        look(arena)
+        assert (resident(arena) == before) == is_mount
+        del reading
+        look(arena)
+        assert resident(arena) < before
 
 
 def test_the_watch_acts_by_itself_and_the_first_shrink_is_logged(caplog):
