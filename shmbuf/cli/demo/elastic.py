@@ -15,8 +15,10 @@ import numpy as np
 import shmbuf
 from shmbuf import Field
 from shmbuf.budget.limits.job_usage import held_bytes
+from shmbuf.budget.limits.machine import Machine
 from shmbuf.cli.demo.job import ACTORS, PATIENCE_SECONDS, Job, running_actors, transitions_of
 from shmbuf.cli.demo.pendulums import ACTION_DIM, OBS_DIM, GravityFit, Pendulums
+from shmbuf.support.directory import resolve_directory
 from shmbuf.support.sizes import MIB
 
 if TYPE_CHECKING:
@@ -28,7 +30,6 @@ _JOB = Job(Pendulums, envs=256, steps=0, rollouts=0)
 _STEP_SECONDS, _UPDATE_SECONDS = 0.008, 0.025
 _UPDATES_AT_REST = 10
 _MOST_UPDATES_TO_GROW = 600
-_OPTIONS: dict[str, Any] = {"backing": "auto", "reserve": 0}
 _FIELDS = {
     "obs": Field(OBS_DIM),
     "actions": Field(ACTION_DIM),
@@ -118,18 +119,20 @@ def _phases(replay: shmbuf.Replay) -> Iterator[str]:
     yield from until(lambda: len(replay) > 0.9 * full, "freed")
 
 
-def _held_by_others(processes: list[int], directory: str | None) -> int:
-    """Returns what a declared limit counts beside these processes: a container counts whole."""
-    probe = shmbuf.plan({"replay": SPEC}, memory_limit=1 << 50, directory=directory, **_OPTIONS)
-    used = next(limit.used_bytes or 0 for limit in probe.limits if limit.name == "declared")
-    return max(0, used - held_bytes(processes, probe.to_dict()["directory"]))
+def _counted_bytes(directory: str) -> int:
+    """Returns what a declared limit counts as used: a container counts whole."""
+    machine = Machine(directory)
+    machine.discount_dead_arenas()
+    return next(x.used_bytes or 0 for x in machine.limits(1 << 50) if x.name == "declared")
 
 
 def _allocate(directory: str | None) -> tuple[shmbuf.Arena, int, int]:
     """Returns the arena, its limit, and what others hold under that."""
-    others = _held_by_others([os.getpid()], directory)
+    mount = resolve_directory(directory)
+    others = max(0, _counted_bytes(mount) - held_bytes([os.getpid()], mount))
     others -= others % (4 * MIB)
-    options = {**_OPTIONS, "directory": directory, "memory_limit": others + ROOM_BYTES}
+    options: dict[str, Any] = {"directory": directory, "backing": "auto", "reserve": 0}
+    options["memory_limit"] = others + ROOM_BYTES
     plan = shmbuf.plan({"replay": SPEC}, **options)
     if (binding := plan.to_dict()["growth"]["limit"]) != "declared":
         raise CannotShow(f"The {binding} limit leaves less than {ROOM_BYTES // MIB} MiB.")
@@ -153,10 +156,11 @@ def run(directory: str | None = None) -> Run:
             fit.learn(batch["obs"], batch["actions"], batch["next_obs"])
             spoiled += int((batch["image"] != _shade(batch["obs"])).any(axis=(1, 2)).sum())
             stats = arena.stats()["replay"]
+            counted = _counted_bytes(arena.directory) if others else 0
+            own = held_bytes(processes, arena.directory)
             # The buffer may take what others free. What they add is no part of the scene.
-            if others:
-                others = min(others, _held_by_others(processes, arena.directory))
-            job_bytes = others + held_bytes(processes, arena.directory)
+            others = min(others, max(0, counted - own))
+            job_bytes = others + own
             seconds = time.perf_counter() - started
             moments.append(
                 Moment(seconds, phase, job_bytes, stats.reserved_bytes, stats.held, fit.rows)
