@@ -166,7 +166,6 @@ def test_ctrl_c_or_a_kill_in_mid_reservation_leaves_nothing(with_own_mounts):
         MIDWAY
         + """
     import signal
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     mount("size=128m")
     midway(lambda: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt) as kept_as_a_notebook_would:

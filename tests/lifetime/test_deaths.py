@@ -204,7 +204,6 @@ def test_a_writer_hears_at_once_that_the_owner_closed():
 )
 def test_every_wait_takes_ctrl_c(arena, wait):
     def child():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
         arena.stats()
         with pytest.raises(KeyboardInterrupt):

@@ -17,10 +17,9 @@ ROOT = Path(__file__).resolve().parents[2]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
-def run(*command, cwd):
-    # Two demos in one process group would count as one job, and share one declared limit.
+def run(*command, cwd, **options):
     result = subprocess.run(
-        command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, process_group=0
+        command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, **options
     )
     if result.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stdout}{result.stderr}")
@@ -89,7 +88,9 @@ def check_install(folder, version, source, *requirements, find=find_python):
         *requirements,
         cwd=folder,
     )
-    checks = json.loads(run(python.with_name("shmbuf"), "demo", "--json", cwd=folder))["checks"]
+    # Two demos in one process group would count as one job, and share one declared limit.
+    report = run(python.with_name("shmbuf"), "demo", "--json", cwd=folder, process_group=0)
+    checks = json.loads(report)["checks"]
     assert checks and all(checks.values()), checks
     probe = "import numpy, shmbuf; print(numpy.__version__, shmbuf.__file__)"
     numpy_version, location = run(python, "-c", probe, cwd=folder).split(maxsplit=1)
