@@ -3,50 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterator
-from typing import Literal, TypedDict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
 
+from shmbuf.arena.adoption import kept_arena, take_over
 from shmbuf.arena.handle import Arena
 from shmbuf.arena.maintenance import MaintenanceThread
 from shmbuf.arena.memory_watch import MemoryWatch
+from shmbuf.arena.options import CheckedOptions, Options, check_options
 from shmbuf.arena.replacement import Predecessor
 from shmbuf.budget import Admission, admit
-from shmbuf.budget.backing import check_can_keep, checked_backing
-from shmbuf.budget.growth import Cushion
+from shmbuf.budget.backing import check_can_keep
 from shmbuf.budget.limits.limit import Held, Limit
 from shmbuf.budget.planning import warn_caller
 from shmbuf.buffers.replay.lz4 import require_lz4
-from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
 from shmbuf.format import words
 from shmbuf.format.layout import layout_of
-from shmbuf.guard.dumper import start_afresh
 from shmbuf.guard.settings import Guard, write_settings
 from shmbuf.memory.collection import collect_garbage, free_name
 from shmbuf.memory.draft import draft
-from shmbuf.memory.names import Address, OutOfReach, checked_name, unique_name
+from shmbuf.memory.names import Address, checked_name, unique_name
 from shmbuf.memory.reservation import allocators_turn, why_pages_stay
 from shmbuf.memory.segment import Segment
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure
 from shmbuf.peers.session import Session
-from shmbuf.spec.fields import leaves, path_name
-from shmbuf.spec.specs import Spec, Specs, declared_fields, is_compressed, is_elastic
-from shmbuf.support.arguments import flag, one_of
-from shmbuf.support.directory import resolve_directory
+from shmbuf.spec.specs import Specs, is_compressed, is_elastic
 
-
-class Options(TypedDict, total=False):
-    guard: Guard | bool | None
-    over_budget: Literal["refuse", "warn"] | None
-    processes: int | None
-    reserve: int | str | None
-    memory_limit: int | str | None
-    keep: bool
-    if_exists: Literal["fail", "adopt", "replace"]
-    directory: str | os.PathLike[str] | None
-    backing: Literal["shm", "anonymous", "auto"] | None
-    cushion: int | str
-    on_low_memory: Callable[[Limit], object] | None
+if TYPE_CHECKING:
+    from shmbuf.snapshot.loading import Snapshot
 
 
 def allocate(
@@ -94,102 +80,114 @@ def allocate(
         cushion=cushion,
         on_low_memory=on_low_memory,
     )
-    return own(name, specs, lambda session: None, options)
+    return create_or_adopt(name, specs, options)
 
 
-def own(
-    name: str | None,
-    specs: Specs,
-    fill: Callable[[Session], None],
-    options: Options,
-    restoring: int | None = None,
+def create_or_adopt(
+    name: str | None, specs: Specs, given: Options, snapshot: Snapshot | None = None
 ) -> Arena:
-    """Allocates or adopts. ``fill`` runs on a new arena, before anybody can attach to it."""
-    directory = resolve_directory(options.get("directory"))
-    address = Address(directory, unique_name() if name is None else checked_name(name))
-    layout, guard = layout_of(specs), options.get("guard")
-    keep = flag("keep", options.get("keep", False))
-    if isinstance(guard, bool):
-        guard = Guard() if guard else None
-    if not isinstance(guard, Guard | None):
-        raise SchemaError(f"guard must be shmbuf.Guard(...) or None, got {guard!r}")
-    if_exists = one_of("if_exists", options.get("if_exists", "fail"), ("fail", "adopt", "replace"))
-    backing = checked_backing(options.get("backing"))
-    cushion, on_low_memory = (
-        Cushion.parse(options.get("cushion", "10%")),
-        options.get("on_low_memory"),
-    )
-    if not (on_low_memory is None or callable(on_low_memory)):
-        raise SchemaError(
-            f"on_low_memory must be a function of a Limit, got {on_low_memory!r:.200}"
-        )
-    watched = on_low_memory is not None or any(map(is_elastic, layout.specs.values()))
-    memory_limit = options.get("memory_limit")
-    if any(map(is_compressed, layout.specs.values())):
+    """The body of `allocate` and `restore`. A new arena is filled from ``snapshot``."""
+    options = check_options(given)
+    address = Address(options.directory, unique_name() if name is None else checked_name(name))
+    specs = layout_of(specs).specs
+    if any(map(is_compressed, specs.values())):
         require_lz4()
+    if options.if_exists == "adopt" and (session := kept_arena(address, specs)):
+        return _adopt(session, options)
+    return _create(address, specs, options, snapshot)
 
-    def watch(session: Session) -> list[Callable[[], None]]:
-        """Starts the watch if there is a use for one, and returns its chores."""
-        if not watched:
-            return []
-        made = session.part(
-            MemoryWatch, lambda: MemoryWatch(session, cushion, on_low_memory, memory_limit)
-        )
-        made.start()
-        return [made.gauges.refresh]
 
-    def admit_it(freeing: Held | None = None, quiet: bool = False) -> Admission:
-        admission = admit(
-            layout.specs,
-            over_budget=options.get("over_budget"),
-            processes=options.get("processes"),
-            reserve=options.get("reserve"),
-            memory_limit=memory_limit,
-            guard=guard,
-            directory=directory,
-            restoring=restoring,
-            backing=backing,
-            freeing=freeing,
-            quiet=quiet,
-            cushion=cushion if watched else None,
-        )
-        if keep and admission.layout.backing == "anonymous":
-            check_can_keep()
-        return admission
-
-    with contextlib.ExitStack() as on_failure:
-        if if_exists == "adopt" and (session := _kept_arena(address, layout.specs)):
-            ref = on_failure.enter_context(closed_on_failure(ArenaRef.of(session)))
-            _take_over(session, guard)
-            chores = watch(session)
-        else:
-            old = Predecessor.at(address) if if_exists == "replace" else None
-            if old is None:
-                free_name(address)
-            with contextlib.ExitStack() as drafting:
-                with allocators_turn(directory):
-                    collect_garbage(directory=directory)
-                    admission = old.admit_successor(admit_it) if old else admit_it()
-                    made = drafting.enter_context(draft(address, keep, admission))
-                    session = Session(made.segment)
-                    ref = drafting.enter_context(closed_on_failure(ArenaRef.of(session)))
-                    session.lock_as_owner()  # or a draft with a name could be collected
-                    made.reserve()
-                    session.join()
-                    session.become_owner()
-                write_settings(session.segment, guard)
-                _check_giving_back(session.segment)
-                chores = watch(session)
-                fill(session)
-                on_failure.enter_context(closed_on_failure(ref))
-                if old:
-                    old.remove()
-                made.publish()
-        session.part(
-            MaintenanceThread,
-            lambda: MaintenanceThread(session, guard is not None, memory_limit, chores),
-        ).start()
+def _adopt(session: Session, options: CheckedOptions) -> Arena:
+    with closed_on_failure(ArenaRef.of(session)) as ref:
+        take_over(session, options.guard)
+        _start_maintenance(session, options, _start_memory_watch(session, options))
     return Arena(ref)
+
+
+def _create(
+    address: Address, specs: Specs, options: CheckedOptions, snapshot: Snapshot | None
+) -> Arena:
+    """Makes a new arena, which gets its name only once it is whole."""
+    old = Predecessor.at(address) if options.if_exists == "replace" else None
+    if old is None:
+        free_name(address)
+    admit_new = functools.partial(_admit, specs, options, snapshot)
+    # After a failure the arena is closed before its draft is discarded. It is also closed if
+    # something fails once the draft has become the arena.
+    with contextlib.ExitStack() as on_failure:
+        with contextlib.ExitStack() as drafting:
+            with allocators_turn(options.directory):
+                collect_garbage(directory=options.directory)
+                admission = old.admit_successor(admit_new) if old else admit_new()
+                made = drafting.enter_context(draft(address, options.keep, admission))
+                session = Session(made.segment)
+                ref = drafting.enter_context(closed_on_failure(ArenaRef.of(session)))
+                session.lock_as_owner()  # or a draft with a name could be collected
+                made.reserve()
+                session.join()
+                session.become_owner()
+            write_settings(session.segment, options.guard)
+            _check_giving_back(session.segment)
+            chores = _start_memory_watch(session, options)
+            if snapshot:
+                snapshot.load_into(session)
+            on_failure.enter_context(closed_on_failure(ref))
+            if old:
+                old.remove()
+            made.publish()
+        _start_maintenance(session, options, chores)
+    return Arena(ref)
+
+
+def _admit(
+    specs: Specs,
+    options: CheckedOptions,
+    snapshot: Snapshot | None,
+    freeing: Held | None = None,
+    quiet: bool = False,
+) -> Admission:
+    admission = admit(
+        specs,
+        over_budget=options.over_budget,
+        processes=options.processes,
+        reserve=options.reserve,
+        memory_limit=options.memory_limit,
+        guard=options.guard,
+        directory=options.directory,
+        restoring=snapshot.staging_bytes if snapshot else None,
+        backing=options.backing,
+        freeing=freeing,
+        quiet=quiet,
+        cushion=options.cushion if _needs_memory_watch(specs, options) else None,
+    )
+    if options.keep and admission.layout.backing == "anonymous":
+        check_can_keep()
+    return admission
+
+
+def _needs_memory_watch(specs: Specs, options: CheckedOptions) -> bool:
+    return options.on_low_memory is not None or any(map(is_elastic, specs.values()))
+
+
+def _start_memory_watch(session: Session, options: CheckedOptions) -> list[Callable[[], None]]:
+    """Starts the watch if there is a use for one, and returns its chores."""
+    if not _needs_memory_watch(session.segment.layout.specs, options):
+        return []
+    watch = session.part(
+        MemoryWatch,
+        lambda: MemoryWatch(session, options.cushion, options.on_low_memory, options.memory_limit),
+    )
+    watch.start()
+    return [watch.gauges.refresh]
+
+
+def _start_maintenance(
+    session: Session, options: CheckedOptions, chores: list[Callable[[], None]]
+) -> None:
+    guarded = options.guard is not None
+    session.part(
+        MaintenanceThread, lambda: MaintenanceThread(session, guarded, options.memory_limit, chores)
+    ).start()
 
 
 def _check_giving_back(segment: Segment) -> None:
@@ -199,55 +197,3 @@ def _check_giving_back(segment: Segment) -> None:
             f"Memory cannot be given back here ({reason}), so elastic buffers stay at their "
             "min_capacity. Raise that, or use another backing= or a directory= on a tmpfs."
         )
-
-
-def _kept_arena(address: Address, specs: Specs) -> Session | None:
-    try:
-        segment = Segment.open(address)
-    except (NotFound, CorruptSegment) as error:
-        if type(error) is OutOfReach:  # another user's file is for `free_name` to explain
-            raise
-        return None
-    if not segment.header.kept:
-        return None
-    if differences := list(_differences(segment.layout.specs, specs)):
-        raise SchemaError(
-            f"the kept arena {address.name!r} was made from other specs: "
-            f"{'; '.join(differences[:5])}. Pass the same specs, or drop its data with "
-            f"shmbuf.unlink({address.name!r})"
-        )
-    return Session(segment)
-
-
-def _take_over(session: Session, guard: Guard | None) -> None:
-    session.join()
-    if not session.become_owner():
-        raise NameTaken(
-            f"{session.segment.address.path} has a live owner, so it cannot be adopted; "
-            "end that process, or attach instead"
-        )
-    if not session.segment.address.names(session.segment.descriptor):
-        raise NameTaken(
-            f"{session.segment.address.path} was removed while it was being adopted; try again"
-        )
-    start_afresh(session.segment)
-    write_settings(session.segment, guard)
-
-
-def _differences(held: Specs, wanted: Specs) -> Iterator[str]:
-    for key in {**held, **wanted}:
-        if key not in held or key not in wanted:
-            yield f"{key!r} is only in {'the arena' if key in held else 'the specs given'}"
-        elif held[key] != wanted[key]:
-            ours, theirs = _settings(held[key]), _settings(wanted[key])
-            for name in {**ours, **theirs}:
-                if ours.get(name) != theirs.get(name):
-                    yield f"{key!r} has {name} = {ours.get(name)}, not {theirs.get(name)}"
-
-
-def _settings(spec: Spec) -> dict[str, object]:
-    settings = dict(vars(spec))
-    if declared := declared_fields(spec):
-        del settings["fields"]
-    fields = {f"field {path_name(p)!r}": field for p, field in leaves(declared)}
-    return {"kind": type(spec).__name__, **settings, **fields}

@@ -6,8 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from shmbuf.arena.allocate import Options, own
+from shmbuf.arena.allocate import create_or_adopt
 from shmbuf.arena.handle import Arena
+from shmbuf.arena.options import Options
 from shmbuf.spec.specs import Specs
 from shmbuf.support.forking import importing
 
@@ -34,4 +35,4 @@ def restore(
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"restore() got an unexpected keyword argument {min(unknown)!r}")
     with open_snapshot(path, specs, fill) as snapshot:
-        return own(name, snapshot.specs, snapshot.load_into, options, snapshot.staging_bytes)
+        return create_or_adopt(name, snapshot.specs, options, snapshot)

@@ -1,0 +1,66 @@
+"""``if_exists="adopt"``: becoming the owner of a kept arena."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
+from shmbuf.guard.dumper import start_afresh
+from shmbuf.guard.settings import Guard, write_settings
+from shmbuf.memory.names import Address, OutOfReach
+from shmbuf.memory.segment import Segment
+from shmbuf.peers.session import Session
+from shmbuf.spec.fields import leaves, path_name
+from shmbuf.spec.specs import Spec, Specs, declared_fields
+
+
+def kept_arena(address: Address, specs: Specs) -> Session | None:
+    try:
+        segment = Segment.open(address)
+    except (NotFound, CorruptSegment) as error:
+        if type(error) is OutOfReach:  # another user's file is for `free_name` to explain
+            raise
+        return None
+    if not segment.header.kept:
+        return None
+    if differences := list(_differences(segment.layout.specs, specs)):
+        raise SchemaError(
+            f"the kept arena {address.name!r} was made from other specs: "
+            f"{'; '.join(differences[:5])}. Pass the same specs, or drop its data with "
+            f"shmbuf.unlink({address.name!r})"
+        )
+    return Session(segment)
+
+
+def take_over(session: Session, guard: Guard | None) -> None:
+    session.join()
+    if not session.become_owner():
+        raise NameTaken(
+            f"{session.segment.address.path} has a live owner, so it cannot be adopted; "
+            "end that process, or attach instead"
+        )
+    if not session.segment.address.names(session.segment.descriptor):
+        raise NameTaken(
+            f"{session.segment.address.path} was removed while it was being adopted; try again"
+        )
+    start_afresh(session.segment)
+    write_settings(session.segment, guard)
+
+
+def _differences(held: Specs, wanted: Specs) -> Iterator[str]:
+    for key in {**held, **wanted}:
+        if key not in held or key not in wanted:
+            yield f"{key!r} is only in {'the arena' if key in held else 'the specs given'}"
+        elif held[key] != wanted[key]:
+            ours, theirs = _settings(held[key]), _settings(wanted[key])
+            for name in {**ours, **theirs}:
+                if ours.get(name) != theirs.get(name):
+                    yield f"{key!r} has {name} = {ours.get(name)}, not {theirs.get(name)}"
+
+
+def _settings(spec: Spec) -> dict[str, object]:
+    settings = dict(vars(spec))
+    if declared := declared_fields(spec):
+        del settings["fields"]
+    fields = {f"field {path_name(p)!r}": field for p, field in leaves(declared)}
+    return {"kind": type(spec).__name__, **settings, **fields}
