@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from shmbuf.buffers.pytree import when_jax_is_imported
-from shmbuf.spec.fields import Path, leaves, nest, path_name
+from shmbuf.spec.fields import leaves, path_name
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,12 +23,10 @@ class Batch(Mapping[str, Any]):
     and ``step_ids`` has their ids, with -1 for padding. ``sources`` has each row's index into the
     shares of a `BatchSpec`. Those that do not apply are None.
 
-    Once JAX is imported it is a pytree, whose leaves are the fields and those six. The fields at
-    the paths in ``bfloat16``, which NumPy sees as their bits, are leaves of that dtype.
+    Once JAX is imported it is a pytree, whose leaves are the fields and those six.
     """
 
     __slots__ = (
-        "_bfloat16",
         "_fields",
         "discounts",
         "ids",
@@ -47,8 +45,6 @@ class Batch(Mapping[str, Any]):
         mask: NDArray[np.bool_] | None = None,
         step_ids: NDArray[np.int64] | None = None,
         sources: NDArray[np.int64] | None = None,
-        *,
-        bfloat16: Collection[Path] = (),
     ) -> None:
         self._fields = fields
         self.ids = ids
@@ -57,11 +53,10 @@ class Batch(Mapping[str, Any]):
         self.mask = mask
         self.step_ids = step_ids
         self.sources = sources
-        self._bfloat16 = bfloat16
 
     def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
         """An older pickle lacks some attributes."""
-        defaults = {"_bfloat16": (), "step_ids": None, "sources": None}
+        defaults = {"step_ids": None, "sources": None}
         for name, value in {**defaults, **(state[0] or {}), **state[1]}.items():
             setattr(self, name, value)
 
@@ -93,9 +88,6 @@ def _register_as_pytree(kind: type[Batch]) -> None:
 
         def flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
             fields = batch._fields
-            if bits := batch._bfloat16:
-                half = jax.numpy.bfloat16
-                fields = nest((p, a.view(half) if p in bits else a) for p, a in leaves(fields))
             children = [(trees.DictKey(name), value) for name, value in fields.items()]
             children += [(trees.GetAttrKey(name), getattr(batch, name)) for name in _EXTRAS]
             return children, tuple(fields)

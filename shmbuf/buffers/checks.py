@@ -61,8 +61,6 @@ def _largest_float_bits(dtype: str, bound: float) -> int:
 
 
 def value_of(field: Field, bits: int) -> float:
-    if field.dtype == "bfloat16":
-        return value_of(Field(), bits << 16)
     dtype = storage_dtype(field)
     return float(np.frombuffer(bits.to_bytes(16, "little"), dtype, 1)[0])
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from shmbuf.buffers.events import GuardEvent
 from shmbuf.buffers.spool import PIECE_BYTES, Spool
-from shmbuf.format.dump import Streamed
-from shmbuf.spec.fields import Field, Fields, leaves, path_name, storage_dtype
+from shmbuf.format.dump import Streamed, dumped_dtype
+from shmbuf.spec.fields import Field, Fields, leaves, path_name
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -89,7 +89,7 @@ class History:
         for name, field in self._fields.items():
             shape, size = (self.length, len(self._envs), *field.shape), field.nbytes
             pieces = partial(self._pieces, offset * len(self._envs), size * len(self._envs))
-            arrays[name] = Streamed(storage_dtype(field), shape, pieces)
+            arrays[name] = Streamed(dumped_dtype(field), shape, pieces)
             offset += size
         return arrays
 

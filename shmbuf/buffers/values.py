@@ -11,8 +11,17 @@ import numpy as np
 from shmbuf import _native
 from shmbuf.errors import SchemaError
 from shmbuf.format.ring_slots import slot_format
-from shmbuf.spec.fields import Field, Fields, Path, leaves, nest, path_name, storage_dtype
-from shmbuf.spec.foreign import dtype_name, to_mapping, to_numpy
+from shmbuf.spec.fields import (
+    Field,
+    Fields,
+    Path,
+    bfloat16_dtype,
+    leaves,
+    nest,
+    path_name,
+    storage_dtype,
+)
+from shmbuf.spec.foreign import to_mapping, to_numpy
 from shmbuf.support.text import listing, suggestion
 
 if TYPE_CHECKING:
@@ -73,17 +82,20 @@ def as_array(what: str, value: object) -> NDArray[Any]:
 def converted(path: Path, field: Field, value: object, leading: tuple[int, ...]) -> NDArray[Any]:
     """Casts a value to the field's dtype. Its shape must be ``leading + field.shape``."""
     what = f"field {path_name(path)!r}"
-    array, shape = as_array(what, value), (*leading, *field.shape)
+    shape, dtype = (*leading, *field.shape), storage_dtype(field)
+    array = value if type(value) is np.ndarray and value.dtype == dtype else as_array(what, value)
     if array.shape != shape:
         raise SchemaError(
             f"{what}: expected shape {shape}, got {array.shape}. Values are never broadcast"
         )
-    dtype = storage_dtype(field)
-    if field.dtype == "bfloat16":
-        return _bfloat16_bits(what, array)
     if array.dtype == dtype or not array.size:
         return array.astype(dtype, copy=False)
-    if _RANKS.get(array.dtype.kind, 3) > _RANKS[dtype.kind]:
+    if field.dtype == "bfloat16" and array.dtype.name in ("uint16", "int16"):
+        raise SchemaError(
+            f"{what}: expected dtype bfloat16, got {array.dtype}, which could be its bits or whole "
+            "numbers; use .view(ml_dtypes.bfloat16) for bits, or .astype('float32') for numbers"
+        )
+    if _RANKS.get(array.dtype.kind, 3) > _RANKS.get(dtype.kind, _RANKS["f"]):
         raise SchemaError(
             f"{what}: expected dtype {field.dtype}, got {array.dtype}, which could lose "
             "information; convert it yourself, or declare another dtype"
@@ -95,32 +107,18 @@ def converted(path: Path, field: Field, value: object, leading: tuple[int, ...])
                 f"{what}: expected dtype {field.dtype}, got {array.dtype} with values from {low} "
                 f"to {high}, which do not fit; declare a wider dtype"
             )
+    if field.dtype == "bfloat16":  # as torch rounds; versions of ml_dtypes differ
+        array = array.astype(np.float32, copy=False)
     return array.astype(dtype)
 
 
-def _bfloat16_bits(what: str, array: NDArray[Any]) -> NDArray[np.uint16]:
-    """Rounds floats to bfloat16, ties to even. uint16 values are taken to be bits already."""
-    if array.dtype.name == "uint16" or not array.size:
-        return array.astype(np.uint16, copy=False)
-    if array.dtype.kind != "f":
-        raise SchemaError(
-            f"{what}: expected floats, or the bits of bfloat16 as uint16, got {array.dtype}"
-        )
-    floats = array.astype(np.float32, copy=False).reshape(-1)
-    bits = floats.view(np.uint32)
-    rounded: NDArray[np.uint16] = (bits + (bits >> 16 & 1) + 0x7FFF >> 16).astype(np.uint16)
-    rounded[np.isnan(floats)] = 0x7FC0  # rounding could carry a NaN's payload over to Inf or zero
-    return rounded.reshape(array.shape)
-
-
 def _memory_of(value: Any) -> Any:
-    """Views a CPU tensor as a NumPy array, and bfloat16 as its bits."""
-    is_bfloat16 = dtype_name(value) == "bfloat16"
-    if isinstance(value, np.ndarray):
-        return value.view(np.uint16) if is_bfloat16 else value
-    if getattr(value, "is_cpu", False) and (torch := sys.modules.get("torch")):
-        return (value.detach().view(torch.uint16) if is_bfloat16 else value.detach()).numpy()
-    return value
+    """Views a CPU tensor as a NumPy array."""
+    if not (getattr(value, "is_cpu", False) and (torch := sys.modules.get("torch"))):
+        return value
+    if value.dtype == torch.bfloat16:
+        return value.detach().view(torch.int16).numpy().view(bfloat16_dtype())
+    return value.detach().numpy()
 
 
 def destination(path: Path, field: Field, value: object, leading: tuple[int, ...]) -> NDArray[Any]:

@@ -25,7 +25,7 @@ from shmbuf.adapter import (
 )
 from shmbuf.compat._limits import tightest
 from shmbuf.compat._rllib_config import specs_from_config, validate_buffer_config
-from shmbuf.integrations._common import bfloat16_paths, quoted
+from shmbuf.integrations._common import quoted
 from shmbuf.testing import always_sample
 
 if TYPE_CHECKING:
@@ -186,7 +186,7 @@ def _joined(replay: Replay, batches: Sequence[Batch]) -> Batch:
         for name in ("ids", "weights", "discounts", "mask", "step_ids")
         if getattr(batches[0], name) is not None
     }
-    return Batch(fields, **extras, bfloat16=bfloat16_paths(replay.spec.fields))
+    return Batch(fields, **extras)
 
 
 def _at_least(replay: Replay, steps: int, length: int | None) -> Batch | None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
+from shmbuf.spec.fields import Field
 from shmbuf.support.forking import importing
 from shmbuf.support.part_file import part_file
 
@@ -90,6 +91,11 @@ def write_dump(
         finally:
             staged.unlink(missing_ok=True)
     return path
+
+
+def dumped_dtype(field: Field) -> np.dtype[Any]:
+    """The ``.npy`` format has no bfloat16, so a dump holds its bits as uint16."""
+    return np.dtype("uint16" if field.dtype == "bfloat16" else field.dtype)
 
 
 def _write_npz(file: BinaryIO, arrays: Mapping[str, Any]) -> None:

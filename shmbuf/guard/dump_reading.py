@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmbuf.errors import NotFound, ShmbufError
-from shmbuf.format.dump import DUMP_VERSION, LATEST_LINK, STATE_FIELD, TIMED, UNTIMED
-from shmbuf.spec.fields import Field
+from shmbuf.format.dump import DUMP_VERSION, LATEST_LINK, STATE_FIELD, TIMED, UNTIMED, dumped_dtype
+from shmbuf.spec.fields import Field, storage_dtype
 from shmbuf.support.text import format_bytes, printable
 
 if TYPE_CHECKING:
@@ -121,8 +121,9 @@ def _series(arrays: Mapping[str, Any], rules: Mapping[str, Any]) -> tuple[Series
         if (values := arrays[key]).size:
             timed = not key.startswith(UNTIMED)
             rule = Field(**rules.get(name, {"dtype": values.dtype}))
-            if values.dtype.name != ("uint16" if rule.dtype == "bfloat16" else rule.dtype):
+            if values.dtype.name != dumped_dtype(rule).name:
                 raise ValueError(f"{name!r} is not of its declared dtype")
+            values = values.astype(dumped_dtype(rule), copy=False).view(storage_dtype(rule))
             found.append(Series(name, values if timed else values[None], rule, timed))
     declared = {name: index for index, name in enumerate(rules)}
     return tuple(sorted(found, key=lambda one: declared.get(one.name, 0)))

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 import shmbuf
-from shmbuf import Arena, Batch, BatchSpec, Field, Replay, ReplaySpec, SchemaError
-from shmbuf.adapter import leaves
+from shmbuf import Batch, BatchSpec, Field, Replay, ReplaySpec, SchemaError
+from shmbuf.adapter import leaves, nest
 
 # A batch's attributes that say where its rows are from. They stay NumPy arrays of 64 bits.
 ROW_NAMES = ("ids", "step_ids", "sources")
@@ -36,22 +36,24 @@ def refuse_keywords(function: str, given: Iterable[str], known: Collection[str])
             )
 
 
-def buffer_fields(arena: Arena, key: str) -> Mapping[str, Any]:
-    """Of a double buffer, its first source's. It may pick fewer, on which all agree."""
-    spec = arena.specs[key]
-    if isinstance(spec, BatchSpec):
-        spec = arena.specs[spec.replay if isinstance(spec.replay, str) else next(iter(spec.replay))]
-    fields: Mapping[str, Any] = vars(spec)["fields"]
-    return fields
-
-
-def bfloat16_paths(fields: Mapping[str, Any]) -> set[tuple[str, ...]]:
-    return {path for path, field in leaves(fields) if field.dtype == "bfloat16"}
-
-
 def numpy_dtype(field: Field) -> np.dtype[Any]:
-    """The dtype of a field's arrays, which for bfloat16 hold its bits."""
-    return np.dtype(field.dtype.replace("bfloat16", "uint16"))
+    """The dtype of a field's arrays."""
+    if field.dtype != "bfloat16":
+        return np.dtype(field.dtype)
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+
+
+def from_bits(arrays: Mapping[str, Any], fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Views the uint16 arrays of bfloat16 fields, such as a dump holds, as bfloat16."""
+    declared = {path: field for path, field in leaves(fields) if field.dtype == "bfloat16"}
+    bits = {
+        path: array.view(numpy_dtype(declared[path]))
+        for path, array in leaves(arrays)
+        if path in declared and getattr(array, "dtype", None) == np.uint16
+    }
+    return nest((path, bits.get(path, array)) for path, array in leaves(arrays)) if bits else arrays
 
 
 def check_specs(specs: Mapping[str, Any]) -> None:

@@ -43,7 +43,6 @@ from shmbuf.adapter import (
     whole_number,
 )
 from shmbuf.integrations._common import (
-    bfloat16_paths,
     check_specs,
     draw_options,
     quoted,
@@ -252,7 +251,6 @@ class Pool:
             discounts,
             mask,
             merge([pool_ids(part.step_ids, number) for number, part in parts]),
-            bfloat16=bfloat16_paths(self._specs[key].fields),
         )
 
     def update_priorities(

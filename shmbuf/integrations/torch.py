@@ -23,9 +23,9 @@ from shmbuf import (
 from shmbuf.adapter import leaves, local_state, nest, origin, slot_bytes
 from shmbuf.integrations._common import (
     ROW_NAMES,
-    buffer_fields,
     draw,
     draw_options,
+    from_bits,
     quoted,
     sampling,
 )
@@ -98,8 +98,8 @@ def as_tensors(
 
     A slot's memory is recycled when its lease ends, so pass ``copy=True`` to keep its tensors.
     Torch has no read-only tensors, so do not write to those of a slot that is being read. A slot
-    goes to another device in one copy. It also knows its bfloat16 fields; anything else needs the
-    spec's ``fields`` for that.
+    goes to another device in one copy. With the spec's ``fields``, a dict's uint16 arrays for
+    bfloat16 fields, as in a dump, are taken as their bits.
     """
     if not isinstance(arrays, Mapping):
         raise SchemaError(
@@ -107,15 +107,14 @@ def as_tensors(
             "for the steps of a double buffer use TensorSteps"
         )
     device = torch.device(device)
-    if isinstance(arrays, Slot):
-        fields = buffer_fields(*origin(arrays))
+    if fields:
+        arrays = from_bits(arrays, fields)
     if isinstance(arrays, Slot) and device.type != "cpu":
         tensors = _slot_on(device, arrays)
     else:
         tensors = _mapped(arrays, lambda array: _moved(_shared(array), device, copy))
     if isinstance(arrays, Slot) and (valid := arrays.valid) is not None:
         tensors.valid = torch.tensor(valid, device=device)
-    _retype_bfloat16(tensors, fields or {})
     return tensors
 
 
@@ -133,19 +132,11 @@ class _Writable:
 
 def _shared(value: object) -> torch.Tensor:
     array = np.asarray(value)
-    if array.dtype.name == "bfloat16":  # JAX's, which torch does not know
+    if array.dtype.name == "bfloat16":  # torch does not know ml_dtypes
         return _shared(array.view(np.int16)).view(torch.bfloat16)
     if not array.size:  # it has no address to share
         array = np.empty(array.shape, array.dtype)
     return torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
-
-
-def _retype_bfloat16(tensors: dict[str, Any], fields: Fields) -> None:
-    for name in tensors.keys() & fields.keys():
-        if not isinstance(field := fields[name], Field):
-            _retype_bfloat16(tensors[name], field)
-        elif field.dtype == "bfloat16":
-            tensors[name] = tensors[name].view(torch.bfloat16)
 
 
 def _views(arrays: Mapping[str, Any], block: NDArray[np.uint8], moved: torch.Tensor) -> TensorBatch:
@@ -187,7 +178,6 @@ class TensorSteps(Iterator[list[TensorBatch]]):
         self._batches, self._device = batches, torch.device(device)
         self._copy = copy and self._device.type == "cpu"
         self._batch_size = batches.spec.batch_size
-        self._fields = buffer_fields(*origin(batches))
 
     def __iter__(self) -> Self:
         return self
@@ -198,7 +188,6 @@ class TensorSteps(Iterator[list[TensorBatch]]):
         step = next(self._batches)
         moved = transfers.start(step.block, self._device)
         whole = _views(step.whole, step.block, moved.clone() if self._copy else moved)
-        _retype_bfloat16(whole, self._fields)
         minibatches = []
         for start in range(0, len(step.whole.ids), self._batch_size):
             rows = slice(start, start + self._batch_size)
@@ -256,11 +245,8 @@ class ReplayDataset(IterableDataset[TensorBatch]):
     def __iter__(self) -> Iterator[TensorBatch]:
         how, replay = self._how, self._replay
         options = {**draw_options(how, self._uniform), "timeout": self._timeout}
-        fields = replay.spec.fields
         # Not a generator, which Timeout or PeerDied would end for good.
-        return iter(
-            lambda: as_tensors(draw(replay, how.batch_size, **options), fields=fields), None
-        )
+        return iter(lambda: as_tensors(draw(replay, how.batch_size, **options)), None)
 
 
 def weights_spec(module: torch.nn.Module) -> WeightsSpec:
@@ -297,7 +283,7 @@ def read_into_module(
     state = _state_of(module)
     _matched(weights, state)
     version, arrays = weights.read(newer_than=newer_than, timeout=timeout)
-    state.update(as_tensors(arrays, fields=weights.spec.fields))
+    state.update(as_tensors(arrays))
     module.load_state_dict(state)
     return version
 

@@ -121,7 +121,7 @@ class ShmStorage(Storage):  # type: ignore[misc]
 
     def _tensordict(self, batch: Batch) -> TensorDict:
         size = batch.ids.shape if batch.mask is None else batch.mask.shape
-        return TensorDict(dict(as_tensors(batch, fields=self.replay.spec.fields)), list(size))
+        return TensorDict(dict(as_tensors(batch)), list(size))
 
     def _index_of(self, batch: Batch) -> torch.Tensor:
         index = torch.from_numpy(batch.ids)

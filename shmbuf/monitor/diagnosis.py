@@ -11,7 +11,7 @@ import numpy as np
 from shmbuf.buffers.checks import Placed, checklist, element_of, value_of
 from shmbuf.errors import SchemaError
 from shmbuf.guard.dump_reading import Dump, Series
-from shmbuf.spec.fields import Field, is_scanned
+from shmbuf.spec.fields import FLOAT_DTYPES, Field, is_scanned
 from shmbuf.support.text import listing
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def diagnose(dump: Dump, env: int | None = None) -> Diagnosis:
         for series in dump.series:
             found = _faults(series, column, dumped, valid if series.timed else valid[-1:])
             faults += found[:1]
-            if series.timed and (is_scanned(series.rule) or series.values.dtype.kind == "f"):
+            if series.timed and (is_scanned(series.rule) or series.rule.dtype in FLOAT_DTYPES):
                 sizes = _magnitudes(series, column)
                 bad = np.zeros(dump.length, bool)
                 bad[[fault.offset - 1 for fault in found]] = True
@@ -146,8 +146,7 @@ def diagnose(dump: Dump, env: int | None = None) -> Diagnosis:
 
 def _faults(series: Series, column: int, env: int, valid: NDArray[np.bool_]) -> list[Fault]:
     """Finds a fault for each bad step, with the guard's own scan."""
-    rule, values = series.rule, series.values[:, column]
-    values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    rule, values = series.rule, np.ascontiguousarray(series.values[:, column])
     field = Field(values.shape, rule.dtype, bound=rule.bound, check=rule.check)
     checks, faults = checklist([Placed(0, field, 0, len(values))]), []
     for _, flat_index, bits in checks.find(values, len(values)):
@@ -170,8 +169,6 @@ def _faults(series: Series, column: int, env: int, valid: NDArray[np.bool_]) -> 
 def _magnitudes(series: Series, column: int) -> NDArray[np.float64]:
     """Returns one env's absolute values, shaped (time, elements)."""
     values = series.values[:, column].reshape(len(series.values), -1)
-    if series.rule.dtype == "bfloat16":
-        values = (values.astype(np.uint32) << 16).view(np.float32)
     with np.errstate(invalid="ignore"):  # a signalling NaN
         return np.abs(values.astype(np.float64))
 

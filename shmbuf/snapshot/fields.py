@@ -40,11 +40,8 @@ def _value_for(path: Path, field: Field, value: object) -> NDArray[Any]:
         raise SchemaError(
             f"{what} has shape {array.shape}. Give one number, or one value of shape {field.shape}"
         )
-    if not array.shape and array.dtype.kind in "iu":  # as anyone would write a flag or a zero
-        if field.dtype == "bfloat16":
-            array = array.astype(np.float32)
-        elif field.dtype == "bool" and array in (0, 1):
-            array = array.astype(bool)
+    if field.dtype == "bool" and not array.shape and array.dtype.kind in "iu" and array in (0, 1):
+        array = array.astype(bool)  # as anyone would write a flag
     array = converted(path, Field(array.shape, field.dtype), array, ())
     return np.broadcast_to(array, field.shape).copy()
 

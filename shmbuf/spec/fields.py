@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from shmbuf.support.arguments import (
     settle,
     whole_number,
 )
+from shmbuf.support.forking import importing
 from shmbuf.support.text import listing, suggestion
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ class Field:
     """The shape and dtype of one named value.
 
     The guard reports NaN and Inf in it, and any magnitude above ``bound``, unless
-    ``check`` is false. NumPy has no ``bfloat16``, so such a field is seen as its ``uint16`` bits.
+    ``check`` is false. The arrays of a ``bfloat16`` field have the dtype ``ml_dtypes.bfloat16``.
 
     ``compress`` stores it losslessly compressed in a replay buffer, which is then elastic.
     ``mutable`` lets `Replay.update` change it after it was added. Elsewhere both are ignored.
@@ -116,7 +118,15 @@ def _dtype_name(dtype: Any) -> str:
 
 
 def storage_dtype(field: Field) -> np.dtype[Any]:
-    return np.dtype("uint16" if field.dtype == "bfloat16" else field.dtype)
+    return bfloat16_dtype() if field.dtype == "bfloat16" else np.dtype(field.dtype)
+
+
+@functools.cache
+def bfloat16_dtype() -> np.dtype[Any]:
+    with importing:
+        import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
 
 
 def is_scanned(field: Field) -> bool:

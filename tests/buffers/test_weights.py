@@ -88,14 +88,14 @@ def test_a_guard_refuses_weights_that_are_not_finite(tmp_path):
     spec = WeightsSpec(
         {"w": Field((2, 3)), "half": Field(2, "bfloat16"), "mask": Field(check=False)}
     )
-    good = {"w": np.ones((2, 3)), "half": np.array([0x3F80, 0xFF7F], np.uint16), "mask": -np.inf}
+    good = {"w": np.ones((2, 3)), "half": np.array([1, -3.39e38]), "mask": -np.inf}
     with shmbuf.allocate(None, {"policy": spec}, guard=shmbuf.Guard(dump_dir=tmp_path)) as arena:
         weights = arena.weights()
         weights.publish(good)
         with pytest.raises(shmbuf.BadValue, match=r"'w' has nan at \(1, 2\). Version 1 stands"):
             weights.publish(good | {"w": [[0, 0, 0], [0, 0, np.nan]]})
         with pytest.raises(shmbuf.BadValue, match="'half' has -inf"):
-            weights.publish(good | {"half": np.array([0, 0xFF80], np.uint16)})
+            weights.publish(good | {"half": np.array([0, -np.inf])})
         version, read = weights.read()
         assert version == 1 and read["w"].all()
         assert weights.publish(good) == 2

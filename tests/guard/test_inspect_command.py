@@ -101,8 +101,7 @@ def test_plot_names_its_extra_and_never_overwrites_the_dump(blow_up, monkeypatch
 
 def test_it_judges_as_the_guard_did(tmp_path):
     fields = {"logits": Field(check=False), "half": Field(dtype="bfloat16", bound=100)}
-    half = (np.array([1, np.nan, 2, 512], np.float32).view(np.uint32) >> 16).astype(np.uint16)
-    rows = {"logits": np.full(4, -np.inf), "half": half}
+    rows = {"logits": np.full(4, -np.inf), "half": np.array([1, np.nan, 2, 512])}
     dump = dump_rows(tmp_path, fields, rows, valid=np.array([True, False, True, True]))
     assert "First bad value: 512 (bound 100) in half of env 0, at step 3" in inspect(dump)
     assert len(report(dump)["faults"]) == 1

@@ -95,9 +95,8 @@ def stored(field, value):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
 def test_narrow_floats_go_into_any_float_field_and_no_other(library, dtype):
     value = narrow(library, dtype, [1.5, -3.0])
-    for target in ("float16", "float32", "float64"):
+    for target in ("float16", "bfloat16", "float32", "float64"):
         assert stored(Field(dtype=target), value).tolist() == [1.5, -3]
-    assert stored(Field(dtype="bfloat16"), value).tolist() == [0x3FC0, 0xC040]
     assert stored(Field(), list(value)).tolist() == [1.5, -3]
     wanted = "bfloat16" if dtype == "bfloat16" else "float32"
     assert shmbuf.fields_like({"x": value}) == {"x": Field(2, wanted)}
@@ -110,11 +109,9 @@ def test_floats_are_rounded_to_bfloat16_as_torch_rounds_them():
     bits[:20_000] = bits[:20_000] & 0xFFFF0000 | 0x8000  # ties
     bits[:4] = 0x7F800001, 0xFFFFFFFF, 0x7F7FFFFF, 0xFF800000
     floats = bits.view(np.float32)
-    ours = torch.from_numpy(stored(Field(dtype="bfloat16"), floats)).view(torch.bfloat16)
+    ours = torch.from_numpy(stored(Field(dtype="bfloat16"), floats).view("i2")).view(torch.bfloat16)
     theirs = torch.from_numpy(floats).bfloat16()
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
-    with pytest.raises(shmbuf.SchemaError, match="bits of bfloat16"):
-        stored(Field(dtype="bfloat16"), np.arange(3))
 
 
 def test_tensors_serve_as_ids_priorities_and_destinations():

@@ -63,7 +63,7 @@ def test_bfloat16_arrives_as_bfloat16_from_every_way_of_reading():
             obs = jax.jit(lambda batch: batch["obs"])(batch)
             assert (obs["half"].dtype, obs["bits"].dtype) == (jax.numpy.bfloat16, np.uint16)
             assert obs["half"][:, 0].tolist() == batch.ids.tolist()
-            assert batch["obs"]["half"].dtype == np.uint16
+            assert batch["obs"]["half"].dtype == jax.numpy.bfloat16
 
 
 def test_a_mixed_batch_keeps_its_sources_and_step_ids_of_64_bits():

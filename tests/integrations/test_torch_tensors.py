@@ -39,7 +39,6 @@ def numbered(numbers):
     numbers = np.asarray(numbers)
     wide = np.stack([numbers] * 3, axis=-1)
     obs = {dtype: wide.astype(storage_dtype(field)) for dtype, field in FIELDS["obs"].items()}
-    obs["bfloat16"] = (obs["float32"].view(np.uint32) >> 16).astype(np.uint16)
     return {"obs": obs, "reward": np.ones(numbers.shape), "terminated": numbers % 10 == 9}
 
 

@@ -245,7 +245,7 @@ def test_fields_are_added_and_dropped(goal):
         (chunk,) = arena.replay().export()
     assert sorted(chunk["reward"]) == [3, 4, 5, 6, 7, 20, 21]
     assert (chunk["next_obs"]["pixels"][chunk["reward"] == 5] == 99).all()
-    assert (chunk["cost"] == 0.5).all() and chunk["flag"].all() and (chunk["half"] == 0x4000).all()
+    assert (chunk["cost"] == 0.5).all() and chunk["flag"].all() and (chunk["half"] == 2).all()
     assert (chunk["goal"]["at"] == 3).all() and (chunk["goal"]["near"] == 3).all()
 
 

@@ -153,10 +153,10 @@ static bool grid_of(const struct intake *intake, PyArrayObject *array, struct gr
     return true;
 }
 
+/* A field's only dtype that NumPy does not have is bfloat16. */
 static enum number stored_number(const struct intake *intake, size_t index) {
     enum number number = number_of(intake->owner->forms[index].dtype->type_num);
-    bool is_float = intake->owner->store.columns[index].is_float;
-    return is_float && number == NUMBER_UINT16 ? NUMBER_BFLOAT16 : number;
+    return number == NUMBER_OTHER ? NUMBER_BFLOAT16 : number;
 }
 
 /* Checks the range now. The cast itself waits for the rows to be packed, where that can be done and
@@ -199,8 +199,8 @@ static int type_on_the_way(enum number from, enum number to, int stored_type) {
     if (from == NUMBER_OTHER) {
         return -1;
     }
-    if (to == NUMBER_BFLOAT16) {
-        return from == NUMBER_UINT16 ? NPY_UINT16 : from_float ? NPY_FLOAT32 : -1;
+    if (to == NUMBER_BFLOAT16 && from != to) {
+        return from == NUMBER_UINT16 || from == NUMBER_INT16 ? -1 : NPY_FLOAT32;
     }
     if (from == to || from == NUMBER_BOOL || to >= NUMBER_FLOAT16) {
         return stored_type;
@@ -210,10 +210,12 @@ static int type_on_the_way(enum number from, enum number to, int stored_type) {
 
 /* The array is the last that is held, and has the right shape. */
 static bool take_array(struct intake *intake, size_t index, PyArrayObject *array) {
-    enum number to = stored_number(intake, index), from = number_of(PyArray_TYPE(array));
+    int stored_type = intake->owner->forms[index].dtype->type_num;
+    enum number to = stored_number(intake, index);
+    enum number from = has_type(array, stored_type) ? to : number_of(PyArray_TYPE(array));
     struct grid grid;
     if (!PyArray_ISNOTSWAPPED(array) || !cast_between(from, to) || !grid_of(intake, array, &grid)) {
-        int type = type_on_the_way(from, to, intake->owner->forms[index].dtype->type_num);
+        int type = type_on_the_way(from, to, stored_type);
         PyObject *plain = type < 0
                               ? NULL
                               : PyArray_FromArray(array, PyArray_DescrFromType(type),
@@ -224,11 +226,10 @@ static bool take_array(struct intake *intake, size_t index, PyArrayObject *array
         intake->held[intake->held_count - 1] = plain;
         Py_DECREF((PyObject *)array);
         array = (PyArrayObject *)plain;
-        from = number_of(type);
+        from = type == stored_type ? to : number_of(type);
         grid_of(intake, array, &grid);
     }
-    if (has_type(array, intake->owner->forms[index].dtype->type_num) &&
-        grid.step == PyArray_ITEMSIZE(array)) {
+    if (from == to && grid.step == PyArray_ITEMSIZE(array)) {
         intake->sources[index] = (struct source){grid.data, grid.stride};
         return true;
     }

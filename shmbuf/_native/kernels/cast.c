@@ -62,7 +62,8 @@ DEFINE_FITS(fits_uint64, value >> 63)
 static inline uint32_t bfloat16_of(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
-    return (bits & INT32_MAX) > 0x7f800000 ? 0x7fc0 : (bits + (bits >> 16 & 1) + 0x7fff) >> 16;
+    bool is_nan = (bits & INT32_MAX) > 0x7f800000;
+    return (is_nan ? (bits & ~INT32_MAX) | 0x7fc00000 : bits + (bits >> 16 & 1) + 0x7fff) >> 16;
 }
 
 DEFINE_COPY(same_8, uint8_t, uint8_t, value)
@@ -98,7 +99,6 @@ static const struct cast casts[NUMBER_OTHER + 1][NUMBER_OTHER + 1] = {
     CAST(UINT8, FLOAT32) = {NULL, uint8_to_float32},
     CAST(INT16, INT16) = {NULL, same_16},
     CAST(UINT16, UINT16) = {NULL, same_16},
-    CAST(UINT16, BFLOAT16) = {NULL, same_16}, /* they are taken to be its bits */
     CAST(INT32, INT32) = {NULL, same_32},
     CAST(INT32, INT64) = {NULL, int32_to_int64},
     CAST(INT32, FLOAT32) = {NULL, int32_to_float32},
@@ -115,6 +115,7 @@ static const struct cast casts[NUMBER_OTHER + 1][NUMBER_OTHER + 1] = {
     CAST(INT64, FLOAT64) = {NULL, int64_to_float64},
     CAST(UINT64, UINT64) = {NULL, same_64},
     CAST(FLOAT16, FLOAT16) = {NULL, same_16},
+    CAST(BFLOAT16, BFLOAT16) = {NULL, same_16},
     CAST(FLOAT32, BFLOAT16) = {NULL, float32_to_bfloat16},
     CAST(FLOAT32, FLOAT32) = {NULL, same_32},
     CAST(FLOAT32, FLOAT64) = {NULL, float32_to_float64},

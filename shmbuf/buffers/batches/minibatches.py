@@ -58,4 +58,4 @@ class Minibatches(Sequence[Batch]):
         )
         extras: list[Any] = [None if array is None else array[rows] for array in arrays]
         fields = nest((path, array[rows]) for path, array in self._arrays)
-        return Batch(fields, *extras, bfloat16=whole._bfloat16)
+        return Batch(fields, *extras)

@@ -109,7 +109,6 @@ class BatchesState(BufferState[BatchSpec]):
             part("weights", "float32") if self.filler.weighted else None,
             part("discounts", "float32") if episodic and not self.spec.length else None,
             part("mask", "bool").reshape(leading) if self.spec.length else None,
-            bfloat16=tuple(p for p, field in form.fields.items() if field.dtype == "bfloat16"),
         )
 
     def _pack(self) -> None:
@@ -139,7 +138,7 @@ class BatchesState(BufferState[BatchSpec]):
         private = self.filler.fill(self._regions[index], slot.weights, lambda: next(self.seeds))
         ids = np.frombuffer(bytearray(slot.ids.data), np.int64)
         extras = slot.weights, slot.discounts, slot.mask, *private
-        whole = Batch(dict(slot), ids, *extras, bfloat16=slot._bfloat16)
+        whole = Batch(dict(slot), ids, *extras)
         return Minibatches(self._blocks[index], whole, self.spec.batch_size)
 
     def _start_packer(self) -> None:

@@ -115,7 +115,7 @@ class Export(Iterator[Batch]):
         progress = _after(progress, run, flags, found, storage.lane(self._lane))
         if storage.spec.episodes is None:
             return batch, progress
-        chunk = ExportedBatch(dict(batch), batch.ids, bfloat16=storage.bfloat16)
+        chunk = ExportedBatch(dict(batch), batch.ids)
         self._provenance.splits_steps |= stop % storage.envs != 0
         flags &= LINK_FLAGS
         chunk._export, chunk._links = self._provenance, flags[found]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,7 +44,6 @@ class Replay(Handle, _native.Adder):
         # attention: after a fork, after closing, and ten times a second.
         self._writer = None
         self._store: _native.Store | None = None
-        self._make_batch: Callable[..., Batch] = Batch
         self._last_size = 0  # of a sample that has passed every check
         self._ways: dict[tuple[Any, ...], Options] = {}  # the checked options, by those given
         # Where the rows of an exported chunk were rearranged: the first id, and each row's place.
@@ -215,7 +213,7 @@ class Replay(Handle, _native.Adder):
             arrays = out._fields if type(out) is Batch else out
             result = store.sample(batch_size, seed, options, beta, arrays, False)
             if type(result) is tuple:
-                return self._make_batch(*result)
+                return Batch(*result)
         return self._sample_slowly(batch_size, (stream, seed), options, beta, out, timeout)
 
     def _sample_slowly(
@@ -242,7 +240,7 @@ class Replay(Handle, _native.Adder):
         if self._last_size == batch_size and (
             drawn := state.sampler.draw_at_once(attempt, batch_size)
         ):
-            return self._make_batch(*drawn)
+            return Batch(*drawn)
         deadline = Deadline(timeout)
         beta = None if beta is None else real_number("beta", beta, 0, 1)
         check_pacing(state.spec, batch_size)
@@ -251,10 +249,8 @@ class Replay(Handle, _native.Adder):
         if options.by_priority:
             state.sampler.own_priorities()
         drawn = self._draw(state, attempt, batch_size, deadline, options)
-        if paths := state.storage.bfloat16:
-            self._make_batch = functools.partial(Batch, bfloat16=paths)
         self._store, self._last_size = None if state.spec.pacing else native, batch_size
-        return self._make_batch(*drawn)
+        return Batch(*drawn)
 
     def _options(self, way: tuple[Any, ...], beta: float | None) -> Options:
         n_step, gamma, length, burn_in, stride, full, fields, uniform, threads, _ = way

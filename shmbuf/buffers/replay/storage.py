@@ -98,7 +98,6 @@ class ReplayStorage:
                 from shmbuf.buffers.replay.lz4 import require_lz4
 
             require_lz4()
-        self.bfloat16 = tuple(c.path for c in form.columns if c.field.dtype == "bfloat16")
         remember = functools.lru_cache(_MOST_PICKINGS)
         self._picking = remember(functools.partial(_picking, spec.fields))
         self._sampled_fields = remember(functools.partial(_sampled_fields, form))
@@ -219,13 +218,13 @@ class ReplayStorage:
             raise AssertionError(f"fetch gave outcome {result}")
         fields, found = result
         if found == len(ids):
-            return Batch(fields, ids, bfloat16=self.bfloat16)
+            return Batch(fields, ids)
         if 2 * found < len(ids):
             # A view would keep the room of all that were asked for, and a copy would add to it.
             del fields, result
             return self.fetch(ids[:found].copy(), picked)
         fields = nest((path, array[:found]) for path, array in leaves(fields))
-        return Batch(fields, ids[:found], bfloat16=self.bfloat16)
+        return Batch(fields, ids[:found])
 
     def region(self, name: str, dtype: str = "uint8", width: int = 0) -> NDArray[Any]:
         """For `Run` alone: a region as stored, with rows of ``width`` items if that is given."""
