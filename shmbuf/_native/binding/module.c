@@ -2,6 +2,7 @@
 #include "python.h"
 
 #include "adder_type.h"
+#include "alias_type.h"
 #include "checklist.h"
 #include "compression.h"
 #include "endpoint.h"
@@ -79,7 +80,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_outcomes(module) && add_format(module) &&
         add_type(module, &mapping_spec, &mapping_type) && add_type(module, &words_spec, NULL) &&
-        add_type(module, &gauges_spec, &gauges_type) &&
+        add_type(module, &alias_spec, NULL) && add_type(module, &gauges_spec, &gauges_type) &&
         add_type(module, &checklist_spec, &checklist_type) &&
         add_type(module, &store_spec, &store_type) &&
         add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, NULL) &&
