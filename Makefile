@@ -13,12 +13,13 @@ NATIVE := $(wildcard shmbuf/_native/*.[ch] shmbuf/_native/*/*.[ch])
 C_FILES := $(NATIVE) $(wildcard tests/native/*.[ch])
 BUILT := $(VENV)/.built
 # The tests that need torch, Stable-Baselines3, TorchRL or Ray.
-HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.py))
+HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.py)) \
+	tests/stored/test_golden_checkpoints.py
 WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
 .PHONY: demo test test-all test-long test-rest test-adapters test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
-	test-oldest test-conda test-package test-compatibility test-broken soak lint format \
-	bench bench-full bench-release bench-heaps elastic-chart test-elastic clean
+	test-oldest test-conda test-package test-broken soak lint format \
+	bench bench-full bench-commit bench-heaps elastic-chart test-elastic clean
 
 demo: $(BUILT)
 	$(PY) -m shmbuf demo
@@ -33,7 +34,7 @@ test-long: test-rest test-anonymous test-sanitized test-model test-kernel test-e
 	test-conda soak
 
 test-rest: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
-	$(PYTEST) $(IN_PARALLEL) -m exhaustive $(WITHOUT_HEAVY) --ignore=tests/compatibility $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m exhaustive $(WITHOUT_HEAVY) $(ARGS)
 
 test-adapters: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
 	$(PYTEST) $(IN_PARALLEL) $(HEAVY)
@@ -45,10 +46,6 @@ test-anonymous: $(BUILT) $(VENV)/.has-test
 
 test-every-step: $(BUILT) $(VENV)/.has-test
 	SHMBUF_TEST_EVERY_STEP=1 $(PYTEST) $(IN_PARALLEL) tests/crash $(ARGS)
-
-test-compatibility: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
-	$(PY) tests/compatibility/release.py
-	$(PYTEST) $(IN_PARALLEL) tests/compatibility $(ARGS)
 
 test-kernel: $(BUILT)
 	$(PY) tests/kernel/sweep.py $(ARGS)
@@ -100,8 +97,8 @@ bench: $(BUILT) $(VENV)/.has-bench
 bench-full: $(BUILT) $(VENV)/.has-bench $(VENV)/.has-adapters $(VENV)/.has-peers
 	$(PYTEST) bench --full
 
-bench-release: $(BUILT) $(VENV)/.has-bench $(VENV)/.has-test
-	$(PY) -m bench.against_release $(ARGS)
+bench-commit: $(BUILT) $(VENV)/.has-bench $(VENV)/.has-test
+	$(PY) -m bench.against_commit $(ARGS)
 
 bench-heaps: $(BUILT) $(VENV)/.has-adapters
 	$(PY) -m bench.heaps $(ARGS)

@@ -60,9 +60,9 @@ class Run:
 
 
 def needs(function, parameter):
-    """Skips a case in a release that lacks the option, which `against_release` runs it in."""
+    """Skips a case in a commit that lacks the option, which `against_commit` runs it in."""
     missing = parameter not in inspect.signature(function).parameters
-    return pytest.mark.skipif(missing, reason=f"this release has no {parameter}=")
+    return pytest.mark.skipif(missing, reason=f"this commit has no {parameter}=")
 
 
 def allocate(specs, *, huge_pages=True, **options):

@@ -21,7 +21,7 @@ LEFT_OUT = {
     "tests/memory": "they measure memory",
     "tests/monitor": "they measure other processes, and hardly reach the C",
     "tests/compat": "they hardly reach the C",
-    "tests/compatibility": "they compare Python interfaces",
+    "tests/stored/test_golden_checkpoints.py": "they import and run other libraries",
     "tests/demo": "it fills memory limits that leave no room for the shadow",
 }
 _PLUGINS = ("-p", "no:cacheprovider", "-p", "tests.native.settled_forks")

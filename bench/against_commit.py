@@ -1,4 +1,4 @@
-"""Times main against the release, side by side: ``python -m bench.against_release``.
+"""Times this checkout against any commit: ``python -m bench.against_commit --commit HEAD~``.
 
 Both run this checkout's benchmarks, one file at a time and in turns, so that a drift in the
 machine's speed reaches them alike. Other arguments go to pytest, such as ``-k ring``.
@@ -7,7 +7,6 @@ machine's speed reaches them alike. Other arguments go to pytest, such as ``-k r
 import argparse
 import json
 import os
-import runpy
 import shutil
 import statistics
 import subprocess
@@ -17,11 +16,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from bench import commits
 from bench.report import markdown, quantity
 from bench.run import OURS
 
-ROOT = Path(__file__).resolve().parents[1]
-VERSIONS = ("release", "main")
+ROOT = commits.ROOT
+VERSIONS = ("earlier", "main")
 _OPTIONS = ("--alone", "--rootdir=.")
 _NO_TESTS_CHOSEN = 5
 # Figures near zero have wild ratios, so a difference below these is none.
@@ -33,7 +33,7 @@ class Comparison(NamedTuple):
 
     case: str
     unit: str
-    release: list[float]
+    earlier: list[float]
     main: list[float]
 
     def _costs(self, figures):
@@ -41,13 +41,13 @@ class Comparison(NamedTuple):
 
     @property
     def ratio(self):
-        """Main's time or memory over the release's."""
-        before, after = (statistics.median(self._costs(f)) for f in (self.release, self.main))
+        """Main's time or memory over the earlier commit's."""
+        before, after = (statistics.median(self._costs(f)) for f in (self.earlier, self.main))
         return after / before if before > 0 and after > 0 else None
 
     def verdict(self, tolerance):
         """A difference counts if it exceeds the tolerance, and no two rounds overlap."""
-        before, after = self._costs(self.release), self._costs(self.main)
+        before, after = self._costs(self.earlier), self._costs(self.main)
         for verdict, low, high in (("WORSE", before, after), ("better", after, before)):
             gap = statistics.median(high) - statistics.median(low)
             least = max(tolerance * statistics.median(low), _NEGLIGIBLE.get(self.unit, 0))
@@ -61,7 +61,7 @@ class Comparison(NamedTuple):
             return f"{quantity(statistics.median(figures), self.unit)} ({low} to {high})"
 
         ratio = "" if self.ratio is None else f"{self.ratio:.2f}"
-        return [self.case, spread(self.release), spread(self.main), ratio, self.verdict(tolerance)]
+        return [self.case, spread(self.earlier), spread(self.main), ratio, self.verdict(tolerance)]
 
 
 def run_file(folder, name, package, pytest_arguments):
@@ -81,12 +81,11 @@ def run_file(folder, name, package, pytest_arguments):
     return record["lines"], done.stdout + done.stderr if failed else ""
 
 
-def measure(rounds, pytest_arguments):
+def measure(commit, rounds, pytest_arguments):
     """Returns the comparisons, and each version's failures by file."""
-    release = runpy.run_path(str(ROOT / "tests" / "compatibility" / "release.py"))
     try:
-        packages = {"release": release["build"](), "main": ROOT}
-    except release["ReleaseUnavailable"] as error:
+        packages = {"earlier": commits.build(commit), "main": ROOT}
+    except commits.CommitUnavailable as error:
         sys.exit(str(error))
     figures, failures = defaultdict(lambda: defaultdict(list)), {v: {} for v in VERSIONS}
     with tempfile.TemporaryDirectory(prefix="shmbuf-bench-") as folder:
@@ -112,19 +111,20 @@ def measure(rounds, pytest_arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--commit", default=commits.LAST_RELEASE, help="the one to compare with")
     parser.add_argument("--rounds", type=int, default=5, help="runs of each version")
     parser.add_argument("--tolerance", type=float, default=0.05, help="the share that is noise")
     options, pytest_arguments = parser.parse_known_args()
     if options.rounds < 3:
         parser.error("--rounds must be at least 3, or noise cannot be told from a difference")
-    measured, failures = measure(options.rounds, pytest_arguments)
-    compared = [each for each in measured if each.release and each.main]
-    header = ["Case", "Release (range)", "Main (range)", "Main's cost over it", "Result"]
+    measured, failures = measure(options.commit, options.rounds, pytest_arguments)
+    compared = [each for each in measured if each.earlier and each.main]
+    header = ["Case", f"{options.commit} (range)", "Main (range)", "Main's cost over it", "Result"]
     text = [markdown(header, [each.row(options.tolerance) for each in compared])]
     if alone := [each.case for each in measured if each not in compared]:
         text.append(f"Measured in one version only: {'; '.join(alone)}.")
     text += [f"Failed in {v}: {', '.join(failures[v])}." for v in VERSIONS if failures[v]]
-    (path := ROOT / "build" / "bench" / "against-release.md").parent.mkdir(
+    (path := ROOT / "build" / "bench" / "against-commit.md").parent.mkdir(
         parents=True, exist_ok=True
     )
     path.write_text("\n\n".join(text) + "\n", encoding="utf-8")
