@@ -1,4 +1,4 @@
-"""A kept arena as one string of bytes, and back. An anonymous one has its segment after its file."""
+"""A kept arena as one string of bytes, and back. An anonymous one's segment follows its file."""
 
 import ctypes
 import os
