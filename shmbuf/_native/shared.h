@@ -62,7 +62,8 @@ typedef _Atomic uint64_t word;
     X(NEXT_BLOCK, 56)                                                                              \
     X(NEXT_FINAL, 57)                                                                              \
     X(LOG_SHORTAGE, 58)                                                                            \
-    X(GIVEN_BACK, 59)
+    X(GIVEN_BACK, 59)                                                                              \
+    X(UPDATE_PAUSE_NS, 60)
 
 #define AS_ENUMERATOR(name, value) name = value,
 enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
@@ -76,7 +77,8 @@ enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
     X(OVERTAKEN, 5)                                                                                \
     X(CORRUPT, 6)                                                                                  \
     X(NO_MEMORY, 7)                                                                                \
-    X(UNFINISHED, 8)
+    X(UNFINISHED, 8)                                                                               \
+    X(CONTENDED, 9)
 
 enum outcome { OUTCOMES(AS_ENUMERATOR) };
 

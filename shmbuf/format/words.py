@@ -85,6 +85,7 @@ QUEUE_SEEN = 50
 OUTDATED = 51
 NEXT_BLOCK = 56  # the cursors of a pool
 NEXT_FINAL = 57
+UPDATE_PAUSE_NS = 60  # how long a reader that cannot finish a copy asks an updater to pause
 # An elastic buffer's. The owner's watch writes all but the last.
 CUSHION = 44
 MOUNT_CUSHION = 45

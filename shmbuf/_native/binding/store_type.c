@@ -309,6 +309,7 @@ static PyObject *store_locate(Store *self, PyObject *args) {
 
 /* (lane, positions, column, start, out) fills a row of `out` for each position with the column's
  * bytes from `start` on or, for column -1, with whether the row is bad, and for -2 with its flags.
+ * False if it must be called again.
  */
 static PyObject *store_read_raw(Store *self, PyObject *args) {
     Py_ssize_t index, number, start;
@@ -338,19 +339,20 @@ static PyObject *store_read_raw(Store *self, PyObject *args) {
     char *to = PyArray_DATA(out);
     struct call call;
     call_begin(&call, &self->endpoint, count * store->plain_row_bytes >= GIL_FREE_BYTES);
-    for (size_t i = 0; i < count; i++, to += size) {
+    bool copied = true;
+    for (size_t i = 0; copied && i < count; i++, to += size) {
         struct row row = locate(store, (size_t)index, (uint64_t)at[i]);
         if (is_elastic(store) && (row.position < span.oldest || row.position >= span.end)) {
             memset(to, 0, size); /* it may have no memory */
         } else if (column) {
-            raw_copy(store, column, row, span.end, (size_t)start, size, to);
+            copied = raw_copy(store, column, row, span.end, (size_t)start, size, to);
         } else {
             *to = number == -1 ? raw_is_bad(store, row, span.end) : (char)flags_at(store, row.cell);
         }
     }
     read_end(reads);
     call_end(&call);
-    return Py_NewRef(Py_None);
+    return PyBool_FromLong(copied);
 }
 
 static PyObject *store_totals(Store *self, PyObject *unused) {

@@ -169,8 +169,9 @@ PyObject *store_apply_updates(Store *self, PyObject *args) {
     if (!out) {
         return NULL;
     }
-    RUN_ENDPOINT(&self->endpoint, true, updates_apply(&self->store, first, count, out));
-    return Py_NewRef(Py_None);
+    bool applied;
+    RUN_ENDPOINT(&self->endpoint, true, applied = updates_apply(&self->store, first, count, out));
+    return PyBool_FromLong(applied);
 }
 
 /* (ids, an array or None for each column) -> how many came too late, or None if no journal is free.

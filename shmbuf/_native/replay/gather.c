@@ -202,6 +202,9 @@ static void copy_windows(struct reading *reading, struct pick *picks, size_t ind
             window_prefetch(reading, &picks[prefetched]);
         }
         window_copy(reading, &picks[i], index + i);
+        if (picks[i].contended) {
+            return; /* which fails the whole sample */
+        }
         clean[i] = !scan || row_is_usable(reading, picks[i].row, true);
     }
 }

@@ -1,6 +1,7 @@
 #include "raw_read.h"
 
 #include "decoder.h"
+#include "updates.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -14,30 +15,33 @@ static bool has_next(const struct store *store, struct row row, uint64_t end) {
            !(flags_at(store, step_after(store, row).cell) & (ROW_CUT | ROW_INVALID));
 }
 
-void raw_copy(const struct store *store, const struct column *column, struct row row, uint64_t end,
+bool raw_copy(const struct store *store, const struct column *column, struct row row, uint64_t end,
               size_t start, size_t size, char *to) {
     memset(to, 0, size);
     if (!column->in_row && !has_next(store, row, end)) {
-        return;
+        return true;
     }
-    if (column->mutable) {
-        uint64_t versions;
-        do {
-            versions = update_versions(store, row, 1);
-            memcpy(to, value_of(store, column, row).at + start, size);
-        } while (updates_came(store, row, 1, versions));
-        return;
+    for (unsigned failures = 1; column->mutable; failures++) {
+        uint64_t versions = update_versions(store, row, 1);
+        memcpy(to, value_of(store, column, row).at + start, size);
+        if (!updates_came(store, row, 1, versions)) {
+            return true;
+        }
+        if (!updates_allow_retry(store, failures, size)) {
+            return false;
+        }
     }
     struct stored stored = value_of(store, column, row);
     if (!column->compressed) {
         memcpy(to, stored.at + start, size);
-        return;
+        return true;
     }
     char *value = decode_whole(store, stored);
     if (value) {
         memcpy(to, value + start, size);
     }
     free(value);
+    return true;
 }
 
 bool raw_is_bad(const struct store *store, struct row row, uint64_t end) {

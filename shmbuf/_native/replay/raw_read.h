@@ -4,8 +4,9 @@
 
 #include "storage.h"
 
-/* Copies part of the row's value. A stored-once value that is not there is zero. */
-void raw_copy(const struct store *store, const struct column *column, struct row row, uint64_t end,
+/* Copies part of the row's value. A stored-once value that is not there is zero. False if
+ * updates kept coming. */
+bool raw_copy(const struct store *store, const struct column *column, struct row row, uint64_t end,
               size_t start, size_t size, char *to);
 
 /* Whether the row has a bad value. Nothing is reported. */

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define LEAST_REDRAWS 8
 #define MOST_REDRAWS 1000
 
 #define DECODING_WORK 8 /* times that of a plain copy */
@@ -73,6 +74,9 @@ static void drawing_close(struct drawing *drawing) {
 
 /* For a pick that is intact. */
 static enum outcome outcome_of(const struct reading *reading, const struct pick *pick) {
+    if (pick->contended) {
+        return CONTENDED;
+    }
     if (!pick->undecodable) {
         return DONE;
     }
@@ -104,8 +108,10 @@ static bool keep_intact(struct reading *reading, const struct pick *picks, size_
     return all_good;
 }
 
+/* Large rows get fewer attempts, so that the caller soon has a look at its timeout. */
 static enum outcome redraw(struct drawing *drawing, struct pick *pick, float *leaf, size_t index) {
-    for (int attempt = 0; attempt < MOST_REDRAWS; attempt++) {
+    size_t attempts = LEAST_REDRAWS + EFFORT_MOST / drawing->reading->work_per_pick;
+    for (attempts = MIN(attempts, MOST_REDRAWS); attempts--;) {
         enum outcome outcome = draw_picks(drawing, pick, leaf, 1, true);
         if (outcome != DONE) {
             return outcome;
@@ -145,6 +151,11 @@ static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t c
     memset(good, true, count);
     gather_picks(reading, picks, index, count, good);
     CRASH_POINT("sample.copied");
+    for (size_t i = 0; reading->mutable && i < count; i++) {
+        if (picks[i].contended) {
+            return CONTENDED;
+        }
+    }
     bool settled = !reading->decoder;
     settled &= keep_intact(reading, picks, count, good);
     for (size_t i = 0; !settled && i < count; i++) {
@@ -222,8 +233,8 @@ enum outcome fetch_rows(struct store *store, const struct request *request, size
     /* A read that may hold up the giving back of memory is kept short. */
     size_t together = is_elastic(store) ? 16 * MOST_PICKS : request->count;
     enum outcome outcome = DONE;
-    *found = 0;
-    for (size_t i = 0; outcome == DONE && i < request->count;) {
+    size_t i = *found = 0;
+    while (outcome == DONE && i < request->count) {
         word *reads = read_begin(&store->readers);
         outcome = view_refresh(&reading) ? DONE : CORRUPT;
         for (size_t end = MIN(i + together, request->count); outcome == DONE && i < end; i++) {
@@ -232,6 +243,10 @@ enum outcome fetch_rows(struct store *store, const struct request *request, size
             }
         }
         read_end(reads);
+    }
+    /* The caller tries again with the same array, which must name no row twice. */
+    for (size_t moved = *found; outcome == CONTENDED && moved < i; moved++) {
+        request->ids[moved] = -1;
     }
     drawing_close(&drawing);
     return outcome;

@@ -14,7 +14,8 @@ enum outcome sample_rows(struct store *store, const struct request *request,
                          struct effort *effort);
 
 /* Copies those of the rows with the request's ids that can be sampled, side by side. It overwrites
- * the ids with theirs, and counts them in `found`. */
+ * the ids with theirs, and counts them in `found`. After CONTENDED, call it again with those ids.
+ */
 enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found);
 
 /* Chooses up to `*count` of the episodes that are held from start to end, each as likely as any

@@ -9,6 +9,8 @@
 #define MOST_WAIT_NS 20000000
 #define SPIN_NS 20000
 #define NAP_NS 100000
+#define MOST_RETRIES 12
+#define LEAST_PAUSE_NS 20000
 #define ROWS_PER_READ 256
 #define ROWS_AHEAD 8
 /* In a journal's target: the cell had memory when it was announced, and so still has. */
@@ -179,11 +181,29 @@ static void report(struct store *store, struct row row, const struct finding *fo
     }
 }
 
+bool updates_allow_retry(const struct store *store, unsigned failures, size_t bytes) {
+    if (failures > 1 && failures <= MOST_RETRIES) {
+        uint64_t copy_ns = LEAST_PAUSE_NS + bytes / 4;
+        store_relaxed(&store->control[UPDATE_PAUSE_NS], copy_ns << (failures - 2));
+    }
+    return failures <= MOST_RETRIES;
+}
+
+/* Each request pauses one updater once, so a reader that is stopped or dead holds nobody up. */
+static void pause_if_asked(const struct store *store) {
+    word *asked = &store->control[UPDATE_PAUSE_NS];
+    if (load_relaxed(asked)) {
+        uint64_t ns = atomic_exchange_explicit(asked, 0, memory_order_relaxed);
+        nanosleep(&(struct timespec){.tv_nsec = (long)MIN(ns, LONGEST_SLEEP_NS)}, NULL);
+    }
+}
+
 /* Returns false if it came too late. */
 static bool update_row(struct updater *updater, struct row row, size_t item) {
     struct store *store = updater->store;
     struct journal *journal = journal_at(store, updater->index);
     struct update *update = update_at(store, row.cell);
+    pause_if_asked(store);
     store_release(&journal->target, row.cell + 1); /* [target] */
     if (is_elastic(store)) {
         atomic_thread_fence(memory_order_seq_cst); /* [target] */
@@ -270,12 +290,11 @@ enum outcome updates_write(struct store *store, const int64_t *ids, size_t count
     return DONE;
 }
 
-void updates_apply(const struct store *store, struct row first, size_t count, char *rows) {
+bool updates_apply(const struct store *store, struct row first, size_t count, char *rows) {
     for (size_t i = 0; i < count; i++, rows += store->row_bytes) {
         struct row row = row_plus(store, first, i);
-        uint64_t versions;
-        do {
-            versions = update_versions(store, row, 1);
+        for (unsigned failures = 1;; failures++) {
+            uint64_t versions = update_versions(store, row, 1);
             for (const struct column *column = store->columns;
                  column < store->columns + store->column_count; column++) {
                 if (column->mutable) {
@@ -283,6 +302,13 @@ void updates_apply(const struct store *store, struct row first, size_t count, ch
                              column->size);
                 }
             }
-        } while (updates_came(store, row, 1, versions));
+            if (!updates_came(store, row, 1, versions)) {
+                break;
+            }
+            if (!updates_allow_retry(store, failures, store->update_bytes)) {
+                return false;
+            }
+        }
     }
+    return true;
 }

@@ -28,5 +28,10 @@ void updates_recover(struct store *store);
  * their floors were raised. */
 size_t updates_blocks_in_use(const struct store *store, size_t *blocks);
 
-/* Puts the latest values into copies of consecutive rows. */
-void updates_apply(const struct store *store, struct row first, size_t count, char *rows);
+/* For a reader whose copy of that many bytes an update has spoiled, `failures` times in a row. It
+ * asks an updater to pause, for longer each time. False once the reader should go back to its
+ * caller, which has a timeout to keep. */
+bool updates_allow_retry(const struct store *store, unsigned failures, size_t bytes);
+
+/* Puts the latest values into copies of consecutive rows. False if updates kept coming. */
+bool updates_apply(const struct store *store, struct row first, size_t count, char *rows);

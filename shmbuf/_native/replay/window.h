@@ -60,6 +60,7 @@ struct pick {
     uint32_t ahead;           /* steps from it on, itself included */
     bool breaks;              /* the last of those has a break's final */
     bool undecodable;         /* if it is intact too, the log is damaged, or memory is short */
+    bool contended;           /* updates kept coming, so its mutable values may be torn */
 };
 
 bool view_refresh(struct reading *reading);

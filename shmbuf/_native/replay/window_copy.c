@@ -3,6 +3,7 @@
 #include "../kernels/copy.h"
 #include "compressed.h"
 #include "row_scan.h"
+#include "updates.h"
 
 #include <math.h>
 #include <string.h>
@@ -196,27 +197,31 @@ static size_t copy_values(const struct reading *reading, const struct step *firs
 }
 
 /* The same, with all mutable values as they were at one moment. */
-static size_t copy_transition(const struct reading *reading, const struct step *first, size_t steps,
-                              size_t item) {
+static size_t copy_transition(const struct reading *reading, struct pick *pick,
+                              const struct step *first, size_t steps, size_t item) {
     const struct store *store = reading->store;
     if (!reading->mutable) {
         return copy_values(reading, first, steps, item);
     }
-    size_t behind = MIN(first->behind, store->most_frames - 1), copied;
+    size_t behind = MIN(first->behind, store->most_frames - 1);
     struct row oldest = first->row;
     for (size_t k = 0; k < behind; k++) {
         oldest = step_before(store, oldest);
     }
-    uint64_t versions;
-    do {
-        versions = update_versions(store, oldest, behind + steps);
+    size_t bytes = reading->work_per_pick / MAX(reading->request->length, 1);
+    for (unsigned failures = 1; !pick->contended; failures++) {
+        uint64_t versions = update_versions(store, oldest, behind + steps);
         CRASH_POINT("sample.versions_read");
-        copied = copy_values(reading, first, steps, item);
-    } while (updates_came(store, oldest, behind + steps, versions));
-    return copied;
+        size_t copied = copy_values(reading, first, steps, item);
+        if (!updates_came(store, oldest, behind + steps, versions)) {
+            return copied;
+        }
+        pick->contended = !updates_allow_retry(store, failures, bytes);
+    }
+    return steps;
 }
 
-static void copy_sequence(const struct reading *reading, const struct pick *pick, size_t index) {
+static void copy_sequence(const struct reading *reading, struct pick *pick, size_t index) {
     const struct store *store = reading->store;
     const struct request *request = reading->request;
     struct step step = {pick->row, pick->behind};
@@ -231,7 +236,7 @@ static void copy_sequence(const struct reading *reading, const struct pick *pick
             request->step_ids[item] = real ? id_of(store, step.row) : -1;
         }
         if (real) {
-            copy_transition(reading, &step, 1, item);
+            copy_transition(reading, pick, &step, 1, item);
             step.row = step_after(store, step.row);
             step.behind++;
         }
@@ -247,7 +252,7 @@ static void copy_sequence(const struct reading *reading, const struct pick *pick
 static void copy_shortening(const struct reading *reading, struct pick *pick, size_t index) {
     struct step first = {pick->row, pick->behind};
     for (size_t steps;
-         (steps = copy_transition(reading, &first, pick->ahead, index)) < pick->ahead;) {
+         (steps = copy_transition(reading, pick, &first, pick->ahead, index)) < pick->ahead;) {
         pick->ahead = (uint32_t)MAX(steps, 1);
         pick->breaks = false;
         if (reading->decoder) {

@@ -286,7 +286,7 @@ class Replay(Handle, _native.Adder):
         state, min_steps = self._state(), whole_number("min_steps", min_steps)
         check_sampling(state.spec, n_step=1, sequences=True, beta=None)
         check_pacing(state.spec, min_steps)
-        storage = state.storage
+        storage, deadline = state.storage, Deadline(timeout)
         episodes: list[Batch] = []
 
         def attempt() -> list[Batch] | int:
@@ -298,7 +298,7 @@ class Replay(Handle, _native.Adder):
                 for _ in chosen[1:]:  # each has used a seed
                     next(self._seeds)
                 for first_id, length in chosen:
-                    episode = storage.fetch(storage.episode_ids(first_id, length))
+                    episode = storage.fetch(storage.episode_ids(first_id, length), None, deadline)
                     if len(episode.ids) < length:
                         return _native.OVERTAKEN
                     episodes.append(episode)
@@ -306,7 +306,7 @@ class Replay(Handle, _native.Adder):
             state.control.add(words.DELIVERED, steps)
             return episodes
 
-        self._draw(state, attempt, min_steps, Deadline(timeout))
+        self._draw(state, attempt, min_steps, deadline)
         return episodes
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:

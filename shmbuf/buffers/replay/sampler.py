@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from shmbuf import _native
 from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.replay.pacing import Pacer
-from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.buffers.replay.storage import CONTENDED_REASON, ReplayStorage
 from shmbuf.errors import SchemaError, ShmbufError
 from shmbuf.format import words
 from shmbuf.format.updates import samplers_of
@@ -36,6 +36,7 @@ _FULL_POOL_SHARE = 0.98
 
 WAIT_REASONS = {
     _native.OVERTAKEN: "its rows are overwritten faster than they can be copied; raise capacity",
+    _native.CONTENDED: CONTENDED_REASON,
     _native.UNFINISHED: "it is still being searched for rows that can be sampled, or its new rows "
     "are still being given priorities. The next call goes on from here; or raise timeout",
     _native.STARVED: "none of its rows can be sampled that way yet: a stored-once row needs its "

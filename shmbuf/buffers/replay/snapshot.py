@@ -27,12 +27,14 @@ def save_replay(
     writer.write(Record(Kind.REPLAY, state.layout.index, *(state.control[w] for w in _COUNTERS)))
     for lane in range(state.spec.writers):
         deadline = Deadline(timeout)
-        while not _save_lane(writer, storage, state.layout.index, lane):
+        while not _save_lane(writer, storage, state.layout.index, lane, deadline):
             if deadline.expired:
                 raise state.timed_out(deadline, WAIT_REASONS[_native.OVERTAKEN])
 
 
-def _save_lane(writer: RecordWriter, storage: ReplayStorage, index: int, lane: int) -> bool:
+def _save_lane(
+    writer: RecordWriter, storage: ReplayStorage, index: int, lane: int, deadline: Deadline
+) -> bool:
     """Saves from the newest rows back until it meets the writer, which leaves no gap however fast
     that is. False if the writer had lapped even the newest."""
 
@@ -40,7 +42,7 @@ def _save_lane(writer: RecordWriter, storage: ReplayStorage, index: int, lane: i
         age = storage.age(lane, run.start)
         record = Record(Kind.ROWS, index, lane, run.start, len(run), age)
         try:
-            return writer.write(record, run.stored(), lambda: not run.lost())
+            return writer.write(record, run.stored(deadline), lambda: not run.lost())
         finally:
             run.release()  # an error's traceback can be kept for long
 

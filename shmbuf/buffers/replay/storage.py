@@ -17,7 +17,7 @@ import numpy as np
 from shmbuf import _native
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay.row_checks import checklists, value_checks
-from shmbuf.errors import CorruptSegment
+from shmbuf.errors import CorruptSegment, Timeout
 from shmbuf.format import words
 from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import RowFormat, row_format
@@ -35,6 +35,7 @@ from shmbuf.spec.fields import (
 )
 from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.arguments import MAX_BYTES
+from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import importing
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ _UPDATED_PIECE_BYTES = 256 << 10
 # What the native raw read takes in place of a column.
 _BAD, _FLAGS = -1, -2
 _MOST_PICKINGS = 32
+_NO_DEADLINE = Deadline(None)
+CONTENDED_REASON = "its rows are updated faster than they can be copied; update them less often"
 
 
 class LaneState(NamedTuple):
@@ -211,18 +214,20 @@ class ReplayStorage:
         """The picked fields, as one step of a sample has them."""
         return self._sampled_fields(picked)
 
-    def fetch(self, ids: NDArray[np.int64], picked: bytes | None = None) -> Batch:
+    def fetch(
+        self, ids: NDArray[np.int64], picked: bytes | None = None, deadline: Deadline = _NO_DEADLINE
+    ) -> Batch:
         """Copies those of the rows that can be sampled. It uses ``ids`` up."""
-        if isinstance(result := self.native.fetch(ids, picked), int):
+        while isinstance(result := self.native.fetch(ids, picked), int):
             self.raise_if_broken(result)
-            raise AssertionError(f"fetch gave outcome {result}")
+            self.raise_if_expired(deadline)
         fields, found = result
         if found == len(ids):
             return Batch(fields, ids)
         if 2 * found < len(ids):
             # A view would keep the room of all that were asked for, and a copy would add to it.
             del fields, result
-            return self.fetch(ids[:found].copy(), picked)
+            return self.fetch(ids[:found].copy(), picked, deadline)
         fields = nest((path, array[:found]) for path, array in leaves(fields))
         return Batch(fields, ids[:found])
 
@@ -230,6 +235,11 @@ class ReplayStorage:
         """For `Run` alone: a region as stored, with rows of ``width`` items if that is given."""
         array = self._segment.array(self._regions[name], dtype)
         return array.reshape(-1, width) if width else array
+
+    def raise_if_expired(self, deadline: Deadline) -> None:
+        """For a read that has to be repeated because updates kept changing its rows."""
+        if deadline.expired:
+            raise Timeout(f"waited {deadline.timeout:g} s on {self._key!r}: {CONTENDED_REASON}")
 
     def raise_if_broken(self, outcome: int) -> None:
         """Raises for a native outcome that waiting cannot mend."""
@@ -303,7 +313,8 @@ class Run:
         """Some bytes of a field in those rows, good or bad, with stored-once values rebuilt."""
         out = np.empty((*places.shape, part.stop - part.start), np.uint8)
         positions = (places + self.start).reshape(-1)
-        self._storage.native.read_raw(self.lane, positions, column, part.start, out)
+        while not self._storage.native.read_raw(self.lane, positions, column, part.start, out):
+            pass
         return out
 
     def are_bad(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -312,13 +323,13 @@ class Run:
     def are_valid(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
         return np.asarray(self.raw(_FLAGS, places, slice(0, 1))[..., 0] & words.ROW_INVALID == 0)
 
-    def stored(self) -> Iterator[NDArray[Any]]:
+    def stored(self, deadline: Deadline) -> Iterator[NDArray[Any]]:
         """The parts of a snapshot's record, most of them views. The run must be contiguous."""
         if self._storage.is_elastic:
-            return self._stored_if_held()
+            return self._stored_if_held(deadline)
         (cells,) = self._cells()
         flags, as_added, *per_row = self._with_shared_leaves(cells)
-        rows = self._updated(as_added)
+        rows = self._updated(as_added, deadline)
         if not self._storage.form.final_bytes:
             return chain([flags], rows, per_row)
         flags, slots = flags.copy(), per_row.pop()
@@ -335,7 +346,7 @@ class Run:
         slots[ending] = sources[np.lexsort(((ages + room // 2) % room, steps))]
         return chain([flags], rows, per_row, [slots], self._finals(sources))
 
-    def _stored_if_held(self) -> Iterator[NDArray[Any]]:
+    def _stored_if_held(self, deadline: Deadline) -> Iterator[NDArray[Any]]:
         """`stored` for rows whose pages may have been given back. It yields less if any is lost."""
         storage, held = self._storage, self._storage.native.hold_memory()
         (cells,) = self._cells()
@@ -348,7 +359,7 @@ class Run:
         storage.lane(self.lane)  # a fence: a break's flag is set after its final is written
         flags[flags & words.ROW_BREAKS != 0] |= words.ROW_ENDS
         rows = rows.copy() if form.compressed else rows
-        yield from chain([flags], self._updated(rows), priorities)
+        yield from chain([flags], self._updated(rows, deadline), priorities)
 
         def is_whole() -> bool:
             """Otherwise the offsets that were read could lead anywhere."""
@@ -414,7 +425,7 @@ class Run:
             regions.append(storage.region("final_slots", "uint32"))
         return [region[cells] for region in regions]
 
-    def _updated(self, rows: NDArray[np.uint8]) -> Iterator[NDArray[np.uint8]]:
+    def _updated(self, rows: NDArray[np.uint8], deadline: Deadline) -> Iterator[NDArray[np.uint8]]:
         """The run's rows with their latest values, which are copied a small piece at a time."""
         if not self._storage.updates:
             yield rows
@@ -422,7 +433,8 @@ class Run:
         step = max(1, _UPDATED_PIECE_BYTES // rows.shape[1])
         for first in range(0, len(rows), step):
             piece = rows[first : first + step].copy()
-            self._storage.native.apply_updates(self.lane, self.start + first, piece)
+            while not self._storage.native.apply_updates(self.lane, self.start + first, piece):
+                self._storage.raise_if_expired(deadline)
             yield piece
 
     def _with_shared_leaves(self, cells: slice) -> list[NDArray[Any]]:
