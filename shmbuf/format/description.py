@@ -22,6 +22,7 @@ from shmbuf.spec.specs import (
     declared_fields,
     kind_of,
 )
+from shmbuf.support.forking import importing
 
 MAX_DESCRIPTION_BYTES = 8 << 20
 LATEST_VERSION = 2  # of arenas and of snapshots
@@ -127,8 +128,12 @@ def decoding() -> Iterator[None]:
 
 
 def decode_specs(encoded: bytes) -> dict[str, Spec]:
+    """Reads a description of any format."""
+    with importing:
+        from shmbuf.format.migrate import upgrade_description
+
     with decoding():
-        return specs_from_plain(json.loads(encoded))
+        return specs_from_plain(upgrade_description(json.loads(encoded)))
 
 
 def specs_from_plain(plain: Mapping[str, Any]) -> dict[str, Spec]:
