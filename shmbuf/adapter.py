@@ -148,10 +148,27 @@ def add_rows(replay: Replay, rows: Mapping[str, Any], **options: Any) -> NDArray
     return replay.last_ids
 
 
-def as_fields(fields: Fields, values: object, leading: tuple[int, ...] = ()) -> dict[str, Any]:
-    """Checks and casts nested values as `Replay.add` does, with the ``leading`` axes in front."""
+def as_fields(
+    fields: Fields, values: object, leading: tuple[int, ...] = (), *, replay: Replay | None = None
+) -> dict[str, Any]:
+    """Checks and casts nested values as `Replay.add` does.
+
+    Args:
+        fields: The fields that the values are for.
+        values: A value for each field, nested as they are.
+        leading: The axes that each value has in front of its field's shape.
+        replay: The buffer that the values will be added to. If it has a guard, a value that
+            overflows becomes Inf, for the guard to report.
+
+    Returns:
+        An array of each field's dtype, nested as declared.
+
+    Raises:
+        SchemaError: A name or a shape is wrong, or a value does not fit its field's dtype.
+    """
+    guarded = replay is not None and replay._state().guarded
     given = matched(fields, values)
-    return nest((path, converted(path, field, value, leading)) for path, field, value in given)
+    return nest((path, converted(path, f, value, leading, guarded)) for path, f, value in given)
 
 
 def origin(source: Replay | Batches | Ring | Weights | Slot) -> tuple[Arena, str]:

@@ -67,6 +67,10 @@ class BufferState(Generic[_Spec]):
     def of(cls, session: Session, key: str) -> Self:
         return session.part(key, lambda: cls(session, key))
 
+    @property
+    def guarded(self) -> bool:
+        return self.segment.findings[words.GUARD_MODE] != words.GUARD_OFF
+
     def close(self, forked: bool) -> None:
         """Releases what it holds.
 

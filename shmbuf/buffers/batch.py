@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from shmbuf.buffers.pytree import when_jax_is_imported
+from shmbuf.buffers.pytree import changed_by_narrowing, when_jax_is_imported
+from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import leaves, path_name
 
 if TYPE_CHECKING:
@@ -23,7 +24,9 @@ class Batch(Mapping[str, Any]):
     and ``step_ids`` has their ids, with -1 for padding. ``sources`` has each row's index into the
     shares of a `BatchSpec`. Those that do not apply are None.
 
-    Once JAX is imported it is a pytree, whose leaves are the fields and those six.
+    Once JAX is imported it is a pytree, whose leaves are the fields and those six. Unless its
+    64-bit mode is on, JAX narrows arrays to 32 bits. A field that this would change by more than
+    rounding raises `SchemaError`, and ids that do not fit are None among the leaves.
     """
 
     __slots__ = (
@@ -82,6 +85,16 @@ def _form(value: Any) -> str:
     return f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else repr(value)
 
 
+def _check_narrowing(fields: Mapping[str, Any]) -> None:
+    for path, array in leaves(fields):
+        if value := changed_by_narrowing(array):
+            raise SchemaError(
+                f"field {path_name(path)!r} holds {value}, which does not fit the 32 bits that JAX "
+                f"narrows {array.dtype} to. Call jax.config.update('jax_enable_x64', True), or "
+                "leave the field out with fields="
+            )
+
+
 def _register_as_pytree(kind: type[Batch]) -> None:
     def register(jax: Any) -> None:
         trees = jax.tree_util
@@ -89,7 +102,12 @@ def _register_as_pytree(kind: type[Batch]) -> None:
         def flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
             fields = batch._fields
             children = [(trees.DictKey(name), value) for name, value in fields.items()]
-            children += [(trees.GetAttrKey(name), getattr(batch, name)) for name in _EXTRAS]
+            extras = {name: getattr(batch, name) for name in _EXTRAS}
+            if not jax.config.jax_enable_x64:
+                _check_narrowing(fields)
+                for name in ("ids", "step_ids"):
+                    extras[name] = None if changed_by_narrowing(extras[name]) else extras[name]
+            children += [(trees.GetAttrKey(name), value) for name, value in extras.items()]
             return children, tuple(fields)
 
         def unflatten(names: tuple[str, ...], children: Any) -> Batch:

@@ -6,9 +6,18 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_RANGES: dict[np.dtype[Any], tuple[float, float]] = {
+    np.dtype(np.int64): (-(1 << 31), (1 << 31) - 1),
+    np.dtype(np.uint64): (0, (1 << 32) - 1),
+    np.dtype(np.float64): (-_LARGEST_FLOAT32, _LARGEST_FLOAT32),
+}
 
 _waiting: list[Callable[[Any], None]] = []
 
@@ -21,6 +30,17 @@ def when_jax_is_imported(register: Callable[[Any], None]) -> None:
     if not _waiting:
         sys.meta_path.insert(0, _JaxWatcher())
     _waiting.append(register)
+
+
+def changed_by_narrowing(array: object) -> float | None:
+    """Returns a value that would wrap or become Inf in 32 bits, or None if the array has none."""
+    if not isinstance(array, np.ndarray) or array.dtype not in _RANGES or not array.size:
+        return None
+    least, most = _RANGES[array.dtype]
+    if least <= array.min().item() and array.max().item() <= most:
+        return None
+    outside = array[np.isfinite(array) & ((array < least) | (array > most))]
+    return outside[0].item() if outside.size else None
 
 
 class _JaxWatcher:

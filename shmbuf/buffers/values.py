@@ -12,6 +12,7 @@ from shmbuf import _native
 from shmbuf.errors import SchemaError
 from shmbuf.format.ring_slots import slot_format
 from shmbuf.spec.fields import (
+    FLOAT_DTYPES,
     Field,
     Fields,
     Path,
@@ -79,8 +80,14 @@ def as_array(what: str, value: object) -> NDArray[Any]:
         raise SchemaError(f"{what} cannot be read as an array: {error}") from None
 
 
-def converted(path: Path, field: Field, value: object, leading: tuple[int, ...]) -> NDArray[Any]:
-    """Casts a value to the field's dtype. Its shape must be ``leading + field.shape``."""
+def converted(
+    path: Path, field: Field, value: object, leading: tuple[int, ...], guarded: bool = False
+) -> NDArray[Any]:
+    """Casts a value to the field's dtype. Its shape must be ``leading + field.shape``.
+
+    A cast may round a value, and is refused if it would change it in any other way. In a
+    ``guarded`` buffer a value may overflow to Inf, because the guard will report it.
+    """
     what = f"field {path_name(path)!r}"
     shape, dtype = (*leading, *field.shape), storage_dtype(field)
     array = value if type(value) is np.ndarray and value.dtype == dtype else as_array(what, value)
@@ -88,31 +95,59 @@ def converted(path: Path, field: Field, value: object, leading: tuple[int, ...])
         raise SchemaError(
             f"{what}: expected shape {shape}, got {array.shape}. Values are never broadcast"
         )
-    if array.dtype == dtype or not array.size:
-        return array.astype(dtype, copy=False)
-    if field.dtype == "bfloat16" and array.dtype.name in ("uint16", "int16"):
-        raise SchemaError(
-            f"{what}: expected dtype bfloat16, got {array.dtype}, which could be its bits or whole "
-            "numbers; use .view(ml_dtypes.bfloat16) for bits, or .astype('float32') for numbers"
-        )
-    if _RANKS.get(array.dtype.kind, 3) > _RANKS.get(dtype.kind, _RANKS["f"]):
-        raise SchemaError(
-            f"{what}: expected dtype {field.dtype}, got {array.dtype}, which could lose "
-            "information; convert it yourself, or declare another dtype"
-        )
-    if dtype.kind in "iu" and not np.can_cast(array.dtype, dtype):
+    if array.dtype == dtype:
+        return array
+    if not array.size:
+        return np.empty(shape, dtype)
+    _check_kind(what, field, array)
+    if field.dtype in FLOAT_DTYPES:
+        return _as_floats(what, array, dtype, may_overflow=guarded and field.check)
+    if not np.can_cast(array.dtype, dtype):
         low, high, limits = int(array.min()), int(array.max()), np.iinfo(dtype)
         if low < limits.min or high > limits.max:
             raise SchemaError(
                 f"{what}: expected dtype {field.dtype}, got {array.dtype} with values from {low} "
                 f"to {high}, which do not fit; declare a wider dtype"
             )
-    if field.dtype == "bfloat16":  # as torch rounds; versions of ml_dtypes differ
-        array = array.astype(np.float32, copy=False)
     return array.astype(dtype)
 
 
-def _memory_of(value: Any) -> Any:
+def _check_kind(what: str, field: Field, array: NDArray[Any]) -> None:
+    if field.dtype == "bfloat16" and array.dtype.name in ("uint16", "int16"):
+        raise SchemaError(
+            f"{what}: expected dtype bfloat16, got {array.dtype}, which could be its bits or whole "
+            "numbers; use .view(ml_dtypes.bfloat16) for bits, or .astype('float32') for numbers"
+        )
+    kind = "f" if field.dtype in FLOAT_DTYPES else storage_dtype(field).kind
+    if _RANKS.get(array.dtype.kind, 3) > _RANKS[kind]:
+        hint = " (as for None, or an integer of over 64 bits)" * (array.dtype == object)
+        raise SchemaError(
+            f"{what}: expected dtype {field.dtype}, got {array.dtype}{hint}, which could lose "
+            "information; convert it yourself, or declare another dtype"
+        )
+
+
+def _as_floats(
+    what: str, array: NDArray[Any], dtype: np.dtype[Any], may_overflow: bool
+) -> NDArray[Any]:
+    overflows: list[object] = []
+    with np.errstate(all="ignore", over="call", call=lambda *report: overflows.append(report)):
+        if dtype.kind == "f":
+            result = array.astype(dtype)
+        else:
+            # bfloat16 is rounded by way of float32, as torch does it. ml_dtypes may not report an
+            # overflow, so look for the bits of Inf.
+            result = array.astype(np.float32, copy=False).astype(dtype)
+            overflows += [True] * bool((result.view(np.uint16) & 0x7FFF == 0x7F80).any())
+        if overflows and not may_overflow and (lost := np.isinf(result) & np.isfinite(array)).any():
+            raise SchemaError(
+                f"{what}: {array[lost][0]} is too large for {dtype}, and would be stored as Inf; "
+                "clip it, or declare a wider dtype. Nothing was stored"
+            )
+    return result
+
+
+def memory_of(value: Any) -> Any:
     """Views a CPU tensor as a NumPy array."""
     if not (getattr(value, "is_cpu", False) and (torch := sys.modules.get("torch"))):
         return value
@@ -125,7 +160,7 @@ def destination(path: Path, field: Field, value: object, leading: tuple[int, ...
     """Checks an array of the caller's that a field is to be copied into, and returns it."""
     shape, dtype = (*leading, *field.shape), storage_dtype(field)
     if type(value) is not np.ndarray or value.dtype != dtype:
-        value = _memory_of(value)
+        value = memory_of(value)
     if not isinstance(value, np.ndarray):
         found = type(value).__name__
     elif (value.shape, value.dtype) != (shape, dtype):

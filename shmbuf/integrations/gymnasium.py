@@ -165,9 +165,8 @@ class Recorder(VectorWrapper):
         if self._obs is None:
             raise ResetNeeded("call reset on the Recorder before its first step")
         if extra or self._extra_fields:
-            extra = as_fields({"extra": self._extra_fields}, {"extra": extra}, (self.num_envs,))[
-                "extra"
-            ]
+            fields, leading = {"extra": self._extra_fields}, (self.num_envs,)
+            extra = as_fields(fields, {"extra": extra}, leading, replay=self._replay)["extra"]
         # Envs may clip the actions in place, and reuse the arrays that they return.
         rows = _copied({**extra, "action": values_of(self.single_action_space, actions)})
         obs, reward, terminated, truncated, info = result = self.env.step(actions)

@@ -22,21 +22,33 @@ def as_arrays(
     fields: Mapping[str, Any] | None = None,
     copy: bool = True,
 ) -> Any:
-    """A batch as a `Batch` on the device, and a slot or a dict of arrays as a dict there.
+    """Moves a batch, a slot or a dict of arrays to a JAX device.
 
-    ``jax.device_put`` may alias host memory, or read it later, so it is not safe on a slot or a
-    double buffer's step, which are recycled. With ``copy`` the result is the caller's to keep.
-    ``ids``, ``step_ids`` and ``sources`` stay NumPy arrays of 64 bits. With the spec's
-    ``fields``, a dict's uint16 arrays for bfloat16 fields, as in a dump, are taken as their bits.
+    Args:
+        arrays: A `Batch`, a `Slot`, or a nested dict of arrays.
+        device: Where they go, as for ``jax.device_put``.
+        fields: The spec's fields. With them, a dict's uint16 arrays for bfloat16 fields, as in a
+            dump, are taken as their bits.
+        copy: Whether to copy first. ``jax.device_put`` may alias host memory, or read it later.
+
+    Returns:
+        A `Batch` for a batch, whose ``ids``, ``step_ids`` and ``sources`` stay NumPy arrays of 64
+        bits. Otherwise a dict.
+
+    Raises:
+        SchemaError: A value does not fit the 32 bits that JAX narrows its field to.
     """
     if not isinstance(arrays, Mapping):
         raise SchemaError(
             f"expected a Batch, a Slot or a dict of arrays, got {type(arrays).__name__}; "
             "for a step of a double buffer pass step.whole"
         )
-    tree = arrays if isinstance(arrays, Batch) else nest(leaves(from_bits(arrays, fields or {})))
-    result = jax.device_put(jax.tree.map(np.array, tree) if copy else tree, device)
-    if isinstance(arrays, Batch):
-        for name in ROW_NAMES:
-            setattr(result, name, getattr(arrays, name))
+    batch = arrays
+    if not isinstance(batch, Batch):  # only a Batch has its values checked on the way into JAX
+        batch = Batch(nest(leaves(from_bits(arrays, fields or {}))), np.empty(0, np.int64))
+    result = jax.device_put(jax.tree.map(np.array, batch) if copy else batch, device)
+    if not isinstance(arrays, Batch):
+        return dict(result)
+    for name in ROW_NAMES:
+        setattr(result, name, getattr(arrays, name))
     return result

@@ -325,7 +325,7 @@ class ShmReplayBuffer(ReplayBuffer):
         self._cursor = self.pos, self.full
 
     def _as_stored(self, name: str, field: Any, value: Any) -> Any:
-        """Reshapes as freely as the stock buffer does. A lossy cast gets a warning."""
+        """Reshapes as freely as the stock buffer does. Dropping fractions gets a warning."""
         if isinstance(field, dict):
             return {key: self._as_stored(f"{name}/{key}", field[key], value[key]) for key in field}
         shape = (self.n_envs, *field.shape)
@@ -339,10 +339,16 @@ class ShmReplayBuffer(ReplayBuffer):
             array = array.reshape(shape)
         if array.dtype == field.dtype:
             return array
-        try:
-            return np.asarray(as_fields({name: field}, {name: array}, shape[:1])[name])
-        except SchemaError:
+        if array.dtype.kind not in "fiu" or "float" in field.dtype:
+            given = as_fields({name: field}, {name: array}, shape[:1], replay=self._replay)
+            return np.asarray(given[name])
+        with np.errstate(invalid="ignore"):
             cast = array.astype(field.dtype)
+        if (changed := cast != (np.trunc(array) if array.dtype.kind == "f" else array)).any():
+            raise SchemaError(
+                f"{name}: {array[changed][0]} does not fit the space's {field.dtype}; give the "
+                "space the dtype that the env returns"
+            )
         if not np.array_equal(cast, array):
             warn_caller(
                 f"{name}: {array.dtype} values change when they are stored as the space's "

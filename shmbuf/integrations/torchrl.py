@@ -284,7 +284,7 @@ class ShmWriter(Writer):  # type: ignore[misc]
         rows, valid = nest(arrays.items()), np.ones(len(order), bool)
         if "collector" not in spec.fields:
             valid = rows.pop("collector", {}).get("mask", valid)  # false in a trajectory's padding
-        rows = as_fields(spec.fields, rows, order.shape)
+        rows = as_fields(spec.fields, rows, order.shape, replay=replay)
         breaks, ids = timeline.breaks(arrays, len(order)), np.empty(len(order), np.int64)
         for start, stop in itertools.pairwise(sorted({0, *breaks, len(order)})):
             if start in breaks:
@@ -415,7 +415,7 @@ class _Sampler(RandomSampler):  # type: ignore[misc]
             warnings.warn("priorities are ignored: the ReplaySpec has no Priority()", stacklevel=4)
             return
         ids = torch.as_tensor(index).numpy(force=True).reshape(-1)
-        magnitudes = torch.as_tensor(priority).float().abs()
+        magnitudes = torch.as_tensor(priority).double().abs()
         if magnitudes.ndim and len(ids):
             magnitudes = magnitudes.reshape(len(ids), -1).amax(1)
         storage.replay.update_priorities(ids, magnitudes.numpy(force=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ def to_numpy(value: Any) -> NDArray[Any]:
     """
     if type(value) is not np.ndarray:
         value = _on_host(value)
+        _refuse_masked(value)
     try:
         array = np.asarray(value)
     except (TypeError, RuntimeError):
@@ -34,6 +36,16 @@ def to_numpy(value: Any) -> NDArray[Any]:
         array = np.asarray([to_numpy(part) for part in value])
     is_narrow = array.dtype.isbuiltin == 2 and "float" in array.dtype.name
     return array.astype(np.float32) if is_narrow else array
+
+
+def _refuse_masked(value: Any) -> None:
+    """`np.asarray` would drop the mask, and give whatever lies under it."""
+    if isinstance(value, list | tuple):
+        if value and not isinstance(value[0], int | float):
+            for part in value:
+                _refuse_masked(part)
+    elif (masked := sys.modules.get("numpy.ma")) and masked.is_masked(value):
+        raise ValueError("some of its values are masked; give them a value with .filled()")
 
 
 @functools.cache

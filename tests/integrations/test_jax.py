@@ -2,6 +2,7 @@
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -94,6 +95,32 @@ def test_what_as_arrays_gives_outlasts_the_slot_and_has_its_dtypes(arena):
     assert [float(arrays["obs"]["half"][0]) for arrays in kept] == [0, 1, 2, 3, 4, 3]
     for batch in [as_arrays(next(arena.batches()).whole) for _ in range(5)]:
         assert batch.ids.dtype == np.int64 and batch["z"][:, 0].tolist() == batch.ids.tolist()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fine", "wide"),
+    [("int64", -(1 << 31), 1 << 31), ("uint64", (1 << 32) - 1, 1 << 32), ("float64", np.inf, 1e39)],
+)
+def test_a_value_that_does_not_fit_32_bits_is_not_narrowed(dtype, fine, wide):
+    def entries(value):
+        fields = {"obs": {"x": np.array([1, value], dtype)}}
+        batch = shmbuf.Batch(fields, np.arange(2))
+        moves = (as_arrays, jax.device_put, jax.jit(lambda batch: batch))
+        return [partial(as_arrays, fields), *(partial(move, batch) for move in moves)]
+
+    for enter in entries(fine):
+        assert enter()["obs"]["x"].tolist() == [1, fine]
+    for enter in entries(wide):
+        with pytest.raises(shmbuf.SchemaError, match=r"'obs/x' holds .*jax_enable_x64"):
+            enter()
+        with jax.enable_x64(True):
+            assert enter()["obs"]["x"].tolist() == [1, wide]
+
+
+def test_ids_that_do_not_fit_32_bits_stay_on_the_host():
+    batch = shmbuf.Batch({"x": np.ones(2)}, np.array([1, 1 << 40]))
+    assert jax.jit(lambda batch: batch)(batch).ids is None
+    assert as_arrays(batch).ids.tolist() == [1, 1 << 40]
 
 
 CHECK = """

@@ -288,6 +288,17 @@ def test_values_are_reshaped_and_cast_as_by_the_stock_buffer():
     assert rows_of(ours) == rows_of(stock)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("uint8", 300), ("uint8", -1.0), ("int32", np.nan), ("float16", 7e4)]
+)
+def test_a_value_outside_the_spaces_dtype_is_refused(dtype, value):
+    space = spaces.Box(0, 9, (1,), np.dtype(dtype).type)
+    ours = ShmReplayBuffer(8, space, spaces.Discrete(2), "cpu")
+    with pytest.raises(shmbuf.SchemaError, match=r"does not fit|too large"):
+        ours.add(np.array([[value]]), np.ones((1, 1)), np.ones(1, int), 1.0, False, [{}])
+    assert ours.size() == 0
+
+
 def test_finished_trials_give_their_memory_to_the_next(shm_dir):
     gc.disable()
     try:

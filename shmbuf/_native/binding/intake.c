@@ -98,6 +98,21 @@ static char *room_for(struct intake *intake, size_t size) {
     return room;
 }
 
+/* Whether a list holds only plain arrays and lists. NumPy would drop a masked array's mask. */
+static bool has_plain_parts(PyObject *value, int dimensions) {
+    bool is_list = PyList_CheckExact(value);
+    if (!is_list && !PyTuple_CheckExact(value)) {
+        return !PyArray_Check(value) || PyArray_CheckExact(value);
+    }
+    for (Py_ssize_t i = 0; dimensions > 1 && i < Py_SIZE(value); i++) {
+        PyObject *part = is_list ? PyList_GetItem(value, i) : PyTuple_GetItem(value, i);
+        if (!has_plain_parts(part, dimensions - 1)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 /* The value as an array, which is held. */
 static PyArrayObject *array_of(struct intake *intake, PyObject *value) {
     PyObject *array;
@@ -107,6 +122,9 @@ static PyArrayObject *array_of(struct intake *intake, PyObject *value) {
                PyArray_IsScalar(value, Number) || PyArray_IsPythonNumber(value) ||
                PyArray_IsScalar(value, Bool)) {
         array = forgiving(PyArray_FromAny(value, NULL, 0, 0, 0, NULL));
+        if (array && !has_plain_parts(value, PyArray_NDIM((PyArrayObject *)array))) {
+            Py_CLEAR(array);
+        }
     } else {
         array = convert(intake->converters->to_array, value);
     }
@@ -199,8 +217,14 @@ static int type_on_the_way(enum number from, enum number to, int stored_type) {
     if (from == NUMBER_OTHER) {
         return -1;
     }
-    if (to == NUMBER_BFLOAT16 && from != to) {
-        return from == NUMBER_UINT16 || from == NUMBER_INT16 ? -1 : NPY_FLOAT32;
+    if (to == NUMBER_BFLOAT16 && (from == NUMBER_UINT16 || from == NUMBER_INT16)) {
+        return -1; /* they could be its bits */
+    }
+    if (from == NUMBER_FLOAT64 && to >= NUMBER_FLOAT16) {
+        return NPY_FLOAT64;
+    }
+    if (from != to && (to == NUMBER_FLOAT16 || to == NUMBER_BFLOAT16)) {
+        return NPY_FLOAT32;
     }
     if (from == to || from == NUMBER_BOOL || to >= NUMBER_FLOAT16) {
         return stored_type;

@@ -1,5 +1,6 @@
 #include "cast.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,20 +37,27 @@
 
 /* `excess` is 0 for a value that fits. It has no comparison, which the baseline's vectors lack for
  * 64 bits. */
-#define DEFINE_FITS(name, excess)                                                                  \
+#define DEFINE_FITS_FROM(type, name, excess)                                                       \
     static bool name(const struct grid *from) {                                                    \
         const struct grid grid = *from;                                                            \
-        uint64_t any = 0;                                                                          \
-        EACH_VALUE(uint64_t, grid, any |= (excess))                                                \
+        type any = 0;                                                                              \
+        EACH_VALUE(type, grid, any |= (excess))                                                    \
         return !any;                                                                               \
     }
 
-/* As the bits of doubles. */
-#define LARGEST_FLOAT32 UINT64_C(0x47efffffe0000000)
-#define INFINITE UINT64_C(0x7ff0000000000000)
+#define DEFINE_FITS(name, excess) DEFINE_FITS_FROM(uint64_t, name, excess)
 
-DEFINE_FITS(fits_float32,
-            ((LARGEST_FLOAT32 - (value & INT64_MAX)) & ((value & INT64_MAX) - INFINITE)) >> 63)
+/* Whether the bits in `value` are those of a finite number whose magnitude is above `largest`. */
+#define FLOAT_EXCEEDS(largest)                                                                     \
+    (((largest) - (value & INT32_MAX)) & ((value & INT32_MAX) - UINT32_C(0x7f800000))) >> 31
+#define DOUBLE_EXCEEDS(largest)                                                                    \
+    (((largest) - (value & INT64_MAX)) & ((value & INT64_MAX) - UINT64_C(0x7ff0000000000000))) >> 63
+
+DEFINE_FITS_FROM(uint32_t, float32_fits_float16, FLOAT_EXCEEDS(UINT32_C(0x477fe000)))
+DEFINE_FITS_FROM(uint32_t, float32_fits_bfloat16, FLOAT_EXCEEDS(UINT32_C(0x7f7f0000)))
+DEFINE_FITS(fits_float16, DOUBLE_EXCEEDS(UINT64_C(0x40effc0000000000)))
+DEFINE_FITS(fits_bfloat16, DOUBLE_EXCEEDS(UINT64_C(0x47efe00000000000)))
+DEFINE_FITS(fits_float32, DOUBLE_EXCEEDS(UINT64_C(0x47efffffe0000000)))
 DEFINE_FITS(fits_int8, (value + 0x80) >> 8)
 DEFINE_FITS(fits_uint8, value >> 8)
 DEFINE_FITS(fits_int16, (value + 0x8000) >> 16)
@@ -64,6 +72,30 @@ static inline uint32_t bfloat16_of(float value) {
     memcpy(&bits, &value, sizeof bits);
     bool is_nan = (bits & INT32_MAX) > 0x7f800000;
     return (is_nan ? (bits & ~INT32_MAX) | 0x7fc00000 : bits + (bits >> 16 & 1) + 0x7fff) >> 16;
+}
+
+/* Ties go to even. Adding 0.5 makes the processor round a value that is subnormal in float16. */
+static inline uint32_t float16_of(float value) {
+    uint32_t bits, subnormal;
+    float shifted = fabsf(value) + 0.5f;
+    memcpy(&bits, &value, sizeof bits);
+    memcpy(&subnormal, &shifted, sizeof subnormal);
+    int32_t magnitude = (int32_t)(bits & INT32_MAX);
+    uint32_t normal = ((uint32_t)magnitude - 0x38000000 + 0xfff + (bits >> 13 & 1)) >> 13;
+    uint32_t special = magnitude > 0x7f800000 ? 0x7e00 | (bits >> 13 & 0x3ff) : 0x7c00;
+    uint32_t large = magnitude < 0x47800000 ? normal : special;
+    uint32_t is_small = -(uint32_t)(magnitude < 0x38800000);
+    return (bits >> 16 & 0x8000) | ((subnormal - 0x3f000000) & is_small) | (large & ~is_small);
+}
+
+/* Narrows a double's bits, and sets the last bit if any were lost. Rounding the result to fewer
+ * bits then gives what rounding the double would. */
+static inline float rounded_to_odd(uint64_t bits) {
+    const uint64_t lost = (UINT64_C(1) << 29) - 1;
+    double value;
+    bits = (bits | ((bits & lost) + lost)) & ~lost;
+    memcpy(&value, &bits, sizeof value);
+    return (float)value;
 }
 
 DEFINE_COPY(same_8, uint8_t, uint8_t, value)
@@ -81,8 +113,10 @@ DEFINE_COPY(int64_to_16, uint64_t, uint16_t, value)
 DEFINE_COPY(int64_to_32, uint64_t, uint32_t, value)
 DEFINE_COPY(int64_to_float32, int64_t, float, value)
 DEFINE_COPY(int64_to_float64, int64_t, double, value)
+DEFINE_COPY(float32_to_float16, float, uint16_t, float16_of(value))
 DEFINE_COPY(float32_to_bfloat16, float, uint16_t, bfloat16_of(value))
 DEFINE_COPY(float32_to_float64, float, double, value)
+DEFINE_COPY(float64_to_float16, uint64_t, uint16_t, float16_of(rounded_to_odd(value)))
 DEFINE_COPY(float64_to_bfloat16, double, uint16_t, bfloat16_of((float)value))
 DEFINE_COPY(float64_to_float32, double, float, value)
 
@@ -116,10 +150,12 @@ static const struct cast casts[NUMBER_OTHER + 1][NUMBER_OTHER + 1] = {
     CAST(UINT64, UINT64) = {NULL, same_64},
     CAST(FLOAT16, FLOAT16) = {NULL, same_16},
     CAST(BFLOAT16, BFLOAT16) = {NULL, same_16},
-    CAST(FLOAT32, BFLOAT16) = {NULL, float32_to_bfloat16},
+    CAST(FLOAT32, FLOAT16) = {float32_fits_float16, float32_to_float16},
+    CAST(FLOAT32, BFLOAT16) = {float32_fits_bfloat16, float32_to_bfloat16},
     CAST(FLOAT32, FLOAT32) = {NULL, same_32},
     CAST(FLOAT32, FLOAT64) = {NULL, float32_to_float64},
-    CAST(FLOAT64, BFLOAT16) = {fits_float32, float64_to_bfloat16},
+    CAST(FLOAT64, FLOAT16) = {fits_float16, float64_to_float16},
+    CAST(FLOAT64, BFLOAT16) = {fits_bfloat16, float64_to_bfloat16},
     CAST(FLOAT64, FLOAT32) = {fits_float32, float64_to_float32},
     CAST(FLOAT64, FLOAT64) = {NULL, same_64},
 };

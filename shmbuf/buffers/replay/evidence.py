@@ -76,7 +76,7 @@ def _put_in_bad_value(
     """The row lacks it if quarantine turned the update down, or if a later one has replaced it."""
     value = np.array([event.value])
     if field.dtype in FLOAT_DTYPES:
-        value = converted((), Field(1, field.dtype), value, ())
+        value = converted((), Field(1, field.dtype), value, (), guarded=True)
     with np.errstate(invalid="ignore"):  # the largest integers are beyond their dtype as floats
         bits = value.astype(storage_dtype(field)).view(np.uint8)
     index = int(np.ravel_multi_index(event.element, field.shape)) if field.shape else 0

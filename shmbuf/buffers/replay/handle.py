@@ -111,7 +111,7 @@ class Replay(Handle, _native.Adder):
         self, rows: object, valid: object, priority: object, single: bool, timeout: float | None
     ) -> None:
         state = self._state()
-        addition = Addition(state.spec, rows, valid, priority, single)
+        addition = Addition(state, rows, valid, priority, single)
         state.session.check_owner()
         while True:
             writer = state.writer(self._wanted_lane)
@@ -120,7 +120,7 @@ class Replay(Handle, _native.Adder):
             # Another thread may have released the lane meanwhile.
             if (outcome := writer.add(addition)) != _native.NEEDS_UPKEEP or not writer.released:
                 break
-            addition = Addition(state.spec, rows, valid, priority, single)
+            addition = Addition(state, rows, valid, priority, single)
         if isinstance(outcome, int):
             state.session.check_open()
             state.storage.raise_if_broken(outcome)

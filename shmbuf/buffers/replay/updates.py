@@ -41,16 +41,19 @@ def update_rows(state: ReplayState, ids: object, given: object) -> int:
         return tuple(
             None
             if array is None
-            else np.ascontiguousarray(values.converted(c.path, c.field, array[part], leading))
+            else np.ascontiguousarray(
+                values.converted(c.path, c.field, array[part], leading, state.guarded)
+            )
             for c, array in zip(columns, arrays, strict=True)
         )
 
     parts = _parts(checked.shape, columns, arrays)
-    # Of the reasons to refuse a piece, only an integer's range can spare the first.
+    # Of the reasons to refuse a piece, only a value's range can spare the first.
     for column, array in zip(columns, arrays, strict=True):
-        if array is not None and array.dtype.kind in "iu":
+        if array is not None and array.dtype != storage_dtype(column.field):
             for part in parts[1:]:
-                values.converted(column.path, column.field, array[part], checked[part].shape)
+                leading = checked[part].shape
+                values.converted(column.path, column.field, array[part], leading, state.guarded)
     return sum(_write(state, checked[part].reshape(-1), piece(part)) for part in parts)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from shmbuf import _native
 from shmbuf.buffers import values
+from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay.chunks import (
     ExportedBatch,
@@ -33,12 +34,18 @@ class Addition:
     """The arguments of one `Replay.add`, checked and in the forms that the native code takes."""
 
     def __init__(
-        self, spec: ReplaySpec, rows: object, valid: object, priority: object, single: bool
+        self,
+        state: BufferState[ReplaySpec],
+        rows: object,
+        valid: object,
+        priority: object,
+        single: bool,
     ) -> None:
+        spec = state.spec
         self.single = single
         self.chunk = rows if isinstance(rows, ExportedBatch) and spec.episodes else None
         given = rows_of(rows, spec) if isinstance(rows, ExportedBatch) else rows
-        self.rows, self.count = _checked_rows(spec, given, single)
+        self.rows, self.count = _checked_rows(state, given, single)
         if not (self.chunk and self.chunk._export.envs == spec.envs_per_writer):
             _check_whole_steps(spec, self.count, single)
         self.valid: NDArray[np.bool_] | None = None
@@ -134,8 +141,10 @@ def require_priorities(spec: ReplaySpec) -> None:
         raise SchemaError("this buffer has no priorities: pass priority=Priority() to its spec")
 
 
-def _checked_rows(spec: ReplaySpec, rows: object, single: bool) -> tuple[dict[str, Any], int]:
-    given = list(values.matched(spec.fields, rows))
+def _checked_rows(
+    state: BufferState[ReplaySpec], rows: object, single: bool
+) -> tuple[dict[str, Any], int]:
+    given = list(values.matched(state.spec.fields, rows))
     leading: tuple[int, ...] = ()
     if not single:
         path, field, value = given[0]
@@ -146,7 +155,9 @@ def _checked_rows(spec: ReplaySpec, rows: object, single: bool) -> tuple[dict[st
                 "add takes rows along axis 0; for a single row use add_one"
             )
         leading = first.shape[:1] or (1,)
-    checked = nest((path, values.converted(path, f, value, leading)) for path, f, value in given)
+    checked = nest(
+        (path, values.converted(path, f, value, leading, state.guarded)) for path, f, value in given
+    )
     return checked, leading[0] if leading else 1
 
 

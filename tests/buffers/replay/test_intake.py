@@ -104,15 +104,6 @@ def test_an_integer_just_out_of_range_is_refused_and_nothing_is_written(name):
         assert replay.added == 8
 
 
-@pytest.mark.parametrize("name", ["float32", "bfloat16"])
-def test_a_float_that_overflows_still_warns(name):
-    with one_replay({"x": Field(dtype=name)}, 64, guard=False) as (_, replay):
-        replay.add_one({"x": 1.0})
-        for add, value in ((replay.add_one, -4e38), (replay.add, np.array([1, 4e38]))):
-            with pytest.warns(RuntimeWarning, match="overflow"):
-                add({"x": value})
-
-
 @pytest.mark.parametrize("layout", ["contiguous", "Fortran", "reversed"])
 @pytest.mark.parametrize(
     "options",
