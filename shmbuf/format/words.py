@@ -156,7 +156,6 @@ ROW_ENDS = 8
 ROW_REPORTED = 16
 ROW_BREAKS = 32
 ROW_JUMPS = 64
-OWNER_BREAKS = 1 << 63  # in the owner's word of a break's final
 
 # A ring's slot.
 SLOT_STATE_BYTES = 128

@@ -19,7 +19,6 @@ static const struct {
     PEER_WORDS(CONSTANT)
     // clang-format on
     {"TICKET_LIMIT", TICKET_LIMIT},
-    {"OWNER_BREAKS", OWNER_BREAKS},
     {"POSITION_LIMIT", POSITION_LIMIT},
     {"FINDINGS_KEPT", FINDINGS_KEPT},
     {"TREE_FAN_OUT", FAN_OUT},

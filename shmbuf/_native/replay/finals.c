@@ -5,7 +5,7 @@ uint64_t finals_floor(const struct store *store, size_t lane, struct span held, 
     for (size_t i = 0; i < count; i++) {
         size_t final = lane * store->final_capacity +
                        (next % store->final_capacity + i) % store->final_capacity;
-        uint64_t owner = load_relaxed(&store->final_owners[final]) & ~OWNER_BREAKS;
+        uint64_t owner = load_relaxed(&store->final_owners[final]);
         if (owner < held.oldest || owner >= held.end) {
             continue;
         }
@@ -39,7 +39,7 @@ char *final_take(struct store *store, struct grower *grower, struct row row, boo
         word *next = &store->lanes[row.lane].next_final;
         slot = load_relaxed(next) % store->final_capacity;
         final = row.lane * store->final_capacity + slot;
-        store_relaxed(&store->final_owners[final], row.position | (for_break ? OWNER_BREAKS : 0));
+        store_relaxed(&store->final_owners[final], row.position);
         __atomic_store_n(&store->final_slots[row.cell], (uint32_t)slot, __ATOMIC_RELAXED);
         store_relaxed(next, (slot + 1) % store->final_capacity);
         offset = final * store->final_bytes;

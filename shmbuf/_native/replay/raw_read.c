@@ -9,7 +9,7 @@
 static bool has_next(const struct store *store, struct row row, uint64_t end) {
     uint8_t flags = flags_at(store, row.cell);
     if (has_final(flags)) {
-        return !has_break_final(flags) || owns_break_final(store, row);
+        return true;
     }
     return row.position + store->envs < end && !(flags & ROW_INVALID) &&
            !(flags_at(store, step_after(store, row).cell) & (ROW_CUT | ROW_INVALID));

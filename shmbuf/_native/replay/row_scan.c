@@ -118,8 +118,7 @@ bool next_is_clean(struct store *store, struct row row, uint64_t end) {
         return true;
     }
     if (flags & ROW_BREAKS) {
-        return !owns_break_final(store, row) ||
-               records_are_clean(store, row, store->final_checks, final_of(store, row), NULL);
+        return records_are_clean(store, row, store->final_checks, final_of(store, row), NULL);
     }
     if (!store->borrowed_checks_differ || row.position + store->envs >= end) {
         return true;

@@ -99,8 +99,7 @@ static bool keep_intact(struct reading *reading, const struct pick *picks, size_
     const struct view *views = reading->views;
     bool all_good = true;
     for (size_t i = 0; i < count; i++) {
-        if (window_start(store, &picks[i]) < views[picks[i].row.lane].intact ||
-            !window_kept_its_final(store, &picks[i])) {
+        if (window_start(store, &picks[i]) < views[picks[i].row.lane].intact) {
             good[i] = false;
         }
         all_good &= good[i];

@@ -27,10 +27,6 @@
     X(ROW_STARTS, 4) X(ROW_ENDS, 8) X(ROW_REPORTED, 16) X(ROW_BREAKS, 32) X(ROW_JUMPS, 64)
 enum { ROW_FLAGS(AS_ENUMERATOR) };
 
-/* Marks the owner of a break's final. A writer of release 0.1 reuses such a final without evicting
- * its row, so readers check the owner. */
-#define OWNER_BREAKS (UINT64_C(1) << 63)
-
 enum role { ROLE_FIRST, ROLE_LAST, ROLE_REWARD, ROLE_END_FLAG, ROLE_NEXT };
 
 /* See Column in spec/rows.py. */
@@ -318,11 +314,6 @@ static inline bool has_final(uint8_t flags) {
     return flags & (ROW_ENDS | ROW_BREAKS) && !(flags & ROW_INVALID);
 }
 
-/* Whether that final may be younger than the row's verdict, or may have been reused. */
-static inline bool has_break_final(uint8_t flags) {
-    return (flags & (ROW_ENDS | ROW_BREAKS)) == ROW_BREAKS;
-}
-
 /* The slot may be torn, which the reader finds out later, but it must not lead outside. */
 static inline size_t final_index(const struct store *store, struct row row) {
     size_t slot = __atomic_load_n(&store->final_slots[row.cell], __ATOMIC_RELAXED);
@@ -339,20 +330,15 @@ static inline const char *log_at(const struct store *store, uint64_t offset, siz
     return present ? store->finals + offset : NULL;
 }
 
+/* Call it once the row's flags have shown that it has one. */
 static inline const char *final_of(const struct store *store, struct row row) {
+    fence_acquire(); /* [break] */
     if (is_elastic(store)) {
         const char *final =
             log_at(store, load_relaxed(&store->final_offsets[row.cell]), store->final_bytes);
         return final ? final : store->nothing;
     }
     return store->finals + final_index(store, row) * store->final_bytes;
-}
-
-/* For a row with ROW_BREAKS alone. Ask before reading the final, and again afterwards. */
-static inline bool owns_break_final(const struct store *store, struct row row) {
-    return __atomic_load_n(&store->flags[row.cell], __ATOMIC_ACQUIRE) & ROW_BREAKS && /* [break] */
-           (is_pooled(store) || load_relaxed(&store->final_owners[final_index(store, row)]) ==
-                                    (row.position | OWNER_BREAKS));
 }
 
 static inline struct tree tree_of_seat(const struct store *store, size_t seat) {

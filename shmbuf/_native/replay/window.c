@@ -84,8 +84,7 @@ enum successor {
     CONTINUES, /* the env's next row follows from it, and is usable */
 };
 
-static enum successor look_ahead(struct reading *reading, struct row row, struct row *next,
-                                 bool *breaks) {
+static enum successor look_ahead(struct reading *reading, struct row row, struct row *next) {
     const struct store *store = reading->store;
     uint8_t flags = flags_at(store, row.cell);
     if (flags & ROW_ENDS) {
@@ -93,9 +92,7 @@ static enum successor look_ahead(struct reading *reading, struct row row, struct
     }
     if (flags & ROW_BREAKS && store->final_bytes) {
         /* The final may be younger than the scan that found the row usable. */
-        *breaks = owns_break_final(store, row) &&
-                  (!reading->withholding || row_is_usable(reading, row, true));
-        return *breaks ? STOPS : NO_NEXT;
+        return !reading->withholding || row_is_usable(reading, row, true) ? STOPS : NO_NEXT;
     }
     *next = step_after(store, row);
     if (next->position >= reading->views[row.lane].span.end ||
@@ -117,10 +114,9 @@ static bool resolve_ahead(struct reading *reading, struct pick *pick) {
     size_t wanted = request->length ? request->length : request->n_step, steps = 0;
     struct row row = pick->row;
     enum successor successor = CONTINUES;
-    pick->breaks = false;
     while (successor == CONTINUES && steps < wanted) {
         bool settled = steps + 1 == wanted && !reading->store->final_bytes;
-        successor = settled ? STOPS : look_ahead(reading, row, &row, &pick->breaks);
+        successor = settled ? STOPS : look_ahead(reading, row, &row);
         steps += successor != NO_NEXT;
     }
     pick->ahead = (uint32_t)steps;
@@ -158,8 +154,7 @@ enum episode episode_resolve(struct reading *reading, struct pick *pick) {
         }
         effort_spend(reading->effort, STEP_COST);
         if ((pick->ahead && flags & ROW_CUT && !only_drifts(reading, row)) ||
-            !row_is_usable(reading, row, true) ||
-            (store->final_bytes && has_break_final(flags) && !owns_break_final(store, row))) {
+            !row_is_usable(reading, row, true)) {
             return EPISODE_NONE;
         }
         if (pick->ahead && store->final_bytes && flags & ROW_CUT &&

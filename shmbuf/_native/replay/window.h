@@ -58,7 +58,6 @@ struct pick {
     struct row row;
     uint32_t behind, burn_in; /* steps read before it, and how many of those are burn-in */
     uint32_t ahead;           /* steps from it on, itself included */
-    bool breaks;              /* the last of those has a break's final */
     bool undecodable;         /* if it is intact too, the log is damaged, or memory is short */
     bool contended;           /* updates kept coming, so its mutable values may be torn */
 };
@@ -137,7 +136,6 @@ static inline bool window_resolve_by_flags(const struct extent *extent, struct s
     pick->behind = extent->behind;
     pick->burn_in = extent->burn_in;
     pick->ahead = extent->ahead;
-    pick->breaks = false;
     return true;
 }
 
@@ -157,13 +155,6 @@ static inline uint64_t window_start(const struct store *store, const struct pick
     return pick->row.position - pick->behind * store->envs;
 }
 
-/* Call it after `lane_oldest_intact`. */
-static inline bool window_kept_its_final(const struct store *store, const struct pick *pick) {
-    return !pick->breaks ||
-           owns_break_final(store, row_plus(store, pick->row, (pick->ahead - 1) * store->envs));
-}
-
 static inline bool window_is_intact(const struct store *store, const struct pick *pick) {
-    return row_is_intact(store, pick->row.lane, window_start(store, pick)) &&
-           window_kept_its_final(store, pick);
+    return row_is_intact(store, pick->row.lane, window_start(store, pick));
 }

@@ -254,7 +254,6 @@ static void copy_shortening(const struct reading *reading, struct pick *pick, si
     for (size_t steps;
          (steps = copy_transition(reading, pick, &first, pick->ahead, index)) < pick->ahead;) {
         pick->ahead = (uint32_t)MAX(steps, 1);
-        pick->breaks = false;
         if (reading->decoder) {
             decoder_begin_window(reading->decoder);
         }

@@ -273,7 +273,6 @@ class Run:
 
     def __init__(self, storage: ReplayStorage, lane: int, start: int, stop: int) -> None:
         self._storage, self.lane, self.start, self.stop = storage, lane, start, stop
-        self._finals_kept: Callable[[], bool] = lambda: True
         self._held: object = None  # keeps the pages of its views until they have been copied
 
     def __len__(self) -> int:
@@ -282,7 +281,7 @@ class Run:
     def lost(self) -> int:
         """How many of its first rows have been overwritten by now."""
         oldest, self._held = self._storage.lane(self.lane).oldest, None
-        return min(max(0, oldest - self.start), len(self)) if self._finals_kept() else len(self)
+        return min(max(0, oldest - self.start), len(self))
 
     def release(self) -> None:
         """Lets the pages that `stored` has yielded be given back."""
@@ -335,7 +334,7 @@ class Run:
         flags, slots = flags.copy(), per_row.pop()
         self._storage.lane(self.lane)  # a fence: a break's flag is set after its final is written
         slots = slots.copy()
-        self._mark_breaks_as_ends(flags, slots)
+        flags[flags & words.ROW_BREAKS != 0] |= words.ROW_ENDS
         sources = slots[ending := np.flatnonzero(_has_final(flags))]
         if self._storage.spec.pooled:
             return chain([flags], rows, per_row, [slots], self._finals(sources))
@@ -458,17 +457,3 @@ class Run:
         edges = np.flatnonzero(np.diff(slots, prepend=-2, append=-2) != 1)
         for first, stop in pairwise(edges):
             yield finals[slots[first] : slots[stop - 1] + 1]
-
-    def _mark_breaks_as_ends(self, flags: NDArray[np.uint8], slots: NDArray[np.uint32]) -> None:
-        """A break whose final a writer of release 0.1 has reused loses its mark."""
-        breaks = np.flatnonzero(flags & (words.ROW_ENDS | words.ROW_BREAKS) == words.ROW_BREAKS)
-        if self._storage.spec.pooled:
-            flags[breaks] |= words.ROW_ENDS
-            return
-        owners = self._of_lane("final_owners", "uint64")
-        where = slots[breaks] % len(owners)
-        due = (breaks + self.start).astype(np.uint64) | np.uint64(words.OWNER_BREAKS)
-        kept = owners[where] == due
-        flags[breaks[~kept]] &= 0xFF ^ words.ROW_BREAKS
-        flags[breaks[kept]] |= words.ROW_ENDS
-        self._finals_kept = lambda: bool((owners[where] == due)[kept].all())
