@@ -38,3 +38,12 @@ def build(commit=LAST_RELEASE):
             raise CommitUnavailable(f"commit {name} does not build:\n{done.stderr.decode()}")
         built.touch()
     return folder
+
+
+def player(folder, name, arguments):
+    """`release_cases.player`, with the shmbuf in that folder. The process must have none yet."""
+    sys.path.insert(0, str(folder))
+    from bench import release_cases
+
+    assert Path(release_cases.shmbuf.__file__).parents[1] == folder
+    yield from release_cases.player(name, arguments)
