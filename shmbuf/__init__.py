@@ -53,7 +53,7 @@ _ON_DEMAND = {
     "shmbuf.buffers.batches.handle": ("Batches",),
     "shmbuf.buffers.batches.minibatches": ("Minibatches",),
     "shmbuf.buffers.weights.handle": ("Weights",),
-    "shmbuf.guard.settings": ("Guard",),
+    "shmbuf.spec.guard": ("Guard",),
     "shmbuf.buffers.replay.losses": ("LaneStats",),
     "shmbuf.monitor.tracker": ("StepStats", "StepTracker"),
     "shmbuf.arena.allocate": ("allocate",),
@@ -70,9 +70,9 @@ if _typing.TYPE_CHECKING:
     from shmbuf.buffers.batches.minibatches import Minibatches
     from shmbuf.buffers.replay.losses import LaneStats
     from shmbuf.buffers.weights.handle import Weights
-    from shmbuf.guard.settings import Guard
     from shmbuf.memory.collection import collect_garbage, unlink
     from shmbuf.monitor.tracker import StepStats, StepTracker
+    from shmbuf.spec.guard import Guard
 else:
 
     def __getattr__(name: str) -> object:

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
 from shmbuf.guard.dumper import start_afresh
-from shmbuf.guard.settings import Guard, write_settings
+from shmbuf.guard.settings import write_settings
 from shmbuf.memory.names import Address, OutOfReach
 from shmbuf.memory.segment import Segment
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import leaves, path_name
+from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import Spec, Specs, declared_fields
 
 

@@ -21,7 +21,7 @@ from shmbuf.budget.planning import warn_caller
 from shmbuf.buffers.replay.lz4 import require_lz4
 from shmbuf.format import words
 from shmbuf.format.layout import layout_of
-from shmbuf.guard.settings import Guard, write_settings
+from shmbuf.guard.settings import read_settings, write_settings
 from shmbuf.memory.collection import collect_garbage, free_name
 from shmbuf.memory.draft import draft
 from shmbuf.memory.names import Address, checked_name, unique_name
@@ -29,6 +29,7 @@ from shmbuf.memory.reservation import allocators_turn, why_pages_stay
 from shmbuf.memory.segment import Segment
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure
 from shmbuf.peers.session import Session
+from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import Specs, is_compressed, is_elastic
 
 if TYPE_CHECKING:
@@ -53,19 +54,37 @@ def allocate(
 ) -> Arena:
     """Plans, reserves every page, and returns the arena with this process as its owner.
 
-    ``name=None`` makes a unique name. ``processes``, ``reserve`` and ``memory_limit`` are those of
-    `plan`. ``over_budget`` defaults to ``SHMBUF_OVER_BUDGET``, or ``"refuse"``. An arena made with
-    ``keep`` outlives its owner until `unlink`, and ``if_exists="adopt"`` takes such a one over;
-    it stays kept. ``if_exists="replace"`` gives up an arena of that name that this process owns,
-    or a kept one with no peers. The arena is closed when the last of its handles is dropped.
+    Args:
+        name: The name by which other processes attach. ``None`` makes a unique one.
+        specs: The buffers, by key.
+        guard: A `Guard`, ``True`` for ``Guard()``, or ``False`` for none. By default an adopted
+            arena keeps the guard that it had. Otherwise there is one if a field has a ``bound`` or
+            a ring has ``on_bad="mask"``.
+        over_budget: ``"refuse"`` or ``"warn"``. The default is ``SHMBUF_OVER_BUDGET``, or else
+            ``"refuse"``.
+        processes: As for `plan`.
+        reserve: As for `plan`.
+        memory_limit: As for `plan`.
+        keep: Whether the arena outlives its owner, until `unlink`.
+        if_exists: ``"adopt"`` takes over a kept arena of that name, which stays kept. ``"replace"``
+            gives up an arena of that name that this process owns, or a kept one with no peers.
+        directory: The tmpfs for the arena's file. The default is ``SHMBUF_DIR``, or ``/dev/shm``.
+        backing: ``"shm"`` is a file on the mount. ``"anonymous"`` is memory that the mount's size
+            does not limit, and ``"auto"`` takes it where the mount has too little room. The default
+            is ``SHMBUF_BACKING``, or else ``"shm"``.
+        cushion: The headroom that elastic buffers leave free: a size, or a share of the smallest
+            limit.
+        on_low_memory: Is called with that `Limit` when half of the cushion is gone and elastic
+            buffers have already dropped all the rows that they can. It runs on a thread of its
+            own, once until memory recovers.
 
-    ``backing`` defaults to ``SHMBUF_BACKING``, or ``"shm"``, a file on the mount. ``"anonymous"``
-    is memory that the mount's size does not limit, and ``"auto"`` takes it where the mount has
-    too little room.
+    Returns:
+        The arena. It is closed when the last of its handles is dropped.
 
-    ``cushion`` is the headroom that elastic buffers leave free: a size, or a share of the smallest
-    limit. ``on_low_memory`` gets that `Limit` when half of it is gone and nothing is left to give
-    back, once until memory recovers. It is called on a thread of its own.
+    Raises:
+        BudgetExceeded: The arena does not fit.
+        NameTaken: Another arena has that name, and cannot be adopted or replaced.
+        SchemaError: A spec or an option is invalid, or the specs are not the kept arena's.
     """
     options = Options(
         guard=guard,
@@ -87,18 +106,21 @@ def create_or_adopt(
     name: str | None, specs: Specs, given: Options, snapshot: Snapshot | None = None
 ) -> Arena:
     """The body of `allocate` and `restore`. A new arena is filled from ``snapshot``."""
-    options = check_options(given)
-    address = Address(options.directory, unique_name() if name is None else checked_name(name))
     specs = layout_of(specs).specs
+    options = check_options(given, specs)
+    address = Address(options.directory, unique_name() if name is None else checked_name(name))
     if any(map(is_compressed, specs.values())):
         require_lz4()
     if options.if_exists == "adopt" and (session := kept_arena(address, specs)):
-        return _adopt(session, options)
+        return _adopt(session, options.remembering(read_settings(session.segment)), snapshot)
+    options = options.remembering(snapshot.guard if snapshot else None)
     return _create(address, specs, options, snapshot)
 
 
-def _adopt(session: Session, options: CheckedOptions) -> Arena:
+def _adopt(session: Session, options: CheckedOptions, snapshot: Snapshot | None) -> Arena:
     with closed_on_failure(ArenaRef.of(session)) as ref:
+        if snapshot:
+            snapshot.check_not_newer_than(session)
         take_over(session, options.guard)
         _start_maintenance(session, options, _start_memory_watch(session, options))
     return Arena(ref)
@@ -118,7 +140,7 @@ def _create(
         with contextlib.ExitStack() as drafting:
             with allocators_turn(options.directory):
                 collect_garbage(directory=options.directory)
-                admission = old.admit_successor(admit_new) if old else admit_new()
+                admission = old.admit_successor(admit_new, snapshot) if old else admit_new()
                 made = drafting.enter_context(draft(address, options.keep, admission))
                 session = Session(made.segment)
                 ref = drafting.enter_context(closed_on_failure(ArenaRef.of(session)))
@@ -152,7 +174,7 @@ def _admit(
         processes=options.processes,
         reserve=options.reserve,
         memory_limit=options.memory_limit,
-        guard=options.guard,
+        guard=options.guard is not None,
         directory=options.directory,
         restoring=snapshot.staging_bytes if snapshot else None,
         backing=options.backing,

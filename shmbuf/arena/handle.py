@@ -153,12 +153,24 @@ class Arena:
     def save(self, path: str | os.PathLike[str], *, timeout: float | None = 60) -> None:
         """Writes a snapshot for `restore` while writers go on, and then moves it to ``path``.
 
-        ``timeout`` bounds the retries for weights that are published faster than they are copied.
+        A snapshot at ``path`` is replaced, unless a replay buffer has since lost most of its rows.
+        That snapshot is then kept beside the new one, with ``.earlier-N`` added to its name.
+
+        Args:
+            path: The snapshot's file. Missing directories are made.
+            timeout: Bounds the retries for data that is overwritten faster than it is copied.
+
+        Raises:
+            OSError: The file cannot be written, or ``path`` holds something other than a snapshot.
+                The error is also a `ShmbufError`, and what was at ``path`` is untouched.
+            Timeout: The retries took longer than ``timeout``.
         """
         with importing:
+            from shmbuf.guard.settings import read_settings
             from shmbuf.snapshot.saving import save
 
-        save(self._ref.session(), path, timeout)
+        session = self._ref.session()
+        save(session, read_settings(session.segment), path, timeout)
 
     def close(self) -> None:
         """Leaves in order. If this is the owner, and the arena is not kept, its name goes too."""

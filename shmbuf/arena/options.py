@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, TypedDict
 
+from shmbuf.budget.admission import checked_policy
 from shmbuf.budget.backing import checked_backing
+from shmbuf.budget.footprint import Usage
 from shmbuf.budget.growth import Cushion
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
-from shmbuf.guard.settings import Guard
+from shmbuf.spec.guard import Guard, choose_guard
+from shmbuf.spec.specs import Specs
 from shmbuf.support.arguments import flag, one_of
 from shmbuf.support.directory import resolve_directory
+from shmbuf.support.log import logger
 
 
 class Options(TypedDict, total=False):
@@ -33,7 +38,8 @@ class Options(TypedDict, total=False):
 @dataclass(frozen=True, kw_only=True)
 class CheckedOptions:
     guard: Guard | None
-    over_budget: str | None
+    guard_was_given: bool
+    over_budget: str
     processes: int | None
     reserve: int | str | None
     memory_limit: int | str | None
@@ -44,23 +50,41 @@ class CheckedOptions:
     cushion: Cushion
     on_low_memory: Callable[[Limit], object] | None
 
+    def remembering(self, guard: Guard | None) -> CheckedOptions:
+        """Takes the guard that a snapshot or a kept arena had, unless the caller has chosen."""
+        if guard is None or self.guard_was_given:
+            return self
+        if guard.dump_dir and not _can_write_in(Path(guard.dump_dir)):
+            logger().warning(
+                "the guard's dump_dir was %r, which cannot be written here, so a dump will go to a "
+                "temporary directory. Pass guard=Guard(dump_dir=...) to choose another",
+                guard.dump_dir,
+            )
+            guard = replace(guard, dump_dir=None)
+        return replace(self, guard=guard)
 
-def check_options(options: Options) -> CheckedOptions:
-    """Fills in the defaults. Raises `SchemaError` for a bad value."""
-    guard, on_low_memory = options.get("guard"), options.get("on_low_memory")
-    if isinstance(guard, bool):
-        guard = Guard() if guard else None
-    if not isinstance(guard, Guard | None):
-        raise SchemaError(f"guard must be shmbuf.Guard(...) or None, got {guard!r}")
+
+def _can_write_in(directory: Path) -> bool:
+    """Whether the directory can be written, or else can be made."""
+    nearest = next(each for each in (directory, *directory.parents) if os.path.lexists(each))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK, effective_ids=True)
+
+
+def check_options(options: Options, specs: Specs) -> CheckedOptions:
+    """Fills in the defaults. Raises `SchemaError` for a bad value, even if it is not needed."""
+    reserve, on_low_memory = options.get("reserve"), options.get("on_low_memory")
+    guard = choose_guard(options.get("guard"), specs)
+    usage = Usage.checked(options.get("processes"), 0 if reserve is None else reserve, False)
     if not (on_low_memory is None or callable(on_low_memory)):
         raise SchemaError(
             f"on_low_memory must be a function of a Limit, got {on_low_memory!r:.200}"
         )
     return CheckedOptions(
         guard=guard,
-        over_budget=options.get("over_budget"),
-        processes=options.get("processes"),
-        reserve=options.get("reserve"),
+        guard_was_given=options.get("guard") is not None,
+        over_budget=checked_policy(options.get("over_budget")),
+        processes=usage.processes,
+        reserve=reserve,
         memory_limit=options.get("memory_limit"),
         keep=flag("keep", options.get("keep", False)),
         if_exists=one_of(

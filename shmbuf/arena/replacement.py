@@ -8,6 +8,7 @@ import os
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from shmbuf.budget import Admission
 from shmbuf.budget.limits.limit import Held
@@ -21,6 +22,9 @@ from shmbuf.memory.locks import is_locked_here
 from shmbuf.memory.names import Address
 from shmbuf.peers.arena_ref import close_all_of
 from shmbuf.support.deadline import poll
+
+if TYPE_CHECKING:
+    from shmbuf.snapshot.loading import Snapshot
 
 # For the old arena's other peers to notice and leave, since its memory goes with the last.
 _PEERS_SECONDS = 5.0
@@ -58,10 +62,13 @@ class Predecessor:
                         remove_arena(self.address, descriptor)
         close_all_of(self.header.uuid)
 
-    def admit_successor(self, admit: Callable[..., Admission]) -> Admission:
+    def admit_successor(
+        self, admit: Callable[..., Admission], snapshot: Snapshot | None
+    ) -> Admission:
         """Returns the new arena's admission, and removes this one if that needs its memory.
 
         Where both fit with ease this one stays for now, so that a later failure cannot cost it.
+        Otherwise it goes only once all of the successor's ``snapshot`` has been found sound.
         """
         old = f"The old arena {self.address.name!r}"
         with _noting(f"{old} was not replaced, and is as it was. Its memory counts as free above."):
@@ -78,6 +85,8 @@ class Predecessor:
 
         if is_judged("ok"):
             return found[0]
+        if snapshot:
+            snapshot.verify()
         self.remove()
         gc.collect()  # a notebook's last results often hold its arrays in a cycle
         poll(lambda: is_judged("ok", "warn", alone.plan.verdict), _PEERS_SECONDS)

@@ -80,7 +80,7 @@ def admit(
     over_budget: str | None = None,
     processes: int | None = None,
     reserve: Size | None = None,
-    guard: object = False,
+    guard: bool = False,
     directory: str | os.PathLike[str] | None = None,
     memory_limit: Size | None = None,
     restoring: int | None = None,
@@ -93,7 +93,7 @@ def admit(
 
     With ``freeing`` it judges as if an arena that holds so much were gone.
     """
-    at_own_risk = _policy(over_budget) == "warn"
+    at_own_risk = checked_policy(over_budget) == "warn"
     footprint = footprint_of(specs, processes, reserve, guard)
     if restoring is not None or cushion:
         usage = replace(footprint.usage, restoring=restoring, cushion=cushion or Cushion())
@@ -127,7 +127,8 @@ def _check_cushion(plan: Plan, cushion: Cushion) -> None:
                 )
 
 
-def _policy(over_budget: str | None) -> str:
+def checked_policy(over_budget: str | None) -> str:
+    """Returns the argument, else ``SHMBUF_OVER_BUDGET``, else "refuse"."""
     if over_budget is not None:
         return one_of("over_budget", over_budget, ("refuse", "warn"))
     chosen = os.environ.get("SHMBUF_OVER_BUDGET", "").strip().lower() or "refuse"

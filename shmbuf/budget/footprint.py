@@ -51,10 +51,10 @@ class Usage:
     room_bytes: int = MOST_ROOM_BYTES
 
     @classmethod
-    def checked(cls, processes: int | None, reserve: Size, guard: object) -> Usage:
+    def checked(cls, processes: int | None, reserve: Size, guard: bool) -> Usage:
         if processes is not None:
             processes = whole_number("processes", processes, 1, MAX_PEERS)
-        return cls(processes, parse_size(reserve, "reserve"), bool(guard))
+        return cls(processes, parse_size(reserve, "reserve"), guard)
 
 
 class Footprint:

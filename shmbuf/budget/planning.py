@@ -31,6 +31,7 @@ from shmbuf.budget.report import growth_lines, limit_lines, size_lines
 from shmbuf.budget.search import DEFAULT_SHARE, Dial, capacity_dial, envs_dial, search
 from shmbuf.errors import BudgetExceeded, BudgetWarning, SchemaError
 from shmbuf.spec.cross_checks import checked_specs
+from shmbuf.spec.guard import Guard, choose_guard
 from shmbuf.spec.specs import Specs, WeightsSpec, field_bytes, kind_of
 from shmbuf.support.arguments import one_of, real_number, whole_number
 from shmbuf.support.directory import DEFAULT_DIRECTORY, resolve_directory
@@ -210,7 +211,7 @@ def plan(
     *,
     processes: int | None = None,
     reserve: Size | None = None,
-    guard: object = False,
+    guard: Guard | bool | None = None,
     directory: str | os.PathLike[str] | None = None,
     memory_limit: Size | None = None,
     shm_size: Size | None = None,
@@ -222,7 +223,8 @@ def plan(
     ``processes`` will attach, by default the writers and the learners, and ``reserve`` is what
     their heaps will still grow by. Left out, it is estimated, which can warn and never refuses.
     ``memory_limit`` and ``shm_size`` declare caps that the kernel does not show. With ``elsewhere``
-    they describe another machine, and this one is not read. ``backing`` is that of `allocate`.
+    they describe another machine, and this one is not read. ``guard`` and ``backing`` are those
+    of `allocate`.
     """
     footprint = footprint_of(specs, processes, reserve, guard, elsewhere)
     chosen = checked_backing(backing)
@@ -247,9 +249,10 @@ def footprint_of(
     elsewhere: bool = False,
 ) -> Footprint:
     """Estimates the heaps unless ``reserve`` is a size: for that `Program`, or else this one."""
+    guarded = choose_guard(guard, checked_specs(specs)) is not None
     if not isinstance(reserve, Program | None):
-        return Footprint(specs, Usage.checked(processes, reserve, guard))
-    footprint = Footprint(specs, Usage.checked(processes, 0, guard))
+        return Footprint(specs, Usage.checked(processes, reserve, guarded))
+    footprint = Footprint(specs, Usage.checked(processes, 0, guarded))
     heaps = Heaps(basis=("none is made under pretend_limits",))
     if not pretended_limits():
         program = reserve or (typical_program() if elsewhere else this_program())

@@ -15,10 +15,11 @@ from shmbuf.cli.common import directory_option
 from shmbuf.errors import NotFound, ShmbufError
 from shmbuf.guard.event_log import EventLog
 from shmbuf.guard.scanner import Scanner
-from shmbuf.guard.settings import MODES, Guard, read_settings, write_settings
+from shmbuf.guard.settings import read_settings, write_settings
 from shmbuf.memory.names import Address, checked_name
 from shmbuf.peers.arena_ref import open_live
 from shmbuf.peers.session import Session
+from shmbuf.spec.guard import MODES, Guard
 from shmbuf.support.directory import resolve_directory
 
 # Readers scan what the guard has not reached, so it gives way when cores are short.
@@ -27,9 +28,7 @@ _NICENESS = 10
 
 @click.command()
 @click.argument("name")
-@click.option(
-    "--mode", type=click.Choice(list(MODES)), help="[default: the arena's, or quarantine]"
-)
+@click.option("--mode", type=click.Choice(MODES), help="[default: the arena's, or quarantine]")
 @click.option("--dump-dir", metavar="DIR", help="Where the first finding is dumped.")
 @click.option("--history", type=click.IntRange(1), help="Steps in the dump.  [default: 100]")
 @click.option("--max-envs-to-dump", type=click.IntRange(1), help="[default: 5]")

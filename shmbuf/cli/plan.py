@@ -93,7 +93,11 @@ def _stock_options(function: _Command) -> _Command:
 @_typed("max_bytes", "SIZE", parse_size, "offpolicy: makes it elastic, and no larger than this.")
 @_typed("processes", "N", parse_count, "Processes that attach.  [default: writers and learners]")
 @_typed("reserve", "SIZE", parse_size, "What their heaps will grow by.  [default: an estimate]")
-@click.option("--guard/--no-guard", default=None, help="Count a guard process.")
+@click.option(
+    "--guard/--no-guard",
+    default=None,
+    help="Count a guard process.  [default: if a spec needs one]",
+)
 @click.option(
     "--backing",
     type=click.Choice(CHOICES),

@@ -6,11 +6,14 @@ The checksum runs on from record to record, so a missing or moved record fails i
 from __future__ import annotations
 
 import contextlib
+import json
 import mmap
 import os
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol
 
@@ -19,6 +22,8 @@ import numpy as np
 from shmbuf.errors import CorruptSegment
 from shmbuf.format.description import MAX_DESCRIPTION_BYTES, check_version, encode_specs, version_of
 from shmbuf.format.layout import needs_of
+from shmbuf.format.words import NOTE_BYTES
+from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import ReplaySpec, Specs
 from shmbuf.support.linux import MADV_NOHUGEPAGE
 
@@ -35,6 +40,8 @@ _STAGED_SHARE_OF_REPLAY = 512
 _PREAMBLE = struct.Struct("<8sII")  # magic, version, length of the description
 _RECORD = struct.Struct("<IIQQQQ")  # kind, buffer, four numbers
 _CHECKSUM = struct.Struct("<I")
+_BARE_RECORD_BYTES = _RECORD.size + _CHECKSUM.size
+_SEALED_RECORD = struct.Struct(f"<I{_RECORD.size}sI")  # one without data, between its two checksums
 
 
 class Kind(IntEnum):
@@ -46,6 +53,8 @@ class Kind(IntEnum):
     REPLAY = 3  # rows sampled, late updates, the largest leaf's bits
     WEIGHTS = 4  # version
     SLOT = 5  # version, writer
+    GUARD = 6  # the length of its settings. If there is one, it is the first record.
+    COUNTS = 7  # a `RowCounts`. Each buffer has one, and they come just before END.
 
 
 class Record(NamedTuple):
@@ -55,6 +64,19 @@ class Record(NamedTuple):
     second: int = 0
     third: int = 0
     fourth: int = 0
+
+
+class RowCounts(NamedTuple):
+    """What a snapshot has of a replay buffer. All are 0 for a buffer of another kind."""
+
+    held: int
+    peak: int  # the most rows that this snapshot held, or one that it replaced
+    added: int  # valid rows, ever
+
+
+def is_snapshot(file: BinaryIO) -> bool:
+    """Whether the file starts as a snapshot does. An empty one may be a snapshot cut short."""
+    return MAGIC.startswith(os.pread(file.fileno(), len(MAGIC), 0))
 
 
 def require(condition: object) -> None:
@@ -80,7 +102,9 @@ def saving_bytes(specs: Specs) -> int:
 
 
 class RecordWriter:
-    def __init__(self, file: BinaryIO, specs: Specs, show: Callable[[int], None]) -> None:
+    def __init__(
+        self, file: BinaryIO, specs: Specs, guard: Guard | None, show: Callable[[int], None]
+    ) -> None:
         self._file = file
         self._show = show
         memory = mmap.mmap(-1, saving_bytes(specs), flags=mmap.MAP_PRIVATE)
@@ -91,6 +115,12 @@ class RecordWriter:
         description = encode_specs(specs)
         self._put(_PREAMBLE.pack(MAGIC, version_of(specs), len(description)) + description)
         self._seal()
+        self._buffers = len(specs)
+        self._held: Counter[int] = Counter()
+        self._added: Counter[int] = Counter()
+        if guard:
+            settings = np.frombuffer(json.dumps(asdict(guard)).encode(), np.uint8)
+            self.write(Record(Kind.GUARD, first=len(settings)), [settings])
 
     def write(
         self,
@@ -112,10 +142,21 @@ class RecordWriter:
                 self._file.truncate(self._file.seek(start))
             return False
         self._seal()
+        if record.kind == Kind.ROWS:
+            self._held[record.buffer] += record.third
+        elif record.kind == Kind.LANE:
+            self._added[record.buffer] += record.second - record.third
         return True
 
-    def finish(self) -> None:
-        self.write(Record(Kind.END, first=self._file.tell() + _RECORD.size + _CHECKSUM.size))
+    def row_counts(self) -> list[RowCounts]:
+        """Counts what has been written of each buffer."""
+        held, added = self._held, self._added
+        return [RowCounts(held[index], held[index], added[index]) for index in range(self._buffers)]
+
+    def finish(self, counts: Iterable[RowCounts]) -> None:
+        for index, each in enumerate(counts):
+            self.write(Record(Kind.COUNTS, index, *each))
+        self.write(Record(Kind.END, first=self._file.tell() + _BARE_RECORD_BYTES))
 
     def _put(self, data: bytes | NDArray[np.uint8]) -> None:
         rest = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
@@ -151,25 +192,59 @@ class RecordReader:
         self._checksum = 0
         self.size = os.fstat(file.fileno()).st_size
         self.show: Callable[[int], None] = lambda done: None
-        if not MAGIC.startswith(os.pread(file.fileno(), len(MAGIC), 0)):
+        if not is_snapshot(file):
             raise CorruptSegment("it is not a shmbuf snapshot")
         _, version, length = _PREAMBLE.unpack(self._take(_PREAMBLE.size))
         check_version(version)
         self.description = self._take(min(length, MAX_DESCRIPTION_BYTES))
         self._verify()
         # A file that was cut short is told at once, and not after allocating and reading it all.
-        tail = os.pread(
-            file.fileno(), _RECORD.size, max(0, self.size - _RECORD.size - _CHECKSUM.size)
-        )
+        tail = os.pread(file.fileno(), _RECORD.size, max(0, self.size - _BARE_RECORD_BYTES))
         if tail != _RECORD.pack(*Record(Kind.END, first=self.size)):
             raise CorruptSegment("it is cut short, or its end is damaged")
+        self.guard = self._read_guard()
+
+    def _read_guard(self) -> Guard | None:
+        if os.pread(self._file.fileno(), 4, self.offset) != Kind.GUARD.to_bytes(4, "little"):
+            return None
+        record = Record(*_RECORD.unpack(self._take(_RECORD.size)))
+        settings = self._take(min(record.first, NOTE_BYTES))
+        self._verify()
+        try:
+            return Guard(**json.loads(settings))
+        except (TypeError, ValueError, RecursionError):
+            raise CorruptSegment("its guard's settings are damaged") from None
+
+    def row_counts(self, buffers: int) -> list[RowCounts] | None:
+        """Reads only the file's end. None if it has no counts, or they fail their checksums."""
+        counts = []
+        for index in range(buffers):
+            start = self.size - (buffers - index + 1) * _BARE_RECORD_BYTES - _CHECKSUM.size
+            data = os.pread(self._file.fileno(), _SEALED_RECORD.size, max(0, start))
+            if len(data) < _SEALED_RECORD.size:
+                return None
+            before, packed, after = _SEALED_RECORD.unpack(data)
+            record = Record(*_RECORD.unpack(packed))
+            if record[:2] != (Kind.COUNTS, index) or zlib.crc32(packed, before) != after:
+                return None
+            counts.append(RowCounts(*record[2:5]))
+        return counts
 
     def __iter__(self) -> Iterator[Record]:
         """The caller reads each record's parts with `read_into` before it asks for the next."""
         while (record := Record(*_RECORD.unpack(self._take(_RECORD.size)))).kind != Kind.END:
-            yield record
+            if record.kind != Kind.COUNTS:
+                yield record
             self._verify()
         self._verify()
+
+    @contextlib.contextmanager
+    def rewinding(self) -> Iterator[None]:
+        """Lets the records that are read inside the block be read again after it."""
+        offset, checksum = self.offset, self._checksum
+        yield
+        self._file.seek(offset)
+        self._checksum = checksum
 
     def read_into(self, array: NDArray[Any]) -> None:
         target = _bytes_of(array)

@@ -30,10 +30,11 @@ from shmbuf.format.words import (
     DUMP_PROGRESS,
     DUMP_WRITER,
 )
-from shmbuf.guard.settings import Guard, read_settings
+from shmbuf.guard.settings import read_settings
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.peers.session import Session
+from shmbuf.spec.guard import Guard
 from shmbuf.support.deadline import Deadline, poll
 
 # How long the call that meets the first finding waits, which is enough for a usual dump.

@@ -14,30 +14,20 @@ from typing import Any, Protocol
 
 from shmbuf.buffers.kinds import all_states
 from shmbuf.buffers.replay.conversion import ReplayConversion
-from shmbuf.buffers.replay.saved_rows import SavedReplay
-from shmbuf.errors import CorruptSegment, NotFound, SchemaError
-from shmbuf.format.description import decode_specs, encode_specs
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
+from shmbuf.format.description import encode_specs
 from shmbuf.format.layout import layout_of
-from shmbuf.format.snapshot import Record, RecordReader, require
+from shmbuf.format.snapshot import require
 from shmbuf.format.updates import samplers_of
 from shmbuf.peers.session import Session
 from shmbuf.snapshot.fields import added_fields, fill_values
-from shmbuf.snapshot.slots import SavedSlots, SlotsConversion
+from shmbuf.snapshot.slots import SlotsConversion
+from shmbuf.snapshot.survey import SnapshotFile
 from shmbuf.spec.foreign import to_mapping
 from shmbuf.spec.specs import ReplaySpec, Specs, declared_fields, kind_of
 from shmbuf.support.progress import progress
 from shmbuf.support.text import listing, suggestion
-
-
-class Index(Protocol):
-    """Checks one buffer's records, and notes where they lie."""
-
-    index_bytes: int
-
-    def index(self, record: Record) -> None: ...
-    def finish(self) -> None: ...
-    @property
-    def held(self) -> int: ...
 
 
 class Conversion(Protocol):
@@ -48,10 +38,10 @@ class Conversion(Protocol):
 
 
 # For each kind of buffer that saves anything.
-_CONVERTERS: dict[str, tuple[Callable[..., Index], Callable[..., Conversion]]] = {
-    "replay": (SavedReplay, ReplayConversion),
-    "ring": (SavedSlots, SlotsConversion),
-    "weights": (SavedSlots, SlotsConversion),
+_CONVERSIONS: dict[str, Callable[..., Conversion]] = {
+    "replay": ReplayConversion,
+    "ring": SlotsConversion,
+    "weights": SlotsConversion,
 }
 
 
@@ -65,7 +55,7 @@ def _naming(path: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_snapshot(
-    path: str | os.PathLike[str], specs: Specs | None, fill: object
+    path: str | os.PathLike[str], specs: Specs | None, fill: object, drop: object = ()
 ) -> Iterator[Snapshot]:
     """Opens a snapshot. Raises `SchemaError` for what cannot be restored into ``specs``."""
     path = os.path.expanduser(path)
@@ -73,28 +63,35 @@ def open_snapshot(
         raise NotFound(f"there is no snapshot file at {path}; pass the path given to Arena.save")
     with open(path, "rb") as file:
         with _naming(path):
-            reader = RecordReader(file)
-            saved = layout_of(decode_specs(reader.description)).specs
-        yield Snapshot(
-            path, reader, saved, saved if specs is None else layout_of(specs).specs, fill
-        )
+            saved = SnapshotFile(file)
+        yield Snapshot(path, saved, os.fstat(file.fileno()).st_mtime_ns, specs, fill, drop)
+
+
+def _checked_drop(drop: object) -> list[str]:
+    keys = list(drop) if isinstance(drop, Iterable) and not isinstance(drop, str) else [None]
+    if not all(isinstance(key, str) for key in keys):
+        raise SchemaError(f"drop must be a list of keys such as ['demos'], got {drop!r:.200}")
+    return list(map(str, keys))
 
 
 class Snapshot:
     def __init__(
-        self, path: str, reader: RecordReader, saved: Specs, specs: Specs, fill: object
+        self,
+        path: str,
+        file: SnapshotFile,
+        written_ns: int,
+        specs: Specs | None,
+        fill: object,
+        drop: object,
     ) -> None:
-        self._path, self._reader, self._saved, self.specs = path, reader, saved, specs
-        if not saved.keys() & specs.keys():
-            raise SchemaError(
-                f"cannot restore {path}: its buffers are {listing(saved)}, and specs= has only "
-                f"{listing(specs)}. Give each buffer to be restored the key that it was saved with"
-            )
-        self._indexes = {
-            key: _CONVERTERS[kind][0](spec, reader)
-            for key, spec in saved.items()
-            if (kind := kind_of(spec)) in _CONVERTERS and not self._loads_directly(key)
-        }
+        self._path, self._file, self._written_ns = path, file, written_ns
+        self._reader, self._saved, self.guard = file.reader, file.specs, file.reader.guard
+        self._held: dict[str, int] | None = None
+        self._dropped = _checked_drop(drop)
+        self.specs = specs = self._chosen_specs(specs)
+        self._indexes = file.indexes(
+            {key: spec for key, spec in self._saved.items() if not self._loads_directly(key)}
+        )
         self._conversions: dict[str, Conversion] = {}
         fills = self._checked_fill(fill)
         for key in specs:
@@ -102,6 +99,84 @@ class Snapshot:
                 self._prepare(key, fills.get(key))
             except SchemaError as error:
                 raise SchemaError(f"cannot restore {key!r} from {path}: {error}") from None
+        self._check_left_out()
+
+    def _chosen_specs(self, given: Specs | None) -> Specs:
+        """Returns the specs to restore into.
+
+        Beside specs, ``drop`` may name a buffer that the snapshot lacks, so that one call restores
+        both the old snapshot and the next.
+        """
+        path, saved, dropped = self._path, self._saved, self._dropped
+        if given is None:
+            if unknown := [key for key in dropped if key not in saved]:
+                raise SchemaError(
+                    f"drop= names {unknown[0]!r}, but the buffers of {path} are {listing(saved)}."
+                    f"{suggestion(unknown[0], saved)}"
+                )
+            if not (rest := {key: spec for key, spec in saved.items() if key not in dropped}):
+                raise SchemaError(f"drop= leaves no buffer of {path} to restore; use allocate")
+            return layout_of(rest).specs
+        specs = layout_of(given).specs
+        if both := [key for key in dropped if key in specs]:
+            raise SchemaError(
+                f"{both[0]!r} is in both specs= and drop=. Leave it out of one, or give the new "
+                "buffer another key, to start it empty"
+            )
+        if not saved.keys() & specs.keys():
+            raise SchemaError(
+                f"cannot restore {path}: its buffers are {listing(saved)}, and specs= has only "
+                f"{listing(specs)}. Give each buffer to be restored the key that it was saved with"
+            )
+        return specs
+
+    def _check_left_out(self) -> None:
+        """Refuses to lose a saved buffer's data by mistake.
+
+        Rollouts and weights come again, so they may be left out, unless a new buffer of their kind
+        suggests that a key is misspelt.
+        """
+        for key, spec in self._saved.items():
+            if key in self.specs or key in self._dropped or key not in self._indexes:
+                continue
+            new = [
+                k for k, s in self.specs.items() if k not in self._saved and type(s) is type(spec)
+            ]
+            if (new or isinstance(spec, ReplaySpec)) and self._has_data(key):
+                adds = f", while it adds {listing(new)}" if new else ""
+                raise SchemaError(
+                    f"cannot restore {self._path}: it has data for the buffer {key!r}, which "
+                    f"specs= leaves out{adds}. Use the key {key!r} in specs=, or pass "
+                    f"drop={[*self._dropped, key]!r} to do without that data"
+                )
+
+    def _has_data(self, key: str) -> bool:
+        if isinstance(self._saved[key], ReplaySpec) and (counts := self._file.row_counts()):
+            return counts[key].held > 0 and counts[key].added > 0
+        return self.verify()[key] > 0
+
+    def verify(self) -> dict[str, int]:
+        """Reads the whole file once more, to find any damage before it is loaded."""
+        if self._held is None:
+            with _naming(self._path):
+                self._held = self._file.verify()
+        return self._held
+
+    def check_not_newer_than(self, kept: Session) -> None:
+        """Refuses to adopt an arena that the run has left behind, as by moving to another node."""
+        segment = kept.segment
+        if self._written_ns < segment.header.created_ns:
+            return
+        for key, counts in (self._file.row_counts() or {}).items():
+            if isinstance(self.specs.get(key), ReplaySpec):
+                added = ReplayState(kept, key).storage.native.totals()[1]
+                if added < counts.added:
+                    raise NameTaken(
+                        f"the kept arena {segment.address.name!r} is older than {self._path}: "
+                        f"{key!r} has had {added:,} rows there, and {counts.added:,} in the "
+                        "snapshot. Pass if_exists='replace' to use the snapshot, or adopt the "
+                        "arena with allocate"
+                    )
 
     @property
     def staging_bytes(self) -> int:
@@ -147,7 +222,7 @@ class Snapshot:
                     f"{type(spec).__name__}. Give the new buffer another key, to start it empty"
                 )
             fills = added_fields(key, saved.fields, spec.fields, values)
-            self._conversions[key] = _CONVERTERS[kind_of(spec)][1](self._indexes[key], spec, fills)
+            self._conversions[key] = _CONVERSIONS[kind_of(spec)](self._indexes[key], spec, fills)
 
     def load_into(self, session: Session) -> None:
         states = {state.key: state for state in all_states(session)}
@@ -172,7 +247,7 @@ class Snapshot:
     def _convert(self, key: str, state: Any) -> list[str]:
         if state is None:
             left_out = f"the arena lacks the saved buffer {key!r}, since specs= does not have it"
-            return [left_out] if self._indexes[key].held else []
+            return [left_out] if self._indexes[key].held and key not in self._dropped else []
         size = state.layout.payload_bytes
         with progress("converting up to", size) as show:
             losses = self._conversions[key].load(state, lambda share: show(int(share * size)))

@@ -34,7 +34,7 @@ class MaskScene:
     def __init__(self, stack):
         self.dumps = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         spec = RingSpec(FIELDS, slots=2, envs=ENVS, on_bad="mask")
-        self.arena = stack.enter_context(shmbuf.allocate("run", {"ring": spec}))
+        self.arena = stack.enter_context(shmbuf.allocate("run", {"ring": spec}, guard=False))
         write_settings(self.arena._ref.session().segment, shmbuf.Guard(dump_dir=self.dumps))
         self.ring = self.arena.ring()
         write_bad(self.ring, 1)

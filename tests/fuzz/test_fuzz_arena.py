@@ -36,7 +36,7 @@ def kind():
 @pytest.fixture
 def image(shm_dir, tmp_path, kind):
     """The bytes of a kept arena in use, under quarantine, whose guard has caught up."""
-    with shmbuf.allocate("sound", KINDS[kind], keep=True) as arena:
+    with shmbuf.allocate("sound", KINDS[kind], keep=True, guard=False) as arena:
         member = arena._ref.session()
         write_settings(member.segment, shmbuf.Guard(dump_dir=tmp_path, history=4))
         fuzzing.fill(arena)

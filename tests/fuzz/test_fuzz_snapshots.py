@@ -23,7 +23,7 @@ POOLED_SPECS = fuzzing.KINDS["pooled"]
 
 @pytest.fixture
 def snapshot(tmp_path, request):
-    with shmbuf.allocate(None, getattr(request, "param", SPECS)) as arena:
+    with shmbuf.allocate(None, getattr(request, "param", SPECS), guard=False) as arena:
         fuzzing.fill(arena)
         arena.replay("windows").sample(4)
         arena.save(tmp_path / "sound")
@@ -58,7 +58,7 @@ def test_any_damage_is_refused(shm_dir, snapshot, tmp_path):
         if damaged != snapshot:
             (tmp_path / "damaged").write_bytes(damaged)
             with pytest.raises(shmbuf.CorruptSegment):
-                shmbuf.restore(None, tmp_path / "damaged")
+                shmbuf.restore(None, tmp_path / "damaged", guard=False)
             assert os.listdir(shm_dir) == []
 
     each_case(80, case)
@@ -114,7 +114,7 @@ def test_records_with_valid_checksums(shm_dir, snapshot, tmp_path, specs):
 
     def case(chance):
         path.write_bytes(sealed(altered(chance, pieces)))
-        with clear_error(), shmbuf.restore(None, path, specs=specs) as arena:
+        with clear_error(), shmbuf.restore(None, path, specs=specs, guard=False) as arena:
             fuzzing.use_in_any_order(chance, fuzzing.uses_of(arena))
         assert os.listdir(shm_dir) == []
 
@@ -130,7 +130,7 @@ def test_description_with_a_valid_checksum(shm_dir, snapshot, tmp_path):
         preamble = PREAMBLE.pack(magic, version, len(description)) + description
         (tmp_path / "altered").write_bytes(sealed([preamble, *records]))
         # A sound description may ask for any size, and it is the budget that refuses it.
-        with clear_error(), shmbuf.restore(None, tmp_path / "altered") as arena:
+        with clear_error(), shmbuf.restore(None, tmp_path / "altered", guard=False) as arena:
             arena.stats()
         assert os.listdir(shm_dir) == []
 

@@ -43,7 +43,7 @@ def stopped_guard(arena):
 
 def without_scanner(specs, **settings):
     """A guarded arena whose guard process never came, so its readers find and dump everything."""
-    arena = shmbuf.allocate(None, specs)
+    arena = shmbuf.allocate(None, specs, guard=False)
     write_settings(arena._ref.session().segment, shmbuf.Guard(**settings))
     return arena
 

@@ -295,7 +295,7 @@ def test_a_snapshot_has_a_bad_rollout_as_it_was_written_or_not_at_all(tmp_path, 
 
         monkeypatch.setattr(RecordWriter, "write", read_first)
         arena.save(path)
-    with shmbuf.restore(None, path) as arena:
+    with shmbuf.restore(None, path, guard=False) as arena:
         dumping = shmbuf.Guard(dump_dir=tmp_path)
         write_settings(arena._ref.session().segment, dumping)
         assert len(arena.ring()) == 1

@@ -266,14 +266,13 @@ def test_rings_and_weights_change_and_buffers_come_and_go(said):
         "batches": BatchSpec("demos", 2),
     }
     fill = {"policy": {"bias": [1, 2]}, "ring": {"y": 7}}
-    with shmbuf.restore(None, SNAPSHOT, specs=specs, fill=fill) as arena:
+    with shmbuf.restore(None, SNAPSHOT, specs=specs, fill=fill, drop=["replay"]) as arena:
         assert arena.specs == specs and len(arena.replay()) == 0
         version, weights = arena.weights().read(timeout=0)
         assert (version, *weights["bias"], *weights["w"]) == (3, 1, 2, 3, 0.5, -1)
         with arena.ring().read(timeout=0) as slot:
             assert slot.version == 3 and (slot["x"] == 3).all() and slot["y"] == 7
     assert said() == [
-        "the arena lacks the saved buffer 'replay', since specs= does not have it",
         "'ring' left out the oldest 1 of its 2 unread rollouts, which do not fit (raise slots to "
         "keep them)",
     ]

@@ -100,7 +100,7 @@ class ReplayMachine(RuleBasedStateMachine):
         self.limit = self.stack.enter_context(vise(stepped=True))
         # Where the model cannot tell which rows go, it is told, and checks all else.
         self.told_of_evictions = self.elastic
-        self.adopt(shmbuf.allocate(None, specs, cushion=0))
+        self.adopt(shmbuf.allocate(None, specs, guard=False, cushion=0))
         if pooled and not self.elastic:
             finals = ReplayState.of(self.session, "replay").storage.geometry.finals
             self.model.pool = Pool(self.model.oldest, block_steps, blocks, finals)
@@ -261,7 +261,7 @@ class ReplayMachine(RuleBasedStateMachine):
         self.told_of_evictions, self.model.pool = self.replay.spec.pooled, None
         self.arena.save(path := os.path.join(self.folder, "snapshot"))
         self.close()
-        self.adopt(shmbuf.restore(None, path, cushion=0))
+        self.adopt(shmbuf.restore(None, path, guard=False, cushion=0))
         for envs in self.model.history if self.model.store_once else ():
             for row in (rows[-1] for rows in envs if rows):
                 row.leaf = None  # the newest step's leaves are given again
@@ -402,7 +402,7 @@ class ReplayMachine(RuleBasedStateMachine):
         fields = {**self.fields, **dict.fromkeys(("obs", "next_obs"), Field(WIDTH, check=False))}
         spec = ReplaySpec(fields, 2000 * envs, envs_per_writer=envs, episodes=episodes)
         by_reward = {row.reward: row.id for row in self.usable()}
-        with shmbuf.allocate(None, {"copy": spec}) as arena:
+        with shmbuf.allocate(None, {"copy": spec}, guard=False) as arena:
             copy = arena.replay(seed=0)
             for chunk in self.replay.export(chunk_rows=chunk_rows):
                 copy.add(chunk)
