@@ -85,8 +85,7 @@ def learn(rank, arena, rendezvous, args):
             obs = turn(online, obs, np.where(rng.random(ENVS) < EPSILON, explored, greedy))
             for batch in next(steps):
                 errors = update(network, target, optimizer, batch)
-                own = batch.sources == 0  # an id means something only in its row's own buffer
-                online.update_priorities(batch.ids[own], errors[own])
+                online.update_priorities(batch.ids, errors)  # passes over the demonstrations' ids
             target.load_state_dict(values.state_dict())
         right = (values.weight.argmax(1).numpy() == CODE).cumprod().sum()
         value = values.weight[0].max().item()

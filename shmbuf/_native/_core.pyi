@@ -45,6 +45,7 @@ class Alias:
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def copy(self) -> Alias: ...
     def replace_with(self, copy: Alias, /) -> None: ...
+    def discard(self) -> None: ...
 
 @final
 class Words:
@@ -115,10 +116,12 @@ class Store:
         segments: NDArray[Any],
         seed: int,
         options: tuple[Any, ...],
+        block: NDArray[Any],
         regions: dict[str, Any],
         offsets: list[int],
         step_bytes: int,
-        step_ids: NDArray[Any] | None = None,
+        step_ids: NDArray[Any] | None,
+        tagged: bool,
         /,
     ) -> int: ...
     def fetch(

@@ -202,21 +202,6 @@ def priorities(name: str, value: object, count: int) -> NDArray[np.float32]:
     return np.asarray(magnitudes, dtype=np.float32)
 
 
-def row_ids(value: object) -> NDArray[np.int64]:
-    array = as_array("ids", value)
-    if array.ndim == 2:
-        raise SchemaError(
-            f"ids: expected integers of shape ({array.size},), got {array.dtype} {array.shape}; "
-            "for the steps of sequences, give batch.step_ids[batch.mask]"
-        )
-    if array.ndim != 1 or array.dtype.kind != "i":
-        array = per_row("ids", array, array.size, "iu")
-    ids = np.ascontiguousarray(array, np.int64)
-    if ids.size and ids[ids.argmin()] < 0:  # `min` takes several times as long
-        raise SchemaError(f"ids must come from a batch's ids, got {ids.min()}")
-    return ids if ids.flags.aligned else ids.copy()
-
-
 def field_view(memory: NDArray[np.uint8], offset: int, field: Field) -> NDArray[Any]:
     """Views one field of the records in the last axis of ``memory``, keeping the other axes."""
     part = memory[..., offset : offset + field.nbytes].view(storage_dtype(field))

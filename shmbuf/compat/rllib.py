@@ -110,12 +110,6 @@ def _batch_of(train_batch: Any, policy: str) -> Any:
 def _one_id_each(batch: Any, count: int, length: int | None) -> NDArray[Any] | None:
     """Where a batch has an index for each step of a sequence, the first stands for it."""
     if isinstance(batch, Batch):
-        if batch.sources is not None:
-            raise SchemaError(
-                "this batch mixes several replay buffers, and each id belongs to its row's own. "
-                "For each buffer, call replay.update_priorities(batch.ids[own], td_error[own]) "
-                "with own = batch.sources == its place among the shares"
-            )
         return batch.ids
     if batch is None or batch.get("batch_indexes") is None:
         return None

@@ -26,9 +26,10 @@ def batches_needs(spec: BatchSpec, specs: Specs) -> Needs:
     slot = batch_format(spec, specs)
     steps = slot.rows * slot.steps_per_row
     payload = 2 * steps * sum(field.nbytes for field in slot.fields.values())
-    # Each slot's ids, step ids and sources outlive its lease, and so are private. A mix also
-    # keeps a few minibatches' sources to copy from, and makes weights of 1.
-    private = 16 * slot.rows + 16 * steps * bool(spec.length)
+    # One step is filled in private memory while the learner keeps both slots. Each step's ids, step
+    # ids and sources are private too. A mix also keeps a few minibatches' sources to copy from, and
+    # makes weights of 1.
+    private = slot.slot_bytes + 16 * slot.rows + 16 * steps * bool(spec.length)
     private += 0 if isinstance(spec.replay, str) else 20 * slot.rows + 32 * spec.batch_size
     sizes = {"readers": 8, "slots": 2 * slot.slot_bytes}
     return Needs(sizes, payload, (2, "slots"), private_bytes=private)

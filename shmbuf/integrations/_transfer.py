@@ -21,24 +21,33 @@ def address(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def _mapping_under(block: NDArray[np.uint8]) -> object:
+    """The shared memory that the block is a view of, or None if it is in private memory."""
+    owner: object = block
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return owner
+
+
 class Transfers:
     """One process's copies out of one buffer. Closing the arena ends them and unpins its slots."""
 
     def __init__(self) -> None:
-        # Holding a block keeps it mapped, which it must be for as long as it is pinned.
-        self._pinned: dict[int, NDArray[np.uint8]] = {}
+        # A pinned slot must stay mapped. Holding its block instead would keep it from being reused.
+        self._pinned: dict[int, object] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._in_flight: list[torch.cuda.Event] = []
+        # Each copy holds its block, so that a double buffer does not refill it meanwhile.
+        self._in_flight: list[tuple[torch.cuda.Event, NDArray[np.uint8]]] = []
         self._mutex = threading.RLock()
 
     def start(self, block: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
         """The block on the device, for the current stream. It must not change until `finish`."""
         source = torch.from_numpy(block)
-        # A block that owns its data is a private copy, which is used once and not worth pinning.
-        if device.type != "cuda" or block.flags.owndata:
+        # Private memory may be used only once, and is not worth pinning.
+        if device.type != "cuda" or (mapping := _mapping_under(block)) is None:
             return source.to(device)
         with self._mutex, torch.cuda.device(device):
-            self._pin(block)
+            self._pin(block, mapping)
             # On a stream of its own, the copy does not queue behind the last step's updates.
             user = torch.cuda.current_stream()
             if user.device not in self._streams:
@@ -48,7 +57,7 @@ class Transfers:
                 try:
                     target = source.to(user.device, non_blocking=True)
                 finally:
-                    self._in_flight.append(done := stream.record_event())
+                    self._in_flight.append((done := stream.record_event(), block))
             user.wait_event(done)
             target.record_stream(user)  # or its memory could be reused while updates still read it
         return target
@@ -56,11 +65,11 @@ class Transfers:
     def finish(self) -> None:
         """Waits until no copy reads shared memory."""
         with self._mutex:
-            for done in self._in_flight:
+            for done, _ in self._in_flight:
                 done.synchronize()
             self._in_flight.clear()
 
-    def _pin(self, block: NDArray[np.uint8]) -> None:
+    def _pin(self, block: NDArray[np.uint8], mapping: object) -> None:
         if (start := address(block)) in self._pinned:
             return
         if status := int(_runtime().cudaHostRegister(start, block.nbytes, _PINNED_FOR_EVERY_GPU)):
@@ -70,7 +79,7 @@ class Transfers:
                 f"{status}). Keep the arena on a tmpfs such as /dev/shm, or do without pinning: "
                 "take tensors on the CPU, and call .to(device) on them"
             )
-        self._pinned[start] = block
+        self._pinned[start] = mapping
 
     def close(self, forked: bool) -> None:
         if forked:

@@ -50,19 +50,6 @@ def test_the_other_slot_fills_while_the_leased_one_stands_still():
         assert next(steps).whole.ids.max() < 100 <= next(steps).whole.ids.min()
 
 
-@pytest.mark.parametrize("copy", [False, True])
-def test_ids_are_always_the_callers_and_with_copy_so_is_the_rest(copy):
-    with arena_of() as arena:
-        add(arena, 0)
-        steps = arena.batches(timeout=60, copy=copy, seed=0)
-        kept = next(steps)[-1]
-        ids = kept.ids.tolist()
-        for _ in range(3):
-            next(steps)
-        assert kept.ids.tolist() == ids
-        assert (kept["n"].tolist() == ids) == copy
-
-
 def test_a_starved_learner_is_told_why_and_can_go_on():
     with arena_of(min_size=50) as arena:
         add(arena, 0, 49)

@@ -55,8 +55,13 @@ def minibatches(batches, steps):
         yield from step
 
 
+def places(ids):
+    """Each row's id in its own buffer, which is the id without its source."""
+    return ids % 2**31
+
+
 def numbers(batch):
-    return batch.ids + 1000 * batch.sources
+    return places(batch.ids) + 1000 * batch.sources
 
 
 @settings(max_examples=40)
@@ -110,10 +115,10 @@ STORED = {
 def test_sources_may_be_stored_differently(stored, n_step, side):
     with mixing(n_step=n_step, gamma=0.5, **{side: STORED[stored]}) as (_, batches):
         for batch in minibatches(batches, 3):
-            steps = np.minimum(n_step, EPISODE - batch.ids % EPISODE)
+            steps = np.minimum(n_step, EPISODE - places(batch.ids) % EPISODE)
             assert (numbers(batch) == batch["obs"].T).all()
             assert (numbers(batch) + steps == batch["next_obs"].T).all()
-            assert np.array_equal(batch["done"], (batch.ids + steps) % EPISODE == 0)
+            assert np.array_equal(batch["done"], (places(batch.ids) + steps) % EPISODE == 0)
             assert np.array_equal(batch.discounts, 0.5**steps)
             assert np.array_equal(batch["reward"], 2 - 2 * 0.5**steps)
 
@@ -131,10 +136,10 @@ def test_each_source_is_drawn_by_its_own_rule():
         counts = np.zeros((2, 40))
         for batch in minibatches(batches, 12):
             own = batch.sources == 0
-            drawn = priorities[batch.ids[own]]
+            drawn = priorities[places(batch.ids)[own]]
             assert np.allclose(batch.weights[own], drawn.min() / drawn)
             assert (batch.weights[~own] == 1).all()
-            np.add.at(counts, (batch.sources, batch.ids), 1)
+            np.add.at(counts, (batch.sources, places(batch.ids)), 1)
         for seen, odds in zip(counts, (priorities, np.ones(40)), strict=True):
             expected = seen.sum() * odds / odds.sum()
             assert 15 < ((seen - expected) ** 2 / expected).sum() < 80  # 39 degrees of freedom
@@ -146,7 +151,7 @@ def test_each_source_is_drawn_by_its_own_rule():
 def test_sources_draw_independently_and_a_seed_repeats():
     def drawn(threads):
         with mixing(size=(400, 1), threads=threads) as (_, batches):
-            return next(batches).whole.ids.reshape(2, -1)
+            return places(next(batches).whole.ids).reshape(2, -1)
 
     ids = drawn(1)
     assert (ids[0] == ids[1]).mean() < 0.1 and np.array_equal(ids, drawn(2))
@@ -154,7 +159,7 @@ def test_sources_draw_independently_and_a_seed_repeats():
 
 @pytest.mark.parametrize("copy", [False, True])
 @pytest.mark.parametrize("shares", [HALVES, "online"])
-def test_step_ids_and_sources_outlive_the_lease(shares, copy):
+def test_step_ids_and_sources_lead_to_the_rows(shares, copy):
     demos = replay_spec(writers=2, once=True)
     with mixing(shares, demos=demos, length=4, burn_in=2) as (arena, _):
         batches = arena.batches(timeout=30, copy=copy)
@@ -176,7 +181,7 @@ def test_step_ids_and_sources_outlive_the_lease(shares, copy):
 def test_stride_and_full(shares):
     with mixing(shares, (64, 2), length=4, stride=3, full=True) as (_, batches):
         whole = next(batches).whole
-        assert whole.mask.all() and set(whole.ids % EPISODE) == {0, 3, 6}
+        assert whole.mask.all() and set(places(whole.ids) % EPISODE) == {0, 3, 6}
 
 
 def test_a_starved_learner_is_told_of_full():
@@ -190,7 +195,7 @@ def test_a_slot_has_only_the_picked_fields_which_alone_must_agree(n_step):
     with mixing(size=(256, 4), demos=demos, fields=["done", "reward"], n_step=n_step) as (_, steps):
         whole, block = (step := next(steps)).whole, step.block
         assert list(whole) == ["reward", "done"] and block.nbytes == 1024 * (8 + 16)
-        assert np.array_equal(whole["done"], whole.ids % EPISODE >= EPISODE - n_step)
+        assert np.array_equal(whole["done"], places(whole.ids) % EPISODE >= EPISODE - n_step)
 
 
 def test_stacks_are_mixed_with_fields_that_hold_whole_stacks():
@@ -200,8 +205,10 @@ def test_stacks_are_mixed_with_fields_that_hold_whole_stacks():
         for chunk in arena.replay("online").export():
             arena.replay("demos").add(chunk)
         batch = next(batches).whole
-        assert np.array_equal(batch["obs"][:, 1, 0], batch.ids)
-        assert np.array_equal(batch["obs"][:, 0, 0], batch.ids - (batch.ids % EPISODE > 0))
+        assert np.array_equal(batch["obs"][:, 1, 0], places(batch.ids))
+        assert np.array_equal(
+            batch["obs"][:, 0, 0], places(batch.ids) - (places(batch.ids) % EPISODE > 0)
+        )
 
 
 def timeout_of(arena):
@@ -328,7 +335,9 @@ def test_what_is_written_back_by_source_shows_in_later_steps_and_exports():
         batch, cursor = next(batches).whole, arena.replay("demos").cursor()
         for number, key in enumerate(FIRSTS):
             step_ids = batch.step_ids[batch.sources == number]
-            assert arena.replay(key).update(step_ids, {"extra": -step_ids - FIRSTS[key]}) == 0
+            assert (
+                arena.replay(key).update(step_ids, {"extra": -places(step_ids) - FIRSTS[key]}) == 0
+            )
         later = list(itertools.islice(batches, 3))[-1].whole
         assert np.array_equal(later["extra"], -later["obs"][..., 0])
         assert next(arena.replay("demos").export())["extra"].max() == -1000
@@ -348,4 +357,4 @@ def test_two_learners_mix_by_one_set_of_priorities():
             next(batches := other.batches("second", timeout=30)),
         )
         arena.replay("online").update_priorities(np.arange(40), 1.0 * (np.arange(40) == 7))
-        assert list(itertools.islice(batches, 3))[-1].whole.ids[:4].tolist() == [7] * 4
+        assert places(list(itertools.islice(batches, 3))[-1].whole.ids[:4]).tolist() == [7] * 4

@@ -90,11 +90,17 @@ def test_each_policys_absolute_td_errors_become_its_priorities(buffers):
     assert (priorities(buffers["a"]), priorities(buffers["b"])) == ({1: 2, 2: 3}, {1: 0.5, 2: 4})
 
 
-def test_a_mixed_batch_is_not_taken_for_one_buffers(buffers):
-    batch = buffers["a"].get([1, 2])
-    batch.sources, results = np.array([0, 1]), {"a": {"td_error": [2.0, 3.0]}}
-    with pytest.raises(shmbuf.SchemaError, match="mixes several replay buffers"):
-        rllib.update_priorities_in_replay_buffer(buffers["a"], {}, batch, results)
+def test_each_buffer_takes_its_own_rows_of_a_mixed_batch():
+    spec = shmbuf.ReplaySpec({"x": shmbuf.Field()}, 8, priority=shmbuf.Priority(epsilon=0))
+    mix = shmbuf.BatchSpec({"a": 0.5, "b": 0.5}, 200)
+    with shmbuf.allocate(None, {"a": spec, "b": spec, "mix": mix}) as arena:
+        for key in "ab":
+            arena.replay(key).add({"x": [0.0, 1.0]})
+        batch = next(arena.batches(timeout=60)).whole
+        results = {"default_policy": {"td_error": 1.0 * (batch["x"] == batch.sources)}}
+        for number, key in enumerate("ab"):
+            rllib.update_priorities_in_replay_buffer(arena.replay(key), {}, batch, results)
+            assert set(arena.replay(key).sample(100)["x"]) == {number}
 
 
 class Padded(dict):

@@ -319,11 +319,20 @@ class BatchLearner(Combined):
         batch, sources = self.call(next, self.batches).whole, 0
         if self.combination.batches == "mixed":
             sources = batch.sources
+            self.take_sources_off(batch)
             demos = sources.reshape(-1, BATCH_SIZE).sum(axis=1)
             self.tally.wrong_shares += np.count_nonzero(demos != SHARES[DEMOS] * BATCH_SIZE)
         self.check(batch, self.combination.batch_way, sources=sources)
         if batch.weights is not None:
             self.tally.wrong_priorities += not ((batch.weights > 0) & (batch.weights <= 1)).all()
+
+    def take_sources_off(self, batch):
+        """Leaves each id as its own buffer gives it. One with a wrong source then names no row."""
+        index = {key: index for index, key in enumerate(self.arena.specs)}
+        tags = np.array([(index[key] + 1 << 52) + (1 << 31) for key in SHARES])[batch.sources]
+        batch.ids = batch.ids - tags
+        if batch.step_ids is not None:
+            batch.step_ids = batch.step_ids - tags[:, None] * batch.mask
 
 
 class CombinedSaver(roles.Saver):

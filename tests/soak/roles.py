@@ -280,6 +280,7 @@ class Sampler(Role):
 
 class Learner(Role):
     key = "plain"
+    kept = ()
 
     def prepare(self):
         self.batches = self.arena.batches(
@@ -287,8 +288,11 @@ class Learner(Role):
         )
 
     def step(self):
-        # The ids are a copy, so a slot that is refilled under its lease no longer matches them.
+        # The ids are a copy, so a step that is refilled while it is kept no longer matches them.
         batch = next(self.batches).whole
+        for kept in self.kept:
+            self.count_faults(content.wrong_plain_rows(kept), kept["obs"])
+        self.kept = [each for each in (*self.kept, batch) if self.random.random() < 0.5]
         self.count_faults(content.wrong_plain_rows(batch), batch["obs"])
         self.tally.rows += len(batch.ids)
 

@@ -2,6 +2,7 @@
 
 #include "sample_arrays.h"
 
+#include "../replay/given_ids.h"
 #include "../replay/sample.h"
 
 #define MOST_EPISODES 1024
@@ -149,13 +150,27 @@ PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
     return PyErr_Occurred() ? NULL : PyLong_FromLong(outcome);
 }
 
-/* Aims the request at a slot of that many rows. */
-static bool aim_at_slot(Store *self, struct order *order, size_t rows, PyObject *regions,
-                        PyObject *offsets, size_t step_bytes, struct target *targets) {
-    Mapping *mapping = self->endpoint.mapping;
+/* The address of `count` items in a named region of a block, or NULL with an error. */
+static void *block_region(PyArrayObject *block, PyObject *regions, const char *name, size_t count,
+                          size_t item_bytes) {
+    size_t offset, size, room = (size_t)PyArray_NBYTES(block);
+    PyObject *region = PyDict_GetItemString(regions, name);
+    if (!region || !PyArg_ParseTuple(region, "nn", &offset, &size) || offset > room ||
+        size > room - offset || (item_bytes && count > size / item_bytes) ||
+        ((uintptr_t)PyArray_DATA(block) + offset) % sizeof(word)) {
+        PyErr_Format(PyExc_ValueError, "region '%s' is missing, misaligned or too small", name);
+        return NULL;
+    }
+    return PyArray_BYTES(block) + offset;
+}
+
+/* Aims the request at a block of that many rows. */
+static bool aim_at_block(Store *self, struct order *order, size_t rows, PyArrayObject *block,
+                         PyObject *regions, PyObject *offsets, size_t step_bytes,
+                         struct target *targets) {
     struct request *request = &order->request;
     size_t steps = rows * steps_per_row(request);
-    char *records = mapping_region(mapping, regions, "steps", steps, step_bytes);
+    char *records = block_region(block, regions, "steps", steps, step_bytes);
     bool as_stored = step_bytes == self->store.row_bytes;
     for (size_t c = 0; records && c < self->store.column_count; c++) {
         const struct column *column = &self->store.columns[c];
@@ -175,29 +190,48 @@ static bool aim_at_slot(Store *self, struct order *order, size_t rows, PyObject 
     }
     request->targets = targets;
     request->packed = as_stored ? records : NULL;
-    return records && (request->ids = mapping_region(mapping, regions, "ids", rows, 8)) &&
+    return records && (request->ids = block_region(block, regions, "ids", rows, 8)) &&
            (!order->by_priority ||
-            (request->weights = mapping_region(mapping, regions, "weights", rows, 4))) &&
+            (request->weights = block_region(block, regions, "weights", rows, 4))) &&
            (request->length
-                ? (request->mask = mapping_region(mapping, regions, "mask", steps, 1)) != NULL
-                : (request->discounts = mapping_region(mapping, regions, "discounts", rows, 4)) !=
+                ? (request->mask = block_region(block, regions, "mask", steps, 1)) != NULL
+                : (request->discounts = block_region(block, regions, "discounts", rows, 4)) !=
                       NULL);
 }
 
-/* (segments, seed, options, regions, offsets, step_bytes[, step_ids]) -> an outcome. */
+static void tag_segments(Store *self, const struct request *request, const struct segment *segments,
+                         size_t count) {
+    size_t steps = steps_per_row(request);
+    for (const struct segment *segment = segments; segment < segments + count; segment++) {
+        ids_add_tag(&self->store, request->ids + segment->first, segment->count);
+        if (request->step_ids) {
+            ids_add_tag(&self->store, request->step_ids + segment->first * steps,
+                        segment->count * steps);
+        }
+    }
+}
+
+/* (segments, seed, options, block, regions, offsets, step_bytes, step_ids, tagged) -> an outcome.
+ * With `tagged`, the ids say that they are this buffer's. */
 PyObject *store_fill(Store *self, PyObject *args) {
     struct order order = {0};
     unsigned long long seed;
-    PyObject *array, *options, *regions, *offsets, *step_ids = Py_None;
+    PyObject *array, *options, *regions, *offsets, *step_ids;
+    PyArrayObject *block;
+    int tagged;
     size_t step_bytes, end = 0;
-    if (!PyArg_ParseTuple(args, "O!KOO!O!n|O", &PyArray_Type, &array, &seed, &options, &PyDict_Type,
-                          &regions, &PyList_Type, &offsets, &step_bytes, &step_ids) ||
+    if (!PyArg_ParseTuple(args, "O!KOO!O!O!nOp", &PyArray_Type, &array, &seed, &options,
+                          &PyArray_Type, &block, &PyDict_Type, &regions, &PyList_Type, &offsets,
+                          &step_bytes, &step_ids, &tagged) ||
         !parse_options(self, options, &order) || !endpoint_is_open(&self->endpoint)) {
         return NULL;
     }
     PyArrayObject *given = (PyArrayObject *)array;
     if (!PyArray_ISCARRAY_RO(given) || !has_type(given, NPY_INT64) || PyArray_SIZE(given) % 2) {
         return PyErr_Format(PyExc_TypeError, "segments must be contiguous pairs of int64");
+    }
+    if (!PyArray_ISCARRAY(block) || !has_type(block, NPY_UINT8)) {
+        return PyErr_Format(PyExc_TypeError, "the block must be writable, contiguous bytes");
     }
     const struct segment *segments = PyArray_DATA(given);
     size_t count = (size_t)PyArray_SIZE(given) / 2, *rows = &order.request.count;
@@ -224,11 +258,14 @@ PyObject *store_fill(Store *self, PyObject *args) {
     }
     struct target *targets = malloc(self->store.column_count * sizeof *targets);
     PyObject *result = targets ? NULL : PyErr_NoMemory();
-    if (targets && aim_at_slot(self, &order, end, regions, offsets, step_bytes, targets)) {
+    if (targets && aim_at_block(self, &order, end, block, regions, offsets, step_bytes, targets)) {
         enum outcome outcome;
         RUN_ENDPOINT(&self->endpoint, is_long(self, &order, *rows),
                      outcome = sample_rows(&self->store, &order.request, segments, count, seed,
                                            &call.effort));
+        if (outcome == DONE && tagged) {
+            tag_segments(self, &order.request, segments, count);
+        }
         result = PyLong_FromLong(deliver(self, outcome, *rows));
     }
     free(targets);

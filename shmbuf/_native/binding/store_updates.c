@@ -1,5 +1,6 @@
 #include "store_updates.h"
 
+#include "../replay/given_ids.h"
 #include "../replay/priority.h"
 #include "../replay/shared_leaves.h"
 #include "../replay/updates.h"
@@ -101,7 +102,19 @@ PyObject *store_become_sampler(Store *self, PyObject *seat) {
     return Py_NewRef(Py_None);
 }
 
-/* (ids, priorities) -> how many came too late, -1 to be called again, or None for Python to look at
+/* The result of an update: its `late` ids, and those whose rows nobody can read. */
+static PyObject *count_in_vain(Store *self, const int64_t *ids, size_t count, size_t late) {
+    enum outcome outcome = DONE;
+    if (endpoint_is_usable(&self->endpoint)) { /* another thread may have closed it meanwhile */
+        RUN_ENDPOINT(&self->endpoint, count > 2048,
+                     outcome = ids_count_unreadable(&self->store, ids, count, &late));
+    }
+    return outcome == DONE        ? PyLong_FromSize_t(MIN(late, count))
+           : outcome == NO_MEMORY ? PyErr_NoMemory()
+                                  : raise_damaged_lane();
+}
+
+/* (ids, priorities) -> how many were in vain, -1 to be called again, or None for Python to look at
  * the arguments and the handle. */
 PyObject *store_update_priorities(Store *self, PyObject *const *args, Py_ssize_t given) {
     if (!has_arguments(given, 2)) {
@@ -126,7 +139,7 @@ PyObject *store_update_priorities(Store *self, PyObject *const *args, Py_ssize_t
     if (outcome == UNFINISHED) {
         return PyLong_FromLong(-1);
     }
-    return outcome == DONE ? PyLong_FromSize_t(late) : raise_damaged_lane();
+    return outcome == DONE ? count_in_vain(self, ids, (size_t)count, late) : raise_damaged_lane();
 }
 
 /* Parses (lane, position, out), where `out` has `item_bytes` for each of the rows from there on. */
@@ -174,7 +187,7 @@ PyObject *store_apply_updates(Store *self, PyObject *args) {
     return PyBool_FromLong(applied);
 }
 
-/* (ids, an array or None for each column) -> how many came too late, or None if no journal is free.
+/* (ids, an array or None for each column) -> how many were in vain, or None if no journal is free.
  */
 PyObject *store_update(Store *self, PyObject *args) {
     struct store *store = &self->store;
@@ -205,7 +218,7 @@ PyObject *store_update(Store *self, PyObject *args) {
         enum outcome outcome;
         RUN_ENDPOINT(&self->endpoint, count * (store->update_bytes + CACHE_LINE) >= GIL_FREE_BYTES,
                      outcome = updates_write(store, ids, count, values, &late));
-        result = outcome == DONE ? PyLong_FromSize_t(late) : Py_NewRef(Py_None);
+        result = outcome == DONE ? count_in_vain(self, ids, count, late) : Py_NewRef(Py_None);
     }
     free(values);
     return result;

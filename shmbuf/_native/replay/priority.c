@@ -1,5 +1,6 @@
 #include "priority.h"
 
+#include "given_ids.h"
 #include "row_scan.h"
 #include "shared_leaves.h"
 
@@ -300,10 +301,15 @@ bool priority_drop(struct store *store, size_t cell) {
 static size_t update_block(struct store *store, const int64_t *ids, const float *priorities,
                            size_t count) {
     struct row rows[UPDATE_BLOCK];
-    size_t cells[UPDATE_BLOCK], applied = 0;
+    size_t cells[UPDATE_BLOCK], applied = 0, foreign = 0;
     float leaves[UPDATE_BLOCK], top = 0;
     for (size_t i = 0; i < count; i++) {
-        struct row row = rows[applied] = row_of_id(store, (uint64_t)ids[i]);
+        int64_t id = own_id(store, ids[i]);
+        if (id < 0) {
+            foreign++;
+            continue;
+        }
+        struct row row = rows[applied] = row_of_id(store, (uint64_t)id);
         if (row_is_intact(store, row.lane, row.position) &&
             row.position < store->leaf_cursors[row.lane].end) {
             leaves[applied] = store->tree.levels[0][row.cell] = leaf_for(store, priorities[i]);
@@ -316,7 +322,7 @@ static size_t update_block(struct store *store, const int64_t *ids, const float 
         shared_leaves_set(store, rows, leaves, applied);
     }
     tree_refresh_each(&store->tree, cells, applied);
-    return count - applied;
+    return count - foreign - applied;
 }
 
 enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,

@@ -4,6 +4,7 @@
 #include "../workers.h"
 #include "draw.h"
 #include "gather.h"
+#include "given_ids.h"
 #include "priority.h"
 #include "stride.h"
 #include "window_copy.h"
@@ -237,7 +238,8 @@ enum outcome fetch_rows(struct store *store, const struct request *request, size
         word *reads = read_begin(&store->readers);
         outcome = view_refresh(&reading) ? DONE : CORRUPT;
         for (size_t end = MIN(i + together, request->count); outcome == DONE && i < end; i++) {
-            if (fetch_row(&reading, (uint64_t)request->ids[i], *found, &outcome)) {
+            int64_t id = own_id(store, request->ids[i]);
+            if (id >= 0 && fetch_row(&reading, (uint64_t)id, *found, &outcome)) {
                 request->ids[(*found)++] = request->ids[i];
             }
         }

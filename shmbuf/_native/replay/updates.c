@@ -2,6 +2,7 @@
 
 #include "../futex.h"
 #include "../kernels/copy.h"
+#include "given_ids.h"
 
 #include <time.h>
 
@@ -274,13 +275,13 @@ enum outcome updates_write(struct store *store, const int64_t *ids, size_t count
         word *reads = read_begin(&store->readers);
         for (size_t end = MIN(i + ROWS_PER_READ, count); i < end; i++) {
             struct row row;
+            int64_t id = own_id(store, ids[i]);
             if (i + ROWS_AHEAD < count) {
-                prefetch_row((const char *)update_at(
-                                 store, row_of_id(store, (uint64_t)ids[i + ROWS_AHEAD]).cell),
+                uint64_t ahead = (uint64_t)own_id(store, ids[i + ROWS_AHEAD]);
+                prefetch_row((const char *)update_at(store, row_of_id(store, ahead).cell),
                              store->update_bytes);
             }
-            *late +=
-                ids[i] >= 0 && !(find_row(store, ids[i], &row) && update_row(&updater, row, i));
+            *late += id >= 0 && !(find_row(store, id, &row) && update_row(&updater, row, i));
         }
         read_end(reads);
     }

@@ -16,7 +16,6 @@ from shmbuf.buffers.replay.sampler import Options
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.errors import SchemaError
 from shmbuf.format.batch_slots import BatchFormat
-from shmbuf.format.regions import Region
 from shmbuf.spec.shares import checked_shares
 from shmbuf.spec.specs import BatchSpec, check_pacing, shares_of
 from shmbuf.support.arguments import FrozenMap
@@ -113,6 +112,7 @@ class Filler:
 
     def __init__(self, spec: BatchSpec, form: BatchFormat, sources: Sequence[Source]) -> None:
         self._spec, self._form, self._sources = spec, form, sources
+        self._mixes = not isinstance(spec.replay, str)
         self.weighted = any(source.prioritized for source in sources)
         self._needs_ones = self.weighted and not all(source.prioritized for source in sources)
         self.set_shares(shares_of(spec))
@@ -148,18 +148,20 @@ class Filler:
 
     def fill(
         self,
-        regions: dict[str, Region],
-        weights: NDArray[np.float32] | None,
+        block: NDArray[np.uint8],
         seed: Callable[[], int],
     ) -> tuple[NDArray[np.int64] | None, NDArray[np.int64] | None]:
-        """Waits for each source in turn. Returns the slot's step ids and sources, if any."""
+        """Waits for each source in turn. Returns the step's step ids and sources, if any.
+
+        After an error, call it again with the same block.
+        """
         while True:
             job = self._job
             if job is None or not all(self.has_share(part.source) for part in job.parts):
-                job = self._job = self._begin(weights)
+                job = self._job = self._begin(block)
             try:
                 while job.parts:
-                    self._draw(job.parts[0], regions, seed, job.step_ids)
+                    self._draw(job.parts[0], block, seed, job.step_ids)
                     del job.parts[0]
             except _ShareWithdrawn:
                 self._job = None
@@ -168,30 +170,31 @@ class Filler:
                 steps = job.step_ids
                 return None if steps is None else steps.reshape(self._form.rows, -1), job.sources
 
-    def _begin(self, weights: NDArray[np.float32] | None) -> _Job:
+    def _begin(self, block: NDArray[np.uint8]) -> _Job:
         spec, form = self._spec, self._form
         plan, sources = self._planned(self._mix[1], self._owed), None
-        if not isinstance(spec.replay, str):
+        if self._mixes:
             numbers = bytearray().join(map(self._source_numbers, plan.counts))
             sources = np.frombuffer(numbers, np.int64)
-        if weights is not None and self._needs_ones:
-            weights.data.cast("B")[:] = _ONE * form.rows
+        if self._needs_ones:
+            offset, size = form.regions["weights"]
+            block.data[offset : offset + size] = _ONE * form.rows
         step_ids = np.empty(form.rows * form.steps_per_row, np.int64) if spec.length else None
         return _Job(list(plan.parts), plan.owed, step_ids, sources)
 
     def _draw(
         self,
         part: _Part,
-        regions: dict[str, Region],
+        block: NDArray[np.uint8],
         seed: Callable[[], int],
         step_ids: NDArray[np.int64] | None,
     ) -> None:
         source = self.drawing_from = part.source
-        replay, step_bytes = source.replay, self._form.step_bytes
+        replay, form = source.replay, self._form
 
         def attempt() -> tuple[()] | int:
             self.starved_because = ""
-            place = regions, source.offsets, step_bytes, step_ids
+            place = block, form.regions, source.offsets, form.step_bytes, step_ids, self._mixes
             return replay.storage.native.fill(part.segments, seed(), source.options, *place) or ()
 
         def on_starved(reason: str) -> None:

@@ -16,7 +16,7 @@ from shmbuf.support.deadline import Deadline
 class Batches(Handle, Iterator[Minibatches]):
     """An endless iterator over the steps of a double buffer, from `Arena.batches`.
 
-    A step is valid until the next is asked for. After `Timeout` or `PeerDied`, iterate again.
+    A step never changes, however long it is kept. After `Timeout` or `PeerDied`, iterate again.
     """
 
     def __init__(self, ref: ArenaRef, key: str, timeout: float | None, copy: bool) -> None:

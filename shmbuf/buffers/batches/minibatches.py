@@ -2,38 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from shmbuf.buffers.batch import Batch
 from shmbuf.errors import SchemaError
-from shmbuf.spec.fields import leaves, nest
+from shmbuf.spec.fields import Path, nest
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
 class Minibatches(Sequence[Batch]):
-    """The minibatches of one slot. Their fields may be strided.
+    """The minibatches of one step. Their fields may be strided.
 
     ``whole`` is all of them as one batch, and ``block`` the bytes that its arrays are views of,
-    so that one copy moves everything to a device. Only ``ids``, ``step_ids`` and ``sources``
-    lie outside it, and are the caller's to keep.
+    so that one copy moves everything to a device. Keeping any of those arrays keeps the whole
+    block in memory. Only ``ids``, ``step_ids`` and ``sources`` lie outside it.
     """
 
-    def __init__(self, block: NDArray[np.uint8], whole: Batch, batch_size: int) -> None:
+    def __init__(
+        self,
+        block: NDArray[np.uint8],
+        whole: Batch,
+        batch_size: int,
+        arrays: list[tuple[Path, NDArray[Any]]],
+    ) -> None:
         self.block = block
         self.whole = whole
         self._batch_size = batch_size
-        self._arrays = list(leaves(whole))
+        self._arrays = arrays  # the fields of `whole`
 
     def __len__(self) -> int:
         return len(self.whole.ids) // self._batch_size
 
     def __repr__(self) -> str:
         return f"<shmbuf.Minibatches: {len(self)} of {self._batch_size:,} rows>"
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._minibatch, range(0, len(self.whole.ids), self._batch_size))
 
     @overload
     def __getitem__(self, index: int) -> Batch: ...
@@ -46,7 +55,9 @@ class Minibatches(Sequence[Batch]):
             )
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
-        start = range(len(self))[index] * self._batch_size
+        return self._minibatch(range(len(self))[index] * self._batch_size)
+
+    def _minibatch(self, start: int) -> Batch:
         rows, whole = slice(start, start + self._batch_size), self.whole
         arrays = (
             whole.ids,

@@ -1,36 +1,42 @@
-"""The double buffer: a packer thread samples into one slot while the learner uses the other.
+"""The double buffer: a packer thread samples the next step while the learner uses the last.
 
-Both are in one process, so the hand-over is three counters that only grow, each with one writer:
-the packer fills slot ``filled % 2`` while ``filled - released < 2``, and the learner takes slot
-``taken % 2`` while ``taken < filled``. No interrupt can leave those in a state that blocks.
+Both are in one process, so the hand-over is three counters that only grow, each with one writer.
+The packer fills a step while ``filled - finished < 2``, and the learner takes one while
+``taken < filled``. It has finished a step when it asks for the next. No interrupt can leave those
+in a state that blocks.
 """
 
 from __future__ import annotations
 
+import contextlib
+import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from shmbuf.buffers.base import BufferState, Side
-from shmbuf.buffers.batch import Batch
+from shmbuf.buffers.batches.blocks import Blocks
 from shmbuf.buffers.batches.filling import Filler, Source
 from shmbuf.buffers.batches.minibatches import Minibatches
+from shmbuf.buffers.batches.views import StepViews
 from shmbuf.buffers.replay.sampler import seeds
 from shmbuf.buffers.replay.state import ReplayState
-from shmbuf.buffers.values import field_view
 from shmbuf.errors import PeerDied
 from shmbuf.format import words
 from shmbuf.format.batch_slots import batch_format
-from shmbuf.format.regions import Region
-from shmbuf.peers.session import Session
-from shmbuf.spec.fields import nest
+from shmbuf.peers.session import Session, closed_error
 from shmbuf.spec.specs import BatchSpec, shares_of
 from shmbuf.support.deadline import Deadline
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import NDArray
+
+_IDLE_SECONDS = 0.1
+# A loop's variables let go of a step just after they get the next, and the packer waits for that.
+# If it takes longer than this several times in a row, the packer fills private memory instead.
+_RELEASE_SECONDS, _MOST_LATE_RELEASES = 0.002, 3
 
 
 def _run(work: list[Callable[[], None]]) -> None:
@@ -41,22 +47,22 @@ def _run(work: list[Callable[[], None]]) -> None:
 class BatchesState(BufferState[BatchSpec]):
     def __init__(self, session: Session, key: str) -> None:
         super().__init__(session, key)
-        self.form = form = batch_format(self.spec, self.segment.layout.specs)
+        form = batch_format(self.spec, self.segment.layout.specs)
         self.sources = [
             Source(ReplayState.of(session, source), self.spec, form)
             for source in shares_of(self.spec)
         ]
         self.filler = Filler(self.spec, form, self.sources)
         self.seeds = seeds(None)
-        slots = self.layout.regions["slots"]
-        self._blocks = self.segment.array(slots).reshape(2, -1)
-        self._regions = [
-            {name: Region(start + at, size) for name, (at, size) in form.regions.items()}
-            for start in (slots.offset, slots.offset + form.slot_bytes)
-        ]
-        self._slots = [self._views(block) for block in self._blocks]
-        self._steps: dict[int, Minibatches] = {}
-        self._filled = self._taken = self._released = 0
+        episodic = any(source.replay.spec.episodes for source in self.sources)
+        self._views = StepViews(self.spec, form, self.filler.weighted, episodic)
+        self._blocks: Blocks | None = None  # until this process is the learner
+        self._being_filled: NDArray[np.uint8] | None = None
+        self._late_releases = 0
+        # What wakes the packer. A queue, since a weak reference's callback may put to one.
+        self._news: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._steps: dict[int, Minibatches] = {}  # filled and not yet taken, by number modulo 2
+        self._filled = self._taken = self._finished = 0
         self._failure: BaseException | None = None
         self._learner_mutex = threading.Lock()
         self._packer: threading.Thread | None = None
@@ -78,38 +84,32 @@ class BatchesState(BufferState[BatchSpec]):
     def close(self, forked: bool) -> None:
         self._packers_work.clear()
         if not forked and self.session.ticket:
-            self.wake("writers")
+            self._wake_packer()
             self.wake("readers")
             for source in self.sources:
                 source.replay.wake("readers")
             if self._packer and self._packer is not threading.current_thread():
                 self._packer.join()
+        self._steps, self._being_filled = {}, None
+        if self._blocks:
+            self._blocks.close()
 
     def stats(self) -> dict[str, Any]:
         waiting = self.control[words.WRITTEN] - self.control[words.DELIVERED]
         return {"capacity": 2, "held": min(2, max(0, waiting))}
 
-    def _views(self, block: NDArray[np.uint8]) -> Batch:
-        form = self.form
-        episodic = any(source.replay.spec.episodes for source in self.sources)
+    def _wake_packer(self) -> None:
+        if self._news.empty():
+            self._news.put(None)
 
-        def part(name: str, dtype: str) -> NDArray[Any]:
-            offset, size = form.regions[name]
-            return block[offset : offset + size].view(dtype)
-
-        leading = (form.rows, form.steps_per_row) if self.spec.length else (form.rows,)
-        records = part("steps", "uint8").reshape(*leading, form.step_bytes)
-        fields = nest(
-            (path, field_view(records, form.offsets[path], field))
-            for path, field in form.fields.items()
-        )
-        return Batch(
-            fields,
-            part("ids", "int64"),
-            part("weights", "float32") if self.filler.weighted else None,
-            part("discounts", "float32") if episodic and not self.spec.length else None,
-            part("mask", "bool").reshape(leading) if self.spec.length else None,
-        )
+    def _wait_for_news(self, seconds: float) -> bool:
+        """Returns False if there was none."""
+        began, woken = time.monotonic_ns(), False
+        with contextlib.suppress(queue.Empty):
+            self._news.get(timeout=seconds)
+            woken = True
+        self.control.add(words.WRITERS_WAITED_NS, time.monotonic_ns() - began)
+        return woken
 
     def _pack(self) -> None:
         # A Ctrl-C inside Thread.start can lead to a second thread, which must not pack too.
@@ -117,41 +117,61 @@ class BatchesState(BufferState[BatchSpec]):
             return
         self._packer = threading.current_thread()
         while not self.session.closed:
-            seen = self.signal("writers")
-            if self._failure is not None or self._filled - self._released >= 2:
-                self.wait("writers", seen, 1.0)
+            if self._failure is not None or self._filled - self._finished >= 2:
+                self._wait_for_news(_IDLE_SECONDS)
                 continue
             try:
-                self._steps[self._filled % 2] = self._fill(self._filled % 2)
+                self._fill()
                 self._filled += 1
                 self.control.add(words.WRITTEN, 1)
             except Exception as error:
                 self._failure = error.with_traceback(None)
             self.wake("readers")
 
-    def _fill(self, index: int) -> Minibatches:
-        """Fills a slot, and wraps it as a step in this thread too, to spare the learner the time.
+    def _fill(self) -> None:
+        """Fills a block. This thread also wraps it as a step, to spare the learner the time."""
+        if (block := self._being_filled) is None:
+            block = self._being_filled = self._wait_for_block()
+        step_ids, sources = self.filler.fill(block, lambda: next(self.seeds))
+        self._steps[self._filled % 2] = self._views.step(block, step_ids, sources)
+        self._being_filled = None
 
-        The ids are copied through a bytearray, since NumPy's own copy would release the GIL.
-        """
-        slot = self._slots[index]
-        private = self.filler.fill(self._regions[index], slot.weights, lambda: next(self.seeds))
-        ids = np.frombuffer(bytearray(slot.ids.data), np.int64)
-        extras = slot.weights, slot.discounts, slot.mask, *private
-        whole = Batch(dict(slot), ids, *extras)
-        return Minibatches(self._blocks[index], whole, self.spec.batch_size)
+    def _wait_for_block(self) -> NDArray[np.uint8]:
+        """Returns memory that nothing views: a slot, if the learner lets go of one in time."""
+        blocks, late = self._blocks, False
+        assert blocks
+        while not self.session.closed:
+            # Old news must not pile up while the packer never has to wait.
+            while not self._news.empty():
+                self._news.get()
+            # Read first: the learner may let go of a slot, and then ask for a step.
+            all_taken, awaited = self._taken == self._filled, self._finished == self._filled
+            if (block := blocks.take_unviewed()) is not None:
+                self._late_releases = self._late_releases + 1 if late else 0
+                return block
+            keeps_steps = blocks.has_spare or self._late_releases >= _MOST_LATE_RELEASES
+            if awaited or (late and keeps_steps):
+                return blocks.take_new_spare()
+            if all_taken and not late:
+                late = not self._wait_for_news(_RELEASE_SECONDS)
+            else:
+                self._wait_for_news(_IDLE_SECONDS)
+        raise closed_error()
 
     def _start_packer(self) -> None:
         self.serve_as("readers")
         for source in filter(self.filler.has_share, self.sources):
             source.take_sampler_place()
+        if self._blocks is None:
+            slots = self.layout.regions["slots"]
+            self._blocks = Blocks(self.segment.mapping, slots, self._news.put)
         work = self._packers_work
         work[:] = [self._pack]
         threading.Thread(target=_run, args=(work,), name="shmbuf-packer", daemon=True).start()
         self._started = True
 
     def take(self, deadline: Deadline, copy: bool) -> Minibatches:
-        """Ends the lease on the last step, and waits for the next."""
+        """Waits for the next step."""
         self.check_not_halted()
         if self._upkeep.expired:
             self._upkeep = Deadline(0.1)
@@ -163,12 +183,12 @@ class BatchesState(BufferState[BatchSpec]):
                 self.session.check_open()
                 if not self._started:
                     self._start_packer()
-                self._release()
+                self._finish_step()
                 ready = self._taken < self._filled
                 if self._failure is not None and (isinstance(self._failure, PeerDied) or not ready):
                     failed = self.filler.drawing_from
                     failure, self._failure = self._failure, None
-                    self.wake("writers")
+                    self._wake_packer()
                     if failed is None or self.filler.has_share(failed):
                         raise failure
                 if ready:
@@ -178,19 +198,22 @@ class BatchesState(BufferState[BatchSpec]):
                 raise self.timed_out(deadline, reason)
             self.wait("readers", seen, deadline.left)
 
-    def _release(self) -> None:
-        if self._released < self._taken:
-            self._released = self._taken
-            self.wake("writers")
+    def _finish_step(self) -> None:
+        if self._finished < self._taken:
+            self._finished = self._taken
+            self._wake_packer()
 
     def _take_filled(self, copy: bool) -> Minibatches:
-        step = self._steps[self._taken % 2]
+        place = self._taken % 2
+        if (step := self._steps.get(place)) is None or self._blocks is None:
+            raise closed_error()
         if copy:
-            own, whole = step.whole, self._views(block := step.block.copy())
-            whole.ids, whole.step_ids, whole.sources = own.ids, own.step_ids, own.sources
-            step = Minibatches(block, whole, self.spec.batch_size)
+            step = self._views.step(step.block.copy(), step.whole.step_ids, step.whole.sources)
+        self._blocks.lend(step.block)
         self._taken += 1
+        self._steps.pop(place, None)
         self.control.add(words.DELIVERED, 1)
         if copy:
-            self._release()
+            self._finish_step()
+        self._wake_packer()
         return step

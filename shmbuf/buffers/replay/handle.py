@@ -13,8 +13,10 @@ from shmbuf.buffers.base import Handle
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay.cursor import Cursor
 from shmbuf.buffers.replay.export import Export, cursor_at_end
+from shmbuf.buffers.replay.ids import id_vector
 from shmbuf.buffers.replay.sampler import Options, seeds
 from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.buffers.replay.writer import Addition, require_priorities
 from shmbuf.errors import SchemaError
 from shmbuf.format import words
@@ -58,6 +60,9 @@ class Replay(Handle, _native.Adder):
             # A forked child must not repeat its parent's random numbers.
             self._seeded_in, self._seeds = _native.fork_depth(), seeds(None)
         return ReplayState.of(self._ref.session(), self._key)
+
+    def _storage(self) -> ReplayStorage:
+        return self._state().storage
 
     @property
     def spec(self) -> ReplaySpec:
@@ -310,14 +315,25 @@ class Replay(Handle, _native.Adder):
         return episodes
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
-        """Sets priorities to the magnitudes given, such as TD errors.
+        """Sets the priorities of rows.
 
-        Returns how many came too late, because their rows have been overwritten.
+        Args:
+            ids: A vector of ids, such as a batch's. Those of a mixed batch that belong to another
+                buffer are passed over.
+            priorities: One number for each id, such as a TD error. Its magnitude is used.
+
+        Returns:
+            How many of this buffer's ids name a row that can never be sampled, because it has been
+            overwritten, is invalid or in quarantine, or has lost the frames of its stack.
+
+        Raises:
+            SchemaError: The buffer has no priorities, a priority is not finite, or the ids are not
+                a batch's. Nothing is changed.
         """
         store = self._store
         late = None if store is None else store.update_priorities(ids, priorities)
         if late is None:
-            ids = values.row_ids(ids)
+            ids = id_vector(ids, self._storage)
             priorities = values.priorities("priorities", priorities, len(ids))
             late = None if store is None else store.update_priorities(ids, priorities)
         while late is None or late < 0:  # it has no seat yet, or the tree is still catching up
@@ -330,9 +346,21 @@ class Replay(Handle, _native.Adder):
     def update(self, ids: ArrayLike, values: Mapping[str, Any]) -> int:
         """Gives rows new values for some or all of their mutable fields.
 
-        ``ids`` has any shape, such as a batch's ``step_ids``, and each value has that shape before
-        its field's. An id of -1 is passed over. Under quarantine a row keeps its old values if a
-        new one is bad. Returns how many came too late, because their rows have been overwritten.
+        Under quarantine a row keeps its old values if a new one is bad.
+
+        Args:
+            ids: Ids of any shape, such as a batch's ``step_ids``. An id of -1 is passed over, and
+                so are those of a mixed batch that belong to another buffer.
+            values: Arrays by field, each with the shape of ``ids`` before its field's.
+
+        Returns:
+            How many of this buffer's ids name a row that can never be read, because it has been
+            overwritten, is invalid or in quarantine, or has lost the frames of its stack.
+
+        Raises:
+            SchemaError: A field is not mutable, a value does not fit it, or the ids are not a
+                batch's. Nothing is changed.
+            Timeout: Too many other peers are stopped inside `update`.
         """
         with importing:
             from shmbuf.buffers.replay.updates import update_rows
@@ -343,10 +371,25 @@ class Replay(Handle, _native.Adder):
         return late
 
     def get(self, ids: ArrayLike, *, fields: Collection[str] | None = None) -> Batch:
-        """The rows with those ids that can still be sampled; ``ids`` in the result tells which."""
+        """Reads rows by their ids.
+
+        Args:
+            ids: A vector of ids. Those of a mixed batch that belong to another buffer are passed
+                over.
+            fields: The only fields, or groups, to copy.
+
+        Returns:
+            Those of the rows that can still be sampled. Its ``ids`` tell which.
+
+        Raises:
+            SchemaError: The ids are not a batch's, or a field is unknown.
+            BadValue: The guard has halted the run.
+        """
         state = self._state()
         state.check_not_halted()
-        return state.storage.fetch(values.row_ids(ids).copy(), state.storage.picking(fields))
+        return state.storage.fetch(
+            id_vector(ids, self._storage).copy(), state.storage.picking(fields)
+        )
 
     def cursor(self) -> Cursor:
         """The place after the rows added so far, for ``export(since=)``. It can be pickled."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from shmbuf.buffers import values
+from shmbuf.buffers.replay.ids import id_array
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.errors import SchemaError
 from shmbuf.format.rows import Column
@@ -31,8 +32,8 @@ _JOURNAL_POLL_SECONDS = 0.001
 
 
 def update_rows(state: ReplayState, ids: object, given: object) -> int:
-    """Checks everything, then writes, and returns how many came too late."""
-    checked = _checked_ids(ids)
+    """Checks everything, then writes, and returns how many ids name no row that can be read."""
+    checked = id_array(ids, lambda: state.storage)
     arrays = _checked_values(state, given, checked.shape)
     columns = state.storage.form.columns
 
@@ -85,18 +86,6 @@ def _write(state: ReplayState, ids: NDArray[np.int64], arrays: _Arrays) -> int:
             raise state.timed_out(deadline, reason)
         time.sleep(_JOURNAL_POLL_SECONDS)
     return late
-
-
-def _checked_ids(value: object) -> NDArray[np.int64]:
-    if value is None:
-        raise SchemaError("ids is None: only sequences have step_ids, so give this batch's ids")
-    array = values.as_array("ids", value)
-    if array.size and array.dtype.kind not in "iu":
-        raise SchemaError(f"ids must be a batch's ids or step_ids, got {array.dtype} values")
-    ids = np.require(array, np.int64, ("C", "A"))
-    if ids.size and ids.min() < -1:
-        raise SchemaError(f"ids must be a batch's ids or step_ids, got {ids.min()}")
-    return ids
 
 
 def _checked_values(state: ReplayState, given: object, leading: tuple[int, ...]) -> _Arrays:

@@ -1,0 +1,62 @@
+#include "given_ids.h"
+
+#include "window.h"
+
+#include <stdlib.h>
+
+/* A read that may hold up the giving back of memory is kept short. */
+#define ROWS_PER_READ 4096
+
+void ids_add_tag(const struct store *store, int64_t *ids, size_t count) {
+    int64_t tag = id_tag(store);
+    for (size_t i = 0; i < count; i++) {
+        ids[i] += ids[i] < 0 ? 0 : tag;
+    }
+}
+
+static bool may_hold_unreadable_rows(const struct store *store) {
+    bool may = store->most_frames > 1 || store->final_bytes || findings_withhold(store->findings);
+    for (size_t lane = 0; !may && lane < store->lane_count; lane++) {
+        may = load_relaxed(&store->lanes[lane].invalid_end) > 0;
+    }
+    return may;
+}
+
+static bool is_unreadable(struct reading *reading, struct row row) {
+    const struct store *store = reading->store;
+    if (!view_has(reading, row)) {
+        return false;
+    }
+    /* Stored once, a row of the newest step becomes readable when the next step is added. */
+    bool waits =
+        store->final_bytes && row.position + store->envs >= reading->views[row.lane].span.end;
+    bool stands_alone = store->most_frames == 1 && !store->final_bytes;
+    return waits || stands_alone ? !row_is_usable(reading, row, true)
+                                 : !window_resolve(reading, &(struct pick){.row = row});
+}
+
+enum outcome ids_count_unreadable(struct store *store, const int64_t *ids, size_t count,
+                                  size_t *total) {
+    if (!may_hold_unreadable_rows(store)) {
+        return DONE;
+    }
+    struct request request = {.n_step = 1};
+    struct effort effort = {0};
+    struct reading reading = {.store = store,
+                              .request = &request,
+                              .views = malloc(store->lane_count * sizeof(struct view)),
+                              .effort = &effort,
+                              .withholding = findings_withhold(store->findings)};
+    enum outcome outcome = reading.views ? DONE : NO_MEMORY;
+    for (size_t i = 0; outcome == DONE && i < count;) {
+        word *reads = read_begin(&store->readers);
+        outcome = view_refresh(&reading) ? DONE : CORRUPT;
+        for (size_t end = MIN(i + ROWS_PER_READ, count); outcome == DONE && i < end; i++) {
+            int64_t id = own_id(store, ids[i]);
+            *total += id >= 0 && is_unreadable(&reading, row_of_id(store, (uint64_t)id));
+        }
+        read_end(reads);
+    }
+    free(reading.views);
+    return outcome;
+}

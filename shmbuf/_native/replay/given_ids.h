@@ -1,0 +1,33 @@
+/* The ids that a caller hands back: which buffer they are from, and whether their rows can be read.
+ *
+ * A batch that mixes buffers adds its source's tag to each id. The tag has the buffer's index plus
+ * 1 in its high bits. It also has bit 31, so that an id which is cut to 32 bits, as JAX does, turns
+ * negative and is refused. An id without a tag belongs to whichever buffer it is given to. */
+#pragma once
+
+#include "storage.h"
+
+#define TAG_SHIFT 52
+#define TAG_SIGN_OF_32_BITS (INT64_C(1) << 31)
+#define MOST_BUFFERS 1024
+
+static inline int64_t id_tag(const struct store *store) {
+    return (int64_t)(store->buffer_index + 1) << TAG_SHIFT | TAG_SIGN_OF_32_BITS;
+}
+
+/* The id without its tag, or -1 if it is another buffer's. */
+static inline int64_t own_id(const struct store *store, int64_t id) {
+    int64_t source = id >> TAG_SHIFT;
+    if (source <= 0 || source > MOST_BUFFERS || id - (source << TAG_SHIFT) < TAG_SIGN_OF_32_BITS) {
+        return id;
+    }
+    return source == id_tag(store) >> TAG_SHIFT ? id - id_tag(store) : -1;
+}
+
+/* Adds the tag to each id but the -1 of padding. */
+void ids_add_tag(const struct store *store, int64_t *ids, size_t count);
+
+/* Adds to `total` how many of the ids name a row that is held but can never be read: it is invalid,
+ * is in quarantine, or has lost its frames or its next observation. */
+enum outcome ids_count_unreadable(struct store *store, const int64_t *ids, size_t count,
+                                  size_t *total);

@@ -1,0 +1,136 @@
+"""The memory that a double buffer fills: its two slots, and private memory while both are viewed.
+
+All the arrays of a step are views of one array, its block. A weak reference to the block tells
+whether anything still views the step, be it a minibatch, a single field or a tensor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.format.regions import REGION_ALIGNMENT, Region
+from shmbuf.peers.session import closed_error
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_all_blocks: weakref.WeakSet[Blocks] = weakref.WeakSet()
+# Held across a fork, so that no step is lent between the copying for the child and the fork itself.
+_lending = threading.RLock()
+
+
+class _Room:
+    """Memory for one step."""
+
+    def __init__(self, memory: Any) -> None:
+        self.memory = memory
+        self.block: Callable[[], NDArray[np.uint8] | None] = lambda: None
+        self.lent = False  # whether the user has been given its present block
+        self.copy_for_child: _native.Alias | None = None
+
+    def is_kept_by_user(self) -> bool:
+        return self.lent and self.block() is not None
+
+
+class Blocks:
+    """Hands out memory that nothing views. The packer takes blocks, and the learner lends them.
+
+    Besides what the user keeps, it holds at most one step of private memory, the spare.
+    """
+
+    def __init__(
+        self, mapping: _native.Mapping, slots: Region, on_release: Callable[[Any], None]
+    ) -> None:
+        """``on_release`` must be native code, since Python's would swallow a Ctrl-C."""
+        self._size = size = slots.size // 2
+        self._on_release = on_release
+        self._slots = [_Room(_native.Alias(mapping, slots.offset + at, size)) for at in (0, size)]
+        self._spare: _Room | None = None
+        self._closed = False
+        with _lending:
+            _all_blocks.add(self)
+
+    @property
+    def has_spare(self) -> bool:
+        return self._spare is not None
+
+    def take_unviewed(self) -> NDArray[np.uint8] | None:
+        """Returns a block in a slot, or else in the spare, or None if all of those are viewed."""
+        spare = self._spare
+        spare_is_free = spare is not None and spare.block() is None
+        for slot in self._slots:
+            if slot.block() is None:
+                if spare_is_free:
+                    self._spare = None
+                return self._new_block(slot)
+        return self._new_block(spare) if spare and spare_is_free else None
+
+    def take_new_spare(self) -> NDArray[np.uint8]:
+        """Returns a block in new private memory. The old spare is left to those who view it."""
+        memory = np.zeros(self._size + REGION_ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % REGION_ALIGNMENT
+        # Without a memoryview between them, NumPy would base the block's views on `memory`.
+        self._spare = spare = _Room(memory.data[start : start + self._size])
+        return self._new_block(spare)
+
+    def _new_block(self, room: _Room) -> NDArray[np.uint8]:
+        room.lent = False
+        block = np.frombuffer(room.memory, np.uint8)
+        room.block = weakref.ref(block, self._on_release)
+        return block
+
+    def lend(self, block: NDArray[np.uint8]) -> None:
+        """Notes that the user is about to get the block, which must then outlast the arena."""
+        with _lending:
+            for slot in self._slots:
+                if slot.block() is block:
+                    slot.lent = True
+            if self._closed:
+                raise closed_error()
+
+    def close(self) -> None:
+        """Moves the steps that the user keeps to private memory. Others may now fill the slots."""
+        with _lending:
+            self._closed, self._spare = True, None
+            while self._slots:
+                slot = self._slots[-1]
+                if slot.is_kept_by_user():
+                    copy, slot.copy_for_child = slot.copy_for_child, None
+                    slot.memory.replace_with(copy or slot.memory.copy())
+                self._slots.pop()
+
+
+def _copy_for_child() -> None:
+    """The child cannot do this itself, since the parent may refill a slot before the child runs."""
+    _lending.acquire()
+    for blocks in list(_all_blocks):
+        for slot in filter(_Room.is_kept_by_user, blocks._slots):
+            slot.copy_for_child = slot.memory.copy()
+
+
+def _after_fork_in_parent() -> None:
+    try:
+        for blocks in list(_all_blocks):
+            for slot in blocks._slots:
+                slot.copy_for_child = None
+    finally:
+        _stop_holding()
+
+
+def _stop_holding() -> None:
+    with contextlib.suppress(RuntimeError):  # this module was imported in the middle of the fork
+        _lending.release()
+
+
+# In the child, each arena closes its own `Blocks`.
+os.register_at_fork(
+    before=_copy_for_child, after_in_parent=_after_fork_in_parent, after_in_child=_stop_holding
+)

@@ -1,0 +1,60 @@
+"""Checks the row ids that a caller hands back. `_native/replay/given_ids.h` reads their source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.buffers.values import as_array, per_row
+from shmbuf.errors import SchemaError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_KEEP_64_BITS = "JAX cuts ids to 32 bits, so pass the NumPy ids of the batch that was sampled"
+
+
+def id_vector(value: object, get_storage: Callable[[], ReplayStorage]) -> NDArray[np.int64]:
+    """The ids for `Replay.get` and `Replay.update_priorities`."""
+    array = as_array("ids", value)
+    if array.ndim == 2:
+        raise SchemaError(
+            f"ids: expected integers of shape ({array.size},), got {array.dtype} {array.shape}; "
+            "for the steps of sequences, give batch.step_ids[batch.mask]"
+        )
+    if array.ndim != 1 or array.dtype.kind != "i":
+        array = per_row("ids", array, array.size, "iu")
+    return _as_int64(array, get_storage, 0, "ids must come from a batch's ids")
+
+
+def id_array(value: object, get_storage: Callable[[], ReplayStorage]) -> NDArray[np.int64]:
+    """The ids for `Replay.update`, which have any shape and may have the -1 of padding."""
+    if value is None:
+        raise SchemaError("ids is None: only sequences have step_ids, so give this batch's ids")
+    array, expected = as_array("ids", value), "ids must be a batch's ids or step_ids"
+    if array.size and array.dtype.kind not in "iu":
+        raise SchemaError(f"{expected}, got {array.dtype} values")
+    return _as_int64(array, get_storage, -1, expected)
+
+
+def _as_int64(
+    array: NDArray[Any], get_storage: Callable[[], ReplayStorage], least: int, expected: str
+) -> NDArray[np.int64]:
+    ids = np.asarray(array, np.int64, order="C")
+    if not ids.size:
+        return ids
+    if (lowest := ids.item(ids.argmin())) < least:  # `min` takes several times as long
+        wrapped = f". {_KEEP_64_BITS}" * (-(1 << 31) <= lowest < -(1 << 16))
+        raise SchemaError(f"{expected}, got {lowest}{wrapped}")
+    if array.itemsize == 4:
+        storage = get_storage()
+        end = max(lane.end for lane in storage.lanes()) * storage.spec.writers
+        if end - 1 > np.iinfo(array.dtype).max:
+            raise SchemaError(
+                f"{expected}, which in this buffer no longer fit {array.dtype}, so these may name "
+                f"other rows. {_KEEP_64_BITS}"
+            )
+    return ids if ids.flags.aligned else ids.copy()

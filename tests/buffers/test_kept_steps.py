@@ -1,0 +1,197 @@
+"""A step of a double buffer never changes, and a loop that keeps none uses only the two slots."""
+
+import itertools
+import multiprocessing
+import threading
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from processes import eventually, finish, run_to_end, running
+
+import shmbuf
+from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec
+
+FIELDS = {"x": Field(64, "int64"), "reward": Field(), "done": Field(dtype="bool")}
+ROWS = 5000
+every_backing = pytest.mark.parametrize("backing", ["shm", "anonymous"])
+
+
+def filled(backing="shm", batch_size=64, **options):
+    episodes = Episodes(terminated="done", truncated=None)
+    replay = ReplaySpec(FIELDS, ROWS, episodes=episodes, priority=Priority())
+    specs = {"replay": replay, "batches": BatchSpec("replay", batch_size, 2, **options)}
+    arena, n = shmbuf.allocate(None, specs, backing=backing), np.arange(ROWS)
+    rows = {"x": n[:, None].repeat(64, 1), "reward": np.ones(ROWS), "done": n % 3 == 2}
+    arena.replay().add(rows, priority=1 + n % 7)
+    return arena
+
+
+def is_whole(batch):
+    return (batch["x"] == batch.ids[:, None]).all()
+
+
+def take_steps(arena, count=8):
+    for step in itertools.islice(arena.batches(timeout=60), count):
+        assert is_whole(step.whole)
+
+
+def mapping_at(address):
+    """The line of /proc/self/maps that has it."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
+        if start <= address < end:
+            return line
+    return ""
+
+
+def is_shared(array):
+    return " rw-s " in mapping_at(array.ctypes.data)
+
+
+KEPT = {
+    "block": lambda step: step.block,
+    "field": lambda step: step.whole["x"],
+    "view of a minibatch": lambda step: step[1]["x"][::2].T,
+    "weights": lambda step: step[0].weights,
+    "discounts": lambda step: step[1].discounts,
+    "ids": lambda step: step[1].ids,
+    "memoryview": lambda step: step[0]["x"].data,
+    "dlpack": lambda step: np.from_dlpack(step[0]["x"]),
+}
+
+
+@pytest.mark.parametrize("copy", [False, True])
+@pytest.mark.parametrize("part", KEPT.values(), ids=KEPT)
+def test_whatever_is_kept_of_a_step_never_changes(part, copy):
+    with filled(n_step=3) as arena:
+        steps = itertools.islice(arena.batches(timeout=60, copy=copy), 12)
+        kept = [(array, np.array(array)) for array in map(part, steps)]
+        for _ in itertools.islice(arena.batches(timeout=60), 4):
+            pass
+        assert all(np.array_equal(array, then) for array, then in kept)
+        assert len({then.tobytes() for _, then in kept}) == 12
+
+
+def test_kept_sequences_have_their_own_masks():
+    with filled(length=3) as arena:
+        for step in list(itertools.islice(arena.batches(timeout=60), 8)):
+            whole = step.whole
+            assert np.array_equal(whole.mask, whole.step_ids >= 0)
+            assert np.array_equal(whole["x"][..., 0], np.maximum(whole.step_ids, 0))
+
+
+def test_steps_that_are_kept_and_dropped_at_random_are_those_of_a_plain_loop():
+    with filled() as arena:
+        steps = itertools.islice(arena.batches(timeout=60, seed=1), 200)
+        expected = [step.whole["x"].copy() for step in steps]
+    with filled() as arena:
+        random, kept = np.random.default_rng(0), {}
+        for number, step in zip(range(200), arena.batches(timeout=60, seed=1), strict=False):
+            kept[number] = step.whole["x"]
+            assert all(np.array_equal(x, expected[earlier]) for earlier, x in kept.items())
+            kept = {earlier: x for earlier, x in kept.items() if random.random() < 0.6}
+
+
+def test_each_thread_keeps_its_step_while_the_others_take_theirs():
+    def learn():
+        for step in itertools.islice(batches, 60):
+            time.sleep(0.001)
+            results.append(is_whole(step.whole))
+
+    with filled() as arena:
+        batches, results = arena.batches(timeout=60), []
+        threads = [threading.Thread(target=learn) for _ in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert results == [True] * 240
+
+
+@every_backing
+def test_steps_outlast_closing_and_the_next_learner_and_hold_none_of_the_arena(backing):
+    with filled(backing) as arena:
+        with shmbuf.attach(arena.name) as first:
+            kept = list(itertools.islice(first.batches(timeout=60), 2))
+            assert all(is_shared(step.block) for step in kept)
+        run_to_end(take_steps, arena)
+        assert all(is_whole(step.whole) and not is_shared(step.block) for step in kept)
+
+
+@every_backing
+def test_a_forked_child_keeps_the_step_that_its_parent_drops(backing):
+    def child():
+        assert refilled.wait(60) and is_whole(kept[0]) and not is_shared(kept[0]["x"])
+
+    refilled = multiprocessing.get_context("fork").Event()
+    with filled(backing) as arena:
+        kept = [next(arena.batches(timeout=60)).whole]
+        with running(child) as process:
+            assert is_whole(kept[0]) and is_shared(kept.pop()["x"])
+            take_steps(arena)
+            refilled.set()
+            finish(process)
+
+
+def test_a_forked_child_that_becomes_the_learner_keeps_the_step_that_it_inherited():
+    def child():
+        assert left.wait(60)
+        take_steps(arena)
+        assert is_whole(kept)
+
+    left = multiprocessing.get_context("fork").Event()
+    with filled() as arena, shmbuf.attach(arena.name) as first:
+        kept = next(first.batches(timeout=60)).whole
+        with running(child) as process:
+            first.close()
+            left.set()
+            finish(process)
+        assert is_whole(kept)
+
+
+def test_a_nested_loop_uses_only_the_two_slots_and_fills_one_while_the_learner_works():
+    with filled() as arena:
+        addresses = set()
+        for number, step in zip(range(1, 30), arena.batches(timeout=60), strict=False):
+            for batch in step:
+                x = batch["x"]
+            eventually(lambda n=number: arena.stats()["batches"].written == n + 1)
+            assert is_shared(x)
+            addresses.add(step.block.ctypes.data)
+        assert len(addresses) == 2
+
+
+@pytest.mark.parametrize("habit", ["the first", "the last, until late", "all"])
+def test_a_learner_that_keeps_steps_is_still_served_in_the_background(habit):
+    with filled() as arena:
+        kept = []
+        for number, step in zip(range(1, 16), arena.batches(timeout=60), strict=False):
+            if number > 6:
+                eventually(lambda n=number: arena.stats()["batches"].written == n + 1)
+            else:
+                time.sleep(0.05)
+            if habit == "the last, until late":
+                kept.clear()
+            if habit != "the first" or not kept:
+                kept.append(step)
+        assert all(is_whole(step.whole) for step in kept)
+
+
+def test_dropped_steps_free_their_memory_and_the_loop_goes_back_to_the_slots():
+    with filled(batch_size=1000) as arena:
+        batches = arena.batches(timeout=60)
+        size = next(batches).block.nbytes
+        tracemalloc.start()
+        try:
+            kept = list(itertools.islice(batches, 12))
+            assert tracemalloc.get_traced_memory()[0] > 10 * size
+            del kept
+            planned = arena._ref.session().segment.layout.buffers["batches"].private_bytes
+            assert tracemalloc.get_traced_memory()[0] < planned < 1.1 * size
+            assert [is_shared(next(batches).block) for _ in range(6)][2:] == [True] * 4
+            assert tracemalloc.get_traced_memory()[0] < size / 10
+        finally:
+            tracemalloc.stop()
