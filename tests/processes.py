@@ -33,3 +33,10 @@ def eventually(condition, timeout=30):
         assert time.monotonic() < end, "the condition never became true"
         time.sleep(0.005)
     return value
+
+
+def without_cleanup():
+    """Makes this child's death leave what SIGKILL to all of a job's processes would leave."""
+    from shmbuf.memory import cleanup
+
+    cleanup._CleanupProcess.start_if_needed = lambda self: None

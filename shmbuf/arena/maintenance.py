@@ -12,6 +12,7 @@ from shmbuf.arena.loss_watch import LossWatch
 from shmbuf.errors import Closed, CorruptSegment
 from shmbuf.guard.event_log import EventLog
 from shmbuf.guard.supervisor import GuardSupervisor
+from shmbuf.memory import cleanup
 from shmbuf.peers.session import Session
 from shmbuf.support.sizes import Size
 
@@ -35,6 +36,7 @@ class MaintenanceThread:
             self._events.catch_up,
             self._losses.check,
             HeadroomWatch(session, memory_limit).check,
+            cleanup.keep_running,
             *more_chores,
         ]
         if guarded:

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import logging
-import os
 import signal
 import subprocess
-import sys
 
 from shmbuf.format.words import GUARD_RESTARTS
 from shmbuf.guard.dumper import poll_while_dump_advances
 from shmbuf.memory.segment import Segment
 from shmbuf.support.deadline import Deadline, poll
+from shmbuf.support.own_python import own_python
 
 _log = logging.getLogger("shmbuf")
 _START_SECONDS = 30.0
 _STOP_SECONDS = 5.0
 _LONGEST_BACKOFF_SECONDS = 60.0
-_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 class GuardSupervisor:
@@ -38,31 +36,25 @@ class GuardSupervisor:
 
     def _spawn(self) -> None:
         address = self._segment.address
-        # The guard must import the shmbuf and the NumPy that this process found, wherever that was.
-        search_path = [path for path in sys.path if isinstance(path, str) and os.path.isabs(path)]
-        if _PACKAGE_PARENT not in search_path:
-            search_path.insert(0, _PACKAGE_PARENT)
-        command = [sys.executable, "-P", "-m", "shmbuf", "guard", address.name, "--quiet"]
         uuid = self._segment.header.uuid.hex()
+        command = ["-P", "-m", "shmbuf", "guard", address.name, "--quiet", "--uuid", uuid]
         try:
-            if not sys.executable or getattr(sys, "frozen", False):
-                # A frozen program's executable is the program, which would start itself again.
-                raise OSError("this program has no Python to run; start `shmbuf guard` yourself")
+            python, environment = own_python()
             self._process = subprocess.Popen(
-                [*command, "--directory", address.directory, "--uuid", uuid],
+                [python, *command, "--directory", address.directory],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env={
-                    **os.environ,
-                    "PYTHONPATH": os.pathsep.join(search_path),
-                    "OPENBLAS_NUM_THREADS": "1",
-                },
+                env=environment,
                 # Ctrl-C is the owner's to act on. A session of its own would undo the guard's low
                 # priority: Linux's autogroups share the processors equally among sessions.
                 process_group=0,
             )
         except OSError as error:
-            _log.error("could not start the guard of arena %r: %s", address.name, error)
+            _log.error(
+                "could not start the guard of arena %r: %s; start `shmbuf guard` yourself",
+                address.name,
+                error,
+            )
 
     def restart_if_dead(self) -> None:
         if self._segment.has_guard:

@@ -112,6 +112,17 @@ def collect_garbage(
     return removed
 
 
+def collect_abandoned_draft(path: str) -> None:
+    """Removes what this draft's maker left, for a caller who knows that the maker is dead."""
+    directory, file_name = os.path.split(path)
+    address = Address(directory, file_name, prefix="")
+    with contextlib.suppress(OSError, CorruptSegment), address.opened() as descriptor:
+        if file_name.startswith(PENDING_PREFIX) and has_magic(descriptor):
+            _collect_pending(address, other_users=False)
+        elif not is_locked(descriptor, PENDING_BYTE):
+            address.remove(descriptor)
+
+
 def _collect_draft(address: Address) -> None:
     with contextlib.suppress(OSError, CorruptSegment), address.opened() as descriptor:
         age = time.time() - os.fstat(descriptor).st_mtime

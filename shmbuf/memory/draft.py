@@ -15,7 +15,7 @@ from shmbuf.errors import NameTaken, NotFound
 from shmbuf.format.growth import first_contents
 from shmbuf.format.header import Header
 from shmbuf.format.words import PENDING_BYTE
-from shmbuf.memory import system_v
+from shmbuf.memory import cleanup, system_v
 from shmbuf.memory.collection import has_only_this_name
 from shmbuf.memory.locks import LockHolder
 from shmbuf.memory.names import DRAFT_PREFIX, PENDING_PREFIX, Address
@@ -64,6 +64,7 @@ def draft(address: Address, keep: bool, admission: Admission) -> Iterator[Draft]
     )
     anonymous = layout.backing == "anonymous"
     temporary = _temporary_name(address.directory, PENDING_PREFIX if anonymous else DRAFT_PREFIX)
+    registration = cleanup.register(header.uuid, None if keep else address, temporary)
     made = None
     try:
         with contextlib.ExitStack() as stack:
@@ -78,6 +79,7 @@ def draft(address: Address, keep: bool, admission: Admission) -> Iterator[Draft]
                 else:
                     mapping = _native.Mapping(descriptor, layout.segment_bytes)
                 made = Draft(Segment(address, mapping, header, layout), path, admission)
+                made.segment.cleanup_registration = registration
             yield made
     except BaseException:
         # A traceback can keep the mapping alive for long, and a retry needs the memory now.

@@ -35,6 +35,8 @@ def wants_huge_pages() -> bool:
 class Segment:
     """Mapping it makes nobody a peer; that is `Session`."""
 
+    cleanup_registration: object = None  # in the process that made the arena
+
     def __init__(
         self, address: Address, mapping: _native.Mapping, header: Header, layout: Layout
     ) -> None:

@@ -16,11 +16,12 @@ def doctor(*arguments):
 
 def test_it_shows_what_fills_the_mount_and_changes_nothing(with_own_mounts):
     done = with_own_mounts("""
-    import signal
+    import signal, sys
     from shmbuf.cli.doctor import command
     mount("size=64m")
     live = shmbuf.allocate("live", rows(4 * MIB))
     if not (child := os.fork()):
+        sys.frozen = True  # so that it has no clean-up process
         doomed = shmbuf.allocate("killed", rows(8 * MIB))
         os.kill(os.getpid(), signal.SIGKILL)
     os.waitpid(child, 0)

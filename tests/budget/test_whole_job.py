@@ -183,10 +183,12 @@ def test_the_largest_fit_stays_within_slurms_sum_of_rss(tmp_path, monkeypatch):
 def test_a_dead_arena_is_room_and_a_kept_or_live_one_is_not(with_own_mounts):
     with_own_mounts(
         """
+        import sys
         mount("size=32m")
         empty = shmbuf.largest_fit(rows(MIB))
         for keep in (False, True):
             if not (child := os.fork()):
+                sys.frozen = True  # so that it has no clean-up process
                 arena = shmbuf.allocate("old", rows(16 * MIB), keep=keep)
                 os._exit(1)
             os.waitpid(child, 0)

@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 import numpy as np
+from processes import without_cleanup
 
 import shmbuf
 from shmbuf.memory import collection as collect
@@ -72,6 +73,7 @@ class Victim:
         self._pid = os.fork()
         if self._pid == 0:
             try:
+                without_cleanup()
                 act()
                 os._exit(0)
             except BaseException:

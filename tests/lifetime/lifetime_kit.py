@@ -13,7 +13,8 @@ import unittest
 from pathlib import Path
 
 import numpy as np
-from processes import running
+import psutil
+from processes import running, without_cleanup
 
 import shmbuf
 
@@ -49,11 +50,16 @@ def take(ring, timeout=PATIENCE):
 
 
 @contextlib.contextmanager
-def holding(act):
-    """A child that runs ``act`` and then sleeps with what it returned, until it is killed."""
+def holding(act, *, cleaned_up=False):
+    """A child that runs ``act`` and then sleeps with what it returned, until it is killed.
+
+    Unless it is ``cleaned_up`` after, any arena that it owns is left behind.
+    """
     ready = multiprocessing.get_context("fork").Event()
 
     def hold():
+        if not cleaned_up:
+            without_cleanup()
         kept = act()  # noqa: F841
         ready.set()
         signal.pause()
@@ -142,3 +148,14 @@ def file_bytes(specs):
     """What such an arena takes of the mount, on the backing that the tests run on."""
     limits = shmbuf.plan(specs).to_dict()["limits"]
     return next(limit["needed_bytes"] for limit in limits if limit["name"] == "mount")
+
+
+def cleanup_processes():
+    """The clean-up processes that have this test's directory in their environment."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            is_one = "".join(process.cmdline()).endswith("/cleanup_process.py")
+            if is_one and process.environ().get("SHMBUF_DIR") == os.environ["SHMBUF_DIR"]:
+                found.append(process)
+    return found

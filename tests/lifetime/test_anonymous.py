@@ -159,6 +159,7 @@ def test_another_ipc_namespace_is_told_why_and_its_own_segments_are_spared():
         live = shmbuf.allocate("live", SPECS, backing="anonymous")
         shmbuf.allocate("kept", SPECS, backing="anonymous", keep=True).close()
         def die_in_mid_allocation():
+            without_cleanup()
             shmbuf.memory.draft.Draft.publish = lambda draft: os._exit(0)
             shmbuf.allocate("lost", SPECS, backing="anonymous", keep=True)
         from processes import run_to_end

@@ -13,6 +13,7 @@ MODULES = "os|fcntl|mmap|errno|signal|resource|socket|select|time"
 EVERYWHERE = re.compile(
     r"errno\.E[A-Z0-9]+|signal\.SIG\w+|signal\.ITIMER_\w+|resource\.(RLIMIT_(AS|FSIZE|NOFILE|CORE)"
     r"|RLIM_INFINITY|RUSAGE_(SELF|CHILDREN))|fcntl\.(LOCK_\w+|F_(UN|WR|RD)LCK)|select\.POLL(IN|HUP)"
+    r"|socket\.(AF_UNIX|SOCK_SEQPACKET)"
     r"|mmap\.(PAGESIZE|MAP_(PRIVATE|SHARED|ANONYMOUS)|PROT_\w+|ACCESS_\w+)|time\.CLOCK_MONOTONIC"
     r"|os\.(O_(CREAT|EXCL|RDONLY|RDWR|WRONLY|APPEND|TRUNC|DIRECTORY|NOFOLLOW|NONBLOCK)|[RWXF]_OK"
     r"|POSIX_FADV_\w+|ST_RDONLY|SEEK_(SET|CUR|END)|W[A-Z]+|P_(ALL|PID|PGID)|EX_\w+|CLD_\w+|F_TEST)"

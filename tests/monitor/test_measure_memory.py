@@ -42,8 +42,12 @@ def test_an_arena_counts_once_beside_each_heap(backing, shm_dir):
     assert arena["name"] == "run" and near(arena["size_bytes"], 64, 3)
     assert report["arena_bytes"] == arena["size_bytes"] and report["other_shared_bytes"] < MIB
     assert near(report["heap_bytes"], 40 + 2 * 30, 50)
-    assert report["heap_bytes"] == sum(p["bytes_at_peak"] for p in report["processes"])
-    assert [p["name"].startswith("fork of python") for p in report["processes"]] == [0, 1, 1]
+    at_peak = [p for p in report["processes"] if p["bytes_at_peak"] is not None]
+    assert report["heap_bytes"] == sum(p["bytes_at_peak"] for p in at_peak)
+    names = [p["name"] for p in at_peak]
+    assert "shmbuf's clean-up process" in names
+    forks = [name.startswith("fork of python") for name in names if "clean-up" not in name]
+    assert forks == [0, 1, 1]
     parts = ("arena", "other_shared", "heap", "library", "kernel")
     assert report["peak_bytes"] == sum(report[f"{part}_bytes"] for part in parts)
     assert near(report["reserve_bytes"], 2 * 30, 35)

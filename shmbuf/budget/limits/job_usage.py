@@ -14,7 +14,9 @@ _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE")
 # Unrelated jobs can have the same value of these, so they only mark parents and siblings.
 _FAMILY_MARKS = ("SHMBUF_MEMORY_LIMIT", "TORCHELASTIC_RUN_ID", "MASTER_PORT")
 _LAUNCHER = re.compile(r"(^|[\0/])(torchrun|torch\.distributed\.\w+|accelerate|deepspeed)\0")
-_HELPER = re.compile(r"multiprocessing\.(resource_tracker|forkserver) |\0shmbuf\0guard\0")
+_HELPER = re.compile(
+    r"multiprocessing\.(resource_tracker|forkserver) |\0shmbuf\0guard\0|/cleanup_process\.py\0"
+)
 _PARENT_AND_GROUP = re.compile(r".*\) \S (\d{1,10}) (\d{1,10}) ", re.DOTALL)
 
 
@@ -50,7 +52,7 @@ def _with_descendants(members: list[int], parents: dict[int, int]) -> list[int]:
 
 
 def running_workers() -> int:
-    """Counts the Python processes below this one, apart from guards and multiprocessing's own."""
+    """Counts the Python processes below this one, apart from shmbuf's and multiprocessing's own."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:

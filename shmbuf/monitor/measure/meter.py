@@ -24,6 +24,7 @@ _WALK_ANYWAY_SECONDS = 60.0
 _STARTING_SECONDS = 0.5
 _WALKED_BYTES_PER_SECOND = 50e9  # roughly, in small pages
 MOST_ENDED_PROCESSES = 100
+CLEANUP_PROCESS = "shmbuf's clean-up process"
 
 
 class Moment(NamedTuple):
@@ -205,10 +206,14 @@ def _total(moment: Moment) -> int:
 
 
 def _unplanned_bytes(moment: Moment, shared: bool) -> int:
-    """The memory that ``reserve=`` is for. A plan counts the guard's process itself."""
-    heaps = sum(size for p, size in moment.own_bytes.items() if not is_guard(p))
+    """The memory that ``reserve=`` is for. A plan counts shmbuf's own processes itself."""
+    heaps = sum(size for p, size in moment.own_bytes.items() if not helper_name(p))
     return heaps + shared * moment.usage.other_shared_bytes
 
 
-def is_guard(process: Process) -> bool:
-    return "\0shmbuf\0guard\0" in "\0".join(process.arguments)
+def helper_name(process: Process) -> str | None:
+    """What to call a process that shmbuf has started. None for any other."""
+    command = "\0".join(process.arguments)
+    if command.endswith("/shmbuf/memory/cleanup_process.py"):
+        return CLEANUP_PROCESS
+    return "shmbuf guard" if "\0shmbuf\0guard\0" in command else None

@@ -13,7 +13,7 @@ from shmbuf.budget.footprint import DUMP_BYTES, GUARD_BYTES
 from shmbuf.budget.remedies import PLATFORMS, Room, settings_table
 from shmbuf.budget.search import DEFAULT_SHARE
 from shmbuf.monitor.measure.job import Job
-from shmbuf.monitor.measure.meter import Meter, is_guard
+from shmbuf.monitor.measure.meter import CLEANUP_PROCESS, Meter, helper_name
 from shmbuf.monitor.measure.timeline import Usage
 from shmbuf.monitor.measure.tree import Process
 from shmbuf.support.directory import DEFAULT_DIRECTORY
@@ -55,6 +55,8 @@ def report(job: Job) -> dict[str, Any]:
             "peak_bytes": size,
         }
         for process, size in meter.own_peaks.items()
+        # It starts by way of a second process, which need not be listed too.
+        if process in peak.own_bytes or helper_name(process) != CLEANUP_PROCESS
     ]
     return {
         "command": job.command,
@@ -92,9 +94,9 @@ def _signal_name(number: int) -> str:
 def _label(process: Process) -> str:
     program, *arguments = process.arguments
     words = " ".join([program if " " in program else os.path.basename(program), *arguments])
-    if is_guard(process):
-        words = "shmbuf guard"
-    elif found := _MULTIPROCESSING.search(words):
+    if name := helper_name(process):
+        return name
+    if found := _MULTIPROCESSING.search(words):
         words = f"multiprocessing's {_ROLES.get(found[1], found[1].replace('_', ' '))}"
     return f"fork of {words}" if process.stat.forked else words
 
