@@ -26,7 +26,7 @@ class Batch(Mapping[str, Any]):
 
     Once JAX is imported it is a pytree, whose leaves are the fields and those six. Unless its
     64-bit mode is on, JAX narrows arrays to 32 bits. A field that this would change by more than
-    rounding raises `SchemaError`, and ids that do not fit are None among the leaves.
+    rounding raises `SchemaError`.
     """
 
     __slots__ = (
@@ -101,13 +101,10 @@ def _register_as_pytree(kind: type[Batch]) -> None:
 
         def flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
             fields = batch._fields
-            children = [(trees.DictKey(name), value) for name, value in fields.items()]
-            extras = {name: getattr(batch, name) for name in _EXTRAS}
             if not jax.config.jax_enable_x64:
                 _check_narrowing(fields)
-                for name in ("ids", "step_ids"):
-                    extras[name] = None if changed_by_narrowing(extras[name]) else extras[name]
-            children += [(trees.GetAttrKey(name), value) for name, value in extras.items()]
+            children = [(trees.DictKey(name), value) for name, value in fields.items()]
+            children += [(trees.GetAttrKey(name), getattr(batch, name)) for name in _EXTRAS]
             return children, tuple(fields)
 
         def unflatten(names: tuple[str, ...], children: Any) -> Batch:

@@ -117,12 +117,6 @@ def test_a_value_that_does_not_fit_32_bits_is_not_narrowed(dtype, fine, wide):
             assert enter()["obs"]["x"].tolist() == [1, wide]
 
 
-def test_ids_that_do_not_fit_32_bits_stay_on_the_host():
-    batch = shmbuf.Batch({"x": np.ones(2)}, np.array([1, 1 << 40]))
-    assert jax.jit(lambda batch: batch)(batch).ids is None
-    assert as_arrays(batch).ids.tolist() == [1, 1 << 40]
-
-
 CHECK = """
 batch = shmbuf.Batch({"x": numpy.ones(2)}, numpy.arange(2))
 assert not {"torch", "jax", "gymnasium", "ray", "ml_dtypes"} & set(sys.modules) or early

@@ -211,7 +211,7 @@ static bool take_cast(struct intake *intake, size_t index, const struct cast *ca
 }
 
 /* For a layout or a pair of types that has no kernel: the type to which NumPy may cast the array
- * with no check, on the way to the stored one. -1 if there is none. */
+ * on the way to the stored one. -1 if there is none. */
 static int type_on_the_way(enum number from, enum number to, int stored_type) {
     bool from_float = from >= NUMBER_FLOAT16;
     if (from == NUMBER_OTHER) {
@@ -220,16 +220,23 @@ static int type_on_the_way(enum number from, enum number to, int stored_type) {
     if (to == NUMBER_BFLOAT16 && (from == NUMBER_UINT16 || from == NUMBER_INT16)) {
         return -1; /* they could be its bits */
     }
-    if (from == NUMBER_FLOAT64 && to >= NUMBER_FLOAT16) {
-        return NPY_FLOAT64;
-    }
     if (from != to && (to == NUMBER_FLOAT16 || to == NUMBER_BFLOAT16)) {
-        return NPY_FLOAT32;
+        return from == NUMBER_FLOAT64 ? NPY_FLOAT64 : NPY_FLOAT32;
     }
     if (from == to || from == NUMBER_BOOL || to >= NUMBER_FLOAT16) {
         return stored_type;
     }
     return from_float || from == NUMBER_UINT64 || to == NUMBER_BOOL ? -1 : NPY_INT64;
+}
+
+/* Whether a contiguous array of float32 has no Inf or NaN. */
+static bool is_finite(PyArrayObject *array) {
+    struct check finite = {.count = (size_t)PyArray_SIZE(array),
+                           .width = sizeof(float),
+                           .mask = INT32_MAX,
+                           .limit = 0x7f7fffff};
+    return checklist_passes(&(struct checklist){.run_count = 1, .runs = &finite},
+                            PyArray_DATA(array));
 }
 
 /* The array is the last that is held, and has the right shape. */
@@ -240,16 +247,19 @@ static bool take_array(struct intake *intake, size_t index, PyArrayObject *array
     struct grid grid;
     if (!PyArray_ISNOTSWAPPED(array) || !cast_between(from, to) || !grid_of(intake, array, &grid)) {
         int type = type_on_the_way(from, to, stored_type);
-        PyObject *plain = type < 0
-                              ? NULL
-                              : PyArray_FromArray(array, PyArray_DescrFromType(type),
-                                                  NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_FORCECAST);
+        PyObject *plain =
+            type < 0 ? NULL
+                     : forgiving(PyArray_FromArray(array, PyArray_DescrFromType(type),
+                                                   NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_FORCECAST));
         if (!plain) {
             return false;
         }
         intake->held[intake->held_count - 1] = plain;
         Py_DECREF((PyObject *)array);
         array = (PyArrayObject *)plain;
+        if (from == NUMBER_FLOAT64 && type == NPY_FLOAT32 && !is_finite(array)) {
+            return false; /* it may have overflowed */
+        }
         from = type == stored_type ? to : number_of(type);
         grid_of(intake, array, &grid);
     }

@@ -1,5 +1,7 @@
 #include "cast.h"
 
+#include "cpu.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -47,14 +49,18 @@
 
 #define DEFINE_FITS(name, excess) DEFINE_FITS_FROM(uint64_t, name, excess)
 
+/* As the bits of floats. */
+#define LARGEST_FLOAT16 UINT32_C(0x477fe000)
+#define LARGEST_BFLOAT16 UINT32_C(0x7f7f0000)
+
 /* Whether the bits in `value` are those of a finite number whose magnitude is above `largest`. */
 #define FLOAT_EXCEEDS(largest)                                                                     \
     (((largest) - (value & INT32_MAX)) & ((value & INT32_MAX) - UINT32_C(0x7f800000))) >> 31
 #define DOUBLE_EXCEEDS(largest)                                                                    \
     (((largest) - (value & INT64_MAX)) & ((value & INT64_MAX) - UINT64_C(0x7ff0000000000000))) >> 63
 
-DEFINE_FITS_FROM(uint32_t, float32_fits_float16, FLOAT_EXCEEDS(UINT32_C(0x477fe000)))
-DEFINE_FITS_FROM(uint32_t, float32_fits_bfloat16, FLOAT_EXCEEDS(UINT32_C(0x7f7f0000)))
+DEFINE_FITS_FROM(uint32_t, float32_fits_float16, FLOAT_EXCEEDS(LARGEST_FLOAT16))
+DEFINE_FITS_FROM(uint32_t, float32_fits_bfloat16, FLOAT_EXCEEDS(LARGEST_BFLOAT16))
 DEFINE_FITS(fits_float16, DOUBLE_EXCEEDS(UINT64_C(0x40effc0000000000)))
 DEFINE_FITS(fits_bfloat16, DOUBLE_EXCEEDS(UINT64_C(0x47efe00000000000)))
 DEFINE_FITS(fits_float32, DOUBLE_EXCEEDS(UINT64_C(0x47efffffe0000000)))
@@ -160,6 +166,28 @@ static const struct cast casts[NUMBER_OTHER + 1][NUMBER_OTHER + 1] = {
     CAST(FLOAT64, FLOAT64) = {NULL, same_64},
 };
 
+#ifdef __x86_64__
+/* Mixed-precision training makes these two common, and the baseline's vectors pack slowly. */
+FOR_AVX2
+DEFINE_FITS_FROM(uint32_t, avx2_fits_float16, FLOAT_EXCEEDS(LARGEST_FLOAT16))
+FOR_AVX2
+DEFINE_FITS_FROM(uint32_t, avx2_fits_bfloat16, FLOAT_EXCEEDS(LARGEST_BFLOAT16))
+FOR_AVX2
+DEFINE_COPY(avx2_to_float16, float, uint16_t, float16_of(value))
+FOR_AVX2
+DEFINE_COPY(avx2_to_bfloat16, float, uint16_t, bfloat16_of(value))
+
+static const struct cast avx2_float32_to[NUMBER_OTHER + 1] = {
+    [NUMBER_FLOAT16] = {avx2_fits_float16, avx2_to_float16},
+    [NUMBER_BFLOAT16] = {avx2_fits_bfloat16, avx2_to_bfloat16},
+};
+#endif
+
 const struct cast *cast_between(enum number from, enum number to) {
+#ifdef __x86_64__
+    if (from == NUMBER_FLOAT32 && avx2_float32_to[to].copy && cpu_vectors >= VECTORS_AVX2) {
+        return &avx2_float32_to[to];
+    }
+#endif
     return casts[from][to].copy ? &casts[from][to] : NULL;
 }
