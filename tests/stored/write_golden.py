@@ -52,7 +52,7 @@ def write_dump(folder, name, scratch):
     dumps.WRITERS[name](scratch / name)
     shutil.copyfile(scratch / name / "nan_dump_latest.npz", path := folder / f"{name}.npz")
     report = dumps.report("inspect", path)
-    report.pop("path", None)
+    del report["dump"]  # its path
     path.with_suffix(".json").write_text(json.dumps(report, indent=1) + "\n")
 
 
