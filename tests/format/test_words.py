@@ -21,7 +21,8 @@ def test_no_other_python_module_defines_one_of_them():
         for path in PACKAGE.rglob("*.py")
         if re.search(rf"^({names}) = ", path.read_text(), re.M)
     ]
-    assert defining == ["words.py"]
+    # That script cannot import shmbuf, and its own test compares its copies.
+    assert sorted(defining) == ["cleanup_process.py", "words.py"]
 
 
 def test_no_two_words_of_a_buffers_control_block_overlap():
