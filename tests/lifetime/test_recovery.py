@@ -147,3 +147,30 @@ def test_a_frozen_program_does_not_start_itself_as_the_guard(monkeypatch, caplog
     with shmbuf.allocate("run", SPECS, guard=shmbuf.Guard()) as arena:
         assert "start `shmbuf guard` yourself" in caplog.text
         assert (arena.stats().guard.mode, guard_pids(arena)) == ("quarantine", [])
+
+
+def test_a_kept_arena_that_the_run_has_left_behind_is_not_adopted(tmp_path):
+    path, kept = tmp_path / "snapshot", {"keep": True, "if_exists": "adopt"}
+    with adopt() as first_node:
+        first_node.replay().add(rows(1))
+        first_node.save(path)
+    with shmbuf.restore(None, path) as second_node:
+        second_node.replay().add(rows(2))
+        second_node.save(path)
+    with pytest.raises(shmbuf.NameTaken, match=r"older than.*if_exists='replace'"):
+        shmbuf.restore("run", path, **kept)
+    with adopt() as arena:
+        assert held(arena.replay()) == [1]
+    with shmbuf.restore("run", path, keep=True, if_exists="replace") as arena:
+        arena.save(path)
+        arena.replay().add(rows(3))
+    with shmbuf.restore("run", path, **kept) as arena:
+        arena.replay().add(rows(4))
+        assert held(arena.replay()) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("bad", [{"reserve": "lots"}, {"over_budget": "no"}, {"processes": 0}])
+def test_adoption_refuses_the_options_that_a_first_start_would(bad):
+    adopt().close()
+    with pytest.raises(shmbuf.SchemaError):
+        adopt(**bad)

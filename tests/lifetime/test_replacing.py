@@ -137,6 +137,30 @@ def test_on_a_mount_that_fits_one_the_old_arena_goes_first_and_only_if_that_help
     """)
 
 
+@pytest.mark.parametrize("kept", [False, True])
+def test_on_a_mount_that_fits_one_a_damaged_snapshot_leaves_the_old_arena(kept, tmp_path):
+    in_container(f"""
+        path, options = {str(tmp_path / "snapshot")!r}, {{"backing": "shm", "keep": {kept}}}
+        old = shmbuf.allocate("run", sized(40 * MIB), **options)
+        old.replay().add({{"x": np.ones((1000, 1024), "u1")}})
+        old.save(path)
+        if {kept}:
+            old.close()
+        def flip_a_bit():
+            with open(path, "r+b") as file:
+                os.pwrite(file.fileno(), bytes([file.read()[500_000] ^ 1]), 500_000)
+
+        flip_a_bit()
+        with pytest.raises(shmbuf.CorruptSegment):
+            shmbuf.restore("run", path, if_exists="replace", **options)
+        with shmbuf.attach("run") as same:
+            assert len(same.replay()) == 1000
+        flip_a_bit()
+        with shmbuf.restore("run", path, if_exists="replace", **options) as new:
+            assert old.closed and len(new.replay()) == 1000
+    """)
+
+
 @pytest.mark.parametrize(
     "backing", ["anonymous", pytest.param("shm", marks=pytest.mark.exhaustive)]
 )

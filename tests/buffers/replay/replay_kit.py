@@ -17,7 +17,7 @@ def episodes(**options):
 
 
 @contextlib.contextmanager
-def one_replay(fields, capacity, *, guard=None, **options):
+def one_replay(fields, capacity, *, guard=False, **options):
     """Yields the arena and a seeded handle."""
     specs = {"replay": ReplaySpec(fields, capacity, **options)}
     with shmbuf.allocate(None, specs, guard=guard) as arena:
