@@ -10,7 +10,7 @@ union scalar {
     uint8_t truth;
 };
 
-static enum number number_of(int type) {
+enum number number_of(int type) {
     switch (type) {
     case NPY_BOOL:
         return NUMBER_BOOL;

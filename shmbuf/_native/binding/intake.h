@@ -35,6 +35,9 @@ struct intake {
     _Alignas(8) char room[ROOM_ON_STACK];
 };
 
+/* The kernels' name for one of NumPy's type numbers. */
+enum number number_of(int type);
+
 /* Finds the data of each column. False if it declines, or with an error set. `intake_close` follows
  * in either case. It may run Python code, and so may the next two. */
 bool intake_open(struct intake *intake, Store *owner, const struct converters *converters,

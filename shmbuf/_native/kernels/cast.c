@@ -61,6 +61,8 @@
 
 DEFINE_FITS_FROM(uint32_t, float32_fits_float16, FLOAT_EXCEEDS(LARGEST_FLOAT16))
 DEFINE_FITS_FROM(uint32_t, float32_fits_bfloat16, FLOAT_EXCEEDS(LARGEST_BFLOAT16))
+DEFINE_FITS_FROM(uint16_t, bfloat16_fits_float16,
+                 (value & INT16_MAX) > 0x477f && (value & INT16_MAX) < 0x7f80)
 DEFINE_FITS(fits_float16, DOUBLE_EXCEEDS(UINT64_C(0x40effc0000000000)))
 DEFINE_FITS(fits_bfloat16, DOUBLE_EXCEEDS(UINT64_C(0x47efe00000000000)))
 DEFINE_FITS(fits_float32, DOUBLE_EXCEEDS(UINT64_C(0x47efffffe0000000)))
@@ -104,6 +106,26 @@ static inline float rounded_to_odd(uint64_t bits) {
     return (float)value;
 }
 
+static inline float float_with_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline float from_bfloat16(uint32_t half) {
+    return float_with_bits(half << 16);
+}
+
+/* A subnormal value is its fraction times 2^-24. The others only need a wider exponent. */
+static inline float from_float16(uint32_t half) {
+    int32_t magnitude = (int32_t)(half & INT16_MAX);
+    uint32_t subnormal, is_small = -(uint32_t)(magnitude < 0x400);
+    uint32_t large = ((uint32_t)magnitude << 13) + (magnitude < 0x7c00 ? 0x38000000 : 0x70000000);
+    float scaled = (float)magnitude * 0x1p-24f;
+    memcpy(&subnormal, &scaled, sizeof subnormal);
+    return float_with_bits((half & 0x8000) << 16 | (subnormal & is_small) | (large & ~is_small));
+}
+
 DEFINE_COPY(same_8, uint8_t, uint8_t, value)
 DEFINE_COPY(same_16, uint16_t, uint16_t, value)
 DEFINE_COPY(same_32, uint32_t, uint32_t, value)
@@ -119,6 +141,12 @@ DEFINE_COPY(int64_to_16, uint64_t, uint16_t, value)
 DEFINE_COPY(int64_to_32, uint64_t, uint32_t, value)
 DEFINE_COPY(int64_to_float32, int64_t, float, value)
 DEFINE_COPY(int64_to_float64, int64_t, double, value)
+DEFINE_COPY(float16_to_bfloat16, uint16_t, uint16_t, bfloat16_of(from_float16(value)))
+DEFINE_COPY(float16_to_float32, uint16_t, float, from_float16(value))
+DEFINE_COPY(float16_to_float64, uint16_t, double, from_float16(value))
+DEFINE_COPY(bfloat16_to_float16, uint16_t, uint16_t, float16_of(from_bfloat16(value)))
+DEFINE_COPY(bfloat16_to_float32, uint16_t, float, from_bfloat16(value))
+DEFINE_COPY(bfloat16_to_float64, uint16_t, double, from_bfloat16(value))
 DEFINE_COPY(float32_to_float16, float, uint16_t, float16_of(value))
 DEFINE_COPY(float32_to_bfloat16, float, uint16_t, bfloat16_of(value))
 DEFINE_COPY(float32_to_float64, float, double, value)
@@ -155,7 +183,13 @@ static const struct cast casts[NUMBER_OTHER + 1][NUMBER_OTHER + 1] = {
     CAST(INT64, FLOAT64) = {NULL, int64_to_float64},
     CAST(UINT64, UINT64) = {NULL, same_64},
     CAST(FLOAT16, FLOAT16) = {NULL, same_16},
+    CAST(FLOAT16, BFLOAT16) = {NULL, float16_to_bfloat16},
+    CAST(FLOAT16, FLOAT32) = {NULL, float16_to_float32},
+    CAST(FLOAT16, FLOAT64) = {NULL, float16_to_float64},
+    CAST(BFLOAT16, FLOAT16) = {bfloat16_fits_float16, bfloat16_to_float16},
     CAST(BFLOAT16, BFLOAT16) = {NULL, same_16},
+    CAST(BFLOAT16, FLOAT32) = {NULL, bfloat16_to_float32},
+    CAST(BFLOAT16, FLOAT64) = {NULL, bfloat16_to_float64},
     CAST(FLOAT32, FLOAT16) = {float32_fits_float16, float32_to_float16},
     CAST(FLOAT32, BFLOAT16) = {float32_fits_bfloat16, float32_to_bfloat16},
     CAST(FLOAT32, FLOAT32) = {NULL, same_32},
