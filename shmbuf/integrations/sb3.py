@@ -340,6 +340,7 @@ class ShmReplayBuffer(ReplayBuffer):
         if array.dtype == field.dtype:
             return array
         if array.dtype.kind not in "fiu" or "float" in field.dtype:
+            _ = self.arena  # the first add allocates it
             given = as_fields({name: field}, {name: array}, shape[:1], replay=self._replay)
             return np.asarray(given[name])
         with np.errstate(invalid="ignore"):

@@ -229,6 +229,11 @@ static int type_on_the_way(enum number from, enum number to, int stored_type) {
     return from_float || from == NUMBER_UINT64 || to == NUMBER_BOOL ? -1 : NPY_INT64;
 }
 
+static PyObject *contiguous_as(PyArrayObject *array, int type) {
+    return forgiving(PyArray_FromArray(array, PyArray_DescrFromType(type),
+                                       NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_FORCECAST));
+}
+
 /* Whether a contiguous array of float32 has no Inf or NaN. */
 static bool is_finite(PyArrayObject *array) {
     struct check finite = {.count = (size_t)PyArray_SIZE(array),
@@ -247,19 +252,19 @@ static bool take_array(struct intake *intake, size_t index, PyArrayObject *array
     struct grid grid;
     if (!PyArray_ISNOTSWAPPED(array) || !cast_between(from, to) || !grid_of(intake, array, &grid)) {
         int type = type_on_the_way(from, to, stored_type);
-        PyObject *plain =
-            type < 0 ? NULL
-                     : forgiving(PyArray_FromArray(array, PyArray_DescrFromType(type),
-                                                   NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_FORCECAST));
+        PyObject *plain = type < 0 ? NULL : contiguous_as(array, type);
+        if (plain && from == NUMBER_FLOAT64 && type == NPY_FLOAT32 &&
+            !is_finite((PyArrayObject *)plain)) {
+            /* It may have overflowed, which only the kernel's check can tell. */
+            Py_DECREF(plain);
+            plain = contiguous_as(array, type = NPY_FLOAT64);
+        }
         if (!plain) {
             return false;
         }
         intake->held[intake->held_count - 1] = plain;
         Py_DECREF((PyObject *)array);
         array = (PyArrayObject *)plain;
-        if (from == NUMBER_FLOAT64 && type == NPY_FLOAT32 && !is_finite(array)) {
-            return false; /* it may have overflowed */
-        }
         from = type == stored_type ? to : number_of(type);
         grid_of(intake, array, &grid);
     }
