@@ -21,6 +21,7 @@ from shmbuf.support.arguments import whole_number
 from shmbuf.support.sizes import MIB, Size, parse_size
 
 GUARD_BYTES = 32 * MIB
+CLEANUP_BYTES = 4 * MIB
 # Whichever peer makes the dump: its spool, the pieces in flight, its modules, and unwritten cache.
 DUMP_BYTES = 16 * MIB
 _HUGE_PAGE = 2 * MIB
@@ -77,6 +78,7 @@ class Footprint:
             # Eight bytes a page in each process. Huge pages save them, but are never promised.
             Part("page tables", attached * (self.file_bytes * 8 // mmap.PAGESIZE), False),
             Part("private staging", staging, False),
+            Part("clean-up process", CLEANUP_BYTES, False),
             Part("guard process", GUARD_BYTES * usage.guard, False),
             Part("dump", DUMP_BYTES * usage.guard, False),
             Part("saving", saving + _SAVING_CODE_BYTES, False),
@@ -132,14 +134,17 @@ class Footprint:
                 return self.layout.file_bytes
 
     def spent(self, limit: Limit, reserved_bytes: int) -> int:
-        """Returns what reserving that much has taken of the limit's headroom."""
+        """Returns what the clean-up process and reserving that much have taken of the headroom."""
         if limit.kind != "memory":
             return min(reserved_bytes, self.layout.file_bytes)
-        if limit.name == "commit" and self.usage.backing == "anonymous" and reserved_bytes > 0:
-            return self.file_bytes + DRIFT_BYTES  # a segment is committed whole when it is made
+        if not reserved_bytes:
+            return 0
+        if limit.name == "commit" and self.usage.backing == "anonymous":
+            # A segment is committed whole when it is made.
+            return CLEANUP_BYTES + self.file_bytes + DRIFT_BYTES
         # Anonymous memory is reserved by mapping it, which makes the owner's page tables too.
         tables = reserved_bytes * 8 // mmap.PAGESIZE if self.usage.backing == "anonymous" else 0
-        return reserved_bytes + page_index_bytes(reserved_bytes) + tables
+        return CLEANUP_BYTES + reserved_bytes + page_index_bytes(reserved_bytes) + tables
 
     def _copies(self, limit: Limit) -> int:
         """Returns how often the limit counts the arena. A sum of RSS does so for each reader."""

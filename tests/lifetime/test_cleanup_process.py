@@ -27,6 +27,7 @@ from lifetime_kit import (
 from processes import eventually, run_to_end
 
 import shmbuf
+from shmbuf.budget.footprint import CLEANUP_BYTES
 from shmbuf.format import words
 from shmbuf.format.header import Header
 from shmbuf.memory import cleanup_process
@@ -156,7 +157,8 @@ def test_while_it_waits_it_holds_nothing_of_the_jobs_and_fits_the_plan(shm_dir):
         maps = (proc / "maps").read_text()
         assert shm_dir not in maps and "numpy" not in maps
         memory = cleaner.memory_info()
-        assert MIB < memory.rss - memory.shared < 4 * MIB
+        assert MIB < memory.rss - memory.shared < CLEANUP_BYTES
+    assert "clean-up process" in str(shmbuf.plan(SPECS))
 
 
 def test_the_owner_has_no_child_to_wait_for_and_many_arenas_share_one_process():
