@@ -179,11 +179,22 @@ def origin(source: Replay | Batches | Ring | Weights | Slot) -> tuple[Arena, str
     return Arena(handle._ref), handle._key
 
 
-def slot_bytes(slot: Slot) -> NDArray[np.uint8]:
-    """The block of memory that all of a leased slot's fields are views of."""
-    first = next(array for _, array in leaves(slot) if array.size)  # raises after the lease
-    memory = slot._handle._state().memory
-    return np.asarray(memory[(first.ctypes.data - memory.ctypes.data) // memory.shape[1]])
+def slot_bytes(slot: Slot, *, in_arena: bool = False) -> NDArray[np.uint8]:
+    """The block of memory that all of a leased slot's fields are views of.
+
+    Args:
+        slot: A slot inside its ``with`` block.
+        in_arena: Gives the same bytes at their address in the arena, which never moves, so that a
+            GPU's driver can pin them. That array shows later rollouts once the block has ended.
+
+    Returns:
+        The bytes. Unless ``in_arena``, they outlive the block as the slot's fields do.
+
+    Raises:
+        Closed: The block has ended.
+    """
+    block = slot._view_bytes()  # which zeroes what a writer has not touched
+    return np.asarray(slot._handle._state().memory[slot._slot]) if in_arena else block
 
 
 class _Closable(Protocol):

@@ -68,24 +68,48 @@ static bool find_oldest_filled(struct ring *ring, struct lease *found) {
     return false;
 }
 
+static char *data_of(const struct ring *ring, size_t slot) {
+    return ring->data + slot * ring->slot_bytes;
+}
+
+static bool holder_is_dead(const struct ring *ring, uint64_t state) {
+    bool leased = phase_of(state) == SLOT_WRITING || phase_of(state) == SLOT_READING;
+    return leased && holder_of(state) != ring->ticket &&
+           !(holder_of(state) && byte_is_locked(ring->probe_descriptor, holder_of(state)));
+}
+
+/* Whether a leased slot's rollout is counted as written, and as nothing else. */
+static bool is_unsettled(struct slot *slot, uint64_t state) {
+    return phase_of(state) == SLOT_WRITING ? load_relaxed(&slot->published) == generation_of(state)
+                                           : load_relaxed(&slot->settled) != generation_of(state);
+}
+
 static bool free_slots_of_the_dead(struct ring *ring) {
     bool freed = false;
     for (struct slot *slot = ring->slots; slot < ring->slots + ring->slot_count; slot++) {
         uint64_t state = load_acquire(&slot->state); /* [hand-over] */
-        bool leased = phase_of(state) == SLOT_WRITING || phase_of(state) == SLOT_READING;
-        if (!leased || holder_of(state) == ring->ticket ||
-            (holder_of(state) && byte_is_locked(ring->probe_descriptor, holder_of(state)))) {
+        if (!holder_is_dead(ring, state)) {
             continue;
         }
-        bool numbered = phase_of(state) == SLOT_WRITING &&
-                        load_relaxed(&slot->published) == generation_of(state);
+        bool lost = is_unsettled(slot, state);
         CRASH_POINT("ring.holder_found_dead");
         if (change_state(slot, state, state_of(generation_of(state), 0, SLOT_FREE))) {
-            count_up(&ring->control[DROPPED], numbered);
+            count_up(&ring->control[DROPPED], lost);
             freed = true;
         }
     }
     return freed;
+}
+
+size_t ring_count_lost(struct ring *ring) {
+    size_t lost = 0;
+    for (struct slot *slot = ring->slots; slot < ring->slots + ring->slot_count; slot++) {
+        uint64_t state = load_relaxed(&slot->state);
+        /* A holder that ended its lease and then left in order has changed the state. */
+        lost += holder_is_dead(ring, state) && is_unsettled(slot, state) &&
+                load_relaxed(&slot->state) == state;
+    }
+    return lost;
 }
 
 /* Leases a free slot: the least recently filled, which leaves the most history for a dump. */
@@ -105,6 +129,7 @@ bool ring_lease_free(struct ring *ring, struct lease *lease) {
         if (change_state(&ring->slots[old.slot], old.state, lease->state)) {
             fence_release(); /* [reuse] */
             CRASH_POINT("ring.write_leased");
+            lease->data = data_of(ring, old.slot);
             if (phase_of(old.state) == SLOT_FILLED) {
                 bool guarded = findings_wanted(ring->findings);
                 count_up(&ring->control[DROPPED], 1);
@@ -146,11 +171,12 @@ bool ring_lease_filled(struct ring *ring, uint64_t min_version, struct lease *le
             continue;
         }
         CRASH_POINT("ring.read_leased");
+        lease->data = data_of(ring, lease->slot);
         lease->label = label_of(slot);
         if (lease->label.version >= min_version) {
             return true;
         }
-        count_up(&ring->control[STALE], 1);
+        ring_settle(ring, lease, STALE);
         ring_release(ring, lease);
     }
     return false;
@@ -162,6 +188,45 @@ void ring_release(struct ring *ring, const struct lease *lease) {
                  state_of(generation_of(lease->state), 0, SLOT_FREE));
     CRASH_POINT("ring.released");
     signal_notify(&ring->control[ROOM_SIGNAL]);
+}
+
+void ring_settle(struct ring *ring, const struct lease *lease, size_t counter) {
+    store_relaxed(&ring->slots[lease->slot].settled, generation_of(lease->state));
+    count_up(&ring->control[counter], 1);
+    CRASH_POINT("ring.settled");
+}
+
+static size_t count_withheld(struct ring *ring) {
+    size_t count = 0;
+    for (struct slot *slot = ring->slots; slot < ring->slots + ring->slot_count; slot++) {
+        uint64_t state = load_relaxed(&slot->state);
+        count += phase_of(state) == SLOT_READING && !is_unsettled(slot, state);
+    }
+    return count;
+}
+
+bool ring_withholds_too_many(struct ring *ring) {
+    /* Of two readers that settle at once, at least one counts both slots. */
+    atomic_thread_fence(memory_order_seq_cst); /* [withheld] */
+    return count_withheld(ring) > ring->most_withheld &&
+           (!free_slots_of_the_dead(ring) || count_withheld(ring) > ring->most_withheld);
+}
+
+static size_t count_in_phase(struct ring *ring, uint64_t phase) {
+    size_t count = 0;
+    for (struct slot *slot = ring->slots; slot < ring->slots + ring->slot_count; slot++) {
+        count += phase_of(load_relaxed(&slot->state)) == phase;
+    }
+    return count;
+}
+
+bool ring_has_room(struct ring *ring) {
+    return count_in_phase(ring, SLOT_FREE) ||
+           (ring->drop_oldest && count_in_phase(ring, SLOT_FILLED));
+}
+
+bool ring_is_all_with_readers(struct ring *ring) {
+    return count_in_phase(ring, SLOT_READING) == ring->slot_count;
 }
 
 void ring_put_back(struct ring *ring, const struct lease *lease) {
@@ -179,6 +244,7 @@ void ring_put_back(struct ring *ring, const struct lease *lease) {
 bool ring_peek(struct ring *ring, size_t index, struct lease *seen) {
     struct slot *slot = &ring->slots[index];
     seen->slot = index;
+    seen->data = data_of(ring, index);
     seen->state = load_acquire(&slot->state); /* [hand-over] */
     seen->label = label_of(slot);
     return phase_of(seen->state) != SLOT_WRITING && generation_of(seen->state) &&
@@ -202,7 +268,7 @@ enum verdict ring_verdict(struct ring *ring, const struct lease *seen) {
 }
 
 enum verdict ring_scan(struct ring *ring, const struct lease *seen) {
-    const char *data = ring->data + seen->slot * ring->slot_bytes;
+    const char *data = seen->data;
     word *reported = &ring->slots[seen->slot].reported;
     struct finding found[FINDINGS_PER_RECORD];
     size_t total = checklist_passes(ring->checks, data)

@@ -1,5 +1,7 @@
 #include "ring_mask.h"
 
+#include "kernels/stream.h"
+
 #include <string.h>
 
 /* Envs are tested this many at a time, and singly only where that fails. */
@@ -48,14 +50,15 @@ static size_t find_valid_envs(const struct checklist *checks, const struct env_l
 
 bool ring_mask(struct ring *ring, const struct env_layout *layout, const struct lease *lease,
                bool *valid) {
-    char *data = ring->data + lease->slot * ring->slot_bytes;
+    char *data = lease->data;
     size_t valid_count = find_valid_envs(ring->checks, layout, data, valid);
     if (!valid_count) {
         return false;
     }
     CRASH_POINT("mask.found");
     store_relaxed(&ring->slots[lease->slot].published, 0);
-    fence_release(); /* [reuse] */
+    fence_release();   /* [reuse] */
+    fence_streaming(); /* a large memset streams */
     CRASH_POINT("mask.withdrawn");
     for (size_t i = 0; i < layout->field_count; i++) {
         const struct env_field *field = &layout->fields[i];

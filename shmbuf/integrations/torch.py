@@ -96,7 +96,7 @@ def as_tensors(
 ) -> TensorBatch:
     """A batch, a slot or a dict of arrays as tensors, which on the CPU share its memory.
 
-    A slot's memory is recycled when its lease ends, so pass ``copy=True`` to keep its tensors.
+    The tensors of a slot that is being read keep their values after its ``with`` block.
     Torch has no read-only tensors, so do not write to those of a slot that is being read. A slot
     goes to another device in one copy. With the spec's ``fields``, a dict's uint16 arrays for
     bfloat16 fields, as in a dump, are taken as their bits.
@@ -136,7 +136,8 @@ def _shared(value: object) -> torch.Tensor:
         return _shared(array.view(np.int16)).view(torch.bfloat16)
     if not array.size:  # it has no address to share
         array = np.empty(array.shape, array.dtype)
-    return torch.from_numpy(array if array.flags.writeable else np.asarray(_Writable(array)))
+    # A slot tells a view from its own array, and stops a writer's from writing after its block.
+    return torch.from_numpy(array.view() if array.flags.writeable else np.asarray(_Writable(array)))
 
 
 def _views(arrays: Mapping[str, Any], block: NDArray[np.uint8], moved: torch.Tensor) -> TensorBatch:
@@ -157,7 +158,7 @@ def _views(arrays: Mapping[str, Any], block: NDArray[np.uint8], moved: torch.Ten
 def _slot_on(device: torch.device, slot: Slot) -> TensorBatch:
     block, transfers = slot_bytes(slot), local_state(slot, Transfers)
     try:
-        return _views(slot, block, transfers.start(block, device))
+        return _views(slot, block, transfers.start(slot_bytes(slot, in_arena=True), device))
     finally:
         transfers.finish()  # the caller may end the lease at any moment
 

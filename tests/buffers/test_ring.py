@@ -1,3 +1,4 @@
+import signal
 import threading
 
 import numpy as np
@@ -7,6 +8,7 @@ from processes import eventually, finish, running
 
 import shmbuf
 from shmbuf import Field, RingSpec
+from shmbuf.adapter import slot_bytes
 
 FIELDS = {"obs": {"x": Field((4, 6, 3))}, "count": Field(dtype="int64")}
 
@@ -63,6 +65,113 @@ def test_only_a_clean_exit_publishes_and_no_slot_is_lost_otherwise():
         assert len(ring) == 0
         put(ring, 5, timeout=0)
         assert (len(ring), take(ring, timeout=0)) == (1, 5)
+
+
+def test_what_a_writer_leaves_out_is_zero():
+    fields = {"done": Field(8, "bool"), "group": {"a": Field(3), "b": Field(3)}, "rest": Field(5)}
+    with shmbuf.allocate(None, {"ring": RingSpec(fields, 2)}) as arena:
+        ring = arena.ring()
+        for end in range(8):
+            with ring.write(timeout=0) as slot:
+                assert "rest" in slot
+                slot["done"][end] = slot["done"][0] = True
+                if end < 2:
+                    slot["group"] = {"a": np.ones(3), "b": np.ones(3)}
+                    slot["rest"] = np.ones(5)
+                else:
+                    slot["group"]["a"][1] += 2
+                    with pytest.raises(shmbuf.SchemaError):
+                        slot["rest"] = np.ones(4)
+            with ring.read(timeout=0) as slot:
+                assert set(np.flatnonzero(slot["done"])) == {0, end}
+                assert slot["group"]["a"].tolist() == ([1, 1, 1] if end < 2 else [0, 2, 0])
+                assert slot["group"]["b"].any() == slot["rest"].any() == (end < 2)
+
+
+def test_a_slots_bytes_are_zeroed_around_what_was_written():
+    with ring_of(1) as arena:
+        ring = arena.ring()
+        put(ring, 7), take(ring)
+        with ring.write() as slot:
+            slot["count"] = 3
+            assert np.count_nonzero(slot_bytes(slot)) == 1
+            slot_bytes(slot)[:4] = np.float32([5]).view(np.uint8)
+        with ring.read() as slot:
+            assert (slot["obs"]["x"].sum(), slot["count"]) == (5, 3)
+
+
+def test_without_clearing_a_slot_has_its_old_data():
+    with ring_of(1) as arena:
+        ring = arena.ring()
+        put(ring, 7), take(ring)
+        for no in (False, np.False_):
+            with ring.write(clear=no) as slot:
+                assert slot["count"] == 7
+            assert take(ring) == 7
+        with pytest.raises(shmbuf.SchemaError, match="clear"):
+            ring.write(clear="no")
+        with pytest.raises(TypeError, match="'clear'"):
+            ring.read(clear=False)
+
+
+def test_assigning_to_a_nested_field_writes_to_the_slot():
+    with ring_of() as arena:
+        with arena.ring().write() as slot:
+            group = slot["obs"]
+            group["x"] = np.full((4, 6, 3), 1)
+            group.update(x=group["x"] + 1)
+            slot["count"] += 2
+            with pytest.raises(shmbuf.SchemaError, match=r"'obs/x'.*shape"):
+                group["x"] = 1
+            with pytest.raises(shmbuf.SchemaError, match="unknown 'y'"):
+                group["y"] = 1
+        assert take(arena.ring()) == 2
+
+
+def test_a_rollout_counts_as_read_only_if_its_reader_got_through():
+    def rollouts():
+        with ring.read() as slot:
+            yield slot
+
+    def counts():
+        stats = arena.stats()["ring"]
+        assert stats.written == stats.read + stats.dropped + stats.held
+        return stats.read, stats.dropped
+
+    with ring_of(5) as arena:
+        ring = arena.ring()
+        for count in range(5):
+            put(ring, count)
+        with pytest.raises(ZeroDivisionError), ring.read():
+            raise ZeroDivisionError
+        assert counts() == (0, 1)
+        with ring.read() as slot:
+            slot.discard()
+        assert counts() == (0, 2)
+        assert take(ring) == 2 and ring.read()["count"] == 3
+        next(rollouts())
+        assert counts() == (3, 2)
+
+
+def die_reading(ring):
+    with ring.read() as slot:
+        kept = slot["count"]
+    with ring.read():
+        assert kept == 0
+        signal.raise_signal(signal.SIGKILL)
+
+
+def test_a_rollout_whose_reader_died_is_dropped_at_once_and_only_once():
+    with ring_of(3) as arena:
+        ring = arena.ring()
+        put(ring, 0), put(ring, 1)
+        with running(die_reading, ring) as reader:
+            reader.join()
+        before = arena.stats()["ring"]
+        for count in range(3):
+            put(ring, count, timeout=0)
+        for stats in (before, arena.stats()["ring"]):
+            assert (stats.read, stats.dropped) == (1, 1)
 
 
 def test_a_full_ring_blocks_its_writer_until_a_slot_is_read():

@@ -9,6 +9,7 @@ import crash_mask_scenes as mask
 import crash_pool_scenes as pool
 import crash_scenes as scenes
 import crash_update_scenes as updates
+import crash_view_scenes as views
 import pytest
 from crash_replay_scenes import AddingBreaks, LateMark, LateSlotMark
 from crash_victim import at_crash_point, package_in_use, sweep
@@ -38,7 +39,8 @@ SCENES = {
     "leaves": updates.SHARING,
     "priority": [scenes.Prioritizing],
     "tree": [scenes.Prioritizing],
-    "ring": [scenes.Leasing, scenes.Dropping, scenes.Guarding],
+    "ring": [scenes.Leasing, scenes.Dropping, scenes.Guarding, views.KeepingViews],
+    "views": [views.KeepingViews, views.KeepingAWritersViews],
     "mask": [mask.Masking],
     "signal": [scenes.Leasing],
     "scan": [scenes.Guarding],

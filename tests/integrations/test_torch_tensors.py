@@ -265,7 +265,7 @@ def test_a_failure_to_pin_is_not_blamed_on_the_next_kernel():
     with filled() as arena:
         publish(arena.ring(), 1)
         with arena.ring().read() as slot:
-            block, runtime = slot_bytes(slot), torch.cuda.cudart()
+            block, runtime = slot_bytes(slot, in_arena=True), torch.cuda.cudart()
             assert not int(runtime.cudaHostRegister(block.ctypes.data, block.nbytes, 0))
             with pytest.raises(shmbuf.ShmbufError, match="cudaHostRegister"):  # pinned already
                 as_tensors(slot, device="cuda")

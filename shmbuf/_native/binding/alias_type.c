@@ -2,49 +2,16 @@
 
 #include "mapping.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
+#include "../alias.h"
 
-#define HUGE_PAGE ((size_t)2 << 20)
-
-/* The bytes are `size` from `lead` on, within whole pages. */
+/* The bytes are `size` from `data` on, within the pages. */
 typedef struct {
     PyObject ob_base;
-    char *pages;
-    size_t mapped, lead, size;
+    struct page_range pages;
+    char *data;
+    size_t size;
+    char *copy_of; /* the start of the pages that it can replace, if it is a copy */
 } Alias;
-
-/* Maps private memory at an address that agrees with `like` modulo a huge page, so that huge pages
- * stay whole when they are moved from one to the other. */
-static char *map_like(const char *like, size_t size, int protection) {
-    char *room = mmap(NULL, size + HUGE_PAGE, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (room == MAP_FAILED) {
-        return NULL;
-    }
-    size_t lead = ((uintptr_t)like - (uintptr_t)room) % HUGE_PAGE;
-    if (lead) {
-        munmap(room, lead);
-    }
-    munmap(room + lead + size, HUGE_PAGE - lead);
-    return room + lead;
-}
-
-/* An alias for those bytes, which has its addresses and not yet its contents. */
-static Alias *alias_for(PyTypeObject *type, const char *start, size_t size, int protection) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    Alias *self = (Alias *)PyType_GenericAlloc(type, 0);
-    if (!self) {
-        return NULL;
-    }
-    self->size = size;
-    self->lead = (uintptr_t)start % page;
-    self->mapped = (self->lead + MAX(size, 1) + page - 1) / page * page;
-    if (!(self->pages = map_like(start - self->lead, self->mapped, protection))) {
-        raise_from("mmap");
-        Py_CLEAR(self);
-    }
-    return self;
-}
 
 static PyObject *alias_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Mapping *mapping;
@@ -53,41 +20,44 @@ static PyObject *alias_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     Alias *self;
     if (!PyArg_ParseTuple(args, "O!nn", mapping_type, &mapping, &offset, &size) ||
         !(start = mapping_at(mapping, (size_t)offset, MAX((size_t)size, 1), 1)) ||
-        !(self = alias_for(type, start, (size_t)size, PROT_NONE))) {
+        !(self = (Alias *)PyType_GenericAlloc(type, 0))) {
         return NULL;
     }
-    /* With an old size of 0, mremap maps the same shared pages again, whatever backs them. */
-    char *pages = start - self->lead;
-    if (mremap(pages, 0, self->mapped, MREMAP_MAYMOVE | MREMAP_FIXED, self->pages) == MAP_FAILED) {
+    self->size = (size_t)size;
+    if (!(self->data = alias_map(start, MAX(self->size, 1), &self->pages))) {
         raise_from("mremap");
-        Py_DECREF(self);
-        return NULL;
+        Py_CLEAR(self);
     }
-    /* Otherwise the pages would count twice in this process's RSS. Their contents stay. */
-    madvise(pages, self->mapped, MADV_DONTNEED);
     return (PyObject *)self;
 }
 
 static void alias_dealloc(Alias *self) {
-    if (self->pages) {
-        munmap(self->pages, self->mapped);
-    }
+    alias_unmap(&self->pages);
     free_instance((PyObject *)self);
 }
 
 static int alias_export(Alias *self, Py_buffer *view, int flags) {
-    return PyBuffer_FillInfo(view, (PyObject *)self, self->pages + self->lead,
-                             (Py_ssize_t)self->size, 0, flags);
+    return PyBuffer_FillInfo(view, (PyObject *)self, self->data, (Py_ssize_t)self->size, 0, flags);
 }
 
 /* () -> an alias of private memory with the same bytes. It keeps the GIL, so that Python code in
  * other threads does not write in the middle. */
 static PyObject *alias_copy(Alias *self, PyObject *unused) {
-    const char *start = self->pages + self->lead;
-    Alias *copy = alias_for(Py_TYPE((PyObject *)self), start, self->size, PROT_READ | PROT_WRITE);
-    if (copy) {
-        memcpy(copy->pages + copy->lead, start, self->size);
+    struct private_copy made;
+    Alias *copy = (Alias *)PyType_GenericAlloc(Py_TYPE((PyObject *)self), 0);
+    if (!copy) {
+        return NULL;
     }
+    if (!private_copy_begin(&made, self->data, self->data + MAX(self->size, 1))) {
+        raise_from("mmap");
+        Py_DECREF(copy);
+        return NULL;
+    }
+    private_copy_add(&made, self->data, self->size);
+    copy->pages = made.pages;
+    copy->copy_of = made.target;
+    copy->data = made.pages.start + (self->data - made.target);
+    copy->size = self->size;
     return (PyObject *)copy;
 }
 
@@ -97,19 +67,23 @@ static PyObject *alias_replace_with(Alias *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!", Py_TYPE((PyObject *)self), &copy)) {
         return NULL;
     }
-    if (copy == self || !copy->pages || copy->mapped != self->mapped || copy->lead != self->lead) {
+    if (!copy->pages.size || copy->copy_of != self->pages.start ||
+        copy->pages.size != self->pages.size) {
         return PyErr_Format(PyExc_ValueError, "that is not an unused copy of this alias");
     }
-    if (mremap(copy->pages, copy->mapped, self->mapped, MREMAP_MAYMOVE | MREMAP_FIXED,
-               self->pages) == MAP_FAILED) {
-        return raise_from("mremap");
-    }
-    copy->pages = NULL;
-    copy->mapped = copy->lead = copy->size = 0;
-    return Py_NewRef(Py_None);
+    struct private_copy made = {copy->pages, copy->copy_of};
+    copy->pages = (struct page_range){0};
+    copy->size = 0;
+    return private_copy_install(&made, &self->pages) ? Py_NewRef(Py_None) : raise_from("mremap");
+}
+
+/* () -> None. Replaces the pages by private zeros, so that they no longer hold the arena. */
+static PyObject *alias_discard(Alias *self, PyObject *unused) {
+    return alias_zero(&self->pages) ? Py_NewRef(Py_None) : raise_from("mmap");
 }
 
 static PyMethodDef methods[] = {
+    METHOD("discard", alias_discard, METH_NOARGS),
     METHOD("copy", alias_copy, METH_NOARGS),
     METHOD("replace_with", alias_replace_with, METH_VARARGS),
     {0},

@@ -74,6 +74,7 @@ static const struct {
     WORD_OF(SLOT_PUBLISHED, struct slot, published),
     WORD_OF(SLOT_REPORTED, struct slot, reported),
     WORD_OF(SLOT_VERDICT, struct slot, verdict),
+    WORD_OF(SLOT_SETTLED, struct slot, settled),
 };
 
 bool add_format(PyObject *module) {

@@ -1,44 +1,103 @@
 #include "lease_type.h"
 
-#include "ring_object.h"
+#include "withholding.h"
 
 #include <structmember.h>
 
 PyTypeObject *lease_type;
 
-enum ending { RELEASE, PUBLISH, PUT_BACK };
+/* How a lease ends. FINISH publishes a writer's rollout, and counts a reader's as read. */
+enum ending { FINISH, DISCARD, PUT_BACK };
 
-/* Ends the lease. Returns false if the slot was to be published and was not. */
-static bool end_lease(Lease *self, enum ending ending) {
-    Ring *ring = self->ring;
-    bool done = true, publish = ending == PUBLISH;
-    if (!ring) {
-        return true;
+static bool is_writing(const Lease *self) {
+    return phase_of(self->lease.state) == SLOT_WRITING;
+}
+
+/* Zeroes a writer's field unless it has been handed out, or the whole slot has. */
+static void clear_field(Lease *self, const Ring *ring, size_t index) {
+    const struct field_views *viewed = self->views->fields;
+    if (self->clear && !viewed[index].array && !viewed[ring->field_count].array) {
+        memset(self->lease.data + ring->fields[index].offset, 0, ring->fields[index].size);
     }
-    self->ring = NULL;
-    if (ring_is_inherited(ring)) {
-        /* The lease is the parent's. */
-    } else if (publish && !ring->endpoint.closed) {
+}
+
+static void clear_untouched_fields(Lease *self, const Ring *ring) {
+    for (size_t index = 0; index < ring->field_count; index++) {
+        clear_field(self, ring, index);
+    }
+}
+
+enum ended { ENDED, ARENA_CLOSED, NOT_DETACHED };
+
+static enum ended end_writing(Lease *self, Ring *ring, bool publish) {
+    struct slot_views *views = self->views;
+    if (publish) {
+        clear_untouched_fields(self, ring);
+    }
+    /* A derived array has its own flags, so only other memory can stop it from writing. */
+    if (views_end_lease(views) && !views_detach(views)) {
+        views_put_back(views, self->lease.slot);
+        withhold(views, &self->lease);
+        return publish ? NOT_DETACHED : ENDED;
+    }
+    views_put_back(views, self->lease.slot);
+    if (publish && !ring->endpoint.closed) {
         self->lease.label.serial = ring->serial++;
-        done = self->labelled = ring_publish(&ring->ring, &self->lease);
-    } else if (ending == PUT_BACK) {
-        ring_put_back(&ring->ring, &self->lease);
+        self->labelled = ring_publish(&ring->ring, &self->lease);
     } else {
         ring_release(&ring->ring, &self->lease);
-        done = !publish;
+    }
+    return publish && !self->labelled ? ARENA_CLOSED : ENDED;
+}
+
+static void end_reading(Lease *self, Ring *ring, enum ending ending) {
+    struct slot_views *views = self->views;
+    views_end_lease(views);
+    bool viewed = views->lease_capsules;
+    views_put_back(views, self->lease.slot);
+    if (ending == PUT_BACK) { /* before the user has seen it */
+        ring_put_back(&ring->ring, &self->lease);
+        return;
+    }
+    if (!self->settled) {
+        ring_settle(&ring->ring, &self->lease, ending == FINISH ? DELIVERED : DROPPED);
+        ring->has_delivered = true;
+    }
+    if (viewed) {
+        withhold(views, &self->lease);
+    } else {
+        ring_release(&ring->ring, &self->lease);
+    }
+}
+
+static enum ended end_lease(Lease *self, enum ending ending) {
+    Ring *ring = self->ring;
+    enum ended ended = ENDED;
+    if (!ring) {
+        return ENDED;
+    }
+    self->ring = NULL;
+    if (ring_is_inherited(ring)) { /* the lease is the parent's */
+        views_end_lease(self->views);
+        views_put_back(self->views, self->lease.slot);
+    } else if (is_writing(self)) {
+        ended = end_writing(self, ring, ending == FINISH);
+    } else {
+        end_reading(self, ring, ending);
     }
     ring->leases--;
     ring_let_go_if_unused(ring);
     Py_DECREF(ring);
-    Py_CLEAR(self->fields);
     Py_CLEAR(self->handle);
-    return done;
+    return ended;
 }
 
 static void lease_dealloc(Lease *self) {
     bool forgotten =
         self->ring && !self->labelled && !self->entered && !ring_is_inherited(self->ring);
-    end_lease(self, RELEASE);
+    /* A rollout can also be read without a block, as in `ring.read()["obs"]`. */
+    bool read = !is_writing(self) && !self->entered && !PyErr_Occurred();
+    end_lease(self, read ? FINISH : DISCARD);
     Py_XDECREF(self->valid);
     if (forgotten && !PyErr_Occurred() &&
         PyErr_WarnEx(PyExc_RuntimeWarning,
@@ -60,15 +119,68 @@ static bool lease_runs(Lease *self) {
     return true;
 }
 
-static PyObject *lease_fields(Lease *self, void *unused) {
-    return lease_runs(self) ? Py_NewRef(self->fields) : NULL;
+static PyObject *lease_numbers(Lease *self, void *unused) {
+    return lease_runs(self) ? Py_NewRef(self->ring->numbers) : NULL;
 }
 
+static PyObject *lease_ring_spec(Lease *self, void *unused) {
+    return lease_runs(self) ? Py_NewRef(self->ring->spec) : NULL;
+}
+
+static PyObject *lease_guarded(Lease *self, void *unused) {
+    return lease_runs(self) ? PyBool_FromLong(findings_wanted(self->ring->ring.findings)) : NULL;
+}
+
+static PyObject *lease_slot(Lease *self, void *unused) {
+    return lease_runs(self) ? PyLong_FromSize_t(self->lease.slot) : NULL;
+}
+
+/* The index of the running lease's field with that number, or -1 with an error. */
+static Py_ssize_t field_index(Lease *self, PyObject *number) {
+    Py_ssize_t index = lease_runs(self) ? PyLong_AsSsize_t(number) : -1;
+    if (!PyErr_Occurred() && (size_t)index >= self->ring->field_count) {
+        PyErr_SetString(PyExc_IndexError, "no such field");
+        return -1;
+    }
+    return index;
+}
+
+static PyObject *lease_view(Lease *self, PyObject *number) {
+    Py_ssize_t index = field_index(self, number);
+    if (index < 0) {
+        return NULL;
+    }
+    clear_field(self, self->ring, (size_t)index);
+    return Py_XNewRef(views_array(self->views, (size_t)index, is_writing(self)));
+}
+
+static PyObject *lease_view_bytes(Lease *self, PyObject *unused) {
+    if (!lease_runs(self)) {
+        return NULL;
+    }
+    clear_untouched_fields(self, self->ring);
+    return Py_XNewRef(views_array(self->views, self->ring->field_count, is_writing(self)));
+}
+
+/* (number, array): copies a whole field, which then needs no zeroing. */
+static PyObject *lease_fill(Lease *self, PyObject *const *args, Py_ssize_t count) {
+    Py_ssize_t index = has_arguments(count, 2) ? field_index(self, args[0]) : -1;
+    if (index < 0) {
+        return NULL;
+    }
+    PyObject *view = Py_XNewRef(views_array(self->views, (size_t)index, is_writing(self)));
+    bool copied = view && PyArray_CopyObject((PyArrayObject *)view, args[1]) == 0;
+    Py_XDECREF(view);
+    return copied ? Py_NewRef(Py_None) : NULL;
+}
+
+/* A group of fields, or a name that the slot lacks, is left to the subclass. */
 static PyObject *lease_field(Lease *self, PyObject *key) {
-    PyObject *fields = lease_fields(self, NULL);
-    PyObject *value = fields ? PyObject_GetItem(fields, key) : NULL;
-    Py_XDECREF(fields);
-    return value;
+    PyObject *number = lease_runs(self) ? PyDict_GetItemWithError(self->ring->numbers, key) : NULL;
+    if (number && PyLong_CheckExact(number)) {
+        return lease_view(self, number);
+    }
+    return PyErr_Occurred() ? NULL : PyObject_CallMethod((PyObject *)self, "_group", "(O)", key);
 }
 
 static PyObject *lease_enter(Lease *self, PyObject *unused) {
@@ -80,21 +192,29 @@ static PyObject *lease_exit(Lease *self, PyObject *const *args, Py_ssize_t count
     if (!has_arguments(count, 3)) {
         return NULL;
     }
-    bool written = args[0] == Py_None && phase_of(self->lease.state) == SLOT_WRITING;
-    if (!end_lease(self, written ? PUBLISH : RELEASE)) {
+    /* A generator that yields from inside a reader's block has delivered its rollout. */
+    bool clean = args[0] == Py_None || (args[0] == PyExc_GeneratorExit && !is_writing(self));
+    switch (end_lease(self, clean ? FINISH : DISCARD)) {
+    case ARENA_CLOSED:
         return raise_shmbuf_error("Closed", "the slot was not published, since the arena was "
                                             "closed while it was being written");
+    case NOT_DETACHED:
+        PyErr_SetString(PyExc_MemoryError,
+                        "the slot was not published, since slices or tensors of it outlive its "
+                        "block and there is no memory to move them to; delete them in the block");
+        return NULL;
+    default:
+        return Py_NewRef(Py_None);
     }
-    return Py_NewRef(Py_None);
 }
 
 static PyObject *lease_discard(Lease *self, PyObject *unused) {
-    end_lease(self, RELEASE);
+    end_lease(self, DISCARD);
     return Py_NewRef(Py_None);
 }
 
 static PyObject *lease_put_back(Lease *self, PyObject *unused) {
-    end_lease(self, phase_of(self->lease.state) == SLOT_READING ? PUT_BACK : RELEASE);
+    end_lease(self, PUT_BACK);
     return Py_NewRef(Py_None);
 }
 
@@ -105,6 +225,16 @@ static Ring *ring_being_read(Lease *self) {
         return NULL;
     }
     return endpoint_is_open(&self->ring->endpoint) ? self->ring : NULL;
+}
+
+/* Counts the rollout as quarantined. The lease runs on, for the dump to take over. */
+static PyObject *lease_quarantine(Lease *self, PyObject *unused) {
+    if (!lease_runs(self)) {
+        return NULL;
+    }
+    ring_settle(&self->ring->ring, &self->lease, QUARANTINED);
+    self->settled = true;
+    return Py_NewRef(Py_None);
 }
 
 /* A read-only array with true for each of the ring's envs. */
@@ -184,7 +314,13 @@ static int lease_set_version(Lease *self, PyObject *value, void *unused) {
 static PyMethodDef methods[] = {
     METHOD("__enter__", lease_enter, METH_NOARGS),
     METHOD("__exit__", lease_exit, METH_FASTCALL),
-    METHOD("discard", lease_discard, METH_NOARGS),
+    {"discard", (PyCFunction)lease_discard, METH_NOARGS,
+     "discard($self)\n--\n\n"
+     "Ends the lease. A writer publishes nothing, and a reader's rollout counts as dropped."},
+    METHOD("_view", lease_view, METH_O),
+    METHOD("_view_bytes", lease_view_bytes, METH_NOARGS),
+    METHOD("_fill", lease_fill, METH_FASTCALL),
+    METHOD("_quarantine", lease_quarantine, METH_NOARGS),
     METHOD("_put_back", lease_put_back, METH_NOARGS),
     METHOD("_mask", lease_mask, METH_NOARGS),
     METHOD("_report_again", lease_report_again, METH_NOARGS),
@@ -202,7 +338,10 @@ static PyGetSetDef properties[] = {
     {"version", (getter)lease_version, (setter)lease_set_version, NULL, NULL},
     {"sequence", (getter)lease_sequence, NULL, NULL, NULL},
     {"_valid", (getter)lease_valid, NULL, NULL, NULL},
-    {"_fields", (getter)lease_fields, NULL, NULL, NULL},
+    {"_numbers", (getter)lease_numbers, NULL, NULL, NULL},
+    {"_spec", (getter)lease_ring_spec, NULL, NULL, NULL},
+    {"_guarded", (getter)lease_guarded, NULL, NULL, NULL},
+    {"_slot", (getter)lease_slot, NULL, NULL, NULL},
     {0},
 };
 

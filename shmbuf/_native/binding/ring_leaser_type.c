@@ -4,27 +4,23 @@
 
 #include <structmember.h>
 
-/* What a call needs to go straight to the native ring, which refuses when it must not. */
-struct route {
-    Ring *ring;
-    PyObject *views;
-};
-
 typedef struct {
     PyObject ob_base;
-    struct route writing, reading;
+    Ring *writing, *reading; /* to go straight to; each refuses a call that must not */
     unsigned long long writer_number;
     Py_ssize_t bad_streak; /* over calls, since one bad rollout before a timeout proves nothing */
 } Leaser;
 
-/* The keywords of both calls. A version that was not given is NULL. */
+/* The keywords of both calls. A version or `clear` that was not given is NULL. */
 struct keywords {
-    PyObject *version, *timeout;
+    PyObject *version, *timeout, *clear;
 };
 
-static bool parse_keywords(const char *function, const char *version_name, PyObject *const *args,
-                           Py_ssize_t count, PyObject *keys, struct keywords *given) {
-    *given = (struct keywords){NULL, Py_None};
+static bool parse_keywords(bool writing, PyObject *const *args, Py_ssize_t count, PyObject *keys,
+                           struct keywords *given) {
+    const char *function = writing ? "write" : "read";
+    const char *version_name = writing ? "version" : "min_version";
+    *given = (struct keywords){.timeout = Py_None};
     if (count) {
         PyErr_Format(PyExc_TypeError,
                      "%s() takes no positional arguments; give %s= or timeout=", function,
@@ -37,6 +33,8 @@ static bool parse_keywords(const char *function, const char *version_name, PyObj
             given->timeout = args[i];
         } else if (PyUnicode_CompareWithASCIIString(key, version_name) == 0) {
             given->version = args[i];
+        } else if (writing && PyUnicode_CompareWithASCIIString(key, "clear") == 0) {
+            given->clear = args[i];
         } else {
             PyErr_Format(PyExc_TypeError, "%s() got an unexpected keyword argument %R", function,
                          key);
@@ -70,20 +68,10 @@ static bool plain_seconds(PyObject *given, double *seconds) {
     return *seconds >= 0;
 }
 
-/* Another thread may replace a route while a call waits, so the call holds its own references. */
-static struct route route_copy(const struct route *route) {
-    return (struct route){(Ring *)Py_XNewRef((PyObject *)route->ring), Py_XNewRef(route->views)};
-}
-
-static void route_drop(struct route route) {
-    Py_XDECREF((PyObject *)route.ring);
-    Py_XDECREF(route.views);
-}
-
-static void route_replace(struct route *route, struct route by) {
-    struct route old = *route;
-    *route = route_copy(&by);
-    route_drop(old);
+static void set_route(Ring **route, Ring *ring) {
+    Ring *old = *route;
+    *route = (Ring *)Py_XNewRef((PyObject *)ring);
+    Py_XDECREF((PyObject *)old);
 }
 
 static PyObject *version_or_zero(PyObject *given) {
@@ -94,20 +82,23 @@ static PyObject *leaser_write(Leaser *self, PyObject *const *args, Py_ssize_t co
                               PyObject *keys) {
     struct keywords given;
     long long version;
-    if (!parse_keywords("write", "version", args, count, keys, &given)) {
+    if (!parse_keywords(true, args, count, keys, &given)) {
         return NULL;
     }
-    if (self->writing.ring && plain_version(given.version, &version) && version >= 0) {
-        struct route route = route_copy(&self->writing);
-        struct request request = {(PyObject *)self, route.views, (uint64_t)version, 0};
-        Lease *lease = ring_begin_write(route.ring, &request, self->writer_number, false);
-        route_drop(route);
+    PyObject *clear = given.clear ? given.clear : Py_True;
+    if (self->writing && plain_version(given.version, &version) && version >= 0 &&
+        PyBool_Check(clear)) {
+        /* Another thread may replace the route during the call. */
+        Ring *ring = (Ring *)Py_NewRef((PyObject *)self->writing);
+        struct request request = {(PyObject *)self, (uint64_t)version, 0, clear == Py_True};
+        Lease *lease = ring_begin_write(ring, &request, self->writer_number, false);
+        Py_DECREF(ring);
         if (lease || PyErr_Occurred()) {
             return (PyObject *)lease;
         }
     }
-    return PyObject_CallMethod((PyObject *)self, "_write", "NO", version_or_zero(given.version),
-                               given.timeout);
+    return PyObject_CallMethod((PyObject *)self, "_write", "NOO", version_or_zero(given.version),
+                               given.timeout, clear);
 }
 
 static PyObject *leaser_read(Leaser *self, PyObject *const *args, Py_ssize_t count,
@@ -116,17 +107,16 @@ static PyObject *leaser_read(Leaser *self, PyObject *const *args, Py_ssize_t cou
     long long version;
     double seconds;
     Lease *lease = NULL;
-    if (!parse_keywords("read", "min_version", args, count, keys, &given)) {
+    if (!parse_keywords(false, args, count, keys, &given)) {
         return NULL;
     }
     uint64_t started_ns = given.timeout == Py_None ? 0 : clock_ns();
-    if (self->reading.ring && plain_version(given.version, &version) &&
+    if (self->reading && plain_version(given.version, &version) &&
         plain_seconds(given.timeout, &seconds)) {
-        struct route route = route_copy(&self->reading);
-        struct request request = {(PyObject *)self, route.views, (uint64_t)MAX(version, 0),
-                                  seconds};
-        lease = ring_begin_read(route.ring, &request);
-        route_drop(route);
+        Ring *ring = (Ring *)Py_NewRef((PyObject *)self->reading);
+        struct request request = {(PyObject *)self, (uint64_t)MAX(version, 0), seconds, false};
+        lease = ring_begin_read(ring, &request);
+        Py_DECREF(ring);
         if (lease && !lease->bad) {
             self->bad_streak = 0;
             return (PyObject *)lease;
@@ -141,37 +131,56 @@ static PyObject *leaser_read(Leaser *self, PyObject *const *args, Py_ssize_t cou
 }
 
 static PyObject *leaser_route_writes(Leaser *self, PyObject *args) {
-    struct route route;
-    if (!PyArg_ParseTuple(args, "O!OK", ring_type, &route.ring, &route.views,
-                          &self->writer_number)) {
+    Ring *ring;
+    if (!PyArg_ParseTuple(args, "O!K", ring_type, &ring, &self->writer_number)) {
         return NULL;
     }
-    route_replace(&self->writing, route);
+    set_route(&self->writing, ring);
     return Py_NewRef(Py_None);
 }
 
 static PyObject *leaser_route_reads(Leaser *self, PyObject *args) {
-    struct route route;
-    if (!PyArg_ParseTuple(args, "O!O", ring_type, &route.ring, &route.views)) {
+    Ring *ring;
+    if (!PyArg_ParseTuple(args, "O!", ring_type, &ring)) {
         return NULL;
     }
-    route_replace(&self->reading, route);
+    set_route(&self->reading, ring);
     return Py_NewRef(Py_None);
 }
 
 static void leaser_dealloc(Leaser *self) {
-    route_drop(self->writing);
-    route_drop(self->reading);
+    set_route(&self->writing, NULL);
+    set_route(&self->reading, NULL);
     free_instance((PyObject *)self);
 }
 
 static PyMethodDef methods[] = {
     {"write", (PyCFunction)(void (*)(void))leaser_write, METH_FASTCALL | METH_KEYWORDS,
-     "write($self, *, version=0, timeout=None)\n--\n\n"
-     "Leases a free slot, with old data in it. A clean exit from `with` publishes it."},
+     "write($self, *, version=0, clear=True, timeout=None)\n--\n\n"
+     "Leases a free slot for a ``with`` block, which publishes it unless it raises.\n\n"
+     "Args:\n"
+     "    version: The version of the policy that made the rollout.\n"
+     "    clear: Whether what you do not write is zero. If False, it is an old rollout's data.\n"
+     "    timeout: The most seconds to wait for a slot, or None for no limit.\n\n"
+     "Returns:\n"
+     "    A `Slot`, whose arrays are valid only inside the block.\n\n"
+     "Raises:\n"
+     "    Timeout: The ring stayed full.\n"
+     "    PeerDied: The owner died, or the ring is full and its last reader died.\n"
+     "    Closed: The arena was closed, or the ring is full and its last reader left."},
     {"read", (PyCFunction)(void (*)(void))leaser_read, METH_FASTCALL | METH_KEYWORDS,
      "read($self, *, min_version=0, timeout=None)\n--\n\n"
-     "Leases the oldest rollout. Those with a version below min_version are dropped."},
+     "Leases the oldest rollout for a ``with`` block. If that raises, it counts as dropped.\n\n"
+     "Args:\n"
+     "    min_version: Rollouts of an older version are skipped, and counted as stale.\n"
+     "    timeout: The most seconds to wait for a rollout, or None for no limit.\n\n"
+     "Returns:\n"
+     "    A `Slot` of read-only arrays, which keep their values after the block.\n\n"
+     "Raises:\n"
+     "    Timeout: No rollout came.\n"
+     "    BadValue: The guard has halted the run, or finds every rollout bad.\n"
+     "    PeerDied: The ring is empty, and its last writer or the owner died.\n"
+     "    Closed: The arena was closed, or the ring is empty and its last writer left."},
     METHOD("_route_writes", leaser_route_writes, METH_VARARGS),
     METHOD("_route_reads", leaser_route_reads, METH_VARARGS),
     {0},

@@ -5,15 +5,32 @@
 
 #include "../ring_mask.h"
 
+struct slot_views;
+
+/* Where a field lies in a slot, and the type of its arrays. */
+struct ring_field {
+    size_t offset, size;
+    PyArray_Descr *dtype;
+    PyArray_Dims shape;
+    size_t detached; /* how many private copies of it are alive; see slot_views.h */
+};
+
 typedef struct {
     PyObject ob_base;
     struct endpoint endpoint;
     struct ring ring;
     struct env_layout env_layout;
+    size_t field_count;
+    struct ring_field *fields; /* with one more, which is the whole slot as bytes */
+    PyObject *numbers;         /* each field's place in `fields`, in dicts nested as they are */
+    PyObject *spec;
+    struct slot_views **views; /* for each slot; NULL before its first lease, and during one */
     PyObject *checks;
     PyTypeObject *slot_type; /* Python's subclass of Lease */
     PyObject *liveness_lock; /* keeps this peer alive to the others, so that its leases stand */
-    size_t leases;
+    size_t leases, withheld;
+    bool may_withhold;
+    bool has_delivered; /* a rollout, even one that its reader then dropped */
     uint64_t writing_due_ns, serial;
 } Ring;
 
@@ -23,20 +40,13 @@ typedef struct {
     PyObject ob_base;
     Ring *ring;       /* NULL unless the lease runs */
     PyObject *handle; /* keeps the arena open meanwhile */
-    PyObject *fields;
+    struct slot_views *views;
     PyObject *valid; /* NULL unless the rollout was masked */
     struct lease lease;
-    bool bad, labelled, entered;
+    bool bad, labelled, entered, settled;
+    bool clear; /* zero each field that is not assigned whole */
 } Lease;
 
 static inline bool ring_is_inherited(const Ring *self) {
     return self->endpoint.fork_depth != fork_depth;
-}
-
-/* A closed ring releases its mapping and its liveness lock when its last lease ends. */
-static inline void ring_let_go_if_unused(Ring *self) {
-    if (self->endpoint.closed && !self->endpoint.calls && !self->leases) {
-        Py_CLEAR(self->endpoint.mapping);
-        Py_CLEAR(self->liveness_lock);
-    }
 }

@@ -2,6 +2,9 @@
 
 #include "checklist.h"
 #include "lease_type.h"
+#include "withholding.h"
+
+#include <structmember.h>
 
 PyTypeObject *ring_type;
 
@@ -32,23 +35,70 @@ static bool parse_env_fields(struct env_layout *layout, PyObject *fields, size_t
     return true;
 }
 
+static bool parse_field(struct ring_field *field, PyObject *triple, size_t slot_bytes) {
+    if (!PyArg_ParseTuple(triple, "nO&O&", &field->offset, PyArray_DescrConverter, &field->dtype,
+                          PyArray_IntpConverter, &field->shape)) {
+        return false;
+    }
+    npy_intp count = PyArray_OverflowMultiplyList(field->shape.ptr, field->shape.len);
+    if (count < 0 || __builtin_mul_overflow(count, PyDataType_ELSIZE(field->dtype), &field->size) ||
+        field->offset > slot_bytes || field->size > slot_bytes - field->offset) {
+        PyErr_SetString(PyExc_ValueError, "a field does not fit the slot");
+        return false;
+    }
+    return true;
+}
+
+/* `fields` has an (offset, dtype, shape) for every field, and then one for the whole slot. */
+static bool parse_fields(Ring *self, PyObject *fields) {
+    size_t count = (size_t)PyList_Size(fields);
+    if (!count || !(self->fields = calloc(count, sizeof *self->fields)) ||
+        !(self->views = calloc(self->ring.slot_count, sizeof *self->views))) {
+        PyErr_NoMemory();
+        return false;
+    }
+    self->field_count = count - 1;
+    for (size_t i = 0; i < count; i++) {
+        if (!parse_field(&self->fields[i], PyList_GetItem(fields, (Py_ssize_t)i),
+                         self->ring.slot_bytes)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool ring_parse(Ring *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {
-        "",       "",       "index",         "slots",     "slot_bytes", "drop_oldest",
-        "checks", "ticket", "liveness_lock", "slot_type", "envs",       "env_fields",
-        NULL};
+    static char *names[] = {"",
+                            "",
+                            "index",
+                            "slots",
+                            "slot_bytes",
+                            "most_withheld",
+                            "drop_oldest",
+                            "checks",
+                            "ticket",
+                            "liveness_lock",
+                            "slot_type",
+                            "spec",
+                            "numbers",
+                            "fields",
+                            "envs",
+                            "env_fields",
+                            NULL};
     struct ring *ring = &self->ring;
     Mapping *mapping;
     Checklist *checks;
-    PyObject *regions, *liveness_lock, *env_fields = NULL;
+    PyObject *regions, *liveness_lock, *spec, *numbers, *fields, *env_fields;
     PyTypeObject *slot_type;
     int drop_oldest;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!KnnpO!KOO!|nO", names, mapping_type, &mapping, &PyDict_Type,
-            &regions, &ring->buffer_index, &ring->slot_count, &ring->slot_bytes, &drop_oldest,
-            checklist_type, &checks, &ring->ticket, &liveness_lock, &PyType_Type, &slot_type,
-            &self->env_layout.envs, &env_fields) ||
-        (env_fields && !parse_env_fields(&self->env_layout, env_fields, ring->slot_bytes))) {
+            args, keywords, "O!O!KnnnpO!KOO!OO!O!nO", names, mapping_type, &mapping, &PyDict_Type,
+            &regions, &ring->buffer_index, &ring->slot_count, &ring->slot_bytes,
+            &ring->most_withheld, &drop_oldest, checklist_type, &checks, &ring->ticket,
+            &liveness_lock, &PyType_Type, &slot_type, &spec, &PyDict_Type, &numbers, &PyList_Type,
+            &fields, &self->env_layout.envs, &env_fields) ||
+        !parse_fields(self, fields) ||
+        !parse_env_fields(&self->env_layout, env_fields, ring->slot_bytes)) {
         return false;
     }
     if (checks->extent > ring->slot_bytes || ring->ticket >= TICKET_LIMIT ||
@@ -59,6 +109,8 @@ static bool ring_parse(Ring *self, PyObject *args, PyObject *keywords) {
     ring->drop_oldest = drop_oldest;
     ring->checks = &checks->list;
     ring->probe_descriptor = mapping->descriptor;
+    self->spec = Py_NewRef(spec);
+    self->numbers = Py_NewRef(numbers);
     self->checks = Py_NewRef((PyObject *)checks);
     self->liveness_lock = Py_NewRef(liveness_lock);
     self->slot_type = (PyTypeObject *)Py_NewRef((PyObject *)slot_type);
@@ -82,7 +134,15 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords
 }
 
 static void ring_dealloc(Ring *self) {
+    for (size_t i = 0; self->fields && i <= self->field_count; i++) {
+        Py_XDECREF((PyObject *)self->fields[i].dtype);
+        PyDimMem_FREE(self->fields[i].shape.ptr);
+    }
+    free(self->fields);
+    free(self->views);
     free(self->env_layout.fields);
+    Py_XDECREF(self->spec);
+    Py_XDECREF(self->numbers);
     Py_XDECREF((PyObject *)self->endpoint.mapping);
     Py_XDECREF(self->liveness_lock);
     Py_XDECREF(self->checks);
@@ -113,6 +173,12 @@ static bool lease_or_wait(Ring *self, bool writing, uint64_t version, double sec
     if (try_lease(self, writing, version, lease)) {
         return true;
     }
+    /* Nobody waits for a slot that only they themselves could free. */
+    if (self->withheld && (writing || ring_is_all_with_readers(&self->ring)) &&
+        free_withheld_slot(self, writing ? THIS_THREAD : ANY_THREAD) && writing &&
+        try_lease(self, writing, version, lease)) {
+        return true;
+    }
     if (!(seconds > 0)) {
         return false;
     }
@@ -132,12 +198,16 @@ static Lease *take_lease(Ring *self, const struct request *request, bool writing
         Py_DECREF(lease);
         return NULL;
     }
+    if (!(lease->views = views_take(self, lease->lease.slot))) {
+        (writing ? ring_release : ring_put_back)(&self->ring, &lease->lease);
+        Py_DECREF(lease);
+        return NULL;
+    }
     self->leases++;
     lease->ring = (Ring *)Py_NewRef((PyObject *)self);
     lease->handle = Py_NewRef(request->handle);
-    if (!(lease->fields = PySequence_GetItem(request->views, (Py_ssize_t)lease->lease.slot))) {
-        Py_CLEAR(lease);
-    }
+    lease->lease.data = lease->views->data;
+    lease->clear = request->clear;
     return lease;
 }
 
@@ -168,7 +238,6 @@ Lease *ring_begin_read(Ring *self, const struct request *request) {
             enum verdict verdict = ring_verdict(&self->ring, &lease->lease);
             lease->bad = (verdict ? verdict : scan_slot(self, &lease->lease)) != VERDICT_CLEAN;
         }
-        count_up(&self->ring.control[DELIVERED], !lease->bad);
     }
     return lease;
 }
@@ -177,23 +246,23 @@ static PyObject *lease_or_none(Lease *lease) {
     return lease || PyErr_Occurred() ? (PyObject *)lease : Py_NewRef(Py_None);
 }
 
-/* (handle, views, version, seconds, writer_number, checked_peers) -> a lease, or None. */
+/* (handle, version, seconds, clear, writer_number, checked_peers) -> a lease, or None. */
 static PyObject *ring_write(Ring *self, PyObject *args) {
     struct request request;
     unsigned long long writer_number;
-    int checked_peers;
-    if (!PyArg_ParseTuple(args, "OOKdKp", &request.handle, &request.views, &request.version,
-                          &request.seconds, &writer_number, &checked_peers)) {
+    int clear, checked_peers;
+    if (!PyArg_ParseTuple(args, "OKdpKp", &request.handle, &request.version, &request.seconds,
+                          &clear, &writer_number, &checked_peers)) {
         return NULL;
     }
+    request.clear = clear;
     return lease_or_none(ring_begin_write(self, &request, writer_number, checked_peers));
 }
 
-/* (handle, views, min_version, seconds) -> a lease, or None. */
+/* (handle, min_version, seconds) -> a lease, or None. */
 static PyObject *ring_read(Ring *self, PyObject *args) {
-    struct request request;
-    if (!PyArg_ParseTuple(args, "OOKd", &request.handle, &request.views, &request.version,
-                          &request.seconds)) {
+    struct request request = {0};
+    if (!PyArg_ParseTuple(args, "OKd", &request.handle, &request.version, &request.seconds)) {
         return NULL;
     }
     return lease_or_none(ring_begin_read(self, &request));
@@ -248,13 +317,58 @@ static PyObject *ring_scan_slot(Ring *self, PyObject *args) {
     return Py_NewRef(Py_True);
 }
 
+static PyObject *ring_lost(Ring *self, PyObject *unused) {
+    return endpoint_is_open(&self->endpoint) ? PyLong_FromSize_t(ring_count_lost(&self->ring))
+                                             : NULL;
+}
+
+static PyObject *ring_allow_withholding(Ring *self, PyObject *unused) {
+    self->may_withhold = true;
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *ring_free_withheld_slot(Ring *self, PyObject *unused) {
+    return PyBool_FromLong(endpoint_is_usable(&self->endpoint) &&
+                           free_withheld_slot(self, ANY_THREAD));
+}
+
+static PyObject *ring_free_overdue_slots(Ring *self, PyObject *unused) {
+    if (endpoint_is_usable(&self->endpoint)) {
+        free_overdue_slots(self);
+    }
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *ring_expect_fork(PyObject *no_self, PyObject *unused) {
+    views_expect_fork();
+    return Py_NewRef(Py_None);
+}
+
 static PyMethodDef methods[] = {
-    METHOD("write", ring_write, METH_VARARGS), METHOD("read", ring_read, METH_VARARGS),
-    METHOD("look", ring_look, METH_VARARGS),   METHOD("scan_slot", ring_scan_slot, METH_VARARGS),
-    METHOD("close", ring_close, METH_O),       {0},
+    METHOD("write", ring_write, METH_VARARGS),
+    METHOD("read", ring_read, METH_VARARGS),
+    METHOD("look", ring_look, METH_VARARGS),
+    METHOD("scan_slot", ring_scan_slot, METH_VARARGS),
+    METHOD("lost", ring_lost, METH_NOARGS),
+    METHOD("allow_withholding", ring_allow_withholding, METH_NOARGS),
+    METHOD("free_withheld_slot", ring_free_withheld_slot, METH_NOARGS),
+    METHOD("free_overdue_slots", ring_free_overdue_slots, METH_NOARGS),
+    METHOD("expect_fork", ring_expect_fork, METH_NOARGS | METH_STATIC),
+    METHOD("close", ring_close, METH_O),
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"has_delivered", T_BOOL, offsetof(Ring, has_delivered), READONLY, NULL},
+    {0},
 };
 
 static PyType_Slot slots[] = {
-    {Py_tp_new, ring_new}, {Py_tp_dealloc, ring_dealloc}, {Py_tp_methods, methods}, {0}};
+    {Py_tp_new, ring_new},
+    {Py_tp_dealloc, ring_dealloc},
+    {Py_tp_methods, methods},
+    {Py_tp_members, members},
+    {0},
+};
 
 PyType_Spec ring_spec = {"shmbuf._native.Ring", sizeof(Ring), 0, Py_TPFLAGS_DEFAULT, slots};

@@ -8,9 +8,9 @@ extern PyTypeObject *ring_type;
 
 struct request {
     PyObject *handle;
-    PyObject *views;  /* each slot's fields */
     uint64_t version; /* to write, or the least to read */
     double seconds;
+    bool clear;
 };
 
 /* Both wait once at most. NULL without an exception means that there was no slot to be had. */

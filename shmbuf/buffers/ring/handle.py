@@ -11,7 +11,7 @@ from shmbuf.buffers.ring.state import RingState
 from shmbuf.format import words
 from shmbuf.peers.roles import PeerStatus
 from shmbuf.spec.specs import RingSpec
-from shmbuf.support.arguments import whole_number
+from shmbuf.support.arguments import flag, whole_number
 from shmbuf.support.deadline import Deadline
 
 _MAX_VERSION = (1 << 63) - 1
@@ -23,11 +23,13 @@ class Ring(Handle, _native.Leaser):
 
     if TYPE_CHECKING:
 
-        def write(self, *, version: int = 0, timeout: float | None = None) -> Slot:
-            """Leases a free slot, with old data in it. A clean exit from ``with`` publishes it."""
+        def write(
+            self, *, version: int = 0, clear: bool = True, timeout: float | None = None
+        ) -> Slot:
+            """Leases a free slot for a ``with`` block, which publishes it unless it raises."""
 
         def read(self, *, min_version: int = 0, timeout: float | None = None) -> Slot:
-            """Leases the oldest rollout. Those with a version below ``min_version`` are dropped."""
+            """Leases the oldest rollout for a ``with`` block. Its arrays keep their values."""
 
     def _state(self) -> RingState:
         return RingState.of(self._ref.session(), self._key)
@@ -43,20 +45,20 @@ class Ring(Handle, _native.Leaser):
     def __bool__(self) -> bool:
         return True
 
-    def _write(self, version: int, timeout: float | None) -> Slot:
+    def _write(self, version: int, timeout: float | None, clear: bool) -> Slot:
         """Does a `write` that the native call has declined: checks, looks at the peers, waits."""
         version, deadline = whole_number("version", version, 0, _MAX_VERSION), Deadline(timeout)
-        state = self._state()
-        core, views, entry = state.core, state.views("writers"), state.serve_as("writers")
-        self._route_writes(core, views, entry)
+        clear, state = flag("clear", clear), self._state()
+        core, entry = state.core, state.serve_as("writers")
+        self._route_writes(core, entry)
         seconds = 0.0
         while True:
             state.session.check_owner()
-            if (slot := core.write(self, views, version, seconds, entry, True)) is not None:
+            if (slot := core.write(self, version, seconds, clear, entry, True)) is not None:
                 return slot
             state.session.check_open()
             state.check_served_by("readers")
-            if deadline.expired:
+            if deadline.expired and not core.free_withheld_slot():
                 raise state.timed_out(
                     deadline, f"all {state.spec.slots} slots are filled or leased"
                 )
@@ -70,25 +72,27 @@ class Ring(Handle, _native.Leaser):
         deadline = Deadline(timeout, started)
         state = self._state()
         state.serve_as("readers")
-        core, views = state.core, state.views("readers")
-        self._route_reads(core, views)
+        state.unblocker.start()
+        self._route_reads(core := state.core)
         while True:
             if slot is None:
-                slot = core.read(self, views, min_version, 0.0)
+                slot = core.read(self, min_version, 0.0)
             if slot is None:
                 state.session.check_open()
                 state.check_not_halted()
                 # Writers that are gone have published all they will, so look once more, then tell.
                 status = state.role_tables["writers"].status()
-                if (slot := core.read(self, views, min_version, 0.0)) is None:
+                if (slot := core.read(self, min_version, 0.0)) is None:
                     state.raise_for("writers", status)
                     if deadline.expired:
-                        if self._bad_streak and not state.control[words.DELIVERED]:
+                        if self._bad_streak and not (
+                            core.has_delivered or state.control[words.DELIVERED]
+                        ):
                             raise state.all_bad("rollout")
                         raise state.timed_out(
                             deadline, _nothing_to_read(state, status, min_version)
                         )
-                    slot = core.read(self, views, min_version, deadline.left)
+                    slot = core.read(self, min_version, deadline.left)
             if slot is not None:
                 if _passes(state, slot, deadline):
                     self._bad_streak = 0
@@ -102,16 +106,17 @@ def _passes(state: RingState, slot: Slot, deadline: Deadline) -> bool:
     """Whether the rollout is to be delivered, masked if need be. If not, its lease has ended."""
     if not slot._bad:
         return True
-    withheld = state.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE
-    if withheld and state.spec.on_bad == "mask":
+    quarantining = state.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE
+    if quarantining and state.spec.on_bad == "mask":
         return _masked(state, slot, deadline)
-    state.control.add(words.QUARANTINED if withheld else words.DELIVERED, 1)
+    if quarantining:
+        slot._quarantine()
     try:
         state.tell_of_findings()
     finally:
-        if withheld:
+        if quarantining:
             slot.discard()
-    return not withheld
+    return not quarantining
 
 
 def _masked(state: RingState, slot: Slot, deadline: Deadline) -> bool:
@@ -127,8 +132,8 @@ def _masked(state: RingState, slot: Slot, deadline: Deadline) -> bool:
     except BaseException:
         slot._put_back()
         raise
-    state.control.add(words.DELIVERED if masked else words.QUARANTINED, 1)
     if not masked:
+        slot._quarantine()
         slot.discard()
     return masked
 

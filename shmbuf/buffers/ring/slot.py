@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from shmbuf import _native
 from shmbuf.buffers import values
 from shmbuf.errors import SchemaError
-from shmbuf.spec.fields import leaves
+from shmbuf.spec.fields import Field, Path
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import NDArray
 
 
 class Slot(_native.Lease, Mapping[str, Any]):
-    """A lease on one slot: its fields as views of shared memory, valid inside the ``with`` block.
+    """A lease on one slot, for a ``with`` block: its fields, as views of shared memory.
 
+    A reader may keep the arrays, and they never change. A writer's are valid only inside the block.
     ``version`` is what the writer gave or set, ``writer`` its number, and ``sequence`` the
-    rollout's place among all published, from 0. `discard` ends the lease and publishes nothing.
+    rollout's place among all published, from 0.
     """
 
     __slots__ = ()
@@ -34,20 +34,65 @@ class Slot(_native.Lease, Mapping[str, Any]):
         return self._valid
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
+        return iter(self._numbers)
 
     def __len__(self) -> int:
-        return len(self._fields)
+        return len(self._numbers)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._numbers
 
     def __setitem__(self, name: str, value: object) -> None:
         """Copies a whole field, or group of fields, under the rules of `Replay.add`."""
-        if self._fields and self.sequence is not None:
+        self._assign((), name, value)
+
+    def _assign(self, group: Path, name: str, value: object) -> None:
+        fields: Any = self._spec.fields
+        if self.sequence is not None:
             raise SchemaError("a slot that is being read cannot be written; copy the field first")
-        fields = self._handle.spec.fields
-        given = values.matched({name: fields[name]} if name in fields else fields, {name: value})
-        checked = [values.converted(path, field, part, ()) for path, field, part in given]
-        for (_, view), array in zip(leaves({name: self[name]}), checked, strict=True):
-            np.copyto(view, array)
+        for key in group:
+            fields = fields[key]
+        if isinstance(field := fields.get(name), Field):
+            given: Any = [((*group, name), field, value)]
+        else:
+            given = values.matched({name: field} if field else fields, {name: value}, group)
+        checked = [
+            (path, values.converted(path, field, part, (), self._guarded))
+            for path, field, part in given
+        ]
+        for path, array in checked:
+            self._fill(self._numbers_at(path), array)
+
+    def _numbers_at(self, path: Path) -> Any:
+        numbers = self._numbers
+        for key in path:
+            numbers = numbers[key]
+        return numbers
+
+    def _group(self, *path: str) -> dict[str, Any]:
+        arrays = {
+            name: self._view(number) if isinstance(number, int) else self._group(*path, name)
+            for name, number in self._numbers_at(path).items()
+        }
+        return _GroupBeingWritten(arrays, self, path) if self.sequence is None else arrays
+
+
+class _GroupBeingWritten(dict[str, Any]):
+    """A writer's nested fields. Assigning to one copies into the slot, as at the top level."""
+
+    def __init__(self, arrays: Mapping[str, Any], slot: Slot, path: Path) -> None:
+        super().__init__(arrays)
+        self._slot, self._path = slot, path
+
+    def __setitem__(self, name: str, value: object) -> None:
+        self._slot._assign(self._path, name, value)
+
+    def update(self, *given: Any, **named: Any) -> None:
+        for name, value in dict(*given, **named).items():
+            self[name] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class SlotStatus(NamedTuple):

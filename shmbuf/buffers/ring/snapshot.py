@@ -32,12 +32,11 @@ class RingLoader:
 
     def load(self, record: Record, reader: Parts) -> None:
         require(record.kind == Kind.SLOT)
-        raw_slots = [{"bytes": memory} for memory in self._slots.memory]
-        slot = self._slots.core.write(None, raw_slots, record.first, 0.0, record.second, True)
+        slot = self._slots.core.write(None, record.first, 0.0, False, record.second, True)
         if slot is None:
             raise CorruptSegment(f"it holds more rollouts than {self._key!r} has slots")
         with slot:
-            reader.read_into(slot["bytes"])
+            reader.read_into(slot._view_bytes())
 
     def finish(self) -> None:
         pass

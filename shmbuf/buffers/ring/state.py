@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from shmbuf import _native
-from shmbuf.buffers.base import BufferState, Loader, Pin, Side
+from shmbuf.buffers.base import BufferState, Loader, Pin
 from shmbuf.buffers.checks import Placed, checklist
 from shmbuf.buffers.events import GuardEvent, Place, place_of
 from shmbuf.buffers.ring.evidence_wait import EvidenceWait
 from shmbuf.buffers.ring.slot import Slot
 from shmbuf.buffers.ring.slots import Slots
+from shmbuf.buffers.ring.unblocker import Unblocker
 from shmbuf.buffers.values import slot_fields
 from shmbuf.format import words
 from shmbuf.format.ring_slots import slot_format
 from shmbuf.peers.session import Session
-from shmbuf.spec.fields import Field, leaves
+from shmbuf.spec.fields import Field, leaves, nest
 from shmbuf.spec.specs import RingSpec, leading_axes
 from shmbuf.support.forking import importing
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from shmbuf.buffers.spool import Spool
     from shmbuf.format.dump import Evidence
     from shmbuf.format.snapshot import RecordWriter
+
+os.register_at_fork(before=_native.Ring.expect_fork)
 
 
 class RingState(BufferState[RingSpec]):
@@ -41,17 +43,28 @@ class RingState(BufferState[RingSpec]):
         ]
         self.checks = checklist(placed)
         self.memory = self.segment.array(self.layout.regions["slots"]).reshape(spec.slots, -1)
+        arrays = dict(leaves(slot_fields(spec.fields, self.memory[0])))
+        fields = [
+            (offset, array.dtype, array.shape)
+            for offset, array in zip([*offsets, 0], [*arrays.values(), self.memory[0]], strict=True)
+        ]
+        # Each writer needs a slot, and so does a reader. Dropping needs one more, to drop.
+        needed = spec.writers + 1 + (spec.when_full == "drop_oldest")
         self.core = _native.Ring(
             self.segment.mapping,
             self.segment.native_regions(self.layout.regions),
             index=self.layout.index,
             slots=spec.slots,
             slot_bytes=slot_bytes,
+            most_withheld=max(0, spec.slots - needed),
             drop_oldest=spec.when_full == "drop_oldest",
             checks=self.checks,
             ticket=session.ticket,
             liveness_lock=session.liveness_lock,
             slot_type=Slot,
+            spec=spec,
+            numbers=nest((path, number) for number, path in enumerate(arrays)),
+            fields=fields,
             envs=spec.envs or 0,
             env_fields=[
                 (each.offset, each.field.nbytes // each.parts)
@@ -61,20 +74,17 @@ class RingState(BufferState[RingSpec]):
         )
         self.evidence_wait = EvidenceWait(self.segment)
         self.slots = Slots(spec, self.core, self.memory)
-        self._views: dict[Side, list[dict[str, Any]]] = {}
-
-    def views(self, side: Side) -> list[dict[str, Any]]:
-        if side not in self._views:
-            memory = self.memory
-            if side == "readers":
-                memory = np.frombuffer(memory.data.toreadonly(), np.uint8).reshape(memory.shape)
-            self._views[side] = [slot_fields(self.spec.fields, slot) for slot in memory]
-        return self._views[side]
+        self.unblocker = Unblocker(self.core, slot_bytes)
 
     def stats(self) -> dict[str, Any]:
         filled = self.slots.filled()
         lag = sum(not slot.scanned for slot in filled)
-        return {"capacity": self.spec.slots, "held": len(filled), "guard_lag": lag}
+        return {
+            "capacity": self.spec.slots,
+            "held": len(filled),
+            "guard_lag": lag,
+            "dropped": self.control[words.DROPPED] + self.core.lost(),
+        }
 
     def save(self, writer: RecordWriter, timeout: float | None) -> None:
         with importing:
@@ -131,8 +141,7 @@ class RingState(BufferState[RingSpec]):
 
     def close(self, forked: bool) -> None:
         self.core.close(forked)
-        for views in self._views.values():
-            views.clear()  # handles hold these lists, and must not hold the memory through them
+        self.unblocker.stop()
 
 
 @place_of.register
