@@ -128,7 +128,7 @@ class ShmReplayBuffer(ReplayBuffer):
         min_capacity: int | None = None,
         max_bytes: int | str | None = None,
         threads: int = 1,
-        guard: Guard | None = None,
+        guard: Guard | bool | None = None,
         over_budget: Literal["refuse", "warn"] | None = None,
         reserve: int | str | None = None,
         memory_limit: int | str | None = None,
@@ -600,6 +600,8 @@ def _take_keywords(loaded: ShmReplayBuffer, model: Any) -> None:
     if isinstance(own := getattr(model, "replay_buffer", None), ShmReplayBuffer):
         asked = model.replay_buffer_kwargs
         options = {n: v for n, v in own._plan_options.items() if v or n in asked}
+        if options.get("guard") is None:  # as for `restore`, only False turns a saved guard off
+            options.pop("guard", None)
         loaded._plan_options = {**loaded._plan_options, **options}
         for name in ("handle_timeout_termination", "n_steps", "gamma"):
             if name in asked:

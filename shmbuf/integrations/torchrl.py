@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import logging
 import math
 import os
 import warnings
@@ -71,7 +72,7 @@ _MOST_DIRTY_BYTES = 32 << 20
 class _Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
     def dumps(self, storage: ShmStorage, path: str | Path) -> None:
         storage._check_can_be_saved()
-        with atomic_write(Path(path, _ROWS_FILE)) as file:
+        with atomic_write(target := Path(path, _ROWS_FILE)) as file:
             synced = 0
             for record in records(storage.replay.spec, read_runs(storage.replay)):
                 file.write(record)
@@ -79,6 +80,8 @@ class _Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
                 if file.tell() - synced > _MOST_DIRTY_BYTES:
                     os.fdatasync(file.fileno())
                     synced = file.tell()
+            if 2 * len(storage.replay) < storage.replay.added:
+                _keep_if_fuller(target, file.tell())
 
     def loads(self, storage: ShmStorage, path: str | Path) -> None:
         if not (saved := Path(path, _ROWS_FILE)).is_file():
@@ -89,6 +92,23 @@ class _Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
                 yield from iter(lambda: file.read(1 << 20), b"")
 
         storage._load(pieces)
+
+
+def _keep_if_fuller(rows: Path, new_bytes: int) -> None:
+    """Sets the rows of the last checkpoint aside if the next has under half of them.
+
+    The file's size stands for its rows, which are not compressed. Only the fullest file is kept.
+    """
+    kept = rows.with_name(f"{rows.name}.earlier")
+    old_bytes, kept_bytes = (file.stat().st_size if file.is_file() else 0 for file in (rows, kept))
+    if old_bytes > 2 * new_bytes and old_bytes >= kept_bytes:
+        rows.replace(kept)
+        logging.getLogger("shmbuf").warning(
+            "the buffer has lost most of its rows since the last checkpoint, whose rows are kept "
+            "as %s. To load them, rename that file to %s",
+            kept,
+            rows.name,
+        )
 
 
 class ShmStorage(Storage):  # type: ignore[misc]

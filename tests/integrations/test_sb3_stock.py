@@ -222,6 +222,16 @@ def test_a_stock_buffer_that_is_loaded_in_place_of_ours_is_named(tmp_path):
         collected(counters(), ShmReplayBuffer, 2).load_replay_buffer(tmp_path / "rows")
 
 
+def test_only_false_turns_a_saved_guard_off(tmp_path):
+    guard = shmbuf.Guard(mode="halt", dump_dir=tmp_path)
+    saver = model_of(stacked("vector"), ShmReplayBuffer, guard=guard).learn(4)
+    saver.save_replay_buffer(tmp_path / "rows")
+    for given, mode in ((None, "halt"), (False, None)):
+        model = model_of(stacked("vector"), ShmReplayBuffer, guard=given)
+        model.load_replay_buffer(tmp_path / "rows")
+        assert model.replay_buffer.arena.stats().guard.mode == mode
+
+
 def test_the_loading_models_keywords_replace_the_saved_ones(tmp_path, shm_dir):
     os.mkdir(old := f"{shm_dir}/old")
     saver = model_of(stacked("vector"), ShmReplayBuffer, directory=old).learn(4).learn(40)

@@ -281,6 +281,33 @@ def test_a_pools_checkpoint_keeps_a_lane_beyond_its_share_and_the_order_of_agein
             load(arena)
 
 
+def test_checkpoints_after_a_shrink_leave_the_good_rows(tmp_path):
+    options = {"min_capacity": 500, "episodes": EPISODES}
+    with vise(stepped=True) as limit, allocated(10**7, **options) as arena:
+        buffer = ShmReplayBuffer(arena.replay())
+        buffer.extend(TensorDict(rows(range(9000)), [9000]))
+        buffer.dumps(tmp_path)
+        limit.set(0)
+        look(arena)
+        for _ in range(3):
+            buffer.dumps(tmp_path)
+    (kept,) = tmp_path.rglob("rows.shmbuf.*")
+    kept.replace(kept.with_name("rows.shmbuf"))
+    with allocated(10**7, **options) as arena:
+        (buffer := ShmReplayBuffer(arena.replay())).loads(tmp_path)
+        assert numbers(buffer[:]).tolist() == list(range(9000))
+
+
+def test_quarantined_rows_do_not_come_back_from_a_checkpoint(tmp_path):
+    specs = {"replay": shmbuf.ReplaySpec({"x": shmbuf.Field()}, 10)}
+    with shmbuf.allocate(None, specs, guard=shmbuf.Guard(dump_dir=tmp_path / "dumps")) as arena:
+        arena.replay().add({"x": [1, np.nan, 3]})
+        ShmReplayBuffer(arena.replay()).dumps(tmp_path)
+    with shmbuf.allocate(None, specs) as arena:
+        (buffer := ShmReplayBuffer(arena.replay())).loads(tmp_path)
+        assert buffer[:]["x"].tolist() == [1, 3]
+
+
 def test_an_elastic_buffer_yields_and_its_checkpoint_comes_back(tmp_path):
     options = {"min_capacity": 500, "episodes": EPISODES}
     with vise(stepped=True) as limit, allocated(10**7, **options) as arena:
