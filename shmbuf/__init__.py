@@ -10,7 +10,7 @@ import typing as _typing
 from shmbuf import _native as _native  # first, since it explains an unsupported system
 
 # isort: split
-from shmbuf import _moved
+from shmbuf import _pickles
 from shmbuf.arena.handle import Arena, attach
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.events import GuardEvent
@@ -80,6 +80,7 @@ else:
             if name in names:
                 with _importing:
                     globals()[name] = getattr(_importlib.import_module(module), name)
+                    _pickles.make_public(globals()[name])
                 return globals()[name]
         raise AttributeError(f"module 'shmbuf' has no attribute {name!r}")
 
@@ -87,9 +88,7 @@ else:
         return [*__all__, "__version__"]
 
 
-_moved.install()
-
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Arena",
@@ -142,3 +141,7 @@ __all__ = [
     "restore",
     "unlink",
 ]
+
+_pickles.install_stand_ins()
+for _name in set(__all__) & set(globals()):
+    _pickles.make_public(globals()[_name])

@@ -24,13 +24,17 @@ def kept_arena(address: Address, specs: Specs) -> Session | None:
         return None
     if not segment.header.kept:
         return None
-    if differences := list(_differences(segment.layout.specs, specs)):
+    check_same_specs(address, segment.layout.specs, specs)
+    return Session(segment)
+
+
+def check_same_specs(address: Address, held: Specs, wanted: Specs) -> None:
+    if differences := list(_differences(held, wanted)):
         raise SchemaError(
             f"the kept arena {address.name!r} was made from other specs: "
             f"{'; '.join(differences[:5])}. Pass the same specs, or drop its data with "
             f"shmbuf.unlink({address.name!r})"
         )
-    return Session(segment)
 
 
 def take_over(session: Session, guard: Guard | None) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from shmbuf.arena.adoption import kept_arena, take_over
@@ -31,8 +32,11 @@ from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure
 from shmbuf.peers.session import Session
 from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import Specs, is_compressed, is_elastic
+from shmbuf.support.forking import importing
+from shmbuf.support.log import logger
 
 if TYPE_CHECKING:
+    from shmbuf.arena.upgrade import Upgrade
     from shmbuf.snapshot.loading import Snapshot
 
 
@@ -113,6 +117,15 @@ def create_or_adopt(
         require_lz4()
     if options.if_exists == "adopt" and (session := kept_arena(address, specs)):
         return _adopt(session, options.remembering(read_settings(session.segment)), snapshot)
+    if options.if_exists == "adopt":
+        with importing:
+            from shmbuf.arena.upgrade import upgrade_at
+
+        with upgrade_at(address, specs, snapshot) as upgrade:
+            if upgrade:
+                backing = "anonymous" if upgrade.header.anonymous else options.backing
+                options = replace(options.remembering(upgrade.guard), keep=True, backing=backing)
+                return _create(address, specs, options, upgrade.contents, upgrade)
     options = options.remembering(snapshot.guard if snapshot else None)
     return _create(address, specs, options, snapshot)
 
@@ -127,11 +140,15 @@ def _adopt(session: Session, options: CheckedOptions, snapshot: Snapshot | None)
 
 
 def _create(
-    address: Address, specs: Specs, options: CheckedOptions, snapshot: Snapshot | None
+    address: Address,
+    specs: Specs,
+    options: CheckedOptions,
+    snapshot: Snapshot | None,
+    upgrade: Upgrade | None = None,
 ) -> Arena:
     """Makes a new arena, which gets its name only once it is whole."""
     old = Predecessor.at(address) if options.if_exists == "replace" else None
-    if old is None:
+    if not (old or upgrade):
         free_name(address)
     admit_new = functools.partial(_admit, specs, options, snapshot)
     # After a failure the arena is closed before its draft is discarded. It is also closed if
@@ -141,7 +158,9 @@ def _create(
             with allocators_turn(options.directory):
                 collect_garbage(directory=options.directory)
                 admission = old.admit_successor(admit_new, snapshot) if old else admit_new()
-                made = drafting.enter_context(draft(address, options.keep, admission))
+                made = drafting.enter_context(
+                    draft(address, options.keep, admission, upgrade.header if upgrade else None)
+                )
                 session = Session(made.segment)
                 ref = drafting.enter_context(closed_on_failure(ArenaRef.of(session)))
                 session.lock_as_owner()  # or a draft with a name could be collected
@@ -151,12 +170,16 @@ def _create(
             write_settings(session.segment, options.guard)
             _check_giving_back(session.segment)
             chores = _start_memory_watch(session, options)
-            if snapshot:
-                snapshot.load_into(session)
+            losses = snapshot.load_into(session) if snapshot else []
             on_failure.enter_context(closed_on_failure(ref))
             if old:
                 old.remove()
-            made.publish()
+            if upgrade:
+                upgrade.finish(made, session, losses)
+            else:
+                made.publish()
+        for loss in losses:
+            logger().warning("%s", loss)
         _start_maintenance(session, options, chores)
     return Arena(ref)
 

@@ -40,15 +40,9 @@ class Arena:
     several of that kind.
     """
 
-    _backing: Backing = "shm"  # for the pickles that lack it
-
     def __init__(self, ref: ArenaRef) -> None:
         self._ref = ref
         self._backing = ref.session().segment.layout.backing
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of release 0.1 has the reference under another name."""
-        vars(self).update({"_ref" if name == "_link" else name: state[name] for name in state})
 
     @property
     def name(self) -> str:

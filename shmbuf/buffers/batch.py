@@ -57,12 +57,6 @@ class Batch(Mapping[str, Any]):
         self.step_ids = step_ids
         self.sources = sources
 
-    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
-        """An older pickle lacks some attributes."""
-        defaults = {"step_ids": None, "sources": None}
-        for name, value in {**defaults, **(state[0] or {}), **state[1]}.items():
-            setattr(self, name, value)
-
     def __init_subclass__(cls) -> None:
         _register_as_pytree(cls)
 

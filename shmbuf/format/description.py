@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,80 +15,24 @@ from shmbuf.spec.options import Episodes, Pacing, Priority
 from shmbuf.spec.specs import (
     KINDS,
     BatchSpec,
-    ReplaySpec,
-    RingSpec,
     Spec,
     Specs,
-    WeightsSpec,
-    declared_fields,
     kind_of,
 )
 from shmbuf.support.forking import importing
 
 MAX_DESCRIPTION_BYTES = 8 << 20
-LATEST_VERSION = 2  # of arenas and of snapshots
+FORMAT_VERSION = 3  # of arenas and of snapshots
 
 _OPTION_TYPES = {"episodes": Episodes, "priority": Priority, "pacing": Pacing}
 
-# Format 1's keys, in the order stored. They are frozen: an attribute that a class gains later is
-# not stored unless a new format lists it.
-STORED_KEYS: dict[type, tuple[str, ...]] = {
-    Field: ("shape", "dtype", "bound", "check"),
-    ReplaySpec: (
-        *("fields", "capacity", "writers", "envs_per_writer", "min_size"),
-        *("episodes", "priority", "pacing"),
-    ),
-    BatchSpec: (
-        *("replay", "batch_size", "updates_per_step"),
-        *("n_step", "gamma", "beta", "length", "burn_in"),
-    ),
-    RingSpec: ("fields", "slots", "envs", "steps", "when_full", "writers"),
-    WeightsSpec: ("fields",),
-    Episodes: (
-        *("reward", "terminated", "truncated", "next_of"),
-        *("store_once", "stack", "pad", "mean_length"),
-    ),
-    Priority: ("alpha", "beta", "epsilon"),
-    Pacing: ("samples_per_insert", "tolerance"),
-}
-
-# Format 2's keys. Each is stored only where it differs from its class's default.
-LATER_KEYS: dict[type, tuple[str, ...]] = {
-    ReplaySpec: ("pooled", "min_capacity", "max_bytes"),
-    BatchSpec: ("stride", "full", "fields", "threads"),
-    RingSpec: ("on_bad",),
-    Field: ("compress", "mutable"),
-    Priority: ("samplers",),
-}
-
 
 def check_version(version: int) -> None:
-    if not 1 <= version <= LATEST_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise CorruptSegment(
-            f"it has format {version}, and this shmbuf reads up to format {LATEST_VERSION}; "
+            f"it has format {version}, and this shmbuf reads up to format {FORMAT_VERSION}; "
             "upgrade shmbuf"
         )
-
-
-def version_of(specs: Specs) -> int:
-    """The oldest format that can describe the specs."""
-    parts: list[object] = list(specs.values())
-    for spec in specs.values():
-        parts += [getattr(spec, option, None) for option in _OPTION_TYPES]
-        parts += [field for _, field in leaves(declared_fields(spec))]
-        if isinstance(spec, BatchSpec) and not isinstance(spec.replay, str):
-            return 2
-    return 2 if any(map(_later_keys, parts)) else 1
-
-
-def _later_keys(described: object) -> list[str]:
-    return [
-        key
-        for kind, keys in LATER_KEYS.items()
-        if isinstance(described, kind)
-        for key in keys
-        if getattr(described, key) != getattr(kind, key)
-    ]
 
 
 def encode_specs(specs: Specs) -> bytes:
@@ -106,9 +51,11 @@ def encode_json(plain: Mapping[str, Any]) -> bytes:
 
 
 def _attributes(described: object) -> dict[str, Any]:
+    """Every argument is stored, so that a later change of its default cannot reinterpret it."""
     plain = {}
-    frozen = next(keys for kind, keys in STORED_KEYS.items() if isinstance(described, kind))
-    for key in (*frozen, *_later_keys(described)):
+    ours = (Field, *_OPTION_TYPES.values(), *KINDS.values())  # and not a user's subclass
+    kind: Any = next(kind for kind in ours if isinstance(described, kind))
+    for key in (field.name for field in dataclasses.fields(kind)):
         value = getattr(described, key)
         if key == "fields" and not isinstance(described, BatchSpec):
             value = [{"path": path, **_attributes(field)} for path, field in leaves(value)]

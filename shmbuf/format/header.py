@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shmbuf.errors import CorruptSegment
-from shmbuf.format.description import MAX_DESCRIPTION_BYTES, check_version
+from shmbuf.format.description import FORMAT_VERSION, MAX_DESCRIPTION_BYTES, check_version
 
 MAGIC = b"\x89shmbuf\n"
 HEADER_BYTES = 64
@@ -43,7 +43,7 @@ class Header:
     created_ns: int
     uuid: bytes
     description: bytes
-    version: int = 1
+    version: int = FORMAT_VERSION
     anonymous: Anonymous | None = None
 
     def encode(self) -> bytes:
@@ -81,7 +81,7 @@ def read_header(descriptor: int) -> Header:
         check_version(version)
         raise CorruptSegment("its header fails its checksum")
     record = None
-    if anonymous and version > 1 and len(description) >= ANONYMOUS_BYTES:
+    if anonymous and len(description) >= ANONYMOUS_BYTES:
         record = Anonymous(*_ANONYMOUS.unpack_from(description))
         description = description[ANONYMOUS_BYTES:]
     return Header(bool(kept), size, created_ns, uuid, description, version, record)

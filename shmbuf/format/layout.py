@@ -1,6 +1,6 @@
 """The byte layout of an arena: one function gives both the estimate and the offsets.
 
-Format 1 is frozen, and its offsets follow from its specs. Format 2 stores them.
+An arena stores its offsets, so a later release may choose others for the same specs.
 """
 
 from __future__ import annotations
@@ -16,14 +16,12 @@ from typing import Any, Literal
 from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.format.batch_slots import batches_needs
 from shmbuf.format.description import (
+    FORMAT_VERSION,
     check_version,
-    decode_specs,
     decoding,
     encode_json,
-    encode_specs,
     plain_specs,
     specs_from_plain,
-    version_of,
 )
 from shmbuf.format.geometry import (
     MOST_ROOM_BYTES,
@@ -74,6 +72,10 @@ _ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices tha
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
+class EarlierFormat(CorruptSegment):
+    """Peers of different formats never share an arena."""
+
+
 @dataclass(frozen=True)
 class BufferLayout:
     """Where one buffer lies in its arena, and what it takes."""
@@ -114,7 +116,6 @@ class BufferLayout:
 class Layout:
     """Where everything lies in an arena."""
 
-    version: int
     specs: Specs
     description: bytes
     regions: Mapping[str, Region]
@@ -147,17 +148,14 @@ class Layout:
 
 def layout_of(
     specs: Specs,
-    least_version: int = 1,
     backing: Backing = "shm",
     room_bytes: int = MOST_ROOM_BYTES,
 ) -> Layout:
-    """The layout of a new arena, in the oldest format that can hold it.
+    """The layout of a new arena.
 
     ``room_bytes`` is more than an elastic buffer could ever get on this machine.
     """
     specs = checked_specs(specs)
-    if max(version_of(specs), least_version) == 1 and backing == "shm":
-        return _format_1(specs, encode_specs(specs))
     needs = {key: _needs_within(spec, specs, room_bytes) for key, spec in specs.items()}
     # The table of regions is in the header, and its offsets depend on the header's size.
     header_bytes = FILE_ALIGNMENT
@@ -171,7 +169,7 @@ def layout_of(
             }
         )
         if _header_bytes(description, backing) <= header_bytes:
-            return Layout(2, specs, description, regions, buffers, size, backing)
+            return Layout(specs, description, regions, buffers, size, backing)
         header_bytes = round_up(_header_bytes(description, backing), FILE_ALIGNMENT)
 
 
@@ -202,9 +200,8 @@ def _small_file_bytes(regions: Mapping[str, Region]) -> int:
 def stored_layout(header: Header) -> Layout:
     """The layout of an existing arena. The caller prefixes an error's text with the path."""
     check_version(header.version)
-    if header.version == 1:
-        # Another release may word the same specs otherwise, which moves every region.
-        return _format_1(decode_specs(header.description), header.description)
+    if header.version < FORMAT_VERSION:
+        raise EarlierFormat("it was made by an earlier release of shmbuf")
     backing: Backing = "anonymous" if header.anonymous else "shm"
     with decoding():
         plain = json.loads(header.description)
@@ -217,12 +214,7 @@ def stored_layout(header: Header) -> Layout:
             placed, end = _stored_regions(stored["regions"], _buffer_sizes(needs), start)
             buffers[key] = _buffer_layout(spec, index, needs, placed, end - start)
     size = round_up(end, FILE_ALIGNMENT)
-    return Layout(2, specs, header.description, regions, buffers, size, backing)
-
-
-def _format_1(specs: Specs, description: bytes) -> Layout:
-    needs = {key: needs_of(spec, specs) for key, spec in specs.items()}
-    return Layout(1, specs, description, *_placed(specs, needs, HEADER_BYTES + len(description)))
+    return Layout(specs, header.description, regions, buffers, size, backing)
 
 
 def _arena_sizes(header_bytes: int) -> dict[str, int]:

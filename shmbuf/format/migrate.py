@@ -8,6 +8,7 @@ The numbers here describe files that already exist, so they never follow today's
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import json
@@ -15,11 +16,12 @@ import struct
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shmbuf.errors import CorruptSegment
+from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.format.rows import RowFormat, pack, round_up, row_format
 from shmbuf.spec.fields import Fields, bfloat16_dtype, leaves, nest
 from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Spec, Specs, WeightsSpec
@@ -52,6 +54,24 @@ def _upgrade_spec(described: Mapping[str, Any]) -> dict[str, Any]:
         if spec.get(option) is not None:
             spec[option] = OLD_DEFAULTS[option.title()] | spec[option]
     return spec
+
+
+def with_later_arguments(held: Specs, given: Specs) -> Specs:
+    """Gives an old arena's specs those of the given arguments that adoption may change.
+
+    They are the ones whose default or meaning has changed since, and that cost no row.
+    """
+    specs = dict(held)
+    for key, old in held.items():
+        new = given.get(key)
+        if isinstance(old, ReplaySpec) and isinstance(new, ReplaySpec):
+            episodes = old.episodes
+            if episodes and new.episodes:
+                names = "next_of", *OLD_DEFAULTS["Episodes"]
+                episodes = replace(episodes, **{n: getattr(new.episodes, n) for n in names})
+            with contextlib.suppress(SchemaError):  # other fields, which the caller reports
+                specs[key] = replace(old, episodes=episodes, pooled=old.pooled or new.pooled)
+    return specs
 
 
 def upgrade_pickled_spec(class_name: str, state: dict[str, Any]) -> dict[str, Any]:

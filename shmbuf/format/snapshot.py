@@ -20,7 +20,12 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol
 import numpy as np
 
 from shmbuf.errors import CorruptSegment
-from shmbuf.format.description import MAX_DESCRIPTION_BYTES, check_version, encode_specs, version_of
+from shmbuf.format.description import (
+    FORMAT_VERSION,
+    MAX_DESCRIPTION_BYTES,
+    check_version,
+    encode_specs,
+)
 from shmbuf.format.layout import needs_of
 from shmbuf.format.words import NOTE_BYTES
 from shmbuf.spec.guard import Guard
@@ -74,9 +79,18 @@ class RowCounts(NamedTuple):
     added: int  # valid rows, ever
 
 
+def _peek(file: BinaryIO, offset: int, count: int) -> bytes:
+    """Reads elsewhere in the file, and leaves its position as it was."""
+    position = file.tell()
+    file.seek(offset)
+    data = file.read(count)
+    file.seek(position)
+    return data
+
+
 def is_snapshot(file: BinaryIO) -> bool:
     """Whether the file starts as a snapshot does. An empty one may be a snapshot cut short."""
-    return MAGIC.startswith(os.pread(file.fileno(), len(MAGIC), 0))
+    return MAGIC.startswith(_peek(file, 0, len(MAGIC)))
 
 
 def require(condition: object) -> None:
@@ -113,7 +127,7 @@ class RecordWriter:
         self._staging = np.frombuffer(memory, np.uint8)
         self._staged = self._checksum = 0
         description = encode_specs(specs)
-        self._put(_PREAMBLE.pack(MAGIC, version_of(specs), len(description)) + description)
+        self._put(_PREAMBLE.pack(MAGIC, FORMAT_VERSION, len(description)) + description)
         self._seal()
         self._buffers = len(specs)
         self._held: Counter[int] = Counter()
@@ -190,7 +204,8 @@ class RecordReader:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._checksum = 0
-        self.size = os.fstat(file.fileno()).st_size
+        self.size = file.seek(0, os.SEEK_END)
+        file.seek(0)
         self.show: Callable[[int], None] = lambda done: None
         if not is_snapshot(file):
             raise CorruptSegment("it is not a shmbuf snapshot")
@@ -199,13 +214,13 @@ class RecordReader:
         self.description = self._take(min(length, MAX_DESCRIPTION_BYTES))
         self._verify()
         # A file that was cut short is told at once, and not after allocating and reading it all.
-        tail = os.pread(file.fileno(), _RECORD.size, max(0, self.size - _BARE_RECORD_BYTES))
+        tail = _peek(file, max(0, self.size - _BARE_RECORD_BYTES), _RECORD.size)
         if tail != _RECORD.pack(*Record(Kind.END, first=self.size)):
             raise CorruptSegment("it is cut short, or its end is damaged")
         self.guard = self._read_guard()
 
     def _read_guard(self) -> Guard | None:
-        if os.pread(self._file.fileno(), 4, self.offset) != Kind.GUARD.to_bytes(4, "little"):
+        if _peek(self._file, self.offset, 4) != Kind.GUARD.to_bytes(4, "little"):
             return None
         record = Record(*_RECORD.unpack(self._take(_RECORD.size)))
         settings = self._take(min(record.first, NOTE_BYTES))
@@ -220,7 +235,7 @@ class RecordReader:
         counts = []
         for index in range(buffers):
             start = self.size - (buffers - index + 1) * _BARE_RECORD_BYTES - _CHECKSUM.size
-            data = os.pread(self._file.fileno(), _SEALED_RECORD.size, max(0, start))
+            data = _peek(self._file, max(0, start), _SEALED_RECORD.size)
             if len(data) < _SEALED_RECORD.size:
                 return None
             before, packed, after = _SEALED_RECORD.unpack(data)
@@ -266,12 +281,13 @@ class RecordReader:
             self.read_into(scratch[: count - done])
 
     def read_at(self, offset: int, array: NDArray[Any]) -> None:
-        """Fills a contiguous array from bytes that have been checked already."""
+        """Fills a contiguous array from any place, once all the records have been checked."""
         rest = _bytes_of(array)
+        self._file.seek(offset)
         while len(rest):
-            if not (count := os.preadv(self._file.fileno(), [rest.data], offset)):
+            if not (count := self._file.readinto(rest.data)):  # type: ignore[attr-defined]
                 raise CorruptSegment("it was cut short while it was being read")
-            rest, offset = rest[count:], offset + count
+            rest = rest[count:]
 
     def _take(self, count: int) -> bytes:
         self.read_into(taken := np.empty(count, np.uint8))

@@ -77,7 +77,7 @@ def survey(
             status = os.lstat(address.path)
             segment = header.anonymous if header and state != "dead" else None
             size = segment.size if segment else status.st_size
-            if header and header.version > 1:  # elastic buffers leave holes
+            if header:  # elastic buffers leave holes
                 outside = _resident_bytes(segment) if segment else 0
                 size = min(size, 512 * status.st_blocks + outside)
             files.append(ArenaFile(name, size, status.st_uid, state, header))

@@ -14,7 +14,7 @@ from shmbuf.budget import Admission
 from shmbuf.errors import NameTaken, NotFound
 from shmbuf.format.growth import first_contents
 from shmbuf.format.header import Header
-from shmbuf.format.words import PENDING_BYTE
+from shmbuf.format.words import NAME_BYTE, PENDING_BYTE
 from shmbuf.memory import cleanup, system_v
 from shmbuf.memory.collection import has_only_this_name
 from shmbuf.memory.locks import LockHolder
@@ -27,9 +27,11 @@ from shmbuf.support.linux import MADV_REMOVE, O_TMPFILE
 class Draft:
     """An arena that nobody can attach to yet."""
 
-    def __init__(self, segment: Segment, path: str, admission: Admission) -> None:
+    def __init__(
+        self, segment: Segment, path: str, temporary: Address, admission: Admission
+    ) -> None:
         self.segment = segment
-        self._path = path
+        self._path, self._temporary = path, temporary
         self._admission = admission
         self.maybe_seen = False
 
@@ -55,13 +57,35 @@ class Draft:
                 f"another process made {address.path} meanwhile; use another name"
             ) from None
 
+    def publish_in_place_of(self, old: int, old_header: Header) -> None:
+        """Takes the name from the arena that is open as ``old``, so that a kill leaves one of them.
+
+        The old one has a pending name meanwhile, by which a collector finds its System V segment.
+        """
+        address, descriptor = self.segment.address, self.segment.descriptor
+        retired = _temporary_name(address.directory, PENDING_PREFIX)
+        with contextlib.closing(LockHolder(old)) as holder:
+            if not (holder.take(PENDING_BYTE) and holder.take(NAME_BYTE) and address.names(old)):
+                raise NameTaken(f"{address.path} was removed while it was being adopted; try again")
+            try:
+                _link(f"/proc/self/fd/{old}", retired, old)
+                if not self._temporary.names(descriptor):
+                    _link(self._path, self._temporary, descriptor)
+                self.maybe_seen = True
+                os.rename(self._temporary.path, address.path)
+            finally:
+                _end_pending(retired, old_header)
+
 
 @contextlib.contextmanager
-def draft(address: Address, keep: bool, admission: Admission) -> Iterator[Draft]:
+def draft(
+    address: Address, keep: bool, admission: Admission, continued: Header | None = None
+) -> Iterator[Draft]:
+    """An arena that takes over from ``continued`` keeps its identity, so that cursors go on."""
     layout = admission.layout
-    header = Header(
-        keep, layout.file_bytes, time.time_ns(), os.urandom(16), layout.description, layout.version
-    )
+    header = Header(keep, layout.file_bytes, time.time_ns(), os.urandom(16), layout.description)
+    if continued:
+        header = replace(header, created_ns=continued.created_ns, uuid=continued.uuid)
     anonymous = layout.backing == "anonymous"
     temporary = _temporary_name(address.directory, PENDING_PREFIX if anonymous else DRAFT_PREFIX)
     registration = cleanup.register(header.uuid, None if keep else address, temporary)
@@ -78,7 +102,7 @@ def draft(address: Address, keep: bool, admission: Admission) -> Iterator[Draft]
                     )
                 else:
                     mapping = _native.Mapping(descriptor, layout.segment_bytes)
-                made = Draft(Segment(address, mapping, header, layout), path, admission)
+                made = Draft(Segment(address, mapping, header, layout), path, temporary, admission)
                 made.segment.cleanup_registration = registration
             yield made
     except BaseException:

@@ -15,7 +15,7 @@ from shmbuf import _native
 from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.format import words
 from shmbuf.format.header import Header, read_header
-from shmbuf.format.layout import Layout, stored_layout
+from shmbuf.format.layout import EarlierFormat, Layout, stored_layout
 from shmbuf.format.regions import Region
 from shmbuf.format.words import ENDED, GUARD_BYTE, NOTE_STRUCT, OWNER_BYTE
 from shmbuf.memory.names import Address
@@ -61,6 +61,11 @@ class Segment:
                     )
                 if header.anonymous and not size < header.anonymous.size == layout.segment_bytes:
                     raise CorruptSegment("its System V segment does not have its buffers' size")
+            except EarlierFormat as error:
+                raise CorruptSegment(
+                    f"cannot use {printable(address.path)}: {error}. Run one release in all "
+                    "processes. If the arena is kept, allocate with if_exists='adopt' converts it"
+                ) from None
             except (CorruptSegment, SchemaError) as error:
                 raise CorruptSegment(
                     f"cannot use {printable(address.path)}: {error}. "

@@ -7,7 +7,6 @@ records, and a pool's, are only indexed, and it is converted afterwards.
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -61,7 +60,7 @@ def open_snapshot(
     path = os.path.expanduser(path)
     if not os.path.isfile(path):
         raise NotFound(f"there is no snapshot file at {path}; pass the path given to Arena.save")
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=0) as file:
         with _naming(path):
             saved = SnapshotFile(file)
         yield Snapshot(path, saved, os.fstat(file.fileno()).st_mtime_ns, specs, fill, drop)
@@ -224,7 +223,9 @@ class Snapshot:
             fills = added_fields(key, saved.fields, spec.fields, values)
             self._conversions[key] = _CONVERSIONS[kind_of(spec)](self._indexes[key], spec, fills)
 
-    def load_into(self, session: Session) -> None:
+    def load_into(self, session: Session) -> list[str]:
+        """Fills a new arena. Returns a sentence for each kind of loss."""
+        losses: list[str] = []
         states = {state.key: state for state in all_states(session)}
         direct = filter(self._loads_directly, self._saved)
         loaders = {key: loader for key in direct if (loader := states[key].loader())}
@@ -241,8 +242,8 @@ class Snapshot:
                 loader.finish()
             for key, index in self._indexes.items():
                 index.finish()
-                for loss in self._convert(key, states.get(key)):
-                    logging.getLogger("shmbuf").warning("restored from %s, %s", self._path, loss)
+                losses += self._convert(key, states.get(key))
+        return [f"restored from {self._path}, {loss}" for loss in losses]
 
     def _convert(self, key: str, state: Any) -> list[str]:
         if state is None:

@@ -8,7 +8,6 @@ import pytest
 import shmbuf
 from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.kinds import STATES
-from shmbuf.format.description import STORED_KEYS
 from shmbuf.format.layout import needs_of
 from shmbuf.format.regions import Needs
 from shmbuf.format.snapshot import Record
@@ -51,7 +50,6 @@ class CountersState(BufferState):
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     monkeypatch.setitem(KINDS, "counters", CountersSpec)
-    monkeypatch.setitem(STORED_KEYS, CountersSpec, ("count",))
     monkeypatch.setitem(STATES, "counters", CountersState)
 
 

@@ -72,7 +72,7 @@ class Snapshot:
         self._file, self._crc = io.BytesIO(data), 0
         self.rows, self.slots = defaultdict(dict), defaultdict(list)
         magic, version, length = struct.unpack("<8sII", self._take(16))
-        assert magic == b"\x89shmsnap" and version in (1, 2)
+        assert magic == b"\x89shmsnap" and version in (1, 2, 3)
         self.specs = json.loads(self._take(length))
         kind = None
         while kind != 0:

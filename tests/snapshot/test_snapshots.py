@@ -64,7 +64,7 @@ def test_a_newer_a_foreign_and_a_missing_file_are_each_named(tmp_path):
     with pytest.raises(shmbuf.NotFound, match="no snapshot file"):
         shmbuf.restore(None, path)
     for content, message in (
-        (whole[:8] + b"\3" + whole[9:], "upgrade"),
+        (whole[:8] + b"\4" + whole[9:], "upgrade"),
         (b"PK\3\4" * 9, "not a shmbuf"),
     ):
         path.write_bytes(content)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, WeightsSpec
-from shmbuf.format.description import decode_specs
+from shmbuf.format.description import decode_specs, encode_specs
 from shmbuf.format.layout import layout_of
 
 dims = st.integers(1, 300)
@@ -77,7 +77,7 @@ def test_regions_do_not_overlap():
 
 
 def test_specs_survive_their_description():
-    decoded = decode_specs(layout_of(everything()).description)
+    decoded = decode_specs(encode_specs(everything()))
     assert decoded == everything()
     assert {hash(spec) for spec in decoded.values()} == set(map(hash, everything().values()))
 

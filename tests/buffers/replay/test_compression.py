@@ -14,7 +14,6 @@ from replay_kit import FLAG, episodes, exported, one_replay
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, WeightsSpec
-from shmbuf.format.layout import layout_of
 from shmbuf.spec.fields import DTYPES, storage_dtype
 from shmbuf.testing import pretend_limits
 
@@ -181,9 +180,8 @@ def test_damaged_bytes_never_reach_a_learner(region, tmp_path):
     assert refused or region == "log_blocks"
 
 
-def test_other_buffers_ignore_it_and_stay_format_1():
+def test_other_buffers_ignore_it():
     specs = {"ring": RingSpec({"obs": FRAME}), "weights": WeightsSpec({"w": FRAME})}
-    assert layout_of(specs).version == 1
     with shmbuf.allocate(None, specs) as arena, arena.ring().write() as slot:
         assert slot["obs"].shape == (84, 84)
 

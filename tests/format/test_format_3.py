@@ -1,4 +1,4 @@
-"""Format 2 stores its table of regions, and shares its first bytes with every other format."""
+"""An arena stores its table of regions, and shares its first bytes with every other format."""
 
 import dataclasses
 import gzip
@@ -25,17 +25,33 @@ def header_of(layout, change=lambda plain: None):
     plain = json.loads(layout.description)
     change(plain)
     description = json.dumps(plain, separators=(",", ":")).encode()
-    return Header(False, layout.segment_bytes, 0, bytes(16), description, layout.version)
+    return Header(False, layout.segment_bytes, 0, bytes(16), description)
 
 
-def test_what_uses_nothing_new_stays_format_1():
-    assert layout_of(SPECS).version == 1
+def test_a_description_has_every_argument():
+    described = json.loads(layout_of(SPECS).description)["specs"]["replay"]
+    for kind, stored in [
+        (shmbuf.ReplaySpec, described),
+        (shmbuf.Episodes, described["episodes"]),
+        (shmbuf.Priority, described["priority"]),
+        (shmbuf.Field, described["fields"][0]),
+    ]:
+        assert stored.keys() >= {field.name for field in dataclasses.fields(kind)}
+
+
+def test_an_attribute_of_a_users_subclass_is_not_stored():
+    @dataclasses.dataclass(frozen=True)
+    class Tagged(shmbuf.WeightsSpec):
+        tag: int = 1
+
+    plain, tagged = ({"w": kind({"w": shmbuf.Field()})} for kind in (shmbuf.WeightsSpec, Tagged))
+    assert layout_of(tagged).description == layout_of(plain).description
 
 
 def test_the_stored_table_gives_the_layout_back():
-    layout = layout_of(SPECS, least_version=2)
+    layout = layout_of(SPECS)
     stored = stored_layout(header_of(layout))
-    assert (stored.version, stored.specs, stored.buffers) == (2, layout.specs, layout.buffers)
+    assert (stored.specs, stored.buffers) == (layout.specs, layout.buffers)
     assert stored.segment_bytes == layout.segment_bytes
 
 
@@ -43,7 +59,7 @@ def test_a_reader_follows_the_table_and_not_its_own_arithmetic():
     def move(plain):
         plain["buffers"]["batches"]["regions"]["slots"][0] += 1 << 20
 
-    layout = layout_of(SPECS, least_version=2)
+    layout = layout_of(SPECS)
     moved = stored_layout(header_of(layout, move)).buffers["batches"].regions["slots"]
     assert moved.offset == layout.buffers["batches"].regions["slots"].offset + (1 << 20)
 
@@ -55,7 +71,7 @@ def test_regions_that_overlap_or_are_too_small_are_refused(change):
         region[:] = [value + by for value, by in zip(region, change, strict=True)]
 
     with pytest.raises(CorruptSegment):
-        stored_layout(header_of(layout_of(SPECS, least_version=2), spoil))
+        stored_layout(header_of(layout_of(SPECS), spoil))
 
 
 def test_a_later_format_is_refused_but_can_be_collected(shm_dir):
