@@ -46,11 +46,11 @@ def test_attaching_says_how_to_convert_it(shm_dir):
 
 
 def test_it_is_not_converted_while_it_has_a_peer(shm_dir):
-    with open(put_back("fixed", shm_dir), "rb") as file:
-        with contextlib.closing(LockHolder(file.fileno())) as peer:
-            peer.take(5)  # a ticket
-            with pytest.raises(shmbuf.NameTaken, match="still attached"):
-                adopt("fixed")
+    path = put_back("fixed", shm_dir)
+    with open(path, "rb") as file, contextlib.closing(LockHolder(file.fileno())) as peer:
+        peer.take(5)  # a ticket
+        with pytest.raises(shmbuf.NameTaken, match="still attached"):
+            adopt("fixed")
     assert_whole("fixed")
 
 
