@@ -35,7 +35,7 @@ class Ring:
         write = self._ring(stack).write
 
         def send(number):
-            with write() as slot:
+            with write(clear=False) as slot:
                 slot["words"][-1] = number
 
         return send

@@ -53,7 +53,7 @@ def _library():
 def memory(size):
     """Bytes on the same kind of pages that shmbuf gets."""
     specs = {"ring": shmbuf.RingSpec({"bytes": shmbuf.Field(size, "uint8")}, slots=1)}
-    with allocate(specs) as arena, arena.ring().write() as slot:
+    with allocate(specs) as arena, arena.ring().write(clear=False) as slot:
         yield slot["bytes"]
 
 

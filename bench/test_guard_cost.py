@@ -52,7 +52,7 @@ def test_guard_scan(run, race, one_core, tmp_path, wanted, calls):
             slot.discard()
 
         def hand_over():
-            with ring.write():
+            with ring.write(clear=False):
                 pass
             with ring.read(timeout=60) as slot:
                 return slot["values"][-1] == values[-1]

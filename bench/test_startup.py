@@ -75,7 +75,10 @@ def test_allocate(run, race, one_core):
 
     def ours(huge_pages):
         started = time.perf_counter()
-        with allocate(one_slot(size), huge_pages=huge_pages) as arena, arena.ring().write() as slot:
+        with (
+            allocate(one_slot(size), huge_pages=huge_pages) as arena,
+            arena.ring().write(clear=False) as slot,
+        ):
             return touched(slot["bytes"], started)
 
     def by_hand():
@@ -99,7 +102,7 @@ def new_peer(arena):
     command = [sys.executable, "-c", NEW_PEER, arena.name]
 
     def play():
-        with arena.ring().write() as slot:
+        with arena.ring().write(clear=False) as slot:
             slot["bytes"][-1] = mark = (int(slot["bytes"][-1]) + 1) % 256
         printed = subprocess.check_output(command, timeout=120)
         *seconds, seen = json.loads(printed)

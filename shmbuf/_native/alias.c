@@ -7,6 +7,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+/* Linux's number, which older C libraries lack. */
+#define POPULATE_READ 22
+
 static char *page_start(const char *at) {
     return (char *)((uintptr_t)at & -(uintptr_t)getpagesize());
 }
@@ -47,6 +50,10 @@ char *alias_map(char *shared, size_t size, struct page_range *alias) {
     return range.start + (shared - first);
 }
 
+void alias_populate(const struct page_range *alias) {
+    madvise(alias->start, alias->size, POPULATE_READ);
+}
+
 void alias_unmap(struct page_range *range) {
     int number = errno;
     if (range->size) {
@@ -61,7 +68,7 @@ bool alias_zero(const struct page_range *alias) {
                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) != MAP_FAILED;
 }
 
-bool private_copy_begin(struct private_copy *copy, char *start, char *end) {
+bool private_copy_begin(struct private_copy *copy, char *start, char *end, size_t used) {
     char *target = page_start(start);
     size_t size = (size_t)(page_end(end) - target);
     char *pages = map_like(target, size, PROT_READ | PROT_WRITE);
@@ -69,7 +76,8 @@ bool private_copy_begin(struct private_copy *copy, char *start, char *end) {
         return false;
     }
     *copy = (struct private_copy){{pages, size}, target};
-    madvise(pages, size, MADV_NOHUGEPAGE); /* which would waste memory around a small part */
+    /* Huge pages make a copy faster, but would waste memory around a few small parts. */
+    madvise(pages, size, used > size / 2 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     return true;
 }
 

@@ -16,6 +16,9 @@ struct page_range {
  * bytes, or NULL with errno set. */
 char *alias_map(char *shared, size_t size, struct page_range *alias);
 
+/* Maps all its pages now, which costs less than a fault for each. */
+void alias_populate(const struct page_range *alias);
+
 void alias_unmap(struct page_range *range);
 
 /* Replaces an alias's pages by private zeros. */
@@ -27,8 +30,8 @@ struct private_copy {
     char *target;
 };
 
-/* Makes room for the bytes from `start` to `end`. Only what is then added takes memory. */
-bool private_copy_begin(struct private_copy *copy, char *start, char *end);
+/* Makes room for the bytes from `start` to `end`, of which `used` are to be added. */
+bool private_copy_begin(struct private_copy *copy, char *start, char *end, size_t used);
 void private_copy_add(const struct private_copy *copy, const char *start, size_t size);
 
 /* Puts the copy in place in one step, so other threads can go on reading, and unmaps the rest of

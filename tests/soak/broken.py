@@ -81,6 +81,14 @@ BREAKAGES = {
     "a blocking ring drops rollouts": Breakage(
         "!ring->drop_oldest || ", "", *_campaign("acknowledged and lost", "blocking")
     ),
+    "a slot that is still viewed is freed": Breakage(
+        "bool viewed = views->lease_capsules;",
+        "bool viewed = false;",
+        *_campaign("torn", "blocking"),
+    ),
+    "a writer's slices outlive its block": Breakage(
+        " && !views_detach(views)) {", " && false) {", *_campaign("torn", "blocking")
+    ),
     "a dead peer's slots are not freed": Breakage(
         "if (free_slots_of_the_dead(ring))",
         "if (false)",

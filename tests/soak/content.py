@@ -42,8 +42,8 @@ SPECS = {
         episodes=Episodes(truncated=None, store_once=True, stack={"obs": FRAMES}),
         priority=Priority(),
     ),
-    "blocking": RingSpec(_ROLLOUT, slots=3, writers=2),
-    "dropping": RingSpec(_ROLLOUT, slots=4, writers=2, when_full="drop_oldest"),
+    "blocking": RingSpec(_ROLLOUT, slots=4, writers=2),
+    "dropping": RingSpec(_ROLLOUT, slots=5, writers=2, when_full="drop_oldest"),
     "policy": WeightsSpec({name: Field((16384,)) for name in ("first", "second", "third")}),
 }
 SPECS["pool"] = dataclasses.replace(SPECS["plain"], capacity=POOL_ROWS, pooled=True)

@@ -356,14 +356,16 @@ class DroppingWriter(Role):
             slot = self.lease
             slot["writer"][...], slot["attempt"][...] = self.number, tally.attempts
             slot["acknowledged"][...] = tally.acknowledged
-            for part in slot["obs"]:
-                part[:] = content.tags_of(tally.attempts)
+            for env in range(len(slot["obs"])):
+                slot["obs"][env] = content.tags_of(tally.attempts)
+            old_view = slot["obs"][1:] if self.random.random() < 1 / 4 else np.empty(0)
             if not self.stage.aimed and self.random.random() < 1 / 8:
                 time.sleep(0.002)  # so that many faults strike a writer that holds a slot
             if poisoned:
                 slot["obs"][-1, -1] = np.nan
         tally.acknowledged += not poisoned or self.ring.spec.on_bad == "mask"
         tally.poisoned += poisoned
+        old_view[...] = -1  # which no reader may see
 
 
 class BlockingWriter(DroppingWriter):
@@ -375,8 +377,19 @@ class DroppingReader(Role):
 
     def prepare(self):
         self.ring = self.arena.ring(self.key)
+        self.kept = []  # views that have outlived their block, each with a copy
+
+    def as_forked_child(self):
+        self.check_kept()
+        super().as_forked_child()
+        self.check_kept()
+
+    def check_kept(self):
+        self.tally.torn += sum(view.tobytes() != copy for view, copy in self.kept)
 
     def step(self):
+        self.check_kept()
+        self.kept = [each for each in self.kept if self.random.random() < 0.7]
         tally = self.tally
         if tally.in_read:  # a reader that dies or is interrupted takes one rollout with it
             tally.excused[:] = [count + 1 for count in tally.excused]
@@ -395,6 +408,8 @@ class DroppingReader(Role):
         tally.last_attempt[writer] = attempt
         self.check_none_lost(writer, int(slot["acknowledged"]))
         self.check_values(slot, attempt)
+        if self.random.random() < 1 / 2:
+            self.kept.append((view := slot["obs"][1:], view.tobytes()))
         tally.rollouts += 1
 
     def check_values(self, slot, attempt):

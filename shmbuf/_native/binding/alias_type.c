@@ -48,7 +48,7 @@ static PyObject *alias_copy(Alias *self, PyObject *unused) {
     if (!copy) {
         return NULL;
     }
-    if (!private_copy_begin(&made, self->data, self->data + MAX(self->size, 1))) {
+    if (!private_copy_begin(&made, self->data, self->data + MAX(self->size, 1), self->size)) {
         raise_from("mmap");
         Py_DECREF(copy);
         return NULL;

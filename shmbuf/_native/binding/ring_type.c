@@ -198,7 +198,7 @@ static Lease *take_lease(Ring *self, const struct request *request, bool writing
         Py_DECREF(lease);
         return NULL;
     }
-    if (!(lease->views = views_take(self, lease->lease.slot))) {
+    if (!(lease->views = views_take(self, lease->lease.slot, writing))) {
         (writing ? ring_release : ring_put_back)(&self->ring, &lease->lease);
         Py_DECREF(lease);
         return NULL;

@@ -26,7 +26,7 @@ static void views_drop(struct slot_views *views) {
     }
 }
 
-static struct slot_views *views_new(Ring *ring, size_t slot) {
+static struct slot_views *views_new(Ring *ring, size_t slot, bool writing) {
     size_t count = ring->field_count + 1, slot_bytes = ring->ring.slot_bytes;
     struct slot_views *views = calloc(1, sizeof *views + count * sizeof *views->fields);
     if (!views) {
@@ -38,6 +38,9 @@ static struct slot_views *views_new(Ring *ring, size_t slot) {
         raise_from("mremap");
         free(views);
         return NULL;
+    }
+    if (writing) {
+        alias_populate(&views->alias);
     }
     views->ring = (Ring *)Py_NewRef((PyObject *)ring);
     views->references = 1;
@@ -51,14 +54,14 @@ static struct slot_views *views_new(Ring *ring, size_t slot) {
     return views;
 }
 
-struct slot_views *views_take(Ring *ring, size_t slot) {
+struct slot_views *views_take(Ring *ring, size_t slot, bool writing) {
     struct slot_views *views = ring->views[slot];
     ring->views[slot] = NULL;
     if (views && views->detached) {
         views_drop(views);
         views = NULL;
     }
-    if (views || (views = views_new(ring, slot))) {
+    if (views || (views = views_new(ring, slot, writing))) {
         views->leased = true;
         views->lease_number++;
         views->lease_capsules = 0;
@@ -210,16 +213,17 @@ static bool is_viewed(const struct slot_views *views, size_t index) {
 /* Copies the fields that are viewed. If none is, the copy has no pages. */
 static bool copy_viewed(const struct slot_views *views, struct private_copy *copy) {
     const struct ring_field *fields = views->ring->fields;
-    size_t whole = views->ring->field_count, start = SIZE_MAX, end = 0;
+    size_t whole = views->ring->field_count, start = SIZE_MAX, end = 0, used = 0;
     size_t first = is_viewed(views, whole) ? whole : 0;
     *copy = (struct private_copy){0};
     for (size_t i = first; i <= whole; i++) {
         if (is_viewed(views, i)) {
             start = MIN(start, fields[i].offset);
             end = MAX(end, fields[i].offset + fields[i].size);
+            used += fields[i].size;
         }
     }
-    if (end && !private_copy_begin(copy, views->data + start, views->data + end)) {
+    if (end && !private_copy_begin(copy, views->data + start, views->data + end, used)) {
         return false;
     }
     for (size_t i = first; i <= whole; i++) {

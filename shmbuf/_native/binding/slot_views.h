@@ -40,7 +40,7 @@ struct slot_views {
 };
 
 /* Takes a slot's views from the ring for a lease, and maps them if need be. NULL with an error. */
-struct slot_views *views_take(Ring *ring, size_t slot);
+struct slot_views *views_take(Ring *ring, size_t slot, bool writing);
 
 /* The running lease's array for a field, borrowed. NULL with an error. */
 PyObject *views_array(struct slot_views *views, size_t field, bool writable);
