@@ -69,7 +69,7 @@ def allocate(
         processes: As for `plan`.
         reserve: As for `plan`.
         memory_limit: As for `plan`.
-        keep: Whether the arena outlives its owner, until `unlink`.
+        keep: Whether the arena outlives its owner, until `unlink`. It needs a ``name``.
         if_exists: ``"adopt"`` takes over a kept arena of that name, which stays kept. ``"replace"``
             gives up an arena of that name that this process owns, or a kept one with no peers.
         directory: The tmpfs for the arena's file. The default is ``SHMBUF_DIR``, or ``/dev/shm``.
@@ -112,6 +112,11 @@ def create_or_adopt(
     """The body of `allocate` and `restore`. A new arena is filled from ``snapshot``."""
     specs = layout_of(specs).specs
     options = check_options(given, specs)
+    if name is None and options.keep:
+        raise SchemaError(
+            "keep=True needs a name: after a crash nobody would know a generated one, and the "
+            "arena would hold its memory for ever. Pass a name in place of None"
+        )
     address = Address(options.directory, unique_name() if name is None else checked_name(name))
     if any(map(is_compressed, specs.values())):
         require_lz4()

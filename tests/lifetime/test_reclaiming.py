@@ -160,3 +160,13 @@ def test_a_killed_allocators_draft_is_collected_once_it_is_old(shm_dir):
     os.utime(old, (0, 0))
     shmbuf.collect_garbage()
     assert (young.exists(), old.exists()) == (True, False)
+
+
+def test_an_arena_cannot_be_kept_under_a_name_that_nobody_knows(shm_dir, tmp_path):
+    with shmbuf.allocate(None, SPECS) as arena:
+        arena.save(tmp_path / "snapshot")
+    with pytest.raises(shmbuf.SchemaError, match="keep=True needs a name"):
+        shmbuf.allocate(None, SPECS, keep=True)
+    with pytest.raises(shmbuf.SchemaError, match="keep=True needs a name"):
+        shmbuf.restore(None, tmp_path / "snapshot", keep=True)
+    assert os.listdir(shm_dir) == []

@@ -16,7 +16,7 @@ def paced(tolerance=20, keep=False, **options):
     pacing = Pacing(samples_per_insert=4, tolerance=tolerance)
     replay = ReplaySpec({"x": Field()}, 100, min_size=10, pacing=pacing, **options)
     return shmbuf.allocate(
-        None, {"replay": replay, "batches": BatchSpec("replay", 4, 2)}, keep=keep
+        "run", {"replay": replay, "batches": BatchSpec("replay", 4, 2)}, keep=keep
     )
 
 
