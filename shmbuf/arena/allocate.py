@@ -20,6 +20,7 @@ from shmbuf.budget.backing import check_can_keep
 from shmbuf.budget.limits.limit import Held, Limit
 from shmbuf.budget.planning import warn_caller
 from shmbuf.buffers.replay.lz4 import require_lz4
+from shmbuf.errors import SchemaError
 from shmbuf.format import words
 from shmbuf.format.layout import layout_of
 from shmbuf.guard.settings import read_settings, write_settings
