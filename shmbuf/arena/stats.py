@@ -36,7 +36,8 @@ class BufferStats:
     """Counts are since allocation, over all peers, and 0 where they do not apply.
 
     Their unit is the row for ``"replay"``, the slot for ``"ring"`` and ``"batches"``, and the
-    version for ``"weights"``. For a ring, written = read + dropped + stale + quarantined + held.
+    version for ``"weights"``. For a ring, written = read + dropped + stale + quarantined + held,
+    apart from the rollouts that are being read.
     """
 
     kind: str
@@ -44,7 +45,7 @@ class BufferStats:
     held: int
     written: int
     read: int
-    dropped: int  # recycled unread
+    dropped: int  # recycled unread, or its reader raised, died or discarded it
     stale: int  # below a reader's min_version
     quarantined: int  # kept from readers
     late_updates: int  # of priorities
