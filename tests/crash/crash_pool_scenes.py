@@ -1,14 +1,17 @@
 """Scenes for a pool, whose writers take each other's blocks and finals."""
 
 import dataclasses
+import signal
+from functools import partial
 from unittest import mock
 
 import pytest
 from crash_replay_scenes import AddingBreaks
 from crash_scenes import Adding, AddingEpisodes
+from crash_victim import Victim, at_crash_point
 
 import shmbuf
-from shmbuf.format import geometry
+from shmbuf.format import geometry, words
 
 BLOCK, BLOCKS, FINALS = 4, 8, 6
 
@@ -17,10 +20,11 @@ class Pooling(Adding):
     """The victim takes blocks from both lanes, and the survivor then takes all of the victim's."""
 
     spec = dataclasses.replace(Adding.spec, pooled=True)
+    blocks = BLOCKS
 
     def __init__(self, stack):
         with (
-            mock.patch.object(geometry, "_pool_blocks", return_value=(BLOCK, BLOCKS)),
+            mock.patch.object(geometry, "_pool_blocks", return_value=(BLOCK, self.blocks)),
             mock.patch.object(geometry, "_finals", self.finals),
         ):
             super().__init__(stack)
@@ -118,3 +122,114 @@ class PoolingFewFinals(Pooling, AddingEpisodes):
         self.check_survivor()
         end = self.add(self.arena.replay(lane=0), 0, BLOCK * BLOCKS)
         self.check_holds(0, end - FINALS, end)
+
+
+class TakingAPartFilledBlock(Pooling):
+    """The victim takes the block that the survivor is filling, and has more invalid rows."""
+
+    def act(self, arm):
+        replay = self.arena.replay(lane=0)
+        self.add(replay, 0, BLOCK * (BLOCKS - 1))
+        arm()
+        self.acknowledged[0] = self.add(replay, 0, 1)
+
+    def while_stopped(self):
+        self.afterwards(killed=False)
+
+    def afterwards(self, killed):
+        end = self.add(self.replay, 1, BLOCK + 1)
+        self.check_holds(1, end - BLOCK, end)
+
+
+class LeavingAnEmptyBlock(Pooling):
+    """The successor comes almost a lap later. Its rows must outlive the victim's empty block."""
+
+    def act(self, arm):
+        replay = self.arena.replay(lane=0)
+        arm()
+        self.add(replay, 0, BLOCK)
+
+    def while_stopped(self):
+        self.held()
+
+    def afterwards(self, killed):
+        self.add(self.replay, 1, BLOCK * (BLOCKS - 3))
+        end = self.add(self.arena.replay(lane=0), 0, BLOCK)
+        self.add(self.replay, 1, BLOCK * 3)
+        self.check_holds(0, end - BLOCK, end)
+
+
+class LeavingFinals(PoolingFewFinals):
+    """The victim's rows take finals, which are reused before or after its successor has come."""
+
+    blocks = 50  # so that only the reuse of finals evicts rows
+    LAP, MOST_OF_A_LAP = 16, 10
+    reused_before_successor = LAP
+
+    def finals(self, spec, form, rows, writers):
+        return self.LAP
+
+    def take_finals(self, replay, count):
+        control = replay._state().control
+        goal = control[words.NEXT_FINAL] + count
+        while control[words.NEXT_FINAL] < goal:
+            self.add(replay, 1, 1)
+
+    def write_finals(self, arm):
+        replay = self.arena.replay(lane=0)
+        arm()
+        self.add(replay, 0, BLOCK)  # three of which take a final
+
+    act = write_finals
+
+    def while_stopped(self):
+        self.held()
+
+    def succeed(self):
+        """Returns the position of the successor's first row."""
+        return self.add(self.arena.replay(lane=0), 0, BLOCK) - BLOCK
+
+    def afterwards(self, killed):
+        self.take_finals(self.replay, self.reused_before_successor)
+        first = self.succeed()
+        self.take_finals(self.replay, self.MOST_OF_A_LAP)
+        assert self.lane(0).oldest <= first, "the successor's rows were evicted"
+        self.check_holds(0, first, first + BLOCK)
+
+
+class LeavingFinalsNotYetReused(LeavingFinals):
+    reused_before_successor = LeavingFinals.MOST_OF_A_LAP
+
+
+class _AfterADeath(LeavingFinals):
+    def __init__(self, stack):
+        super().__init__(stack)
+        arm = partial(at_crash_point, "append.written", signal.SIGKILL, 1, len)
+        assert Victim(lambda: self.write_finals(arm)).wait() == signal.SIGKILL
+
+
+class Succeeding(_AfterADeath):
+    """The victim is itself a successor, and is clearing up after the dead writer."""
+
+    reused_before_successor = LeavingFinals.MOST_OF_A_LAP
+
+
+class ReusingADeadWritersFinals(_AfterADeath):
+    """The successor comes while the victim is about to evict the dead writer's rows."""
+
+    def __init__(self, stack):
+        super().__init__(stack)
+        self.take_finals(self.replay, self.MOST_OF_A_LAP + 2)
+        self.replay.release_lane()
+        self.first = None
+
+    def act(self, arm):
+        arm()
+        self.take_finals(self.arena.replay(lane=1), 4)
+
+    def while_stopped(self):
+        self.first = self.succeed()
+
+    def afterwards(self, killed):
+        first = self.succeed() if self.first is None else self.first
+        assert self.lane(0).oldest <= first, "the successor's rows were evicted"

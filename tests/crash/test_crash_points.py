@@ -21,18 +21,34 @@ pytestmark = pytest.mark.exhaustive  # they need a build of their own
 
 # By the first word of a point's name. A point that no scene reaches fails its test.
 SCENES = {
-    "append": [scenes.Adding, scenes.AddingEpisodes, AddingBreaks, pool.PoolingBreaks],
+    "append": [
+        scenes.Adding,
+        scenes.AddingEpisodes,
+        AddingBreaks,
+        pool.PoolingBreaks,
+        pool.LeavingAnEmptyBlock,
+        pool.LeavingFinals,
+        pool.LeavingFinalsNotYetReused,
+    ],
     "pool": [
         pool.Pooling,
         pool.PoolingItsOwnAgain,
         pool.PoolingEpisodes,
         pool.PoolingFewFinals,
+        pool.TakingAPartFilledBlock,
+        pool.ReusingADeadWritersFinals,
         elastic.Growing,
         elastic.Shrinking,
     ],
     "encode": [elastic.Compressing],
     "elastic": [elastic.Growing, elastic.Shrinking],
-    "block": [pool.Pooling, pool.PoolingAfterLoss],
+    "block": [
+        pool.Pooling,
+        pool.PoolingAfterLoss,
+        pool.TakingAPartFilledBlock,
+        pool.LeavingAnEmptyBlock,
+    ],
+    "successor": [pool.Succeeding],
     "lane": [scenes.Adding, scenes.AddingEpisodes],
     "sample": [scenes.Sampling, scenes.Prioritizing, *updates.READING],
     "update": updates.UPDATING,

@@ -12,6 +12,7 @@
 byte cursor, lap[BLOCKS], holder[BLOCKS], owner[BLOCKS]; /* an owner is the id of the first row */
 byte table[2 * ENTRIES], low[2], committed[2];           /* `low` is a lane's floor */
 byte rows[CELLS];
+byte counted[BLOCKS]; /* the lane plus 1 whose invalid rows the block counts */
 
 #define ID(lane, position) (2 * (position) + (lane) + 1)
 #define LANE_OF(id) (((id) - 1) % 2)
@@ -31,11 +32,21 @@ byte rows[CELLS];
 #define IS_FREE(ticket) (ticket == NOBODY || ticket == DEAD)
 #endif
 
+#ifdef EVICT_IGNORES_THE_TABLE
+#define LEADS_HERE true
+#else
+#define LEADS_HERE (ENTRY(LANE_OF(victim), POSITION_OF(victim)) == block)
+#endif
+/* The last row that an eviction takes lies in that block, or is gone already. */
+#define IS_DUE(lane) (until <= low[lane] || ENTRY(lane, until - 1) == block)
+
 #define EVICT                                                                                      \
     if                                                                                             \
     :: victim ->                                                                                   \
         STEP(until = MIN(BLOCK_END(victim), committed[LANE_OF(victim)]));                          \
-        STEP(RAISE(LANE_OF(victim), until); until = 0; victim = 0)                                 \
+        STEP(until = (LEADS_HERE -> until : 0));                                                   \
+        STEP(assert(until <= POSITION_OF(victim) || IS_DUE(LANE_OF(victim)));                      \
+             RAISE(LANE_OF(victim), until); until = 0; victim = 0)                                 \
     :: else                                                                                        \
     fi
 
@@ -97,6 +108,10 @@ take:
 #if !defined(EVICT_AFTER_WRITING) && !defined(OWNER_BEFORE_EVICTING)
     EVICT;
 #endif
+#ifndef LAST_OWNERS_NAME_STAYS
+    STEP(owner[block] = 0);
+#endif
+    STEP(counted[block] = _pid + 1);
     STEP(owner[block] = ID(_pid, committed[_pid]));
 #ifdef OWNER_BEFORE_EVICTING
     EVICT;
@@ -109,7 +124,8 @@ write:
 #ifdef UNLOCK_BEFORE_WRITING
     STEP(holder[block] = NOBODY);
 #endif
-    STEP(rows[block * ROWS + committed[_pid] % ROWS] = ID(_pid, committed[_pid]));
+    STEP(assert(counted[block] == _pid + 1);
+         rows[block * ROWS + committed[_pid] % ROWS] = ID(_pid, committed[_pid]));
 #ifdef EVICT_AFTER_WRITING
     EVICT;
 #endif

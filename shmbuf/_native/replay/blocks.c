@@ -22,9 +22,10 @@ bool block_hold(struct store *store, const struct taker *taker, struct row *next
     }
     /* Before the owner: the table may lead here already, and a successor would resume the block. */
     store_relaxed(&store->blocks[block].invalid_before, invalid);
+    CRASH_POINT("block.counted");
     pool_name_owner(&store->block_pool, block, (struct owner){next->lane, next->position});
     __atomic_store_n(table_entry(store, next->lane, block_number(store, next->position)),
-                     (uint32_t)block, __ATOMIC_RELAXED);
+                     (uint32_t)block, __ATOMIC_RELEASE); /* [table] */
     CRASH_POINT("block.entered");
     next->cell = block * store->block_rows + next->offset;
     return true;

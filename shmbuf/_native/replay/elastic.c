@@ -165,6 +165,9 @@ void grower_init(struct grower *grower, struct store *store, size_t lane, uint64
     if (is_elastic(store)) {
         store_relaxed(&store->lanes[lane].reserving, 0); /* a dead writer's */
     }
+    if (is_pooled(store)) {
+        pool_take_back(&store->final_pool, lane);
+    }
 }
 
 /* Only the watch takes memory away, so it can rely on this count. */

@@ -43,13 +43,26 @@ void lane_commit(struct lane *lane, uint64_t committed, uint64_t invalid_written
     counter_advance(&lane->committed, committed, invalid_written);
 }
 
-bool lane_raise_floor(struct lane *lane, uint64_t floor) {
-    uint64_t seen = load_relaxed(&lane->claimed.position);
-    while (seen < floor &&
-           !atomic_compare_exchange_weak_explicit(&lane->claimed.position, &seen, floor,
-                                                  memory_order_relaxed, memory_order_relaxed)) {
+bool lane_try_raise_floor(struct lane *lane, uint64_t seen, uint64_t floor) {
+    uint64_t old = oldest_after(seen, POOLED);
+    return old >= floor || atomic_compare_exchange_strong_explicit(
+                               &lane->claimed.position, &seen, seen - old + floor,
+                               memory_order_relaxed, memory_order_relaxed);
+}
+
+void lane_raise_floor(struct lane *lane, uint64_t floor) {
+    while (!lane_try_raise_floor(lane, lane_floor_word(lane), floor)) {
     }
-    return seen < floor;
+}
+
+void lane_take_back_floor(struct lane *lane, uint64_t committed) {
+    uint64_t seen = load_relaxed(&lane->claimed.position), old;
+    do {
+        old = oldest_after(seen, POOLED);
+    } while (!atomic_compare_exchange_weak_explicit(
+        &lane->claimed.position, &seen, seen - old + POSITION_LIMIT + MIN(old, committed),
+        memory_order_release, /* [take back] */
+        memory_order_relaxed));
 }
 
 bool lane_committed(struct lane *lane, uint64_t *end, uint64_t *invalid_ever) {

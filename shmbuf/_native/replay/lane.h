@@ -7,7 +7,9 @@
  * ahead, and its successor never moves it back, so what it half overwrote stays out of range.
  *
  * A pooled lane has no capacity of its own, and its `claimed` is the floor itself. Whoever is about
- * to reuse its memory raises that, and the same argument holds. */
+ * to reuse its memory raises that, and the same argument holds. The bits above the floor count the
+ * times that a writer has cleared up after a dead one, so that a raise which was meant for the dead
+ * writer's rows fails. */
 #pragma once
 
 #include "../shared.h"
@@ -31,6 +33,7 @@ struct lane {
     _Alignas(CACHE_LINE) struct counter claimed; /* counts the invalid rows that have aged out */
     word finals_floor; /* rows below went when their finals' room was reused */
     word reserving;    /* the bytes by which its writer is growing an elastic buffer */
+    word named_end;    /* in a pool, no final and no block of the log names a row from here on */
     _Alignas(CACHE_LINE) struct counter committed; /* counts all invalid rows */
     word invalid_end;                              /* no row from here on is invalid */
     word next_final; /* in an elastic buffer, the block of the log that it appends to */
@@ -50,6 +53,9 @@ struct lane_counts {
 };
 
 static inline uint64_t oldest_after(uint64_t claimed, uint64_t capacity) {
+    if (capacity == POOLED) {
+        return claimed % POSITION_LIMIT;
+    }
     return claimed > capacity ? claimed - capacity : 0;
 }
 
@@ -76,5 +82,15 @@ static inline uint64_t lane_oldest_intact(struct lane *lane, uint64_t capacity) 
 void lane_claim(struct lane *lane, uint64_t claimed, uint64_t invalid_evicted);
 void lane_commit(struct lane *lane, uint64_t committed, uint64_t invalid_written);
 
-/* For any peer, on a pooled lane. Returns whether it moved. */
-bool lane_raise_floor(struct lane *lane, uint64_t floor);
+/* For any peer, on a pooled lane. */
+void lane_raise_floor(struct lane *lane, uint64_t floor);
+
+/* One attempt at that, which fails if the floor's word has changed since it was `seen`. */
+static inline uint64_t lane_floor_word(struct lane *lane) {
+    return load_acquire(&lane->claimed.position); /* [take back] */
+}
+bool lane_try_raise_floor(struct lane *lane, uint64_t seen, uint64_t floor);
+
+/* For a dead writer's successor: brings a floor that is beyond `committed` back to it. No reader
+ * has seen the positions in between. Every attempt at a raise that is under way then fails. */
+void lane_take_back_floor(struct lane *lane, uint64_t committed);

@@ -16,16 +16,48 @@ static bool try_lock(struct unit *unit, uint64_t seen, uint64_t lock) {
                                                    memory_order_relaxed);
 }
 
-/* Raises the owner's floor past the rows that its unit serves. */
-static void evict(const struct pool *pool, struct owner owner) {
+static uint64_t owner_word(struct owner owner) {
+    return OWNER_PRESENT | owner.position << OWNER_LANE_BITS | owner.lane;
+}
+
+/* A block that its owner's table does not lead to has no rows. Its owner died before it had written
+ * any, or has given them up. Other rows may have those positions by now, in another block. */
+static void evict_block(const struct pool *pool, size_t index, struct owner owner) {
+    struct lane *lane = &pool->lanes[owner.lane];
+    uint64_t number = owner.position / pool->unit_rows;
+    uint64_t committed = load_acquire(&lane->committed.position); /* [commit] */
+    size_t entry = owner.lane * pool->table_entries + (number & (pool->table_entries - 1));
+    if (__atomic_load_n(&pool->tables[entry], __ATOMIC_ACQUIRE) == index) { /* [table] */
+        lane_raise_floor(lane, MIN((number + 1) * pool->unit_rows, committed));
+    }
+}
+
+/* The owner is read again after the floor, so the raise cannot come after `pool_take_back`. */
+static bool evict_finals(const struct pool *pool, size_t index, struct owner owner) {
     struct lane *lane = &pool->lanes[owner.lane];
     uint64_t floor = (owner.position / pool->unit_rows + 1) * pool->unit_rows;
-    if (!pool->serves_uncommitted) {
-        floor = MIN(floor, load_relaxed(&lane->committed.position));
+    uint64_t seen = lane_floor_word(lane);
+    if (load_acquire(&pool_unit(pool, index)->owner) != owner_word(owner)) { /* [owner] */
+        return false;
     }
-    if (lane_raise_floor(lane, floor) && pool->serves_uncommitted) {
+    CRASH_POINT("pool.evicting");
+    if (!lane_try_raise_floor(lane, seen, floor)) {
+        return false;
+    }
+    if (oldest_after(seen, POOLED) < floor) {
         store_relaxed(&lane->finals_floor, floor);
     }
+    return true;
+}
+
+/* Raises the owner's floor past the rows that its unit serves. False if the owner or the floor
+ * changed meanwhile. */
+static bool evict(const struct pool *pool, size_t index, struct owner owner) {
+    if (pool->serves_uncommitted) {
+        return evict_finals(pool, index, owner);
+    }
+    evict_block(pool, index, owner);
+    return true;
 }
 
 uint64_t pool_age(const struct pool *pool, size_t index) {
@@ -70,7 +102,7 @@ bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size
         }
         if (!is_free(pool, seen)) {
             if (owned) {
-                evict(pool, last); /* a stopped writer's rows age out too */
+                evict(pool, *index, last); /* a stopped writer's rows age out too */
             } else if (pool->wanted && !pool_is_wanted(pool, *index)) {
                 skip_hole(pool, turn); /* which is being swept */
             }
@@ -114,19 +146,52 @@ bool pool_lock_bare(const struct pool *pool, uint64_t ticket, size_t index) {
     return !pool_has_memory(pool, index) && lock_out_of_turn(pool, ticket, index, true);
 }
 
+/* With its name still there, the last owner would resume the unit if the taker died, and would find
+ * in it whatever the taker had written. */
 void pool_evict(const struct pool *pool, size_t index) {
     struct owner last;
-    if (pool_owner(pool, index, &last)) {
-        evict(pool, last);
+    while (pool_owner(pool, index, &last) && !evict(pool, index, last)) {
     }
     CRASH_POINT("pool.evicted");
+    store_release(&pool_unit(pool, index)->owner, OWNER_RESERVED); /* [owner] */
+    CRASH_POINT("pool.disowned");
     fence_release(); /* [claim] */
 }
 
 void pool_name_owner(const struct pool *pool, size_t index, struct owner owner) {
-    store_release(&pool_unit(pool, index)->owner,
-                  OWNER_PRESENT | owner.position << OWNER_LANE_BITS | owner.lane); /* [owner] */
+    word *named_end = &pool->lanes[owner.lane].named_end;
+    if (pool->serves_uncommitted && load_relaxed(named_end) <= owner.position) {
+        store_relaxed(named_end, owner.position + 1);
+    }
+    store_release(&pool_unit(pool, index)->owner, owner_word(owner)); /* [owner] */
     CRASH_POINT("pool.owned");
+}
+
+/* A block of the log may serve committed rows as well, so each unit is left to the last of those.
+ * The swap fails only where a taker has removed the name, after it raised the floor. */
+void pool_take_back(const struct pool *pool, size_t lane_index) {
+    struct lane *lane = &pool->lanes[lane_index];
+    uint64_t committed = load_relaxed(&lane->committed.position);
+    if (load_relaxed(&lane->named_end) <= committed) {
+        return;
+    }
+    uint64_t renamed =
+        committed ? owner_word((struct owner){lane_index, committed - 1}) : OWNER_RESERVED;
+    for (size_t index = 0; index < pool->count; index++) {
+        struct owner owner;
+        if (pool_owner(pool, index, &owner) && owner.lane == lane_index &&
+            owner.position >= committed) {
+            uint64_t seen = owner_word(owner);
+            atomic_compare_exchange_strong_explicit(&pool_unit(pool, index)->owner, &seen, renamed,
+                                                    memory_order_acq_rel,  /* [owner] */
+                                                    memory_order_acquire); /* [owner] */
+            CRASH_POINT("successor.renamed");
+        }
+    }
+    lane_take_back_floor(lane, committed);
+    CRASH_POINT("successor.floor_lowered");
+    store_relaxed(&lane->finals_floor, MIN(load_relaxed(&lane->finals_floor), committed));
+    store_relaxed(&lane->named_end, committed);
 }
 
 /* The order matters. Once the holder is known to be gone, the owner changes only with the lap,

@@ -1,8 +1,9 @@
 /* A pool of units of memory, such as blocks of rows, that the lanes' writers take oldest first.
  *
  * A cursor goes round the units, so the one that it comes to is the oldest. To take it, a writer
- * locks it, raises its last owner's floor past the rows that depend on it, names itself the owner,
- * and only then writes. Readers copy and then check the floor, as in lane.h.
+ * locks it, raises its last owner's floor past the rows that depend on it, removes that owner's
+ * name, and only then writes to it and names itself the owner. Readers copy and then check the
+ * floor, as in lane.h.
  *
  * A unit is locked only while an add writes to it, so an idle writer pins nothing. A live holder's
  * unit is passed over, since a stopped writer would later write into it, and a dead holder's is
@@ -10,7 +11,8 @@
  * holds one unit at most, so a pool with a unit for each always has one to give.
  *
  * In an elastic pool a unit may have no memory. Its owner's word is then 0, and whoever holds its
- * lock may reserve or punch it. tests/model/pool.pml checks all this. */
+ * lock may reserve or punch it. pool.pml, finals.pml and elastic.pml in tests/model
+ * check all this. */
 #pragma once
 
 #include "lane.h"
@@ -20,7 +22,7 @@
 /* An owner's word is OWNER_PRESENT, a position, and a lane in the low bits. */
 #define OWNER_LANE_BITS 10
 #define OWNER_PRESENT (UINT64_C(1) << 63)
-#define OWNER_RESERVED 1 /* it has memory, and no owner yet */
+#define OWNER_RESERVED 1 /* it has memory, and no owner */
 
 struct unit {
     word lock, owner;
@@ -34,6 +36,9 @@ struct pool {
     uint64_t unit_rows;
     /* Whether it also serves rows that are not committed yet, once its lock is given up. */
     bool serves_uncommitted;
+    /* Otherwise it serves rows only while its owner's table leads to it. */
+    const uint32_t *tables;
+    size_t table_entries;
     struct lane *lanes;
     size_t lane_count;
     int probe_descriptor; /* tells whether a ticket's holder lives */
@@ -59,7 +64,7 @@ static inline struct unit *pool_unit(const struct pool *pool, size_t index) {
     return (struct unit *)(pool->units + index * pool->stride);
 }
 
-/* False if the unit has never been taken. */
+/* False if the unit has no owner. */
 static inline bool pool_owner(const struct pool *pool, size_t index, struct owner *owner) {
     uint64_t named = load_acquire(&pool_unit(pool, index)->owner); /* [owner] */
     *owner = (struct owner){named & ((1 << OWNER_LANE_BITS) - 1),
@@ -95,6 +100,11 @@ bool pool_lock_bare(const struct pool *pool, uint64_t ticket, size_t index);
 /* These two are for the lock's holder, in this order. */
 void pool_evict(const struct pool *pool, size_t index);
 void pool_name_owner(const struct pool *pool, size_t index, struct owner owner);
+
+/* For a lane's new writer, in a pool that serves uncommitted rows. A dead writer's units may name
+ * positions that it never committed. The new writer's rows get those positions, and must not be
+ * evicted when those units are reused. */
+void pool_take_back(const struct pool *pool, size_t lane);
 
 /* Takes the oldest unit for `owner`, and leaves it locked. False if the pool is damaged. */
 static inline bool pool_take(const struct pool *pool, const struct taker *taker, struct owner owner,

@@ -57,6 +57,8 @@ void store_open_pools(struct store *store, int probe_descriptor) {
     blocks->probe_descriptor = finals->probe_descriptor = probe_descriptor;
     blocks->cursor = &store->control[NEXT_BLOCK];
     blocks->units = (char *)store->blocks;
+    blocks->tables = store->tables;
+    blocks->table_entries = store->table_entries;
     finals->cursor = is_elastic(store) ? NULL : &store->control[NEXT_FINAL];
     finals->units = is_elastic(store) ? (char *)store->log_blocks : (char *)store->final_owners;
 }
