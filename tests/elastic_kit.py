@@ -63,6 +63,20 @@ def look(arena):
         session._parts[memory_watch.MemoryWatch].native.look()
 
 
+@contextlib.contextmanager
+def stopped_read(arena):
+    """Counts a read of this process's as being in flight."""
+    session = arena._ref.session()
+    peers = session.segment.array(session.segment.layout.regions["peers"], "uint64")
+    peers = peers.reshape(-1, words.PEER_BYTES // 8)
+    own = peers[:, words.PEER_TICKET] == session.ticket
+    peers[own, words.PEER_READS] += 1
+    try:
+        yield
+    finally:
+        peers[own, words.PEER_READS] -= 1
+
+
 def let_grow(replay):
     """Ends the pause after a shrink, until the next look."""
     replay._state().control[words.CEILING] = UNBOUNDED

@@ -1,10 +1,36 @@
 #include "readers.h"
 
 #include "futex.h"
+#include "sigbus.h"
 
 #include <time.h>
 
 #define PAUSE_NS 100000
+/* A read that starts afresh sees which rows are gone, so this many in vain mean damage. */
+#define MOST_ATTEMPTS 16
+
+struct attempt {
+    read_function *read;
+    void *context;
+    enum outcome outcome;
+};
+
+static void attempt_read(void *argument) {
+    struct attempt *attempt = argument;
+    attempt->outcome = attempt->read(attempt->context);
+}
+
+enum outcome readers_run_counted(const struct readers *readers, read_function *read,
+                                 void *context) {
+    struct attempt attempt = {read, context, CORRUPT};
+    bool finished = false;
+    for (int attempts = 0; !finished && attempts < MOST_ATTEMPTS; attempts++) {
+        word *reads = read_begin(readers);
+        finished = survive_sigbus(readers->file, readers->file_size, attempt_read, &attempt);
+        read_end(reads);
+    }
+    return attempt.outcome;
+}
 
 static bool drain(const struct readers *readers, size_t which, uint64_t deadline) {
     for (size_t index = 0; index < readers->peer_count; index++) {

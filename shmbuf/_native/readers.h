@@ -1,10 +1,13 @@
 /* Lets the peer that gives memory back wait for the readers that may still touch it.
  *
  * A reader copies before it checks, and touching a page that was given back takes a page again,
- * or raises SIGBUS on a full mount. So each peer counts its reads in flight, in one of two words of
+ * or fails on a full mount. So each peer counts its reads in flight, in one of two words of
  * its entry in the table of peers. New reads go to the word that the arena's epoch names, so that
  * the other one drains however busy the peer is. By [drain], a read that the waiter has not seen
- * sees the floors that the waiter raised before. */
+ * sees the floors that the waiter raised before.
+ *
+ * A stopped reader is not waited for without end. The pages that it takes when it resumes are given
+ * back again once its read has ended, and on a full mount its read starts afresh (sigbus.h). */
 #pragma once
 
 #include "shared.h"
@@ -13,12 +16,26 @@
 enum { PEER_WORDS(AS_ENUMERATOR) PEER_WORD_COUNT = 32 };
 
 struct readers {
-    word *epoch;
+    word *epoch; /* NULL where no memory is ever given back */
     word *peers;
     size_t peer_count;
-    word *own_reads; /* NULL where no memory is ever given back, or for a mere observer */
+    word *own_reads; /* NULL for a mere observer */
     int probe_descriptor;
+    const char *file; /* the mapping, if it is of a file that has holes; otherwise NULL */
+    size_t file_size;
 };
+
+typedef enum outcome read_function(void *context);
+
+enum outcome readers_run_counted(const struct readers *readers, read_function *read, void *context);
+
+/* All access to rows that the caller has not locked goes through this. `read` must look at the
+ * floors before it touches a row. It can be abandoned at any such touch, and is then called again,
+ * so progress that it keeps in `context` must be volatile. */
+static inline enum outcome readers_run(const struct readers *readers, read_function *read,
+                                       void *context) {
+    return readers->epoch ? readers_run_counted(readers, read, context) : read(context);
+}
 
 /* Returns what to pass to `read_end`. Read the floors only after this. */
 static inline word *read_begin(const struct readers *readers) {

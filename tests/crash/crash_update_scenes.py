@@ -7,6 +7,7 @@ then laps them, or gives their memory back and grows again, and works on their s
 import dataclasses
 import os
 import signal
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -183,6 +184,29 @@ class Reading(Updating):
         self.least = dict.fromkeys(ids.tolist(), 2)
 
 
+class Saving(Reading):
+    """The victim copies rows as they are stored: by id, as a dump does, and into a snapshot."""
+
+    spec = dataclasses.replace(Updating.spec, priority=shmbuf.Priority(samplers=2))
+
+    def __init__(self, stack, *options):
+        super().__init__(stack, *options)
+        self.path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "snapshot")
+
+    def act(self, arm):
+        arm()
+        _versions(self.replay.get(TARGETS), "left")
+        assert not self.replay._state().storage.run(0, 0, ROWS).are_bad(np.array(TARGETS)).any()
+        self.arena.save(self.path)
+
+    def afterwards(self, killed):
+        super().afterwards(killed)
+        if not killed:
+            with shmbuf.restore("restored", self.path) as restored:
+                for chunk in restored.replay().export():
+                    assert (chunk["left"] // 10 == chunk["id"][:, None]).all(), "torn"
+
+
 class Sharing(Replaying):
     """The victim raises its targets' priorities from 2 to 4, beside two other ranks."""
 
@@ -282,4 +306,5 @@ class Following(Sharing):
 
 UPDATING = _variants(Updating, Recovering)
 READING = [Variant(Reading, kind, kind != "fixed") for kind in KINDS]
+SAVING = [Variant(Saving, "fixed", True)]
 SHARING = _variants(Sharing, Following)

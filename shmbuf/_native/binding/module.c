@@ -19,6 +19,7 @@
 #include "writer_type.h"
 
 #include "../kernels/cpu.h"
+#include "../sigbus.h"
 
 #include <pthread.h>
 
@@ -42,7 +43,12 @@ static PyObject *py_fork_depth(PyObject *module, PyObject *unused) {
     return PyLong_FromUnsignedLong(fork_depth);
 }
 
+static PyObject *py_sigbus_survived(PyObject *module, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(sigbus_survived());
+}
+
 static PyMethodDef functions[] = {
+    METHOD("sigbus_survived", py_sigbus_survived, METH_NOARGS),
     METHOD("fork_depth", py_fork_depth, METH_NOARGS),
     METHOD("choose_vectors", py_choose_vectors, METH_VARARGS),
     METHOD("load_lz4", py_load_lz4, METH_VARARGS),

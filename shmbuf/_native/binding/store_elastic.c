@@ -57,6 +57,8 @@ bool store_open_elastic(Store *self, Mapping *mapping, PyObject *regions, PyObje
     readers->peer_count = PEER_COUNT;
     readers->own_reads = find_own_reads(readers->peers, store->ticket);
     readers->probe_descriptor = mapping->descriptor;
+    readers->file = in_file ? mapping->base : NULL;
+    readers->file_size = mapping->size;
     store->backing =
         (struct backing){mapping->base, in_file ? mapping->descriptor : -1, huge_pages};
     return true;
@@ -69,40 +71,4 @@ PyObject *store_reserved(Store *self, PyObject *unused) {
     return endpoint_is_open(&self->endpoint) ? Py_BuildValue("Kn", elastic_bytes(&self->store),
                                                              elastic_units(&self->store.block_pool))
                                              : NULL;
-}
-
-struct hold {
-    PyObject *mapping;
-    word *reads;
-    word *peer_ticket; /* once the peer has left, its entry may be another's */
-    uint64_t ticket;
-    unsigned fork_depth;
-};
-
-static void end_hold(PyObject *capsule) {
-    struct hold *hold = PyCapsule_GetPointer(capsule, NULL);
-    if (hold->reads && hold->fork_depth == fork_depth &&
-        load_relaxed(hold->peer_ticket) == hold->ticket) {
-        read_end(hold->reads);
-    }
-    Py_DECREF(hold->mapping);
-    free(hold);
-}
-
-PyObject *store_hold_memory(Store *self, PyObject *unused) {
-    if (!endpoint_is_open(&self->endpoint)) {
-        return NULL;
-    }
-    struct hold *hold = malloc(sizeof *hold);
-    PyObject *capsule = hold ? PyCapsule_New(hold, NULL, end_hold) : PyErr_NoMemory();
-    if (!capsule) {
-        free(hold);
-        return NULL;
-    }
-    word *own_reads = self->store.readers.own_reads;
-    word *ticket = own_reads ? own_reads - PEER_READS + PEER_TICKET : NULL;
-    *hold = (struct hold){Py_NewRef((PyObject *)self->endpoint.mapping),
-                          read_begin(&self->store.readers), ticket,
-                          ticket ? load_relaxed(ticket) : 0, fork_depth};
-    return capsule;
 }

@@ -9,6 +9,3 @@ bool store_open_elastic(Store *self, Mapping *mapping, PyObject *regions, PyObje
 
 /* () -> (bytes reserved, blocks of rows reserved) */
 PyObject *store_reserved(Store *self, PyObject *unused);
-
-/* () -> an object that counts as a read in flight for as long as it lives */
-PyObject *store_hold_memory(Store *self, PyObject *unused);

@@ -314,11 +314,9 @@ static PyObject *store_locate(Store *self, PyObject *args) {
 static PyObject *store_read_raw(Store *self, PyObject *args) {
     Py_ssize_t index, number, start;
     PyArrayObject *positions, *out;
-    struct lane *lane;
-    struct span span;
     if (!PyArg_ParseTuple(args, "nO!nnO!", &index, &PyArray_Type, &positions, &number, &start,
                           &PyArray_Type, &out) ||
-        !(lane = lane_at(self, index))) {
+        !lane_at(self, index)) {
         return NULL;
     }
     const struct store *store = &self->store;
@@ -331,28 +329,39 @@ static PyObject *store_read_raw(Store *self, PyObject *args) {
         (size_t)start + size > (column ? column->size : 1)) {
         return PyErr_Format(PyExc_ValueError, "the output does not fit the column");
     }
-    word *reads = read_begin(&store->readers);
-    if (!lane_span(lane, store->lane_rows, &span)) {
-        read_end(reads);
-        return raise_damaged_lane();
+    enum raw_part part = column ? RAW_VALUE : number == -1 ? RAW_IS_BAD : RAW_FLAGS;
+    struct raw_rows rows = {store, (size_t)index,    at, count, part, column, (size_t)start,
+                            size,  PyArray_DATA(out)};
+    enum outcome outcome;
+    RUN_ENDPOINT(&self->endpoint, count * store->plain_row_bytes >= GIL_FREE_BYTES,
+                 outcome = raw_read_rows(&rows));
+    return outcome == CORRUPT ? raise_damaged_lane() : PyBool_FromLong(outcome == DONE);
+}
+
+/* (lane, position, region, starts, sizes, skipped, out): see `struct raw_spans`. */
+static PyObject *store_read_spans(Store *self, PyObject *args) {
+    struct raw_spans spans = {.store = &self->store};
+    Py_ssize_t index, offset;
+    PyArrayObject *starts, *out;
+    PyObject *sizes;
+    if (!PyArg_ParseTuple(args, "nK(nn)O!OnO!", &index, &spans.position, &offset,
+                          &spans.region_size, &PyArray_Type, &starts, &sizes, &spans.skipped,
+                          &PyArray_Type, &out) ||
+        !lane_at(self, index) ||
+        !(spans.region =
+              mapping_at(self->endpoint.mapping, (size_t)offset, spans.region_size, 1))) {
+        return NULL;
     }
-    char *to = PyArray_DATA(out);
-    struct call call;
-    call_begin(&call, &self->endpoint, count * store->plain_row_bytes >= GIL_FREE_BYTES);
-    bool copied = true;
-    for (size_t i = 0; copied && i < count; i++, to += size) {
-        struct row row = locate(store, (size_t)index, (uint64_t)at[i]);
-        if (is_elastic(store) && (row.position < span.oldest || row.position >= span.end)) {
-            memset(to, 0, size); /* it may have no memory */
-        } else if (column) {
-            copied = raw_copy(store, column, row, span.end, (size_t)start, size, to);
-        } else {
-            *to = number == -1 ? raw_is_bad(store, row, span.end) : (char)flags_at(store, row.cell);
-        }
+    npy_intp count = PyArray_SIZE(starts);
+    if (!(spans.starts = vector_data((PyObject *)starts, NPY_INT64, count)) ||
+        !(spans.sizes = vector_data(sizes, NPY_INT64, count)) || !PyArray_ISCARRAY(out)) {
+        return PyErr_Format(PyExc_TypeError, "expected two vectors of int64, and a writable array");
     }
-    read_end(reads);
-    call_end(&call);
-    return PyBool_FromLong(copied);
+    spans.lane = (size_t)index;
+    spans.count = (size_t)count;
+    spans.size = (size_t)PyArray_NBYTES(out);
+    spans.to = PyArray_DATA(out);
+    return raw_read_spans(&spans) == DONE ? Py_NewRef(Py_None) : raise_damaged_lane();
 }
 
 static PyObject *store_totals(Store *self, PyObject *unused) {
@@ -414,9 +423,9 @@ static PyMethodDef methods[] = {
     METHOD("lane", store_lane, METH_VARARGS),
     METHOD("locate", store_locate, METH_VARARGS),
     METHOD("read_raw", store_read_raw, METH_VARARGS),
+    METHOD("read_spans", store_read_spans, METH_VARARGS),
     METHOD("totals", store_totals, METH_NOARGS),
     METHOD("reserved", store_reserved, METH_NOARGS),
-    METHOD("hold_memory", store_hold_memory, METH_NOARGS),
     METHOD("restore_lane", store_restore_lane, METH_VARARGS),
     METHOD("scan_ahead", store_scan_ahead, METH_VARARGS),
     METHOD("update_priorities", store_update_priorities, METH_FASTCALL),

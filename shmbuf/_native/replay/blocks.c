@@ -44,6 +44,24 @@ uint64_t count_invalid(const struct store *store, size_t lane, uint64_t position
     return invalid;
 }
 
+struct counting {
+    const struct store *store;
+    struct row oldest;
+    uint64_t block_start, invalid_gone;
+};
+
+static enum outcome count_in_oldest_block(void *context) {
+    struct counting *counting = context;
+    const struct store *store = counting->store;
+    struct row oldest = counting->oldest;
+    if (row_is_intact(store, oldest.lane, oldest.position)) {
+        counting->invalid_gone =
+            load_relaxed(&store->blocks[block_of(store, oldest)].invalid_before) +
+            count_invalid(store, oldest.lane, counting->block_start, oldest.position);
+    }
+    return row_is_intact(store, oldest.lane, oldest.position) ? DONE : OVERTAKEN;
+}
+
 /* Any peer may raise a floor, so no tally can move with it. The oldest row's block has one. */
 static bool count_invalid_gone(const struct store *store, size_t lane, struct lane_counts *counts) {
     struct span span = counts->span;
@@ -57,14 +75,10 @@ static bool count_invalid_gone(const struct store *store, size_t lane, struct la
         span.oldest - first.position > oldest.offset) {
         return false;
     }
-    word *reads = read_begin(&store->readers);
-    if (row_is_intact(store, lane, span.oldest)) {
-        counts->invalid_gone =
-            load_relaxed(&store->blocks[block_of(store, oldest)].invalid_before) +
-            count_invalid(store, lane, first.position, span.oldest);
-    }
-    read_end(reads);
-    return row_is_intact(store, lane, span.oldest);
+    struct counting counting = {store, oldest, first.position, 0};
+    bool counted = readers_run(&store->readers, count_in_oldest_block, &counting) == DONE;
+    counts->invalid_gone = counting.invalid_gone;
+    return counted;
 }
 
 bool count_lane(const struct store *store, size_t index, struct lane_counts *counts) {

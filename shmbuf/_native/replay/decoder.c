@@ -1,6 +1,7 @@
 #include "decoder.h"
 
 #include "../kernels/codec.h"
+#include "../sigbus.h"
 #include "compressed.h"
 
 #include <stdlib.h>
@@ -63,6 +64,7 @@ static bool read_key(struct decoder *decoder, const struct store *store, struct 
         return true;
     }
     char *key = decoder->memory + store->largest_compressed;
+    decoder->key_bytes = 0; /* in case the read is abandoned */
     bool read = read_entry(decoder, store, row, offset, head, NULL, key, value_bytes);
     decoder->key_bytes = read ? value_bytes : 0;
     decoder->key_offset = offset;
@@ -104,11 +106,20 @@ void decode_value(struct decoder *decoder, const struct store *store, struct sto
     }
 }
 
+static void free_decoder(void *decoder) {
+    decoder_free(decoder);
+}
+
 char *decode_whole(const struct store *store, struct stored stored) {
     struct decoder decoder = {0};
     char *value = malloc(stored.column->size);
     if (value) {
+        struct cleanup of_value, of_decoder;
+        cleanup_push(&of_value, free, value);
+        cleanup_push(&of_decoder, free_decoder, &decoder);
         decode_value(&decoder, store, stored, value);
+        cleanup_pop(&of_decoder);
+        cleanup_pop(&of_value);
     }
     decoder_free(&decoder);
     if (decoder.failed) {

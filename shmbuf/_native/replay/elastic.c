@@ -238,31 +238,43 @@ uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes, bo
     return retired;
 }
 
-static bool is_among(size_t block, const size_t *blocks, size_t count) {
-    while (count && blocks[count - 1] != block) {
-        count--;
+struct sweeper {
+    const struct store *store;
+    uint64_t ticket, kept_bytes;
+    size_t cells[MOST_JOURNALS], cell_count; /* that updaters are using */
+};
+
+/* A punch would wipe the state that keeps others off a cell which a stopped updater is copying to.
+ * So this goes round the sweeper's cells, from number `next` on. */
+static bool punch(struct sweeper *sweeper, char *start, char *end, size_t next) {
+    for (size_t size = sweeper->store->update_bytes; next < sweeper->cell_count; next++) {
+        char *used = (char *)update_at(sweeper->store, sweeper->cells[next]);
+        if (start <= used && used < end) {
+            sweeper->kept_bytes += size;
+            return punch(sweeper, start, used, next + 1) &
+                   punch(sweeper, used + size, end, next + 1);
+        }
     }
-    return count;
+    return pages_give_back(start, (size_t)(end - start));
 }
 
-/* Neighbours share pages, so whole runs are punched at once. A punch would wipe the state that
- * keeps others off a cell which a stopped updater is copying to, so its block waits for a later
- * sweep. */
-static bool sweep(const struct store *store, const struct pool *pool, uint64_t ticket) {
+/* Neighbours share pages, so whole runs are punched at once. */
+static bool sweep(struct sweeper *sweeper, const struct pool *pool) {
     struct array arrays[MOST_ARRAYS];
-    size_t array_count = arrays_of(store, pool, arrays);
-    size_t in_use[MOST_JOURNALS];
-    size_t used = pool == &store->block_pool ? updates_blocks_in_use(store, in_use) : 0;
+    size_t array_count = arrays_of(sweeper->store, pool, arrays);
+    uint64_t ticket = sweeper->ticket;
     bool freed = true;
     for (size_t first = 0, end; first < pool->count; first = end + 1) {
-        for (end = first;
-             end < pool->count && !is_among(end, in_use, used) && pool_lock_bare(pool, ticket, end);
-             end++) {
+        for (end = first; end < pool->count && pool_lock_bare(pool, ticket, end); end++) {
         }
-        for (size_t a = 0; end > first && a < array_count; a++) {
+        if (end < pool->count && !pool_has_memory(pool, end)) { /* a writer has its lock */
+            sweeper->kept_bytes += unit_bytes(sweeper->store, pool);
+        }
+        for (const struct array *array = arrays; end > first && array < arrays + array_count;
+             array++) {
             CRASH_POINT("elastic.punching");
-            freed &= pages_give_back(arrays[a].base + first * arrays[a].unit_bytes,
-                                     (end - first) * arrays[a].unit_bytes);
+            freed &= punch(sweeper, array->base + first * array->unit_bytes,
+                           array->base + end * array->unit_bytes, 0);
         }
         for (size_t index = first; index < end; index++) {
             if (pool_is_wanted(pool, index)) {
@@ -274,7 +286,11 @@ static bool sweep(const struct store *store, const struct pool *pool, uint64_t t
     return freed;
 }
 
-bool elastic_sweep(struct store *store, uint64_t ticket) {
+bool elastic_sweep(struct store *store, uint64_t ticket, uint64_t *kept_bytes) {
+    struct sweeper sweeper = {.store = store, .ticket = ticket};
     updates_recover(store);
-    return sweep(store, &store->block_pool, ticket) & sweep(store, &store->final_pool, ticket);
+    sweeper.cell_count = updates_cells_in_use(store, sweeper.cells);
+    bool freed = sweep(&sweeper, &store->block_pool) & sweep(&sweeper, &store->final_pool);
+    *kept_bytes += sweeper.kept_bytes;
+    return freed;
 }

@@ -21,5 +21,6 @@ size_t elastic_units(const struct pool *pool);
  * minimum. Returns how many are. With `rows_only` it keeps the log's unused blocks. */
 uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes, bool rows_only);
 
-/* Frees the pages of all blocks that are marked as having none. False if the kernel refuses. */
-bool elastic_sweep(struct store *store, uint64_t ticket);
+/* Frees the pages of all blocks that are marked as having none. False if the kernel refuses. What
+ * another peer is using waits for a later sweep, and is added to `kept_bytes`. */
+bool elastic_sweep(struct store *store, uint64_t ticket, uint64_t *kept_bytes);

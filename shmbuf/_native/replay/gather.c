@@ -2,9 +2,12 @@
 
 #include "../kernels/copy.h"
 #include "../kernels/stream.h"
+#include "../sigbus.h"
 #include "../workers.h"
 #include "draw.h"
 #include "window_copy.h"
+
+#include <string.h>
 
 /* Rows are copied a block at a time, field by field, with this much on its way from memory. */
 #define BLOCK_ROWS 32
@@ -143,8 +146,9 @@ static inline void copy_part(struct columns *all, size_t number, size_t first) {
     }
 }
 
-/* Rows that the guard has not reached are scanned here, while they are in the cache. */
-static void copy_columns(struct reading *reading, struct pick *picks, size_t index, size_t count,
+/* Rows that the guard has not reached are scanned here, while they are in the cache. False if it
+ * stopped because some picks may have lost their memory. */
+static bool copy_columns(struct reading *reading, struct pick *picks, size_t index, size_t count,
                          bool *clean) {
     const struct store *store = reading->store;
     const struct request *request = reading->request;
@@ -175,6 +179,10 @@ static void copy_columns(struct reading *reading, struct pick *picks, size_t ind
     }
     prefetch_picks(&all, block);
     for (size_t first = 0; first < count; first += block) {
+        if (view_is_stale(reading)) {
+            fence_streaming();
+            return false;
+        }
         for (size_t p = 0; p < parts; p++) {
             /* A burst of prefetches stalls the core, so they are spread among the parts. */
             if (!all.streaming) {
@@ -192,6 +200,7 @@ static void copy_columns(struct reading *reading, struct pick *picks, size_t ind
     for (size_t i = 0; !all.sums_finite && i < count; i++) {
         window_copy(reading, &picks[i], index + i);
     }
+    return true;
 }
 
 static void copy_windows(struct reading *reading, struct pick *picks, size_t index, size_t count,
@@ -200,6 +209,10 @@ static void copy_windows(struct reading *reading, struct pick *picks, size_t ind
     for (size_t i = 0, prefetched = 0; i < count; i++) {
         for (; prefetched < MIN(i + WINDOWS_AHEAD, count); prefetched++) {
             window_prefetch(reading, &picks[prefetched]);
+        }
+        if (view_is_stale(reading) && !window_is_intact(reading->store, &picks[i])) {
+            clean[i] = false;
+            continue;
         }
         window_copy(reading, &picks[i], index + i);
         if (picks[i].contended) {
@@ -216,15 +229,38 @@ struct gathering {
     bool *clean;
 };
 
-/* Each thread has a reading of its own. Its scans are part of the copy, so they cost no effort. */
+/* One thread's share. */
+struct task {
+    struct reading reading;
+    struct pick *picks;
+    size_t index, count;
+    bool *clean;
+};
+
+static void copy_task(void *context) {
+    struct task *task = context;
+    struct reading *reading = &task->reading;
+    if (!reading->by_column ||
+        !copy_columns(reading, task->picks, task->index, task->count, task->clean)) {
+        copy_windows(reading, task->picks, task->index, task->count, task->clean);
+    }
+}
+
+/* Each thread has a reading of its own. Its scans are part of the copy, so they cost no effort. A
+ * thread cannot abandon the others' work, so it leaves its own picks to be drawn again. */
 static void gather_part(void *context, size_t thread, size_t task) {
     const struct gathering *all = context;
-    struct reading own = *all->reading;
+    const struct readers *readers = &all->reading->store->readers;
     size_t first = all->count * task / all->tasks, end = all->count * (task + 1) / all->tasks;
-    own.effort = &(struct effort){0};
-    own.decoder = own.decoder ? own.decoder + thread : NULL;
-    (own.by_column ? copy_columns : copy_windows)(&own, all->picks + first, all->index + first,
-                                                  end - first, all->clean + first);
+    struct task own = {*all->reading, all->picks + first, all->index + first, end - first,
+                       all->clean + first};
+    own.reading.effort = &(struct effort){0};
+    own.reading.decoder = own.reading.decoder ? own.reading.decoder + thread : NULL;
+    if (!survive_sigbus(all->tasks > 1 ? readers->file : NULL, readers->file_size, copy_task,
+                        &own)) {
+        fence_streaming();
+        memset(own.clean, false, own.count);
+    }
 }
 
 void gather_picks(struct reading *reading, struct pick *picks, size_t index, size_t count,

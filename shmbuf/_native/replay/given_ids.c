@@ -35,6 +35,27 @@ static bool is_unreadable(struct reading *reading, struct row row) {
                                  : !window_resolve(reading, &(struct pick){.row = row});
 }
 
+struct counting {
+    struct reading *reading;
+    const int64_t *ids;
+    size_t count, *total;
+};
+
+static enum outcome count_unreadable(void *context) {
+    const struct counting *counting = context;
+    struct reading *reading = counting->reading;
+    size_t found = 0;
+    if (!view_refresh(reading)) {
+        return CORRUPT;
+    }
+    for (size_t i = 0; i < counting->count; i++) {
+        int64_t id = own_id(reading->store, counting->ids[i]);
+        found += id >= 0 && is_unreadable(reading, row_of_id(reading->store, (uint64_t)id));
+    }
+    *counting->total += found;
+    return DONE;
+}
+
 enum outcome ids_count_unreadable(struct store *store, const int64_t *ids, size_t count,
                                   size_t *total) {
     if (!may_hold_unreadable_rows(store)) {
@@ -48,14 +69,9 @@ enum outcome ids_count_unreadable(struct store *store, const int64_t *ids, size_
                               .effort = &effort,
                               .withholding = findings_withhold(store->findings)};
     enum outcome outcome = reading.views ? DONE : NO_MEMORY;
-    for (size_t i = 0; outcome == DONE && i < count;) {
-        word *reads = read_begin(&store->readers);
-        outcome = view_refresh(&reading) ? DONE : CORRUPT;
-        for (size_t end = MIN(i + ROWS_PER_READ, count); outcome == DONE && i < end; i++) {
-            int64_t id = own_id(store, ids[i]);
-            *total += id >= 0 && is_unreadable(&reading, row_of_id(store, (uint64_t)id));
-        }
-        read_end(reads);
+    for (size_t i = 0; outcome == DONE && i < count; i += ROWS_PER_READ) {
+        struct counting counting = {&reading, ids + i, MIN(ROWS_PER_READ, count - i), total};
+        outcome = readers_run(&store->readers, count_unreadable, &counting);
     }
     free(reading.views);
     return outcome;

@@ -34,7 +34,8 @@ static int64_t spare_of(const struct situation *now, const struct level *level) 
 static void read_situation(const struct memory_watch *watch, struct situation *now) {
     uint64_t bytes = 0, memory = UINT64_MAX, mount = 0;
     for (size_t b = 0; b < watch->buffer_count; b++) {
-        bytes += elastic_bytes(watch->buffers[b].store) + watch->buffers[b].unswept_bytes;
+        const struct watched *buffer = &watch->buffers[b];
+        bytes += elastic_bytes(buffer->store) + buffer->unswept_bytes + buffer->kept_bytes;
     }
     now->count = gauges_read(watch->gauges, bytes, now->levels);
     for (const struct level *level = now->levels; level < now->levels + now->count; level++) {
@@ -124,17 +125,15 @@ static void make_room_for_log(struct memory_watch *watch, struct watched *buffer
     buffer->shortage_seen = shortage;
 }
 
-/* Other runs under the limit wait for the retired memory too. Where the mount is the tightest
- * limit they may fill it, and the reader would wake to SIGBUS, so there the wait has no end. */
-static bool is_overdue(const struct memory_watch *watch, const struct situation *now) {
-    return watch->held_up_ns && clock_ns() - watch->held_up_ns > LONGEST_HOLD_UP_NS &&
-           now->tightest == now->tightest_memory;
+/* Other runs under the limit wait for the retired memory too. */
+static bool is_overdue(const struct memory_watch *watch) {
+    return watch->held_up_ns && clock_ns() - watch->held_up_ns > LONGEST_HOLD_UP_NS;
 }
 
 /* Readers get as long as the job can spare. One that takes longer is stopped, as a rule. It is
- * waited for until memory is short or it is overdue, and what it then touches is swept up later. */
+ * waited for until a limit is near or it is overdue, and what it then touches is swept up later. */
 static void sweep(struct memory_watch *watch, const struct situation *now, bool retired_now) {
-    bool urgent = spare_of(now, now->tightest_memory) <= 0, waited = false, drained = false;
+    bool urgent = spare_of(now, now->tightest) <= 0, waited = false, drained = false;
     for (struct watched *buffer = watch->buffers; buffer < watch->buffers + watch->buffer_count;
          buffer++) {
         if (!buffer->needs_sweep) {
@@ -149,11 +148,14 @@ static void sweep(struct memory_watch *watch, const struct situation *now, bool 
                 watch->held_up_ns = drained ? 0 : clock_ns();
             }
         }
-        if (!drained && !(buffer->unswept_bytes && (urgent || is_overdue(watch, now)))) {
+        if (!drained && !(buffer->unswept_bytes && (urgent || is_overdue(watch)))) {
             continue;
         }
-        if (elastic_sweep(buffer->store, watch->ticket)) {
-            count_up(&buffer->store->control[GIVEN_BACK], buffer->unswept_bytes);
+        uint64_t retired = buffer->unswept_bytes + buffer->kept_bytes, kept = 0;
+        bool freed = elastic_sweep(buffer->store, watch->ticket, &kept);
+        buffer->kept_bytes = MIN(kept, retired);
+        if (freed) {
+            count_up(&buffer->store->control[GIVEN_BACK], retired - buffer->kept_bytes);
         } else if (buffer->may_grow) {
             struct news news = watch->news;
             buffer->may_grow = false;
@@ -161,7 +163,7 @@ static void sweep(struct memory_watch *watch, const struct situation *now, bool 
             tell(watch, news);
         }
         buffer->unswept_bytes = 0;
-        buffer->needs_sweep = !drained;
+        buffer->needs_sweep = !drained || buffer->kept_bytes;
     }
 }
 

@@ -11,6 +11,7 @@ struct watched {
     uint64_t shortage_seen;
     uint64_t size_after_shrinking, shrank_ns, pause_ns; /* it grows again after that pause */
     uint64_t unswept_bytes;                             /* retired, and not yet punched out */
+    uint64_t kept_bytes; /* retired, and left by a sweep to a peer that was using them */
     bool needs_sweep;
 };
 

@@ -255,11 +255,19 @@ static bool wait_for_tree(struct store *store, struct effort *effort) {
     return pthread_mutex_timedlock(&store->tree_mutex, &until) == 0;
 }
 
+/* An abandoned read can stop between a leaf and its sums, as a sampler's death can. */
+static void abandon_tree(void *argument) {
+    struct store *store = argument;
+    store->leaves_rebuilt = 0;
+    pthread_mutex_unlock(&store->tree_mutex);
+}
+
 /* Only a draw needs the other samplers' updates. */
 static enum outcome lock_tree(struct store *store, struct effort *effort, bool to_draw) {
     if (pthread_mutex_trylock(&store->tree_mutex) != 0 && !wait_for_tree(store, effort)) {
         return UNFINISHED;
     }
+    cleanup_push(&store->tree_cleanup, abandon_tree, store);
     /* Goals that an earlier call left may be long out of date, so a second round follows. No third
      * does, or writers that are faster than the sampler would keep it from ever drawing. */
     bool resumed = store->catching_up;
@@ -281,6 +289,7 @@ enum outcome priority_lock(struct store *store, struct effort *effort) {
 }
 
 void priority_unlock(struct store *store) {
+    cleanup_pop(&store->tree_cleanup);
     pthread_mutex_unlock(&store->tree_mutex);
 }
 
@@ -317,6 +326,7 @@ static size_t update_block(struct store *store, const int64_t *ids, const float 
             cells[applied++] = row.cell;
         }
     }
+    CRASH_POINT("priority.leaves_set");
     raise_top_leaf(store, top);
     if (leaves_are_shared(store)) {
         shared_leaves_set(store, rows, leaves, applied);
@@ -325,19 +335,35 @@ static size_t update_block(struct store *store, const int64_t *ids, const float 
     return count - foreign - applied;
 }
 
-enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,
-                             size_t count, size_t *late, struct effort *effort) {
-    word *reads = read_begin(&store->readers);
-    enum outcome outcome = lock_tree(store, effort, false);
-    *late = 0;
+struct new_priorities {
+    struct store *store;
+    const int64_t *ids;
+    const float *priorities;
+    size_t count, late;
+    struct effort *effort;
+};
+
+static enum outcome set_priorities(void *context) {
+    struct new_priorities *given = context;
+    struct store *store = given->store;
+    enum outcome outcome = lock_tree(store, given->effort, false);
     if (outcome == DONE) {
-        for (size_t i = 0; i < count; i += UPDATE_BLOCK) {
-            *late += update_block(store, ids + i, priorities + i, MIN(UPDATE_BLOCK, count - i));
+        size_t late = 0;
+        for (size_t i = 0; i < given->count; i += UPDATE_BLOCK) {
+            late += update_block(store, given->ids + i, given->priorities + i,
+                                 MIN(UPDATE_BLOCK, given->count - i));
         }
         priority_unlock(store);
-        count_up(&store->control[LATE_UPDATES], *late);
+        count_up(&store->control[LATE_UPDATES], given->late = late);
     }
-    read_end(reads);
+    return outcome;
+}
+
+enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,
+                             size_t count, size_t *late, struct effort *effort) {
+    struct new_priorities given = {store, ids, priorities, count, 0, effort};
+    enum outcome outcome = readers_run(&store->readers, set_priorities, &given);
+    *late = given.late;
     return outcome;
 }
 

@@ -15,8 +15,9 @@ static bool has_next(const struct store *store, struct row row, uint64_t end) {
            !(flags_at(store, step_after(store, row).cell) & (ROW_CUT | ROW_INVALID));
 }
 
-bool raw_copy(const struct store *store, const struct column *column, struct row row, uint64_t end,
-              size_t start, size_t size, char *to) {
+/* False if updates kept coming. */
+static bool raw_copy(const struct store *store, const struct column *column, struct row row,
+                     uint64_t end, size_t start, size_t size, char *to) {
     memset(to, 0, size);
     if (!column->in_row && !has_next(store, row, end)) {
         return true;
@@ -44,7 +45,7 @@ bool raw_copy(const struct store *store, const struct column *column, struct row
     return true;
 }
 
-bool raw_is_bad(const struct store *store, struct row row, uint64_t end) {
+static bool raw_is_bad(const struct store *store, struct row row, uint64_t end) {
     uint8_t flags = flags_at(store, row.cell);
     if (flags & ROW_INVALID || !checklist_passes(store->row_checks, row_at(store, row.cell))) {
         return !(flags & ROW_INVALID);
@@ -60,4 +61,56 @@ bool raw_is_bad(const struct store *store, struct row row, uint64_t end) {
                             : store->borrowed_checks_differ &&
                                   !checklist_passes(store->borrowed_checks,
                                                     row_at(store, step_after(store, row).cell));
+}
+
+static enum outcome read_rows(void *context) {
+    const struct raw_rows *rows = context;
+    const struct store *store = rows->store;
+    struct span span;
+    if (!lane_span(&store->lanes[rows->lane], store->lane_rows, &span)) {
+        return CORRUPT;
+    }
+    CRASH_POINT("raw.rows_found");
+    char *to = rows->to;
+    for (size_t i = 0; i < rows->count; i++, to += rows->size) {
+        struct row row = locate(store, rows->lane, (uint64_t)rows->positions[i]);
+        if (row.position >= span.end || !row_is_intact(store, row.lane, row.position)) {
+            memset(to, 0, rows->size);
+        } else if (rows->part == RAW_IS_BAD) {
+            *to = raw_is_bad(store, row, span.end);
+        } else if (rows->part == RAW_FLAGS) {
+            *to = (char)flags_at(store, row.cell);
+        } else if (!raw_copy(store, rows->column, row, span.end, rows->start, rows->size, to)) {
+            return CONTENDED;
+        }
+    }
+    return DONE;
+}
+
+enum outcome raw_read_rows(struct raw_rows *rows) {
+    return readers_run(&rows->store->readers, read_rows, rows);
+}
+
+static enum outcome read_spans(void *context) {
+    const struct raw_spans *spans = context;
+    size_t skipped = spans->skipped, done = 0;
+    bool held = row_is_intact(spans->store, spans->lane, spans->position);
+    CRASH_POINT("raw.spans_found");
+    for (size_t i = 0; held && i < spans->count && done < spans->size; i++) {
+        size_t start = (size_t)spans->starts[i], size = (size_t)spans->sizes[i];
+        size_t passed = MIN(skipped, size), taken = MIN(size - passed, spans->size - done);
+        if (start <= spans->region_size && size <= spans->region_size - start) {
+            memcpy(spans->to + done, spans->region + start + passed, taken);
+        } else {
+            memset(spans->to + done, 0, taken);
+        }
+        skipped -= passed;
+        done += taken;
+    }
+    memset(spans->to + done, 0, spans->size - done);
+    return DONE;
+}
+
+enum outcome raw_read_spans(struct raw_spans *spans) {
+    return readers_run(&spans->store->readers, read_spans, spans);
 }

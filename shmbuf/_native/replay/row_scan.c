@@ -128,6 +128,25 @@ bool next_is_clean(struct store *store, struct row row, uint64_t end) {
            records_are_clean(store, row, store->borrowed_checks, row_at(store, next), NULL);
 }
 
+struct last_step {
+    struct store *store;
+    struct row first;
+};
+
+static enum outcome scan_nexts(void *context) {
+    const struct last_step *step = context;
+    struct store *store = step->store;
+    bool held = row_is_intact(store, step->first.lane, step->first.position);
+    for (size_t env = 0; held && env < store->envs; env++) {
+        next_is_clean(store, row_plus(store, step->first, env), step->first.position + store->envs);
+    }
+    return DONE;
+}
+
+void scan_last_step(struct store *store, struct row step) {
+    readers_run(&store->readers, scan_nexts, &(struct last_step){store, step});
+}
+
 void report_computed(struct store *store, struct row row, struct finding found) {
     if (!is_reported(store, row)) {
         report(store, row, &found, 1, false);
@@ -155,8 +174,17 @@ static void scan_block(struct store *store, struct row first, size_t count, stru
     }
 }
 
-/* Scans the lane's next rows, and tells how many there were and whether it saw more. */
-static enum outcome scan_next_rows(struct store *store, size_t index, size_t *count, bool *more) {
+struct scan {
+    struct store *store;
+    size_t lane;
+    size_t count; /* of the rows that were scanned */
+    bool more;    /* whether others were seen after them */
+};
+
+static enum outcome scan_next_rows(void *context) {
+    struct scan *scan = context;
+    struct store *store = scan->store;
+    size_t index = scan->lane;
     struct lane *lane = &store->lanes[index];
     uint64_t scanned_end = load_relaxed(&lane->scanned_end);
     struct span span;
@@ -166,14 +194,14 @@ static enum outcome scan_next_rows(struct store *store, size_t index, size_t *co
     uint64_t position = MAX(scanned_end, span.oldest);
     struct row first = locate(store, index, position);
     size_t most = MAX(BLOCK_BYTES / store->row_bytes, 1);
-    *count = MIN(MIN(span.end - position, most), contiguous_rows(store, first));
-    *more = position + *count < span.end;
-    if (!*count) {
+    size_t count = scan->count = MIN(MIN(span.end - position, most), contiguous_rows(store, first));
+    scan->more = position + count < span.end;
+    if (!count) {
         return DONE;
     }
-    scan_block(store, first, *count, span);
+    scan_block(store, first, count, span);
     CRASH_POINT("scan.verdicts_stored");
-    uint64_t intact = lane_oldest_intact(lane, store->lane_rows), end = position + *count;
+    uint64_t intact = lane_oldest_intact(lane, store->lane_rows), end = position + count;
     uint64_t missed = MIN(MAX(intact, position), end) - scanned_end;
     store_release(&lane->scanned_end, end); /* [scanned] */
     CRASH_POINT("scan.end_moved");
@@ -187,16 +215,14 @@ enum outcome scan_ahead(struct store *store, size_t most_bytes, size_t *scanned)
     for (size_t lane = 0; lane < store->lane_count; lane++) {
         /* Rows that come meanwhile wait for the next round. Following a writer row by row would
          * take from it, at each add, the cache lines of its counters and its flags. */
-        bool more = true;
-        for (size_t bytes = 0, count; more && bytes < most_bytes;) {
-            word *reads = read_begin(&store->readers);
-            enum outcome outcome = scan_next_rows(store, lane, &count, &more);
-            read_end(reads);
+        struct scan scan = {store, lane, .more = true};
+        for (size_t bytes = 0; scan.more && bytes < most_bytes;) {
+            enum outcome outcome = readers_run(&store->readers, scan_next_rows, &scan);
             if (outcome != DONE) {
                 return outcome;
             }
-            *scanned += count;
-            bytes += count * store->row_bytes;
+            *scanned += scan.count;
+            bytes += scan.count * store->row_bytes;
         }
     }
     return DONE;

@@ -15,6 +15,9 @@ bool row_is_clean(struct store *store, struct row row);
  * in the next row that has checks of its own. The lane's rows are committed up to `end`. */
 bool next_is_clean(struct store *store, struct row row, uint64_t end);
 
+/* `next_is_clean` for each row of a lane's last step, unless that has aged out. */
+void scan_last_step(struct store *store, struct row step);
+
 /* Reports a value that was computed from the row and those before it. */
 void report_computed(struct store *store, struct row row, struct finding found);
 

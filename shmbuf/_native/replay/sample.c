@@ -137,7 +137,16 @@ static void give_discounts(float *restrict discounts, double gamma, const struct
     }
 }
 
-static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t count) {
+/* The items that one read fills. */
+struct chunk {
+    struct drawing *drawing;
+    size_t index, count;
+};
+
+static enum outcome sample_chunk(void *context) {
+    const struct chunk *chunk = context;
+    struct drawing *drawing = chunk->drawing;
+    size_t index = chunk->index, count = chunk->count;
     struct reading *reading = drawing->reading;
     const struct request *request = reading->request;
     struct pick picks[MOST_PICKS];
@@ -182,9 +191,8 @@ static enum outcome sample_chunk(struct drawing *drawing, size_t index, size_t c
 static enum outcome sample_items(struct drawing *drawing, size_t first, size_t end) {
     enum outcome outcome = DONE;
     for (size_t index = first; outcome == DONE && index < end; index += MOST_PICKS) {
-        word *reads = read_begin(&drawing->reading->store->readers);
-        outcome = sample_chunk(drawing, index, MIN(MOST_PICKS, end - index));
-        read_end(reads);
+        struct chunk chunk = {drawing, index, MIN(MOST_PICKS, end - index)};
+        outcome = readers_run(&drawing->reading->store->readers, sample_chunk, &chunk);
     }
     return outcome;
 }
@@ -213,13 +221,37 @@ enum outcome sample_rows(struct store *store, const struct request *request,
 
 static bool fetch_row(struct reading *reading, uint64_t id, size_t index, enum outcome *outcome) {
     struct pick pick = {.row = row_of_id(reading->store, id)};
-    if (!view_has(reading, pick.row) || !window_resolve(reading, &pick)) {
+    if (!view_has(reading, pick.row) || row_was_retired(reading, pick.row) ||
+        !window_resolve(reading, &pick)) {
         return false;
     }
+    CRASH_POINT("sample.found");
     window_copy(reading, &pick, index);
     bool intact = window_is_intact(reading->store, &pick);
     *outcome = intact ? outcome_of(reading, &pick) : DONE;
     return intact;
+}
+
+struct fetching {
+    struct reading *reading;
+    volatile size_t next, found;
+};
+
+static enum outcome fetch_some(void *context) {
+    struct fetching *fetching = context;
+    struct reading *reading = fetching->reading;
+    const struct request *request = reading->request;
+    /* A read that may hold up the giving back of memory is kept short. */
+    size_t together = is_elastic(reading->store) ? 16 * MOST_PICKS : request->count;
+    size_t end = MIN(fetching->next + together, request->count);
+    enum outcome outcome = view_refresh(reading) ? DONE : CORRUPT;
+    for (; outcome == DONE && fetching->next < end; fetching->next++) {
+        int64_t id = own_id(reading->store, request->ids[fetching->next]);
+        if (id >= 0 && fetch_row(reading, (uint64_t)id, fetching->found, &outcome)) {
+            request->ids[fetching->found++] = request->ids[fetching->next];
+        }
+    }
+    return outcome;
 }
 
 enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found) {
@@ -230,27 +262,35 @@ enum outcome fetch_rows(struct store *store, const struct request *request, size
         drawing_close(&drawing);
         return NO_MEMORY;
     }
-    /* A read that may hold up the giving back of memory is kept short. */
-    size_t together = is_elastic(store) ? 16 * MOST_PICKS : request->count;
+    struct fetching fetching = {.reading = &reading};
     enum outcome outcome = DONE;
-    size_t i = *found = 0;
-    while (outcome == DONE && i < request->count) {
-        word *reads = read_begin(&store->readers);
-        outcome = view_refresh(&reading) ? DONE : CORRUPT;
-        for (size_t end = MIN(i + together, request->count); outcome == DONE && i < end; i++) {
-            int64_t id = own_id(store, request->ids[i]);
-            if (id >= 0 && fetch_row(&reading, (uint64_t)id, *found, &outcome)) {
-                request->ids[(*found)++] = request->ids[i];
-            }
-        }
-        read_end(reads);
+    while (outcome == DONE && fetching.next < request->count) {
+        outcome = readers_run(&store->readers, fetch_some, &fetching);
     }
+    *found = fetching.found;
     /* The caller tries again with the same array, which must name no row twice. */
-    for (size_t moved = *found; outcome == CONTENDED && moved < i; moved++) {
+    for (size_t moved = *found; outcome == CONTENDED && moved < fetching.next; moved++) {
         request->ids[moved] = -1;
     }
     drawing_close(&drawing);
     return outcome;
+}
+
+struct choosing {
+    struct drawing *drawing;
+    struct candidate *episode;
+};
+
+static enum outcome choose_episode(void *context) {
+    const struct choosing *choosing = context;
+    const struct store *store = choosing->drawing->reading->store;
+    struct pick pick;
+    enum outcome outcome = draw_picks(choosing->drawing, &pick, NULL, 1, true);
+    if (outcome != DONE) {
+        return outcome;
+    }
+    *choosing->episode = (struct candidate){(uint64_t)id_of(store, pick.row), pick.ahead};
+    return window_is_intact(store, &pick) ? DONE : OVERTAKEN;
 }
 
 enum outcome sample_episodes(struct store *store, uint64_t seed, size_t min_steps,
@@ -262,16 +302,11 @@ enum outcome sample_episodes(struct store *store, uint64_t seed, size_t min_step
         drawing_open(&drawing, &reading, store, &request, seed, effort) ? DONE : NO_MEMORY;
     size_t made = 0;
     for (size_t steps = 0; outcome == DONE && made < *count && steps < min_steps; made++) {
-        struct pick pick;
         drawing.random = scramble(seed + made);
         drawing.rejected = 0;
-        word *reads = read_begin(&store->readers);
-        if ((outcome = draw_picks(&drawing, &pick, NULL, 1, true)) == DONE) {
-            episodes[made] = (struct candidate){(uint64_t)id_of(store, pick.row), pick.ahead};
-            steps += pick.ahead;
-            outcome = window_is_intact(store, &pick) ? DONE : OVERTAKEN;
-        }
-        read_end(reads);
+        struct choosing choosing = {&drawing, &episodes[made]};
+        outcome = readers_run(&store->readers, choose_episode, &choosing);
+        steps += outcome == DONE ? episodes[made].steps : 0;
     }
     drawing_close(&drawing);
     *count = made;

@@ -1,6 +1,7 @@
 #include "search.h"
 
 #include "../kernels/random.h"
+#include "../sigbus.h"
 #include "stride.h"
 
 #include <stdlib.h>
@@ -126,10 +127,13 @@ enum outcome search_rows(struct reading *reading, uint64_t *random, struct searc
         *search = (struct search){least.length, least.burn_in, least.stride, .full = least.full};
     }
     passing.request = &least;
+    struct cleanup cleanup;
+    cleanup_push(&cleanup, free, search);
     while (search->lane < store->lane_count && search_lane(&passing, search, kind, random)) {
         search->lane++;
         search->position = search->end = search->steps = 0;
     }
+    cleanup_pop(&cleanup);
     search->met_bad |= passing.met_bad;
     if (search->lane < store->lane_count) {
         put_aside(store, kind, search);

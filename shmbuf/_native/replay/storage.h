@@ -10,6 +10,7 @@
 #include "../events.h"
 #include "../pages.h"
 #include "../readers.h"
+#include "../sigbus.h"
 #include "pool.h"
 #include "tree.h"
 
@@ -152,7 +153,8 @@ struct store {
     struct tree first_tree;  /* each seat's lies `tree_nodes` after the last */
     size_t tree_nodes, sampler_count;
     double alpha, epsilon;
-    pthread_mutex_t tree_mutex; /* among this process's threads; no other process has its tree */
+    pthread_mutex_t tree_mutex;  /* among this process's threads; no other process has its tree */
+    struct cleanup tree_cleanup; /* of the thread that holds the mutex */
     struct leaf_cursor *leaf_cursors;
     size_t leaves_rebuilt;
     int catch_ups_begun; /* and not yet followed by a draw */

@@ -44,7 +44,9 @@ static void refresh_from(struct tree *tree, size_t level, size_t first, size_t e
 }
 
 void tree_refresh_range(struct tree *tree, size_t first, size_t end) {
-    refresh_from(tree, 1, first, end);
+    if (first < end) { /* an empty range would round outwards, to leaves that may have no memory */
+        refresh_from(tree, 1, first, end);
+    }
 }
 
 void tree_clear_groups(struct tree *tree, size_t first, size_t end) {

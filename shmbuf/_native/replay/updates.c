@@ -21,6 +21,9 @@ struct updater {
     struct store *store;
     size_t index; /* of its journal */
     const char *const *values;
+    const int64_t *ids;
+    size_t count;
+    volatile size_t next, late;
     struct hold {
         uint64_t cell, state;
     } given_up[MOST_JOURNALS]; /* by journal, so that a stopped holder costs one wait a call */
@@ -90,13 +93,14 @@ void updates_recover(struct store *store) {
     }
 }
 
-size_t updates_blocks_in_use(const struct store *store, size_t *blocks) {
+size_t updates_cells_in_use(const struct store *store, size_t *cells) {
     size_t count = 0;
     atomic_thread_fence(memory_order_seq_cst); /* [target] */
     for (size_t index = 0; index < store->journal_count; index++) {
         uint64_t target = load_acquire(&journal_at(store, index)->target); /* [target] */
-        if (target) {
-            blocks[count++] = block_number(store, (target & ~TARGET_HELD) - 1);
+        uint64_t cell = (target & ~TARGET_HELD) - 1;
+        if (cell < store->block_count * store->block_rows) {
+            cells[count++] = cell;
         }
     }
     return count;
@@ -214,6 +218,7 @@ static bool update_row(struct updater *updater, struct row row, size_t item) {
         return false;
     }
     store_relaxed(&journal->target, (row.cell + 1) | TARGET_HELD);
+    CRASH_POINT("update.held");
     for (;;) {
         uint64_t state = load_acquire(&update->state); /* [update] */
         if (journal_in(state)) {
@@ -261,34 +266,43 @@ static bool find_row(const struct store *store, int64_t id, struct row *row) {
     return true;
 }
 
+static enum outcome update_some(void *context) {
+    struct updater *updater = context;
+    struct store *store = updater->store;
+    size_t i = updater->next;
+    for (size_t end = MIN(i + ROWS_PER_READ, updater->count); i < end; updater->next = ++i) {
+        struct row row;
+        int64_t id = own_id(store, updater->ids[i]);
+        if (i + ROWS_AHEAD < updater->count) {
+            uint64_t ahead = (uint64_t)own_id(store, updater->ids[i + ROWS_AHEAD]);
+            prefetch_row((const char *)update_at(store, row_of_id(store, ahead).cell),
+                         store->update_bytes);
+        }
+        if (id >= 0 && !(find_row(store, id, &row) && update_row(updater, row, i))) {
+            updater->late++;
+        }
+    }
+    return DONE;
+}
+
 enum outcome updates_write(struct store *store, const int64_t *ids, size_t count,
                            const char *const *values, size_t *late) {
-    struct updater updater = {.store = store, .values = values};
+    struct updater updater = {.store = store, .values = values, .ids = ids, .count = count};
     updates_recover(store);
     while (!take_journal(store, journal_at(store, updater.index), 0)) {
         if (++updater.index == store->journal_count) {
             return STARVED;
         }
     }
-    *late = 0;
-    for (size_t i = 0; i < count;) {
-        word *reads = read_begin(&store->readers);
-        for (size_t end = MIN(i + ROWS_PER_READ, count); i < end; i++) {
-            struct row row;
-            int64_t id = own_id(store, ids[i]);
-            if (i + ROWS_AHEAD < count) {
-                uint64_t ahead = (uint64_t)own_id(store, ids[i + ROWS_AHEAD]);
-                prefetch_row((const char *)update_at(store, row_of_id(store, ahead).cell),
-                             store->update_bytes);
-            }
-            *late += id >= 0 && !(find_row(store, id, &row) && update_row(&updater, row, i));
-        }
-        read_end(reads);
+    enum outcome outcome = DONE;
+    while (outcome == DONE && updater.next < count) {
+        outcome = readers_run(&store->readers, update_some, &updater);
     }
+    *late = updater.late;
     CRASH_POINT("update.leaving");
     leave_journal(journal_at(store, updater.index));
     count_up(&store->control[LATE_UPDATES], *late);
-    return DONE;
+    return outcome;
 }
 
 bool updates_apply(const struct store *store, struct row first, size_t count, char *rows) {

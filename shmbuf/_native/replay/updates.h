@@ -24,9 +24,9 @@ enum outcome updates_write(struct store *store, const int64_t *ids, size_t count
 /* Finishes what dead updaters have begun, and frees their journals. */
 void updates_recover(struct store *store);
 
-/* Lists the blocks that updaters may still write to, which must keep their memory. Call it after
- * their floors were raised. */
-size_t updates_blocks_in_use(const struct store *store, size_t *blocks);
+/* Lists the cells whose updates may still be written to, and so must keep their memory. Call it
+ * after their floors were raised. */
+size_t updates_cells_in_use(const struct store *store, size_t *cells);
 
 /* For a reader whose copy of that many bytes an update has spoiled, `failures` times in a row. It
  * asks an updater to pause, for longer each time. False once the reader should go back to its

@@ -8,6 +8,7 @@
 
 bool view_refresh(struct reading *reading) {
     struct store *store = reading->store;
+    reading->retirements = load_acquire(&store->control[RETIREMENTS]); /* [retired] */
     for (size_t index = 0; index < store->lane_count; index++) {
         struct lane *lane = &store->lanes[index];
         struct view *view = &reading->views[index];
@@ -42,6 +43,9 @@ static bool scan_is_clean(struct reading *reading, struct row row, bool has_verd
 bool row_is_usable_by_its_marks(struct reading *reading, struct row row, bool scan) {
     struct store *store = reading->store;
     const struct view *view = &reading->views[row.lane];
+    if (row_was_retired(reading, row)) {
+        return true; /* until the caller finds that it is not intact */
+    }
     if (row.position < view->invalid_end && flags_at(store, row.cell) & ROW_INVALID) {
         return false;
     }

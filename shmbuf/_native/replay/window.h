@@ -44,6 +44,7 @@ struct reading {
     struct effort *effort;
     bool withholding; /* of bad rows */
     bool met_bad;
+    uint64_t retirements; /* the buffer's count of them, just before the views were taken */
     size_t threads;
     struct decoder *decoder; /* one for each thread; NULL unless a wanted column is compressed */
     struct stride_memory *stride_memory;
@@ -67,6 +68,16 @@ bool view_refresh(struct reading *reading);
 static inline bool view_has(const struct reading *reading, struct row row) {
     struct span span = reading->views[row.lane].span;
     return row.position >= span.oldest && row.position < span.end;
+}
+
+/* Whether memory may have been given back since the views were taken, as from under a stopped
+ * reader. A touch would take its pages again, just when the job is short of them. */
+static inline bool view_is_stale(const struct reading *reading) {
+    return load_relaxed(&reading->store->control[RETIREMENTS]) != reading->retirements;
+}
+
+static inline bool row_was_retired(const struct reading *reading, struct row row) {
+    return view_is_stale(reading) && !row_is_intact(reading->store, row.lane, row.position);
 }
 
 /* Whether a sample is the row alone, exactly as it is stored. */

@@ -5,8 +5,8 @@ A record ends with a u64 count of spans, each span's u64 offset and size, and th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from shmbuf.format.snapshot import RecordReader, require
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    Spans: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64]]  # starts and sizes, in bytes
 
 _OFFSET_MASK = (1 << words.REFERENCE_OFFSET_BITS) - 1
 _HEAD = words.ENTRY_HEAD_BYTES
@@ -34,30 +36,30 @@ def _heads(memory: NDArray[np.uint8], offsets: NDArray[np.int64]) -> tuple[Any, 
     return sizes.astype(np.int64), distances.astype(np.int64)
 
 
-def saved_entries(
-    log: NDArray[np.uint8],
+def entry_spans(
     form: RowFormat,
     rows: NDArray[np.uint8],
     finals: NDArray[np.uint8],
-    is_whole: Callable[[], bool],
-) -> Iterator[NDArray[Any]]:
-    """The parts that hold what those copies refer to. A number counts once ``is_whole``."""
+    read_log: Callable[[Spans], NDArray[np.uint8]],
+) -> Spans:
+    """The stretches of the log that hold what those copies refer to."""
+
+    def heads_at(offsets: NDArray[np.int64]) -> tuple[Any, Any]:
+        copies = read_log((offsets, np.full(len(offsets), 8)))
+        return _heads(copies, np.arange(0, len(copies), 8))
+
     offsets = np.concatenate([_offsets(rows if c.in_row else finals, c) for c in form.compressed])
-    if not is_whole():
-        return
-    keys = offsets - _heads(log, offsets)[1]
-    if not is_whole():
-        return
-    starts = np.union1d(offsets, keys).clip(0, len(log))
-    ends = starts + _HEAD + -(-_heads(log, starts)[0] // words.LOG_ALIGNMENT) * words.LOG_ALIGNMENT
-    if not is_whole():
-        return
-    largest = _HEAD + max(column.field.nbytes for column in form.compressed) + words.LOG_ALIGNMENT
-    ends = np.minimum(ends, np.minimum(starts + largest, np.append(starts[1:], len(log))))
+    starts = np.union1d(offsets, offsets - heads_at(offsets)[1]).clip(0)
+    sizes = np.minimum(heads_at(starts)[0], max(c.field.nbytes for c in form.compressed))
+    ends = starts + _HEAD + -(-sizes // words.LOG_ALIGNMENT) * words.LOG_ALIGNMENT
+    ends[:-1] = np.minimum(ends[:-1], starts[1:])
     gaps = starts[1:] != ends[:-1]
     starts, ends = starts[np.append(True, gaps)], ends[np.append(gaps, True)]
-    yield np.concatenate([[len(starts)], np.stack([starts, ends - starts], axis=1).reshape(-1)])
-    yield from (log[start:end] for start, end in zip(starts, ends, strict=True))
+    return starts, ends - starts
+
+
+def span_table(spans: Spans) -> NDArray[np.int64]:
+    return np.concatenate([[len(spans[0])], np.stack(spans, axis=1).reshape(-1)])
 
 
 def skip_entries(reader: RecordReader) -> None:

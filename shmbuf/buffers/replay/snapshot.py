@@ -41,10 +41,7 @@ def _save_lane(
     def save_run(run: Run) -> bool:
         age = storage.age(lane, run.start)
         record = Record(Kind.ROWS, index, lane, run.start, len(run), age)
-        try:
-            return writer.write(record, run.stored(deadline), lambda: not run.lost())
-        finally:
-            run.release()  # an error's traceback can be kept for long
+        return writer.write(record, run.stored(deadline), lambda: not run.lost())
 
     envs, state = storage.envs, storage.lane(lane)
     chunk, stop = saved_together(storage.spec, storage.form), state.end

@@ -41,7 +41,9 @@ from shmbuf.support.forking import importing
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_UPDATED_PIECE_BYTES = 256 << 10
+    from shmbuf.buffers.replay.log_entries import Spans
+
+_PIECE_BYTES = 256 << 10
 # What the native raw read takes in place of a column.
 _BAD, _FLAGS = -1, -2
 _MOST_PICKINGS = 32
@@ -232,9 +234,18 @@ class ReplayStorage:
         return Batch(fields, ids[:found])
 
     def region(self, name: str, dtype: str = "uint8", width: int = 0) -> NDArray[Any]:
-        """For `Run` alone: a region as stored, with rows of ``width`` items if that is given."""
+        """A view of a region, with rows of ``width`` items if that is given.
+
+        An elastic buffer's rows can lose their memory at any time, so `copy_spans` reads those.
+        """
         array = self._segment.array(self._regions[name], dtype)
         return array.reshape(-1, width) if width else array
+
+    def copy_spans(
+        self, lane: int, position: int, name: str, spans: Spans, out: NDArray[Any], skipped: int = 0
+    ) -> None:
+        """Fills ``out`` from those bytes of a region, or with zeros if that row is gone."""
+        self.native.read_spans(lane, position, self._regions[name], *spans, skipped, out)
 
     def raise_if_expired(self, deadline: Deadline) -> None:
         """For a read that has to be repeated because updates kept changing its rows."""
@@ -260,6 +271,10 @@ def lane_of(row_id: int, lanes: int) -> int:
     return row_id % lanes
 
 
+def _span_of(cells: slice, item_bytes: int) -> Spans:
+    return np.array([cells.start * item_bytes]), np.array([(cells.stop - cells.start) * item_bytes])
+
+
 def _has_final(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """In a snapshot, every row with a final has ROW_ENDS."""
     return np.asarray(flags & (words.ROW_ENDS | words.ROW_INVALID) == words.ROW_ENDS)
@@ -273,19 +288,13 @@ class Run:
 
     def __init__(self, storage: ReplayStorage, lane: int, start: int, stop: int) -> None:
         self._storage, self.lane, self.start, self.stop = storage, lane, start, stop
-        self._held: object = None  # keeps the pages of its views until they have been copied
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     def lost(self) -> int:
         """How many of its first rows have been overwritten by now."""
-        oldest, self._held = self._storage.lane(self.lane).oldest, None
-        return min(max(0, oldest - self.start), len(self))
-
-    def release(self) -> None:
-        """Lets the pages that `stored` has yielded be given back."""
-        self._held = None
+        return min(max(0, self._storage.lane(self.lane).oldest - self.start), len(self))
 
     def ids(self) -> NDArray[np.int64]:
         lanes = self._storage.spec.writers
@@ -297,12 +306,12 @@ class Run:
 
     def flags(self) -> NDArray[np.uint8]:
         """Those of rows that are gone may be anything."""
-        flags, held = self._storage.region("flags"), self._storage.native.hold_memory()
-        gone = self.lost() if self._storage.is_elastic else 0
-        kept = (flags[cells] for cells in self._cells(gone))
-        copied = np.concatenate([np.zeros(gone, np.uint8), *kept])
-        del held
-        return copied
+        flags, done = np.empty(len(self), np.uint8), 0
+        for cells in self._cells():
+            part = flags[done : (done := done + cells.stop - cells.start)]
+            last = self.start + done - 1
+            self._storage.copy_spans(self.lane, last, "flags", _span_of(cells, 1), part)
+        return flags
 
     def sampled(self, picked: bytes | None = None) -> Batch:
         """The rows that can be sampled, as a sample has them. It leaves out those that are lost."""
@@ -323,12 +332,14 @@ class Run:
         return np.asarray(self.raw(_FLAGS, places, slice(0, 1))[..., 0] & words.ROW_INVALID == 0)
 
     def stored(self, deadline: Deadline) -> Iterator[NDArray[Any]]:
-        """The parts of a snapshot's record, most of them views. The run must be contiguous."""
+        """The parts of a contiguous run's record in a snapshot, each valid until the next."""
         if self._storage.is_elastic:
-            return self._stored_if_held(deadline)
+            return self._stored_as_copies(deadline)
         (cells,) = self._cells()
-        flags, as_added, *per_row = self._with_shared_leaves(cells)
-        rows = self._updated(as_added, deadline)
+        flags, as_added, *per_row = self._per_row(cells)
+        rows = self._updated_rows(cells, deadline) if self._storage.updates else [as_added]
+        if samplers_of(self._storage.spec) > 1:
+            per_row[1] = self._shared_leaves()
         if not self._storage.form.final_bytes:
             return chain([flags], rows, per_row)
         flags, slots = flags.copy(), per_row.pop()
@@ -345,44 +356,51 @@ class Run:
         slots[ending] = sources[np.lexsort(((ages + room // 2) % room, steps))]
         return chain([flags], rows, per_row, [slots], self._finals(sources))
 
-    def _stored_if_held(self, deadline: Deadline) -> Iterator[NDArray[Any]]:
-        """`stored` for rows whose pages may have been given back. It yields less if any is lost."""
-        storage, held = self._storage, self._storage.native.hold_memory()
-        (cells,) = self._cells()
-        if self.lost():
-            return
-        self._held = held
-        del held
-        flags, rows, *priorities = self._with_shared_leaves(cells)
-        form, log, flags = storage.form, storage.region("log"), flags.copy()
-        storage.lane(self.lane)  # a fence: a break's flag is set after its final is written
+    def _stored_as_copies(self, deadline: Deadline) -> Iterator[NDArray[Any]]:
+        """`stored` for rows whose pages may be given back. Once one is lost, the rest is zeros."""
+        storage, form, (cells,) = self._storage, self._storage.form, self._cells()
+        flags = self._copy("flags", _span_of(cells, 1))
         flags[flags & words.ROW_BREAKS != 0] |= words.ROW_ENDS
-        rows = rows.copy() if form.compressed else rows
-        yield from chain([flags], self._updated(rows, deadline), priorities)
-
-        def is_whole() -> bool:
-            """Otherwise the offsets that were read could lead anywhere."""
-            return storage.lane(self.lane).oldest <= self.start
-
-        finals = []
-        if size := form.final_bytes:
-            offsets = storage.region("final_offsets", "int64")[cells][_has_final(flags)]
-            if not is_whole():
-                return
-            offsets = offsets.clip(0, len(log) - size)
-            edges = np.flatnonzero(np.diff(offsets, prepend=-size - 1, append=-1) != size)
-            finals = [
-                log[offsets[first] : offsets[stop - 1] + size] for first, stop in pairwise(edges)
-            ]
+        yield flags
+        rows = _span_of(cells, form.row_bytes)
+        yield from (
+            self._updated_rows(cells, deadline) if storage.updates else self._pieces("rows", rows)
+        )
+        if storage.spec.priority:
+            yield self._copy("first_priorities", _span_of(cells, 4))
+            shared = samplers_of(storage.spec) > 1
+            yield self._shared_leaves() if shared else self._copy("tree", _span_of(cells, 4))
+        offsets = np.empty(0, np.int64)
+        if form.final_bytes:
+            offsets = self._copy("final_offsets", _span_of(cells, 8)).view(np.int64)
+            offsets = offsets[_has_final(flags)]
             yield np.zeros(len(self), np.uint32)
+        finals = offsets, np.full(len(offsets), form.final_bytes)
         if not form.compressed:
-            yield from finals
+            yield from self._pieces("log", finals)
             return
         with importing:
-            from shmbuf.buffers.replay.log_entries import saved_entries
+            from shmbuf.buffers.replay.log_entries import entry_spans, span_table
 
-        yield (copied := np.concatenate([log[:0], *finals]).reshape(-1, size or 1))
-        yield from saved_entries(log, form, rows, copied, is_whole)
+        yield (copied := self._copy("log", finals).reshape(-1, form.final_bytes or 1))
+        references = self._copy("rows", rows).reshape(-1, form.row_bytes)
+        entries = entry_spans(form, references, copied, functools.partial(self._copy, "log"))
+        yield span_table(entries)
+        yield from self._pieces("log", entries)
+
+    def _copy(self, name: str, spans: Spans) -> NDArray[np.uint8]:
+        copy = np.empty(spans[1].sum(), np.uint8)
+        self._storage.copy_spans(self.lane, self.start, name, spans, copy)
+        return copy
+
+    def _pieces(self, name: str, spans: Spans) -> Iterator[NDArray[np.uint8]]:
+        """`_copy` in small pieces, which all use the same memory."""
+        size = int(spans[1].sum())
+        piece = np.empty(min(size, _PIECE_BYTES), np.uint8)
+        for done in range(0, size, _PIECE_BYTES):
+            piece = piece[: size - done]
+            self._storage.copy_spans(self.lane, self.start, name, spans, piece, done)
+            yield piece
 
     def load(self, read_into: Callable[[NDArray[Any]], None]) -> tuple[int, int | None]:
         """The inverse of `stored`, in a fixed lane.
@@ -424,25 +442,22 @@ class Run:
             regions.append(storage.region("final_slots", "uint32"))
         return [region[cells] for region in regions]
 
-    def _updated(self, rows: NDArray[np.uint8], deadline: Deadline) -> Iterator[NDArray[np.uint8]]:
+    def _updated_rows(self, cells: slice, deadline: Deadline) -> Iterator[NDArray[np.uint8]]:
         """The run's rows with their latest values, which are copied a small piece at a time."""
-        if not self._storage.updates:
-            yield rows
-            return
-        step = max(1, _UPDATED_PIECE_BYTES // rows.shape[1])
-        for first in range(0, len(rows), step):
-            piece = rows[first : first + step].copy()
-            while not self._storage.native.apply_updates(self.lane, self.start + first, piece):
-                self._storage.raise_if_expired(deadline)
+        storage, row_bytes = self._storage, self._storage.form.row_bytes
+        step = max(1, _PIECE_BYTES // row_bytes)
+        for first in range(0, len(self), step):
+            piece = np.empty((min(step, len(self) - first), row_bytes), np.uint8)
+            span = _span_of(cells, row_bytes)
+            storage.copy_spans(self.lane, self.start, "rows", span, piece, first * row_bytes)
+            while not storage.native.apply_updates(self.lane, self.start + first, piece):
+                storage.raise_if_expired(deadline)
             yield piece
 
-    def _with_shared_leaves(self, cells: slice) -> list[NDArray[Any]]:
-        """`_per_row`, with the leaves that samplers share."""
-        storage, arrays = self._storage, self._per_row(cells)
-        if samplers_of(storage.spec) > 1:
-            arrays[3] = np.empty_like(arrays[3])
-            storage.native.read_leaves(self.lane, self.start, arrays[3])
-        return arrays
+    def _shared_leaves(self) -> NDArray[np.float32]:
+        shared = np.zeros(len(self), np.float32)
+        self._storage.native.read_leaves(self.lane, self.start, shared)
+        return shared
 
     def _of_lane(self, name: str, dtype: str = "uint8", width: int = 0) -> NDArray[Any]:
         """This lane's part of a region that has an item for each final."""

@@ -9,7 +9,7 @@ from time import sleep
 
 import numpy as np
 import pytest
-from elastic_kit import UNBOUNDED, let_grow, look, vise
+from elastic_kit import UNBOUNDED, let_grow, look, stopped_read, vise
 from processes import eventually, run_to_end
 from replay_kit import episodes
 
@@ -166,37 +166,35 @@ def test_buffers_under_one_limit_come_to_equal_sizes():
 def test_memory_is_not_punched_from_under_a_reader_unless_it_is_short():
     with vise(stepped=True) as limit, shmbuf.allocate(None, elastic(), cushion=0) as arena:
         add(replay := arena.replay(), 50_000)
-        before, reading = resident(arena), replay._state().storage.native.hold_memory()
-        limit.set(arena.stats()["replay"].reserved_bytes + 1000)
-        look(arena)
-        assert len(replay) < 50_000 and resident(arena) == before
-        limit.set(20 * MIB)
-        look(arena)
-        assert resident(arena) < 21 * MIB
-        replay._state().storage.region("rows")[: 20 * MIB : 4096].sum()  # as it wakes
-        assert resident(arena) > 30 * MIB
-        del reading
+        before = resident(arena)
+        with stopped_read(arena):
+            limit.set(arena.stats()["replay"].reserved_bytes + 1000)
+            look(arena)
+            assert len(replay) < 50_000 and resident(arena) == before
+            limit.set(20 * MIB)
+            look(arena)
+            assert resident(arena) < 21 * MIB
+            replay._state().storage.region("rows")[: 20 * MIB : 4096].sum()  # as it wakes
+            assert resident(arena) > 30 * MIB
         look(arena)
         assert resident(arena) < 21 * MIB
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("is_mount", [False, True])
-def test_a_stopped_reader_keeps_retired_memory_for_good_only_on_a_tight_mount(is_mount):
+def test_a_stopped_reader_does_not_keep_retired_memory_for_good(is_mount):
     with (
         vise(stepped=True, is_mount=is_mount) as limit,
         shmbuf.allocate(None, elastic(), cushion=0) as arena,
     ):
-        add(replay := arena.replay(), 50_000)
-        before, reading = resident(arena), replay._state().storage.native.hold_memory()
-        limit.set(arena.stats()["replay"].reserved_bytes + 1000)
-        look(arena)
-        sleep(5.1)
-        look(arena)
-        assert (resident(arena) == before) == is_mount
-        del reading
-        look(arena)
-        assert resident(arena) < before
+        add(arena.replay(), 50_000)
+        before = resident(arena)
+        with stopped_read(arena):
+            limit.set(arena.stats()["replay"].reserved_bytes + 1000)
+            look(arena)
+            sleep(5.1)
+            look(arena)
+            assert resident(arena) < before
 
 
 def test_the_watch_acts_by_itself_and_the_first_shrink_is_logged(caplog):

@@ -1,4 +1,4 @@
-"""Elastic buffers after mishaps: a failed save, a close in mid-read, a shrink at a bad time."""
+"""Elastic buffers after mishaps: a failed save, damage, a shrink at a bad time."""
 
 import errno
 from unittest import mock
@@ -9,11 +9,8 @@ from elastic_kit import UNBOUNDED, let_grow, look, vise
 
 import shmbuf
 from shmbuf import Field, Priority, ReplaySpec
-from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.format import geometry
 from shmbuf.format.snapshot import RecordWriter
-from shmbuf.memory.segment import Segment
-from shmbuf.peers.session import Session
 
 SPECS = {"replay": ReplaySpec({"obs": Field(250)}, 10**9, min_capacity=1000)}
 
@@ -43,26 +40,6 @@ def test_a_failed_save_whose_error_is_kept_holds_no_memory(tmp_path):
         ):
             arena.save(tmp_path / "snapshot")
         assert gives_back_without_haste(arena, limit), kept
-
-
-def test_a_read_that_outlives_its_peer_is_not_taken_from_the_next_peers_count():
-    with vise(stepped=True) as limit, shmbuf.allocate(None, SPECS, cushion=0) as arena:
-        fill(arena)
-        first = Session(Segment.open(address(arena)))
-        first.join()
-        reading = ReplayState.of(first, "replay").storage.native.hold_memory()
-        first.close()
-        second = Session(Segment.open(address(arena)))
-        second.join()
-        del reading
-        try:
-            assert gives_back_without_haste(arena, limit)
-        finally:
-            second.close()
-
-
-def address(arena):
-    return arena._ref.session().segment.address
 
 
 def test_sums_over_a_block_that_was_given_back_and_has_grown_again_are_no_damage():
