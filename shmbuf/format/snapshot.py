@@ -167,9 +167,12 @@ class RecordWriter:
         held, added = self._held, self._added
         return [RowCounts(held[index], held[index], added[index]) for index in range(self._buffers)]
 
-    def finish(self, counts: Iterable[RowCounts]) -> None:
+    def write_counts(self, counts: Iterable[RowCounts]) -> None:
+        """Call this last before `finish`, since readers look for the counts at the end."""
         for index, each in enumerate(counts):
             self.write(Record(Kind.COUNTS, index, *each))
+
+    def finish(self) -> None:
         self.write(Record(Kind.END, first=self._file.tell() + _BARE_RECORD_BYTES))
 
     def _put(self, data: bytes | NDArray[np.uint8]) -> None:

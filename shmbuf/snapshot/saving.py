@@ -26,7 +26,8 @@ def save(
         for state in all_states(session):
             state.save(writer, timeout)
         counts = dict(zip(layout.specs, writer.row_counts(), strict=True))
-        writer.finish(with_peaks(target, counts))
+        writer.write_counts(with_peaks(target, counts))
+        writer.finish()
         # Syncing is slow, and another save may finish meanwhile, so it comes before the comparison.
         file.flush()
         os.fdatasync(file.fileno())

@@ -92,9 +92,8 @@ def test_each_buffer_is_judged_by_its_own_rows(tmp_path):
 
 
 def test_a_snapshot_without_counts_is_kept_too(tmp_path, monkeypatch):
-    finish = RecordWriter.finish
     with monkeypatch.context() as patch:
-        patch.setattr(RecordWriter, "finish", lambda writer, counts: finish(writer, ()))
+        patch.setattr(RecordWriter, "write_counts", lambda writer, counts: None)
         save_run(tmp_path / "run", 1000, replay=1000)
     save_run(tmp_path / "run", 1000, replay=10)
     assert rows_in(tmp_path) == {"run": 10, "run.earlier-1": 1000}
@@ -117,10 +116,10 @@ def test_it_is_kept_on_a_file_system_without_hard_links(tmp_path, monkeypatch):
 def test_a_good_snapshot_that_lands_during_the_save_is_kept(tmp_path, monkeypatch):
     finish = RecordWriter.finish
 
-    def let_another_finish_first(writer, counts):
+    def let_another_finish_first(writer):
         monkeypatch.setattr(RecordWriter, "finish", finish)
         save_run(tmp_path / "run", 1000, replay=1000)
-        finish(writer, counts)
+        finish(writer)
 
     monkeypatch.setattr(RecordWriter, "finish", let_another_finish_first)
     save_run(tmp_path / "run", 1000, replay=10)

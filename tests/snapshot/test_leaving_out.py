@@ -23,8 +23,7 @@ SPECS = {
 @pytest.fixture(params=["with counts", "without counts"])
 def path(tmp_path, request, monkeypatch):
     if request.param == "without counts":
-        finish = RecordWriter.finish
-        monkeypatch.setattr(RecordWriter, "finish", lambda writer, counts: finish(writer, ()))
+        monkeypatch.setattr(RecordWriter, "write_counts", lambda writer, counts: None)
     with shmbuf.allocate(None, SPECS) as arena:
         for key in ("online", "demos"):
             arena.replay(key).add({"x": np.arange(5)})
