@@ -117,11 +117,17 @@ class Arena:
 
         return Weights(self._ref, self._key("weights", key))
 
+    def _observing(self) -> Session:
+        """Returns the session, for a call that only looks at the arena."""
+        session = self._ref.session()
+        session.note_onlooker()
+        return session
+
     def peers(self) -> list[Peer]:
         with importing:
             from shmbuf.arena.stats import read_peers
 
-        return read_peers(self._ref.session().segment)
+        return read_peers(self._observing().segment)
 
     @overload
     def stats(self, *, flat: Literal[False] = False) -> Stats: ...
@@ -132,7 +138,7 @@ class Arena:
         with importing:
             from shmbuf.arena.stats import flatten, read_stats
 
-        stats = read_stats(self._ref.session())
+        stats = read_stats(self._observing())
         return flatten(stats) if flat else stats
 
     def guard_events(self, *, start: int = 0) -> list[GuardEvent]:
@@ -140,7 +146,7 @@ class Arena:
         with importing:
             from shmbuf.guard.dumper import await_dump
 
-        session = self._ref.session()
+        session = self._observing()
         await_dump(session)
         return read_events(session.segment, whole_number("start", start, 0))
 
@@ -163,7 +169,7 @@ class Arena:
             from shmbuf.guard.settings import read_settings
             from shmbuf.snapshot.saving import save
 
-        session = self._ref.session()
+        session = self._observing()
         save(session, read_settings(session.segment), path, timeout)
 
     def close(self) -> None:

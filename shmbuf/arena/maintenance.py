@@ -7,6 +7,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 
+from shmbuf.arena.failed_workers import FailedWorkers
 from shmbuf.arena.headroom_watch import HeadroomWatch
 from shmbuf.arena.loss_watch import LossWatch
 from shmbuf.errors import Closed, CorruptSegment
@@ -36,6 +37,7 @@ class MaintenanceThread:
             self._events.catch_up,
             self._losses.check,
             HeadroomWatch(session, memory_limit).check,
+            FailedWorkers(session.segment).check,
             cleanup.keep_running,
             *more_chores,
         ]

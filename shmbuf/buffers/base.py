@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, Self, TypeVar
 from shmbuf.buffers.events import GuardEvent, describe_finding
 from shmbuf.errors import BadValue, Closed, PeerDied, ShmbufError, Timeout
 from shmbuf.format import words
-from shmbuf.peers.arena_ref import ArenaRef
+from shmbuf.peers.arena_ref import BufferRef
+from shmbuf.peers.newcomers import Newcomers
 from shmbuf.peers.roles import PeerStatus, RoleTable
 from shmbuf.peers.session import Session
 from shmbuf.spec.specs import Spec
@@ -60,6 +61,12 @@ class BufferState(Generic[_Spec]):
             side: RoleTable(self.segment, self.layout.regions[side])
             for side in ("writers", "readers")
             if side in self.layout.regions
+        }
+        # The writers of a spec that counts them are actors. Any other side is the learner's.
+        actors = {"writers": getattr(self.spec, "writers", None), "readers": None}
+        self._newcomers = {
+            side: Newcomers(self.segment, self.layout.index, actors[side])
+            for side in self.role_tables
         }
         self._entries: dict[Side, int] = {}
 
@@ -116,7 +123,7 @@ class BufferState(Generic[_Spec]):
     def serve_as(self, side: Side) -> int:
         """Enters this peer in that side's table at first use, and returns its number there."""
         if side not in self._entries:
-            if (entry := self.session.take_role(self.role_tables[side])) is None:
+            if (entry := self.session.take_role(self.role_tables[side], self.layout.index)) is None:
                 raise ShmbufError(self.no_room_message(side))
             self._entries.setdefault(side, entry)
         return self._entries[side]
@@ -138,6 +145,7 @@ class BufferState(Generic[_Spec]):
 
     def death_of(self, side: Side) -> PeerDied:
         self.role_tables[side].acknowledge_deaths()
+        self._newcomers[side].forget_deaths()
         return PeerDied(
             f"the last of the {side} of {self.key!r} died; start another and call again. If it "
             "was a worker of a multiprocessing.Pool: leaving `with Pool(...)` ends even idle "
@@ -157,6 +165,23 @@ class BufferState(Generic[_Spec]):
         self.session.check_owner()
         if status is PeerStatus.LEFT:
             raise self.departure_of(side)
+        self.check_newcomers(side, status)
+
+    def check_newcomers(self, side: Side, status: PeerStatus) -> None:
+        """Raises `PeerDied` if those who were to serve on that side died before they began."""
+        table, newcomers = self.role_tables[side], self._newcomers[side]
+        if (
+            status is PeerStatus.NOBODY_YET
+            and newcomers.have_died(self.session.ticket)
+            and table.status() is PeerStatus.NOBODY_YET
+            and not table.may_return()
+        ):
+            newcomers.forget_deaths()
+            raise PeerDied(
+                f"{self.key!r} has no {side}, and a process that may have been meant as one died "
+                f"before its first {'write' if side == 'writers' else 'read'}. Look for that "
+                "process's error, start another, and call again"
+            )
 
     def timed_out(self, deadline: Deadline, wait_reason: str) -> Timeout:
         return Timeout(f"waited {deadline.timeout:g} s on {self.key!r}: {wait_reason}")
@@ -173,12 +198,8 @@ class BufferState(Generic[_Spec]):
         self.control.notify(_SIGNALS[waiter])
 
 
-class Handle:
+class Handle(BufferRef):
     """The base of the objects that users call. It holds no pointer into the arena."""
-
-    def __init__(self, ref: ArenaRef, key: str) -> None:
-        self._ref = ref
-        self._key = key
 
     def _arguments(self) -> tuple[Any, ...]:
         return ()

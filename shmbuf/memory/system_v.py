@@ -75,11 +75,14 @@ def create(descriptor: int, header: Header) -> tuple[_native.Mapping, Header]:
     return mapping, replace(header, anonymous=record._replace(id=segment_id))
 
 
-def attach(address: Address, descriptor: int, header: Header) -> _native.Mapping:
+def attach(
+    address: Address, descriptor: int, header: Header, vacated: _native.Mapping | None = None
+) -> _native.Mapping:
     """Maps the arena. Raises `NotFound` if its segment is gone, or cannot be reached from here."""
     record, problem = _record(header), None
     try:
-        mapping = _native.Mapping(descriptor, record.size, record.id) if record.id >= 0 else None
+        exists = record.id >= 0
+        mapping = _native.Mapping(descriptor, record.size, record.id, vacated) if exists else None
         if mapping and memoryview(mapping)[: len(header.uuid)] == header.uuid:
             mapping.overlay_file(header.segment_bytes)
             return mapping

@@ -15,6 +15,7 @@ from typing import Any
 from shmbuf._native import fork_depth
 from shmbuf.errors import Closed, NotFound
 from shmbuf.format.words import ENDED
+from shmbuf.memory.inherited import InheritedSegment
 from shmbuf.memory.names import Address, OutOfReach
 from shmbuf.memory.segment import Segment
 from shmbuf.peers.program_end import is_failure, program_failed, watch_child_of_multiprocessing
@@ -57,16 +58,17 @@ class ArenaRef:
         self.address = address
         self._uuid = uuid
         self._other_users = other_users
-        self._segment: Segment | None = None
+        self._inherited: InheritedSegment | None = None
+        self._keys: set[str] = set()  # of the buffers whose handles were made in this process
         self._mutex = threading.RLock()
         self.closed = False
-        self._fork_depth = fork_depth()
+        self._fork_depth, self._pid = fork_depth(), os.getpid()
         _refs.add(self)
 
     @classmethod
     def of(cls, session: Session, other_users: bool = False) -> ArenaRef:
         ref = cls(session.segment.address, session.segment.header.uuid, other_users)
-        ref._segment, ref._session = session.segment, session
+        ref._session = session
         _close_before_multiprocessing_exits()
         return ref
 
@@ -86,14 +88,33 @@ class ArenaRef:
             if self.closed:
                 raise closed_error()
             if self._session is None:
-                joining = Session(self._segment or self._reopen())
+                joining = Session(self._inherited.open() if self._inherited else self._reopen())
                 joining.join()
-                self._segment, self._session = joining.segment, joining
+                for key in self._keys | self._keys_given_by_parent():
+                    joining.note_handle(key)
+                self._inherited, self._session = None, joining
             joined: Session | None = self._session
             if self.closed or joined is None:  # by a signal handler
                 self.close()
                 raise closed_error()
             return joined
+
+    def note_handle(self, key: str) -> None:
+        """Records that this process has made or unpickled a handle of that buffer."""
+        if self._fork_depth != fork_depth():
+            self._forget()
+        if key not in self._keys:
+            self._keys.add(key)
+            if session := self._session:
+                session.note_handle(key)
+
+    def _keys_given_by_parent(self) -> set[str]:
+        """A forked child inherits every handle, but those among its arguments are meant for it."""
+        module = sys.modules.get("multiprocessing.process")
+        process = module and module.current_process()
+        given = [*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()]
+        handles = [each for each in given if isinstance(each, BufferRef)]
+        return {handle._key for handle in handles if handle._ref is self}
 
     def _reopen(self) -> Segment:
         segment = open_live(self.address, 0, self._other_users)
@@ -111,7 +132,7 @@ class ArenaRef:
         with self._mutex:
             self.closed = True
             session = self._leaving = self._session or self._leaving
-            self._session = self._segment = None
+            self._session = self._inherited = None
         if session is not None:
             session.close(by_error=by_error)
             self._leaving = None
@@ -121,10 +142,22 @@ class ArenaRef:
             self.close(by_error=program_failed())
 
     def _forget(self) -> None:
+        """In a forked child, lets go of the parent's session and of the arena's memory."""
         self._mutex, self._fork_depth = threading.RLock(), fork_depth()
+        parent, self._pid, self._keys = self._pid, os.getpid(), set()
         session, self._session, self._leaving = self._session or self._leaving, None, None
         if session is not None:
             session.forget()
+            self._inherited = InheritedSegment(session.segment, parent)
+
+
+class BufferRef:
+    """Names one buffer of an arena."""
+
+    def __init__(self, ref: ArenaRef, key: str) -> None:
+        self._ref = ref
+        self._key = key
+        ref.note_handle(key)
 
 
 def close_all_of(uuid: bytes) -> None:

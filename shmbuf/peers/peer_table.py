@@ -1,4 +1,4 @@
-"""The table of the peers' pids and figures, for display. Only the locks tell who is alive."""
+"""The table of the peers' pids, figures and interests. Only the locks tell who is alive."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ from shmbuf.memory.segment import Segment
 from shmbuf.spec.specs import MAX_PEERS
 
 ENTRY_WORDS = PEER_BYTES // 8
+ONLOOKER = 1 << 63  # in PEER_HANDLES: the peer has looked at statistics, as a monitor does
+
+
+def buffer_bit(index: int) -> int:
+    """A buffer's bit in PEER_HANDLES and PEER_ROLES. They are hints, so buffers may share one."""
+    return 1 << index % 63
 
 
 def pid_namespace() -> int:
@@ -32,6 +38,13 @@ def entries(segment: Segment, *, used: bool = True) -> Iterator[_native.Words]:
     tickets = segment.array(table, np.uint64)[words.PEER_TICKET :: ENTRY_WORDS]
     for index in np.flatnonzero((tickets != 0) == used):
         yield segment.words(Region(table.offset + int(index) * PEER_BYTES, PEER_BYTES))
+
+
+def pids_seen(segment: Segment) -> set[int]:
+    """The pids of this namespace in the table, with those of peers that have left lately."""
+    table = segment.array(segment.layout.regions["peers"], np.uint64).reshape(-1, ENTRY_WORDS)
+    here = table[:, words.PEER_PID_NAMESPACE] == pid_namespace()
+    return set(table[here, words.PEER_PID].tolist())
 
 
 def is_stopped(segment: Segment, ticket: int) -> bool:

@@ -80,7 +80,8 @@ class RoleTable:
         held = ticket << ROLE_BITS
         self._words.compare_exchange(entry, held | ROLE_ACTIVE, held | ROLE_RELEASED)
 
-    def _may_return(self) -> bool:
+    def may_return(self) -> bool:
+        """Whether a live peer has released an entry, and so may take one again."""
         released = self._relaxed_view[self._relaxed_view & _STATE_MASK == ROLE_RELEASED]
         return any(map(self._segment.is_alive, set((released >> ROLE_BITS).tolist())))
 
@@ -96,7 +97,7 @@ class RoleTable:
                 break
         if not tickets:
             return (
-                PeerStatus.LEFT if any(before) and not self._may_return() else PeerStatus.NOBODY_YET
+                PeerStatus.LEFT if any(before) and not self.may_return() else PeerStatus.NOBODY_YET
             )
         if tickets <= self._acknowledged:
             return PeerStatus.NOBODY_YET

@@ -53,6 +53,7 @@ class Session:
         self.entry: Any = None
         self.is_owner = False
         self.closed = False
+        self._is_onlooker = False
         # Reentrant, since a signal handler or the garbage collector may close at any point.
         self._mutex = threading.RLock()
         self._parts: dict[object, Part] = {}
@@ -100,7 +101,23 @@ class Session:
                         raise closed_error()
         return cast(_Part, part)
 
-    def take_role(self, role_table: RoleTable, entry: int | None = None) -> int | None:
+    def note_handle(self, key: str) -> None:
+        """Tells waiters that this peer may be about to use that buffer. See `newcomers`."""
+        if buffer := self.segment.layout.buffers.get(key):
+            self._set_hint(words.PEER_HANDLES, peer_table.buffer_bit(buffer.index))
+
+    def note_onlooker(self) -> None:
+        """Tells waiters that this peer is a monitor, unless it also writes or reads."""
+        if not self._is_onlooker:
+            self._is_onlooker = True
+            self._set_hint(words.PEER_HANDLES, peer_table.ONLOOKER)
+
+    def _set_hint(self, word: int, bit: int) -> None:
+        with self._mutex:
+            if self.entry is not None and not self.closed:
+                self.entry[word] |= bit
+
+    def take_role(self, role_table: RoleTable, buffer: int, entry: int | None = None) -> int | None:
         with self._mutex:
             self.check_open()
             self._role_tables.add(role_table)
@@ -108,6 +125,8 @@ class Session:
             if self.closed:  # by a signal handler, and an entry left active would read as a death
                 role_table.leave(self.ticket)
                 raise closed_error()
+            if taken is not None:
+                self._set_hint(words.PEER_ROLES, peer_table.buffer_bit(buffer))
             return taken
 
     def check_open(self) -> None:

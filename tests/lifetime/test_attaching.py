@@ -90,7 +90,7 @@ def test_attach_waits_past_a_dead_arena_for_its_successor():
             assert held(arena.replay()) == [1]
 
 
-def test_arrays_outlive_their_closed_and_collected_arena(shm_dir):
+def test_arrays_outlive_their_closed_arena_and_hold_none_of_it(shm_dir):
     def mapped():
         return shm_dir in Path("/proc/self/maps").read_text()
 
@@ -106,8 +106,6 @@ def test_arrays_outlive_their_closed_and_collected_arena(shm_dir):
     assert (os.listdir(shm_dir), array.tolist()) == ([], [1, 2, 3, 4])
     del array
     assert part.tolist() == [3, 4]
-    assert mapped()
-    del part
     assert not mapped()
 
 

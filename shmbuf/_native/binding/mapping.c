@@ -25,6 +25,25 @@ static bool attach_segment(char *at, size_t size, int id) {
     return status.shm_segsz == size && shmat(id, at, SHM_REMAP) == at;
 }
 
+static bool map_arena(char *at, size_t size, int descriptor, int segment_id) {
+    if (!(segment_id < 0 ? map_file(at, size, descriptor) : attach_segment(at, size, segment_id))) {
+        return false;
+    }
+    /* A crashing worker should not write the whole arena into its core file. */
+    madvise(at, size, MADV_DONTDUMP);
+    return true;
+}
+
+/* Replaces a range with private zeros, which take no memory. Under strict overcommit or a limit on
+ * the data segment, the kernel may allow only a read-only range. */
+static void map_zeros(char *at, size_t size) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    if (mmap(at, size, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED) {
+        mmap(at, size, PROT_READ, flags, -1, 0);
+    }
+    madvise(at, size, MADV_DONTDUMP);
+}
+
 /* Maps at a 2 MiB boundary. A huge page needs address and file offset to agree modulo its size,
  * which mmap does not see to on a stock /dev/shm. So reserve more, map inside that, and give the
  * rest back. */
@@ -36,8 +55,7 @@ static char *map_aligned(int descriptor, size_t size, int segment_id) {
         return NULL;
     }
     size_t lead = -(uintptr_t)room % HUGE_PAGE;
-    if (!(segment_id < 0 ? map_file(room + lead, size, descriptor)
-                         : attach_segment(room + lead, size, segment_id))) {
+    if (!map_arena(room + lead, size, descriptor, segment_id)) {
         int number = errno;
         munmap(room, mapped + HUGE_PAGE);
         errno = number;
@@ -47,24 +65,36 @@ static char *map_aligned(int descriptor, size_t size, int segment_id) {
         munmap(room, lead);
     }
     munmap(room + lead + mapped, HUGE_PAGE - lead);
-    /* A crashing worker should not write the whole arena into its core file. */
-    madvise(room + lead, size, MADV_DONTDUMP);
     return room + lead;
+}
+
+/* Maps the arena at the addresses of a vacated mapping, if those are free, so that a forked child
+ * needs no more address space than its parent. */
+static bool place(Mapping *self, int descriptor, int segment_id, Mapping *vacated) {
+    if (!vacated || vacated->descriptor >= 0 || vacated->lent || vacated->size != self->size) {
+        return (self->base = map_aligned(descriptor, self->size, segment_id));
+    }
+    self->lender = (Mapping *)Py_NewRef((PyObject *)vacated);
+    vacated->lent = true;
+    self->base = vacated->base;
+    return map_arena(self->base, self->size, descriptor, segment_id);
 }
 
 static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     int descriptor, segment_id = -1;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "in|i", &descriptor, &size, &segment_id)) {
+    PyObject *vacated = Py_None;
+    if (!PyArg_ParseTuple(args, "in|iO", &descriptor, &size, &segment_id, &vacated)) {
         return NULL;
     }
+    Mapping *lender = PyObject_TypeCheck(vacated, mapping_type) ? (Mapping *)vacated : NULL;
     Mapping *self = (Mapping *)PyType_GenericAlloc(type, 0);
     if (!self) {
         return NULL;
     }
     self->size = (size_t)size;
     self->descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 3);
-    if (self->descriptor < 0 || !(self->base = map_aligned(descriptor, self->size, segment_id))) {
+    if (self->descriptor < 0 || !place(self, descriptor, segment_id, lender)) {
         raise_from(self->descriptor < 0 ? "fcntl" : segment_id < 0 ? "mmap" : "shmat");
         Py_DECREF(self);
         return NULL;
@@ -73,7 +103,11 @@ static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 }
 
 static void mapping_dealloc(Mapping *self) {
-    if (self->base) {
+    if (self->lender) {
+        map_zeros(self->base, self->size);
+        self->lender->lent = false;
+        Py_DECREF(self->lender);
+    } else if (self->base) {
         munmap(self->base, self->size); /* which also detaches a segment */
     }
     if (self->descriptor >= 0) {
@@ -149,6 +183,17 @@ static PyObject *mapping_overlay_file(Mapping *self, PyObject *args) {
     return Py_NewRef(Py_None);
 }
 
+/* Gives up the arena's memory and file, in a forked child. Whatever still points here reads zeros.
+ */
+static PyObject *mapping_vacate(Mapping *self, PyObject *unused) {
+    if (self->descriptor >= 0) {
+        map_zeros(self->base, self->size);
+        close(self->descriptor);
+        self->descriptor = -1;
+    }
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *mapping_fileno(Mapping *self, PyObject *unused) {
     return PyLong_FromLong(self->descriptor);
 }
@@ -167,6 +212,7 @@ static PyMethodDef methods[] = {
     METHOD("fallocate", mapping_fallocate, METH_VARARGS),
     METHOD("overlay_file", mapping_overlay_file, METH_VARARGS),
     METHOD("is_locked", mapping_is_locked, METH_VARARGS),
+    METHOD("vacate", mapping_vacate, METH_NOARGS),
     METHOD("fileno", mapping_fileno, METH_NOARGS),
     {0},
 };

@@ -5,11 +5,13 @@
 
 #include "python.h"
 
-typedef struct {
+typedef struct Mapping {
     PyObject ob_base;
     char *base;
     size_t size;
-    int descriptor;
+    int descriptor;         /* -1 once it is vacated */
+    struct Mapping *lender; /* the vacated mapping whose addresses this one uses, if any */
+    bool lent;              /* whether another mapping uses this one's addresses */
 } Mapping;
 
 extern PyType_Spec mapping_spec;

@@ -52,20 +52,25 @@ def _with_descendants(members: list[int], parents: dict[int, int]) -> list[int]:
 
 
 def running_workers() -> int:
-    """Counts the Python processes below this one, apart from shmbuf's and multiprocessing's own."""
+    """Counts the workers below this process."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return 0  # without a look at every process of the machine
-    parents, own = _process_table()[0], os.getpid()
-    commands = {pid: _command(pid) for pid in _with_descendants([own], parents)}
+    return len(workers_below({os.getpid()}))
+
+
+def workers_below(roots: set[int]) -> list[int]:
+    """Lists the descendants that run Python, apart from shmbuf's and multiprocessing's own."""
+    parents = _process_table()[0]
+    commands = {pid: _command(pid) for pid in _with_descendants(list(roots), parents)}
 
     def is_worker(pid: int) -> bool:
         # A forked process has its parent's command, even if that is the fork server's.
         forked = commands[pid] == commands.get(parents[pid])
         return forked or ("python" in commands[pid] and not _HELPER.search(commands[pid]))
 
-    return sum(is_worker(pid) for pid in commands if pid != own)
+    return [pid for pid in commands if pid not in roots and is_worker(pid)]
 
 
 def _process_table() -> tuple[dict[int, int], dict[int, int]]:

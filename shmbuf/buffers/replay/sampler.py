@@ -269,6 +269,7 @@ class Sampler:
 
     def _raise_if_no_writer(self, status: PeerStatus, paced: bool, deadline: Deadline) -> None:
         self._state.session.check_owner()
+        self._state.check_newcomers("writers", status)
         # Short-lived writers may come one after another, so a bounded wait for rows runs its time.
         if status is PeerStatus.LEFT and (paced or deadline.timeout == math.inf):
             raise self._state.departure_of("writers")

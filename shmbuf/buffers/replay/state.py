@@ -16,6 +16,8 @@ from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.buffers.replay.writer import LaneWriter
 from shmbuf.errors import Closed, NoFreeLane
 from shmbuf.format import words
+from shmbuf.peers import newcomers
+from shmbuf.peers.roles import PeerStatus
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import Field
 from shmbuf.spec.specs import ReplaySpec
@@ -36,6 +38,8 @@ _SCANNED_TOGETHER_BYTES = 8 << 20  # of one lane, before the others get their tu
 class ReplayState(BufferState[ReplaySpec]):
     def __init__(self, session: Session, key: str) -> None:
         super().__init__(session, key)
+        # While paced writers wait for a learner: the rows sampled so far, and when to give up.
+        self._stalled: tuple[int, Deadline] | None = None
         self.storage = storage = ReplayStorage(
             self.segment, key, self.layout, self.spec, session.ticket
         )
@@ -128,7 +132,7 @@ class ReplayState(BufferState[ReplaySpec]):
         with self._mutex:
             held = next(iter(self._writers), None) if lane is None else lane
             if held is None or held not in self._writers or self._writers[held].released:
-                held = self.session.take_role(self.role_tables["writers"], lane)
+                held = self.session.take_role(self.role_tables["writers"], self.layout.index, lane)
                 if held is None:
                     which = f"all {self.spec.writers} lane(s)" if lane is None else f"lane {lane}"
                     raise NoFreeLane(
@@ -166,11 +170,20 @@ class ReplayState(BufferState[ReplaySpec]):
             self.session.check_owner()
             if self._pacer is None or not (reason := self._pacer.writer_wait_reason()):
                 return
-            if not self.segment.header.kept:  # whose writers wait for the next learner
+            if not self.segment.header.kept or self._next_learner_is_overdue():
                 self.check_served_by("readers")
             if deadline.expired:
                 raise self.timed_out(deadline, reason)
             self.wait("writers", seen, deadline.left)
+
+    def _next_learner_is_overdue(self) -> bool:
+        """A kept arena's writers outlive its learner, but do not wait for another for ever."""
+        sampled = self.control[words.DELIVERED]
+        if self._stalled is None or self._stalled[0] != sampled:
+            self._stalled = sampled, Deadline(newcomers.LONG_SECONDS)
+        elif self.role_tables["readers"].status() is PeerStatus.PRESENT:
+            self._stalled = None
+        return self._stalled is not None and self._stalled[1].expired
 
 
 @place_of.register
