@@ -160,6 +160,14 @@ ROW_REPORTED = 16
 ROW_BREAKS = 32
 ROW_JUMPS = 64
 
+# The state of each copy of weights. See _native/weights.h.
+WEIGHTS_COPIES = 3
+COPY_STATE_BYTES = 64
+COPY_STAMP = 0
+COPY_PINS = 1
+COPY_SINCE = 2
+COPY_EXPIRES_NS = 3
+
 # A ring's slot.
 SLOT_STATE_BYTES = 128
 SLOT_STATE = 0

@@ -2,6 +2,7 @@
 
 #include "../replay/compressed.h"
 #include "../ring.h"
+#include "../weights.h"
 
 #define CONSTANT(name, value) {#name, name},
 #define WORD_OF(name, type, member) {#name, offsetof(type, member) / sizeof(word)}
@@ -64,6 +65,12 @@ static const struct {
     {"JOURNAL_HEAD_BYTES", sizeof(struct journal)},
     WORD_OF(JOURNAL_HOLDER, struct journal, holder),
     WORD_OF(JOURNAL_TARGET, struct journal, target),
+    {"WEIGHTS_COPIES", WEIGHTS_COPIES},
+    {"COPY_STATE_BYTES", sizeof(struct copy_state)},
+    WORD_OF(COPY_STAMP, struct copy_state, stamp),
+    WORD_OF(COPY_PINS, struct copy_state, pins),
+    WORD_OF(COPY_SINCE, struct copy_state, since),
+    WORD_OF(COPY_EXPIRES_NS, struct copy_state, expires_ns),
     {"SLOT_STATE_BYTES", sizeof(struct slot)},
     WORD_OF(SLOT_STATE, struct slot, state),
     WORD_OF(SLOT_SEQUENCE, struct slot, sequence),

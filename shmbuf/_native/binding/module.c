@@ -3,6 +3,7 @@
 
 #include "adder_type.h"
 #include "alias_type.h"
+#include "array_turns.h"
 #include "checklist.h"
 #include "compression.h"
 #include "endpoint.h"
@@ -15,6 +16,7 @@
 #include "store_type.h"
 #include "system_v.h"
 #include "watch_type.h"
+#include "weights_type.h"
 #include "words.h"
 #include "writer_type.h"
 
@@ -80,7 +82,7 @@ static bool add_outcomes(PyObject *module) {
 PyMODINIT_FUNC PyInit__core(void) {
     import_array();
     cpu_choose(VECTORS_AVX512);
-    if (pthread_atfork(NULL, NULL, count_fork) != 0) {
+    if (pthread_atfork(NULL, NULL, count_fork) != 0 || !array_turns_install()) {
         return PyErr_NoMemory();
     }
     PyObject *module = PyModule_Create(&definition);
@@ -90,8 +92,10 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &checklist_spec, &checklist_type) &&
         add_type(module, &store_spec, &store_type) &&
         add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, NULL) &&
-        add_type(module, &watch_spec, NULL) && add_type(module, &ring_spec, &ring_type) &&
-        add_type(module, &leaser_spec, NULL) && add_type(module, &lease_spec, &lease_type)) {
+        add_type(module, &weights_spec, &weights_type) &&
+        add_type(module, &weights_pin_spec, NULL) && add_type(module, &watch_spec, NULL) &&
+        add_type(module, &ring_spec, &ring_type) && add_type(module, &leaser_spec, NULL) &&
+        add_type(module, &lease_spec, &lease_type)) {
         return module;
     }
     Py_XDECREF(module);
