@@ -64,11 +64,11 @@ def test_rows_keep_their_ids_and_age_out_as_they_would_have(path, caplog):
                 add_unequally(copy, start, start + 3000)
 
 
-def test_a_snapshot_is_format_2_only_if_its_specs_need_that(path):
-    for spec, version in ((POOL, 2), (replace(POOL, pooled=False), 1)):
+def test_an_empty_snapshot_is_format_3_and_keeps_its_specs(path):
+    for spec in (POOL, replace(POOL, pooled=False)):
         with shmbuf.allocate(None, {"replay": spec}) as arena:
             arena.save(path)
-        assert path.read_bytes()[8] == version
+        assert path.read_bytes()[8] == 3
         with shmbuf.restore(None, path) as arena:
             assert arena.specs == {"replay": spec} and len(arena.replay()) == 0
 
