@@ -18,7 +18,7 @@ from shmbuf.format.rows import round_up
 from shmbuf.format.snapshot import saving_bytes
 from shmbuf.spec.specs import MAX_PEERS, Specs, is_elastic
 from shmbuf.support.arguments import whole_number
-from shmbuf.support.sizes import MIB, Size, parse_size
+from shmbuf.support.sizes import MIB, Size, parse_reserve
 
 GUARD_BYTES = 32 * MIB
 CLEANUP_BYTES = 4 * MIB
@@ -55,7 +55,7 @@ class Usage:
     def checked(cls, processes: int | None, reserve: Size, guard: bool) -> Usage:
         if processes is not None:
             processes = whole_number("processes", processes, 1, MAX_PEERS)
-        return cls(processes, parse_size(reserve, "reserve"), guard)
+        return cls(processes, parse_reserve(reserve), guard)
 
 
 class Footprint:

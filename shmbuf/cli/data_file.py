@@ -1,19 +1,24 @@
-"""Reads a TOML, YAML or JSON file as plain data, within stated bounds. Nothing in it is run."""
+"""Reads a TOML, YAML or JSON file as plain data, within stated bounds. Nothing in it is run.
+
+A number with a point stays the text that was typed, since 100.000 may not mean 100.
+"""
 
 from __future__ import annotations
 
-import json
+import io
+import math
 import os
 import re
 import sys
-import tomllib
 from collections.abc import Callable, Hashable, Iterable
-from itertools import islice
+from decimal import Decimal
+from itertools import count, islice, pairwise
 from typing import Any
 
+import charset_normalizer
 import rapidjson
+import tomli
 import yaml
-from bs4.dammit import UnicodeDammit
 
 from shmbuf.errors import SchemaError
 
@@ -26,6 +31,16 @@ _TOO_DEEP = f"it nests more than {MAX_DEPTH} deep"
 _TOO_MANY = f"it holds more than {MAX_VALUES:,} values"
 _TOO_LONG = "its aliases or tags expand to more than 4 MiB of text"
 
+# In order of preference, since a spec file is too short to tell code pages apart by their letters.
+# cp850 takes any bytes, such as those of a comment in another code page.
+_ENCODINGS = {"utf_8": 0, "cp1252": 1, "cp850": 2} | {
+    f"utf_{bits}{order}": 3 for bits in (16, 32) for order in ("", "_le", "_be")
+}
+
+
+class _BadLine(Exception):
+    """A syntax error. Its arguments are the problem and the number of the line, from 1."""
+
 
 def read_data(path: str) -> object:
     """The data in a file, or on standard input for ``-``."""
@@ -36,39 +51,31 @@ def read_data(path: str) -> object:
             raw = file.read(MAX_FILE_BYTES + 1)
     if len(raw) > MAX_FILE_BYTES:
         raise SchemaError("it is larger than 1 MiB, which no spec file needs")
-    text = _unpasted(_decoded(raw))
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=[*_ENCODINGS], threshold=math.inf)
+    decoded = min(readings, key=lambda each: ("\0" in str(each), _ENCODINGS[each.encoding]))
+    text = io.StringIO(str(decoded), newline=None).read().replace("\N{NO-BREAK SPACE}", " ")
     if not text.strip():
         raise SchemaError("it is empty")
     form = _SUFFIXES.get(os.path.splitext(path)[1].lower()) or _guessed_form(text)
     try:
-        data = _PARSERS[form](text)
+        return _plain(_PARSERS[form](text))
     except RecursionError:
         raise SchemaError(_TOO_DEEP) from None
     except SchemaError:
         raise
-    except yaml.MarkedYAMLError as error:
-        raise SchemaError(f"it is not valid YAML: {_yaml_problem(error, text)}") from None
-    except (ValueError, yaml.YAMLError) as error:
-        if "\0" in text:
+    except (_BadLine, ValueError, ArithmeticError, yaml.YAMLError) as error:
+        if "\0" in text or (b"\0" in raw and "\n" not in text):
             raise SchemaError("it is not text; save it as UTF-8") from None
-        raise SchemaError(f"it is not valid {form}: {error}") from None
-    _check_extent(data)
-    return data
+        problem = _explained(text, *error.args) if isinstance(error, _BadLine) else error
+        raise SchemaError(f"it is not valid {form}: {problem}") from None
 
 
-def _decoded(raw: bytes) -> str:
-    """UTF-8, or what Windows tools write: UTF-16, or a code page."""
-    encodings = [json.detect_encoding(raw), "windows-1252"]
-    text = UnicodeDammit(raw, user_encodings=encodings).unicode_markup or ""
-    return re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
-
-
-def _unpasted(text: str) -> str:
-    """Drops what copying from a web page brings along, and keeps the line numbers."""
-    lines = text.replace("\xa0", " ").rstrip().split("\n")
-    if len(lines) > 1 and lines[0].startswith("```") and lines[-1] == "```":
-        lines[0] = lines[-1] = ""
-    return "\n".join(lines) + "\n"
+def _explained(text: str, problem: str, number: int) -> str:
+    line = "".join(text.split("\n")[number - 1 : number])
+    remedy = ""
+    if re.search(r"\d,\d|\d[.' ]\d{3}\b", line):
+        remedy = ". Write a thousand as 1000 or 1_000, and a half as 0.5"
+    return f"{problem.rstrip('.')}, in line {number}: {line.strip()!r:.100}{remedy}"
 
 
 def _guessed_form(text: str) -> str:
@@ -89,24 +96,24 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return table
 
 
-_TOML_PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
-
-
 def _toml(text: str) -> object:
-    # tomllib takes quadratic time over a dotted key, and a kilobyte for each table that keys name.
-    if re.search(rf"(?:\.[ \t]*+{_TOML_PART}[ \t]*+){{{MAX_DEPTH}}}", text):
-        raise SchemaError(_TOO_DEEP)
-    tables: dict[tuple[int, str], int] = {}
-    section = 0
-    for key in re.finditer(rf"(?m)^[ \t]*+(\[*+)((?:[ \t]*+{_TOML_PART}[ \t]*+\.?)++)", text):
-        names = re.findall(_TOML_PART, key[2])
-        table = 0 if key[1] else section
-        for name in names if key[1] else names[:-1]:
-            table = tables.setdefault((table, name), len(tables) + 1)
-            if table > MAX_VALUES:
-                raise SchemaError(_TOO_MANY)
-        section = table if key[1] else section
-    return tomllib.loads(text)
+    if text.count(".") > MAX_VALUES:  # each dot in a key makes a table, which costs a kilobyte
+        raise SchemaError(_TOO_MANY)
+    try:
+        return tomli.loads(text, parse_float=Decimal)
+    except tomli.TOMLDecodeError as error:
+        raise _BadLine(error.msg, error.lineno) from None
+
+
+class _Lines(io.StringIO):
+    """Gives a parser one line at a time, to know which line it stopped in."""
+
+    number = 0
+
+    def read(self, size: int | None = -1, /) -> str:
+        line = self.readline()
+        self.number += bool(line)
+        return line
 
 
 class _JsonDecoder(rapidjson.Decoder):
@@ -119,23 +126,34 @@ class _JsonDecoder(rapidjson.Decoder):
 
 def _json(text: str) -> object:
     """Comments and trailing commas pass, as in editors' settings."""
-    decode = _JsonDecoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)
+    decode = _JsonDecoder(
+        number_mode=rapidjson.NM_DECIMAL | rapidjson.NM_NAN,
+        parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS,
+    )
+    lines = _Lines(text.rstrip() + "/**/")  # which ends a last comment that was left open
     try:
-        return decode(text + "/**/")  # which ends a last comment that was left open
+        return decode(lines)
     except rapidjson.JSONDecodeError as error:
-        if not (place := re.fullmatch(r"Parse error at offset (\d+): (.*?)\.?", str(error))):
-            raise
-        line = text.encode()[: int(place[1])].count(b"\n") + 1
-        raise ValueError(f"{place[2]}, in line {line}") from None
+        raise _BadLine(str(error), lines.number) from None
 
 
 def _yaml(text: str) -> object:
+    try:
+        return _yaml_document(text)
+    except yaml.MarkedYAMLError as error:
+        number = error.problem_mark.line + 1 if error.problem_mark else 1
+        if "".join(text.split("\n")[number - 1 : number]).lstrip(" ").startswith("\t"):
+            raise ValueError(f"line {number} is indented with a tab; use spaces") from None
+        raise _BadLine(str(error.problem), number) from None
+
+
+def _yaml_document(text: str) -> object:
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     depth = tag_characters = 0
-    for count, event in enumerate(yaml.parse(text, loader)):
+    for number, event in enumerate(yaml.parse(text, loader)):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH or count > 2 * MAX_VALUES:
+        if depth > MAX_DEPTH or number > 2 * MAX_VALUES:
             raise SchemaError(_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)
         # A %TAG directive's prefix is copied into every tag that uses it.
         tag_characters += len(getattr(event, "tag", "") or "")
@@ -146,13 +164,6 @@ def _yaml(text: str) -> object:
     if len(documents) > 1:
         raise SchemaError("it holds several YAML documents; keep one")
     return documents[0] if documents else None
-
-
-def _yaml_problem(error: yaml.MarkedYAMLError, text: str) -> str:
-    line = error.problem_mark.line if error.problem_mark else 0
-    if re.match(r" *\t", "".join(text.split("\n")[line : line + 1])):
-        return f"line {line + 1} is indented with a tab; use spaces"
-    return f"{error.problem}, in line {line + 1}"
 
 
 class _YamlData:
@@ -181,6 +192,12 @@ class _YamlData:
             return None if kind == "null" else self._text(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self.of(item, depth + 1) for item in node.value]
+        for (_, before), (key, value) in pairwise(node.value):
+            if value.value == "" and _is_one_number(before, key):
+                raise SchemaError(
+                    f"line {key.start_mark.line + 1}: the comma in {before.value:.50},"
+                    f"{key.value:.50} ends the value; write a thousand as 1000, and a half as 0.5"
+                )
         table = _unique((self._key(key), self.of(value, depth + 1)) for key, value in node.value)
         merged = table.pop("<<", [])
         whole: dict[Any, Any] = {}
@@ -196,19 +213,32 @@ class _YamlData:
         return self._text(node.value)
 
 
-def _check_extent(data: object) -> None:
-    level, values = [data], 0
-    for _ in range(MAX_DEPTH + 1):
-        groups = [
-            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
-        ]
-        level = [value for group in groups for value in group]  # type: ignore[attr-defined]
-        if (values := values + len(level)) > MAX_VALUES:
-            raise SchemaError(_TOO_MANY)
-        if any(isinstance(value, int) and value.bit_length() > 1024 for value in level):
+def _is_one_number(before: yaml.Node, after: yaml.Node) -> bool:
+    """Whether two scalars were typed as one number with a comma in it."""
+    return (
+        isinstance(before, yaml.ScalarNode)
+        and isinstance(after, yaml.ScalarNode)
+        and after.start_mark.line == before.end_mark.line
+        and (before.value[-1:] + after.value[:1]).isdigit()
+    )
+
+
+def _plain(data: object) -> object:
+    """Checks the extent of the data, and turns each decimal number back into its text."""
+    counter = count(1)
+
+    def visit(value: object, depth: int) -> object:
+        if depth > MAX_DEPTH or next(counter) > MAX_VALUES:
+            raise SchemaError(_TOO_DEEP if depth > MAX_DEPTH else _TOO_MANY)
+        if isinstance(value, dict):
+            return {key: visit(part, depth + 1) for key, part in value.items()}
+        if isinstance(value, list):
+            return [visit(part, depth + 1) for part in value]
+        if isinstance(value, int) and value.bit_length() > 1024:
             raise SchemaError("it holds a number of over 300 digits")
-    if level:
-        raise SchemaError(_TOO_DEEP)
+        return str(value) if isinstance(value, Decimal) else value
+
+    return visit(data, 0)
 
 
 _SUFFIXES = {".toml": "TOML", ".yaml": "YAML", ".yml": "YAML", ".json": "JSON"}

@@ -22,7 +22,7 @@ from shmbuf.cli.spec_file import STOCK_LAYOUTS, SpecFile, read_spec_file
 from shmbuf.errors import BudgetExceeded, BudgetWarning, SchemaError
 from shmbuf.spec import Priority, Specs
 from shmbuf.support.arguments import real_number
-from shmbuf.support.sizes import parse_count, parse_number, parse_size
+from shmbuf.support.sizes import parse_count, parse_number, parse_reserve, parse_size
 from shmbuf.support.text import format_bytes, printable, suggestion
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -92,7 +92,7 @@ def _stock_options(function: _Command) -> _Command:
 @_typed("samplers", "N", parse_count, "offpolicy: learners that share one set of priorities.")
 @_typed("max_bytes", "SIZE", parse_size, "offpolicy: makes it elastic, and no larger than this.")
 @_typed("processes", "N", parse_count, "Processes that attach.  [default: writers and learners]")
-@_typed("reserve", "SIZE", parse_size, "What their heaps will grow by.  [default: an estimate]")
+@_typed("reserve", "SIZE", parse_reserve, "What their heaps will grow by.  [default: an estimate]")
 @click.option(
     "--guard/--no-guard",
     default=None,

@@ -16,7 +16,7 @@ from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.fields import MAX_DIMENSIONS
 from shmbuf.spec.specs import KINDS
 from shmbuf.support.arguments import one_of, whole_number
-from shmbuf.support.sizes import parse_count, parse_number, parse_size
+from shmbuf.support.sizes import parse_count, parse_number, parse_reserve
 from shmbuf.support.text import listing, printable, suggestion
 
 VERSION = 1
@@ -29,6 +29,7 @@ _FLAGS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
+_OFTEN_THOUSANDS = ("bound", "tolerance")
 # TOML has no null.
 _NOTHING = ("", "none", "null")
 
@@ -61,7 +62,7 @@ def _at(place: str) -> Iterator[None]:
 def _plan_options(top: dict[str, Any]) -> dict[str, Any]:
     readers: dict[str, Callable[[Any, str], object]] = {
         "processes": _count,
-        "reserve": parse_size,
+        "reserve": lambda value, key: parse_reserve(str(value), key),
         "guard": _flag,
         "backing": lambda value, key: checked_backing(value),
     }
@@ -160,13 +161,24 @@ def _shape(shape: object) -> list[int]:
         text = shape.strip().lower()
         if text.startswith(("(", "[")) and text.endswith((")", "]")):
             shape = [size for size in text[1:-1].split(",") if size.strip()]
-        elif "," in text or re.search(r"\d\s+\d", text):
+        elif "," in text or re.search(r"\d\s+\d", text) or text.startswith("0x"):
             raise SchemaError(f"the shape {shape!r:.100} is ambiguous; write a list, as in [3, 4]")
         else:
             shape = text.split("x")
     sizes = shape if isinstance(shape, list) else [shape]
     if len(sizes) > MAX_DIMENSIONS:
         raise SchemaError(f"a field has at most {MAX_DIMENSIONS} dimensions, got {len(sizes):,}")
+    typed = ",".join(str(size).strip() for size in sizes)
+    if split := re.search(r"(?<![^,])[1-9]\d{0,2}(,\d{3})*?(,0\d\d)(?!\d)", typed):
+        raise SchemaError(
+            f"the shape [{typed:.100}] is ambiguous: a comma starts another axis. Write a size "
+            f"without one, as in {split[0].replace(',', '')}"
+        )
+    if re.search(r"\d\s+[1-9]", typed):
+        raise SchemaError(
+            f"the shape [{typed:.100}] is ambiguous: put a comma between axes, as in [3, 4], and "
+            "no space inside a size"
+        )
     return [_count(size, "each size in a shape") for size in sizes]
 
 
@@ -181,6 +193,11 @@ def _count(value: object, name: str) -> int:
 def _real(value: object, name: str) -> object:
     if isinstance(value, str) and "," in value:
         raise SchemaError(f"{name} is ambiguous: write {value!r:.100} with a point and no comma")
+    if name in _OFTEN_THOUSANDS and re.fullmatch(r"[1-9]\d{0,2}\.\d00", str(value).strip()):
+        raise SchemaError(
+            f"{name} is ambiguous: in {value!r} the point could mark thousands or decimals. "
+            f"Write {str(value).replace('.', '')}, or {float(str(value)):g}"
+        )
     return parse_number(value, name) if isinstance(value, str) else value
 
 

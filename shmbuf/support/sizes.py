@@ -19,7 +19,9 @@ Size: TypeAlias = int | float | str
 MIB, GIB = 1 << 20, 1 << 30
 
 _MOST = 1 << 62
+_MOST_BARE_MIB = 1 << 16  # Slurm takes a bare number as MiB, and its users write them so
 _PREFIXES = "kmgtp"
+_MARKS = {".": "point", ",": "comma"}
 # Every actor imports this module and few parse a text, so that work waits for the first one.
 _QUANTITY = r"""(?ax)
         (?P<digits> [+-]? (?: [1-9]\d{0,2} (?P<mark>[,' ]) \d{3} (?:(?P=mark)\d{3})* (?:\.\d*)?
@@ -30,9 +32,22 @@ _QUANTITY = r"""(?ax)
 
 
 def parse_size(size: int | float | str, name: str = "a size") -> int:
-    """Bytes from a number or a text. ``8g``, ``8Gi`` and ``8GiB`` are binary; ``8 GB`` is not."""
+    """Reads a size in bytes.
+
+    Args:
+        size: A number of bytes, or a text with a unit. ``8g``, ``8Gi`` and ``8GiB`` are binary,
+            and ``8 GB`` is decimal.
+        name: What an error calls it.
+
+    Returns:
+        The bytes, rounded down.
+
+    Raises:
+        SchemaError: It is no size, or it could be read in two ways, as ``1,500GB`` and ``1.5`` can.
+    """
     amount: Fraction | float | None = None
     if isinstance(size, str):
+        _refuse_ambiguous(size, name, grouped_units="km")
         if match := _match(size):
             decimal = bool(match["bytes"]) and not match["binary"]
             amount = _amount(match, 1000 if decimal else 1024)
@@ -45,11 +60,22 @@ def parse_size(size: int | float | str, name: str = "a size") -> int:
             f"{name} must be a number of bytes or a text such as '512m', '1.5Gi' or '8 GB', "
             f"got {size!r:.100}"
         )
+    if 0 < amount < 1024 and amount % 1 and not _has_prefix(size):
+        raise _needs_unit(size, name)
     return whole_number(name, math.floor(amount), 0, _MOST)
+
+
+def parse_reserve(size: Size, name: str = "reserve") -> int:
+    """`parse_size` for what heaps will grow by. A small bare number was meant in MiB or GiB."""
+    amount = parse_size(size, name)
+    if 0 < amount <= (_MOST_BARE_MIB if isinstance(size, str) else 512) and not _has_prefix(size):
+        raise _needs_unit(size, name)
+    return amount
 
 
 def parse_number(text: str, name: str) -> int | float:
     """A number such as ``1e6``, ``1_000_000``, ``1,000,000``, ``1M``, ``1Mi`` or ``0.99``."""
+    _refuse_decimal_comma(text, name)
     match = _match(text)
     if not match or match["bytes"]:
         raise SchemaError(
@@ -62,9 +88,50 @@ def parse_number(text: str, name: str) -> int | float:
 
 
 def parse_count(text: str, name: str, least: int = 1) -> int:
-    if re.fullmatch(r"[1-9]\d{0,2}\.000", text.strip()):
-        raise SchemaError(f"{name} is ambiguous: write {text.strip()!r} without the point")
+    _refuse_ambiguous(text, name, grouped_units="k")
     return whole_number(name, parse_number(text, name), least)
+
+
+def _refuse_ambiguous(text: str, name: str, grouped_units: str) -> None:
+    """A point or a comma before three digits marks thousands in some countries, and decimals in
+    others.
+
+    People write thousands of no unit, or of the ``grouped_units``, and decimals of the larger ones.
+    A text is refused unless its English reading is that likely one.
+    """
+    _refuse_decimal_comma(text, name)
+    found = re.fullmatch(r"(?ai)\+?([1-9]\d{0,2})([.,])(\d{3})\s?([a-df-z][a-z]*)?", text.strip())
+    if not found:
+        return
+    whole, mark, rest, unit = found.groups("")
+    is_large = unit != "" and unit[0].lower() in set(_PREFIXES) - set(grouped_units)
+    if is_large if mark == "," else not is_large or rest == "000":
+        decimal = f"{whole}.{rest}".rstrip("0").rstrip(".")
+        other = f", or {decimal}{unit}" if rest.endswith("0") or is_large else ""
+        raise SchemaError(
+            f"{name} is ambiguous: in {text.strip()!r} the {_MARKS[mark]} could mark thousands or "
+            f"decimals. Write {whole}{rest}{unit}{other}"
+        )
+
+
+def _refuse_decimal_comma(text: str, name: str) -> None:
+    if not _match(text) and _match(with_point := text.replace(",", ".")):
+        raise SchemaError(
+            f"{name} is ambiguous: {text!r} has a comma that does not mark thousands. For "
+            f"decimals write {with_point.strip()}"
+        )
+
+
+def _has_prefix(size: Size) -> bool:
+    return isinstance(size, str) and bool((match := _match(size)) and match["prefix"])
+
+
+def _needs_unit(size: Size, name: str) -> SchemaError:
+    number = str(size).strip().lower().rstrip("bytes ")
+    return SchemaError(
+        f"{name} is ambiguous: {number} with no unit would be read as bytes. Write "
+        f"'{number}GiB' or '{number}MiB'"
+    )
 
 
 def _match(text: str) -> re.Match[str] | None:

@@ -180,9 +180,9 @@ def test_counts_as_people_type_them(saved, count):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_files_pasted_from_a_web_page(saved, form):
+def test_no_break_spaces_from_a_web_page_are_spaces(saved, form):
     text = (GOLDEN / f"specs_v1.{form}").read_text().replace(" ", "\xa0")
-    assert read_spec_file(saved(form, f"```{form}\n{text}```\n")).specs == GOLDEN_SPECS
+    assert read_spec_file(saved(form, text)).specs == GOLDEN_SPECS
 
 
 def test_json_may_have_comments_and_trailing_commas(saved):
@@ -254,6 +254,9 @@ BAD_FILES = [
     ("yaml", f"buffers: {{weights: {{fields: {{w: {'1x' * 500_000}1}}}}}}", "16 dimensions"),
     ("toml", "#" * (2 << 20), "larger than 1 MiB"),
     ("toml", "version = 1\nguard = \n", "line 2"),
+    ("toml", "```toml\nversion = 1\n```", "in line 1: '```toml'"),
+    ("json", '{"version": 1e' + "9" * 30 + "}", "not valid JSON"),
+    ("toml", "version = 1e" + "9" * 30, "not valid TOML"),
     ("toml", "\n", "empty"),
     ("toml", b"\x93NUMPY\x01\0\0\0", "not text"),
 ]
@@ -291,6 +294,72 @@ def test_comments_in_any_encoding(saved, form, encoding, comment):
 def test_a_name_keeps_its_letters_in_each_encoding(saved, encoding, mark):
     path = saved("yaml", f"{mark}buffers: {{weights: {{fields: {{größe: 3}}}}}}".encode(encoding))
     assert list(read_spec_file(path).specs["weights"].fields) == ["größe"]
+
+
+@pytest.mark.parametrize("name", ["Δt", "観測", "€µ"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_unicode_is_not_taken_for_a_code_page(saved, name, encoding):
+    text = f"# {'=-' * 60}\nbuffers: {{weights: {{fields: {{{name}: 3}}}}}}"
+    assert list(read_spec_file(saved("yaml", text.encode(encoding))).specs["weights"].fields) == [
+        name
+    ]
+
+
+def one_replay(form, capacity="1000", obs="1", reserve="0"):
+    return {
+        "toml": f"reserve = {reserve}\n[buffers.replay]\ncapacity = {capacity}\nfields.obs = {obs}",
+        "yaml": f"reserve: {reserve}\nbuffers:\n replay:\n  capacity: {capacity}\n"
+        f"  fields:\n   obs: {obs}",
+        "json": f'{{"reserve": {reserve}, "buffers": {{"replay":\n{{"capacity": {capacity},\n'
+        f'"fields": {{"obs": {obs}}}}}}}}}',
+    }[form]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("typed", "fix"),
+    [
+        ({"capacity": "100.000"}, "Write 100000, or 100"),
+        ({"capacity": '"1.500k"'}, "Write 1500k, or 1.5k"),
+        ({"capacity": '"1,500M"'}, "Write 1500M, or 1.5M"),
+        ({"capacity": '"1,5M"'}, "write 1.5M"),
+        ({"capacity": '"1:30"'}, "such as 4096"),
+        ({"obs": "[1.024]"}, "Write 1024"),
+        ({"obs": "[2,048]"}, "as in 2048|as 1000 or 1_000"),
+        ({"obs": "[64, 1,000]"}, "as in 1000|as 1000 or 1_000"),
+        ({"obs": "[3 224 224]"}, "a comma between axes|as 1000 or 1_000"),
+        ({"obs": '"(2,048)"'}, "as in 2048"),
+        ({"obs": '"0x10"'}, "write a list"),
+        ({"reserve": "1.5"}, "Write '1.5GiB'"),
+        ({"reserve": "2.0"}, "Write '2.0GiB'"),
+        ({"reserve": "4096"}, "or '4096MiB'"),
+        ({"reserve": '"1,5GB"'}, "write 1.5GB"),
+    ],
+    ids=str,
+)
+def test_a_number_with_two_readings_is_refused_with_its_fix(saved, form, typed, fix):
+    with pytest.raises(shmbuf.SchemaError, match=fix):
+        read_spec_file(saved(form, one_replay(form, **typed)))
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        ("buffers: {replay: {capacity: 100,000, fields: {o: 1}}}", "the comma in 100,000 ends"),
+        ("buffers: {weights: {fields: {w: {bound: 10.000}}}}", "Write 10000, or 10"),
+    ],
+)
+def test_other_numbers_with_two_readings(saved, text, fix):
+    with pytest.raises(shmbuf.SchemaError, match=fix):
+        read_spec_file(saved("yaml", text))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("capacity", ["1500", "1500.0", "1.5e3", "1.500E+3", '"1.5k"', '"1,500"'])
+def test_a_number_with_one_reading_is_read(saved, form, capacity):
+    read = read_spec_file(saved(form, one_replay(form, capacity, "[3,224,224]", "1.5e9")))
+    assert read.specs == {"replay": ReplaySpec({"obs": Field((3, 224, 224))}, 1500)}
+    assert read.plan_options == {"reserve": 1_500_000_000}
 
 
 def test_the_first_of_several_merged_tables_wins(saved):

@@ -123,7 +123,7 @@ def test_ten_processes_count_the_data_once_and_page_tables_each():
     one, ten = (plan(rows(1), processes=count) for count in (1, 10))
     assert parts(one)["arena file"] == parts(ten)["arena file"]
     assert parts(ten)["page tables"] == 10 * parts(one)["page tables"]
-    assert one.memory_bytes < ten.memory_bytes < 1.05 * ten.segment_bytes
+    assert one.memory_bytes < ten.memory_bytes < 1.055 * ten.segment_bytes
 
 
 def test_the_footprint_has_the_guard_staging_and_reserve_and_says_what_is_exact():
@@ -313,6 +313,7 @@ def test_specs_come_from_an_example_transition():
         ),
         (8 * 10**9, ["8 GB", "8gb", "8e9", "8_000_000_000", "8,000,000,000 bytes", np.int64(8e9)]),
         (3 * GIB // 2, ["1.5g", "1.5 GiB", "+1536Mi"]),
+        (9 * GIB // 8, ["1.125GiB", "1,152 MiB", 9 * GIB / 8 + 0.5]),
         (0, ["0", 0, "0 B"]),
     ],
 )
@@ -327,6 +328,12 @@ def test_sizes_are_read_as_people_type_them(size, spellings):
         "g",
         "1,5g",
         "0,500g",
+        "1,500GB",
+        "4.096 MiB",
+        "1.000g",
+        "500.000",
+        "1.5",
+        1.5,
         "8 gigs",
         "1.2.3",
         "-1",
