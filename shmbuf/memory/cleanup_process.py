@@ -1,7 +1,7 @@
 """The clean-up process, which removes an owner's arenas once that owner has died.
 
-`cleanup.py` runs this file as a script. It imports neither shmbuf nor NumPy while it waits, and it
-keeps no arena open. Its standard input is a socket, on which the owner describes its arenas, and
+`cleanup.py` runs this file as a script. It imports neither shmbuf nor NumPy while it waits, and has
+no arena open. Its standard input is a socket, on which the owner describes its arenas, and
 which the kernel closes however the owner ends.
 
 A scheduler may kill what is left of a job as soon as its main process has ended. So the names are
@@ -9,6 +9,7 @@ removed at once, by code that is already loaded.
 """
 
 import fcntl
+import io
 import marshal
 import os
 import struct
@@ -23,7 +24,7 @@ F_OFD_SETLK = 37
 
 _FLOCK = struct.Struct("hhqqi4x")
 _LONGEST_MESSAGE = 1 << 16
-_PATIENCE_SECONDS = 5.0
+_PATIENCE_SECONDS = 2.0
 
 
 def _detach() -> None:
@@ -46,38 +47,64 @@ def _listen() -> dict[bytes, tuple[str | None, str]]:
     return arenas
 
 
-def _write_lock(byte: int) -> bytes:
-    return _FLOCK.pack(fcntl.F_WRLCK, 0, byte, 1, 0)
+def _write_lock(byte: int, count: int = 1) -> bytes:
+    return _FLOCK.pack(fcntl.F_WRLCK, 0, byte, count, 0)
 
 
-def _try_to_remove(path: str, uuid: bytes) -> bool:
-    """Removes the name by the rules of `Address.remove`. Returns False to be called again.
+class _Arena:
+    """An arena of the owner's that still has its name."""
 
-    The kernel may close a dying owner's socket before it drops that owner's lock.
+    def __init__(self, path: str, uuid: bytes) -> None:
+        """Raises `OSError` if the name is gone, or is a successor's."""
+        self._path = path
+        self._file = io.FileIO(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "r+")
+        if os.pread(self._file.fileno(), len(uuid), UUID_OFFSET) != uuid:
+            raise FileNotFoundError(path)
+        self._removed = False
+
+    def _is_locked(self, byte: int, count: int = 1) -> bool:
+        answer = fcntl.fcntl(self._file, F_OFD_GETLK, _write_lock(byte, count))
+        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+    def try_to_free(self) -> bool:
+        """Returns whether its name is gone and its peers have left, and so its memory is free."""
+        # The kernel may close a dying owner's socket before it drops that owner's lock.
+        if not (self._removed or self._is_locked(OWNER_BYTE)):
+            self._removed = self._try_to_remove()
+        return self._removed and not self._is_locked(1, OWNER_BYTE - 1)
+
+    def _try_to_remove(self) -> bool:
+        """Follows the rules of `Address.remove`, which spare a successor."""
+        try:
+            fcntl.fcntl(self._file, F_OFD_SETLK, _write_lock(NAME_BYTE))
+            if os.path.samestat(os.lstat(self._path), os.fstat(self._file.fileno())):
+                os.unlink(self._path)
+        except BlockingIOError:  # another process is removing it, and might be killed first
+            return False
+        except OSError:
+            pass
+        return True
+
+
+def _free(names: list[tuple[str, bytes]]) -> None:
+    """Removes the names, and holds allocators back briefly while the arenas' other peers leave.
+
+    A restarted job would otherwise be refused because of memory that is about to be free.
     """
-    try:
-        with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as file:
-            if os.pread(file.fileno(), len(uuid), UUID_OFFSET) != uuid:
-                return True  # a successor has the name
-            owners_lock = _FLOCK.unpack(fcntl.fcntl(file, F_OFD_GETLK, _write_lock(OWNER_BYTE)))
-            if owners_lock[0] != fcntl.F_UNLCK:
-                return False
-            fcntl.fcntl(file, F_OFD_SETLK, _write_lock(NAME_BYTE))
-            if os.path.samestat(os.lstat(path), os.fstat(file.fileno())):
-                os.unlink(path)
-    except BlockingIOError:  # another process is removing it, and might be killed first
-        return False
-    except OSError:
-        pass
-    return True
-
-
-def _remove_names(names: list[tuple[str, bytes]]) -> None:
+    arenas, turns = [], []
+    for path, uuid in names:
+        try:
+            arenas.append(_Arena(path, uuid))
+            turns.append(os.open(os.path.dirname(path), os.O_RDONLY))
+            fcntl.flock(turns[-1], fcntl.LOCK_SH | fcntl.LOCK_NB)  # see `allocators_turn`
+        except OSError:
+            continue
     give_up_at = time.monotonic() + _PATIENCE_SECONDS
-    while names := [name for name in names if not _try_to_remove(*name)]:
-        if time.monotonic() > give_up_at:
-            return
+    while (arenas := [a for a in arenas if not a.try_to_free()]) and time.monotonic() < give_up_at:
         time.sleep(0.001)
+    arenas.clear()
+    for turn in turns:
+        os.close(turn)
 
 
 def _remove_drafts(paths: list[str]) -> None:
@@ -91,7 +118,7 @@ def _remove_drafts(paths: list[str]) -> None:
 def main() -> None:
     _detach()
     arenas = _listen()
-    _remove_names([(path, uuid) for uuid, (path, _) in arenas.items() if path])
+    _free([(path, uuid) for uuid, (path, _) in arenas.items() if path])
     _remove_drafts([draft for _, draft in arenas.values()])
 
 

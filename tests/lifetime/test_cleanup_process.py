@@ -126,7 +126,7 @@ def test_a_successor_is_spared_even_if_it_has_no_owner():
 def test_a_live_owners_arena_is_spared_when_the_socket_closes(shm_dir):
     with shmbuf.allocate("run", SPECS) as arena:
         path, uuid = f"{shm_dir}/shmbuf.run", arena._ref.session().segment.header.uuid
-        assert not cleanup_process._try_to_remove(path, uuid)
+        assert not cleanup_process._Arena(path, uuid).try_to_free()
         assert os.path.exists(path)
 
 
@@ -195,6 +195,29 @@ def test_a_kill_inside_allocate_leaves_nothing():
                 owner.join()
             assert owner.exitcode == -signal.SIGKILL
             eventually(lambda: not (os.listdir("/dev/shm") or segments() or used_bytes("/dev/shm")))
+    """)
+
+
+def test_a_restart_waits_for_the_killed_runs_actors_to_give_up_its_memory():
+    in_container("""
+        import time
+        from processes import eventually
+
+        def run():
+            arena = shmbuf.allocate("run", sized(40 * MIB), backing="shm")
+            if not os.fork():
+                with contextlib.suppress(shmbuf.PeerDied):
+                    arena.replay().sample(1)
+                time.sleep(0.5)
+                os._exit(0)
+            eventually(lambda: len(arena.peers()) == 2)
+            return arena
+
+        shmbuf.allocate("warm-up", SPECS).close()
+        with holding(run, cleaned_up=True) as owner:
+            owner.kill()
+            eventually(lambda: "shmbuf.run" not in os.listdir("/dev/shm"))
+            shmbuf.allocate("run", sized(40 * MIB), backing="shm").close()
     """)
 
 
