@@ -59,6 +59,7 @@ if TYPE_CHECKING:
 __all__ = ["NodeWarning", "Pool", "Shard", "allocate", "attach"]
 
 _EMPTY_POLL_SECONDS = 0.02
+_MIXED_IDS_FROM = 1 << 52  # ids this large are a mixed batch's, so no pool gave them out
 _KINDS = {"replay": ReplaySpec, "weights": WeightsSpec}
 
 
@@ -107,6 +108,7 @@ class Pool:
         self._specs, self._nodes, self._patience = specs, nodes, patience
         self._random = np.random.default_rng(seed)
         self._closed = False
+        self._highest_ids: dict[str, int] = {}  # that were given out, by key
 
     @property
     def shards(self) -> list[Shard]:
@@ -239,7 +241,11 @@ class Pool:
             return whole
 
         def pool_ids(ids: Any, node: int) -> Any:
-            return None if ids is None else np.where(ids < 0, ids, ids * len(self._nodes) + node)
+            if ids is None:
+                return None
+            ids = np.where(ids < 0, ids, ids * len(self._nodes) + node)
+            self._highest_ids[key] = max(self._highest_ids.get(key, 0), int(ids.max()))
+            return ids
 
         columns = [dict(leaves(part)) for _, part in parts]
         extras = ("weights", "discounts", "mask")
@@ -253,6 +259,16 @@ class Pool:
             merge([pool_ids(part.step_ids, number) for number, part in parts]),
         )
 
+    def _uncut(self, ids: ArrayLike, key: str) -> NDArray[Any]:
+        array = as_array("ids", ids)
+        highest = self._highest_ids.get(key, 0)
+        if array.dtype in (np.int32, np.uint32) and highest > np.iinfo(array.dtype).max:
+            raise SchemaError(
+                f"the ids of {key!r} need 64 bits to name their rows. JAX cuts ids to 32 bits, so "
+                "pass the NumPy ids of the batch that was sampled"
+            )
+        return array
+
     def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, key: str | None = None
     ) -> None:
@@ -260,30 +276,32 @@ class Pool:
         key = self._key("replay", key)
         if self._specs[key].priority is None:
             raise SchemaError(f"{key!r} has no priorities: pass priority=Priority() to its spec")
-        ids, checked = _checked_priorities(ids, priorities)
+        ids, checked = _checked_priorities(self._uncut(ids, key), priorities)
         local_ids, numbers = np.divmod(ids, len(self._nodes))
         self._upkeep()
         for number, node in enumerate(self._nodes):
-            if node.state == "up" and (own := numbers == number).any():
+            if node.state == "up" and (own := (numbers == number) & _of_a_pool(ids)).any():
                 node.server.update_priorities.remote(key, local_ids[own], checked[own])
 
     def update(self, ids: ArrayLike, values: Mapping[str, Any], *, key: str | None = None) -> int:
         """`Replay.update` on the nodes that the rows came from. It waits for those that are up.
 
-        Returns how many came too late, or got no answer since their node is silent or lost.
+        Returns how many name no row that can be read, or are on a node that is silent or lost.
         """
         key = self._key("replay", key)
-        ids, checked = _checked_update(self._specs[key], ids, values)
+        ids, checked = _checked_update(self._specs[key], self._uncut(ids, key), values)
         local_ids, numbers = np.divmod(ids, len(self._nodes))
         self._upkeep()
         calls, sent = [], []
         for number, node in enumerate(self._nodes):
-            if node.state == "up" and (own := (numbers == number) & (ids >= 0)).any():
+            if node.state == "up" and (own := (numbers == number) & _of_a_pool(ids)).any():
                 rows = {name: array[own] for name, array in checked.items()}
                 calls.append((node, node.call("update", key, local_ids[own], rows)))
                 sent.append(int(own.sum()))
         replies = zip(sent, self._await(calls), strict=True)
-        return int((ids >= 0).sum()) - sum(rows - reply.late for rows, reply in replies if reply)
+        return int(_of_a_pool(ids).sum()) - sum(
+            rows - reply.late for rows, reply in replies if reply
+        )
 
     def publish(self, arrays: Mapping[str, Any], *, key: str | None = None) -> None:
         """Returns when every node that is up has the weights. A silent one gets them on its return.
@@ -359,6 +377,10 @@ class Pool:
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Pool stays with its learner; give actors its name, to pass to attach")
+
+
+def _of_a_pool(ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return (ids >= 0) & (ids < _MIXED_IDS_FROM)
 
 
 def _checked_priorities(ids: ArrayLike, priorities: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -166,9 +166,16 @@ def _slot_on(device: torch.device, slot: Slot) -> TensorBatch:
 class TensorSteps(Iterator[list[TensorBatch]]):
     """The steps of a double buffer, each a list of minibatches on ``device``.
 
-    On the CPU they are views, valid until the next step is asked for. Elsewhere, or with ``copy``,
-    they are the caller's to keep. For CUDA, both slots are pinned and one asynchronous copy moves a
-    step. Take steps only through this, since it holds each lease until that copy is done.
+    The tensors never change, however long they are kept. On the CPU they view the step's memory.
+    For CUDA, both slots are pinned and one asynchronous copy moves a step.
+
+    Args:
+        batches: The result of `Arena.batches`.
+        device: Where the tensors go.
+        copy: Whether to copy each step on the CPU too.
+
+    Raises:
+        SchemaError: ``batches`` is something else.
     """
 
     def __init__(
@@ -185,7 +192,7 @@ class TensorSteps(Iterator[list[TensorBatch]]):
 
     def __next__(self) -> list[TensorBatch]:
         transfers = local_state(self._batches, Transfers)
-        transfers.finish()  # asking for a step hands the last one's slot back to the packer
+        transfers.finish()  # which frees the last step's slot for the packer
         step = next(self._batches)
         moved = transfers.start(step.block, self._device)
         whole = _views(step.whole, step.block, moved.clone() if self._copy else moved)

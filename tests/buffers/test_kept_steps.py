@@ -152,6 +152,20 @@ def test_a_forked_child_that_becomes_the_learner_keeps_the_step_that_it_inherite
         assert is_whole(kept)
 
 
+def test_a_forked_child_maps_no_slot_even_while_the_packer_waits_in_one():
+    def child():
+        assert " rw-s " not in mapping_at(address)
+
+    specs = {"replay": ReplaySpec(FIELDS, 9), "batches": BatchSpec("replay", 8)}
+    with shmbuf.allocate(None, specs) as arena:
+        batches = arena.batches(timeout=0)
+        with pytest.raises(shmbuf.Timeout):
+            next(batches)
+        eventually(lambda: batches._state().filler.starved_because)
+        address = batches._state()._being_filled.ctypes.data
+        run_to_end(child)
+
+
 def test_a_nested_loop_uses_only_the_two_slots_and_fills_one_while_the_learner_works():
     with filled() as arena:
         addresses = set()

@@ -57,7 +57,7 @@ def minibatches(batches, steps):
 
 def places(ids):
     """Each row's id in its own buffer, which is the id without its source."""
-    return ids % 2**31
+    return ids % 2**30
 
 
 def numbers(batch):

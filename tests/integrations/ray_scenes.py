@@ -194,6 +194,12 @@ def test_updates_go_back_to_their_nodes(shared):
         with pytest.raises(shmbuf.SchemaError, match=message):
             pool.update(ids, values, key="latent")
     assert pool.update(batch.step_ids, negated, key="latent") == 0
+    of_a_mixed_batch = np.arange(2) + (1 << 52) + (1 << 30)
+    some = {"seen": {"wide": batch["seen"]["wide"][0]}}
+    assert pool.update(of_a_mixed_batch, some, key="latent") == 0
+    long_run = mock.patch.dict(pool._highest_ids, latent=1 << 31)
+    with long_run, pytest.raises(shmbuf.SchemaError, match="JAX cuts"):
+        pool.update(batch.step_ids.astype(np.int32), negated, key="latent")
     later = next(pool.batches(200, key="latent"))
     assert (-later["x"] == later["seen"]["wide"].T).all()
     near.add(range(8), "latent")

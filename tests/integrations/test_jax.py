@@ -77,8 +77,35 @@ def test_a_mixed_batch_keeps_its_sources_and_step_ids_of_64_bits():
         arena.replay("b").add(numbered(range(50, 100)))
         batch = as_arrays(next(arena.batches())[0])
     assert batch.step_ids.dtype == np.int64 and batch["obs"]["half"].dtype == jax.numpy.bfloat16
-    numbers = jax.jit(lambda batch: batch.step_ids + 50 * batch.sources[:, None])(batch)
+    numbers = batch.step_ids % 2**30 + 50 * batch.sources[:, None]
     assert batch["obs"]["half"][..., 0].tolist() == numbers.tolist()
+
+
+def test_a_mixed_batchs_ids_are_refused_after_jit_where_they_still_show_the_padding():
+    spec = ReplaySpec(
+        FIELDS, 50, episodes=shmbuf.Episodes(reward=None, terminated=None, truncated=None)
+    )
+    batches = BatchSpec({"a": 0.5, "b": 0.5}, 4, length=4)
+    with shmbuf.allocate(None, {"a": spec, "b": spec, "batches": batches}) as arena:
+        for key in "ab":
+            arena.replay(key).add(numbered(range(3)))
+        batch = next(arena.batches(timeout=60))[0]
+        ids, real = jax.jit(lambda batch: (batch.ids, batch.step_ids >= 0))(batch)
+        assert np.array_equal(real, batch.mask)
+        with pytest.raises(shmbuf.SchemaError, match="JAX cuts ids to 32 bits"):
+            arena.replay("a").get(ids)
+        assert len(arena.replay("a").get(as_arrays(batch).ids).ids) == 2
+
+
+def test_arrays_that_jax_makes_of_a_step_without_copying_never_change():
+    specs = {"r": ReplaySpec({"z": Field(64)}, 50), "b": BatchSpec("r", 16, 2)}
+    with shmbuf.allocate(None, specs) as arena:
+        arena.replay().add({"z": numbered(range(50))["z"]})
+        batches, kept = arena.batches(timeout=60), []
+        for _ in range(8):
+            kept.append(as_arrays(next(batches).whole, copy=False))
+    for batch in kept:
+        assert batch["z"][:, 0].tolist() == batch.ids.tolist()
 
 
 def test_what_as_arrays_gives_outlasts_the_slot_and_has_its_dtypes(arena):

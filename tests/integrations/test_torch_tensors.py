@@ -2,6 +2,7 @@
 import contextlib
 import gc
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -79,7 +80,7 @@ def test_a_mixed_step_says_where_its_rows_are_from(device, copy):
                 assert list(moved) == ["obs"] and list(moved["obs"]) == ["bfloat16"]
                 assert moved.sources.tolist() == [0, 0, 0, 1, 1]
                 assert moved.weights[moved.sources == 1].tolist() == [1, 1]
-                assert_numbered(moved, moved.step_ids + 50 * moved.sources[:, None])
+                assert_numbered(moved, moved.step_ids % 2**30 + 50 * moved.sources[:, None])
         step_ids = batch.step_ids.tolist()
         next(steps), next(steps)
         assert batch.step_ids.tolist() == step_ids
@@ -249,7 +250,7 @@ def test_wrong_arguments_are_refused_at_once():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_steps_on_a_busy_gpu_are_whole_and_the_callers_to_keep():
     with filled() as arena:
-        block = next(arena.batches()).block
+        block = np.frombuffer(next(arena.batches()).block.base, np.uint8)  # the slot, and no step
         work, kept = torch.eye(4096, device="cuda"), []
         for step in itertools.islice(TensorSteps(arena.batches(), device="cuda"), 200):
             work = work @ work
@@ -285,6 +286,25 @@ def test_with_copy_tensors_outlast_the_recycling_of_their_memory():
         assert_numbered(tensors, number)
     for batch in itertools.chain(*steps):
         assert_numbered(batch, batch.ids)
+
+
+def test_kept_tensors_of_steps_never_change():
+    with filled() as arena:
+        steps = list(itertools.islice(TensorSteps(arena.batches()), 6))
+        wrapped = [as_tensors(next(arena.batches())[0]) for _ in range(6)]
+    for batch in itertools.chain(wrapped, *steps):
+        assert_numbered(batch, batch.ids)
+
+
+def test_a_mixed_batchs_ids_keep_their_source_as_a_tensor_and_in_a_pickle():
+    specs = dict.fromkeys("ab", ReplaySpec(FIELDS, 50))
+    specs["mix"] = BatchSpec({"a": 0.5, "b": 0.5}, 8, fields=["reward"])
+    with shmbuf.allocate(None, specs) as arena:
+        arena.replay("a").add(numbered(range(50)))
+        arena.replay("b").add(numbered(range(50, 100)))
+        (batch,) = pickle.loads(pickle.dumps(next(TensorSteps(arena.batches(timeout=60)))))
+        rows = as_tensors(arena.replay("b").get(torch.as_tensor(batch.ids)))
+    assert rows["reward"].equal(batch["reward"][4:])
 
 
 def test_an_empty_field_is_an_empty_tensor():

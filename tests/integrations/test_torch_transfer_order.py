@@ -99,6 +99,21 @@ def test_a_slot_is_pinned_once_and_leased_until_its_one_copy_is_done(cuda, arena
         assert batch["x"].tolist() == batch.ids.tolist()
 
 
+def test_a_slot_is_not_refilled_during_its_copy_however_the_next_steps_are_taken(cuda, arena):
+    batch, _ = next(TensorSteps(arena.batches(), device="cuda"))
+    for _ in range(5):
+        next(arena.batches())
+    cuda.synchronize()
+    assert batch["x"].tolist() == batch.ids.tolist()
+
+
+def test_steps_in_private_memory_are_moved_without_pinning(cuda, arena):
+    kept = [next(arena.batches()) for _ in range(2)]
+    batch, _ = next(TensorSteps(arena.batches(), device="cuda"))
+    assert batch["x"].tolist() == batch.ids.tolist() and not cuda.pins
+    assert all(np.array_equal(step.whole["x"], step.whole.ids) for step in kept)
+
+
 def test_a_rollout_has_arrived_before_its_lease_can_end(cuda, arena):
     ring, kept = arena.ring(), []
     for _ in range(2):

@@ -329,7 +329,7 @@ class BatchLearner(Combined):
     def take_sources_off(self, batch):
         """Leaves each id as its own buffer gives it. One with a wrong source then names no row."""
         index = {key: index for index, key in enumerate(self.arena.specs)}
-        tags = np.array([(index[key] + 1 << 52) + (1 << 31) for key in SHARES])[batch.sources]
+        tags = np.array([(index[key] + 1 << 52) + (1 << 30) for key in SHARES])[batch.sources]
         batch.ids = batch.ids - tags
         if batch.step_ids is not None:
             batch.step_ids = batch.step_ids - tags[:, None] * batch.mask

@@ -1,24 +1,24 @@
 /* The ids that a caller hands back: which buffer they are from, and whether their rows can be read.
  *
  * A batch that mixes buffers adds its source's tag to each id. The tag has the buffer's index plus
- * 1 in its high bits. It also has bit 31, so that an id which is cut to 32 bits, as JAX does, turns
- * negative and is refused. An id without a tag belongs to whichever buffer it is given to. */
+ * 1 in its high bits. It also has bit 30, by which buffers/replay/ids.py knows an id that was cut
+ * to 32 bits, as JAX does. An id without a tag belongs to whichever buffer it is given to. */
 #pragma once
 
 #include "storage.h"
 
 #define TAG_SHIFT 52
-#define TAG_SIGN_OF_32_BITS (INT64_C(1) << 31)
+#define TAG_LOW_BIT (INT64_C(1) << 30)
 #define MOST_BUFFERS 1024
 
 static inline int64_t id_tag(const struct store *store) {
-    return (int64_t)(store->buffer_index + 1) << TAG_SHIFT | TAG_SIGN_OF_32_BITS;
+    return (int64_t)(store->buffer_index + 1) << TAG_SHIFT | TAG_LOW_BIT;
 }
 
 /* The id without its tag, or -1 if it is another buffer's. */
 static inline int64_t own_id(const struct store *store, int64_t id) {
     int64_t source = id >> TAG_SHIFT;
-    if (source <= 0 || source > MOST_BUFFERS || id - (source << TAG_SHIFT) < TAG_SIGN_OF_32_BITS) {
+    if (source <= 0 || source > MOST_BUFFERS || id - (source << TAG_SHIFT) < TAG_LOW_BIT) {
         return id;
     }
     return source == id_tag(store) >> TAG_SHIFT ? id - id_tag(store) : -1;

@@ -105,6 +105,8 @@ class Blocks:
                 if slot.is_kept_by_user():
                     copy, slot.copy_for_child = slot.copy_for_child, None
                     slot.memory.replace_with(copy or slot.memory.copy())
+                else:  # a forked child never drops the block that the packer was filling
+                    slot.memory.discard()
                 self._slots.pop()
 
 

@@ -25,6 +25,7 @@ from shmbuf.support.text import listing, suggestion
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+UPKEEP_SECONDS = 0.1
 _ONE = struct.pack("=f", 1)
 # Planning a slot of small rows can take a fifth as long as filling it.
 _PLANS_REMEMBERED, _SEGMENTS_REMEMBERED = 128, 1 << 13
@@ -37,6 +38,7 @@ class Source:
         self.replay, self._spec = replay, spec
         self.prioritized = replay.spec.priority is not None
         self.offsets = [form.offsets.get(c.path, 0) for c in replay.storage.form.columns]
+        self.upkeep = Deadline(0)  # until which draws go ahead without a look at the peers
         self.options = self.options_with(spec.beta if self.prioritized else None)
 
     def options_with(self, beta: float | None) -> Options:
@@ -192,7 +194,7 @@ class Filler:
         source = self.drawing_from = part.source
         replay, form = source.replay, self._form
 
-        def attempt() -> tuple[()] | int:
+        def attempt(checked_peers: bool = True) -> tuple[()] | int:
             self.starved_because = ""
             place = block, form.regions, source.offsets, form.step_bytes, step_ids, self._mixes
             return replay.storage.native.fill(part.segments, seed(), source.options, *place) or ()
@@ -203,5 +205,7 @@ class Filler:
                 raise _ShareWithdrawn
             self.starved_because = f"{replay.key!r} cannot be sampled: {reason}"
 
-        source.take_sampler_place()
-        replay.sampler.draw(attempt, part.rows, Deadline(None), on_starved, source.options)
+        if source.upkeep.expired or replay.sampler.draw_at_once(attempt, part.rows) is None:
+            source.take_sampler_place()
+            replay.sampler.draw(attempt, part.rows, Deadline(None), on_starved, source.options)
+            source.upkeep = Deadline(UPKEEP_SECONDS)

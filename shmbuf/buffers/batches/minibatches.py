@@ -23,6 +23,8 @@ class Minibatches(Sequence[Batch]):
     block in memory. Only ``ids``, ``step_ids`` and ``sources`` lie outside it.
     """
 
+    _is_nested = True  # False only saves time
+
     def __init__(
         self,
         block: NDArray[np.uint8],
@@ -34,6 +36,7 @@ class Minibatches(Sequence[Batch]):
         self.whole = whole
         self._batch_size = batch_size
         self._arrays = arrays  # the fields of `whole`
+        self._is_nested = dict in map(type, whole._fields.values())
 
     def __len__(self) -> int:
         return len(self.whole.ids) // self._batch_size
@@ -59,14 +62,17 @@ class Minibatches(Sequence[Batch]):
 
     def _minibatch(self, start: int) -> Batch:
         rows, whole = slice(start, start + self._batch_size), self.whole
-        arrays = (
-            whole.ids,
-            whole.weights,
-            whole.discounts,
-            whole.mask,
-            whole.step_ids,
-            whole.sources,
+        if self._is_nested:
+            fields = nest([(path, array[rows]) for path, array in self._arrays])
+        else:
+            fields = {name: array[rows] for (name,), array in self._arrays}
+        weights, discounts, mask = whole.weights, whole.discounts, whole.mask
+        return Batch(
+            fields,
+            whole.ids[rows],
+            None if weights is None else weights[rows],
+            None if discounts is None else discounts[rows],
+            None if mask is None else mask[rows],
+            None if whole.step_ids is None else whole.step_ids[rows],
+            None if whole.sources is None else whole.sources[rows],
         )
-        extras: list[Any] = [None if array is None else array[rows] for array in arrays]
-        fields = nest((path, array[rows]) for path, array in self._arrays)
-        return Batch(fields, *extras)

@@ -8,7 +8,6 @@ in a state that blocks.
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import threading
 import time
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from shmbuf.buffers.base import BufferState, Side
 from shmbuf.buffers.batches.blocks import Blocks
-from shmbuf.buffers.batches.filling import Filler, Source
+from shmbuf.buffers.batches.filling import UPKEEP_SECONDS, Filler, Source
 from shmbuf.buffers.batches.minibatches import Minibatches
 from shmbuf.buffers.batches.views import StepViews
 from shmbuf.buffers.replay.sampler import seeds
@@ -104,12 +103,14 @@ class BatchesState(BufferState[BatchSpec]):
 
     def _wait_for_news(self, seconds: float) -> bool:
         """Returns False if there was none."""
-        began, woken = time.monotonic_ns(), False
-        with contextlib.suppress(queue.Empty):
-            self._news.get(timeout=seconds)
-            woken = True
-        self.control.add(words.WRITERS_WAITED_NS, time.monotonic_ns() - began)
-        return woken
+        began = time.monotonic_ns()
+        try:
+            self._news.get(True, seconds)
+        except queue.Empty:
+            return False
+        finally:
+            self.control.add(words.WRITERS_WAITED_NS, time.monotonic_ns() - began)
+        return True
 
     def _pack(self) -> None:
         # A Ctrl-C inside Thread.start can lead to a second thread, which must not pack too.
@@ -174,7 +175,7 @@ class BatchesState(BufferState[BatchSpec]):
         """Waits for the next step."""
         self.check_not_halted()
         if self._upkeep.expired:
-            self._upkeep = Deadline(0.1)
+            self._upkeep = Deadline(UPKEEP_SECONDS)
             for source in filter(self.filler.has_share, self.sources):
                 source.replay.sampler.check_writers()
         while True:

@@ -341,6 +341,8 @@ class Replay(Handle, _native.Adder):
             require_priorities(state.spec)
             state.sampler.own_priorities()
             late = state.storage.native.update_priorities(ids, priorities)
+        if late and late == np.size(ids):  # nothing was changed, and the ids may have been cut
+            id_vector(ids, self._storage)
         return late
 
     def update(self, ids: ArrayLike, values: Mapping[str, Any]) -> int:

@@ -14,7 +14,8 @@ from shmbuf.errors import SchemaError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_KEEP_64_BITS = "JAX cuts ids to 32 bits, so pass the NumPy ids of the batch that was sampled"
+# A mixed batch's ids start here once they are cut to 32 bits, and others wrap at twice this.
+_CUT_IDS_FROM = 1 << 30
 
 
 def id_vector(value: object, get_storage: Callable[[], ReplayStorage]) -> NDArray[np.int64]:
@@ -46,15 +47,16 @@ def _as_int64(
     ids = np.asarray(array, np.int64, order="C")
     if not ids.size:
         return ids
-    if (lowest := ids.item(ids.argmin())) < least:  # `min` takes several times as long
-        wrapped = f". {_KEEP_64_BITS}" * (-(1 << 31) <= lowest < -(1 << 16))
-        raise SchemaError(f"{expected}, got {lowest}{wrapped}")
-    if array.itemsize == 4:
+    highest = ids.item(ids.argmax())  # `max` takes several times as long
+    looks_cut = _CUT_IDS_FROM <= highest < 2 * _CUT_IDS_FROM
+    if looks_cut or array.itemsize == 4:
         storage = get_storage()
         end = max(lane.end for lane in storage.lanes()) * storage.spec.writers
-        if end - 1 > np.iinfo(array.dtype).max:
+        if (looks_cut and highest >= end) or (array.itemsize == 4 and end > _CUT_IDS_FROM):
             raise SchemaError(
-                f"{expected}, which in this buffer no longer fit {array.dtype}, so these may name "
-                f"other rows. {_KEEP_64_BITS}"
+                f"{expected}, and these need 64 bits to name their rows. JAX cuts ids to 32 bits, "
+                "so pass the NumPy ids of the batch that was sampled"
             )
+    if (lowest := ids.item(ids.argmin())) < least:
+        raise SchemaError(f"{expected}, got {lowest}")
     return ids if ids.flags.aligned else ids.copy()

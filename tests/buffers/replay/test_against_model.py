@@ -249,7 +249,7 @@ class ReplayMachine(RuleBasedStateMachine):
         if chosen:
             arrays = {name: np.array([values[name] for values in new]) for name in names}
             late = self.replay.update([row.id for row in chosen], arrays)
-            assert late == sum(row.id not in held for row in chosen)
+            assert late == sum(not self.is_or_will_be_readable(row) for row in chosen)
 
     @precondition(lambda self: self.guarded)
     @rule()
@@ -265,6 +265,10 @@ class ReplayMachine(RuleBasedStateMachine):
         for envs in self.model.history if self.model.store_once else ():
             for row in (rows[-1] for rows in envs if rows):
                 row.leaf = None  # the newest step's leaves are given again
+
+    def is_or_will_be_readable(self, row):
+        with mock.patch.object(self.model, "has_next", lambda rows, step: True):
+            return self.model.can_sample(row.id)
 
     def usable(self):
         return [row for row in self.model.held() if self.model.can_sample(row.id)]

@@ -74,13 +74,14 @@ def test_only_a_buffers_own_rows_of_a_mixed_batch_can_be_late():
 def every_call(replay, ids):
     yield lambda: replay.get(ids)
     yield lambda: replay.update(ids, {"z": np.ones(len(ids))})
-    yield lambda: replay.update_priorities(ids, np.ones(len(ids)))
+    yield lambda: replay.update_priorities(ids, np.ones(len(ids), np.float32))
 
 
 def test_a_mixed_batchs_ids_are_refused_once_they_are_cut_to_32_bits():
     with mixed() as ((online, _), batch):
+        online.sample(1)  # after which update_priorities takes its fast path
         cut = batch.ids.astype(np.int32)
-        for call in (*every_call(online, cut), *every_call(online, cut.tolist())):
+        for call in (*every_call(online, cut), *every_call(online, cut.astype(np.int64))):
             with pytest.raises(SchemaError, match="JAX cuts ids to 32 bits"):
                 call()
 
@@ -88,13 +89,13 @@ def test_a_mixed_batchs_ids_are_refused_once_they_are_cut_to_32_bits():
 def test_ids_of_32_bits_are_refused_once_the_buffers_ids_outgrow_them():
     with shmbuf.allocate(None, {"replay": spec_of()}) as arena:
         replay = arena.replay()
-        replay._state().storage.start_lane(0, 2**31 - 5)
+        replay._state().storage.start_lane(0, 2**30 - 5)
         replay.add(steps(5))
         ids = replay.last_ids.astype(np.int32)
         assert len(replay.get(ids).ids) == 5
         replay.add(steps(5, 5))
         for call in every_call(replay, ids):
-            with pytest.raises(SchemaError, match="no longer fit int32"):
+            with pytest.raises(SchemaError, match="need 64 bits"):
                 call()
 
 
