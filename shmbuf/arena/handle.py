@@ -97,7 +97,17 @@ class Arena:
         copy: bool = False,
         seed: int | None = None,
     ) -> Batches:
-        """``timeout`` is for each step. With ``copy``, a step is the caller's to keep."""
+        """Returns an endless iterator over the steps of a double buffer. A step never changes.
+
+        Args:
+            key: Which double buffer, if there are several.
+            timeout: The most seconds to wait for each step.
+            copy: Whether to copy each step out of its slot, which is then refilled at once.
+            seed: Makes the sampling repeatable.
+
+        Raises:
+            SchemaError: The arena has no such double buffer, or an argument is wrong.
+        """
         with importing:
             from shmbuf.buffers.batches.handle import Batches
             from shmbuf.buffers.batches.state import BatchesState
