@@ -50,6 +50,8 @@ class Workload:
             for name, shape in self.shapes.items()
         }
         pool["obs"][:, 0] = np.arange(POOL_ROWS)
+        if self.envs == 1:  # one env's steps in order, so that windows can be sampled
+            pool["next_obs"] = np.roll(pool["obs"], -1, axis=0)
         pool["dones"] = (np.arange(POOL_ROWS) % 128 == 127).astype(np.float32)
         pool["truncated"][:] = 0
         return pool

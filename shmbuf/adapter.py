@@ -126,6 +126,8 @@ def _breaks(storage: ReplayStorage, lane: int, start: int, stop: int) -> list[in
     flags = storage.run(lane, max(0, start - envs), stop).flags().reshape(-1, envs)
     ended = flags[:-1] & (words.ROW_ENDS | words.ROW_BREAKS) == words.ROW_ENDS
     going_on = ~ended & (flags[:-1] & words.ROW_INVALID == 0)
+    if any(column.compared for column in storage.form.columns):
+        going_on &= flags[1:] & words.ROW_JUMPS == 0  # adding the rows finds those again
     steps = np.flatnonzero((flags[1:] & words.ROW_CUT != 0).all(1) & going_on.any(1))
     return [(int(step) + (start == 0)) * envs for step in steps]
 

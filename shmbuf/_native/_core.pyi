@@ -15,6 +15,7 @@ OVERTAKEN: int
 CORRUPT: int
 NO_MEMORY: int
 UNFINISHED: int
+DISJOINT: int
 CONTENDED: int
 
 def load_lz4(path: str, /) -> bool: ...
@@ -101,6 +102,7 @@ class Store:
         borrowed_checks_differ: bool,
         episodic: bool,
         pad_with_zeros: bool,
+        checks_continuity: bool,
         priority: tuple[float, float, int, int] | None,
         updates: tuple[int, int, int, list[int | None]] | None,
         ticket: int,
@@ -133,6 +135,7 @@ class Store:
     ) -> tuple[dict[str, Any], int] | int: ...
     def become_sampler(self, seat: int, /) -> None: ...
     def choose_episodes(self, seed: int, min_steps: int, /) -> list[tuple[int, int]] | int: ...
+    def count_jumps(self) -> tuple[int, int] | None: ...
     def lane(self, index: int, /) -> tuple[int, ...]: ...
     def locate(self, lane: int, position: int, /) -> tuple[int, int, int, int]: ...
     def read_raw(
@@ -192,7 +195,14 @@ class MemoryWatch:
 class Writer:
     def __new__(cls, store: Store, lane: int, ticket: int, gauges: Gauges = ..., /) -> Self: ...
     def add(
-        self, rows: object, valid: object, priorities: object, links: object, single: bool, /
+        self,
+        rows: object,
+        valid: object,
+        priorities: object,
+        links: object,
+        single: bool,
+        author: int = 0,
+        /,
     ) -> tuple[int, int, int] | int: ...
     def convert_with(
         self, to_dict: Callable[[Any], object], to_array: Callable[[Any], object], /
@@ -204,6 +214,7 @@ class Writer:
 @disjoint_base
 class Adder:
     _writer: Writer | None
+    _author: int
     _first_id: int
     _id_step: int
     _id_count: int

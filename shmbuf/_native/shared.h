@@ -78,7 +78,8 @@ enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
     X(CORRUPT, 6)                                                                                  \
     X(NO_MEMORY, 7)                                                                                \
     X(UNFINISHED, 8)                                                                               \
-    X(CONTENDED, 9)
+    X(CONTENDED, 9)                                                                                \
+    X(DISJOINT, 10)
 
 enum outcome { OUTCOMES(AS_ENUMERATOR) };
 

@@ -356,10 +356,10 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
 
 def _writers_heap(spec: ReplaySpec, form: RowFormat) -> int:
     """Its last step's next values and, for compression, each env's keys and some scratch."""
-    plain = row_format(spec.fields, spec.episodes, plain=True)
+    expected = sum(column.field.nbytes for column in form.columns if column.compared)
     sizes = [column.field.nbytes for column in form.compressed if column.in_row]
     scratch = 5 * max(sizes, default=0)  # with a sampler's
-    return spec.envs_per_writer * (plain.final_bytes + 3 * sum(sizes)) + scratch
+    return spec.envs_per_writer * (expected + 3 * sum(sizes)) + scratch
 
 
 def saved_together(spec: ReplaySpec, form: RowFormat) -> int:

@@ -23,7 +23,8 @@ import numpy as np
 
 from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.format.rows import RowFormat, pack, round_up, row_format
-from shmbuf.spec.fields import Fields, bfloat16_dtype, leaves, nest
+from shmbuf.spec.fields import Fields, Path, bfloat16_dtype, leaves, nest
+from shmbuf.spec.naming import Time, parse_name
 from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Spec, Specs, WeightsSpec
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "BatchSpec": {"stride": 1, "full": False, "fields": None, "threads": 1},
     "RingSpec": {"on_bad": "drop"},
     "Priority": {"samplers": 1},
-    "Episodes": {},
+    "Episodes": {"last_step": (), "check_continuity": False},
 }
 _CLASS_NAMES = {"replay": "ReplaySpec", "batches": "BatchSpec", "ring": "RingSpec"}
 
@@ -50,10 +51,28 @@ def _upgrade_spec(described: Mapping[str, Any]) -> dict[str, Any]:
     spec = {**OLD_DEFAULTS.get(_CLASS_NAMES.get(described["kind"], ""), {}), **described}
     if spec["kind"] != "batches" and "fields" in spec:
         spec["fields"] = [OLD_DEFAULTS["Field"] | field for field in spec["fields"]]
+    if (episodes := spec.get("episodes")) and _is_old(episodes):
+        paths = [tuple(field["path"]) for field in spec["fields"]]
+        spec["episodes"] = {**episodes, "next_of": _old_pairs(episodes["next_of"], paths)}
     for option in ("episodes", "priority"):
         if spec.get(option) is not None:
             spec[option] = OLD_DEFAULTS[option.title()] | spec[option]
     return spec
+
+
+def _is_old(episodes: Mapping[str, Any]) -> bool:
+    return "check_continuity" not in episodes
+
+
+def _old_pairs(next_of: Mapping[str, str] | None, paths: list[Path]) -> Mapping[str, str] | None:
+    """Earlier releases paired only a top-level ``next_x`` with its ``x``. This spells those pairs
+    out wherever another field's name could be paired today."""
+    names = sorted({path[0] for path in paths})
+    pairs = {name: name[5:] for name in names if name.startswith("next_") and name[5:] in names}
+    others = (path[:n] for path in paths if path[0] not in pairs for n in range(1, len(path) + 1))
+    if next_of is None and any(parse_name(other).time is not Time.PRESENT for other in others):
+        return pairs
+    return next_of
 
 
 def with_later_arguments(held: Specs, given: Specs) -> Specs:
@@ -75,6 +94,13 @@ def with_later_arguments(held: Specs, given: Specs) -> Specs:
 
 
 def upgrade_pickled_spec(class_name: str, state: dict[str, Any]) -> dict[str, Any]:
+    if class_name == "Episodes" and _is_old(state):
+        # Only the ReplaySpec around it, which is unpickled next, has the fields to pair.
+        state = state | {"_is_old": True}
+    episodes = state.get("episodes")
+    if episodes and vars(episodes).get("_is_old"):
+        pairs = _old_pairs(episodes.next_of, [path for path, _ in leaves(state["fields"])])
+        state = state | {"episodes": replace(episodes, next_of=pairs)}
     return OLD_DEFAULTS[class_name] | state
 
 

@@ -23,6 +23,7 @@ class Column(NamedTuple):
     source: int  # the column that a NEXT column follows; otherwise its own index
     stack: int  # frames in a sample, or 0 for no stack axis
     compressed: bool = False  # if so, what lies at `offset` is a reference into the log
+    compared: bool = False  # with its source in the following row, when that is added
 
     @property
     def name(self) -> str:
@@ -62,7 +63,7 @@ def pack(fields: Mapping[int, Field]) -> tuple[dict[int, int], int]:
 def row_format(fields: Fields, episodes: Episodes | None, *, plain: bool = False) -> RowFormat:
     """With ``plain``, the records are as they would be without compression."""
     declared: list[tuple[Path, Field]] = list(leaves(fields))
-    roles, sources, stacks, rebuilt = resolve_parts(fields, episodes)
+    roles, sources, stacks, rebuilt, compared = resolve_parts(fields, episodes)
     asked = {index for index, (_, field) in enumerate(declared) if field.compress and not plain}
     # A stored-once value is its source's, so the two are stored alike.
     asked |= {sources[index] for index in rebuilt if index in asked}
@@ -88,6 +89,7 @@ def row_format(fields: Fields, episodes: Episodes | None, *, plain: bool = False
             sources.get(index, index),
             stacks.get(index, 0),
             index in compressed,
+            index in compared,
         )
         for index, (path, field) in enumerate(declared)
     )

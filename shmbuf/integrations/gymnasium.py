@@ -134,7 +134,7 @@ class Recorder(VectorWrapper):
         self._obs: Any = None
         self._ended = np.zeros(envs.num_envs, bool)  # and not yet reset
         self._under_way = np.zeros(envs.num_envs, bool)  # has rows that no end flag has closed
-        self._broken = False
+        self._broken = True  # the lane's last step may be another Recorder's
         self._held_back: tuple[dict[str, Any], NDArray[np.bool_], _Result] | None = None
 
     def reset(

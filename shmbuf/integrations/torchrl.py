@@ -373,6 +373,7 @@ def _n_step_rows(spec: ReplaySpec, windows: Batch, way: BatchSpec) -> tuple[Batc
             real[:, 1:] &= array.reshape(real.shape)[:, :-1].cumsum(1) == 0
     steps, factors = real.sum(1), real * way.gamma ** np.arange(real.shape[1])
     of_last = ("next", episodes.terminated, episodes.truncated, *(episodes.next_of or ()))
+    of_last += tuple(episodes.last_step or ())
     for path, array in leaves(windows):
         name = "/".join(path)
         if way.fields and not any(_is_in(name, group) for group in way.fields):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from shmbuf.errors import SchemaError
-from shmbuf.spec.columns import Role, resolve_parts
+from shmbuf.spec.columns import Role, find_doubts, resolve_parts
 from shmbuf.spec.fields import leaves, picked
 from shmbuf.spec.shares import check_sources_agree
 from shmbuf.spec.specs import (
@@ -40,6 +40,34 @@ def check_sampling(spec: ReplaySpec, *, n_step: int, sequences: bool, beta: floa
                 "n-step returns need Episodes(reward=...) to name a float32 or float64 field; "
                 f"its dtype is {listing(dtypes)}"
             )
+    if n_step > 1 or sequences:
+        _check_names(spec, n_step > 1)
+
+
+def _check_names(spec: ReplaySpec, n_step: bool) -> None:
+    """Refuses windows that would be wrong if a field with an unclear name is of the next step."""
+    assert spec.episodes
+    doubts = find_doubts(spec.fields, spec.episodes)
+    # A sequence has each step whole, so it needs a pair only to check that its steps join up.
+    unchecked = not resolve_parts(spec.fields, spec.episodes).compared
+    questions = []
+    if doubts.pairs and (n_step or (unchecked and spec.episodes.check_continuity)):
+        later, earlier = next(iter(doubts.pairs.items()))
+        questions.append(
+            f"{later!r} may be the next step's {earlier!r}. If it is, pass "
+            f"next_of={doubts.sure_pairs | doubts.pairs!r} to Episodes. If it is not, pass "
+            f"next_of={doubts.sure_pairs!r}"
+        )
+    if doubts.last_step and n_step:
+        questions.append(
+            f"an n-step row may need {listing(doubts.last_step)} from its last step. If it does, "
+            f"pass last_step={doubts.last_step!r} to Episodes. If it does not, pass "
+            f"last_step={doubts.sure_last_step!r}"
+        )
+    if questions:
+        raise SchemaError(
+            f"the fields' names do not say how to make windows: {'. Also, '.join(questions)}"
+        )
 
 
 def check_full(spec: ReplaySpec, steps: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,12 +28,27 @@ MAX_THREADS = 64
 class Episodes:
     """Tells a replay buffer which fields carry time, for n-step returns, sequences and stacks.
 
-    An episode ends where ``terminated`` or ``truncated`` is non-zero; ``None`` says that there is
-    no such field. ``next_of`` defaults to every ``next_x`` that has an ``x``. A field in ``stack``
-    is declared and added as one frame, and sampled as its latest frames, oldest first.
+    Each name is that of a field or of a group of fields, with "/" between the levels.
 
-    With ``store_once``, the ``next_of`` fields take no room but at the ends of episodes. There is
-    room for one end in ``mean_length`` rows; with shorter episodes, the buffer holds fewer rows.
+    Args:
+        reward: The field that an n-step row sums, or None if there is none.
+        terminated: An episode ends where this field is non-zero. None says that there is none.
+        truncated: A second such field, or None.
+        next_of: Pairs such as ``{"next_obs": "obs"}``. By default they are found by their names,
+            such as ``next_obs``, ``obs_next``, ``new_obs``, ``obs2`` or ``next/obs``.
+        last_step: Further fields that an n-step row takes from its last step. Those with names such
+            as ``done`` or ``goal_next`` need not be listed. An empty list turns that guess off.
+        check_continuity: Whether windows stop wherever a next observation is not the following
+            row's observation. If most steps do not join up, sampling windows then raises.
+        store_once: Whether the ``next_of`` fields take room only at the ends of episodes.
+        stack: Fields that are declared and added as one frame, and sampled as that many of their
+            latest frames, oldest first.
+        pad: What a stack has in place of frames from before its episode.
+        mean_length: With ``store_once``, there is room for one end of an episode in this many rows.
+            With shorter episodes, the buffer holds fewer rows.
+
+    Raises:
+        SchemaError: An argument has the wrong type or is out of range.
     """
 
     reward: str | None = "reward"
@@ -44,6 +59,8 @@ class Episodes:
     stack: Mapping[str, int] | None = None
     pad: Literal["repeat", "zero"] = "repeat"
     mean_length: int = 50
+    last_step: Sequence[str] | None = None
+    check_continuity: bool = True
 
     def __post_init__(self) -> None:
         for option in ("reward", "terminated", "truncated"):
@@ -52,12 +69,19 @@ class Episodes:
         settle(
             self,
             store_once=flag("store_once", self.store_once),
+            check_continuity=flag("check_continuity", self.check_continuity),
             pad=one_of("pad", self.pad, ("repeat", "zero")),
             mean_length=whole_number("mean_length", self.mean_length),
         )
         if self.next_of is not None:
             pairs = _entries("next_of", self.next_of, "{'next_obs': 'obs'}")
             settle(self, next_of=FrozenMap({k: label("a name in next_of", v) for k, v in pairs}))
+        if self.last_step is not None:
+            if isinstance(self.last_step, str | bytes) or not isinstance(self.last_step, Sequence):
+                raise SchemaError(
+                    f"last_step must be a list such as ['done'], got {self.last_step!r:.200}"
+                )
+            settle(self, last_step=tuple(label("a name in last_step", n) for n in self.last_step))
         if self.stack is not None:
             depths = {
                 name: whole_number(f"stack[{name!r}]", depth, 1, MAX_STACK)

@@ -128,7 +128,8 @@ void packed_rows_match_plain_loops(void) {
         size_t placed = 0;
         for (size_t c = 0; c < store.column_count; c++) {
             if (columns[c].in_row) {
-                placements[placed++] = (struct placement){c, columns[c].offset, columns[c].size};
+                placements[placed++] =
+                    (struct placement){c, columns[c].offset, columns[c].size, NULL};
             }
         }
         packing_init(&packing, placements, placed, store.row_bytes);

@@ -72,6 +72,7 @@ static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
     bench->columns[0] = COLUMN(OBS_BYTES, 4, 0, 0, 1, ROLE_FIRST, true, true);
     bench->columns[1] =
         COLUMN(OBS_BYTES, 4, finals ? 0 : OBS_BYTES, 0, 1, ROLE_NEXT, !finals, true);
+    bench->columns[1].compared = finals;
     bench->columns[2] = COLUMN(4, 4, row_bytes - 4, 2, 1, ROLE_END_FLAG, true, false);
     bench->checks[0] = (struct check)FINITE_FLOATS(0, row_bytes / 4);
     bench->checks[1] = (struct check)FINITE_FLOATS(0, WORDS);
@@ -88,6 +89,7 @@ static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
         .most_frames = 1,
         .columns = bench->columns,
         .episodic = true,
+        .compares = finals,
         .row_checks = &bench->row_checks,
         .final_checks = &bench->final_checks,
         .borrowed_checks = &bench->final_checks,

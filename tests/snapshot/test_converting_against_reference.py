@@ -75,6 +75,7 @@ def drawn_spec(rng, like=None):
         store_once=rng.random() < 0.5,
         stack={"obs": int(rng.integers(2, 4))} if rng.random() < 0.4 else None,
         mean_length=int(rng.choice([1, 1, 1, 8])),
+        check_continuity=rng.random() < 0.7,
     )
     fields = dict(FIELDS)
     if rng.random() < 0.3:
@@ -99,6 +100,10 @@ def frames_of(spec):
 
 def stores_once(spec):
     return bool(spec.episodes and spec.episodes.store_once)
+
+
+def checks(spec):
+    return bool(spec.episodes and spec.episodes.check_continuity)
 
 
 def play(rng, arena, spec):
@@ -160,7 +165,7 @@ class Restored:
     def __init__(self, rows, old, new, replay):
         self.rows, self.old, self.new, self.replay = rows, old, new, replay
         self.ids = ids_by_serial(replay)
-        self.jumps_cut = stores_once(old) or stores_once(new)
+        self.jumps_cut = stores_once(new) or checks(new) or (stores_once(old) and not checks(old))
         self.stride = new.writers * new.envs_per_writer
 
     def stacks_of(self, row):
@@ -225,7 +230,7 @@ class Restored:
             assert rows[-1].ends and not rows[0].follows(self.jumps_cut)
 
     def check_priorities(self):
-        batch = self.replay.sample(200, beta=1, timeout=0)
+        batch = self.replay.sample(200, beta=1, fields=["serial"], timeout=0)
         if not self.old.priority:
             assert (batch.weights == 1).all()
             return
@@ -313,7 +318,13 @@ def run_case(rng, old, new, path, caplog):
         restored = Restored(rows, old, new, arena.replay(seed=0))
         restored.check_rows()
         check_what_is_kept(restored, *saved, caplog.text)
-        if restored.ids and new.episodes:
+        if counts := restored.replay._state().storage.native.count_jumps():
+            assert checks(new) and counts[1] < 2 * counts[0] <= 2 * sum(
+                r.jumps for r in rows.values()
+            )
+            with pytest.raises(shmbuf.SchemaError, match="do not join up"):
+                restored.check_windows()
+        elif restored.ids and new.episodes:
             restored.check_windows()
             restored.check_sequences()
             restored.check_episodes()

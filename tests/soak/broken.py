@@ -104,7 +104,7 @@ BREAKAGES = {
         "!real && c <", "false && c <", *_campaign("wrong sequences", "windows")
     ),
     "a stored-once break goes unnoticed": Breakage(
-        "!continues(store, ", "false && !continues(store, ", *_campaign("torn", "windows")
+        "!continues(&appender", "false && !continues(&appender", *_campaign("torn", "windows")
     ),
     "the row before a stored-once break keeps no next_obs": Breakage(
         "(link || invalid) && awaits_successor(before)",

@@ -67,7 +67,7 @@ class Rows:
     def __init__(self, combination):
         self.combination = combination
         self.step = combination.envs * combination.writers
-        self.last = ENDS | BREAKS if combination.store_once else ENDS
+        self.last = ENDS | BREAKS
         self.next_obs = np.where(self.last, -np.roll(OBS, 1) - 1, np.roll(OBS, -self.step))
         self.clean = np.isfinite(OBS) & np.isfinite(self.next_obs)
 

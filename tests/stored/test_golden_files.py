@@ -55,12 +55,18 @@ def test_a_kept_arena_is_adopted_whole_and_its_cursors_go_on(path, shm_dir):
     arena_images.put_back(unpacked(path.with_suffix(".arena.xz")), f"{shm_dir}/shmbuf.old")
     run, pickled = runs.RUNS[path.stem], path.with_suffix(".cursors")
     cursors = pickle.loads(pickled.read_bytes()) if pickled.exists() else {}
-    with shmbuf.allocate("old", run.specs(), if_exists="adopt", **dict(run.options)) as arena:
+    specs = run.specs()
+    if path.stem == "other_names":  # adoption takes the specs given, which would now pair more
+        episodes = dataclasses.replace(
+            specs["replay"].episodes, next_of={"next_obs": "obs"}, last_step=()
+        )
+        specs["replay"] = dataclasses.replace(specs["replay"], episodes=episodes)
+    with shmbuf.allocate("old", specs, if_exists="adopt", **dict(run.options)) as arena:
         assert_gives(path, runs.rows_since(arena, cursors) | runs.contents(arena))
         replay = arena.replay("replay", lane=0)
         added, (rows, options) = replay.added, runs.steps(replay.spec, 0, 1, 3)
         replay.add(rows, **options)
-    with shmbuf.allocate("old", run.specs(), if_exists="adopt") as arena:
+    with shmbuf.allocate("old", specs, if_exists="adopt") as arena:
         assert arena.replay("replay").added == added + 2 * runs.ENVS
 
 

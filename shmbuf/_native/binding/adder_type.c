@@ -6,8 +6,9 @@
 
 typedef struct {
     PyObject ob_base;
-    PyObject *writer;     /* a Writer, once calls may go straight to it */
-    struct id_range last; /* Python sets it after an add that it has made itself */
+    PyObject *writer;          /* a Writer, once calls may go straight to it */
+    struct id_range last;      /* Python sets it after an add that it has made itself */
+    unsigned long long author; /* see `struct addition` */
 } Adder;
 
 static PyObject *call_python(Adder *self, const char *name, PyObject *const *args, Py_ssize_t count,
@@ -59,8 +60,8 @@ static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObj
     }
     if (straight && rows) {
         PyObject *writer = Py_NewRef(self->writer);
-        enum outcome outcome =
-            writer_add_rows(writer, rows, valid, priorities, Py_None, single, false, &self->last);
+        enum outcome outcome = writer_add_rows(writer, rows, valid, priorities, Py_None, single,
+                                               false, self->author, &self->last);
         Py_DECREF(writer);
         if (outcome == DONE) {
             return Py_NewRef(Py_None);
@@ -98,6 +99,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"_writer", T_OBJECT, offsetof(Adder, writer), 0, NULL},
+    {"_author", T_ULONGLONG, offsetof(Adder, author), 0, NULL},
     {"_first_id", T_LONGLONG, offsetof(Adder, last.first), 0, NULL},
     {"_id_step", T_LONGLONG, offsetof(Adder, last.step), 0, NULL},
     {"_id_count", T_LONGLONG, offsetof(Adder, last.count), 0, NULL},

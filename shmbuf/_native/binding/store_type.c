@@ -1,6 +1,7 @@
 #include "store_type.h"
 
 #include "checklist.h"
+#include "store_continuity.h"
 #include "store_elastic.h"
 #include "store_sampling.h"
 #include "store_updates.h"
@@ -18,12 +19,12 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
     struct form *form = &self->forms[index];
     PyObject *dtype, *shape;
     PyObject *value_checks;
-    Py_ssize_t width, offset, source, stack, plain_offset;
-    int role, in_row, is_float, checked, compressed;
+    Py_ssize_t width, offset, source, stack;
+    int role, in_row, is_float, checked, compressed, compared;
     unsigned check_bit;
-    if (!PyArg_ParseTuple(row, "O!O!npnpinnppnOI", &PyArrayDescr_Type, &dtype, &PyTuple_Type,
+    if (!PyArg_ParseTuple(row, "O!O!npnpinnpppOI", &PyArrayDescr_Type, &dtype, &PyTuple_Type,
                           &shape, &width, &is_float, &offset, &in_row, &role, &source, &stack,
-                          &checked, &compressed, &plain_offset, &value_checks, &check_bit)) {
+                          &checked, &compressed, &compared, &value_checks, &check_bit)) {
         return false;
     }
     form->dtype = (PyArray_Descr *)Py_NewRef(dtype);
@@ -39,7 +40,7 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
                               .is_float = is_float,
                               .checked = checked,
                               .compressed = compressed,
-                              .plain_offset = (size_t)plain_offset,
+                              .compared = compared,
                               .check_bit = check_bit % 16};
     for (int axis = 0; axis < form->dimensions; axis++) {
         form->shape[axis] = PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));
@@ -50,10 +51,8 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
     size_t stored = compressed ? sizeof(uint64_t) : column->size;
     struct store *store = &self->store;
     store->plain_row_bytes += in_row ? column->size : 0;
-    if (!in_row) {
-        store->plain_final_bytes =
-            MAX(store->plain_final_bytes, column->plain_offset + column->size);
-    }
+    store->plain_final_bytes += in_row ? 0 : column->size;
+    store->compares |= compared;
     if (compressed) {
         store->largest_compressed = MAX(store->largest_compressed, column->size);
     }
@@ -154,6 +153,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
                             "borrowed_checks_differ",
                             "episodic",
                             "pad_with_zeros",
+                            "checks_continuity",
                             "priority",
                             "updates",
                             "ticket",
@@ -162,17 +162,17 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     Mapping *mapping;
     Checklist *row_checks, *final_checks, *borrowed_checks;
     PyObject *regions, *columns, *nesting, *priority, *elastic, *updates;
-    int pooled, checks_differ, episodic, pad_with_zeros;
+    int pooled, checks_differ, episodic, pad_with_zeros, checks_continuity;
     struct geometry geometry;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!Knn(nnnnnnn)pOnnO!O!O!O!O!pppOOK", names, mapping_type, &mapping,
+            args, keywords, "O!O!Knn(nnnnnnn)pOnnO!O!O!O!O!ppppOOK", names, mapping_type, &mapping,
             &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->envs,
             &geometry.block_rows, &geometry.blocks, &geometry.finals, &geometry.least_blocks,
             &geometry.log_block_bytes, &geometry.log_blocks, &geometry.least_log_blocks, &pooled,
             &elastic, &store->row_bytes, &store->final_bytes, &PyList_Type, &columns, &PyTuple_Type,
             &nesting, checklist_type, &row_checks, checklist_type, &final_checks, checklist_type,
-            &borrowed_checks, &checks_differ, &episodic, &pad_with_zeros, &priority, &updates,
-            &store->ticket)) {
+            &borrowed_checks, &checks_differ, &episodic, &pad_with_zeros, &checks_continuity,
+            &priority, &updates, &store->ticket)) {
         return false;
     }
     size_t block_rows = geometry.block_rows, blocks = geometry.blocks, finals = geometry.finals;
@@ -189,6 +189,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     store_set_geometry(store, &geometry, pooled);
     store->episodic = episodic;
     store->pad_with_zeros = pad_with_zeros;
+    store->checks_continuity = checks_continuity;
     store->row_checks = &row_checks->list;
     store->final_checks = &final_checks->list;
     store->borrowed_checks = &borrowed_checks->list;
@@ -420,6 +421,7 @@ static PyMethodDef methods[] = {
     METHOD("fetch", store_fetch, METH_VARARGS),
     METHOD("become_sampler", store_become_sampler, METH_O),
     METHOD("choose_episodes", store_choose_episodes, METH_VARARGS),
+    METHOD("count_jumps", store_count_jumps, METH_NOARGS),
     METHOD("lane", store_lane, METH_VARARGS),
     METHOD("locate", store_locate, METH_VARARGS),
     METHOD("read_raw", store_read_raw, METH_VARARGS),

@@ -72,12 +72,13 @@ static bool pacing_admits(const Writer *self) {
 
 static enum outcome add_taken(Writer *self, struct intake *intake, PyObject *valid,
                               PyObject *priorities, PyObject *links, bool checked_peers,
-                              struct id_range *ids) {
+                              uint64_t author, struct id_range *ids) {
     struct store *store = &self->owner->store;
     npy_intp rows = intake->rows;
     struct addition addition = {.count = (size_t)rows,
                                 .sources = intake->sources,
-                                .castings = intake->any_casting ? intake->castings : NULL};
+                                .castings = intake->any_casting ? intake->castings : NULL,
+                                .author = author};
     if ((store->envs > 1 && addition.count % store->envs) ||
         (valid != Py_None && !(addition.valid = intake_valid(intake, valid))) ||
         (links != Py_None && !(addition.links = vector_data(links, NPY_UINT8, rows))) ||
@@ -103,7 +104,7 @@ static enum outcome add_taken(Writer *self, struct intake *intake, PyObject *val
 
 enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
                              PyObject *priorities, PyObject *links, bool single, bool checked_peers,
-                             struct id_range *ids) {
+                             uint64_t author, struct id_range *ids) {
     Writer *self = (Writer *)writer;
     if (!endpoint_admits(&self->owner->endpoint, &self->due_ns, checked_peers)) {
         return NEEDS_UPKEEP;
@@ -111,21 +112,22 @@ enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
     struct intake intake;
     enum outcome outcome =
         intake_open(&intake, self->owner, &self->converters, rows, single)
-            ? add_taken(self, &intake, valid, priorities, links, checked_peers, ids)
+            ? add_taken(self, &intake, valid, priorities, links, checked_peers, author, ids)
             : NEEDS_CONVERSION;
     intake_close(&intake);
     return outcome;
 }
 
-/* (rows, valid, priorities, links, single) -> the rows' ids as (first, step, count), or an outcome.
- * Python has just looked after the peers. */
+/* (rows, valid, priorities, links, single[, author]) -> the rows' ids as (first, step, count), or
+ * an outcome. Python has just looked after the peers. */
 static PyObject *writer_add(Writer *self, PyObject *const *args, Py_ssize_t count) {
-    if (!has_arguments(count, 5)) {
+    if (count != 6 && !has_arguments(count, 5)) {
         return NULL;
     }
     struct id_range ids;
+    uint64_t author = count == 6 ? PyLong_AsUnsignedLongLongMask(args[5]) : 0;
     enum outcome outcome = writer_add_rows((PyObject *)self, args[0], args[1], args[2], args[3],
-                                           args[4] == Py_True, true, &ids);
+                                           args[4] == Py_True, true, author, &ids);
     if (outcome == DONE) {
         return Py_BuildValue("LLL", ids.first, ids.step, ids.count);
     }

@@ -14,4 +14,4 @@ struct id_range {
 /* NEEDS_CONVERSION may come with an error set. DONE comes with `ids`. */
 enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
                              PyObject *priorities, PyObject *links, bool single, bool checked_peers,
-                             struct id_range *ids);
+                             uint64_t author, struct id_range *ids);

@@ -65,6 +65,24 @@ static void pack_block(const struct packing *packing, const struct source *sourc
     }
 }
 
+/* For rows that have just been packed at `to`, and are the run's from `index` on. A value that was
+ * cast is compared as it is stored. */
+static inline void compare_block(const struct packing *packing, const struct source *sources,
+                                 const struct casting *castings, size_t first, size_t index,
+                                 size_t count, const char *to) {
+    const struct comparison *comparison = packing->comparison;
+    for (size_t i = 0; comparison && i < comparison->pair_count; i++) {
+        const struct pair *pair = &comparison->pairs[i];
+        struct source earlier = {to + pair->earlier_offset, (ptrdiff_t)packing->row_bytes};
+        struct source later = {to + pair->later_offset, (ptrdiff_t)packing->row_bytes};
+        if (!castings) {
+            earlier = source_from(sources[pair->earlier], first + index);
+            later = source_from(sources[pair->later], first + index);
+        }
+        compare_pair(comparison, pair, earlier, later, index, count);
+    }
+}
+
 static void stream_staged(const struct packing *packing, const struct source *sources,
                           const struct casting *castings, size_t first, size_t count, char *to) {
     _Alignas(CACHE_LINE) char staging[BLOCK_BYTES] = {0};
@@ -73,6 +91,7 @@ static void stream_staged(const struct packing *packing, const struct source *so
     for (size_t i = 0; i < count; i += packing->block_rows) {
         size_t rows = MIN(packing->block_rows, count - i);
         pack_block(packing, sources, castings, first + i, rows, staging);
+        compare_block(packing, sources, castings, first, i, rows, staging);
         stream_write(&stream, staging, rows * packing->row_bytes);
     }
     stream_close(&stream);
@@ -94,16 +113,40 @@ static inline __mmask64 lowest(size_t count) {
     return (UINT64_C(1) << count) - 1;
 }
 
-/* A masked load reads only the bytes that its mask names, so none outside the value. */
-FOR_AVX512 static inline void line_append(struct line *line, const char *from, size_t size) {
+/* One row's comparison of a pair. It is made while the later value is in registers, since for wide
+ * rows a pass of its own would double the time of an add. */
+struct check {
+    const char *earlier;
+    char *expected;
+    __m512i differing_bits;
+};
+
+/* Takes the bytes that `mask` names, of the 64 that start at `offset` in the value. */
+FOR_AVX512 static inline void check_bytes(struct check *check, ptrdiff_t offset, __mmask64 mask,
+                                          __m512i later) {
+    if (check) {
+        void *expected = (void *)((uintptr_t)check->expected + (uintptr_t)offset);
+        const void *earlier = (const void *)((uintptr_t)check->earlier + (uintptr_t)offset);
+        check->differing_bits |=
+            _mm512_maskz_loadu_epi8(mask, expected) ^ _mm512_maskz_loadu_epi8(mask, earlier);
+        _mm512_mask_storeu_epi8(expected, mask, later);
+    }
+}
+
+/* A masked load reads only the bytes that its mask names, so none outside the value. `check` may be
+ * NULL. */
+FOR_AVX512 static inline __attribute__((always_inline)) void
+line_append(struct line *line, const char *from, size_t size, struct check *check) {
     const void *shifted = (const void *)((uintptr_t)from - line->filled);
     size_t taken = CACHE_LINE - line->filled;
     if (size < taken) {
         line->bytes = _mm512_mask_loadu_epi8(line->bytes, lowest(size) << line->filled, shifted);
+        check_bytes(check, -(ptrdiff_t)line->filled, lowest(size) << line->filled, line->bytes);
         line->filled += size;
         return;
     }
     __m512i full = _mm512_mask_loadu_epi8(line->bytes, ~lowest(line->filled), shifted);
+    check_bytes(check, -(ptrdiff_t)line->filled, ~lowest(line->filled), full);
     if (line->ours == UINT64_MAX) {
         _mm512_stream_si512((__m512i *)line->at, full);
     } else {
@@ -111,30 +154,55 @@ FOR_AVX512 static inline void line_append(struct line *line, const char *from, s
         line->ours = UINT64_MAX;
     }
     for (line->at += CACHE_LINE; taken + CACHE_LINE <= size; taken += CACHE_LINE) {
-        _mm512_stream_si512((__m512i *)line->at, _mm512_loadu_si512(from + taken));
+        full = _mm512_loadu_si512(from + taken);
+        check_bytes(check, (ptrdiff_t)taken, UINT64_MAX, full);
+        _mm512_stream_si512((__m512i *)line->at, full);
         line->at += CACHE_LINE;
     }
     line->filled = size - taken;
     line->bytes = _mm512_maskz_loadu_epi8(lowest(line->filled), from + taken);
+    check_bytes(check, (ptrdiff_t)taken, lowest(line->filled), line->bytes);
+}
+
+FOR_AVX512 static inline __attribute__((always_inline)) void
+merge_rows(const struct packing *packing, const struct comparison *comparison,
+           const struct source *sources, size_t first, size_t count, char *to) {
+    static const char zeros[CACHE_LINE];
+    size_t before = (uintptr_t)to % CACHE_LINE, envs = comparison ? comparison->envs : 1;
+    struct line line = {_mm512_setzero_si512(), to - before, before, ~lowest(before)};
+    fence_streaming();
+    for (size_t row = first, env = 0; row < first + count; row++) {
+        for (size_t i = 0; i < packing->placement_count; i++) {
+            struct placement placed = packing->placements[i];
+            const char *value = source_row(&sources[placed.column], row);
+            if (!comparison || !placed.pair) {
+                line_append(&line, value, placed.size, NULL);
+                continue;
+            }
+            struct check check = {source_row(&sources[placed.pair->earlier], row),
+                                  placed.pair->expected + env * placed.size,
+                                  _mm512_setzero_si512()};
+            line_append(&line, value, placed.size, &check);
+            if (_mm512_test_epi64_mask(check.differing_bits, check.differing_bits)) {
+                comparison->differs[row - first] = true;
+            }
+        }
+        if (packing->padding) {
+            line_append(&line, zeros, packing->padding, NULL);
+        }
+        env = env + 1 < envs ? env + 1 : 0;
+    }
+    _mm512_mask_storeu_epi8(line.at, line.ours & lowest(line.filled), line.bytes);
+    fence_streaming();
 }
 
 FOR_AVX512 static void stream_merged(const struct packing *packing, const struct source *sources,
                                      size_t first, size_t count, char *to) {
-    static const char zeros[CACHE_LINE];
-    size_t before = (uintptr_t)to % CACHE_LINE;
-    struct line line = {_mm512_setzero_si512(), to - before, before, ~lowest(before)};
-    fence_streaming();
-    for (size_t row = first; row < first + count; row++) {
-        for (size_t i = 0; i < packing->placement_count; i++) {
-            struct placement placed = packing->placements[i];
-            line_append(&line, source_row(&sources[placed.column], row), placed.size);
-        }
-        if (packing->padding) {
-            line_append(&line, zeros, packing->padding);
-        }
+    if (packing->comparison) {
+        merge_rows(packing, packing->comparison, sources, first, count, to);
+    } else { /* a loop of its own, with nothing left of the comparison */
+        merge_rows(packing, NULL, sources, first, count, to);
     }
-    _mm512_mask_storeu_epi8(line.at, line.ours & lowest(line.filled), line.bytes);
-    fence_streaming();
 }
 #endif
 
@@ -163,8 +231,9 @@ static __attribute__((noinline)) void pack_many(const struct packing *packing,
         return;
     }
     for (size_t i = 0; i < count; i += packing->block_rows) {
-        pack_block(packing, sources, castings, first + i, MIN(packing->block_rows, count - i),
-                   to + i * packing->row_bytes);
+        size_t rows = MIN(packing->block_rows, count - i);
+        pack_block(packing, sources, castings, first + i, rows, to + i * packing->row_bytes);
+        compare_block(packing, sources, castings, first, i, rows, to + i * packing->row_bytes);
     }
 }
 
@@ -172,6 +241,7 @@ void pack_rows(const struct packing *packing, const struct source *sources,
                const struct casting *castings, size_t first, size_t count, char *to) {
     if (count == 1 && !castings && packing->row_bytes < LEAST_STREAMED_BYTES) {
         pack_one(packing, sources, first, to);
+        compare_block(packing, sources, NULL, first, 0, 1, to);
     } else {
         pack_many(packing, sources, castings, first, count, to);
     }

@@ -2,15 +2,7 @@
 #pragma once
 
 #include "cast.h"
-
-struct source {
-    const char *data;
-    ptrdiff_t stride;
-};
-
-static inline const char *source_row(const struct source *source, size_t row) {
-    return source->data + (ptrdiff_t)row * source->stride;
-}
+#include "compare.h"
 
 /* How a source is read whose values are not yet as they will be stored. */
 struct casting {
@@ -22,6 +14,7 @@ struct casting {
 /* One column's place in a row. */
 struct placement {
     size_t column, offset, size;
+    const struct pair *pair; /* if it is the later column of one that packing compares */
 };
 
 struct packing {
@@ -29,6 +22,8 @@ struct packing {
     struct placement *placements; /* by offset */
     bool gapless;                 /* but for less than a line of padding at the row's end */
     size_t padding;
+    /* If it is set, the rows are compared as they are packed, which spares a second pass. */
+    const struct comparison *comparison;
 };
 
 /* Takes over `placements`, which come from malloc, and sorts them. */

@@ -30,14 +30,46 @@ size_t most_piece_rows(const struct store *store) {
     return MAX(MIN(most, MOST_PIECE_ROWS) / store->envs, 1) * store->envs;
 }
 
+/* Stored once, the links decide how many finals a piece needs, so they come before its rows. A
+ * compressed value is not in its row. */
+static bool compares_before_packing(const struct store *store) {
+    return store->final_bytes || store->largest_compressed;
+}
+
 bool is_only_packed(const struct store *store, size_t column) {
-    for (size_t c = 0; store->final_bytes && c < store->column_count; c++) {
-        if (!store->columns[c].in_row && store->columns[c].source == column) {
+    for (size_t c = 0; compares_before_packing(store) && c < store->column_count; c++) {
+        if (store->columns[c].compared && (c == column || store->columns[c].source == column)) {
             return false;
         }
     }
     const struct column *own = &store->columns[column];
     return own->in_row && !own->compressed && own->role != ROLE_END_FLAG;
+}
+
+static bool comparison_init(struct comparison *comparison, const struct store *store, size_t rows) {
+    *comparison = (struct comparison){malloc(store->column_count * sizeof(struct pair)), 0,
+                                      store->envs, malloc(rows)};
+    bool made = comparison->pairs && comparison->differs;
+    for (size_t c = 0; made && c < store->column_count; c++) {
+        const struct column *column = &store->columns[c];
+        if (column->compared) {
+            size_t bytes = (store->envs * column->size / CACHE_LINE + 1) * CACHE_LINE;
+            char *expected = aligned_alloc(CACHE_LINE, bytes);
+            comparison->pairs[comparison->pair_count++] = (struct pair){
+                column->source, c,       store->columns[column->source].offset, column->offset,
+                column->size,   expected};
+            made = expected && memset(expected, 0, bytes);
+        }
+    }
+    return made;
+}
+
+static void comparison_free(struct comparison *comparison) {
+    for (size_t i = 0; i < comparison->pair_count; i++) {
+        free(comparison->pairs[i].expected);
+    }
+    free(comparison->pairs);
+    free(comparison->differs);
 }
 
 bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
@@ -47,19 +79,25 @@ bool appender_init(struct appender *appender, struct store *store, size_t lane, 
     appender->piece_rows = most_piece_rows(store);
     appender->flags = malloc(appender->piece_rows);
     appender->last_flags = malloc(store->envs);
-    appender->last_next = malloc(store->envs * store->plain_final_bytes + 1);
     appender->last_breaks = malloc(store->envs);
+    if (!comparison_init(&appender->comparison, store, appender->piece_rows)) {
+        return false;
+    }
+    bool packing_compares = store->compares && !compares_before_packing(store);
+    const struct pair *pair = appender->comparison.pairs;
     struct placement *placements = malloc(store->column_count * sizeof *placements);
     size_t count = 0;
     for (size_t c = 0; placements && c < store->column_count; c++) {
         const struct column *column = &store->columns[c];
         if (column->in_row) {
             placements[count++] = (struct placement){
-                c, column->offset, column->compressed ? sizeof(uint64_t) : column->size};
+                c, column->offset, column->compressed ? sizeof(uint64_t) : column->size,
+                packing_compares && column->compared ? pair++ : NULL};
         }
     }
     if (placements) {
         packing_init(&appender->packing, placements, count, store->row_bytes);
+        appender->packing.comparison = packing_compares ? &appender->comparison : NULL;
     }
     if (store->largest_compressed) {
         appender->references = calloc(store->column_count * appender->piece_rows, sizeof(uint64_t));
@@ -69,15 +107,14 @@ bool appender_init(struct appender *appender, struct store *store, size_t lane, 
             return false;
         }
     }
-    return placements && appender->flags && appender->last_flags && appender->last_next &&
-           appender->last_breaks;
+    return placements && appender->flags && appender->last_flags && appender->last_breaks;
 }
 
 void appender_free(struct appender *appender) {
     packing_free(&appender->packing);
     free(appender->flags);
     free(appender->last_flags);
-    free(appender->last_next);
+    comparison_free(&appender->comparison);
     free(appender->last_breaks);
     encoder_free(&appender->encoder);
     free(appender->references);
@@ -88,6 +125,16 @@ static const char *value_at(const struct addition *addition, size_t column, size
     return source_row(&addition->sources[column], row);
 }
 
+/* Little-endian, so `value_bits` can leave out a float's sign. */
+static inline void mark_nonzero(uint8_t *restrict flags, struct source source, size_t width,
+                                uint64_t value_bits, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        uint64_t value = 0;
+        memcpy(&value, source_row(&source, i), width);
+        flags[i] |= value & value_bits ? ROW_ENDS : 0;
+    }
+}
+
 static void mark_ends(const struct store *store, const struct addition *addition, size_t first,
                       size_t count, uint8_t *flags) {
     for (size_t c = 0; c < store->column_count; c++) {
@@ -95,70 +142,83 @@ static void mark_ends(const struct store *store, const struct addition *addition
         if (column->role != ROLE_END_FLAG) {
             continue;
         }
-        /* The top byte of a float is zero but for its sign when the float is. */
-        uint8_t top_mask = column->is_float ? 0x7f : 0xff;
-        for (size_t i = 0; i < count; i++) {
-            const uint8_t *bytes = (const uint8_t *)value_at(addition, c, first + i);
-            uint8_t any = bytes[column->width - 1] & top_mask;
-            for (size_t b = 0; b + 1 < column->width; b++) {
-                any |= bytes[b];
-            }
-            flags[i] |= any ? ROW_ENDS : 0;
+        struct source source = source_from(addition->sources[c], first);
+        uint64_t bits = UINT64_MAX >> (64 - 8 * column->width + column->is_float);
+        /* A constant width makes each copy one load. */
+        if (column->width == 1) {
+            mark_nonzero(flags, source, 1, bits, count);
+        } else if (column->width == 2) {
+            mark_nonzero(flags, source, 2, bits, count);
+        } else if (column->width == 4) {
+            mark_nonzero(flags, source, 4, bits, count);
+        } else {
+            mark_nonzero(flags, source, 8, bits, count);
         }
     }
 }
 
+/* What the addition's row `index` or, without an addition, that env's last row said would follow.
+ */
+static const char *next_value(const struct pair *pair, const struct addition *addition,
+                              size_t index) {
+    return addition ? value_at(addition, pair->later, index) : pair->expected + index * pair->size;
+}
+
 /* Whether the row's observation is the next one of its env's previous row. */
-static bool continues(const struct store *store, const struct appender *appender,
-                      const struct addition *addition, size_t row) {
-    for (size_t c = 0; c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
-        if (column->in_row) {
-            continue;
-        }
+static bool continues(const struct comparison *comparison, const struct addition *addition,
+                      size_t row) {
+    for (size_t i = 0, envs = comparison->envs; i < comparison->pair_count; i++) {
+        const struct pair *pair = &comparison->pairs[i];
         const char *said =
-            row < store->envs
-                ? appender->last_next + row * store->plain_final_bytes + column->plain_offset
-                : value_at(addition, c, row - store->envs);
-        if (memcmp(said, value_at(addition, column->source, row), column->size) != 0) {
+            row < envs ? next_value(pair, NULL, row) : next_value(pair, addition, row - envs);
+        if (memcmp(said, value_at(addition, pair->earlier, row), pair->size) != 0) {
             return false;
         }
     }
     return true;
 }
 
-static uint8_t flags_following(uint8_t previous) {
-    if (previous & ROW_ENDS) {
-        return ROW_CUT | ROW_STARTS;
-    }
+static inline uint8_t flags_following(uint8_t previous) {
     /* An invalid row between two episodes passes the start on. */
-    return previous & ROW_INVALID ? ROW_CUT | (previous & ROW_STARTS) : 0;
+    uint8_t after_invalid = previous & ROW_INVALID ? ROW_CUT | (previous & ROW_STARTS) : 0;
+    return previous & ROW_ENDS ? ROW_CUT | ROW_STARTS : after_invalid;
 }
 
 static bool awaits_successor(uint8_t flags) {
     return !(flags & (ROW_ENDS | ROW_INVALID));
 }
 
+/* For a row whose env's last row awaits it. With nothing to compare, only another author tells. */
+static inline bool jumps(const struct store *store, const struct appender *appender,
+                         const struct addition *addition, const struct piece *piece, size_t index) {
+    if (appender->packing.comparison) {
+        return appender->comparison.differs[index];
+    }
+    size_t row = piece->first + index;
+    return store->compares ? !continues(&appender->comparison, addition, row)
+                           : row < store->envs && addition->author != appender->author;
+}
+
 /* Flags how one step follows from the one before. Stored once, a row that nothing follows from,
  * as after a reset without an end flag or under a running normaliser, must keep a final. */
-static void link_step(const struct store *store, struct appender *appender,
-                      const struct addition *addition, struct piece *piece, size_t start) {
+static inline void link_step(const struct store *store, struct appender *appender,
+                             const struct addition *addition, struct piece *piece, size_t start) {
     uint8_t *flags = appender->flags + start;
     uint8_t *previous = start ? flags - store->envs : appender->cut ? NULL : appender->last_flags;
     for (size_t env = 0, row = piece->first + start; env < store->envs; env++, row++) {
         uint8_t before = previous ? previous[env] : ROW_ENDS;
         uint8_t link = flags_following(before);
         uint8_t given = addition->links ? addition->links[row] : 0;
+        bool invalid = flags[env] & ROW_INVALID;
         if (addition->links) {
             link = (given & LINK_EXACT ? 0 : link & ROW_CUT) |
                    (given & (ROW_CUT | ROW_STARTS | ROW_JUMPS));
         }
+        if (!link && !invalid && awaits_successor(before) && !(given & LINK_CHECKED) &&
+            jumps(store, appender, addition, piece, start + env)) {
+            link = ROW_CUT | ROW_STARTS | ROW_JUMPS;
+        }
         if (store->final_bytes) {
-            bool invalid = flags[env] & ROW_INVALID;
-            if (!link && !invalid && awaits_successor(before) &&
-                !continues(store, appender, addition, row)) {
-                link = ROW_CUT | ROW_STARTS | ROW_JUMPS;
-            }
             bool breaks = (link || invalid) && awaits_successor(before) && !(given & LINK_NO_NEXT);
             if (!start) {
                 piece->late_breaks += appender->last_breaks[env] = breaks;
@@ -174,7 +234,35 @@ static void link_step(const struct store *store, struct appender *appender,
     appender->cut = false;
 }
 
-/* Works out the piece's flags, and shortens it to the steps whose finals fill half their room. */
+/* What `link_step` does for rows that have no links and have been compared, without a branch. */
+static inline void link_compared(uint8_t *restrict flags, const uint8_t *restrict previous,
+                                 const uint8_t *restrict differs, size_t envs) {
+    for (size_t env = 0; env < envs; env++) {
+        bool jumped = differs[env] & awaits_successor(previous[env] | (flags[env] & ROW_INVALID));
+        flags[env] |= flags_following(previous[env]) | jumped * (ROW_CUT | ROW_STARTS | ROW_JUMPS);
+    }
+}
+
+/* Links the piece's steps, and shortens it to those whose finals fill half their room. */
+static void link_piece(const struct store *store, struct appender *appender,
+                       const struct addition *addition, struct piece *piece) {
+    for (size_t start = 0; start < piece->count; start += store->envs) {
+        if (start && store->final_capacity &&
+            piece->finals + piece->late_breaks + store->envs > store->final_capacity / 2) {
+            piece->count = start;
+            break;
+        }
+        if (appender->packing.comparison && !addition->links && !appender->cut) {
+            uint8_t *flags = appender->flags + start;
+            link_compared(flags, start ? flags - store->envs : appender->last_flags,
+                          appender->comparison.differs + start, store->envs);
+        } else {
+            link_step(store, appender, addition, piece, start);
+        }
+    }
+}
+
+/* Works out the piece's flags, but for links that wait for packing to compare the rows. */
 static void flag_piece(const struct store *store, struct appender *appender,
                        const struct addition *addition, struct piece *piece) {
     uint8_t *flags = appender->flags;
@@ -184,13 +272,10 @@ static void flag_piece(const struct store *store, struct appender *appender,
     }
     if (store->episodic) {
         mark_ends(store, addition, piece->first, piece->count, flags);
-        for (size_t start = 0; start < piece->count; start += store->envs) {
-            if (start && store->final_capacity &&
-                piece->finals + piece->late_breaks + store->envs > store->final_capacity / 2) {
-                piece->count = start;
-                break;
-            }
-            link_step(store, appender, addition, piece, start);
+        if (appender->packing.comparison) {
+            memset(appender->comparison.differs, 0, piece->count);
+        } else {
+            link_piece(store, appender, addition, piece);
         }
     }
     for (size_t i = 0; addition->valid && i < piece->count; i++) {
@@ -211,25 +296,14 @@ static void claim_in_lane(struct store *store, struct span held, const struct pi
     lane_claim(lane, claimed, count_invalid(store, index, held.oldest, end));
 }
 
-static void remember_last_step(const struct store *store, const struct appender *appender,
+static void remember_last_step(const struct comparison *comparison,
                                const struct addition *addition) {
-    for (size_t c = 0; c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
-        if (!column->in_row) {
-            copy_strided(appender->last_next + column->plain_offset,
-                         (ptrdiff_t)store->plain_final_bytes,
-                         value_at(addition, c, addition->count - store->envs),
-                         addition->sources[c].stride, column->size, store->envs);
-        }
+    for (size_t i = 0; i < comparison->pair_count; i++) {
+        const struct pair *pair = &comparison->pairs[i];
+        copy_strided(pair->expected, (ptrdiff_t)pair->size,
+                     next_value(pair, addition, addition->count - comparison->envs),
+                     addition->sources[pair->later].stride, pair->size, comparison->envs);
     }
-}
-
-/* The next value of the addition's row `index` or, without an addition, of that env's last row. */
-static const char *next_value(const struct store *store, const struct appender *appender,
-                              const struct addition *addition, size_t index, size_t column) {
-    return addition ? value_at(addition, column, index)
-                    : appender->last_next + index * store->plain_final_bytes +
-                          store->columns[column].plain_offset;
 }
 
 static uint64_t *references_of(const struct appender *appender, size_t column) {
@@ -237,25 +311,24 @@ static uint64_t *references_of(const struct appender *appender, size_t column) {
 }
 
 static bool write_final(struct store *store, struct appender *appender,
-                        const struct addition *addition, size_t index, struct row row,
-                        bool for_break) {
-    for (size_t c = 0; store->largest_compressed && c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
-        if (column->compressed && !column->in_row &&
-            !encode_value(&appender->encoder, store, &appender->grower, column, row,
-                          next_value(store, appender, addition, index, c),
-                          references_of(appender, c))) {
+                        const struct addition *addition, size_t index, struct row row) {
+    const struct pair *pairs = appender->comparison.pairs; /* all of them are stored once */
+    const struct pair *end = pairs + appender->comparison.pair_count;
+    for (const struct pair *pair = pairs; store->largest_compressed && pair < end; pair++) {
+        const struct column *column = &store->columns[pair->later];
+        if (column->compressed && !encode_value(&appender->encoder, store, &appender->grower,
+                                                column, row, next_value(pair, addition, index),
+                                                references_of(appender, pair->later))) {
             return false;
         }
     }
-    char *final = final_take(store, &appender->grower, row, for_break);
-    for (size_t c = 0; final && c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
-        if (!column->in_row && column->compressed) {
-            memcpy(final + column->offset, references_of(appender, c), sizeof(uint64_t));
-        } else if (!column->in_row) {
-            copy_one(final + column->offset, next_value(store, appender, addition, index, c),
-                     column->size);
+    char *final = final_take(store, &appender->grower, row);
+    for (const struct pair *pair = pairs; final && pair < end; pair++) {
+        const struct column *column = &store->columns[pair->later];
+        if (column->compressed) {
+            memcpy(final + column->offset, references_of(appender, pair->later), sizeof(uint64_t));
+        } else {
+            copy_one(final + column->offset, next_value(pair, addition, index), column->size);
         }
     }
     if (final) {
@@ -308,7 +381,7 @@ static bool write_late_finals(struct store *store, struct appender *appender,
         }
         struct row row = row_plus(store, step, env);
         if (!write_final(store, appender, piece->first ? addition : NULL,
-                         (piece->first ? piece->first - store->envs : 0) + env, row, true)) {
+                         (piece->first ? piece->first - store->envs : 0) + env, row)) {
             break;
         }
         CRASH_POINT("append.late_final_written");
@@ -335,7 +408,7 @@ static bool open_piece(struct store *store, struct appender *appender,
 }
 
 static bool write_piece(struct store *store, struct appender *appender,
-                        const struct addition *addition, const struct piece *piece) {
+                        const struct addition *addition, struct piece *piece) {
     size_t cell = piece->start.cell;
     const struct source *sources = addition->sources;
     if (store->largest_compressed && !(sources = encode_piece(store, appender, addition, piece))) {
@@ -344,6 +417,9 @@ static bool write_piece(struct store *store, struct appender *appender,
     fence_for_large_values(store);
     pack_rows(&appender->packing, sources, addition->castings,
               store->largest_compressed ? 0 : piece->first, piece->count, row_at(store, cell));
+    if (appender->packing.comparison) {
+        link_piece(store, appender, addition, piece);
+    }
     copy_one((char *)store->flags + cell, (const char *)appender->flags, piece->count);
     for (size_t i = 0; store->first_priorities && i < piece->count; i++) {
         float given = addition->priorities ? addition->priorities[piece->first + i] : -1.0f;
@@ -352,9 +428,8 @@ static bool write_piece(struct store *store, struct appender *appender,
     }
     for (size_t i = 0; piece->finals && i < piece->count; i++) {
         uint8_t flags = appender->flags[i];
-        if (has_final(flags) &&
-            !write_final(store, appender, addition, piece->first + i,
-                         row_plus(store, piece->start, i), flags & ROW_BREAKS)) {
+        if (has_final(flags) && !write_final(store, appender, addition, piece->first + i,
+                                             row_plus(store, piece->start, i))) {
             return false;
         }
     }
@@ -416,8 +491,11 @@ enum outcome append_rows(struct store *store, struct appender *appender,
         first += piece.count;
         appender->next = row_plus(store, piece.start, piece.count);
     }
-    if (store->final_bytes && addition->count) {
-        remember_last_step(store, appender, addition);
+    if (addition->count) {
+        appender->author = addition->author;
+        if (compares_before_packing(store)) {
+            remember_last_step(&appender->comparison, addition);
+        }
     }
     signal_nudge(&store->control[DATA_SIGNAL]);
     return DONE;
@@ -440,13 +518,9 @@ enum outcome append_break(struct store *store, struct appender *appender,
             return CORRUPT;
         }
         /* The guard has passed these rows, and no successor may come to send it back. */
-        word *reads = read_begin(&store->readers);
-        bool due =
-            findings_wanted(store->findings) && row_is_intact(store, step.lane, step.position);
-        for (size_t env = 0; due && env < store->envs; env++) {
-            next_is_clean(store, row_plus(store, step, env), held.end);
+        if (findings_wanted(store->findings)) {
+            scan_last_step(store, step);
         }
-        read_end(reads);
         signal_nudge(&store->control[DATA_SIGNAL]);
     }
     appender->cut = true;

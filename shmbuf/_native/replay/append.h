@@ -6,6 +6,7 @@
 #include "encoder.h"
 
 /* Besides ROW_CUT, ROW_STARTS and ROW_JUMPS, a link may have these. */
+#define LINK_CHECKED 16 /* its flags are known to agree with its observation as that was added */
 #define LINK_NO_NEXT                                                                               \
     32                 /* the env's last row never had a next observation, so it keeps no final    \
                         */
@@ -18,6 +19,7 @@ struct addition {
     const uint8_t *valid;           /* or NULL */
     const float *priorities;        /* or NULL; with links, a negative one is none */
     const uint8_t *links; /* or NULL: flags that say how each row follows from its env's last */
+    uint64_t author;      /* differs between handles that may be stepping different envs */
 };
 
 /* The private state of a lane's writer. One thread uses it at a time. */
@@ -29,10 +31,9 @@ struct appender {
     bool cut;            /* the next step does not follow from the last */
     uint8_t *flags;      /* of the piece being written */
     uint8_t *last_flags; /* of the last step, whose cells may be another lane's by now */
-    /* Stored once: what each env's next observation was said to be, and which of the last step's
-     * rows turn out to need it as their final. */
-    char *last_next;
-    uint8_t *last_breaks;
+    uint64_t author;     /* of the last step */
+    struct comparison comparison;
+    uint8_t *last_breaks; /* stored once: which of the last step's rows turn out to need a final */
     /* With compression: the piece's references by column, and sources that have those in place of
      * the values. */
     struct encoder encoder;

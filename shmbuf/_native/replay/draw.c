@@ -1,6 +1,7 @@
 #include "draw.h"
 
 #include "../kernels/random.h"
+#include "continuity.h"
 #include "priority.h"
 #include "stride.h"
 
@@ -241,16 +242,22 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
     return DONE;
 }
 
+static enum outcome look_at_lanes(struct reading *reading) {
+    return !view_refresh(reading) ? CORRUPT : windows_are_disjoint(reading) ? DISJOINT : DONE;
+}
+
 enum outcome draw_picks(struct drawing *drawing, struct pick *picks, float *leaves, size_t count,
                         bool resolve) {
     struct reading *reading = drawing->reading;
+    enum outcome outcome;
     if (!reading->request->weights) {
-        return view_refresh(reading) ? draw_uniformly(drawing, picks, count, resolve) : CORRUPT;
+        outcome = look_at_lanes(reading);
+        return outcome == DONE ? draw_uniformly(drawing, picks, count, resolve) : outcome;
     }
-    enum outcome outcome = priority_lock(reading->store, reading->effort);
-    if (outcome == DONE) {
-        outcome = view_refresh(reading) ? draw_by_priority(drawing, picks, leaves, count, resolve)
-                                        : CORRUPT;
+    if ((outcome = priority_lock(reading->store, reading->effort)) == DONE) {
+        if ((outcome = look_at_lanes(reading)) == DONE) {
+            outcome = draw_by_priority(drawing, picks, leaves, count, resolve);
+        }
         priority_unlock(reading->store);
     }
     return outcome;

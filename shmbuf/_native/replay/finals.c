@@ -18,7 +18,7 @@ uint64_t finals_floor(const struct store *store, size_t lane, struct span held, 
     return oldest;
 }
 
-char *final_take(struct store *store, struct grower *grower, struct row row, bool for_break) {
+char *final_take(struct store *store, struct grower *grower, struct row row) {
     size_t slot, final;
     uint64_t offset;
     if (is_elastic(store)) {

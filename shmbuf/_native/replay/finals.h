@@ -12,7 +12,7 @@ uint64_t finals_floor(const struct store *store, size_t lane, struct span held, 
 
 /* Gives the next final to the row, and returns where to write it, or NULL if the pool is damaged.
  * A fixed lane's writer must have claimed up to `finals_floor`. */
-char *final_take(struct store *store, struct grower *grower, struct row row, bool for_break);
+char *final_take(struct store *store, struct grower *grower, struct row row);
 
 static inline void final_written(const struct store *store, struct row row) {
     if (is_elastic(store)) {

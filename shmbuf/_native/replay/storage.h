@@ -21,7 +21,8 @@
  * ROW_BREAKS: stored once, it keeps a final because no row follows from it. The writer may learn
  * that, and set the bit, after the row is committed. In a snapshot such a row has ROW_ENDS too,
  * which is how a reader that does not know this bit finds the final.
- * ROW_JUMPS: it is cut because its observation is not the previous row's next one. */
+ * ROW_JUMPS: it is cut because its observation is not the previous row's next one or, where
+ * nothing is compared, because another handle added it. */
 #define ROW_FLAGS(X)                                                                               \
     X(ROW_INVALID, 1)                                                                              \
     X(ROW_CUT, 2)                                                                                  \
@@ -42,7 +43,8 @@ struct column {
     size_t series; /* counts the compressed columns; a final has its source's */
     const struct checklist *value_checks; /* of one value, if it or its source is compressed */
     unsigned check_bit;                   /* where a reference says that those fail */
-    size_t plain_offset;                  /* in a final that is not compressed */
+    bool
+        compared; /* with its source in the env's following row; true of all that are stored once */
     bool mutable;
     size_t update_offset; /* among the values of an update's record */
 };
@@ -118,6 +120,9 @@ struct store {
     size_t column_count, most_frames;
     struct column *columns;
     bool episodic, pad_with_zeros;
+    bool compares;          /* some column is compared */
+    bool checks_continuity; /* windows are refused if most steps jump */
+    word recount_jumps_at;  /* see continuity.c */
     const struct checklist *row_checks, *final_checks;
     /* The stored-once columns' checks, placed where the next row has their values. */
     const struct checklist *borrowed_checks;

@@ -137,7 +137,7 @@ bool window_resolve_by_steps(struct reading *reading, struct pick *pick) {
 static bool only_drifts(const struct reading *reading, struct row row) {
     const struct store *store = reading->store;
     struct span span = reading->views[row.lane].span;
-    return flags_at(store, row.cell) & ROW_JUMPS &&
+    return store->compares && flags_at(store, row.cell) & ROW_JUMPS &&
            (row.position < span.oldest + store->envs ||
             flags_at(store, step_before(store, row).cell) & ROW_JUMPS ||
             (row.position + store->envs < span.end &&

@@ -18,41 +18,34 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 LINK_FLAGS = words.ROW_CUT | words.ROW_STARTS | words.ROW_JUMPS
-LINK_NO_NEXT, LINK_EXACT = 32, 128  # as in append.h
+LINK_CHECKED, LINK_NO_NEXT, LINK_EXACT = 16, 32, 128  # as in append.h
+
+
+def forget_jumps(flags: NDArray[np.uint8], source: ReplaySpec, target: ReplaySpec) -> None:
+    """For rows that move to a buffer in which the user has turned the check off: lets its windows
+    go on across the jumps that the check found, as if the rows had been added there."""
+    old, new = source.episodes, target.episodes
+    if old and new and old.check_continuity and not (new.check_continuity or new.store_once):
+        flags[flags & words.ROW_JUMPS != 0] &= 0xFF ^ LINK_FLAGS
 
 
 class Provenance:
     """What the chunks of one call of `Replay.export` share."""
 
     def __init__(self, origin: Origin, storage: ReplayStorage) -> None:
-        self.origin = origin
+        self.origin, self.spec = origin, storage.spec
         self.envs, self.lanes = storage.envs, storage.spec.writers
         self.stacked = {column.path for column in storage.form.columns if column.stack}
-        self.warned = self.splits_steps = False
-
-    def warn_once(self, message: str) -> None:
-        if not self.warned:
-            self.warned = True
-            logger().warning(message)
+        self.warning_due = False  # its chunks are smaller than a step
 
 
 class ExportedBatch(Batch):
     """A chunk from a buffer with episodes, which knows where in time each of its rows belongs."""
 
-    __slots__ = ("_export", "_links", "_ragged")
+    __slots__ = ("_export", "_links")
 
     _export: Provenance
     _links: NDArray[np.uint8]  # per row, the flags that say how it follows from its env's last
-    _ragged: bool  # whether row i is not always env i % envs
-
-    def __getitem__(self, name: str) -> Any:
-        if self._ragged:
-            self._export.warn_once(
-                "export() has left out rows that cannot be sampled, such as invalid ones, so its "
-                "arrays are not whole steps, and adding them to a buffer would mix the envs' "
-                "windows. Pass each chunk itself to add(), which puts the rows back in place"
-            )
-        return super().__getitem__(name)
 
 
 def rows_of(chunk: ExportedBatch, spec: ReplaySpec) -> dict[str, Any]:
@@ -103,28 +96,23 @@ class Arrangement(NamedTuple):
 def arrange(chunk: ExportedBatch, spec: ReplaySpec, continues: bool) -> Arrangement:
     """Lays the chunk out for a lane of that buffer. It ``continues`` if it follows the chunk that
     was added last."""
-    export, count, envs = chunk._export, len(chunk.ids), spec.envs_per_writer
+    export, count, envs = chunk._export, len(chunk.ids), chunk._export.envs
     step, env = np.divmod(positions_of(chunk.ids, export.lanes), export.envs)
     order = np.arange(count)
-    if export.splits_steps:
-        export.warn_once(
-            f"these chunks end in the middle of steps of {export.envs} envs, so in the buffer that "
-            f"they are added to, windows stop at each chunk's end. Make chunk_rows a multiple of "
-            f"{export.envs}, or leave it out"
+    if export.warning_due:
+        export.warning_due = False
+        logger().warning(
+            "these chunks have less than one step of %d envs, so where they are added, each window "
+            "has a single step. Pass export() a chunk_rows of several steps",
+            export.envs,
         )
-    if envs == export.envs:
+    if spec.envs_per_writer == envs:
         advance = np.diff(step, prepend=step[0] - (1 if continues else 2))
-    elif envs == 1:
+    else:
         order = np.argsort(env, kind="stable")
         # Each env's steps get a stretch of time of their own.
         advance = np.diff((step + env * (step[-1] - step[0] + 2))[order], prepend=step[0] - 2)
-        env = np.zeros_like(env)
-    else:
-        export.warn_once(
-            f"rows exported from {export.envs} env(s) are being added to a lane of {envs}, so each "
-            "stands alone, and no window goes on from it. Use the same envs_per_writer, or 1"
-        )
-        return Arrangement(order, np.ones(count, bool), np.full(count, words.ROW_CUT, np.uint8))
+        env, envs = np.zeros_like(env), 1
     # A stack is padded at a cut, which at a seam would invent frames. After an invalid step, the
     # first rows only lend theirs.
     spaced = bool(spec.episodes and spec.episodes.stack)
@@ -134,6 +122,28 @@ def arrange(chunk: ExportedBatch, spec: ReplaySpec, continues: bool) -> Arrangem
     source[places], valid[places] = order, True
     links[:] = words.ROW_CUT  # a gap's steps are not counted, so it is a seam
     links[places] = chunk._links[order] | (LINK_EXACT if spaced else 0)
+    forget_jumps(links, export.spec, spec)
     if not spaced:
-        links.reshape(-1, envs)[new_step[advance > 1]] |= words.ROW_CUT
-    return Arrangement(source, valid, links)
+        _mark_seams(links, places[np.isin(new_step, new_step[advance > 1])])
+    whole = Arrangement(source, valid, links)
+    return whole if envs == spec.envs_per_writer else _folded(whole, spec.envs_per_writer, spaced)
+
+
+def _mark_seams(links: NDArray[np.uint8], places: NDArray[np.intp]) -> None:
+    """Whole episodes go on across a normaliser's jumps, so a seam must not look like one."""
+    seams = links[places]
+    links[places] = np.where(seams & words.ROW_JUMPS, 0, seams) | words.ROW_CUT
+
+
+def _folded(single: Arrangement, envs: int, spaced: bool) -> Arrangement:
+    """Cuts the rows of one env into a stretch for each of ``envs``, with a seam before each."""
+    steps = -(-len(single.source) // envs)
+
+    def fold(array: NDArray[Any], filler: int) -> NDArray[Any]:
+        stretches = np.pad(array, (0, steps * envs - len(array)), constant_values=filler)
+        gap = np.full(spaced * envs, filler, array.dtype)
+        return np.concatenate([gap, stretches.reshape(envs, steps).T.ravel()])
+
+    links = fold(single.links, words.ROW_CUT)
+    _mark_seams(links, np.arange(envs))
+    return Arrangement(fold(single.source, 0), fold(single.valid, False), links)

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmbuf import _native
-from shmbuf.buffers.replay.chunks import LINK_EXACT, LINK_FLAGS, LINK_NO_NEXT
+from shmbuf.buffers.replay.chunks import (
+    LINK_CHECKED,
+    LINK_EXACT,
+    LINK_FLAGS,
+    LINK_NO_NEXT,
+    forget_jumps,
+)
 from shmbuf.buffers.replay.placement import LanePlan, Piece, Placement, Room
 from shmbuf.buffers.replay.saved_rows import SavedReplay, Steps
 from shmbuf.buffers.replay.state import ReplayState
@@ -34,6 +40,10 @@ def _end_flags(form: RowFormat) -> set[Path]:
     return {column.path for column in form.columns if column.role == Role.END_FLAG}
 
 
+def _compared(form: RowFormat) -> set[tuple[Path, Path]]:
+    return {(c.path, form.columns[c.source].path) for c in form.columns if c.compared}
+
+
 class ReplayConversion:
     """Refuses at once what it cannot convert. Call `load` when ``saved`` has had its records.
 
@@ -53,6 +63,8 @@ class ReplayConversion:
         # Only a buffer that stores them once can hold a row whose next values never came.
         self.rows_can_wait = not any(column.in_row for column in rebuilt)
         self.same_ends = _end_flags(form) >= _end_flags(saved.form)
+        # A snapshot has mutable values as updated, and what counts is how they were added.
+        self.is_checked = not form.final_bytes and _compared(form) <= _compared(saved.form)
         self._older_frames = max(1, *(column.stack for column in form.columns)) - 1
         # A stack is padded at a cut, which at a seam would invent frames. After an invalid step,
         # a piece's first rows only lend theirs.
@@ -225,7 +237,7 @@ class _LaneLoader:
         was_valid = steps.flags & words.ROW_INVALID == 0
         valid = was_valid & (has_next | conversion.rows_can_wait)
         self.without_next += int(np.count_nonzero(was_valid & ~valid))
-        links = steps.flags & LINK_FLAGS | LINK_EXACT
+        links = steps.flags & LINK_FLAGS | LINK_EXACT | (LINK_CHECKED * conversion.is_checked)
         links[~np.concatenate([self._had_next, has_next[:-1]])] |= LINK_NO_NEXT
         self._had_next = has_next[-1:].copy()
         priorities = steps.priorities.reshape(-1) if storage.spec.priority else None
@@ -254,6 +266,7 @@ class _LaneLoader:
                 envs = slice(piece.to_env, piece.to_env + piece.width)
                 part = steps.part(slice(first - start, last - start), envs)
                 saved.read(piece.lane, piece.start + first - piece.to_step, piece.env, part)
+                forget_jumps(part.flags, saved.spec, self._conversion.spec)
                 if piece.to_step and first < piece.to_step + 2:
                     self._mark_seam(piece, part.flags, first - piece.to_step)
         return steps

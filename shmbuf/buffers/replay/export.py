@@ -66,12 +66,15 @@ class Export(Iterator[Batch]):
         """``state`` is asked for each chunk, since the arena may be closed."""
         self._state, now = state, state()
         storage, lanes = now.storage, now.storage.lanes()
-        self._provenance = Provenance(_origin_of(now), storage)
+        self._origin = _origin_of(now)
         self._picked = storage.picking(fields)
         self._size = _chunk_size(storage, self._picked, chunk_rows)
+        self._provenance = Provenance(self._origin, storage) if storage.spec.episodes else None
+        if self._provenance:
+            self._provenance.warning_due = self._size < storage.envs
         marks = list(map(oldest_mark, lanes))
         if since is not None:
-            marks = checked_marks(since, self._provenance.origin, lanes)
+            marks = checked_marks(since, self._origin, lanes)
         self._lane, self._lanes = 0, []
         for mark, lane, settled in zip(marks, lanes, _settled_ends(now, lanes), strict=True):
             # Since a cursor a step comes whole, so that a copy's windows go on from it.
@@ -81,7 +84,7 @@ class Export(Iterator[Batch]):
     @property
     def cursor(self) -> Cursor:
         """Where to go on: after the chunks given so far."""
-        return Cursor(self._provenance.origin, tuple(lane.mark for lane in self._lanes))
+        return Cursor(self._origin, tuple(lane.mark for lane in self._lanes))
 
     @property
     def missed(self) -> int:
@@ -90,7 +93,7 @@ class Export(Iterator[Batch]):
         return sum(lane.missed for lane in self._lanes)
 
     def __repr__(self) -> str:
-        return f"<shmbuf export of {self._provenance.origin.key!r}: {self.missed:,} rows missed>"
+        return f"<shmbuf export of {self._origin.key!r}: {self.missed:,} rows missed>"
 
     def __next__(self) -> Batch:
         while self._lane < len(self._lanes):
@@ -113,15 +116,11 @@ class Export(Iterator[Batch]):
         for first in range(0, len(batch.ids), _IDS_AT_ONCE):
             found[run.places(batch.ids[first : first + _IDS_AT_ONCE])] = True
         progress = _after(progress, run, flags, found, storage.lane(self._lane))
-        if storage.spec.episodes is None:
+        if self._provenance is None:
             return batch, progress
         chunk = ExportedBatch(dict(batch), batch.ids)
-        self._provenance.splits_steps |= stop % storage.envs != 0
         flags &= LINK_FLAGS
         chunk._export, chunk._links = self._provenance, flags[found]
-        gap_edges, envs = found[:-1] != found[1:], storage.envs
-        gap_edges[-(run.start + 1) % envs :: envs] = False  # a gap of whole steps keeps the order
-        chunk._ragged = bool(gap_edges.any())
         return chunk, progress
 
 
@@ -135,9 +134,13 @@ def _origin_of(state: ReplayState) -> Origin:
 
 def _chunk_size(storage: ReplayStorage, picked: bytes | None, chunk_rows: int | None) -> int:
     if chunk_rows is not None:
-        return whole_number("chunk_rows", chunk_rows)
-    row_bytes = _BYTES_PER_ROW + field_bytes(storage.sampled_fields(picked))
-    rows = max(1, _CHUNK_BYTES // row_bytes)
+        rows = whole_number("chunk_rows", chunk_rows)
+        if storage.spec.episodes is None:
+            return rows
+    else:
+        row_bytes = _BYTES_PER_ROW + field_bytes(storage.sampled_fields(picked))
+        rows = max(1, _CHUNK_BYTES // row_bytes)
+    # Whole steps, so that a copy's windows go on from one chunk to the next.
     return rows - rows % storage.envs if rows > storage.envs else rows
 
 

@@ -21,7 +21,6 @@ from shmbuf.buffers.replay.writer import Addition, require_priorities
 from shmbuf.errors import SchemaError
 from shmbuf.format import words
 from shmbuf.peers.arena_ref import ArenaRef
-from shmbuf.spec.cross_checks import check_sampling
 from shmbuf.spec.fields import nest, path_name
 from shmbuf.spec.specs import ReplaySpec, check_pacing
 from shmbuf.support.arguments import real_number, whole_number
@@ -121,9 +120,10 @@ class Replay(Handle, _native.Adder):
         while True:
             writer = state.writer(self._wanted_lane)
             state.wait_to_add(timeout)
-            writer.note_handle(self)
             # Another thread may have released the lane meanwhile.
-            if (outcome := writer.add(addition)) != _native.NEEDS_UPKEEP or not writer.released:
+            if (
+                outcome := writer.add(addition, self)
+            ) != _native.NEEDS_UPKEEP or not writer.released:
                 break
             addition = Addition(state, rows, valid, priority, single)
         if isinstance(outcome, int):
@@ -289,12 +289,13 @@ class Replay(Handle, _native.Adder):
     def sample_episodes(self, min_steps: int, *, timeout: float | None = None) -> list[Batch]:
         """Draws whole episodes, each as likely as any other, until they hold ``min_steps``."""
         state, min_steps = self._state(), whole_number("min_steps", min_steps)
-        check_sampling(state.spec, n_step=1, sequences=True, beta=None)
+        state.sampler.check_sampling(n_step=1, sequences=True, beta=None)
         check_pacing(state.spec, min_steps)
         storage, deadline = state.storage, Deadline(timeout)
         episodes: list[Batch] = []
 
         def attempt() -> list[Batch] | int:
+            state.sampler.check_continuity(whole_episodes=True)
             steps = sum(len(episode.ids) for episode in episodes)
             while steps < min_steps:
                 chosen = storage.native.choose_episodes(next(self._seeds), min_steps - steps)

@@ -30,6 +30,7 @@ _Result = TypeVar("_Result")
 _STARVED_POLL_SECONDS = 0.02
 # Long enough for good rows to follow a bad first one.
 _ALL_BAD_PATIENCE_SECONDS = 1.0
+_DRIFT_TRUSTED_SECONDS = 1.0  # since telling drift from mixed envs takes milliseconds
 _SMALL_SEED_BITS = 62
 # A full pool may never hold more than this of its capacity, which min_size can equal.
 _FULL_POOL_SHARE = 0.98
@@ -98,6 +99,7 @@ class Sampler:
         self._spec = state.spec
         self._mutex = threading.RLock()
         self._ways_checked: set[tuple[bool, ...]] = set()
+        self._only_drifts = Deadline(0)
         self.reached_min_size = False
         self._owns_priorities = False
 
@@ -173,11 +175,14 @@ class Sampler:
         )
         if options.full:
             check_full(spec, options.burn_in + options.length)
-        way = (options.n_step > 1, length is not None, beta is not None)
-        if way not in self._ways_checked:
-            check_sampling(spec, n_step=options.n_step, sequences=way[1], beta=beta)
-            self._ways_checked.add(way)
+        self.check_sampling(options.n_step, length is not None, beta)
         return options
+
+    def check_sampling(self, n_step: int, sequences: bool, beta: float | None) -> None:
+        """Refuses a way of sampling that the buffer was not described for."""
+        if (way := (n_step > 1, sequences, beta is not None)) not in self._ways_checked:
+            check_sampling(self._spec, n_step=n_step, sequences=sequences, beta=beta)
+            self._ways_checked.add(way)
 
     def check_writers(self) -> PeerStatus:
         """Raises what any reader must hear of, starved or not."""
@@ -187,6 +192,25 @@ class Sampler:
         if (status := state.role_tables["writers"].status()) is PeerStatus.DIED:
             raise state.death_of("writers")
         return status
+
+    def check_continuity(self, *, whole_episodes: bool = False) -> None:
+        """Raises if most of the steps held do not join up.
+
+        Whole episodes go on across a normaliser's jumps, so for them it takes a sign that the steps
+        are those of several trajectories.
+        """
+        if not (counts := self._storage.native.count_jumps()):
+            return
+        with importing:
+            from shmbuf.buffers.replay.continuity import disjoint_error, interleaves_trajectories
+
+        if whole_episodes:
+            if not self._only_drifts.expired:
+                return
+            if not interleaves_trajectories(self._storage):
+                self._only_drifts = Deadline(_DRIFT_TRUSTED_SECONDS)
+                return
+        raise disjoint_error(self._storage, self._state.key, *counts)
 
     def draw_at_once(self, attempt: Callable[[bool], _Result | int], rows: int) -> _Result | None:
         """One attempt, if neither pacing nor a look at the peers is due."""
@@ -239,6 +263,9 @@ class Sampler:
                 if not isinstance(result := attempt(), int):
                     return result
                 self._storage.raise_if_broken(outcome := result)
+                if outcome == _native.DISJOINT:
+                    self.check_continuity()
+                    continue  # rows that have come since do join up
                 reason = WAIT_REASONS.get(outcome, WAIT_REASONS[_native.STARVED])
                 reason += options.why_starved() if options and outcome == _native.STARVED else ""
             if outcome == _native.ALL_BAD:

@@ -97,7 +97,6 @@ class ReplayStorage:
         self.spec = spec
         self.envs = spec.envs_per_writer
         self.form = form = row_format(spec.fields, spec.episodes)
-        plain = row_format(spec.fields, spec.episodes, plain=True) if form.compressed else form
         if form.compressed and ticket:  # an observer decodes nothing
             with importing:
                 from shmbuf.buffers.replay.lz4 import require_lz4
@@ -130,7 +129,7 @@ class ReplayStorage:
                 (
                     *(storage_dtype(c.field), c.field.shape, storage_dtype(c.field).itemsize),
                     *(c.field.dtype in FLOAT_DTYPES, c.offset, c.in_row, c.role, c.source),
-                    *(c.stack, c.field.check, c.compressed, plain.columns[number].offset),
+                    *(c.stack, c.field.check, c.compressed, c.compared),
                     *value_checks(form, number),
                 )
                 for number, c in enumerate(form.columns)
@@ -139,6 +138,7 @@ class ReplayStorage:
             **checklists(form),
             episodic=spec.episodes is not None,
             pad_with_zeros=spec.episodes is not None and spec.episodes.pad == "zero",
+            checks_continuity=spec.episodes is not None and spec.episodes.check_continuity,
             priority=None
             if priority is None
             else (priority.alpha, priority.epsilon, priority.samplers, log_entries(geometry.rows)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -24,10 +25,12 @@ from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import nest
 from shmbuf.spec.foreign import to_mapping, to_numpy
 from shmbuf.spec.specs import ReplaySpec
-from shmbuf.support.log import logger
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+
+_authors = itertools.count(1)
 
 
 class Addition:
@@ -82,11 +85,10 @@ class LaneWriter:
         self.released = False
         self._key, self._spec = key, storage.spec
         self._awaited_step: Step | None = None
-        # The last two handles to add, while it is still of interest whether they take turns.
-        self._watching = storage.spec.episodes is not None
-        self._handles: list[weakref.ref[_native.Adder]] = []
+        self._newest_handle: weakref.ref[_native.Adder] | None = None
+        self._newest_author = 0
 
-    def add(self, addition: Addition) -> tuple[int, int, int] | int:
+    def add(self, addition: Addition, handle: _native.Adder) -> tuple[int, int, int] | int:
         """Returns the ids written, as the first, the step and the count, or a native outcome."""
         if (chunk := addition.chunk) is not None:
             addition.put_in_place(chunk, self._spec, first_step(chunk) == self._awaited_step)
@@ -94,7 +96,12 @@ class LaneWriter:
             self.native.cut()
         self._awaited_step = None if chunk is None else step_after(chunk)
         return self.native.add(
-            addition.rows, addition.valid, addition.priorities, addition.links, addition.single
+            addition.rows,
+            addition.valid,
+            addition.priorities,
+            addition.links,
+            addition.single,
+            self._author(handle),
         )
 
     def release(self) -> None:
@@ -102,26 +109,16 @@ class LaneWriter:
         self.released = True
         self.native.release()
 
-    def note_handle(self, handle: _native.Adder) -> None:
-        """Warns when two live handles take turns, which mixes their envs' steps in one lane.
+    def _author(self, handle: _native.Adder) -> int:
+        """A number that differs between handles that may be stepping different envs.
 
-        Only the last handle to add keeps its fast path, so every change of handle comes here.
+        A new handle goes on from one that is gone, as in a loop of ``arena.replay().add(rows)``.
         """
-        earlier, last = [None, None, *(reference() for reference in self._handles)][-2:]
-        if last is handle:
-            return
-        self._handles = [*self._handles[-1:], weakref.ref(handle)]
-        if self._watching and last is not None:
-            last._writer = None
-            if earlier is handle:
-                self._watching = False
-                logger().warning(
-                    "two handles of this process take turns on lane %d of %r, so its n-step "
-                    "returns, sequences and stacks mix their steps. If they step different envs, "
-                    "give each a lane of its own with arena.replay(lane=...)",
-                    self.lane,
-                    self._key,
-                )
+        if not handle._author:
+            succeeds = self._newest_handle is not None and self._newest_handle() is None
+            handle._author = self._newest_author if succeeds else next(_authors)
+            self._newest_handle, self._newest_author = weakref.ref(handle), handle._author
+        return handle._author
 
 
 def _as_dict(given: object) -> dict[Any, Any] | None:

@@ -18,7 +18,7 @@ class Row:
     bad: bool
     after_break: bool  # of break_episodes, or a change of writer
     priority: float | None
-    jumps: bool = False  # stored once, its obs is not the next_obs before it
+    jumps: bool = False  # it was compared, and its obs is not the next_obs before it
     settled: bool = False  # its writer has gone on from it, or has said that it will not
     keeps_final: bool = False
     leaf: float | None = None  # None where the order of catching up decides
@@ -61,12 +61,12 @@ class Pool:
 class Model:
     """``history[lane][env]`` has every row ever added; ``oldest[lane]`` is the first step held."""
 
-    def __init__(self, lanes, envs, frames, pad, store_once):
+    def __init__(self, lanes, envs, frames, pad, store_once, checks=True):
         self.history = [[[] for _ in range(envs)] for _ in range(lanes)]
         self.oldest = [0] * lanes
         self.lanes, self.envs = lanes, envs
         self.frames, self.pad, self.store_once = frames, pad, store_once
-        self.pool = None
+        self.checks, self.pool = checks, None
 
     def locate(self, row_id):
         position, lane = divmod(int(row_id), self.lanes)
@@ -80,6 +80,18 @@ class Model:
             for step in range(self.oldest[lane], len(envs[0]))
             for row in (rows[step] for rows in envs)
         ]
+
+    def mostly_jumps(self):
+        """Whether windows are refused, or None where the buffer's count may lag."""
+        jumps = steps = 0
+        for lane, envs in enumerate(self.history):
+            for rows in envs:
+                for step in range(self.oldest[lane], len(rows)):
+                    jumps += rows[step].jumps
+                    steps += rows[step].jumps or self.follows(rows, step)
+        if not self.checks or steps < 64 or 2 * jumps <= steps:
+            return False
+        return min(2 * jumps - steps, steps - 63) > len(self.held()) // 64 or None
 
     @staticmethod
     def follows(rows, step):
@@ -105,7 +117,7 @@ class Model:
             if rows and not row.after_break:
                 before = rows[-1]
                 going_on = before.valid and not before.ends
-                if self.store_once and going_on and row.valid:
+                if (self.store_once or self.checks) and going_on and row.valid:
                     row.jumps = before.next_obs.tobytes() != row.obs.tobytes()
                 before.settled = True
                 self.keep_final(lane, rows, going_on and (row.jumps or not row.valid))

@@ -76,12 +76,13 @@ class ReplayMachine(RuleBasedStateMachine):
         block_steps = int(rng.choice([1, 2, 3, 4]))
         self.lane_steps *= 1 + 3 * self.elastic
         blocks, self.least = self.lane_steps * lanes // block_steps, 4 * lanes * envs
+        checks = bool(rng.random() < 0.7)
         replay = ReplaySpec(
             self.fields,
             self.lane_steps * lanes * envs,
             writers=lanes,
             envs_per_writer=envs,
-            episodes=Episodes(store_once=store_once, stack=stack, pad=pad),
+            episodes=Episodes(store_once=store_once, stack=stack, pad=pad, check_continuity=checks),
             priority=Priority(alpha=0.5, epsilon=0, samplers=self.samplers)
             if self.prioritized
             else None,
@@ -89,7 +90,7 @@ class ReplayMachine(RuleBasedStateMachine):
             min_capacity=self.least if self.elastic else None,
         )
         self.folder = tempfile.mkdtemp(dir=os.environ["SHMBUF_DIR"])
-        self.model = Model(lanes, envs, frames, pad, store_once)
+        self.model = Model(lanes, envs, frames, pad, store_once, checks)
         self.serial = 0
         specs = {"replay": replay, "batches": BatchSpec("replay", 6, 2, n_step=3, gamma=GAMMA)}
         # A pool this small would have blocks of one step.
@@ -273,6 +274,19 @@ class ReplayMachine(RuleBasedStateMachine):
     def usable(self):
         return [row for row in self.model.held() if self.model.can_sample(row.id)]
 
+    def refuses_windows(self):
+        """Checks that it does so exactly when most of its steps do not join up."""
+        refuses = False
+        try:
+            self.replay.sample(1, n_step=2, uniform=True, timeout=0)
+        except shmbuf.SchemaError as error:
+            refuses = "do not join up" in str(error)
+        except (shmbuf.Timeout, shmbuf.BadValue):
+            if not len(self.replay):
+                return False
+        assert self.model.mostly_jumps() in (refuses, None)
+        return refuses
+
     def check_transitions(self, batch, n_step, fields=None):
         for index, row_id in enumerate(batch.ids):
             assert self.model.can_sample(row_id)
@@ -292,6 +306,11 @@ class ReplayMachine(RuleBasedStateMachine):
     @rule(n_step=st.integers(1, 5), fields=pickings, uniform=st.booleans())
     def sample(self, n_step, fields, uniform):
         options = {"n_step": n_step, "fields": fields, "uniform": uniform, "timeout": 0}
+        stacks = self.model.frames > 1 and {"obs", "next_obs"} & set(fields or NAMES)
+        if self.refuses_windows() and (n_step > 1 or stacks):
+            with pytest.raises(shmbuf.SchemaError, match="do not join up"):
+                self.replay.sample(1, **options)
+            return
         if not self.usable():
             with pytest.raises((shmbuf.Timeout, shmbuf.BadValue)):
                 self.replay.sample(1, **options)
@@ -309,10 +328,10 @@ class ReplayMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.usable())
     @rule()
     def every_usable_row_is_drawn(self):
-        drawn = self.replay.sample(8000, timeout=0).ids
+        drawn = self.replay.sample(8000, fields=["reward"], timeout=0).ids
         assert set(drawn.tolist()) == {row.id for row in self.usable()}
 
-    @precondition(lambda self: self.usable())
+    @precondition(lambda self: self.usable() and self.model.mostly_jumps() is False)
     @rule()
     def go_through_the_double_buffer(self):
         self.save_and_restore()  # so that no slot was filled before the latest rows came
@@ -321,7 +340,7 @@ class ReplayMachine(RuleBasedStateMachine):
             self.check_weights(batch, 0.4)
         self.save_and_restore()
 
-    @precondition(lambda self: self.usable())
+    @precondition(lambda self: self.usable() and self.model.mostly_jumps() is False)
     @rule(seed=seeds, fields=pickings)
     def sample_sequences(self, seed, fields):
         rng, model = np.random.default_rng(seed), self.model
@@ -402,9 +421,13 @@ class ReplayMachine(RuleBasedStateMachine):
         """Windows in the copy are never wrong, and as long as the original's in whole chunks."""
         rng, model = np.random.default_rng(seed), self.model
         envs, chunk_rows = rng.choice([1, model.envs]), rng.choice([None, 4, 2 * model.envs])
-        episodes = Episodes(store_once=bool(rng.integers(2)), mean_length=1)
+        once = bool(rng.integers(2))
+        episodes = Episodes(store_once=once, mean_length=1, check_continuity=model.checks)
         fields = {**self.fields, **dict.fromkeys(("obs", "next_obs"), Field(WIDTH, check=False))}
         spec = ReplaySpec(fields, 2000 * envs, envs_per_writer=envs, episodes=episodes)
+        # An update changes an observation, and the copy compares what it is given.
+        compared, compares = model.store_once or model.checks, once or model.checks
+        finds_more_jumps = compares and (not compared or self.fields["obs"].mutable)
         by_reward = {row.reward: row.id for row in self.usable()}
         with shmbuf.allocate(None, {"copy": spec}, guard=False) as arena:
             copy = arena.replay(seed=0)
@@ -412,13 +435,16 @@ class ReplayMachine(RuleBasedStateMachine):
                 copy.add(chunk)
             copy.break_episodes()
             assert len(copy) == len(by_reward)
+            if copy._state().storage.native.count_jumps():
+                assert self.jump_chance > 0.5 or self.fields["obs"].mutable
+                return
             batch = copy.sample(200, n_step=3, gamma=GAMMA, timeout=0)
             for index, reward in enumerate(copy.get(batch.ids)["reward"]):
                 steps = round(np.log(batch.discounts[index]) / np.log(GAMMA))
                 expected, discount = model.transition(by_reward[reward], steps, GAMMA)
                 assert_same(batch, index, expected)
                 assert batch.discounts[index] == pytest.approx(discount)
-                if chunk_rows is None and (model.store_once or not episodes.store_once):
+                if chunk_rows is None and not finds_more_jumps:
                     assert steps == model.steps_ahead(by_reward[reward], 3)
 
     @invariant()

@@ -116,15 +116,7 @@ def test_a_capacity_that_whole_steps_leave_unused_is_told(caplog):
     assert "holds 80 rows and not 100" in told(caplog)[0]
 
 
-def test_handles_that_take_turns_are_told_once(caplog):
-    with one_replay(STEP_FIELDS, 1000, episodes=episodes()) as (arena, first):
-        for handle in 20 * [first, arena.replay()]:
-            handle.add(steps([0]))
-    (message,) = told(caplog)
-    assert "lane=" in message
-
-
-def test_passing_handles_are_not(caplog):
+def test_handles_that_share_one_env_keep_its_windows(caplog):
     with one_replay(STEP_FIELDS, 1000, episodes=episodes()) as (arena, replay):
         for t in range(0, 30, 3):
             replay.add(steps([t]))
@@ -145,8 +137,8 @@ def test_a_reader_that_min_version_starves_is_told(caplog):
     assert "min_version" in told(caplog)[0]
 
 
-@pytest.mark.parametrize(("envs", "windows"), [(4, True), (1, True), (3, False)])
-def test_exported_chunks_keep_their_envs_apart(envs, windows, caplog):
+@pytest.mark.parametrize("envs", [4, 1, 3])
+def test_exported_chunks_keep_their_envs_apart(envs, caplog):
     t = np.arange(400)
     obs = t // 4 + 1000 * (t % 4)
     specs = {
@@ -162,15 +154,10 @@ def test_exported_chunks_keep_their_envs_apart(envs, windows, caplog):
         batch = copy.sample(5000, n_step=3, gamma=1)
         assert len(copy) == 390 + envs
     assert np.array_equal(batch["next_obs"], batch["obs"] + batch["reward"])
-    assert (batch["reward"].mean() > 2.7) == windows == (told(caplog) == [])
+    assert batch["reward"].mean() > 2.7 and told(caplog) == []
 
 
-def test_reading_chunks_that_are_not_whole_steps_is_told_once(caplog):
+def test_chunks_are_whole_steps():
     with one_replay(STEP_FIELDS, 40, envs_per_writer=4, episodes=episodes()) as (_, replay):
         replay.add(steps(np.arange(20)))
-        assert [len(chunk["obs"]) for chunk in replay.export(chunk_rows=9)] == [9, 9, 2]
-        assert told(caplog) == []
-        replay.add(steps(np.arange(20)), valid=np.arange(20) % 9 != 0)
-        assert sum(len(dict(chunk)["obs"]) for chunk in replay.export(chunk_rows=9)) == 37
-    (message,) = told(caplog)
-    assert "Pass each chunk itself" in message
+        assert [len(chunk["obs"]) for chunk in replay.export(chunk_rows=9)] == [8, 8, 4]

@@ -186,7 +186,7 @@ def test_full_sequences_that_can_never_be_held_are_refused():
             shmbuf.plan({"replay": replay.spec, "batches": batches})
 
 
-@pytest.mark.parametrize(("chunk_rows", "warnings"), [(4, 1), (6, 0), (100, 0)])
+@pytest.mark.parametrize(("chunk_rows", "warnings"), [(2, 1), (4, 0), (100, 0)])
 def test_adding_chunks_that_split_steps_says_what_it_costs(caplog, chunk_rows, warnings):
     with (
         one_replay(STEP_FIELDS, 30, envs_per_writer=3, episodes=episodes()) as (_, source),
@@ -195,7 +195,7 @@ def test_adding_chunks_that_split_steps_says_what_it_costs(caplog, chunk_rows, w
         source.add(steps(range(12)))
         for chunk in source.export(chunk_rows=chunk_rows):
             copy.add(chunk)
-    assert caplog.text.count("Make chunk_rows a multiple of 3") == warnings
+    assert caplog.text.count("less than one step of 3 envs") == warnings
 
 
 def gather_threads():

@@ -40,19 +40,19 @@ def test_store_once_returns_what_plain_storage_does_on_real_autoreset():
 def test_the_stock_layout_keeps_truncation_apart_from_termination():
     with shmbuf.allocate(None, shmbuf.offpolicy(1, 10, 1, 1, 0, 4, 1)) as arena:
         replay, t = arena.replay(seed=0), np.arange(6.0)
-        rows = {"obs": t[:, None], "next_obs": t[:, None] + 0.5, "actions": t[:, None]}
+        rows = {"obs": t[:, None], "next_obs": t[:, None] + 1, "actions": t[:, None]}
         ends = {"dones": [0, 1, -0.0, 1, 0, 0], "truncated": [0, 1, 0, 0, 0, 0]}
         replay.add(rows | ends | {"rewards": np.ones(6)})
         batch = replay.sample(200, n_step=3, gamma=0.5)
         columns = [batch["obs"][:, 0], batch["next_obs"][:, 0], batch["rewards"], batch.discounts]
         seen = set(zip(*columns, batch["dones"], batch["truncated"], strict=True))
     assert seen == {
-        (0, 1.5, 1.5, 0.25, 1, 1),
-        (1, 1.5, 1, 0.5, 1, 1),
-        (2, 3.5, 1.5, 0.25, 1, 0),
-        (3, 3.5, 1, 0.5, 1, 0),
-        (4, 5.5, 1.5, 0.25, 0, 0),
-        (5, 5.5, 1, 0.5, 0, 0),
+        (0, 2, 1.5, 0.25, 1, 1),
+        (1, 2, 1, 0.5, 1, 1),
+        (2, 4, 1.5, 0.25, 1, 0),
+        (3, 4, 1, 0.5, 1, 0),
+        (4, 6, 1.5, 0.25, 0, 0),
+        (5, 6, 1, 0.5, 0, 0),
     }
 
 

@@ -1,0 +1,88 @@
+"""What the names of a replay buffer's fields say about the step that each one describes."""
+
+from __future__ import annotations
+
+import functools
+import re
+from enum import Enum
+from typing import NamedTuple
+
+from shmbuf.spec.fields import Path
+
+Words = tuple[str, ...]
+
+_WORD = re.compile(r"[Nn]ext|tp1|tm1|t1|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[_']$|[^\W_]+")
+_OBSERVATIONS = {"o", "ob", "observation", "s", "state"}
+_ABBREVIATIONS = {"ns", "sp", "nob", "nstate", "obsp", "statep"}  # "next" is the n, or the p
+_PREDICTIONS = {"a", "act", "action", "value", "prob", "logprob", "logp", "logit", "q", "reward"}
+_ENDS = {"d", "done", "terminal", "terminated", "termination", "truncated", "truncation", "timeout"}
+_ENDS |= {"term", "trunc", "notdone", "nonterminal"}
+_AROUND_ENDS = {"is", "not", "non", "no", "max", "episode", "env", "flag", "float", "mask", "time"}
+_AROUND_ENDS |= {"limit", "real", "true"}
+_PERHAPS_ENDS = {"mask", "discount", "continue", "cont", "continuation", "bootstrap", "end"}
+
+
+class Time(Enum):
+    """What a word in a name, such as the "new" of "new_obs", says of the field's time."""
+
+    NEXT = "next", "nxt", "tp1"
+    LIKELY_NEXT = "new", "prime", "successor", "after", "t1"
+    SECOND = "2", "_", "'"  # the next one, or just another
+    FIRST = "0", "1"
+    PREVIOUS = "prev", "previous", "last", "old", "before", "tm1"
+    PRESENT = "t", "cur", "curr", "current"
+
+
+class Name(NamedTuple):
+    """A field's or a group's name, as its time and the rest of its words."""
+
+    time: Time
+    stem: Words
+
+    @property
+    def is_observation(self) -> bool:
+        return bool(self.stem) and self.stem[-1] in _OBSERVATIONS
+
+    @property
+    def loose_stem(self) -> Words:
+        """The same for "obs", "observation" and "state"."""
+        return tuple("ob" if word in _OBSERVATIONS else word for word in self.stem)
+
+
+@functools.lru_cache(4096)
+def _words(text: str) -> Words:
+    """In lower case and the singular."""
+    words = (word.lower() for word in _WORD.findall(text))
+    return tuple(w if w in ("s", "ns", "is", "previous") else w.removesuffix("s") for w in words)
+
+
+def parse_name(path: Path) -> Name:
+    words = tuple(word for part in path for word in _words(part))
+    if words and words[-1] in _ABBREVIATIONS:
+        return Name(Time.SECOND, (*words[:-1], "ob"))
+    for time in Time:
+        for place, word in enumerate(words):
+            if word in time.value and (word.isalpha() or len(word) > 1 or place == len(words) - 1):
+                rest = (*words[:place], *words[place + 1 :])
+                return Name(time, tuple(each for each in rest if each != "t"))
+    return Name(Time.PRESENT, words)
+
+
+def is_end_flag(path: Path) -> bool:
+    """Such as "done", "not_dones" or "TimeLimit.truncated"."""
+    words = _words(path[-1])
+    if words in (("is", "last"), ("time", "out")):
+        return True
+    return bool(_ENDS.intersection(words)) and _ENDS.union(_AROUND_ENDS).issuperset(words)
+
+
+def may_be_end_flag(path: Path) -> bool:
+    """Such as "masks", which is 1 - terminated in some trainers and marks padding in others."""
+    words = set(_words(path[-1]))
+    return bool(words & _PERHAPS_ENDS) and words <= _PERHAPS_ENDS | _AROUND_ENDS | {"bad"}
+
+
+def is_not_observed(path: Path) -> bool:
+    """Such as "next_action" or "next_value", which need not be what the following row has."""
+    stem = parse_name(path[-1:]).stem
+    return not _PREDICTIONS.isdisjoint(stem[-1:]) or is_end_flag(("_".join(stem),))
