@@ -99,6 +99,9 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 def _toml(text: str) -> object:
     if text.count(".") > MAX_VALUES:  # each dot in a key makes a table, which costs a kilobyte
         raise SchemaError(_TOO_MANY)
+    headers = (line for line in text.split("\n") if line.lstrip().startswith("["))
+    if any(header.count(".") > 100 for header in headers):  # each key walks its header
+        raise SchemaError(_TOO_DEEP)
     try:
         return tomli.loads(text, parse_float=Decimal)
     except tomli.TOMLDecodeError as error:

@@ -41,7 +41,7 @@ def to_numpy(value: Any) -> NDArray[Any]:
 def _refuse_masked(value: Any) -> None:
     """`np.asarray` would drop the mask, and give whatever lies under it."""
     if isinstance(value, list | tuple):
-        if value and not isinstance(value[0], int | float):
+        if not set(map(type, value)) <= {int, float, bool}:
             for part in value:
                 _refuse_masked(part)
     elif (masked := sys.modules.get("numpy.ma")) and masked.is_masked(value):

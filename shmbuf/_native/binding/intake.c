@@ -98,15 +98,27 @@ static char *room_for(struct intake *intake, size_t size) {
     return room;
 }
 
+/* How many levels of the list that this array was made from may hold a masked array. Its single
+ * numbers need a look only if there is a NaN, which is what NumPy makes of a masked one. */
+static int depth_of_masks(PyArrayObject *array) {
+    const double *numbers = PyArray_DATA(array);
+    npy_intp count = PyArray_TYPE(array) == NPY_FLOAT64 ? PyArray_SIZE(array) : 0;
+    bool any_nan = false;
+    for (npy_intp i = 0; i < count; i++) {
+        any_nan |= isnan(numbers[i]) != 0;
+    }
+    return PyArray_NDIM(array) - 1 + any_nan;
+}
+
 /* Whether a list holds only plain arrays and lists. NumPy would drop a masked array's mask. */
-static bool has_plain_parts(PyObject *value, int dimensions) {
+static bool has_plain_parts(PyObject *value, int depth) {
     bool is_list = PyList_CheckExact(value);
     if (!is_list && !PyTuple_CheckExact(value)) {
         return !PyArray_Check(value) || PyArray_CheckExact(value);
     }
-    for (Py_ssize_t i = 0; dimensions > 1 && i < Py_SIZE(value); i++) {
+    for (Py_ssize_t i = 0; depth > 0 && i < Py_SIZE(value); i++) {
         PyObject *part = is_list ? PyList_GetItem(value, i) : PyTuple_GetItem(value, i);
-        if (!has_plain_parts(part, dimensions - 1)) {
+        if (!has_plain_parts(part, depth - 1)) {
             return false;
         }
     }
@@ -122,7 +134,7 @@ static PyArrayObject *array_of(struct intake *intake, PyObject *value) {
                PyArray_IsScalar(value, Number) || PyArray_IsPythonNumber(value) ||
                PyArray_IsScalar(value, Bool)) {
         array = forgiving(PyArray_FromAny(value, NULL, 0, 0, 0, NULL));
-        if (array && !has_plain_parts(value, PyArray_NDIM((PyArrayObject *)array))) {
+        if (array && !has_plain_parts(value, depth_of_masks((PyArrayObject *)array))) {
             Py_CLEAR(array);
         }
     } else {
