@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import threading
 import time
 import tracemalloc
@@ -13,6 +14,7 @@ from processes import eventually, finish, run_to_end, running
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec
+from shmbuf.buffers.batches.blocks import Blocks
 
 FIELDS = {"x": Field(64, "int64"), "reward": Field(), "done": Field(dtype="bool")}
 ROWS = 5000
@@ -122,10 +124,16 @@ def test_steps_outlast_closing_and_the_next_learner_and_hold_none_of_the_arena(b
 
 
 @every_backing
-def test_a_forked_child_keeps_the_step_that_its_parent_drops(backing):
+def test_a_forked_child_keeps_the_step_that_its_parent_drops(backing, monkeypatch):
     def child():
-        assert refilled.wait(60) and is_whole(kept[0]) and not is_shared(kept[0]["x"])
+        assert is_whole(kept[0]) and not is_shared(kept[0]["x"])
 
+    def close_late(blocks, close=Blocks.close, parent=os.getpid()):  # noqa: B008
+        """As in a child that first runs when its parent has refilled the slot."""
+        assert os.getpid() == parent or refilled.wait(60)
+        close(blocks)
+
+    monkeypatch.setattr(Blocks, "close", close_late)
     refilled = multiprocessing.get_context("fork").Event()
     with filled(backing) as arena:
         kept = [next(arena.batches(timeout=60)).whole]
