@@ -39,11 +39,13 @@ from shmbuf.format.updates import samplers_of, update_sizes
 from shmbuf.format.words import (
     BLOCK_BYTES,
     CONTROL_BYTES,
+    COPY_STATE_BYTES,
     FINDINGS_BYTES,
     LANE_BYTES,
     NOTE_BYTES,
     PEER_BYTES,
     UNIT_BYTES,
+    WEIGHTS_COPIES,
 )
 from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.specs import (
@@ -304,11 +306,14 @@ def _ring_needs(spec: RingSpec, specs: Specs) -> Needs:
 @needs_of.register
 def _weights_needs(spec: WeightsSpec, specs: Specs) -> Needs:
     size = slot_format(spec.fields)[1]
-    sizes = {"writers": ROLE_TABLE_BYTES, "readers": ROLE_TABLE_BYTES, "slots": 2 * size}
-    payload = 2 * field_bytes(spec.fields)
-    return Needs(
-        sizes, payload, (2, "copies"), private_bytes=size, private_to="readers", record_bytes=size
-    )
+    sizes = {
+        "writers": ROLE_TABLE_BYTES,
+        "readers": ROLE_TABLE_BYTES,
+        "states": WEIGHTS_COPIES * COPY_STATE_BYTES,
+        "slots": WEIGHTS_COPIES * size,
+    }
+    payload = WEIGHTS_COPIES * field_bytes(spec.fields)
+    return Needs(sizes, payload, (WEIGHTS_COPIES, "copies"), record_bytes=size)
 
 
 @needs_of.register

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -47,6 +48,7 @@ __all__ = [
 Fields: TypeAlias = Mapping[str, Any]
 
 _EXTRAS = ("weights", "discounts", "mask")
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class TensorBatch(dict[str, Any]):
@@ -280,20 +282,69 @@ def weights_spec(module: torch.nn.Module) -> WeightsSpec:
 def publish_module(
     weights: Weights, module: torch.nn.Module, *, timeout: float | None = None
 ) -> int:
-    """`Weights.publish` for a module on any device. Floats are cast to the spec's dtypes."""
+    """Publishes a module's state, from any device. Floats are cast to the spec's dtypes.
+
+    Args:
+        weights: From ``arena.weights()``, with a spec from `weights_spec`.
+        module: The module whose ``state_dict`` is published.
+        timeout: As for `Weights.publish`.
+
+    Returns:
+        The new version's number.
+
+    Raises:
+        SchemaError: The module does not match the spec. Also any error of `Weights.publish`.
+    """
     return weights.publish(_matched(weights, _state_of(module)), timeout=timeout)
 
 
 def read_into_module(
     weights: Weights, module: torch.nn.Module, *, newer_than: int = 0, timeout: float | None = None
 ) -> int:
-    """`Weights.read_into` for a module on any device, through its ``load_state_dict``."""
-    state = _state_of(module)
-    _matched(weights, state)
-    version, arrays = weights.read(newer_than=newer_than, timeout=timeout)
-    state.update(as_tensors(arrays))
-    module.load_state_dict(state)
+    """Waits for a version above ``newer_than``, and loads the newest into a module on any device.
+
+    A module on the CPU is filled in place. The hooks of ``load_state_dict`` run afterwards.
+
+    Args:
+        weights: From ``arena.weights()``, with a spec from `weights_spec`.
+        module: The module to fill. Its floats may have other dtypes than the spec's.
+        newer_than: The version that the module has already.
+        timeout: The most seconds to wait for such a version.
+
+    Returns:
+        The number of the version that was loaded.
+
+    Raises:
+        SchemaError: The module does not match the spec. Also any error of `Weights.read_into`.
+    """
+    state, fields = _state_of(module), weights.spec.fields
+    tensors = {name: tensor.detach() for name, tensor in _matched(weights, state).items()}
+    dtypes = {name: _dtype_to_read(fields[name], tensor) for name, tensor in tensors.items()}
+    # Only in this mode can a tensor be written that was made in it.
+    with torch.inference_mode(any(tensor.is_inference() for tensor in tensors.values())):
+        if all(_can_fill(tensor, dtypes[name]) for name, tensor in tensors.items()):
+            version = weights.read_into(tensors, newer_than=newer_than, timeout=timeout)
+        else:
+            host = {
+                name: torch.empty(tensor.shape, dtype=dtypes[name], device="cpu")
+                for name, tensor in tensors.items()
+            }
+            version = weights.read_into(host, newer_than=newer_than, timeout=timeout)
+            # No bytecode runs inside this loop, so Ctrl-C cannot leave the module half new.
+            deque(map(torch.Tensor.copy_, tensors.values(), host.values()), maxlen=0)
+        # This copies only what `state_dict` gave as a copy, and tells autograd of the change.
+        state.update(tensors)
+        module.load_state_dict(state)
     return version
+
+
+def _dtype_to_read(field: Any, tensor: torch.Tensor) -> torch.dtype:
+    stored: torch.dtype = getattr(torch, field.dtype)
+    return tensor.dtype if stored in _FLOATS and tensor.dtype in _FLOATS else stored
+
+
+def _can_fill(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype == dtype
 
 
 def _state_of(module: torch.nn.Module) -> dict[str, Any]:

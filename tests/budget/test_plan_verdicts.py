@@ -126,10 +126,10 @@ def test_ten_processes_count_the_data_once_and_page_tables_each():
     assert one.memory_bytes < ten.memory_bytes < 1.055 * ten.segment_bytes
 
 
-def test_the_footprint_has_the_guard_staging_and_reserve_and_says_what_is_exact():
+def test_the_footprint_has_the_guard_and_reserve_but_no_readers_copy_and_says_what_is_exact():
     specs = {**rows(1, writers=4), "policy": WeightsSpec({"w": Field(MIB)})}
     judged = plan(specs, guard=True, reserve="2GiB")
-    assert parts(judged)["private staging"] == 4 * 4 * MIB
+    assert "private staging" not in parts(judged)
     assert parts(judged)["reserve"] == 2 * GIB
     assert sum(parts(judged).values()) == judged.memory_bytes
     assert re.search(r"arena file .* exact\n", str(judged))

@@ -1,5 +1,8 @@
+import itertools
 import threading
+import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 from processes import running
@@ -99,3 +102,121 @@ def test_a_guard_refuses_weights_that_are_not_finite(tmp_path):
         version, read = weights.read()
         assert version == 1 and read["w"].all()
         assert weights.publish(good) == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "changed"),
+    [
+        ("steps", {"steps"}),
+        (["layer"], {"w", "b"}),
+        (("steps", "layer/b"), {"steps", "b"}),
+        ({"layer", "layer/w", "steps"}, {"w", "b", "steps"}),
+    ],
+)
+def test_fields_picks_what_is_read(weights, fields, changed):
+    def flat(tree):
+        return {"steps": tree["steps"]} if "layer" not in tree else tree.pop("layer") | tree
+
+    weights.publish(arrays(7))
+    everything = arrays(0)
+    assert weights.read_into(everything, fields=fields) == 1
+    assert {name for name, array in flat(everything).items() if array.any()} == changed
+    version, only = weights.read(fields=fields)
+    weights.publish(arrays(8))
+    assert version == 1 and all((array == 7).all() for array in flat(dict(only)).values())
+    assert weights.read_into(only, fields=fields) == 2
+    assert {name for name, array in flat(only).items() if (array == 8).all()} == changed
+
+
+@pytest.mark.parametrize(
+    ("given", "fields", "message"),
+    [
+        ({}, ["step"], "no field 'step'.*'steps'"),
+        ({}, [], "list of names"),
+        ({}, [0], "by a string"),
+        ({"layer": {"w": np.zeros((100, 100), "f")}}, ["layer"], "missing 'b'"),
+        ({"steps": np.array(0), "stepz": np.array(0)}, ["steps"], "unknown 'stepz'"),
+        ({"layer": {"b": np.zeros(100, "f")}}, ["layer/b"], "float64"),
+    ],
+)
+def test_wrong_fields_are_refused(weights, given, fields, message):
+    weights.publish(arrays(1))
+    with pytest.raises(shmbuf.SchemaError, match=message):
+        weights.read_into(given, fields=fields)
+
+
+LAYOUTS = [
+    lambda array: array[:5, :6, :700].copy(),
+    lambda array: array[:5, :6, :700],
+    lambda array: array[::2, ::2, ::2],
+    lambda array: array[:5, :6, :700][::-1, :, ::-1],
+    lambda array: np.asfortranarray(array[:5, :6, :700]),
+    lambda array: np.frombuffer(bytearray(1) + array.tobytes(), array.dtype, 21000, 1).reshape(
+        5, 6, 700
+    ),
+]
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+
+
+@pytest.mark.parametrize(("given", "stored"), list(itertools.product(FLOATS, FLOATS)))
+def test_arrays_may_have_any_strides_and_published_floats_are_cast(given, stored):
+    numbers = np.random.default_rng(0).normal(size=(10, 12, 1400)).astype("f").astype(given)
+    with shmbuf.allocate(None, {"w": WeightsSpec({"w": Field((5, 6, 700), stored)})}) as arena:
+        for layout, other in zip(LAYOUTS, reversed(LAYOUTS), strict=True):
+            arena.weights().publish({"w": layout(numbers)})
+            mine = other(around := np.zeros(numbers.shape, stored))
+            arena.weights().read_into({"w": mine})
+            assert np.array_equal(mine, layout(numbers).astype("f").astype(stored))
+            mine[...] = 0
+            assert not around.any()
+
+
+@pytest.mark.parametrize(("given", "stored"), list(itertools.product(FLOATS[:2], FLOATS)))
+def test_every_16_bit_float_is_cast_as_numpy_casts_it(given, stored):
+    numbers = np.arange(1 << 16, dtype=np.uint16).view(given)
+    with np.errstate(all="ignore"):
+        expected = numbers.astype("f").astype(stored).astype("d")
+        kept = np.isfinite(expected) | ~np.isfinite(numbers.astype("f"))
+        spec = WeightsSpec({"w": Field(int(kept.sum()), stored)})
+        with shmbuf.allocate(None, {"w": spec}) as arena:
+            arena.weights().publish({"w": numbers[kept]})
+            np.testing.assert_array_equal(
+                arena.weights().read()[1]["w"].astype("d"), expected[kept]
+            )
+
+
+@pytest.mark.parametrize(
+    ("value", "stored", "guarded"),
+    [
+        (np.float32(70_000), "float16", False),
+        (np.float32(70_000), "float16", True),
+        (ml_dtypes.bfloat16(65_536), "float16", False),
+        (np.finfo("f").min, "bfloat16", False),
+        (np.float64(1e39), "float32", False),
+    ],
+)
+def test_a_value_that_would_become_inf_is_refused(value, stored, guarded, tmp_path):
+    spec = WeightsSpec({"first": Field(), "w": Field(3000, stored)})
+    guard = guarded and shmbuf.Guard(dump_dir=tmp_path)
+    with shmbuf.allocate(None, {"w": spec}, guard=guard) as arena:
+        weights, given = arena.weights(), np.ones(3000, value.dtype)
+        weights.publish({"first": 1, "w": given})
+        given[-1] = value
+        with pytest.raises(shmbuf.BadValue if guarded else shmbuf.SchemaError, match="'w'"):
+            weights.publish({"first": 2, "w": given})
+        version, read = weights.read()
+        assert version == read["first"] == 1 and (read["w"] == 1).all()
+
+
+def test_neither_side_makes_a_private_copy():
+    count = 3 << 20
+    with shmbuf.allocate(None, {"w": WeightsSpec({"w": Field(count)})}) as arena:
+        weights, wide, mine = arena.weights(), np.arange(count, dtype="d"), np.zeros(count, "f")
+        tracemalloc.start()
+        try:
+            weights.publish({"w": wide})
+            weights.read_into({"w": mine})
+            assert tracemalloc.get_traced_memory()[1] < 1 << 20
+        finally:
+            tracemalloc.stop()
+        assert np.array_equal(mine, wide)

@@ -316,7 +316,7 @@ class Publishing(Scene):
 
 
 class ReadingWeights(Publishing):
-    """The publisher overwrites both copies under a stopped reader."""
+    """The publisher goes round every copy while a reader is stopped."""
 
     def act(self, arm):
         arrays = rows_of(0)
@@ -326,7 +326,7 @@ class ReadingWeights(Publishing):
         assert numbers_in(arrays) == version
 
     def while_stopped(self):
-        for _ in range(2):
+        for _ in range(3):
             version = self.weights.version + 1
             assert self.weights.publish(rows_of(version), timeout=0) == version
 

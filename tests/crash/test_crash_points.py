@@ -10,6 +10,7 @@ import crash_pool_scenes as pool
 import crash_scenes as scenes
 import crash_update_scenes as updates
 import crash_view_scenes as views
+import crash_weights_scenes as weights
 import pytest
 from crash_replay_scenes import AddingBreaks, LateMark, LateSlotMark
 from crash_victim import at_crash_point, package_in_use, sweep
@@ -59,6 +60,8 @@ SCENES = {
     "ring": [scenes.Leasing, scenes.Dropping, scenes.Guarding, views.KeepingViews],
     "views": [views.KeepingViews, views.KeepingAWritersViews],
     "mask": [mask.Masking],
+    "publish": weights.PUBLISHING,
+    "pin": weights.READING,
     "signal": [scenes.Leasing],
     "scan": [scenes.Guarding],
     "findings": [scenes.Guarding],

@@ -1,4 +1,8 @@
 # ruff: noqa: E402
+import copy
+import re
+from pathlib import Path
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -114,3 +118,85 @@ class WithExtraState(nn.Linear):
 def test_a_state_that_fields_cannot_hold_is_refused(module, message):
     with pytest.raises(SchemaError, match=message):
         weights_spec(module)
+
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+def heap_growth(act):
+    """The most by which this process's resident memory grows, in MiB."""
+
+    def resident(name):
+        return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    act()
+    return resident("VmHWM") - before
+
+
+@pytest.mark.parametrize(("own", "stored"), [(2, 2), (1, 1), (2, 1), (1, 2), (2, 0), (0, 2)])
+def test_a_module_on_the_cpu_is_published_and_read_without_a_copy(own, stored):
+    module = nn.Embedding(20, 1 << 20, _weight=torch.ones(20, 1 << 20, dtype=FLOATS[own]))
+    with arena_for(nn.Embedding(20, 1 << 20, dtype=FLOATS[stored], device="meta")) as arena:
+        weights = arena.weights()
+        for _ in range(3):  # the arena's pages count too, the first time that they are touched
+            publish_module(weights, module)
+        assert heap_growth(lambda: publish_module(weights, module)) < 8
+        module.weight.data.zero_()
+        assert heap_growth(lambda: read_into_module(weights, module)) < 8
+    assert module.weight.data.min() == 1
+
+
+@pytest.mark.parametrize("own", FLOATS)
+@pytest.mark.parametrize("stored", FLOATS)
+def test_floats_are_cast_on_reading_as_torch_casts_them(own, stored):
+    learner, actor = network(stored, width=40), network(own, width=40)
+    with arena_for(learner) as arena:
+        publish_module(arena.weights(), learner)
+        read_into_module(arena.weights(), actor)
+    assert_same(learner.to(own), actor)
+
+
+def test_a_value_that_is_too_large_for_the_module_leaves_it_untouched():
+    learner, actor = network(), network(torch.float16)
+    learner[2].bias.data[1], before = 70_000, copy.deepcopy(actor)
+    with arena_for(learner) as arena:
+        publish_module(arena.weights(), learner)
+        with pytest.raises(SchemaError, match=r"'2\.bias'.*too large for float16"):
+            read_into_module(arena.weights(), actor)
+    assert_same(before, actor)
+
+
+class Doubled(nn.Linear):
+    """Its state is a copy, and not its own tensors."""
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        destination[prefix + "doubled"] = 2 * self.weight.detach()
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.weight.data = state[prefix + "doubled"] / 2
+
+
+def test_hooks_and_overrides_still_load_a_module_and_autograd_sees_the_change():
+    learner, actor = (nn.Sequential(nn.Linear(2, 2), Doubled(2, 2, bias=False)) for _ in "12")
+    loads, stale = [], actor(torch.ones(2, requires_grad=True)).sum()
+    actor.register_load_state_dict_post_hook(lambda *_: loads.append(1))
+    with arena_for(learner) as arena:
+        publish_module(arena.weights(), learner)
+        read_into_module(arena.weights(), actor)
+    assert loads == [1] and torch.equal(learner(torch.ones(2)), actor(torch.ones(2)))
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        stale.backward()
+
+
+def test_a_module_that_cannot_be_filled_in_place_is_loaded_all_the_same():
+    learner, actor = network(), network()
+    actor.flags = actor.flags.int()
+    with torch.inference_mode():
+        actor.mask = torch.zeros(2)
+    with arena_for(learner) as arena:
+        publish_module(arena.weights(), learner)
+        read_into_module(arena.weights(), actor)
+    actor.flags = actor.flags.bool()
+    assert_same(learner, actor)

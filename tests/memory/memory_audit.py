@@ -189,7 +189,7 @@ def weights_scene(stack, size):
     audit("publish", lambda: weights.publish({"w": own}))
     audit("publish float64", lambda: weights.publish({"w": wide}))
     audit("read", weights.read)
-    audit("read_into", lambda: weights.read_into({"w": own}), "private staging")
+    audit("read_into", lambda: weights.read_into({"w": own}))
     return audit
 
 

@@ -49,8 +49,8 @@ def _combined(count, pins):
 
 BREAKAGES = {
     "a reader of weights does not look at the stamp again": Breakage(
-        "if not self.is_whole(version):",
-        "if False:",
+        "!pin->stamp || load_relaxed(&state->stamp) != pin->stamp",
+        "!pin->stamp",
         *_campaign("(torn|bad values past quarantine)", "policy"),
     ),
     "a sampler does not look at the claim again": Breakage(

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from shmbuf.buffers import values
 from shmbuf.buffers.base import Handle
-from shmbuf.buffers.values import slot_fields
+from shmbuf.buffers.weights.arrays import source
 from shmbuf.buffers.weights.state import WeightsState
-from shmbuf.spec.fields import Field, Path, storage_dtype
 from shmbuf.spec.specs import WeightsSpec
 from shmbuf.support.arguments import MAX_BYTES, whole_number
 from shmbuf.support.deadline import Deadline
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 class Weights(Handle):
@@ -37,46 +30,90 @@ class Weights(Handle):
         return self._state().version
 
     def publish(self, arrays: Mapping[str, Any], *, timeout: float | None = None) -> int:
-        """Publishes a new version, and returns its number. It never waits for readers."""
+        """Publishes a new version.
+
+        If readers are still copying both of the two versions before the newest, it waits for them,
+        for at most a millisecond for each megabyte of the weights.
+
+        Args:
+            arrays: A value for every field. Floats are cast to the field's dtype.
+            timeout: The most seconds to wait. When it ends, a wait for readers raises nothing.
+
+        Returns:
+            The new version's number.
+
+        Raises:
+            SchemaError: A value has the wrong name, shape or dtype, or is too large for its field.
+            BadValue: The arena has a guard, and a value is bad. The last version stands.
+            Timeout: Another peer was publishing for all of ``timeout``.
+            Closed: The arena was closed.
+        """
         state = self._state()
-        given = values.matched(state.spec.fields, arrays)
-        checked = [_publishable(path, field, value) for path, field, value in given]
-        state.serve_as("writers")
+        given, guarded = values.matched(state.spec.fields, arrays), state.guarded
+        checked = [source(path, field, value, guarded) for path, field, value in given]
         return state.publish(checked, Deadline(timeout))
 
     def read_into(
-        self, arrays: Mapping[str, Any], *, newer_than: int = 0, timeout: float | None = None
+        self,
+        arrays: Mapping[str, Any],
+        *,
+        fields: Collection[str] | None = None,
+        newer_than: int = 0,
+        timeout: float | None = None,
     ) -> int:
-        """Waits for a version above ``newer_than``, copies the newest, and returns its number.
+        """Waits for a version above ``newer_than``, and copies the newest into your arrays.
 
-        After an error ``arrays`` are untouched, and after Ctrl-C they are all old or all new.
+        The arrays always end up with one whole version. They are untouched if the wait fails, and
+        once the copy has begun it is finished, whatever the timeout and even after Ctrl-C.
+
+        Args:
+            arrays: A writable NumPy array or CPU tensor for each field that is read, of that
+                field's shape and dtype. A tensor may have another float dtype.
+            fields: The names of the fields or groups to read, with ``"group/name"`` for a nested
+                field. The default is all. Arrays for the other fields are left as they are.
+            newer_than: The version that you have already.
+            timeout: The most seconds to wait for such a version.
+
+        Returns:
+            The number of the version that was copied.
+
+        Raises:
+            SchemaError: A name or an array is wrong, or a value is too large for a tensor's dtype.
+            Timeout: No such version came in time.
+            BadValue: The arena has a guard, and the newest version is a bad one from before it.
+            PeerDied: The last publisher died, or the arena's owner did.
+            Closed: The publishers have all left, or the arena was closed.
         """
         state = self._state()
-        given = values.matched(state.spec.fields, arrays)
-        checked = [values.destination(path, field, value, ()) for path, field, value in given]
-        copy = partial(state.copy_through_staging, checked)
-        return state.read(copy, _checked_version(newer_than), Deadline(timeout))
+        selection = state.selection(fields)
+        targets = selection.destinations(arrays)
+        return state.read(selection, targets, _checked_version(newer_than), Deadline(timeout))
 
     def read(
-        self, *, newer_than: int = 0, timeout: float | None = None
+        self,
+        *,
+        fields: Collection[str] | None = None,
+        newer_than: int = 0,
+        timeout: float | None = None,
     ) -> tuple[int, dict[str, Any]]:
-        """Like `read_into`, but returns the version and new arrays."""
+        """Waits for a version above ``newer_than``, and copies the newest into new arrays.
+
+        Args:
+            fields: The names of the fields or groups to read. The default is all.
+            newer_than: The version that you have already.
+            timeout: The most seconds to wait for such a version.
+
+        Returns:
+            The version's number, and a dict of the arrays.
+
+        Raises:
+            ShmbufError: The same errors as `read_into`.
+        """
         state = self._state()
-        memory = np.empty_like(state.copies[0])
-        copy = partial(state.copy_into, memory)
-        version = state.read(copy, _checked_version(newer_than), Deadline(timeout))
-        return version, slot_fields(state.spec.fields, memory)
-
-
-def _publishable(path: Path, field: Field, value: object) -> NDArray[Any]:
-    """Checks a value. A float array is left to be cast as it is stored, which saves a copy."""
-    if (
-        type(value) is np.ndarray
-        and value.shape == field.shape
-        and value.dtype.kind == "f" == storage_dtype(field).kind
-    ):
-        return value
-    return values.converted(path, field, value, ())
+        selection = state.selection(fields)
+        targets = selection.new_arrays()
+        version = state.read(selection, targets, _checked_version(newer_than), Deadline(timeout))
+        return version, selection.named(targets)
 
 
 def _checked_version(newer_than: int) -> int:

@@ -1,31 +1,26 @@
-"""Weights: two copies, of which a publisher writes the one that is not the newest.
+"""One process's state for a set of weights: the waits, the errors, and saving.
 
-A copy's stamp is its version, or 0 while it is being written. A reader that finds the same stamp
-before and after its own copy has read that version whole, since versions are never reused.
-
-A signal handler may close or publish in the midst of a publish. It cancels the stores that the
-interrupted call has yet to make, and that call then starts over.
+Each publish and each read is one native call, which no signal handler can interrupt.
+``_native/weights.h`` explains the protocol.
 """
 
 from __future__ import annotations
 
-import operator
+import functools
 import threading
-from collections import deque
-from collections.abc import Callable
-from itertools import chain, repeat, starmap
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from shmbuf import _native
+from shmbuf.buffers import values
 from shmbuf.buffers.base import BufferState, Loader
 from shmbuf.buffers.checks import Placed, checklist, element_of, value_of
-from shmbuf.buffers.values import slot_fields
-from shmbuf.errors import BadValue
+from shmbuf.buffers.weights.arrays import Selection
+from shmbuf.errors import BadValue, CorruptSegment, SchemaError
 from shmbuf.format import words
 from shmbuf.format.ring_slots import slot_format
 from shmbuf.peers.session import Session
-from shmbuf.spec.fields import leaves, path_name
+from shmbuf.spec.fields import field_names, leaves, path_name
 from shmbuf.spec.specs import WeightsSpec
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import importing
@@ -36,78 +31,140 @@ if TYPE_CHECKING:
 
     from shmbuf.format.snapshot import Parts, Record, RecordWriter
 
-# The control word with the newest version that is known to have no bad value.
-_CHECKED = words.SCANNED
-
-
-class _Stores:
-    """Makes stores to shared memory, until a signal handler calls `cancel`."""
-
-    def __init__(self) -> None:
-        self._due: list[tuple[Any, Any, Any]] = []
-        self._gate = [self._due]
-
-    def make(self, *stores: tuple[Any, Any, Any]) -> None:
-        """Sets each ``target[index] = value``. No bytecode runs, so no handler comes between."""
-        self._due[:] = stores
-        deque(starmap(operator.setitem, chain.from_iterable(self._gate)), maxlen=0)
-        self._due.clear()
-
-    def cancel(self) -> None:
-        self._gate.clear()
-        self._due.clear()
-
-    @property
-    def cancelled(self) -> bool:
-        return not self._gate
+# A publisher waits for readers about as long as a slow one takes to copy the weights.
+_WAIT_SECONDS_PER_BYTE = 1e-9
+_SAVED_TOGETHER = 1 << 20
 
 
 class WeightsState(BufferState[WeightsSpec]):
     def __init__(self, session: Session, key: str) -> None:
         super().__init__(session, key)
         self.fields = list(leaves(self.spec.fields))
-        self.copies = self.segment.array(self.layout.regions["slots"]).reshape(2, -1)
-        offsets = slot_format(self.spec.fields)[0]
-        self._checks = checklist(
-            Placed(number, field, offsets[number]) for number, (_, field) in enumerate(self.fields)
+        offsets, size = slot_format(self.spec.fields)
+        self.copies = self.segment.array(self.layout.regions["slots"]).reshape(-1, size)
+        placed = [Placed(n, field, offsets[n]) for n, (_, field) in enumerate(self.fields)]
+        self._checks = checklist(placed)
+        self._native = _native.Weights(
+            self.segment.mapping,
+            self.segment.native_regions(self.layout.regions),
+            copy_bytes=size,
+            fields=tuple(
+                (each.offset, values.field_view(self.copies[0], each.offset, each.field))
+                for each in placed
+            ),
+            checks=self._checks,
+            ticket=session.ticket,
         )
-        self._views = [self.views_of(copy) for copy in self.copies]
         self._publishing = threading.RLock()
-        self._stores = _Stores()
-        self._forked = False
-        self._staging_turn = threading.RLock()
-        self._spare_staging: list[tuple[NDArray[np.uint8], list[NDArray[Any]]]] = []
-
-    def views_of(self, memory: NDArray[np.uint8]) -> list[NDArray[Any]]:
-        return [view for _, view in leaves(slot_fields(self.spec.fields, memory))]
+        self._selection = functools.lru_cache(16)(functools.partial(Selection, self.spec.fields))
 
     def close(self, forked: bool) -> None:
-        self._forked = forked
-        if forked:
-            self._stores.cancel()
-            return
-        if not self.session.ticket:  # an observer writes nothing
-            return
-        with self._publishing:  # the turn must not pass on while another thread writes a copy
-            self._stores.cancel()
-            self.control.compare_exchange(words.HOLDER, self.session.ticket, 0)
+        self._native.close(forked)
 
     def stats(self) -> dict[str, Any]:
         return {"capacity": 1, "held": min(1, self.version)}
+
+    @property
+    def version(self) -> int:
+        return self.control[words.WRITTEN]
+
+    def publish(self, arrays: list[NDArray[Any]], deadline: Deadline) -> int:
+        self.serve_as("writers")
+        patience: Deadline | None = None
+        while True:
+            seen = self.signal("writers")
+            spare_readers = patience is None or not patience.expired
+            with self._publishing:  # threads share a ticket, so the native turn cannot part them
+                outcome, version, detail = self._native.publish(tuple(arrays), spare_readers)
+            if outcome == _native.DONE:
+                return version
+            if outcome == _native.UNFINISHED:
+                longest = _WAIT_SECONDS_PER_BYTE * self.copies.shape[1]
+                patience = patience or Deadline(min(longest, deadline.left))
+                self.wait("writers", seen, patience.left)
+            elif outcome == _native.STARVED:
+                if deadline.expired:
+                    raise self.timed_out(deadline, "another peer is in the midst of publishing")
+                self.wait("writers", seen, deadline.left)
+            elif outcome == _native.NEEDS_CONVERSION:  # a value may overflow; this decides
+                path, field = self.fields[detail]
+                arrays[detail] = values.converted(path, field, arrays[detail], (), self.guarded)
+            elif outcome == _native.ALL_BAD:
+                raise BadValue(
+                    f"{self.key!r} was not published: {self._describe(*detail)}. "
+                    f"Version {self.version} stands"
+                )
+            else:
+                raise self._damaged()
+
+    def selection(self, fields: object) -> Selection:
+        return self._selection(None if fields is None else field_names(fields))
+
+    def read(
+        self, selection: Selection, arrays: list[NDArray[Any]], newer_than: int, deadline: Deadline
+    ) -> int:
+        self.serve_as("readers")
+        while self.version <= newer_than:
+            self._wait_for_version(newer_than, deadline)
+        outcome, version, detail = self._native.read_into(selection.spread(arrays))
+        if outcome == _native.DONE:
+            return version
+        if outcome == _native.ALL_BAD:
+            raise BadValue(
+                f"version {version} of {self.key!r} was published before the guard came, and is "
+                f"withheld: {self._describe(*detail)}. Publish good weights, or wait with "
+                f"newer_than={version}"
+            )
+        if outcome == _native.NEEDS_CONVERSION:
+            name = path_name(self.fields[selection.numbers[detail]][0])
+            effect = f"Version {version} was read with 0 in its place" if version else None
+            raise SchemaError(
+                f"field {name!r} of {self.key!r} has a value that is too large for "
+                f"{arrays[detail].dtype}; read it into a wider dtype, or clip it before you "
+                f"publish. {effect or 'Nothing was read'}"
+            )
+        raise self._damaged()
+
+    def _wait_for_version(self, newer_than: int, deadline: Deadline) -> None:
+        seen = self.signal("readers")
+        self.session.check_open()
+        status = self.role_tables["writers"].status()
+        # Read after the status, since a publisher's last version comes before the news of its end.
+        if (version := self.version) > newer_than:
+            return
+        self.raise_for("writers", status)
+        if deadline.expired:
+            raise self.timed_out(
+                deadline, f"its version is {version}, and one above {newer_than} is wanted"
+            )
+        self.wait("readers", seen, deadline.left)
+
+    def _describe(self, number: int, flat_index: int, bits: int) -> str:
+        path, field = self.fields[number]
+        return (
+            f"{path_name(path)!r} has {value_of(field, bits):g} at {element_of(field, flat_index)}"
+        )
+
+    def _damaged(self) -> CorruptSegment:
+        return CorruptSegment(
+            f"the version of {self.key!r} is damaged; allocate the arena anew, or restore it"
+        )
 
     def save(self, writer: RecordWriter, timeout: float | None) -> None:
         with importing:
             from shmbuf.format.snapshot import Kind, Record
 
-        def save_version(version: int) -> bool:
+        deadline, pin = Deadline(timeout), _native.WeightsPin(self._native)
+        while self.version:
+            version, copy = pin.move_to_newest()
+            if not version:
+                raise self._damaged()
             record = Record(Kind.WEIGHTS, self.layout.index, version)
-            return writer.write(record, [self.copies[version % 2]], lambda: self.is_whole(version))
-
-        deadline = Deadline(timeout)
-        while (version := self.version) and not save_version(version):
+            if writer.write(record, _pieces(self.copies[copy], pin), pin.renew):
+                return
             if deadline.expired:
                 raise self.timed_out(
-                    deadline, "versions come faster than they can be saved; save from the publisher"
+                    deadline, "new versions kept replacing the one being saved; allow more time"
                 )
 
     def loader(self) -> Loader:
@@ -118,142 +175,22 @@ class WeightsState(BufferState[WeightsSpec]):
             from shmbuf.format.snapshot import Kind, require
 
         require(record.kind == Kind.WEIGHTS and 0 < record.first < words.POSITION_LIMIT)
-        reader.read_into(self.copies[record.first % 2])
-        self.stamp(record.first)
+        reader.read_into(self.copies[0])
+        self._native.commit_first_copy(record.first)
 
     def finish(self) -> None:
-        if self.version and (fault := self.first_bad_value(self.copies[self.version % 2])):
+        if self.version and self.guarded and (found := self._checks.find(self.copies[0], 1)):
             logger().warning(
                 "the restored weights %r will not be handed out: %s. Publish good ones, or "
                 "restore an earlier snapshot",
                 self.key,
-                fault,
+                self._describe(*found[0]),
             )
 
-    @property
-    def version(self) -> int:
-        return self.control[words.WRITTEN]
 
-    def is_whole(self, version: int) -> bool:
-        return self.control[words.STAMPS + version % 2] == version
-
-    def stamp(self, version: int) -> None:
-        self.control[words.STAMPS + version % 2] = version
-        self.control[words.WRITTEN] = version
-        self.wake("readers")
-
-    def first_bad_value(self, memory: NDArray[np.uint8]) -> str | None:
-        """Describes the first bad value in a copy. None if there is none, or no guard."""
-        if self._is_guarded():
-            for number, flat_index, bits in self._checks.find(memory, 1):
-                path, field = self.fields[number]
-                where = element_of(field, flat_index)
-                return f"{path_name(path)!r} has {value_of(field, bits):g} at {where}"
-        return None
-
-    def _is_guarded(self) -> bool:
-        return self.segment.findings[words.GUARD_MODE] != words.GUARD_OFF
-
-    def publish(self, arrays: list[NDArray[Any]], deadline: Deadline) -> int:
-        ticket = self.session.ticket
-        while True:
-            seen = self.signal("writers")
-            with self._publishing:
-                self._stores.cancel()
-                stores = self._stores = _Stores()
-                self.session.check_open()
-                holder = self.control[words.HOLDER]
-                if holder == ticket or not self.segment.is_alive(holder):
-                    try:
-                        if self.control.compare_exchange(words.HOLDER, holder, ticket) and (
-                            version := self._write(arrays, stores)
-                        ):
-                            return version
-                    finally:
-                        if not self._forked:
-                            self.control.compare_exchange(words.HOLDER, ticket, 0)
-                            self.wake("writers")
-                    continue
-            if deadline.expired:
-                raise self.timed_out(deadline, "another peer is in the midst of publishing")
-            self.wait("writers", seen, deadline.left)
-
-    def _write(self, arrays: list[NDArray[Any]], stores: _Stores) -> int:
-        """Writes the older copy. Returns the new version, or 0 if it was cancelled."""
-        control, version, published = self.control, self.version + 1, [0]
-        stamp, views = words.STAMPS + version % 2, self._views[version % 2]
-        stores.make((control, stamp, 0), *zip(views, repeat(...), arrays))
-        checked = version if self._is_guarded() else 0
-        fault = checked and self.first_bad_value(self.copies[version % 2])
-        if fault and not stores.cancelled:
-            control.add(words.FINDINGS, 1)
-            raise BadValue(f"{self.key!r} was not published: {fault}. Version {version - 1} stands")
-        stores.make(
-            (control, _CHECKED, checked),
-            (control, stamp, version),
-            (control, words.WRITTEN, version),
-            (published, 0, version),
-        )
-        self.wake("readers")
-        return published[0]
-
-    def copy_into(self, memory: NDArray[np.uint8], version: int) -> bool:
-        """Copies a version, and returns whether it was whole.
-
-        It scans one that no guard checked.
-        """
-        checked = self.control[_CHECKED] == version
-        np.copyto(memory, self.copies[version % 2])
-        if not self.is_whole(version):
-            return False
-        if not checked and (fault := self.first_bad_value(memory)):
-            raise BadValue(
-                f"version {version} of {self.key!r} was published before the guard came, and is "
-                f"withheld: {fault}. Publish good weights, or wait with newer_than={version}"
-            )
-        return True
-
-    def read(self, copy: Callable[[int], bool], newer_than: int, deadline: Deadline) -> int:
-        self.serve_as("readers")
-        while True:
-            seen = self.signal("readers")
-            self.session.check_open()
-            if (version := self.version) > newer_than and self.is_whole(version) and copy(version):
-                self.control.add(words.DELIVERED, 1)
-                return version
-            if self.version == version:
-                self._wait_for_version(version, newer_than, seen, deadline)
-            elif deadline.expired and deadline.timeout:
-                raise self.timed_out(deadline, "versions come faster than they can be copied")
-
-    def _wait_for_version(
-        self, version: int, newer_than: int, seen: int, deadline: Deadline
-    ) -> None:
-        status = self.role_tables["writers"].status()
-        if self.version != version:  # a publisher's last version comes before the news of its end
+def _pieces(copy: NDArray[Any], pin: _native.WeightsPin) -> Iterator[NDArray[Any]]:
+    """Yields the copy's bytes for as long as the pin can be renewed."""
+    for start in range(0, len(copy), _SAVED_TOGETHER):
+        if not pin.renew():
             return
-        self.raise_for("writers", status)
-        if deadline.expired:
-            raise self.timed_out(
-                deadline, f"its version is {version}, and one above {newer_than} is wanted"
-            )
-        self.wait("readers", seen, deadline.left)
-
-    def copy_through_staging(self, arrays: list[NDArray[Any]], version: int) -> bool:
-        """Copies a version to private memory, and only if it is whole, to ``arrays``.
-
-        Threads take turns, since the plan counts one staging buffer for each process.
-        """
-        with self._staging_turn:
-            try:
-                staging, views = self._spare_staging.pop()
-            except IndexError:  # the first read, or a signal handler's in the midst of another
-                staging = np.empty_like(self.copies[0])
-                views = self.views_of(staging)
-            try:
-                if whole := self.copy_into(staging, version):
-                    # No bytecode runs inside this loop, so Ctrl-C cannot leave the arrays half new.
-                    deque(map(np.ndarray.__setitem__, arrays, repeat(...), views), maxlen=0)
-                return whole
-            finally:
-                self._spare_staging[:] = [(staging, views)]
+        yield copy[start : start + _SAVED_TOGETHER]
