@@ -34,7 +34,7 @@ typedef _Atomic uint64_t word;
 #define fence_release() atomic_thread_fence(memory_order_release)
 
 /* Indices, grouped into cache lines by who writes them. format/words.py has them all.
- * STAMPS takes two words, and BINDING three. */
+ * BINDING takes three words. */
 #define CONTROL_WORDS(X)                                                                           \
     X(DATA_SIGNAL, 0)                                                                              \
     X(ROOM_SIGNAL, 8)                                                                              \
@@ -52,7 +52,6 @@ typedef _Atomic uint64_t word;
     X(SCANNED, 34)                                                                                 \
     X(HOLDER, 40)                                                                                  \
     X(TOP_LEAF, 41)                                                                                \
-    X(STAMPS, 42)                                                                                  \
     X(CUSHION, 44)                                                                                 \
     X(MOUNT_CUSHION, 45)                                                                           \
     X(CEILING, 46)                                                                                 \

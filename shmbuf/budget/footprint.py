@@ -114,8 +114,8 @@ class Footprint:
         return most
 
     def _staging_bytes(self, needs: Needs) -> int:
-        holders = {"writers": min(needs.writers, self.processes), "readers": self.processes - 1}
-        return needs.private_bytes * max(1, holders.get(needs.private_to, 1))
+        holders = min(needs.writers, self.processes) if needs.private_to == "writers" else 1
+        return needs.private_bytes * max(1, holders)
 
     def needed(self, limit: Limit, reserved_bytes: int = 0) -> int:
         """What is still to come out of the limit's headroom, with that much already reserved."""

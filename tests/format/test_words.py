@@ -27,5 +27,5 @@ def test_no_other_python_module_defines_one_of_them():
 
 def test_no_two_words_of_a_buffers_control_block_overlap():
     block = re.search(r"^DATA_SIGNAL.*?\n\n", Path(words.__file__).read_text(), re.S | re.M)[0]
-    indices = [int(index) for index in re.findall(r"= (\d+)", block)] + [words.STAMPS + 1]
+    indices = [int(index) for index in re.findall(r"= (\d+)", block)]
     assert len(set(indices)) == len(indices) and max(indices) < words.CONTROL_BYTES // 8
