@@ -268,8 +268,11 @@ class ReplayMachine(RuleBasedStateMachine):
                 row.leaf = None  # the newest step's leaves are given again
 
     def is_or_will_be_readable(self, row):
-        with mock.patch.object(self.model, "has_next", lambda rows, step: True):
-            return self.model.can_sample(row.id)
+        """Stored once, a row of the newest step is not judged until the next step comes."""
+        lane, rows, step = self.model.locate(row.id)
+        if self.model.store_once and step == len(rows) - 1:
+            return row.valid and step >= self.model.oldest[lane]
+        return self.model.can_sample(row.id)
 
     def usable(self):
         return [row for row in self.model.held() if self.model.can_sample(row.id)]
