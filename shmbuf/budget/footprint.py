@@ -16,7 +16,7 @@ from shmbuf.format.layout import Backing, BufferLayout, Layout, layout_of, needs
 from shmbuf.format.regions import Needs
 from shmbuf.format.rows import round_up
 from shmbuf.format.snapshot import saving_bytes
-from shmbuf.spec.specs import MAX_PEERS, Specs, is_elastic
+from shmbuf.spec.specs import MAX_PEERS, BatchSpec, RingSpec, Specs, is_elastic
 from shmbuf.support.arguments import whole_number
 from shmbuf.support.sizes import MIB, Size, parse_reserve
 
@@ -117,6 +117,14 @@ class Footprint:
         holders = min(needs.writers, self.processes) if needs.private_to == "writers" else 1
         return needs.private_bytes * max(1, holders)
 
+    def _aliased_bytes(self) -> int:
+        """Returns the size of the slots that their users map a second time, for their views."""
+        return sum(
+            buffer.regions["slots"].size
+            for buffer in self.layout.buffers.values()
+            if isinstance(buffer.spec, RingSpec | BatchSpec)
+        )
+
     def needed(self, limit: Limit, reserved_bytes: int = 0) -> int:
         """What is still to come out of the limit's headroom, with that much already reserved."""
         match limit.kind:
@@ -129,7 +137,8 @@ class Footprint:
             case "system_v":
                 return round_up(self.layout.segment_bytes, mmap.PAGESIZE)
             case "address_space":  # the mapping is placed inside a larger one, to align it
-                return round_up(self.layout.segment_bytes, _HUGE_PAGE) + _HUGE_PAGE
+                mapped = self.layout.segment_bytes + self._aliased_bytes()
+                return round_up(mapped, _HUGE_PAGE) + _HUGE_PAGE
             case "file_size":
                 return self.layout.file_bytes
 

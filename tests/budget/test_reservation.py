@@ -245,6 +245,25 @@ def test_resource_limits_refuse_what_the_kernel_would_and_admit_the_rest(with_ow
     """)
 
 
+def test_a_ring_that_is_admitted_under_an_address_space_limit_can_map_its_slots(with_own_mounts):
+    with_own_mounts("""
+    import resource, warnings, psutil
+    warnings.simplefilter("ignore")
+    mount("size=256m")
+    def ring(size):
+        return {"ring": shmbuf.RingSpec({"x": shmbuf.Field(size // 4, "uint8")}, slots=4)}
+    shmbuf.allocate("run", ring(MIB)).close()
+    cap = psutil.Process().memory_info().vms + 64 * MIB
+    resource.setrlimit(resource.RLIMIT_AS, (cap, resource.RLIM_INFINITY))
+    with pytest.raises(shmbuf.BudgetExceeded, match="Lift RLIMIT_AS"):
+        shmbuf.allocate("run", ring(40 * MIB))
+    with shmbuf.allocate("run", ring(24 * MIB)) as arena:
+        for _ in range(4):
+            with arena.ring().write(timeout=0):
+                pass
+    """)
+
+
 def test_a_quota_error_is_a_refusal_that_names_the_quota(with_own_mounts):
     with_own_mounts(
         MIDWAY

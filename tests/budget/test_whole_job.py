@@ -212,8 +212,8 @@ def test_a_refusal_names_the_arena_that_this_process_still_holds(backing):
     ring = {"ring": shmbuf.RingSpec({"x": shmbuf.Field(7 * MIB, "uint8")}, slots=1)}
     with shmbuf.allocate("cell", ring, backing=backing) as arena:
         assert re.search(r"still holds the arena 'cell' \(7\.\d+ MiB\)", refusal())
-        with arena.ring().write() as slot:
-            view = slot["x"]
+        slot = arena.ring().write()
+        view = slot["x"]
     assert re.search(r"still holds 7\.\d+ MiB of a closed", refusal())
-    del view, slot
-    assert not re.search(r"still holds .*7\.\d+ MiB", refusal())
+    slot.discard()
+    assert not re.search(r"still holds .*7\.\d+ MiB", refusal()) and not view.any()
