@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 from shmbuf.errors import SchemaError
-from shmbuf.spec.fields import Fields, Path, leaves, path_name
-from shmbuf.spec.naming import Name, Time, is_end_flag, is_not_observed, may_be_end_flag, parse_name
+from shmbuf.spec.fields import Field, Fields, Path, leaves, path_name
+from shmbuf.spec.naming import Time, is_end_flag, may_be_end_flag
 from shmbuf.spec.options import Episodes
+from shmbuf.spec.pairing import FieldTable, Pairs, guess_pairs, lookalike_pair
 from shmbuf.support.text import listing, suggestion
 
 
@@ -46,8 +48,13 @@ class Doubts(NamedTuple):
 def resolve_parts(fields: Fields, episodes: Episodes | None) -> Parts:
     if episodes is None:
         return Parts({}, {}, {}, [], [])
-    finder = _Finder(fields, episodes)
-    sources = finder.sources(finder.next_of)
+    return _resolved(tuple(leaves(fields)), episodes)
+
+
+@functools.lru_cache(16)  # planning asks many times
+def _resolved(declared: Sequence[tuple[Path, Field]], episodes: Episodes) -> Parts:
+    finder = _Finder(declared, episodes)
+    sources = finder.sources()
     roles = finder.roles(sources)
     stacks = finder.stacks(sources, roles)
     if episodes.store_once and not sources:
@@ -59,45 +66,47 @@ def resolve_parts(fields: Fields, episodes: Episodes | None) -> Parts:
     return Parts(roles, sources, stacks, [], observed if episodes.check_continuity else [])
 
 
-def find_doubts(fields: Fields, episodes: Episodes) -> Doubts:
-    finder = _Finder(fields, episodes)
-    roles = finder.roles(finder.sources(finder.next_of))
-    unplaced = {n for n, group in finder.groups.items() if roles.keys().isdisjoint(group.values())}
-    pairs = {later: earlier for later, earlier in finder.doubtful.items() if later in unplaced}
-    flags = [
-        path_name(path)
-        for path, field in zip(finder.paths, finder.fields, strict=True)
-        if path_name(path) in unplaced
-        and math.prod(field.shape) == 1
-        and finder.is_beside_ends(path)
-        and may_be_end_flag(path)
-    ]
+def find_doubts(fields: Fields, episodes: Episodes, *, n_step: bool) -> Doubts:
+    """For n-step rows or else for sequences, which need a pair only to check their steps."""
+    finder, parts = _Finder(tuple(leaves(fields)), episodes), resolve_parts(fields, episodes)
+    last = [index for index, role in sorted(parts.roles.items()) if role is Role.LAST]
+    sure, pairs = finder.pairs
+    flags = []
+    if n_step:
+        later = (index for index in (*parts.sources, *last) if finder.is_observed(index))
+        if episodes.next_of is None and not pairs and next(later, None) is None:
+            pairs = lookalike_pair(finder)
+        flags = [
+            path_name(path)
+            for index, path in enumerate(finder.paths)
+            if index not in parts.roles and finder.may_be_end_flag(index)
+        ]
+    elif parts.compared or not episodes.check_continuity:
+        pairs = {}
+    pairs = {a: b for a, b in pairs.items() if parts.roles.keys().isdisjoint(finder.indices([a]))}
     # What cannot be a pair can still come from the last step.
-    unlike = [later for later, earlier in pairs.items() if not finder.are_alike(later, earlier)]
+    unlike = [name for name, earlier in pairs.items() if finder.form(name) != finder.form(earlier)]
     return Doubts(
-        {later: earlier for later, earlier in pairs.items() if later not in unlike},
-        dict(finder.next_of),
-        unlike + flags if episodes.last_step is None else [],
-        [path_name(finder.paths[index]) for index in sorted(roles) if roles[index] is Role.LAST],
+        {name: earlier for name, earlier in pairs.items() if name not in unlike},
+        sure,
+        unlike + flags if n_step and episodes.last_step is None else [],
+        [path_name(finder.paths[index]) for index in last],
     )
 
 
-class _Finder:
+class _Finder(FieldTable):
     """Resolves the names in `Episodes`, each a field or a group of fields, to column indices."""
 
-    def __init__(self, fields: Fields, episodes: Episodes) -> None:
-        self._episodes = episodes
-        self.fields = [field for _, field in leaves(fields)]
-        self.paths = [path for path, _ in leaves(fields)]
-        self.groups: dict[str, dict[Path, int]] = {}
-        self._names: dict[str, Name] = {}
-        for index, path in enumerate(self.paths):
-            for depth in range(1, len(path) + 1):
-                if (name := path_name(path[:depth])) not in self.groups:
-                    self.groups[name], self._names[name] = {}, parse_name(path[:depth])
-                self.groups[name][path[depth:]] = index
-        self.doubtful: dict[str, str] = {}
-        self.next_of = self._pair_by_names() if episodes.next_of is None else episodes.next_of
+    def __init__(self, declared: Sequence[tuple[Path, Field]], episodes: Episodes) -> None:
+        super().__init__(declared)
+        self._episodes, ends = episodes, (episodes.terminated, episodes.truncated)
+        # Where "next/done" ends an episode, a plain "done" tells of the step before.
+        times = {self.names[name].time for name in ends if name and name in self.names}
+        self._has_plain_ends = bool(times) and Time.NEXT not in times
+        if episodes.next_of is None:
+            self.pairs = guess_pairs(self, (episodes.reward, *ends, *(episodes.last_step or ())))
+        else:
+            self.pairs = Pairs(dict(episodes.next_of), {})
 
     def members(self, option: str, name: str, remedy: str = "") -> dict[Path, int]:
         if name not in self.groups:
@@ -107,91 +116,18 @@ class _Finder:
             )
         return self.groups[name]
 
-    def _pair_by_names(self) -> dict[str, str]:
-        """Returns the pairs that the names leave no doubt of, and notes the doubtful ones."""
-        prefixed = {path[0] for path in self.paths if path[0].startswith("next_")}
-        pairs = {name: name[5:] for name in sorted(prefixed) if name[5:] in self.groups}
-        named = [self._episodes.reward, self._episodes.terminated, self._episodes.truncated]
-        taken = self._indices([*pairs, *pairs.values(), *named, *(self._episodes.last_step or ())])
-        by_stem: dict[tuple[str, ...], list[str]] = {}
-        for name, parsed in self._names.items():
-            by_stem.setdefault(parsed.loose_stem, []).append(name)
-        # The surest words pair first. A group comes before its members, so it pairs as a whole.
-        for later in sorted(self._names, key=lambda name: list(Time).index(self._names[name].time)):
-            parsed = self._names[later]
-            if taken & self._indices([later]) or not parsed.stem:
-                continue
-            kin = [name for name in by_stem[parsed.loose_stem] if name != later]
-            earlier, sure = self._earlier_of(parsed, kin)
-            if earlier is None or not all(map(self.is_observed, self._indices([later]))):
-                continue
-            if sure and not taken & self._indices([earlier]) and self.are_alike(later, earlier):
-                pairs[later] = earlier
-                taken |= self._indices([later, earlier])
-            elif parsed.time is not Time.NEXT:
-                self.doubtful[later] = earlier
-                taken |= self._indices([later])
-        return pairs
+    def _is_beside_ends(self, index: int) -> bool:
+        return self._has_plain_ends and not self.is_in_observation(index)
 
-    def _earlier_of(self, later: Name, kin: list[str]) -> tuple[str | None, bool]:
-        """Which of the fields with a like name this one may follow, and whether it surely does."""
+    def may_be_end_flag(self, index: int) -> bool:
+        is_scalar = math.prod(self.fields[index].shape) == 1
+        return is_scalar and self._is_beside_ends(index) and may_be_end_flag(self.paths[index])
 
-        def at(*times: Time) -> list[str]:
-            found = [name for name in kin if self._names[name].time in times]
-            return [name for name in found if self._names[name].stem == later.stem] or found
-
-        present = at(Time.PRESENT)
-        if later.time is Time.NEXT:
-            found, sure = present, True
-        elif later.time is Time.LIKELY_NEXT:
-            found, sure = present or at(Time.PREVIOUS), later.is_observation
-        elif not later.is_observation:
-            return None, False
-        elif later.time is Time.SECOND and present:
-            found, sure = (
-                present,
-                not at(Time.FIRST)
-                and (*later.stem, "3") not in {name.stem for name in self._names.values()},
-            )
-        elif at(Time.NEXT, Time.LIKELY_NEXT) or later.time is Time.PREVIOUS:
-            return None, False
-        elif later.time is Time.PRESENT:
-            found, sure = at(Time.PREVIOUS), False
-        else:  # "obs1" after "obs0", or "obs2" after "obs1"
-            found, sure = (
-                [
-                    name
-                    for name in at(Time.FIRST)
-                    if self._names[name] != later or name.endswith("0")
-                ],
-                False,
-            )
-        return next(iter(found), None), sure and len(found) == 1
-
-    def _indices(self, names: Iterable[str | None]) -> set[int]:
-        return {index for name in names for index in self.groups.get(name or "", {}).values()}
-
-    def are_alike(self, later: str, earlier: str) -> bool:
-        return self._forms(self.groups[later]) == self._forms(self.groups[earlier])
-
-    def is_observed(self, index: int) -> bool:
-        """A member of an observation is part of it, even if it is an action."""
-        path = self.paths[index]
-        inside = any(self._names[path_name(path[:n])].is_observation for n in range(1, len(path)))
-        return inside or not is_not_observed(path)
-
-    def is_beside_ends(self, path: Path) -> bool:
-        """Where "next/done" ends an episode, a plain "done" tells of the step before."""
-        ends = self._indices([self._episodes.terminated, self._episodes.truncated])
-        ends_are_next = any(parse_name(self.paths[index]).time is Time.NEXT for index in ends)
-        groups = (self._names[path_name(path[:n])] for n in range(1, len(path)))
-        return bool(ends) and not ends_are_next and not any(g.is_observation for g in groups)
-
-    def sources(self, next_of: Mapping[str, str]) -> dict[int, int]:
+    def sources(self) -> dict[int, int]:
         sources: dict[int, int] = {}
-        for later, earlier in next_of.items():
+        for later, earlier in self.pairs.sure.items():
             followers, followed = self.members("next_of", later), self.members("next_of", earlier)
-            if not self.are_alike(later, earlier):
+            if self.form(later) != self.form(earlier):
                 raise SchemaError(
                     f"{later!r} must have the shapes and dtypes of {earlier!r} to be its next; "
                     "make them agree, or leave the pair out of next_of"
@@ -202,28 +138,27 @@ class _Finder:
             raise SchemaError(f"{name!r} is on both sides of next_of; it can be on one only")
         return sources
 
-    def _forms(self, members: dict[Path, int]) -> dict[Path, tuple[object, ...]]:
-        return {path: (self.fields[i].shape, self.fields[i].dtype) for path, i in members.items()}
-
     def _of_last_step(self, followed: set[int]) -> set[int]:
         given = self._episodes.last_step
         found = {
             index for name in given or () for index in self.members("last_step", name).values()
         }
         for index, path in enumerate(self.paths):
-            is_next = self._names[path_name(path)].time is Time.NEXT
-            guessed = given != () and (is_next or (is_end_flag(path) and self.is_beside_ends(path)))
+            is_next = self.names[path_name(path)].time is Time.NEXT
+            guessed = given != () and (
+                is_next or (is_end_flag(path) and self._is_beside_ends(index))
+            )
             if (guessed and index not in followed) or path[0].startswith("next_"):
                 found.add(index)
         return found
 
     def roles(self, sources: dict[int, int]) -> dict[int, Role]:
         episodes = self._episodes
-        named = self._indices(episodes.last_step or ())
+        named = self.indices(episodes.last_step or ())
         roles = dict.fromkeys(self._of_last_step(set(sources.values())), Role.LAST)
         roles |= dict.fromkeys(sources, Role.NEXT)
         taken = {*sources, *sources.values()}
-        if clash := named & {*sources.values(), *self._indices([episodes.reward])}:
+        if clash := named & {*sources.values(), *self.indices([episodes.reward])}:
             raise SchemaError(
                 f"{path_name(self.paths[min(clash)])!r} has another part in Episodes, so it cannot "
                 "come from a window's last step; leave it out of last_step"

@@ -47,18 +47,15 @@ def check_sampling(spec: ReplaySpec, *, n_step: int, sequences: bool, beta: floa
 def _check_names(spec: ReplaySpec, n_step: bool) -> None:
     """Refuses windows that would be wrong if a field with an unclear name is of the next step."""
     assert spec.episodes
-    doubts = find_doubts(spec.fields, spec.episodes)
-    # A sequence has each step whole, so it needs a pair only to check that its steps join up.
-    unchecked = not resolve_parts(spec.fields, spec.episodes).compared
-    questions = []
-    if doubts.pairs and (n_step or (unchecked and spec.episodes.check_continuity)):
+    doubts, questions = find_doubts(spec.fields, spec.episodes, n_step=n_step), []
+    if doubts.pairs:
         later, earlier = next(iter(doubts.pairs.items()))
         questions.append(
             f"{later!r} may be the next step's {earlier!r}. If it is, pass "
             f"next_of={doubts.sure_pairs | doubts.pairs!r} to Episodes. If it is not, pass "
             f"next_of={doubts.sure_pairs!r}"
         )
-    if doubts.last_step and n_step:
+    if doubts.last_step:
         questions.append(
             f"an n-step row may need {listing(doubts.last_step)} from its last step. If it does, "
             f"pass last_step={doubts.last_step!r} to Episodes. If it does not, pass "

@@ -44,6 +44,10 @@ class Name(NamedTuple):
         return bool(self.stem) and self.stem[-1] in _OBSERVATIONS
 
     @property
+    def mentions_observation(self) -> bool:
+        return not _OBSERVATIONS.isdisjoint(self.stem)
+
+    @property
     def loose_stem(self) -> Words:
         """The same for "obs", "observation" and "state"."""
         return tuple("ob" if word in _OBSERVATIONS else word for word in self.stem)

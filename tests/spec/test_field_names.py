@@ -108,6 +108,9 @@ def test_last_step_adds_to_the_guess_and_an_empty_one_turns_it_off():
         ("prev_obs", "obs", "float64"),
         ("o_tm1", "o_t", "float64"),
         ("goal", "new_goal", "float64"),
+        ("pixels", "pixels2", "float64"),
+        ("obs", "obs_t+1", "float64"),
+        ("state", "resulting_state", "float64"),
         ("obs", "obs2", "float32"),
         ("obs", "masks", "float64"),
         ("obs", "discount", "float64"),
@@ -116,7 +119,7 @@ def test_last_step_adds_to_the_guess_and_an_empty_one_turns_it_off():
 def test_an_unclear_name_is_refused_with_both_arguments_to_paste(earlier, later, dtype):
     values = {earlier: STEPS, later: (STEPS + 1).astype(dtype), "done": STEPS}
     assert len(sampled(values, n_step=1)["ids"]) == 500
-    with pytest.raises(SchemaError, match=repr(later)) as refusal:
+    with pytest.raises(SchemaError, match=re.escape(repr(later))) as refusal:
         sampled(values)
     specs = {"replay": spec_of(named(values)), "batches": BatchSpec("replay", 4, n_step=3)}
     with pytest.raises(SchemaError, match=re.escape(str(refusal.value))):
@@ -127,6 +130,17 @@ def test_an_unclear_name_is_refused_with_both_arguments_to_paste(earlier, later,
     batch = sampled(values, **no)
     assert np.array_equal(batch[later], batch["ids"] + 1)
     assert np.array_equal(batch["done"], batch["ids"] + batch["reward"] - 1)
+
+
+def test_sequences_are_refused_only_for_an_unclear_observation():
+    def sample(values):
+        with shmbuf.allocate(None, {"replay": spec_of(named(values))}) as arena:
+            arena.replay().add(named(values))
+            return arena.replay().sample_sequences(5, 3)
+
+    assert sample({"camera": STEPS, "camera2": STEPS, "mask": STEPS}).mask.any()
+    with pytest.raises(SchemaError, match="next_of"):
+        sample({"obs1": STEPS, "obs2": STEPS + 1})
 
 
 def test_three_numbered_observations_are_no_pair():

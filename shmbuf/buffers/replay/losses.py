@@ -200,7 +200,7 @@ def explain_losses(
             f"has a break in time after {losses.breaks / added:.0%} of its rows, as where an obs "
             "differs from the next_obs before it under a running normaliser. Each takes a final "
             "observation's room, and n-step returns, sequences and stacks stop at it. Add raw "
-            "observations, or turn store_once off",
+            "observations, or turn store_once and check_continuity off",
         )
     if added > capacity and losses.unsampleable > _LARGE * capacity:
         yield (

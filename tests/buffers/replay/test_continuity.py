@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 
+import gymnasium
 import numpy as np
 import pytest
 from replay_kit import FLAG, STEP_FIELDS, episodes, one_replay, steps
@@ -10,6 +11,7 @@ from replay_kit import FLAG, STEP_FIELDS, episodes, one_replay, steps
 import shmbuf
 from shmbuf import BatchSpec, Field, Priority, ReplaySpec, SchemaError
 from shmbuf.adapter import read_runs
+from shmbuf.integrations.gymnasium import Recorder, transition_fields
 
 WIDE = Field(40)
 # The observation's field, the options of the spec, and those of its episodes.
@@ -298,6 +300,21 @@ def test_handles_that_take_turns_are_refused_where_nothing_can_be_compared():
         for call in (lambda: replay.sample_sequences(1, 2), lambda: replay.sample_episodes(1)):
             with pytest.raises(SchemaError, match=r"another handle.*lane="):
                 call()
+
+
+def test_a_second_recorder_starts_afresh_even_without_the_check():
+    def made():
+        return gymnasium.make_vec("CartPole-v1", 1, "sync")
+
+    way = shmbuf.Episodes(check_continuity=False)
+    with one_replay(transition_fields(made()), 100, episodes=way) as (_, replay):
+        for seed in range(2):
+            envs = Recorder(made(), replay)
+            envs.reset(seed=seed)
+            for step in range(4):
+                envs.step(np.array([step % 2]))
+        batch = replay.sample(200, n_step=3, gamma=1.0)
+    assert np.array_equal(batch["reward"], np.minimum(3, 4 - batch.ids % 4))
 
 
 def test_the_plan_counts_what_a_writer_keeps_to_compare():

@@ -98,7 +98,7 @@ def test_a_running_normaliser_is_told(caplog):
         replay.add(steps(np.arange(500), np.arange(500) + 0.5))
         assert arena.stats()["replay"].breaks == 499
     (message,) = told(caplog)
-    assert "normaliser" in message and "store_once off" in message
+    assert "normaliser" in message and "check_continuity off" in message
 
 
 def test_invalid_rows_that_put_min_size_out_of_reach_are_named(caplog):
