@@ -1,7 +1,5 @@
 #include "pages.h"
 
-#include "sigbus.h"
-
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -23,16 +21,9 @@ static char *round_down(char *at, size_t unit) {
     return at - (uintptr_t)at % unit;
 }
 
-struct pages {
-    char *start, *end;
-};
-
-/* Another peer may be writing to the pages. */
-static void touch(void *argument) {
-    const struct pages *pages = argument;
-    for (char *page = pages->start; page < pages->end; page += page_bytes()) {
-        __atomic_fetch_or(page, 0, __ATOMIC_RELAXED);
-    }
+/* Another peer may be writing to the page. */
+static void touch(char *page) {
+    __atomic_fetch_or(page, 0, __ATOMIC_RELAXED);
 }
 
 /* Older kernels undo a whole call at any signal, so an interrupted piece is halved. */
@@ -50,22 +41,23 @@ static bool allocate_in_file(const struct backing *backing, char *start, char *e
     return true;
 }
 
-/* A fallocate that fails frees every page of its range that has never been touched, whoever had
- * reserved it. So it is kept off the two outer pages, which other blocks may share. */
 bool pages_reserve(const struct backing *backing, char *start, size_t size) {
-    size_t page = page_bytes();
-    struct pages all = {round_down(start, page), round_up(start + size, page)};
-    bool in_file = backing->descriptor >= 0;
-    if (in_file &&
-        !allocate_in_file(backing, round_up(start, page), round_down(start + size, page))) {
+    char *end = round_up(start + size, page_bytes());
+    start = round_down(start, page_bytes());
+    if (backing->descriptor >= 0 && !allocate_in_file(backing, start, end)) {
         return false;
     }
-    size = (size_t)(all.end - all.start);
-    if (madvise(all.start, size, POPULATE_WRITE) == 0) {
+    /* For a file this only spares the writer a fault for each page. */
+    if (madvise(start, (size_t)(end - start), POPULATE_WRITE) == 0 || backing->descriptor >= 0) {
         return true;
     }
-    /* Before Linux 5.14, the advice is unknown. */
-    return errno == EINVAL && survive_sigbus(in_file ? all.start : NULL, size, touch, &all);
+    if (errno != EINVAL) {
+        return false;
+    }
+    for (; start < end; start += page_bytes()) { /* before Linux 5.14 */
+        touch(start);
+    }
+    return true;
 }
 
 void pages_prefer_huge(const struct backing *backing, char *start, size_t size, char *limit) {
