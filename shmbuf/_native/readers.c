@@ -9,6 +9,23 @@
 /* A read that starts afresh sees which rows are gone, so this many in vain mean damage. */
 #define MOST_ATTEMPTS 16
 
+/* Returns what to pass to `read_end`. */
+static word *read_begin(const struct readers *readers) {
+    if (!readers->own_reads) {
+        return NULL;
+    }
+    word *reads = &readers->own_reads[load_relaxed(readers->epoch) % 2];
+    count_up(reads, 1);
+    atomic_thread_fence(memory_order_seq_cst); /* [drain] */
+    return reads;
+}
+
+static void read_end(word *reads) {
+    if (reads) {
+        atomic_fetch_sub_explicit(reads, 1, memory_order_release); /* [drained] */
+    }
+}
+
 struct attempt {
     read_function *read;
     void *context;

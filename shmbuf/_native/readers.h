@@ -37,22 +37,5 @@ static inline enum outcome readers_run(const struct readers *readers, read_funct
     return readers->epoch ? readers_run_counted(readers, read, context) : read(context);
 }
 
-/* Returns what to pass to `read_end`. Read the floors only after this. */
-static inline word *read_begin(const struct readers *readers) {
-    if (!readers->own_reads) {
-        return NULL;
-    }
-    word *reads = &readers->own_reads[load_relaxed(readers->epoch) % 2];
-    count_up(reads, 1);
-    atomic_thread_fence(memory_order_seq_cst); /* [drain] */
-    return reads;
-}
-
-static inline void read_end(word *reads) {
-    if (reads) {
-        atomic_fetch_sub_explicit(reads, 1, memory_order_release); /* [drained] */
-    }
-}
-
 /* Waits until the reads that live peers began before this call have ended. False on a timeout. */
 bool readers_drain(const struct readers *readers, uint64_t most_ns);

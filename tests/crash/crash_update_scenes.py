@@ -5,6 +5,7 @@ then laps them, or gives their memory back and grows again, and works on their s
 """
 
 import dataclasses
+import mmap
 import os
 import signal
 import tempfile
@@ -205,6 +206,54 @@ class Saving(Reading):
             with shmbuf.restore("restored", self.path) as restored:
                 for chunk in restored.replay().export():
                     assert (chunk["left"] // 10 == chunk["id"][:, None]).all(), "torn"
+
+
+class Overslept(Reading):
+    """The victim has drawn rows that are given back before it copies them."""
+
+    fields = None  # with mutable ones, it copies a window at a time
+
+    def __init__(self, stack):
+        super().__init__(stack, "elastic", True)
+        self.after_shrinking = None
+
+    def act(self, arm):
+        arm()
+        self.replay.sample(200, fields=self.fields, timeout=PATIENCE)
+
+    def while_stopped(self):
+        self.shrink()
+        self.after_shrinking = self.resident()
+
+    def afterwards(self, killed):
+        assert self.after_shrinking in (None, self.resident()), "it took the pages again"
+
+
+class OversleptByColumn(Overslept):
+    fields = "id"
+
+
+class KeepingACell(Updating):
+    """The victim is stopped while it copies an update to a row that is then given back."""
+
+    def __init__(self, stack):
+        super().__init__(stack, "elastic", True)
+        self.while_held = None
+
+    def given_back(self):
+        return self.arena.stats()["buffer"].given_back_bytes
+
+    def while_stopped(self):
+        self.shrink()
+        self.while_held = self.given_back(), self.resident()
+
+    def afterwards(self, killed):
+        if self.while_held is None:  # it came to its end without a stop
+            return
+        self.shrink()
+        cell_bytes = self.replay._state().storage.updates[0]
+        assert self.given_back() - self.while_held[0] == cell_bytes
+        assert 0 < self.while_held[1] - self.resident() <= cell_bytes + 2 * mmap.PAGESIZE
 
 
 class Sharing(Replaying):

@@ -123,6 +123,16 @@ def test_what_is_half_written_back_is_whole_to_the_others(call, scene, point, nu
     assert call(sweep, scene, partial(at_crash_point, point), number, shm_dir)
 
 
+@pytest.mark.parametrize("scene", [updates.Overslept, updates.OversleptByColumn])
+def test_a_reader_that_resumes_takes_no_page_back(call, scene, shm_dir):
+    assert call(sweep, scene, partial(at_crash_point, "sample.drawn"), signal.SIGSTOP, shm_dir)
+
+
+def test_a_stopped_updater_keeps_one_cell_which_is_not_counted_as_given_back(call, shm_dir):
+    arm = partial(at_crash_point, "update.half_copied")
+    assert call(sweep, updates.KeepingACell, arm, signal.SIGSTOP, shm_dir)
+
+
 def test_the_normal_build_has_no_crash_points():
     assert crash_point_names()
     assert b"SHMBUF_CRASH_AT" not in Path(_core.__file__).read_bytes()

@@ -62,8 +62,8 @@ BREAKAGES = {
         *_campaign("bad values past quarantine", "plain"),
     ),
     "a pool's block is written before its last owner's floor is raised": Breakage(
-        "if (lane_raise_floor(lane, floor) &&",
-        "if (false && lane_raise_floor(lane, floor) &&",
+        "__ATOMIC_ACQUIRE) == index) {",
+        "__ATOMIC_ACQUIRE) == index && false) {",
         _campaign("torn", "pool")[0],
         # The lane soon claims more rows than the pool has, which the library itself refuses.
         r"^torn +[1-9][\d,]*$|CorruptSegment: a lane's counters",
