@@ -126,7 +126,7 @@ def test_monitors_evaluators_and_a_finished_pool_raise_no_alarm(arena, monkeypat
     arena.weights().publish({"x": [1] * 4})
     with FORK.Pool(1) as pool:
         pool.apply(os.getpid)
-    for look in (arena.stats, arena.peers):
+    for look in (arena.stats, arena.peers, lambda: len(arena.replay("replay"))):
         killed_after(look)
     with monkeypatch.context() as patch:
         patch.setattr(newcomers, "DOUBTFUL_SECONDS", 0.0)

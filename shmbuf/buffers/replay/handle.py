@@ -63,13 +63,19 @@ class Replay(Handle, _native.Adder):
     def _storage(self) -> ReplayStorage:
         return self._state().storage
 
+    def _observing(self) -> ReplayState:
+        """Returns the state, for a call that a monitor might make."""
+        state = self._state()
+        state.session.note_onlooker()
+        return state
+
     @property
     def spec(self) -> ReplaySpec:
         return self._state().spec
 
     def __len__(self) -> int:
         """The valid rows held."""
-        return self._state().storage.native.totals()[0]
+        return self._observing().storage.native.totals()[0]
 
     def __bool__(self) -> bool:
         return True
@@ -77,7 +83,7 @@ class Replay(Handle, _native.Adder):
     @property
     def added(self) -> int:
         """The valid rows ever added, by all writers."""
-        return self._state().storage.native.totals()[1]
+        return self._observing().storage.native.totals()[1]
 
     @property
     def last_ids(self) -> NDArray[np.int64]:
