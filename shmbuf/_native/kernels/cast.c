@@ -2,6 +2,8 @@
 
 #include "cpu.h"
 
+#include "cpu.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -152,7 +154,23 @@ DEFINE_COPY(float32_to_bfloat16, float, uint16_t, bfloat16_of(value))
 DEFINE_COPY(float32_to_float64, float, double, value)
 DEFINE_COPY(float64_to_float16, uint64_t, uint16_t, float16_of(rounded_to_odd(value)))
 DEFINE_COPY(float64_to_bfloat16, double, uint16_t, bfloat16_of((float)value))
-DEFINE_COPY(float64_to_float32, double, float, value)
+DEFINE_COPY(float64_to_float32_baseline, double, float, value)
+
+#ifdef __x86_64__
+FOR_AVX2 static void float64_to_float32_avx2(char *restrict, size_t, const struct grid *);
+DEFINE_COPY(float64_to_float32_avx2, double, float, value)
+#endif
+
+/* This is the commonest cast, since NumPy makes float64 by default. */
+static void float64_to_float32(char *to, size_t to_stride, const struct grid *from) {
+#ifdef __x86_64__
+    if (cpu_vectors >= VECTORS_AVX2) {
+        float64_to_float32_avx2(to, to_stride, from);
+        return;
+    }
+#endif
+    float64_to_float32_baseline(to, to_stride, from);
+}
 
 #define CAST(from, to) [NUMBER_##from][NUMBER_##to]
 
