@@ -51,7 +51,9 @@ BREAKAGES = {
     "a reader of weights does not look at the stamp again": Breakage(
         "!pin->stamp || load_relaxed(&state->stamp) != pin->stamp",
         "!pin->stamp",
-        *_campaign("(torn|bad values past quarantine)", "policy"),
+        # In the campaign, a reader seldom loses its copy in the middle of a read.
+        ("-Pm", "pytest", "-qx", "tests/buffers/test_weights_pins.py", "-k", "a_save"),
+        r"^FAILED \S+::test_a_save_gets_a_whole_version",
     ),
     "a sampler does not look at the claim again": Breakage(
         "keep_intact(reading, picks, count, good);", "true;", *_campaign("torn", "plain")

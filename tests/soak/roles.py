@@ -479,6 +479,10 @@ class Publisher(Role):
         self.weights, self.arrays = self.arena.weights(), _weight_arrays()
 
     def step(self):
+        if self.random.random() < 1 / 64:
+            # It stands for a slow reader. Without one, no pinned copy would ever be taken.
+            self.pin = shmbuf._native.WeightsPin(self.weights._state()._native)
+            self.pin.move_to_newest()
         value = self.random.getrandbits(24)
         for array in self.arrays.values():
             array[:] = value
