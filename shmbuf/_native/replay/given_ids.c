@@ -27,12 +27,13 @@ static bool is_unreadable(struct reading *reading, struct row row) {
     if (!view_has(reading, row)) {
         return false;
     }
-    /* Stored once, a row of the newest step becomes readable when the next step is added. */
-    bool waits =
-        store->final_bytes && row.position + store->envs >= reading->views[row.lane].span.end;
-    bool stands_alone = store->most_frames == 1 && !store->final_bytes;
-    return waits || stands_alone ? !row_is_usable(reading, row, true)
-                                 : !window_resolve(reading, &(struct pick){.row = row});
+    if (store->most_frames == 1 && !store->final_bytes) {
+        return !row_is_usable(reading, row, true);
+    }
+    /* Stored once, a row of the newest step gets its next observation from the next add. */
+    struct pick pick = {.row = row};
+    bool is_newest = row.position + store->envs >= reading->views[row.lane].span.end;
+    return !(is_newest ? window_resolve_start(reading, &pick) : window_resolve(reading, &pick));
 }
 
 struct counting {

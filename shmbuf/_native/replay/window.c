@@ -127,9 +127,12 @@ static bool resolve_ahead(struct reading *reading, struct pick *pick) {
     return steps > 0;
 }
 
+bool window_resolve_start(struct reading *reading, struct pick *pick) {
+    return row_is_usable(reading, pick->row, true) && resolve_behind(reading, pick);
+}
+
 bool window_resolve_by_steps(struct reading *reading, struct pick *pick) {
-    return row_is_usable(reading, pick->row, true) && resolve_behind(reading, pick) &&
-           resolve_ahead(reading, pick);
+    return window_resolve_start(reading, pick) && resolve_ahead(reading, pick);
 }
 
 /* One jump in an env's observations is a reset. Jumps at step after step are a running normaliser,

@@ -106,6 +106,9 @@ static inline bool row_is_usable(struct reading *reading, struct row row, bool s
 /* Fills in the pick's extent, or returns false if it cannot be sampled. */
 bool window_resolve_by_steps(struct reading *reading, struct pick *pick);
 
+/* The same for the row itself and the steps before it, whatever follows it. */
+bool window_resolve_start(struct reading *reading, struct pick *pick);
+
 /* The extent of a request's windows where nothing cuts them short. */
 struct extent {
     const uint8_t *flags;

@@ -268,10 +268,10 @@ class ReplayMachine(RuleBasedStateMachine):
                 row.leaf = None  # the newest step's leaves are given again
 
     def is_or_will_be_readable(self, row):
-        """Stored once, a row of the newest step is not judged until the next step comes."""
+        """Stored once, an env's newest row may yet get its next observation."""
         lane, rows, step = self.model.locate(row.id)
-        if self.model.store_once and step == len(rows) - 1:
-            return row.valid and step >= self.model.oldest[lane]
+        if step == len(rows) - 1 and step >= self.model.oldest[lane]:
+            return row.valid and not row.bad and self.model.stack(lane, rows, step) is not None
         return self.model.can_sample(row.id)
 
     def usable(self):
