@@ -9,7 +9,7 @@ import pytest
 from replay_kit import FLAG, STEP_FIELDS, episodes, one_replay, steps
 
 import shmbuf
-from shmbuf import BatchSpec, Field, Priority, ReplaySpec, SchemaError
+from shmbuf import BatchSpec, Field, Priority, ReplaySpec, SchemaError, _native
 from shmbuf.adapter import read_runs
 from shmbuf.integrations.gymnasium import Recorder, transition_fields
 
@@ -83,10 +83,17 @@ def test_no_window_spans_a_reset_without_an_end_flag(storage, at_a_time, tmp_pat
             assert_right_and_full_length(three_steps(arena.replay()))
 
 
+@pytest.fixture(params=[0, 2], ids=["baseline", "widest"])
+def vectors(request):
+    _native.choose_vectors(request.param)
+    yield
+    _native.choose_vectors(2)
+
+
 @pytest.mark.parametrize("envs", [1, 3, 700])
 @pytest.mark.parametrize("width", [1, 3, 7, 15, 68, 129, 401, 20_000])
 @pytest.mark.parametrize("order", [("obs", "next_obs"), ("next_obs", "obs")])
-def test_one_differing_byte_is_found_wherever_it_is(envs, width, order):
+def test_one_differing_byte_is_found_wherever_it_is(envs, width, order, vectors):
     """Large adds are streamed, and each way of packing compares in its own way."""
     random, count = np.random.default_rng(0), min(4000 // envs, max(3, 400_000 // width // envs))
     if count * envs * width > 4 << 20:
