@@ -88,11 +88,11 @@ class Predecessor:
         if snapshot:
             snapshot.verify()
         self.remove()
-        gc.collect()  # a notebook's last results often hold its arrays in a cycle
+        gc.collect()  # a notebook's last results can hold a leased slot in a cycle
         poll(lambda: is_judged("ok", "warn", alone.plan.verdict), _PEERS_SECONDS)
         with _noting(
             f"{old} is gone, but its memory stays while any process maps it. End its actors, "
-            "delete the arrays that view it, and allocate again."
+            "finish with any slot that is still leased, and allocate again."
         ):
             return found[0] if found else admit()
 

@@ -146,7 +146,7 @@ def held_advice(held: Sequence[tuple[str | None, int]]) -> list[str]:
         "one, close() it first, or replace it with if_exists='replace'."
         if name
         else f"This process still holds {format_bytes(size)} of a closed or unlinked arena. Close "
-        "its handles, and delete the arrays that view it."
+        "its handles, and finish with any slot that is still leased."
         for name, size in largest
         if size >= MIB
     ]

@@ -97,7 +97,7 @@ def test_a_bad_backing_is_named(call, monkeypatch):
         call(SPECS)
 
 
-def test_the_memory_lasts_as_long_as_any_array_or_child_and_stays_out_of_core_dumps():
+def test_the_memory_lasts_as_long_as_any_peer_and_stays_out_of_core_dumps():
     in_container("""
         import re
         arena = shmbuf.allocate("run", SPECS, backing="anonymous")
@@ -110,10 +110,8 @@ def test_the_memory_lasts_as_long_as_any_array_or_child_and_stays_out_of_core_du
             with arena.ring().read() as slot:
                 array = slot["x"]
             arena.close()
-            del arena, slot
-        assert (len(segments()), array.tolist()) == (1, [5] * 4)
-        del array
-        assert segments() == {}
+            assert len(segments()) == 1
+        assert (segments(), array.tolist()) == ({}, [5] * 4)
 
         killed_after(lambda: shmbuf.allocate("run", sized(8 * MIB), backing="anonymous"))
         assert segments() == {}

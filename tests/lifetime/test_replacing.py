@@ -164,7 +164,7 @@ def test_on_a_mount_that_fits_one_a_damaged_snapshot_leaves_the_old_arena(kept, 
 @pytest.mark.parametrize(
     "backing", ["anonymous", pytest.param("shm", marks=pytest.mark.exhaustive)]
 )
-def test_a_notebooks_old_handles_hold_no_memory_and_its_old_arrays_are_named(backing):
+def test_a_notebooks_old_handles_and_arrays_hold_no_memory_and_a_leased_slot_is_named(backing):
     in_container(f"""
         import warnings
         from shmbuf.arena import replacement
@@ -188,11 +188,13 @@ def test_a_notebooks_old_handles_hold_no_memory_and_its_old_arrays_are_named(bac
             variables += [arena, replay, ring, weights, batches, next(batches), replay.sample(1)]
         with ring.read() as slot:
             view = slot["x"]
-        with pytest.raises(MemoryError, match=r"(?s)holds 4\\d.* of a closed.*'run' is gone"):
-            cell()
-        assert view.tolist() == [1] * 4
-        del view, slot
+        arena = cell()
+        put(arena.ring(), 2)
+        with arena.ring().read():
+            with pytest.raises(MemoryError, match=r"(?s)holds 4\\d.* of a closed.*'run' is gone"):
+                cell()
         cell()
+        assert view.tolist() == [1] * 4
     """)
 
 

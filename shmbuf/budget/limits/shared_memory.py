@@ -45,14 +45,23 @@ class Mapped(NamedTuple):
 
 
 def shared_mappings(maps: Iterable[str]) -> list[Mapped]:
-    """Lists each object in these texts of /proc/PID/maps once, up to its last mapped byte."""
+    """Lists each object in these texts of /proc/PID/maps once, up to its last mapped byte.
+
+    Their order is that of their longest mappings, and not of a slot's second mapping.
+    """
     found: dict[tuple[int, int, bool], Mapped] = {}
+    longest: dict[tuple[int, int, bool], int] = {}
     for text in maps:
         for start, end, offset, major, minor, inode, path in _SHARED.findall(text):
-            size = int(offset, 16) + int(end, 16) - int(start, 16)
-            mapped = Mapped(os.makedev(int(major, 16), int(minor, 16)), int(inode), path, size)
-            if size > found.setdefault(mapped.key, mapped).size_bytes:
+            length, device = (
+                int(end, 16) - int(start, 16),
+                os.makedev(int(major, 16), int(minor, 16)),
+            )
+            mapped = Mapped(device, int(inode), path, int(offset, 16) + length)
+            if mapped.size_bytes > found.setdefault(mapped.key, mapped).size_bytes:
                 found[mapped.key] = mapped
+            if length > longest.get(mapped.key, 0):
+                longest[mapped.key], found[mapped.key] = length, found.pop(mapped.key)
     return list(found.values())
 
 
