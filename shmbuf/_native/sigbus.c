@@ -32,20 +32,20 @@ static word survived;
 
 /* The displaced handler may pass the signal back to this one, as faulthandler does if it was
  * enabled after the first read. That second visit takes the default action. */
-static void pass_on(const siginfo_t *info) {
+static void pass_on(int number, const siginfo_t *info) {
     struct sigaction next = displaced;
     displaced = (struct sigaction){.sa_handler = SIG_DFL};
-    sigaction(SIGBUS, &next, NULL);
+    sigaction(number, &next, NULL);
     /* A faulting instruction runs again, and raises it anew. */
     if (info->si_code <= 0 || info->si_code == SI_KERNEL || info->si_code == BUS_MCEERR_AO) {
-        raise(SIGBUS);
+        raise(number);
     }
 }
 
-static void on_sigbus(int number, siginfo_t *info, void *interrupted) {
+static void on_sigbus(int number, siginfo_t *info, __attribute__((unused)) void *interrupted) {
     struct rescue *rescue = info->si_code == BUS_ADRERR ? this_thread.rescue : NULL;
     if (!rescue || (uintptr_t)info->si_addr - (uintptr_t)rescue->start >= rescue->size) {
-        pass_on(info);
+        pass_on(number, info);
         return;
     }
     /* The thread was in this library's own code, so it holds no lock of malloc's. */

@@ -175,6 +175,8 @@ static enum outcome draw_from_search_by_priority(struct drawing *drawing, struct
     if (!through) {
         return NO_MEMORY;
     }
+    struct cleanup cleanup;
+    cleanup_push(&cleanup, free, through);
     for (size_t i = 0; i < search->kept; i++) {
         through[i] = total += leaf_of(reading, row_of_id(reading->store, search->candidates[i].id));
     }
@@ -182,6 +184,7 @@ static enum outcome draw_from_search_by_priority(struct drawing *drawing, struct
     for (size_t i = 0; outcome == DONE && i < count; i++) {
         leaves[i] = leaf_of(reading, picks[i].row);
     }
+    cleanup_pop(&cleanup);
     free(through);
     return outcome;
 }
