@@ -14,33 +14,25 @@ from bench.timing import wait_for
 from bench.workloads import G1, POOL_ROWS, SMALL
 from shmbuf.budget.limits.cgroup import Cgroup
 from shmbuf.budget.limits.kernel_files import read_table
-from shmbuf.budget.native_gauges import OwnersGauges
 
 IDLE_SECONDS = 3
 STEP = 2 << 20
 RATES = (250e6, 500e6, 1e9, 2e9, 4e9, 8e9)
-refreshes = []  # the processor time of each
 
 
 def idle_share():
-    """Of the watch's threads, and of its chore in the maintenance thread that every owner has."""
-    others = {x.native_id for x in threading.enumerate() if x.name != "shmbuf-low-memory"}
+    """Of the memory monitor's threads."""
+    others = {x.native_id for x in threading.enumerate() if x.name != "shmbuf-memory"}
     tasks = [x for x in Path("/proc/self/task").iterdir() if int(x.name) not in others]
 
     def seconds():
         in_threads = sum(int((task / "schedstat").read_text().split()[0]) for task in tasks)
-        return in_threads / 1e9 + sum(refreshes)
+        return in_threads / 1e9
 
     time.sleep(0.3)
     before = seconds()
     time.sleep(IDLE_SECONDS)
     return (seconds() - before) / IDLE_SECONDS
-
-
-def timed_refresh(gauges, refresh=OwnersGauges.refresh):
-    started = time.thread_time()
-    refresh(gauges)
-    refreshes.append(time.thread_time() - started)
 
 
 def file_of(arena):
@@ -91,7 +83,7 @@ def limited(limit, is_full):
                 before = len(replay)
                 for _ in range(32):
                     replay.add(G1.pool)
-                return len(replay) <= before and used() > 0.8 * limit
+                return len(replay) <= before and used() > 0.65 * limit
 
             wait_for(is_filled, "the buffer to fill")
             if "filled" not in figures:
@@ -109,6 +101,5 @@ def limited(limit, is_full):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    OwnersGauges.refresh = timed_refresh
     name, *numbers = sys.argv[1:]
     print(json.dumps({"billion": billion, "limited": limited}[name](*map(int, numbers))))

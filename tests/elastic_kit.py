@@ -1,33 +1,32 @@
-"""A limit on an arena's elastic buffers that a test can move, and a watch that it can step."""
+"""A limit on an arena's elastic buffers that a test can move, and a monitor that it can step."""
 
 import contextlib
 import os
 import tempfile
 from unittest import mock
 
-from shmbuf import _native
-from shmbuf.arena import memory_watch
-from shmbuf.budget import native_gauges
+from shmbuf.arena import memory_monitor
+from shmbuf.budget import Limit
+from shmbuf.budget.limits.reader import LimitSource, Term, UsageFrom, figures, native_reader
 from shmbuf.format import words
 
-UNBOUNDED = 1 << 30  # for these tests; a tenth of it is the default cushion under the real limits
+UNBOUNDED = 1 << 30  # for these tests
 
 
 class Vise:
-    """Only the elastic buffers use this limit. The owner's watch knows of it, and of no other."""
+    """Only the elastic buffers use this limit. The owner's monitor knows of it, and of no other."""
 
     def __init__(self, path, is_mount=False):
         self._descriptor = os.open(path, os.O_RDWR)
         self.set(UNBOUNDED)
-        self.native = _native.Gauges()
-        figure = (native_gauges._Term.LIMIT, path, "")
-        entry = native_gauges._Entry(
-            "vise", 0, 0, native_gauges._Meter.ARENA, is_mount, True, (figure,)
-        )
-        self.native.configure("/", [entry])
+        limit = Limit("vise", "mount" if is_mount else "memory", path)
+        self._source = LimitSource(limit, figures(Term.LIMIT, path), UsageFrom.ARENA, 0, True)
 
-    def refresh(self):
-        pass
+    def new_reader(self):
+        return native_reader([self._source], "/")
+
+    def describe(self, levels):
+        return [self._source.with_level(*level[1:]) for level in levels]
 
     def set(self, limit):
         os.pwrite(self._descriptor, b"%019d\n" % max(1, limit), 0)
@@ -37,30 +36,32 @@ class Vise:
 
 
 @contextlib.contextmanager
-def vise(directory=None, *, stepped=False, is_mount=False):
-    """For the arenas allocated meanwhile. With ``stepped``, their watches look only at `look`."""
+def vise(directory=None, *, stepped=False, is_mount=False, floor=False):
+    """For the arenas allocated meanwhile. With ``stepped``, their monitors look only at `look`."""
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(tempfile.NamedTemporaryFile(dir=directory))
         made = stack.enter_context(contextlib.closing(Vise(file.name, is_mount)))
-        stack.enter_context(mock.patch.object(memory_watch, "OwnersGauges", return_value=made))
+        stack.enter_context(mock.patch.object(memory_monitor, "MonitoredLimits", return_value=made))
+        if not floor:  # which would go by the machine's limits
+            stack.enter_context(mock.patch.object(memory_monitor, "_has_floor", return_value=False))
         if stepped:
             stack.enter_context(
                 mock.patch.object(
-                    memory_watch.MemoryWatch, "start", lambda self: self.native.look()
+                    memory_monitor.MemoryMonitor, "start", lambda self: self.native.look()
                 )
             )
         yield made
 
 
 def look(arena):
-    """Looks until nothing more is given back: no limit tells by how much it has been passed."""
+    """Looks until nothing more is given back."""
     session = arena._ref.session()
     controls = [
         session.segment.words(b.regions["control"]) for b in session.segment.layout.buffers.values()
     ]
     before = None
     while before != (before := [(c[words.RETIREMENTS], c[words.GIVEN_BACK]) for c in controls]):
-        session._parts[memory_watch.MemoryWatch].native.look()
+        session._parts[memory_monitor.MemoryMonitor].native.look()
 
 
 @contextlib.contextmanager

@@ -63,16 +63,23 @@ class Words:
     def notify(self, index: int, /) -> None: ...
 
 @final
-class Gauges:
-    def configure(
-        self,
-        directory: str,
-        gauges: list[tuple[str, int, int, int, bool, bool, tuple[tuple[int, str, str], ...]]],
-        fixed_bytes: int = 0,
+class HeapMeter:
+    def measure(self, pids: list[int], /) -> list[int]: ...
+
+@final
+class LimitReader:
+    def __new__(
+        cls,
+        directory: bytes,
+        sources: list[tuple[Any, ...]],
+        heaps: HeapMeter | None,
+        fixed_bytes: int,
+        lag_bytes: int,
         /,
-    ) -> None: ...
-    def add_processes(self, pids: list[int], /) -> None: ...
-    def read(self, elastic_bytes: int, /) -> list[tuple[str, int, int, bool, bool]]: ...
+    ) -> Self: ...
+    def read(self, grown_bytes: int, /) -> list[tuple[int, int, int, int]]: ...
+
+def cushion_bytes(cushion: tuple[int, float, float], limit: int, is_mount: bool, /) -> int: ...
 
 class Checklist:
     def __new__(cls, checks: list[tuple[int, ...]], /) -> Self: ...
@@ -175,17 +182,19 @@ class Store:
     def close(self, forked: bool, /) -> None: ...
 
 @final
-class MemoryWatch:
+class MemoryMonitor:
     def __new__(
         cls,
-        gauges: Gauges,
-        stores: tuple[Store, ...],
+        reader: LimitReader,
+        buffers: list[tuple[Store, bool, bool]],
         ticket: int,
-        cushion_bytes: int,
-        cushion_share: float,
+        cushion: tuple[int, float, float],
+        floor_bytes: int,
         may_grow: bool,
+        has_callback: bool,
         /,
     ) -> Self: ...
+    def set_reader(self, reader: LimitReader, /) -> None: ...
     def look(self) -> int: ...
     def start(self) -> None: ...
     def stop(self) -> None: ...
@@ -193,7 +202,9 @@ class MemoryWatch:
 
 @final
 class Writer:
-    def __new__(cls, store: Store, lane: int, ticket: int, gauges: Gauges = ..., /) -> Self: ...
+    def __new__(
+        cls, store: Store, lane: int, ticket: int, limits: LimitReader = ..., /
+    ) -> Self: ...
     def add(
         self,
         rows: object,

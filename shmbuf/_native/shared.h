@@ -62,7 +62,8 @@ typedef _Atomic uint64_t word;
     X(NEXT_FINAL, 57)                                                                              \
     X(LOG_SHORTAGE, 58)                                                                            \
     X(GIVEN_BACK, 59)                                                                              \
-    X(UPDATE_PAUSE_NS, 60)
+    X(UPDATE_PAUSE_NS, 60)                                                                         \
+    X(ROOM_WANTED, 61)
 
 #define AS_ENUMERATOR(name, value) name = value,
 enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from shmbuf.arena.adoption import kept_arena, take_over
 from shmbuf.arena.handle import Arena
 from shmbuf.arena.maintenance import MaintenanceThread
-from shmbuf.arena.memory_watch import MemoryWatch
+from shmbuf.arena.memory_monitor import MemoryMonitor
 from shmbuf.arena.options import CheckedOptions, Options, check_options
 from shmbuf.arena.replacement import Predecessor
 from shmbuf.budget import Admission, admit
@@ -54,7 +54,7 @@ def allocate(
     if_exists: Literal["fail", "adopt", "replace"] = "fail",
     directory: str | os.PathLike[str] | None = None,
     backing: Literal["shm", "anonymous", "auto"] | None = None,
-    cushion: int | str = "10%",
+    cushion: int | str | None = None,
     on_low_memory: Callable[[Limit], object] | None = None,
 ) -> Arena:
     """Plans, reserves every page, and returns the arena with this process as its owner.
@@ -78,7 +78,8 @@ def allocate(
             does not limit, and ``"auto"`` takes it where the mount has too little room. The default
             is ``SHMBUF_BACKING``, or else ``"shm"``.
         cushion: The headroom that elastic buffers leave free: a size, or a share of the smallest
-            limit.
+            limit, such as ``"10%"``. The default is a quarter of the limit up to 1 GiB, or a tenth
+            if that is more.
         on_low_memory: Is called with that `Limit` when half of the cushion is gone and elastic
             buffers have already dropped all the rows that they can. It runs on a thread of its
             own, once until memory recovers.
@@ -141,7 +142,8 @@ def _adopt(session: Session, options: CheckedOptions, snapshot: Snapshot | None)
         if snapshot:
             snapshot.check_not_newer_than(session)
         take_over(session, options.guard)
-        _start_maintenance(session, options, _start_memory_watch(session, options))
+        _start_memory_monitor(session, options)
+        _start_maintenance(session, options)
     return Arena(ref)
 
 
@@ -175,7 +177,7 @@ def _create(
                 session.become_owner()
             write_settings(session.segment, options.guard)
             _check_giving_back(session.segment)
-            chores = _start_memory_watch(session, options)
+            _start_memory_monitor(session, options, admission.plan.limits)
             losses = snapshot.load_into(session) if snapshot else []
             on_failure.enter_context(closed_on_failure(ref))
             if old:
@@ -186,7 +188,7 @@ def _create(
                 made.publish()
         for loss in losses:
             logger().warning("%s", loss)
-        _start_maintenance(session, options, chores)
+        _start_maintenance(session, options)
     return Arena(ref)
 
 
@@ -209,36 +211,27 @@ def _admit(
         backing=options.backing,
         freeing=freeing,
         quiet=quiet,
-        cushion=options.cushion if _needs_memory_watch(specs, options) else None,
+        cushion=options.cushion if _uses_cushion(specs, options) else None,
     )
     if options.keep and admission.layout.backing == "anonymous":
         check_can_keep()
     return admission
 
 
-def _needs_memory_watch(specs: Specs, options: CheckedOptions) -> bool:
+def _uses_cushion(specs: Specs, options: CheckedOptions) -> bool:
     return options.on_low_memory is not None or any(map(is_elastic, specs.values()))
 
 
-def _start_memory_watch(session: Session, options: CheckedOptions) -> list[Callable[[], None]]:
-    """Starts the watch if there is a use for one, and returns its chores."""
-    if not _needs_memory_watch(session.segment.layout.specs, options):
-        return []
-    watch = session.part(
-        MemoryWatch,
-        lambda: MemoryWatch(session, options.cushion, options.on_low_memory, options.memory_limit),
-    )
-    watch.start()
-    return [watch.gauges.refresh]
-
-
-def _start_maintenance(
-    session: Session, options: CheckedOptions, chores: list[Callable[[], None]]
+def _start_memory_monitor(
+    session: Session, options: CheckedOptions, planned: Sequence[Limit] | None = None
 ) -> None:
+    settings = options.cushion, options.on_low_memory, options.memory_limit
+    session.part(MemoryMonitor, lambda: MemoryMonitor(session, *settings, planned)).start()
+
+
+def _start_maintenance(session: Session, options: CheckedOptions) -> None:
     guarded = options.guard is not None
-    session.part(
-        MaintenanceThread, lambda: MaintenanceThread(session, guarded, options.memory_limit, chores)
-    ).start()
+    session.part(MaintenanceThread, lambda: MaintenanceThread(session, guarded)).start()
 
 
 def _check_giving_back(segment: Segment) -> None:

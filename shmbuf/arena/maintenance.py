@@ -1,34 +1,26 @@
-"""The owner's background thread: it logs findings and losses, and watches the guard and memory."""
+"""The owner's background thread: it logs findings and losses, and supervises the guard."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from shmbuf.arena.failed_workers import FailedWorkers
-from shmbuf.arena.headroom_watch import HeadroomWatch
 from shmbuf.arena.loss_watch import LossWatch
 from shmbuf.errors import Closed, CorruptSegment
 from shmbuf.guard.event_log import EventLog
 from shmbuf.guard.supervisor import GuardSupervisor
 from shmbuf.memory import cleanup
 from shmbuf.peers.session import Session
-from shmbuf.support.sizes import Size
 
 _log = logging.getLogger("shmbuf")
 _ROUND_SECONDS = 0.2
 
 
 class MaintenanceThread:
-    def __init__(
-        self,
-        session: Session,
-        guarded: bool,
-        memory_limit: Size | None = None,
-        more_chores: Sequence[Callable[[], None]] = (),
-    ) -> None:
+    def __init__(self, session: Session, guarded: bool) -> None:
         self._events = EventLog(session)
         self._supervisor = GuardSupervisor(session.segment)
         self._guarded = guarded
@@ -36,10 +28,8 @@ class MaintenanceThread:
         self._chores: list[Callable[[], None]] = [
             self._events.catch_up,
             self._losses.check,
-            HeadroomWatch(session, memory_limit).check,
             FailedWorkers(session.segment).check,
             cleanup.keep_running,
-            *more_chores,
         ]
         if guarded:
             self._chores.append(self._supervisor.restart_if_dead)

@@ -31,7 +31,7 @@ class Options(TypedDict, total=False):
     if_exists: Literal["fail", "adopt", "replace"]
     directory: str | os.PathLike[str] | None
     backing: Literal["shm", "anonymous", "auto"] | None
-    cushion: int | str
+    cushion: int | str | None
     on_low_memory: Callable[[Limit], object] | None
 
 
@@ -92,6 +92,6 @@ def check_options(options: Options, specs: Specs) -> CheckedOptions:
         ),
         directory=resolve_directory(options.get("directory")),
         backing=checked_backing(options.get("backing")),
-        cushion=Cushion.parse(options.get("cushion", "10%")),
+        cushion=Cushion.parse(options.get("cushion")),
         on_low_memory=on_low_memory,
     )

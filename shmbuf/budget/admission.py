@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from shmbuf.budget.backing import checked_backing
 from shmbuf.budget.footprint import DRIFT_BYTES, Footprint
-from shmbuf.budget.growth import Cushion
+from shmbuf.budget.growth import DEFAULT_CUSHION, Cushion
 from shmbuf.budget.limits.limit import Held, Limit
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.planning import Plan, footprint_of, plan_here, warn_caller
@@ -96,7 +96,7 @@ def admit(
     at_own_risk = checked_policy(over_budget) == "warn"
     footprint = footprint_of(specs, processes, reserve, guard)
     if restoring is not None or cushion:
-        usage = replace(footprint.usage, restoring=restoring, cushion=cushion or Cushion())
+        usage = replace(footprint.usage, restoring=restoring, cushion=cushion or DEFAULT_CUSHION)
         footprint = Footprint(specs, usage)
     machine = Machine(directory)
     check_directory(machine.directory)
@@ -106,7 +106,7 @@ def admit(
     admission = Admission(plan, machine, at_own_risk)
     if any(map(admission._refuses, plan.limits)):
         raise BudgetExceeded(str(plan), plan)
-    if cushion and cushion != Cushion():
+    if cushion and cushion != DEFAULT_CUSHION:
         _check_cushion(plan, cushion)
     if plan.verdict != "ok" and not quiet:
         risk = "Going on over budget, as asked; the kernel may kill this job.\n"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from shmbuf.budget.growth import Cushion, growth_within, room_ever
+from shmbuf.budget.growth import DEFAULT_CUSHION, Cushion, growth_within, room_ever
 from shmbuf.budget.heaps import Heaps
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST
@@ -48,7 +48,7 @@ class Usage:
     heaps: Heaps | None = None  # the estimate that stands in where no reserve was given
     restoring: int | None = None  # under `restore`, the heap that converting a snapshot takes
     backing: Backing = "shm"
-    cushion: Cushion = Cushion()  # noqa: RUF009, since it is immutable
+    cushion: Cushion = DEFAULT_CUSHION
     room_bytes: int = MOST_ROOM_BYTES
 
     @classmethod

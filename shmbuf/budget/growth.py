@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple, cast
 
+from shmbuf import _native
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
 from shmbuf.format.geometry import MOST_ROOM_BYTES
@@ -15,9 +16,7 @@ from shmbuf.format.rows import row_format, worst_log_bytes
 from shmbuf.spec.specs import ReplaySpec, least_rows
 from shmbuf.support.sizes import Size, parse_size
 
-# As in _native/watch/room.h and _native/replay/memory_watch.c.
-_FAIRNESS_SHARE = 1 / 40
-_MOST_MOUNT_CUSHION_SHARE = 0.1
+_FAIRNESS_SHARE = 1 / 40  # as in _native/memory/cushion.h
 # A buffer can follow a limit that is raised, up to this many times what it was.
 _RAISED = 4
 
@@ -27,9 +26,12 @@ class Cushion(NamedTuple):
 
     size_bytes: int = 0
     share: float = 0.1
+    small_share: float = 0.0  # a larger share, for as long as that is at most 1 GiB
 
     @classmethod
-    def parse(cls, cushion: Size) -> Cushion:
+    def parse(cls, cushion: Size | None) -> Cushion:
+        if cushion is None:
+            return DEFAULT_CUSHION
         if isinstance(cushion, str) and cushion.rstrip().endswith("%"):
             percent = re.fullmatch(r"\s*(\d{1,2}(\.\d*)?|\.\d+)\s*%\s*", cushion, re.ASCII)
             if percent:
@@ -47,11 +49,14 @@ class Cushion(NamedTuple):
 
     def under(self, limit: Limit, limits: Iterable[Limit]) -> int:
         """Its bytes under one of the ``limits``."""
-        if limit.kind != "memory":
-            cap = limit.limit_bytes or 0
-            return int(min(self.size_bytes + self.share * cap, _MOST_MOUNT_CUSHION_SHARE * cap))
         caps = (each.limit_bytes for each in limits if each.kind == "memory")
-        return self.size_bytes + int(self.share * min(filter(None, caps), default=0))
+        is_mount = limit.kind != "memory"
+        cap = limit.limit_bytes or 0 if is_mount else min(filter(None, caps), default=0)
+        return _native.cushion_bytes(self, cap, is_mount)
+
+
+# Under a small limit, one ordinary tensor is more than a tenth.
+DEFAULT_CUSHION = Cushion(0, 0.1, 0.25)
 
 
 def room_ever(limits: Iterable[Limit], mappings: int) -> int:

@@ -21,8 +21,8 @@ from shmbuf.budget.heaps import (
     this_program,
     typical_program,
 )
-from shmbuf.budget.limits.declared import decimal_doubts, pretended_limits
-from shmbuf.budget.limits.limit import Doubt, Held, Limit
+from shmbuf.budget.limits.declared import decimal_limits, pretended_limits
+from shmbuf.budget.limits.limit import Held, Limit, PossibleLimit
 from shmbuf.budget.limits.machine import Machine, limits_elsewhere
 from shmbuf.budget.limits.shared_memory import arenas_held
 from shmbuf.budget.limits.system_v import FORBIDDEN, system_v_limits
@@ -56,7 +56,7 @@ class Plan:
     """
 
     # For the pickles that lack them.
-    _doubts: tuple[Doubt, ...] = ()
+    _doubts: tuple[PossibleLimit, ...] = ()
     _held: tuple[tuple[str | None, int], ...] = ()
     _auto_would_fit = False
 
@@ -68,7 +68,7 @@ class Plan:
         *,
         parents_hidden: bool = False,
         failure: str = "",
-        doubts: Sequence[Doubt] = (),
+        doubts: Sequence[PossibleLimit] = (),
     ) -> None:
         self._doubts = tuple(doubts)
         self._footprint, self._directory = footprint, directory
@@ -231,7 +231,7 @@ def plan(
     if elsewhere:
         limits = limits_elsewhere(memory_limit, shm_size, footprint.processes, INTERPRETER_BYTES)
         directory = resolve_directory(directory or DEFAULT_DIRECTORY)
-        doubts = decimal_doubts(limits, memory_limit, shm_size)
+        doubts = decimal_limits(limits, memory_limit, shm_size)
         footprint, limits, auto_would_fit = choose_backing(chosen, footprint, limits, list)
         judged = Plan(footprint, limits, directory, doubts=doubts)
         judged._auto_would_fit = auto_would_fit
@@ -279,7 +279,7 @@ def plan_here(
         limits,
         machine.directory,
         parents_hidden=machine.parents_hidden,
-        doubts=machine.doubts(limits) + decimal_doubts(limits, memory_limit, shm_size),
+        doubts=machine.possible_limits(limits) + decimal_limits(limits, memory_limit, shm_size),
     )
     judged._auto_would_fit = auto_would_fit
     if judged.verdict != "ok" and machine.freeing == Held():

@@ -82,7 +82,7 @@ def _room_in_memory(folder: Path) -> float:
     with importing:
         from shmbuf.budget import current_limits
         from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
-        from shmbuf.budget.watch import memory_limits
+        from shmbuf.budget.limits.limit import memory_limits
 
     mount = mount_of(str(folder), read_mounts())
     if mount is None or mount.type not in ("tmpfs", "ramfs"):

@@ -88,7 +88,7 @@ OUTDATED = 51
 NEXT_BLOCK = 56  # the cursors of a pool
 NEXT_FINAL = 57
 UPDATE_PAUSE_NS = 60  # how long a reader that cannot finish a copy asks an updater to pause
-# An elastic buffer's. The owner's watch writes all but the last.
+# An elastic buffer's. The owner's monitor writes all but the last two.
 CUSHION = 44
 MOUNT_CUSHION = 45
 CEILING = 46  # the most bytes that it may grow to, as far as its writers cannot tell
@@ -97,6 +97,7 @@ ROOM = 52  # the bytes that it could still grow by
 BINDING = 53  # three words: the name of the limit that sets ROOM
 GIVEN_BACK = 59
 LOG_SHORTAGE = 58  # the bytes of log for which rows were evicted early
+ROOM_WANTED = 61  # the bytes that writers are waiting for, to keep a promise
 
 # An entry in a table of roles is `ticket << ROLE_BITS | state`.
 ROLE_BITS = 2

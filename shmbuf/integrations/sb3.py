@@ -105,7 +105,7 @@ class ShmReplayBuffer(ReplayBuffer):
     _threads: int = 1
     _min_capacity: int | None = None
     _max_bytes: int | str | None = None
-    _cushion: int | str = "10%"
+    _cushion: int | str | None = None
     _on_low_memory: Callable[[Limit], object] | None = None  # which no pickle has
 
     def __init__(
@@ -134,7 +134,7 @@ class ShmReplayBuffer(ReplayBuffer):
         memory_limit: int | str | None = None,
         directory: str | os.PathLike[str] | None = None,
         backing: Literal["shm", "anonymous", "auto"] | None = None,
-        cushion: int | str = _cushion,
+        cushion: int | str | None = None,
         on_low_memory: Callable[[Limit], object] | None = None,
         **unknown: object,
     ) -> None:

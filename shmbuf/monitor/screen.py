@@ -8,8 +8,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from shmbuf.arena.memory_monitor import FALLING_SHARE, LOW_SHARE
 from shmbuf.budget import Limit
-from shmbuf.budget.watch import FALLING_SHARE, LOW_SHARE
 from shmbuf.monitor.report import BufferReport, PeerReport, Report
 from shmbuf.support.text import format_bytes, printable
 

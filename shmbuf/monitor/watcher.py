@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import dataclass, replace
 
-from shmbuf.arena.headroom_watch import owners_limits
+import psutil
+
+from shmbuf import _native
+from shmbuf.arena.memory_monitor import owners_limits
 from shmbuf.arena.stats import Peer, Stats, read_peers, read_stats
 from shmbuf.budget import Limit
+from shmbuf.budget.limits.limit import memory_limits
 from shmbuf.budget.limits.machine import Machine
-from shmbuf.budget.watch import memory_limits
 from shmbuf.buffers.events import describe_finding
 from shmbuf.format import words
 from shmbuf.memory.segment import Segment
-from shmbuf.monitor.processes import HeapGauge, cpu_seconds
 from shmbuf.monitor.report import BufferReport, PeerReport, Report, find_bottleneck
 from shmbuf.monitor.tracker import Published
 from shmbuf.peers import peer_table
@@ -37,6 +40,13 @@ class _Reading:
     peers: dict[int, _PeerReading]
 
 
+def _cpu_seconds(pid: int) -> float | None:
+    with contextlib.suppress(psutil.Error, OSError):
+        times = psutil.Process(pid).cpu_times()
+        return times.user + times.system
+    return None
+
+
 class Watcher:
     """Reports on an arena at intervals. It holds no lock, so there is nothing to close."""
 
@@ -45,7 +55,7 @@ class Watcher:
         self._session = Session(segment)
         self._machine = Machine(segment.address.directory)
         self._namespace = peer_table.pid_namespace()
-        self._gauges: dict[int, HeapGauge] = {}
+        self._heaps = _native.HeapMeter()
         self._last = self._read()
 
     def report(self) -> Report:
@@ -88,17 +98,16 @@ class Watcher:
     def _read(self) -> _Reading:
         when, stats = time.monotonic(), read_stats(self._session)
         entries = {entry[words.PEER_TICKET]: entry for entry in peer_table.entries(self._segment)}
-        peers, gauges = {}, {}
-        for peer in read_peers(self._segment):
-            if (entry := entries.get(peer.ticket)) is None:
-                continue
-            namespace, cpu, heap = entry[words.PEER_PID_NAMESPACE], None, None
-            if peer.alive and namespace == self._namespace and peer.pid:
-                gauges[peer.pid] = self._gauges.get(peer.pid) or HeapGauge(peer.pid)
-                cpu, heap = cpu_seconds(peer.pid), gauges[peer.pid].read()
-            process = (namespace, peer.pid)
+        found = [(p, entries[p.ticket]) for p in read_peers(self._segment) if p.ticket in entries]
+        visible = [p for p, e in found if e[words.PEER_PID_NAMESPACE] == self._namespace]
+        pids = [peer.pid for peer in visible if peer.alive and 0 < (peer.pid or 0) < 1 << 31]
+        peers, heaps = {}, dict(zip(pids, self._heaps.measure(pids), strict=True))
+        for peer, entry in found:
+            cpu, heap = None, None
+            if peer.alive and peer in visible and peer.pid in heaps:
+                cpu, heap = _cpu_seconds(peer.pid), heaps[peer.pid] or None
+            process = (entry[words.PEER_PID_NAMESPACE], peer.pid)
             peers[peer.ticket] = _PeerReading(peer, process, Published.read(entry), cpu, heap)
-        self._gauges = gauges
         return _Reading(when, stats, peers)
 
     def _buffer(self, key: str, before: _Reading, now: _Reading) -> BufferReport:

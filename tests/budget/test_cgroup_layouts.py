@@ -6,7 +6,6 @@ import random
 import pytest
 
 from shmbuf.budget import current_limits
-from shmbuf.budget.limits import kernel_files
 
 GIB = 1 << 30
 TOP = "/sys/fs/cgroup"
@@ -222,14 +221,10 @@ def test_a_garbled_limit_is_unknown(tree, garbage):
     assert_unknown("cannot be read")
 
 
-def test_a_denied_limit_is_unknown(tree, monkeypatch):
-    def denied(path, *arguments):
-        if path.endswith("memory.max"):
-            raise PermissionError(path)
-        return open(path, *arguments)
-
+def test_a_limit_whose_file_gives_an_error_is_unknown(tree):
     tree.container(4)
-    monkeypatch.setattr(kernel_files, "open", denied, raising=False)
+    (file := tree.root / TOP[1:] / "memory.max").unlink()
+    file.mkdir()
     assert_unknown("cannot be read")
 
 

@@ -7,7 +7,6 @@ import pytest
 
 import shmbuf
 from shmbuf.budget import current_limits
-from shmbuf.budget.limits.machine import Machine
 
 MIB, GIB = 1 << 20, 1 << 30
 TOP = "/sys/fs/cgroup"
@@ -200,22 +199,3 @@ def strict_overcommit(tree):
     tree.write("/proc/sys/vm/overcommit_memory", 2)
     sizes = "MemTotal: 9 kB\nMemFree: 4 kB\nCommitLimit: 5 kB\nCommitted_AS: 3 kB"
     tree.write("/proc/meminfo", sizes)
-
-
-@pytest.mark.parametrize(
-    ("arrange", "names"),
-    [
-        (container_on_v1, {"cgroup", "hidden parent", "declared", "host"}),
-        (strict_overcommit, {"cgroup", "declared", "host", "commit"}),
-        (lambda tree: beside_a_sibling(tree, {"other": 3}), {"cgroup parent", "host"}),
-        (lambda tree: two_nodes(tree, "1"), {"NUMA nodes", "host"}),
-    ],
-)
-def test_the_gauges_files_give_the_limits_headroom(tree, arrange, names):
-    arrange(tree)
-    machine, polled = Machine(None), {}
-    for gauge in machine.gauges("9g"):
-        if (left := gauge.headroom_bytes()) is not None:
-            polled[gauge.name] = min(left, polled.get(gauge.name, left))
-    assert polled == {x.name: x.headroom_bytes for x in machine.limits("9g") if x.name in names}
-    assert polled.keys() == names

@@ -109,7 +109,7 @@ def test_outside_a_container_a_declared_cap_counts_this_jobs_heap_and_mappings(
     def used():
         return next(x.used_bytes for x in current_limits(tmp_path) if x.name == "declared")
 
-    monkeypatch.setattr("shmbuf.budget.limits.cgroup.Cgroup.job_usage", lambda self: None)
+    monkeypatch.setattr("shmbuf.budget.limits.cgroup.Cgroup.job_level", None)
     monkeypatch.setenv("SHMBUF_MEMORY_LIMIT", "1Ti")
     before = used()
     with open(tmp_path / "arena", "w+b") as file:

@@ -1,4 +1,4 @@
-"""Scenes for an elastic buffer: a writer that grows it, and a watch that shrinks it."""
+"""Scenes for an elastic buffer: a writer that grows it, and a monitor that shrinks it."""
 
 import dataclasses
 import os
@@ -9,7 +9,7 @@ from crash_scenes import AddingEpisodes
 from elastic_kit import UNBOUNDED, let_grow, look, vise
 
 from shmbuf import Field
-from shmbuf.arena.memory_watch import MemoryWatch
+from shmbuf.arena.memory_monitor import MemoryMonitor
 from shmbuf.budget.growth import Cushion
 from shmbuf.format import geometry
 
@@ -92,13 +92,13 @@ class Compressing(Growing):
 
 
 class Shrinking(Growing):
-    """The victim is the watch. While it is stopped the survivor grows into what it has retired."""
+    """The victim is the monitor. While it is stopped, the survivor grows into what it retired."""
 
     def act(self, arm):
         self.limit.set(0)
-        watch = MemoryWatch(self.arena._ref.session(), Cushion(), None, None)
+        monitor = MemoryMonitor(self.arena._ref.session(), Cushion(), None, None)
         arm()
-        watch.native.look()
+        monitor.native.look()
 
     def while_stopped(self):
         self.grow(kept=LEAST // 2)  # it cannot grow into what the victim is punching

@@ -156,19 +156,19 @@ def test_an_allocation_leaves_no_name_lock_or_thread(interrupted_everywhere, shm
 
 
 @pytest.mark.exhaustive
-def test_an_elastic_allocation_leaves_no_watch(interrupted_everywhere, shm_dir):
-    def native_watches():
+def test_an_elastic_allocation_leaves_no_monitor(interrupted_everywhere, shm_dir):
+    def native_monitors():
         names = []
         for task in os.listdir("/proc/self/task"):
             with contextlib.suppress(OSError), open(f"/proc/self/task/{task}/comm") as file:
                 names.append(file.read())
-        return names.count("shmbuf-watch\n")
+        return names.count("shmbuf-monitor\n")
 
     specs = {"replay": shmbuf.ReplaySpec(FIELDS, 1000, min_capacity=10)}
     before = set(background_threads())
     for _ in interrupted_everywhere(lambda _: shmbuf.allocate("run", specs).close()):
         assert os.listdir(shm_dir) == []
-        eventually(lambda: not native_watches())
+        eventually(lambda: not native_monitors())
         for thread in set(background_threads()) - before:
             thread.join(30)
             assert not thread.is_alive()

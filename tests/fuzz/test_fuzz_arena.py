@@ -13,7 +13,7 @@ from elastic_kit import vise
 from fuzzing import KINDS, SPECS, clear_error, each_case
 
 import shmbuf
-from shmbuf.arena.memory_watch import MemoryWatch
+from shmbuf.arena.memory_monitor import MemoryMonitor
 from shmbuf.budget.growth import Cushion
 from shmbuf.format.header import HEADER_BYTES, read_header
 from shmbuf.format.layout import layout_of
@@ -163,7 +163,7 @@ CASES = [
 def take_all_memory_back(arena):
     with vise() as limit:
         limit.set(0)
-        MemoryWatch(arena._ref.session(), Cushion(), None, None).native.look()
+        MemoryMonitor(arena._ref.session(), Cushion(), None, None).native.look()
 
 
 def damage(chance, memory, region):

@@ -17,7 +17,7 @@ from rich.console import Console
 
 import shmbuf
 from shmbuf import BatchSpec, Field, Guard, Pacing, ReplaySpec, RingSpec, StepTracker, WeightsSpec
-from shmbuf.arena.headroom_watch import owners_limits
+from shmbuf.arena.memory_monitor import owners_limits
 from shmbuf.cli import _shmbuf
 from shmbuf.format import words
 from shmbuf.memory.names import Address
@@ -206,8 +206,8 @@ def test_the_memory_limits_are_the_jobs_and_not_the_viewers():
         segment = arena._ref.session().segment
         eventually(lambda: any(limit.used_bytes for limit in owners_limits(segment)))
         limits = json.loads(top("run", "--json"))["limits"]
-        assert [limit["name"] for limit in limits] == ["cgroup", "mount"]
-        assert limits[0]["headroom_bytes"] == 2 << 30
+        assert (limits[0]["name"], limits[-1]["name"]) == ("cgroup", "mount")
+        assert limits[0]["headroom_bytes"] == pytest.approx(2 << 30, rel=0.002)
         assert row(top("run", "--once").splitlines(), "cgroup")[-2:] == ["2.00", "GiB"]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 NATIVE = Path(__file__).resolve().parents[2] / "shmbuf" / "_native"
 SOURCES = sorted(NATIVE.rglob("*.[ch]"))
-LAYERS = {"kernels": 1, "_native": 2, "watch": 3, "replay": 4, "binding": 5}
+LAYERS = {"kernels": 1, "_native": 2, "memory": 3, "replay": 4, "binding": 6}
 
 
 def included(path):
@@ -23,7 +23,8 @@ def test_no_modules_include_each_other():
 
 def test_no_file_includes_a_higher_layer():
     def layer(path):
-        return 0 if path.name == "shared.h" else LAYERS[path.parent.name]
+        # Writers read the limits, and the monitor drives the buffers.
+        return {"shared": 0, "monitor": 5}.get(path.stem, LAYERS[path.parent.name])
 
     assert [(a.name, b.name) for a in SOURCES for b in included(a) if layer(b) > layer(a)] == []
 

@@ -8,14 +8,14 @@
 #include "compression.h"
 #include "endpoint.h"
 #include "format.h"
-#include "gauges_type.h"
 #include "intake.h"
 #include "lease_type.h"
+#include "limit_types.h"
+#include "monitor_type.h"
 #include "ring_leaser_type.h"
 #include "ring_type.h"
 #include "store_type.h"
 #include "system_v.h"
-#include "watch_type.h"
 #include "weights_type.h"
 #include "words.h"
 #include "writer_type.h"
@@ -51,6 +51,7 @@ static PyObject *py_sigbus_survived(PyObject *module, PyObject *unused) {
 
 static PyMethodDef functions[] = {
     METHOD("sigbus_survived", py_sigbus_survived, METH_NOARGS),
+    METHOD("cushion_bytes", py_cushion_bytes, METH_VARARGS),
     METHOD("fork_depth", py_fork_depth, METH_NOARGS),
     METHOD("choose_vectors", py_choose_vectors, METH_VARARGS),
     METHOD("load_lz4", py_load_lz4, METH_VARARGS),
@@ -88,12 +89,14 @@ PyMODINIT_FUNC PyInit__core(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && add_outcomes(module) && add_format(module) &&
         add_type(module, &mapping_spec, &mapping_type) && add_type(module, &words_spec, NULL) &&
-        add_type(module, &alias_spec, NULL) && add_type(module, &gauges_spec, &gauges_type) &&
+        add_type(module, &alias_spec, NULL) &&
+        add_type(module, &heap_meter_spec, &heap_meter_type) &&
+        add_type(module, &limit_reader_spec, &limit_reader_type) &&
         add_type(module, &checklist_spec, &checklist_type) &&
         add_type(module, &store_spec, &store_type) &&
         add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, NULL) &&
         add_type(module, &weights_spec, &weights_type) &&
-        add_type(module, &weights_pin_spec, NULL) && add_type(module, &watch_spec, NULL) &&
+        add_type(module, &weights_pin_spec, NULL) && add_type(module, &monitor_spec, NULL) &&
         add_type(module, &ring_spec, &ring_type) && add_type(module, &leaser_spec, NULL) &&
         add_type(module, &lease_spec, &lease_type)) {
         return module;

@@ -1,7 +1,7 @@
 #include "writer_type.h"
 
-#include "gauges_type.h"
 #include "intake.h"
+#include "limit_types.h"
 #include "store_type.h"
 
 PyTypeObject *writer_type;
@@ -9,7 +9,7 @@ PyTypeObject *writer_type;
 typedef struct {
     PyObject ob_base;
     Store *owner;
-    PyObject *gauges;
+    PyObject *limits;
     struct appender appender;
     struct converters converters;
     /* As in buffers/replay/pacing.py. The first is 0 without pacing. */
@@ -184,9 +184,9 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     Store *owner;
     size_t lane;
     unsigned long long ticket;
-    PyObject *gauges = NULL;
-    if (!PyArg_ParseTuple(args, "O!nK|O!", store_type, &owner, &lane, &ticket, gauges_type,
-                          &gauges) ||
+    PyObject *limits = NULL;
+    if (!PyArg_ParseTuple(args, "O!nK|O!", store_type, &owner, &lane, &ticket, limit_reader_type,
+                          &limits) ||
         !endpoint_is_open(&owner->endpoint)) {
         return NULL;
     }
@@ -198,10 +198,10 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
         return NULL;
     }
     self->owner = (Store *)Py_NewRef((PyObject *)owner);
-    self->gauges = Py_XNewRef(gauges);
+    self->limits = Py_XNewRef(limits);
     pthread_mutex_init(&self->mutex, NULL);
     if (!appender_init(&self->appender, &owner->store, lane, ticket,
-                       gauges ? gauges_of(gauges) : NULL)) {
+                       limits ? limit_reader_of(limits) : NULL)) {
         Py_DECREF(self);
         return PyErr_NoMemory();
     }
@@ -212,7 +212,7 @@ static void writer_dealloc(Writer *self) {
     appender_free(&self->appender);
     Py_XDECREF(self->converters.to_dict);
     Py_XDECREF(self->converters.to_array);
-    Py_XDECREF(self->gauges);
+    Py_XDECREF(self->limits);
     Py_DECREF(self->owner);
     free_instance((PyObject *)self);
 }

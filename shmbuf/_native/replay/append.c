@@ -73,9 +73,9 @@ static void comparison_free(struct comparison *comparison) {
 }
 
 bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
-                   struct gauges *gauges) {
+                   struct limit_reader *limits) {
     *appender = (struct appender){.next = locate(store, lane, 0), .cut = true};
-    grower_init(&appender->grower, store, lane, ticket, gauges);
+    grower_init(&appender->grower, store, lane, ticket, limits);
     appender->piece_rows = most_piece_rows(store);
     appender->flags = malloc(appender->piece_rows);
     appender->last_flags = malloc(store->envs);

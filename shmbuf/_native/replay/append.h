@@ -47,9 +47,9 @@ size_t most_piece_rows(const struct store *store);
 /* Whether an addition's values of that column are read for nothing but to go into their rows. */
 bool is_only_packed(const struct store *store, size_t column);
 
-/* `gauges` may be NULL, unless the buffer is elastic. */
+/* `limits` may be NULL, unless the buffer is elastic. */
 bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
-                   struct gauges *gauges);
+                   struct limit_reader *limits);
 void appender_free(struct appender *appender);
 
 enum outcome append_rows(struct store *store, struct appender *appender,

@@ -1,13 +1,17 @@
 #include "elastic.h"
 
-#include "../watch/room.h"
+#include "../futex.h"
+#include "../memory/cushion.h"
 #include "log.h"
 #include "shared_leaves.h"
 #include "updates.h"
 
+#include <time.h>
+
 #define MOST_ARRAYS (7 + MOST_SAMPLERS)
 /* Each array's pages may reach beyond its blocks. */
 #define ROUNDING_BYTES ((uint64_t)64 << 10)
+#define LONGEST_WAIT_FOR_ROOM_NS UINT64_C(2000000000)
 
 /* Memory that has a part for each unit of a pool. */
 struct array {
@@ -72,6 +76,29 @@ uint64_t elastic_bytes(const struct store *store) {
            grown_bytes(store, &store->final_pool);
 }
 
+uint64_t elastic_step_bytes(const struct store *store) {
+    return unit_bytes(store, &store->block_pool) + unit_bytes(store, &store->final_pool);
+}
+
+uint64_t elastic_rows_added(const struct store *store) {
+    uint64_t rows = 0;
+    for (size_t lane = 0; lane < store->lane_count; lane++) {
+        rows += load_relaxed(&store->lanes[lane].committed.position);
+    }
+    return rows;
+}
+
+void elastic_wait_for_room(struct store *store, uint64_t bytes) {
+    word *wanted = &store->control[ROOM_WANTED];
+    count_up(wanted, bytes + ROUNDING_BYTES);
+    for (uint64_t deadline = clock_ns() + LONGEST_WAIT_FOR_ROOM_NS; load_relaxed(wanted);) {
+        if (clock_ns() >= deadline) {
+            store_relaxed(wanted, 0);
+        }
+        nanosleep(&(struct timespec){.tv_nsec = 500000}, NULL);
+    }
+}
+
 static void set_wanted(const struct pool *pool, size_t index, bool wanted) {
     uint64_t bit = UINT64_C(1) << index % 64;
     if (wanted) {
@@ -89,16 +116,16 @@ static int64_t room_after_growing(const struct grower *grower) {
     uint64_t size = elastic_bytes(store), pending = 0;
     uint64_t most = MIN(store->most_bytes, load_relaxed(&store->control[CEILING]));
     int64_t room = (int64_t)MIN(most, (uint64_t)INT64_MAX) - (int64_t)(size + ROUNDING_BYTES);
-    if (room < 0 || !grower->gauges) {
+    if (room < 0 || !grower->limits) {
         return room;
     }
     for (size_t lane = 0; lane < store->lane_count; lane++) {
         pending += load_acquire(&store->lanes[lane].reserving); /* [announce] */
     }
-    struct level levels[MOST_GAUGES];
+    struct level levels[MOST_LIMITS];
     struct cushions cushions = {load_relaxed(&store->control[CUSHION]),
                                 load_relaxed(&store->control[MOUNT_CUSHION])};
-    for (size_t count = gauges_read(grower->gauges, size, levels); count--;) {
+    for (size_t count = limit_reader_read(grower->limits, size, levels); count--;) {
         room = MIN(room, room_to_grow(&levels[count], cushions, size) - (int64_t)pending);
     }
     return room;
@@ -140,14 +167,28 @@ static bool reserve(const struct store *store, const struct pool *pool, size_t i
     return true;
 }
 
+/* Giving memory back leaves its page tables in every process. So a pool fills the holes that it
+ * has before it takes addresses that it never had. Each writer may be about to fill one. */
+static bool fills_holes_first(const struct store *store, size_t block) {
+    return !load_relaxed(&store->blocks[block].retirements) &&
+           block > elastic_units(&store->block_pool) + store->lane_count;
+}
+
 static bool grow(const struct taker *taker, const struct pool *pool, size_t index) {
     const struct grower *grower = (const struct grower *)taker;
     struct store *store = grower->store;
     word *reserving = &store->lanes[grower->lane].reserving;
+    if (pool == &store->block_pool && fills_holes_first(store, index)) {
+        return false;
+    }
     set_wanted(pool, index, true);
     store_relaxed(reserving, unit_bytes(store, pool));
     CRASH_POINT("elastic.announced");
     int64_t room = room_after_growing(grower);
+    if (pool == &store->final_pool && store->largest_compressed) {
+        /* Reusing a block of rows evicts many blocks of the log, so rows get the last room. */
+        room -= (int64_t)MIN(2 * unit_bytes(store, &store->block_pool), store->log_block_bytes);
+    }
     bool grown = room >= 0 && reserve(store, pool, index, room >= 2 * (int64_t)HUGE_PAGE_BYTES);
     if (grown) {
         store_release(&pool_unit(pool, index)->owner, OWNER_RESERVED); /* [owner] */
@@ -160,8 +201,8 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
 }
 
 void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
-                 struct gauges *gauges) {
-    *grower = (struct grower){{ticket, is_elastic(store) ? grow : NULL}, store, lane, gauges, 0};
+                 struct limit_reader *limits) {
+    *grower = (struct grower){{ticket, is_elastic(store) ? grow : NULL}, store, lane, limits, 0};
     if (is_elastic(store)) {
         store_relaxed(&store->lanes[lane].reserving, 0); /* a dead writer's */
     }
@@ -170,7 +211,7 @@ void grower_init(struct grower *grower, struct store *store, size_t lane, uint64
     }
 }
 
-/* Only the watch takes memory away, so it can rely on this count. */
+/* Only the monitor takes memory away, so it can rely on this count. */
 static size_t units_above_least(const struct pool *pool) {
     size_t units = 0;
     for (size_t index = pool_next_wanted(pool, 0); index < pool->count;
@@ -215,27 +256,40 @@ static uint64_t retire_unused_log(struct store *store, uint64_t ticket, uint64_t
     return retired;
 }
 
-uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes, bool rows_only) {
-    if (rows_only) {
-        return retire_rows(store, ticket, bytes);
+/* The emptied blocks are the oldest. Each lane can have two more that are part empty. */
+uint64_t elastic_retire_empty_rows(struct store *store, uint64_t ticket) {
+    uint64_t gone = 0, units = elastic_units(&store->block_pool);
+    for (size_t lane = 0; lane < store->lane_count; lane++) {
+        struct lane *each = &store->lanes[lane];
+        gone += MIN(lane_oldest_intact(each, POOLED), load_relaxed(&each->committed.position));
     }
+    uint64_t needed =
+        (elastic_rows_added(store) - gone) / store->block_rows + 2 * store->lane_count;
+    uint64_t empty = units - MIN(units, needed + 1);
+    return retire_rows(store, ticket, empty * unit_bytes(store, &store->block_pool));
+}
+
+uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes) {
     uint64_t retired = retire_unused_log(store, ticket, bytes), rows = 1;
     while (retired < bytes && rows) {
         /* Rows free their part of the log too, so they go only for their share of the bytes. */
         double in_rows = (double)grown_bytes(store, &store->block_pool);
         double share = in_rows / (in_rows + (double)grown_bytes(store, &store->final_pool) + 1);
-        rows = retire_rows(store, ticket, (uint64_t)((double)(bytes - retired) * share) + 1);
+        uint64_t due = (uint64_t)((double)(bytes - retired) * share) + 1;
+        /* A block of compressed rows can hold much of the log, so it goes only if all of it is due.
+         */
+        due -= store->largest_compressed ? due % unit_bytes(store, &store->block_pool) : 0;
+        rows = retire_rows(store, ticket, due);
         retired += rows;
         retired += retire_unused_log(store, ticket, bytes - MIN(bytes, retired));
     }
-    /* The rows' spare blocks can refer to far more than the minimum's compressed values. */
     size_t block;
     for (size_t spare = store->largest_compressed ? units_above_least(&store->final_pool) : 0;
          spare-- && retired < bytes && log_lock_oldest(store, ticket, &block);
          retired += store->log_block_bytes) {
         retire_locked(&store->final_pool, block);
     }
-    return retired;
+    return retired + retire_rows(store, ticket, bytes - MIN(bytes, retired));
 }
 
 struct sweeper {

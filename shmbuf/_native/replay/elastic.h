@@ -1,7 +1,7 @@
-/* The memory of an elastic buffer: writers reserve it block by block, and the owner's watch gives
+/* The memory of an elastic buffer: writers reserve it block by block, and the owner's monitor gives
  * it back.
  *
- * To give a block back, the watch takes it as a writer would and marks it as having no memory. It
+ * To give a block back, the monitor takes it as a writer would and marks it as having no memory. It
  * then waits for the readers in flight, and punches out whatever blocks still have that mark, while
  * it holds their locks. So a late punch never meets a block that has grown again. */
 #pragma once
@@ -9,7 +9,7 @@
 #include "grower.h"
 
 void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
-                 struct gauges *gauges);
+                 struct limit_reader *limits);
 
 /* What the buffer has reserved, and its writers are reserving. */
 uint64_t elastic_bytes(const struct store *store);
@@ -17,9 +17,20 @@ uint64_t elastic_bytes(const struct store *store);
 /* How many of the pool's units that is. */
 size_t elastic_units(const struct pool *pool);
 
+/* The rows that were ever added. */
+uint64_t elastic_rows_added(const struct store *store);
+
 /* Evicts the oldest rows until that many bytes are ready to be given back, or the buffer is at its
- * minimum. Returns how many are. With `rows_only` it keeps the log's unused blocks. */
-uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes, bool rows_only);
+ * minimum. Returns how many are, which can be up to `elastic_step_bytes` more. */
+uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes);
+uint64_t elastic_step_bytes(const struct store *store);
+
+/* The same for blocks whose rows the log has already evicted, so that no row is lost. */
+uint64_t elastic_retire_empty_rows(struct store *store, uint64_t ticket);
+
+/* For a writer that must grow to keep a promise. Asks the monitor for that much room, and returns
+ * once elastic buffers have given what they can, or after two seconds without an answer. */
+void elastic_wait_for_room(struct store *store, uint64_t bytes);
 
 /* Frees the pages of all blocks that are marked as having none. False if the kernel refuses. What
  * another peer is using waits for a later sweep, and is added to `kept_bytes`. */

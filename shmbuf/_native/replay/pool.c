@@ -79,7 +79,7 @@ size_t pool_next_wanted(const struct pool *pool, size_t index) {
  * in the next lap: a unit that grew anywhere else would be out of its place in the order of age. */
 static void skip_hole(const struct pool *pool, uint64_t turn) {
     size_t index = turn % pool->count, next = pool_next_wanted(pool, index + 1);
-    uint64_t goal = turn - index + next + (next == pool->count ? pool_next_wanted(pool, 0) : 0);
+    uint64_t goal = turn - index + next;
     uint64_t seen = load_relaxed(pool->cursor);
     while (seen < goal &&
            !atomic_compare_exchange_weak_explicit(pool->cursor, &seen, goal, memory_order_relaxed,

@@ -1,13 +1,13 @@
-"""Finds this process's memory cgroup, and reads the headroom at each visible level of it."""
+"""Finds this process's memory cgroup, and the files of each visible level of it."""
 
 from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from shmbuf.budget.limits.gauge import Gauge, Reading
 from shmbuf.budget.limits.kernel_files import (
     UNLIMITED,
     Mount,
@@ -17,18 +17,24 @@ from shmbuf.budget.limits.kernel_files import (
     read_text,
     subdirectories,
 )
-from shmbuf.budget.limits.limit import Limit, kernel_cache, noted
+from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.protection import protected_cache
+from shmbuf.budget.limits.reader import (
+    COUNTERS_LAG_BYTES,
+    Figure,
+    LimitSource,
+    Term,
+    figures,
+    read_limits,
+)
 from shmbuf.support.text import format_bytes
 
 _MEMBERSHIP = "/proc/self/cgroup"
 _MOST_SEARCHED = 4096
-_PAGE_OVER_BUFFER_HEAD = 40  # 4,096 bytes over 104
 # A job's directory is job_ID, or has an opaque name and holds the steps.
 _SLURM_JOB = re.compile(r".*slurm.*?(/job_\d+(?=/|$)|(?=/step_\w+))")
 
 HIDDEN_PARENT = "hidden parent"
-COUNTERS_LAG_BYTES = 2 << 20
 
 
 class _Files(NamedTuple):
@@ -75,57 +81,51 @@ class Cgroup:
     recursive_protection: bool = False
     dead_arenas: tuple[int, ...] = ()  # the sizes of those that count as freed already
 
-    def limits(self) -> list[Limit]:
-        """Returns the limit of each level that has one, since siblings use up a parent's."""
-        found = [
-            limit
-            for height, directory in enumerate(self.levels)
-            if height == 0 or self._caps_children(directory)
-            for limit in self._level_limits(height, directory)
-        ]
-        if self.version == 1:
-            found += self._hidden_parent(found)
-        if found:
-            return found
-        return [Limit("cgroup", "memory", self.levels[0], note="no limit is visible")]
+    def sources(self) -> list[LimitSource]:
+        """Returns every cap of every level, since one can be set at any time."""
+        sources = []
+        for height, directory in enumerate(self.levels):
+            for cap_file, usage_file in _FILES[self.version].caps:
+                path = f"{directory}/{cap_file}"
+                if not is_absent(path) and (height == 0 or self._caps_children(directory)):
+                    note = "past it the job is slowed to a crawl" * (cap_file == "memory.high")
+                    limit = Limit(_level_name(height), "memory", path, note=note)
+                    cap = figures(Term.LIMIT, path)
+                    sources.append(self.source(limit, directory, cap, usage_file))
+        stat, key = f"{self.levels[-1]}/memory.stat", "hierarchical_memory_limit"
+        if self.version == 1 and self.parents_hidden and key in read_table(stat):
+            note = "what its other children use is hidden, so less may be left"
+            limit = Limit(HIDDEN_PARENT, "memory", stat, note=note)
+            sources.append(self.source(limit, self.levels[-1], figures(Term.LIMIT, stat, key)))
+        return sources
 
     def _caps_children(self, directory: str) -> bool:
         return self.version == 2 or read_number(f"{directory}/memory.use_hierarchy") != 0
 
-    def _level_limits(self, height: int, directory: str) -> list[Limit]:
-        name, capped, unread = _level_name(height), [], []
-        for cap_file, usage_file in _FILES[self.version].caps:
-            source = f"{directory}/{cap_file}"
-            cap = read_number(source)
-            if cap is None and not is_absent(source):
-                unread.append(Limit(name, "memory", source, known=False, note="cannot be read"))
-            elif cap is not None and cap < UNLIMITED:
-                note = "past it the job is slowed to a crawl" if cap_file == "memory.high" else ""
-                limit = Limit(name, "memory", source, cap, note=note)
-                capped.append(self._with_usage(limit, directory, usage_file))
-        return sorted(capped, key=lambda limit: limit.headroom_bytes or 0)[:1] + unread[:1]
-
-    def _with_usage(self, limit: Limit, directory: str, usage_file: str) -> Limit:
-        usage = read_number(f"{directory}/{usage_file}")
-        if usage is None or usage >= UNLIMITED:
-            return replace(limit, note=f"{usage_file} cannot be read, so less may be left")
-        files, stat = _FILES[self.version], read_table(f"{directory}/memory.stat")
-        cache = min(usage, sum(stat.get(key, 0) for key in files.cache))
-        spare = (limit.limit_bytes or UNLIMITED) - usage + cache
-        if protected := min(cache, self.protected_bytes(directory, spare)):
-            cache -= protected
-            kept = f"memory.min keeps {format_bytes(protected)} of file cache in use"
-            limit = noted(limit, kept)
-        dirty = min(cache, sum(stat.get(key, 0) for key in files.dirty))
-        shared = stat.get(files.shared, 0)
-        freed = self._dead_among(shared)
-        if self.version == 1:
-            # It does not tell its kernel memory apart, but written pages have buffer heads there.
-            kernel = read_number(f"{directory}/memory.kmem.usage_in_bytes") or 0
-            freed += kernel_cache(min(kernel, dirty // _PAGE_OVER_BUFFER_HEAD), 0)
-        elif not protected:
-            freed += kernel_cache(stat.get("slab_reclaimable", 0), shared)
-        return replace(limit, used_bytes=max(0, usage - cache - freed), dirty_bytes=dirty)
+    def source(
+        self, limit: Limit, directory: str, cap: tuple[Figure, ...] = (), usage_file: str = ""
+    ) -> LimitSource:
+        """Returns a limit on what the level in ``directory`` holds."""
+        files, stat = _FILES[self.version], f"{directory}/memory.stat"
+        usage_file = usage_file or files.caps[0][1]
+        read = cap + figures(Term.USAGE, f"{directory}/{usage_file}")
+        read += figures(Term.CACHE, stat, *files.cache) + figures(Term.DIRTY, stat, *files.dirty)
+        if self.version == 2:
+            read += figures(Term.SWAP, f"{directory}/memory.swap.current")
+            read += figures(Term.SWAP_FREE, stat, "swapcached")
+        else:
+            read += figures(Term.KERNEL, f"{directory}/memory.kmem.usage_in_bytes")
+            read += () if "memsw" in usage_file else figures(Term.SWAP, stat, "total_swap")
+        dead = self._dead_among(read_table(stat).get(files.shared, 0)) if self.dead_arenas else 0
+        source = LimitSource(limit, read, extra_bytes=-dead)
+        if self.protected_bytes(directory, 0):  # which is the most that it can be
+            spare = read_limits([source])[0].headroom_bytes
+            if kept := self.protected_bytes(directory, UNLIMITED if spare is None else spare):
+                # It keeps the kernel's own caches too, so those are left out.
+                note = f"memory.min keeps {format_bytes(kept)} of file cache in use"
+                return source.plus(kept, note)
+        slab = figures(Term.SLAB, stat, "slab_reclaimable") + figures(Term.SHARED, stat, "shmem")
+        return source._replace(figures=read + slab) if self.version == 2 else source
 
     def _dead_among(self, shared_bytes: int) -> int:
         """Returns the dead arenas' part of a level's shared memory. One level has all of each."""
@@ -134,41 +134,11 @@ class Cgroup:
             dead += size if dead + size <= shared_bytes + COUNTERS_LAG_BYTES else 0
         return min(dead, shared_bytes)
 
-    def gauges(self) -> list[Gauge]:
-        """Returns one for every cap of every visible level, since one can be set at any time."""
-        gauges = []
-        for height, directory in enumerate(self.levels):
-            for cap_file, usage_file in _FILES[self.version].caps:
-                cap = Reading(f"{directory}/{cap_file}")
-                if cap.read() and (height == 0 or self._caps_children(directory)):
-                    gauges.append(self.gauge(_level_name(height), (cap,), directory, usage_file))
-        return gauges
-
-    def gauge(
-        self, name: str, limit: int | tuple[Reading], directory: str, usage_file: str = ""
-    ) -> Gauge:
-        files = _FILES[self.version]
-        usage = Reading(f"{directory}/{usage_file or files.caps[0][1]}")
-        cache = Reading(f"{directory}/memory.stat", files.cache)
-        cap = limit if isinstance(limit, int) else limit[0].read()
-        protected = self.protected_bytes(directory, cap - usage.read() + cache.read())
-        return Gauge(name, limit, (usage,), (cache,), protected)
-
     def protected_bytes(self, directory: str, spare_bytes: int = UNLIMITED) -> int:
         """Returns the file cache below that level which the kernel will not give to this job."""
         if self.version == 1:
             return 0
         return protected_cache(directory, self.levels[0], self.recursive_protection, spare_bytes)
-
-    def _hidden_parent(self, visible: list[Limit]) -> list[Limit]:
-        source = f"{self.levels[0]}/memory.stat"
-        cap = read_table(source).get("hierarchical_memory_limit", UNLIMITED)
-        caps = [limit.limit_bytes for limit in visible if limit.limit_bytes is not None]
-        if cap >= min(caps, default=UNLIMITED):
-            return []
-        note = "what its other children use is hidden, so less may be left"
-        limit = Limit(HIDDEN_PARENT, "memory", source, cap, note=note)
-        return [self._with_usage(limit, self.levels[-1], "memory.usage_in_bytes")]
 
     @property
     def job_level(self) -> str | None:
@@ -184,13 +154,6 @@ class Cgroup:
         shared = read_table(f"{self.levels[-1]}/memory.stat").get(_FILES[self.version].shared, 0)
         return shared - self._dead_among(shared)
 
-    def job_usage(self) -> int | None:
-        """Returns what `job_level` holds."""
-        if (directory := self.job_level) is None:
-            return None
-        usage_file = _FILES[self.version].caps[0][1]
-        return self._with_usage(Limit("", "memory", ""), directory, usage_file).used_bytes
-
     def oom_kills(self) -> dict[str, int]:
         """Returns the kills so far, by the file of each level that counts them."""
         paths = [f"{directory}/{_FILES[self.version].events}" for directory in self.levels]
@@ -202,10 +165,28 @@ def _level_name(height: int) -> str:
     return {0: "cgroup", 1: "cgroup parent"}.get(height, f"cgroup parent {height}")
 
 
-def cgroup_limits(cgroup: Cgroup | Unreachable) -> list[Limit]:
+def is_of_cgroup(limit: Limit) -> bool:
+    return limit.name.startswith(("cgroup", HIDDEN_PARENT))
+
+
+def without_repeats(limits: Iterable[Limit]) -> list[Limit]:
+    """Keeps each level's tightest cap, and a hidden parent only if no visible cap is as low."""
+    kept: dict[tuple[str, bool], Limit] = {}
+    for limit in limits:
+        other = kept.setdefault((limit.name, limit.known), limit)
+        if (limit.headroom_bytes or 0) < (other.headroom_bytes or 0):
+            kept[limit.name, limit.known] = limit
+    caps = [x.limit_bytes or UNLIMITED for x in kept.values() if x.name.startswith("cgroup")]
+    lowest = min(caps, default=UNLIMITED)
+    return [x for x in kept.values() if x.name != HIDDEN_PARENT or (x.limit_bytes or 0) < lowest]
+
+
+def cgroup_limits(cgroup: Cgroup | Unreachable, read: Iterable[Limit]) -> list[Limit]:
+    """Returns what a report shows of the cgroup, given what its sources read as."""
     if isinstance(cgroup, Unreachable):
         return [Limit("cgroup", "memory", _MEMBERSHIP, known=False, note=cgroup.reason)]
-    return cgroup.limits()
+    found = without_repeats(x for x in read if x.limit_bytes is not None or not x.known)
+    return found or [Limit("cgroup", "memory", cgroup.levels[0], note="no limit is visible")]
 
 
 def find_cgroup(mounts: list[Mount]) -> Cgroup | Unreachable:

@@ -6,7 +6,8 @@ import os
 import re
 from dataclasses import replace
 
-from shmbuf.budget.limits.limit import Doubt, Kind, Limit
+from shmbuf.budget.limits.limit import Kind, Limit, PossibleLimit
+from shmbuf.budget.limits.reader import LimitSource, UsageFrom
 from shmbuf.errors import SchemaError
 from shmbuf.support.sizes import MIB, Size, parse_size
 from shmbuf.support.text import format_bytes
@@ -50,17 +51,17 @@ def declared_limit(memory_limit: Size | None) -> list[Limit]:
     return [] if size is None else [stated_limit("declared", "memory", source, size)]
 
 
-def decimal_doubts(
+def decimal_limits(
     limits: list[Limit], memory_limit: Size | None, shm_size: Size | None
-) -> list[Doubt]:
+) -> list[PossibleLimit]:
     """Returns each stated limit as Kubernetes would read it, where that is less."""
-    typed, doubts = dict([_declared(memory_limit), ("shm_size", shm_size)]), []
+    typed, possible = dict([_declared(memory_limit), ("shm_size", shm_size)]), []
     for limit in limits:
         if _DECIMAL_IN_KUBERNETES.fullmatch(text := str(typed.get(limit.source)).strip()):
             decimal = parse_size(f"{text}B")
             reason = f"If {text} is Kubernetes' decimal {text}, which is {format_bytes(decimal)}"
-            doubts.append(Doubt(replace(limit, limit_bytes=decimal), reason))
-    return doubts
+            possible.append(PossibleLimit(replace(limit, limit_bytes=decimal), reason))
+    return possible
 
 
 def pretended_limits() -> list[Limit]:
@@ -70,3 +71,12 @@ def pretended_limits() -> list[Limit]:
             name = "cgroup" if kind == "memory" else "mount"
             limits.append(Limit(name, kind, PRETENCE, int(figures[1]), int(figures[2])))
     return limits
+
+
+def pretended_sources(memory_limit: Size | None) -> list[LimitSource]:
+    """Beside what is pretended to be in use, only the arena counts, under a declared limit too."""
+    limits = pretended_limits()
+    if limits and limits[0].kind == "memory":
+        used = limits[0].used_bytes
+        limits += [replace(limit, used_bytes=used) for limit in declared_limit(memory_limit)]
+    return [LimitSource(x, (), UsageFrom.ARENA, x.used_bytes or 0, is_stated=True) for x in limits]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import resource
+from dataclasses import replace
 
-from shmbuf.budget.limits.gauge import Gauge, Reading
 from shmbuf.budget.limits.kernel_files import (
     UNLIMITED,
     Mount,
@@ -14,61 +14,53 @@ from shmbuf.budget.limits.kernel_files import (
     read_number,
     read_table,
 )
-from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.limit import Limit, noted
+from shmbuf.budget.limits.reader import LimitSource, Term, UsageFrom, figures
 
 _MEMINFO = "/proc/meminfo"
 _FREE_OR_CACHE = ("MemFree", "Active(file)", "Inactive(file)")
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 
 
-def host_limits() -> list[Limit]:
-    info = read_table(_MEMINFO)
-    limits = [_available(info)]
-    strict = read_number("/proc/sys/vm/overcommit_memory") == 2
-    if strict and "CommitLimit" in info:
-        cap, used = info["CommitLimit"], info.get("Committed_AS")
-        limits.append(Limit("commit", "memory", _MEMINFO, cap, used, note="overcommit is off"))
-    return limits
-
-
-def host_gauges(protected_bytes: int) -> list[Gauge]:
-    def meminfo(*keys: str) -> tuple[Reading]:
-        return (Reading(_MEMINFO, keys),)
-
-    total = meminfo("MemTotal")
-    free = ("MemAvailable",) if "MemAvailable" in read_table(_MEMINFO) else _FREE_OR_CACHE
-    gauges = {
-        "host": Gauge("host", total, total, meminfo(*free), protected_bytes),
-        "commit": Gauge("commit", meminfo("CommitLimit"), meminfo("Committed_AS")),
-    }
-    return [gauges[limit.name] for limit in host_limits() if limit.known]
-
-
-def _available(info: dict[str, int]) -> Limit:
+def host_sources(extra_bytes: int) -> list[LimitSource]:
+    info, limit = read_table(_MEMINFO), Limit("host", "memory", _MEMINFO)
     if "MemTotal" not in info or not info.keys() & {"MemAvailable", "MemFree"}:
-        return Limit("host", "memory", _MEMINFO, known=False, note="cannot be read")
-    free = sum(info.get(key, 0) for key in _FREE_OR_CACHE)
-    total = info["MemTotal"]
-    available = min(total, info.get("MemAvailable", free))
-    dirty = min(available, info.get("Dirty", 0) + info.get("Writeback", 0))
-    return Limit("host", "memory", _MEMINFO, total, total - available, dirty)
+        return [LimitSource(replace(limit, known=False, note="cannot be read"))]
+    free = ("MemAvailable",) if "MemAvailable" in info else _FREE_OR_CACHE
+    read = (
+        *figures(Term.LIMIT, _MEMINFO, "MemTotal"),
+        *figures(Term.USAGE, _MEMINFO, "MemTotal"),
+        *figures(Term.CACHE, _MEMINFO, *free),
+        *figures(Term.DIRTY, _MEMINFO, "Dirty", "Writeback"),
+        *figures(Term.SWAP, _MEMINFO, "SwapTotal"),
+        *figures(Term.SWAP_FREE, _MEMINFO, "SwapFree", "SwapCached"),
+    )
+    sources = [LimitSource(limit, read, extra_bytes=extra_bytes)]
+    if read_number("/proc/sys/vm/overcommit_memory") == 2 and "CommitLimit" in info:
+        limit = Limit("commit", "memory", _MEMINFO, note="overcommit is off")
+        read = figures(Term.LIMIT, _MEMINFO, "CommitLimit")
+        read += figures(Term.USAGE, _MEMINFO, "Committed_AS")
+        sources.append(LimitSource(limit, read, extra_bytes=min(extra_bytes, 0)))
+    return sources
 
 
-def mount_limits(directory: str, mount: Mount | None) -> list[Limit]:
+def mount_source(directory: str) -> LimitSource:
+    return LimitSource(Limit("mount", "mount", directory), usage=UsageFrom.MOUNT)
+
+
+def mount_limits(limit: Limit, mount: Mount | None) -> list[Limit]:
+    """Returns what a report shows of the mount, given what its source reads as."""
     try:
-        status = os.statvfs(directory)
+        status = os.statvfs(directory := limit.source)
     except OSError as error:
-        return [Limit("mount", "mount", directory, known=False, note=str(error.strerror))]
-    total, free = status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize
-    note = ""
-    if mount and mount.type not in _IN_MEMORY:
-        note = f"{mount.type} is not in memory, so writes will also go to disk"
+        return [replace(limit, known=False, note=str(error.strerror))]
     if status.f_files and not status.f_favail:
-        limit = Limit("mount", "mount", directory, total, total, note="it has no inodes left")
-    elif 0 < total < UNLIMITED:
-        limit = Limit("mount", "mount", directory, total, max(0, total - free), note=note)
-    else:
-        limit = Limit("mount", "mount", directory, note=note or "it has no size cap")
+        total = limit.limit_bytes or 0
+        limit = replace(limit, limit_bytes=total, used_bytes=total, note="it has no inodes left")
+    elif mount and mount.type not in _IN_MEMORY:
+        limit = noted(limit, f"{mount.type} is not in memory, so writes will also go to disk")
+    elif limit.limit_bytes is None:
+        limit = noted(limit, "it has no size cap")
     if mount and any(o.startswith(("usrquota", "grpquota", "quota")) for o in mount.options):
         note = "the mount has quotas, which its free space does not show"
         return [limit, Limit("quota", "mount", directory, known=False, note=note)]

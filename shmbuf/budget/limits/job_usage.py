@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
+from collections.abc import Iterator
 
-from shmbuf.budget.limits.kernel_files import read_table, read_text, subdirectories
+from shmbuf.budget.limits.kernel_files import (
+    UNLIMITED,
+    is_absent,
+    read_table,
+    read_text,
+    subdirectories,
+)
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.reader import LimitSource, Term, UsageFrom, figures, read_limits
 from shmbuf.budget.limits.shared_memory import mapped_by, names_and_sizes
 
 # A scheduler or launcher gives all processes of a job the same value of one of these.
@@ -17,6 +27,8 @@ _LAUNCHER = re.compile(r"(^|[\0/])(torchrun|torch\.distributed\.\w+|accelerate|d
 _HELPER = re.compile(
     r"multiprocessing\.(resource_tracker|forkserver) |\0shmbuf\0guard\0|/cleanup_process\.py\0"
 )
+_MOST_FOLLOWED = 64
+_ANY_SIZE = Limit("job", "memory", "", UNLIMITED - 1)
 _PARENT_AND_GROUP = re.compile(r".*\) \S (\d{1,10}) (\d{1,10}) ", re.DOTALL)
 
 
@@ -102,18 +114,56 @@ def _started_us(pid: int) -> bool:
     return bool((starter and starter.pid == pid) or _LAUNCHER.search(_command(pid)))
 
 
+def job_source(limit: Limit, processes: list[int], directory: str) -> LimitSource:
+    """Returns a limit on the heaps and on all shared memory, whether or not it has been touched.
+
+    Arenas and System V segments can grow, so they are read each time.
+    """
+    mappings = sorted(mapped_by(processes), key=lambda each: (-each.size_bytes, each.key))
+    arenas = [each for each in mappings if each.is_arena]
+    # An open arena that has no name is still reached through its descriptor.
+    places = ["/proc/self/fd", *sorted({os.path.dirname(each.path) for each in arenas})]
+    paths = {key: path for place in places for key, path in _files(place)}
+    named = [each for each in arenas if each.key in paths][:_MOST_FOLLOWED]
+    segments = [each for each in mappings if each.is_system_v][:_MOST_FOLLOWED]
+    closed = [each for each in arenas if each.key not in paths]
+    others = [
+        each
+        for each in mappings
+        if (each.is_system_v or each.is_arena or each.is_in(directory))
+        and each not in (*named, *segments, *closed)
+    ]
+    # A closed arena's mapping may be mostly holes, so it counts for no more than what is mapped in.
+    touched = max(read_table(f"/proc/{pid}/status").get("RssShmem", 0) for pid in processes)
+    fixed = sum(size for _, size in names_and_sizes(others))
+    fixed += min(touched, sum(each.size_bytes for each in closed))
+    read = [figures(Term.ARENA_FILE, paths[each.key]) for each in named]
+    read += [figures(Term.SEGMENT, "/proc/sysvipc/shm", str(each.inode)) for each in segments]
+    return LimitSource(limit, sum(read, ()), UsageFrom.JOB, fixed, True, _running(processes))
+
+
+def rss_source(limit: Limit, processes: list[int]) -> LimitSource:
+    """Returns a limit on the sum of RSS, which counts a page in each process that touched it."""
+    return LimitSource(limit, (), UsageFrom.JOB_RSS, 0, True, _running(processes))
+
+
 def held_bytes(processes: list[int], directory: str) -> int:
-    """Adds up the heaps, and the shared memory whole: an untouched page is in nobody's RSS."""
-    shared = [m for m in mapped_by(processes) if m.is_system_v or m.is_arena or m.is_in(directory)]
-    return sum(map(_heap_bytes, processes)) + sum(size for _, size in names_and_sizes(shared))
-
-
-def _heap_bytes(pid: int) -> int:
-    """Returns a proportional share where the kernel tells it, since forked workers share much."""
-    shared_out = read_table(f"/proc/{pid}/smaps_rollup").get("Pss_Anon")
-    return shared_out or read_table(f"/proc/{pid}/status").get("RssAnon", 0)
+    return read_limits([job_source(_ANY_SIZE, processes, directory)])[0].used_bytes or 0
 
 
 def resident_bytes(processes: list[int]) -> int:
-    """Adds up the RSS, in which a page counts once for each process that has touched it."""
-    return sum(read_table(f"/proc/{pid}/status").get("VmRSS", 0) for pid in processes)
+    return read_limits([rss_source(_ANY_SIZE, processes)])[0].used_bytes or 0
+
+
+def _running(processes: list[int]) -> tuple[int, ...]:
+    return tuple(pid for pid in processes if not is_absent(f"/proc/{pid}/statm"))
+
+
+def _files(directory: str) -> Iterator[tuple[tuple[int, int, bool], str]]:
+    names = []
+    with contextlib.suppress(OSError):
+        names = os.listdir(directory)
+    for name in names:
+        with contextlib.suppress(OSError):  # it went meanwhile
+            status = os.stat(path := os.path.join(directory, name))
+            yield (status.st_dev, status.st_ino, False), path

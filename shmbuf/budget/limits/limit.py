@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -37,21 +38,21 @@ def noted(limit: Limit, note: str) -> Limit:
     return replace(limit, note="; ".join(filter(None, (limit.note, note))))
 
 
-def kernel_cache(reclaimable_bytes: int, shared_bytes: int) -> int:
-    """Returns how much of the kernel's dentries, inodes and buffer heads is headroom.
-
-    Those of tmpfs files are pinned, and take up to a twentieth of the files' size. Of the rest,
-    half counts, as in MemAvailable.
-    """
-    return max(0, reclaimable_bytes - shared_bytes // 20) // 2
+def memory_limits(limits: Iterable[Limit]) -> list[Limit]:
+    """Those that bound memory and have a size, the one with the least headroom first."""
+    sized = [limit for limit in limits if limit.kind == "memory" and limit.limit_bytes]
+    return sorted(sized, key=lambda limit: limit.headroom_bytes or 0)
 
 
-class Doubt(NamedTuple):
+class PossibleLimit(NamedTuple):
     """A stricter limit that may apply, though nothing shows it. It can warn, and never refuses."""
 
     limit: Limit
     reason: str
     likely: bool = False  # if so, `largest_fit` keeps within it
+
+
+Doubt = PossibleLimit  # its name in stored plans
 
 
 class Held(NamedTuple):

@@ -5,26 +5,33 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
+from shmbuf import _native
 from shmbuf.budget.limits.cgroup import (
-    COUNTERS_LAG_BYTES,
     HIDDEN_PARENT,
     Cgroup,
     cgroup_limits,
     find_cgroup,
+    is_of_cgroup,
 )
-from shmbuf.budget.limits.declared import PRETENCE, declared_limit, pretended_limits, stated_limit
-from shmbuf.budget.limits.gauge import Gauge
+from shmbuf.budget.limits.declared import (
+    PRETENCE,
+    declared_limit,
+    pretended_limits,
+    pretended_sources,
+    stated_limit,
+)
 from shmbuf.budget.limits.host import (
     disk_type,
-    host_gauges,
-    host_limits,
+    host_sources,
     mount_limits,
+    mount_source,
     process_limits,
 )
-from shmbuf.budget.limits.job_usage import held_bytes, job_processes, resident_bytes
+from shmbuf.budget.limits.job_usage import job_processes, job_source, resident_bytes, rss_source
 from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
-from shmbuf.budget.limits.limit import Doubt, Held, Kind, Limit, noted
-from shmbuf.budget.limits.numa import numa_gauges, numa_limits
+from shmbuf.budget.limits.limit import Held, Kind, Limit, PossibleLimit, noted
+from shmbuf.budget.limits.numa import numa_sources
+from shmbuf.budget.limits.reader import COUNTERS_LAG_BYTES, LimitSource, native_reader, read_limits
 from shmbuf.budget.limits.shared_memory import dead_arena_sizes, in_kubernetes, shared_in_pod
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST, adds_up_rss, slurm_limit
 from shmbuf.support.directory import resolve_directory
@@ -67,117 +74,103 @@ class Machine:
         cgroup = self.cgroup
         return isinstance(cgroup, Cgroup) and cgroup.version == 2 and cgroup.parents_hidden
 
-    def moving_limits(self) -> list[Limit]:
-        """Returns the limits whose headroom other processes can take."""
-        cgroup, freed = self.cgroup, self._dead_in_memory()
-        protected = self._protected_on_host()
-        host = [_using(x, protected * (x.name == "host") - freed) for x in host_limits()]
-        mount = mount_limits(self.directory, self.mount)
-        mount[0] = _using(mount[0], -self.freeing.file_bytes)
-        if self.dead_bytes:
-            note = f"{format_bytes(self.dead_bytes)} of dead arenas count as free"
-            mount[0] = noted(_using(mount[0], -self.dead_bytes), note)
-        return [*cgroup_limits(cgroup), *host, *numa_limits(self.mount, freed), *mount]
-
-    def _protected_on_host(self) -> int:
-        cgroup = self.cgroup
+    def kernel_sources(self) -> list[LimitSource]:
+        """Returns the kernel's limits whose headroom others can take. The mount's is the last."""
+        cgroup, freed, protected = self.cgroup, self._dead_in_memory(), 0
+        sources = cgroup.sources() if isinstance(cgroup, Cgroup) else []
+        sources = [self._with_leftovers(x) if x.limit.name == HIDDEN_PARENT else x for x in sources]
         if isinstance(cgroup, Cgroup) and not cgroup.parents_hidden:
-            return cgroup.protected_bytes(cgroup.levels[-1])
-        return 0
+            protected = cgroup.protected_bytes(cgroup.levels[-1])
+        sources += host_sources(protected - freed) + numa_sources(self.mount, freed)
+        return [*sources, self._mount_source()]
 
-    def gauges(self, memory_limit: Size | None = None) -> list[Gauge]:
-        """Returns the files behind each memory limit, for a watch that cannot call `limits`.
+    def _mount_source(self) -> LimitSource:
+        dead = self.dead_bytes
+        note = f"{format_bytes(dead)} of dead arenas count as free" if dead else ""
+        return mount_source(self.directory).plus(-dead - self.freeing.file_bytes, note)
 
-        No file tells the mount's room, which is ``f_bavail * f_frsize`` of statvfs. Nor does one
-        tell the use of a pretended limit, of Slurm's sum of RSS, or of a stated limit outside a
-        container or a Slurm job's cgroup. Only `limits` has those.
-        """
-        gauges = [*host_gauges(self._protected_on_host()), *numa_gauges(self.mount)]
-        if not isinstance(cgroup := self.cgroup, Cgroup):
-            return gauges
-        limits = self.limits(memory_limit)
-        for limit in limits:
-            level = cgroup.levels[-1] if limit.name == HIDDEN_PARENT else cgroup.job_level
-            if level and limit.limit_bytes and limit.name in (HIDDEN_PARENT, "declared", "slurm"):
-                gauge = cgroup.gauge(limit.name, limit.limit_bytes, level)
-                left = 0 if limit.name == "slurm" else self._leftover_bytes(limits)
-                gauges.append(gauge._replace(withheld_bytes=gauge.withheld_bytes + left))
-        return cgroup.gauges() + gauges
+    def stated_sources(self, memory_limit: Size | None) -> list[LimitSource]:
+        """Returns the limits on the whole job that the user declares, or that Slurm does."""
+        sources = [self._with_leftovers(self._on_job(x)) for x in declared_limit(memory_limit)]
+        if request := slurm_limit([]):
+            own = isinstance(self.cgroup, Cgroup) and self.cgroup.job_level
+            cgroups = list(filter(is_of_cgroup, self.moving_limits())) if own else []
+            sources += map(self._on_job, slurm_limit(cgroups))
+            # Slurm adds up the RSS whether or not a cgroup holds the job too.
+            if request[0].known and adds_up_rss():
+                note = "OverMemoryKill counts a page once for each process that touches it"
+                limit = replace(request[0], name=RSS_SUM, note=note)
+                sources.append(rss_source(limit, job_processes()))
+        return sources
+
+    def moving_limits(self) -> list[Limit]:
+        """Reads `kernel_sources`."""
+        *memory, mount = read_limits(self.kernel_sources(), self.directory)
+        return [
+            *cgroup_limits(self.cgroup, filter(is_of_cgroup, memory)),
+            *(limit for limit in memory if not is_of_cgroup(limit)),
+            *mount_limits(mount, self.mount),
+        ]
 
     def limits(self, memory_limit: Size | None = None, shm_size: Size | None = None) -> list[Limit]:
-        found, pretended = self.moving_limits(), pretended_limits()
+        pretended = read_limits(pretended_sources(memory_limit))
         replaced = {limit.kind for limit in pretended}
-        found = pretended + [limit for limit in found if limit.kind not in replaced]
-        stated = declared_limit(memory_limit)
-        if "memory" in replaced:
-            stated = [replace(limit, used_bytes=pretended[0].used_bytes) for limit in stated]
-        else:
-            found = [
-                self._with_leftovers(x, found) if x.name == HIDDEN_PARENT else x for x in found
-            ]
-            stated = [self._with_leftovers(self._with_job(limit), found) for limit in stated]
-            stated += self._slurm_limits(found)
+        found = pretended + [limit for limit in self.moving_limits() if limit.kind not in replaced]
+        if "memory" not in replaced:
+            found += read_limits(self.stated_sources(memory_limit))
         if shm_size is not None:
             limit = stated_limit("declared mount", "mount", "shm_size", shm_size)
-            stated.append(replace(limit, used_bytes=_mount_used(found)))
+            found.append(replace(limit, used_bytes=self._mount_used()))
         unmapped = self.freeing.mapped_bytes
-        own = [_using(x, -unmapped * (x.kind == "address_space")) for x in process_limits()]
-        return found + stated + own
+        return found + [
+            _using(x, -unmapped * (x.kind == "address_space")) for x in process_limits()
+        ]
 
-    def _with_job(self, limit: Limit) -> Limit:
-        """Fills in what the job holds: its cgroup if it has its own, and else its processes."""
+    def _on_job(self, limit: Limit) -> LimitSource:
+        """The job's usage is that of its cgroup if it has its own, and else of its processes."""
         if not limit.known:
-            return limit
-        used = self.cgroup.job_usage() if isinstance(self.cgroup, Cgroup) else None
-        if used is None:
-            used = held_bytes(job_processes(), self.directory)
-            used = max(0, used - min(self.freeing.mapped_bytes, self._dead_in_memory()))
-        return replace(limit, used_bytes=used)
+            return LimitSource(limit)
+        if isinstance(self.cgroup, Cgroup) and (level := self.cgroup.job_level):
+            return self.cgroup.source(limit, level)._replace(is_stated=True)
+        freed = min(self.freeing.mapped_bytes, self._dead_in_memory())
+        return job_source(limit, job_processes(), self.directory).plus(-freed)
 
-    def _leftover_bytes(self, limits: list[Limit]) -> int:
+    def _mount_used(self) -> int | None:
+        limits = pretended_limits() + read_limits([self._mount_source()], self.directory)
+        return next(limit.used_bytes for limit in limits if limit.kind == "mount")
+
+    def _leftover_bytes(self) -> int:
         """Returns the shared memory that is charged outside this container, as to its pod."""
         cgroup = self.cgroup
         if not (isinstance(cgroup, Cgroup) and cgroup.parents_hidden and cgroup.job_level):
             return 0
-        on_mount = 0 if disk_type(self.directory) else _mount_used(limits)
+        on_mount = 0 if disk_type(self.directory) else self._mount_used()
         left = shared_in_pod(self.directory, on_mount) - cgroup.shared_bytes()
         return left if left >= COUNTERS_LAG_BYTES else 0
 
-    def _with_leftovers(self, limit: Limit, limits: list[Limit]) -> Limit:
-        if not (left := self._leftover_bytes(limits)):
-            return limit
+    def _with_leftovers(self, source: LimitSource) -> LimitSource:
+        left = self._leftover_bytes()
         note = f"other or earlier containers' shared memory is {format_bytes(left)} of its use"
-        return noted(_using(limit, left), note)
+        return source.plus(left, note) if left else source
 
-    def _slurm_limits(self, found: list[Limit]) -> list[Limit]:
-        own = isinstance(self.cgroup, Cgroup) and self.cgroup.job_level
-        cgroups = [x for x in found if own and x.name.startswith(("cgroup", HIDDEN_PARENT))]
-        limits = list(map(self._with_job, slurm_limit(cgroups)))
-        # Slurm adds up the RSS whether or not a cgroup holds the job too.
-        if (request := slurm_limit([])) and request[0].known and adds_up_rss():
-            note = "OverMemoryKill counts a page once for each process that touches it"
-            used = resident_bytes(job_processes())
-            limits.append(replace(request[0], name=RSS_SUM, used_bytes=used, note=note))
-        return limits
-
-    def doubts(self, limits: list[Limit]) -> list[Doubt]:
+    def possible_limits(self, limits: list[Limit]) -> list[PossibleLimit]:
         """Returns the stricter limits that may hide behind these."""
-        named, doubts = {limit.name: limit for limit in limits if limit.limit_bytes}, []
+        named, possible = {limit.name: limit for limit in limits if limit.limit_bytes}, []
         if (slurm := named.get(RSS_SUM) or named.get("slurm")) and adds_up_rss() is not False:
             worst = replace(
                 slurm, name=RSS_SUM_AT_WORST, used_bytes=resident_bytes(job_processes())
             )
             reason = "If Slurm's OverMemoryKill counts the whole arena once for each process"
-            doubts.append(Doubt(worst, reason, RSS_SUM in named))
+            possible.append(PossibleLimit(worst, reason, RSS_SUM in named))
         own = named.get("cgroup")
         unbounded = not named.keys() & {"declared", HIDDEN_PARENT}
-        if own and unbounded and own.source != PRETENCE and (left := self._leftover_bytes(limits)):
+        if own and unbounded and own.source != PRETENCE and (left := self._leftover_bytes()):
             reason = (
                 f"If a pod has this container's limit too, and holds the {format_bytes(left)} of "
                 "shared memory that other or earlier containers made"
             )
-            doubts.append(Doubt(_using(own, left), reason, in_kubernetes()))
-        return doubts
+            possible.append(PossibleLimit(_using(own, left), reason, in_kubernetes()))
+        return possible
 
 
 def _using(limit: Limit, more_bytes: int) -> Limit:
@@ -186,13 +179,15 @@ def _using(limit: Limit, more_bytes: int) -> Limit:
     return replace(limit, used_bytes=max(0, limit.used_bytes + more_bytes))
 
 
-def _mount_used(limits: list[Limit]) -> int | None:
-    return next(limit.used_bytes for limit in limits if limit.name == "mount")
-
-
 def current_limits(directory: str | os.PathLike[str] | None = None) -> tuple[Limit, ...]:
     """Returns every limit on an arena in ``directory``, read afresh."""
     return tuple(Machine(directory).limits())
+
+
+def writers_reader(directory: str, *, on_mount: bool) -> _native.LimitReader:
+    """Opens the kernel's limits on this process, which pays for the pages that it reserves."""
+    sources = Machine(directory).kernel_sources()
+    return native_reader(sources if on_mount else sources[:-1], directory)
 
 
 def limits_elsewhere(

@@ -5,48 +5,44 @@ from __future__ import annotations
 import mmap
 import re
 
-from shmbuf.budget.limits.gauge import Gauge, Reading
 from shmbuf.budget.limits.kernel_files import Mount, read_table, read_text
-from shmbuf.budget.limits.limit import Limit, kernel_cache
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.limits.reader import LimitSource, Term, figures
 
 NUMA = "NUMA nodes"
 
 _NODES = "/sys/devices/system/node"
-_CACHE = ("Active(file)", "Inactive(file)")
+_KEYS = {
+    Term.LIMIT: ("MemTotal",),
+    Term.USAGE: ("MemTotal",),
+    Term.CACHE: ("MemFree", "Active(file)", "Inactive(file)"),
+    Term.DIRTY: ("Dirty", "Writeback"),
+    Term.SLAB: ("SReclaimable",),
+    Term.SHARED: ("Shmem",),
+}
 _LIST = r"(\d{1,4}(?:[-,]\d{1,4})*)"
 _BOUND = rf"bind(?:=[a-z|]+)?:{_LIST}"
 
 
-def numa_limits(mount: Mount | None, freed_bytes: int = 0) -> list[Limit]:
+def numa_sources(mount: Mount | None, freed_bytes: int = 0) -> list[LimitSource]:
     """Returns a limit if a cpuset, ``numactl --membind`` or the mount rules out some node."""
     nodes, source = _binding(mount)
     if not source:
         return []
     tables = [read_table(_meminfo(node)) for node in nodes]
     if not all("MemTotal" in table for table in tables):
-        return [Limit(NUMA, "memory", source, known=False, note="the nodes cannot be read")]
-
-    def total(*keys: str) -> int:
-        return sum(table.get(key, 0) for table in tables for key in keys)
-
-    free = total("MemFree", *_CACHE) + min(freed_bytes, total("Shmem"))
-    free += kernel_cache(total("SReclaimable"), total("Shmem"))
-    available = min(total("MemTotal"), max(0, free - _kernels_reserve(nodes)))
-    used, dirty = total("MemTotal") - available, min(available, total("Dirty", "Writeback"))
+        note = "the nodes cannot be read"
+        return [LimitSource(Limit(NUMA, "memory", source, known=False, note=note))]
     note = f"only node {', '.join(map(str, sorted(nodes)))} may be used"
-    return [Limit(NUMA, "memory", source, total("MemTotal"), used, dirty, note=note)]
-
-
-def numa_gauges(mount: Mount | None) -> list[Gauge]:
-    """The lines of these files start with "Node N ", before their key."""
-    nodes, source = _binding(mount)
-
-    def each(*keys: str) -> tuple[Reading, ...]:
-        return tuple(Reading(_meminfo(node), keys) for node in sorted(nodes))
-
-    if not source:
-        return []
-    return [Gauge(NUMA, each("MemTotal"), each("MemUsed"), each(*_CACHE), _kernels_reserve(nodes))]
+    read = tuple(
+        figure
+        for node in sorted(nodes)
+        for term, keys in _KEYS.items()
+        for figure in figures(term, _meminfo(node), *keys)
+    )
+    freed = min(freed_bytes, sum(table.get("Shmem", 0) for table in tables))
+    limit = Limit(NUMA, "memory", source, note=note)
+    return [LimitSource(limit, read, extra_bytes=_kernels_reserve(nodes) - freed)]
 
 
 def _meminfo(node: int) -> str:

@@ -91,7 +91,7 @@ class ReplayStorage:
     ) -> None:
         """``ticket`` is this peer's, or 0 for an observer."""
         self._ticket = ticket
-        self._gauges: _native.Gauges | None = None
+        self._limits: _native.LimitReader | None = None
         self._in_file = segment.layout.backing == "shm"
         self._segment, self._key, self._regions = segment, key, layout.regions
         self.spec = spec
@@ -150,12 +150,12 @@ class ReplayStorage:
         """For a lane that this peer holds. An elastic buffer grows under its writer's limits."""
         if not self.is_elastic:
             return _native.Writer(self.native, lane, self._ticket)
-        if self._gauges is None:
+        if self._limits is None:
             with importing:
-                from shmbuf.budget.native_gauges import writers_gauges
+                from shmbuf.budget.limits.machine import writers_reader
 
-            self._gauges = writers_gauges(self._segment.address.directory, on_mount=self._in_file)
-        return _native.Writer(self.native, lane, self._ticket, self._gauges)
+            self._limits = writers_reader(self._segment.address.directory, on_mount=self._in_file)
+        return _native.Writer(self.native, lane, self._ticket, self._limits)
 
     def compression_ratio(self) -> float:
         """What the held rows' compressed fields would take, over what the log has for them."""

@@ -3,6 +3,7 @@
 
 #include "../shared.h"
 
+#include <pthread.h>
 #include <sys/types.h>
 
 struct process_status {
@@ -15,6 +16,9 @@ struct process_status {
 struct process_size {
     uint64_t heap, resident;
 };
+
+/* Starts a thread that takes no signals, which are for Python. Returns an error number. */
+int start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
 
 /* Opens a file of /proc/PID. The descriptor never comes to stand for a later process. */
 int process_open(pid_t pid, const char *file);

@@ -1,15 +1,13 @@
 /* statm is quick, but counts a page once for each process that shares it. Pss_Anon counts it once,
- * but is too slow for a watch to wait for. So the heaps are the sum of statm less `duplicates`,
- * which a thread of its own measures whenever enough doubt has built up. In between, a fork adds
- * to the duplicates what the child starts with, and a heap that shrinks is taken to have lost
+ * but is too slow for the monitor to wait for. So the heaps are the sum of statm less `duplicates`,
+ * which a thread of its own measures whenever that figure may be far enough off. In between, a fork
+ * adds to the duplicates what the child starts with, and a heap that shrinks is taken to have lost
  * shared pages first. Neither then looks like growth, nor like room that is not there. */
 #include "job_heaps.h"
 
 #include "kernel_files.h"
 
 #include <errno.h>
-#include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -18,7 +16,7 @@
 #define MOST_MEMBERS_KEPT_OPEN 48
 /* A child of vfork has its parent's very memory, which Pss would count twice, until it execs. */
 #define NEWBORN_NS UINT64_C(30000000)
-#define LEAST_DOUBT (UINT64_C(1) << 20)
+#define LEAST_ERROR (UINT64_C(1) << 20)
 /* The pause after a measurement, as a multiple of the CPU time that it took. */
 #define URGENT_PAUSE 4
 #define ROUTINE_PAUSE 1000
@@ -28,6 +26,7 @@ struct member {
     int statm, stat;
     struct process_size size;
     uint64_t shared;    /* at most this much of its heap is in other heaps too */
+    uint64_t excess;    /* how far its heap is above its proportional share */
     uint64_t lowest;    /* its smallest heap since it began to share, or 0 if it does not */
     uint64_t forked_ns; /* when it was found, until its share has been measured */
     uint64_t fault_bytes, highest, heap_then, fault_bytes_then; /* then: at the last measurement */
@@ -38,7 +37,7 @@ struct job_heaps {
     pthread_mutex_t lock; /* over all below */
     pthread_cond_t wanted;
     pthread_t thread;
-    bool is_wanted, is_ending, has_measured;
+    bool has_thread, is_wanted, is_ending, has_measured;
     struct newcomers newcomers;
     struct member *members;
     size_t count, room, kept_open;
@@ -82,9 +81,10 @@ static bool update(struct job_heaps *job, struct member *member) {
     }
     uint64_t lost = MIN(member->shared, minus(member->lowest, member->size.heap));
     member->shared -= lost;
+    member->excess = minus(member->excess, lost);
     job->duplicates = minus(job->duplicates, lost);
     job->guessed += lost;
-    job->changes += lost >= LEAST_DOUBT;
+    job->changes += lost >= LEAST_ERROR;
     member->lowest = MIN(member->lowest, member->size.heap);
     member->highest = MAX(member->highest, member->size.heap);
     return !is_gone;
@@ -108,7 +108,7 @@ static void start_over(struct member *member) {
 
 static void share(struct job_heaps *job, struct member *parent, struct member *child) {
     update(job, parent);
-    child->shared = child->lowest = MIN(child->size.heap, parent->size.heap);
+    child->shared = child->excess = child->lowest = MIN(child->size.heap, parent->size.heap);
     child->forked_ns = clock_ns(CLOCK_MONOTONIC);
     if (!parent->shared) {
         start_over(parent);
@@ -201,7 +201,7 @@ static void apply(struct job_heaps *job, const struct sample *samples, size_t co
     }
     if (unmeasured || !is_exact) {
         job->duplicates = MIN(job->duplicates, measured + unmeasured);
-        job->guessed = MAX(job->guessed, LEAST_DOUBT);
+        job->guessed = MAX(job->guessed, LEAST_ERROR);
         return;
     }
     job->duplicates = measured;
@@ -211,6 +211,7 @@ static void apply(struct job_heaps *job, const struct sample *samples, size_t co
         if (member) {
             /* At least half of each shared page is in the excess. */
             member->shared = MIN(member->size.heap, 2 * samples[i].excess);
+            member->excess = samples[i].excess;
             member->lowest = member->shared ? MAX(member->lowest, member->shared) : 0;
             member->forked_ns = 0;
         }
@@ -269,7 +270,7 @@ static void *measure_when_wanted(void *context) {
 
 /* Returns how wrong the duplicates may be. Copying on write shows only as faults that bring no
  * growth. Those are read as often as 1 GB/s of it could take a quarter of the headroom. */
-static uint64_t doubt(struct job_heaps *job, uint64_t headroom, uint64_t now) {
+static uint64_t possible_error(struct job_heaps *job, uint64_t headroom, uint64_t now) {
     bool is_due = now - job->faults_read_ns >= MIN(headroom / 4, UINT64_C(1000000000));
     uint64_t sum = job->guessed;
     for (size_t i = 0; i < job->count; i++) {
@@ -285,70 +286,58 @@ static uint64_t doubt(struct job_heaps *job, uint64_t headroom, uint64_t now) {
     return sum;
 }
 
+static void measure_if_due(struct job_heaps *job, uint64_t headroom) {
+    uint64_t now = clock_ns(CLOCK_MONOTONIC), error = possible_error(job, headroom, now);
+    uint64_t pause = error > headroom / 8 ? URGENT_PAUSE : ROUTINE_PAUSE;
+    if (error >= LEAST_ERROR && now >= job->measured_ns + pause * job->measuring_took_ns) {
+        job->has_thread = job->has_thread || !start_thread(&job->thread, measure_when_wanted, job);
+        job->is_wanted = true;
+        pthread_cond_signal(&job->wanted);
+    }
+}
+
 struct process_size job_heaps_read(struct job_heaps *job, uint64_t headroom) {
     if (getpid() != job->owner) {
         return job->sum;
     }
     pthread_mutex_lock(&job->lock);
     poll_members(job);
-    uint64_t now = clock_ns(CLOCK_MONOTONIC), unsure = doubt(job, headroom, now);
-    uint64_t pause = unsure > headroom / 8 ? URGENT_PAUSE : ROUTINE_PAUSE;
-    if (unsure >= LEAST_DOUBT && now >= job->measured_ns + pause * job->measuring_took_ns) {
-        job->is_wanted = true;
-        pthread_cond_signal(&job->wanted);
-    }
+    measure_if_due(job, headroom);
     struct process_size sum = job->sum;
     pthread_mutex_unlock(&job->lock);
     return sum;
 }
 
-void job_heaps_add(struct job_heaps *job, const pid_t *pids, size_t count) {
+void job_heaps_measure(struct job_heaps *job, struct process_heap *heaps, size_t count) {
     if (getpid() != job->owner) {
         return;
     }
     pthread_mutex_lock(&job->lock);
     for (size_t i = 0; i < count; i++) {
         struct process_status status;
-        if (!find(job, pids[i]) && process_read_status(pids[i], -1, &status)) {
-            join(job, pids[i], &status);
+        if (!find(job, heaps[i].pid) && process_read_status(heaps[i].pid, -1, &status)) {
+            join(job, heaps[i].pid, &status);
         }
     }
     if (!job->has_measured) {
         measure(job);
     }
     poll_members(job);
+    measure_if_due(job, job->sum.heap);
+    for (size_t i = 0; i < count; i++) {
+        const struct member *member = find(job, heaps[i].pid);
+        heaps[i].bytes = member ? minus(member->size.heap, member->excess) : 0;
+    }
     pthread_mutex_unlock(&job->lock);
-}
-
-static void release(struct job_heaps *job) {
-    if (job->newcomers.loadavg >= 0) {
-        close(job->newcomers.loadavg);
-    }
-    for (size_t i = 0; i < job->count; i++) {
-        close_member(job, &job->members[i]);
-    }
-    free(job->members);
-    free(job);
 }
 
 struct job_heaps *job_heaps_new(void) {
     struct job_heaps *job = malloc(sizeof *job);
-    if (!job) {
-        return NULL;
-    }
-    *job = (struct job_heaps){
-        .owner = getpid(), .lock = PTHREAD_MUTEX_INITIALIZER, .wanted = PTHREAD_COND_INITIALIZER};
-    newcomers_open(&job->newcomers);
-    /* The thread inherits the mask, and must take none of Python's signals. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&job->thread, NULL, measure_when_wanted, job);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (error) {
-        release(job);
-        errno = error;
-        return NULL;
+    if (job) {
+        *job = (struct job_heaps){.owner = getpid(),
+                                  .lock = PTHREAD_MUTEX_INITIALIZER,
+                                  .wanted = PTHREAD_COND_INITIALIZER};
+        newcomers_open(&job->newcomers);
     }
     return job;
 }
@@ -361,6 +350,15 @@ void job_heaps_free(struct job_heaps *job) {
     job->is_ending = true;
     pthread_cond_signal(&job->wanted);
     pthread_mutex_unlock(&job->lock);
-    pthread_join(job->thread, NULL);
-    release(job);
+    if (job->has_thread) {
+        pthread_join(job->thread, NULL);
+    }
+    if (job->newcomers.loadavg >= 0) {
+        close(job->newcomers.loadavg);
+    }
+    for (size_t i = 0; i < job->count; i++) {
+        close_member(job, &job->members[i]);
+    }
+    free(job->members);
+    free(job);
 }

@@ -46,7 +46,7 @@ static bool parse_to_end_of_line(const char *at, uint64_t *value) {
     }
     at += strspn(at, " \t");
     *value = number;
-    return digits > 0 && (*at == '\n' || *at == '\0');
+    return digits > 0 && digits <= 20 && (*at == '\n' || *at == '\0');
 }
 
 bool parse_number(const char *text, uint64_t *value) {

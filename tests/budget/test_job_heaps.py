@@ -6,25 +6,31 @@ import textwrap
 
 import pytest
 
-# Each job runs in a process of its own, where nothing else moves. Nobody calls `refresh`.
+# Each job runs in a process of its own, where nothing else moves. Nobody looks for new limits.
 _PRELUDE = """
 import ctypes, mmap, os, subprocess, sys, time
 import numpy as np
 import shmbuf
 from shmbuf.budget.limits.cgroup import Cgroup
-from shmbuf.budget.limits.job_usage import held_bytes, job_processes, resident_bytes
-from shmbuf.budget.native_gauges import OwnersGauges
+from shmbuf.budget.limits.job_usage import job_processes
+from shmbuf.budget.limits.kernel_files import read_table
+from shmbuf.arena.memory_monitor import MonitoredLimits
 
 MIB, DIRECTORY = 1 << 20, sys.argv[1]
 Cgroup.job_level = None  # as outside a container
 
-def watch(limit="256MiB"):
-    global native
-    native = OwnersGauges(DIRECTORY, on_mount=False, memory_limit=limit, fixed_bytes=0).native
+def start_reading(limit="256MiB"):
+    global limits, reader
+    limits = MonitoredLimits(DIRECTORY, on_mount=False, memory_limit=limit, fixed_bytes=0)
+    reader = limits.new_reader()
     return used()
 
 def used(name="declared", elastic_bytes=0):
-    return next(x[1] - x[2] for x in native.read(elastic_bytes) if x[0] == name) / MIB
+    read = limits.describe(reader.read(elastic_bytes))
+    return next(x.used_bytes for x in read if x.name == name) / MIB
+
+def by_the_kernel(key="Pss_Anon"):
+    return sum(read_table(f"/proc/{pid}/smaps_rollup").get(key, 0) for pid in job_processes()) / MIB
 
 def comes_to(mib):
     deadline = time.monotonic() + 20
@@ -74,8 +80,8 @@ def run(shm_dir, monkeypatch):
 
 def test_heaps_show_at_the_next_read_in_this_process_and_in_new_grandchildren(run):
     run("""
-        start = watch()
-        assert abs(start - held_bytes(job_processes(), DIRECTORY) / MIB) < 3
+        start = start_reading()
+        assert abs(start - by_the_kernel()) < 3
         heap = np.ones(40 * MIB, "u1")
         assert abs(used() - start - 40) < 4
         del heap
@@ -94,8 +100,8 @@ def test_a_fork_is_no_growth_and_its_end_makes_no_room(run):
     run("""
         heap = np.ones(64 * MIB, "u1")
         early = Fork()
-        start, forks = watch(), [early]
-        assert abs(start - held_bytes(job_processes(), DIRECTORY) / MIB) < 4
+        start, forks = start_reading(), [early]
+        assert abs(start - by_the_kernel()) < 4
         for _ in range(2):
             forks.append(Fork())
             stays_at(start)
@@ -108,7 +114,7 @@ def test_a_fork_is_no_growth_and_its_end_makes_no_room(run):
 def test_what_a_fork_adds_or_copies_on_write_is_growth(run):
     run("""
         heap = np.ones(64 * MIB, "u1")
-        start, fork = watch(), Fork()
+        start, fork = start_reading(), Fork()
         stays_at(start)
         fork.run("more = np.ones(20 * MIB, 'u1')")
         assert abs(used() - start - 20) < 8
@@ -125,7 +131,7 @@ def test_what_a_fork_adds_or_copies_on_write_is_growth(run):
 def test_a_page_that_a_fork_still_holds_is_not_freed_with_the_parents(run):
     run("""
         heap = np.ones(64 * MIB, "u1")
-        start, fork = watch(), Fork()
+        start, fork = start_reading(), Fork()
         stays_at(start)
         del heap
         stays_at(start)
@@ -139,7 +145,7 @@ def test_threads_and_short_lived_commands_are_no_growth(run):
     run("""
         import threading
         heap = np.ones(64 * MIB, "u1")
-        start = watch()
+        start = start_reading()
         def commands():
             for _ in range(30):
                 subprocess.run("true")
@@ -153,13 +159,13 @@ def test_threads_and_short_lived_commands_are_no_growth(run):
 @pytest.mark.exhaustive
 def test_more_processes_than_are_kept_open_are_counted(run):
     run("""
-        start, descriptors = watch("2GiB"), len(os.listdir("/proc/self/fd"))
+        start, descriptors = start_reading("2GiB"), len(os.listdir("/proc/self/fd"))
         leak = "heap = b'x' * (2 << 20); print(flush=True); input()"
         pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         workers = [subprocess.Popen([sys.executable, "-Sc", leak], **pipes) for _ in range(70)]
         for worker in workers:
             worker.stdout.readline()
-        comes_to(held_bytes(job_processes(), DIRECTORY) / MIB)
+        comes_to(by_the_kernel())
         assert len(os.listdir("/proc/self/fd")) <= descriptors + 2 * 70 + 48
         for worker in workers:
             worker.communicate(b"\\n")
@@ -174,8 +180,8 @@ def test_the_jobs_other_arenas_count_as_they_are_now(run, backing):
     run(f"""
         spec = shmbuf.ReplaySpec({{"obs": shmbuf.Field(1022, "uint8")}}, 48 << 10)
         with shmbuf.allocate(None, {{"replay": spec}}, backing="{backing}"):
-            start = watch()
-            assert abs(start - held_bytes(job_processes(), DIRECTORY) / MIB) < 3 and start > 48
+            start = start_reading()
+            assert abs(start - by_the_kernel() - 48) < 3
             spans = [[int(end, 16) for end in line.split()[0].split("-")]
                      for line in open("/proc/self/maps") if " rw-s " in line]
             middle = ctypes.c_void_p(next(a for a, b in spans if b - a > 40 * MIB) + 8 * MIB)
@@ -191,8 +197,8 @@ def test_slurms_sum_of_rss_counts_a_fork_again(run, tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "1000")
     run("""
         heap = np.ones(64 * MIB, "u1")
-        watch()
+        start_reading()
         before, fork = (used("slurm"), used("slurm RSS")), Fork()
         assert abs(used("slurm") - before[0]) < 8 and used("slurm RSS") > before[1] + 64
-        assert abs(used("slurm RSS") - resident_bytes(job_processes()) / MIB) < 4
+        assert abs(used("slurm RSS") - by_the_kernel("Rss")) < 4
     """)

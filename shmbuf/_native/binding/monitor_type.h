@@ -1,0 +1,6 @@
+/* The MemoryMonitor type. */
+#pragma once
+
+#include "python.h"
+
+extern PyType_Spec monitor_spec;
