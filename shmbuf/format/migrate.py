@@ -107,6 +107,7 @@ def upgrade_pickled_spec(class_name: str, state: dict[str, Any]) -> dict[str, An
 def upgrade_pickled_batch(state: dict[str, Any]) -> dict[str, Any]:
     """An old batch has its bfloat16 fields as uint16 bits, beside a list of their paths."""
     state = {"step_ids": None, "sources": None, **state}
+    state.pop("_ragged", None)  # of an exported chunk
     if paths := state.pop("_bfloat16", ()):
         arrays, half = leaves(state["_fields"]), bfloat16_dtype()
         state["_fields"] = nest((p, a.view(half) if p in paths else a) for p, a in arrays)

@@ -105,7 +105,8 @@ LEARNERS = {
         "kind": "replay",
         "fields": {"obs": 3, "latent": {"shape": 4, "mutable": True}, "reward": []},
         "capacity": 100,
-        "episodes": {"terminated": None, "truncated": None},
+        "episodes": {"terminated": None, "truncated": None}
+        | {"last_step": ["latent"], "check_continuity": "no"},
         "priority": {"samplers": "2"},
     },
     "batches": {
@@ -118,7 +119,9 @@ LEARNERS = {
 
 def test_a_file_takes_the_learners_options(saved):
     fields = {"obs": Field(3), "latent": Field(4, mutable=True), "reward": Field()}
-    episodes = Episodes(terminated=None, truncated=None)
+    episodes = Episodes(
+        terminated=None, truncated=None, last_step=["latent"], check_continuity=False
+    )
     way = {"length": 4, "stride": 2, "full": True, "fields": ["obs"], "threads": 2}
     assert read_spec_file(saved("json", json.dumps({"buffers": LEARNERS}))).specs == {
         "online": ReplaySpec(fields, 100, episodes=episodes, priority=Priority(samplers=2)),

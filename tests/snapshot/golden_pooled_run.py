@@ -22,7 +22,14 @@ SPEC = ReplaySpec(
     10,
     writers=3,
     pooled=True,
-    episodes=Episodes(reward=None, terminated="done", truncated=None, store_once=True),
+    episodes=Episodes(
+        reward=None,
+        terminated="done",
+        truncated=None,
+        store_once=True,
+        last_step=(),
+        check_continuity=False,
+    ),
     priority=Priority(alpha=1, epsilon=0),
 )
 # A lane and its observations, in the order added. The first four rows age out.

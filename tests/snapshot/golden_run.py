@@ -19,7 +19,9 @@ SPECS = {
         FIELDS,
         12,
         writers=2,
-        episodes=Episodes(truncated=None, store_once=True, stack={"obs": 2}),
+        episodes=Episodes(
+            truncated=None, store_once=True, stack={"obs": 2}, last_step=(), check_continuity=False
+        ),
         priority=Priority(alpha=1, epsilon=0),
         pacing=shmbuf.Pacing(samples_per_insert=1, tolerance=1000),
     ),

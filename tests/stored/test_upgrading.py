@@ -11,6 +11,7 @@ from pathlib import Path
 
 import arena_images
 import numpy as np
+import pickled_objects
 import pytest
 import runs
 from test_golden_files import GOLDEN, assert_gives, unpacked
@@ -148,3 +149,10 @@ def test_a_public_class_is_pickled_as_shmbufs(name):
 def test_an_old_batch_gets_its_bfloat16_values():
     (pickled, _), _ = pickle.loads(unpacked(GOLDEN / "5ca3275" / "pickles.xz"))["batch of bfloat16"]
     assert pickle.loads(pickled)["x"].astype(float).tolist() == [1.5, 1.5]
+
+
+def test_an_old_pickled_chunk_can_be_added():
+    (pickled, _), _ = pickle.loads(unpacked(GOLDEN / "5ca3275" / "pickles.xz"))["chunk"]
+    with shmbuf.allocate(None, pickled_objects.specs()) as arena:
+        arena.replay().add(chunk := pickle.loads(pickled))
+        assert len(arena.replay()) == len(chunk.ids)

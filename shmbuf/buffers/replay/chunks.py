@@ -11,6 +11,7 @@ from shmbuf.buffers.replay.cursor import Origin
 from shmbuf.buffers.replay.storage import ReplayStorage, lane_of, positions_of
 from shmbuf.format import words
 from shmbuf.spec.fields import leaves, nest
+from shmbuf.spec.options import Episodes
 from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.log import logger
 
@@ -21,10 +22,10 @@ LINK_FLAGS = words.ROW_CUT | words.ROW_STARTS | words.ROW_JUMPS
 LINK_CHECKED, LINK_NO_NEXT, LINK_EXACT = 16, 32, 128  # as in append.h
 
 
-def forget_jumps(flags: NDArray[np.uint8], source: ReplaySpec, target: ReplaySpec) -> None:
+def forget_jumps(flags: NDArray[np.uint8], old: Episodes | None, target: ReplaySpec) -> None:
     """For rows that move to a buffer in which the user has turned the check off: lets its windows
     go on across the jumps that the check found, as if the rows had been added there."""
-    old, new = source.episodes, target.episodes
+    new = target.episodes
     if old and new and old.check_continuity and not (new.check_continuity or new.store_once):
         flags[flags & words.ROW_JUMPS != 0] &= 0xFF ^ LINK_FLAGS
 
@@ -32,11 +33,13 @@ def forget_jumps(flags: NDArray[np.uint8], source: ReplaySpec, target: ReplaySpe
 class Provenance:
     """What the chunks of one call of `Replay.export` share."""
 
+    episodes: Episodes | None = None
+    warning_due = False  # its chunks are smaller than a step
+
     def __init__(self, origin: Origin, storage: ReplayStorage) -> None:
-        self.origin, self.spec = origin, storage.spec
+        self.origin, self.episodes = origin, storage.spec.episodes
         self.envs, self.lanes = storage.envs, storage.spec.writers
         self.stacked = {column.path for column in storage.form.columns if column.stack}
-        self.warning_due = False  # its chunks are smaller than a step
 
 
 class ExportedBatch(Batch):
@@ -122,7 +125,7 @@ def arrange(chunk: ExportedBatch, spec: ReplaySpec, continues: bool) -> Arrangem
     source[places], valid[places] = order, True
     links[:] = words.ROW_CUT  # a gap's steps are not counted, so it is a seam
     links[places] = chunk._links[order] | (LINK_EXACT if spaced else 0)
-    forget_jumps(links, export.spec, spec)
+    forget_jumps(links, export.episodes, spec)
     if not spaced:
         _mark_seams(links, places[np.isin(new_step, new_step[advance > 1])])
     whole = Arrangement(source, valid, links)

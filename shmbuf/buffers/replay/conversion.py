@@ -266,7 +266,7 @@ class _LaneLoader:
                 envs = slice(piece.to_env, piece.to_env + piece.width)
                 part = steps.part(slice(first - start, last - start), envs)
                 saved.read(piece.lane, piece.start + first - piece.to_step, piece.env, part)
-                forget_jumps(part.flags, saved.spec, self._conversion.spec)
+                forget_jumps(part.flags, saved.spec.episodes, self._conversion.spec)
                 if piece.to_step and first < piece.to_step + 2:
                     self._mark_seam(piece, part.flags, first - piece.to_step)
         return steps
