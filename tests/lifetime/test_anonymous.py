@@ -250,8 +250,8 @@ def test_the_kernels_settings_for_system_v_refuse_by_name(tmp_path):
             yield
             subprocess.run(["umount", target], check=True)
 
-        def allocate(size, **options):
-            return shmbuf.allocate(None, sized(size * MIB), backing="anonymous", **options)
+        def allocate(size, name=None, **options):
+            return shmbuf.allocate(name, sized(size * MIB), backing="anonymous", **options)
 
         with setting("shmmax", 32 * MIB):
             with pytest.raises(shmbuf.BudgetExceeded, match="sysctl kernel.shmmax="):
@@ -263,7 +263,7 @@ def test_the_kernels_settings_for_system_v_refuse_by_name(tmp_path):
                 allocate(20)
         with setting("shm_rmid_forced", 1), allocate(1):
             with pytest.raises(shmbuf.ShmbufError, match="shm_rmid_forced"):
-                allocate(1, keep=True)
+                allocate(1, "kept", keep=True)
         assert (segments(), os.listdir("/dev/shm")) == ({{}}, [])
     """)
 
