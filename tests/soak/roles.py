@@ -539,7 +539,7 @@ class Saver(Role):
         return [key for key, spec in self.stage.specs.items() if isinstance(spec, kind)]
 
     def check(self, at_least):
-        with shmbuf.restore(None, self.path, directory=self.scratch) as restored:
+        with shmbuf.restore(None, self.path, directory=self.scratch, guard=False) as restored:
             wrong = self.wrong_rows(restored) + self.wrong_slots(restored)
             for key, least in at_least.items():
                 found = (
