@@ -1,18 +1,24 @@
 """Jobs with an elastic buffer. Each is a program of its own, since a limit counts all of a job."""
 
+import contextlib
 import json
 import logging
 import mmap
 import os
+import random
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import numpy as np
 
 import shmbuf
 from bench.timing import wait_for
 from bench.workloads import G1, POOL_ROWS, SMALL
 from shmbuf.budget.limits.cgroup import Cgroup
+from shmbuf.budget.limits.job_usage import held_bytes, job_processes
 from shmbuf.budget.limits.kernel_files import read_table
 
 IDLE_SECONDS = 3
@@ -68,24 +74,58 @@ def leak(rate, size, used):
     return size / (time.perf_counter() - started), highest
 
 
-def limited(limit, is_full):
+@contextlib.contextmanager
+def full_buffer(limit):
+    """Yields a buffer that has grown as far as a declared limit lets it, and the job's use."""
     Cgroup.job_level = None  # so that a container's other processes do not count
     specs = G1.specs(10**9, min_capacity=POOL_ROWS, episodes=None)
+    with shmbuf.allocate(None, specs, guard=False, memory_limit=limit, backing="shm") as arena:
+        replay, file = arena.replay(), file_of(arena)
+
+        def own():
+            return read_table("/proc/self/status")["RssAnon"] + 512 * file.stat().st_blocks
+
+        def is_filled():
+            before = len(replay)
+            for _ in range(32):
+                replay.add(G1.pool)
+            return len(replay) <= before and own() > 0.6 * limit
+
+        wait_for(is_filled, "the buffer to fill")
+        others = max(0, held_bytes(job_processes(), arena.directory) - own())
+        yield replay, lambda: own() + others
+
+
+def burst(limit, trials):
+    """Makes one array of 30% of the limit beside a full buffer. Returns each trial's highest use."""
+    peaks, rates, pauses = [], [], random.Random(0)
+    for _ in range(trials):
+        with full_buffer(limit) as (replay, used), ThreadPoolExecutor(1) as pool:
+            done = threading.Event()
+
+            def highest(done=done, used=used):
+                peak = 0
+                while not done.wait(0.001):
+                    peak = max(peak, used())
+                return peak
+
+            sampled = pool.submit(highest)
+            time.sleep(pauses.uniform(0.1, 0.2))  # so that it starts anywhere between two looks
+            started = time.perf_counter()
+            array = np.ones(int(0.3 * limit), np.uint8)
+            rates.append(array.nbytes / (time.perf_counter() - started))
+            at_end = used()
+            done.set()
+            peaks.append(max(at_end, sampled.result()) / limit)
+            del array
+            G1.check(replay.sample(POOL_ROWS), POOL_ROWS)
+    return {"peaks": peaks, "rate": max(rates)}
+
+
+def limited(limit, is_full):
     figures = {"growth": 0.0}
     for rate in RATES if is_full else RATES[-1:] + RATES[1:2]:
-        with shmbuf.allocate(None, specs, guard=False, memory_limit=limit, backing="shm") as arena:
-            replay, file = arena.replay(), file_of(arena)
-
-            def used(file=file):
-                return read_table("/proc/self/status")["RssAnon"] + 512 * file.stat().st_blocks
-
-            def is_filled(replay=replay):
-                before = len(replay)
-                for _ in range(32):
-                    replay.add(G1.pool)
-                return len(replay) <= before and used() > 0.65 * limit
-
-            wait_for(is_filled, "the buffer to fill")
+        with full_buffer(limit) as (replay, used):
             if "filled" not in figures:
                 figures |= {"filled": len(replay) * 4 * G1.width / limit, "idle": idle_share()}
             reached, highest = leak(rate, limit * 3 // 4, used)
@@ -102,4 +142,5 @@ def limited(limit, is_full):
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     name, *numbers = sys.argv[1:]
-    print(json.dumps({"billion": billion, "limited": limited}[name](*map(int, numbers))))
+    jobs = {"billion": billion, "burst": burst, "limited": limited}
+    print(json.dumps(jobs[name](*map(int, numbers))))

@@ -8,6 +8,7 @@
 /* Linux's numbers, which older C libraries lack. */
 #define POPULATE_WRITE 23
 #define COLLAPSE 25
+#define MOST_PIECES 256
 
 static size_t page_bytes(void) {
     return (size_t)sysconf(_SC_PAGESIZE);
@@ -69,8 +70,16 @@ void pages_prefer_huge(const struct backing *backing, char *start, size_t size, 
     }
 }
 
+/* The kernel unmaps a whole range before it frees any page of it. In pieces, the first memory is
+ * free at once, which matters while the job is racing to its limit. */
 bool pages_give_back(char *start, size_t size) {
     char *end = round_down(start + size, page_bytes());
-    start = round_up(start, page_bytes());
-    return start >= end || madvise(start, (size_t)(end - start), MADV_REMOVE) == 0;
+    size_t piece = MAX(size / MOST_PIECES, 1);
+    for (char *at = round_up(start, page_bytes()), *next; at < end; at = next) {
+        next = at + MIN(round_up(at + piece, HUGE_PAGE_BYTES) - at, end - at);
+        if (madvise(at, (size_t)(next - at), MADV_REMOVE) != 0) {
+            return false;
+        }
+    }
+    return true;
 }

@@ -78,7 +78,7 @@ def allocate(
             does not limit, and ``"auto"`` takes it where the mount has too little room. The default
             is ``SHMBUF_BACKING``, or else ``"shm"``.
         cushion: The headroom that elastic buffers leave free: a size, or a share of the smallest
-            limit, such as ``"10%"``. The default is a quarter of the limit up to 1 GiB, or a tenth
+            limit, such as ``"10%"``. The default is 30% of the limit up to 1 GiB, or a tenth
             if that is more.
         on_low_memory: Is called with that `Limit` when half of the cushion is gone and elastic
             buffers have already dropped all the rows that they can. It runs on a thread of its

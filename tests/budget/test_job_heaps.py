@@ -202,3 +202,15 @@ def test_slurms_sum_of_rss_counts_a_fork_again(run, tmp_path, monkeypatch):
         assert abs(used("slurm") - before[0]) < 8 and used("slurm RSS") > before[1] + 64
         assert abs(used("slurm RSS") - by_the_kernel("Rss")) < 4
     """)
+
+
+def test_each_process_has_its_share_of_what_forks_share(run):
+    run("""
+        heap = np.ones(64 * MIB, "u1")
+        fork, meter = Fork(), shmbuf._native.HeapMeter()
+        fork.run("more = np.ones(20 * MIB, 'u1')")
+        parent, child, gone = meter.measure([os.getpid(), fork.pid, 2**31 - 1])
+        assert abs((child - parent) / MIB - 20) < 3 and gone == 0
+        assert abs((parent + child) / MIB - by_the_kernel()) < 3
+        fork.end()
+    """)

@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +17,7 @@ from shmbuf import Limit, ShmbufError
 from shmbuf.arena import memory_monitor
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.limits.reader import LimitSource, native_reader
+from shmbuf.format import words
 from shmbuf.testing import pretend_limits
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -249,3 +251,36 @@ def test_running_out_of_descriptors_changes_no_limit(tree, searching_always, spa
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     owner.refresh()
     assert tightest(owner) == during == before and before.keys() == {"cgroup", "declared", "host"}
+
+
+def room_to_grow(mib_added=0):
+    """Returns the MiB by which the monitor lets a buffer grow, and the rows that it holds."""
+    spec = shmbuf.ReplaySpec({"x": shmbuf.Field(1022, "uint8")}, 10**7, min_capacity=10)
+    with shmbuf.allocate(None, {"replay": spec}, cushion="64MiB") as arena:
+        for _ in range(mib_added):
+            arena.replay().add({"x": np.ones((1024, 1022), np.uint8)})
+        return arena.replay()._state().control[words.ROOM] / MIB, len(arena.replay())
+
+
+@pytest.mark.parametrize("where", ["v2", "v1", "host"])
+def test_what_is_swapped_out_stops_growth_but_refuses_no_plan(tree, where):
+    """These files stand still, as they do when all that a buffer adds is swapped out."""
+    if where == "v2":
+        tree.container(1, heap=0.9)
+        tree.write(f"{TOP}/memory.swap.current", GIB)
+    elif where == "v1":
+        tree.member("4:memory:/", tree.v1_mount())
+        tree.v1(f"{TOP}/memory", 1, heap=0.9)
+        tree.write(f"{TOP}/memory/memory.stat", f"total_swap {GIB}")
+    else:
+        sizes = {"MemTotal": 1024, "MemAvailable": 102, "SwapTotal": 2048, "SwapFree": 1024}
+        tree.write("/proc/meminfo", "\n".join(f"{k}: {mib << 10} kB" for k, mib in sizes.items()))
+    assert 34 * 1024 < room_to_grow(60)[1] < 39 * 1024
+
+
+def test_growth_leaves_room_for_the_lag_of_the_figure_for_the_cache(tree, monkeypatch):
+    tree.container(1, heap=0.5, cache=0.25)
+    monkeypatch.setattr("shmbuf.budget.limits.reader.COUNTERS_LAG_BYTES", 2 * MIB)
+    before = room_to_grow()[0]
+    monkeypatch.setattr("shmbuf.budget.limits.reader.COUNTERS_LAG_BYTES", 12 * MIB)  # 48 CPUs
+    assert before - room_to_grow()[0] == pytest.approx(10, abs=0.5)

@@ -212,7 +212,7 @@ class Job:
     def fill(self):
         """Waits until elastic buffers have taken what there is. A fixed one starts with it."""
         if not self.fixed_bytes:
-            self.wait_until(lambda: self.used_share() > 0.84, "the buffer to grow")
+            self.wait_until(lambda: self.used_share() > 0.64, "the buffer to grow")
 
     def end(self):
         self.group.remove()
@@ -307,7 +307,7 @@ def peer_stopped(peer):
 
 def guard_stopped(job, run):
     pids = set(map(int, (job.group.path / "cgroup.procs").read_text().split()))
-    (guard,) = pids - {peer.process.pid for peer in job.peers}
+    (guard,) = (x for x in pids if b"\0guard\0" in Path(f"/proc/{x}/cmdline").read_bytes())
     return stopped(guard)
 
 

@@ -19,6 +19,7 @@
 #define LEAST_ERROR (UINT64_C(1) << 20)
 /* The pause after a measurement, as a multiple of the CPU time that it took. */
 #define URGENT_PAUSE 4
+#define ON_REQUEST_PAUSE 100
 #define ROUTINE_PAUSE 1000
 
 struct member {
@@ -286,9 +287,9 @@ static uint64_t possible_error(struct job_heaps *job, uint64_t headroom, uint64_
     return sum;
 }
 
-static void measure_if_due(struct job_heaps *job, uint64_t headroom) {
+static void measure_if_due(struct job_heaps *job, uint64_t headroom, uint64_t usual_pause) {
     uint64_t now = clock_ns(CLOCK_MONOTONIC), error = possible_error(job, headroom, now);
-    uint64_t pause = error > headroom / 8 ? URGENT_PAUSE : ROUTINE_PAUSE;
+    uint64_t pause = error > headroom / 8 ? URGENT_PAUSE : usual_pause;
     if (error >= LEAST_ERROR && now >= job->measured_ns + pause * job->measuring_took_ns) {
         job->has_thread = job->has_thread || !start_thread(&job->thread, measure_when_wanted, job);
         job->is_wanted = true;
@@ -302,7 +303,7 @@ struct process_size job_heaps_read(struct job_heaps *job, uint64_t headroom) {
     }
     pthread_mutex_lock(&job->lock);
     poll_members(job);
-    measure_if_due(job, headroom);
+    measure_if_due(job, headroom, ROUTINE_PAUSE);
     struct process_size sum = job->sum;
     pthread_mutex_unlock(&job->lock);
     return sum;
@@ -323,7 +324,7 @@ void job_heaps_measure(struct job_heaps *job, struct process_heap *heaps, size_t
         measure(job);
     }
     poll_members(job);
-    measure_if_due(job, job->sum.heap);
+    measure_if_due(job, UNLIMITED, ON_REQUEST_PAUSE);
     for (size_t i = 0; i < count; i++) {
         const struct member *member = find(job, heaps[i].pid);
         heaps[i].bytes = member ? minus(member->size.heap, member->excess) : 0;

@@ -7,8 +7,9 @@
 #include <string.h>
 
 /* One thread fills huge pages at up to this many bytes a nanosecond, which is GB/s. */
-#define FASTEST_GROWTH 8
+#define FASTEST_GROWTH 16
 #define SHORTEST_LOOK_NS UINT64_C(1000000)
+#define CALM_LOOK_NS UINT64_C(40000000) /* at which an idle monitor takes 0.5% of a core */
 #define SECOND_NS UINT64_C(1000000000)
 #define MOST_PAUSE_NS (600 * SECOND_NS)
 #define LONGEST_HOLD_UP_NS (5 * SECOND_NS)
@@ -29,8 +30,13 @@ struct situation {
 #define FOR_EACH(item, array, count)                                                               \
     for (__typeof__(*(array)) *item = (array); item < (array) + (count); item++)
 
+static uint64_t time_at_one_gb_per_second(const struct level *level) {
+    return level ? (uint64_t)MAX(level->headroom, 0) : UINT64_MAX;
+}
+
+/* The time in which the fastest growth takes that part of the headroom. */
 static uint64_t time_to_use(const struct level *level, uint64_t part) {
-    uint64_t ns = level ? (uint64_t)MAX(level->headroom, 0) / part / FASTEST_GROWTH : UINT64_MAX;
+    uint64_t ns = time_at_one_gb_per_second(level) / part / FASTEST_GROWTH;
     return MIN(MAX(ns, SHORTEST_LOOK_NS), LONGEST_SLEEP_NS);
 }
 
@@ -261,9 +267,10 @@ static void publish(const struct monitor *monitor, const struct monitored *buffe
         room_for(buffer, now, now->cushions, false) < (int64_t)(now->floor_each - buffer->size);
     struct cushions cushions = needs_floor || !buffer->yields ? least_cushions(now) : now->cushions;
     uint64_t stated = (uint64_t)MAX(room_for(buffer, now, cushions, true), 0);
-    /* All of the arena's buffers may grow before the next look, at worst into the cushion. */
-    uint64_t ceiling =
-        buffer->size + MIN(stated, MAX(stated, cushions.memory) / monitor->buffer_count);
+    /* All of the arena's elastic buffers may grow before the next look, at worst into the cushion.
+     */
+    uint64_t share = MAX(stated, cushions.memory) / monitor->buffer_count;
+    uint64_t ceiling = buffer->size + (buffer->yields ? MIN(stated, share) : stated);
     if (!buffer->may_grow || clock_ns() - buffer->shrank_ns < buffer->pause_ns) {
         ceiling = 0;
     }
@@ -327,12 +334,18 @@ uint64_t monitor_look(struct monitor *monitor) {
     if (alarm || punch_failed || (shrank && !monitor->report.shrinks)) {
         report(monitor, &now, shrank, alarm, punch_failed);
     }
+    if (is_giving) {
+        return time_to_use(memory, 8);
+    }
     if (!monitor->buffer_count && !monitor->has_callback) {
         return LONGEST_SLEEP_NS;
     }
-    /* With nothing to give and nothing more to report, there is no hurry. */
-    return monitor->alarmed && is_exhausted ? LONGEST_SLEEP_NS / 4
-                                            : time_to_use(memory, is_giving ? 8 : 2);
+    if (monitor->alarmed && is_exhausted) {
+        return CALM_LOOK_NS;
+    }
+    /* Only a small cushion is worth more frequent looks, and then only for growth of 1 GB/s. */
+    uint64_t ns = time_to_use(memory, 2);
+    return MAX(ns, MIN(time_at_one_gb_per_second(memory) / 2, CALM_LOOK_NS));
 }
 
 static void *run(void *argument) {

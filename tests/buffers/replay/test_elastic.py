@@ -260,7 +260,7 @@ def test_a_kept_arena_grows_without_an_owner_but_not_past_its_limit(backing):
     try:
         run_to_end(fill_without_an_owner, 100_000)
         with shmbuf.allocate("kept", elastic(), **options) as arena:
-            assert 42 * MIB < resident(arena) < 48 * MIB
+            assert 40 * MIB < resident(arena) < 48 * MIB
             assert_holds_the_newest(arena.replay())
     finally:
         shmbuf.unlink("kept")

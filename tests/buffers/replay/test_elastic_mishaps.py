@@ -20,7 +20,7 @@ def fill(arena):
 
 
 def gives_back_without_haste(arena, limit):
-    """The cushion is untouched, so the watch waits for every read that it believes in flight."""
+    """The cushion is untouched, so the monitor waits for every read that it believes in flight."""
     limit.set(arena.stats()["replay"].reserved_bytes + 1000)
     look(arena)
     return arena.stats()["replay"].given_back_bytes > 0
