@@ -97,7 +97,7 @@ def full_buffer(limit):
 
 
 def burst(limit, trials):
-    """Makes one array of 30% of the limit beside a full buffer. Returns each trial's highest use."""
+    """Makes one array of 30% of the limit beside a full buffer. Returns each trial's peak."""
     peaks, rates, pauses = [], [], random.Random(0)
     for _ in range(trials):
         with full_buffer(limit) as (replay, used), ThreadPoolExecutor(1) as pool:

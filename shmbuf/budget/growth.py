@@ -55,8 +55,8 @@ class Cushion(NamedTuple):
         return _native.cushion_bytes(self, cap, is_mount)
 
 
-# Under a small limit, one ordinary tensor is more than a tenth.
-DEFAULT_CUSHION = Cushion(0, 0.1, 0.25)
+# Under a small limit, one ordinary tensor can take 30%, in less time than giving it back takes.
+DEFAULT_CUSHION = Cushion(0, 0.1, 0.3)
 
 
 def room_ever(limits: Iterable[Limit], mappings: int) -> int:

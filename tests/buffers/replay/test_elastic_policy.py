@@ -31,7 +31,8 @@ def mib(arena, key):
 
 
 @pytest.mark.parametrize(
-    ("limit", "cushion"), [(4 * GIB, GIB), (8 * GIB, GIB), (40 * GIB, 4 * GIB)]
+    ("limit", "cushion"),
+    [(1000 * MIB, 300 * MIB), (4 * GIB, GIB), (8 * GIB, GIB), (40 * GIB, 4 * GIB)],
 )
 def test_the_default_cushion_is_30_percent_up_to_a_gibibyte_or_else_a_tenth(limit, cushion):
     memory, mount = (Limit("", kind, "", limit) for kind in ("memory", "mount"))
