@@ -25,7 +25,7 @@ from shmbuf import (
     plan,
 )
 from shmbuf.adapter import format_bytes, parse_size
-from shmbuf.integrations._common import draw
+from shmbuf.integrations._sampling import Sampling
 
 
 class Reply(NamedTuple):
@@ -71,11 +71,11 @@ class ShardServer:
         held = {key: (len(replay), replay.spec.min_size) for key, replay in self._replays.items()}
         return Reply({key: rows if rows >= least else 0 for key, (rows, least) in held.items()})
 
-    def sample(self, key: str, count: int, options: dict[str, Any]) -> Reply:
+    def sample(self, key: str, count: int, sampling: Sampling) -> Reply:
         replay = self._replays[key]
         news: tuple[str, ...] = ()
         try:
-            batch = draw(replay, count, timeout=0, **options)
+            batch = sampling.draw(replay, count, timeout=0)
         except PeerDied as error:
             obstacle, news = str(error), (f"its last writer of {key!r} died; the rows stay",)
         except BadValue as error:

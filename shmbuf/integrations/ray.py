@@ -9,10 +9,10 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 
 import numpy as np
 import ray
@@ -44,13 +44,12 @@ from shmbuf.adapter import (
 )
 from shmbuf.integrations._common import (
     check_specs,
-    draw_options,
     quoted,
     refuse_keywords,
-    sampling,
 )
 from shmbuf.integrations._ray_node import Node, NodeWarning, State, pinned_to
 from shmbuf.integrations._ray_shard import Reply, arena_name
+from shmbuf.integrations._sampling import SampleOptions, Sampling
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -133,17 +132,8 @@ class Pool:
         *,
         key: str | None = None,
         prefetch: int = 2,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        beta: float | None = None,
-        length: int | None = None,
-        burn_in: int = 0,
-        stride: int = 1,
-        full: bool = False,
-        fields: Sequence[str] | None = None,
-        uniform: bool = False,
-        threads: int = 1,
         timeout: float | None = None,
+        **options: Unpack[SampleOptions],
     ) -> Iterator[Batch]:
         """Endless batches, drawn from the nodes in proportion to the rows that they hold.
 
@@ -152,41 +142,28 @@ class Pool:
         with the ``uniform`` of `Replay.sample`.
         """
         key = self._key("replay", key)
-        way = sampling(
-            self._specs[key],
-            batch_size,
-            n_step=n_step,
-            gamma=gamma,
-            beta=beta,
-            length=length,
-            burn_in=burn_in,
-            stride=stride,
-            full=full,
-            fields=fields,
-            uniform=uniform,
-            threads=threads,
-        )
-        options = draw_options(way, uniform)
+        sampling = Sampling("batches", self._specs[key], options, batch_size)
+        batch_size = sampling.options.batch_size
         prefetch = whole_number("prefetch", prefetch, 0, 1024)
         Deadline(timeout)
         draws: deque[_Draw] = deque()
 
         def next_batch() -> Batch:
-            draws.extend(_Draw(way.batch_size) for _ in range(prefetch + 1 - len(draws)))
-            self._complete(draws, key, options, Deadline(timeout))
+            draws.extend(_Draw(batch_size) for _ in range(prefetch + 1 - len(draws)))
+            self._complete(draws, key, sampling, Deadline(timeout))
             return self._merged(draws.popleft().parts, key)
 
         # Not a generator, which its first exception would end.
         return map(lambda _: next_batch(), itertools.count())  # noqa: C417
 
     def _complete(
-        self, draws: deque[_Draw], key: str, options: dict[str, Any], deadline: Deadline
+        self, draws: deque[_Draw], key: str, sampling: Sampling, deadline: Deadline
     ) -> None:
         first = draws[0]
         while True:
             self._upkeep()
             for draw in draws:
-                self._ask(draw, key, options)
+                self._ask(draw, key, sampling)
             if first.calls:
                 seconds = min(deadline.left, *(call.patience.left for call in first.calls))
                 futures = [call.future for call in first.calls]
@@ -199,7 +176,7 @@ class Pool:
             if deadline.expired:
                 raise Timeout(f"waited {deadline.timeout:g} s on {key!r}: {self._states(key)}")
 
-    def _ask(self, draw: _Draw, key: str, options: dict[str, Any]) -> None:
+    def _ask(self, draw: _Draw, key: str, sampling: Sampling) -> None:
         if not draw.unasked:
             return
         shares = sizes = np.array([node.rows.get(key, 0) for node in self._nodes])
@@ -207,7 +184,7 @@ class Pool:
             shares = self._random.multinomial(draw.unasked, sizes / sizes.sum())
         for number, (node, rows) in enumerate(zip(self._nodes, shares.tolist(), strict=True)):
             if rows:
-                future = node.call("sample", key, rows, options)
+                future = node.call("sample", key, rows, sampling)
                 draw.calls.append(_Call(number, rows, future, Deadline(self._patience)))
                 draw.unasked -= rows
             else:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 import numpy as np
 import torch
@@ -24,12 +24,10 @@ from shmbuf import (
 from shmbuf.adapter import leaves, local_state, nest, origin, slot_bytes
 from shmbuf.integrations._common import (
     ROW_NAMES,
-    draw,
-    draw_options,
     from_bits,
     quoted,
-    sampling,
 )
+from shmbuf.integrations._sampling import SampleOptions, Sampling
 from shmbuf.integrations._transfer import Transfers, address
 
 if TYPE_CHECKING:
@@ -215,48 +213,23 @@ class ReplayDataset(IterableDataset[TensorBatch]):
     is for each batch. Every worker joins as a peer and draws rows of its own.
     """
 
-    _uniform = False  # for an older pickle
-
     def __init__(
         self,
         replay: Replay,
         batch_size: int,
         *,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        beta: float | None = None,
-        length: int | None = None,
-        burn_in: int = 0,
-        stride: int = 1,
-        full: bool = False,
-        fields: Sequence[str] | None = None,
-        uniform: bool = False,
-        threads: int = 1,
         timeout: float | None = None,
+        **options: Unpack[SampleOptions],
     ) -> None:
         if not isinstance(replay, Replay):
             raise SchemaError(f"expected arena.replay(), got {replay!r:.200}")
-        self._replay, self._timeout, self._uniform = replay, timeout, uniform
-        self._how = sampling(
-            replay.spec,
-            batch_size,
-            n_step=n_step,
-            gamma=gamma,
-            beta=beta,
-            length=length,
-            burn_in=burn_in,
-            stride=stride,
-            full=full,
-            fields=fields,
-            uniform=uniform,
-            threads=threads,
-        )
+        self._replay, self._timeout = replay, timeout
+        self._sampling = Sampling("ReplayDataset", replay.spec, options, batch_size)
 
     def __iter__(self) -> Iterator[TensorBatch]:
-        how, replay = self._how, self._replay
-        options = {**draw_options(how, self._uniform), "timeout": self._timeout}
+        draw, size = self._sampling.draw, self._sampling.options.batch_size
         # Not a generator, which Timeout or PeerDied would end for good.
-        return iter(lambda: as_tensors(draw(replay, how.batch_size, **options)), None)
+        return iter(lambda: as_tensors(draw(self._replay, size, timeout=self._timeout)), None)
 
 
 def weights_spec(module: torch.nn.Module) -> WeightsSpec:
