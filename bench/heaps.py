@@ -31,7 +31,7 @@ PROGRAMS = {
 CHOICE = 'multiprocessing.set_start_method("forkserver")'
 # Prints the plan's figures, and waits while the job is measured.
 PAUSE_AT_PLAN = """
-    from shmbuf.budget import Admission
+    from shmbuf.budget.admission import Admission
     def admitted(admission, plan, *rest, original=Admission.__init__):
         heaps = plan.to_dict()["heaps"]["estimate_bytes"]
         input(f"planned {plan.segment_bytes} {plan.memory_bytes} {heaps}\\n")

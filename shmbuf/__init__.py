@@ -48,7 +48,8 @@ from shmbuf.support.forking import importing as _importing
 
 # Most actors need none of these, so a module is imported when one of its names is first used.
 _ON_DEMAND = {
-    "shmbuf.budget": ("Limit", "Plan", "largest_fit", "plan"),
+    "shmbuf.budget.limits.limit": ("Limit",),
+    "shmbuf.budget.plan": ("Plan", "largest_fit", "plan"),
     "shmbuf.arena.stats": ("BufferStats", "GuardStats", "Peer", "Stats"),
     "shmbuf.buffers.batches.handle": ("Batches",),
     "shmbuf.buffers.batches.minibatches": ("Minibatches",),
@@ -65,7 +66,8 @@ if _typing.TYPE_CHECKING:
     from shmbuf.arena.allocate import allocate
     from shmbuf.arena.restore import restore
     from shmbuf.arena.stats import BufferStats, GuardStats, Peer, Stats
-    from shmbuf.budget import Limit, Plan, largest_fit, plan
+    from shmbuf.budget.limits.limit import Limit
+    from shmbuf.budget.plan import Plan, largest_fit, plan
     from shmbuf.buffers.batches.handle import Batches
     from shmbuf.buffers.batches.minibatches import Minibatches
     from shmbuf.buffers.replay.losses import LaneStats

@@ -17,6 +17,7 @@ from shmbuf.support.forking import importing
 # For each module that stored pickles name, where its classes are now. "" is `shmbuf` itself.
 _MOVED: dict[str, dict[str, str]] = {
     "budget.limit": {"Limit": ""},
+    "budget.planning": {"Plan": ""},
     "buffers.batches": {"Minibatches": ""},
     "buffers.findings": {"GuardEvent": ""},
     "figures": dict.fromkeys(("BufferStats", "GuardStats", "Peer", "Stats"), ""),

@@ -6,7 +6,7 @@ import tempfile
 from unittest import mock
 
 from shmbuf.arena import memory_monitor
-from shmbuf.budget import Limit
+from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.reader import LimitSource, Term, UsageFrom, figures, native_reader
 from shmbuf.format import words
 

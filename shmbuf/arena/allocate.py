@@ -15,10 +15,9 @@ from shmbuf.arena.maintenance import MaintenanceThread
 from shmbuf.arena.memory_monitor import MemoryMonitor
 from shmbuf.arena.options import CheckedOptions, Options, check_options
 from shmbuf.arena.replacement import Predecessor
-from shmbuf.budget import Admission, admit
-from shmbuf.budget.backing import check_can_keep
+from shmbuf.budget.admission import Admission, admit
 from shmbuf.budget.limits.limit import Held, Limit
-from shmbuf.budget.planning import warn_caller
+from shmbuf.budget.plan import warn_caller
 from shmbuf.buffers.replay.lz4 import require_lz4
 from shmbuf.errors import SchemaError
 from shmbuf.format import words
@@ -76,7 +75,7 @@ def allocate(
         directory: The tmpfs for the arena's file. The default is ``SHMBUF_DIR``, or ``/dev/shm``.
         backing: ``"shm"`` is a file on the mount. ``"anonymous"`` is memory that the mount's size
             does not limit, and ``"auto"`` takes it where the mount has too little room. The default
-            is ``SHMBUF_BACKING``, or else ``"shm"``.
+            is ``SHMBUF_BACKING``, or else ``"shm"`` with a ``directory`` and ``"auto"`` without.
         cushion: The headroom that elastic buffers leave free: a size, or a share of the smallest
             limit, such as ``"10%"``. The default is 30% of the limit up to 1 GiB, or a tenth
             if that is more.
@@ -199,7 +198,7 @@ def _admit(
     freeing: Held | None = None,
     quiet: bool = False,
 ) -> Admission:
-    admission = admit(
+    return admit(
         specs,
         over_budget=options.over_budget,
         processes=options.processes,
@@ -209,13 +208,11 @@ def _admit(
         directory=options.directory,
         restoring=snapshot.staging_bytes if snapshot else None,
         backing=options.backing,
+        keep=options.keep,
         freeing=freeing,
         quiet=quiet,
         cushion=options.cushion if _uses_cushion(specs, options) else None,
     )
-    if options.keep and admission.layout.backing == "anonymous":
-        check_can_keep()
-    return admission
 
 
 def _uses_cushion(specs: Specs, options: CheckedOptions) -> bool:

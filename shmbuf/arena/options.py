@@ -91,7 +91,7 @@ def check_options(options: Options, specs: Specs) -> CheckedOptions:
             "if_exists", options.get("if_exists", "fail"), ("fail", "adopt", "replace")
         ),
         directory=resolve_directory(options.get("directory")),
-        backing=checked_backing(options.get("backing")),
+        backing=checked_backing(options.get("backing"), options.get("directory")),
         cushion=Cushion.parse(options.get("cushion")),
         on_low_memory=on_low_memory,
     )

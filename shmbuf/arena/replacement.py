@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from shmbuf.budget import Admission
+from shmbuf.budget.admission import Admission
 from shmbuf.budget.limits.limit import Held
 from shmbuf.budget.limits.shared_memory import system_v_segments
 from shmbuf.errors import BudgetExceeded, CorruptSegment, NotFound

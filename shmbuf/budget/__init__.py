@@ -9,20 +9,11 @@ from shmbuf.support.forking import importing
 _ON_DEMAND = {
     "Admission": "shmbuf.budget.admission",
     "Limit": "shmbuf.budget.limits.limit",
-    "Plan": "shmbuf.budget.planning",
-    "admit": "shmbuf.budget.admission",
-    "current_limits": "shmbuf.budget.limits.machine",
-    "largest_fit": "shmbuf.budget.planning",
-    "parse_size": "shmbuf.support.sizes",
-    "plan": "shmbuf.budget.planning",
 }
 
 if TYPE_CHECKING:
-    from shmbuf.budget.admission import Admission, admit
+    from shmbuf.budget.admission import Admission
     from shmbuf.budget.limits.limit import Limit
-    from shmbuf.budget.limits.machine import current_limits
-    from shmbuf.budget.planning import Plan, largest_fit, plan
-    from shmbuf.support.sizes import parse_size
 else:
 
     def __getattr__(name: str) -> object:
@@ -36,13 +27,4 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__all__ = [
-    "Admission",
-    "Limit",
-    "Plan",
-    "admit",
-    "current_limits",
-    "largest_fit",
-    "parse_size",
-    "plan",
-]
+__all__ = ["Admission", "Limit"]

@@ -6,12 +6,13 @@ import errno
 import os
 from dataclasses import replace
 
-from shmbuf.budget.backing import checked_backing
+from shmbuf.budget.backing import Backed, checked_backing
 from shmbuf.budget.footprint import DRIFT_BYTES, Footprint
 from shmbuf.budget.growth import DEFAULT_CUSHION, Cushion
+from shmbuf.budget.limits.host import segments_outlive_their_users
 from shmbuf.budget.limits.limit import Held, Limit
 from shmbuf.budget.limits.machine import Machine
-from shmbuf.budget.planning import Plan, footprint_of, plan_here, warn_caller
+from shmbuf.budget.plan import Plan, footprint_of, plan_here, warn_caller
 from shmbuf.errors import BudgetExceeded, NotFound, ShmbufError
 from shmbuf.spec.specs import Specs
 from shmbuf.support.arguments import one_of
@@ -62,7 +63,7 @@ class Admission:
         limits = [_rolled_back(x, self._footprint.spent(x, reserved_bytes)) for x in fresh]
         limits += [limit for limit in self.plan.limits if limit.name not in reread]
         failure = f"The reservation stopped after {format_bytes(reserved_bytes)}: {cause}."
-        plan = Plan(self._footprint, limits, self._machine.directory, failure=failure)
+        plan = Plan(Backed(self._footprint, limits), self._machine.directory, failure=failure)
         plan._held = self.plan._held
         return BudgetExceeded(str(plan), plan)
 
@@ -85,6 +86,7 @@ def admit(
     memory_limit: Size | None = None,
     restoring: int | None = None,
     backing: str | None = None,
+    keep: bool = False,
     freeing: Held | None = None,
     quiet: bool = False,
     cushion: Cushion | None = None,
@@ -102,7 +104,15 @@ def admit(
     check_directory(machine.directory)
     if freeing:
         machine.discount(freeing)
-    plan = plan_here(footprint, machine, memory_limit, backing=checked_backing(backing))
+    backing = checked_backing(backing, directory)
+    can_keep = not keep or segments_outlive_their_users()
+    if backing == "anonymous" and not can_keep:
+        raise ShmbufError(
+            "an anonymous arena cannot be kept here, since kernel.shm_rmid_forced frees it with "
+            'its last process; set that to 0, leave out keep=True, or use backing="shm"'
+        )
+    plan = plan_here(footprint, machine, memory_limit, None, backing if can_keep else "shm")
+    plan._auto_would_fit &= can_keep
     admission = Admission(plan, machine, at_own_risk)
     if any(map(admission._refuses, plan.limits)):
         raise BudgetExceeded(str(plan), plan)
@@ -111,6 +121,8 @@ def admit(
     if plan.verdict != "ok" and not quiet:
         risk = "Going on over budget, as asked; the kernel may kill this job.\n"
         warn_caller((risk if plan.verdict == "refuse" else "") + str(plan))
+    elif plan._notices() and not quiet:
+        warn_caller(" ".join(plan._notices()))
     return admission
 
 

@@ -8,61 +8,76 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shmbuf.budget.footprint import Footprint
-from shmbuf.budget.limits.limit import Limit
-from shmbuf.budget.limits.system_v import segments_outlive_their_users
-from shmbuf.errors import ShmbufError
+from shmbuf.budget.limits.limit import Limit, memory_limits
+from shmbuf.budget.limits.numa import MOUNT_POLICY
+from shmbuf.spec.specs import is_compressed, is_elastic
 from shmbuf.support.arguments import one_of
 
 CHOICES = ("shm", "anonymous", "auto")
-AUTO_ADVICE = 'Pass backing="auto", or set SHMBUF_BACKING=auto, for memory outside the mount.'
+# An arena that grows stays on a mount that has this share of the memory headroom. A host's
+# /dev/shm, which is half of its memory, passes.
+_ENOUGH_OF_HEADROOM = 0.4
 
 
 class Backed(NamedTuple):
     footprint: Footprint
     limits: list[Limit]
     auto_would_fit: bool = False  # where the mount refuses
+    small_mount: Limit | None = None  # which "auto" has left, since it cannot hold what is reserved
 
 
-def checked_backing(backing: object) -> str:
-    """Returns the argument, else ``SHMBUF_BACKING``, else "shm"."""
+def checked_backing(backing: object, directory: object = None) -> str:
+    """Returns the argument, else ``SHMBUF_BACKING``, else "shm" for a directory, else "auto"."""
     if backing is not None:
         return one_of("backing", backing, CHOICES)
-    chosen = os.environ.get("SHMBUF_BACKING", "").strip().lower() or "shm"
-    return one_of("SHMBUF_BACKING", chosen, CHOICES)
+    chosen = os.environ.get("SHMBUF_BACKING", "").strip().lower()
+    return one_of("SHMBUF_BACKING", chosen or ("shm" if directory else "auto"), CHOICES)
 
 
 def choose_backing(
     backing: str,
-    in_file: Footprint,
-    limits: Sequence[Limit],
-    read_system_v: Callable[[], list[Limit]],
+    unbounded: Footprint,
+    limits: list[Limit],
+    off_the_mount: Callable[[list[Limit]], list[Limit]],
 ) -> Backed:
     """Returns the footprint on the backing that ``backing`` comes to, and the limits on it.
 
-    System V is asked only if it may be needed, since a sandbox can kill a process for asking.
+    ``off_the_mount`` gives the limits on anonymous memory. It is called only if that may be needed,
+    since a sandbox can kill a process for asking about System V.
     """
-    of_file = [limit for limit in limits if limit.kind in ("mount", "file_size")]
-    unbounded, in_file = in_file, in_file.within(limits)
-    binding = in_file.growth(limits)[1] if in_file.elastic else None
-    outgrows = backing == "auto" and binding is not None and binding.kind == "mount"
-    if backing == "auto" and in_file.elastic and binding is None:  # `ulimit -f` may have cut it
-        beside_file = unbounded.within([limit for limit in limits if limit not in of_file])
-        outgrows = in_file.layout.segment_bytes < beside_file.layout.segment_bytes
-    if backing != "anonymous" and not outgrows and not any(map(in_file.exceeds, of_file)):
-        return Backed(in_file, list(limits))
+    in_file = unbounded.within(limits)
+    too_small = [limit for limit in limits if _is_of_file(limit) and in_file.exceeds(limit)]
+    stays = backing == "shm" or (backing == "auto" and _can_grow(in_file, unbounded, limits))
+    if stays and not too_small:
+        return Backed(in_file, limits)
+    outside = off_the_mount(limits)
     anonymous = Footprint(in_file.layout.specs, replace(unbounded.usage, backing="anonymous"))
-    system_v = read_system_v()
-    all_limits = [*limits, *system_v]
-    anonymous = anonymous.within([limit for limit in all_limits if limit not in of_file])
-    is_possible = not any(map(anonymous.exceeds, system_v))
-    if backing == "anonymous" or (backing == "auto" and is_possible):
-        return Backed(anonymous, all_limits)
-    return Backed(in_file, list(limits), not any(map(anonymous.exceeds, all_limits)))
+    anonymous = anonymous.within([limit for limit in outside if not _is_of_file(limit)])
+    refusing = {limit.kind for limit in outside if anonymous.exceeds(limit)}
+    if backing == "anonymous":
+        return Backed(anonymous, outside)
+    if backing == "auto" and "system_v" not in refusing and (too_small or not refusing):
+        mount = next((limit for limit in too_small if limit.kind == "mount"), None)
+        return Backed(anonymous, outside, small_mount=mount)
+    return Backed(in_file, limits, auto_would_fit=not refusing)
 
 
-def check_can_keep() -> None:
-    if not segments_outlive_their_users():
-        raise ShmbufError(
-            "an anonymous arena cannot be kept here, since kernel.shm_rmid_forced frees it with "
-            'its last process; set that to 0, leave out keep=True, or use backing="shm"'
-        )
+def _is_of_file(limit: Limit) -> bool:
+    return limit.kind in ("mount", "file_size") or limit.source.endswith(MOUNT_POLICY)
+
+
+def _can_grow(in_file: Footprint, unbounded: Footprint, limits: Sequence[Limit]) -> bool:
+    """Whether the file has room for all of the arena's growth, or for enough of the headroom."""
+    if not any(is_elastic(spec) or is_compressed(spec) for spec in in_file.layout.specs.values()):
+        return True
+    of_file = [limit for limit in limits if _is_of_file(limit)]
+    others = [limit for limit in limits if not _is_of_file(limit)]
+    rooms = [x.headroom_bytes for x in of_file if x.headroom_bytes is not None]
+    if any(limit.kind == "file_size" for limit in of_file) and (
+        in_file.most_growth_bytes < unbounded.within(others).most_growth_bytes
+    ):
+        rooms.append(in_file.file_bytes + in_file.most_growth_bytes)
+    elif in_file.growth(of_file, with_heaps=False)[1] is None:
+        return True
+    memory = memory_limits(others)
+    return bool(memory) and min(rooms) >= _ENOUGH_OF_HEADROOM * (memory[0].headroom_bytes or 0)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from shmbuf.budget.growth import DEFAULT_CUSHION, Cushion, growth_within, room_ever
+from shmbuf.budget.growth import DEFAULT_CUSHION, Cushion, growth_within
 from shmbuf.budget.heaps import Heaps
+from shmbuf.budget.limits.host import COMMIT
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST
 from shmbuf.format.geometry import MOST_ROOM_BYTES
@@ -30,6 +31,8 @@ DRIFT_BYTES = _MARGIN_BYTES // 2
 # Attaching, adding and sampling make a forked worker copy 2.1 MiB of its parent's pages.
 _MARGIN_BYTES_PER_WORKER = 9 * MIB // 4
 _SAVING_CODE_BYTES = MIB
+# A buffer can follow a limit that is raised, up to this many times what it was.
+_RAISED = 4
 
 
 class Part(NamedTuple):
@@ -64,7 +67,7 @@ class Footprint:
         self.usage = usage
         needs = [needs_of(spec, specs) for spec in specs.values()]
         self._learners = max(each.learners for each in needs)
-        self.processes = usage.processes or self._learners + max(1, *(n.writers for n in needs))
+        self.processes = usage.processes or default_processes(needs)
         self.file_bytes = round_up(self.layout.least_bytes, mmap.PAGESIZE)
         attached = self.processes + usage.guard
         staging = sum(map(self._staging_bytes, needs))
@@ -93,23 +96,46 @@ class Footprint:
     def elastic(self) -> list[BufferLayout]:
         return [buffer for buffer in self.layout.buffers.values() if is_elastic(buffer.spec)]
 
+    @property
+    def least_heap_bytes(self) -> int:
+        return self.usage.heaps.least_bytes if self.usage.heaps else 0
+
+    @property
+    def _growing(self) -> list[BufferLayout]:
+        return [b for b in self.layout.buffers.values() if is_elastic(b.spec) or b.holes]
+
+    @property
+    def most_growth_bytes(self) -> int:
+        return sum(buffer.most_bytes - buffer.least_bytes for buffer in self._growing)
+
+    def _is_committed_whole(self, limit: Limit) -> bool:
+        """Under strict overcommit, the kernel charges all of a segment when it is made."""
+        return limit.name == COMMIT and self.usage.backing == "anonymous"
+
     def within(self, limits: Sequence[Limit]) -> Footprint:
-        """The same, with elastic buffers laid out for no more than these limits could give."""
-        if not (elastic := self.elastic):
+        """The same, with the buffers that grow laid out for no more than the limits could give."""
+        if not (growing := self._growing):
             return self
-        mappings = sum(1 + bool(each.geometry and each.geometry.log_blocks) for each in elastic)
-        room = min(self.usage.room_bytes, room_ever(limits, mappings))
+        mappings = sum(1 + bool(each.geometry and each.geometry.log_blocks) for each in growing)
+        room = self.usage.room_bytes
+        for limit in limits:
+            if limit.limit_bytes and limit.kind == "memory" and not self._is_committed_whole(limit):
+                room = min(room, limit.limit_bytes * (1 if limit.name == "host" else _RAISED))
+            elif limit.headroom_bytes and limit.kind != "mount":  # it counts the mappings whole
+                room = min(room, limit.headroom_bytes // (2 * mappings))
         return Footprint(self.layout.specs, replace(self.usage, room_bytes=room))
 
-    def growth(self, limits: Sequence[Limit]) -> tuple[int, Limit | None]:
-        """By how much the elastic buffers are expected to grow, and the limit that stops them."""
-        least = sum(buffer.least_bytes for buffer in self.elastic)
-        most: tuple[int, Limit | None] = sum(b.most_bytes for b in self.elastic) - least, None
+    def growth(self, limits: Sequence[Limit], with_heaps: bool = True) -> tuple[int, Limit | None]:
+        """By how much the buffers are expected to grow, and the limit that stops them."""
+        least = sum(buffer.least_bytes for buffer in self._growing)
+        most: tuple[int, Limit | None] = self.most_growth_bytes, None
         kinds = ("memory", "mount") if self.usage.backing == "shm" else ("memory",)
         for limit in limits:
-            if limit.kind in kinds and limit.headroom_bytes is not None:
-                cushion = self.usage.cushion.under(limit, limits)
-                grown = growth_within(limit.headroom_bytes - cushion - self.expected(limit), least)
+            headroom = limit.headroom_bytes
+            if limit.kind in kinds and headroom is not None and not self._is_committed_whole(limit):
+                taken = self.expected(limit) if with_heaps else self.needed(limit)
+                spare = headroom - self.usage.cushion.under(limit, limits) - taken
+                grown = growth_within(spare, least)
                 most = (grown, limit) if grown < most[0] else most
         return most
 
@@ -130,7 +156,14 @@ class Footprint:
         match limit.kind:
             case "memory":
                 again = (self._copies(limit) - 1) * self.file_bytes
-                return self.memory_bytes + again - self.spent(limit, reserved_bytes)
+                if self._is_committed_whole(limit):
+                    again = max(0, self.layout.segment_bytes - self.file_bytes)
+                return (
+                    self.memory_bytes
+                    + self.least_heap_bytes
+                    + again
+                    - self.spent(limit, reserved_bytes)
+                )
             case "mount":
                 in_file = min(self.file_bytes, round_up(self.layout.file_bytes, mmap.PAGESIZE))
                 return in_file - self.spent(limit, reserved_bytes)
@@ -148,9 +181,8 @@ class Footprint:
             return min(reserved_bytes, self.layout.file_bytes)
         if not reserved_bytes:
             return 0
-        if limit.name == "commit" and self.usage.backing == "anonymous":
-            # A segment is committed whole when it is made.
-            return CLEANUP_BYTES + self.file_bytes + DRIFT_BYTES
+        if self._is_committed_whole(limit):
+            return CLEANUP_BYTES + self.layout.segment_bytes + DRIFT_BYTES
         # Anonymous memory is reserved by mapping it, which makes the owner's page tables too.
         tables = reserved_bytes * 8 // mmap.PAGESIZE if self.usage.backing == "anonymous" else 0
         return CLEANUP_BYTES + reserved_bytes + page_index_bytes(reserved_bytes) + tables
@@ -166,7 +198,7 @@ class Footprint:
         if not (heaps := self.usage.heaps) or limit.kind != "memory":
             return 0
         by_rss = limit.name in (RSS_SUM, RSS_SUM_AT_WORST)
-        return heaps.resident_bytes if by_rss else heaps.size_bytes
+        return (heaps.resident_bytes if by_rss else heaps.size_bytes) - heaps.least_bytes
 
     def expected(self, limit: Limit) -> int:
         return self.needed(limit) + self.estimated(limit)
@@ -179,6 +211,11 @@ class Footprint:
     def exceeds(self, limit: Limit, share: float = 1.0, reserved_bytes: int = 0) -> bool:
         headroom = limit.headroom_bytes
         return headroom is not None and self.needed(limit, reserved_bytes) > share * headroom
+
+
+def default_processes(needs: Sequence[Needs]) -> int:
+    """The learners and the writers."""
+    return max(each.learners for each in needs) + max(1, *(each.writers for each in needs))
 
 
 def page_index_bytes(file_bytes: int) -> int:

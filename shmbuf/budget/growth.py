@@ -9,7 +9,6 @@ from typing import NamedTuple, cast
 from shmbuf import _native
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
-from shmbuf.format.geometry import MOST_ROOM_BYTES
 from shmbuf.format.growth import BY_ROW
 from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import row_format, worst_log_bytes
@@ -17,8 +16,6 @@ from shmbuf.spec.specs import ReplaySpec, least_rows
 from shmbuf.support.sizes import Size, parse_size
 
 _FAIRNESS_SHARE = 1 / 40  # as in _native/memory/cushion.h
-# A buffer can follow a limit that is raised, up to this many times what it was.
-_RAISED = 4
 
 
 class Cushion(NamedTuple):
@@ -57,20 +54,6 @@ class Cushion(NamedTuple):
 
 # Under a small limit, one ordinary tensor can take 30%, in less time than giving it back takes.
 DEFAULT_CUSHION = Cushion(0, 0.1, 0.3)
-
-
-def room_ever(limits: Iterable[Limit], mappings: int) -> int:
-    """More than a buffer could get under the limits, which bounds its addresses and its tables.
-
-    The arena has that many ``mappings`` of such a size, which some limits count whole.
-    """
-    sizes = [MOST_ROOM_BYTES]
-    for limit in limits:
-        if limit.limit_bytes and limit.kind == "memory" and limit.name != "commit":
-            sizes.append(limit.limit_bytes * (1 if limit.name == "host" else _RAISED))
-        elif limit.headroom_bytes and limit.kind != "mount":
-            sizes.append(limit.headroom_bytes // (2 * mappings))
-    return min(sizes)
 
 
 def growth_within(spare_bytes: int, least_bytes: int) -> int:

@@ -11,13 +11,17 @@ import importlib.util
 import sys
 from typing import NamedTuple
 
-from shmbuf.budget.limits.job_usage import running_workers
+from shmbuf.budget.limits.declared import pretended_limits
+from shmbuf.budget.limits.job_usage import job_processes, running_workers
 from shmbuf.budget.limits.kernel_files import is_absent, read_table
 from shmbuf.support.sizes import MIB
 from shmbuf.support.text import format_bytes
 
 # A generous figure for Python with NumPy, for processes that cannot be measured.
 INTERPRETER_BYTES = 32 * MIB
+# The least that a new interpreter with NumPy and shmbuf holds beyond a forked one. It is 15 MiB
+# with Python 3.11 and NumPy 2.
+_LEAST_INTERPRETER_BYTES = 10 * MIB
 # Importing takes 70 to 115 KiB a module, from NumPy to torch. Well past that, a heap holds data.
 _MOST_BYTES_PER_MODULE = 160 << 10
 # Reference counts and the cycle collector write to this much of what a fork shares.
@@ -26,6 +30,7 @@ _COPIED_SHARE = 0.15
 _WORKING_BYTES = 8 * MIB
 # A gradient and Adam's two moments, unless they are on a GPU.
 _TRAINING_COPIES = 3
+_PYTHON = sys.version_info[:3]
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd")
 
 
@@ -52,6 +57,8 @@ class Heaps(NamedTuple):
     basis: tuple[str, ...] = ()
     # The same by Slurm's count, in which a forked worker has all that it shares.
     resident_bytes: int = 0
+    # The part of both that is certain, and so can refuse a plan.
+    least_bytes: int = 0
 
 
 class Program(NamedTuple):
@@ -65,6 +72,7 @@ class Program(NamedTuple):
     start_method: str
     basis: tuple[str, ...]
     has_gpu: bool = False
+    must_spawn: bool = False  # the program has set spawn, which is never the default
 
 
 def this_program() -> Program:
@@ -85,6 +93,7 @@ def this_program() -> Program:
         "forkserver with preload" if method == "forkserver" and _preloads(loaded) else method,
         (basis + "".join(f", {name} among them" for name in loaded), *why),
         not all(map(is_absent, _GPU_DEVICES)),
+        _chosen_start_method() == "spawn",
     )
 
 
@@ -109,23 +118,36 @@ def typical_program(installed: bool = False) -> Program:
     )
 
 
+def _chosen_start_method() -> str | None:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing.get_start_method(allow_none=True) if multiprocessing else None
+
+
 def _start_method() -> tuple[str, tuple[str, ...]]:
-    """Goes by what has been used, since any context's first process sets the default to fork."""
+    """Goes by what has been used, since starting any context's process can set the default."""
     for method, module in (("forkserver", "popen_forkserver"), ("spawn", "popen_spawn_posix")):
         if f"multiprocessing.{module}" in sys.modules:
             return method, ()
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and (method := multiprocessing.get_start_method(allow_none=True)):
-        return method, ()
-    if "multiprocessing.popen_fork" in sys.modules:
+    chosen, default = _chosen_start_method(), "forkserver" if _PYTHON >= (3, 14) else "fork"
+    if "multiprocessing.popen_fork" in sys.modules and chosen in (None, default):
         return "fork", ()
+    if chosen:
+        return chosen, ()
+    if default == "forkserver":
+        return default, ("no start method is set, so this Python's default is assumed",)
     return "spawn", ("no start method is set, so the costliest is assumed",)
 
 
 def _preloads(frameworks: dict[str, _Framework]) -> bool:
     """Tells whether the fork server imports the frameworks. Nothing public says so."""
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
-    packages = {name.partition(".")[0] for name in getattr(server, "_preload_modules", ())}
+    modules = getattr(server, "_preload_modules", ["__main__"])
+    packages, main = {name.partition(".")[0] for name in modules}, sys.modules["__main__"]
+    is_script = hasattr(main, "__file__") and getattr(main, "__spec__", None) is None
+    # Earlier releases ignore the request to preload the script, which is CPython's gh-126631.
+    can_preload = _PYTHON >= (3, 14, 1) or (3, 13, 8) <= _PYTHON < (3, 14)
+    if "__main__" in packages and is_script and can_preload:
+        return True
     return bool(packages - {"__main__"}) and packages >= frameworks.keys()
 
 
@@ -134,6 +156,9 @@ def estimate_heaps(program: Program, processes: int, weights_bytes: int, elsewhe
 
     On another machine none has, and the limit's usage has a bare interpreter for each process.
     """
+    least = _least_bytes(program, processes)
+    if pretended_limits():
+        return Heaps(least, ("no estimate is made under pretend_limits",), least, least)
     waiting = processes - 1 if elsewhere or processes == 1 else processes - 1 - running_workers()
     waiting, working = max(0, waiting), _WORKING_BYTES + program.first_use_bytes
     shares = program.start_method in ("fork", "forkserver with preload")
@@ -153,6 +178,14 @@ def estimate_heaps(program: Program, processes: int, weights_bytes: int, elsewhe
     if elsewhere:
         size = max(0, size + program.heap_bytes - processes * INTERPRETER_BYTES)
         basis.append("less the bare interpreters, which the limit has as in use")
-    return Heaps(
-        size, tuple(basis), learner + waiting * (working + weights_bytes + program.resident_bytes)
-    )
+    resident = learner + waiting * (working + weights_bytes + program.resident_bytes)
+    return Heaps(max(size, least), tuple(basis), max(resident, least), least)
+
+
+def _least_bytes(program: Program, processes: int) -> int:
+    """What the workers to come are certain to take. Any process of the job may be one of them."""
+    if not program.must_spawn:
+        return 0
+    is_pretended = any(limit.kind == "memory" for limit in pretended_limits())
+    started = 1 if is_pretended else len(job_processes())
+    return max(0, processes - started) * _LEAST_INTERPRETER_BYTES

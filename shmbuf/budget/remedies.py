@@ -9,20 +9,20 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from shmbuf.budget.fit import DEFAULT_SHARE, MANY_BUFFERS, envs_of, search, variable_for
 from shmbuf.budget.footprint import Footprint
 from shmbuf.budget.heaps import INTERPRETER_BYTES
-from shmbuf.budget.limits.host import disk_type
-from shmbuf.budget.limits.kernel_files import read_text
+from shmbuf.budget.limits.host import COMMIT, FORBIDDEN, disk_type
+from shmbuf.budget.limits.kernel_files import is_absent, read_text
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.numa import NUMA
-from shmbuf.budget.limits.slurm import RSS_SUM_AT_WORST
-from shmbuf.budget.limits.system_v import FORBIDDEN
-from shmbuf.budget.search import DEFAULT_SHARE, capacity_dial, envs_dial, envs_of, search
+from shmbuf.budget.limits.slurm import RSS_SUM_AT_WORST, slurm_requests
 from shmbuf.errors import SchemaError
 from shmbuf.support.directory import DEFAULT_DIRECTORY
 from shmbuf.support.sizes import MIB, setting
-from shmbuf.support.text import format_bytes
+from shmbuf.support.text import format_bytes, printable
 
+AUTO_ADVICE = 'Pass backing="auto" for memory outside the mount.'
 _MOST_HELD = 3
 
 
@@ -39,11 +39,28 @@ def size_for(footprint: Footprint, limit: Limit) -> int:
     return (limit.used_bytes or 0) + math.ceil(footprint.expected(limit) / DEFAULT_SHARE)
 
 
-def room_for_job(footprint: Footprint, directory: str) -> Room:
+def _mount_for_file(footprint: Footprint, mount: Limit) -> int:
+    """A size at which the mount holds the whole arena, even one that is now anonymous."""
+    return (mount.used_bytes or 0) + math.ceil(footprint.file_bytes / DEFAULT_SHARE)
+
+
+def room_for_job(footprint: Footprint, directory: str, on_mount: bool) -> Room:
     """For a new job that holds nothing but this arena and its processes."""
     memory = Limit("", "memory", "", used_bytes=footprint.processes * INTERPRETER_BYTES)
-    mount = size_for(footprint, Limit("", "mount", "")) if footprint.usage.backing == "shm" else 0
+    mount = _mount_for_file(footprint, Limit("", "mount", "")) if on_mount else 0
     return Room(size_for(footprint, memory), mount, directory)
+
+
+def small_mount_advice(footprint: Footprint, mount: Limit, directory: str) -> str:
+    """Says that "auto" has left a mount that is too small, and what size would hold the arena."""
+    size = _mount_for_file(footprint, mount)
+    return (
+        f"{printable(directory)} has {format_bytes(mount.headroom_bytes or 0)} free, and the arena "
+        f"reserves {format_bytes(footprint.file_bytes)}, so it is in anonymous memory. Only "
+        "processes in this IPC namespace can attach to that. For a mount that holds the arena, "
+        f"give Docker {printable(_docker(Room(0, size, directory))[0])}, or pass "
+        'backing="anonymous" to go on without this warning.'
+    )
 
 
 def _docker(room: Room) -> list[str]:
@@ -80,7 +97,15 @@ def _kubernetes(room: Room) -> list[str]:
 
 
 def _slurm(room: Room) -> list[str]:
-    return [f"#SBATCH --mem={setting(room.memory_bytes, 'M', 'G')}"] if room.memory_bytes else []
+    """Slurm refuses a job with two kinds of request, so this keeps to the one in use."""
+    if not room.memory_bytes:
+        return []
+    kinds = {request.per: request.units for request in reversed(slurm_requests())}
+    if len(kinds) == 1 and "node" not in kinds and all(kinds.values()):
+        ((per, count),) = kinds.items()
+        return [f"#SBATCH --mem-per-{per}={setting(-(-room.memory_bytes // count), 'M', 'G')}"]
+    others = "".join(f"  # in place of --mem-per-{per}" for per in kinds if per != "node")
+    return [f"#SBATCH --mem={setting(room.memory_bytes, 'M', 'G')}{others}"]
 
 
 def _systemd(room: Room) -> list[str]:
@@ -124,17 +149,19 @@ class Smaller(NamedTuple):
 
 
 def smaller_specs(footprint: Footprint, limits: Sequence[Limit]) -> Smaller | None:
-    for vary, dial_for in (("capacity", capacity_dial), ("envs", envs_dial)):
+    for vary in ("capacity", "envs"):
         if vary == "envs" and footprint.usage.restoring is not None:
             break  # saved rollouts cannot take another shape
+        if vary == "envs" and len(footprint.layout.specs) > MANY_BUFFERS:
+            break  # each value tried would lay them all out again
         try:
-            dial = dial_for(footprint.layout.specs, None)
-            found = search(dial, footprint.usage, limits, DEFAULT_SHARE)
+            variable = variable_for(footprint.layout.specs, vary)
+            found = search(variable, footprint.usage, limits, DEFAULT_SHARE)
         except SchemaError:
             continue
-        smaller = Footprint(dial.specs_for(found.value), footprint.usage)
-        if found.fits and smaller.memory_bytes < footprint.memory_bytes:
-            return Smaller(dial.buffer, dial.vary, found.value)
+        specs = variable.specs_for(found.value)
+        if found.fits and Footprint(specs, footprint.usage).memory_bytes < footprint.memory_bytes:
+            return Smaller(variable.buffer, variable.vary, found.value)
     return None
 
 
@@ -153,7 +180,11 @@ def held_advice(held: Sequence[tuple[str | None, int]]) -> list[str]:
 
 
 def remedies(
-    footprint: Footprint, tight: Sequence[Limit], smaller: Smaller | None, directory: str
+    footprint: Footprint,
+    tight: Sequence[Limit],
+    smaller: Smaller | None,
+    directory: str,
+    small_mount: Limit | None,
 ) -> list[str]:
     lines = []
     if smaller:
@@ -175,13 +206,20 @@ def remedies(
             continue
         if advice := _advice(limit, size):
             lines.append(advice)
-        if limit.kind in sizes and limit.name not in ("host", "commit", NUMA):
+        if limit.kind in sizes and limit.name not in ("host", COMMIT, NUMA):
             sizes[limit.kind] = max(size, sizes[limit.kind])
     if any(footprint.estimated(limit) and not footprint.exceeds(limit) for limit in tight):
         lines.append("If you know what the heaps will still grow by, give that as reserve=.")
+    elif footprint.least_heap_bytes and sizes["memory"]:
+        lines.append("If the writers are not each a process, give the number as processes=.")
+    if sizes["memory"] and small_mount:
+        sizes["mount"] = _mount_for_file(footprint, small_mount)
     if any(sizes.values()):
         lines.append("Give the job more room:")
         lines += settings_table(Room(sizes["memory"], sizes["mount"], directory))
+    if sizes["memory"] and not is_absent("/.dockerenv"):
+        memory = setting(sizes["memory"], "m", "g")  # Docker refuses more than its limit with swap
+        lines.append(f"While it runs: docker update --memory={memory} --memory-swap={memory} NAME")
     if sizes["mount"]:
         lines.append("Choose another tmpfs with directory=. `shmbuf doctor` shows what fills this.")
     return lines
@@ -204,7 +242,7 @@ def _advice(limit: Limit, size: int) -> str:
     if limit.kind == "system_v":
         value = -(-size // mmap.PAGESIZE) if limit.name == "shmall" else size
         return f"Run `sysctl kernel.{limit.name}={value}`, or give it to Docker's --sysctl."
-    if limit.name == "commit":
+    if limit.name == COMMIT:
         return "Raise vm.overcommit_ratio, or set vm.overcommit_memory=0."
     if limit.kind in ("address_space", "file_size"):
         return f"Lift {limit.name}: run `{limit.source} unlimited` in the shell first."

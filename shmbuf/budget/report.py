@@ -1,22 +1,30 @@
-"""A plan as text, for 80 columns and without a table library."""
+"""A plan as text for 80 columns, and as plain data."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from shmbuf.budget.footprint import Footprint
 from shmbuf.budget.growth import expected_rows
+from shmbuf.budget.heaps import Heaps
+from shmbuf.budget.limits.host import FORBIDDEN
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.format.layout import BufferLayout, needs_of
-from shmbuf.spec.specs import Specs, is_compressed
+from shmbuf.spec.specs import Specs, is_compressed, is_elastic, kind_of
 from shmbuf.support.text import aligned, format_bytes, printable
 
+HIDDEN_PARENTS = (
+    "A limit on a cgroup above this container, such as a pod's, cannot be seen from inside. "
+    "If you know of one, declare it with memory_limit= or SHMBUF_MEMORY_LIMIT."
+)
 _MOST_BUFFERS = 20
 
 
 def _contents(buffer: BufferLayout, specs: Specs) -> str:
     count, unit = needs_of(buffer.spec, specs).contents
-    if (geometry := buffer.geometry) and geometry.least_blocks:
+    if (geometry := buffer.geometry) and is_elastic(buffer.spec):
         count = count if is_compressed(buffer.spec) else geometry.least_blocks * geometry.block_rows
         return f"at least {count:,} rows of {format_bytes(buffer.payload_bytes / count)}"
     return f"{count:,} {unit} of {format_bytes(buffer.payload_bytes / count)}"
@@ -47,7 +55,7 @@ def growth_lines(footprint: Footprint, limits: Sequence[Limit]) -> list[str]:
         cushion = format_bytes(footprint.usage.cushion.under(limit, limits))
         cause = f"  which leaves a cushion of {cushion} under the {limit.name} limit"
         if limit.kind == "mount":
-            cause += '\n  (with backing="auto" the mount does not limit it)'
+            cause += '\n  (with backing="anonymous" the mount does not limit it)'
     return [*aligned([("Expected to grow to", "", ""), *rows], "<><"), *cause.split("\n")]
 
 
@@ -82,6 +90,8 @@ def size_lines(footprint: Footprint) -> list[str]:
         ("", "", ""),
         ("Heaps to come", format_bytes(heaps.size_bytes), "estimate, until you give reserve="),
     ]
+    if least := heaps.least_bytes:
+        rows.append(("  at least", format_bytes(least), "for bare interpreters, under spawn"))
     return aligned(rows, "<><") + [f"  {line}" for line in heaps.basis]
 
 
@@ -105,3 +115,61 @@ def limit_lines(limits: Sequence[Limit], footprint: Footprint | None = None) -> 
         origin = f"{limit.source}: {limit.note}" if limit.note else limit.source
         lines += [line, f"    {printable(origin)}"]
     return lines
+
+
+def limit_dict(limit: Limit) -> dict[str, Any]:
+    return {**dataclasses.asdict(limit), "headroom_bytes": limit.headroom_bytes}
+
+
+def strain_sentence(footprint: Footprint, limit: Limit, directory: str) -> str:
+    """Says how near the arena comes to the limit, or by how much it passes it."""
+    if limit.name == FORBIDDEN:
+        return f"An anonymous arena cannot be made: {limit.note} ({limit.source})."
+    needed, headroom = footprint.needed(limit), limit.headroom_bytes or 0
+    left = f"{format_bytes(headroom)} left under the {limit.name} limit"
+    if limit.name == "mount":
+        left = f"{format_bytes(headroom)} free in {printable(directory)}"
+    if needed > headroom:
+        outcome = f"{format_bytes(needed - headroom)} more than the {left}"
+    else:
+        outcome = f"{needed / headroom:.0%} of the {left}"
+        if heaps := footprint.estimated(limit):
+            outcome += (
+                f", or {(needed + heaps) / headroom:.0%} with an estimated "
+                f"{format_bytes(heaps)} of heaps to come"
+            )
+        if needed > headroom - limit.dirty_bytes:
+            outcome += ", and fits only once dirty file cache has been written to disk"
+    with_workers = footprint.least_heap_bytes and limit.kind == "memory"
+    subject = "The arena and its spawned workers need" if with_workers else "The arena needs"
+    return f"{subject} {format_bytes(needed)}, {outcome}."
+
+
+def figures_dict(footprint: Footprint, limits: Sequence[Limit]) -> dict[str, Any]:
+    heaps = footprint.usage.heaps or Heaps()
+    growth, binding = footprint.growth(limits)
+    return {
+        "backing": footprint.layout.backing,
+        "processes": footprint.processes,
+        "payload_bytes": footprint.layout.payload_bytes,
+        "segment_bytes": footprint.layout.least_bytes,
+        "memory_bytes": footprint.memory_bytes,
+        "growth": {"expected_bytes": growth, "limit": binding.name if binding else None},
+        "buffers": {
+            key: {
+                "kind": kind_of(buffer.spec),
+                "payload_bytes": buffer.payload_bytes,
+                "segment_bytes": buffer.least_bytes,
+            }
+            for key, buffer in footprint.layout.buffers.items()
+        },
+        "memory": [part._asdict() for part in footprint.parts],
+        "heaps": {
+            "estimate_bytes": heaps.size_bytes,
+            "least_bytes": heaps.least_bytes,
+            "basis": "; ".join(heaps.basis),
+        },
+        "limits": [
+            {**limit_dict(limit), "needed_bytes": footprint.needed(limit)} for limit in limits
+        ],
+    }

@@ -80,9 +80,9 @@ class Spool(contextlib.ExitStack):
 def _room_in_memory(folder: Path) -> float:
     """Returns the most bytes that a file there may take: no limit, unless it is a tmpfs."""
     with importing:
-        from shmbuf.budget import current_limits
         from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
         from shmbuf.budget.limits.limit import memory_limits
+        from shmbuf.budget.limits.machine import current_limits
 
     mount = mount_of(str(folder), read_mounts())
     if mount is None or mount.type not in ("tmpfs", "ramfs"):

@@ -15,11 +15,10 @@ from shmbuf.budget.admission import check_directory
 from shmbuf.budget.limits.cgroup import Cgroup
 from shmbuf.budget.limits.host import disk_type
 from shmbuf.budget.limits.limit import Limit
-from shmbuf.budget.limits.logind import remove_ipc_risk
+from shmbuf.budget.limits.logind import REMEDY, remove_ipc_risk
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.limits.slurm import RSS_SUM
-from shmbuf.budget.planning import HIDDEN_PARENTS, limit_dict
-from shmbuf.budget.report import limit_lines
+from shmbuf.budget.report import HIDDEN_PARENTS, limit_dict, limit_lines
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.errors import ShmbufError
 from shmbuf.memory.collection import survey
@@ -168,9 +167,9 @@ def _advice(found: dict[str, Any], limits: Sequence[Limit]) -> Iterator[str]:
         )
     elif any(x.name == "mount" and x.limit_bytes == _DOCKER_DEFAULT_BYTES for x in limits):
         yield (
-            'The mount has a container\'s default of 64 MiB. With backing="auto" an arena goes '
-            "outside it. Or `shmbuf plan` prints the --shm-size or the Kubernetes volume that a "
-            "job needs."
+            "The mount has a container's default of 64 MiB, so a larger arena goes to anonymous "
+            "memory. `shmbuf plan` prints the --shm-size or the Kubernetes volume that would hold "
+            "it."
         )
     if dead := _dead(found):
         yield (
@@ -185,8 +184,7 @@ def _advice(found: dict[str, Any], limits: Sequence[Limit]) -> Iterator[str]:
     if found["remove_ipc"]["at_risk"]:
         yield (
             "When your last login ends, logind deletes your arenas' names, and nothing more can "
-            "attach. Set RemoveIPC=no in /etc/systemd/logind.conf, or name another tmpfs in "
-            "SHMBUF_DIR."
+            f"attach. To prevent that, {REMEDY}."
         )
     if any(limit.name == RSS_SUM for limit in limits):
         yield (

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-from shmbuf.budget import current_limits
 from shmbuf.budget.limits.limit import memory_limits
+from shmbuf.budget.limits.machine import current_limits
 from shmbuf.cli.common import json_option, print_json
 from shmbuf.guard.dump_reading import read_dump
 from shmbuf.monitor.diagnosis import diagnose

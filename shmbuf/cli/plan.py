@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 
 import click
 
-from shmbuf.budget import Plan, largest_fit, plan
 from shmbuf.budget.backing import CHOICES
+from shmbuf.budget.fit import DEFAULT_SHARE, envs_of, variable_for
 from shmbuf.budget.heaps import typical_program
 from shmbuf.budget.limits.declared import cap_bytes
 from shmbuf.budget.limits.shared_memory import dead_arena_sizes
-from shmbuf.budget.planning import dial_for
+from shmbuf.budget.plan import Plan, largest_fit, plan
 from shmbuf.budget.remedies import PLATFORMS, settings_table
-from shmbuf.budget.search import DEFAULT_SHARE, envs_of
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.cli.spec_file import STOCK_LAYOUTS, SpecFile, read_spec_file
 from shmbuf.errors import BudgetExceeded, BudgetWarning, SchemaError
@@ -101,7 +100,7 @@ def _stock_options(function: _Command) -> _Command:
 @click.option(
     "--backing",
     type=click.Choice(CHOICES),
-    help="The file on the mount, or memory outside it.  [default: $SHMBUF_BACKING, or shm]",
+    help="The file on the mount, or memory outside it.  [default: $SHMBUF_BACKING, or auto]",
 )
 @directory_option
 @_typed("memory_limit", "SIZE", _as_typed, "Judge another machine, with this memory limit.")
@@ -221,11 +220,11 @@ def _largest(
     # The plan that follows says the same as the warning.
     with warnings.catch_warnings(action="ignore", category=BudgetWarning):
         value = largest_fit(specs, vary=vary, buffer=buffer, share=share, **options)
-    dial = dial_for(specs, vary, buffer)
-    specs = dial.specs_for(value)
-    answer = {"buffer": dial.buffer, "vary": dial.vary, "value": value, "share": share}
+    variable = variable_for(specs, vary, buffer)
+    specs = variable.specs_for(value)
+    answer = {"buffer": variable.buffer, "vary": variable.vary, "value": value, "share": share}
     if vary == "capacity":
-        answer["steps_per_env"] = value // (envs_of(specs[dial.buffer]) or 1)
+        answer["steps_per_env"] = value // (envs_of(specs[variable.buffer]) or 1)
     return specs, answer
 
 

@@ -73,7 +73,7 @@ class Address:
 
     def not_found(self, why: str = "") -> NotFound:
         with importing:
-            from shmbuf.budget.limits.logind import remove_ipc_risk
+            from shmbuf.budget.limits.logind import REMEDY, remove_ipc_risk
 
         if not os.path.isdir(self.directory):
             return NotFound(f"{self.directory} is not a directory; pass the owner's directory=")
@@ -85,7 +85,7 @@ class Address:
         if not why and (risk := remove_ipc_risk(self.directory, os.geteuid())).at_risk:
             message += (
                 f". If its owner still runs, logind deleted it at your last logout: {risk.reason}; "
-                "set RemoveIPC=no in /etc/systemd/logind.conf, or name another tmpfs in SHMBUF_DIR"
+                f"{REMEDY}"
             )
         return NotFound(message)
 

@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 
 from shmbuf import _native
-from shmbuf.budget import Admission
+from shmbuf.budget.admission import Admission
 from shmbuf.budget.limits.kernel_files import read_table
 from shmbuf.budget.limits.shared_memory import system_v_segments
 from shmbuf.format.regions import Region

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from shmbuf.arena.stats import BufferStats, GuardStats, Peer
-from shmbuf.budget import Limit
-from shmbuf.budget.planning import limit_dict
+from shmbuf.budget.limits.limit import Limit
+from shmbuf.budget.report import limit_dict
 
 REPORT_VERSION = 1
 

@@ -11,8 +11,7 @@ import psutil
 from shmbuf import _native
 from shmbuf.arena.memory_monitor import owners_limits
 from shmbuf.arena.stats import Peer, Stats, read_peers, read_stats
-from shmbuf.budget import Limit
-from shmbuf.budget.limits.limit import memory_limits
+from shmbuf.budget.limits.limit import Limit, memory_limits
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.buffers.events import describe_finding
 from shmbuf.format import words

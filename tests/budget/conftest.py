@@ -97,6 +97,7 @@ def can_mount():
 
 _PRELUDE = """
 import os, subprocess, pytest, shmbuf
+os.environ["SHMBUF_BACKING"] = "shm"
 MIB = 1 << 20
 def rows(size):
     return {"replay": shmbuf.ReplaySpec({"obs": shmbuf.Field(1022, "uint8")}, size // 1024)}
@@ -110,7 +111,7 @@ def used():
 
 @pytest.fixture
 def with_own_mounts(can_mount):
-    """Runs a script that can call ``mount(options)`` for a /dev/shm of its own."""
+    """Runs a script that can call ``mount(options)`` for a /dev/shm of its own, and stays on it."""
 
     def run(script):
         command = ["unshare", "-Urm", sys.executable, "-c", _PRELUDE + textwrap.dedent(script)]

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from shmbuf.budget import current_limits
+from shmbuf.budget.limits.machine import current_limits
 
 GIB = 1 << 30
 TOP = "/sys/fs/cgroup"

@@ -111,7 +111,7 @@ def test_a_missing_arena_names_remove_ipc_only_where_it_is_on(tree, monkeypatch)
         shmbuf.attach("never-made", directory="/dev/shm")
     assert "RemoveIPC" not in str(without_systemd.value)
     tree.write("/run/systemd/system/unit", "")
-    with pytest.raises(shmbuf.NotFound, match=r"RemoveIPC=yes.*set RemoveIPC=no"):
+    with pytest.raises(shmbuf.NotFound, match=r"RemoveIPC=yes.*loginctl enable-linger"):
         shmbuf.attach("never-made", directory="/dev/shm")
 
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import shmbuf
-from shmbuf.budget import current_limits
+from shmbuf.budget.limits.machine import current_limits
 
 MIB, GIB = 1 << 20, 1 << 30
 TOP = "/sys/fs/cgroup"

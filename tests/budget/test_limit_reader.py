@@ -226,7 +226,7 @@ def test_a_writer_loads_no_planner_and_can_lose_its_descriptors():
         import os, sys
         from shmbuf.budget.limits.machine import writers_reader
         reader = writers_reader("/dev/shm", on_mount=False)
-        assert "shmbuf.budget.planning" not in sys.modules
+        assert "shmbuf.budget.plan" not in sys.modules
         before = [level[:2] for level in reader.read(0)]
         os.closerange(3, 1000)
         assert before == [level[:2] for level in reader.read(0) if level[2] >= 0] != []

@@ -149,7 +149,7 @@ def test_the_elastic_flags_plan_the_minimum_and_the_growth():
     bounded, free = report(f"{job} --max-bytes 1GiB"), report(job)
     assert 172e6 < bounded["buffers"]["replay"]["segment_bytes"] < 200e6
     assert bounded["growth"]["expected_bytes"] < 1 << 30 < free["growth"]["expected_bytes"]
-    largest = report(f"{job} --largest capacity")["largest"]
+    largest = report(f"{job} --largest capacity --backing shm")["largest"]
     assert largest["vary"] == "min_capacity" and 2e6 < largest["value"] < 5e6
 
 
@@ -410,7 +410,7 @@ def test_standard_input_is_read_and_flags_beat_the_file():
 
 def test_the_exit_status_is_the_verdict_and_the_settings_printed_then_pass():
     job = f"{OFFPOLICY} --replay-buffer-n 512"
-    assert run(f"{job} --shm-size 64m").exit_code == 1
+    assert run(f"{job} --shm-size 64m --backing shm").exit_code == 1
     docker = run(f"{job} --settings docker").stdout.replace("--memory", "--memory-limit")
     passed = run(f"{job} {docker}")
     assert (passed.exit_code, passed.stdout[:3]) == (0, "ok:")
@@ -420,10 +420,9 @@ def test_the_exit_status_is_the_verdict_and_the_settings_printed_then_pass():
 
 
 def test_the_largest_flag_gives_a_value_that_fits_its_share():
-    steps = report(f"{OFFPOLICY} {ROOMY} --largest capacity --share 50%")["largest"][
-        "steps_per_env"
-    ]
-    at, past = (report(f"{OFFPOLICY} {ROOMY} --replay-buffer-n {n}") for n in (steps, steps + 1))
+    job = f"{OFFPOLICY} {ROOMY} --backing shm"
+    steps = report(f"{job} --largest capacity --share 50%")["largest"]["steps_per_env"]
+    at, past = (report(f"{job} --replay-buffer-n {n}") for n in (steps, steps + 1))
     assert at["segment_bytes"] <= 4 << 30 < past["segment_bytes"]
     envs = run(f"appo --obs-dim 9 --action-dim 2 --steps-per-env 1k {ROOMY} --largest envs")
     assert re.match(r"envs=[\d_]+ is the most for 'rollouts' in 75%", envs.stdout)

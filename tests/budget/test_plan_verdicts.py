@@ -11,10 +11,21 @@ import pytest
 import yaml
 
 import shmbuf
-from shmbuf import BudgetExceeded, BudgetWarning, Field, ReplaySpec, SchemaError, WeightsSpec
-from shmbuf.budget import admit, current_limits, largest_fit, parse_size, plan
+from shmbuf import (
+    BudgetExceeded,
+    BudgetWarning,
+    Field,
+    ReplaySpec,
+    SchemaError,
+    WeightsSpec,
+    largest_fit,
+    plan,
+)
+from shmbuf.budget.admission import admit
 from shmbuf.budget.limits import kernel_files
+from shmbuf.budget.limits.machine import current_limits
 from shmbuf.support.directory import resolve_directory
+from shmbuf.support.sizes import parse_size
 from shmbuf.testing import pretend_limits
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -97,7 +108,7 @@ def test_a_declared_cap_binds_and_is_named(tree, monkeypatch):
     assert plan(rows(3.5)).verdict == "refuse"
     assert "SHMBUF_MEMORY_LIMIT" in str(plan(rows(3.5)))
     assert plan(rows(3.5), memory_limit="8g").verdict == "ok"
-    assert plan(rows(3.5), memory_limit="8g", shm_size="1g").verdict == "refuse"
+    assert plan(rows(3.5), memory_limit="8g", shm_size="1g", backing="shm").verdict == "refuse"
     monkeypatch.setenv("SHMBUF_MEMORY_LIMIT", "plenty")
     with pytest.raises(SchemaError, match="SHMBUF_MEMORY_LIMIT"):
         plan(rows(1))
@@ -176,7 +187,7 @@ def test_tight_and_over_budget_each_warn_once_at_the_callers_line(monkeypatch):
 
 def test_a_full_mount_refuses_even_at_the_callers_risk():
     with pretend_limits(shm_size="1g", shm_used="900m"), pytest.raises(BudgetExceeded):
-        admit(rows(0.2), over_budget="warn")
+        admit(rows(0.2), over_budget="warn", backing="shm")
 
 
 @pytest.mark.parametrize(
@@ -200,7 +211,7 @@ def test_pretended_limits_nest_end_and_reach_children():
     def names():
         return [limit.source for limit in current_limits()].count("pretend_limits")
 
-    child = "import shmbuf.budget as b; print(b.current_limits()[0].headroom_bytes)"
+    child = "import shmbuf.adapter as b; print(b.current_limits()[0].headroom_bytes)"
     with pretend_limits(memory_limit="64g", memory_used="40g"):
         with pretend_limits(memory_limit="1g", shm_size="64m"):
             assert names() == 2

@@ -5,11 +5,11 @@ import os
 import pytest
 
 import shmbuf
-from shmbuf.budget import Admission
+from shmbuf.budget.admission import Admission
 
 # Calls `act` between the first chunk and the second.
 MIDWAY = """
-    from shmbuf.budget import Admission
+    from shmbuf.budget.admission import Admission
     def midway(act, before_check=True):
         recheck = Admission.recheck
         def hooked(admission, reserved):

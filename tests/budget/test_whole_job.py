@@ -10,8 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 import shmbuf
-from shmbuf.budget import heaps, planning
+from shmbuf.budget import heaps, plan
 from shmbuf.cli import _shmbuf
+from shmbuf.support.sizes import parse_size
 from shmbuf.testing import pretend_limits
 
 MIB = 1 << 20
@@ -73,9 +74,9 @@ def heavy_workers(monkeypatch):
     """A container of 1 GiB, whose spawned workers will take 200 MiB each."""
     program = heaps.Program(192 * MIB, 192 * MIB, 0, 0, 192 * MIB, "spawn", ("a heavy one",))
     limits = [shmbuf.Limit("cgroup", "memory", "here", 1024 * MIB, 0)]
-    monkeypatch.setattr(planning, "this_program", lambda: program)
+    monkeypatch.setattr(plan, "this_program", lambda: program)
     monkeypatch.setattr(heaps, "running_workers", lambda: 0)
-    monkeypatch.setattr(planning.Machine, "limits", lambda *arguments: limits)
+    monkeypatch.setattr(plan.Machine, "limits", lambda *arguments: limits)
 
 
 def test_an_estimate_warns_and_never_refuses(heavy_workers):
@@ -121,7 +122,7 @@ def test_the_commands_settings_allow_for_an_installed_framework(monkeypatch):
     def memory(flags=""):
         job = "appo --num-envs 8 --steps-per-env 8 --obs-dim 8 --action-dim 1 --writers 4"
         printed = CliRunner().invoke(_shmbuf, f"plan {job} --settings docker {flags}").stdout
-        return shmbuf.budget.parse_size(re.search(r"--memory=(\w+)", printed)[1]) // MIB
+        return parse_size(re.search(r"--memory=(\w+)", printed)[1]) // MIB
 
     monkeypatch.setattr(heaps, "_FRAMEWORKS", {"pytest": heaps._Framework(200 * MIB)})
     assert memory("--reserve 0") < 200 and memory() > 5 * 232

@@ -265,7 +265,7 @@ def beside_another_slurm_job():
 def growing_neighbour(backing):
     """A heap appears after the first chunk, and leaves too little for the rest."""
     import shmbuf
-    from shmbuf.budget import Admission
+    from shmbuf.budget.admission import Admission
 
     def allocate(outcome):
         warnings.simplefilter("ignore", shmbuf.BudgetWarning)

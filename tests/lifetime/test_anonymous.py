@@ -31,11 +31,11 @@ def test_an_arena_larger_than_the_mount_serves_peers_the_guard_and_the_tools(siz
         from processes import eventually
         specs = sized({size} * MIB) | {{"floats": SPECS["ring"]}}
         with pytest.raises(shmbuf.BudgetExceeded, match='Remedies\\n  Pass backing="auto"'):
-            shmbuf.allocate("run", specs)
-        plan = shmbuf.plan(specs, backing="auto")
+            shmbuf.allocate("run", specs, backing="shm")
+        plan = shmbuf.plan(specs)
         assert plan.verdict == "ok"
         guard = shmbuf.Guard(dump_dir={str(tmp_path)!r})
-        with shmbuf.allocate("run", specs, backing="auto", guard=guard) as arena:
+        with shmbuf.allocate("run", specs, guard=guard) as arena:
             assert arena.backing == "anonymous"
             (resident,) = segments().values()
             assert used_bytes("/dev/shm") < MIB
@@ -272,7 +272,7 @@ def test_the_kernels_settings_for_system_v_refuse_by_name(tmp_path):
 @pytest.mark.parametrize("backing", ["shm", "anonymous"])
 def test_only_the_ranges_asked_for_get_memory_with_or_without_the_newer_calls(backing):
     in_container(f"""
-        from shmbuf.budget import admit
+        from shmbuf.budget.admission import admit
         from shmbuf.format.regions import Region
         from shmbuf.memory import draft, reservation
         from shmbuf.memory.names import Address

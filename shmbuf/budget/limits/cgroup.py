@@ -18,7 +18,6 @@ from shmbuf.budget.limits.kernel_files import (
     subdirectories,
 )
 from shmbuf.budget.limits.limit import Limit
-from shmbuf.budget.limits.protection import protected_cache
 from shmbuf.budget.limits.reader import (
     COUNTERS_LAG_BYTES,
     Figure,
@@ -138,7 +137,11 @@ class Cgroup:
         """Returns the file cache below that level which the kernel will not give to this job."""
         if self.version == 1:
             return 0
-        return protected_cache(directory, self.levels[0], self.recursive_protection, spare_bytes)
+        return _protected_cache(directory, self.levels[0], self.recursive_protection, spare_bytes)
+
+    @property
+    def is_slurm_job(self) -> bool:
+        return bool(_SLURM_JOB.match(self.levels[0]))
 
     @property
     def job_level(self) -> str | None:
@@ -256,3 +259,35 @@ def _has_parent(version: int, mount: Mount) -> bool:
     if version == 2:
         return not is_absent(f"{mount.point}/memory.max")
     return is_absent(f"{mount.point}/release_agent")
+
+
+def _protected_cache(
+    directory: str, own: str, recursive: bool, spare: int, granted: int = UNLIMITED
+) -> int:
+    """Adds up the cache below ``directory`` that ``memory.min`` keeps at its limit.
+
+    A cgroup is protected up to what its parent has been ``granted``. With the ``recursive`` mount
+    option its children inherit that, and otherwise they must claim it. In the cgroups above ``own``
+    the arena takes the cache's place under the floor, if ``spare``, the headroom with all cache
+    gone, lets them grow past that floor.
+    """
+    floors = {
+        child: floor
+        for child in subdirectories(directory)
+        if (floor := min(granted, read_number(f"{child}/memory.min") or 0))
+    }
+    kept = 0
+    for child in sorted(floors, key=lambda child: f"{own}/".startswith(f"{child}/")):  # ours last
+        floor, stat = floors[child], read_table(f"{child}/memory.stat")
+        cache = stat.get("active_file", 0) + stat.get("inactive_file", 0)
+        rest = max(0, (read_number(f"{child}/memory.current") or 0) - cache)
+        ours = f"{own}/".startswith(f"{child}/")
+        if (ours and floor - rest < spare - kept) or (not recursive and _is_divided(child)):
+            kept += min(floor, _protected_cache(child, own, recursive, spare - kept, floor))
+        else:
+            kept += min(cache, max(0, floor - rest))
+    return kept
+
+
+def _is_divided(directory: str) -> bool:
+    return any(read_number(f"{each}/memory.min") is not None for each in subdirectories(directory))

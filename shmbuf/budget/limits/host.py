@@ -1,11 +1,15 @@
-"""The limits of the machine, of the mount and of this process."""
+"""The limits of the machine, of the mount, of this process and of System V shared memory."""
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import mmap
 import os
 import resource
 from dataclasses import replace
 
+from shmbuf import _native
 from shmbuf.budget.limits.kernel_files import (
     UNLIMITED,
     Mount,
@@ -13,10 +17,17 @@ from shmbuf.budget.limits.kernel_files import (
     read_mounts,
     read_number,
     read_table,
+    read_text,
 )
 from shmbuf.budget.limits.limit import Limit, noted
 from shmbuf.budget.limits.reader import LimitSource, Term, UsageFrom, figures
 
+# The names of the limit under strict overcommit, and of the one that a sandbox sets.
+COMMIT, FORBIDDEN = "commit", "System V"
+
+_SETTINGS = "/proc/sys/kernel"
+# What the kernel itself answers when it is asked about a segment that is not there.
+_ANSWERS = (errno.ENOENT, errno.EINVAL, errno.EACCES)
 _MEMINFO = "/proc/meminfo"
 _FREE_OR_CACHE = ("MemFree", "Active(file)", "Inactive(file)")
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
@@ -37,7 +48,7 @@ def host_sources(extra_bytes: int) -> list[LimitSource]:
     )
     sources = [LimitSource(limit, read, extra_bytes=extra_bytes)]
     if read_number("/proc/sys/vm/overcommit_memory") == 2 and "CommitLimit" in info:
-        limit = Limit("commit", "memory", _MEMINFO, note="overcommit is off")
+        limit = Limit(COMMIT, "memory", _MEMINFO, note="overcommit is off")
         read = figures(Term.LIMIT, _MEMINFO, "CommitLimit")
         read += figures(Term.USAGE, _MEMINFO, "Committed_AS")
         sources.append(LimitSource(limit, read, extra_bytes=min(extra_bytes, 0)))
@@ -86,3 +97,36 @@ def process_limits() -> list[Limit]:
     if 0 <= (cap := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) < UNLIMITED:
         limits.append(Limit("RLIMIT_FSIZE", "file_size", "ulimit -f", cap, 0))
     return limits
+
+
+def system_v_limits(freed_bytes: int = 0) -> list[Limit]:
+    """Returns those that are set. Where the platform forbids such memory, that is a limit of 0."""
+    for call in (_native.shm_get, _native.shm_stat):
+        try:
+            call(-1)
+        except OSError as error:
+            if error.errno not in _ANSWERS:
+                note = "this platform forbids System V memory"
+                return [Limit(FORBIDDEN, "system_v", str(error.strerror), 0, 0, note=note)]
+    limits = []
+    if (most := read_number(path := f"{_SETTINGS}/shmmax")) is not None and most < UNLIMITED:
+        limits.append(Limit("shmmax", "system_v", path, most, 0))
+    pages = read_number(path := f"{_SETTINGS}/shmall")
+    if pages is not None and (total := pages * mmap.PAGESIZE) < UNLIMITED:
+        limits.append(
+            Limit("shmall", "system_v", path, total, max(0, _system_v_bytes() - freed_bytes))
+        )
+    return limits
+
+
+def _system_v_bytes() -> int:
+    """Returns the sizes of all segments, which count whether or not their pages exist."""
+    used = 0
+    for line in (read_text("/proc/sysvipc/shm") or "").split("\n")[1:]:
+        with contextlib.suppress(IndexError, ValueError):
+            used += -(-int(line.split()[3]) // mmap.PAGESIZE) * mmap.PAGESIZE
+    return used
+
+
+def segments_outlive_their_users() -> bool:
+    return not read_number(f"{_SETTINGS}/shm_rmid_forced")

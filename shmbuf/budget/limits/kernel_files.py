@@ -63,6 +63,12 @@ def read_table(path: str) -> dict[str, int]:
     return {key: int(number) * (1024 if in_kib else 1) for key, number, in_kib in rows}
 
 
+def numbers_in(text: str) -> set[int]:
+    """Reads a list of CPUs or nodes, such as "0-3,8"."""
+    spans = re.findall(r"\b([0-9]{1,6})(?:-([0-9]{1,6}))?\b", text)
+    return {number for first, last in spans for number in range(int(first), int(last or first) + 1)}
+
+
 class Mount(NamedTuple):
     device: str
     root: str

@@ -1,19 +1,24 @@
-"""Tells whether systemd will delete this user's files in /dev/shm at their last logout."""
+"""Tells whether systemd will delete this user's arenas at their last logout."""
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
+import pwd
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from shmbuf.budget.limits import kernel_files
 from shmbuf.budget.limits.kernel_files import is_absent, read_text
 from shmbuf.support.directory import DEFAULT_DIRECTORY
 
+REMEDY = "run `loginctl enable-linger`, or name a tmpfs that logind does not clean in SHMBUF_DIR"
+
 _FIRST_REGULAR_UID = 1000
 _CONFIG_DIRECTORIES = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
-_FALSE = ("no", "n", "false", "f", "off", "0")
+_FALSE, _TRUE = ("no", "n", "false", "f", "off", "0"), ("yes", "y", "true", "t", "on", "1")
 _RED_HAT_FAMILY = re.compile(r"^ID(_LIKE)?=.*\b(rhel|centos)\b", re.M)
 
 
@@ -23,10 +28,18 @@ class RemoveIpc(NamedTuple):
 
 
 def remove_ipc_risk(directory: str, uid: int) -> RemoveIpc:
-    if not f"{os.path.realpath(directory)}/".startswith(f"{DEFAULT_DIRECTORY}/"):
-        return RemoveIpc(False, f"logind cleans only {DEFAULT_DIRECTORY}")
+    path = f"{os.path.realpath(directory)}/"
+    runtime = re.match(r"/run/user/([0-9]{1,10})/", path)
+    if not (runtime or path.startswith(f"{DEFAULT_DIRECTORY}/")):
+        return RemoveIpc(False, f"logind cleans only {DEFAULT_DIRECTORY} and /run/user")
     if is_absent("/run/systemd/system"):
         return RemoveIpc(False, "no systemd is visible here")
+    with contextlib.suppress(KeyError, OverflowError):  # a user without a name cannot linger
+        name = pwd.getpwuid(int(runtime[1]) if runtime else uid).pw_name
+        if os.path.exists(f"{kernel_files.ROOT}/var/lib/systemd/linger/{name}"):
+            return RemoveIpc(False, f"{name} lingers after logging out")
+    if runtime:
+        return RemoveIpc(True, f"{runtime[0]} is removed whatever RemoveIPC says")
     if uid < _FIRST_REGULAR_UID:
         return RemoveIpc(False, "root and system users are exempt")
     value, source = _setting()
@@ -43,9 +56,20 @@ def _setting() -> tuple[str, str]:
     }
     setting = _default(main)
     for path in main + [drop_ins[name] for name in sorted(drop_ins)]:
-        for value in re.findall(r"^\s*RemoveIPC\s*=[ \t]*(\w+)", read_text(path) or "", re.M):
+        for value in _assignments(read_text(path) or ""):
             setting = value, path
     return setting
+
+
+def _assignments(text: str) -> Iterator[str]:
+    """Yields the values that systemd accepts: booleans under [Login], with no comment after."""
+    text = re.sub(r"^[ \t]*[#;].*\n?", "", text.removeprefix("\ufeff"), flags=re.M)
+    section = ""
+    for line in map(str.strip, text.replace("\\\n", " ").split("\n")):
+        section = line if line.startswith("[") else section
+        key, _, value = map(str.strip, line.partition("="))
+        if (section, key) == ("[Login]", "RemoveIPC") and value.lower() in _FALSE + _TRUE:
+            yield value
 
 
 def _default(main_files: list[str]) -> tuple[str, str]:

@@ -21,19 +21,33 @@ from shmbuf.budget.limits.declared import (
     stated_limit,
 )
 from shmbuf.budget.limits.host import (
+    COMMIT,
     disk_type,
     host_sources,
     mount_limits,
     mount_source,
     process_limits,
+    system_v_limits,
 )
 from shmbuf.budget.limits.job_usage import job_processes, job_source, resident_bytes, rss_source
 from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
 from shmbuf.budget.limits.limit import Held, Kind, Limit, PossibleLimit, noted
-from shmbuf.budget.limits.numa import numa_sources
-from shmbuf.budget.limits.reader import COUNTERS_LAG_BYTES, LimitSource, native_reader, read_limits
+from shmbuf.budget.limits.numa import NUMA, numa_sources
+from shmbuf.budget.limits.reader import (
+    COUNTERS_LAG_BYTES,
+    LimitSource,
+    Term,
+    native_reader,
+    read_limits,
+)
 from shmbuf.budget.limits.shared_memory import dead_arena_sizes, in_kubernetes, shared_in_pod
-from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST, adds_up_rss, slurm_limit
+from shmbuf.budget.limits.slurm import (
+    RSS_SUM,
+    RSS_SUM_AT_WORST,
+    Request,
+    over_memory_kill,
+    slurm_requests,
+)
 from shmbuf.support.directory import resolve_directory
 from shmbuf.support.sizes import Size
 from shmbuf.support.text import format_bytes
@@ -42,8 +56,9 @@ from shmbuf.support.text import format_bytes
 class Machine:
     """This process's cgroup and mount, found once so that they can be reread cheaply."""
 
-    def __init__(self, directory: str | os.PathLike[str] | None) -> None:
+    def __init__(self, directory: str | os.PathLike[str] | None, on_mount: bool = True) -> None:
         mounts = read_mounts()
+        self.on_mount = on_mount  # whether the arena's buffers are
         self.directory = resolve_directory(directory)
         self.cgroup = find_cgroup(mounts)
         self.mount = mount_of(self.directory, mounts)
@@ -81,7 +96,8 @@ class Machine:
         sources = [self._with_leftovers(x) if x.limit.name == HIDDEN_PARENT else x for x in sources]
         if isinstance(cgroup, Cgroup) and not cgroup.parents_hidden:
             protected = cgroup.protected_bytes(cgroup.levels[-1])
-        sources += host_sources(protected - freed) + numa_sources(self.mount, freed)
+        sources += host_sources(protected - freed)
+        sources += numa_sources(self.mount if self.on_mount else None, freed)
         return [*sources, self._mount_source()]
 
     def _mount_source(self) -> LimitSource:
@@ -92,15 +108,45 @@ class Machine:
     def stated_sources(self, memory_limit: Size | None) -> list[LimitSource]:
         """Returns the limits on the whole job that the user declares, or that Slurm does."""
         sources = [self._with_leftovers(self._on_job(x)) for x in declared_limit(memory_limit)]
-        if request := slurm_limit([]):
-            own = isinstance(self.cgroup, Cgroup) and self.cgroup.job_level
-            cgroups = list(filter(is_of_cgroup, self.moving_limits())) if own else []
-            sources += map(self._on_job, slurm_limit(cgroups))
-            # Slurm adds up the RSS whether or not a cgroup holds the job too.
-            if request[0].known and adds_up_rss():
-                note = "OverMemoryKill counts a page once for each process that touches it"
-                limit = replace(request[0], name=RSS_SUM, note=note)
-                sources.append(rss_source(limit, job_processes()))
+        return sources + self._slurm_sources()
+
+    def _slurm_requests(self) -> tuple[list[Request], int | None]:
+        """Returns the readings of the job's request, and the cgroup's cap if that enforces it.
+
+        A site may allow some more than the request. A cap that is further off shows a variable to
+        be wrong if Slurm has set it, and is the node's if it is a container's.
+        """
+        requests, cgroup = slurm_requests(), self.cgroup
+        if not (requests and isinstance(cgroup, Cgroup) and cgroup.job_level):
+            return requests, None
+        caps = [x for x in read_limits(cgroup.sources()) if x.limit_bytes]
+        of_job = [x for x in caps if x.source.startswith(f"{cgroup.job_level}/")]
+        if cgroup.is_slurm_job and of_job:
+            cap = min(x.limit_bytes or 0 for x in of_job)
+            near = [x for x in requests if cap <= 2 * (x.size_bytes or 0) <= 2 * cap]
+            return near[-1:] or [Request(of_job[0].source, cap)], cap
+        least = min((x.limit_bytes or 0 for x in caps), default=0)
+        return requests, least if 0 < least <= 2 * (requests[-1].size_bytes or 0) else None
+
+    def _slurm_sources(self) -> list[LimitSource]:
+        """Only the largest reading of the request is certain not to be too low."""
+        requests, enforced = self._slurm_requests()
+        if not requests or (size := requests[-1].size_bytes) == 0:  # which asks for the whole node
+            return []
+        limit = Limit("slurm", "memory", requests[-1].source, size)
+        if size is None:
+            return [LimitSource(replace(limit, known=False, note="cannot be made into a size"))]
+        count, cgroup, sources = over_memory_kill(), self.cgroup, []
+        has_cache = isinstance(cgroup, Cgroup) and cgroup.version == 2 and cgroup.job_level
+        if count == "cgroup" and has_cache and not (enforced and enforced <= size):
+            source = self._on_job(noted(limit, "OverMemoryKill counts the file cache too"))
+            usage = tuple(figure for figure in source.figures if figure[0] == Term.USAGE)
+            sources.append(source._replace(figures=usage))
+        elif not enforced:
+            sources.append(self._on_job(noted(limit, "Slurm's bare numbers are in MiB")))
+        if count == "rss":  # whether or not a cgroup holds the job too
+            note = "OverMemoryKill counts a page once for each process that touches it"
+            sources.append(rss_source(replace(limit, name=RSS_SUM, note=note), job_processes()))
         return sources
 
     def moving_limits(self) -> list[Limit]:
@@ -125,6 +171,13 @@ class Machine:
         return found + [
             _using(x, -unmapped * (x.kind == "address_space")) for x in process_limits()
         ]
+
+    def off_the_mount(self, limits: list[Limit]) -> list[Limit]:
+        """Returns the limits on anonymous memory, given those on the mount's file."""
+        if not any(limit.kind == "memory" for limit in pretended_limits()):
+            limits = [limit for limit in limits if limit.name != NUMA]
+            limits += read_limits(numa_sources(None, self._dead_in_memory()))
+        return limits + system_v_limits(self.freeing.system_v_bytes)
 
     def _on_job(self, limit: Limit) -> LimitSource:
         """The job's usage is that of its cgroup if it has its own, and else of its processes."""
@@ -156,7 +209,19 @@ class Machine:
     def possible_limits(self, limits: list[Limit]) -> list[PossibleLimit]:
         """Returns the stricter limits that may hide behind these."""
         named, possible = {limit.name: limit for limit in limits if limit.limit_bytes}, []
-        if (slurm := named.get(RSS_SUM) or named.get("slurm")) and adds_up_rss() is not False:
+        slurm = named.get(RSS_SUM) or named.get("slurm")
+        requests, enforced = self._slurm_requests()
+        is_pretended = any(limit.kind == "memory" for limit in pretended_limits())
+        if (
+            len(requests) > 1
+            and not (enforced or is_pretended)
+            and (size := requests[0].size_bytes)
+        ):
+            source = requests[0].source
+            (least,) = read_limits([self._on_job(Limit("slurm", "memory", source, size))])
+            reason = f"If this job's own request is {source}, which is {format_bytes(size)}"
+            possible.append(PossibleLimit(least, reason))
+        if slurm and over_memory_kill() in ("rss", "unknown"):
             worst = replace(
                 slurm, name=RSS_SUM_AT_WORST, used_bytes=resident_bytes(job_processes())
             )
@@ -186,8 +251,13 @@ def current_limits(directory: str | os.PathLike[str] | None = None) -> tuple[Lim
 
 def writers_reader(directory: str, *, on_mount: bool) -> _native.LimitReader:
     """Opens the kernel's limits on this process, which pays for the pages that it reserves."""
-    sources = Machine(directory).kernel_sources()
-    return native_reader(sources if on_mount else sources[:-1], directory)
+    sources = Machine(directory, on_mount).kernel_sources()
+    return native_reader([x for x in sources if bounds_growth(x.limit, on_mount)], directory)
+
+
+def bounds_growth(limit: Limit, on_mount: bool) -> bool:
+    """An anonymous arena is committed whole, so its growth takes nothing of the commit limit."""
+    return on_mount or (limit.kind != "mount" and limit.name != COMMIT)
 
 
 def limits_elsewhere(

@@ -5,11 +5,11 @@ from __future__ import annotations
 import mmap
 import re
 
-from shmbuf.budget.limits.kernel_files import Mount, read_table, read_text
+from shmbuf.budget.limits.kernel_files import Mount, numbers_in, read_table, read_text
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.reader import LimitSource, Term, figures
 
-NUMA = "NUMA nodes"
+NUMA, MOUNT_POLICY = "NUMA nodes", "the mount's mpol="
 
 _NODES = "/sys/devices/system/node"
 _KEYS = {
@@ -25,7 +25,10 @@ _BOUND = rf"bind(?:=[a-z|]+)?:{_LIST}"
 
 
 def numa_sources(mount: Mount | None, freed_bytes: int = 0) -> list[LimitSource]:
-    """Returns a limit if a cpuset, ``numactl --membind`` or the mount rules out some node."""
+    """Returns a limit if a cpuset, ``numactl --membind`` or the mount rules out some node.
+
+    ``mount`` is None for an anonymous arena, which does not lie on it.
+    """
     nodes, source = _binding(mount)
     if not source:
         return []
@@ -55,7 +58,8 @@ def _binding(mount: Mount | None) -> tuple[set[int], str]:
     if len(nodes) < 2:
         return nodes, ""
     options = ",".join(mount.options) if mount else ""
-    policy = "the mount's mpol=", _nodes(options, f"mpol={_BOUND}")
+    # A relative policy's numbers are not those of nodes.
+    policy = MOUNT_POLICY, _nodes(options, f"mpol=(?!bind=relative){_BOUND}")
     if "mpol=" not in options:
         # Only the first line, since the kernel walks the page tables for each.
         first = (read_text("/proc/self/numa_maps", 128) or "").partition("\n")[0]
@@ -71,8 +75,7 @@ def _binding(mount: Mount | None) -> tuple[set[int], str]:
 
 def _nodes(text: str | None, pattern: str) -> set[int]:
     found = re.search(pattern, text or "", re.ASCII)
-    spans = [span.split("-") for span in found[1].split(",")] if found else []
-    return {node for span in spans for node in range(int(span[0]), int(span[-1]) + 1)}
+    return numbers_in(found[1] if found else "")
 
 
 def _kernels_reserve(nodes: set[int]) -> int:

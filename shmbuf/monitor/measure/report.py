@@ -9,9 +9,9 @@ import signal
 from collections import Counter
 from typing import Any
 
+from shmbuf.budget.fit import DEFAULT_SHARE
 from shmbuf.budget.footprint import DUMP_BYTES, GUARD_BYTES
 from shmbuf.budget.remedies import PLATFORMS, Room, settings_table
-from shmbuf.budget.search import DEFAULT_SHARE
 from shmbuf.monitor.measure.job import Job
 from shmbuf.monitor.measure.meter import CLEANUP_PROCESS, Meter, helper_name
 from shmbuf.monitor.measure.timeline import Usage

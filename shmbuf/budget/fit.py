@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from shmbuf.budget.footprint import Footprint, Usage
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
+from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.fields import leaves, nest
 from shmbuf.spec.specs import (
     ReplaySpec,
@@ -20,16 +22,19 @@ from shmbuf.spec.specs import (
     least_rows,
     usable_rows,
 )
-from shmbuf.support.arguments import MAX_BYTES
+from shmbuf.support.arguments import MAX_BYTES, one_of
 from shmbuf.support.text import listing, suggestion
 
 # Under the share at which a plan warns, so that the answer stays quiet when headroom drifts.
 DEFAULT_SHARE = 0.75
 # An estimate of the heaps can be wrong, so it never squeezes the arena out altogether.
 _MOST_FOR_HEAPS = 0.75
+# More than these take too long to lay out for each value that is tried.
+MANY_BUFFERS = 32
+_ROUNDING_BYTES = 2 << 20  # by which the parts of an arena may fall short of the whole
 
 
-class Dial(NamedTuple):
+class SearchVariable(NamedTuple):
     """Specs as a function of one number, which moves in multiples of ``step``."""
 
     specs_for: Callable[[int], Specs]
@@ -38,7 +43,12 @@ class Dial(NamedTuple):
     vary: str = ""  # the setting that the number is
 
 
-def capacity_dial(specs: Specs, buffer: str | None = None) -> Dial:
+def variable_for(specs: Specs, vary: str, buffer: str | None = None) -> SearchVariable:
+    by_capacity = one_of("vary", vary, ("capacity", "envs")) == "capacity"
+    return _capacity_variable(specs, buffer) if by_capacity else _envs_variable(specs, buffer)
+
+
+def _capacity_variable(specs: Specs, buffer: str | None) -> SearchVariable:
     """The capacity of the named replay buffer, or else of the largest.
 
     An elastic buffer's costs next to nothing, so for one it is ``min_capacity``.
@@ -47,7 +57,8 @@ def capacity_dial(specs: Specs, buffer: str | None = None) -> Dial:
     if not replays:
         raise SchemaError("only a replay buffer has a capacity, and there is none; vary the envs")
     sizes = {
-        key: (least_rows(spec) if is_elastic(spec) else spec.capacity) * field_bytes(spec.fields)
+        key: (least_rows(spec) if is_elastic(spec) else usable_rows(spec))
+        * field_bytes(spec.fields)
         for key, spec in replays.items()
     }
     key = _chosen(buffer, sizes, "replay buffers")
@@ -59,10 +70,12 @@ def capacity_dial(specs: Specs, buffer: str | None = None) -> Dial:
             return {**specs, key: replace(replay, min_capacity=rows)}
         return {**specs, key: replace(replay, capacity=rows)}
 
-    return Dial(specs_for, step, key, "min_capacity" if is_elastic(replay) else "capacity")
+    return SearchVariable(
+        specs_for, step, key, "min_capacity" if is_elastic(replay) else "capacity"
+    )
 
 
-def envs_dial(specs: Specs, buffer: str | None = None) -> Dial:
+def _envs_variable(specs: Specs, buffer: str | None) -> SearchVariable:
     """The envs of one buffer. Every other follows in proportion, and steps per env stay."""
     counts = {key: envs for key, spec in specs.items() if (envs := envs_of(spec))}
     if not counts:
@@ -73,7 +86,9 @@ def envs_dial(specs: Specs, buffer: str | None = None) -> Dial:
     def specs_for(envs: int) -> Specs:
         return {name: _scaled(spec, envs, counts[key]) for name, spec in specs.items()}
 
-    return Dial(specs_for, lead.writers if isinstance(lead, ReplaySpec) else 1, key, "envs")
+    return SearchVariable(
+        specs_for, lead.writers if isinstance(lead, ReplaySpec) else 1, key, "envs"
+    )
 
 
 def _chosen(buffer: str | None, sizes: dict[str, int], what: str) -> str:
@@ -99,7 +114,8 @@ def _scaled(spec: Spec, times: int, over: int) -> Spec:
         least = spec.min_capacity
         if least is not None:
             least = max(spec.min_size, min(least * each // spec.envs_per_writer, steps * each))
-        return replace(spec, envs_per_writer=each, capacity=steps * each, min_capacity=least)
+        capacity = spec.capacity and steps * each
+        return replace(spec, envs_per_writer=each, capacity=capacity, min_capacity=least)
     if isinstance(spec, RingSpec) and spec.envs:
         envs = -(-spec.envs * times // over)
         fields = [
@@ -115,20 +131,34 @@ class Found(NamedTuple):
     fits: bool  # if not, the value is the smallest that the specs allow
 
 
-def search(dial: Dial, usage: Usage, limits: Sequence[Limit], share: float) -> Found:
+def search(variable: SearchVariable, usage: Usage, limits: Sequence[Limit], share: float) -> Found:
     """Specs may be invalid below some value and above another; between, they grow with it.
 
     A pool's size wavers by a block, so for one the answer fits, and may be that much too low.
     """
     errors: list[SchemaError] = []
+    rest = [0] * len(limits)  # what the buffers that are not laid out each time need of each limit
 
+    def footprint_at(steps: int) -> Footprint:
+        nonlocal usage, rest
+        specs = variable.specs_for(steps * variable.step)
+        if len(specs) <= MANY_BUFFERS or "capacity" not in variable.vary:
+            return Footprint(specs, usage)
+        varied = {variable.buffer: checked_specs(specs)[variable.buffer]}
+        if not any(rest):
+            whole = Footprint(specs, usage)
+            alone = Footprint(varied, usage := replace(usage, processes=whole.processes))
+            rest = [whole.needed(x) - alone.needed(x) + _ROUNDING_BYTES for x in limits]
+        return Footprint(varied, usage)
+
+    @functools.cache
     def fits(steps: int) -> bool | None:
         try:
-            footprint = Footprint(dial.specs_for(steps * dial.step), usage)
+            footprint = footprint_at(steps)
         except SchemaError as error:
             errors.append(error)
             return None
-        return all(_within(footprint, limit, share) for limit in limits)
+        return all(_within(footprint, *each, share) for each in zip(limits, rest, strict=True))
 
     valid = 1
     while fits(valid) is None:
@@ -136,7 +166,7 @@ def search(dial: Dial, usage: Usage, limits: Sequence[Limit], share: float) -> F
             raise SchemaError(f"no value tried gives valid specs; {_HINT}: {errors[0]}")
     least = _last(valid // 2, valid, lambda steps: fits(steps) is None) + 1
     if not fits(least):
-        return Found(least * dial.step, False)
+        return Found(least * variable.step, False)
     high = valid
     while fits(high):
         if (high := high * 2) > MAX_BYTES:
@@ -145,14 +175,15 @@ def search(dial: Dial, usage: Usage, limits: Sequence[Limit], share: float) -> F
     best = _last(max(least, high // 2), high, lambda steps: bool(fits(steps)))
     if errors and fits(high) is not None:
         raise SchemaError(f"some values give valid specs and some do not; {_HINT}: {errors[0]}")
-    return Found(best * dial.step, True)
+    return Found(best * variable.step, True)
 
 
-def _within(footprint: Footprint, limit: Limit, share: float) -> bool:
+def _within(footprint: Footprint, limit: Limit, rest_bytes: int, share: float) -> bool:
     if limit.headroom_bytes is None:
         return True
     room = share * limit.headroom_bytes
-    return footprint.needed(limit) + min(footprint.estimated(limit), _MOST_FOR_HEAPS * room) <= room
+    heaps = min(footprint.estimated(limit), _MOST_FOR_HEAPS * room)
+    return footprint.needed(limit) + rest_bytes + heaps <= room
 
 
 _HINT = "if the value must be a multiple of something, pass multiple_of="
