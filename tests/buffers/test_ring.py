@@ -67,6 +67,32 @@ def test_only_a_clean_exit_publishes_and_no_slot_is_lost_otherwise():
         assert (len(ring), take(ring, timeout=0)) == (1, 5)
 
 
+def test_a_slot_that_was_filled_outside_a_block_makes_the_next_write_raise_once():
+    with ring_of() as arena:
+        ring = arena.ring()
+        slot = ring.write()
+        slot["count"] = 4
+        with pytest.warns(RuntimeWarning, match="without being published"):
+            del slot
+        with pytest.raises(shmbuf.SchemaError, match="outside a with block"):
+            ring.write()
+        slot = ring.write()
+        slot["count"] = 4
+        slot.discard()
+        del slot
+        put(ring, 5)
+        assert (len(ring), take(ring)) == (1, 5)
+
+
+def test_merging_into_a_group_writes_to_the_slot():
+    with ring_of() as arena:
+        with arena.ring().write() as slot:
+            group = slot["obs"]
+            group |= {"x": np.full((4, 6, 3), 2)}
+            slot["count"] = 2
+        assert take(arena.ring()) == 2
+
+
 def test_what_a_writer_leaves_out_is_zero():
     fields = {"done": Field(8, "bool"), "group": {"a": Field(3), "b": Field(3)}, "rest": Field(5)}
     with shmbuf.allocate(None, {"ring": RingSpec(fields, 2)}) as arena:

@@ -92,9 +92,21 @@ static enum ended end_lease(Lease *self, enum ending ending) {
     return ended;
 }
 
+static bool has_handed_out_arrays(const Lease *self) {
+    for (size_t index = 0; index <= self->ring->field_count; index++) {
+        if (self->views->fields[index].array) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void lease_dealloc(Lease *self) {
     bool forgotten =
         self->ring && !self->labelled && !self->entered && !ring_is_inherited(self->ring);
+    if (forgotten && !PyErr_Occurred() && has_handed_out_arrays(self)) {
+        self->ring->lost_write = true;
+    }
     /* A rollout can also be read without a block, as in `ring.read()["obs"]`. */
     bool read = !is_writing(self) && !self->entered && !PyErr_Occurred();
     end_lease(self, read ? FINISH : DISCARD);

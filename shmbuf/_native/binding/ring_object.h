@@ -31,6 +31,7 @@ typedef struct {
     size_t leases, withheld;
     bool may_withhold;
     bool has_delivered; /* a rollout, even one that its reader then dropped */
+    bool lost_write;    /* a slot was filled outside any block, and the next `write` must say so */
     uint64_t writing_due_ns, serial;
 } Ring;
 

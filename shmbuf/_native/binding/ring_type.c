@@ -213,6 +213,14 @@ static Lease *take_lease(Ring *self, const struct request *request, bool writing
 
 Lease *ring_begin_write(Ring *self, const struct request *request, uint64_t writer_number,
                         bool checked_peers) {
+    if (self->lost_write && endpoint_is_usable(&self->endpoint)) {
+        self->lost_write = false;
+        raise_shmbuf_error("SchemaError",
+                           "an earlier slot was filled outside a with block, so its rollout was "
+                           "never published. Write it inside `with ring.write() as slot:`, or "
+                           "call slot.discard() to give it up");
+        return NULL;
+    }
     Lease *lease = endpoint_admits(&self->endpoint, &self->writing_due_ns, checked_peers)
                        ? take_lease(self, request, true)
                        : NULL;

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from shmbuf import _native
 from shmbuf.buffers import values
@@ -90,6 +90,10 @@ class _GroupBeingWritten(dict[str, Any]):
     def update(self, *given: Any, **named: Any) -> None:
         for name, value in dict(*given, **named).items():
             self[name] = value
+
+    def __ior__(self, given: Any) -> Self:  # type: ignore[override, misc]
+        self.update(given)
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
