@@ -220,3 +220,17 @@ def test_neither_side_makes_a_private_copy():
         finally:
             tracemalloc.stop()
         assert np.array_equal(mine, wide)
+
+
+def test_a_small_array_that_is_kept_from_a_read_does_not_keep_the_others():
+    with shmbuf.allocate(None, {"weights": WeightsSpec(FIELDS)}) as arena:
+        weights = arena.weights()
+        weights.publish(arrays(3))
+        weights.read()
+        tracemalloc.start()
+        try:
+            kept = [weights.read()[1]["steps"] for _ in range(100)]
+            assert tracemalloc.get_traced_memory()[0] < 5 * FIELDS["layer"]["w"].nbytes
+        finally:
+            tracemalloc.stop()
+    assert all(steps == 3 and steps.ctypes.data % 64 == 0 for steps in kept)

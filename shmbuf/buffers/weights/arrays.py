@@ -10,7 +10,6 @@ import numpy as np
 
 from shmbuf.buffers import values
 from shmbuf.format.regions import CACHE_LINE
-from shmbuf.format.ring_slots import slot_format
 from shmbuf.spec.fields import (
     FLOAT_DTYPES,
     Field,
@@ -65,6 +64,12 @@ def _destination(path: Path, field: Field, value: Any) -> NDArray[Any]:
     return values.destination(path, field, value, ())
 
 
+def _aligned_array(field: Field) -> NDArray[Any]:
+    """JAX copies an array that is not aligned."""
+    memory = np.empty(field.nbytes + CACHE_LINE, np.uint8)
+    return np.ndarray(field.shape, storage_dtype(field), memory, -memory.ctypes.data % CACHE_LINE)
+
+
 class Selection:
     """The fields that one ``fields=`` picks."""
 
@@ -74,7 +79,6 @@ class Selection:
         self._leaves = [declared[number] for number in self.numbers]
         self._is_all = len(self.numbers) == self._count
         self._fields = nest(self._leaves)
-        self._offsets, self._size = slot_format(self._fields)
 
     def destinations(self, given: object) -> list[NDArray[Any]]:
         """The caller's array for each picked field. Those for other fields are passed over."""
@@ -83,13 +87,8 @@ class Selection:
         return [_destination(*each) for each in values.matched(self._fields, given)]
 
     def new_arrays(self) -> list[NDArray[Any]]:
-        """They are aligned, which JAX needs to use them without a copy."""
-        memory = np.empty(self._size + CACHE_LINE, np.uint8)
-        start = -memory.ctypes.data % CACHE_LINE
-        return [
-            np.ndarray(field.shape, storage_dtype(field), memory, start + offset)
-            for (_, field), offset in zip(self._leaves, self._offsets, strict=True)
-        ]
+        """Each has memory of its own, so that keeping a small one does not keep the others."""
+        return [_aligned_array(field) for _, field in self._leaves]
 
     def named(self, arrays: list[NDArray[Any]]) -> dict[str, Any]:
         return nest((path, array) for (path, _), array in zip(self._leaves, arrays, strict=True))
