@@ -1,4 +1,4 @@
-"""Counts the owner's `multiprocessing` children that fail before they join the arena.
+"""Counts the owner's Python children that fail before they join the arena.
 
 They leave no trace in the arena, so without this count a learner would wait for them for ever.
 """
@@ -12,6 +12,7 @@ import sys
 import weakref
 from typing import TYPE_CHECKING
 
+from shmbuf.budget.limits.kernel_files import read_text, subdirectories
 from shmbuf.format.words import FAILED_WORKERS
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
@@ -26,9 +27,23 @@ class FailedWorkers:
         self._settled = weakref.WeakSet(c for c, pid in _children().items() if _has_ended(pid))
         self._running: dict[BaseProcess, int] = {}
         self._ended: list[BaseProcess] = []
+        self._zombies = self._settled_zombies = _failed_zombies()
         segment.control[FAILED_WORKERS] = 0
 
     def check(self) -> None:
+        self._check_processes()
+        self._check_zombies()
+
+    def _check_zombies(self) -> None:
+        """Counts children of `subprocess` or `os.fork`. A program that reaps them knows itself."""
+        before, self._zombies = self._zombies, _failed_zombies()
+        lasting = before & self._zombies  # the guard's supervisor reaps it within a round
+        new, self._settled_zombies = lasting - self._settled_zombies, lasting
+        if new:
+            new -= {*_children().values(), *peer_table.pids_seen(self._segment)}
+            self._segment.control.add(FAILED_WORKERS, len(new))
+
+    def _check_processes(self) -> None:
         # Asking for an exit code reaps the child. These ended a round ago, so that by now no other
         # thread is in the middle of a `join` that this would upset.
         for child in self._ended:
@@ -60,6 +75,28 @@ def _children() -> dict[BaseProcess, int]:
                 if getattr(child, "_parent_pid", None) == os.getpid() and child.pid:
                     found[child] = child.pid
     return found
+
+
+def _failed_zombies() -> set[int]:
+    """The children that ran Python and failed, and that nobody has waited for."""
+    try:
+        if not os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            return set()
+    except ChildProcessError:
+        return set()
+    lists = (read_text(f"{thread}/children") or "" for thread in subdirectories("/proc/self/task"))
+    return set(filter(_is_failed_python, map(int, " ".join(lists).split())))
+
+
+def _is_failed_python(pid: int) -> bool:
+    try:
+        end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    if not end or end.si_status == (0 if end.si_code == os.CLD_EXITED else signal.SIGTERM):
+        return False
+    name = read_text(f"/proc/{pid}/comm") or ""
+    return name.startswith("python") or name == read_text("/proc/self/comm")
 
 
 def _has_ended(pid: int) -> bool:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from lifetime_kit import FIELDS, PATIENCE, SPECS, holding, kill, killed_after, p
 from processes import eventually, running
 
 import shmbuf
+from shmbuf.arena.failed_workers import FailedWorkers
 from shmbuf.budget.limits import job_usage
 from shmbuf.format.words import FAILED_WORKERS
 from shmbuf.peers import newcomers
@@ -91,6 +93,27 @@ def test_a_child_that_fails_before_it_touches_the_arena_is_missed(arena, method)
             sample(arena)
         worker.join()
         assert worker.exitcode == 3
+
+
+def test_a_script_that_fails_before_it_attaches_is_missed(arena):
+    with subprocess.Popen([sys.executable, "-S", "-c", "raise SystemExit(3)"]) as worker:
+        with pytest.raises(shmbuf.PeerDied, match=EARLY):
+            sample(arena)
+        goes_on_waiting(arena)
+    assert worker.returncode == 3
+
+
+def test_other_programs_and_scripts_that_end_in_order_are_no_failed_workers(arena):
+    segment = arena._ref.session().segment
+    watch = FailedWorkers(segment)
+    terminate = "import os; os.kill(os.getpid(), 15)"
+    commands = [["false"], *([sys.executable, "-S", "-c", code] for code in ("pass", terminate))]
+    for command in commands:
+        with subprocess.Popen(command) as child:
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+            watch.check()
+            watch.check()
+    assert not segment.control[FAILED_WORKERS]
 
 
 def test_a_learner_that_is_not_the_owner_hears_of_its_sibling(arena):
