@@ -60,6 +60,11 @@ class Batch(Mapping[str, Any]):
     def __init_subclass__(cls) -> None:
         _register_as_pytree(cls)
 
+    def _take_extras(self, other: Batch) -> None:
+        """For a batch that was given as ``out``, whose fields now hold the rows of ``other``."""
+        for name in _EXTRAS:
+            setattr(self, name, getattr(other, name))
+
     def __getitem__(self, name: str) -> Any:
         return self._fields[name]
 
