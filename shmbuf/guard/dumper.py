@@ -10,7 +10,6 @@ from __future__ import annotations
 import _thread
 import contextlib
 import math
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -36,6 +35,7 @@ from shmbuf.peers import peer_table
 from shmbuf.peers.session import Session
 from shmbuf.spec.guard import Guard
 from shmbuf.support.deadline import Deadline, poll
+from shmbuf.support.mutex import Mutex
 
 # How long the call that meets the first finding waits, which is enough for a usual dump.
 _READER_WAIT_SECONDS = 0.08
@@ -68,7 +68,7 @@ class _Dumper:
     def __init__(self, session: Session) -> None:
         self._session, self._segment = session, session.segment
         # Keeps the session's threads apart, as its ticket cannot.
-        self.mutex = threading.RLock()
+        self.mutex = Mutex()
         self._dumping = False
         self._in_background = False
         self._pinning = False

@@ -22,6 +22,7 @@ from shmbuf.peers.program_end import is_failure, program_failed, watch_child_of_
 from shmbuf.peers.session import Session, closed_error
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import is_inside_fork
+from shmbuf.support.mutex import Mutex
 
 _RETRY_SECONDS = 0.01
 
@@ -60,7 +61,7 @@ class ArenaRef:
         self._other_users = other_users
         self._inherited: InheritedSegment | None = None
         self._keys: set[str] = set()  # of the buffers whose handles were made in this process
-        self._mutex = threading.RLock()
+        self._mutex = Mutex()
         self.closed = False
         self._fork_depth, self._pid = fork_depth(), os.getpid()
         _refs.add(self)
@@ -143,7 +144,7 @@ class ArenaRef:
 
     def _forget(self) -> None:
         """In a forked child, lets go of the parent's session and of the arena's memory."""
-        self._mutex, self._fork_depth = threading.RLock(), fork_depth()
+        self._mutex, self._fork_depth = Mutex(), fork_depth()
         parent, self._pid, self._keys = self._pid, os.getpid(), set()
         session, self._session, self._leaving = self._session or self._leaving, None, None
         if session is not None:

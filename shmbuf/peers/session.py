@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
@@ -24,6 +23,7 @@ from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.peers.roles import RoleTable
 from shmbuf.support.log import logger
+from shmbuf.support.mutex import Mutex
 
 
 class Part(Protocol):
@@ -55,7 +55,7 @@ class Session:
         self.closed = False
         self._is_onlooker = False
         # Reentrant, since a signal handler or the garbage collector may close at any point.
-        self._mutex = threading.RLock()
+        self._mutex = Mutex()
         self._parts: dict[object, Part] = {}
         self._role_tables: set[RoleTable] = set()
         self._parts_to_close: list[Part] = []
@@ -202,7 +202,7 @@ class Session:
     def forget(self) -> None:
         """Drops the session in a forked child, without releasing what the parent holds."""
         self.closed = self._closing = True
-        self._mutex = threading.RLock()
+        self._mutex = Mutex()
         parts = [*self._parts_to_close, *self._parts.values()]
         self._parts_to_close, self._parts = [], {}
         for part in reversed(parts):

@@ -8,13 +8,15 @@ import sys
 import threading
 from collections.abc import Callable
 
+from shmbuf.support.mutex import Mutex
+
 _forking_threads: set[int] = set()
 # Fork hooks run in the reverse order of their registration.
 _LOGGINGS_HOOK_RUNS_FIRST = "logging" not in sys.modules
 
 
-def _fork_excluding_lock(acquire: Callable[[], None] | None = None) -> threading.RLock:
-    lock = threading.RLock()
+def _fork_excluding_lock(acquire: Callable[[], None] | None = None) -> Mutex:
+    lock = Mutex()
     os.register_at_fork(
         before=acquire or lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )

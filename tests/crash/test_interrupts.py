@@ -8,6 +8,7 @@ import contextlib
 import gc
 import itertools
 import os
+import signal
 import sys
 import threading
 
@@ -25,6 +26,7 @@ from crash_victim import in_protocol
 from processes import eventually
 
 import shmbuf
+from shmbuf.support.mutex import Mutex
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +87,22 @@ def bytes_held_open(folder):
 
 def background_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("shmbuf")]
+
+
+def test_a_real_signal_never_leaves_a_mutex_held():
+    """Under Python 3.14, about half of these interrupts leave a plain lock held."""
+    mutex, before = Mutex(), signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for _ in range(30):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+                while True:
+                    with mutex:
+                        pass
+            with pytest.raises(RuntimeError, match="un-acquired"):
+                mutex.release()
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
 
 
 @pytest.mark.parametrize("first_use", [True, False])

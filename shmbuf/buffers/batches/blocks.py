@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,13 +17,14 @@ import numpy as np
 from shmbuf import _native
 from shmbuf.format.regions import REGION_ALIGNMENT, Region
 from shmbuf.peers.session import closed_error
+from shmbuf.support.mutex import Mutex
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _all_blocks: weakref.WeakSet[Blocks] = weakref.WeakSet()
 # Held across a fork, so that no step is lent between the copying for the child and the fork itself.
-_lending = threading.RLock()
+_lending = Mutex()
 
 
 class _Room:

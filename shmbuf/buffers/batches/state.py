@@ -27,6 +27,7 @@ from shmbuf.format.batch_slots import batch_format
 from shmbuf.peers.session import Session, closed_error
 from shmbuf.spec.specs import BatchSpec, shares_of
 from shmbuf.support.deadline import Deadline
+from shmbuf.support.mutex import Mutex
 
 if TYPE_CHECKING:
     import numpy as np
@@ -63,7 +64,7 @@ class BatchesState(BufferState[BatchSpec]):
         self._steps: dict[int, Minibatches] = {}  # filled and not yet taken, by number modulo 2
         self._filled = self._taken = self._finished = 0
         self._failure: BaseException | None = None
-        self._learner_mutex = threading.Lock()
+        self._learner_mutex = Mutex()
         self._packer: threading.Thread | None = None
         self._packing = threading.Lock()
         # Ctrl-C inside `Thread.start` can leave the thread referenced for good, so it refers to the

@@ -7,7 +7,6 @@ Each publish and each read is one native call, which no signal handler can inter
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +24,7 @@ from shmbuf.spec.specs import WeightsSpec
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import importing
 from shmbuf.support.log import logger
+from shmbuf.support.mutex import Mutex
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -55,7 +55,7 @@ class WeightsState(BufferState[WeightsSpec]):
             checks=self._checks,
             ticket=session.ticket,
         )
-        self._publishing = threading.RLock()
+        self._publishing = Mutex()
         self._selection = functools.lru_cache(16)(functools.partial(Selection, self.spec.fields))
 
     def close(self, forked: bool) -> None:
