@@ -9,10 +9,12 @@ import numpy as np
 
 from shmbuf import ReplaySpec, SchemaError
 from shmbuf.adapter import leaves, nest
-from shmbuf.integrations._common import warn_caller
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+# An observation is a stack if it shifts along its first axis in this many steps out of as many.
+_SHIFTS_OF_A_STACK = 16
 
 
 class EnvFrames:
@@ -23,6 +25,8 @@ class EnvFrames:
 
     def __init__(self, spec: ReplaySpec, given: Mapping[str, Any]) -> None:
         self.paths: set[tuple[str, ...]] = set()
+        # Parts that the buffer stacks and whose shape could be a stack's, with the shifts seen.
+        self._suspects: dict[tuple[str, ...], int] = {}
         self._pad = spec.episodes.pad if spec.episodes else ""
         depths, held = (spec.episodes and spec.episodes.stack) or {}, dict(leaves(spec.fields))
         for path, field in leaves({"obs": given["obs"]}):
@@ -33,10 +37,22 @@ class EnvFrames:
             if held[path].shape == field.shape[1:]:
                 self.paths |= {path, ("next_obs", *path[1:])}
             elif field.shape[0] > 1 and len(field.shape) > 1:
-                warn_caller(
-                    f"{'/'.join(path)!r} has the shape {field.shape}, and is sampled as {depth} of "
-                    "those. If the envs stack frames themselves, that is a stack of stacks: make "
-                    "the fields with transition_fields(envs, single_frame=True)"
+                self._suspects[path] = 0
+
+    def refuse_stacks_of_stacks(self, rows: Mapping[str, Any], valid: NDArray[np.bool_]) -> None:
+        """The shape alone cannot tell three frames from three colours, but the steps can."""
+        for path in list(self._suspects):
+            arrays = dict(leaves(rows))
+            obs, later = arrays[path][valid], arrays["next_obs", *path[1:]][valid]
+            if obs[:, 1:].tobytes() != later[:, :-1].tobytes():
+                del self._suspects[path]
+                continue
+            self._suspects[path] += obs.tobytes() != later.tobytes()
+            if self._suspects[path] >= _SHIFTS_OF_A_STACK:
+                raise SchemaError(
+                    f"the envs give {'/'.join(path)!r} as a stack of frames, and Episodes(stack=) "
+                    "would make a stack of stacks of it. Make the fields with "
+                    "transition_fields(envs, single_frame=True), or leave out stack"
                 )
 
     def newest(self, rows: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from shmbuf import Batch, SchemaError
+from shmbuf import Batch, SchemaError, Slot
 from shmbuf.adapter import leaves, nest
 from shmbuf.integrations._common import ROW_NAMES, from_bits
 
 __all__ = ["as_arrays"]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _SlotArrays(dict[str, Any]):
+    """A slot's fields, with its ``valid``."""
+
+    valid: Any = None
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+        fields = [(jax.tree_util.DictKey(name), value) for name, value in self.items()]
+        return [*fields, (jax.tree_util.GetAttrKey("valid"), self.valid)], tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], children: Iterable[Any]) -> _SlotArrays:
+        *fields, valid = children
+        arrays = cls(zip(names, fields, strict=True))
+        arrays.valid = valid
+        return arrays
 
 
 def as_arrays(
@@ -33,7 +51,7 @@ def as_arrays(
 
     Returns:
         A `Batch` for a batch, whose ``ids``, ``step_ids`` and ``sources`` stay NumPy arrays of 64
-        bits. Otherwise a dict.
+        bits. Otherwise a dict, which for a slot also has the slot's ``valid``. Each is a pytree.
 
     Raises:
         SchemaError: A value does not fit the 32 bits that JAX narrows its field to.
@@ -47,6 +65,10 @@ def as_arrays(
     if not isinstance(batch, Batch):  # only a Batch has its values checked on the way into JAX
         batch = Batch(nest(leaves(from_bits(arrays, fields or {}))), np.empty(0, np.int64))
     result = jax.device_put(jax.tree.map(np.array, batch) if copy else batch, device)
+    if isinstance(arrays, Slot):
+        slot = _SlotArrays(result)
+        slot.valid = jax.device_put(arrays.valid, device)
+        return slot
     if not isinstance(arrays, Batch):
         return dict(result)
     for name in ROW_NAMES:
