@@ -143,7 +143,7 @@ def main():
 
     envs, returns = make_envs(args.game, 1), multiprocessing.SimpleQueue()
     network = QNetwork(envs.single_action_space.n)
-    with shmbuf.allocate(None, make_specs(envs, network, args), backing="auto") as arena:
+    with shmbuf.allocate(None, make_specs(envs, network, args)) as arena:
         publish_module(arena.weights(), network)
         for seed in range(args.seed * args.actors, (args.seed + 1) * args.actors):
             actor_args = (arena, args.game, seed, returns)
