@@ -12,7 +12,13 @@ from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import Field, Fields, Path, leaves, path_name
 from shmbuf.spec.naming import Time, is_end_flag, may_be_end_flag
 from shmbuf.spec.options import Episodes
-from shmbuf.spec.pairing import FieldTable, Pairs, guess_pairs, lookalike_pair
+from shmbuf.spec.pairing import (
+    FieldTable,
+    Pairs,
+    guess_pairs,
+    lookalike_pair,
+    unpaired_next_observation,
+)
 from shmbuf.support.text import listing, suggestion
 
 
@@ -86,8 +92,11 @@ def find_doubts(fields: Fields, episodes: Episodes, *, n_step: bool) -> Doubts:
     pairs = {a: b for a, b in pairs.items() if parts.roles.keys().isdisjoint(finder.indices([a]))}
     # What cannot be a pair can still come from the last step.
     unlike = [name for name, earlier in pairs.items() if finder.form(name) != finder.form(earlier)]
+    pairs = {name: earlier for name, earlier in pairs.items() if name not in unlike}
+    if not (pairs or parts.compared) and episodes.next_of is None and episodes.check_continuity:
+        pairs = unpaired_next_observation(finder, set(parts.roles))
     return Doubts(
-        {name: earlier for name, earlier in pairs.items() if name not in unlike},
+        pairs,
         sure,
         unlike + flags if n_step and episodes.last_step is None else [],
         [path_name(finder.paths[index]) for index in last],

@@ -115,3 +115,27 @@ def lookalike_pair(table: FieldTable) -> dict[str, str]:
             ):
                 return {name: earlier}
     return {}
+
+
+def unpaired_next_observation(table: FieldTable, taken: set[int]) -> dict[str, str]:
+    """A next observation that has found no pair, with a field of its shapes that it may follow.
+
+    Until they are paired, nothing checks that a window's steps join up. ``taken`` has the numbers
+    of the fields that do not come from a window's first step.
+    """
+
+    def shapes(name: str) -> set[tuple[object, ...]]:
+        return {member[:2] for member in table.form(name)}
+
+    for later, parsed in table.names.items():
+        if parsed.time is Time.NEXT and parsed.is_observation:
+            found = [
+                name
+                for name, members in table.groups.items()
+                if shapes(name) == shapes(later)
+                and taken.isdisjoint(members.values())
+                and all(table.is_observed(i) and table.fields[i].nbytes for i in members.values())
+            ]
+            if found:
+                return {later: max(found, key=lambda name: table.names[name].is_observation)}
+    return {}

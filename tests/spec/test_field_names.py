@@ -132,6 +132,21 @@ def test_an_unclear_name_is_refused_with_both_arguments_to_paste(earlier, later,
     assert np.array_equal(batch["done"], batch["ids"] + batch["reward"] - 1)
 
 
+def test_a_next_observation_is_not_left_unchecked_for_want_of_a_pair():
+    values = {"pixels": STEPS, "next_obs": STEPS + 8}  # as from a vector env
+    with pytest.raises(SchemaError, match=re.escape("next_of={'next_obs': 'pixels'}")):
+        sampled(values)
+    with pytest.raises(SchemaError, match="do not join up"):
+        sampled(values, next_of={"next_obs": "pixels"})
+    assert sampled(values, next_of={})["reward"].max() == 3
+
+    values = {"t": STEPS, "obs": STEPS.astype("float32"), "obs_next": STEPS + 8}
+    with pytest.raises(SchemaError, match=re.escape("next_of={'obs_next': 'obs'}")):
+        sampled(values)
+    with pytest.raises(SchemaError, match="make them agree"):
+        sampled(values, next_of={"obs_next": "obs"})
+
+
 def test_sequences_are_refused_only_for_an_unclear_observation():
     def sample(values):
         with shmbuf.allocate(None, {"replay": spec_of(named(values))}) as arena:
