@@ -18,7 +18,7 @@ from shmbuf.format.regions import Needs
 from shmbuf.format.rows import round_up
 from shmbuf.format.snapshot import saving_bytes
 from shmbuf.spec.specs import MAX_PEERS, BatchSpec, RingSpec, Specs, is_elastic
-from shmbuf.support.arguments import whole_number
+from shmbuf.support.arguments import MAX_BYTES, whole_number
 from shmbuf.support.sizes import MIB, Size, parse_reserve
 
 GUARD_BYTES = 32 * MIB
@@ -33,6 +33,7 @@ _MARGIN_BYTES_PER_WORKER = 9 * MIB // 4
 _SAVING_CODE_BYTES = MIB
 # A buffer can follow a limit that is raised, up to this many times what it was.
 _RAISED = 4
+_MOST_LAYOUTS = 4
 
 
 class Part(NamedTuple):
@@ -117,13 +118,19 @@ class Footprint:
         if not (growing := self._growing):
             return self
         mappings = sum(1 + bool(each.geometry and each.geometry.log_blocks) for each in growing)
-        room = self.usage.room_bytes
+        room, addresses = self.usage.room_bytes, MAX_BYTES
         for limit in limits:
             if limit.limit_bytes and limit.kind == "memory" and not self._is_committed_whole(limit):
                 room = min(room, limit.limit_bytes * (1 if limit.name == "host" else _RAISED))
             elif limit.headroom_bytes and limit.kind != "mount":  # it counts the mappings whole
-                room = min(room, limit.headroom_bytes // (2 * mappings))
-        return Footprint(self.layout.specs, replace(self.usage, room_bytes=room))
+                addresses = min(addresses, limit.headroom_bytes // 2)
+        room = min(room, addresses // mappings)
+        for _ in range(_MOST_LAYOUTS):  # the room is for rows, and updates and priorities add to it
+            bounded = Footprint(self.layout.specs, replace(self.usage, room_bytes=room))
+            if (holes := bounded.layout.segment_bytes - bounded.file_bytes) <= 1.05 * addresses:
+                break
+            room = room * addresses // holes
+        return bounded
 
     def growth(self, limits: Sequence[Limit], with_heaps: bool = True) -> tuple[int, Limit | None]:
         """By how much the buffers are expected to grow, and the limit that stops them."""

@@ -55,9 +55,11 @@ class Spool(contextlib.ExitStack):
         with importing:
             import tempfile
 
+            from shmbuf.peers.job_limits import room_for_dump
+
         folder = Path(self._directory or tempfile.gettempdir())
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._most_bytes = _room_in_memory(folder)
+        self._most_bytes = _SHARE_OF_HEADROOM * room_for_dump(folder / "nan_dump", 0)
         self._tail = self.enter_context(part_file(folder, "nan_dump"))
         return self._tail
 
@@ -75,17 +77,3 @@ class Spool(contextlib.ExitStack):
         """Syncs the file, so that its dirty pages and the dump's are never in memory at once."""
         if self._tail:
             self._tail.sync()
-
-
-def _room_in_memory(folder: Path) -> float:
-    """Returns the most bytes that a file there may take: no limit, unless it is a tmpfs."""
-    with importing:
-        from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
-        from shmbuf.budget.limits.limit import memory_limits
-        from shmbuf.budget.limits.machine import current_limits
-
-    mount = mount_of(str(folder), read_mounts())
-    if mount is None or mount.type not in ("tmpfs", "ramfs"):
-        return math.inf
-    headrooms = [limit.headroom_bytes or 0 for limit in memory_limits(current_limits(folder))]
-    return _SHARE_OF_HEADROOM * min(headrooms, default=math.inf)

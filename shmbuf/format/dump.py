@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from shmbuf.spec.fields import Field
 from shmbuf.support.forking import importing
-from shmbuf.support.part_file import part_file
+from shmbuf.support.part_file import Room, part_file, unlimited
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -61,6 +61,7 @@ def write_dump(
     directory: str | os.PathLike[str] | None,
     history: int,
     model_file: str | os.PathLike[str] | None,
+    room: Room = unlimited,
 ) -> Path:
     """The dump appears whole or not at all, and never replaces another."""
     with importing:
@@ -70,7 +71,7 @@ def write_dump(
     folder = Path(os.path.expanduser(directory or tempfile.mkdtemp(prefix="shmbuf-dumps-")))
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     now = time.time()
-    with part_file(folder, "nan_dump") as file:
+    with part_file(folder, "nan_dump", room) as file:
         _write_npz(file, _arrays(evidence, history, model_file, now))
         staged = file.finish()
         while not _take_name(staged, path := folder / _name(now, evidence.step)):
@@ -80,7 +81,7 @@ def write_dump(
         with (
             contextlib.suppress(OSError),
             open(model_file, "rb") as model,
-            part_file(folder, "nan_dump") as file,
+            part_file(folder, "nan_dump", room) as file,
         ):
             shutil.copyfileobj(model, file)
             file.finish().replace(folder / f"{path.stem}_model{Path(model_file).suffix}")

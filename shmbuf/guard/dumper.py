@@ -35,6 +35,7 @@ from shmbuf.peers import peer_table
 from shmbuf.peers.session import Session
 from shmbuf.spec.guard import Guard
 from shmbuf.support.deadline import Deadline, poll
+from shmbuf.support.forking import importing
 from shmbuf.support.mutex import Mutex
 
 # How long the call that meets the first finding waits, which is enough for a usual dump.
@@ -190,8 +191,15 @@ class _Dumper:
         )
 
     def _write(self, evidence: Evidence, guard: Guard, subject: list[object]) -> None:
+        with importing:
+            from shmbuf.peers.job_limits import room_for_dump
+
         path = write_dump(
-            evidence, directory=guard.dump_dir, history=guard.history, model_file=guard.model_file
+            evidence,
+            directory=guard.dump_dir,
+            history=guard.history,
+            model_file=guard.model_file,
+            room=room_for_dump,
         )
         self._conclude({"path": str(path), "subject": subject})
 

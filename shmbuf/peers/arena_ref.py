@@ -161,6 +161,12 @@ class BufferRef:
         ref.note_handle(key)
 
 
+def open_segments() -> list[Segment]:
+    """Lists the arenas that this process has joined."""
+    sessions = (ref._session for ref in list(_refs) if ref._pid == os.getpid())
+    return [session.segment for session in sessions if session]
+
+
 def close_all_of(uuid: bytes) -> None:
     """Closes every handle that this process has to that arena."""
     for ref in list(_refs):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shmbuf.buffers.kinds import all_states
 from shmbuf.format.snapshot import RecordWriter
+from shmbuf.peers.job_limits import room_for_snapshot
 from shmbuf.peers.session import Session
 from shmbuf.snapshot.earlier import check_replaceable, keep_if_fuller, with_peaks
 from shmbuf.spec.guard import Guard
@@ -20,7 +21,10 @@ def save(
 ) -> None:
     Deadline(timeout)
     layout, target = session.segment.layout, Path(os.path.realpath(os.path.expanduser(path)))
-    with atomic_write(path) as file, progress("saving up to", layout.payload_bytes) as show:
+    with (
+        atomic_write(path, room_for_snapshot) as file,
+        progress("saving up to", layout.payload_bytes) as show,
+    ):
         check_replaceable(target)
         writer = RecordWriter(file, layout.specs, guard, show)
         for state in all_states(session):

@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shmbuf.errors import ShmbufError
-from shmbuf.support.part_file import part_file
+from shmbuf.support.part_file import Room, part_file, unlimited
+
+_REMEDIES = {
+    errno.ENOSPC: "make room for both",
+    errno.EDQUOT: "make room for both",
+    errno.ENOMEM: "give the job more memory",
+}
 
 
 class SaveFailed(ShmbufError, OSError):
@@ -18,24 +24,24 @@ class SaveFailed(ShmbufError, OSError):
 
 
 @contextlib.contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic_write(path: str | os.PathLike[str], room: Room = unlimited) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(os.path.expanduser(path)))
     try:
         if target.exists() and not target.is_file():
             raise SaveFailed(f"{path} is not a regular file; name the snapshot's own file")
         target.parent.mkdir(parents=True, exist_ok=True)
-        with part_file(target.parent, target.name) as file:
+        with part_file(target.parent, target.name, room) as file:
             yield file
             file.finish().replace(target)
         _sync_directory(target.parent)
     except OSError as error:
         if isinstance(error, ShmbufError):
             raise
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = _REMEDIES.get(error.errno or 0, "check the path")
         raise SaveFailed(
             error.errno,
             f"could not save to {path}: {error.strerror}. An earlier snapshot there is untouched; "
-            f"{'make room for both' if full else 'check the path'}, or save to another place",
+            f"{remedy}, or save to another place",
         ) from error
 
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import io
+import math
 import os
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shmbuf.support.linux import O_TMPFILE
+from shmbuf.support.text import format_bytes
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -20,6 +23,13 @@ if TYPE_CHECKING:
 # Unwritten page cache counts against a cgroup, and cannot be dropped until it is on disk.
 MOST_DIRTY_BYTES = 8 << 20
 _ABANDONED_SECONDS = 3600
+
+# Given a file's final path and the bytes written so far, returns the size that it may reach.
+Room = Callable[[Path, int], float]
+
+
+def unlimited(path: Path, written_bytes: int) -> float:
+    return math.inf
 
 
 class UncachedFile(io.BufferedRandom):
@@ -47,7 +57,8 @@ class PartFile(UncachedFile):
     """A private file being written. It has no name, and so dies with its process, where the file
     system supports O_TMPFILE."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, room: Callable[[int], float]) -> None:
+        self._room, self._allowed_bytes = room, 0.0
         self._path, descriptor = path, None
         with contextlib.suppress(OSError):  # not every file system has unnamed files
             descriptor = os.open(path.parent, O_TMPFILE | os.O_RDWR, 0o600)
@@ -57,6 +68,18 @@ class PartFile(UncachedFile):
         super().__init__(descriptor)
         with contextlib.suppress(OSError):  # some cluster file systems have no locks
             fcntl.flock(self, fcntl.LOCK_EX)
+
+    def write(self, data: Buffer, /) -> int:
+        """Asks for room each `MOST_DIRTY_BYTES`, since others may be taking it too."""
+        if (end := self.tell() + memoryview(data).nbytes) > self._allowed_bytes:
+            if end > (most := self._room(self.tell())):
+                raise OSError(
+                    errno.ENOMEM,
+                    "that directory is in memory, and the job's limit leaves only "
+                    f"{format_bytes(most)} for a file there",
+                )
+            self._allowed_bytes = most if most == math.inf else min(most, end + MOST_DIRTY_BYTES)
+        return super().write(data)
 
     def finish(self) -> Path:
         """Puts it on disk, and returns a hidden path to rename or link it from."""
@@ -68,14 +91,14 @@ class PartFile(UncachedFile):
 
 
 @contextlib.contextmanager
-def part_file(folder: Path, name: str) -> Iterator[PartFile]:
+def part_file(folder: Path, name: str, room: Room = unlimited) -> Iterator[PartFile]:
     """Yields a file that will become ``name``. It first removes parts left by killed writers."""
     prefix, host = f".{name[:50]}.shmbuf-", f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
     for other in folder.glob(".*.shmbuf-" + "[0-9a-f]" * 16 + ".part"):
         _remove_if_abandoned(other, other.name.startswith(prefix) or host in other.name)
     path = folder / f"{prefix}{host}{os.urandom(4).hex()}.part"
     try:
-        with PartFile(path) as file:
+        with PartFile(path, lambda written: room(folder / name, written)) as file:
             yield file
     finally:
         with contextlib.suppress(OSError):

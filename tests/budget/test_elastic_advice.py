@@ -67,3 +67,17 @@ def fill_under_ulimit(backing):
 @pytest.mark.parametrize("backing", ["shm", "auto"])
 def test_a_limit_on_the_size_of_files_is_named_or_avoided(backing):
     run_to_end(fill_under_ulimit, backing)
+
+
+def allocate_under_ulimit(field, options):
+    resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+    spec = ReplaySpec({"obs": field}, 10**10, min_capacity=1000, **options)
+    shmbuf.allocate(None, {"replay": spec}).close()
+
+
+@pytest.mark.parametrize(
+    ("field", "options"),
+    [(Field(256, mutable=True), {}), (Field(), {"priority": shmbuf.Priority(samplers=4)})],
+)
+def test_updates_and_priorities_count_in_the_addresses_that_a_buffer_may_take(field, options):
+    run_to_end(allocate_under_ulimit, field, options)

@@ -89,6 +89,10 @@ class Machine:
         cgroup = self.cgroup
         return isinstance(cgroup, Cgroup) and cgroup.version == 2 and cgroup.parents_hidden
 
+    @property
+    def has_job_cgroup(self) -> bool:
+        return isinstance(self.cgroup, Cgroup) and self.cgroup.job_level is not None
+
     def kernel_sources(self) -> list[LimitSource]:
         """Returns the kernel's limits whose headroom others can take. The mount's is the last."""
         cgroup, freed, protected = self.cgroup, self._dead_in_memory(), 0
@@ -137,7 +141,7 @@ class Machine:
         if size is None:
             return [LimitSource(replace(limit, known=False, note="cannot be made into a size"))]
         count, cgroup, sources = over_memory_kill(), self.cgroup, []
-        has_cache = isinstance(cgroup, Cgroup) and cgroup.version == 2 and cgroup.job_level
+        has_cache = isinstance(cgroup, Cgroup) and cgroup.version == 2 and self.has_job_cgroup
         if count == "cgroup" and has_cache and not (enforced and enforced <= size):
             source = self._on_job(noted(limit, "OverMemoryKill counts the file cache too"))
             usage = tuple(figure for figure in source.figures if figure[0] == Term.USAGE)

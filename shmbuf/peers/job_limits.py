@@ -1,0 +1,97 @@
+"""The limits that an arena's owner has published, and the room that they leave for a file."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+from shmbuf import _native
+from shmbuf.budget.limits.declared import PRETENCE
+from shmbuf.budget.limits.limit import Limit, memory_limits
+from shmbuf.budget.limits.machine import Machine
+from shmbuf.budget.limits.slurm import RSS_SUM
+from shmbuf.errors import Closed
+from shmbuf.format import words
+from shmbuf.memory.segment import Segment
+from shmbuf.peers import peer_table
+from shmbuf.peers.arena_ref import open_segments
+from shmbuf.spec.specs import is_elastic
+
+_RECORD = struct.Struct(words.PEER_LIMIT_STRUCT)
+_WORDS = struct.Struct(f"<{words.PEER_LIMIT_COUNT * _RECORD.size // 8}Q")
+_SMALL_FILE_BYTES = 4 << 20
+
+
+def publish_limits(entry: _native.Words, limits: Sequence[Limit]) -> None:
+    """Stores the first few limits in the owner's entry of the table of peers."""
+    records = b"".join(
+        _RECORD.pack(limit.name.encode(), limit.limit_bytes, limit.used_bytes or 0)
+        for limit in sorted(limits[: words.PEER_LIMIT_COUNT], key=lambda limit: limit.name)
+    )
+    for index, word in enumerate(_WORDS.unpack(records.ljust(_WORDS.size, b"\0"))):
+        entry[words.PEER_LIMITS + index] = word
+
+
+def owners_limits(segment: Segment) -> list[Limit]:
+    """The job's own view. Another terminal may be in another cgroup, and knows no declared cap."""
+    owner = segment.control[words.OWNER_TICKET]
+    for entry in peer_table.entries(segment):
+        if entry[words.PEER_TICKET] == owner and segment.is_alive(owner):
+            stored = (entry[words.PEER_LIMITS + index] for index in range(_WORDS.size // 8))
+            return [
+                Limit(name.rstrip(b"\0").decode(errors="replace"), "memory", "owner", cap, used)
+                for name, cap, used in _RECORD.iter_unpack(_WORDS.pack(*stored))
+                if cap
+            ]
+    return []
+
+
+def room_for_snapshot(path: Path, written_bytes: int) -> float:
+    """It leaves the cushion alone, or elastic buffers would drop the rows that are being saved."""
+    return _room_for_file(path, written_bytes, 0.05, keeps_cushion=True)
+
+
+def room_for_dump(path: Path, written_bytes: int) -> float:
+    return _room_for_file(path, written_bytes, 0.01, keeps_cushion=False)
+
+
+def _room_for_file(path: Path, written_bytes: int, free_share: float, keeps_cushion: bool) -> float:
+    """Returns the size that a file may reach: any, unless it is on a tmpfs."""
+    machine = Machine(path.parent)
+    if machine.mount is None or machine.mount.type not in ("tmpfs", "ramfs", "devtmpfs"):
+        return math.inf
+    declared, cushion = _stated_by_owners()
+    limits = [limit for limit in memory_limits(machine.limits(declared)) if limit.name != RSS_SUM]
+    smallest = min((limit.limit_bytes or 0 for limit in limits), default=0)
+    kept_free, room = max(free_share * smallest, cushion * keeps_cushion), math.inf
+    for limit in limits:
+        headroom = limit.headroom_bytes or 0
+        if limit.name in ("declared", "slurm") and not machine.has_job_cgroup:
+            headroom -= _size(path)  # only a cgroup would count the file to be replaced
+        elif limit.source != PRETENCE:
+            headroom += written_bytes
+        room = min(room, max(headroom - kept_free, min(headroom / 2, _SMALL_FILE_BYTES), 0))
+    return room
+
+
+def _stated_by_owners() -> tuple[int | None, int]:
+    """Returns the least declared limit and the largest cushion of this process's arenas."""
+    declared, cushions = [], [0]
+    for segment in open_segments():
+        with contextlib.suppress(Closed):
+            declared += [x.limit_bytes or 0 for x in owners_limits(segment) if x.name == "declared"]
+            cushions += [
+                segment.words(buffer.regions["control"])[words.CUSHION]
+                for buffer in segment.layout.buffers.values()
+                if is_elastic(buffer.spec)
+            ]
+    return min(declared, default=None), max(cushions)
+
+
+def _size(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size
+    return 0
