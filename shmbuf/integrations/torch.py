@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
@@ -14,20 +13,17 @@ from torch.utils.data import IterableDataset
 from shmbuf import (
     Batch,
     Batches,
-    Field,
     Replay,
     SchemaError,
     Slot,
-    Weights,
-    WeightsSpec,
 )
-from shmbuf.adapter import leaves, local_state, nest, origin, slot_bytes
+from shmbuf.adapter import leaves, local_state, nest, slot_bytes
 from shmbuf.integrations._common import (
     ROW_NAMES,
     from_bits,
-    quoted,
 )
 from shmbuf.integrations._sampling import SampleOptions, Sampling
+from shmbuf.integrations._torch_weights import publish_module, read_into_module, weights_spec
 from shmbuf.integrations._transfer import Transfers, address
 
 if TYPE_CHECKING:
@@ -46,7 +42,6 @@ __all__ = [
 Fields: TypeAlias = Mapping[str, Any]
 
 _EXTRAS = ("weights", "discounts", "mask")
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class TensorBatch(dict[str, Any]):
@@ -96,10 +91,23 @@ def as_tensors(
 ) -> TensorBatch:
     """A batch, a slot or a dict of arrays as tensors, which on the CPU share its memory.
 
-    The tensors of a slot that is being read keep their values after its ``with`` block.
-    Torch has no read-only tensors, so do not write to those of a slot that is being read. A slot
-    goes to another device in one copy. With the spec's ``fields``, a dict's uint16 arrays for
-    bfloat16 fields, as in a dump, are taken as their bits.
+    The tensors of a slot that is being read keep their values after its ``with`` block. Torch has
+    no read-only tensors, so do not write to them. A batch's tensors are always contiguous, for
+    which a double buffer's fields are copied.
+
+    Args:
+        arrays: A `Batch`, a `Slot`, or a nested dict of arrays.
+        device: Where the tensors go. A slot goes to another device in one copy.
+        fields: The spec's fields. With them, a dict's uint16 arrays for bfloat16 fields, as in a
+            dump, are taken as their bits.
+        copy: Whether to copy on the CPU too.
+
+    Returns:
+        The tensors, nested as the arrays are.
+
+    Raises:
+        SchemaError: ``arrays`` is something else.
+        ShmbufError: CUDA cannot pin the ring's slots. The slot can still be read.
     """
     if not isinstance(arrays, Mapping):
         raise SchemaError(
@@ -107,12 +115,15 @@ def as_tensors(
             "for the steps of a double buffer use TensorSteps"
         )
     device = torch.device(device)
+    is_batch = isinstance(arrays, Batch)
     if fields:
         arrays = from_bits(arrays, fields)
     if isinstance(arrays, Slot) and device.type != "cpu":
         tensors = _slot_on(device, arrays)
     else:
         tensors = _mapped(arrays, lambda array: _moved(_shared(array), device, copy))
+    if is_batch:  # those of a double buffer are strided
+        tensors = _mapped(tensors, torch.Tensor.contiguous)
     if isinstance(arrays, Slot) and (valid := arrays.valid) is not None:
         tensors.valid = torch.tensor(valid, device=device)
     return tensors
@@ -166,13 +177,13 @@ def _slot_on(device: torch.device, slot: Slot) -> TensorBatch:
 class TensorSteps(Iterator[list[TensorBatch]]):
     """The steps of a double buffer, each a list of minibatches on ``device``.
 
-    The tensors never change, however long they are kept. On the CPU they view the step's memory.
-    For CUDA, both slots are pinned and one asynchronous copy moves a step.
+    The tensors are contiguous, and never change, however long they are kept. For CUDA, both slots
+    are pinned and one asynchronous copy moves a step. Its fields are then parted on the device.
 
     Args:
         batches: The result of `Arena.batches`.
         device: Where the tensors go.
-        copy: Whether to copy each step on the CPU too.
+        copy: Whether to copy, on the CPU, even the arrays that are contiguous already.
 
     Raises:
         SchemaError: ``batches`` is something else.
@@ -195,7 +206,8 @@ class TensorSteps(Iterator[list[TensorBatch]]):
         transfers.finish()  # which frees the last step's slot for the packer
         step = next(self._batches)
         moved = transfers.start(step.block, self._device)
-        whole = _views(step.whole, step.block, moved.clone() if self._copy else moved)
+        # A step's rows lie side by side, so its fields are strided.
+        whole = _mapped(_views(step.whole, step.block, moved), self._contiguous)
         minibatches = []
         for start in range(0, len(step.whole.ids), self._batch_size):
             rows = slice(start, start + self._batch_size)
@@ -204,6 +216,11 @@ class TensorSteps(Iterator[list[TensorBatch]]):
                 if (array := getattr(whole, name)) is not None:
                     setattr(batch, name, array[rows])
         return minibatches
+
+    def _contiguous(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._copy:
+            return tensor.clone(memory_format=torch.contiguous_format)
+        return tensor.contiguous()
 
 
 class ReplayDataset(IterableDataset[TensorBatch]):
@@ -230,126 +247,3 @@ class ReplayDataset(IterableDataset[TensorBatch]):
         draw, size = self._sampling.draw, self._sampling.options.batch_size
         # Not a generator, which Timeout or PeerDied would end for good.
         return iter(lambda: as_tensors(draw(self._replay, size, timeout=self._timeout)), None)
-
-
-def weights_spec(module: torch.nn.Module) -> WeightsSpec:
-    """A field for each tensor in the module's ``state_dict``, under the same name.
-
-    A buffer that holds Inf or NaN now, such as an attention mask, is exempt from the guard.
-    """
-    fields = {}
-    for name, tensor in _tensors_in(_state_of(module)).items():
-        exempt = not (
-            isinstance(tensor, torch.nn.Parameter) or tensor.is_meta or tensor.isfinite().all()
-        )
-        try:
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            fields[name] = Field(tuple(tensor.shape), dtype, check=not exempt)
-        except SchemaError as error:
-            raise SchemaError(f"no field can hold the module's {name!r}: {error}") from None
-    if not fields:
-        raise SchemaError(f"{type(module).__name__} has no parameters or buffers to publish")
-    return WeightsSpec(fields)
-
-
-def publish_module(
-    weights: Weights, module: torch.nn.Module, *, timeout: float | None = None
-) -> int:
-    """Publishes a module's state, from any device. Floats are cast to the spec's dtypes.
-
-    Args:
-        weights: From ``arena.weights()``, with a spec from `weights_spec`.
-        module: The module whose ``state_dict`` is published.
-        timeout: As for `Weights.publish`.
-
-    Returns:
-        The new version's number.
-
-    Raises:
-        SchemaError: The module does not match the spec. Also any error of `Weights.publish`.
-    """
-    return weights.publish(_matched(weights, _state_of(module)), timeout=timeout)
-
-
-def read_into_module(
-    weights: Weights, module: torch.nn.Module, *, newer_than: int = 0, timeout: float | None = None
-) -> int:
-    """Waits for a version above ``newer_than``, and loads the newest into a module on any device.
-
-    A module on the CPU is filled in place. The hooks of ``load_state_dict`` run afterwards.
-
-    Args:
-        weights: From ``arena.weights()``, with a spec from `weights_spec`.
-        module: The module to fill. Its floats may have other dtypes than the spec's.
-        newer_than: The version that the module has already.
-        timeout: The most seconds to wait for such a version.
-
-    Returns:
-        The number of the version that was loaded.
-
-    Raises:
-        SchemaError: The module does not match the spec. Also any error of `Weights.read_into`.
-    """
-    state, fields = _state_of(module), weights.spec.fields
-    tensors = {name: tensor.detach() for name, tensor in _matched(weights, state).items()}
-    dtypes = {name: _dtype_to_read(fields[name], tensor) for name, tensor in tensors.items()}
-    # Only in this mode can a tensor be written that was made in it.
-    with torch.inference_mode(any(tensor.is_inference() for tensor in tensors.values())):
-        if all(_can_fill(tensor, dtypes[name]) for name, tensor in tensors.items()):
-            version = weights.read_into(tensors, newer_than=newer_than, timeout=timeout)
-        else:
-            host = {
-                name: torch.empty(tensor.shape, dtype=dtypes[name], device="cpu")
-                for name, tensor in tensors.items()
-            }
-            version = weights.read_into(host, newer_than=newer_than, timeout=timeout)
-            # No bytecode runs inside this loop, so Ctrl-C cannot leave the module half new.
-            deque(map(torch.Tensor.copy_, tensors.values(), host.values()), maxlen=0)
-        # This copies only what `state_dict` gave as a copy, and tells autograd of the change.
-        state.update(tensors)
-        module.load_state_dict(state)
-    return version
-
-
-def _dtype_to_read(field: Any, tensor: torch.Tensor) -> torch.dtype:
-    stored: torch.dtype = getattr(torch, field.dtype)
-    return tensor.dtype if stored in _FLOATS and tensor.dtype in _FLOATS else stored
-
-
-def _can_fill(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
-    return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype == dtype
-
-
-def _state_of(module: torch.nn.Module) -> dict[str, Any]:
-    if not isinstance(module, torch.nn.Module):
-        raise SchemaError(f"expected a torch.nn.Module itself, got {type(module).__name__}")
-    return module.state_dict(keep_vars=True)
-
-
-def _tensors_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """All but the empty ones, which have nothing to send."""
-    for name, value in state.items():
-        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
-            raise SchemaError(
-                f"the module's {name!r} is not a dense tensor, so no field can hold it; "
-                "make it one, or publish a submodule that does not have it"
-            )
-        if torch.nn.parameter.is_lazy(value):
-            raise SchemaError(f"the module's {name!r} has no shape yet; call the module once first")
-    return {name: tensor for name, tensor in state.items() if tensor.numel()}
-
-
-def _matched(weights: Weights, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    tensors, fields = _tensors_in(state), weights.spec.fields
-    matches = {
-        name
-        for name, tensor in tensors.items()
-        if isinstance(field := fields.get(name), Field) and field.shape == tensor.shape
-    }
-    if unlike := {*tensors, *fields} - matches:
-        raise SchemaError(
-            f"the module and {origin(weights)[1]!r} differ in the name or the shape of "
-            f"{quoted(sorted(unlike))}; make the spec with weights_spec, from a module like this "
-            "one, and pass the module from inside a DistributedDataParallel or torch.compile"
-        )
-    return tensors

@@ -157,3 +157,17 @@ assert len(jax.tree.leaves(batch)) == 2 and "shmbuf" not in repr(jax.__spec__.lo
 def test_jax_may_be_imported_before_or_after_and_never_by_shmbuf(early):
     program = f"import importlib.util, sys, numpy, {'jax, ' * early}shmbuf\nearly = {early}{CHECK}"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_slots_arrays_say_which_envs_are_valid_also_inside_jit(arena):
+    spec = RingSpec({"x": Field((3, 2))}, envs=3, on_bad="mask")
+    with shmbuf.allocate(None, {"ring": spec}) as guarded:
+        with guarded.ring().write() as slot:
+            slot["x"] = [[1, 1], [np.nan, 2], [3, 3]]
+        with guarded.ring().read(timeout=60) as slot:
+            arrays = as_arrays(slot)
+    valid, x = jax.jit(lambda arrays: (arrays.valid, arrays["x"]))(arrays)
+    assert valid.tolist() == [True, False, True] and x[:, 0].tolist() == [1, 0, 3]
+    assert list(arrays) == ["x"]
+    with arena.ring().write() as slot:
+        assert jax.jit(lambda arrays: arrays)(as_arrays(slot)).valid is None

@@ -9,6 +9,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from inherited import assert_all_decided, inherited_members
 from torch.utils.data import DataLoader
 
 import shmbuf
@@ -157,8 +158,6 @@ def test_steps_are_minibatches_of_the_rows_that_their_ids_name(device, copy):
     with filled(Priority(), n_step=2, gamma=0.5) as arena:
         for step in itertools.islice(TensorSteps(arena.batches(copy=copy), device=device), 6):
             assert [len(batch.ids) for batch in step] == [5, 5, 5]
-            blocks = {t.untyped_storage().data_ptr() for batch in step for _, t in leaves(batch)}
-            assert len(blocks) == 1
             for batch in step:
                 assert_numbered(batch, batch.ids)
                 assert batch.weights.device.type == device
@@ -176,11 +175,35 @@ def test_steps_of_sequences_have_their_mask(device):
             assert_numbered(batch, numbers * mask)
 
 
-def test_steps_on_the_cpu_are_the_two_slots_themselves():
-    with filled() as arena:
+@every_device
+@pytest.mark.parametrize("options", [{}, {"length": 4}])
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_steps_tensors_can_be_viewed_flat(device, options, copy):
+    with filled(**options) as arena:
+        batches = next(TensorSteps(arena.batches(), device=device, copy=copy))
+        batches.append(as_tensors(next(arena.batches())[1], device=device, copy=copy))
+    for batch in batches:
+        assert all(tensor.view(-1).equal(tensor.flatten()) for _, tensor in leaves(batch))
+        assert all(tensor.is_contiguous() for _, tensor in leaves(batch))
+
+
+def test_what_is_contiguous_in_a_step_is_not_copied_on_the_cpu():
+    with filled(Priority()) as arena:
         slots = {next(arena.batches()).block.ctypes.data for _ in range(2)}
         for step in itertools.islice(TensorSteps(arena.batches()), 3):
-            assert step[0]["reward"].untyped_storage().data_ptr() in slots
+            assert step[0].weights.untyped_storage().data_ptr() in slots
+
+
+def test_every_member_that_the_dataset_inherits_acts_as_any_iterable_datasets():
+    tried = {"__iter__", "__add__", "__getitem__"}
+    for_typing = {"__orig_bases__", "__parameters__"}
+    assert_all_decided(inherited_members(ReplayDataset, "torch"), tried | for_typing, ())
+    with filled() as arena:
+        dataset = ReplayDataset(arena.replay(), 4)
+        batch = next(iter(dataset + dataset))
+        assert_numbered(batch, batch.ids)
+        with pytest.raises(NotImplementedError):
+            dataset[0]
 
 
 @pytest.mark.parametrize("make", [lambda a: TensorSteps(a.batches(timeout=0.01)), None])

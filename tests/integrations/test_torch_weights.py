@@ -1,5 +1,6 @@
 # ruff: noqa: E402
 import copy
+import itertools
 import re
 from pathlib import Path
 
@@ -200,3 +201,85 @@ def test_a_module_that_cannot_be_filled_in_place_is_loaded_all_the_same():
         read_into_module(arena.weights(), actor)
     actor.flags = actor.flags.bool()
     assert_same(learner, actor)
+
+
+def send(learner, actor):
+    with arena_for(learner) as arena:
+        publish_module(arena.weights(), learner)
+        read_into_module(arena.weights(), actor)
+        return list(arena.weights().spec.fields)
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "group"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_learner_and_actor_may_each_be_wrapped_in_their_own_way(process_group):
+    def compiled(module):
+        return torch.compile(module, backend="eager")
+
+    def parts():
+        """The first has a child that is called as DistributedDataParallel's is."""
+        return nn.ModuleDict({"module": nn.Linear(2, 2)}), nn.BatchNorm1d(2)
+
+    wraps = [
+        nn.Sequential,
+        lambda first, second: nn.Sequential(compiled(first), second),
+        lambda first, second: nn.Sequential(first, nn.DataParallel(compiled(second))),
+        lambda *both: compiled(nn.parallel.DistributedDataParallel(nn.Sequential(*both))),
+    ]
+    for wrap_learner, wrap_actor in itertools.product(wraps, wraps):
+        sent, received = parts(), parts()
+        sent[1](torch.randn(5, 2))
+        names = send(wrap_learner(*sent), wrap_actor(*received))
+        assert names == list(nn.Sequential(*sent).state_dict())
+        assert_same(nn.Sequential(*sent), nn.Sequential(*received))
+
+
+def test_an_actor_that_lives_in_inference_mode_gets_weights_inside_it_and_outside():
+    with torch.inference_mode():
+        actor = network()
+        send(learner := network(), actor)
+    assert_same(learner, actor)
+    send(learner := network(), actor)
+    assert_same(learner, actor)
+
+
+def test_an_actor_under_autocast_acts_with_the_new_weights():
+    learner, actor, obs = nn.Linear(2, 2), nn.Linear(2, 2), torch.ones(2)
+    with torch.autocast("cpu"):
+        actor(obs)
+        send(learner, actor)
+        assert torch.equal(actor(obs), learner(obs))
+
+
+@pytest.mark.parametrize("name", ["weight_norm", "spectral_norm", "orthogonal"])
+def test_a_parametrized_module_arrives_in_one_like_it(name):
+    parametrize = getattr(nn.utils.parametrizations, name)
+    learner, actor = (parametrize(nn.Linear(3, 3)).eval() for _ in range(2))
+    send(learner, actor)
+    assert torch.equal(learner.weight, actor.weight)
+    with pytest.raises(SchemaError, match="same parametrizations"):
+        send(learner, nn.Linear(3, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])  # the second is not read in place
+def test_tied_weights_stay_tied_and_are_never_merged(dtype):
+    def pair(tied, dtype=torch.float32):
+        module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        module.register_buffer("count", torch.ones((), dtype=dtype))
+        if tied:
+            module[1].weight = module[0].weight
+        return module
+
+    for actor in (pair(True, dtype), pair(False, dtype)):
+        was_tied = actor[0].weight is actor[1].weight
+        send(learner := pair(True), actor)
+        assert torch.equal(actor[1].weight, learner[0].weight)
+        assert (actor[0].weight is actor[1].weight) == was_tied
+    with pytest.raises(SchemaError, match=r"ties '1\.weight' to '0\.weight'"):
+        send(pair(False), pair(True, dtype))

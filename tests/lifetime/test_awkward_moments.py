@@ -288,6 +288,10 @@ def test_ctrl_c_anywhere_in_the_start_of_a_thread_keeps_no_memory(shm_dir, tmp_p
         places = itertools.count(1)
 
         def profile(frame, event, argument, step=step, places=places):
+            # From Python 3.14 the hook also sees a `with` statement take threading's own lock. An
+            # interrupt there keeps any later thread from starting, which only Python can mend.
+            if getattr(argument, "__name__", "") == "__enter__":
+                return
             starting = frame.f_code is threading.Thread.start.__code__
             if starting and event in ("call", "c_return") and next(places) == step:
                 raise KeyboardInterrupt
