@@ -2,9 +2,9 @@
 
 #include "futex.h"
 #include "kernels/stream.h"
-#include "replay/lane.h"
 #include "ring.h"
 
+#define VERSION_LIMIT (UINT64_C(1) << 53) /* beyond any run, so a larger one means damage */
 #define PIN_COUNT_BITS 20
 #define PIN_COUNT_MASK ((UINT64_C(1) << PIN_COUNT_BITS) - 1)
 
@@ -236,7 +236,7 @@ void weights_commit(const struct weights *weights, size_t copy, uint64_t version
 
 static enum outcome write_version(const struct weights *weights, struct transfer *transfer) {
     uint64_t newest = atomic_load(&weights->control[WRITTEN]); /* [newest] */
-    if (newest >= POSITION_LIMIT) {
+    if (newest >= VERSION_LIMIT) {
         return CORRUPT;
     }
     bool guarded = is_guarded(weights), is_pinned;

@@ -1,15 +1,9 @@
-"""The compressed, and so elastic, buffer whose snapshot and kept arena are golden files.
+"""The compressed, and so elastic, buffer whose snapshot and kept arena are golden files."""
 
-`python tests/format/golden_compressed.py` writes them. Do that only for a new format, under a new
-name.
-"""
-
-import gzip
 from pathlib import Path
 
 import numpy as np
 
-import shmbuf
 from shmbuf import Episodes, Field, ReplaySpec
 
 ARENA = Path(__file__).parent / "golden" / "compressed_v2.arena.gz"
@@ -38,12 +32,3 @@ def assert_filled(arena):
     (chunk,) = arena.replay().export()
     assert chunk.ids.tolist() == list(range(ROWS))
     assert all(np.array_equal(chunk[name], due) for name, due in rows(chunk.ids).items())
-
-
-if __name__ == "__main__":
-    with shmbuf.allocate(None, SPECS, keep=True) as arena:
-        arena.replay().add(rows(np.arange(ROWS)))
-        arena.save(SNAPSHOT)
-    kept = Path(arena.directory, f"shmbuf.{arena.name}").read_bytes()
-    ARENA.write_bytes(gzip.compress(kept, mtime=0))
-    shmbuf.unlink(arena.name)

@@ -1,10 +1,6 @@
-"""Format 2's golden arena and snapshot with mutable fields and several samplers.
-
-`python tests/format/golden_updates.py` writes them. Do that only for a new format, under new names.
-"""
+"""Format 2's golden arena and snapshot with mutable fields and several samplers."""
 
 import dataclasses
-import gzip
 from pathlib import Path
 
 import numpy as np
@@ -60,13 +56,3 @@ def assert_filled_and_goes_on(arena):
             replay.update_priorities([5], [2.0])
             del expected[4]
             assert changed(other_rank) == expected | {5: [1, 2, 3, 5, 50, 2]}
-
-
-if __name__ == "__main__":
-    with shmbuf.allocate(None, SPECS, keep=True) as arena, shmbuf.attach(arena.name) as other:
-        for key in SPECS:
-            fill(arena.replay(key), other.replay(key))
-        arena.save(SNAPSHOT)
-    kept = Path(arena.directory, f"shmbuf.{arena.name}").read_bytes()
-    ARENA.write_bytes(gzip.compress(kept, mtime=0))
-    shmbuf.unlink(arena.name)

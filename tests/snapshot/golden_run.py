@@ -1,9 +1,5 @@
-"""The small run whose snapshot and kept arena are the golden files of format 1.
+"""The small run whose snapshot and kept arena are the golden files of format 1."""
 
-`python tests/snapshot/golden_run.py` writes them. Do that only for a new format, under a new name.
-"""
-
-import gzip
 from pathlib import Path
 
 import numpy as np
@@ -64,12 +60,3 @@ def assert_filled(arena):
     version, weights = arena.weights().read(timeout=0)
     assert (version, weights["w"].tolist()) == (3, [3, 0.5, -1])
     assert arena.weights().publish(weights) == 4
-
-
-if __name__ == "__main__":
-    with shmbuf.allocate(None, SPECS, keep=True) as arena:
-        fill(arena)
-        arena.save(GOLDEN / "format-1.snapshot")
-    kept = Path(arena.directory, f"shmbuf.{arena.name}").read_bytes()
-    (GOLDEN / "format-1.arena.gz").write_bytes(gzip.compress(kept, mtime=0))
-    shmbuf.unlink(arena.name)
