@@ -284,3 +284,13 @@ def test_growth_leaves_room_for_the_lag_of_the_figure_for_the_cache(tree, monkey
     before = room_to_grow()[0]
     monkeypatch.setattr("shmbuf.budget.limits.reader.COUNTERS_LAG_BYTES", 12 * MIB)  # 48 CPUs
     assert before - room_to_grow()[0] == pytest.approx(10, abs=0.5)
+
+
+def test_an_arena_that_cannot_grow_keeps_none_of_the_limits_files_open(tree):
+    def open_in_tree():
+        paths = [os.path.realpath(f"/proc/self/fd/{x}") for x in os.listdir("/proc/self/fd")]
+        return [path for path in paths if path.startswith(str(tree.root))]
+
+    tree.container(8, heap=2)
+    with shmbuf.allocate(None, {"replay": shmbuf.ReplaySpec({"x": shmbuf.Field()}, 8)}):
+        eventually(lambda: not open_in_tree())

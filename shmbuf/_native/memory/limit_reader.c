@@ -79,11 +79,18 @@ struct limit_reader *limit_reader_new(const char *directory, struct job_heaps *j
     return reader;
 }
 
-void limit_reader_free(struct limit_reader *reader) {
+void limit_reader_close_files(struct limit_reader *reader) {
     for (size_t i = 0; i < reader->file_count; i++) {
         if (reader->files[i].descriptor >= 0) {
             close(reader->files[i].descriptor);
         }
+        reader->files[i].descriptor = -1;
+    }
+}
+
+void limit_reader_free(struct limit_reader *reader) {
+    limit_reader_close_files(reader);
+    for (size_t i = 0; i < reader->file_count; i++) {
         free(reader->files[i].path);
     }
     if (reader->directory >= 0) {

@@ -67,6 +67,8 @@ bool limit_reader_add(struct limit_reader *reader, const struct limit_source *so
 /* A figure belongs to the last source. If `key` is empty, it is the one number in the file. */
 bool limit_reader_add_figure(struct limit_reader *reader, enum term term, const char *path,
                              const char *key);
+/* Closes the files, which are then opened for each read. No other thread may be reading. */
+void limit_reader_close_files(struct limit_reader *reader);
 void limit_reader_free(struct limit_reader *reader);
 
 /* Fills in all limits but those that are known to be unlimited now, and returns how many.

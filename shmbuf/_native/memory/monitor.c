@@ -59,6 +59,11 @@ static uint64_t floor_of_each(const struct monitor *monitor) {
     }
 }
 
+/* Such a monitor is in no hurry, and is not worth the user's file descriptors. */
+static bool only_warns(const struct monitor *monitor) {
+    return !monitor->buffer_count && !monitor->has_callback;
+}
+
 /* Sizes are read before the limits, so that what grows in between is not offered twice. */
 static void read_situation(struct monitor *monitor, struct situation *now) {
     uint64_t bytes = 0, memory = UNKNOWN, mount = UNKNOWN;
@@ -78,6 +83,9 @@ static void read_situation(struct monitor *monitor, struct situation *now) {
     now->count = monitor->report.level_count =
         limit_reader_read(monitor->reader, bytes, now->levels);
     memcpy(monitor->report.levels, now->levels, now->count * sizeof *now->levels);
+    if (only_warns(monitor)) {
+        limit_reader_close_files(monitor->reader);
+    }
     pthread_mutex_unlock(&monitor->mutex);
     FOR_EACH (level, now->levels, now->count) {
         uint64_t *smallest = level->source.is_mount ? &mount : &memory;
@@ -337,7 +345,7 @@ uint64_t monitor_look(struct monitor *monitor) {
     if (is_giving) {
         return time_to_use(memory, 8);
     }
-    if (!monitor->buffer_count && !monitor->has_callback) {
+    if (only_warns(monitor)) {
         return LONGEST_SLEEP_NS;
     }
     if (monitor->alarmed && is_exhausted) {
