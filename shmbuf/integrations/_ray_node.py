@@ -6,7 +6,14 @@ from concurrent.futures import Future
 from typing import Any, Literal
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import (
+    ActorDiedError,
+    ActorUnschedulableError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+)
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shmbuf import BudgetWarning
@@ -14,6 +21,8 @@ from shmbuf.integrations._common import warn_caller
 from shmbuf.integrations._ray_shard import Reply, ShardServer
 
 State = Literal["up", "silent", "lost"]
+# Ray never restarts a shard. Calls to one that its memory monitor killed give OutOfMemoryError.
+_DEATHS = (ActorDiedError, OutOfMemoryError, ActorUnschedulableError)
 
 
 class NodeWarning(UserWarning):
@@ -32,6 +41,7 @@ class Node:
         self.state: State = "up"
         self.problem = ""
         self.rows: dict[str, int] = {}
+        self.writer_deaths: dict[str, int] = {}  # as in `Reply`
         self.owed_weights: dict[str, Any] = {}
         self.probe: Future[Reply] | None = None
         remote: Any = ray.remote(ShardServer)
@@ -49,17 +59,15 @@ class Node:
         if self.probe is None and self.state != "lost":
             self.probe = self.call("count")
 
-    def read_probe(self, timeout: float) -> None:
+    def read_probe(self) -> None:
         if (probe := self.probe) is None or not probe.done():
             return
         self.probe = None
-        if (reply := self.answer(probe)) and self.state == "silent":
+        if (reply := self.answer(probe, is_probe=True)) and self.state == "silent":
             self.state, self.problem, self.rows = "up", "", reply.rows
-            while self.owed_weights:
-                self.call("publish", *self.owed_weights.popitem(), timeout)
             self._warn("answers again, and is back in the pool")
 
-    def answer(self, future: Future[Reply]) -> Reply | None:
+    def answer(self, future: Future[Reply], *, is_probe: bool = False) -> Reply | None:
         """Takes a finished call. The shard's own errors are raised; its loss is only reported."""
         try:
             reply = future.result()
@@ -68,8 +76,16 @@ class Node:
             cause.add_note(f"This happened on {self}.")
             raise cause from None
         except RayError as error:
-            self._lose(error)
+            # A probe's answer is too small to be lost in the object store. If it fails, and Ray
+            # does not call the actor unavailable, no later one will succeed.
+            if isinstance(error, _DEATHS) or (is_probe and not isinstance(error, RayActorError)):
+                self._lose(error)
+            else:
+                self._leave_out(type(error).__name__, f"cannot be reached ({type(error).__name__})")
             return None
+        known, self.writer_deaths = self.writer_deaths, reply.writer_deaths
+        for key, _ in reply.writer_deaths.items() - known.items():
+            self._warn(f"its last writer of {key!r} died before the buffer had min_size rows")
         if self.state == "up":
             self.rows, self.problem = reply.rows, reply.obstacle or self._standing_problem(reply)
         for news in reply.news:
@@ -80,24 +96,21 @@ class Node:
         return "" if reply.batch is not None else self.problem
 
     def set_aside(self, waited: float) -> None:
+        self._leave_out(f"no answer in {waited:g} s", f"gave no answer in {waited:g} s")
+
+    def _leave_out(self, problem: str, event: str) -> None:
+        """The probe finds out whether the node comes back or is gone."""
         if self.state == "up":
-            self.state, self.rows, self.problem = "silent", {}, f"no answer in {waited:g} s"
+            self.state, self.rows, self.problem = "silent", {}, problem
             self.send_probe()
-            self._warn(f"gave {self.problem}, and is left out until it answers")
+            self._warn(f"{event}, and is left out until it answers")
 
     def _lose(self, error: RayError) -> None:
-        if self.state == "lost":
-            return
-        if isinstance(error, ray.exceptions.ActorDiedError):
+        if self.state != "lost":
             held, self.rows = sum(self.rows.values()), {}
             self.state, self.probe, self.problem = "lost", None, " ".join(str(error).split())
             self.owed_weights.clear()
             self._warn(f"is lost, and the pool goes on without its {held:,} rows: {self.problem}")
-        elif self.state == "up":
-            # A dropped connection or a lost answer. The probe finds out whether the node is gone.
-            self.state, self.rows, self.problem = "silent", {}, type(error).__name__
-            self.send_probe()
-            self._warn(f"cannot be reached ({self.problem}), and is left out until it answers")
 
     def _warn(self, text: str, category: type[Warning] = NodeWarning) -> None:
         warn_caller(f"{self}: {text}", category)

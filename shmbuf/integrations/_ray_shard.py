@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import re
 import warnings
@@ -19,6 +21,7 @@ from shmbuf import (
     PeerDied,
     Replay,
     ReplaySpec,
+    SchemaError,
     Timeout,
     allocate,
     attach,
@@ -30,6 +33,9 @@ from shmbuf.integrations._sampling import Sampling
 
 class Reply(NamedTuple):
     rows: dict[str, int]  # by replay buffer: how many can be sampled from now
+    # The buffers that are short of min_size since their last writer died. A new death has a new
+    # number.
+    writer_deaths: dict[str, int]
     batch: Batch | None = None
     obstacle: str = ""  # why there is no batch
     news: tuple[Warning | str, ...] = ()  # for the learner to be warned of
@@ -45,6 +51,8 @@ class ShardServer:
     def __init__(self) -> None:
         self._replays: dict[str, Replay] = {}
         self._all_bad: set[str] = set()
+        self._deaths: dict[str, tuple[int, int]] = {}  # the last one's number, and the rows by then
+        self._death_numbers = itertools.count(1)
 
     def open(
         self,
@@ -60,7 +68,7 @@ class ShardServer:
             warnings.simplefilter("always")
             # A kept arena that is about to be adopted has its room already.
             if options.get("if_exists") != "adopt" or not _exists(name, options):
-                _check_mount(specs, store_bytes, options)
+                options |= _backing_beside_store(specs, store_bytes, options)
             self._arena = allocate(name, specs, **options)
         for key, spec in specs.items():
             if isinstance(spec, ReplaySpec):
@@ -68,8 +76,24 @@ class ShardServer:
         return self.count()._replace(news=tuple(warning.message for warning in caught))
 
     def count(self) -> Reply:
-        held = {key: (len(replay), replay.spec.min_size) for key, replay in self._replays.items()}
-        return Reply({key: rows if rows >= least else 0 for key, (rows, least) in held.items()})
+        rows, deaths = {}, {}
+        for key, replay in self._replays.items():
+            rows[key] = len(replay)
+            if rows[key] < replay.spec.min_size:
+                rows[key] = 0
+                if death := self._writer_death(key, replay):
+                    deaths[key] = death
+        return Reply(rows, deaths)
+
+    def _writer_death(self, key: str, replay: Replay) -> int:
+        """The learner asks for no rows below min_size, so no sample of its would notice a death."""
+        try:
+            with contextlib.suppress(Timeout, Closed, BadValue, SchemaError):
+                replay.sample(1, uniform=True, timeout=0)
+        except PeerDied:
+            self._deaths[key] = next(self._death_numbers), replay.added
+        number, added = self._deaths.get(key, (0, 0))
+        return number if added == replay.added else 0
 
     def sample(self, key: str, count: int, sampling: Sampling) -> Reply:
         replay = self._replays[key]
@@ -88,7 +112,8 @@ class ShardServer:
         else:
             self._all_bad.discard(key)
             return self.count()._replace(batch=batch)
-        return Reply({**self.count().rows, key: 0}, None, obstacle, news)
+        counted = self.count()
+        return counted._replace(rows={**counted.rows, key: 0}, obstacle=obstacle, news=news)
 
     def publish(self, key: str, arrays: Mapping[str, Any], timeout: float) -> Reply:
         self._arena.weights(key).publish(arrays, timeout=timeout)
@@ -114,23 +139,34 @@ def _exists(name: str, options: dict[str, Any]) -> bool:
     return True
 
 
-def _check_mount(specs: Mapping[str, Any], store_bytes: int, options: dict[str, Any]) -> None:
-    """Ray reserves no pages, so its workers would get SIGBUS on a mount that the arena filled."""
+def _backing_beside_store(
+    specs: Mapping[str, Any], store_bytes: int, options: dict[str, Any]
+) -> dict[str, str]:
+    """Returns the ``backing`` option, if the arena must leave the mount to Ray's object store.
+
+    Ray reserves no pages, so its workers would get SIGBUS on a mount that the arena filled.
+    """
     names = ("processes", "reserve", "guard", "directory", "memory_limit", "backing")
     plan_options = {name: options[name] for name in names if name in options}
     alone = plan(specs, **plan_options)
     directory = alone.to_dict()["directory"]
-    mount = next(limit for limit in alone.limits if limit.name == "mount")
     shared = os.path.isdir(directory) and os.stat(directory).st_dev == _object_store_device()
-    if not shared or alone.to_dict()["backing"] == "anonymous" or mount.limit_bytes is None:
-        return
-    if alone.segment_bytes + store_bytes > (mount.headroom_bytes or 0):
-        beside = plan(specs, shm_size=max(1, mount.limit_bytes - store_bytes), **plan_options)
+    if not shared or alone.to_dict()["backing"] == "anonymous":
+        return {}
+    mount = next(limit for limit in alone.limits if limit.name == "mount")
+    if mount.headroom_bytes is None:
+        return {}
+    room = mount.headroom_bytes - store_bytes
+    beside = plan(specs, shm_size=max(1, room), **plan_options)
+    if beside.to_dict()["backing"] == "anonymous":
+        return {"backing": "anonymous"}
+    if alone.segment_bytes > room:
         raise BudgetExceeded(
             f"The object store will take {format_bytes(store_bytes)} of the same mount, which "
             f"leaves the declared mount below.\n\n{beside}",
             beside,
         )
+    return {}
 
 
 def _object_store_device() -> int:

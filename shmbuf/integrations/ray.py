@@ -108,6 +108,7 @@ class Pool:
         self._random = np.random.default_rng(seed)
         self._closed = False
         self._highest_ids: dict[str, int] = {}  # that were given out, by key
+        self._reported_deaths: dict[str, list[int | None]] = {}
 
     @property
     def shards(self) -> list[Shard]:
@@ -170,11 +171,23 @@ class Pool:
                 concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_COMPLETED)
                 self._gather(first)
             elif first.unasked:
+                self._check_writers(key)
                 time.sleep(min(_EMPTY_POLL_SECONDS, deadline.left))
             if not first.calls and not first.unasked:
                 return
             if deadline.expired:
                 raise Timeout(f"waited {deadline.timeout:g} s on {key!r}: {self._states(key)}")
+
+    def _check_writers(self, key: str) -> None:
+        """Raises, once for the same deaths, if no node has rows and none has a writer left."""
+        nodes = [node for node in self._nodes if node.state != "lost"]
+        deaths = [node.writer_deaths.get(key) for node in nodes]
+        if all(deaths) and deaths != self._reported_deaths.get(key):
+            self._reported_deaths[key] = deaths
+            raise PeerDied(
+                f"on every node, the last writer of {key!r} died before the buffer had min_size "
+                "rows; start others and call again"
+            )
 
     def _ask(self, draw: _Draw, key: str, sampling: Sampling) -> None:
         if not draw.unasked:
@@ -288,13 +301,17 @@ class Pool:
         key = self._key("weights", key)
         checked = as_fields(self._specs[key].fields, arrays)
         self._upkeep()
-        stored = ray.put(checked)
-        up = [node for node in self._nodes if node.state == "up"]
-        self._await([(node, node.call("publish", key, stored, self._patience)) for node in up])
-        for node in self._nodes:
-            if node.state == "silent":
-                node.owed_weights[key] = stored
+        self._send_weights(self._nodes, key, ray.put(checked))
         self._upkeep()
+
+    def _send_weights(self, nodes: list[Node], key: str, stored: object) -> None:
+        up = [node for node in nodes if node.state == "up"]
+        try:
+            self._await([(node, node.call("publish", key, stored, self._patience)) for node in up])
+        finally:
+            for node in nodes:
+                if node.state == "silent":
+                    node.owed_weights[key] = stored
 
     def _await(self, calls: list[tuple[Node, Future[Reply]]]) -> list[Reply | None]:
         concurrent.futures.wait([call for _, call in calls], self._patience)
@@ -309,7 +326,9 @@ class Pool:
         if self._closed:
             raise Closed("this pool was closed")
         for node in self._nodes:
-            node.read_probe(self._patience)
+            node.read_probe()
+            while node.state == "up" and node.owed_weights:
+                self._send_weights([node], *node.owed_weights.popitem())
             if node.state == "silent":
                 node.send_probe()
         if all(node.state == "lost" for node in self._nodes):

@@ -291,7 +291,7 @@ def test_the_object_store_keeps_its_share_of_the_mount(node_ids):
     mount = os.statvfs(os.environ["SHMBUF_DIR"])
     free = mount.f_bavail * mount.f_frsize // MIB
     with pytest.raises(shmbuf.BudgetExceeded, match=r"200\.0 MiB of the same mount"):
-        shmbuf_ray.allocate("large", of_size(free - 100), nodes=node_ids[:1])
+        shmbuf_ray.allocate("large", of_size(free - 100), nodes=node_ids[:1], backing="shm")
 
 
 def test_an_elastic_buffer_grows_on_a_node_within_its_options(node_ids):
