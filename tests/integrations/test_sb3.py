@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import re
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import torch
 from elastic_kit import vise
 from gymnasium import spaces
 from processes import eventually
-from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -101,14 +102,22 @@ def distinct(buffer, env=None):
     return np.array(sorted(rows.values(), key=np.ndarray.tolist))
 
 
-def assert_alike(ours, stock, env=None):
-    def forms(buffer):
-        return {k: (t.shape, t.dtype) for k, t in tensors_of(buffer.sample(5, env)).items()}
+def assert_same(ours, stock):
+    assert type(ours) is type(stock)
+    torch.testing.assert_close(tensors_of(ours), tensors_of(stock), rtol=0, atol=0)
 
-    assert type(ours.sample(1)) is type(stock.sample(1))
-    assert forms(ours) == forms(stock)
+
+def assert_same_draws(ours, stock, env=None):
+    samples = []
+    for buffer in (ours, stock):
+        np.random.seed(0)
+        samples.append(buffer.sample(500, env))
+    assert_same(*samples)
+
+
+def assert_alike(ours, stock, env=None):
     assert (ours.size(), ours.pos, ours.full) == (stock.size(), stock.pos, stock.full)
-    np.testing.assert_allclose(distinct(ours, env), distinct(stock, env), rtol=1e-5, atol=1e-5)
+    assert_same_draws(ours, stock, env)
 
 
 @pytest.mark.parametrize("steps", [40, 100], ids=["filling", "wrapped"])
@@ -192,36 +201,8 @@ def test_store_once_halves_the_memory_and_keeps_final_observations():
     assert once < 0.6 * both
     ours = collected(counters(), ShmReplayBuffer, 60, 5000, store_once=True).replay_buffer
     stock = collected(counters(), ReplayBuffer, 60, 5000).replay_buffer
-    for buffer, least in ((ours, 58), (copy.deepcopy(ours), 56)):
-        rows = set(map(tuple, distinct(buffer)))
-        assert rows <= set(map(tuple, distinct(stock))) and len(rows) >= least
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "env_options", "options"),
-    [
-        (SAC, {"as_dict": True}, {"n_steps": 3, "gamma": 0.99}),
-        (TD3, {}, {}),
-        (DQN, {"discrete": True}, {}),
-    ],
-)
-def test_trains_and_repeats_with_a_seed(algorithm, env_options, options):
-    def parameters(steps):
-        model = algorithm(
-            "MultiInputPolicy" if "as_dict" in env_options else "MlpPolicy",
-            counters(**env_options),
-            buffer_size=100,
-            learning_starts=8,
-            replay_buffer_class=ShmReplayBuffer,
-            replay_buffer_kwargs=options,
-            seed=3,
-            **small(),
-        )
-        return torch.nn.utils.parameters_to_vector(model.learn(steps).policy.parameters())
-
-    trained = parameters(32)
-    assert trained.isfinite().all() and not torch.equal(trained, parameters(0))
-    assert torch.equal(trained, parameters(32))
+    assert_alike(ours, stock)
+    assert_alike(copy.deepcopy(ours), stock)
 
 
 @pytest.mark.parametrize(
@@ -318,7 +299,8 @@ def test_an_elastic_buffer_yields_and_is_saved_without_its_callback(options):
         eventually(lambda: calls)
     for each in (buffer, pickle.loads(pickle.dumps(buffer))):
         spec, samples = each.arena.specs["replay"], each.sample(2000)
-        assert (spec.min_capacity, spec.max_bytes, each._cushion) == (50, 64 << 20, "8MiB")
+        assert (spec.min_capacity, spec.max_bytes) == (50, 64 << 20)
+        assert each._steps.options.cushion == "8MiB"
         assert 400 < samples.observations.min() <= 552 and samples.observations.max() >= 598
         assert (samples.next_observations > samples.observations).all()
 
@@ -329,6 +311,33 @@ def test_a_guard_keeps_a_nan_from_the_learner():
         buffer.add(np.ones((1, 2)), np.ones((1, 2)), np.zeros(1), [reward], [False], [{}])
     assert buffer.sample(100).rewards.eq(1).all()
     assert buffer.arena.guard_events()[0].field == "reward"
+
+
+@pytest.mark.parametrize("options", [{}, {"store_once": True}], ids=str)
+def test_returns_stop_before_a_row_in_quarantine_and_the_other_envs_go_on(options, tmp_path):
+    guard = shmbuf.Guard(dump_dir=tmp_path)
+    buffer = ShmReplayBuffer(24, LINE, PUSH, "cpu", 2, n_steps=3, gamma=1, guard=guard, **options)
+    bad = {2, 102, 5, 108}
+    for step in range(10):
+        obs = np.repeat([[step], [step + 100]], 2, 1)
+        rewards = [np.nan if count in bad else 1 for count in obs[:, 0]]
+        buffer.add(obs, obs + 1, np.zeros(2), rewards, [False, False], [{}, {}])
+    rows = distinct(buffer)
+    assert set(rows[:, 0]) == {*range(10), *range(100, 110)} - bad
+    for first, later, total in rows[:, [0, 3, 6]]:
+        stop = min(count for count in (*bad, 10, 110, first + 3) if count > first)
+        assert (later, total) == (stop, stop - first)
+    with pytest.raises(shmbuf.SchemaError, match=r"step 2 is not held.*sample\(\)"):
+        buffer._get_samples(np.array([1, 2]))
+
+
+@pytest.mark.parametrize(("mode", "rewards"), [("halt", [1, np.nan]), ("quarantine", [np.nan])])
+def test_a_halt_or_nothing_but_quarantine_is_raised(mode, rewards, tmp_path):
+    buffer = ShmReplayBuffer(8, LINE, PUSH, "cpu", guard=shmbuf.Guard(mode=mode, dump_dir=tmp_path))
+    with pytest.raises(shmbuf.BadValue):
+        for reward in rewards:
+            buffer.add(np.ones((1, 2)), np.ones((1, 2)), np.zeros(1), [reward], [False], [{}])
+        buffer.sample(100)
 
 
 def test_reset_empties_it_and_frees_the_memory(shm_dir):
@@ -349,20 +358,16 @@ def test_bad_calls_name_the_remedy():
     assert buffer.size() == 3
 
 
-def test_threads_reach_the_sample_and_a_pickle(monkeypatch):
-    buffer, asked, sample = (
-        ShmReplayBuffer(10, LINE, PUSH, "cpu", threads=2),
-        [],
-        shmbuf.Replay.sample,
-    )
-    buffer.add(np.zeros((1, 2)), np.ones((1, 2)), np.zeros((1, 1)), np.ones(1), np.zeros(1), [{}])
+def test_threads_change_no_sample_and_are_saved(monkeypatch):
+    one, three = (collected(counters(), ShmReplayBuffer, threads=n).replay_buffer for n in (1, 3))
+    three, readers, get = pickle.loads(pickle.dumps(three)), set(), shmbuf.Replay.get
 
     def spied(*arguments, **options):
-        asked.append(options["threads"])
-        return sample(*arguments, **options)
+        readers.add(threading.get_ident())
+        return get(*arguments, **options)
 
-    monkeypatch.setattr(shmbuf.Replay, "sample", spied)
-    assert pickle.loads(pickle.dumps(buffer)).sample(4).next_observations.eq(1).all()
-    assert asked == [2]
+    monkeypatch.setattr(shmbuf.Replay, "get", spied)
+    assert_same_draws(one, three)
+    assert len(readers) > 1
     with pytest.raises(shmbuf.SchemaError, match="threads"):
         ShmReplayBuffer(10, LINE, PUSH, "cpu", threads=0)

@@ -2,8 +2,12 @@
 
 import copy
 import gc
+import importlib
+import inspect
 import os
 import pickle
+import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -11,14 +15,14 @@ import pytest
 pytest.importorskip("stable_baselines3")
 
 import gymnasium
-import torch
 from gymnasium import spaces
+from processes import eventually
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack
-from test_sb3 import LINE, PUSH, Counter, collected, counters, distinct, small
+from test_sb3 import LINE, PUSH, Counter, assert_alike, collected, counters, distinct, small
 
 import shmbuf
 from shmbuf.integrations.sb3 import ShmReplayBuffer
@@ -45,6 +49,13 @@ class Screen(Counter):
 def stacked(kind):
     if kind == "vector":
         return VecFrameStack(counters(), 3)
+    if kind in ("reset", "zero", "reset dict"):
+
+        def stacking_itself():
+            env = gymnasium.wrappers.TimeLimit(Counter(as_dict="dict" in kind), 6)
+            return gymnasium.wrappers.FrameStackObservation(env, 3, padding_type=kind.split()[0])
+
+        return make_vec_env(stacking_itself, 2, seed=0)
     envs = make_vec_env(lambda: gymnasium.wrappers.TimeLimit(Screen(kind == "dict"), 6), 2, seed=0)
     return VecFrameStack(envs, 3)
 
@@ -71,10 +82,11 @@ def rows_of(buffer):
     return set(map(tuple, distinct(buffer).round(4).tolist()))
 
 
+@pytest.mark.filterwarnings("ignore:Treating image space")
 @pytest.mark.parametrize("size", [400, 60], ids=["filling", "wrapped"])
-@pytest.mark.parametrize("kind", ["vector", "picture", "dict"])
+@pytest.mark.parametrize("kind", ["vector", "picture", "dict", "reset", "zero", "reset dict"])
 def test_frames_give_the_stock_transitions_through_resets_and_saving(kind, size):
-    stock_class = DictReplayBuffer if kind == "dict" else ReplayBuffer
+    stock_class = DictReplayBuffer if "dict" in kind else ReplayBuffer
     ours, stock = (
         model_of(stacked(kind), cls, size, **options).learn(46).learn(54).replay_buffer
         for cls, options in (
@@ -82,11 +94,8 @@ def test_frames_give_the_stock_transitions_through_resets_and_saving(kind, size)
             (stock_class, {}),
         )
     )
-    ever = rows_of(model_of(stacked(kind), stock_class).learn(46).learn(54).replay_buffer)
-    held, sampled = rows_of(stock), rows_of(ours)
-    assert sampled <= ever and len(held - sampled) <= 2  # the newest step
-    loaded = rows_of(pickle.loads(pickle.dumps(ours)))
-    assert loaded <= ever and len(held - loaded) <= 4 * stock.full
+    assert_alike(ours, stock)
+    assert_alike(pickle.loads(pickle.dumps(copy.deepcopy(ours))), stock)
 
 
 @pytest.mark.parametrize("options", [{}, {"frame_stack": 3, **N_STEP}], ids=str)
@@ -114,34 +123,48 @@ def test_compression_changes_no_transition_and_follows_the_loading_model(options
         assert ratio(loaded) > 1.2 and rows_of(loaded) == rows_of(plain.replay_buffer)
 
 
-def test_a_run_that_goes_on_in_mid_episode_after_a_load_makes_no_stack_up(tmp_path):
-    def run(kind, **options):
-        model = model_of(stacked("vector"), kind, **options).learn(4)
+@pytest.mark.parametrize("kind", ["vector", "reset"])
+@pytest.mark.parametrize("options", [{}, {"store_once": True}, {"frame_stack": 3}], ids=str)
+def test_a_run_that_goes_on_in_mid_episode_after_a_load_has_the_stock_returns(
+    kind, options, tmp_path
+):
+    def run(buffer_class, **options):
+        model = model_of(stacked(kind), buffer_class, **options, **N_STEP).learn(4)
         model.save_replay_buffer(tmp_path / "rows")
         model.load_replay_buffer(tmp_path / "rows")
+        return model.learn(30, reset_num_timesteps=False).replay_buffer
+
+    assert_alike(run(ShmReplayBuffer, **options), run(NStepReplayBuffer))
+
+
+@pytest.mark.parametrize("kind", ["vector", "reset"])
+def test_a_buffer_that_begins_in_mid_episode_makes_no_stack_up(kind):
+    def run(buffer_class, **options):
+        model = model_of(stacked(kind), buffer_class, **options).learn(4)
+        model.replay_buffer.reset()
         return rows_of(model.learn(30, reset_num_timesteps=False).replay_buffer)
 
     ours, stock = run(ShmReplayBuffer, frame_stack=3), run(ReplayBuffer)
-    assert ours <= stock and len(ours) >= len(stock) - 8
+    assert ours < stock and len(ours) >= len(stock) - 4
 
 
-@pytest.mark.parametrize("options", [{}, {"store_once": True}, {"frame_stack": 3}], ids=str)
-def test_td_targets_are_the_stock_buffers(options):
-    def targets(buffer):
-        batch = buffer.sample(4000)
-        values = batch.next_observations @ torch.arange(1.0, 7) / 1000
-        found = batch.rewards[:, 0] + (1 - batch.dones[:, 0]) * batch.discounts[:, 0] * values
-        return dict(zip(batch.observations[:, 4].tolist(), found.tolist(), strict=True))
+def test_the_first_step_shows_which_axis_has_the_frames():
+    def run(buffer_class, **options):  # both of its axes have four values
+        def env():
+            return gymnasium.wrappers.FrameStackObservation(gymnasium.make("CartPole-v1"), 4)
 
-    ours = model_of(stacked("vector"), ShmReplayBuffer, mean_length=3, **options, **N_STEP)
-    ours = targets(ours.learn(120).replay_buffer)
-    # Four steps more, so that its own newest windows are whole.
-    stock = targets(
-        model_of(stacked("vector"), NStepReplayBuffer, **N_STEP).learn(128).replay_buffer
-    )
-    differing = [count for count in ours if ours[count] != pytest.approx(stock[count], abs=1e-4)]
-    assert len(ours) >= 118 and len(differing) <= 4
-    assert all(count % 1000 > 60 for count in differing)
+        model = collected(make_vec_env(env, 2, seed=0), buffer_class, 120, 100, **options)
+        return model.replay_buffer
+
+    assert_alike(copy.copy(run(ShmReplayBuffer, frame_stack=4)), run(ReplayBuffer))
+
+
+def test_a_padding_of_another_kind_is_refused():
+    def env():
+        return gymnasium.wrappers.FrameStackObservation(Counter(), 3, padding_type=np.ones(2, "f"))
+
+    with pytest.raises(shmbuf.SchemaError, match=r"padded neither.*leave frame_stack out"):
+        model_of(make_vec_env(env, seed=0), ShmReplayBuffer, frame_stack=3).learn(20)
 
 
 def test_a_million_atari_rows_take_about_seven_gigabytes():
@@ -188,13 +211,13 @@ def test_the_arrays_have_keys_and_stacks_and_cannot_be_written():
     for key in ("seen", "count"):
         np.testing.assert_array_equal(ours.observations[key], stock.observations[key])
     writes = ("b.rewards[0] = 1", "b.rewards *= 2", "b.rewards = 0", "b.rewards[0][0] = 1")
-    for write in (*writes, "np.add.at(b.rewards, 0, 1)"):
+    for write in (*writes, "np.add.at(b.rewards, 0, 1)", "b.observations['seen'] = 0"):
         with pytest.raises(ValueError, match="read-only"):
             exec(write, {"b": ours, "np": np})
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(ours.rewards)), stock.rewards)
 
 
-def test_assigning_the_cursor_empties_the_buffer_or_is_warned_of():
+def test_assigning_the_cursor_empties_the_buffer_or_is_refused():
     def emptied_and_refilled(kind):
         model = collected(counters(), kind, 20)
         model.replay_buffer.pos, model.replay_buffer.full = 0, False
@@ -202,9 +225,11 @@ def test_assigning_the_cursor_empties_the_buffer_or_is_warned_of():
 
     ours, stock = map(emptied_and_refilled, (ShmReplayBuffer, ReplayBuffer))
     assert rows_of(ours.replay_buffer) == rows_of(stock.replay_buffer)
-    ours.replay_buffer.pos -= 1
-    with pytest.warns(UserWarning, match="assigning pos"):
-        ours.replay_buffer.sample(1)
+    for name, remedy in (("pos", r"add\(\)"), ("buffer_size", "new"), ("n_envs", "new")):
+        setattr(ours.replay_buffer, name, getattr(ours.replay_buffer, name) - 1)
+        with pytest.raises(shmbuf.SchemaError, match=f"put back.*{remedy}"):
+            ours.replay_buffer.sample(1)
+        assert_alike(ours.replay_buffer, stock.replay_buffer)
 
 
 def test_the_backing_is_passed_on_and_follows_the_loading_model(tmp_path):
@@ -216,10 +241,40 @@ def test_the_backing_is_passed_on_and_follows_the_loading_model(tmp_path):
     assert model.replay_buffer.arena.backing == "anonymous" and rows_of(model.replay_buffer) == rows
 
 
-def test_a_stock_buffer_that_is_loaded_in_place_of_ours_is_named(tmp_path):
-    collected(counters(), ReplayBuffer, 4).save_replay_buffer(tmp_path / "rows")
-    with pytest.warns(UserWarning, match="holds a ReplayBuffer.*guard"):
-        collected(counters(), ShmReplayBuffer, 2).load_replay_buffer(tmp_path / "rows")
+@pytest.mark.parametrize("buffer_class", [ReplayBuffer, ShmReplayBuffer])
+def test_loading_is_sb3s_own_and_needs_no_buffer_beforehand(buffer_class, tmp_path):
+    assert inspect.getsourcefile(SAC.load_replay_buffer) == inspect.getsourcefile(SAC.__base__)
+    assert not hasattr(SAC.load_replay_buffer, "__wrapped__")
+    model = collected(counters(), buffer_class, 10)
+    model.save_replay_buffer(tmp_path / "rows")
+    del model.replay_buffer
+    model.load_replay_buffer(tmp_path / "rows")
+    assert type(model.replay_buffer) is buffer_class and model.replay_buffer.size() == 5
+
+
+def test_a_loaded_model_does_without_the_directories_that_are_gone(tmp_path, shm_dir):
+    os.mkdir(directory := f"{shm_dir}/gone")
+    options = {"directory": directory, "guard": shmbuf.Guard(dump_dir=tmp_path / "job" / "dumps")}
+    saver = collected(counters(), ShmReplayBuffer, 10, **options)
+    saver.save(tmp_path / "model")
+    saver.save_replay_buffer(tmp_path / "rows")
+    saver.replay_buffer.reset()
+    os.rmdir(directory)
+    (tmp_path / "job").touch()  # so that the dumps' directory cannot be made again
+    for with_rows in (True, False):
+        model = SAC.load(tmp_path / "model", counters())
+        with pytest.warns(UserWarning, match="not here") as caught:
+            if with_rows:
+                model.load_replay_buffer(tmp_path / "rows")
+            buffer = model.learn(4).replay_buffer
+        assert len(caught) == 2 and buffer.size() == 2 + 5 * with_rows
+    buffer.add(np.ones((2, 2)), np.ones((2, 2)), np.zeros(2), np.nan, False, [{}, {}])
+    assert buffer.sample(100).rewards.isfinite().all()
+    dump = eventually(lambda: buffer.arena.guard_events()[0].dump)
+    assert dump.is_file()
+    shutil.rmtree(dump.parent)
+    with pytest.raises(shmbuf.ShmbufError, match="gone"):  # a new model's is a mistake
+        collected(counters(), ShmReplayBuffer, 2, directory=directory)
 
 
 def test_only_false_turns_a_saved_guard_off(tmp_path):
@@ -252,9 +307,7 @@ def test_the_loading_models_keywords_replace_the_saved_ones(tmp_path, shm_dir):
     direct = (
         model_of(stacked("vector"), ShmReplayBuffer, frame_stack=3, **N_STEP).learn(4).learn(40)
     )
-    # The two differ only in the windows that reach the newest step.
-    ours, theirs = rows_of(loaded), rows_of(direct.replay_buffer)
-    assert len(ours) == 44 and len(ours - theirs) <= 6
+    assert_alike(loaded, direct.replay_buffer)
     assert loaded.arena.specs == direct.replay_buffer.arena.specs
     with pytest.warns(UserWarning, match="not here"):
         (plain := model_of(stacked("vector"), ShmReplayBuffer)).load_replay_buffer(
@@ -291,15 +344,17 @@ def test_an_array_never_shows_a_step_that_is_not_held(tmp_path):
 def test_values_are_reshaped_and_cast_as_by_the_stock_buffer():
     pixels, grid = spaces.Box(0, 255, (2,), np.uint8), spaces.Box(-9, 9, (2, 3))
     ours, stock = (kind(8, pixels, grid, "cpu", 2) for kind in (ShmReplayBuffer, ReplayBuffer))
-    step = np.full((2, 2), 3.0), np.full((2, 2), 4.5), np.arange(12).reshape(2, 2, 3), 1.0, False
+    step = np.full((2, 2), 3.0), np.full((2, 2), 4.0), np.arange(12).reshape(2, 2, 3), 1.0, False
     stock.add(*step, [{}, {}])
-    with pytest.warns(UserWarning, match="next_obs: float64 values change"):
-        ours.add(*step, [{}, {}])
+    ours.add(*step, [{}, {}])
+    with pytest.raises(shmbuf.SchemaError, match="done must be true or false"):
+        ours.add(*step[:-1], 0.5, [{}, {}])
     assert rows_of(ours) == rows_of(stock)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "value"), [("uint8", 300), ("uint8", -1.0), ("int32", np.nan), ("float16", 7e4)]
+    ("dtype", "value"),
+    [("uint8", 300), ("uint8", 4.5), ("uint8", -1.0), ("int32", np.nan), ("float16", 7e4)],
 )
 def test_a_value_outside_the_spaces_dtype_is_refused(dtype, value):
     space = spaces.Box(0, 9, (1,), np.dtype(dtype).type)
@@ -329,5 +384,13 @@ def test_finished_trials_give_their_memory_to_the_next(shm_dir):
 def test_keywords_that_are_misspelt_or_missing_are_named():
     with pytest.raises(TypeError, match="Did you mean 'n_steps'"):
         ShmReplayBuffer(8, LINE, PUSH, n_step=3)
-    with pytest.warns(UserWarning, match="give gamma"):
+    with pytest.raises(shmbuf.SchemaError, match=r"pass gamma=model\.gamma"):
         ShmReplayBuffer(8, LINE, PUSH, n_steps=3)
+
+
+def test_an_old_gymnasium_is_named_with_the_version_to_install(monkeypatch):
+    monkeypatch.delattr(gymnasium.vector, "AutoresetMode")  # which came with 1.1
+    for name in [name for name in sys.modules if name.startswith("shmbuf.integrations.")]:
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(ImportError, match=r"pip install 'gymnasium>=1\.1'"):
+        importlib.import_module("shmbuf.integrations.sb3")

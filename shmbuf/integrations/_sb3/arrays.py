@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -54,11 +54,13 @@ class StockArray(np.lib.mixins.NDArrayOperatorsMixin):
         first, *rest = index if isinstance(index, tuple) and index else (index,)
         if isinstance(first, slice):
             return self._read(np.arange(*first.indices(len(self))))[:, *rest]
-        if isinstance(first, numbers.Integral):
+        if isinstance(first, numbers.Integral) and not isinstance(first, bool):
             return self._read(np.array([range(len(self))[int(first)]]))[0, *rest]
         if (steps := np.asarray(first)).dtype.kind not in "iu":
             return np.asarray(self)[index]
-        wanted, places = np.unique(np.arange(len(self))[steps], return_inverse=True)
+        if steps.max(initial=0) >= len(self) or steps.min(initial=0) < -len(self):
+            raise IndexError(f"an index is out of bounds for a buffer of {len(self)} steps")
+        wanted, places = np.unique(steps.astype(np.int64) % len(self), return_inverse=True)
         return self._read(wanted)[places.reshape(steps.shape), *rest]
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -84,3 +86,15 @@ class StockArray(np.lib.mixins.NDArrayOperatorsMixin):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         return getattr(np.asarray(self), name)
+
+
+class StockArrays(dict[Any, StockArray]):
+    """The arrays of a Dict observation. A change to this dict would reach no buffer."""
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise SchemaError(READ_ONLY)
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

@@ -1,0 +1,347 @@
+"""`ShmReplayBuffer`: the interface of SB3's replay buffers, on an arena."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+
+from shmbuf import Arena, Guard, Limit, SchemaError
+from shmbuf.adapter import as_array, whole_number
+from shmbuf.integrations._common import refuse_keywords
+from shmbuf.integrations._sb3.arrays import READ_ONLY, StockArray, StockArrays
+from shmbuf.integrations._sb3.model import is_being_loaded, model_making_buffer, return_settings
+from shmbuf.integrations._sb3.options import Options
+from shmbuf.integrations._sb3.pickling import reduced
+from shmbuf.integrations._sb3.steps import Steps, ends
+from shmbuf.integrations._sb3.values import end_flags
+from shmbuf.integrations.gymnasium import values_of
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from stable_baselines3.common.vec_env import VecNormalize
+
+_REDRAWS = 100
+
+
+class _NotHeld(SchemaError):
+    """``places`` are the indices, as they were given, of the steps that cannot be read."""
+
+    places: NDArray[np.int64]
+
+    @classmethod
+    def at(cls, places: NDArray[np.int64]) -> Self:
+        error = cls(
+            f"step {places[0]} is not held: it was never added, it is in quarantine, or its memory "
+            "or its earlier frames are gone. Index other steps, call sample(), or read all that "
+            "is held with buffer.arena.replay().export()"
+        )
+        error.places = places
+        return error
+
+
+def _stock_array(name: str) -> Any:
+    def refuse(buffer: ShmReplayBuffer, value: object) -> None:
+        raise SchemaError(READ_ONLY)
+
+    return property(lambda buffer: buffer._stock_array(name), refuse)
+
+
+class ShmReplayBuffer(ReplayBuffer):
+    """A ``replay_buffer_class`` for SAC, TD3, DDPG and DQN, with plain or Dict observations.
+
+    With the same seed, it gives the samples that SB3's own buffers give. Its arena is allocated at
+    the first `add`, so a model that is loaded only to predict takes no room. The model passes the
+    arguments up to ``optimize_memory_usage``. Give the others as ``replay_buffer_kwargs``.
+
+    Args:
+        handle_timeout_termination: Whether a time limit is told from a termination.
+        n_steps: The length of the returns. The default is the model's.
+        gamma: Their discount. The default is the model's.
+        store_once: Keeps each observation once, in place of ``optimize_memory_usage``.
+        frame_stack: The depth of the envs' ``VecFrameStack`` or ``FrameStackObservation``. Each
+            frame is then kept once.
+        channels_order: The axis of the frames, if the first step does not show it.
+        mean_length: As for `Episodes`.
+        compress: Compresses the observations.
+        min_capacity: Makes the buffer elastic, with ``buffer_size`` as its capacity.
+        max_bytes: Likewise.
+        threads: How many threads share the reading of a sample's observations.
+        guard: As for `allocate`, and so are the remaining keywords.
+
+    Raises:
+        SchemaError: An argument is invalid or contradicts the model, or a buffer with ``n_steps``
+            has neither a model nor ``gamma``.
+        TypeError: A keyword is unknown.
+    """
+
+    observations = _stock_array("obs")
+    next_observations = _stock_array("next_obs")
+    actions = _stock_array("action")
+    rewards = _stock_array("reward")
+    dones = _stock_array("dones")
+    timeouts = _stock_array("timeouts")
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int | None = None,
+        gamma: float | None = None,
+        store_once: bool = False,
+        frame_stack: int = 1,
+        channels_order: str | Mapping[str, str | None] | None = None,
+        mean_length: int = Options.mean_length,
+        compress: bool = False,
+        min_capacity: int | None = None,
+        max_bytes: int | str | None = None,
+        threads: int = 1,
+        guard: Guard | bool | None = None,
+        over_budget: Literal["refuse", "warn"] | None = None,
+        reserve: int | str | None = None,
+        memory_limit: int | str | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        backing: Literal["shm", "anonymous", "auto"] | None = None,
+        cushion: int | str | None = None,
+        on_low_memory: Callable[[Limit], object] | None = None,
+        **unknown: object,
+    ) -> None:
+        refuse_keywords("ShmReplayBuffer", unknown, inspect.signature(ShmReplayBuffer).parameters)
+        if optimize_memory_usage:
+            raise SchemaError(
+                "ShmReplayBuffer does not take optimize_memory_usage=True. Pass "
+                "replay_buffer_kwargs={'store_once': True}, which saves as much memory and also "
+                "handles time limits"
+            )
+        n_envs = whole_number("n_envs", n_envs)
+        length = max(whole_number("buffer_size", buffer_size) // n_envs, 1)
+        # Not ReplayBuffer.__init__, which would allocate the stock arrays.
+        BaseBuffer.__init__(self, length, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        model = model_making_buffer()
+        self.n_steps, self.gamma = return_settings(model, n_steps, gamma)
+        options = Options(
+            store_once=store_once,
+            frame_stack=frame_stack,
+            channels_order=channels_order,
+            mean_length=mean_length,
+            compress=compress,
+            min_capacity=min_capacity,
+            max_bytes=max_bytes,
+            threads=threads,
+            guard=guard,
+            over_budget=over_budget,
+            reserve=reserve,
+            memory_limit=memory_limit,
+            directory=directory,
+            backing=backing,
+            cushion=cushion,
+            on_low_memory=on_low_memory,
+        )
+        self._steps = Steps(self, options, from_file=is_being_loaded(model))
+        self._cursor = self.pos, self.full  # as this class last left them
+
+    @property
+    def arena(self) -> Arena:
+        """Allocates it, if that has not yet happened. Its replay buffer's key is ``"replay"``."""
+        return self._steps.arena
+
+    def reset(self) -> None:
+        """Empties the buffer and gives its memory back."""
+        super().reset()
+        self._cursor = self.pos, self.full
+        self._steps.clear()
+
+    def _follow_assignments(self) -> None:
+        """Callbacks empty the stock buffer, rewind it or resize it by assigning attributes."""
+        shape = self._steps.length, self._steps.n_envs
+        if (self.buffer_size, self.n_envs) != shape:
+            self.buffer_size, self.n_envs = shape
+            raise SchemaError(
+                "buffer_size and n_envs cannot be assigned, and have been put back. Make a new "
+                "ShmReplayBuffer, and add the steps to it"
+            )
+        if (self.pos, self.full) == self._cursor:
+            return
+        if self.size():
+            self.pos, self.full = self._cursor
+            raise SchemaError(
+                "assigning pos and full can only empty a ShmReplayBuffer, so they have been put "
+                "back. Call add() or extend() to fill it, and reset() to empty it"
+            )
+        self.reset()
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: NDArray[Any],
+        reward: NDArray[Any],
+        done: NDArray[Any],
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Adds one step of all envs, with the arguments of SB3's ``ReplayBuffer.add``.
+
+        Raises:
+            BudgetExceeded: The buffer does not fit in memory.
+            SchemaError: A value has the wrong shape, or does not fit its space's dtype.
+        """
+        self._follow_assignments()
+        space = self.observation_space
+        step = {"obs": values_of(space, obs), "next_obs": values_of(space, next_obs)}
+        flags = end_flags(done, infos if self.handle_timeout_termination else None, self.n_envs)
+        self._steps.add({**step, "action": action, "reward": reward, **flags})
+        self.pos = (self.pos + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+        self._cursor = self.pos, self.full
+
+    def sample(  # type: ignore[override]
+        self, batch_size: int, env: VecNormalize | None = None
+    ) -> ReplayBufferSamples | DictReplayBufferSamples:
+        """Draws transitions as SB3's buffers do, from NumPy's global generator.
+
+        Args:
+            batch_size: How many to draw, with replacement.
+            env: The ``VecNormalize`` that normalizes observations and rewards, if there is one.
+
+        Returns:
+            Tensors on ``device``. With ``n_steps``, they have returns and their ``discounts``.
+
+        Raises:
+            SchemaError: The buffer is empty.
+            BadValue: The guard has halted the run, or has every row in quarantine.
+        """
+        self._follow_assignments()
+        if not self.size():
+            raise SchemaError("the replay buffer is empty; add to it before sampling")
+        places = np.random.randint(0, self.size(), whole_number("batch_size", batch_size, 0))
+        for _ in range(_REDRAWS):
+            try:
+                return self._get_samples(places, env=env)
+            except _NotHeld as error:
+                if not (lost := np.isin(places, error.places)).any():
+                    raise
+            ages = self._steps.count - 1 - self._steps.draw_held(int(lost.sum()))
+            places[lost] = (self.pos - 1 - np.minimum(ages, self.size() - 1)) % self.buffer_size
+        return self._get_samples(places, env=env)
+
+    def _get_samples(  # type: ignore[override]
+        self, batch_inds: NDArray[Any], env: VecNormalize | None = None
+    ) -> ReplayBufferSamples | DictReplayBufferSamples:
+        """Gives one env's transition from each of those steps. Subclasses call and override it."""
+        self._follow_assignments()
+        places = as_array("batch_inds", batch_inds)
+        steps = self._steps_at(places)
+        envs = np.random.randint(0, self.n_envs, len(steps))
+        while True:
+            rows, held = self._transitions(steps * self.n_envs + envs, env)
+            if held.all():
+                break
+            choices = self._steps.held_envs(steps[~held])
+            choices[np.arange(len(choices)), envs[~held]] = False
+            if not choices.any(1).all():
+                raise _NotHeld.at(places[~held][~choices.any(1)])
+            envs[~held] = (choices * (1 + np.random.random(choices.shape))).argmax(1)
+        is_dict = isinstance(self.observation_space, spaces.Dict)
+        return (DictReplayBufferSamples if is_dict else ReplayBufferSamples)(
+            observations=self._observations(rows["obs"], env),
+            actions=self._tensor(rows["action"]),
+            next_observations=self._observations(rows["next_obs"], env),
+            dones=self._tensor(rows["terminated"][:, None].astype(np.float32)),
+            rewards=self._tensor(rows["reward"]),
+            discounts=self._tensor(rows["discount"]) if "discount" in rows else None,
+        )
+
+    def _steps_at(self, places: NDArray[Any]) -> NDArray[np.int64]:
+        """Returns the steps that the stock buffer would hold there, negative where it has none."""
+        length = self.buffer_size
+        if places.ndim != 1 or places.dtype.kind not in "iu":
+            raise SchemaError(f"expected a vector of indices, got {places!r:.200}")
+        if places.max(initial=0) >= length or places.min(initial=0) < -length:
+            raise IndexError(f"an index is out of bounds for a buffer of {length} steps")
+        return self._steps.count - 1 - (self.pos - 1 - places.astype(np.int64)) % length
+
+    def _transitions(
+        self, ids: NDArray[np.int64], env: VecNormalize | None
+    ) -> tuple[dict[str, Any], NDArray[np.bool_]]:
+        """Returns the rows with their normalized rewards or returns, and which rows are held."""
+        read = self._steps.read
+        if self.n_steps == 1:
+            rows, held = read(ids, ("obs", "action", "reward", "next_obs", "terminated"))
+            return rows | {"reward": self._normalize_reward(rows["reward"][:, None], env)}, held
+        rewards, mask = self._steps.read_windows(ids, self.n_steps)
+        lengths = mask.sum(1)
+        first, first_held = read(ids, ("obs", "action"))
+        last, last_held = read(ids + (lengths - 1) * self.n_envs, ("next_obs", "terminated"))
+        # In float32 and in this order, the sums round as those of SB3's NStepReplayBuffer do.
+        weights = self.gamma ** np.arange(self.n_steps, dtype=np.float32)
+        returns = (self._normalize_reward(rewards, env) * weights * mask).sum(1, keepdims=True)
+        discounts = self.gamma ** lengths[:, None].astype(np.float32)
+        rows = {**first, **last, "reward": returns, "discount": discounts}
+        return rows, mask[:, 0] & first_held & last_held
+
+    def _observations(self, obs: Any, env: VecNormalize | None) -> Any:
+        shape: Any = self.obs_shape
+        if not isinstance(shape, dict):
+            return self._tensor(self._normalize_obs(obs.reshape(len(obs), *shape), env))
+        shaped = {key: obs[str(key)].reshape(len(obs[str(key)]), *shape[key]) for key in shape}
+        normalized: Any = self._normalize_obs(shaped, env)
+        return {key: self._tensor(array) for key, array in normalized.items()}
+
+    def _tensor(self, array: Any) -> torch.Tensor:
+        return self.to_torch(array, copy=False)  # a sample's arrays are its own already
+
+    def _stock_array(self, name: str) -> Any:
+        self._follow_assignments()
+        names = {"dones": ("terminated", "truncated"), "timeouts": ("truncated",)}.get(name, [name])
+
+        def view(shape: tuple[int, ...], dtype: Any, pick: Callable[[Any], Any]) -> StockArray:
+            whole = (self.buffer_size, self.n_envs, *shape)
+            return StockArray(whole, dtype, self.size, lambda at: pick(self._rows_at(at, names)))
+
+        def part(key: Any) -> StockArray:
+            return view(shapes[key], field[str(key)].dtype, lambda rows: rows[name][str(key)])
+
+        if name in ("dones", "timeouts"):
+            return view((), "float32", ends if name == "dones" else lambda rows: rows["truncated"])
+        field = self._steps.given[name]
+        shapes: Any = self.obs_shape if name.endswith("obs") else field.shape
+        if isinstance(shapes, dict):
+            return StockArrays({key: part(key) for key in shapes})
+        return view(shapes, field.dtype, lambda rows: rows[name])
+
+    def _rows_at(self, places: NDArray[np.int64], names: Any) -> dict[str, Any]:
+        ids = self._steps_at(places)[:, None] * self.n_envs + np.arange(self.n_envs)
+        rows, held = self._steps.read(ids.ravel(), names)
+        if not held.all():
+            raise _NotHeld.at(places[~held.reshape(ids.shape).all(1)])
+        return rows
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._follow_assignments()
+        state = self.__getstate__()  # which a subclass may override
+        if isinstance(state, dict):
+            state = {name: value for name, value in state.items() if name != "_steps"}
+        return reduced(type(self), state, self._steps)
+
+    def __copy__(self) -> Self:
+        """Two buffers cannot share one arena's writer, so a copy has rows of its own."""
+        return copy.deepcopy(self)
