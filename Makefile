@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # The release that the adapters are tested against. `TORCH=torch` keeps one that is installed.
 TORCH ?= torch==2.13.0
+# What `test-newest` fetches from conda-forge.
+NEWEST_PYTHON ?= 3.15
 
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
@@ -18,7 +20,7 @@ HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.p
 WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
 .PHONY: demo test test-all test-long test-rest test-adapters test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
-	test-oldest test-conda test-package test-broken soak lint format \
+	test-newest test-oldest test-conda test-package test-broken soak lint format \
 	bench bench-full bench-commit bench-heaps elastic-chart test-elastic clean
 
 demo: $(BUILT)
@@ -63,13 +65,19 @@ test-native: | $(PY)
 test-sanitized: $(BUILT) $(VENV)/.has-test
 	$(PY) tests/native/sanitized_suite.py $(ARGS)
 
-test-package: $(VENV)/.has-test
+test-package: $(VENV)/.has-test $(VENV)/.has-conda
 	$(PY) tests/package/check_package.py
+
+# Both Pythons build the extension in place, so each must do that again after the other.
+test-newest: $(VENV)/.has-conda
+	rm -f $(BUILT) $(VENV)-$(NEWEST_PYTHON)/.built
+	python=$$($(PY) tests/package/conda_python.py $(NEWEST_PYTHON)) && \
+		$(MAKE) test PYTHON="$$python" VENV=$(VENV)-$(NEWEST_PYTHON)
 
 test-oldest: | $(PY)
 	$(PY) tests/integrations/oldest.py $(ARGS)
 
-test-conda: | $(PY)
+test-conda: $(VENV)/.has-conda
 	$(PY) tests/package/check_conda.py $(ARGS)
 
 test-broken: $(BUILT) $(VENV)/.has-test
@@ -107,7 +115,7 @@ elastic-chart: $(BUILT) $(VENV)/.has-charts
 	$(PY) -m bench.elastic_chart docs/images/elastic.png
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info shmbuf/_native/*.so
+	rm -rf $(VENV) $(VENV)-$(NEWEST_PYTHON) build dist *.egg-info shmbuf/_native/*.so
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)

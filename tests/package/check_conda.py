@@ -8,7 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from check_package import ROOT, check_install, conda_python
+from check_package import ROOT, check_install
+from conda_python import conda_python
 
 if __name__ == "__main__":
     for version in sys.argv[1:] or ["3.12.3"]:

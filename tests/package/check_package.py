@@ -13,6 +13,8 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from conda_python import conda_python
+
 ROOT = Path(__file__).resolve().parents[2]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
@@ -42,16 +44,6 @@ def find_python(version):
         ):
             return candidate
     return conda_python(version)
-
-
-def conda_python(version):
-    prefix = ROOT / "build" / f"python{version}"
-    if not (python := prefix / "bin" / "python").exists():
-        if not shutil.which("micromamba"):
-            sys.exit(f"Python {version} is needed: put micromamba on the PATH, to install it")
-        create = ["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge"]
-        run(*create, f"python={version}", cwd=ROOT)
-    return python
 
 
 def oldest_numpy():
@@ -106,9 +98,9 @@ def main():
         (wheel,), (sdist,) = scratch.glob("dist/*.whl"), scratch.glob("dist/*.tar.gz")
         check_contents(wheel, sdist)
         jobs += [
-            pool.submit(check_install, scratch / "sdist", "3.13", sdist),
+            pool.submit(check_install, scratch / "sdist", "3.14", sdist),
             pool.submit(check_install, scratch / "wheel", "3.11", wheel, oldest_numpy()),
-            pool.submit(check_install, scratch / "same-wheel", "3.13", wheel),
+            pool.submit(check_install, scratch / "same-wheel", "3.15", wheel),
         ]
         for job in jobs:
             print(job.result())
