@@ -87,14 +87,19 @@ class Blocks:
         room.block = weakref.ref(block, self._on_release)
         return block
 
-    def lend(self, block: NDArray[np.uint8]) -> None:
-        """Notes that the user is about to get the block, which must then outlast the arena."""
+    def lend(self, block: NDArray[np.uint8]) -> int | None:
+        """Notes that the user is about to get the block, which must then outlast the arena.
+
+        Returns the number of its slot, or None if it is in private memory.
+        """
         with _lending:
-            for slot in self._slots:
-                if slot.block() is block:
-                    slot.lent = True
             if self._closed:
                 raise closed_error()
+            for number, slot in enumerate(self._slots):
+                if slot.block() is block:
+                    slot.lent = True
+                    return number
+        return None
 
     def close(self) -> None:
         """Moves the steps that the user keeps to private memory. Others may now fill the slots."""

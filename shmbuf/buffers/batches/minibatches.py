@@ -24,6 +24,7 @@ class Minibatches(Sequence[Batch]):
     """
 
     _is_nested = True  # False only saves time
+    _slot: int | None = None  # the number of the slot that the block is in, unless it is private
 
     def __init__(
         self,

@@ -211,7 +211,7 @@ class BatchesState(BufferState[BatchSpec]):
             raise closed_error()
         if copy:
             step = self._views.step(step.block.copy(), step.whole.step_ids, step.whole.sources)
-        self._blocks.lend(step.block)
+        step._slot = self._blocks.lend(step.block)
         self._taken += 1
         self._steps.pop(place, None)
         self.control.add(words.DELIVERED, 1)
