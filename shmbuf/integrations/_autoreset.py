@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium as gym
@@ -14,7 +15,7 @@ from shmbuf import SchemaError
 from shmbuf.adapter import as_array, leaves
 from shmbuf.integrations._common import quoted
 from shmbuf.integrations._env_spaces import copied, values_of
-from shmbuf.integrations._vector_envs import layers, single_space
+from shmbuf.integrations._vector_envs import AsVectorEnv, layers, single_space
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -44,20 +45,27 @@ class Autoreset:
     def __init__(self, envs: VectorEnv, given: AutoresetMode | str | None) -> None:
         self.mode, self._mode_was_given = _declared_mode(envs, given), bool(given)
         self._envs, self._space = envs, single_space(envs, "observation_space")
-        *self._wrappers, self._base = layers(envs)
+        self._layers = layers(envs)
         self._is_checked = False
 
     def step(self, actions: Any) -> Any:
         if self._is_checked:
             return self._envs.step(actions)
-        if self._wrappers and self.mode in (None, AutoresetMode.SAME_STEP):
-            ends: list[_EpisodeEnd | None] = []
-            with _watching_steps(self._base, lambda r: ends.append(_episode_end(self._base, r))):
-                result = self._envs.step(actions)
-            for end in filter(None, ends):
-                self._check_wrappers(result, end)
-        else:
+        # Any layer may be the one that resets the envs, so each is compared with the outermost.
+        ends: dict[int, _EpisodeEnd | None] = {}
+
+        def note_end(depth: int, result: Any) -> None:
+            with contextlib.suppress(SchemaError):  # this layer's space is out of date
+                ends[depth] = _episode_end(self._layers[depth], result)
+
+        with contextlib.ExitStack() as watches:
+            if self.mode in (None, AutoresetMode.SAME_STEP):
+                for depth, layer in enumerate(self._layers[1:], 1):
+                    watches.enter_context(_watching_steps(layer, partial(note_end, depth)))
             result = self._envs.step(actions)
+        for depth, end in ends.items():
+            if end:
+                self._check_wrappers(result, depth, end)
         if _ended(result).any():
             self._settle_mode(_episode_end(self._envs, result))
             self._is_checked = True
@@ -100,18 +108,19 @@ class Autoreset:
                 f"autoreset_mode='SameStep' or {self.mode.value!r} to the Recorder to say which"
             )
 
-    def _check_wrappers(self, result: Any, unwrapped: _EpisodeEnd) -> None:
-        """Raises if a wrapper changes the observations, but not the final one in ``info``."""
+    def _check_wrappers(self, result: Any, depth: int, unwrapped: _EpisodeEnd) -> None:
+        """Raises if the wrappers above that layer change the observations, but not the final one."""
         if (found := _final_observation(result[4], unwrapped.env)) is None:
             return
         try:
-            final = _parts(single_space(self._base, "observation_space"), *found)
+            final = _parts(single_space(self._layers[depth], "observation_space"), *found)
         except SchemaError:  # a wrapper has given it another structure
             return
-        skipping = list(filter(_skips_final_observations, self._wrappers))
+        wrappers = [layer for layer in self._layers[:depth] if not isinstance(layer, AsVectorEnv)]
+        skipping = list(filter(_skips_final_observations, wrappers))
         is_changed = skipping or not _equal(_parts(self._space, result[0]), unwrapped.batch)
         if is_changed and _equal(final, unwrapped.final):
-            names = quoted(type(wrapper).__name__ for wrapper in skipping or self._wrappers)
+            names = quoted(type(wrapper).__name__ for wrapper in skipping or wrappers)
             raise SchemaError(
                 "a wrapper changes the observations, but not the final observation in info, so an "
                 f"episode's last next_obs would be wrong. Look at {names}. Have it change the "

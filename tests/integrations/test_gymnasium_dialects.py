@@ -217,6 +217,20 @@ def test_an_observation_wrapper_around_isaaclabs_batch_is_named():
         transitions(envs)
 
 
+def test_final_observations_that_a_wrapper_gives_are_checked_too():
+    class Resetting(gym.Wrapper):
+        def step(self, action):
+            obs, reward, ended, truncated, _ = self.env.step(action)
+            info = {"final_obs": {"t": obs["t"].copy()}}
+            obs, _ = self.env.reset(options={"env_idx": ended})
+            return obs, reward, ended, truncated, info
+
+    envs = Resetting(Simulator(resets=False))
+    assert transitions(envs) == (24, TRUE)
+    with pytest.raises(SchemaError, match="Look at 'TransformObservation'"):
+        transitions(gym.wrappers.TransformObservation(envs, lambda obs: {"t": -obs["t"]}, None))
+
+
 def test_maniskills_batch_is_recorded_as_its_user_resets_it():
     envs = gym.wrappers.OrderEnforcing(Simulator(resets=False))
     with pytest.raises(SchemaError, match="'Disabled' if you reset them"):
