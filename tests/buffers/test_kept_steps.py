@@ -1,5 +1,6 @@
 """A step of a double buffer never changes, and a loop that keeps none uses only the two slots."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ from processes import eventually, finish, run_to_end, running
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec
 from shmbuf.buffers.batches.blocks import Blocks
+from shmbuf.testing import pretend_limits
 
 FIELDS = {"x": Field(64, "int64"), "reward": Field(), "done": Field(dtype="bool")}
 ROWS = 5000
@@ -217,3 +219,19 @@ def test_dropped_steps_free_their_memory_and_the_loop_goes_back_to_the_slots():
             assert tracemalloc.get_traced_memory()[0] < size / 10
         finally:
             tracemalloc.stop()
+
+
+def test_collecting_a_small_field_raises_before_its_steps_fill_the_memory():
+    with filled(batch_size=2000) as arena:
+        batches, rewards = arena.batches(timeout=60), []
+        steps = itertools.islice(batches, 40)
+        assert len([step[0]["reward"] for step in steps]) == 40  # 80 MiB, for which there is room
+        with pretend_limits(memory_limit="1GiB", memory_used="1014MiB"):
+            with pytest.raises(shmbuf.BudgetExceeded, match=r"\.copy\(\)"):
+                rewards.extend(step[0]["reward"] for step in itertools.islice(batches, 100))
+            assert 20 <= len(rewards) <= 30 and all((each == 1).all() for each in rewards)
+            rewards.clear()
+            with contextlib.suppress(shmbuf.BudgetExceeded):  # from before they were dropped
+                next(batches)
+            rewards.extend(step[0]["reward"].copy() for step in itertools.islice(batches, 40))
+            assert len(rewards) == 40

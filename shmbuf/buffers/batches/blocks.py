@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmbuf import _native
+from shmbuf.buffers.batches.kept import KeptSteps
 from shmbuf.format.regions import REGION_ALIGNMENT, Region
 from shmbuf.peers.session import closed_error
 from shmbuf.support.mutex import Mutex
@@ -54,6 +55,7 @@ class Blocks:
         self._on_release = on_release
         self._slots = [_Room(_native.Alias(mapping, slots.offset + at, size)) for at in (0, size)]
         self._spare: _Room | None = None
+        self._kept = KeptSteps(size)
         self._closed = False
         with _lending:
             _all_blocks.add(self)
@@ -75,6 +77,9 @@ class Blocks:
 
     def take_new_spare(self) -> NDArray[np.uint8]:
         """Returns a block in new private memory. The old spare is left to those who view it."""
+        self._kept.check_room_for_another()
+        if old := self._spare:
+            self._kept.add(old.block)
         memory = np.zeros(self._size + REGION_ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % REGION_ALIGNMENT
         # Without a memoryview between them, NumPy would base the block's views on `memory`.
