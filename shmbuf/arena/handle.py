@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 from shmbuf.buffers.base import BufferState, finding_listeners
 from shmbuf.buffers.events import GuardEvent, read_events
 from shmbuf.buffers.replay.handle import Replay
-from shmbuf.buffers.replay.sampler import seeds
 from shmbuf.buffers.ring.handle import Ring
 from shmbuf.errors import SchemaError
 from shmbuf.format.layout import Backing
@@ -103,7 +102,7 @@ class Arena:
             key: Which double buffer, if there are several.
             timeout: The most seconds to wait for each step.
             copy: Whether to copy each step out of its slot, which is then refilled at once.
-            seed: Makes the sampling repeatable.
+            seed: Makes the sampling repeatable. Giving the same one again goes on with its draws.
 
         Raises:
             SchemaError: The arena has no such double buffer, or an argument is wrong.
@@ -115,7 +114,7 @@ class Arena:
         key = self._key("batches", key)
         Deadline(timeout)
         if seed is not None:
-            BatchesState.of(self._ref.session(), key).seeds = seeds(_checked_seed(seed))
+            BatchesState.of(self._ref.session(), key).set_seed(_checked_seed(seed))
         return Batches(self._ref, key, timeout, flag("copy", copy))
 
     def ring(self, key: str | None = None) -> Ring:

@@ -235,3 +235,12 @@ def test_collecting_a_small_field_raises_before_its_steps_fill_the_memory():
                 next(batches)
             rewards.extend(step[0]["reward"].copy() for step in itertools.islice(batches, 40))
             assert len(rewards) == 40
+
+
+def test_a_new_handle_with_the_same_seed_goes_on_with_the_draws():
+    with filled() as arena:
+        batches = arena.batches(seed=3, timeout=60)
+        expected = [next(batches).whole.ids.tolist() for _ in range(6)]
+    with filled() as arena:
+        steps = [next(arena.batches(seed=3, timeout=60)) for _ in range(6)]
+        assert [step.whole.ids.tolist() for step in steps] == expected

@@ -53,6 +53,7 @@ class BatchesState(BufferState[BatchSpec]):
             for source in shares_of(self.spec)
         ]
         self.filler = Filler(self.spec, form, self.sources)
+        self._seed: int | None = None
         self.seeds = seeds(None)
         episodic = any(source.replay.spec.episodes for source in self.sources)
         self._views = StepViews(self.spec, form, self.filler.weighted, episodic)
@@ -75,6 +76,11 @@ class BatchesState(BufferState[BatchSpec]):
 
     def no_room_message(self, side: Side) -> str:
         return f"another live peer reads {self.key!r}; give each learner a BatchSpec of its own"
+
+    def set_seed(self, seed: int | None) -> None:
+        """All handles share one stream of steps, which the same seed must not start over."""
+        if seed not in (None, self._seed):
+            self._seed, self.seeds = seed, seeds(seed)
 
     def set_beta(self, beta: float | None) -> None:
         # If no source has priorities, the first one says so.
