@@ -5,6 +5,7 @@ A case sets up, yields the call to time, and checks that call's last result.
 
 import contextlib
 import itertools
+import tempfile
 import tracemalloc
 
 import numpy as np
@@ -51,18 +52,31 @@ def _filled(size, episodic, writers=1, **more):
         yield arena, lanes[0], steps
 
 
-def adding(size, episodic):
-    with _filled(size, episodic) as (_, replay, steps):
+def adding(size, episodic, writers=1):
+    with _filled(size, episodic, writers) as (_, replay, steps):
         add, take, before = replay.add, itertools.cycle(steps).__next__, replay.added
         yield lambda: add(take())
         assert replay.added > before and (replay.sample(64)["reward"] == 1).all()
 
 
-def sampling(size, n_step):
-    with _filled(size, n_step > 1) as (_, replay, _):
+def sampling(size, n_step, writers=1):
+    with _filled(size, n_step > 1, writers) as (_, replay, _):
         count = ROWS[size][3]
         batch = yield lambda: replay.sample(count, n_step=n_step, gamma=1.0)
         assert batch["reward"].max() == n_step
+
+
+def restoring(size, writers):
+    with tempfile.TemporaryDirectory() as folder:
+        with _filled(size, True, writers) as (arena, replay, _):
+            arena.save(path := f"{folder}/snapshot")
+            held = len(replay)
+
+        def restore():
+            with shmbuf.restore(None, path) as restored:
+                return len(restored.replay())
+
+        assert (yield restore) == held
 
 
 def looping_over_batches(size):

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,8 +19,8 @@ from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.buffers.batches.handle import Batches
 from shmbuf.buffers.replay.handle import Replay
+from shmbuf.buffers.replay.row_range import RowRange, ranges_by_age
 from shmbuf.buffers.replay.storage import ReplayStorage
-from shmbuf.buffers.replay.storage import Run as StoredRun
 from shmbuf.buffers.ring.handle import Ring
 from shmbuf.buffers.ring.slot import Slot
 from shmbuf.buffers.values import as_array, converted, matched
@@ -71,7 +70,8 @@ class Run:
 
     ``rows`` are as `Replay.add` takes them, so a stacked field has one frame. A row that cannot be
     read keeps its place, is zero, and is false in ``valid``. ``after_break`` says that
-    `Replay.break_episodes` was called before the first step.
+    `Replay.break_episodes` was called before the first step. ``priorities`` are those that the
+    rows are sampled by now, as `Replay.add` takes them, or None in a buffer that has none.
     """
 
     lane: int
@@ -79,51 +79,41 @@ class Run:
     rows: dict[str, Any]
     valid: NDArray[np.bool_]
     ids: NDArray[np.int64]
+    priorities: NDArray[np.float32] | None = None
 
 
 def read_runs(replay: Replay) -> Iterator[Run]:
     """Reads the rows now held, each lane's in time order, about 2 MiB or one step at a time.
 
-    Fixed lanes come one after the other, and a pool's runs in the order in which they age out.
+    The runs come in the order in which they age out, or with ``pooled=False`` lane by lane.
     Writers may go on. Adding the runs to an empty buffer of the same spec rebuilds this one.
     """
     storage = replay._state().storage
     envs = storage.envs
     step_bytes = envs * sum(column.sampled.nbytes for column in storage.form.columns)
     most = max(1, _RUN_BYTES // max(step_bytes, 8 * envs)) * envs
-    for lane, start, end in (_by_age if storage.spec.pooled else _by_lane)(storage, most):
+    for whole in ranges_by_age(storage, most):
+        lane, start, end = whole.lane, whole.start, whole.stop
         # Before the rows, whose copy validates the flags.
         breaks = {start + place for place in _breaks(storage, lane, start, end)}
         for first, last in pairwise(sorted({start, *breaks, end})):
-            run = storage.run(lane, first, last)
+            run = RowRange(storage, lane, first, last)
+            priorities = run.priorities() if storage.spec.priority else None
             rows, valid = _rows_in_place(storage, run)
-            yield Run(lane=lane, after_break=first in breaks, rows=rows, valid=valid, ids=run.ids())
-
-
-def _by_lane(storage: ReplayStorage, most: int) -> Iterator[tuple[int, int, int]]:
-    """The lane, start and end of each span of up to ``most`` rows."""
-    for lane in range(storage.spec.writers):
-        oldest, stop = storage.lane(lane)[:2]
-        yield from ((lane, start, min(start + most, stop)) for start in range(oldest, stop, most))
-
-
-def _by_age(storage: ReplayStorage, most: int) -> Iterator[tuple[int, int, int]]:
-    """`_by_lane` for a pool, with the oldest block first."""
-    spans = []
-    for lane in range(storage.spec.writers):
-        age, (oldest, stop) = math.inf, storage.lane(lane)[:2]
-        while stop > oldest:
-            start = storage.newest_run(lane, max(oldest, stop - most), stop).start
-            age = min(age, storage.age(lane, start))  # a block that was just taken looks young
-            spans.append((age, lane, start, stop))
-            stop = start
-    return (span[1:] for span in sorted(spans))
+            yield Run(
+                lane=lane,
+                after_break=first in breaks,
+                rows=rows,
+                valid=valid,
+                ids=run.ids(),
+                priorities=priorities,
+            )
 
 
 def _breaks(storage: ReplayStorage, lane: int, start: int, stop: int) -> list[int]:
     """Where, from ``start``, all envs are cut off from the last step, and no end flag says so."""
     envs = storage.envs
-    flags = storage.run(lane, max(0, start - envs), stop).flags().reshape(-1, envs)
+    flags = RowRange(storage, lane, max(0, start - envs), stop).flags().reshape(-1, envs)
     ended = flags[:-1] & (words.ROW_ENDS | words.ROW_BREAKS) == words.ROW_ENDS
     going_on = ~ended & (flags[:-1] & words.ROW_INVALID == 0)
     if any(column.compared for column in storage.form.columns):
@@ -133,7 +123,7 @@ def _breaks(storage: ReplayStorage, lane: int, start: int, stop: int) -> list[in
 
 
 def _rows_in_place(
-    storage: ReplayStorage, run: StoredRun
+    storage: ReplayStorage, run: RowRange
 ) -> tuple[dict[str, Any], NDArray[np.bool_]]:
     found, valid, rows = run.sampled(), np.zeros(len(run), bool), []
     valid[run.places(found.ids)] = True

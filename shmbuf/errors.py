@@ -10,9 +10,12 @@ class ShmbufError(Exception):
 
 
 class BudgetExceeded(ShmbufError, MemoryError):
-    """The arena does not fit. ``plan`` holds the sizes, the limits and the remedies."""
+    """The arena does not fit. ``plan`` holds the sizes, the limits and the remedies.
 
-    def __init__(self, message: str, plan: Any) -> None:
+    It is None where `Replay.add` raises this, since the buffer could not grow to its capacity.
+    """
+
+    def __init__(self, message: str, plan: Any = None) -> None:
         super().__init__(message)
         self.plan = plan
 

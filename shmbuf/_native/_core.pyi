@@ -14,6 +14,7 @@ ALL_BAD: int
 OVERTAKEN: int
 CORRUPT: int
 NO_MEMORY: int
+NO_ROOM: int
 UNFINISHED: int
 DISJOINT: int
 CONTENDED: int
@@ -98,7 +99,7 @@ class Store:
         envs: int,
         geometry: tuple[int, ...],
         pooled: bool,
-        elastic: tuple[int, int, bool, bool] | None,
+        memory: tuple[bool, int, int, bool, bool],
         row_bytes: int,
         final_bytes: int,
         columns: list[tuple[Any, ...]],
@@ -144,15 +145,27 @@ class Store:
     def choose_episodes(self, seed: int, min_steps: int, /) -> list[tuple[int, int]] | int: ...
     def count_jumps(self) -> tuple[int, int] | None: ...
     def lane(self, index: int, /) -> tuple[int, ...]: ...
-    def locate(self, lane: int, position: int, /) -> tuple[int, int, int, int]: ...
+    def age(self, lane: int, position: int, /) -> int: ...
     def read_raw(
         self, lane: int, positions: NDArray[Any], column: int, start: int, out: NDArray[Any], /
     ) -> bool: ...
-    def read_spans(
+    def read_cells(
         self,
         lane: int,
         position: int,
         region: tuple[int, int],
+        item_bytes: int,
+        start: int,
+        out: NDArray[Any],
+        /,
+    ) -> bool: ...
+    def read_newest(
+        self, lane: int, out: NDArray[Any] = ..., /
+    ) -> tuple[int, int, bool] | None: ...
+    def read_log(
+        self,
+        lane: int,
+        position: int,
         starts: NDArray[Any],
         sizes: NDArray[Any],
         skipped: int,
@@ -161,24 +174,12 @@ class Store:
     ) -> None: ...
     def totals(self) -> tuple[int, int]: ...
     def reserved(self) -> tuple[int, int]: ...
-    def restore_lane(
-        self,
-        index: int,
-        oldest: int,
-        end: int,
-        invalid_gone: int,
-        invalid_ever: int,
-        synced: int,
-        next_final: int,
-        /,
-    ) -> None: ...
+    def start_lane(self, lane: int, position: int, invalid_before: int, /) -> None: ...
     def scan_ahead(self, most_bytes: int, /) -> int: ...
     def update_priorities(self, ids: object, priorities: object, /) -> int | None: ...
-    def read_leaves(self, lane: int, position: int, out: NDArray[Any], /) -> bool: ...
     def update(
         self, ids: NDArray[Any], values: tuple[NDArray[Any] | None, ...], /
     ) -> int | None: ...
-    def apply_updates(self, lane: int, position: int, rows: NDArray[Any], /) -> bool: ...
     def close(self, forked: bool, /) -> None: ...
 
 @final

@@ -59,7 +59,7 @@ typedef _Atomic uint64_t word;
     X(ROOM, 52)                                                                                    \
     X(BINDING, 53)                                                                                 \
     X(NEXT_BLOCK, 56)                                                                              \
-    X(NEXT_FINAL, 57)                                                                              \
+    X(NEXT_LOG_BLOCK, 57)                                                                          \
     X(LOG_SHORTAGE, 58)                                                                            \
     X(GIVEN_BACK, 59)                                                                              \
     X(UPDATE_PAUSE_NS, 60)                                                                         \
@@ -79,7 +79,8 @@ enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
     X(NO_MEMORY, 7)                                                                                \
     X(UNFINISHED, 8)                                                                               \
     X(CONTENDED, 9)                                                                                \
-    X(DISJOINT, 10)
+    X(DISJOINT, 10)                                                                                \
+    X(NO_ROOM, 11)
 
 enum outcome { OUTCOMES(AS_ENUMERATOR) };
 

@@ -18,7 +18,7 @@ from shmbuf.arena.replacement import Predecessor
 from shmbuf.budget.admission import Admission, admit
 from shmbuf.budget.limits.limit import Held, Limit
 from shmbuf.budget.plan import warn_caller
-from shmbuf.buffers.replay.lz4 import require_lz4
+from shmbuf.buffers.replay.storage import require_lz4
 from shmbuf.errors import SchemaError
 from shmbuf.format import words
 from shmbuf.format.layout import layout_of

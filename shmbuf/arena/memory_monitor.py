@@ -25,6 +25,7 @@ from shmbuf.budget.limits.reader import LimitSource, native_reader
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.errors import Closed
 from shmbuf.format import words
+from shmbuf.format.layout import BufferLayout
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.peers.session import Session
@@ -98,9 +99,9 @@ class MonitoredLimits:
         return [self._by_id[id].with_level(*level) for id, *level in levels]
 
 
-def _grows(spec: Spec) -> bool:
+def _grows(buffer: BufferLayout) -> bool:
     """Whether the buffer reserves memory while it runs. Only an elastic one also gives it back."""
-    return is_elastic(spec)
+    return is_elastic(buffer.spec) or bool(buffer.geometry and buffer.geometry.can_grow)
 
 
 def _has_floor(spec: Spec) -> bool:
@@ -123,7 +124,7 @@ class MemoryMonitor:
         self._entry: _native.Words | None = session.entry
         self._is_elastic = any(map(is_elastic, layout.specs.values()))
         self._trends: defaultdict[str, Trend] = defaultdict(Trend)
-        growing = {key: each for key, each in layout.buffers.items() if _grows(each.spec)}
+        growing = {key: each for key, each in layout.buffers.items() if _grows(each)}
         stores = {key: ReplayState.of(session, key).storage.native for key in growing}
         fixed_bytes = layout.least_bytes - sum(each.least_bytes for each in growing.values())
         on_mount = layout.backing == "shm"

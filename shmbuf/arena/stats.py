@@ -37,7 +37,8 @@ class BufferStats:
 
     Their unit is the row for ``"replay"``, the slot for ``"ring"`` and ``"batches"``, and the
     version for ``"weights"``. For a ring, written = read + dropped + stale + quarantined + held,
-    apart from the rollouts that are being read.
+    apart from the rollouts that are being read. For a replay buffer with no stated capacity,
+    ``capacity`` is the rows that it has memory for now.
     """
 
     kind: str
@@ -54,9 +55,7 @@ class BufferStats:
     findings: int
     guard_lag: int  # held, and not yet scanned by the guard
     guard_missed: int  # overwritten before the guard came to them
-    unused: int = 0  # room left empty in some lanes while others overwrite their rows
-    outdated: int = 0  # held in a slow or abandoned lane in place of newer rows
-    evicted_early: int = 0  # would be held, had store_once room for more final observations
+    evicted_early: int = 0  # that an elastic buffer dropped, for lack of room in its log
     unsampleable: int = 0  # take up room, but are invalid or lack frames or a successor
     breaks: int = 0  # stored-once rows that kept a final observation in mid-episode
     lanes: tuple[LaneStats, ...] = ()

@@ -33,7 +33,7 @@ _STOCK_COUNTS = {
     "action_dim": "Floats in an action.",
     "critic_dim": "Floats in the critic's observation.  [default: 0]",
     "writers": "Actor processes.  [default: 1]",
-    "replay_buffer_n": "offpolicy: steps kept of each env.",
+    "replay_buffer_n": "offpolicy: steps kept of each env.  [default: as many as fit]",
     "min_capacity": "offpolicy: makes it elastic, with room for this many rows at least.",
     "batch_size": "offpolicy: rows in a minibatch.",
     "updates_per_step": "offpolicy: minibatches in a slot.  [default: 1]",
@@ -41,7 +41,7 @@ _STOCK_COUNTS = {
     "num_slots": "appo: slots in the ring.  [default: 4]",
 }
 _STOCK_FLAGS = ("store_once", "pooled", "priority", "samplers", "max_bytes")
-_STOCK_DEFAULTS = {"critic_dim": 0, "updates_per_step": 1}
+_STOCK_DEFAULTS = {"replay_buffer_n": None, "critic_dim": 0, "updates_per_step": 1}
 _FOR_THE_MINIMUM = (
     "Settings are for an elastic buffer's minimum. Give the job as much more as it should grow by."
 )
@@ -86,7 +86,7 @@ def _stock_options(function: _Command) -> _Command:
 @click.argument("source", metavar="offpolicy|appo|FILE")
 @_stock_options
 @click.option("--store-once", is_flag=True, default=None, help="offpolicy: no copy of next_obs.")
-@click.option("--pooled", is_flag=True, default=None, help="offpolicy: writers share the rows.")
+@click.option("--pooled/--no-pooled", default=None, help="offpolicy: writers share the rows.")
 @click.option("--priority", is_flag=True, default=None, help="offpolicy: prioritized replay.")
 @_typed("samplers", "N", parse_count, "offpolicy: learners that share one set of priorities.")
 @_typed("max_bytes", "SIZE", parse_size, "offpolicy: makes it elastic, and no larger than this.")

@@ -1,4 +1,4 @@
-"""Which bytes of an elastic buffer have memory from the start, and what they then hold."""
+"""Which bytes of a replay buffer have memory from the start, and what they then hold."""
 
 from __future__ import annotations
 
@@ -20,17 +20,6 @@ BY_ROW = (
     "updates",
     "rows",
 )
-
-
-def elastic_sizes(geometry: Geometry, has_finals: bool) -> dict[str, int]:
-    """The regions that only an elastic buffer has."""
-    return {
-        "wanted_blocks": round_up(geometry.blocks, 64) // 8,
-        "wanted_log_blocks": round_up(geometry.log_blocks, 64) // 8,
-        "log_blocks": words.BLOCK_BYTES * geometry.log_blocks,
-        "final_offsets": 8 * geometry.rows if has_finals else 0,
-        "log": geometry.log_block_bytes * geometry.log_blocks,
-    }
 
 
 def tree_levels(rows: int) -> list[int]:

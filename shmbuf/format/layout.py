@@ -29,10 +29,18 @@ from shmbuf.format.geometry import (
     Geometry,
     geometry_of,
     is_possible,
+    table_entries,
 )
-from shmbuf.format.growth import elastic_sizes, holes, tree_levels
+from shmbuf.format.growth import holes, tree_levels
 from shmbuf.format.header import ANONYMOUS_BYTES, HEADER_BYTES, Header
-from shmbuf.format.regions import REGION_ALIGNMENT, ROLE_TABLE_BYTES, Needs, Region, place
+from shmbuf.format.regions import (
+    CACHE_LINE,
+    REGION_ALIGNMENT,
+    ROLE_TABLE_BYTES,
+    Needs,
+    Region,
+    place,
+)
 from shmbuf.format.ring_slots import ring_needs, slot_format
 from shmbuf.format.rows import RowFormat, round_up, row_format, worst_log_bytes
 from shmbuf.format.updates import samplers_of, update_sizes
@@ -44,7 +52,7 @@ from shmbuf.format.words import (
     LANE_BYTES,
     NOTE_BYTES,
     PEER_BYTES,
-    UNIT_BYTES,
+    PENDING_HEAD_BYTES,
     WEIGHTS_COPIES,
 )
 from shmbuf.spec.cross_checks import checked_specs
@@ -60,6 +68,7 @@ from shmbuf.spec.specs import (
     is_elastic,
     least_rows,
     max_bytes_problem,
+    usable_rows,
 )
 from shmbuf.support.arguments import MAX_BYTES
 
@@ -92,8 +101,8 @@ class BufferLayout:
 
     @property
     def holes(self) -> list[Region]:
-        """The pages that an elastic buffer gets only as it grows, in order."""
-        if not (self.geometry and self.geometry.least_blocks):
+        """The pages that a replay buffer gets only as it grows, in order."""
+        if not (self.geometry and self.geometry.can_grow):
             return []
         sizes, found = {name: size for name, (_, size) in self.regions.items()}, []
         for name, start, end in holes(self.geometry, sizes):
@@ -132,7 +141,7 @@ class Layout:
 
     @property
     def reserved(self) -> list[Region]:
-        """The ranges that `allocate` reserves: all but the holes of elastic buffers."""
+        """The ranges that `allocate` reserves: all but the holes of buffers that grow."""
         ranges, start = [], 0
         for hole in (hole for buffer in self.buffers.values() for hole in buffer.holes):
             ranges.append(Region(start, hole.offset - start))
@@ -155,7 +164,7 @@ def layout_of(
 ) -> Layout:
     """The layout of a new arena.
 
-    ``room_bytes`` is more than an elastic buffer could ever get on this machine.
+    ``room_bytes`` is more than a buffer could ever grow to on this machine.
     """
     specs = checked_specs(specs)
     needs = {key: _needs_within(spec, specs, room_bytes) for key, spec in specs.items()}
@@ -176,9 +185,11 @@ def layout_of(
 
 
 def _needs_within(spec: Spec, specs: Specs, room_bytes: int) -> Needs:
-    if not (isinstance(spec, ReplaySpec) and is_elastic(spec)):
+    if not isinstance(spec, ReplaySpec):
         return needs_of(spec, specs)
     form, tried = row_format(spec.fields, spec.episodes), spec
+    if spec.max_bytes is None:
+        return _replay_needs(spec, specs, geometry_of(spec, form, room_bytes))
     while True:  # a larger max_bytes has larger tables, so advice takes a few rounds
         needs = _replay_needs(tried, specs, geometry_of(tried, form, room_bytes))
         regions, size = place(_buffer_sizes(needs))
@@ -320,32 +331,37 @@ def _weights_needs(spec: WeightsSpec, specs: Specs) -> Needs:
 def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = None) -> Needs:
     form = row_format(spec.fields, spec.episodes)
     geometry = geometry or geometry_of(spec, form)
-    rows, finals = geometry.rows, geometry.finals
-    pool = {
-        "blocks": BLOCK_BYTES * geometry.blocks,
-        "tables": TABLE_ENTRY_BYTES * geometry.table_entries * spec.writers,
-    }
+    rows, once = geometry.rows, bool(form.final_bytes)
+    pending = PENDING_HEAD_BYTES + round_up(spec.envs_per_writer * form.pending_bytes, CACHE_LINE)
     sizes = {
         "writers": 8 * spec.writers,
         "readers": ROLE_TABLE_BYTES,
         "lanes": LANE_BYTES * spec.writers,
-        **(pool if spec.pooled else {}),
+        "pending": 2 * pending * spec.writers * once,
+        "blocks": BLOCK_BYTES * geometry.blocks,
+        "tables": TABLE_ENTRY_BYTES * table_entries(spec, geometry) * spec.writers,
+        "wanted_blocks": round_up(geometry.blocks, 64) // 8,
+        "wanted_log_blocks": round_up(geometry.log_blocks, 64) // 8,
+        "log_blocks": BLOCK_BYTES * geometry.log_blocks,
         "flags": rows,
         "verdicts": rows,
         "first_priorities": 4 * rows if spec.priority else 0,
         "tree": 4 * sum(tree_levels(rows)) * samplers_of(spec),
-        "final_slots": 4 * rows if finals else 0,
-        "final_owners": (UNIT_BYTES if spec.pooled else 8) * finals,
-        "finals": form.final_bytes * finals,
-        **(elastic_sizes(geometry, bool(form.final_bytes)) if geometry.least_blocks else {}),
+        "final_offsets": 8 * rows * once,
+        "log": geometry.log_block_bytes * geometry.log_blocks,
         **update_sizes(spec, form, rows),
         "rows": form.row_bytes * rows,
     }
-    rows = (
-        least_rows(spec) if form.compressed else geometry.least_blocks * geometry.block_rows or rows
+    if not is_elastic(spec):
+        rows = usable_rows(spec)
+    else:
+        rows = least_rows(spec) if form.compressed else geometry.least_blocks * geometry.block_rows
+    payload = sum(
+        column.field.nbytes * (least_rows(spec) if column.compressed else rows)
+        for column in form.columns
+        if column.in_row
     )
-    payload = rows * sum(column.field.nbytes for column in form.columns if column.in_row)
-    saved = min(geometry.block_rows, saved_together(spec, form))
+    saved = min(geometry.lane_rows, saved_together(spec, form))
     return Needs(
         sizes,
         payload,
@@ -361,7 +377,9 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
 
 def _writers_heap(spec: ReplaySpec, form: RowFormat) -> int:
     """Its last step's next values and, for compression, each env's keys and some scratch."""
-    expected = sum(column.field.nbytes for column in form.columns if column.compared)
+    expected = sum(
+        column.field.nbytes for column in form.columns if column.compared and column.in_row
+    )
     sizes = [column.field.nbytes for column in form.compressed if column.in_row]
     scratch = 5 * max(sizes, default=0)  # with a sampler's
     return spec.envs_per_writer * (expected + 3 * sum(sizes)) + scratch

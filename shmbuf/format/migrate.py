@@ -25,7 +25,15 @@ from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.format.rows import RowFormat, pack, round_up, row_format
 from shmbuf.spec.fields import Fields, Path, bfloat16_dtype, leaves, nest
 from shmbuf.spec.naming import Time, parse_name
-from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Spec, Specs, WeightsSpec
+from shmbuf.spec.specs import (
+    BatchSpec,
+    ReplaySpec,
+    RingSpec,
+    Spec,
+    Specs,
+    WeightsSpec,
+    is_compressed,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -51,6 +59,8 @@ def _upgrade_spec(described: Mapping[str, Any]) -> dict[str, Any]:
     spec = {**OLD_DEFAULTS.get(_CLASS_NAMES.get(described["kind"], ""), {}), **described}
     if spec["kind"] != "batches" and "fields" in spec:
         spec["fields"] = [OLD_DEFAULTS["Field"] | field for field in spec["fields"]]
+    if spec["kind"] == "replay" and any(field["compress"] for field in spec["fields"]):
+        spec |= _old_elasticity(described)
     if (episodes := spec.get("episodes")) and _is_old(episodes):
         paths = [tuple(field["path"]) for field in spec["fields"]]
         spec["episodes"] = {**episodes, "next_of": _old_pairs(episodes["next_of"], paths)}
@@ -58,6 +68,14 @@ def _upgrade_spec(described: Mapping[str, Any]) -> dict[str, Any]:
         if spec.get(option) is not None:
             spec[option] = OLD_DEFAULTS[option.title()] | spec[option]
     return spec
+
+
+def _old_elasticity(described: Mapping[str, Any]) -> dict[str, Any]:
+    """A compressed field used to make a buffer elastic, and its capacity could be far too large to
+    reserve. Today's descriptions have every argument."""
+    if "min_capacity" in described or "max_bytes" in described:
+        return {}
+    return {"min_capacity": described["min_size"], "pooled": True}
 
 
 def _is_old(episodes: Mapping[str, Any]) -> bool:
@@ -88,8 +106,11 @@ def with_later_arguments(held: Specs, given: Specs) -> Specs:
             if episodes and new.episodes:
                 names = "next_of", *OLD_DEFAULTS["Episodes"]
                 episodes = replace(episodes, **{n: getattr(new.episodes, n) for n in names})
+            implied = is_compressed(old) and old.min_capacity == old.min_size
+            least = new.min_capacity if implied else old.min_capacity
             with contextlib.suppress(SchemaError):  # other fields, which the caller reports
-                specs[key] = replace(old, episodes=episodes, pooled=old.pooled or new.pooled)
+                pooled = old.pooled or new.pooled
+                specs[key] = replace(old, episodes=episodes, pooled=pooled, min_capacity=least)
     return specs
 
 
@@ -153,7 +174,7 @@ def _format_1_table(specs: Specs, description: bytes) -> dict[str, Any]:
 
 def _format_1_geometry(spec: ReplaySpec) -> dict[str, int]:
     envs, final_bytes = spec.envs_per_writer, row_format(spec.fields, spec.episodes).final_bytes
-    rows, finals = spec.capacity // (spec.writers * envs) * envs, 0
+    rows, finals = (spec.capacity or 0) // (spec.writers * envs) * envs, 0
     if final_bytes and spec.episodes:
         wanted = max(rows // spec.episodes.mean_length + envs, 4 * envs, (1 << 20) // final_bytes)
         finals = min(rows, wanted, (1 << 32) - 1)
@@ -251,15 +272,13 @@ class _OldReplay:
         oldest = min(end, claimed if self._spec.pooled else max(0, claimed - self._block_rows))
         if end - oldest > self._block_rows * self._blocks:
             raise CorruptSegment("the counters of its rows make no sense")
-        # Fixed lanes are loaded in place, so their finals are numbered anew, down from the last.
-        stop, finals_left = end, self._lane_finals
+        stop = end
         while stop > oldest:
             block_start = (stop - 1) // self._block_rows * self._block_rows
             start = max(oldest, block_start, stop - self._record_rows)
             cell, age = self._locate(lane, start)
             cells = slice(cell, cell + stop - start)
-            finals_left -= len(self._final_rows(self._flags(lane, start, cells)))
-            data = functools.partial(self._rows, lane, start, cells, max(0, finals_left))
+            data = functools.partial(self._rows, lane, start, cells)
             yield _Record(_ROWS, (lane, start, stop - start, age), data)
             stop = start
         invalid = words[10] if words[9] == end else words[12]
@@ -288,14 +307,11 @@ class _OldReplay:
         flags[breaks] |= _ENDS
         return flags
 
-    def _final_rows(self, flags: NDArray[np.uint8]) -> NDArray[np.intp]:
-        return np.flatnonzero((flags & (_ENDS | _INVALID) == _ENDS) & bool(self._form.final_bytes))
-
     def _final_numbers(self, lane: int, cells: slice) -> NDArray[np.int64]:
         first = 0 if self._spec.pooled else lane * self._lane_finals
         return first + self._view("final_slots", "uint32")[cells].astype(np.int64)
 
-    def _rows(self, lane: int, start: int, cells: slice, first_final: int) -> list[NDArray[Any]]:
+    def _rows(self, lane: int, start: int, cells: slice) -> list[NDArray[Any]]:
         form, flags = self._form, self._flags(lane, start, cells)
         ids = (start + np.arange(len(flags), dtype=np.uint64)) * self._spec.writers + lane
         rows = self._updated(self._view("rows", width=form.row_bytes)[cells], cells, ids)
@@ -303,10 +319,8 @@ class _OldReplay:
         if self._spec.priority:
             parts += [self._view("first_priorities", "float32")[cells], self._leaves(cells, ids)]
         if form.final_bytes:
-            ending, places = self._final_rows(flags), np.zeros(len(flags), np.uint32)
-            places[ending] = first_final + np.arange(len(ending))
-            finals = self._finals(lane, cells, ending)
-            parts += [places, finals]
+            finals = self._finals(lane, cells, np.flatnonzero(flags & (_ENDS | _INVALID) == _ENDS))
+            parts += [np.zeros(len(flags), np.uint32), finals]
         return parts + (self._log_entries(rows, finals) if form.compressed else [])
 
     def _finals(self, lane: int, cells: slice, ending: NDArray[np.intp]) -> NDArray[Any]:

@@ -45,6 +45,11 @@ class RowFormat(NamedTuple):
     def compressed(self) -> list[Column]:
         return [column for column in self.columns if column.compressed]
 
+    @property
+    def pending_bytes(self) -> int:
+        """The size of a row's stored-once next values, uncompressed."""
+        return sum(column.field.nbytes for column in self.columns if not column.in_row)
+
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
@@ -102,7 +107,7 @@ def entry_bytes(size: int) -> int:
 
 
 def worst_log_bytes(form: RowFormat) -> tuple[int, int]:
-    """The most that a row, and that a final, take in an elastic buffer's log."""
+    """The most that a row, and that a final, take in the log."""
     sizes = [(column.in_row, entry_bytes(column.field.nbytes)) for column in form.compressed]
     final = round_up(form.final_bytes, LOG_ALIGNMENT)
     return sum(n for in_row, n in sizes if in_row), final + sum(

@@ -53,13 +53,14 @@ class Kind(IntEnum):
     """The comments name a record's numbers."""
 
     END = 0  # the file's size
-    ROWS = 1  # lane, first position, count, and in a pool the age of their block
+    ROWS = 1  # lane, first position, count, the age of their first block
     LANE = 2  # lane, end, invalid rows ever, rows with a leaf
     REPLAY = 3  # rows sampled, late updates, the largest leaf's bits
     WEIGHTS = 4  # version
     SLOT = 5  # version, writer
     GUARD = 6  # the length of its settings. If there is one, it is the first record.
     COUNTS = 7  # a `RowCounts`. Each buffer has one, and they come just before END.
+    PENDING = 8  # lane, end: the stored-once next values of its last step. It comes before LANE.
 
 
 class Record(NamedTuple):

@@ -84,9 +84,8 @@ TOP_LEAF = 41
 QUEUE_SINCE = 48  # under pacing, the sampler that has waited longest
 QUEUE_ROWS = 49
 QUEUE_SEEN = 50
-OUTDATED = 51
 NEXT_BLOCK = 56  # the cursors of a pool
-NEXT_FINAL = 57
+NEXT_LOG_BLOCK = 57
 UPDATE_PAUSE_NS = 60  # how long a reader that cannot finish a copy asks an updater to pause
 # An elastic buffer's. The owner's monitor writes all but the last two.
 CUSHION = 44
@@ -105,24 +104,24 @@ ROLE_ACTIVE = 1
 ROLE_LEFT = 2
 ROLE_RELEASED = 3  # by a peer that may take one again
 
-# A lane. Each of its two counters is a position and two tallies of invalid rows.
+# A lane. LANE_COMMITTED is a position and two tallies of invalid rows.
 LANE_BYTES = 256
-LANE_CLAIMED = 0
-LANE_FINALS_FLOOR = 5
-LANE_RESERVING = 6
+LANE_FLOOR = 0
+LANE_EARLY_FLOOR = 1
+LANE_RESERVING = 2
 LANE_COMMITTED = 8
 LANE_INVALID_END = 13
-LANE_NEXT_FINAL = 14
+LANE_LOG_BLOCK = 14
 LANE_BREAKS = 15
 LANE_SCANNED_END = 16
 LANE_BAD_END = 17
 LANE_SYNCED = 24
 POSITION_LIMIT = 1 << 53
 TREE_FAN_OUT = 16
+PENDING_HEAD_BYTES = 64  # before the next values of its newest step
 
-# A unit of a pool: a block of rows, or a final. See _native/replay/pool.h.
+# A unit of a pool: a block of rows, or of the log. See _native/replay/pool.h.
 BLOCK_BYTES = 64
-UNIT_BYTES = 16
 UNIT_LOCK = 0
 UNIT_OWNER = 1
 BLOCK_INVALID_BEFORE = 2

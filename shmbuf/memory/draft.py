@@ -41,7 +41,7 @@ class Draft:
         reserve(segment, segment.layout.reserved, self._admission)
         contents = [(0, segment.header.encode())]
         for buffer in segment.layout.buffers.values():
-            if buffer.geometry and buffer.geometry.least_blocks:
+            if buffer.geometry:
                 marks = first_contents(buffer.geometry)
                 contents += [(buffer.regions[name].offset, data) for name, data in marks]
         for offset, data in contents:

@@ -150,7 +150,7 @@ def _buffer_row(key: str, buffer: BufferReport, report: Report) -> list[str | Te
     lapped = "!" if totals.guard_missed else ""
     return [
         printable(key),
-        f"{100 * totals.held // totals.capacity}%",
+        f"{min(100, 100 * totals.held // totals.capacity)}%",
         f"{_count(totals.capacity)} {_UNITS[totals.kind]}" if totals.kind != "weights" else _ABSENT,
         _count(buffer.written_per_second),
         _count(buffer.read_per_second),
@@ -196,7 +196,7 @@ def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
             )
         losses = [
             f"{_count(rows)} {name.replace('_', ' ')}"
-            for name in ("unused", "outdated", "evicted_early", "unsampleable")
+            for name in ("evicted_early", "unsampleable")
             if 100 * (rows := getattr(totals, name)) >= totals.capacity
         ]
         if losses:

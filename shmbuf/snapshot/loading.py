@@ -1,7 +1,7 @@
 """Reads a snapshot into an arena that has no name yet, trusting none of its numbers.
 
-One pass checks every byte. A buffer whose spec is as saved is loaded on the way. Any other's
-records, and a pool's, are only indexed, and it is converted afterwards.
+One pass checks every byte. A ring or weights whose spec is as saved is loaded on the way. Any other
+buffer's records are only indexed, and it is converted afterwards.
 """
 
 from __future__ import annotations
@@ -18,7 +18,6 @@ from shmbuf.errors import CorruptSegment, NameTaken, NotFound, SchemaError
 from shmbuf.format.description import encode_specs
 from shmbuf.format.layout import layout_of
 from shmbuf.format.snapshot import require
-from shmbuf.format.updates import samplers_of
 from shmbuf.peers.session import Session
 from shmbuf.snapshot.fields import added_fields, fill_values
 from shmbuf.snapshot.slots import SlotsConversion
@@ -184,14 +183,8 @@ class Snapshot:
         return chunks + sum(index.index_bytes for index in self._indexes.values())
 
     def _loads_directly(self, key: str) -> bool:
-        """Whether the records can be copied straight into place.
-
-        A pool's rows cannot, nor the leaves that several samplers share.
-        """
-        saved = self._saved[key]
-        if key not in self.specs or (
-            isinstance(saved, ReplaySpec) and (saved.pooled or samplers_of(saved) > 1)
-        ):
+        """Whether the records can be copied straight into place, which a replay's never can."""
+        if key not in self.specs or isinstance(self._saved[key], ReplaySpec):
             return False
         # Specs that are equal may still have their fields in another order.
         return encode_specs({key: self._saved[key]}) == encode_specs({key: self.specs[key]})

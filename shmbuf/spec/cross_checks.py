@@ -17,7 +17,6 @@ from shmbuf.spec.specs import (
     check_pacing,
     lane_rows,
     shares_of,
-    usable_rows,
 )
 from shmbuf.support.arguments import label
 from shmbuf.support.text import listing, suggestion
@@ -69,7 +68,7 @@ def _check_names(spec: ReplaySpec, n_step: bool) -> None:
 
 def check_full(spec: ReplaySpec, steps: int) -> None:
     """Refuses sequences without padding that are longer than any env's history can be."""
-    most = (usable_rows(spec) if spec.pooled else lane_rows(spec)) // spec.envs_per_writer
+    most = lane_rows(spec) // spec.envs_per_writer
     if steps > most:
         raise SchemaError(
             f"full=True needs {steps:,} steps of one env, and the buffer holds at most {most:,}; "

@@ -15,7 +15,7 @@ from shmbuf.support.sizes import Size
 
 def offpolicy(
     num_envs: int,
-    replay_buffer_n: int,
+    replay_buffer_n: int | None,
     obs_dim: int,
     action_dim: int,
     critic_dim: int,
@@ -23,7 +23,7 @@ def offpolicy(
     updates_per_step: int,
     *,
     writers: int = 1,
-    pooled: bool = False,
+    pooled: bool = True,
     min_capacity: int | None = None,
     max_bytes: Size | None = None,
     min_size: int = 1,
@@ -38,6 +38,7 @@ def offpolicy(
     """``"replay"``, with ``replay_buffer_n`` steps of ``num_envs`` envs, and ``"batches"``.
 
     ``num_envs`` is the total over all writers. A ``critic_dim`` of 0 leaves the critic fields out.
+    A ``replay_buffer_n`` of None makes the buffer elastic, with no capacity.
     """
     num_envs, writers = whole_number("num_envs", num_envs), whole_number("writers", writers)
     if num_envs % writers:
@@ -49,7 +50,9 @@ def offpolicy(
         fields |= dict.fromkeys(("critic", "next_critic"), Field(critic_dim))
     replay = ReplaySpec(
         fields,
-        whole_number("replay_buffer_n", replay_buffer_n) * num_envs,
+        None
+        if replay_buffer_n is None
+        else whole_number("replay_buffer_n", replay_buffer_n) * num_envs,
         writers=writers,
         envs_per_writer=num_envs // writers,
         min_size=min_size,

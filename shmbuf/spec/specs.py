@@ -52,18 +52,29 @@ class Spec:
 
 @dataclass(frozen=True)
 class ReplaySpec(Spec, kind="replay"):
-    """A replay buffer of ``capacity`` rows, with a lane for each of ``writers`` processes.
+    """A replay buffer, which holds the newest rows of ``writers`` processes.
 
-    ``pooled`` lanes share the capacity, so the buffer holds the newest rows, whoever wrote them.
-    Otherwise each has an equal part, in whole steps of ``envs_per_writer`` rows.
+    Args:
+        fields: The fields of one row.
+        capacity: The rows to hold, invalid ones included, rounded up to whole steps. Stated alone
+            it is a promise: no row is dropped early. Without it the buffer is elastic. It then
+            grows while the job has memory to spare, and drops its oldest rows to free memory.
+        writers: The processes that may add at once. Each writes a lane of its own.
+        envs_per_writer: The rows in one step of a writer.
+        min_size: Sampling waits until the buffer holds this many valid rows.
+        episodes: Says where episodes end, for n-step returns, sequences and frame stacks.
+        priority: Turns prioritized sampling on.
+        pacing: Holds writers and samplers to a ratio.
+        pooled: Whether the writers share the capacity. If not, each has an equal, private share.
+        min_capacity: Makes it elastic, with memory for this many rows at all times.
+        max_bytes: Makes it elastic, and no larger than this.
 
-    ``min_capacity``, ``max_bytes`` or a compressed field makes it elastic, and so pooled. It then
-    starts with memory for ``min_capacity`` rows, by default ``min_size``, grows while the job has
-    memory to spare, and gives its oldest rows' memory back when the job needs it.
+    Raises:
+        SchemaError: An argument is wrong, or does not go with another.
     """
 
     fields: Fields
-    capacity: int
+    capacity: int | None = None
     _: KW_ONLY
     writers: int = 1
     envs_per_writer: int = 1
@@ -71,7 +82,7 @@ class ReplaySpec(Spec, kind="replay"):
     episodes: Episodes | None = None
     priority: Priority | None = None
     pacing: Pacing | None = None
-    pooled: bool = False
+    pooled: bool = True
     min_capacity: int | None = None
     max_bytes: Size | None = None
 
@@ -79,12 +90,13 @@ class ReplaySpec(Spec, kind="replay"):
         settle(
             self,
             fields=freeze_fields(self.fields),
-            capacity=whole_number("capacity", self.capacity),
             writers=whole_number("writers", self.writers, 1, MAX_PEERS),
             envs_per_writer=whole_number("envs_per_writer", self.envs_per_writer),
             min_size=whole_number("min_size", self.min_size),
+            pooled=flag("pooled", self.pooled),
         )
-        settle(self, pooled=flag("pooled", self.pooled) or is_elastic(self))
+        if self.capacity is not None:
+            settle(self, capacity=whole_number("capacity", self.capacity))
         if self.min_capacity is not None:
             settle(self, min_capacity=whole_number("min_capacity", self.min_capacity))
         if self.max_bytes is not None:
@@ -92,7 +104,11 @@ class ReplaySpec(Spec, kind="replay"):
         for option, kind in (("episodes", Episodes), ("priority", Priority), ("pacing", Pacing)):
             if not isinstance(value := getattr(self, option), kind | None):
                 raise SchemaError(f"{option} must be shmbuf.{kind.__name__}(...), got {value!r}")
-        _check_size(f"{self.capacity:,} rows", self.capacity, self.fields)
+        if not self.pooled and (is_elastic(self) or is_compressed(self)):
+            raise SchemaError(
+                "pooled=False gives each writer a fixed share of the capacity, so it needs a "
+                "capacity, and cannot go with min_capacity, max_bytes or compress=True"
+            )
         self._check_capacity()
         self._check_elastic()
         self._check_mutable()
@@ -116,7 +132,9 @@ class ReplaySpec(Spec, kind="replay"):
     def _check_capacity(self) -> None:
         steps = _least_steps(self)
         least = steps * self.writers * self.envs_per_writer
-        if self.capacity < least:
+        rows = self.capacity or least_rows(self)
+        _check_size(f"{rows:,} rows", rows, self.fields)
+        if self.capacity is not None and self.capacity < least:
             raise SchemaError(
                 f"capacity must be at least {least:,} rows, for {steps} step(s) of "
                 f"{self.envs_per_writer:,} env(s) from {self.writers} writer(s); "
@@ -129,13 +147,12 @@ class ReplaySpec(Spec, kind="replay"):
             )
 
     def _check_elastic(self) -> None:
-        if self.min_capacity is not None and not (
-            self.min_size <= self.min_capacity <= self.capacity
-        ):
-            raise SchemaError(
-                f"min_capacity must be from min_size={self.min_size:,} to "
-                f"capacity={self.capacity:,}, got {self.min_capacity:,}"
+        least, most = self.min_capacity, self.capacity
+        if least is not None and not self.min_size <= least <= (most or least):
+            bounds = f"from min_size={self.min_size:,}" + (
+                f" to capacity={most:,}" if most else " up"
             )
+            raise SchemaError(f"min_capacity must be {bounds}, got {least:,}")
         step_bytes = self.envs_per_writer * field_bytes(self.fields)
         if is_compressed(self) and step_bytes > MAX_COMPRESSED_STEP_BYTES:
             raise SchemaError(
@@ -297,8 +314,9 @@ def field_bytes(fields: Fields) -> int:
 
 
 def is_elastic(spec: Spec) -> bool:
+    """Whether the user lets the buffer drop rows early, to free memory."""
     return isinstance(spec, ReplaySpec) and (
-        spec.min_capacity is not None or spec.max_bytes is not None or is_compressed(spec)
+        spec.capacity is None or spec.min_capacity is not None or spec.max_bytes is not None
     )
 
 
@@ -313,7 +331,7 @@ def _least_steps(spec: ReplaySpec) -> int:
 
 
 def least_rows(spec: ReplaySpec) -> int:
-    """The rows that an elastic buffer always has room for."""
+    """The rows that an elastic or compressed buffer always has room for."""
     sampleable = _least_steps(spec) * spec.writers * spec.envs_per_writer
     return max(spec.min_capacity or spec.min_size, sampleable)
 
@@ -327,15 +345,14 @@ def max_bytes_problem(spec: ReplaySpec, enough_bytes: int) -> str:
 
 
 def lane_rows(spec: ReplaySpec) -> int:
-    """The rows of a fixed lane."""
-    return spec.capacity // (spec.writers * spec.envs_per_writer) * spec.envs_per_writer
+    """The most rows that one writer's lane holds, in whole steps. It is huge with no capacity."""
+    step = spec.envs_per_writer * (1 if spec.pooled else spec.writers)
+    return -(-(spec.capacity or MAX_BYTES) // step) * spec.envs_per_writer
 
 
 def usable_rows(spec: ReplaySpec) -> int:
-    """The capacity, less what makes no whole step."""
-    if spec.pooled:
-        return spec.capacity // spec.envs_per_writer * spec.envs_per_writer
-    return lane_rows(spec) * spec.writers
+    """The capacity, rounded up to whole steps."""
+    return lane_rows(spec) * (1 if spec.pooled else spec.writers)
 
 
 def leading_axes(spec: RingSpec, field: Field) -> int:

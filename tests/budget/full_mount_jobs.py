@@ -18,6 +18,7 @@ from elastic_kit import UNBOUNDED, let_grow, look, vise
 
 import shmbuf
 from shmbuf import Field, _native
+from shmbuf.buffers.replay.row_range import RowRange
 from shmbuf.format import words
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import write_settings
@@ -208,7 +209,7 @@ class Job:
 
     def read_as_a_dump_does(self):
         storage = self.replay._state().storage
-        run, places = storage.run(0, 0, self.ends[0]), self.ids // self.spec.writers
+        run, places = RowRange(storage, 0, 0, self.ends[0]), self.ids // self.spec.writers
         run.are_bad(places), run.are_valid(places)
         for number, column in enumerate(storage.form.columns):
             run.raw(number, places, slice(0, column.field.nbytes))

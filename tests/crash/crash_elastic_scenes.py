@@ -23,6 +23,7 @@ class Growing(AddingEpisodes):
         AddingEpisodes.spec,
         fields={**AddingEpisodes.spec.fields, "wide": Field(WIDTH), "next_wide": Field(WIDTH)},
         capacity=1200,
+        pooled=True,
         min_capacity=LEAST,
         episodes=dataclasses.replace(AddingEpisodes.spec.episodes, mean_length=3),
     )
@@ -30,7 +31,7 @@ class Growing(AddingEpisodes):
 
     def __init__(self, stack):
         self.limit = stack.enter_context(vise(stepped=True))
-        stack.enter_context(mock.patch.object(geometry, "_FINALS_FLOOR_BYTES", 0))
+        stack.enter_context(mock.patch.object(geometry, "_PLANNED_FINALS_BYTES", 0))
         super().__init__(stack)
         self.at_first = self.resident()
         self.add(self.replay, 1, 30)

@@ -11,7 +11,8 @@ from crash_scenes import Adding, AddingEpisodes
 from crash_victim import Victim, at_crash_point
 
 import shmbuf
-from shmbuf.format import geometry, words
+from shmbuf.format import layout, words
+from shmbuf.format.geometry import Geometry
 
 BLOCK, BLOCKS, FINALS = 4, 8, 6
 
@@ -20,18 +21,18 @@ class Pooling(Adding):
     """The victim takes blocks from both lanes, and the survivor then takes all of the victim's."""
 
     spec = dataclasses.replace(Adding.spec, pooled=True)
-    blocks = BLOCKS
+    blocks, finals = BLOCKS, 2 * BLOCK * BLOCKS
 
     def __init__(self, stack):
-        with (
-            mock.patch.object(geometry, "_pool_blocks", return_value=(BLOCK, self.blocks)),
-            mock.patch.object(geometry, "_finals", self.finals),
-        ):
+        with mock.patch.object(layout, "geometry_of", self.geometry):
             super().__init__(stack)
         self.add(self.replay, 1, 11)
 
-    def finals(self, spec, form, rows, writers):
-        return rows if form.final_bytes else 0
+    def geometry(self, spec, form, room_bytes=None):
+        """Each block of the log has one final, and the log cannot grow."""
+        finals = self.finals * bool(form.final_bytes)
+        log = words.LOG_ALIGNMENT * bool(finals), finals, finals
+        return Geometry(BLOCK * self.blocks, BLOCK, self.blocks, self.blocks, *log)
 
     def lane(self, index):
         return self.replay._state().storage.lane(index)
@@ -84,8 +85,8 @@ class PoolingItsOwnAgain(Pooling):
         earlier, storage = self.arena.replay(lane=0), self.replay._state().storage
         end = self.add(earlier, 0, 2)
         earlier.release_lane()
-        block = storage.native.locate(0, end - 1)[0] // BLOCK
-        while self.lane(0).oldest < end or storage.blocks_taken() % BLOCKS != block:
+        block, control = storage.native.age(0, end - 1) % BLOCKS, self.replay._state().control
+        while self.lane(0).oldest < end or control[words.NEXT_BLOCK] % BLOCKS != block:
             self.add(self.replay, 1, 1)
 
     act = PoolingAfterLoss.act
@@ -106,12 +107,10 @@ class PoolingBreaks(Pooling, AddingBreaks):
 
 
 class PoolingFewFinals(Pooling, AddingEpisodes):
-    """The finals run out long before the blocks do."""
+    """The finals run out long before the blocks do, which costs an elastic buffer its rows."""
 
-    spec = PoolingEpisodes.spec
-
-    def finals(self, spec, form, rows, writers):
-        return FINALS
+    spec = dataclasses.replace(PoolingEpisodes.spec, min_capacity=1)
+    finals = FINALS
 
     def check_survivor(self):
         self.held()
@@ -165,14 +164,13 @@ class LeavingFinals(PoolingFewFinals):
     blocks = 50  # so that only the reuse of finals evicts rows
     LAP, MOST_OF_A_LAP = 16, 10
     reused_before_successor = LAP
-
-    def finals(self, spec, form, rows, writers):
-        return self.LAP
+    finals = LAP
 
     def take_finals(self, replay, count):
-        control = replay._state().control
-        goal = control[words.NEXT_FINAL] + count
-        while control[words.NEXT_FINAL] < goal:
+        log = replay._state().storage.region("log_blocks", "uint64")
+        locks = log[words.UNIT_LOCK :: words.BLOCK_BYTES // 8]
+        goal = (locks >> words.LOCK_TICKET_BITS).sum() + count
+        while (locks >> words.LOCK_TICKET_BITS).sum() < goal:
             self.add(replay, 1, 1)
 
     def write_finals(self, arm):

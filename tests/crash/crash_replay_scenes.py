@@ -17,10 +17,6 @@ class AddingBreaks(AddingEpisodes):
         super().act(arm)
         self.arena.replay(lane=0).break_episodes()
 
-    def check_holds(self, lane, start, end):
-        ids = range(2 * start + lane, 2 * (end - 1), 2)
-        assert self.held() >= {n for n in ids if n % 5 != 4}, "lost"
-
 
 class LateMark(Guarding):
     """The stopped guard has found a bad row and a bad slot. Their successors are bad too."""

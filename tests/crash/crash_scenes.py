@@ -68,7 +68,7 @@ class Adding(Scene):
     """The victim laps lane 0. A row's number is its id, so one in the wrong place shows too."""
 
     LANE, STEP = 16, 6
-    spec = ReplaySpec(FIELDS, 2 * LANE, writers=2)
+    spec = ReplaySpec(FIELDS, 2 * LANE, writers=2, pooled=False)
 
     def __init__(self, stack):
         super().__init__(stack)
@@ -133,6 +133,7 @@ class AddingEpisodes(Adding):
         {**FIELDS, "next_value": Field(), "terminated": Field(dtype="bool")},
         2 * Adding.LANE,
         writers=2,
+        pooled=False,
         episodes=shmbuf.Episodes(reward=None, truncated=None, store_once=True),
     )
 
@@ -146,9 +147,9 @@ class AddingEpisodes(Adding):
         assert (batch["next_value"] == self.rows(batch.ids)["next_value"]).all(), "a wrong final"
 
     def check_holds(self, lane, start, end):
-        """A row with a final needs no successor to be sampled."""
-        ids = range(2 * start + lane, 2 * end, 2)
-        assert self.held() >= {n for n in ids if n % 5 != 4 and n % 3 == 0}, "lost"
+        """The last row may still wait for its successor. A dead writer's last one must not."""
+        ids = range(2 * start + lane, 2 * (end - 1), 2)
+        assert self.held() >= {n for n in ids if n % 5 != 4}, "lost"
 
 
 class Sampling(Scene):

@@ -19,6 +19,7 @@ from elastic_kit import UNBOUNDED, let_grow, look, vise
 
 import shmbuf
 from shmbuf import Field, ReplaySpec
+from shmbuf.buffers.replay.row_range import RowRange
 
 ROWS = 48
 WIDTH = 1024  # so that each row and each update has pages of its own, and a punch shows
@@ -197,7 +198,9 @@ class Saving(Reading):
     def act(self, arm):
         arm()
         _versions(self.replay.get(TARGETS), "left")
-        assert not self.replay._state().storage.run(0, 0, ROWS).are_bad(np.array(TARGETS)).any()
+        assert (
+            not RowRange(self.replay._state().storage, 0, 0, ROWS).are_bad(np.array(TARGETS)).any()
+        )
         self.arena.save(self.path)
 
     def afterwards(self, killed):

@@ -11,7 +11,9 @@ from shmbuf import Field, Priority, ReplaySpec
 ARENA = Path(__file__).parent / "golden" / "updates_v2.arena.gz"
 SNAPSHOT = ARENA.with_name("updates_v2.snapshot")
 FIELDS = {"obs": Field(), "tag": Field(3, "uint8", mutable=True), "latent": Field(2, mutable=True)}
-_FIXED = ReplaySpec(FIELDS, 8, priority=Priority(alpha=1, beta=1, epsilon=0, samplers=2))
+_FIXED = ReplaySpec(
+    FIELDS, 8, priority=Priority(alpha=1, beta=1, epsilon=0, samplers=2), pooled=False
+)
 SPECS = {"fixed": _FIXED, "pooled": dataclasses.replace(_FIXED, pooled=True)}
 
 

@@ -135,7 +135,7 @@ TARGETS = {
     "rosters and peers": ("writers", "readers", "peers"),
     "priorities": ("tree", "first_priorities"),
     "flags and verdicts": ("flags", "verdicts"),
-    "finals": ("final_slots", "final_owners", "final_offsets"),
+    "finals": ("pending", "log_blocks", "final_offsets"),
     "findings and notes": ("findings", "guard_note", "dump_note"),
     "blocks": ("blocks", "tables"),
     "marks of memory": ("wanted_blocks", "wanted_log_blocks"),

@@ -18,8 +18,8 @@ import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, ReplaySpec, RingSpec
 from shmbuf.buffers import history, spool
 from shmbuf.buffers.replay import evidence as lane_evidence
+from shmbuf.buffers.replay.row_range import RowRange
 from shmbuf.buffers.replay.state import ReplayState
-from shmbuf.buffers.replay.storage import Run
 from shmbuf.guard import dumper
 from shmbuf.guard.scanner import Scanner
 from shmbuf.spec.fields import leaves
@@ -131,13 +131,13 @@ def test_a_writer_that_catches_up_with_the_copy_costs_only_the_oldest_steps(
     tmp_path, tiny_spool, monkeypatch
 ):
     tiny_spool(400)
-    read = Run.raw
+    read = RowRange.raw
 
     def overtaken(*arguments):
         writer.add_one({"x": np.full(20, -1.0)})
         return read(*arguments)
 
-    monkeypatch.setattr(Run, "raw", overtaken)
+    monkeypatch.setattr(RowRange, "raw", overtaken)
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
         writer = arena.replay()
         add_to_a_nan(arena)

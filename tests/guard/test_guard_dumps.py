@@ -14,8 +14,8 @@ from processes import finish, running
 
 import shmbuf
 from shmbuf import Episodes, Field, Guard, ReplaySpec, RingSpec
+from shmbuf.buffers.replay.row_range import RowRange
 from shmbuf.buffers.replay.state import ReplayState
-from shmbuf.buffers.replay.storage import Run
 from shmbuf.buffers.ring import evidence as ring_evidence
 from shmbuf.format import dump as dump_file
 from shmbuf.guard import dumper
@@ -106,7 +106,7 @@ def test_a_reader_that_meets_a_late_row_of_a_diverged_env_dumps_the_onset(tmp_pa
 
 
 def test_steps_that_a_writer_overwrites_during_the_copy_are_left_out(tmp_path, monkeypatch):
-    copy, writes = Run.raw, iter([range(16, 19)])
+    copy, writes = RowRange.raw, iter([range(16, 19)])
 
     def overtaken_copy(*arguments):
         with one_at_a_time:
@@ -114,7 +114,7 @@ def test_steps_that_a_writer_overwrites_during_the_copy_are_left_out(tmp_path, m
         return copy(*arguments)
 
     one_at_a_time = threading.Lock()
-    monkeypatch.setattr(Run, "raw", overtaken_copy)
+    monkeypatch.setattr(RowRange, "raw", overtaken_copy)
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
         add_steps(arena, range(16), bad=lambda step: [2] * (step == 10))
         states = dump_of(arena)["states"]

@@ -21,9 +21,9 @@ _STOPS_ONLY = "BLOCKS=2 FAST=3 SLOW=2 CRASHES=0"
 # Each sound model, with the macros that break it.
 MODELS = {
     ("lane", "CAPACITY=2 LAST=4"): [
-        "CLAIM_AFTER_WRITING",
+        "EVICT_AFTER_WRITING",
         "COMMIT_BEFORE_WRITING",
-        "SUCCESSOR_MOVES_CLAIM_BACK",
+        "SUCCESSOR_LOWERS_THE_FLOOR",
         "RECHECK_BEFORE_COPYING",
         "RECHECK_BEFORE_VERDICT",
         "END_BEFORE_VERDICT",
@@ -46,6 +46,12 @@ MODELS = {
     ("pool", f"{_STOPS_ONLY} GUARD"): ["END_BEFORE_NOTE"],
     ("pool", f"{_STOPS_ONLY} SAMPLER"): ["UPDATE_UNCHECKED"],
     ("pool", f"{_STOPS_ONLY} MARKS"): ["LATE_MARK_STAYS"],
+    ("pending", "LAST=4 CRASHES=3"): [
+        "ONE_COPY",
+        "COMMIT_FIRST",
+        "END_STAYS_WHILE_WRITING",
+        "DROP_BEFORE_SETTLING",
+    ],
     ("finals", "UNITS=2 LAST=3 CRASHES=2"): [
         "NAMES_STAY",
         "FLOOR_STAYS",

@@ -1,5 +1,6 @@
-/* A pool of UNITS finals, and one lane whose every row takes one before it is committed: pool_evict
- * and pool_take_back. Another lane's writer reuses the units, at any time and however slowly.
+/* A log of UNITS blocks, and one lane whose every row takes one for its final before it is
+ * committed: pool_evict and pool_take_back.
+ * Another lane's writer reuses the units, at any time and however slowly.
  * pool.pml has the finer steps of a lock. */
 #include "crashes.pml"
 

@@ -1,21 +1,22 @@
-/* One lane under a quarantining guard: append_rows, scan_ahead and sample_chunk. Its CAPACITY
- * and the LAST position that is written come from check.py. */
+/* One lane under a quarantining guard: append_rows, scan_ahead and sample_chunk. It goes round
+ * in CAPACITY cells, as with private blocks. Those and the LAST position come from check.py. */
 #include "crashes.pml"
 
 #define MOST_PIECE 2
 
-byte claimed, committed, scanned_end, bad_end;
+byte low, committed, scanned_end, bad_end;
 byte head[CAPACITY], tail[CAPACITY]; /* a row's halves: position + 1, and twice that + 1 if bad */
 bit verdicts[CAPACITY];
 
-#define OLDEST (claimed > CAPACITY -> claimed - CAPACITY : 0)
+#define OLDEST low /* the floor */
+#define EVICTED (committed + count > CAPACITY -> committed + count - CAPACITY : 0)
 #define CELL(position) ((position) % CAPACITY)
 #define IS_BAD(half) ((half) % 2)
 
-#ifdef SUCCESSOR_MOVES_CLAIM_BACK
-#define CLAIM STEP(claimed = committed + count)
+#ifdef SUCCESSOR_LOWERS_THE_FLOOR
+#define EVICT STEP(low = EVICTED)
 #else
-#define CLAIM STEP(claimed = MAX(claimed, committed + count))
+#define EVICT STEP(low = MAX(low, EVICTED))
 #endif
 
 active proctype writer() {
@@ -35,8 +36,8 @@ successor:
     }
     :: else -> goto done
     fi;
-#ifndef CLAIM_AFTER_WRITING
-    CLAIM;
+#ifndef EVICT_AFTER_WRITING
+    EVICT;
 #endif
 #ifdef COMMIT_BEFORE_WRITING
     STEP(committed = end);
@@ -51,8 +52,8 @@ successor:
         fi
     :: else -> break
     od;
-#ifdef CLAIM_AFTER_WRITING
-    CLAIM;
+#ifdef EVICT_AFTER_WRITING
+    EVICT;
 #endif
     STEP(committed = end);
     goto successor;
@@ -84,7 +85,7 @@ end_idle:
 /* However many writers die, they displace no more than one piece of acknowledged rows. */
 active proctype rows_stay() {
 end_watching:
-    atomic { claimed > committed + MOST_PIECE -> assert(false) }
+    atomic { low + CAPACITY > committed + MOST_PIECE -> assert(false) }
 }
 
 /* Readers write nothing, so one reader of one row, at any time, stands for all. */

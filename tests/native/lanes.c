@@ -64,9 +64,18 @@ static struct record row_for(uint64_t position) {
         .role = role_, .in_row = in_row_, .is_float = is_float_, .checked = true                   \
     }
 
-/* With room for `finals`, next observations are stored once. With several `blocks`, two lanes pool
- * them. */
-static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
+#define FINAL_ROOM (OBS_BYTES + 4)
+
+static void reserve_all(struct pool *pool) {
+    pool->wanted = scratch((pool->count / 64 + 1) * sizeof(word));
+    for (size_t index = 0; index < pool->count; index++) {
+        count_up(&pool->wanted[index / 64], UINT64_C(1) << index % 64);
+    }
+}
+
+/* With room for `finals`, next observations are stored once, and rows go when that is used up. */
+static struct bench *new_bench(size_t lanes, size_t lane_rows, size_t block_rows, size_t finals) {
+    size_t blocks = (lane_rows - 1) / block_rows + 2 * lanes, capacity = blocks * block_rows;
     struct bench *bench = scratch(sizeof *bench);
     size_t row_bytes = finals ? OBS_BYTES + 4 : sizeof(struct record);
     bench->columns[0] = COLUMN(OBS_BYTES, 4, 0, 0, 1, ROLE_FIRST, true, true);
@@ -79,7 +88,7 @@ static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
     bench->row_checks = (struct checklist){1, 1, &bench->checks[0], &bench->checks[0]};
     bench->final_checks = (struct checklist){1, 1, &bench->checks[1], &bench->checks[1]};
     bench->store = (struct store){
-        .lane_count = blocks > 1 ? 2 : 1,
+        .lane_count = lanes,
         .envs = 1,
         .row_bytes = row_bytes,
         .plain_row_bytes = row_bytes,
@@ -100,11 +109,14 @@ static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
         .blocks = scratch(blocks * sizeof(struct block)),
         .tables = scratch(4 * blocks * sizeof(uint32_t)),
         .rows = scratch(capacity * row_bytes),
-        .finals = scratch(finals * OBS_BYTES),
+        .log = scratch(finals * FINAL_ROOM),
+        .pending = scratch(4 * (sizeof(struct pending) + CACHE_LINE)),
+        .nothing = scratch(row_bytes),
+        .elastic = finals,
         .flags = scratch(capacity),
         .verdicts = scratch(capacity),
-        .final_slots = scratch(capacity * sizeof(uint32_t)),
-        .final_owners = scratch(finals * sizeof(struct unit)),
+        .final_offsets = scratch(capacity * sizeof(word)),
+        .log_blocks = scratch(finals * sizeof(struct log_block)),
         .first_priorities = scratch(capacity * sizeof(float)),
         .alpha = 1,
         .tree_mutex = PTHREAD_MUTEX_INITIALIZER,
@@ -113,8 +125,10 @@ static struct bench *new_bench(size_t capacity, size_t finals, size_t blocks) {
     store_relaxed(&bench->store.findings->words[GUARD_MODE], GUARD_QUARANTINE);
     store_set_geometry(
         &bench->store,
-        &(struct geometry){.block_rows = capacity / blocks, .blocks = blocks, .finals = finals},
-        blocks > 1);
+        &(struct geometry){lane_rows, block_rows, blocks, blocks, FINAL_ROOM, finals, finals},
+        true);
+    reserve_all(&bench->store.block_pool);
+    reserve_all(&bench->store.log_pool);
     store_open_pools(&bench->store, -1); /* so every holder counts as alive */
     for (size_t lane = 0; lane < bench->store.lane_count; lane++) {
         struct writer *writer = &bench->writers[lane];
@@ -142,7 +156,8 @@ static void add(struct writer *writer, size_t count) {
                                {(char *)rows->next_obs, sizeof *rows},
                                {(char *)&rows->ends, sizeof *rows}};
     struct addition addition = {.count = count, .sources = sources, .valid = writer->valid};
-    CHECK(append_rows(&writer->bench->store, &writer->appender, &addition) == DONE);
+    size_t added;
+    CHECK(append_rows(&writer->bench->store, &writer->appender, &addition, &added) == DONE);
 }
 
 static bool sample_and_check(struct bench *bench, uint64_t seed) {
@@ -179,14 +194,15 @@ static struct span checked_counts(struct bench *bench) {
 
 /* The largest additions are written around the cache. */
 void lane_counts_match_its_rows(void) {
-    struct bench *bench = new_bench(20001, 0, 1);
+    struct bench *bench = new_bench(1, 20001, 5000, 0);
     for (uint64_t round = 0, chance = 2; round < 40; round++) {
         add(bench->writers, round % 2 ? MOST_ADDED : 8 + random_below(&chance, 300));
         struct span span = checked_counts(bench);
         CHECK(span.end == bench->writers->end && span.end - span.oldest == MIN(span.end, 20001));
         for (uint64_t position = span.end - 8; position < span.end; position++) {
             struct record wanted = row_for(position);
-            CHECK(!memcmp(row_at(&bench->store, position % 20001), &wanted, sizeof wanted));
+            CHECK(!memcmp(row_at(&bench->store, locate(&bench->store, 0, position).cell), &wanted,
+                          sizeof wanted));
         }
         CHECK(sample_and_check(bench, round));
     }
@@ -194,7 +210,7 @@ void lane_counts_match_its_rows(void) {
 }
 
 void rows_go_with_their_finals(void) {
-    struct bench *bench = new_bench(200, 16, 1);
+    struct bench *bench = new_bench(1, 200, 7, 16);
     size_t sampled = 0;
     for (uint64_t round = 0, chance = 3; round < 500; round++) {
         add(bench->writers, 1 + random_below(&chance, 40));
@@ -255,7 +271,7 @@ static void write_one_lap(struct bench *bench) {
 
 void committed_rows_are_visible(void) {
     for (int variant = 0; variant < 8; variant++) {
-        struct bench *bench = new_bench(400, variant & 1 ? 400 : 0, variant & 4 ? 25 : 1);
+        struct bench *bench = new_bench(variant & 4 ? 2 : 1, 400, 16, variant & 1 ? 400 : 0);
         bench->prioritized = variant & 2;
         with_readers_and_guard(bench, write_one_lap);
     }
@@ -282,7 +298,7 @@ static void write_many_laps(struct bench *bench) {
 
 void lapped_readers_see_whole_rows(void) {
     for (int variant = 0; variant < 8; variant++) {
-        struct bench *bench = new_bench(301, variant & 1 ? 64 : 0, variant & 4 ? 43 : 1);
+        struct bench *bench = new_bench(variant & 4 ? 2 : 1, 301, 7, variant & 1 ? 64 : 0);
         bench->prioritized = variant & 2;
         with_readers_and_guard(bench, write_many_laps);
     }

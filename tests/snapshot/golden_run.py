@@ -15,6 +15,7 @@ SPECS = {
         FIELDS,
         12,
         writers=2,
+        pooled=False,  # the default when the golden files were written
         episodes=Episodes(
             truncated=None, store_once=True, stack={"obs": 2}, last_step=(), check_continuity=False
         ),
@@ -41,19 +42,28 @@ def fill(arena):
     arena.ring().read().discard()
 
 
-def assert_filled(arena):
+def assert_filled(arena, newest=False):
+    """Only a snapshot of today's format has each lane's ``newest`` step."""
     assert arena.specs == SPECS
     replay = arena.replay(seed=0)
     assert (len(replay), replay.added) == (9, 11)
     first, second = replay.export()
-    assert first["obs"]["pixels"][..., 0].tolist() == [[3, 4], [4, 5], [6, 6], [6, 7]]
-    assert first["next_obs"]["pixels"][..., 0].tolist() == [[4, 5], [5, 99], [6, 7], [7, 8]]
-    assert second["reward"].tolist() == [20, 21]
+    assert (
+        first["obs"]["pixels"][..., 0].tolist()
+        == [[3, 4], [4, 5], [6, 6], [6, 7]] + [[7, 8]] * newest
+    )
+    assert (
+        first["next_obs"]["pixels"][..., 0].tolist()
+        == [[4, 5], [5, 99], [6, 7], [7, 8]] + [[8, 9]] * newest
+    )
+    assert second["reward"].tolist() == [20, 21] + [22] * newest
     batch = replay.sample(500, beta=1, timeout=0)
     priorities = dict(
         zip(batch["reward"].tolist(), np.round(6 / batch.weights).tolist(), strict=True)
     )
-    assert priorities == {4: 40, 5: 6, 6: 7, 7: 8, 20: 21, 21: 22}
+    assert priorities == {4: 40, 5: 6, 6: 7, 7: 8, 20: 21, 21: 22} | (
+        {8: 9, 22: 23} if newest else {}
+    )
     for version in (2, 3):
         with arena.ring().read(timeout=0) as slot:
             assert slot.version == version and (slot["x"] == version).all()

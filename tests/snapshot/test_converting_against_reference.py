@@ -284,7 +284,7 @@ def check_what_is_kept(restored, saved_ids, saved_len, saved_added, log):
     ids=["few", "many"],
 )
 def test_drawn_histories_restore_into_drawn_specs(seeds, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(geometry, "_FINALS_FLOOR_BYTES", 0)
+    monkeypatch.setattr(geometry, "_PLANNED_FINALS_BYTES", 0)
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     monkeypatch.setattr(os, "fdatasync", lambda fd: None)
     for seed in seeds:

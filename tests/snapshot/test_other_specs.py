@@ -90,7 +90,7 @@ def test_the_golden_snapshot_in_one_plain_lane(said):
 
 
 def test_a_smaller_buffer_keeps_each_lanes_newest_rows_and_says_how_many_went(path, said):
-    spec = ReplaySpec(NUMBERS, 200, writers=2)
+    spec = ReplaySpec(NUMBERS, 200, writers=2, pooled=False)
     save_numbers(path, spec, [250, 80])
     with shmbuf.restore(None, path, specs={"replay": replace(spec, capacity=20)}) as arena:
         assert exported(arena.replay(), "x") == [*range(240, 250), *range(10**6 + 70, 10**6 + 80)]
@@ -125,7 +125,7 @@ def test_a_normalisers_drift_makes_no_episode_of_the_parts_at_a_seam(path, jumps
     """Lane 1 has an episode's start, and lane 0, which comes to lie after it, another's end."""
     fields = {"obs": Field(), "next_obs": Field(), "terminated": Field(dtype="bool")}
     episodes = Episodes(reward=None, truncated=None, store_once=True, mean_length=1)
-    spec = ReplaySpec(fields, 16, writers=2, episodes=episodes)
+    spec = ReplaySpec(fields, 16, writers=2, episodes=episodes, pooled=False)
     with shmbuf.allocate(None, {"replay": spec}) as arena:
         for lane, t in enumerate([np.arange(10), np.arange(3)]):
             replay = arena.replay(lane=lane)

@@ -12,7 +12,7 @@ from processes import eventually, running
 
 import shmbuf
 from shmbuf import Episodes, Field, Priority, ReplaySpec
-from shmbuf.buffers.replay.storage import Run
+from shmbuf.buffers.replay.row_range import RowRange
 
 # A row's number counts the rows of all lanes, in the order added.
 POOL = ReplaySpec({"number": Field(dtype="int64")}, 10_000, writers=4, pooled=True)
@@ -46,8 +46,8 @@ def test_the_golden_snapshot_opens_whole():
         assert priorities == {2: 3, 4: 40, 5: 6, 6: 7, 7: 8, 20: 21, 21: 22}
 
 
-def test_the_golden_snapshot_keeps_its_newest_rows_in_fixed_lanes():
-    spec = ReplaySpec({"obs": SPEC.fields["obs"]}, 4, writers=2)
+def test_the_golden_snapshot_keeps_its_newest_rows_in_private_shares():
+    spec = ReplaySpec({"obs": SPEC.fields["obs"]}, 4, writers=2, pooled=False)
     with shmbuf.restore(None, SNAPSHOT, specs={"replay": spec}) as arena:
         assert sorted(held(arena, "obs").values()) == [6, 7, 8, 22]
 
@@ -102,16 +102,16 @@ def test_fixed_lanes_become_a_pool_in_which_an_abandoned_lane_ages_out(path):
 
 
 def test_an_idle_lane_that_is_evicted_while_it_is_saved_is_no_cause_to_wait(path, monkeypatch):
-    lost = Run.lost
+    lost = RowRange.lost
 
     def evict_and_ask(run):
-        monkeypatch.setattr(Run, "lost", lost)
+        monkeypatch.setattr(RowRange, "lost", lost)
         arena.replay(lane=1).add({"number": np.arange(1, 10_001)})
         return lost(run)
 
     with shmbuf.allocate(None, {"replay": POOL}) as arena:
         arena.replay(lane=0).add({"number": [0]})
-        monkeypatch.setattr(Run, "lost", evict_and_ask)
+        monkeypatch.setattr(RowRange, "lost", evict_and_ask)
         arena.save(path, timeout=0)
     with shmbuf.restore(None, path) as arena:
         assert sorted(held(arena).values()) == list(range(1, 10_001))

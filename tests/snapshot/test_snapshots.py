@@ -23,7 +23,7 @@ def test_a_restored_arena_holds_all_that_was_saved(tmp_path):
         fill(arena)
         arena.save(tmp_path / "new folder" / "run.snapshot")
     with shmbuf.restore("again", tmp_path / "new folder" / "run.snapshot") as arena:
-        assert_filled(arena)
+        assert_filled(arena, newest=True)
 
 
 def test_the_golden_snapshot_opens_whole():
@@ -90,10 +90,11 @@ def test_saving_and_restoring_need_little_memory_even_for_huge_rows(tmp_path):
         arena.weights().publish(row)
         tracemalloc.start()
         arena.save(tmp_path / "big")
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
     with shmbuf.restore(None, tmp_path / "big") as arena:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < 32 << 20  # less than one row
+        assert peak < 40 << 20  # one step, which the plan counts
         assert len(arena.replay()) == 2
         assert np.array_equal(arena.replay().sample(1, timeout=0)["x"][0], row["x"])
         assert np.array_equal(arena.weights().read()[1]["x"], row["x"])

@@ -24,7 +24,7 @@ from private_build import (
 
 # The campaign stops at its first violation, so only a breakage that is missed takes this long.
 _MOST_SECONDS = 180
-_FEW_PEERS = "storage=fixed capacity=750 pacing=False batches=None ring=None weights=False"
+_FEW_PEERS = "storage=private capacity=750 pacing=False batches=None ring=None weights=False"
 
 
 class Breakage(NamedTuple):
@@ -55,7 +55,7 @@ BREAKAGES = {
         ("-Pm", "pytest", "-qx", "tests/buffers/test_weights_pins.py", "-k", "a_save"),
         r"^FAILED \S+::test_a_save_gets_a_whole_version",
     ),
-    "a sampler does not look at the claim again": Breakage(
+    "a sampler does not look at the floor again": Breakage(
         "keep_intact(reading, picks, count, good);", "true;", *_campaign("torn", "plain")
     ),
     "a sampler does not scan what the guard has not reached": Breakage(
@@ -128,9 +128,9 @@ BREAKAGES = {
         "",
         *_combined("wrong priorities", "samplers=3"),
     ),
-    "a final's slot is not bounded": Breakage(
-        "MIN(slot, store->final_capacity - 1)",
-        "slot",
+    "a final's offset is not bounded": Breakage(
+        "return present ? store->log + offset : NULL;",
+        "return (void)present, store->log + offset;",
         ("-Pm", "pytest", "-qx", "tests/fuzz", "-k", "live_arena and finals"),
         r"ended with status -11",
     ),

@@ -22,7 +22,7 @@ def _one_of(default, *others):
 class Combination:
     """The defaults are the combination that runs beside the standing cast."""
 
-    storage: str = _one_of("elastic", "fixed", "pooled", "compressed", "max_bytes")
+    storage: str = _one_of("elastic", "private", "pooled", "promised", "compressed", "max_bytes")
     backing: str = _one_of("shm", "anonymous")
     guard: str | None = _one_of("quarantine", "quarantine", "observe", None)
     capacity: int = _one_of(2400, 750, 1231)
@@ -68,7 +68,7 @@ class Combination:
 
     @property
     def elastic(self):
-        return self.storage not in ("fixed", "pooled")
+        return self.storage not in ("private", "pooled", "promised")
 
     @property
     def ranks(self):
@@ -76,7 +76,7 @@ class Combination:
         return max(0, self.samplers - bool(self.batches))
 
     def fields(self):
-        frame = Field(content.BALLAST, compress=self.storage == "compressed")
+        frame = Field(content.BALLAST, compress=self.storage in ("promised", "compressed"))
         fields = {
             "id": Field(dtype="int64"),
             "source": Field(dtype="int8"),
@@ -121,7 +121,7 @@ class Combination:
         shared = Priority(alpha=1, beta=1, epsilon=0, samplers=max(1, self.samplers))
         replay = dataclasses.replace(
             simple,
-            pooled=self.storage != "fixed",
+            pooled=self.storage != "private",
             min_capacity=self.capacity // 3 if self.elastic else None,
             priority=shared if self.samplers else None,
             pacing=PACING if self.pacing else None,

@@ -156,8 +156,8 @@ class Writer(Combined):
         self.tally.lost += len(np.setdiff1d(due, batch.ids))
         self.tally.audited += len(due)
         spec = self.replay.spec
-        if not spec.pooled and (not self.combination.store_once or spec.episodes.mean_length == 2):
-            kept = spec.capacity // spec.writers - self.combination.envs - roles.MOST_ADDED
+        if not spec.pooled:
+            kept = spec.capacity // spec.writers - roles.MOST_ADDED
             self.tally.lost += max(0, self.lane().oldest - max(0, end - kept))
 
     def due(self, end):

@@ -31,8 +31,10 @@ _ROLLOUT = {
 }
 _PLAIN = {"id": Field(dtype="int64"), "obs": Field((6,)), "reward": Field()}
 SPECS = {
-    "plain": ReplaySpec(_PLAIN, LANES * PLAIN_LANE_ROWS, writers=LANES),
-    "paced": ReplaySpec(_PLAIN, LANES * PLAIN_LANE_ROWS, writers=LANES, pacing=PACING),
+    "plain": ReplaySpec(_PLAIN, LANES * PLAIN_LANE_ROWS, writers=LANES, pooled=False),
+    "paced": ReplaySpec(
+        _PLAIN, LANES * PLAIN_LANE_ROWS, writers=LANES, pooled=False, pacing=PACING
+    ),
     "batches": BatchSpec("plain", 2048, 4),
     "windows": ReplaySpec(
         {"obs": Field(), "next_obs": Field(), "reward": Field(), "terminated": Field(dtype="bool")},
@@ -41,6 +43,7 @@ SPECS = {
         envs_per_writer=ENVS,
         episodes=Episodes(truncated=None, store_once=True, stack={"obs": FRAMES}),
         priority=Priority(),
+        pooled=False,
     ),
     "blocking": RingSpec(_ROLLOUT, slots=4, writers=2),
     "dropping": RingSpec(_ROLLOUT, slots=5, writers=2, when_full="drop_oldest"),
@@ -57,16 +60,12 @@ for _key, _like in (("elastic", "plain"), ("elastic_windows", "windows")):
             "ballast": Field(BALLAST, "int64", compress=_like == "windows"),
         },
         capacity=3 * POOL_ROWS,
+        pooled=True,
         min_capacity=POOL_ROWS // 4,
     )
 
-# About as many finals as a pool's rows need, so that each kind of eviction comes first in turn.
-_usual_finals = geometry._finals
-geometry._finals = lambda spec, form, *rest: (
-    POOL_ROWS // 7
-    if spec.capacity == POOL_ROWS and form.final_bytes
-    else _usual_finals(spec, form, *rest)
-)
+# So that the log of finals has to grow on demand.
+geometry._PLANNED_FINALS_BYTES = 0
 
 _TAGS = 1 << 16
 _draws = np.random.default_rng(0).random((4, _TAGS))

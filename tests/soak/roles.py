@@ -13,6 +13,7 @@ import numpy as np
 from elastic_kit import UNBOUNDED, let_grow, vise
 
 import shmbuf
+from shmbuf.format import words
 from shmbuf.spec.specs import is_elastic
 
 ARENA = "soak"
@@ -579,17 +580,22 @@ class Saver(Role):
 
 
 def lost_blocks(arena, key):
-    """With every other peer gone, one writer must be able to fill the whole pool."""
+    """With every other peer gone, one writer must be able to take every block."""
     replay = arena.replay(key, lane=0)
     if not replay.spec.pooled or replay.spec.pacing or replay.spec.max_bytes:
         return 0
     let_grow(replay)
-    end, (block_rows, blocks) = lane_end(replay, 0), replay._state().storage.geometry[:2]
-    count = 2 * block_rows * blocks + -end % block_rows
+    storage = replay._state().storage
+    count = 2 * storage.geometry.rows
     replay.add(
         {name: np.zeros((count, *f.shape), f.dtype) for name, f in replay.spec.fields.items()}
     )
-    return blocks - len(replay) // block_rows
+    owners = storage.region("blocks", "uint64")[words.UNIT_OWNER :: words.BLOCK_BYTES // 8]
+    first = lane_end(replay, 0) - count
+    return int(
+        np.count_nonzero(owners < words.OWNER_PRESENT | first << words.OWNER_LANE_BITS)
+        + np.count_nonzero(owners % (1 << words.OWNER_LANE_BITS))
+    )
 
 
 CAST = {

@@ -37,7 +37,7 @@ REFUSALS = {
     "'x' must be a Field": lambda: ReplaySpec({"x": (3,)}, 5),
     "both called 'a/b'": lambda: ReplaySpec({"a/b": Field(), "a": {"b": Field()}}, 5),
     "at least 8 rows": lambda: ReplaySpec(X, 7, writers=2, envs_per_writer=4),
-    "never reached": lambda: ReplaySpec(X, 10, writers=3, min_size=10),
+    "never reached": lambda: ReplaySpec(X, 10, writers=3, min_size=11),
     "at least 4 slots": lambda: RingSpec(X, 3, when_full="drop_oldest", writers=2),
     "Did you mean 'drop_oldest'": lambda: RingSpec(X, when_full="drop-oldest"),
     "no field's shape starts": lambda: RingSpec(X, envs=4),

@@ -21,10 +21,6 @@ static bool add_buffer(Monitor *self, PyObject *item, bool may_grow) {
     if (!PyArg_Parse(item, "(O!pp)", store_type, &store, &yields, &has_floor)) {
         return false;
     }
-    if (!is_elastic(&store->store)) {
-        PyErr_SetString(PyExc_TypeError, "expected the store of a buffer that can grow");
-        return false;
-    }
     if (!endpoint_is_open(&store->endpoint) || PyList_Append(self->held, (PyObject *)store) < 0 ||
         PyList_Append(self->held, (PyObject *)store->endpoint.mapping) < 0) {
         return false;
@@ -37,7 +33,7 @@ static bool add_buffer(Monitor *self, PyObject *item, bool may_grow) {
         .may_grow = may_grow || !yields,
         .rows_added = elastic_rows_added(&store->store),
         .shortage_seen = load_relaxed(&store->store.control[LOG_SHORTAGE]),
-        .needs_sweep = may_grow && load_relaxed(&store->store.control[NEXT_BLOCK])};
+        .needs_sweep = yields && may_grow && load_relaxed(&store->store.control[NEXT_BLOCK])};
     count_up(&store->store.control[RETIREMENTS], 1);
     return true;
 }

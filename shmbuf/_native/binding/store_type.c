@@ -2,15 +2,17 @@
 
 #include "checklist.h"
 #include "store_continuity.h"
-#include "store_elastic.h"
 #include "store_sampling.h"
 #include "store_updates.h"
 
 #include "../replay/append.h"
 #include "../replay/blocks.h"
+#include "../replay/compressed.h"
 #include "../replay/raw_read.h"
 #include "../replay/row_scan.h"
 #include "../replay/search.h"
+
+#define PEER_COUNT 1024
 
 PyTypeObject *store_type;
 
@@ -116,22 +118,66 @@ static bool parse_nesting(Store *self, PyObject *nesting) {
 static bool find_regions(struct store *store, Mapping *mapping, PyObject *regions) {
 #define FIND(member, name, count, size)                                                            \
     (store->member = mapping_region(mapping, regions, name, count, size))
-    size_t rows = store->block_count * store->block_rows;
-    size_t finals = (is_pooled(store) ? 1 : store->lane_count) * store->final_capacity;
-    if (is_pooled(store) &&
-        !(FIND(blocks, "blocks", store->block_count, sizeof(struct block)) &&
-          FIND(tables, "tables", store->lane_count * store->table_entries, sizeof(uint32_t)))) {
-        return false;
-    }
+    size_t rows = store->block_count * store->block_rows, log_blocks = store->log_pool.count;
+    bool once = store->final_bytes;
     return FIND(control, "control", CONTROL_WORD_COUNT, sizeof(word)) &&
            FIND(findings, "findings", 1, sizeof(struct findings)) &&
            FIND(lanes, "lanes", store->lane_count, sizeof(struct lane)) &&
+           FIND(blocks, "blocks", store->block_count, sizeof(struct block)) &&
+           FIND(tables, "tables", store->lane_count * store->table_entries, sizeof(uint32_t)) &&
+           FIND(block_pool.wanted, "wanted_blocks", (store->block_count + 63) / 64, sizeof(word)) &&
            FIND(rows, "rows", rows, store->row_bytes) && FIND(flags, "flags", rows, 1) &&
            FIND(verdicts, "verdicts", rows, 1) &&
-           FIND(finals, "finals", finals, store->final_bytes) &&
-           FIND(final_owners, "final_owners", finals,
-                is_pooled(store) ? sizeof(struct unit) : sizeof(word)) &&
-           FIND(final_slots, "final_slots", finals ? rows : 0, sizeof(uint32_t));
+           FIND(pending, "pending", 2 * store->lane_count * once, pending_bytes(store)) &&
+           FIND(final_offsets, "final_offsets", rows * once, sizeof(word)) &&
+           FIND(log_blocks, "log_blocks", log_blocks, sizeof(struct log_block)) &&
+           FIND(log_pool.wanted, "wanted_log_blocks", (log_blocks + 63) / 64, sizeof(word)) &&
+           FIND(log, "log", log_blocks, store->log_block_bytes);
+}
+
+/* Lets the monitor wait for this peer's reads before it gives memory back. */
+static bool count_reads(struct store *store, Mapping *mapping, PyObject *regions, bool in_file) {
+    struct readers *readers = &store->readers;
+    if (!FIND(readers.epoch, "read_epoch", 1, sizeof(word)) ||
+        !FIND(readers.peers, "peers", PEER_COUNT, PEER_WORD_COUNT * sizeof(word))) {
+        return false;
+    }
+    readers->peer_count = PEER_COUNT;
+    for (size_t index = 0; store->ticket && !readers->own_reads && index < PEER_COUNT; index++) {
+        word *peer = readers->peers + index * PEER_WORD_COUNT;
+        readers->own_reads =
+            load_relaxed(&peer[PEER_TICKET]) == store->ticket ? &peer[PEER_READS] : NULL;
+    }
+    readers->probe_descriptor = mapping->descriptor;
+    readers->file = in_file ? mapping->base : NULL;
+    readers->file_size = mapping->size;
+    return true;
+}
+
+/* `options` is (whether it is elastic, its least bytes, its most bytes, whether the buffers are in
+ * the file, whether to ask for huge pages). */
+static bool open_memory(struct store *store, Mapping *mapping, PyObject *regions,
+                        PyObject *options) {
+    int elastic, in_file, huge_pages;
+    if (!PyArg_ParseTuple(options, "pKKpp", &elastic, &store->least_bytes, &store->most_bytes,
+                          &in_file, &huge_pages)) {
+        return false;
+    }
+    size_t largest = store->largest_compressed ? 2 * entry_bytes(store->largest_compressed) : 0;
+    largest = MAX(largest, store->final_bytes);
+    if (largest && (!store->log_pool.count || store->log_block_bytes % LOG_ALIGNMENT ||
+                    store->log_block_bytes < largest)) {
+        PyErr_SetString(PyExc_ValueError, "the log's blocks do not hold its largest value");
+        return false;
+    }
+    if (!(store->nothing = calloc(1, MAX(store->row_bytes, store->final_bytes)))) {
+        PyErr_NoMemory();
+        return false;
+    }
+    store->elastic = store->tree.has_holes = store->first_tree.has_holes = elastic;
+    store->backing =
+        (struct backing){mapping->base, in_file ? mapping->descriptor : -1, huge_pages};
+    return !elastic || count_reads(store, mapping, regions, in_file);
 }
 
 static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
@@ -142,7 +188,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
                             "envs",
                             "geometry",
                             "pooled",
-                            "elastic",
+                            "memory",
                             "row_bytes",
                             "final_bytes",
                             "columns",
@@ -161,26 +207,24 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     struct store *store = &self->store;
     Mapping *mapping;
     Checklist *row_checks, *final_checks, *borrowed_checks;
-    PyObject *regions, *columns, *nesting, *priority, *elastic, *updates;
+    PyObject *regions, *columns, *nesting, *priority, *memory, *updates;
     int pooled, checks_differ, episodic, pad_with_zeros, checks_continuity;
     struct geometry geometry;
     if (!PyArg_ParseTupleAndKeywords(
             args, keywords, "O!O!Knn(nnnnnnn)pOnnO!O!O!O!O!ppppOOK", names, mapping_type, &mapping,
             &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->envs,
-            &geometry.block_rows, &geometry.blocks, &geometry.finals, &geometry.least_blocks,
+            &geometry.lane_rows, &geometry.block_rows, &geometry.blocks, &geometry.least_blocks,
             &geometry.log_block_bytes, &geometry.log_blocks, &geometry.least_log_blocks, &pooled,
-            &elastic, &store->row_bytes, &store->final_bytes, &PyList_Type, &columns, &PyTuple_Type,
+            &memory, &store->row_bytes, &store->final_bytes, &PyList_Type, &columns, &PyTuple_Type,
             &nesting, checklist_type, &row_checks, checklist_type, &final_checks, checklist_type,
             &borrowed_checks, &checks_differ, &episodic, &pad_with_zeros, &checks_continuity,
             &priority, &updates, &store->ticket)) {
         return false;
     }
-    size_t block_rows = geometry.block_rows, blocks = geometry.blocks, finals = geometry.finals;
-    bool has_circle_of_finals = store->final_bytes && !geometry.least_blocks;
+    size_t block_rows = geometry.block_rows, blocks = geometry.blocks;
     if (!store->lane_count || !store->envs || !block_rows || block_rows % store->envs ||
         blocks < store->lane_count || blocks > UINT32_MAX || block_rows > mapping->size / blocks ||
-        !store->row_bytes || (has_circle_of_finals ? finals < store->lane_count : finals) ||
-        (geometry.least_blocks && !pooled) ||
+        !store->row_bytes || geometry.lane_rows % store->envs ||
         MAX(row_checks->extent, borrowed_checks->extent) > store->row_bytes ||
         final_checks->extent > store->final_bytes) {
         PyErr_SetString(PyExc_ValueError, "the buffer's sizes do not agree");
@@ -203,7 +247,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
         !parse_nesting(self, nesting) || !find_regions(store, mapping, regions) ||
         (priority != Py_None && !store_open_priorities(self, mapping, regions, priority)) ||
         (updates != Py_None && !store_open_updates(self, mapping, regions, updates)) ||
-        (is_elastic(store) && !store_open_elastic(self, mapping, regions, elastic))) {
+        !open_memory(store, mapping, regions, memory)) {
         return false;
     }
     store_open_pools(store, mapping->descriptor);
@@ -262,18 +306,6 @@ static struct lane *lane_at(Store *self, Py_ssize_t index) {
     return endpoint_is_open(&self->endpoint) ? &self->store.lanes[index] : NULL;
 }
 
-/* The rows that a lane would hold, had their finals not been reused. In a pool, only whether it
- * was a final that took its last rows. */
-static uint64_t evicted_early(const struct store *store, struct lane *lane, struct span span) {
-    uint64_t floor = MIN(load_relaxed(&lane->finals_floor), span.oldest);
-    if (!store->final_bytes || is_pooled(store)) {
-        return floor && floor == span.oldest;
-    }
-    /* Without the floor, as after a restore, all that no claim in flight can explain is counted. */
-    floor = MAX(floor, span.oldest - MIN(span.oldest, most_piece_rows(store)));
-    return floor - MIN(floor, oldest_after(span.end, store->lane_rows));
-}
-
 static PyObject *store_lane(Store *self, PyObject *args) {
     Py_ssize_t index;
     struct lane_counts counts;
@@ -286,26 +318,24 @@ static PyObject *store_lane(Store *self, PyObject *args) {
     if (!count_lane(&self->store, (size_t)index, &counts)) {
         return raise_damaged_lane();
     }
-    if (self->store.shared_leaves) {
-        synced = counts.span.end; /* `read_leaves` answers for every row */
-    }
     return Py_BuildValue(
         "KKKKKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
         load_relaxed(&lane->scanned_end), synced, counts.invalid_ever - counts.invalid_gone,
-        evicted_early(&self->store, lane, counts.span), load_relaxed(&lane->breaks));
+        (uint64_t)(counts.span.oldest && load_relaxed(&lane->early_floor) >= counts.span.oldest),
+        load_relaxed(&lane->breaks));
 }
 
-/* (lane, position) -> (cell, the contiguous rows before it, those from it on, its block's age) */
-static PyObject *store_locate(Store *self, PyObject *args) {
+/* (lane, position) -> the age of that row's block */
+static PyObject *store_age(Store *self, PyObject *args) {
     Py_ssize_t index;
     unsigned long long position;
     if (!PyArg_ParseTuple(args, "nK", &index, &position) || !lane_at(self, index)) {
         return NULL;
     }
-    struct row row = locate(&self->store, (size_t)index, position);
     const struct store *store = &self->store;
-    uint64_t age = is_pooled(store) ? pool_age(&store->block_pool, block_of(store, row)) : 0;
-    return Py_BuildValue("nnnK", row.cell, row.offset, contiguous_rows(store, row), age);
+    size_t block = block_of(store, locate(store, (size_t)index, position));
+    return PyLong_FromUnsignedLongLong(store->private_blocks ? 0
+                                                             : pool_age(&store->block_pool, block));
 }
 
 /* (lane, positions, column, start, out) fills a row of `out` for each position with the column's
@@ -339,18 +369,69 @@ static PyObject *store_read_raw(Store *self, PyObject *args) {
     return outcome == CORRUPT ? raise_damaged_lane() : PyBool_FromLong(outcome == DONE);
 }
 
-/* (lane, position, region, starts, sizes, skipped, out): see `struct raw_spans`. */
-static PyObject *store_read_spans(Store *self, PyObject *args) {
+/* (lane, position, region, item_bytes, start, out): see `struct raw_cells`. `out` has a row for
+ * each. False if it must be called again. */
+static PyObject *store_read_cells(Store *self, PyObject *args) {
+    struct raw_cells cells = {.store = &self->store};
+    Py_ssize_t index, offset, size;
+    PyArrayObject *out;
+    if (!PyArg_ParseTuple(args, "nK(nn)nnO!", &index, &cells.position, &offset, &size,
+                          &cells.item_bytes, &cells.start, &PyArray_Type, &out) ||
+        !lane_at(self, index) ||
+        !(cells.array = mapping_at(self->endpoint.mapping, (size_t)offset, (size_t)size, 1))) {
+        return NULL;
+    }
+    cells.lane = (size_t)index;
+    cells.count = PyArray_NDIM(out) ? (size_t)PyArray_DIM(out, 0) : 0;
+    cells.size = (size_t)PyArray_NBYTES(out) / MAX(cells.count, (size_t)1);
+    cells.to = PyArray_DATA(out);
+    bool whole = !cells.start && cells.size == cells.item_bytes;
+    bool part = cells.count == 1 && !self->store.updates && cells.start < cells.item_bytes &&
+                cells.size <= cells.item_bytes - cells.start;
+    if (!PyArray_ISCARRAY(out) || !(whole || part || !cells.count) ||
+        cells.item_bytes > (size_t)size / (self->store.block_count * self->store.block_rows)) {
+        return PyErr_Format(PyExc_ValueError, "the output does not fit the region");
+    }
+    enum outcome outcome;
+    RUN_ENDPOINT(&self->endpoint,
+                 self->store.updates || (size_t)PyArray_NBYTES(out) >= GIL_FREE_BYTES,
+                 outcome = raw_read_cells(&cells));
+    return outcome == CORRUPT ? raise_damaged_lane() : PyBool_FromLong(outcome == DONE);
+}
+
+/* (lane[, out]) -> (its end, its invalid rows ever, whether it has pending next values for `out`),
+ * or None if it must be called again. */
+static PyObject *store_read_newest(Store *self, PyObject *args) {
+    const struct store *store = &self->store;
+    Py_ssize_t index;
+    PyArrayObject *out = NULL;
+    if (!PyArg_ParseTuple(args, "n|O!", &index, &PyArray_Type, &out) || !lane_at(self, index)) {
+        return NULL;
+    }
+    if (out && (!PyArray_ISCARRAY(out) ||
+                (size_t)PyArray_NBYTES(out) != store->envs * store->plain_final_bytes)) {
+        return PyErr_Format(PyExc_ValueError, "the output does not fit a step's next values");
+    }
+    uint64_t end, invalid;
+    if (!lane_committed(&store->lanes[index], &end, &invalid)) {
+        return raise_damaged_lane();
+    }
+    enum outcome outcome =
+        raw_read_pending(store, (size_t)index, end, out ? PyArray_DATA(out) : NULL);
+    return outcome == OVERTAKEN
+               ? Py_NewRef(Py_None)
+               : Py_BuildValue("KKO", end, invalid, outcome == DONE ? Py_True : Py_False);
+}
+
+/* (lane, position, starts, sizes, skipped, out): see `struct raw_spans`. */
+static PyObject *store_read_log(Store *self, PyObject *args) {
     struct raw_spans spans = {.store = &self->store};
-    Py_ssize_t index, offset;
+    Py_ssize_t index;
     PyArrayObject *starts, *out;
     PyObject *sizes;
-    if (!PyArg_ParseTuple(args, "nK(nn)O!OnO!", &index, &spans.position, &offset,
-                          &spans.region_size, &PyArray_Type, &starts, &sizes, &spans.skipped,
-                          &PyArray_Type, &out) ||
-        !lane_at(self, index) ||
-        !(spans.region =
-              mapping_at(self->endpoint.mapping, (size_t)offset, spans.region_size, 1))) {
+    if (!PyArg_ParseTuple(args, "nKO!OnO!", &index, &spans.position, &PyArray_Type, &starts, &sizes,
+                          &spans.skipped, &PyArray_Type, &out) ||
+        !lane_at(self, index)) {
         return NULL;
     }
     npy_intp count = PyArray_SIZE(starts);
@@ -381,25 +462,25 @@ static PyObject *store_totals(Store *self, PyObject *unused) {
     return Py_BuildValue("KK", held, added);
 }
 
-static PyObject *store_restore_lane(Store *self, PyObject *args) {
+/* () -> (bytes reserved, blocks of rows reserved) */
+static PyObject *store_reserved(Store *self, PyObject *unused) {
+    return endpoint_is_open(&self->endpoint) ? Py_BuildValue("Kn", elastic_bytes(&self->store),
+                                                             elastic_units(&self->store.block_pool))
+                                             : NULL;
+}
+
+/* (lane, position, invalid rows before it): an unused lane goes on as if those had aged out. */
+static PyObject *store_start_lane(Store *self, PyObject *args) {
     Py_ssize_t index;
-    unsigned long long oldest, end, invalid_gone, invalid_ever, synced, next_final;
-    struct lane *lane = PyArg_ParseTuple(args, "nKKKKKK", &index, &oldest, &end, &invalid_gone,
-                                         &invalid_ever, &synced, &next_final)
-                            ? lane_at(self, index)
-                            : NULL;
+    unsigned long long position, invalid;
+    struct lane *lane =
+        PyArg_ParseTuple(args, "nKK", &index, &position, &invalid) ? lane_at(self, index) : NULL;
     if (!lane) {
         return NULL;
     }
-    if (is_pooled(&self->store)) {
-        lane_raise_floor(lane, end); /* it has no block yet */
-    } else {
-        lane_claim(lane, oldest ? oldest + self->store.lane_rows : end, invalid_gone);
-    }
-    lane_commit(lane, end, invalid_ever);
-    store_relaxed(&lane->scanned_end, oldest);
-    store_relaxed(&lane->synced, synced);
-    store_relaxed(&lane->next_final, next_final);
+    lane_raise_floor(lane, position);
+    lane_commit(lane, position, invalid);
+    store_relaxed(&lane->scanned_end, position);
     return Py_NewRef(Py_None);
 }
 
@@ -423,17 +504,17 @@ static PyMethodDef methods[] = {
     METHOD("choose_episodes", store_choose_episodes, METH_VARARGS),
     METHOD("count_jumps", store_count_jumps, METH_NOARGS),
     METHOD("lane", store_lane, METH_VARARGS),
-    METHOD("locate", store_locate, METH_VARARGS),
+    METHOD("age", store_age, METH_VARARGS),
     METHOD("read_raw", store_read_raw, METH_VARARGS),
-    METHOD("read_spans", store_read_spans, METH_VARARGS),
+    METHOD("read_cells", store_read_cells, METH_VARARGS),
+    METHOD("read_newest", store_read_newest, METH_VARARGS),
+    METHOD("read_log", store_read_log, METH_VARARGS),
     METHOD("totals", store_totals, METH_NOARGS),
     METHOD("reserved", store_reserved, METH_NOARGS),
-    METHOD("restore_lane", store_restore_lane, METH_VARARGS),
+    METHOD("start_lane", store_start_lane, METH_VARARGS),
     METHOD("scan_ahead", store_scan_ahead, METH_VARARGS),
     METHOD("update_priorities", store_update_priorities, METH_FASTCALL),
-    METHOD("read_leaves", store_read_leaves, METH_VARARGS),
     METHOD("update", store_update, METH_VARARGS),
-    METHOD("apply_updates", store_apply_updates, METH_VARARGS),
     METHOD("close", store_close, METH_O),
     {0},
 };

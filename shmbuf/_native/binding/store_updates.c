@@ -142,63 +142,6 @@ PyObject *store_update_priorities(Store *self, PyObject *const *args, Py_ssize_t
     return outcome == DONE ? count_in_vain(self, ids, (size_t)count, late) : raise_damaged_lane();
 }
 
-/* Consecutive rows, and an array with an item for each. */
-struct run {
-    const struct store *store;
-    struct row first;
-    size_t count;
-    void *out;
-};
-
-static enum outcome read_leaves(void *context) {
-    const struct run *run = context;
-    if (row_is_intact(run->store, run->first.lane, run->first.position)) {
-        CRASH_POINT("raw.leaves_found");
-        priority_read_shared(run->store, run->first, run->count, run->out);
-    }
-    return DONE;
-}
-
-static enum outcome apply_updates(void *context) {
-    const struct run *run = context;
-    if (!row_is_intact(run->store, run->first.lane, run->first.position)) {
-        return DONE;
-    }
-    CRASH_POINT("raw.updates_found");
-    return updates_apply(run->store, run->first, run->count, run->out) ? DONE : CONTENDED;
-}
-
-/* (lane, position, out) -> False if it must be called again. `out` has `item_bytes` for each of the
- * rows from there on. It is left as it is if they are gone. */
-static PyObject *read_run(Store *self, PyObject *args, size_t item_bytes, read_function *read) {
-    const struct store *store = &self->store;
-    size_t lane;
-    unsigned long long position;
-    PyArrayObject *out;
-    if (!PyArg_ParseTuple(args, "nKO!", &lane, &position, &PyArray_Type, &out)) {
-        return NULL;
-    }
-    if (lane >= store->lane_count || !PyArray_ISCARRAY(out)) {
-        sizes_disagree();
-        return NULL;
-    }
-    struct run run = {store, locate(store, lane, position), .out = PyArray_DATA(out)};
-    run.count = MIN((size_t)PyArray_NBYTES(out) / item_bytes, contiguous_rows(store, run.first));
-    enum outcome outcome;
-    RUN_ENDPOINT(&self->endpoint, true, outcome = readers_run(&store->readers, read, &run));
-    return outcome == CORRUPT ? raise_damaged_lane() : PyBool_FromLong(outcome == DONE);
-}
-
-PyObject *store_read_leaves(Store *self, PyObject *args) {
-    return has(self, self->store.shared_leaves, "the buffer has one sampler")
-               ? read_run(self, args, sizeof(float), read_leaves)
-               : NULL;
-}
-
-PyObject *store_apply_updates(Store *self, PyObject *args) {
-    return has_updates(self) ? read_run(self, args, self->store.row_bytes, apply_updates) : NULL;
-}
-
 /* (ids, an array or None for each column) -> how many were in vain, or None if no journal is free.
  */
 PyObject *store_update(Store *self, PyObject *args) {

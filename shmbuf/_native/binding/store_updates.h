@@ -8,6 +8,4 @@ bool store_open_updates(Store *self, Mapping *mapping, PyObject *regions, PyObje
 
 PyObject *store_become_sampler(Store *self, PyObject *seat);
 PyObject *store_update_priorities(Store *self, PyObject *const *args, Py_ssize_t count);
-PyObject *store_read_leaves(Store *self, PyObject *args);
 PyObject *store_update(Store *self, PyObject *args);
-PyObject *store_apply_updates(Store *self, PyObject *args);

@@ -4,6 +4,8 @@
 #include "limit_types.h"
 #include "store_type.h"
 
+#include <stdio.h>
+
 PyTypeObject *writer_type;
 
 typedef struct {
@@ -24,9 +26,10 @@ typedef struct {
 static inline enum outcome append(Writer *self, const struct addition *addition,
                                   struct id_range *ids) {
     struct store *store = &self->owner->store;
-    enum outcome outcome = append_rows(store, &self->appender, addition);
-    if (outcome == DONE) {
-        int64_t step = (int64_t)store->lane_count, count = (int64_t)addition->count;
+    size_t added;
+    enum outcome outcome = append_rows(store, &self->appender, addition, &added);
+    if (outcome == DONE || outcome == NO_ROOM) {
+        int64_t step = (int64_t)store->lane_count, count = (int64_t)added;
         *ids = (struct id_range){id_of(store, self->appender.next) - count * step, step, count};
     }
     return outcome;
@@ -51,6 +54,17 @@ static enum outcome append_without_gil(Writer *self, const struct addition *addi
     });
     self->threads_without_gil--;
     return outcome;
+}
+
+static PyObject *raise_no_room(int64_t added) {
+    char message[400];
+    snprintf(message, sizeof message,
+             "this replay buffer needs more memory to hold its capacity, for compressed values or "
+             "final observations, and the job's limits leave none. It keeps all its rows, and the "
+             "first %lld of this call. Give the job more memory, lower capacity, or pass "
+             "min_capacity= to let it drop old rows",
+             (long long)added);
+    return raise_shmbuf_error("BudgetExceeded", message);
 }
 
 /* Whether one more step is within the tolerance. If not, Python finds out how long to wait. */
@@ -96,6 +110,9 @@ static enum outcome add_taken(Writer *self, struct intake *intake, PyObject *val
                 work_of(store, addition.count * store->plain_row_bytes) >= GIL_FREE_BYTES
             ? append_without_gil(self, &addition, NULL, false, ids)
             : append(self, &addition, ids);
+    if (outcome == NO_ROOM) {
+        raise_no_room(ids->count);
+    }
     if (paced && outcome == DONE && endpoint_is_usable(&self->owner->endpoint)) {
         signal_notify(&store->control[DATA_SIGNAL]);
     }
@@ -138,8 +155,10 @@ static PyObject *cut(Writer *self, const uint8_t *with_next, bool release) {
     if (!endpoint_is_open(&self->owner->endpoint)) {
         return NULL;
     }
-    append_without_gil(self, NULL, with_next, release, NULL);
-    return Py_NewRef(Py_None);
+    /* Without room the next values stay pending, which is right only if all of them are known. */
+    return append_without_gil(self, NULL, with_next, release, NULL) == NO_ROOM && with_next
+               ? raise_no_room(0)
+               : Py_NewRef(Py_None);
 }
 
 /* ([a bool for each env: whether its last row's next values are known]) */

@@ -3,7 +3,7 @@
 #include "../futex.h"
 #include "../kernels/copy.h"
 #include "blocks.h"
-#include "finals.h"
+#include "log.h"
 #include "row_scan.h"
 
 #include <math.h>
@@ -21,16 +21,15 @@ struct piece {
     size_t late_breaks;    /* rows of the step before it that now need a final */
 };
 
-size_t most_piece_rows(const struct store *store) {
-    /* A quarter of a fixed lane at most, so that readers never find it empty. */
-    size_t most = is_pooled(store) ? store->block_rows : store->lane_rows / 4;
-    if (store->largest_compressed) { /* nor may its values push each other out of the log */
+static size_t most_piece_rows(const struct store *store) {
+    size_t most = store->block_rows;
+    if (store->largest_compressed) { /* its values must not push each other out of the log */
         most = MIN(most, store->log_block_bytes / store->plain_row_bytes);
     }
     return MAX(MIN(most, MOST_PIECE_ROWS) / store->envs, 1) * store->envs;
 }
 
-/* Stored once, the links decide how many finals a piece needs, so they come before its rows. A
+/* Stored once, the links decide which finals a piece needs, so they come before its rows. A
  * compressed value is not in its row. */
 static bool compares_before_packing(const struct store *store) {
     return store->final_bytes || store->largest_compressed;
@@ -54,18 +53,18 @@ static bool comparison_init(struct comparison *comparison, const struct store *s
         const struct column *column = &store->columns[c];
         if (column->compared) {
             size_t bytes = (store->envs * column->size / CACHE_LINE + 1) * CACHE_LINE;
-            char *expected = aligned_alloc(CACHE_LINE, bytes);
+            char *expected = store->final_bytes ? NULL : aligned_alloc(CACHE_LINE, bytes);
             comparison->pairs[comparison->pair_count++] = (struct pair){
                 column->source, c,       store->columns[column->source].offset, column->offset,
                 column->size,   expected};
-            made = expected && memset(expected, 0, bytes);
+            made = store->final_bytes || (expected && memset(expected, 0, bytes));
         }
     }
     return made;
 }
 
-static void comparison_free(struct comparison *comparison) {
-    for (size_t i = 0; i < comparison->pair_count; i++) {
+static void comparison_free(struct comparison *comparison, bool owns_values) {
+    for (size_t i = 0; owns_values && i < comparison->pair_count; i++) {
         free(comparison->pairs[i].expected);
     }
     free(comparison->pairs);
@@ -114,7 +113,7 @@ void appender_free(struct appender *appender) {
     packing_free(&appender->packing);
     free(appender->flags);
     free(appender->last_flags);
-    comparison_free(&appender->comparison);
+    comparison_free(&appender->comparison, !appender->grower.store->final_bytes);
     free(appender->last_breaks);
     encoder_free(&appender->encoder);
     free(appender->references);
@@ -243,15 +242,9 @@ static inline void link_compared(uint8_t *restrict flags, const uint8_t *restric
     }
 }
 
-/* Links the piece's steps, and shortens it to those whose finals fill half their room. */
 static void link_piece(const struct store *store, struct appender *appender,
                        const struct addition *addition, struct piece *piece) {
     for (size_t start = 0; start < piece->count; start += store->envs) {
-        if (start && store->final_capacity &&
-            piece->finals + piece->late_breaks + store->envs > store->final_capacity / 2) {
-            piece->count = start;
-            break;
-        }
         if (appender->packing.comparison && !addition->links && !appender->cut) {
             uint8_t *flags = appender->flags + start;
             link_compared(flags, start ? flags - store->envs : appender->last_flags,
@@ -283,26 +276,36 @@ static void flag_piece(const struct store *store, struct appender *appender,
     }
 }
 
-static void claim_in_lane(struct store *store, struct span held, const struct piece *piece) {
-    size_t index = piece->start.lane;
-    struct lane *lane = &store->lanes[index];
-    uint64_t claimed = piece->start.position + piece->count;
-    uint64_t keep_from = finals_floor(store, index, held, piece->finals + piece->late_breaks);
-    if (keep_from && keep_from + store->lane_rows > claimed) {
-        claimed = keep_from + store->lane_rows;
-        store_relaxed(&lane->finals_floor, keep_from);
+/* Stored once, the values that the next step is compared with lie in the arena. */
+static void expect_pending(struct comparison *comparison, struct pending *pending) {
+    char *values = pending->values;
+    for (size_t i = 0; i < comparison->pair_count; i++) {
+        comparison->pairs[i].expected = values;
+        values += comparison->envs * comparison->pairs[i].size;
     }
-    uint64_t end = MIN(oldest_after(claimed, store->lane_rows), load_relaxed(&lane->invalid_end));
-    lane_claim(lane, claimed, count_invalid(store, index, held.oldest, end));
 }
 
-static void remember_last_step(const struct comparison *comparison,
-                               const struct addition *addition) {
+/* Call it before the piece is committed. */
+static void remember_last_step(const struct store *store, struct comparison *comparison,
+                               const struct addition *addition, const struct piece *piece) {
+    struct pending *pending = NULL;
+    if (store->final_bytes) {
+        struct row start = piece->start;
+        bool first_in_use = load_relaxed(&pending_at(store, start.lane, 0)->end) == start.position;
+        expect_pending(comparison, pending = pending_at(store, start.lane, first_in_use));
+        store_release(&pending->end, 0); /* [pending] */
+        fence_release();                 /* [pending] */
+        fence_for_large_values(store);
+        CRASH_POINT("append.pending_open");
+    }
     for (size_t i = 0; i < comparison->pair_count; i++) {
         const struct pair *pair = &comparison->pairs[i];
         copy_strided(pair->expected, (ptrdiff_t)pair->size,
-                     next_value(pair, addition, addition->count - comparison->envs),
+                     next_value(pair, addition, piece->first + piece->count - comparison->envs),
                      addition->sources[pair->later].stride, pair->size, comparison->envs);
+    }
+    if (pending) {
+        store_release(&pending->end, piece->start.position + piece->count); /* [pending] */
     }
 }
 
@@ -322,19 +325,25 @@ static bool write_final(struct store *store, struct appender *appender,
             return false;
         }
     }
-    char *final = final_take(store, &appender->grower, row);
-    for (const struct pair *pair = pairs; final && pair < end; pair++) {
+    struct log_place place;
+    if (!log_open(store, &appender->grower, row, store->final_bytes, &place)) {
+        return false;
+    }
+    uint64_t offset = log_append(store, &place, store->final_bytes);
+    store_relaxed(&store->final_offsets[row.cell], offset);
+    CRASH_POINT("append.final_owned");
+    fence_for_large_values(store);
+    for (const struct pair *pair = pairs; pair < end; pair++) {
         const struct column *column = &store->columns[pair->later];
+        char *to = store->log + offset + column->offset;
         if (column->compressed) {
-            memcpy(final + column->offset, references_of(appender, pair->later), sizeof(uint64_t));
+            memcpy(to, references_of(appender, pair->later), sizeof(uint64_t));
         } else {
-            copy_one(final + column->offset, next_value(pair, addition, index), column->size);
+            copy_one(to, next_value(pair, addition, index), column->size);
         }
     }
-    if (final) {
-        final_written(store, row);
-    }
-    return final;
+    log_close(store, &place);
+    return true;
 }
 
 /* Puts the piece's compressed values into the log, and returns the sources of its rows. */
@@ -366,45 +375,31 @@ static void count_breaks(struct lane *lane, size_t breaks) {
     store_release(&lane->breaks, load_relaxed(&lane->breaks) + breaks); /* [breaks] */
 }
 
-/* These rows are committed, so each gets its flag only once its final is whole. Their block is
- * locked meanwhile, and if it has been taken they need no finals. */
-static bool write_late_finals(struct store *store, struct appender *appender,
-                              const struct addition *addition, const struct piece *piece) {
-    struct row step = step_before(store, piece->start);
-    if (is_pooled(store) && !block_resume(store, appender->grower.taker.ticket, step)) {
+/* Gives finals to those rows of the lane's last step that await a successor and are true in `envs`,
+ * or to all if that is NULL. The rows are committed, so each gets its flag only once its final is
+ * whole. Their block is locked meanwhile, and if it has been taken they need no finals. */
+static bool write_late_finals(struct store *store, struct appender *appender, const uint8_t *envs) {
+    struct row step = step_before(store, appender->next);
+    if (!block_resume(store, appender->grower.taker.ticket, step)) {
         return true;
     }
-    size_t env = 0;
+    size_t env = 0, breaks = 0;
     for (; env < store->envs; env++) {
-        if (!appender->last_breaks[env]) {
+        struct row row = row_plus(store, step, env);
+        uint8_t flags = flags_at(store, row.cell);
+        if ((envs && !envs[env]) || !awaits_successor(flags) || flags & ROW_BREAKS) {
             continue;
         }
-        struct row row = row_plus(store, step, env);
-        if (!write_final(store, appender, piece->first ? addition : NULL,
-                         (piece->first ? piece->first - store->envs : 0) + env, row)) {
+        if (!write_final(store, appender, NULL, env, row)) {
             break;
         }
         CRASH_POINT("append.late_final_written");
         __atomic_fetch_or(&store->flags[row.cell], ROW_BREAKS, __ATOMIC_RELEASE); /* [break] */
+        breaks++;
     }
-    count_breaks(&store->lanes[step.lane], piece->late_breaks);
-    if (is_pooled(store)) {
-        block_unlock(store, step);
-    }
+    count_breaks(&store->lanes[step.lane], breaks);
+    block_unlock(store, step);
     return env == store->envs;
-}
-
-/* Makes room for the piece, and settles the step before it. A pooled piece's block stays locked. */
-static bool open_piece(struct store *store, struct appender *appender,
-                       const struct addition *addition, struct span held, struct piece *piece) {
-    if (!is_pooled(store)) {
-        claim_in_lane(store, held, piece);
-    }
-    if (piece->late_breaks && !write_late_finals(store, appender, addition, piece)) {
-        return false;
-    }
-    return !is_pooled(store) || !piece->count ||
-           block_hold(store, &appender->grower.taker, &piece->start);
 }
 
 static bool write_piece(struct store *store, struct appender *appender,
@@ -439,63 +434,94 @@ static bool write_piece(struct store *store, struct appender *appender,
     return true;
 }
 
-/* Reads the lane's span, and moves the appender to its end. */
-static bool seek(const struct store *store, struct appender *appender, struct span *held) {
+/* Moves the appender to the lane's end. False if that makes no sense. */
+static bool seek(const struct store *store, struct appender *appender) {
     size_t lane = appender->next.lane;
-    if (!lane_span(&store->lanes[lane], store->lane_rows, held)) {
-        return false;
-    }
-    if (held->end != appender->next.position) {
-        if (held->end % store->envs) {
+    uint64_t end = load_acquire(&store->lanes[lane].committed.position); /* [commit] */
+    if (end != appender->next.position) {
+        if (end % store->envs || end >= POSITION_LIMIT) {
             return false;
         }
-        appender->next = locate(store, lane, held->end);
+        appender->next = locate(store, lane, end);
         appender->cut = true;
     }
     return true;
 }
 
+static enum outcome failure(struct appender *appender) {
+    bool out_of_room = appender->grower.out_of_room;
+    appender->grower.out_of_room = false;
+    return out_of_room ? NO_ROOM : CORRUPT;
+}
+
+/* Nothing will follow from the last step, which may be a dead writer's. Stored once, its pending
+ * next values become finals. */
+static bool settle_last_step(struct store *store, struct appender *appender, const uint8_t *envs) {
+    struct pending *pending = pending_of(store, appender->next.lane, appender->next.position);
+    if (!pending) {
+        return true;
+    }
+    expect_pending(&appender->comparison, pending);
+    if (!write_late_finals(store, appender, envs)) {
+        return false;
+    }
+    store_release(&pending->end, 0); /* [pending] */
+    /* The guard has passed these rows, and no successor may come to send it back. */
+    if (findings_wanted(store->findings)) {
+        scan_last_step(store, step_before(store, appender->next));
+    }
+    signal_nudge(&store->control[DATA_SIGNAL]);
+    return true;
+}
+
+/* If it fails, the lane has the rows that it had, and the piece can be tried again. */
+static bool append_piece(struct store *store, struct appender *appender,
+                         const struct addition *addition, struct piece *piece) {
+    flag_piece(store, appender, addition, piece);
+    CRASH_POINT("append.planned");
+    if ((piece->late_breaks && !write_late_finals(store, appender, appender->last_breaks)) ||
+        !block_hold(store, &appender->grower.taker, &appender->next, appender->failed)) {
+        return false;
+    }
+    piece->start = appender->next;
+    CRASH_POINT("append.claimed");
+    bool written = write_piece(store, appender, addition, piece);
+    if (written && compares_before_packing(store)) {
+        remember_last_step(store, &appender->comparison, addition, piece);
+    }
+    CRASH_POINT("append.written");
+    if (written) {
+        lane_commit(&store->lanes[piece->start.lane], piece->start.position + piece->count,
+                    piece->invalid);
+    }
+    CRASH_POINT("append.committed");
+    block_unlock(store, piece->start);
+    appender->failed = !written;
+    return written;
+}
+
 enum outcome append_rows(struct store *store, struct appender *appender,
-                         const struct addition *addition) {
-    struct lane *lane = &store->lanes[appender->next.lane];
-    for (size_t first = 0; first < addition->count;) {
-        struct span held;
-        if (!seek(store, appender, &held)) {
-            return CORRUPT;
-        }
-        struct piece piece = {.first = first, .start = appender->next};
-        piece.count = MIN(MIN(addition->count - first, appender->piece_rows),
-                          contiguous_rows(store, piece.start));
-        flag_piece(store, appender, addition, &piece);
-        CRASH_POINT("append.planned");
-        if (!open_piece(store, appender, addition, held, &piece)) {
-            return CORRUPT;
-        }
-        CRASH_POINT("append.claimed");
-        bool written = write_piece(store, appender, addition, &piece);
-        CRASH_POINT("append.written");
-        if (written) {
-            lane_commit(lane, piece.start.position + piece.count, piece.invalid);
-        }
-        CRASH_POINT("append.committed");
-        if (is_pooled(store)) {
-            block_unlock(store, piece.start);
-        }
-        if (!written) {
-            return CORRUPT;
+                         const struct addition *addition, size_t *added) {
+    *added = 0;
+    if (!seek(store, appender) || (appender->cut && !settle_last_step(store, appender, NULL))) {
+        return failure(appender);
+    }
+    while (*added < addition->count) {
+        struct piece piece = {.first = *added};
+        piece.count = MIN(MIN(addition->count - *added, appender->piece_rows),
+                          contiguous_rows(store, appender->next));
+        bool cut = appender->cut;
+        if (!append_piece(store, appender, addition, &piece)) {
+            appender->cut = cut;
+            return failure(appender);
         }
         if (store->episodic) {
             copy_one((char *)appender->last_flags,
                      (const char *)appender->flags + piece.count - store->envs, store->envs);
         }
-        first += piece.count;
+        *added += piece.count;
         appender->next = row_plus(store, piece.start, piece.count);
-    }
-    if (addition->count) {
         appender->author = addition->author;
-        if (compares_before_packing(store)) {
-            remember_last_step(&appender->comparison, addition);
-        }
     }
     signal_nudge(&store->control[DATA_SIGNAL]);
     return DONE;
@@ -503,26 +529,8 @@ enum outcome append_rows(struct store *store, struct appender *appender,
 
 enum outcome append_break(struct store *store, struct appender *appender,
                           const uint8_t *with_next) {
-    struct span held;
-    if (!seek(store, appender, &held)) {
-        return CORRUPT;
-    }
-    if (store->final_bytes && !appender->cut) {
-        struct piece piece = {.start = appender->next};
-        struct row step = step_before(store, piece.start);
-        for (size_t env = 0; env < store->envs; env++) {
-            piece.late_breaks += appender->last_breaks[env] =
-                awaits_successor(appender->last_flags[env]) && (!with_next || with_next[env]);
-        }
-        if (!open_piece(store, appender, NULL, held, &piece)) {
-            return CORRUPT;
-        }
-        /* The guard has passed these rows, and no successor may come to send it back. */
-        if (findings_wanted(store->findings)) {
-            scan_last_step(store, step);
-        }
-        signal_nudge(&store->control[DATA_SIGNAL]);
-    }
     appender->cut = true;
-    return DONE;
+    return seek(store, appender) && settle_last_step(store, appender, with_next)
+               ? DONE
+               : failure(appender);
 }

@@ -29,6 +29,7 @@ struct appender {
     struct packing packing;
     struct row next;     /* where the last piece ended, which spares a division */
     bool cut;            /* the next step does not follow from the last */
+    bool failed;         /* the last piece got a block, and was not committed */
     uint8_t *flags;      /* of the piece being written */
     uint8_t *last_flags; /* of the last step, whose cells may be another lane's by now */
     uint64_t author;     /* of the last step */
@@ -41,20 +42,19 @@ struct appender {
     struct source *sources;
 };
 
-/* A writer's claim is at most this far ahead of its commit, finals aside. */
-size_t most_piece_rows(const struct store *store);
-
 /* Whether an addition's values of that column are read for nothing but to go into their rows. */
 bool is_only_packed(const struct store *store, size_t column);
 
-/* `limits` may be NULL, unless the buffer is elastic. */
+/* `limits` may be NULL, unless the buffer can grow. */
 bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
                    struct limit_reader *limits);
 void appender_free(struct appender *appender);
 
+/* NO_ROOM if the log cannot grow. `added` counts the rows that were committed before that. */
 enum outcome append_rows(struct store *store, struct appender *appender,
-                         const struct addition *addition);
+                         const struct addition *addition, size_t *added);
 
 /* Marks a break in time after the last step. Stored once, its rows keep their next observations, in
- * the envs that are true in `with_next`, or in all if that is NULL. */
+ * the envs that are true in `with_next`, or in all if that is NULL. After NO_ROOM they stay
+ * pending, and the next add tries again. */
 enum outcome append_break(struct store *store, struct appender *appender, const uint8_t *with_next);

@@ -3,12 +3,33 @@
 /* Only a floor that moves spoils an attempt, so this many in a row mean damage. */
 #define MOST_ATTEMPTS 100000
 
-bool block_hold(struct store *store, const struct taker *taker, struct row *next) {
+/* Locks the block that the row is to lie in, and evicts the rows that it had. */
+static bool vacate_block(const struct store *store, const struct taker *taker, struct row row,
+                         size_t *block) {
+    const struct pool *pool = &store->block_pool;
+    if (!store->private_blocks) {
+        return pool_vacate_oldest(pool, taker, block);
+    }
+    *block = row.lane * store->private_blocks +
+             block_number(store, row.position) % store->private_blocks;
+    if (!pool_try_lock(pool, taker->ticket, *block)) {
+        return false;
+    }
+    CRASH_POINT("pool.locked");
+    pool_evict(pool, *block);
+    return true;
+}
+
+/* A dead writer may have left an empty block for the row. A shared one may be old by now, and is
+ * left to age out. A private one must be resumed, since evicting it would cost the lane its rows.
+ */
+bool block_hold(struct store *store, const struct taker *taker, struct row *next, bool again) {
     struct lane *lane = &store->lanes[next->lane];
+    if ((next->offset || again || store->private_blocks) &&
+        block_resume(store, taker->ticket, *next)) {
+        return true;
+    }
     if (next->offset) {
-        if (block_resume(store, taker->ticket, *next)) {
-            return true;
-        }
         /* Its block was the pool's oldest, so all the lane's rows are due to go. They must be gone
          * before the table leads elsewhere, and the taker may have been stopped short of that. */
         lane_raise_floor(lane, next->position);
@@ -16,8 +37,7 @@ bool block_hold(struct store *store, const struct taker *taker, struct row *next
     }
     size_t block;
     uint64_t committed, invalid;
-    if (!lane_committed(lane, &committed, &invalid) ||
-        !pool_vacate_oldest(&store->block_pool, taker, &block)) {
+    if (!lane_committed(lane, &committed, &invalid) || !vacate_block(store, taker, *next, &block)) {
         return false;
     }
     /* Before the owner: the table may lead here already, and a successor would resume the block. */
@@ -31,7 +51,8 @@ bool block_hold(struct store *store, const struct taker *taker, struct row *next
     return true;
 }
 
-uint64_t count_invalid(const struct store *store, size_t lane, uint64_t position, uint64_t end) {
+static uint64_t count_invalid(const struct store *store, size_t lane, uint64_t position,
+                              uint64_t end) {
     uint64_t invalid = 0;
     while (position < end) {
         struct row row = locate(store, lane, position);
@@ -83,14 +104,13 @@ static bool count_invalid_gone(const struct store *store, size_t lane, struct la
 
 bool count_lane(const struct store *store, size_t index, struct lane_counts *counts) {
     struct lane *lane = &store->lanes[index];
-    if (!is_pooled(store)) {
-        return lane_count(lane, store->lane_rows, counts);
-    }
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
         if (!lane_committed(lane, &counts->span.end, &counts->invalid_ever)) {
             return false;
         }
-        counts->span.oldest = MIN(lane_oldest_intact(lane, POOLED), counts->span.end);
+        uint64_t end = counts->span.end;
+        counts->span.oldest =
+            MIN(oldest_held(lane_oldest_intact(lane), end, store->lane_rows), end);
         if (count_invalid_gone(store, index, counts)) {
             return counts_make_sense(counts);
         }

@@ -1,4 +1,4 @@
-/* A pooled lane as a chain of blocks: how its writer holds them, and how its rows are counted. */
+/* A lane as a chain of blocks: how its writer holds them, and how its rows are counted. */
 #pragma once
 
 #include "storage.h"
@@ -9,15 +9,13 @@ static inline bool block_resume(const struct store *store, uint64_t ticket, stru
                        row.position - row.offset, row.position);
 }
 
-/* Locks a block for the lane's next row, and moves `next` into it. False if the pool is damaged. */
-bool block_hold(struct store *store, const struct taker *taker, struct row *next);
+/* Locks a block for the lane's next row, and moves `next` into it. False if the pool is damaged.
+ * `again`: the last attempt at that row failed, and its block is to be used. */
+bool block_hold(struct store *store, const struct taker *taker, struct row *next, bool again);
 
 static inline void block_unlock(const struct store *store, struct row row) {
     pool_unlock(&store->block_pool, block_of(store, row));
 }
 
-/* The invalid rows among those positions. */
-uint64_t count_invalid(const struct store *store, size_t lane, uint64_t position, uint64_t end);
-
-/* The counts of a lane of either kind. False when they make no sense. */
+/* False when the counts make no sense. */
 bool count_lane(const struct store *store, size_t lane, struct lane_counts *counts);

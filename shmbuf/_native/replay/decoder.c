@@ -47,7 +47,7 @@ static bool read_entry(const struct decoder *decoder, const struct store *store,
                        size_t value_bytes) {
     bool raw = head.size == value_bytes && !key;
     char *copy = raw ? to : decoder->memory;
-    const char *stored = store->finals + offset + sizeof head;
+    const char *stored = store->log + offset + sizeof head;
     return copy_with_checksum(copy, stored, head.size) == head.checksum &&
            (raw || (row_is_intact(store, row.lane, row.position) &&
                     decode_bytes(copy, head.size, key, to, value_bytes)));

@@ -61,7 +61,7 @@ static inline void pick_uniform(const struct reading *reading, const uint64_t *r
     }
     const struct view *view = &reading->views[lane];
     uint64_t position = view->span.end - (rows_through[lane] - rank);
-    *pick = (struct pick){locate_from(store, view->oldest, position), .ahead = 1};
+    *pick = (struct pick){locate(store, lane, position), .ahead = 1};
     prefetch_first_line(reading, pick->row.cell);
 }
 

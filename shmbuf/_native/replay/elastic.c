@@ -21,8 +21,8 @@ struct array {
 
 /* The tree's sums are not among them, since they are never given back. */
 static size_t arrays_of(const struct store *store, const struct pool *pool, struct array *arrays) {
-    if (pool == &store->final_pool) {
-        arrays[0] = (struct array){store->finals, store->log_block_bytes};
+    if (pool == &store->log_pool) {
+        arrays[0] = (struct array){store->log, store->log_block_bytes};
         return 1;
     }
     size_t rows = store->block_rows, count = 0;
@@ -73,11 +73,11 @@ static uint64_t grown_bytes(const struct store *store, const struct pool *pool) 
 
 uint64_t elastic_bytes(const struct store *store) {
     return store->least_bytes + grown_bytes(store, &store->block_pool) +
-           grown_bytes(store, &store->final_pool);
+           grown_bytes(store, &store->log_pool);
 }
 
 uint64_t elastic_step_bytes(const struct store *store) {
-    return unit_bytes(store, &store->block_pool) + unit_bytes(store, &store->final_pool);
+    return unit_bytes(store, &store->block_pool) + unit_bytes(store, &store->log_pool);
 }
 
 uint64_t elastic_rows_added(const struct store *store) {
@@ -150,7 +150,7 @@ static bool reserve(const struct store *store, const struct pool *pool, size_t i
     for (const struct array *array = arrays; array < arrays + count; array++) {
         char *start = array->base + index * array->unit_bytes;
         /* Only one array may be ahead of its blocks, or `most_bytes` could be passed. */
-        if (huge && array->base == (store->largest_compressed ? store->finals : store->rows)) {
+        if (huge && array->base == (store->largest_compressed ? store->log : store->rows)) {
             pages_prefer_huge(&store->backing, start, array->unit_bytes,
                               array->base + pool->count * array->unit_bytes);
         }
@@ -185,7 +185,7 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
     store_relaxed(reserving, unit_bytes(store, pool));
     CRASH_POINT("elastic.announced");
     int64_t room = room_after_growing(grower);
-    if (pool == &store->final_pool && store->largest_compressed) {
+    if (pool == &store->log_pool && store->largest_compressed && store->elastic) {
         /* Reusing a block of rows evicts many blocks of the log, so rows get the last room. */
         room -= (int64_t)MIN(2 * unit_bytes(store, &store->block_pool), store->log_block_bytes);
     }
@@ -202,13 +202,9 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
 
 void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
                  struct limit_reader *limits) {
-    *grower = (struct grower){{ticket, is_elastic(store) ? grow : NULL}, store, lane, limits, 0};
-    if (is_elastic(store)) {
-        store_relaxed(&store->lanes[lane].reserving, 0); /* a dead writer's */
-    }
-    if (is_pooled(store)) {
-        pool_take_back(&store->final_pool, lane);
-    }
+    *grower = (struct grower){{ticket, grow}, store, lane, limits, 0, false};
+    store_relaxed(&store->lanes[lane].reserving, 0); /* a dead writer's */
+    pool_take_back(&store->log_pool, lane);
 }
 
 /* Only the monitor takes memory away, so it can rely on this count. */
@@ -245,7 +241,7 @@ static uint64_t retire_rows(struct store *store, uint64_t ticket, uint64_t bytes
 }
 
 static uint64_t retire_unused_log(struct store *store, uint64_t ticket, uint64_t bytes) {
-    const struct pool *pool = &store->final_pool;
+    const struct pool *pool = &store->log_pool;
     uint64_t retired = 0;
     size_t block = 0;
     for (size_t spare = units_above_least(pool);
@@ -261,7 +257,8 @@ uint64_t elastic_retire_empty_rows(struct store *store, uint64_t ticket) {
     uint64_t gone = 0, units = elastic_units(&store->block_pool);
     for (size_t lane = 0; lane < store->lane_count; lane++) {
         struct lane *each = &store->lanes[lane];
-        gone += MIN(lane_oldest_intact(each, POOLED), load_relaxed(&each->committed.position));
+        gone +=
+            MIN(lane_oldest_held(each, store->lane_rows), load_relaxed(&each->committed.position));
     }
     uint64_t needed =
         (elastic_rows_added(store) - gone) / store->block_rows + 2 * store->lane_count;
@@ -274,7 +271,7 @@ uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes) {
     while (retired < bytes && rows) {
         /* Rows free their part of the log too, so they go only for their share of the bytes. */
         double in_rows = (double)grown_bytes(store, &store->block_pool);
-        double share = in_rows / (in_rows + (double)grown_bytes(store, &store->final_pool) + 1);
+        double share = in_rows / (in_rows + (double)grown_bytes(store, &store->log_pool) + 1);
         uint64_t due = (uint64_t)((double)(bytes - retired) * share) + 1;
         /* A block of compressed rows can hold much of the log, so it goes only if all of it is due.
          */
@@ -284,10 +281,10 @@ uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes) {
         retired += retire_unused_log(store, ticket, bytes - MIN(bytes, retired));
     }
     size_t block;
-    for (size_t spare = store->largest_compressed ? units_above_least(&store->final_pool) : 0;
+    for (size_t spare = store->largest_compressed ? units_above_least(&store->log_pool) : 0;
          spare-- && retired < bytes && log_lock_oldest(store, ticket, &block);
          retired += store->log_block_bytes) {
-        retire_locked(&store->final_pool, block);
+        retire_locked(&store->log_pool, block);
     }
     return retired + retire_rows(store, ticket, bytes - MIN(bytes, retired));
 }
@@ -344,7 +341,7 @@ bool elastic_sweep(struct store *store, uint64_t ticket, uint64_t *kept_bytes) {
     struct sweeper sweeper = {.store = store, .ticket = ticket};
     updates_recover(store);
     sweeper.cell_count = updates_cells_in_use(store, sweeper.cells);
-    bool freed = sweep(&sweeper, &store->block_pool) & sweep(&sweeper, &store->final_pool);
+    bool freed = sweep(&sweeper, &store->block_pool) & sweep(&sweeper, &store->log_pool);
     *kept_bytes += sweeper.kept_bytes;
     return freed;
 }

@@ -1,12 +1,24 @@
-/* The memory of an elastic buffer: writers reserve it block by block, and the owner's monitor gives
- * it back.
+/* A buffer's memory beyond its minimum: writers reserve it block by block, and if the buffer is
+ * elastic the owner's monitor gives it back.
  *
  * To give a block back, the monitor takes it as a writer would and marks it as having no memory. It
  * then waits for the readers in flight, and punches out whatever blocks still have that mark, while
  * it holds their locks. So a late punch never meets a block that has grown again. */
 #pragma once
 
-#include "grower.h"
+#include "../memory/limit_reader.h"
+#include "storage.h"
+
+/* What a writer needs to take blocks, and to grow a pool. */
+struct grower {
+    struct taker taker;
+    struct store *store;
+    size_t lane;
+    struct limit_reader *limits; /* on this process, to which its pages are charged */
+    /* The sum of the floors, plus 1, when it last found no unused block in the log. */
+    uint64_t floors_searched;
+    bool out_of_room; /* why the log last failed to open, if it is not damaged */
+};
 
 void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
                  struct limit_reader *limits);

@@ -194,8 +194,8 @@ static uint64_t put_entry(struct store *store, struct log_place *place, struct e
                           const char *bytes) {
     uint64_t offset = log_append(store, place, entry_bytes(head.size));
     fence_for_large_values(store);
-    memcpy(store->finals + offset, &head, sizeof head);
-    memcpy(store->finals + offset + sizeof head, bytes, head.size);
+    memcpy(store->log + offset, &head, sizeof head);
+    memcpy(store->log + offset + sizeof head, bytes, head.size);
     CRASH_POINT("encode.entry_written");
     return offset;
 }

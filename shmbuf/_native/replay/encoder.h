@@ -5,7 +5,7 @@
  * do not pay, as for unrelated values, and so is LZ4 itself, as for noise. */
 #pragma once
 
-#include "grower.h"
+#include "elastic.h"
 
 /* Doubles whenever a way of storing has been tried in vain. */
 struct pause {
@@ -34,7 +34,7 @@ struct encoder {
 bool encoder_init(struct encoder *encoder, const struct store *store);
 void encoder_free(struct encoder *encoder);
 
-/* Stores the row's value of that column, or of its final. False if the log is damaged. */
+/* Stores the row's value of that column, or of its final. False if `log_open` fails. */
 bool encode_value(struct encoder *encoder, struct store *store, struct grower *grower,
                   const struct column *column, struct row row, const char *value,
                   uint64_t *reference);

@@ -31,11 +31,6 @@ static bool counter_read(struct counter *counter, uint64_t *position, uint64_t *
     return false;
 }
 
-void lane_claim(struct lane *lane, uint64_t claimed, uint64_t invalid_evicted) {
-    counter_advance(&lane->claimed, claimed, invalid_evicted);
-    fence_release(); /* [claim] */
-}
-
 void lane_commit(struct lane *lane, uint64_t committed, uint64_t invalid_written) {
     if (invalid_written) {
         store_relaxed(&lane->invalid_end, committed);
@@ -44,10 +39,10 @@ void lane_commit(struct lane *lane, uint64_t committed, uint64_t invalid_written
 }
 
 bool lane_try_raise_floor(struct lane *lane, uint64_t seen, uint64_t floor) {
-    uint64_t old = oldest_after(seen, POOLED);
-    return old >= floor || atomic_compare_exchange_strong_explicit(
-                               &lane->claimed.position, &seen, seen - old + floor,
-                               memory_order_relaxed, memory_order_relaxed);
+    uint64_t old = floor_in(seen);
+    return old >= floor ||
+           atomic_compare_exchange_strong_explicit(&lane->floor, &seen, seen - old + floor,
+                                                   memory_order_relaxed, memory_order_relaxed);
 }
 
 void lane_raise_floor(struct lane *lane, uint64_t floor) {
@@ -56,11 +51,11 @@ void lane_raise_floor(struct lane *lane, uint64_t floor) {
 }
 
 void lane_take_back_floor(struct lane *lane, uint64_t committed) {
-    uint64_t seen = load_relaxed(&lane->claimed.position), old;
+    uint64_t seen = load_relaxed(&lane->floor), old;
     do {
-        old = oldest_after(seen, POOLED);
+        old = floor_in(seen);
     } while (!atomic_compare_exchange_weak_explicit(
-        &lane->claimed.position, &seen, seen - old + POSITION_LIMIT + MIN(old, committed),
+        &lane->floor, &seen, seen - old + POSITION_LIMIT + MIN(old, committed),
         memory_order_release, /* [take back] */
         memory_order_relaxed));
 }
@@ -69,35 +64,6 @@ bool lane_committed(struct lane *lane, uint64_t *end, uint64_t *invalid_ever) {
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
         if (counter_read(&lane->committed, end, invalid_ever)) {
             return true;
-        }
-    }
-    return false;
-}
-
-bool lane_span(struct lane *lane, uint64_t capacity, struct span *span) {
-    for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
-        span->end = load_acquire(&lane->committed.position);      /* [commit] */
-        uint64_t claimed = load_acquire(&lane->claimed.position); /* [commit] */
-        span->oldest = oldest_after(claimed, capacity);
-        if (capacity == POOLED) {
-            span->oldest = MIN(span->oldest, span->end);
-            return span->end < POSITION_LIMIT;
-        }
-        if (span->oldest <= span->end) {
-            return span->end <= claimed && span->end < POSITION_LIMIT;
-        }
-    }
-    return false;
-}
-
-bool lane_count(struct lane *lane, uint64_t capacity, struct lane_counts *counts) {
-    struct span *span = &counts->span;
-    for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
-        uint64_t claimed;
-        if (counter_read(&lane->committed, &span->end, &counts->invalid_ever) &&
-            counter_read(&lane->claimed, &claimed, &counts->invalid_gone) &&
-            (span->oldest = oldest_after(claimed, capacity)) <= span->end) {
-            return span->end <= claimed && counts_make_sense(counts);
         }
     }
     return false;

@@ -5,14 +5,14 @@
 
 static bool is_unused(const struct store *store, size_t block) {
     struct owner last;
-    if (!pool_owner(&store->final_pool, block, &last)) {
-        return pool_has_memory(&store->final_pool, block);
+    if (!pool_owner(&store->log_pool, block, &last)) {
+        return pool_has_memory(&store->log_pool, block);
     }
-    return !row_is_intact(store, last.lane, last.position);
+    return !row_is_held(store, last.lane, last.position);
 }
 
 bool log_lock_unused(const struct store *store, uint64_t ticket, size_t *block) {
-    const struct pool *pool = &store->final_pool;
+    const struct pool *pool = &store->log_pool;
     for (; (*block = pool_next_wanted(pool, *block)) < pool->count; ++*block) {
         if (is_unused(store, *block) && pool_try_lock(pool, ticket, *block)) {
             if (is_unused(store, *block)) { /* its lane may have appended to it meanwhile */
@@ -26,7 +26,7 @@ bool log_lock_unused(const struct store *store, uint64_t ticket, size_t *block) 
 }
 
 static bool lock_grown(const struct store *store, const struct taker *taker, size_t *block) {
-    const struct pool *pool = &store->final_pool;
+    const struct pool *pool = &store->log_pool;
     for (*block = 0; *block < pool->count; ++*block) {
         if (load_relaxed(&pool->wanted[*block / 64]) == UINT64_MAX) {
             *block |= 63;
@@ -50,13 +50,13 @@ static bool lock_grown(const struct store *store, const struct taker *taker, siz
  * rows' pool, and then its place there. */
 static unsigned __int128 age_of(const struct store *store, size_t block) {
     struct owner last;
-    if (!pool_owner(&store->final_pool, block, &last)) {
+    if (!pool_owner(&store->log_pool, block, &last)) {
         return 0;
     }
     if (last.position >= load_relaxed(&store->lanes[last.lane].committed.position)) {
         return (unsigned __int128)(UINT64_MAX - 1) << 64 | last.position;
     }
-    if (!row_is_intact(store, last.lane, last.position)) {
+    if (!row_is_held(store, last.lane, last.position)) {
         return 0;
     }
     struct row row = locate(store, last.lane, last.position);
@@ -64,7 +64,7 @@ static unsigned __int128 age_of(const struct store *store, size_t block) {
 }
 
 bool log_lock_oldest(struct store *store, uint64_t ticket, size_t *block) {
-    const struct pool *pool = &store->final_pool;
+    const struct pool *pool = &store->log_pool;
     unsigned __int128 none = ~(unsigned __int128)0, oldest = none, age;
     for (size_t index = 0; (index = pool_next_wanted(pool, index)) < pool->count; index++) {
         if (pool_has_memory(pool, index) && (age = age_of(store, index)) < oldest &&
@@ -84,16 +84,16 @@ bool log_lock_oldest(struct store *store, uint64_t ticket, size_t *block) {
     return true;
 }
 
-/* Blocks fall unused only as floors rise, and in about the order in which they were taken. */
+/* Blocks fall unused only as rows age out, and in about the order in which they were taken. */
 static bool find_unused(struct store *store, struct grower *grower, size_t *block) {
     uint64_t floors = 1;
     for (size_t lane = 0; lane < store->lane_count; lane++) {
-        floors += lane_oldest_intact(&store->lanes[lane], POOLED);
+        floors += lane_oldest_held(&store->lanes[lane], store->lane_rows);
     }
     if (floors == grower->floors_searched) {
         return false;
     }
-    *block = MIN(load_relaxed(&store->control[NEXT_FINAL]), store->final_pool.count);
+    *block = MIN(load_relaxed(&store->control[NEXT_LOG_BLOCK]), store->log_pool.count);
     if (log_lock_unused(store, grower->taker.ticket, block) ||
         (*block = 0, log_lock_unused(store, grower->taker.ticket, block))) {
         return true;
@@ -105,11 +105,18 @@ static bool find_unused(struct store *store, struct grower *grower, size_t *bloc
 static bool lock_another(struct store *store, struct grower *grower, size_t *block) {
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
         bool found = find_unused(store, grower, block) || lock_grown(store, &grower->taker, block);
-        if (!found && (found = log_lock_oldest(store, grower->taker.ticket, block))) {
+        if (!found && !store->elastic) {
+            if (attempt) {
+                grower->out_of_room = true;
+                return false;
+            }
+            elastic_wait_for_room(store, store->log_block_bytes);
+            grower->floors_searched = 0;
+        } else if (!found && (found = log_lock_oldest(store, grower->taker.ticket, block))) {
             count_up(&store->control[LOG_SHORTAGE], store->log_block_bytes);
         }
         if (found) {
-            store_relaxed(&store->control[NEXT_FINAL], *block + 1);
+            store_relaxed(&store->control[NEXT_LOG_BLOCK], *block + 1);
             return true;
         }
     }
@@ -123,8 +130,8 @@ static uint64_t used_in(const struct store *store, size_t block) {
 
 bool log_open(struct store *store, struct grower *grower, struct row row, size_t size,
               struct log_place *place) {
-    const struct pool *pool = &store->final_pool;
-    word *current = &store->lanes[row.lane].next_final;
+    const struct pool *pool = &store->log_pool;
+    word *current = &store->lanes[row.lane].log_block;
     size_t block = MIN(load_relaxed(current), pool->count - 1);
     struct owner last = {row.lane, row.position};
     bool resumed = pool_resume(pool, grower->taker.ticket, block, row.lane, 0, UINT64_MAX);

@@ -33,7 +33,7 @@ static void evict_block(const struct pool *pool, size_t index, struct owner owne
 }
 
 /* The owner is read again after the floor, so the raise cannot come after `pool_take_back`. */
-static bool evict_finals(const struct pool *pool, size_t index, struct owner owner) {
+static bool evict_log_block(const struct pool *pool, size_t index, struct owner owner) {
     struct lane *lane = &pool->lanes[owner.lane];
     uint64_t floor = (owner.position / pool->unit_rows + 1) * pool->unit_rows;
     uint64_t seen = lane_floor_word(lane);
@@ -41,11 +41,12 @@ static bool evict_finals(const struct pool *pool, size_t index, struct owner own
         return false;
     }
     CRASH_POINT("pool.evicting");
+    bool held = lane_oldest_held(lane, pool->lane_rows) < floor;
     if (!lane_try_raise_floor(lane, seen, floor)) {
         return false;
     }
-    if (oldest_after(seen, POOLED) < floor) {
-        store_relaxed(&lane->finals_floor, floor);
+    if (held) {
+        store_relaxed(&lane->early_floor, floor);
     }
     return true;
 }
@@ -54,7 +55,7 @@ static bool evict_finals(const struct pool *pool, size_t index, struct owner own
  * changed meanwhile. */
 static bool evict(const struct pool *pool, size_t index, struct owner owner) {
     if (pool->serves_uncommitted) {
-        return evict_finals(pool, index, owner);
+        return evict_log_block(pool, index, owner);
     }
     evict_block(pool, index, owner);
     return true;
@@ -103,7 +104,7 @@ bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size
         if (!is_free(pool, seen)) {
             if (owned) {
                 evict(pool, *index, last); /* a stopped writer's rows age out too */
-            } else if (pool->wanted && !pool_is_wanted(pool, *index)) {
+            } else if (!pool_is_wanted(pool, *index)) {
                 skip_hole(pool, turn); /* which is being swept */
             }
             continue;
@@ -190,7 +191,7 @@ void pool_take_back(const struct pool *pool, size_t lane_index) {
     }
     lane_take_back_floor(lane, committed);
     CRASH_POINT("successor.floor_lowered");
-    store_relaxed(&lane->finals_floor, MIN(load_relaxed(&lane->finals_floor), committed));
+    store_relaxed(&lane->early_floor, MIN(load_relaxed(&lane->early_floor), committed));
     store_relaxed(&lane->named_end, committed);
 }
 

@@ -1,4 +1,5 @@
-/* A pool of units of memory, such as blocks of rows, that the lanes' writers take oldest first.
+/* A pool of units of memory, which are blocks of rows or of the log, that the lanes' writers take
+ * oldest first.
  *
  * A cursor goes round the units, so the one that it comes to is the oldest. To take it, a writer
  * locks it, raises its last owner's floor past the rows that depend on it, removes that owner's
@@ -10,9 +11,9 @@
  * taken. Every step can be repeated by whoever comes next, so no death loses a unit. Each writer
  * holds one unit at most, so a pool with a unit for each always has one to give.
  *
- * In an elastic pool a unit may have no memory. Its owner's word is then 0, and whoever holds its
- * lock may reserve or punch it. pool.pml, finals.pml and elastic.pml in tests/model
- * check all this. */
+ * In a pool that can grow, a unit may have no memory. Its owner's word is then 0, and whoever holds
+ * its lock may reserve or punch it. pool.pml, finals.pml and elastic.pml in tests/model check all
+ * this. */
 #pragma once
 
 #include "lane.h"
@@ -40,10 +41,9 @@ struct pool {
     const uint32_t *tables;
     size_t table_entries;
     struct lane *lanes;
-    size_t lane_count;
+    size_t lane_count, lane_rows;
     int probe_descriptor; /* tells whether a ticket's holder lives */
-    /* If elastic, a bit for each unit, which is set from before it is reserved until it is retired.
-     */
+    /* A bit for each unit, which is set from before it is reserved until it is retired. */
     word *wanted;
     size_t least_count; /* that keep their memory */
 };
@@ -76,7 +76,8 @@ static inline bool pool_owner(const struct pool *pool, size_t index, struct owne
 uint64_t pool_age(const struct pool *pool, size_t index);
 
 static inline bool pool_has_memory(const struct pool *pool, size_t index) {
-    return !pool->wanted || load_acquire(&pool_unit(pool, index)->owner); /* [owner] */
+    return pool->least_count == pool->count ||
+           load_acquire(&pool_unit(pool, index)->owner); /* [owner] */
 }
 
 static inline bool pool_is_wanted(const struct pool *pool, size_t index) {
@@ -105,16 +106,6 @@ void pool_name_owner(const struct pool *pool, size_t index, struct owner owner);
  * positions that it never committed. The new writer's rows get those positions, and must not be
  * evicted when those units are reused. */
 void pool_take_back(const struct pool *pool, size_t lane);
-
-/* Takes the oldest unit for `owner`, and leaves it locked. False if the pool is damaged. */
-static inline bool pool_take(const struct pool *pool, const struct taker *taker, struct owner owner,
-                             size_t *index) {
-    if (!pool_vacate_oldest(pool, taker, index)) {
-        return false;
-    }
-    pool_name_owner(pool, *index, owner);
-    return true;
-}
 
 /* Locks the unit again if the lane still owns it, from a position in [least, most]. */
 bool pool_resume(const struct pool *pool, uint64_t ticket, size_t index, size_t lane,

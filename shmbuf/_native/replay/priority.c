@@ -58,7 +58,7 @@ static float top_leaf_waiting(const struct store *store, size_t first_lane, stru
     for (size_t lane = first_lane; lane < store->lane_count; lane++) {
         uint64_t end = store->leaf_cursors[lane].goal;
         uint64_t start = MAX(load_relaxed(synced_of(store, lane)), end - MIN(end, LEAVES_TOGETHER));
-        start = MAX(start, lane_oldest_intact(&store->lanes[lane], store->lane_rows));
+        start = MAX(start, lane_oldest_held(&store->lanes[lane], store->lane_rows));
         for (struct row row = locate(store, lane, start); row.position < end;
              row = row_plus(store, row, 1)) {
             float given = store->first_priorities[row.cell];
@@ -139,7 +139,7 @@ static enum outcome catch_up_lane(struct store *store, struct catch_up *pass, si
         if (effort_is_spent(pass->effort)) {
             return UNFINISHED;
         }
-        uint64_t oldest = lane_oldest_intact(lane, store->lane_rows);
+        uint64_t oldest = lane_oldest_held(lane, store->lane_rows);
         struct row first = locate(store, index, MIN(MAX(synced, oldest), end));
         size_t count =
             MIN(MIN(end - first.position, contiguous_rows(store, first)), LEAVES_TOGETHER);
@@ -164,7 +164,7 @@ static bool rebuild(struct store *store, struct effort *effort) {
     while (store->leaves_rebuilt < store->tree.sizes[0] && !effort_is_spent(effort)) {
         size_t first = store->leaves_rebuilt,
                end = MIN(first + LEAVES_TOGETHER, store->tree.sizes[0]);
-        if (is_elastic(store)) {
+        if (store->elastic) {
             size_t block = block_number(store, first);
             size_t block_end = MIN((block + 1) * store->block_rows, store->tree.sizes[0]);
             if (block >= store->block_count || !pool_has_memory(&store->block_pool, block)) {
@@ -219,7 +219,7 @@ static void clear_retired_blocks(struct store *store) {
 
 /* Its goals are fixed when it begins, so that it ends however fast the writers are. */
 static enum outcome catch_up(struct store *store, struct effort *effort, bool to_draw) {
-    if (is_elastic(store)) {
+    if (store->elastic) {
         clear_retired_blocks(store);
     }
     if (!rebuild(store, effort)) {
@@ -294,9 +294,7 @@ void priority_unlock(struct store *store) {
 }
 
 bool priority_row(const struct store *store, size_t cell, struct row *row) {
-    size_t lane;
-    return lane_of_cell(store, cell, &lane) &&
-           row_in_cell(store, cell, lane, store->leaf_cursors[lane].end, row);
+    return row_in_cell(store, cell, row) && row->position < store->leaf_cursors[row->lane].end;
 }
 
 bool priority_drop(struct store *store, size_t cell) {
@@ -319,7 +317,7 @@ static size_t update_block(struct store *store, const int64_t *ids, const float 
             continue;
         }
         struct row row = rows[applied] = row_of_id(store, (uint64_t)id);
-        if (row_is_intact(store, row.lane, row.position) &&
+        if (row_is_held(store, row.lane, row.position) &&
             row.position < store->leaf_cursors[row.lane].end) {
             leaves[applied] = store->tree.levels[0][row.cell] = leaf_for(store, priorities[i]);
             top = MAX(top, leaves[applied]);

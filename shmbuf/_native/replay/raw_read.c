@@ -1,6 +1,7 @@
 #include "raw_read.h"
 
 #include "decoder.h"
+#include "priority.h"
 #include "updates.h"
 
 #include <stdlib.h>
@@ -91,6 +92,49 @@ enum outcome raw_read_rows(struct raw_rows *rows) {
     return readers_run(&rows->store->readers, read_rows, rows);
 }
 
+static enum outcome read_cells(void *context) {
+    const struct raw_cells *cells = context;
+    const struct store *store = cells->store;
+    for (size_t done = 0, count; done < cells->count; done += count) {
+        struct row first = locate(store, cells->lane, cells->position + done);
+        count = MIN(cells->count - done, contiguous_rows(store, first));
+        char *to = cells->to + done * cells->size;
+        if (!row_is_intact(store, first.lane, first.position + count - 1)) {
+            memset(to, 0, count * cells->size);
+            continue;
+        }
+        CRASH_POINT("raw.cells_found");
+        if (store->shared_leaves && cells->array == (char *)store->first_tree.levels[0]) {
+            priority_read_shared(store, first, count, (float *)to);
+            continue;
+        }
+        memcpy(to, cells->array + first.cell * cells->item_bytes + cells->start,
+               count * cells->size);
+        if (store->updates && cells->array == store->rows &&
+            !updates_apply(store, first, count, to)) {
+            return CONTENDED;
+        }
+    }
+    return DONE;
+}
+
+enum outcome raw_read_cells(struct raw_cells *cells) {
+    return readers_run(&cells->store->readers, read_cells, cells);
+}
+
+enum outcome raw_read_pending(const struct store *store, size_t lane, uint64_t end, char *to) {
+    struct pending *pending = pending_of(store, lane, end);
+    if (!pending) {
+        bool went_on = load_relaxed(&store->lanes[lane].committed.position) != end;
+        return store->final_bytes && went_on ? OVERTAKEN : STARVED;
+    }
+    if (to) {
+        memcpy(to, pending->values, store->envs * store->plain_final_bytes);
+    }
+    fence_acquire(); /* [pending] */
+    return load_relaxed(&pending->end) == end ? DONE : OVERTAKEN;
+}
+
 static enum outcome read_spans(void *context) {
     const struct raw_spans *spans = context;
     size_t skipped = spans->skipped, done = 0;
@@ -99,8 +143,8 @@ static enum outcome read_spans(void *context) {
     for (size_t i = 0; held && i < spans->count && done < spans->size; i++) {
         size_t start = (size_t)spans->starts[i], size = (size_t)spans->sizes[i];
         size_t passed = MIN(skipped, size), taken = MIN(size - passed, spans->size - done);
-        if (start <= spans->region_size && size <= spans->region_size - start) {
-            memcpy(spans->to + done, spans->region + start + passed, taken);
+        if (start <= spans->store->log_bytes && size <= spans->store->log_bytes - start) {
+            memcpy(spans->to + done, spans->store->log + start + passed, taken);
         } else {
             memset(spans->to + done, 0, taken);
         }

@@ -21,18 +21,35 @@ struct raw_rows {
 /* Nothing is reported. CONTENDED if updates kept coming. */
 enum outcome raw_read_rows(struct raw_rows *rows);
 
-/* Stretches of one region, which has memory for them as long as the lane holds `position`. */
+/* What consecutive rows of a lane have in one of the arrays with an item for each cell. */
+struct raw_cells {
+    const struct store *store;
+    size_t lane;
+    uint64_t position;
+    size_t count;
+    const char *array; /* the rows come with their updates, and leaves as all samplers share them */
+    size_t item_bytes;
+    size_t start, size; /* the bytes to copy of each item: all, unless there is only one */
+    char *to;
+};
+
+/* CONTENDED if updates kept coming. */
+enum outcome raw_read_cells(struct raw_cells *cells);
+
+/* Copies the pending next values of the step that ends the lane at `end`. STARVED if it has none,
+ * and OVERTAKEN if its writer has gone on. `to` may be NULL. */
+enum outcome raw_read_pending(const struct store *store, size_t lane, uint64_t end, char *to);
+
+/* Stretches of the log, which has memory for them as long as the lane holds `position`. */
 struct raw_spans {
     const struct store *store;
     size_t lane;
     uint64_t position;
-    const char *region;
-    size_t region_size;
     const int64_t *starts, *sizes;
     size_t count;
     size_t skipped, size; /* the bytes to copy, as if the stretches were joined */
     char *to;
 };
 
-/* What lies outside the region reads as zeros. */
+/* What lies outside the log reads as zeros. */
 enum outcome raw_read_spans(struct raw_spans *spans);

@@ -13,10 +13,9 @@ static void unmark_successor(struct store *store, struct row marked) {
                        __ATOMIC_ACQ_REL); /* [mark] */
     struct span span;
     struct row row;
-    size_t lane;
-    if (lane_of_cell(store, marked.cell, &lane) &&
-        lane_span(&store->lanes[lane], store->lane_rows, &span) &&
-        row_in_cell(store, marked.cell, lane, span.end, &row) && row.position >= span.oldest &&
+    if (row_in_cell(store, marked.cell, &row) &&
+        lane_span(&store->lanes[row.lane], store->lane_rows, &span) &&
+        row.position >= span.oldest && row.position < span.end &&
         !(flags_at(store, row.cell) & ROW_INVALID) && row_is_clean(store, row)) {
         next_is_clean(store, row, span.end);
     }
@@ -201,7 +200,7 @@ static enum outcome scan_next_rows(void *context) {
     }
     scan_block(store, first, count, span);
     CRASH_POINT("scan.verdicts_stored");
-    uint64_t intact = lane_oldest_intact(lane, store->lane_rows), end = position + count;
+    uint64_t intact = lane_oldest_intact(lane), end = position + count;
     uint64_t missed = MIN(MAX(intact, position), end) - scanned_end;
     store_release(&lane->scanned_end, end); /* [scanned] */
     CRASH_POINT("scan.end_moved");

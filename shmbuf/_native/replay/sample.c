@@ -89,13 +89,13 @@ static enum outcome outcome_of(const struct reading *reading, const struct pick 
     return CORRUPT;
 }
 
-/* Each lane's claim is read once, since every read takes its cache line from the writer. Returns
+/* Each lane's floor is read once, however many picks it has. Returns
  * whether all are good. */
 static bool keep_intact(struct reading *reading, const struct pick *picks, size_t count,
                         bool *restrict good) {
     const struct store *store = reading->store;
     for (size_t lane = 0; lane < store->lane_count; lane++) {
-        reading->views[lane].intact = lane_oldest_intact(&store->lanes[lane], store->lane_rows);
+        reading->views[lane].intact = lane_oldest_intact(&store->lanes[lane]);
     }
     const struct view *views = reading->views;
     bool all_good = true;
@@ -242,7 +242,7 @@ static enum outcome fetch_some(void *context) {
     struct reading *reading = fetching->reading;
     const struct request *request = reading->request;
     /* A read that may hold up the giving back of memory is kept short. */
-    size_t together = is_elastic(reading->store) ? 16 * MOST_PICKS : request->count;
+    size_t together = reading->store->elastic ? 16 * MOST_PICKS : request->count;
     size_t end = MIN(fetching->next + together, request->count);
     enum outcome outcome = view_refresh(reading) ? DONE : CORRUPT;
     for (; outcome == DONE && fetching->next < end; fetching->next++) {

@@ -3,8 +3,8 @@
  * A row's position counts the rows that its lane has ever had. Its cell is where it lies, counted
  * over all blocks. Its id is position * lane_count + lane.
  *
- * A fixed lane goes round in one block of its own. A pooled lane is a chain of blocks, which it
- * finds through its table. */
+ * Every buffer is a pool of blocks of rows, with one log for final observations and compressed
+ * values. A lane is a chain of blocks, which it finds through its table. */
 #pragma once
 
 #include "../events.h"
@@ -86,7 +86,7 @@ struct journal {
     struct update_record record;
 };
 
-/* A pool's block. Its writer locks it at every add, so it has a cache line to itself. */
+/* A block of rows. Its writer locks it at every add, so it has a cache line to itself. */
 struct block {
     _Alignas(CACHE_LINE) struct unit unit;
     word invalid_before; /* the lane's invalid rows below the owner's position */
@@ -104,16 +104,25 @@ struct log_block {
 
 /* See Geometry in format/geometry.py. */
 struct geometry {
-    size_t block_rows, blocks, finals;
-    size_t least_blocks, log_block_bytes, log_blocks, least_log_blocks;
+    size_t lane_rows, block_rows, blocks, least_blocks;
+    size_t log_block_bytes, log_blocks, least_log_blocks;
+};
+
+/* Stored once, the next values of a lane's newest step, until the following step has them too. A
+ * lane has two of these. Its writer fills the one that is not in use before it commits, so that
+ * neither its death nor a snapshot can separate a step from its next values. */
+struct pending {
+    _Alignas(CACHE_LINE) word end;      /* of the lane, with that step; 0 while it is not valid */
+    _Alignas(CACHE_LINE) char values[]; /* by column, and then by env */
 };
 
 struct store {
     size_t lane_count, envs;
     size_t block_rows, block_count;
     uint64_t block_reciprocal; /* UINT64_MAX / block_rows */
-    size_t lane_rows;          /* block_rows, or POOLED */
-    size_t final_capacity;     /* that a lane can use: its own, or all of a pool's */
+    size_t lane_rows;          /* the most that one lane holds */
+    size_t private_blocks;     /* that each lane goes round in, or 0 if they share all */
+    bool elastic;              /* it may drop rows early, and give their memory back */
     size_t row_bytes, final_bytes;
     size_t plain_row_bytes, plain_final_bytes; /* what they would take uncompressed */
     size_t largest_compressed;                 /* value, in bytes; 0 without compression */
@@ -133,20 +142,18 @@ struct store {
     word *control;
     struct findings *findings;
     struct lane *lanes;
-    char *rows, *finals;
+    char *rows;
     uint8_t *flags, *verdicts;
-    uint32_t *final_slots; /* per cell: which of its lane's finals a row that ends has */
-    word *final_owners;    /* per final: the position of that row or, in a pool, a unit */
 
-    struct pool block_pool, final_pool;
+    struct pool block_pool, log_pool;
     struct block *blocks;
     uint32_t *tables;     /* per lane: the blocks of its chain, in a circle */
-    size_t table_entries; /* a power of two, and at least block_count */
+    size_t table_entries; /* a power of two, and at least the blocks that a lane can have */
 
-    /* Only if elastic. Its finals are in a log, whose blocks are the units of `final_pool`. */
+    char *log, *pending;
     struct log_block *log_blocks;
     size_t log_block_bytes, log_bytes;
-    word *final_offsets; /* per cell, in place of `final_slots` */
+    word *final_offsets; /* per cell: where in the log its final observation is */
     const char *nothing; /* a row and a final of zeros, to read in place of memory that is gone */
     uint64_t least_bytes, most_bytes;
     struct backing backing;
@@ -190,14 +197,6 @@ struct row {
     size_t lane;
 };
 
-static inline bool is_pooled(const struct store *store) {
-    return store->lane_rows == POOLED;
-}
-
-static inline bool is_elastic(const struct store *store) {
-    return store->block_pool.least_count;
-}
-
 /* A division by block_rows. The estimate is at most 1 short. */
 static inline uint64_t block_number(const struct store *store, uint64_t position) {
     uint64_t estimate = (uint64_t)((unsigned __int128)position * store->block_reciprocal >> 64);
@@ -215,23 +214,10 @@ static inline uint32_t *table_entry(const struct store *store, size_t lane, uint
 /* Where the lane does not hold that position, this is some other row's cell. */
 static inline struct row locate(const struct store *store, size_t lane, uint64_t position) {
     uint64_t number = block_number(store, position);
-    size_t offset = position - number * store->block_rows, block = lane;
-    if (is_pooled(store)) {
-        block = MIN((size_t)__atomic_load_n(table_entry(store, lane, number), __ATOMIC_RELAXED),
-                    store->block_count - 1);
-    }
+    size_t offset = position - number * store->block_rows;
+    size_t block = MIN((size_t)__atomic_load_n(table_entry(store, lane, number), __ATOMIC_RELAXED),
+                       store->block_count - 1);
     return (struct row){position, block * store->block_rows + offset, offset, lane};
-}
-
-/* The same, for a position less than a lap after a known row's. A fixed lane needs no division. */
-static inline struct row locate_from(const struct store *store, struct row known,
-                                     uint64_t position) {
-    if (is_pooled(store)) {
-        return locate(store, known.lane, position);
-    }
-    size_t offset = known.offset + (position - known.position);
-    offset -= offset >= store->block_rows ? store->block_rows : 0;
-    return (struct row){position, known.cell - known.offset + offset, offset, known.lane};
 }
 
 /* How many rows lie side by side from this one on. */
@@ -258,30 +244,16 @@ static inline struct row step_before(const struct store *store, struct row row) 
                : locate(store, row.lane, row.position - envs);
 }
 
-/* The lane that the cell is in now. False if it is in none. */
-static inline bool lane_of_cell(const struct store *store, size_t cell, size_t *lane) {
-    struct owner owner = {block_number(store, cell), 0};
-    bool known = owner.lane < store->block_count &&
-                 (!is_pooled(store) || pool_owner(&store->block_pool, owner.lane, &owner));
-    *lane = owner.lane;
-    return known;
-}
-
-/* The lane's latest row below `end` that lay in the cell. False if none has. */
-static inline bool row_in_cell(const struct store *store, size_t cell, size_t lane, uint64_t end,
-                               struct row *row) {
+/* The row that the cell is for now, which may not be committed yet. False if it is in no lane. */
+static inline bool row_in_cell(const struct store *store, size_t cell, struct row *row) {
     size_t block = block_number(store, cell), offset = cell - block * store->block_rows;
-    if (is_pooled(store)) {
-        struct owner owner;
-        if (!pool_owner(&store->block_pool, block, &owner)) {
-            return false;
-        }
-        *row =
-            locate(store, lane, block_number(store, owner.position) * store->block_rows + offset);
-        return owner.lane == lane && row->position < end && row->cell == cell;
+    struct owner owner;
+    if (block >= store->block_count || !pool_owner(&store->block_pool, block, &owner)) {
+        return false;
     }
-    *row = (struct row){end - 1 - (end - 1 - offset) % store->block_rows, cell, offset, lane};
-    return offset < end;
+    *row =
+        locate(store, owner.lane, block_number(store, owner.position) * store->block_rows + offset);
+    return row->cell == cell;
 }
 
 static inline int64_t id_of(const struct store *store, struct row row) {
@@ -302,7 +274,31 @@ static inline uint8_t flags_at(const struct store *store, size_t cell) {
 
 /* Whether all that was read of the row before this call is whole. */
 static inline bool row_is_intact(const struct store *store, size_t lane, uint64_t position) {
-    return position >= lane_oldest_intact(&store->lanes[lane], store->lane_rows);
+    return position >= lane_oldest_intact(&store->lanes[lane]);
+}
+
+/* False once the row has aged out, which can be before its memory is reused. */
+static inline bool row_is_held(const struct store *store, size_t lane, uint64_t position) {
+    return position >= lane_oldest_held(&store->lanes[lane], store->lane_rows);
+}
+
+static inline size_t pending_bytes(const struct store *store) {
+    size_t values = store->envs * store->plain_final_bytes;
+    return sizeof(struct pending) + (values + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+}
+
+static inline struct pending *pending_at(const struct store *store, size_t lane, bool second) {
+    return (struct pending *)(store->pending + (2 * lane + second) * pending_bytes(store));
+}
+
+/* Those of the step that ends at `end`, or NULL if the lane has none. */
+static inline struct pending *pending_of(const struct store *store, size_t lane, uint64_t end) {
+    for (int second = 0; end && store->final_bytes && second < 2; second++) {
+        if (load_acquire(&pending_at(store, lane, second)->end) == end) { /* [pending] */
+            return pending_at(store, lane, second);
+        }
+    }
+    return NULL;
 }
 
 /* For a writer, between a claim and the copying. No memcpy uses streaming stores for a page. */
@@ -321,31 +317,21 @@ static inline bool has_final(uint8_t flags) {
     return flags & (ROW_ENDS | ROW_BREAKS) && !(flags & ROW_INVALID);
 }
 
-/* The slot may be torn, which the reader finds out later, but it must not lead outside. */
-static inline size_t final_index(const struct store *store, struct row row) {
-    size_t slot = __atomic_load_n(&store->final_slots[row.cell], __ATOMIC_RELAXED);
-    size_t first = is_pooled(store) ? 0 : row.lane * store->final_capacity;
-    return first + MIN(slot, store->final_capacity - 1);
-}
-
-/* A torn offset must not lead to a page that was given back, either. */
+/* A torn offset must not lead outside the log, or to a page that was given back. */
 static inline const char *log_at(const struct store *store, uint64_t offset, size_t size) {
     offset = offset / LOG_ALIGNMENT * LOG_ALIGNMENT;
     size_t block = offset / store->log_block_bytes;
-    bool present = offset < store->log_bytes && pool_has_memory(&store->final_pool, block) &&
+    bool present = offset < store->log_bytes && pool_has_memory(&store->log_pool, block) &&
                    offset + size <= (block + 1) * store->log_block_bytes;
-    return present ? store->finals + offset : NULL;
+    return present ? store->log + offset : NULL;
 }
 
 /* Call it once the row's flags have shown that it has one. */
 static inline const char *final_of(const struct store *store, struct row row) {
     fence_acquire(); /* [break] */
-    if (is_elastic(store)) {
-        const char *final =
-            log_at(store, load_relaxed(&store->final_offsets[row.cell]), store->final_bytes);
-        return final ? final : store->nothing;
-    }
-    return store->finals + final_index(store, row) * store->final_bytes;
+    const char *final =
+        log_at(store, load_relaxed(&store->final_offsets[row.cell]), store->final_bytes);
+    return final ? final : store->nothing;
 }
 
 static inline struct tree tree_of_seat(const struct store *store, size_t seat) {

@@ -210,7 +210,7 @@ static bool update_row(struct updater *updater, struct row row, size_t item) {
     struct update *update = update_at(store, row.cell);
     pause_if_asked(store);
     store_release(&journal->target, row.cell + 1); /* [target] */
-    if (is_elastic(store)) {
+    if (store->elastic) {
         atomic_thread_fence(memory_order_seq_cst); /* [target] */
     }
     CRASH_POINT("update.announced");

@@ -15,8 +15,6 @@ bool view_refresh(struct reading *reading) {
         if (!lane_span(lane, store->lane_rows, &view->span)) {
             return false;
         }
-        view->oldest = is_pooled(store) ? (struct row){.lane = index} /* all that it needs */
-                                        : locate(store, index, view->span.oldest);
         view->invalid_end = load_relaxed(&lane->invalid_end);
         view->scanned_end = load_acquire(&lane->scanned_end); /* [scanned] */
         view->bad_end = load_acquire(&lane->bad_end);         /* [verdict] */

@@ -12,7 +12,6 @@ struct view {
     struct span span;
     uint64_t invalid_end, scanned_end, bad_end;
     struct span clean; /* where a valid row is usable without a look at its verdict or its values */
-    struct row oldest; /* to locate others from */
     uint64_t intact;   /* the oldest position after the copying */
 };
 

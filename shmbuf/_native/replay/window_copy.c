@@ -33,7 +33,7 @@ static inline void prefetch_entry(const struct store *store, const struct column
     if (column->compressed) {
         uint64_t reference;
         memcpy(&reference, row_at(store, row.cell) + column->offset, sizeof reference);
-        prefetch_row(store->finals + (reference & REFERENCE_OFFSET_MASK), 4 * CACHE_LINE);
+        prefetch_row(store->log + (reference & REFERENCE_OFFSET_MASK), 4 * CACHE_LINE);
     }
 }
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from shmbuf.buffers.replay.row_range import RowRange
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.errors import SchemaError
 from shmbuf.format import words
@@ -75,7 +76,7 @@ def _examine(storage: ReplayStorage) -> _Evidence | None:
     widest = max(columns[number].field.nbytes for number in compared)
     rows = min(_MOST_LOOKED_AT_ROWS, max(16, _MOST_LOOKED_AT_BYTES // widest)) + envs
     runs = [
-        storage.run(number, max(lane.oldest, lane.end - rows), lane.end)
+        RowRange(storage, number, max(lane.oldest, lane.end - rows), lane.end)
         for number, lane in enumerate(storage.lanes())
     ]
     run = max(runs, key=lambda run: int(np.count_nonzero(run.flags() & words.ROW_JUMPS)))

@@ -18,6 +18,7 @@ from shmbuf.buffers.replay.chunks import (
     forget_jumps,
 )
 from shmbuf.buffers.replay.placement import LanePlan, Piece, Placement, Room
+from shmbuf.buffers.replay.row_range import priorities_of, rows_of_one_age
 from shmbuf.buffers.replay.saved_rows import SavedReplay, Steps
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.replay.storage import ReplayStorage
@@ -62,7 +63,6 @@ class ReplayConversion:
         self.needs_nexts = bool(rebuilt)
         # Only a buffer that stores them once can hold a row whose next values never came.
         self.rows_can_wait = not any(column.in_row for column in rebuilt)
-        self.same_ends = _end_flags(form) >= _end_flags(saved.form)
         # A snapshot has mutable values as updated, and what counts is how they were added.
         self.is_checked = not form.final_bytes and _compared(form) <= _compared(saved.form)
         self._older_frames = max(1, *(column.stack for column in form.columns)) - 1
@@ -127,8 +127,9 @@ class ReplayConversion:
         return nest((column.path, values(column.path)) for column in self._form.columns)
 
     def _placed(self, storage: ReplayStorage) -> Placement:
-        lanes, steps = self.spec.writers, storage.lane_rows // storage.envs
-        room = Room(lanes, storage.envs, steps, storage.geometry.rows, self.spaces_pieces)
+        lanes, steps = self.spec.writers, storage.geometry.lane_rows // storage.envs
+        rows = min(storage.geometry.rows, lanes * storage.geometry.lane_rows)
+        room = Room(lanes, storage.envs, steps, rows, self.spaces_pieces)
         # Where the ages of rows are known, or lanes have no room of their own, only age counts.
         own_steps = 0 if self.spec.pooled or self.saved.spec.pooled else steps
         return Placement(self.saved.timelines(), self.saved.envs, room, own_steps)
@@ -141,16 +142,14 @@ class ReplayConversion:
             lane.added - saved.valid_rows(number, placement.starts[number])
             for number, lane in enumerate(saved.lanes)
         ]
-        unit = envs
         if placement.same_lanes:
             least = [lane.end - plan.steps for lane, plan in zip(saved.lanes, plans, strict=True)]
         else:
             least, total = [0] * len(plans), sum(gone)
             gone = [(total + number) // len(plans) for number in range(len(plans))]
-            unit = storage.geometry.block_rows if self.spec.pooled else envs
         for lane in range(len(plans)):
-            if position := max(least[lane] * envs, round_up(gone[lane], unit)):
-                storage.start_lane(lane, position, position - gone[lane])
+            if position := max(least[lane] * envs, round_up(gone[lane], envs)):
+                storage.native.start_lane(lane, position, position - gone[lane])
 
     def _sampled(self, held: int, added: int) -> int:
         """The count of sampled rows with which pacing goes on where it was."""
@@ -171,7 +170,11 @@ class ReplayConversion:
         top = np.array([self.saved.top_leaf_bits & 0xFFFFFFFF], np.uint32).view(np.float32)
         if (new := self.spec.priority) == self.saved.spec.priority:
             return self.saved.top_leaf_bits
-        if not (new and top[0] > 0 and (priority := self.saved.priorities_of(top))[0] >= 0):
+        if not (
+            new
+            and top[0] > 0
+            and (priority := priorities_of(self.saved.spec.priority, top))[0] >= 0
+        ):
             return 0
         with np.errstate(over="ignore"):
             leaf = (priority.astype(np.float64) + new.epsilon) ** new.alpha
@@ -184,9 +187,8 @@ class ReplayConversion:
         if left_out := saved - storage.native.totals()[0]:
             causes = []
             if (old := left_out - without_next) > 0:
-                early = any(lane.evicted_early for lane in storage.lanes())
-                remedy = "lower Episodes(mean_length=)" if early else "raise capacity"
-                if storage.rows_with_memory() < storage.geometry.rows:
+                remedy, early = "raise capacity", any(x.evicted_early for x in storage.lanes())
+                if early or storage.rows_with_memory() < storage.geometry.rows:
                     remedy = "give the job more memory, or raise max_bytes,"
                 causes.append(f"the oldest {old:,} do not fit ({remedy} to keep them)")
             if without_next:
@@ -202,13 +204,9 @@ class ReplayConversion:
 
 
 def _turns(storage: ReplayStorage, placement: Placement) -> Iterator[tuple[int, range]]:
-    """The order in which to append the lanes' planned steps.
-
-    A pool's blocks age out as they were taken, so there it is block by block, oldest first.
-    """
-    if not storage.spec.pooled:
-        return ((lane, range(plan.steps)) for lane, plan in enumerate(placement.lanes))
-    size = storage.geometry.block_rows // storage.envs
+    """The order in which to append the lanes' planned steps: the oldest first, as they age out."""
+    rows = sum(plan.steps for plan in placement.lanes) * storage.envs
+    size = rows_of_one_age(storage, rows) // storage.envs
 
     def blocks(lane: int, plan: LanePlan) -> Iterator[tuple[float, int, range]]:
         second = size - storage.lane(lane).end // storage.envs % size
@@ -248,14 +246,8 @@ class _LaneLoader:
         if isinstance(outcome, int):
             storage.raise_if_broken(outcome)
             raise AssertionError(f"appending saved rows gave outcome {outcome}")
-        if is_last and self._needs_break(steps.flags[-1], valid[-1] & has_next[-1]):
+        if is_last:
             writer.cut(has_next[-1])
-
-    def _needs_break(self, flags: NDArray[np.uint8], complete: NDArray[np.bool_]) -> bool:
-        """Whether any of the last rows has next values that only a break's final can keep."""
-        ends = flags & (words.ROW_ENDS | words.ROW_BREAKS) == words.ROW_ENDS
-        keep_final = ends & self._conversion.same_ends
-        return bool(self._storage.form.final_bytes and (complete & ~keep_final).any())
 
     def _read(self, start: int, stop: int) -> Steps:
         saved = self._conversion.saved

@@ -9,6 +9,7 @@ import numpy as np
 
 from shmbuf.buffers.events import GuardEvent
 from shmbuf.buffers.history import Envs, History, dump_meta
+from shmbuf.buffers.replay.row_range import RowRange
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.buffers.spool import Spool
 from shmbuf.buffers.values import converted
@@ -34,10 +35,10 @@ def lane_evidence(
         return -(-storage.lane(lane).oldest // envs)
 
     def are_bad(step: int, among: Envs) -> NDArray[np.bool_]:
-        return storage.run(lane, step * envs, (step + 1) * envs).are_bad(among)
+        return RowRange(storage, lane, step * envs, (step + 1) * envs).are_bad(among)
 
     def read(name: str, steps: range, among: Envs, part: slice) -> NDArray[np.uint8]:
-        run = storage.run(lane, steps.start * envs, steps.stop * envs)
+        run = RowRange(storage, lane, steps.start * envs, steps.stop * envs)
         places = np.arange(len(steps))[:, None] * envs + among
         if name == _VALID:
             return run.are_valid(places)[..., None].view(np.uint8)

@@ -10,8 +10,9 @@ import numpy as np
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay.chunks import LINK_FLAGS, ExportedBatch, Provenance
 from shmbuf.buffers.replay.cursor import Cursor, Mark, Origin, checked_marks, end_mark, oldest_mark
+from shmbuf.buffers.replay.row_range import RowRange
 from shmbuf.buffers.replay.state import ReplayState
-from shmbuf.buffers.replay.storage import LaneState, ReplayStorage, Run
+from shmbuf.buffers.replay.storage import LaneState, ReplayStorage
 from shmbuf.format import words
 from shmbuf.spec.specs import field_bytes
 from shmbuf.support.arguments import whole_number
@@ -76,7 +77,7 @@ class Export(Iterator[Batch]):
         if since is not None:
             marks = checked_marks(since, self._origin, lanes)
         self._lane, self._lanes = 0, []
-        for mark, lane, settled in zip(marks, lanes, _settled_ends(now, lanes), strict=True):
+        for mark, lane, settled in zip(marks, lanes, _settled_ends(storage, lanes), strict=True):
             # Since a cursor a step comes whole, so that a copy's windows go on from it.
             stop = lane.end if since is None else settled
             self._lanes.append(_Progress(mark, 0, mark.position, stop, settled).past_lost(lane))
@@ -107,7 +108,7 @@ class Export(Iterator[Batch]):
 
     def _read(self, storage: ReplayStorage, progress: _Progress) -> tuple[Batch, _Progress]:
         stop = min(progress.next + self._size, progress.stop)
-        run, mark = storage.run(self._lane, progress.next, stop), progress.mark
+        run, mark = RowRange(storage, self._lane, progress.next, stop), progress.mark
         flags, ids = run.flags(), run.ids()
         if given := mark.given >> (run.start - mark.position):
             ids = np.delete(ids, np.flatnonzero(_unpacked(given)[: len(run)]))
@@ -144,26 +145,23 @@ def _chunk_size(storage: ReplayStorage, picked: bytes | None, chunk_rows: int | 
     return rows - rows % storage.envs if rows > storage.envs else rows
 
 
-def _settled_ends(state: ReplayState, lanes: list[LaneState]) -> Iterator[int]:
+def _settled_ends(storage: ReplayStorage, lanes: list[LaneState]) -> Iterator[int]:
     """Each lane's end, less its last step if a row of that may yet get its next observation.
 
-    A writer that leaves settles its last step first, and no successor settles a dead writer's. So
-    the order is the ends, then who is alive, then the flags.
+    It does so from its writer or, if that has died, from the lane's next one.
     """
-    storage = state.storage
-    live = state.live_lanes() if storage.form.final_bytes else ()
     for number, lane in enumerate(lanes):
-        start = max(lane.oldest, lane.end - storage.envs)
+        last = RowRange(storage, number, max(lane.oldest, lane.end - storage.envs), lane.end)
+        is_pending = storage.native.read_newest(number) != (lane.end, lane.invalid_ever, False)
         is_open = (
-            number in live
-            and not (storage.run(number, start, lane.end).flags() & _SETTLED_FLAGS).all()
+            storage.form.final_bytes and is_pending and not (last.flags() & _SETTLED_FLAGS).all()
         )
-        yield start if is_open else lane.end
+        yield last.start if is_open else lane.end
 
 
 def _after(
     progress: _Progress,
-    run: Run,
+    run: RowRange,
     flags: NDArray[np.uint8],
     found: NDArray[np.bool_],
     lane: LaneState,

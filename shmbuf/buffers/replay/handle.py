@@ -220,12 +220,15 @@ class Replay(Handle, _native.Adder):
         # One seed for each call, whichever path it takes, so that timing cannot change the draws.
         store, stream = self._store, self._seeds
         seed = next(stream)
-        if store is not None:
-            arrays = out._fields if type(out) is Batch else out
-            result = store.sample(batch_size, seed, options, beta, arrays, False)
-            if type(result) is tuple:
-                return Batch(*result)
-        return self._sample_slowly(batch_size, (stream, seed), options, beta, out, timeout)
+        arrays = out._fields if type(out) is Batch else out
+        result = store and store.sample(batch_size, seed, options, beta, arrays, False)
+        if type(result) is tuple:
+            batch = Batch(*result)
+        else:
+            batch = self._sample_slowly(batch_size, (stream, seed), options, beta, out, timeout)
+        if type(out) is Batch:
+            out._take_extras(batch)
+        return batch
 
     def _sample_slowly(
         self,
@@ -396,9 +399,10 @@ class Replay(Handle, _native.Adder):
         """
         state = self._state()
         state.check_not_halted()
-        return state.storage.fetch(
-            id_vector(ids, self._storage).copy(), state.storage.picking(fields)
-        )
+        wanted, picked = id_vector(ids, self._storage).copy(), state.storage.picking(fields)
+        batch = state.storage.fetch(wanted, picked)
+        state.tell_of_findings()
+        return batch
 
     def cursor(self) -> Cursor:
         """The place after the rows added so far, for ``export(since=)``. It can be pickled."""

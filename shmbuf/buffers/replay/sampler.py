@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import threading
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import NamedTuple, TypeVar
@@ -23,6 +22,7 @@ from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.arguments import flag, real_number, whole_number
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import importing
+from shmbuf.support.mutex import Mutex
 
 _Result = TypeVar("_Result")
 
@@ -32,8 +32,6 @@ _STARVED_POLL_SECONDS = 0.02
 _ALL_BAD_PATIENCE_SECONDS = 1.0
 _DRIFT_TRUSTED_SECONDS = 1.0  # since telling drift from mixed envs takes milliseconds
 _SMALL_SEED_BITS = 62
-# A full pool may never hold more than this of its capacity, which min_size can equal.
-_FULL_POOL_SHARE = 0.98
 
 WAIT_REASONS = {
     _native.OVERTAKEN: "its rows are overwritten faster than they can be copied; raise capacity",
@@ -97,7 +95,7 @@ class Sampler:
     ) -> None:
         self._state, self._storage, self._pacer = state, storage, pacer
         self._spec = state.spec
-        self._mutex = threading.RLock()
+        self._mutex = Mutex()
         self._ways_checked: set[tuple[bool, ...]] = set()
         self._only_drifts = Deadline(0)
         self.reached_min_size = False
@@ -306,10 +304,7 @@ class Sampler:
     def _below_min_size(self) -> str:
         if self.reached_min_size:
             return ""
-        storage, least = self._storage, float(self._spec.min_size)
-        if self._spec.pooled and storage.blocks_taken() > storage.geometry.blocks:
-            least *= _FULL_POOL_SHARE
-        if (held := storage.native.totals()[0]) >= least:
+        if (held := self._storage.native.totals()[0]) >= self._spec.min_size:
             self.reached_min_size = True
             return ""
         with importing:

@@ -1,8 +1,10 @@
 """A replay buffer's rows as a snapshot has them: an index of its records, and reading any of them.
 
 A ROWS record holds these arrays, each with an item for every row: the flags, the packed rows, with
-priorities the first priorities and the leaves, and stored once the final slots. The finals of the
+priorities the first priorities and the leaves, and stored once four unused bytes. The finals of the
 rows that have one follow, in the order of the rows, and last the entries of compressed values.
+
+A PENDING record has the next values of a lane's last step, uncompressed, by field and then by env.
 """
 
 from __future__ import annotations
@@ -15,8 +17,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from shmbuf.buffers.replay.log_entries import SavedEntries, skip_entries
-from shmbuf.buffers.replay.lz4 import require_lz4
 from shmbuf.buffers.replay.placement import Timeline
+from shmbuf.buffers.replay.row_range import priorities_of
+from shmbuf.buffers.replay.storage import require_lz4
 from shmbuf.buffers.values import field_view
 from shmbuf.format import words
 from shmbuf.format.geometry import geometry_of
@@ -41,7 +44,7 @@ class SavedRun(NamedTuple):
 
     start: int
     stop: int
-    age: int  # of its block, in a pool
+    age: int  # of its first block
     offset: int  # of its flags in the file
     invalid: int
     entries: int  # the offset of its compressed values
@@ -54,6 +57,7 @@ class SavedLane:
     end: int = 0
     added: int = 0  # valid rows, ever
     synced: int = 0  # the position below which rows have a leaf
+    pending: int = 0  # the offset in the file of its last step's next values, if it has any
     complete: bool = False
 
 
@@ -128,10 +132,16 @@ class SavedReplay:
         if record.kind == Kind.REPLAY:
             self.sampled, self.late_updates, self.top_leaf_bits = record[2:5]
             return
-        require(record.kind in (Kind.ROWS, Kind.LANE) and record.first < len(self.lanes))
+        require(
+            record.kind in (Kind.ROWS, Kind.PENDING, Kind.LANE) and record.first < len(self.lanes)
+        )
         require(not (lane := self.lanes[record.first]).complete and record.second % self.envs == 0)
         if record.kind == Kind.ROWS:
             self._index_rows(lane, *record[3:])
+        elif record.kind == Kind.PENDING:
+            require(not lane.runs or lane.runs[0].stop * self.envs == record.second)
+            lane.pending = self._reader.offset
+            self._reader.skip(self.envs * self.form.pending_bytes)
         else:
             self._complete(lane, *record[3:])
 
@@ -185,7 +195,7 @@ class SavedReplay:
 
     def timelines(self) -> list[Timeline]:
         if not self.spec.pooled:
-            # Fixed lanes keep no times, so each is taken to have been written evenly all along.
+            # Private lanes keep no times, so each is taken to have been written evenly all along.
             return [
                 Timeline((lane.oldest, lane.end), (lane.oldest / max(1, lane.end), 1))
                 for lane in self.lanes
@@ -223,15 +233,6 @@ class SavedReplay:
                 part = out.part(_shifted(steps, run.start - start), slice(None))
                 self._read_finals(run, steps, envs, part)
 
-    def priorities_of(self, leaves: NDArray[np.float32]) -> NDArray[np.float32]:
-        """The priorities that give those leaves, and -1 where a leaf does not tell."""
-        if not (self.spec.priority and self.spec.priority.alpha):
-            return np.full_like(leaves, -1)
-        with np.errstate(all="ignore"):
-            exact = leaves.astype(np.float64) ** (1 / self.spec.priority.alpha)
-            exact = np.clip(exact - self.spec.priority.epsilon, 0, np.finfo(np.float32).max)
-            return np.where(leaves >= 0, exact, -1).astype(np.float32)
-
     def _read_rows(self, run: SavedRun, step: int, env: int, out: NDArray[np.uint8]) -> None:
         if not self._stored.compressed:
             self._gather(run, self._rows_at, step, env, out)
@@ -253,7 +254,7 @@ class SavedReplay:
         first, leaves = np.empty((2, *out.flags.shape, 1), np.float32)
         self._gather(run, self._first_priorities_at, step, env, first.view(np.uint8))
         self._gather(run, self._leaves_at, step, env, leaves.view(np.uint8))
-        latest = self.priorities_of(leaves[..., 0])
+        latest = priorities_of(self.spec.priority, leaves[..., 0])
         latest[max(0, synced // self.envs - run.start - step) :] = -1
         given = np.where(np.isfinite(first[..., 0]), first[..., 0], -1)
         out.priorities[:] = np.where(latest >= 0, latest, given)
@@ -269,12 +270,18 @@ class SavedReplay:
             self._read_rows(run, steps.start, env, following.rows)
         next_flags = np.concatenate([out.flags[1:], following.flags])
         out.has_next[:] = next_flags & (words.ROW_CUT | words.ROW_INVALID) == 0
+        pending = self.lanes[lane].pending if after == self.lanes[lane].end else 0
+        out.has_next[-1] |= bool(pending)
         for column in self.form.columns:
             if not column.in_row:
                 size = slice(0, column.field.nbytes)
                 into = out.nexts[..., _shifted(size, column.offset)]
                 source = _shifted(size, self.form.columns[column.source].offset)
                 into[:-1], into[-1:] = out.rows[1:, :, source], following.rows[..., source]
+                if pending:
+                    last = np.empty(into.shape[1:], np.uint8)
+                    self._reader.read_at(pending + env * size.stop, last)
+                    into[-1], pending = last, pending + self.envs * size.stop
 
     def _read_finals(self, run: SavedRun, steps: slice, envs: slice, out: Steps) -> None:
         if not (wanted := _keeps_final(out.flags)).any():

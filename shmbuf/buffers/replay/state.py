@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import struct
-import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from shmbuf.buffers.base import BufferState, Loader
+from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.events import GuardEvent, Place, place_of
 from shmbuf.buffers.replay.pacing import Pacer
 from shmbuf.buffers.replay.sampler import Sampler
@@ -20,14 +19,14 @@ from shmbuf.peers import newcomers
 from shmbuf.peers.roles import PeerStatus
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import Field
-from shmbuf.spec.specs import ReplaySpec
+from shmbuf.spec.specs import ReplaySpec, usable_rows
 from shmbuf.support.arguments import MAX_BYTES, whole_number
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.forking import importing
+from shmbuf.support.mutex import Mutex
 from shmbuf.support.text import printable
 
 if TYPE_CHECKING:
-    from shmbuf.buffers.replay.losses import AgeGauge
     from shmbuf.buffers.spool import Spool
     from shmbuf.format.dump import Evidence
     from shmbuf.format.snapshot import RecordWriter
@@ -46,9 +45,8 @@ class ReplayState(BufferState[ReplaySpec]):
         self._pacer = Pacer(self.spec.pacing, storage, self.control) if self.spec.pacing else None
         # A reference back to this state would keep the memory until the cycle collector runs.
         self.sampler = Sampler(BufferState(session, key), storage, self._pacer)
-        self._mutex = threading.RLock()
+        self._mutex = Mutex()
         self._writers: dict[int, LaneWriter] = {}
-        self._ages: AgeGauge | None = None
 
     def close(self, forked: bool) -> None:
         if not forked:
@@ -63,7 +61,7 @@ class ReplayState(BufferState[ReplaySpec]):
         with importing:
             from shmbuf.buffers.replay.losses import replay_stats
 
-        stats = replay_stats(self.storage, self.live_lanes(), self.control[words.OUTDATED])
+        stats = replay_stats(self.storage, self.live_lanes())
         if self.storage.form.compressed:
             stats["compression_ratio"] = self.storage.compression_ratio()
         return stats | (self._memory_stats() if self.storage.is_elastic else {})
@@ -72,12 +70,12 @@ class ReplayState(BufferState[ReplaySpec]):
         reserved, control = self.storage.native.reserved()[0], self.control
         geometry, most = self.storage.geometry, int(self.spec.max_bytes or MAX_BYTES)
         name = struct.pack("<3Q", *(control[words.BINDING + index] for index in range(3)))
-        rows_left = self.spec.capacity - self.storage.rows_with_memory()
+        rows_left = usable_rows(self.spec) - self.storage.rows_with_memory()
         row_bytes = self.storage.form.row_bytes
         each = max(row_bytes, reserved // max(1, self.storage.rows_with_memory()))
         unit = max(geometry.block_rows * row_bytes, geometry.log_block_bytes)
         room = {
-            "capacity": max(0, rows_left - geometry.block_rows) * each,
+            "capacity": max(0, rows_left) * each,
             "max_bytes": max(0, most - reserved - unit),
             "mapping": MAX_BYTES * (self.storage.rows_with_memory() < geometry.rows),
             printable(name.rstrip(b"\0").decode(errors="replace")): control[words.ROOM],
@@ -94,12 +92,6 @@ class ReplayState(BufferState[ReplaySpec]):
 
         save_replay(writer, self, self.storage, timeout)
 
-    def loader(self) -> Loader:
-        with importing:
-            from shmbuf.buffers.replay.snapshot import ReplayLoader
-
-        return ReplayLoader(self.storage, self.control)
-
     def scan_ahead(self, on_bad: Callable[[], object]) -> int:
         return self.storage.native.scan_ahead(_SCANNED_TOGETHER_BYTES)
 
@@ -111,13 +103,10 @@ class ReplayState(BufferState[ReplaySpec]):
 
     def losses(self) -> Iterator[tuple[str, str]]:
         with importing:
-            from shmbuf.buffers.replay.losses import AgeGauge, explain_ceiling, explain_losses
+            from shmbuf.buffers.replay.losses import explain_ceiling, explain_losses
 
-        self._ages = self._ages or AgeGauge()
         lanes = self.storage.lanes()
-        aged = self._ages.outdated(self.storage, lanes)
-        self.control[words.OUTDATED] = sum(aged)
-        yield from explain_losses(self.storage, lanes, aged, self.live_lanes())
+        yield from explain_losses(self.storage, lanes)
         if self.storage.is_elastic:
             stats, geometry = self._memory_stats(), self.storage.geometry
             # After a restore or a shrink, rows are gone though there is room to grow.

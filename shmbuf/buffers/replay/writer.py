@@ -79,6 +79,7 @@ class LaneWriter:
     def __init__(self, storage: ReplayStorage, key: str, lane: int) -> None:
         self.lane = lane
         self.native = storage.writer(lane)
+        self.native.cut()  # which gives a dead writer's last step its next observations
         self.native.convert_with(_as_dict, to_numpy)
         if pacing := storage.spec.pacing:
             self.native.pace(pacing.samples_per_insert, pacing.tolerance, storage.spec.min_size)

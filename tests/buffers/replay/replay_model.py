@@ -20,7 +20,6 @@ class Row:
     priority: float | None
     jumps: bool = False  # it was compared, and its obs is not the next_obs before it
     settled: bool = False  # its writer has gone on from it, or has said that it will not
-    keeps_final: bool = False
     leaf: float | None = None  # None where the order of catching up decides
 
     @property
@@ -29,33 +28,20 @@ class Row:
 
 
 class Pool:
-    """Blocks and finals in two queues. Whoever needs one takes the oldest."""
+    """Blocks in a queue. Whoever needs one takes the oldest."""
 
-    def __init__(self, oldest, block_steps, blocks, finals):
+    def __init__(self, oldest, block_steps, blocks):
         self.oldest, self.block_steps = oldest, block_steps
         self.blocks = deque([None] * blocks)  # each is a lane and a list of its steps
-        self.finals = deque([None] * finals)  # each is a lane and a step
-
-    def steps_with(self, lane, step):
-        found = (block[1] for block in self.blocks if block and block[0] == lane)
-        return next((steps for steps in found if step in steps), None)
 
     def add_step(self, lane, step):
-        if step % self.block_steps and (steps := self.steps_with(lane, step - 1)):
-            steps.append(step)
+        own = [block[1] for block in self.blocks if block and block[0] == lane]
+        if step % self.block_steps and own and step - 1 in own[-1]:
+            own[-1].append(step)
             return
         if taken := self.blocks.popleft():
-            self.evict(taken[0], taken[1][-1])
+            self.oldest[taken[0]] = max(self.oldest[taken[0]], taken[1][-1] + 1)
         self.blocks.append((lane, [step]))
-
-    def add_final(self, lane, step):
-        if self.finals and self.steps_with(lane, step):
-            if taken := self.finals.popleft():
-                self.evict(*taken)
-            self.finals.append((lane, step))
-
-    def evict(self, lane, step):
-        self.oldest[lane] = max(self.oldest[lane], step + 1)
 
 
 class Model:
@@ -120,35 +106,18 @@ class Model:
                 if (self.store_once or self.checks) and going_on and row.valid:
                     row.jumps = before.next_obs.tobytes() != row.obs.tobytes()
                 before.settled = True
-                self.keep_final(lane, rows, going_on and (row.jumps or not row.valid))
         if self.pool:
             self.pool.add_step(lane, len(rows))
         for rows, row in zip(self.history[lane], new_rows, strict=True):
             rows.append(row)
-            self.keep_final(lane, rows, row.valid and row.ends)
-
-    def keep_final(self, lane, rows, wanted):
-        """For the last of the rows."""
-        if wanted and not rows[-1].keeps_final:
-            rows[-1].keeps_final = True
-            if self.pool:
-                self.pool.add_final(lane, len(rows) - 1)
 
     def settle(self, lane):
-        """The lane's writer says that nothing follows from its last step."""
-        for rows in self.history[lane]:
+        """Nothing follows from the lane's last step, as its writer or a restore has said."""
+        for rows in filter(None, self.history[lane]):
             rows[-1].settled = True
-            self.keep_final(lane, rows, rows[-1].valid)
 
-    def age_out(self, lane, lane_steps, final_room):
-        """A fixed lane's rows go when it is full or when their finals' room is reused."""
-        if self.pool:
-            return
-        envs = self.history[lane]
-        steps = len(envs[0])
-        finals = [t for t in range(steps) for rows in envs if rows[t].keeps_final]
-        reused = finals[: max(0, len(finals) - final_room)] if self.store_once else []
-        self.oldest[lane] = max(self.oldest[lane], steps - lane_steps, *(t + 1 for t in reused))
+    def age_out(self, lane, lane_steps):
+        self.oldest[lane] = max(self.oldest[lane], len(self.history[lane][0]) - lane_steps)
 
     def has_next(self, rows, step):
         """The one way in which storing once shows: the newest row waits."""

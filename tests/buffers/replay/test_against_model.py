@@ -60,9 +60,9 @@ class ReplayMachine(RuleBasedStateMachine):
         pad, self.lane_steps = str(rng.choice(["repeat", "zero"])), int(rng.integers(4, 14))
         self.end_chance = rng.choice([0.05, 0.2, 0.7, 1.0], p=[0.3, 0.4, 0.2, 0.1])
         self.jump_chance = rng.choice([0, 0.1, 0.6, 1.0])  # resets, interventions, a normaliser
-        pooled, self.elastic = (kind := rng.integers(4)) > 0, bool(kind >= 2)
+        pooled, self.elastic = (kind := rng.integers(5)) > 0, kind in (2, 3)
         obs, next_obs = [
-            Field(WIDTH, compress=bool(kind == 3 and rng.random() < 0.8), **checks)
+            Field(WIDTH, compress=bool(kind >= 3 and rng.random() < 0.8), **checks)
             for checks in CHECKS[rng.integers(len(CHECKS))]
         ]
         reward = Field(dtype="float64", mutable=bool(rng.integers(2)))
@@ -75,11 +75,11 @@ class ReplayMachine(RuleBasedStateMachine):
         stack = {"obs": frames} if frames > 1 else None
         block_steps = int(rng.choice([1, 2, 3, 4]))
         self.lane_steps *= 1 + 3 * self.elastic
-        blocks, self.least = self.lane_steps * lanes // block_steps, 4 * lanes * envs
+        self.least, self.capacity = 4 * lanes * envs, self.lane_steps * lanes * envs
         checks = bool(rng.random() < 0.7)
         replay = ReplaySpec(
             self.fields,
-            self.lane_steps * lanes * envs,
+            self.capacity,
             writers=lanes,
             envs_per_writer=envs,
             episodes=Episodes(store_once=store_once, stack=stack, pad=pad, check_continuity=checks),
@@ -96,15 +96,16 @@ class ReplayMachine(RuleBasedStateMachine):
         # A pool this small would have blocks of one step.
         self.stack = contextlib.ExitStack()
         self.stack.enter_context(
-            mock.patch.object(geometry, "_pool_blocks", return_value=(block_steps * envs, blocks))
+            mock.patch.object(geometry, "_block_steps", return_value=block_steps)
         )
         self.limit = self.stack.enter_context(vise(stepped=True))
         # Where the model cannot tell which rows go, it is told, and checks all else.
         self.told_of_evictions = self.elastic
         self.adopt(shmbuf.allocate(None, specs, guard=False, cushion=0))
         if pooled and not self.elastic:
-            finals = ReplayState.of(self.session, "replay").storage.geometry.finals
-            self.model.pool = Pool(self.model.oldest, block_steps, blocks, finals)
+            blocks = ReplayState.of(self.session, "replay").storage.geometry.blocks
+            self.model.pool = Pool(self.model.oldest, block_steps, blocks)
+        self.lane_steps *= lanes if pooled else 1
 
     def adopt(self, arena):
         self.arena, self.replay = arena, arena.replay(seed=0)
@@ -191,7 +192,7 @@ class ReplayMachine(RuleBasedStateMachine):
     def age_out(self, lane):
         storage = ReplayState.of(self.session, "replay").storage
         if not self.told_of_evictions:
-            self.model.age_out(lane, self.lane_steps, storage.lane_finals)
+            self.model.age_out(lane, self.lane_steps)
             return
         oldest = [state.oldest // self.model.envs for state in storage.lanes()]
         assert all(map(int.__ge__, oldest, self.model.oldest))
@@ -263,6 +264,8 @@ class ReplayMachine(RuleBasedStateMachine):
         self.arena.save(path := os.path.join(self.folder, "snapshot"))
         self.close()
         self.adopt(shmbuf.restore(None, path, guard=False, cushion=0))
+        for lane in range(self.model.lanes):
+            self.model.settle(lane)
         for envs in self.model.history if self.model.store_once else ():
             for row in (rows[-1] for rows in envs if rows):
                 row.leaf = None  # the newest step's leaves are given again
@@ -454,6 +457,9 @@ class ReplayMachine(RuleBasedStateMachine):
     def counts_agree(self):
         assert len(self.replay) == sum(row.valid for row in self.model.held())
         history, stats = self.model.history, self.arena.stats()["replay"]
+        if self.replay.spec.pooled and not self.elastic:
+            added = sum(len(rows) for envs in history for rows in envs)
+            assert len(self.model.held()) >= min(self.capacity, added)
         for lane, envs in enumerate(history):
             held = [row for rows in envs for row in rows[self.model.oldest[lane] :]]
             assert stats.lanes[lane].held == sum(row.valid for row in held)
@@ -464,7 +470,7 @@ class ReplayMachine(RuleBasedStateMachine):
 
 @pytest.fixture(autouse=True)
 def little_room_for_finals(monkeypatch):
-    monkeypatch.setattr(geometry, "_FINALS_FLOOR_BYTES", 0)
+    monkeypatch.setattr(geometry, "_PLANNED_FINALS_BYTES", 0)
 
 
 TestReplayMachine = ReplayMachine.TestCase

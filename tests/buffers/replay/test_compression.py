@@ -72,7 +72,9 @@ def test_every_bit_of_every_dtype_comes_back(dtype):
 
 @pytest.mark.parametrize("store_once", [False, True])
 def test_frames_take_a_small_part_of_their_size(store_once):
-    specs = game(store_once=store_once, priority=Priority()) | {"batches": BatchSpec("replay", 16)}
+    specs = game(capacity=6000, store_once=store_once, priority=Priority()) | {
+        "batches": BatchSpec("replay", 16)
+    }
     with shmbuf.allocate(None, specs) as arena:
         play(replay := arena.replay(), 0, 6000)
         assert len(replay) == 6000 and reserved(arena) < 6000 * 7056 / 8
@@ -186,11 +188,9 @@ def test_other_buffers_ignore_it():
         assert slot["obs"].shape == (84, 84)
 
 
-_WITHOUT_THE_SYSTEMS = """
-import sys, numpy as np, shmbuf, shmbuf.buffers.replay.lz4 as finder
-finder._SYSTEM_LIBRARY = "liblz4-missing.so"
-if sys.argv[1] == "none":
-    sys.modules["lz4"] = None
+_WITHOUT_LZ4 = """
+import sys, numpy as np, shmbuf
+sys.modules["lz4"] = None
 for compress in (False, True):
     spec = shmbuf.ReplaySpec({"x": shmbuf.Field(99, compress=compress)}, 10)
     with shmbuf.allocate(None, {"replay": spec}) as arena:
@@ -199,13 +199,8 @@ for compress in (False, True):
 """
 
 
-def test_without_the_systems_lz4_the_package_serves_or_allocate_says_what_to_install():
-    def run(way):
-        command = [sys.executable, "-c", _WITHOUT_THE_SYSTEMS, way]
-        return subprocess.run(command, capture_output=True, text=True)
-
-    assert run("package").stdout.split() == ["99.0", "99.0"]
-    missing = run("none")
+def test_without_lz4_allocate_says_what_to_install():
+    missing = subprocess.run([sys.executable, "-c", _WITHOUT_LZ4], capture_output=True, text=True)
     assert missing.stdout.split() == ["99.0"] and "pip install lz4" in missing.stderr
 
 

@@ -14,7 +14,8 @@ from replay_kit import STEP_FIELDS, episodes, exported, one_replay, steps
 import shmbuf
 from shmbuf import Field, Guard, ReplaySpec, SchemaError
 from shmbuf.buffers.replay import cursor as cursors
-from shmbuf.buffers.replay.storage import ReplayStorage, Run
+from shmbuf.buffers.replay.row_range import RowRange
+from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.guard.settings import write_settings
 
 GOLDEN = Path(__file__).parent / "golden" / "cursor_v1.pkl"
@@ -131,7 +132,9 @@ def test_a_follower_accounts_for_every_row(storage, form, seed, tmp_path):
 
 @pytest.mark.parametrize("pooled", [False, True])
 @pytest.mark.parametrize("more", [30, 60, 130])
-@pytest.mark.parametrize("before", [(Run, "flags"), (ReplayStorage, "fetch"), (Run, "places")])
+@pytest.mark.parametrize(
+    "before", [(RowRange, "flags"), (ReplayStorage, "fetch"), (RowRange, "places")]
+)
 def test_rows_overwritten_while_a_chunk_is_read_are_counted_once(pooled, more, before, monkeypatch):
     with one_replay(NUMBER, 100, pooled=pooled) as (_, replay):
         follower, original = Follower(replay, replay.cursor()), getattr(*before)
@@ -171,14 +174,14 @@ def add_and_end(arena, killed):
 
 
 @pytest.mark.parametrize("killed", [False, True])
-def test_a_dead_writers_last_row_is_missed(killed):
+def test_a_dead_writers_last_step_comes_with_its_successor(killed):
     with one_replay(STEP_FIELDS, 90, envs_per_writer=2, episodes=ONCE) as (arena, replay):
         follower = Follower(replay, replay.cursor())
         with running(add_and_end, arena, killed) as writer:
             writer.join()
-        assert (follower.read(), follower.missed) == ([0, 1, 2, 3][: 4 - killed], killed)
+        assert (follower.read(), follower.missed) == ([0, 1, 2, 3][: 4 - 2 * killed], 0)
         replay.add(steps([4, 5], done=True))
-        assert (follower.read(), follower.missed) == ([4, 5], killed)
+        assert (follower.read(), follower.missed) == ([2, 3] * killed + [4, 5], 0)
 
 
 def test_rows_whose_memory_was_given_back_are_missed():

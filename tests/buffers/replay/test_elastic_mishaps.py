@@ -46,7 +46,9 @@ def test_sums_over_a_block_that_was_given_back_and_has_grown_again_are_no_damage
     rows = 1 << 16
     spec = ReplaySpec({"x": Field()}, 8 * rows, min_capacity=1, priority=Priority(alpha=1))
     with (
-        mock.patch.object(geometry, "_elastic", return_value=geometry.Geometry(rows, 8, 0, 1)),
+        mock.patch.object(
+            geometry, "_row_blocks", return_value=geometry.Geometry(8 * rows, rows, 8, 1)
+        ),
         vise(stepped=True) as limit,
         shmbuf.allocate(None, {"replay": spec}, cushion=0) as arena,
     ):

@@ -89,7 +89,7 @@ def test_a_mixed_batchs_ids_are_refused_once_they_are_cut_to_32_bits():
 def test_ids_of_32_bits_are_refused_once_the_buffers_ids_outgrow_them():
     with shmbuf.allocate(None, {"replay": spec_of()}) as arena:
         replay = arena.replay()
-        replay._state().storage.start_lane(0, 2**30 - 5)
+        replay._state().storage.native.start_lane(0, 2**30 - 5, 0)
         replay.add(steps(5))
         ids = replay.last_ids.astype(np.int32)
         assert len(replay.get(ids).ids) == 5

@@ -1,21 +1,13 @@
 """No silent loss: a counter says how much, and the logger says once why."""
 
-import time
-
 import numpy as np
 import pytest
-from replay_kit import FLAG, STEP_FIELDS, episodes, one_replay, steps
+from replay_kit import STEP_FIELDS, episodes, one_replay, steps
 
 import shmbuf
 from shmbuf import Field, ReplaySpec, RingSpec
-from shmbuf.arena.loss_watch import LossWatch
 
 X = {"x": Field()}
-WIDE = {"obs": Field(1024), "next_obs": Field(1024), "done": FLAG}
-
-
-def add(replay, count):
-    replay.add({"x": np.zeros(count)})
 
 
 def told(caplog):
@@ -23,69 +15,19 @@ def told(caplog):
 
 
 def test_equal_writers_hear_nothing(caplog):
-    with one_replay(STEP_FIELDS, 4000, writers=4, episodes=episodes(store_once=True)) as (arena, _):
+    with one_replay(
+        STEP_FIELDS, 4000, writers=4, pooled=False, episodes=episodes(store_once=True)
+    ) as (arena, _):
         lanes = [arena.replay(lane=lane) for lane in range(4)]
         for t in np.split(np.arange(5000), 50):
             for lane in lanes:
                 lane.add(steps(t, done=t % 100 == 99), valid=t % 100 != 0)
         stats = arena.stats()["replay"]
-        assert (stats.unused, stats.outdated, stats.evicted_early, stats.breaks) == (0, 0, 0, 0)
+        assert (stats.evicted_early, stats.breaks) == (0, 0)
         assert stats.lanes == 4 * (
             shmbuf.LaneStats(capacity=1000, held=990, written=4950, has_writer=True),
         )
     assert told(caplog) == []
-
-
-def test_a_prefill_of_one_lane_is_told_once(caplog):
-    with one_replay(X, 1000, writers=4) as (arena, replay):
-        add(replay, 600)
-        assert arena.stats()["replay"].unused == arena.stats(flat=True)["replay/unused"] == 350
-        time.sleep(1)
-    (message,) = told(caplog)
-    assert "350 rows" in message and "writers=" in message
-
-
-def test_unequal_writers_are_told(caplog):
-    with one_replay(X, 400, writers=4) as (arena, _):
-        for lane, rows in enumerate((88_000, 9000, 1500, 1500)):
-            add(arena.replay(lane=lane), rows)
-        assert arena.stats()["replay"].outdated == 64 + 2 * 94
-    (message,) = told(caplog)
-    assert "slow writers" in message
-
-
-def test_a_lane_that_is_abandoned_late_in_a_long_run_is_told(caplog):
-    with one_replay(X, 400, writers=2) as (arena, replay):
-        watch = LossWatch(arena._ref.session())
-        add(replay, 100_000)
-        with shmbuf.attach(arena.name) as actor:
-            add(actor.replay(), 100_000)
-        watch.check(last=True)
-        add(replay, 300)
-        watch.check(last=True)
-        assert not any("nobody writes" in message for message in told(caplog))
-        add(replay, 100)
-        watch.check(last=True)
-        assert "nobody writes, such as lane 1" in told(caplog)[-1]
-        assert [lane.has_writer for lane in arena.stats()["replay"].lanes] == [True, False]
-
-
-def test_short_episodes_name_a_mean_length_that_holds_them(caplog):
-    def fill(mean_length):
-        short = episodes(reward=None, store_once=True, mean_length=mean_length)
-        with one_replay(WIDE, 20_000, episodes=short, min_size=15_000) as (arena, replay):
-            obs = np.zeros((2000, 1024), np.float32)
-            for _ in range(12):
-                replay.add({"obs": obs, "next_obs": obs, "done": np.arange(2000) % 10 == 9})
-            if len(replay) < 15_000:
-                with pytest.raises(shmbuf.Timeout, match="mean_length=9"):
-                    replay.sample(1, timeout=0)
-            return len(replay), arena.stats()["replay"].evicted_early
-
-    assert fill(50) == (4010, 15_990)
-    assert fill(9) == (20_000, 0)
-    (message,) = told(caplog)
-    assert "mean_length=9" in message
 
 
 def test_the_stock_layout_takes_a_mean_length():
@@ -108,12 +50,6 @@ def test_invalid_rows_that_put_min_size_out_of_reach_are_named(caplog):
             replay.sample(1, timeout=0)
         assert arena.stats()["replay"].unsampleable == 50
     assert "cannot sample 50 of its 100 rows" in told(caplog)[0]
-
-
-def test_a_capacity_that_whole_steps_leave_unused_is_told(caplog):
-    with one_replay(X, 100, envs_per_writer=40) as (_, replay):
-        add(replay, 120)
-    assert "holds 80 rows and not 100" in told(caplog)[0]
 
 
 def test_handles_that_share_one_env_keep_its_windows(caplog):

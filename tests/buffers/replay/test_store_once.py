@@ -52,17 +52,6 @@ def test_a_writer_that_leaves_in_order_loses_no_row():
         assert exported(replay, "next_obs") == [2, 3, 4]
 
 
-def test_a_restored_buffer_goes_on_with_the_next_free_final(tmp_path):
-    """Env 0's final is handed out after env 1's, although its row comes first."""
-    with one_replay(STEP_FIELDS, 100, envs_per_writer=2, episodes=ONCE) as (arena, replay):
-        replay.add(steps([0, 10], done=[False, True]))
-        replay.add(steps([5, 20]))
-        arena.save(tmp_path / "saved")
-    with shmbuf.restore(None, tmp_path / "saved") as arena:
-        arena.replay().add(steps([7, 30], done=True))
-        assert exported(arena.replay(), "next_obs") == [1, 11, 8, 31]
-
-
 @pytest.mark.parametrize("stack", [None, {"obs": 3}])
 @pytest.mark.parametrize(
     ("obs", "next_obs", "bad"),

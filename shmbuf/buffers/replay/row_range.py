@@ -1,0 +1,149 @@
+"""Reading consecutive rows out of a replay buffer, for exports, adapters, dumps and snapshots."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf.buffers.batch import Batch
+from shmbuf.buffers.replay.storage import ReplayStorage, positions_of
+from shmbuf.format import words
+from shmbuf.spec.options import Priority
+from shmbuf.support.deadline import Deadline
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# What the native raw read takes in place of a column.
+_BAD, _FLAGS = -1, -2
+# Rows keep their order of age to within this many bytes, and this fraction of the buffer.
+_SAME_AGE_BYTES, _SAME_AGE_DIVISOR = 256 << 10, 256
+
+
+class RowRange:
+    """Consecutive rows of one lane, read while its writer goes on.
+
+    Copy what you need in any of these forms, and then ask `lost`: the rest was copied whole.
+    """
+
+    def __init__(self, storage: ReplayStorage, lane: int, start: int, stop: int) -> None:
+        self.storage, self.lane, self.start, self.stop = storage, lane, start, stop
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def lost(self) -> int:
+        """How many of its first rows have aged out by now."""
+        return min(max(0, self.storage.lane(self.lane).oldest - self.start), len(self))
+
+    def age(self) -> int:
+        """Orders ranges as their first blocks were taken. It is 0 where lanes share no blocks."""
+        return self.storage.native.age(self.lane, self.start)
+
+    def ids(self) -> NDArray[np.int64]:
+        lanes = self.storage.spec.writers
+        return np.arange(self.start * lanes + self.lane, self.stop * lanes, lanes, dtype=np.int64)
+
+    def places(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Which of its rows have those ids."""
+        return positions_of(ids, self.storage.spec.writers) - self.start
+
+    def flags(self) -> NDArray[np.uint8]:
+        """Those of rows that are gone may be anything."""
+        return self.stored("flags", np.uint8)
+
+    def sampled(self, picked: bytes | None = None) -> Batch:
+        """The rows that can be sampled, as a sample has them. It leaves out those that are lost."""
+        return self.storage.fetch(self.ids(), picked)
+
+    def priorities(self) -> NDArray[np.float32]:
+        """The priority that each row is sampled by. One that has none gets the highest so far."""
+        storage, priority = self.storage, self.storage.spec.priority
+        assert priority
+        synced = self.stop if priority.samplers > 1 else storage.lane(self.lane).synced
+        leaves = self.stored("tree", np.float32)
+        leaves[max(0, synced - self.start) :] = -1
+        given = self.stored("first_priorities", np.float32)
+        top = max(priorities_of(priority, np.array([storage.top_leaf()], np.float32))[0], 0)
+        latest = priorities_of(priority, leaves)
+        return np.where(latest >= 0, latest, np.where(given >= 0, given, top)).astype(np.float32)
+
+    def raw(self, column: int, places: NDArray[np.int64], part: slice) -> NDArray[np.uint8]:
+        """Some bytes of a field in those rows, good or bad, with stored-once values rebuilt."""
+        out = np.empty((*places.shape, part.stop - part.start), np.uint8)
+        positions = (places + self.start).reshape(-1)
+        while not self.storage.native.read_raw(self.lane, positions, column, part.start, out):
+            pass
+        return out
+
+    def are_bad(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return self.raw(_BAD, places, slice(0, 1))[..., 0].view(bool)
+
+    def are_valid(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return np.asarray(self.raw(_FLAGS, places, slice(0, 1))[..., 0] & words.ROW_INVALID == 0)
+
+    def stored(self, region: str, dtype: type[np.generic]) -> NDArray[Any]:
+        """What its rows have in a region with one number for each."""
+        out, storage = np.empty(len(self), dtype), self.storage
+        storage.native.read_cells(
+            self.lane, self.start, storage.regions[region], out.itemsize, 0, out
+        )
+        return out
+
+    def packed(self, most_bytes: int, deadline: Deadline) -> Iterator[NDArray[np.uint8]]:
+        """Yields its rows as stored and last updated, in pieces that share their memory."""
+        storage, size = self.storage, self.storage.form.row_bytes
+        width = size if storage.updates else min(size, most_bytes)
+        memory = np.empty((min(len(self), max(1, most_bytes // size)), width), np.uint8)
+        for position in range(self.start, self.stop, len(memory)):
+            for start in range(0, size, width):
+                piece = memory[: self.stop - position, : size - start]
+                where = self.lane, position, storage.regions["rows"], size, start
+                while not storage.native.read_cells(*where, piece):
+                    storage.raise_if_expired(deadline)
+                yield piece
+
+
+def priorities_of(priority: Priority | None, leaves: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The priorities that give those leaves, and -1 where a leaf does not tell."""
+    if not (priority and priority.alpha):
+        return np.full_like(leaves, -1)
+    with np.errstate(all="ignore"):
+        exact = leaves.astype(np.float64) ** (1 / priority.alpha)
+        exact = np.clip(exact - priority.epsilon, 0, np.finfo(np.float32).max)
+        return np.where(leaves >= 0, exact, -1).astype(np.float32)
+
+
+def rows_of_one_age(storage: ReplayStorage, rows: int) -> int:
+    """Returns how many of a lane's rows may be moved together, in a buffer that holds ``rows``.
+
+    Shared blocks age out in the order in which they were taken, so a copy has to keep that order.
+    """
+    if storage.spec.writers == 1 or not storage.spec.pooled:
+        return words.POSITION_LIMIT
+    size = storage.geometry.block_rows
+    most = min(rows // _SAME_AGE_DIVISOR, _SAME_AGE_BYTES // storage.form.row_bytes)
+    return max(1, most // size) * size
+
+
+def range_before(
+    storage: ReplayStorage, lane: int, stop: int, most: int, of_one_age: int
+) -> RowRange:
+    """Returns up to ``most`` of the rows held below ``stop``. It is empty if there are none."""
+    start = max(stop - most, (stop - 1) // of_one_age * of_one_age, storage.lane(lane).oldest)
+    return RowRange(storage, lane, min(start, stop), stop)
+
+
+def ranges_by_age(storage: ReplayStorage, most: int) -> Iterator[RowRange]:
+    """Yields the rows now held, up to ``most`` at a time, in the order in which they age out."""
+    found, of_one_age = [], rows_of_one_age(storage, storage.native.totals()[0])
+    for lane in range(storage.spec.writers):
+        age, stop = math.inf, storage.lane(lane).end
+        while rows := range_before(storage, lane, stop, most, of_one_age):
+            age = min(age, rows.age())  # a block that was just taken looks young
+            found.append((age, lane, rows.start, stop))
+            stop = rows.start
+    return (RowRange(storage, *each[1:]) for each in sorted(found))
