@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
+from shmbuf import _native
 from shmbuf.arena.handle import Arena
 from shmbuf.budget.limits.declared import pretended_limits
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.buffers.batches.handle import Batches
+from shmbuf.buffers.batches.minibatches import Minibatches
 from shmbuf.buffers.replay.handle import Replay
 from shmbuf.buffers.replay.row_range import RowRange, ranges_by_age
 from shmbuf.buffers.replay.storage import ReplayStorage
@@ -51,12 +53,14 @@ __all__ = [
     "format_bytes",
     "leaves",
     "local_state",
+    "map_slots",
     "nest",
     "origin",
     "parse_size",
     "read_runs",
     "real_number",
     "slot_bytes",
+    "slot_number",
     "whole_number",
     "write_nan_dump",
 ]
@@ -171,22 +175,48 @@ def origin(source: Replay | Batches | Ring | Weights | Slot) -> tuple[Arena, str
     return Arena(handle._ref), handle._key
 
 
-def slot_bytes(slot: Slot, *, in_arena: bool = False) -> NDArray[np.uint8]:
+def slot_bytes(slot: Slot) -> NDArray[np.uint8]:
     """The block of memory that all of a leased slot's fields are views of.
 
     Args:
         slot: A slot inside its ``with`` block.
-        in_arena: Gives the same bytes at their address in the arena, which never moves, so that a
-            GPU's driver can pin them. That array shows later rollouts once the block has ended.
 
     Returns:
-        The bytes. Unless ``in_arena``, they outlive the block as the slot's fields do.
+        The bytes. They outlive the block as the slot's fields do.
 
     Raises:
         Closed: The block has ended.
     """
-    block = slot._view_bytes()  # which zeroes what a writer has not touched
-    return np.asarray(slot._handle._state().memory[slot._slot]) if in_arena else block
+    return slot._view_bytes()  # which zeroes what a writer has not touched
+
+
+def map_slots(source: Slot | Batches) -> NDArray[np.uint8] | None:
+    """Maps all slots of a ring or a double buffer once more, for a GPU's driver to pin.
+
+    The addresses never move, and share no page with another buffer's. The array shows whatever is
+    written later, and holds the arena's memory until it is dropped.
+
+    Args:
+        source: A ring's slot inside its ``with`` block, or the result of `Arena.batches`.
+
+    Returns:
+        A row of bytes for each slot, or None if the handle gives only copies of its steps.
+
+    Raises:
+        Closed: The block has ended, or the arena is closed.
+    """
+    if isinstance(source, Batches) and source._copy:
+        return None
+    arena, key = origin(source)
+    segment = arena._ref.session().segment
+    count = source._spec.slots if isinstance(source, Slot) else 2
+    alias: Any = _native.Alias(segment.mapping, *segment.layout.buffers[key].regions["slots"])
+    return np.frombuffer(alias, np.uint8).reshape(count, -1)
+
+
+def slot_number(source: Slot | Minibatches) -> int | None:
+    """The row of `map_slots` that has a leased slot or a step, or None for a private step."""
+    return source._slot
 
 
 class _Closable(Protocol):

@@ -109,7 +109,7 @@ class Autoreset:
             )
 
     def _check_wrappers(self, result: Any, depth: int, unwrapped: _EpisodeEnd) -> None:
-        """Raises if the wrappers above that layer change the observations, but not the final one."""
+        """Raises if wrappers above that layer change the observations but not the final one."""
         if (found := _final_observation(result[4], unwrapped.env)) is None:
             return
         try:

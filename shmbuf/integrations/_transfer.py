@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from shmbuf import ShmbufError
+from shmbuf import Batches, Minibatches, ShmbufError, Slot
+from shmbuf.adapter import map_slots, slot_number
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -21,33 +22,41 @@ def address(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def _mapping_under(block: NDArray[np.uint8]) -> object:
-    """The shared memory that the block is a view of, or None if it is in private memory."""
-    owner: object = block
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    return owner
-
-
 class Transfers:
     """One process's copies out of one buffer. Closing the arena ends them and unpins its slots."""
 
     def __init__(self) -> None:
-        # A pinned slot must stay mapped. Holding its block instead would keep it from being reused.
-        self._pinned: dict[int, object] = {}
+        self._pinned: NDArray[np.uint8] | None = None  # all the slots
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         # Each copy holds its block, so that a double buffer does not refill it meanwhile.
         self._in_flight: list[tuple[torch.cuda.Event, NDArray[np.uint8]]] = []
         self._mutex = threading.RLock()
 
-    def start(self, block: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
-        """The block on the device, for the current stream. It must not change until `finish`."""
-        source = torch.from_numpy(block)
-        # Private memory may be used only once, and is not worth pinning.
-        if device.type != "cuda" or (mapping := _mapping_under(block)) is None:
-            return source.to(device)
+    def pin(self, source: Batches | Slot, device: torch.device) -> None:
+        """Pins all of the buffer's slots as one range, since CUDA cannot pin a page twice."""
+        if device.type != "cuda" or self._pinned is not None:
+            return
         with self._mutex, torch.cuda.device(device):
-            self._pin(block, mapping)
+            if self._pinned is not None or (slots := map_slots(source)) is None:
+                return
+            register = _runtime().cudaHostRegister
+            if status := int(register(address(slots), slots.nbytes, _PINNED_FOR_EVERY_GPU)):
+                _clear_pending_error()
+                raise ShmbufError(
+                    f"cudaHostRegister could not pin the slots' {slots.nbytes:,} bytes (CUDA error "
+                    f"{status}). Keep the arena on a tmpfs such as /dev/shm, or do without "
+                    "pinning: take tensors on the CPU, and call .to(device) on them"
+                )
+            self._pinned = slots
+
+    def start(
+        self, owner: Minibatches | Slot, block: NDArray[np.uint8], device: torch.device
+    ) -> torch.Tensor:
+        """The block on the device, for the current stream. It must not change until `finish`."""
+        if device.type != "cuda" or self._pinned is None or (slot := slot_number(owner)) is None:
+            return torch.from_numpy(block).to(device)
+        source = torch.from_numpy(self._pinned[slot])
+        with self._mutex, torch.cuda.device(device):
             # On a stream of its own, the copy does not queue behind the last step's updates.
             user = torch.cuda.current_stream()
             if user.device not in self._streams:
@@ -69,28 +78,14 @@ class Transfers:
                 done.synchronize()
             self._in_flight.clear()
 
-    def _pin(self, block: NDArray[np.uint8], mapping: object) -> None:
-        if (start := address(block)) in self._pinned:
-            return
-        if status := int(_runtime().cudaHostRegister(start, block.nbytes, _PINNED_FOR_EVERY_GPU)):
-            _clear_pending_error()
-            raise ShmbufError(
-                f"cudaHostRegister could not pin a slot of {block.nbytes:,} bytes (CUDA error "
-                f"{status}). Keep the arena on a tmpfs such as /dev/shm, or do without pinning: "
-                "take tensors on the CPU, and call .to(device) on them"
-            )
-        self._pinned[start] = mapping
-
     def close(self, forked: bool) -> None:
-        if forked:
-            return
-        # After a CUDA failure these fail too, and must not keep the arena from closing.
-        with contextlib.suppress(RuntimeError):
-            self.finish()
-        for start in self._pinned:
-            if int(_runtime().cudaHostUnregister(start)):
+        if not forked and self._pinned is not None:
+            # After a CUDA failure these fail too, and must not keep the arena from closing.
+            with contextlib.suppress(RuntimeError):
+                self.finish()
+            if int(_runtime().cudaHostUnregister(address(self._pinned))):
                 _clear_pending_error()
-        self._pinned.clear()
+        self._pinned = None
 
 
 def _clear_pending_error() -> None:

@@ -168,8 +168,9 @@ def _views(arrays: Mapping[str, Any], block: NDArray[np.uint8], moved: torch.Ten
 
 def _slot_on(device: torch.device, slot: Slot) -> TensorBatch:
     block, transfers = slot_bytes(slot), local_state(slot, Transfers)
+    transfers.pin(slot, device)
     try:
-        return _views(slot, block, transfers.start(slot_bytes(slot, in_arena=True), device))
+        return _views(slot, block, transfers.start(slot, block, device))
     finally:
         transfers.finish()  # the caller may end the lease at any moment
 
@@ -204,8 +205,9 @@ class TensorSteps(Iterator[list[TensorBatch]]):
     def __next__(self) -> list[TensorBatch]:
         transfers = local_state(self._batches, Transfers)
         transfers.finish()  # which frees the last step's slot for the packer
+        transfers.pin(self._batches, self._device)  # first, so that a failure loses no step
         step = next(self._batches)
-        moved = transfers.start(step.block, self._device)
+        moved = transfers.start(step, step.block, self._device)
         # A step's rows lie side by side, so its fields are strided.
         whole = _mapped(_views(step.whole, step.block, moved), self._contiguous)
         minibatches = []

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, SchemaError
-from shmbuf.adapter import slot_bytes
+from shmbuf.adapter import map_slots
 from shmbuf.integrations.torch import ReplayDataset, TensorSteps, as_tensors
 from shmbuf.spec.fields import DTYPES, leaves, storage_dtype
 
@@ -273,23 +273,21 @@ def test_wrong_arguments_are_refused_at_once():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_steps_on_a_busy_gpu_are_whole_and_the_callers_to_keep():
     with filled() as arena:
-        block = np.frombuffer(next(arena.batches()).block.base, np.uint8)  # the slot, and no step
         work, kept = torch.eye(4096, device="cuda"), []
         for step in itertools.islice(TensorSteps(arena.batches(), device="cuda"), 200):
             work = work @ work
             kept += step
-        assert torch.from_numpy(block).is_pinned()
-    assert not torch.from_numpy(block).is_pinned()
     for batch in kept:
         assert_numbered(batch, batch.ids)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_failure_to_pin_is_not_blamed_on_the_next_kernel():
+def test_a_failure_to_pin_is_not_blamed_on_the_next_kernel(monkeypatch):
     with filled() as arena:
         publish(arena.ring(), 1)
         with arena.ring().read() as slot:
-            block, runtime = slot_bytes(slot, in_arena=True), torch.cuda.cudart()
+            block, runtime = map_slots(slot), torch.cuda.cudart()
+            monkeypatch.setattr("shmbuf.integrations._transfer.map_slots", lambda slot: block)
             assert not int(runtime.cudaHostRegister(block.ctypes.data, block.nbytes, 0))
             with pytest.raises(shmbuf.ShmbufError, match="cudaHostRegister"):  # pinned already
                 as_tensors(slot, device="cuda")

@@ -5,8 +5,11 @@ It shows what shmbuf asks of CUDA and when. What a real GPU makes of that, it ca
 
 # ruff: noqa: E402
 import contextlib
+import gc
 import itertools
+import mmap
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,16 +23,22 @@ from shmbuf import BatchSpec, Field, ReplaySpec, RingSpec
 from shmbuf.integrations.torch import TensorSteps, as_tensors
 
 
+def pages_of(start, size):
+    return range(start // mmap.PAGESIZE, (start + size - 1) // mmap.PAGESIZE + 1)
+
+
 class LateCuda:
     """The runtime, a stream and an event in one. A copy happens only once it is waited for."""
 
     device = torch.device("cuda", 0)
 
     def __init__(self):
-        self.pins, self.pinned, self.queued = [], {}, []
+        self.pins, self.pinned, self.queued, self.kernels = [], {}, [], []
         self.copies = self.status = self.pending = 0
 
     def cudaHostRegister(self, start, size, flags):
+        pages = set(pages_of(start, size))
+        assert not any(pages.intersection(pages_of(*other)) for other in self.pinned.items())
         if not self.status:
             self.pins.append(start)
             self.pinned[start] = size
@@ -51,8 +60,16 @@ class LateCuda:
         self.copies += 1
         if not non_blocking:
             return source.clone()
-        assert self.pinned[source.data_ptr()] == source.nbytes
+        offsets = {source.data_ptr() - start: size for start, size in self.pinned.items()}
+        assert any(0 <= offset <= size - source.nbytes for offset, size in offsets.items())
         self.queued.append((target := torch.zeros_like(source), source))
+        return target
+
+    def contiguous(self, source):
+        """A kernel, which runs after the copies that are queued."""
+        if not self.queued:
+            return source.clone(memory_format=torch.contiguous_format)
+        self.kernels.append((target := torch.zeros(source.shape, dtype=source.dtype), source))
         return target
 
     def record_event(self):
@@ -63,8 +80,9 @@ class LateCuda:
 
     def synchronize(self):
         time.sleep(0.01)  # time for the packer to refill a slot that was handed back too soon
-        while self.queued:
-            torch.Tensor.copy_(*self.queued.pop())
+        for work in (self.queued, self.kernels):
+            while work:
+                torch.Tensor.copy_(*work.pop())
 
 
 @pytest.fixture
@@ -75,6 +93,7 @@ def cuda(monkeypatch):
     for name in ("device", "stream"):
         monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
     monkeypatch.setattr(torch.Tensor, "to", lambda *args, **kw: cuda.copy(*args, **kw))
+    monkeypatch.setattr(torch.Tensor, "contiguous", lambda tensor: cuda.contiguous(tensor))
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
     monkeypatch.setattr(torch, "ones", cuda.launch)
     return cuda
@@ -89,10 +108,10 @@ def arena(cuda):
         yield arena
 
 
-def test_a_slot_is_pinned_once_and_leased_until_its_one_copy_is_done(cuda, arena):
+def test_slots_are_pinned_once_and_each_is_leased_until_its_one_copy_is_done(cuda, arena):
     # A new iterator each time, since the copy in flight belongs to the buffer.
     steps = [next(TensorSteps(arena.batches(), device="cuda")) for _ in range(8)]
-    assert (len(cuda.pins), cuda.copies, len(cuda.queued)) == (2, 8, 1)
+    assert (len(cuda.pins), cuda.copies, len(cuda.queued)) == (1, 8, 1)
     arena.close()
     assert not cuda.pinned
     for batch in itertools.chain(*steps):
@@ -107,10 +126,10 @@ def test_a_slot_is_not_refilled_during_its_copy_however_the_next_steps_are_taken
     assert batch["x"].tolist() == batch.ids.tolist()
 
 
-def test_steps_in_private_memory_are_moved_without_pinning(cuda, arena):
+def test_steps_in_private_memory_are_moved_at_once(cuda, arena):
     kept = [next(arena.batches()) for _ in range(2)]
     batch, _ = next(TensorSteps(arena.batches(), device="cuda"))
-    assert batch["x"].tolist() == batch.ids.tolist() and not cuda.pins
+    assert batch["x"].tolist() == batch.ids.tolist() and not cuda.queued
     assert all(np.array_equal(step.whole["x"], step.whole.ids) for step in kept)
 
 
@@ -125,7 +144,7 @@ def test_a_rollout_has_arrived_before_its_lease_can_end(cuda, arena):
                 kept.append(as_tensors(slot, device="cuda"))
                 assert not cuda.queued
     assert [int(tensors["x"]) for tensors in kept] == list(range(6))
-    assert (len(cuda.pins), cuda.copies) == (3, 6)
+    assert (len(cuda.pins), cuda.copies) == (1, 6)
 
 
 def test_private_copies_of_steps_are_not_pinned(cuda, arena):
@@ -149,3 +168,27 @@ def test_a_refusal_to_pin_names_the_way_around_it(cuda, arena):
     with pytest.raises(shmbuf.ShmbufError, match=r"CUDA error 801.*\.to\(device\)"):
         next(TensorSteps(arena.batches(), device="cuda"))
     assert not cuda.pending
+
+
+def test_a_refusal_to_pin_takes_no_step(cuda, arena):
+    steps, cuda.status = TensorSteps(arena.batches(), device="cuda"), 801
+    with pytest.raises(shmbuf.ShmbufError, match="could not pin"):
+        next(steps)
+    assert arena.stats().buffers["b"].read == 0
+    cuda.status = 0
+    next(steps)
+    assert arena.stats().buffers["b"].read == 1
+
+
+def test_small_buffers_that_share_a_page_are_all_pinned_and_then_unmapped(cuda, shm_dir):
+    specs = {key: RingSpec({"x": Field()}, 2) for key in "abcd"}
+    with shmbuf.allocate(None, specs) as arena:
+        for number, key in enumerate(specs):
+            with arena.ring(key).write() as slot:
+                slot["x"] = number
+            with arena.ring(key).read() as slot:
+                assert as_tensors(slot, device="cuda")["x"] == number
+        assert len(cuda.pinned) == 4
+    del arena, slot
+    gc.collect()
+    assert not cuda.pinned and str(shm_dir) not in Path("/proc/self/maps").read_text()
