@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import Field, Fields, Path, leaves, path_name
-from shmbuf.spec.naming import Time, is_end_flag, may_be_end_flag
+from shmbuf.spec.naming import Time, is_end_flag, is_further_reward, may_be_end_flag
 from shmbuf.spec.options import Episodes
 from shmbuf.spec.pairing import (
     FieldTable,
@@ -49,6 +49,7 @@ class Doubts(NamedTuple):
     sure_pairs: dict[str, str]
     last_step: list[str]
     sure_last_step: list[str]
+    rewards: list[str]  # that may have to be summed too
 
 
 def resolve_parts(fields: Fields, episodes: Episodes | None) -> Parts:
@@ -95,11 +96,17 @@ def find_doubts(fields: Fields, episodes: Episodes, *, n_step: bool) -> Doubts:
     pairs = {name: earlier for name, earlier in pairs.items() if name not in unlike}
     if not (pairs or parts.compared) and episodes.next_of is None and episodes.check_continuity:
         pairs = unpaired_next_observation(finder, set(parts.roles))
+    asks = n_step and episodes.last_step is None
     return Doubts(
         pairs,
         sure,
-        unlike + flags if n_step and episodes.last_step is None else [],
+        unlike + flags if asks else [],
         [path_name(finder.paths[index]) for index in last],
+        [
+            path_name(path)
+            for index, path in enumerate(finder.paths)
+            if asks and len(path) == 1 and index not in parts.roles and is_further_reward(path)
+        ],
     )
 
 

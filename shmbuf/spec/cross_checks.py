@@ -60,6 +60,12 @@ def _check_names(spec: ReplaySpec, n_step: bool) -> None:
             f"pass last_step={doubts.last_step!r} to Episodes. If it does not, pass "
             f"last_step={doubts.sure_last_step!r}"
         )
+    if doubts.rewards:
+        questions.append(
+            f"an n-step row may need the sum of {listing(doubts.rewards)} too. If it does, declare "
+            "all the rewards in one dict of fields, and name that in Episodes(reward=...). If the "
+            f"first step's will do, pass last_step={doubts.sure_last_step!r} to Episodes"
+        )
     if questions:
         raise SchemaError(
             f"the fields' names do not say how to make windows: {'. Also, '.join(questions)}"

@@ -20,6 +20,9 @@ _ENDS |= {"term", "trunc", "notdone", "nonterminal"}
 _AROUND_ENDS = {"is", "not", "non", "no", "max", "episode", "env", "flag", "float", "mask", "time"}
 _AROUND_ENDS |= {"limit", "real", "true"}
 _PERHAPS_ENDS = {"mask", "discount", "continue", "cont", "continuation", "bootstrap", "end"}
+_REWARDS = {"r", "rew", "reward"}
+_KINDS_OF_REWARD = {"int", "intrinsic", "ext", "extrinsic", "aux", "auxiliary", "curiosity"}
+_KINDS_OF_REWARD |= {"exploration", "shaped", "shaping", "style", "task"}
 
 
 class Time(Enum):
@@ -84,6 +87,12 @@ def may_be_end_flag(path: Path) -> bool:
     """Such as "masks", which is 1 - terminated in some trainers and marks padding in others."""
     words = set(_words(path[-1]))
     return bool(words & _PERHAPS_ENDS) and words <= _PERHAPS_ENDS | _AROUND_ENDS | {"bad"}
+
+
+def is_further_reward(path: Path) -> bool:
+    """Such as "intrinsic_reward", but not "prev_reward" or "reward_to_go"."""
+    words = set(_words(path[-1]))
+    return bool(words & _REWARDS) and words <= _REWARDS | _KINDS_OF_REWARD
 
 
 def is_not_observed(path: Path) -> bool:

@@ -147,6 +147,20 @@ def test_a_next_observation_is_not_left_unchecked_for_want_of_a_pair():
         sampled(values, next_of={"obs_next": "obs"})
 
 
+@pytest.mark.parametrize("name", ["intrinsic_reward", "rewards_int", "r_aux"])
+def test_a_further_reward_is_not_left_at_one_step_unasked(name):
+    with pytest.raises(SchemaError, match=f"the sum of {name!r}"):
+        sampled({name: np.ones(100)})
+    assert sampled({name: np.ones(100)}, last_step=[])[name].max() == 1
+    assert sampled({"prev_reward": np.ones(100), "reward_to_go": STEPS})["prev_reward"].max() == 1
+
+
+def test_every_reward_of_a_group_is_summed():
+    batch = sampled({"reward": {"task": np.ones(100), "intrinsic_reward": np.full(100, 2.0)}})
+    assert batch["reward/task"].max() == 3
+    assert np.array_equal(batch["reward/intrinsic_reward"], 2 * batch["reward/task"])
+
+
 def test_sequences_are_refused_only_for_an_unclear_observation():
     def sample(values):
         with shmbuf.allocate(None, {"replay": spec_of(named(values))}) as arena:
