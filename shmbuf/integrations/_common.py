@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import shmbuf
-from shmbuf import Batch, BatchSpec, Field, Replay, ReplaySpec, SchemaError
+from shmbuf import Field
 from shmbuf.adapter import leaves, nest
 
 # A batch's attributes that say where its rows are from. They stay NumPy arrays of 64 bits.
@@ -59,33 +59,6 @@ def from_bits(arrays: Mapping[str, Any], fields: Mapping[str, Any]) -> Mapping[s
 def check_specs(specs: Mapping[str, Any]) -> None:
     """Raises what `allocate` would for specs that do not go together. It reads no limit."""
     shmbuf.plan(specs, elsewhere=True)
-
-
-def sampling(
-    spec: ReplaySpec, batch_size: int, *, uniform: bool = False, **options: Any
-) -> BatchSpec:
-    """The options of `BatchSpec`, once a buffer of that spec is known to allow them."""
-    way = BatchSpec("replay", batch_size, **options)
-    check_specs({"replay": spec, "batches": way})
-    if uniform not in (False, True):
-        raise SchemaError(f"uniform must be True or False, got {uniform!r:.200}")
-    if uniform and way.beta is not None:
-        raise SchemaError("a uniform sample has no weights: give beta or uniform, not both")
-    return way
-
-
-def draw_options(way: BatchSpec, uniform: bool) -> dict[str, Any]:
-    """The keywords of `draw` that sample as a double buffer of that spec would."""
-    own = ("length", "burn_in", "stride", "full") if way.length else ("n_step", "gamma")
-    options = {name: getattr(way, name) for name in (*own, "beta", "fields", "threads")}
-    return {**options, "uniform": bool(uniform)}
-
-
-def draw(replay: Replay, batch_size: int, **options: Any) -> Batch:
-    """Sequences if there is a ``length``, and otherwise transitions."""
-    sample: Any = replay.sample_sequences if "length" in options else replay.sample
-    batch: Batch = sample(batch_size, **options)
-    return batch
 
 
 def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:

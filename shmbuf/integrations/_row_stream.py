@@ -4,7 +4,8 @@ A snapshot is a file of its own and makes a new arena. This goes inside a pickle
 few megabytes at a time, and is added back to a buffer that already exists.
 
 Each record is its length, its CRC-32 and a body. The first body is the version and the spec, each
-later one a run of whole steps from one lane, and the last one is empty.
+later one a run of whole steps from one lane, and the last one is empty. Version 2 is for a buffer
+with priorities, which follow each run's rows.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _VERSION_1 = b"shmbuf rows 1\n"
+_VERSION_2 = b"shmbuf rows 2\n"
+_PRIORITY = np.dtype("<f4")
 _FRAME = struct.Struct("<QI")
 _RUN = struct.Struct("<IQ?")  # lane, rows, whether a break in time comes before them
 _SPARE_BYTES = 32 << 20  # a record is a spec, a few megabytes of rows, or one step
@@ -36,6 +39,7 @@ class SavedRun(NamedTuple):
     after_break: bool
     rows: dict[str, Any]
     valid: NDArray[np.bool_]
+    priorities: NDArray[np.float32] | None = None
 
 
 def _framed(body: bytes) -> bytes:
@@ -43,10 +47,12 @@ def _framed(body: bytes) -> bytes:
 
 
 def records(spec: ReplaySpec, runs: Iterable[Run]) -> Iterator[bytes]:
-    yield _framed(_VERSION_1 + encode_specs({"replay": spec}))
+    yield _framed((_VERSION_2 if spec.priority else _VERSION_1) + encode_specs({"replay": spec}))
     for run in runs:
         head = _RUN.pack(run.lane, len(run.valid), run.after_break)
         columns = [run.valid, *(array for _, array in leaves(run.rows))]
+        if spec.priority:
+            columns.append(np.asarray(run.priorities, _PRIORITY))
         yield _framed(b"".join([head, *(column.tobytes() for column in columns)]))
     yield _framed(b"")
 
@@ -85,9 +91,10 @@ class RunReader:
             raise CorruptSegment("the saved rows are cut short; use an earlier checkpoint")
 
     def _check_spec(self, body: bytes) -> None:
-        if not body.startswith(_VERSION_1):
+        version, description = body[: len(_VERSION_1)], body[len(_VERSION_1) :]
+        if version not in (_VERSION_1, _VERSION_2):
             raise CorruptSegment("these rows were not saved by this version of shmbuf; upgrade it")
-        saved = decode_specs(body.removeprefix(_VERSION_1))["replay"]
+        saved = decode_specs(description)["replay"]
         assert isinstance(saved, ReplaySpec)
 
         def form(spec: ReplaySpec) -> dict[str, object]:
@@ -108,6 +115,7 @@ class RunReader:
                 f"{form(self._spec)}; make it from the same fields, writers and envs_per_writer"
             )
         self._fields = list(leaves(saved.fields))
+        self._takes_priorities = version == _VERSION_2 and self._spec.priority is not None
 
     def _run(self, body: bytearray) -> SavedRun:
         lane, count, after_break = _RUN.unpack_from(body)
@@ -116,10 +124,13 @@ class RunReader:
         for path, field in self._fields:
             raw = body[offset : (offset := offset + count * field.nbytes)]
             rows.append((path, np.frombuffer(raw, numpy_dtype(field)).reshape(count, *field.shape)))
-        return SavedRun(lane, after_break, nest(rows), valid)
+        priorities = None
+        if self._takes_priorities:
+            priorities = np.frombuffer(body[offset:], _PRIORITY, count)
+        return SavedRun(lane, after_break, nest(rows), valid, priorities)
 
 
 def add_run(replay: Replay, run: SavedRun) -> None:
     if run.after_break:
         replay.break_episodes()
-    replay.add(run.rows, valid=run.valid)
+    replay.add(run.rows, valid=run.valid, priority=run.priorities)

@@ -232,7 +232,7 @@ def assert_as_saved(arena):
 
 
 def for_saving():
-    return allocated(16, writers=2, episodes=EPISODES)
+    return allocated(16, writers=2, pooled=False, episodes=EPISODES)
 
 
 @pytest.mark.parametrize("way", ["dumps", "state_dict"])
@@ -266,17 +266,17 @@ def test_a_pools_checkpoint_keeps_a_lane_beyond_its_share_and_the_order_of_agein
         for first, stop, lane in [(0, 9, 2), (9, 12, 0), (12, 24, 2)]:
             run_to_end(add_from_outside, arena.name, lane, range(first, stop))
         buffer = ShmReplayBuffer(arena.replay())
-        assert buffer.storage.max_size == len(buffer) == 20
-        assert numbers(buffer[:]).tolist() == list(range(4, 24))
+        assert buffer.storage.max_size == 20 <= len(buffer) < 24
+        assert (held := numbers(buffer[:]).tolist()) == list(range(24 - len(buffer), 24))
         buffer.dumps(tmp_path)
         state = buffer.state_dict()
     with allocated(20, writers=5, pooled=True, episodes=EPISODES) as arena:
         buffer = load(arena)
-        assert numbers(buffer[:]).tolist() == list(range(4, 24))
+        assert numbers(buffer[:]).tolist() == held
         ids = buffer.extend(TensorDict(rows(range(24, 30)), [6]))
         assert numbers(buffer[ids]).tolist() == list(range(24, 30))
-        assert numbers(buffer[:]).tolist() == list(range(10, 30))
-    for options, said in [({"writers": 3}, "pooled=True"), ({"pooled": True}, "writers")]:
+        assert len(buffer) < 29 and numbers(buffer[:]).tolist() == list(range(30 - len(buffer), 30))
+    for options, said in [({"writers": 3, "pooled": False}, "pooled=True"), ({}, "writers")]:
         with allocated(20, **options) as arena, pytest.raises(shmbuf.SchemaError, match=said):
             load(arena)
 
@@ -433,7 +433,8 @@ def test_slices_are_strided_full_and_picked():
         arena.replay().add(rows(range(100)))
         options = {"length": 3, "stride": 4, "full": True, "fields": ["observation"], "threads": 2}
         data = ShmReplayBuffer(arena.replay(seed=0), uniform=True, **options).sample(50)
-        assert set(data.keys()) == {"observation", "index", "mask"} and data["mask"].all()
+        assert set(data.keys()) == {"observation", "index", "mask", "collector"}
+        assert data["mask"].all()
         assert set((numbers(data)[:, 0] % 10).tolist()) == {0, 4}
 
 

@@ -20,7 +20,6 @@ from shmbuf import Episodes, Field, ReplaySpec
 from shmbuf.integrations.torchrl import ShmReplayBuffer
 
 ENVS, STEPS = 3, 24
-pytestmark = pytest.mark.filterwarnings("error:.*flat batch")
 
 
 class Odometer(gymnasium.Env):
@@ -168,7 +167,7 @@ def test_n_step_targets_are_torchrls_one_step_targets_chained(batches, episodes,
         assert found[seen] == (pytest.approx(target, abs=1e-3), count)
 
 
-def test_a_layout_or_a_flag_that_cannot_be_told_is_named(batches):
+def test_a_layout_or_a_flag_that_cannot_be_told_is_refused(batches):
     spec = ReplaySpec(
         {"x": Field()},
         8,
@@ -176,18 +175,18 @@ def test_a_layout_or_a_flag_that_cannot_be_told_is_named(batches):
         episodes=Episodes(reward=None, terminated=None, truncated=None),
     )
     with shmbuf.allocate(None, {"r": spec}) as arena:
-        with pytest.warns(UserWarning, match=r"shaped \[2, time\]"):
+        with pytest.raises(shmbuf.SchemaError, match=r"shaped \[2, time\]"):
             ShmReplayBuffer(arena.replay()).extend(TensorDict({"x": torch.arange(4.0)}, [4]))
-        assert arena.replay().get([0, 1, 2, 3])["x"].tolist() == [0, 1, 2, 3]
+        assert arena.replay().added == 0
     with (
         allocated(batches[0], terminated="next/terminated") as arena,
-        pytest.warns(UserWarning, match="terminated='next/done'"),
+        pytest.raises(shmbuf.SchemaError, match="truncated='next/done'"),
     ):
         ShmReplayBuffer(arena.replay(), length=2)
 
 
-def test_n_step_rows_that_would_lose_their_count_of_steps_are_named(batches):
+def test_n_step_rows_that_would_lose_their_count_of_steps_are_refused(batches):
     summed = MultiStep(0.9, 3)(batches[0].clone()).exclude("collector")
     keys = [*batches[0].exclude("collector").keys(True, True), "steps_to_next_obs"]
-    with allocated(batches[0]) as arena, pytest.warns(UserWarning, match="as one step"):
+    with allocated(batches[0]) as arena, pytest.raises(shmbuf.SchemaError, match="as one step"):
         ShmReplayBuffer(arena.replay()).extend(summed.select(*keys))

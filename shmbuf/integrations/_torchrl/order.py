@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmbuf import ReplaySpec, SchemaError
-from shmbuf.integrations._common import warn_caller
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -27,10 +26,10 @@ END_FLAGS = ("done", "terminated", "truncated")
 class Timeline:
     """One writer's batches, each as flat arrays by path. It remembers the last step."""
 
-    def __init__(self, spec: ReplaySpec) -> None:
+    def __init__(self, spec: ReplaySpec, end_flags: Sequence[str] = ()) -> None:
         self._envs, self._is_timed = spec.envs_per_writer, spec.episodes is not None
         names = (spec.episodes.terminated, spec.episodes.truncated) if spec.episodes else ()
-        self._end_flags = {name for name in names if name}
+        self._end_flags = {name for name in (*names, *end_flags) if name}
         self._next_of = (spec.episodes and spec.episodes.next_of) or {}
         self._last: dict[Path, NDArray[Any]] = {}
         self._last_goes_on = np.zeros(self._envs, bool)
@@ -51,7 +50,13 @@ class Timeline:
                 "envs_per_writer in the ReplaySpec to the number of envs, and if time is another "
                 "axis, name it: data.refine_names('time', ...)"
             )
-        if len(places) % envs or len(places) <= envs or envs == 1:
+        if len(places) % envs:
+            raise SchemaError(
+                f"{len(places):,} rows are not whole steps of {envs} envs. Pass a batch shaped "
+                f"[{envs}, time]. To add whole trajectories one after the other, give the "
+                "ReplaySpec envs_per_writer=1"
+            )
+        if len(places) <= envs or envs == 1:
             return places
         by_env = places.reshape(envs, -1).T.ravel()
         usual, other = (by_env, places) if is_by_env else (places, by_env)
@@ -61,10 +66,9 @@ class Timeline:
         if other_fit > max(fit, 0.5):
             return other
         if not is_by_env and not fit > max(other_fit, 0.5):
-            warn_caller(
-                "nothing in this flat batch tells which env a row is from, so it is read as all "
-                f"envs' first step, then all envs' second. Pass it shaped [{envs}, time], as a "
-                "collector gives it"
+            raise SchemaError(
+                "nothing in this flat batch tells which env a row is from. Pass it shaped "
+                f"[{envs}, time], as a collector gives it"
             )
         return usual
 
@@ -107,7 +111,7 @@ class Timeline:
         ``arrays`` are in the order of `Replay.add`.
         """
         envs = self._envs
-        if not self._is_timed or not count or count % envs:
+        if not self._is_timed or not count:
             return []
         goes_on = np.concatenate([self._last_goes_on, self._goes_on(arrays, count)])
         broken, last = np.zeros(count, bool), {}
@@ -121,6 +125,22 @@ class Timeline:
             last[said] = arrays[said][-envs:].copy()
         self._last, self._last_goes_on = last, goes_on[count:]
         return [step * envs for step in np.flatnonzero(broken.reshape(-1, envs).any(1)).tolist()]
+
+    def trajectory_starts(
+        self, arrays: Mapping[Path, Any], known: NDArray[np.bool_]
+    ) -> NDArray[np.bool_]:
+        """Which rows begin a trajectory, where each env's rows lie together.
+
+        Besides those that are ``known`` to, they are the rows after an end flag or a jump.
+        """
+        starts = known.copy()
+        starts[1:] |= ~self._goes_on(arrays, len(starts))[:-1]
+        linked = ~starts[1:]
+        for said, seen in self._clues(arrays):
+            holds = _same(arrays[said][:-1], arrays[seen][1:])
+            if 2 * holds[linked].sum() > linked.sum():
+                starts[1:] |= ~holds
+        return starts
 
 
 def _same(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
