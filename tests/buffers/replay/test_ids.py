@@ -136,3 +136,15 @@ def test_a_stored_once_row_that_waits_for_its_successor_is_not_counted():
         assert counted_in_vain(replay, range(3)) == []
         replay.add(steps(2, 3))
         assert replay.get([2])["z"] == 1
+
+
+def test_a_batch_that_is_refilled_names_its_new_rows():
+    with shmbuf.allocate(None, {"replay": spec_of()}) as arena:
+        replay = arena.replay(seed=0)
+        replay.add(steps(40), priority=np.arange(1, 41))
+        batch = replay.sample(16, n_step=3)
+        for handle in (replay, arena.replay(seed=1)):  # a new one takes the slow path
+            drawn = handle.sample(16, n_step=3, out=batch)
+            assert np.array_equal(batch.ids, batch["obs"])
+            assert np.array_equal(batch.weights, drawn.weights)
+            assert np.array_equal(batch.discounts, drawn.discounts)
