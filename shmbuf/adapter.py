@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeVar
 
 import numpy as np
 
@@ -30,9 +31,10 @@ from shmbuf.buffers.weights.handle import Weights
 from shmbuf.format import words
 from shmbuf.format.description import decode_specs, encode_specs
 from shmbuf.format.dump import STATE_FIELD, Evidence, write_dump
+from shmbuf.peers.job_limits import room_for_dump, room_for_snapshot
 from shmbuf.spec.fields import Fields, leaves, nest
 from shmbuf.support.arguments import real_number, whole_number
-from shmbuf.support.atomic_write import atomic_write
+from shmbuf.support.atomic_write import atomic_write as _atomic_write
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.sizes import parse_size
 from shmbuf.support.text import format_bytes
@@ -248,6 +250,21 @@ def current_limits(
     return tuple(pretended_limits() if only_pretended else Machine(directory).limits())
 
 
+def atomic_write(path: str | os.PathLike[str]) -> AbstractContextManager[BinaryIO]:
+    """Opens a file that replaces ``path`` once its ``with`` block has ended.
+
+    Args:
+        path: The file to write. Its directory is made if need be.
+
+    Returns:
+        A context manager that gives the open file.
+
+    Raises:
+        ShmbufError: The file cannot be written, or is on a tmpfs and would pass a memory limit.
+    """
+    return _atomic_write(path, room_for_snapshot)
+
+
 def write_nan_dump(
     states: NDArray[Any] | None,
     latest: Mapping[str, NDArray[Any]],
@@ -274,4 +291,12 @@ def write_nan_dump(
         untimed=latest,
         meta={"supports_state_playback": playback},
     )
-    return str(write_dump(evidence, directory=directory, history=history, model_file=model_file))
+    return str(
+        write_dump(
+            evidence,
+            directory=directory,
+            history=history,
+            model_file=model_file,
+            room=room_for_dump,
+        )
+    )

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import struct
 import threading
 import time
 from collections import defaultdict, deque
@@ -20,14 +19,13 @@ from shmbuf.budget.growth import Cushion
 from shmbuf.budget.limits.cgroup import Cgroup, without_repeats
 from shmbuf.budget.limits.declared import declared_limit, pretended_sources
 from shmbuf.budget.limits.limit import Limit, memory_limits
-from shmbuf.budget.limits.machine import Machine
+from shmbuf.budget.limits.machine import Machine, bounds_growth
 from shmbuf.budget.limits.reader import LimitSource, native_reader
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.errors import Closed
 from shmbuf.format import words
 from shmbuf.format.layout import BufferLayout
-from shmbuf.memory.segment import Segment
-from shmbuf.peers import peer_table
+from shmbuf.peers.job_limits import publish_limits
 from shmbuf.peers.session import Session
 from shmbuf.spec.specs import ReplaySpec, Spec, is_elastic
 from shmbuf.support.sizes import Size
@@ -42,9 +40,6 @@ _SOON_SECONDS, _TREND_SECONDS, _QUIET_SECONDS = 60.0, 10.0, 300.0
 _SEARCH_SHARE, _SEARCH_PAUSE_SECONDS = 0.001, (2.0, 60.0)
 _FLOOR_DIVISOR = 10
 
-_RECORD = struct.Struct(words.PEER_LIMIT_STRUCT)
-_WORDS = struct.Struct(f"<{words.PEER_LIMIT_COUNT * _RECORD.size // 8}Q")
-
 _Level = tuple[int, int, int, int]
 
 
@@ -52,8 +47,15 @@ class MonitoredLimits:
     """Every limit whose headroom can change. ``fixed_bytes`` is as for `native_reader`."""
 
     def __init__(
-        self, directory: str, *, on_mount: bool, memory_limit: Size | None, fixed_bytes: int
+        self,
+        directory: str,
+        *,
+        on_mount: bool,
+        memory_limit: Size | None,
+        fixed_bytes: int,
+        grows: bool = False,
     ) -> None:
+        self._grows = grows
         self._directory, self._on_mount, self._fixed_bytes = directory, on_mount, fixed_bytes
         self._declared = next((x.limit_bytes for x in declared_limit(memory_limit)), None)
         self._first_pretended = pretended_sources(self._declared)
@@ -76,7 +78,7 @@ class MonitoredLimits:
         # Pretended limits stay in force after the block in which the arena was made.
         pretended = self._first_pretended + pretended_sources(self._declared)
         sources = self._found | {source.id: source for source in pretended}
-        current = [x for x in sources.values() if self._on_mount or x.limit.kind != "mount"]
+        current = [x for x in sources.values() if self._matters(x.limit)]
         if current == self._current:
             return None
         if any(source.processes for source in current):
@@ -85,9 +87,12 @@ class MonitoredLimits:
         self._current, self._by_id = current, self._by_id | sources
         return reader
 
+    def _matters(self, limit: Limit) -> bool:
+        return bounds_growth(limit, self._on_mount) or (limit.kind == "memory" and not self._grows)
+
     def _search(self) -> None:
         """A limit that is not found again stays, since a file may only have failed to open."""
-        machine = Machine(self._directory)
+        machine = Machine(self._directory, self._on_mount)
         sources = machine.kernel_sources()
         if all(source.limit.kind != "memory" for source in self._first_pretended):
             sources += machine.stated_sources(self._declared)
@@ -133,9 +138,11 @@ class MemoryMonitor:
             on_mount=on_mount,
             memory_limit=memory_limit,
             fixed_bytes=fixed_bytes,
+            grows=bool(growing),
         )
         reader, held = self._limits.new_reader(), 0
         assert reader
+        self._publish(memory_limits(without_repeats(self._limits.describe(reader.read(0)))))
         if planned is None:
             grown = sum(store.reserved()[0] for store in stores.values())
             planned, held = self._limits.describe(reader.read(grown)), fixed_bytes + grown
@@ -189,14 +196,8 @@ class MemoryMonitor:
             self.native.set_reader(reader)
 
     def _publish(self, limits: list[Limit]) -> None:
-        """Stores the tightest limits, for `owners_limits`."""
-        records = b"".join(
-            _RECORD.pack(limit.name.encode(), limit.limit_bytes, limit.used_bytes or 0)
-            for limit in sorted(limits[: words.PEER_LIMIT_COUNT], key=lambda limit: limit.name)
-        )
         if (entry := self._entry) is not None:
-            for index, word in enumerate(_WORDS.unpack(records.ljust(_WORDS.size, b"\0"))):
-                entry[words.PEER_LIMITS + index] = word
+            publish_limits(entry, limits)
 
     def _warn_of_trends(self, limits: list[Limit]) -> None:
         for limit in limits:
@@ -264,17 +265,3 @@ class Trend:
             f"{format_bytes(left)} is left under the {limit.name} limit of {format_bytes(cap)} "
             f"({printable(limit.source)}), down from {format_bytes(earlier)}{soon}"
         )
-
-
-def owners_limits(segment: Segment) -> list[Limit]:
-    """The job's own view. Another terminal may be in another cgroup, and knows no declared cap."""
-    owner = segment.control[words.OWNER_TICKET]
-    for entry in peer_table.entries(segment):
-        if entry[words.PEER_TICKET] == owner and segment.is_alive(owner):
-            stored = (entry[words.PEER_LIMITS + index] for index in range(_WORDS.size // 8))
-            return [
-                Limit(name.rstrip(b"\0").decode(errors="replace"), "memory", "owner", cap, used)
-                for name, cap, used in _RECORD.iter_unpack(_WORDS.pack(*stored))
-                if cap
-            ]
-    return []

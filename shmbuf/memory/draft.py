@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shmbuf import _native
-from shmbuf.budget import Admission
+from shmbuf.budget.admission import Admission
 from shmbuf.errors import NameTaken, NotFound
 from shmbuf.format.growth import first_contents
 from shmbuf.format.header import Header

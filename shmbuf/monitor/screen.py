@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shmbuf.arena.memory_monitor import FALLING_SHARE, LOW_SHARE
-from shmbuf.budget import Limit
+from shmbuf.budget.limits.limit import Limit
 from shmbuf.monitor.report import BufferReport, PeerReport, Report
 from shmbuf.support.text import format_bytes, printable
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import psutil
 
 from shmbuf import _native
-from shmbuf.arena.memory_monitor import owners_limits
 from shmbuf.arena.stats import Peer, Stats, read_peers, read_stats
 from shmbuf.budget.limits.limit import Limit, memory_limits
 from shmbuf.budget.limits.machine import Machine
@@ -19,6 +18,7 @@ from shmbuf.memory.segment import Segment
 from shmbuf.monitor.report import BufferReport, PeerReport, Report, find_bottleneck
 from shmbuf.monitor.tracker import Published
 from shmbuf.peers import peer_table
+from shmbuf.peers.job_limits import owners_limits
 from shmbuf.peers.session import Session
 from shmbuf.spec.specs import BatchSpec, shares_of
 

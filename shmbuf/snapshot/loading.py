@@ -7,6 +7,8 @@ buffer's records are only indexed, and it is converted afterwards.
 from __future__ import annotations
 
 import contextlib
+import heapq
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
@@ -31,8 +33,11 @@ from shmbuf.support.text import listing, suggestion
 class Conversion(Protocol):
     staging_bytes: int
 
-    def load(self, state: Any, show: Callable[[float], None]) -> Iterable[str]:
-        """Fills the buffer, and gives a sentence for each kind of loss."""
+    def load(self, state: Any) -> Iterator[int]:
+        """Fills the buffer a part at a time, and yields the bytes of the rows added so far."""
+
+    def losses(self) -> Iterable[str]:
+        """Gives a sentence for each kind of loss."""
 
 
 # For each kind of buffer that saves anything.
@@ -218,7 +223,6 @@ class Snapshot:
 
     def load_into(self, session: Session) -> list[str]:
         """Fills a new arena. Returns a sentence for each kind of loss."""
-        losses: list[str] = []
         states = {state.key: state for state in all_states(session)}
         direct = filter(self._loads_directly, self._saved)
         loaders = {key: loader for key in direct if (loader := states[key].loader())}
@@ -233,16 +237,25 @@ class Snapshot:
                         self._indexes[key].index(record)
             for loader in loaders.values():
                 loader.finish()
-            for key, index in self._indexes.items():
+            for index in self._indexes.values():
                 index.finish()
-                losses += self._convert(key, states.get(key))
+            self._convert(states)
+        losses = [
+            f"the arena lacks the saved buffer {key!r}, since specs= does not have it"
+            for key, index in self._indexes.items()
+            if index.held and key not in states and key not in self._dropped
+        ]
+        losses += [f"{key!r} {x}" for key, each in self._conversions.items() for x in each.losses()]
         return [f"restored from {self._path}, {loss}" for loss in losses]
 
-    def _convert(self, key: str, state: Any) -> list[str]:
-        if state is None:
-            left_out = f"the arena lacks the saved buffer {key!r}, since specs= does not have it"
-            return [left_out] if self._indexes[key].held and key not in self._dropped else []
-        size = state.layout.payload_bytes
-        with progress("converting up to", size) as show:
-            losses = self._conversions[key].load(state, lambda share: show(int(share * size)))
-            return [f"{key!r} {loss}" for loss in losses]
+    def _convert(self, states: dict[str, Any]) -> None:
+        """Buffers take turns by bytes, so that elastic ones get equal shares of the memory."""
+        turns = [
+            zip(conversion.load(states[key]), itertools.repeat(key))
+            for key, conversion in self._conversions.items()
+        ]
+        done = dict.fromkeys(self._conversions, 0)
+        with progress("converting up to", self._reader.size) as show:
+            for done_bytes, key in heapq.merge(*turns):
+                done[key] = done_bytes
+                show(sum(done.values()))

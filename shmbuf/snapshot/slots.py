@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -72,13 +72,17 @@ class SlotsConversion:
     ) -> None:
         self._saved, self._spec, self._fills = saved, spec, fills
 
-    def load(self, state: BufferState[Any], show: Callable[[float], None]) -> Iterator[str]:
+    def load(self, state: BufferState[Any]) -> Iterator[int]:
         saved, loader = self._saved, state.loader()
         assert loader
-        for record, offset in (newest := saved.records[-_room(self._spec) :]):
+        for record, offset in saved.records[-_room(self._spec) :]:
             loader.load(record, _ConvertedSlot(saved, offset, self._spec.fields, self._fills))
         loader.finish()
-        if left_out := saved.held - len(newest):
+        yield 0
+
+    def losses(self) -> Iterator[str]:
+        saved = self._saved
+        if left_out := saved.held - min(len(saved.records), _room(self._spec)):
             yield (
                 f"left out the oldest {left_out:,} of its {saved.held:,} unread rollouts, which do "
                 "not fit (raise slots to keep them)"

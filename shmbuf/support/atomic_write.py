@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shmbuf.errors import ShmbufError
-from shmbuf.support.part_file import Room, part_file, unlimited
+from shmbuf.support.part_file import Room, part_file
 
 _REMEDIES = {
     errno.ENOSPC: "make room for both",
@@ -24,7 +24,7 @@ class SaveFailed(ShmbufError, OSError):
 
 
 @contextlib.contextmanager
-def atomic_write(path: str | os.PathLike[str], room: Room = unlimited) -> Iterator[BinaryIO]:
+def atomic_write(path: str | os.PathLike[str], room: Room) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(os.path.expanduser(path)))
     try:
         if target.exists() and not target.is_file():

@@ -18,6 +18,7 @@ from shmbuf.arena import memory_monitor
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.limits.reader import LimitSource, native_reader
 from shmbuf.format import words
+from shmbuf.peers.job_limits import owners_limits
 from shmbuf.testing import pretend_limits
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -179,7 +180,7 @@ def test_a_running_monitor_follows_a_move_to_another_cgroup(tree, searching_alwa
         segment = arena._ref.session().segment
 
         def caps():
-            return [x.limit_bytes for x in memory_monitor.owners_limits(segment)]
+            return [x.limit_bytes for x in owners_limits(segment)]
 
         eventually(lambda: 4 * GIB in caps())
         tree.member("0::/6", tree.v2_mount())

@@ -6,7 +6,8 @@ from processes import eventually
 
 import shmbuf
 from shmbuf import Field, Limit, ReplaySpec
-from shmbuf.arena.memory_monitor import Trend, owners_limits
+from shmbuf.arena.memory_monitor import Trend
+from shmbuf.peers.job_limits import owners_limits
 from shmbuf.testing import pretend_limits
 
 SPECS = {"replay": ReplaySpec({"x": Field()}, 8)}

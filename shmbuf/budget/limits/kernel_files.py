@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import re
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 # The tests point this at trees that stand for other machines.
@@ -18,6 +21,11 @@ _KEYED_NUMBER = re.compile(
     r"^(?:Node \d+ )?([\w()]+):?[ \t]+(\d{1,20})( kB)?[ \t]*$", re.MULTILINE | re.ASCII
 )
 _ESCAPE = re.compile(r"\\([0-3][0-7]{2})")
+# By the controller that a line of /proc/self/cgroup names: the mount, and the quota and its period.
+_QUOTA_FILES = {
+    "": ("/sys/fs/cgroup", ("cpu.max",)),
+    "cpu": ("/sys/fs/cgroup/cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us")),
+}
 
 
 def read_text(path: str, most_bytes: int = _MOST_BYTES) -> str | None:
@@ -100,3 +108,19 @@ def mount_of(directory: str, mounts: list[Mount]) -> Mount | None:
         return None
     wanted = f"{os.major(device)}:{os.minor(device)}"
     return next((mount for mount in reversed(mounts) if mount.device == wanted), None)
+
+
+@functools.cache
+def cpu_quota() -> float:
+    """The CPUs' worth of the tightest quota, such as ``docker run --cpus`` sets, or infinity."""
+    tightest = math.inf
+    for line in (read_text("/proc/self/cgroup") or "").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        for controller in _QUOTA_FILES.keys() & controllers.split(","):
+            (mount, names), own = _QUOTA_FILES[controller], PurePosixPath(path)
+            for level in (own, *own.parents):
+                texts = (read_text(f"{mount}{level}/{name}") or "" for name in names)
+                numbers = [int(word) for text in texts for word in text.split() if word.isdecimal()]
+                if len(numbers) == 2 and all(numbers):
+                    tightest = min(tightest, numbers[0] / numbers[1])
+    return tightest

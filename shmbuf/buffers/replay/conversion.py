@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ from shmbuf.format import words
 from shmbuf.format.rows import RowFormat, round_up, row_format
 from shmbuf.spec.columns import Role
 from shmbuf.spec.fields import Path, nest
-from shmbuf.spec.specs import ReplaySpec, is_compressed
+from shmbuf.spec.specs import ReplaySpec, field_bytes, is_compressed
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -99,24 +99,24 @@ class ReplayConversion:
                     "must give both the same value. Add both, or leave the pair out of next_of"
                 )
 
-    def load(self, state: ReplayState, show: Callable[[float], None]) -> Iterator[str]:
-        """Returns a sentence for each kind of loss. ``show`` gets the share that is done."""
+    def load(self, state: ReplayState) -> Iterator[int]:
+        """Fills the buffer a chunk at a time, and yields the bytes of the rows added so far."""
         storage, saved = state.storage, self.saved
         placement = self._placed(storage)
         self._start_lanes(storage, placement)
         plans = placement.lanes
         loaders = [_LaneLoader(self, storage, lane, plan) for lane, plan in enumerate(plans)]
-        done, total = 0, sum(plan.steps for plan in plans)
+        done, step_bytes = 0, storage.envs * field_bytes(self.spec.fields)
         for lane, steps in _turns(storage, placement):
             for start in steps[:: self._chunk_steps]:
                 stop = min(start + self._chunk_steps, steps.stop)
                 loaders[lane].append(start, stop)
-                show((done := done + stop - start) / total)
+                yield (done := done + (stop - start) * step_bytes)
         held, added = storage.native.totals()
         state.control[words.DELIVERED] = self._sampled(held, added)
         state.control[words.LATE_UPDATES] = saved.late_updates
         state.control[words.TOP_LEAF] = self._top_leaf_bits()
-        return self._losses(storage, placement, sum(each.without_next for each in loaders))
+        self._loaded = storage, placement, sum(each.without_next for each in loaders)
 
     def fields_of(self, steps: Steps) -> dict[str, Any]:
         def values(path: Path) -> NDArray[Any]:
@@ -180,9 +180,9 @@ class ReplayConversion:
             leaf = (priority.astype(np.float64) + new.epsilon) ** new.alpha
         return int(np.minimum(leaf, _LARGEST_LEAF).astype(np.float32).view(np.uint32)[0])
 
-    def _losses(
-        self, storage: ReplayStorage, placement: Placement, without_next: int
-    ) -> Iterator[str]:
+    def losses(self) -> Iterator[str]:
+        """Gives a sentence for each kind of loss, as the loaded buffer is now."""
+        storage, placement, without_next = self._loaded
         saved = self.saved.held
         if left_out := saved - storage.native.totals()[0]:
             causes = []

@@ -82,7 +82,7 @@ def _within_quota(threads: int) -> int:
     if threads == 1:
         return 1
     with importing:
-        from shmbuf.budget.limits.cpu_quota import cpu_quota
+        from shmbuf.budget.limits.kernel_files import cpu_quota
 
     return math.ceil(min(threads, cpu_quota()))
 

@@ -12,7 +12,7 @@ from replay_kit import STEP_FIELDS, assert_near, episodes, guard_without_process
 
 import shmbuf
 from shmbuf import Field, Priority
-from shmbuf.budget.limits import cpu_quota, kernel_files
+from shmbuf.budget.limits import kernel_files
 from shmbuf.spec.fields import leaves
 
 NESTED = {"obs": {"pixels": Field(3, "uint8"), "state": {"q": Field(2)}}, "reward": Field()}
@@ -308,7 +308,7 @@ def test_a_cgroups_cpu_quota_is_found(tmp_path, monkeypatch, membership, files, 
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(kernel_files, "ROOT", str(tmp_path))
-    assert cpu_quota.cpu_quota.__wrapped__() == cpus
+    assert kernel_files.cpu_quota.__wrapped__() == cpus
 
 
 def test_last_ids_are_each_handles_own_and_outlast_a_refused_add():
