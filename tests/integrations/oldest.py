@@ -30,6 +30,9 @@ TESTS = {
     "torchrl": [
         "integrations/test_torchrl.py",
         "integrations/test_torchrl_collectors.py",
+        "integrations/test_torchrl_inherited.py",
+        "integrations/test_torchrl_losses.py",
+        "integrations/test_torchrl_routes.py",
         "integrations/test_foreign_values.py",
     ],
 }
