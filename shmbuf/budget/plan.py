@@ -320,9 +320,10 @@ def largest_fit(
         variable = variable._replace(step=math.lcm(variable.step, step))
     # With no room at all, the search ends at the smallest valid specs.
     least = search(variable, Usage(None, 0, False), [Limit("", "memory", "", 0)], share).value
-    smallest = plan(variable.specs_for(least), **plan_options)
-    if checked_backing(plan_options.get("backing"), plan_options.get("directory")) == "auto":
-        smallest = _smallest_for_auto(variable, least, share, plan_options)
+    backing = checked_backing(plan_options.get("backing"), plan_options.get("directory"))
+    if backing == "auto":
+        backing = _backing_of_largest(variable, least, share, plan_options)
+    smallest = plan(variable.specs_for(least), **plan_options | {"backing": backing})
     if not _is_bounded(smallest):
         raise SchemaError("no limit is known, so there is no largest fit; declare memory_limit")
     if any(smallest._footprint.exceeds(limit, share) for limit in smallest.limits):
@@ -350,13 +351,12 @@ def _is_bounded(judged: Plan) -> bool:
     )
 
 
-def _smallest_for_auto(
+def _backing_of_largest(
     variable: SearchVariable, least: int, share: float, options: dict[str, Any]
-) -> Plan:
-    """Returns the smallest plan on the backing that "auto" would give the largest one."""
+) -> str:
+    """Returns the backing that "auto" would give the largest arena that fits in memory."""
     smallest = plan(variable.specs_for(least), **{**options, "backing": "anonymous"})
     if not _is_bounded(smallest):  # only the mount's size was given
-        return plan(variable.specs_for(least), **{**options, "backing": "shm"})
+        return "shm"
     most = search(variable, smallest._footprint.usage, smallest._sizing_limits(), share).value
-    chosen = plan(variable.specs_for(most), **options)._footprint.layout.backing
-    return plan(variable.specs_for(least), **{**options, "backing": chosen})
+    return plan(variable.specs_for(most), **options)._footprint.layout.backing

@@ -41,7 +41,7 @@ def printed_by(script, tmp_path):
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_worker_is_estimated_until_it_has_started(method, tmp_path):
-    before, after, learner, real = printed_by(
+    before, after, learner, real, server = printed_by(
         f"""
 def work(pipe):
     from shmbuf.budget.limits.kernel_files import read_table
@@ -49,15 +49,18 @@ def work(pipe):
     time.sleep(100)
 if __name__ == "__main__":
     multiprocessing.set_start_method({method!r})
+    from shmbuf.budget.heaps import this_program
+    program = this_program()
+    server = program.imports_bytes * (program.start_method == "forkserver with preload")
     before, (ours, theirs) = estimate(2), multiprocessing.Pipe()
     multiprocessing.Process(target=work, args=(theirs,), daemon=True).start()
     real = ours.recv()
-    print([before, estimate(2), estimate(1), real])
+    print([before, estimate(2), estimate(1), real, server])
 """,
         tmp_path,
     )
     assert learner == heaps._WORKING_BYTES
-    assert after - learner == pytest.approx((before - learner) / 2, rel=0.15)
+    assert after - learner == pytest.approx((before - server - learner) / 2, rel=0.15)
     assert real < after - learner < real + 16 * MIB
 
 
