@@ -323,7 +323,7 @@ def largest_fit(
     backing = checked_backing(plan_options.get("backing"), plan_options.get("directory"))
     if backing == "auto":
         backing = _backing_of_largest(variable, least, share, plan_options)
-    smallest = plan(variable.specs_for(least), **plan_options | {"backing": backing})
+    smallest = plan(variable.specs_for(least), **{**plan_options, "backing": backing})
     if not _is_bounded(smallest):
         raise SchemaError("no limit is known, so there is no largest fit; declare memory_limit")
     if any(smallest._footprint.exceeds(limit, share) for limit in smallest.limits):
