@@ -141,7 +141,8 @@ def test_the_pooled_flag_plans_a_pool():
     pooled = shmbuf.offpolicy(2048, 999, 98, 29, 101, 8192, 8, writers=8, pooled=True)
     job = f"{OFFPOLICY} --replay-buffer-n 999 --writers 8 {ROOMY}"
     assert report(f"{job} --pooled")["segment_bytes"] == shmbuf.plan(pooled).segment_bytes
-    assert report(job)["segment_bytes"] != shmbuf.plan(pooled).segment_bytes
+    assert report(job)["segment_bytes"] == shmbuf.plan(pooled).segment_bytes
+    assert report(f"{job} --no-pooled")["segment_bytes"] != shmbuf.plan(pooled).segment_bytes
 
 
 def test_the_elastic_flags_plan_the_minimum_and_the_growth():
@@ -433,7 +434,7 @@ def test_the_largest_flag_gives_a_value_that_fits_its_share():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("offpolicy --num-envs 4", "needs --replay-buffer-n, --obs-dim"),
+        ("offpolicy --num-envs 4", "needs --obs-dim"),
         ("ofpolicy", "Did you mean 'offpolicy'?"),
         (f"appo {G1} --batch-size 4", "takes no --batch-size"),
         ("appo --num-envs 1.5", "whole number"),
