@@ -230,24 +230,10 @@ class Adder:
     _first_id: int
     _id_step: int
     _id_count: int
-    def add(
-        self,
-        rows: _Mapping[str, Any],
-        *,
-        valid: ArrayLike | None = None,
-        priority: ArrayLike | None = None,
-        timeout: float | None = None,
-    ) -> None:
-        """Adds whole steps, with rows along axis 0: step ``t`` of env ``e`` at ``t * envs + e``."""
-    def add_one(
-        self,
-        row: _Mapping[str, Any],
-        *,
-        valid: bool = True,
-        priority: float | None = None,
-        timeout: float | None = None,
-    ) -> None:
-        """Adds one row, whose values have no leading axis."""
+
+_Method = TypeVar("_Method", bound=Callable[..., None])
+
+def with_fast_path(method: _Method, /) -> _Method: ...
 
 _Slot = TypeVar("_Slot", bound=Lease)
 

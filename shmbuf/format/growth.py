@@ -54,4 +54,4 @@ def first_contents(geometry: Geometry) -> Iterator[tuple[str, bytes]]:
         units = np.zeros((count, words.BLOCK_BYTES // 8), np.uint64)
         units[:, words.UNIT_OWNER] = words.OWNER_RESERVED
         yield name, units.tobytes()
-        yield f"wanted_{name}", ((1 << count) - 1).to_bytes(-(-count // 8), "little")
+        yield f"reserved_{name}", ((1 << count) - 1).to_bytes(-(-count // 8), "little")

@@ -138,7 +138,7 @@ TARGETS = {
     "finals": ("pending", "log_blocks", "final_offsets"),
     "findings and notes": ("findings", "guard_note", "dump_note"),
     "blocks": ("blocks", "tables"),
-    "marks of memory": ("wanted_blocks", "wanted_log_blocks"),
+    "marks of memory": ("reserved_blocks", "reserved_log_blocks"),
     "log": ("log_blocks", "log"),
     "updates": ("updates",),
     "journals": ("journals",),

@@ -67,9 +67,9 @@ static struct record row_for(uint64_t position) {
 #define FINAL_ROOM (OBS_BYTES + 4)
 
 static void reserve_all(struct pool *pool) {
-    pool->wanted = scratch((pool->count / 64 + 1) * sizeof(word));
+    pool->reserved = scratch((pool->count / 64 + 1) * sizeof(word));
     for (size_t index = 0; index < pool->count; index++) {
-        count_up(&pool->wanted[index / 64], UINT64_C(1) << index % 64);
+        count_up(&pool->reserved[index / 64], UINT64_C(1) << index % 64);
     }
 }
 

@@ -102,7 +102,7 @@ def test_a_smaller_buffer_keeps_each_lanes_newest_rows_and_says_how_many_went(pa
 
 
 def test_one_lane_is_spread_evenly_over_several(path, said):
-    save_numbers(path, spec := ReplaySpec(NUMBERS, 100_000), [60_000])
+    save_numbers(path, spec := ReplaySpec(NUMBERS, 100_000, pooled=False), [60_000])
     with shmbuf.restore(None, path, specs={"replay": replace(spec, writers=4)}) as arena:
         assert [lane.held for lane in arena.stats()["replay"].lanes] == [15_000] * 4
         assert sorted(exported(arena.replay(), "x")) == list(range(60_000))
@@ -138,7 +138,7 @@ def test_a_normalisers_drift_makes_no_episode_of_the_parts_at_a_seam(path, jumps
             arena.replay().sample_episodes(1, timeout=0)
 
 
-def test_too_little_room_for_finals_is_named(path, said):
+def test_short_episodes_cost_no_row_when_store_once_is_turned_on(path, said):
     fields = {"obs": Field(1 << 16), "next_obs": Field(1 << 16), "terminated": Field(dtype="bool")}
     episodes = Episodes(reward=None, truncated=None)
     with shmbuf.allocate(
@@ -147,11 +147,11 @@ def test_too_little_room_for_finals_is_named(path, said):
         frames = np.zeros((8, 1 << 16), "f4")
         arena.replay().add({"obs": frames, "next_obs": frames, "terminated": np.ones(8, bool)})
         arena.save(path)
-    for mean_length, held in ((1, 8), (50, 4)):
+    for mean_length in (1, 50):
         once = replace(spec, episodes=replace(episodes, store_once=True, mean_length=mean_length))
         with shmbuf.restore(None, path, specs={"replay": once}) as arena:
-            assert len(arena.replay()) == held
-    assert len(said()) == 1 and "lower Episodes(mean_length=)" in said()[0]
+            assert len(arena.replay()) == 8
+    assert said() == []
 
 
 def test_rows_get_the_usual_priority_when_priorities_are_turned_on():

@@ -11,13 +11,17 @@ typedef struct {
     unsigned long long author; /* see `struct addition` */
 } Adder;
 
-static PyObject *call_python(Adder *self, const char *name, PyObject *const *args, Py_ssize_t count,
+PyTypeObject *adder_type;
+
+/* Replay.add and Replay.add_one as they are written in Python, and what help() shows of them. */
+static PyObject *in_python[2], *docs[2];
+
+static PyObject *call_python(Adder *self, bool single, PyObject *const *args, Py_ssize_t count,
                              PyObject *keys) {
-    PyObject *method = PyObject_GetAttrString((PyObject *)self, name), *result = NULL;
-    PyObject *positional = method ? PyTuple_New(count) : NULL;
+    PyObject *positional = PyTuple_New(count + 1), *result = NULL;
     PyObject *keywords = positional ? PyDict_New() : NULL;
-    for (Py_ssize_t i = 0; keywords && i < count; i++) {
-        PyTuple_SetItem(positional, i, Py_NewRef(args[i]));
+    for (Py_ssize_t i = 0; keywords && i <= count; i++) {
+        PyTuple_SetItem(positional, i, Py_NewRef(i ? args[i - 1] : (PyObject *)self));
     }
     for (Py_ssize_t i = 0; keywords && keys && i < PyTuple_Size(keys); i++) {
         if (PyDict_SetItem(keywords, PyTuple_GetItem(keys, i), args[count + i]) < 0) {
@@ -25,11 +29,10 @@ static PyObject *call_python(Adder *self, const char *name, PyObject *const *arg
         }
     }
     if (keywords) {
-        result = PyObject_Call(method, positional, keywords);
+        result = PyObject_Call(in_python[single], positional, keywords);
     }
     Py_XDECREF(keywords);
     Py_XDECREF(positional);
-    Py_XDECREF(method);
     return result;
 }
 
@@ -68,7 +71,7 @@ static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObj
         }
     }
     return PyErr_Occurred() ? NULL
-                            : call_python(self, single ? "_add_one" : "_add", args, count, keys);
+                            : call_python(self, single, args, count, keys);
 }
 
 static PyObject *adder_add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
@@ -86,16 +89,27 @@ static void adder_dealloc(Adder *self) {
 }
 
 static PyMethodDef methods[] = {
-    {"add", (PyCFunction)(void (*)(void))adder_add, METH_FASTCALL | METH_KEYWORDS,
-     "add($self, rows, *, valid=None, priority=None, timeout=None)\n--\n\n"
-     "Adds whole steps, with rows along axis 0: step t of env e at t * envs + e.\n\n"
-     "A row that is not valid is never sampled. One without a priority gets the highest so far.\n"
-     "Only pacing makes this wait."},
-    {"add_one", (PyCFunction)(void (*)(void))adder_add_one, METH_FASTCALL | METH_KEYWORDS,
-     "add_one($self, row, *, valid=True, priority=None, timeout=None)\n--\n\n"
-     "Adds one row, whose values have no leading axis."},
-    {0},
+    METHOD("add", adder_add, METH_FASTCALL | METH_KEYWORDS),
+    METHOD("add_one", adder_add_one, METH_FASTCALL | METH_KEYWORDS),
 };
+
+static const char *const signatures[] = {
+    "add($self, rows, *, valid=None, priority=None, timeout=None)",
+    "add_one($self, row, *, valid=True, priority=None, timeout=None)",
+};
+
+PyObject *py_with_fast_path(PyObject *module, PyObject *function) {
+    PyObject *name = PyObject_GetAttrString(function, "__name__");
+    PyObject *doc = name ? PyObject_GetAttrString(function, "__doc__") : NULL;
+    bool single = doc && PyUnicode_CompareWithASCIIString(name, "add_one") == 0;
+    /* These last as long as the process does. */
+    in_python[single] = Py_NewRef(function);
+    docs[single] = doc ? PyUnicode_FromFormat("%s\n--\n\n%S", signatures[single], doc) : NULL;
+    methods[single].ml_doc = docs[single] ? PyUnicode_AsUTF8AndSize(docs[single], NULL) : NULL;
+    Py_XDECREF(doc);
+    Py_XDECREF(name);
+    return methods[single].ml_doc ? PyDescr_NewMethod(adder_type, &methods[single]) : NULL;
+}
 
 static PyMemberDef members[] = {
     {"_writer", T_OBJECT, offsetof(Adder, writer), 0, NULL},
@@ -107,7 +121,7 @@ static PyMemberDef members[] = {
 };
 
 static PyType_Slot slots[] = {
-    {Py_tp_dealloc, adder_dealloc}, {Py_tp_methods, methods}, {Py_tp_members, members}, {0}};
+    {Py_tp_dealloc, adder_dealloc}, {Py_tp_members, members}, {0}};
 
 PyType_Spec adder_spec = {"shmbuf._native.Adder", sizeof(Adder), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

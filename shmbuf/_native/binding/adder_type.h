@@ -4,4 +4,9 @@
 
 #include "python.h"
 
+extern PyTypeObject *adder_type;
 extern PyType_Spec adder_spec;
+
+/* Decorates Replay.add or Replay.add_one. The method that it returns takes ordinary calls itself,
+ * and passes the others on to that function. */
+PyObject *py_with_fast_path(PyObject *module, PyObject *function);

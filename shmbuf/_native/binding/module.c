@@ -54,6 +54,7 @@ static PyMethodDef functions[] = {
     METHOD("cushion_bytes", py_cushion_bytes, METH_VARARGS),
     METHOD("fork_depth", py_fork_depth, METH_NOARGS),
     METHOD("choose_vectors", py_choose_vectors, METH_VARARGS),
+    METHOD("with_fast_path", py_with_fast_path, METH_O),
     METHOD("load_lz4", py_load_lz4, METH_VARARGS),
     METHOD("decode_entries", py_decode_entries, METH_VARARGS),
     METHOD("magnitudes", py_magnitudes, METH_FASTCALL),
@@ -94,7 +95,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &limit_reader_spec, &limit_reader_type) &&
         add_type(module, &checklist_spec, &checklist_type) &&
         add_type(module, &store_spec, &store_type) &&
-        add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, NULL) &&
+        add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, &adder_type) &&
         add_type(module, &weights_spec, &weights_type) &&
         add_type(module, &weights_pin_spec, NULL) && add_type(module, &monitor_spec, NULL) &&
         add_type(module, &ring_spec, &ring_type) && add_type(module, &leaser_spec, NULL) &&

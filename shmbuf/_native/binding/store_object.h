@@ -3,7 +3,7 @@
 
 #include "endpoint.h"
 
-#include "../replay/storage.h"
+#include "../replay/locate.h"
 
 #define MOST_DIMENSIONS 16
 

@@ -1,7 +1,6 @@
 #include "store_type.h"
 
 #include "checklist.h"
-#include "store_continuity.h"
 #include "store_sampling.h"
 #include "store_updates.h"
 
@@ -125,13 +124,13 @@ static bool find_regions(struct store *store, Mapping *mapping, PyObject *region
            FIND(lanes, "lanes", store->lane_count, sizeof(struct lane)) &&
            FIND(blocks, "blocks", store->block_count, sizeof(struct block)) &&
            FIND(tables, "tables", store->lane_count * store->table_entries, sizeof(uint32_t)) &&
-           FIND(block_pool.wanted, "wanted_blocks", (store->block_count + 63) / 64, sizeof(word)) &&
+           FIND(block_pool.reserved, "reserved_blocks", (store->block_count + 63) / 64, sizeof(word)) &&
            FIND(rows, "rows", rows, store->row_bytes) && FIND(flags, "flags", rows, 1) &&
            FIND(verdicts, "verdicts", rows, 1) &&
            FIND(pending, "pending", 2 * store->lane_count * once, pending_bytes(store)) &&
            FIND(final_offsets, "final_offsets", rows * once, sizeof(word)) &&
            FIND(log_blocks, "log_blocks", log_blocks, sizeof(struct log_block)) &&
-           FIND(log_pool.wanted, "wanted_log_blocks", (log_blocks + 63) / 64, sizeof(word)) &&
+           FIND(log_pool.reserved, "reserved_log_blocks", (log_blocks + 63) / 64, sizeof(word)) &&
            FIND(log, "log", log_blocks, store->log_block_bytes);
 }
 

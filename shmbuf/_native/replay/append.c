@@ -226,7 +226,7 @@ static inline void link_step(const struct store *store, struct appender *appende
                 piece->breaks++;
                 piece->finals++;
             }
-            piece->finals += has_final(flags[env]);
+            piece->finals += has_final_obs(flags[env]);
         }
         flags[env] |= link;
     }
@@ -313,7 +313,7 @@ static uint64_t *references_of(const struct appender *appender, size_t column) {
     return appender->references + column * appender->piece_rows;
 }
 
-static bool write_final(struct store *store, struct appender *appender,
+static bool write_final_obs(struct store *store, struct appender *appender,
                         const struct addition *addition, size_t index, struct row row) {
     const struct pair *pairs = appender->comparison.pairs; /* all of them are stored once */
     const struct pair *end = pairs + appender->comparison.pair_count;
@@ -378,7 +378,7 @@ static void count_breaks(struct lane *lane, size_t breaks) {
 /* Gives finals to those rows of the lane's last step that await a successor and are true in `envs`,
  * or to all if that is NULL. The rows are committed, so each gets its flag only once its final is
  * whole. Their block is locked meanwhile, and if it has been taken they need no finals. */
-static bool write_late_finals(struct store *store, struct appender *appender, const uint8_t *envs) {
+static bool write_late_final_obs(struct store *store, struct appender *appender, const uint8_t *envs) {
     struct row step = step_before(store, appender->next);
     if (!block_resume(store, appender->grower.taker.ticket, step)) {
         return true;
@@ -390,7 +390,7 @@ static bool write_late_finals(struct store *store, struct appender *appender, co
         if ((envs && !envs[env]) || !awaits_successor(flags) || flags & ROW_BREAKS) {
             continue;
         }
-        if (!write_final(store, appender, NULL, env, row)) {
+        if (!write_final_obs(store, appender, NULL, env, row)) {
             break;
         }
         CRASH_POINT("append.late_final_written");
@@ -423,7 +423,7 @@ static bool write_piece(struct store *store, struct appender *appender,
     }
     for (size_t i = 0; piece->finals && i < piece->count; i++) {
         uint8_t flags = appender->flags[i];
-        if (has_final(flags) && !write_final(store, appender, addition, piece->first + i,
+        if (has_final_obs(flags) && !write_final_obs(store, appender, addition, piece->first + i,
                                              row_plus(store, piece->start, i))) {
             return false;
         }
@@ -462,7 +462,7 @@ static bool settle_last_step(struct store *store, struct appender *appender, con
         return true;
     }
     expect_pending(&appender->comparison, pending);
-    if (!write_late_finals(store, appender, envs)) {
+    if (!write_late_final_obs(store, appender, envs)) {
         return false;
     }
     store_release(&pending->end, 0); /* [pending] */
@@ -479,7 +479,7 @@ static bool append_piece(struct store *store, struct appender *appender,
                          const struct addition *addition, struct piece *piece) {
     flag_piece(store, appender, addition, piece);
     CRASH_POINT("append.planned");
-    if ((piece->late_breaks && !write_late_finals(store, appender, appender->last_breaks)) ||
+    if ((piece->late_breaks && !write_late_final_obs(store, appender, appender->last_breaks)) ||
         !block_hold(store, &appender->grower.taker, &appender->next, appender->failed)) {
         return false;
     }

@@ -1,7 +1,7 @@
 /* A lane as a chain of blocks: how its writer holds them, and how its rows are counted. */
 #pragma once
 
-#include "storage.h"
+#include "locate.h"
 
 /* Locks the block of a row that the lane has or is about to have. False if it was taken away. */
 static inline bool block_resume(const struct store *store, uint64_t ticket, struct row row) {

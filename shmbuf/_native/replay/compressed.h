@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../kernels/random.h"
-#include "storage.h"
+#include "locate.h"
 
 /* A reference is the entry's offset. Above it is a bit for each check that the value fails, so that
  * the guard need not decode it. */

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "../kernels/copy.h"
-#include "storage.h"
+#include "locate.h"
 
 #define RECENT_VALUES 16
 

@@ -61,7 +61,7 @@ static uint64_t unit_bytes(const struct store *store, const struct pool *pool) {
 size_t elastic_units(const struct pool *pool) {
     size_t units = 0;
     for (size_t index = 0; index < pool->count; index += 64) {
-        units += (size_t)__builtin_popcountll(load_relaxed(&pool->wanted[index / 64]));
+        units += (size_t)__builtin_popcountll(load_relaxed(&pool->reserved[index / 64]));
     }
     return units;
 }
@@ -99,12 +99,12 @@ void elastic_wait_for_room(struct store *store, uint64_t bytes) {
     }
 }
 
-static void set_wanted(const struct pool *pool, size_t index, bool wanted) {
+static void set_reserved(const struct pool *pool, size_t index, bool reserved) {
     uint64_t bit = UINT64_C(1) << index % 64;
-    if (wanted) {
-        atomic_fetch_or_explicit(&pool->wanted[index / 64], bit, memory_order_relaxed);
+    if (reserved) {
+        atomic_fetch_or_explicit(&pool->reserved[index / 64], bit, memory_order_relaxed);
     } else {
-        atomic_fetch_and_explicit(&pool->wanted[index / 64], ~bit, memory_order_relaxed);
+        atomic_fetch_and_explicit(&pool->reserved[index / 64], ~bit, memory_order_relaxed);
     }
 }
 
@@ -181,7 +181,7 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
     if (pool == &store->block_pool && fills_holes_first(store, index)) {
         return false;
     }
-    set_wanted(pool, index, true);
+    set_reserved(pool, index, true);
     store_relaxed(reserving, unit_bytes(store, pool));
     CRASH_POINT("elastic.announced");
     int64_t room = room_after_growing(grower);
@@ -194,7 +194,7 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
         store_release(&pool_unit(pool, index)->owner, OWNER_RESERVED); /* [owner] */
         CRASH_POINT("elastic.reserved");
     } else {
-        set_wanted(pool, index, false);
+        set_reserved(pool, index, false);
     }
     store_release(reserving, 0); /* [announce] */
     return grown;
@@ -210,8 +210,8 @@ void grower_init(struct grower *grower, struct store *store, size_t lane, uint64
 /* Only the monitor takes memory away, so it can rely on this count. */
 static size_t units_above_least(const struct pool *pool) {
     size_t units = 0;
-    for (size_t index = pool_next_wanted(pool, 0); index < pool->count;
-         index = pool_next_wanted(pool, index + 1)) {
+    for (size_t index = pool_next_reserved(pool, 0); index < pool->count;
+         index = pool_next_reserved(pool, index + 1)) {
         units += pool_has_memory(pool, index);
     }
     return units - MIN(units, pool->least_count);
@@ -220,7 +220,7 @@ static size_t units_above_least(const struct pool *pool) {
 static void retire_locked(const struct pool *pool, size_t index) {
     store_release(&pool_unit(pool, index)->owner, 0); /* [owner] */
     CRASH_POINT("elastic.marked");
-    set_wanted(pool, index, false);
+    set_reserved(pool, index, false);
     pool_unlock(pool, index);
 }
 
@@ -328,8 +328,8 @@ static bool sweep(struct sweeper *sweeper, const struct pool *pool) {
                            array->base + end * array->unit_bytes, 0);
         }
         for (size_t index = first; index < end; index++) {
-            if (pool_is_wanted(pool, index)) {
-                set_wanted(pool, index, false); /* left by a peer that died holding it */
+            if (pool_is_reserved(pool, index)) {
+                set_reserved(pool, index, false); /* left by a peer that died holding it */
             }
             pool_unlock(pool, index);
         }

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "../memory/limit_reader.h"
-#include "storage.h"
+#include "locate.h"
 
 /* What a writer needs to take blocks, and to grow a pool. */
 struct grower {

@@ -5,7 +5,7 @@
  * to 32 bits, as JAX does. An id without a tag belongs to whichever buffer it is given to. */
 #pragma once
 
-#include "storage.h"
+#include "locate.h"
 
 #define TAG_SHIFT 52
 #define TAG_LOW_BIT (INT64_C(1) << 30)

@@ -13,7 +13,7 @@ static bool is_unused(const struct store *store, size_t block) {
 
 bool log_lock_unused(const struct store *store, uint64_t ticket, size_t *block) {
     const struct pool *pool = &store->log_pool;
-    for (; (*block = pool_next_wanted(pool, *block)) < pool->count; ++*block) {
+    for (; (*block = pool_next_reserved(pool, *block)) < pool->count; ++*block) {
         if (is_unused(store, *block) && pool_try_lock(pool, ticket, *block)) {
             if (is_unused(store, *block)) { /* its lane may have appended to it meanwhile */
                 pool_evict(pool, *block);
@@ -28,10 +28,10 @@ bool log_lock_unused(const struct store *store, uint64_t ticket, size_t *block) 
 static bool lock_grown(const struct store *store, const struct taker *taker, size_t *block) {
     const struct pool *pool = &store->log_pool;
     for (*block = 0; *block < pool->count; ++*block) {
-        if (load_relaxed(&pool->wanted[*block / 64]) == UINT64_MAX) {
+        if (load_relaxed(&pool->reserved[*block / 64]) == UINT64_MAX) {
             *block |= 63;
         }
-        if (pool_is_wanted(pool, *block) || !pool_try_lock(pool, taker->ticket, *block)) {
+        if (pool_is_reserved(pool, *block) || !pool_try_lock(pool, taker->ticket, *block)) {
             continue;
         }
         bool bare = !pool_has_memory(pool, *block);
@@ -66,7 +66,7 @@ static unsigned __int128 age_of(const struct store *store, size_t block) {
 bool log_lock_oldest(struct store *store, uint64_t ticket, size_t *block) {
     const struct pool *pool = &store->log_pool;
     unsigned __int128 none = ~(unsigned __int128)0, oldest = none, age;
-    for (size_t index = 0; (index = pool_next_wanted(pool, index)) < pool->count; index++) {
+    for (size_t index = 0; (index = pool_next_reserved(pool, index)) < pool->count; index++) {
         if (pool_has_memory(pool, index) && (age = age_of(store, index)) < oldest &&
             pool_is_free(pool, index)) {
             oldest = age;

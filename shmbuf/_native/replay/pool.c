@@ -66,9 +66,9 @@ uint64_t pool_age(const struct pool *pool, size_t index) {
     return (lap - 1) * pool->count + index;
 }
 
-size_t pool_next_wanted(const struct pool *pool, size_t index) {
+size_t pool_next_reserved(const struct pool *pool, size_t index) {
     for (; index < pool->count; index = (index / 64 + 1) * 64) {
-        uint64_t bits = load_relaxed(&pool->wanted[index / 64]) >> index % 64;
+        uint64_t bits = load_relaxed(&pool->reserved[index / 64]) >> index % 64;
         if (bits) {
             return MIN(index + (size_t)__builtin_ctzll(bits), pool->count);
         }
@@ -79,7 +79,7 @@ size_t pool_next_wanted(const struct pool *pool, size_t index) {
 /* Moves the cursor past the units without memory that follow that turn's. They come round again
  * in the next lap: a unit that grew anywhere else would be out of its place in the order of age. */
 static void skip_hole(const struct pool *pool, uint64_t turn) {
-    size_t index = turn % pool->count, next = pool_next_wanted(pool, index + 1);
+    size_t index = turn % pool->count, next = pool_next_reserved(pool, index + 1);
     uint64_t goal = turn - index + next;
     uint64_t seen = load_relaxed(pool->cursor);
     while (seen < goal &&
@@ -104,7 +104,7 @@ bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size
         if (!is_free(pool, seen)) {
             if (owned) {
                 evict(pool, *index, last); /* a stopped writer's rows age out too */
-            } else if (!pool_is_wanted(pool, *index)) {
+            } else if (!pool_is_reserved(pool, *index)) {
                 skip_hole(pool, turn); /* which is being swept */
             }
             continue;

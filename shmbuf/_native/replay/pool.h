@@ -44,7 +44,7 @@ struct pool {
     size_t lane_count, lane_rows;
     int probe_descriptor; /* tells whether a ticket's holder lives */
     /* A bit for each unit, which is set from before it is reserved until it is retired. */
-    word *wanted;
+    word *reserved;
     size_t least_count; /* that keep their memory */
 };
 
@@ -80,12 +80,12 @@ static inline bool pool_has_memory(const struct pool *pool, size_t index) {
            load_acquire(&pool_unit(pool, index)->owner); /* [owner] */
 }
 
-static inline bool pool_is_wanted(const struct pool *pool, size_t index) {
-    return load_relaxed(&pool->wanted[index / 64]) >> index % 64 & 1;
+static inline bool pool_is_reserved(const struct pool *pool, size_t index) {
+    return load_relaxed(&pool->reserved[index / 64]) >> index % 64 & 1;
 }
 
 /* The first unit from `index` on whose bit is set, or `count`. */
-size_t pool_next_wanted(const struct pool *pool, size_t index);
+size_t pool_next_reserved(const struct pool *pool, size_t index);
 
 /* Locks the oldest unit, and evicts its rows. False if the pool is damaged. */
 bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size_t *index);

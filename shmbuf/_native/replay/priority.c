@@ -95,7 +95,7 @@ static void give_leaves(struct store *store, struct catch_up *pass, struct row f
         }
         if (flags & ROW_INVALID ||
             (first.position + i < verdicts_end && verdict_is_bad(store, cell)) ||
-            (provisional && !has_final(flags))) {
+            (provisional && !has_final_obs(flags))) {
             leaves[cell] = 0;
         } else if (shared && shared_leaf_load(store, row_plus(store, first, i), &leaves[cell])) {
             cost += LEAF_COST;

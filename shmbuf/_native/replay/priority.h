@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../effort.h"
-#include "storage.h"
+#include "locate.h"
 
 /* Takes the tree from this process's other threads, and brings it up to date. Unless the outcome is
  * DONE, it has given the tree back. */

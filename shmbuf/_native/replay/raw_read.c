@@ -9,7 +9,7 @@
 
 static bool has_next(const struct store *store, struct row row, uint64_t end) {
     uint8_t flags = flags_at(store, row.cell);
-    if (has_final(flags)) {
+    if (has_final_obs(flags)) {
         return true;
     }
     return row.position + store->envs < end && !(flags & ROW_INVALID) &&
@@ -58,7 +58,7 @@ static bool raw_is_bad(const struct store *store, struct row row, uint64_t end) 
     if (!store->final_bytes || !has_next(store, row, end)) {
         return false;
     }
-    return has_final(flags) ? !checklist_passes(store->final_checks, final_of(store, row))
+    return has_final_obs(flags) ? !checklist_passes(store->final_checks, final_obs_of(store, row))
                             : store->borrowed_checks_differ &&
                                   !checklist_passes(store->borrowed_checks,
                                                     row_at(store, step_after(store, row).cell));

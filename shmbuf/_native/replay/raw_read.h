@@ -3,7 +3,7 @@
  * since they may have no memory. */
 #pragma once
 
-#include "storage.h"
+#include "locate.h"
 
 enum raw_part { RAW_VALUE, RAW_IS_BAD, RAW_FLAGS };
 

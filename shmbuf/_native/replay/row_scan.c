@@ -108,7 +108,7 @@ static bool records_are_clean(struct store *store, struct row row, const struct 
 bool row_is_clean(struct store *store, struct row row) {
     bool ends = store->final_bytes && flags_at(store, row.cell) & ROW_ENDS;
     return records_are_clean(store, row, store->row_checks, row_at(store, row.cell),
-                             ends ? final_of(store, row) : NULL);
+                             ends ? final_obs_of(store, row) : NULL);
 }
 
 bool next_is_clean(struct store *store, struct row row, uint64_t end) {
@@ -117,7 +117,7 @@ bool next_is_clean(struct store *store, struct row row, uint64_t end) {
         return true;
     }
     if (flags & ROW_BREAKS) {
-        return records_are_clean(store, row, store->final_checks, final_of(store, row), NULL);
+        return records_are_clean(store, row, store->final_checks, final_obs_of(store, row), NULL);
     }
     if (!store->borrowed_checks_differ || row.position + store->envs >= end) {
         return true;

@@ -5,7 +5,7 @@
  * which [verdict] then shows to the reader, so that it throws its copy away. */
 #pragma once
 
-#include "storage.h"
+#include "locate.h"
 
 /* Scans a row, and its final if it ends an episode. A bad row is reported once, unless it was being
  * overwritten. */

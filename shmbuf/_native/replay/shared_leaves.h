@@ -10,7 +10,7 @@
  * tests/model/shared_leaves.pml checks this. */
 #pragma once
 
-#include "storage.h"
+#include "locate.h"
 
 #define MOST_SAMPLERS 64
 #define MOST_LOGGED 256 /* ids at a time */

@@ -11,7 +11,7 @@
  * anyone can finish it for the dead. tests/model/updates.pml checks this. */
 #pragma once
 
-#include "storage.h"
+#include "locate.h"
 
 #define MOST_JOURNALS 64
 

@@ -163,7 +163,7 @@ enum episode episode_resolve(struct reading *reading, struct pick *pick) {
             return EPISODE_NONE;
         }
         if (pick->ahead && store->final_bytes && flags & ROW_CUT &&
-            !has_final(flags_at(store, step_before(store, row).cell))) {
+            !has_final_obs(flags_at(store, step_before(store, row).cell))) {
             return EPISODE_NONE;
         }
         pick->ahead++;

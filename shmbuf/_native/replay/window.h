@@ -110,6 +110,7 @@ bool window_resolve_start(struct reading *reading, struct pick *pick);
 
 /* The extent of a request's windows where nothing cuts them short. */
 struct extent {
+    const struct store *store;
     const uint8_t *flags;
     size_t envs, block_rows;
     size_t before, after; /* the rows whose flags matter */
@@ -121,7 +122,7 @@ static inline struct extent extent_of(const struct reading *reading) {
     const struct request *request = reading->request;
     size_t behind = store->most_frames - 1 + request->burn_in;
     size_t ahead = request->length ? request->length : request->n_step;
-    return (struct extent){store->flags,
+    return (struct extent){store, store->flags,
                            store->envs,
                            store->block_rows,
                            behind * store->envs,
@@ -131,18 +132,19 @@ static inline struct extent extent_of(const struct reading *reading) {
                            (uint32_t)ahead};
 }
 
-/* Most windows lie in one block and one episode, which a look at their flags shows. False says
- * nothing about the pick. */
+/* Most windows lie in one episode, which a look at their flags shows. False says nothing about the
+ * pick. */
 static inline bool window_resolve_by_flags(const struct extent *extent, struct span clean,
                                            struct pick *pick) {
     struct row row = pick->row;
-    if (row.offset < extent->before || row.offset + extent->after >= extent->block_rows ||
-        row.position - extent->before < clean.oldest || row.position + extent->after >= clean.end) {
+    if (row.position < clean.oldest + extent->before || row.position + extent->after >= clean.end) {
         return false;
     }
-    const uint8_t *flag = extent->flags + row.cell - extent->before;
+    bool in_one_block = row.offset >= extent->before && row.offset + extent->after < extent->block_rows;
     for (size_t at = 0; at <= extent->before + extent->after; at += extent->envs) {
-        if (__atomic_load_n(flag + at, __ATOMIC_RELAXED)) {
+        size_t cell = in_one_block ? row.cell - extent->before + at
+                                   : locate(extent->store, row.lane, row.position - extent->before + at).cell;
+        if (__atomic_load_n(extent->flags + cell, __ATOMIC_RELAXED)) {
             return false;
         }
     }

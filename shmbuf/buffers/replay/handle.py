@@ -30,7 +30,7 @@ from shmbuf.support.forking import importing
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
-_MOST_WAYS = 64
+_MOST_KNOWN_OPTIONS = 64
 _CONSTANTS = {int, float, bool, str, tuple, frozenset, type(None)}
 
 
@@ -46,7 +46,7 @@ class Replay(Handle, _native.Adder):
         self._writer = None
         self._store: _native.Store | None = None
         self._last_size = 0  # of a sample that has passed every check
-        self._ways: dict[tuple[Any, ...], Options] = {}  # the checked options, by those given
+        self._known_options: dict[tuple[Any, ...], Options] = {}  # by the arguments given
         # Where the rows of an exported chunk were rearranged: the first id, and each row's place.
         self._last_places: tuple[int, NDArray[np.intp]] | None = None
         self._seeded_in = _native.fork_depth()
@@ -94,28 +94,45 @@ class Replay(Handle, _native.Adder):
         )
         return np.asarray(first + self._id_step * places, np.int64)
 
-    def _add(
+    @_native.with_fast_path
+    def add(
         self,
-        rows: object,
+        rows: Mapping[str, Any],
         *,
-        valid: object = None,
-        priority: object = None,
+        valid: ArrayLike | None = None,
+        priority: ArrayLike | None = None,
         timeout: float | None = None,
     ) -> None:
+        """Adds one or more whole steps.
+
+        Args:
+            rows: A value for each field, with rows along axis 0. Step ``t`` of env ``e`` is at
+                ``t * envs_per_writer + e``.
+            valid: A bool for each row. A row that is not valid takes room, and is never sampled.
+            priority: A number for each row. By default a row gets the highest so far.
+            timeout: The most seconds to wait. Only pacing makes this wait.
+
+        Raises:
+            SchemaError: A name or a shape is wrong, or a value does not fit its field.
+            NoFreeLane: Other live processes hold all the lanes.
+            BudgetExceeded: There is no memory for compressed values or final observations, and the
+                buffer is not elastic. The message says how many of the rows were added.
+            Timeout: Pacing held the rows back for that long.
+            Closed: The arena has been closed.
+        """
         self._add_slow(rows, valid, priority, False, timeout)
 
-    def _add_one(
+    @_native.with_fast_path
+    def add_one(
         self,
-        row: object,
+        row: Mapping[str, Any],
         *,
-        valid: object = True,
-        priority: object = None,
+        valid: bool = True,
+        priority: float | None = None,
         timeout: float | None = None,
     ) -> None:
+        """Adds one row, whose values have no leading axis. Otherwise it is as `add`."""
         self._add_slow(row, [valid], priority, True, timeout)
-
-    # `add` and `add_one` pass on what they decline, and a wrong call should be told their names.
-    _add.__qualname__, _add_one.__qualname__ = "Replay.add", "Replay.add_one"
 
     def _add_slow(
         self, rows: object, valid: object, priority: object, single: bool, timeout: float | None
@@ -175,8 +192,15 @@ class Replay(Handle, _native.Adder):
         no result. ``out`` takes arrays to fill, such as an earlier batch.
         """
         names = fields if fields is None else _names(fields)
-        way = (n_step, gamma, None, 0, 1, False, names, uniform, threads, beta is None)
-        return self._sample(batch_size, way, beta, out, timeout)
+        given = (n_step, gamma, names, uniform, threads, beta is None)
+        try:
+            options = self._known_options[given]
+        except (KeyError, TypeError):  # new, or with an array in it
+            options = self._state().sampler.options(
+                n_step, gamma, beta, None, 0, fields=names, uniform=uniform, threads=threads
+            )
+            self._remember(given, options)
+        return self._sample(batch_size, options, beta, out, timeout)
 
     def sample_sequences(
         self,
@@ -202,21 +226,24 @@ class Replay(Handle, _native.Adder):
         """
         names = fields if fields is None else _names(fields)
         length = length if type(length) is int else whole_number("length", length)
-        way = (1, 1.0, length, burn_in, stride, full, names, uniform, threads, beta is None)
-        return self._sample(batch_size, way, beta, out, timeout)
+        given = (length, burn_in, stride, full, names, uniform, threads, beta is None)
+        try:
+            options = self._known_options[given]
+        except (KeyError, TypeError):
+            options = self._state().sampler.options(
+                *(1, 1.0, beta, length, burn_in), stride=stride, full=full, fields=names, uniform=uniform, threads=threads
+            )
+            self._remember(given, options)
+        return self._sample(batch_size, options, beta, out, timeout)
 
     def _sample(
         self,
         batch_size: int,
-        way: tuple[Any, ...],
+        options: Options,
         beta: float | None,
         out: Mapping[str, Any] | None,
         timeout: float | None,
     ) -> Batch:
-        try:
-            options = self._ways[way]
-        except (KeyError, TypeError):  # new, or with an array in it
-            options = self._options(way, beta)
         # One seed for each call, whichever path it takes, so that timing cannot change the draws.
         store, stream = self._store, self._seeds
         seed = next(stream)
@@ -266,21 +293,12 @@ class Replay(Handle, _native.Adder):
         self._store, self._last_size = None if state.spec.pacing else native, batch_size
         return Batch(*drawn)
 
-    def _options(self, way: tuple[Any, ...], beta: float | None) -> Options:
-        n_step, gamma, length, burn_in, stride, full, fields, uniform, threads, _ = way
-        options = self._state().sampler.options(
-            *(n_step, gamma, beta, length, burn_in),
-            stride=stride,
-            full=full,
-            fields=fields,
-            uniform=uniform,
-            threads=threads,
-        )
-        if len(self._ways) >= _MOST_WAYS:
-            self._ways.clear()
-        if all(type(part) in _CONSTANTS or isinstance(part, np.number) for part in way):
-            self._ways[way] = options
-        return options
+    def _remember(self, given: tuple[Any, ...], options: Options) -> None:
+        """Spares later calls with those arguments their checks."""
+        if len(self._known_options) >= _MOST_KNOWN_OPTIONS:
+            self._known_options.clear()
+        if all(type(part) in _CONSTANTS or isinstance(part, np.number) for part in given):
+            self._known_options[given] = options
 
     def _draw(
         self,
@@ -346,7 +364,7 @@ class Replay(Handle, _native.Adder):
             ids = id_vector(ids, self._storage)
             priorities = values.priorities("priorities", priorities, len(ids))
             late = None if store is None else store.update_priorities(ids, priorities)
-        while late is None or late < 0:  # it has no seat yet, or the tree is still catching up
+        while late is None or late < 0:  # it is no sampler yet, or the tree is still catching up
             state = self._state()
             require_priorities(state.spec)
             state.sampler.own_priorities()

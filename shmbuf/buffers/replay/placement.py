@@ -19,7 +19,7 @@ _LEAST_STEPS = 256
 _BISECTIONS = 60
 
 
-class Timeline(NamedTuple):
+class LaneAges(NamedTuple):
     """When a saved lane's steps were added, on a scale from 0 to 1 that all lanes share.
 
     ``steps`` runs from the lane's oldest to its end, and between them its pace is even.
@@ -95,10 +95,10 @@ class Placement:
     """
 
     def __init__(
-        self, timelines: Sequence[Timeline], envs: int, room: Room, own_steps: int
+        self, ages: Sequence[LaneAges], envs: int, room: Room, own_steps: int
     ) -> None:
-        self._timelines, self._envs, self._room, self._own_steps = timelines, envs, room, own_steps
-        self.same_lanes = (len(timelines), envs) == (room.lanes, room.envs)
+        self._ages, self._envs, self._room, self._own_steps = ages, envs, room, own_steps
+        self.same_lanes = (len(ages), envs) == (room.lanes, room.envs)
         rows, unplaced = room.rows, 1
         while unplaced:  # spacing takes room too, and how much shows only in packing
             self.starts = self._newest(rows)
@@ -110,26 +110,26 @@ class Placement:
     def time_of(self, lane: LanePlan, step: int) -> float:
         """When the oldest row in that step of a new lane was first added."""
         times = [
-            self._timelines[piece.lane].time_of(piece.start + step - piece.to_step)
+            self._ages[piece.lane].time_of(piece.start + step - piece.to_step)
             for piece in lane.pieces
             if 0 <= step - piece.to_step < piece.steps
         ]
         return min(times, default=0)
 
     def _rows_from(self, starts: Sequence[int]) -> int:
-        return (sum(line.steps[-1] for line in self._timelines) - sum(starts)) * self._envs
+        return (sum(line.steps[-1] for line in self._ages) - sum(starts)) * self._envs
 
     def _newest(self, rows: int) -> list[int]:
         """Where each saved lane must start, for at most that many rows to be left."""
-        too_many = [line.steps[0] for line in self._timelines]
+        too_many = [line.steps[0] for line in self._ages]
         if self._rows_from(too_many) <= rows:
             return too_many
         own = self._own_steps * self.same_lanes
-        best = latest = [max(line.steps[0], line.steps[-1] - own) for line in self._timelines]
+        best = latest = [max(line.steps[0], line.steps[-1] - own) for line in self._ages]
         too_early, late_enough = 0.0, 1.0
         for _ in range(_BISECTIONS):
             time = (too_early + late_enough) / 2
-            starts = list(map(min, (line.step_at(time) for line in self._timelines), latest))
+            starts = list(map(min, (line.step_at(time) for line in self._ages), latest))
             if self._rows_from(starts) <= rows:
                 late_enough, best = time, starts
             else:
@@ -171,7 +171,7 @@ class Placement:
         placed: list[list[Piece]] = [[] for _ in range(room.lanes)]
         whole = [
             Piece(lane, 0, self._envs, start, line.steps[-1])
-            for lane, (start, line) in enumerate(zip(self.starts, self._timelines, strict=True))
+            for lane, (start, line) in enumerate(zip(self.starts, self._ages, strict=True))
         ]
         vacancies = [_Vacancy(0, lane, 0, room.envs) for lane in range(room.lanes)]
         waiting: deque[Piece] = deque()
@@ -205,7 +205,7 @@ class Placement:
         return list(map(_from_the_front, placed)), sum(piece.rows for piece in waiting)
 
     def _newness(self, piece: Piece) -> tuple[float, int]:
-        return self._timelines[piece.lane].time_of(piece.stop), piece.steps
+        return self._ages[piece.lane].time_of(piece.stop), piece.steps
 
 
 def _from_the_front(pieces: list[Piece]) -> LanePlan:

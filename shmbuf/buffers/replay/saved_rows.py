@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from shmbuf.buffers.replay.log_entries import SavedEntries, skip_entries
-from shmbuf.buffers.replay.placement import Timeline
+from shmbuf.buffers.replay.placement import LaneAges
 from shmbuf.buffers.replay.row_range import priorities_of
 from shmbuf.buffers.replay.storage import require_lz4
 from shmbuf.buffers.values import field_view
@@ -34,12 +34,12 @@ if TYPE_CHECKING:
 # To get some envs of each step, whole steps up to this size are read, since that beats more calls.
 _SMALL_STEP_BYTES = 8 << 10
 _SMALL_STEPS_TOGETHER = 16
-_INDEX_BYTES_PER_RECORD = 400  # a `SavedRun` and its part of a `Timeline`
+_INDEX_BYTES_PER_RECORD = 400  # a `RowsRecord` and its part of a `LaneAges`
 _LEAST_RECORD_BYTES = 46
 _BEFORE_ANY_PRIORITY = -2  # as in priority.c
 
 
-class SavedRun(NamedTuple):
+class RowsRecord(NamedTuple):
     """One ROWS record. It counts in steps, as all of this module does, and not in positions."""
 
     start: int
@@ -52,7 +52,7 @@ class SavedRun(NamedTuple):
 
 @dataclass
 class SavedLane:
-    runs: list[SavedRun] = field(default_factory=list)  # oldest first, once it is complete
+    runs: list[RowsRecord] = field(default_factory=list)  # oldest first, once it is complete
     oldest: int = 0
     end: int = 0
     added: int = 0  # valid rows, ever
@@ -83,7 +83,7 @@ def _keeps_final(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
     return np.asarray(flags & (words.ROW_ENDS | words.ROW_INVALID) == words.ROW_ENDS)
 
 
-def _pooled_timeline(lane: SavedLane, ages: list[int]) -> Timeline:
+def _ages_by_block(lane: SavedLane, ages: list[int]) -> LaneAges:
     """A block starts at its place among the ``ages`` of all the pool's blocks."""
     steps, times = (
         [lane.oldest],
@@ -96,7 +96,7 @@ def _pooled_timeline(lane: SavedLane, ages: list[int]) -> Timeline:
     # The last block is taken to have filled at the pace of those before it.
     pace = (times[-1] - times[0]) / max(1, steps[-1] - steps[0])
     took = pace * (lane.end - steps[-1]) or 1 / max(1, len(ages))
-    return Timeline([*steps, lane.end], [*times, min(1.0, times[-1] + took)])
+    return LaneAges([*steps, lane.end], [*times, min(1.0, times[-1] + took)])
 
 
 class SavedReplay:
@@ -106,7 +106,7 @@ class SavedReplay:
         self.spec, self.envs, self._reader = spec, spec.envs_per_writer, reader
         self._stored = form = row_format(spec.fields, spec.episodes)
         self.form = row_format(spec.fields, spec.episodes, plain=True)  # of the rows that it gives
-        self._entries: tuple[SavedRun, SavedEntries] | None = None  # the last that were read
+        self._entries: tuple[RowsRecord, SavedEntries] | None = None  # the last that were read
         if form.compressed:
             require_lz4()
         self.lanes = [SavedLane() for _ in range(spec.writers)]
@@ -159,7 +159,7 @@ class SavedReplay:
         invalid = int(np.count_nonzero(flags & words.ROW_INVALID))
         # A block that was about to be evicted while it was saved already had its next age.
         age = min(age, lane.runs[-1].age) if lane.runs else age
-        lane.runs.append(SavedRun(start, stop, age, offset, invalid, entries))
+        lane.runs.append(RowsRecord(start, stop, age, offset, invalid, entries))
 
     def _complete(self, lane: SavedLane, end: int, invalid_ever: int, synced: int) -> None:
         lane.runs.reverse()
@@ -193,15 +193,15 @@ class SavedReplay:
                 invalid += run.invalid
         return (end - start) * self.envs - invalid
 
-    def timelines(self) -> list[Timeline]:
+    def timelines(self) -> list[LaneAges]:
         if not self.spec.pooled:
             # Private lanes keep no times, so each is taken to have been written evenly all along.
             return [
-                Timeline((lane.oldest, lane.end), (lane.oldest / max(1, lane.end), 1))
+                LaneAges((lane.oldest, lane.end), (lane.oldest / max(1, lane.end), 1))
                 for lane in self.lanes
             ]
         ages = sorted({run.age for lane in self.lanes for run in lane.runs})
-        return [_pooled_timeline(lane, ages) for lane in self.lanes]
+        return [_ages_by_block(lane, ages) for lane in self.lanes]
 
     def step_flags(self, lane: int, step: int) -> NDArray[np.uint8]:
         ((run, steps),) = self._runs(lane, step, step + 1)
@@ -233,7 +233,7 @@ class SavedReplay:
                 part = out.part(_shifted(steps, run.start - start), slice(None))
                 self._read_finals(run, steps, envs, part)
 
-    def _read_rows(self, run: SavedRun, step: int, env: int, out: NDArray[np.uint8]) -> None:
+    def _read_rows(self, run: RowsRecord, step: int, env: int, out: NDArray[np.uint8]) -> None:
         if not self._stored.compressed:
             self._gather(run, self._rows_at, step, env, out)
             return
@@ -242,7 +242,7 @@ class SavedReplay:
         self._expand(run, stored, out, in_row=True)
 
     def _expand(
-        self, run: SavedRun, stored: NDArray[np.uint8], out: NDArray[np.uint8], in_row: bool
+        self, run: RowsRecord, stored: NDArray[np.uint8], out: NDArray[np.uint8], in_row: bool
     ) -> None:
         if not self._entries or self._entries[0] != run:
             self._entries = None  # so that only one is held at a time
@@ -250,7 +250,7 @@ class SavedReplay:
         pairs = zip(self._stored.columns, self.form.columns, strict=True)
         self._entries[1].expand(stored, [pair for pair in pairs if pair[0].in_row == in_row], out)
 
-    def _read_priorities(self, synced: int, run: SavedRun, step: int, env: int, out: Steps) -> None:
+    def _read_priorities(self, synced: int, run: RowsRecord, step: int, env: int, out: Steps) -> None:
         first, leaves = np.empty((2, *out.flags.shape, 1), np.float32)
         self._gather(run, self._first_priorities_at, step, env, first.view(np.uint8))
         self._gather(run, self._leaves_at, step, env, leaves.view(np.uint8))
@@ -283,7 +283,7 @@ class SavedReplay:
                     self._reader.read_at(pending + env * size.stop, last)
                     into[-1], pending = last, pending + self.envs * size.stop
 
-    def _read_finals(self, run: SavedRun, steps: slice, envs: slice, out: Steps) -> None:
+    def _read_finals(self, run: RowsRecord, steps: slice, envs: slice, out: Steps) -> None:
         if not (wanted := _keeps_final(out.flags)).any():
             return
         size, kept = self._stored.final_bytes, _keeps_final(self._flags(run, slice(0, steps.stop)))
@@ -302,7 +302,7 @@ class SavedReplay:
             self._expand(run, stored, finals, in_row=False)
         out.nexts[wanted], out.has_next[wanted] = finals, True
 
-    def _runs(self, lane: int, start: int, stop: int) -> Iterator[tuple[SavedRun, slice]]:
+    def _runs(self, lane: int, start: int, stop: int) -> Iterator[tuple[RowsRecord, slice]]:
         """The records that have any of those steps, each with which of its own they are."""
         runs = self.lanes[lane].runs
         for number in range(bisect_right(runs, start, key=lambda run: run.stop), len(runs)):
@@ -310,16 +310,16 @@ class SavedReplay:
                 return
             yield run, slice(max(start, run.start) - run.start, min(stop, run.stop) - run.start)
 
-    def _offset(self, run: SavedRun, array_at: int) -> int:
+    def _offset(self, run: RowsRecord, array_at: int) -> int:
         return run.offset + array_at * (run.stop - run.start) * self.envs
 
-    def _flags(self, run: SavedRun, steps: slice) -> NDArray[np.uint8]:
+    def _flags(self, run: RowsRecord, steps: slice) -> NDArray[np.uint8]:
         flags = np.empty((steps.stop - steps.start, self.envs), np.uint8)
         self._reader.read_at(run.offset + steps.start * self.envs, flags)
         return flags
 
     def _gather(
-        self, run: SavedRun, array_at: int, step: int, env: int, out: NDArray[np.uint8]
+        self, run: RowsRecord, array_at: int, step: int, env: int, out: NDArray[np.uint8]
     ) -> None:
         """Fills ``out``, whose axes are step, env and byte, from one of the record's arrays."""
         count, width, size = out.shape

@@ -94,5 +94,5 @@ def test_no_limit_is_blamed_for_rows_that_went_before_the_snapshot(tmp_path, cap
 def test_stats_bear_marks_of_memory_that_are_all_gone():
     with vise(stepped=True), shmbuf.allocate(None, SPECS) as arena:
         fill(arena)
-        arena.replay()._state().storage.region("wanted_blocks")[:] = 0
+        arena.replay()._state().storage.region("reserved_blocks")[:] = 0
         assert arena.stats()["replay"].held == 20_000

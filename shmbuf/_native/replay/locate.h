@@ -1,0 +1,219 @@
+/* Where a row lies, and where each of its values does. Nothing else knows that.
+ *
+ * A row's position counts the rows that its lane has ever had. Its cell is where it lies, counted
+ * over all blocks. Its id is position * lane_count + lane. A "final" is a final observation: the
+ * stored-once next values of a row that no other row follows from. */
+#pragma once
+
+#include "storage.h"
+
+/* A row and where it lies. `offset` counts from the start of its block. */
+struct row {
+    uint64_t position;
+    size_t cell, offset;
+    size_t lane;
+};
+
+/* A division by block_rows. The estimate is at most 1 short. */
+static inline uint64_t block_number(const struct store *store, uint64_t position) {
+    uint64_t estimate = (uint64_t)((unsigned __int128)position * store->block_reciprocal >> 64);
+    return estimate + (position - estimate * store->block_rows >= store->block_rows);
+}
+
+static inline size_t block_of(const struct store *store, struct row row) {
+    return block_number(store, row.cell);
+}
+
+static inline uint32_t *table_entry(const struct store *store, size_t lane, uint64_t number) {
+    return &store->tables[lane * store->table_entries + (number & (store->table_entries - 1))];
+}
+
+/* Where the lane does not hold that position, this is some other row's cell. */
+static inline struct row locate(const struct store *store, size_t lane, uint64_t position) {
+    uint64_t number = block_number(store, position);
+    size_t offset = position - number * store->block_rows;
+    size_t block = MIN((size_t)__atomic_load_n(table_entry(store, lane, number), __ATOMIC_RELAXED),
+                       store->block_count - 1);
+    return (struct row){position, block * store->block_rows + offset, offset, lane};
+}
+
+/* How many rows lie side by side from this one on. */
+static inline size_t contiguous_rows(const struct store *store, struct row row) {
+    return store->block_rows - row.offset;
+}
+
+/* The row `count` positions on. It divides only where the memory is not contiguous. */
+static inline struct row row_plus(const struct store *store, struct row row, size_t count) {
+    return count < contiguous_rows(store, row)
+               ? (struct row){row.position + count, row.cell + count, row.offset + count, row.lane}
+               : locate(store, row.lane, row.position + count);
+}
+
+/* The same env one step later, or earlier. */
+static inline struct row step_after(const struct store *store, struct row row) {
+    return row_plus(store, row, store->envs);
+}
+
+static inline struct row step_before(const struct store *store, struct row row) {
+    size_t envs = store->envs;
+    return row.offset >= envs
+               ? (struct row){row.position - envs, row.cell - envs, row.offset - envs, row.lane}
+               : locate(store, row.lane, row.position - envs);
+}
+
+/* The row that the cell is for now, which may not be committed yet. False if it is in no lane. */
+static inline bool row_in_cell(const struct store *store, size_t cell, struct row *row) {
+    size_t block = block_number(store, cell), offset = cell - block * store->block_rows;
+    struct owner owner;
+    if (block >= store->block_count || !pool_owner(&store->block_pool, block, &owner)) {
+        return false;
+    }
+    *row =
+        locate(store, owner.lane, block_number(store, owner.position) * store->block_rows + offset);
+    return row->cell == cell;
+}
+
+static inline int64_t id_of(const struct store *store, struct row row) {
+    return (int64_t)(row.position * store->lane_count + row.lane);
+}
+
+static inline struct row row_of_id(const struct store *store, uint64_t id) {
+    return locate(store, id % store->lane_count, id / store->lane_count);
+}
+
+static inline char *row_at(const struct store *store, size_t cell) {
+    return store->rows + cell * store->row_bytes;
+}
+
+static inline uint8_t flags_at(const struct store *store, size_t cell) {
+    return __atomic_load_n(&store->flags[cell], __ATOMIC_RELAXED);
+}
+
+/* Whether all that was read of the row before this call is whole. */
+static inline bool row_is_intact(const struct store *store, size_t lane, uint64_t position) {
+    return position >= lane_oldest_intact(&store->lanes[lane]);
+}
+
+/* False once the row has aged out, which can be before its memory is reused. */
+static inline bool row_is_held(const struct store *store, size_t lane, uint64_t position) {
+    return position >= lane_oldest_held(&store->lanes[lane], store->lane_rows);
+}
+
+static inline size_t pending_bytes(const struct store *store) {
+    size_t values = store->envs * store->plain_final_bytes;
+    return sizeof(struct pending) + (values + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+}
+
+static inline struct pending *pending_at(const struct store *store, size_t lane, bool second) {
+    return (struct pending *)(store->pending + (2 * lane + second) * pending_bytes(store));
+}
+
+/* Those of the step that ends at `end`, or NULL if the lane has none. */
+static inline struct pending *pending_of(const struct store *store, size_t lane, uint64_t end) {
+    for (int second = 0; end && store->final_bytes && second < 2; second++) {
+        if (load_acquire(&pending_at(store, lane, second)->end) == end) { /* [pending] */
+            return pending_at(store, lane, second);
+        }
+    }
+    return NULL;
+}
+
+/* For a writer, between a claim and the copying. No memcpy uses streaming stores for a page. */
+static inline void fence_for_large_values(const struct store *store) {
+    if (MAX(store->plain_row_bytes, store->plain_final_bytes) > 4096) {
+        atomic_thread_fence(memory_order_seq_cst); /* [claim] */
+    }
+}
+
+static inline bool ends_episode(uint8_t flags) {
+    return (flags & (ROW_ENDS | ROW_BREAKS)) == ROW_ENDS;
+}
+
+/* Whether a stored-once row's next observation is a final, and not in the row after it. */
+static inline bool has_final_obs(uint8_t flags) {
+    return flags & (ROW_ENDS | ROW_BREAKS) && !(flags & ROW_INVALID);
+}
+
+/* A torn offset must not lead outside the log, or to a page that was given back. */
+static inline const char *log_at(const struct store *store, uint64_t offset, size_t size) {
+    offset = offset / LOG_ALIGNMENT * LOG_ALIGNMENT;
+    size_t block = offset / store->log_block_bytes;
+    bool present = offset < store->log_bytes && pool_has_memory(&store->log_pool, block) &&
+                   offset + size <= (block + 1) * store->log_block_bytes;
+    return present ? store->log + offset : NULL;
+}
+
+/* Call it once the row's flags have shown that it has one. */
+static inline const char *final_obs_of(const struct store *store, struct row row) {
+    fence_acquire(); /* [break] */
+    const char *final =
+        log_at(store, load_relaxed(&store->final_offsets[row.cell]), store->final_bytes);
+    return final ? final : store->nothing;
+}
+
+static inline struct update *update_at(const struct store *store, size_t cell) {
+    return (struct update *)(store->updates + cell * store->update_bytes);
+}
+
+static inline struct journal *journal_at(const struct store *store, size_t index) {
+    return (struct journal *)(store->journals + index * store->journal_bytes);
+}
+
+static inline size_t journal_in(uint64_t state) {
+    return state & ((1 << UPDATE_JOURNAL_BITS) - 1);
+}
+
+static inline char *record_values(const struct update_record *record) {
+    return (char *)record->values;
+}
+
+static inline uint64_t update_stamp(const struct store *store, struct row row) {
+    return (uint64_t)id_of(store, row) + 1;
+}
+
+/* The row's latest update, or NULL if it has its values as added. */
+const struct update_record *updated_record(const struct store *store, struct row row);
+
+/* Call these before and after reading mutable values of that many steps of one env. If updates
+ * came, read them again. */
+uint64_t update_versions(const struct store *store, struct row first, size_t steps);
+
+static inline bool updates_came(const struct store *store, struct row first, size_t steps,
+                                uint64_t versions) {
+    fence_acquire(); /* [update] */
+    return update_versions(store, first, steps) != versions;
+}
+
+/* A value or its reference, with the row and the column that it was stored as. */
+struct stored {
+    const char *at;
+    const struct column *column;
+    struct row row;
+};
+
+static inline struct stored stored_in_row(const struct store *store, const struct column *column,
+                                          struct row row) {
+    const struct update_record *record = column->mutable ? updated_record(store, row) : NULL;
+    return (struct stored){record ? record_values(record) + column->update_offset
+                                  : row_at(store, row.cell) + column->offset,
+                           column, row};
+}
+
+/* Where the row's value lies. Stored once, that is its final or else the next row, which the caller
+ * must know to follow from it. Where torn flags have promised one, it may lie in no block. */
+static inline struct stored value_of(const struct store *store, const struct column *column,
+                                     struct row row) {
+    if (column->in_row) {
+        return stored_in_row(store, column, row);
+    }
+    if (has_final_obs(flags_at(store, row.cell))) {
+        return (struct stored){final_obs_of(store, row) + column->offset, column, row};
+    }
+    struct stored next =
+        stored_in_row(store, &store->columns[column->source], step_after(store, row));
+    if (next.row.offset < store->envs &&
+        !pool_has_memory(&store->block_pool, block_of(store, next.row))) {
+        next.at = store->nothing + next.column->offset;
+    }
+    return next;
+}
