@@ -48,7 +48,7 @@ def update_sizes(spec: ReplaySpec, form: RowFormat, rows: int) -> dict[str, int]
     """The sizes of those regions that the spec needs."""
     sizes = {}
     if (samplers := samplers_of(spec)) > 1:
-        sizes["seats"] = words.SEAT_BYTES * samplers
+        sizes["samplers"] = words.SAMPLER_BYTES * samplers
         sizes["priority_logs"] = 8 * log_entries(rows) * samplers
         sizes["shared_leaves"] = 8 * rows
     if updates := update_format(spec, form):

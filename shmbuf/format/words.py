@@ -136,11 +136,11 @@ OWNER_LANE_BITS = 10
 OWNER_PRESENT = 1 << 63
 OWNER_RESERVED = 1
 
-# The seat of one of several samplers. See _native/replay/shared_leaves.h.
-SEAT_BYTES = 64
-SEAT_HOLDER = 0
-SEAT_LISTED = 1
-SEAT_SETTLED = 2
+# What one of several samplers shares. See _native/replay/shared_leaves.h.
+SAMPLER_BYTES = 64
+SAMPLER_HOLDER = 0
+SAMPLER_LISTED = 1
+SAMPLER_SETTLED = 2
 
 # A row's update, and an updater's journal. See _native/replay/updates.h.
 UPDATE_HEAD_BYTES = 16  # a state and a stamp

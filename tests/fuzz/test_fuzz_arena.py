@@ -142,7 +142,7 @@ TARGETS = {
     "log": ("log_blocks", "log"),
     "updates": ("updates",),
     "journals": ("journals",),
-    "seats": ("seats",),
+    "samplers": ("samplers",),
     "shared leaves and their logs": ("shared_leaves", "priority_logs"),
     "rows": ("rows",),  # which refer to their compressed values
 }
@@ -180,7 +180,7 @@ def damage(chance, memory, region):
 
 
 def _marked(kind, target):
-    quick = kind == "fixed" or (kind, target) in (("updated", "journals"), ("updated", "seats"))
+    quick = kind == "fixed" or (kind, target) in (("updated", "journals"), ("updated", "samplers"))
     return pytest.param(kind, target, marks=[pytest.mark.exhaustive] * (not quick))
 
 

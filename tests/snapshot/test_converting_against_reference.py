@@ -294,7 +294,7 @@ def test_drawn_histories_restore_into_drawn_specs(seeds, tmp_path, monkeypatch, 
         monkeypatch.setattr(conversion, "_CHUNK_BYTES", int(rng.choice([1, 900, 1 << 20])))
         monkeypatch.setattr(placement, "_LEAST_STEPS", int(rng.choice([1, 256])))
         monkeypatch.setattr(saved_rows, "_SMALL_STEP_BYTES", int(rng.choice([1, 100, 8192])))
-        monkeypatch.setattr(geometry, "_BLOCKS_PER_WRITER", int(rng.choice([2, 4, 100])))
+        monkeypatch.setattr(geometry, "_SPARE_SHARE_DIVISOR", int(rng.choice([2, 4, 100])))
         old = drawn_spec(rng)
         new = old if old.pooled and rng.random() < 0.25 else drawn_spec(rng, old)
         try:

@@ -70,8 +70,7 @@ static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObj
             return Py_NewRef(Py_None);
         }
     }
-    return PyErr_Occurred() ? NULL
-                            : call_python(self, single, args, count, keys);
+    return PyErr_Occurred() ? NULL : call_python(self, single, args, count, keys);
 }
 
 static PyObject *adder_add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObject *keys) {
@@ -120,8 +119,7 @@ static PyMemberDef members[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, adder_dealloc}, {Py_tp_members, members}, {0}};
+static PyType_Slot slots[] = {{Py_tp_dealloc, adder_dealloc}, {Py_tp_members, members}, {0}};
 
 PyType_Spec adder_spec = {"shmbuf._native.Adder", sizeof(Adder), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

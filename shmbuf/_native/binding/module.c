@@ -95,7 +95,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &limit_reader_spec, &limit_reader_type) &&
         add_type(module, &checklist_spec, &checklist_type) &&
         add_type(module, &store_spec, &store_type) &&
-        add_type(module, &writer_spec, &writer_type) && add_type(module, &adder_spec, &adder_type) &&
+        add_type(module, &writer_spec, &writer_type) &&
+        add_type(module, &adder_spec, &adder_type) &&
         add_type(module, &weights_spec, &weights_type) &&
         add_type(module, &weights_pin_spec, NULL) && add_type(module, &monitor_spec, NULL) &&
         add_type(module, &ring_spec, &ring_type) && add_type(module, &leaser_spec, NULL) &&

@@ -124,7 +124,8 @@ static bool find_regions(struct store *store, Mapping *mapping, PyObject *region
            FIND(lanes, "lanes", store->lane_count, sizeof(struct lane)) &&
            FIND(blocks, "blocks", store->block_count, sizeof(struct block)) &&
            FIND(tables, "tables", store->lane_count * store->table_entries, sizeof(uint32_t)) &&
-           FIND(block_pool.reserved, "reserved_blocks", (store->block_count + 63) / 64, sizeof(word)) &&
+           FIND(block_pool.reserved, "reserved_blocks", (store->block_count + 63) / 64,
+                sizeof(word)) &&
            FIND(rows, "rows", rows, store->row_bytes) && FIND(flags, "flags", rows, 1) &&
            FIND(verdicts, "verdicts", rows, 1) &&
            FIND(pending, "pending", 2 * store->lane_count * once, pending_bytes(store)) &&

@@ -34,8 +34,8 @@ bool store_open_priorities(Store *self, Mapping *mapping, PyObject *regions, PyO
            (!leaves_are_shared(store) ||
             ((store->shared_leaves =
                   mapping_region(mapping, regions, "shared_leaves", rows, sizeof(word))) &&
-             (store->seats =
-                  mapping_region(mapping, regions, "seats", *samplers, sizeof(struct seat))) &&
+             (store->samplers = mapping_region(mapping, regions, "samplers", *samplers,
+                                               sizeof(struct sampler))) &&
              (store->priority_logs =
                   mapping_region(mapping, regions, "priority_logs", store->log_entries,
                                  *samplers * sizeof(word)))));
@@ -89,13 +89,13 @@ static bool has_updates(Store *self) {
     return has(self, self->store.updates, "the buffer has no mutable field");
 }
 
-PyObject *store_become_sampler(Store *self, PyObject *seat) {
+PyObject *store_become_sampler(Store *self, PyObject *sampler) {
     struct store *store = &self->store;
-    size_t index = PyLong_AsSize_t(seat);
+    size_t index = PyLong_AsSize_t(sampler);
     if (!has_priorities(self) || (index >= store->sampler_count && !sizes_disagree())) {
         return NULL;
     }
-    if (!store->is_sampler && leaves_are_shared(store) && !shared_leaves_sit_down(store, index)) {
+    if (!store->is_sampler && leaves_are_shared(store) && !shared_leaves_join(store, index)) {
         return PyErr_NoMemory();
     }
     store->is_sampler = true;

@@ -314,7 +314,7 @@ static uint64_t *references_of(const struct appender *appender, size_t column) {
 }
 
 static bool write_final_obs(struct store *store, struct appender *appender,
-                        const struct addition *addition, size_t index, struct row row) {
+                            const struct addition *addition, size_t index, struct row row) {
     const struct pair *pairs = appender->comparison.pairs; /* all of them are stored once */
     const struct pair *end = pairs + appender->comparison.pair_count;
     for (const struct pair *pair = pairs; store->largest_compressed && pair < end; pair++) {
@@ -378,7 +378,8 @@ static void count_breaks(struct lane *lane, size_t breaks) {
 /* Gives finals to those rows of the lane's last step that await a successor and are true in `envs`,
  * or to all if that is NULL. The rows are committed, so each gets its flag only once its final is
  * whole. Their block is locked meanwhile, and if it has been taken they need no finals. */
-static bool write_late_final_obs(struct store *store, struct appender *appender, const uint8_t *envs) {
+static bool write_late_final_obs(struct store *store, struct appender *appender,
+                                 const uint8_t *envs) {
     struct row step = step_before(store, appender->next);
     if (!block_resume(store, appender->grower.taker.ticket, step)) {
         return true;
@@ -424,7 +425,7 @@ static bool write_piece(struct store *store, struct appender *appender,
     for (size_t i = 0; piece->finals && i < piece->count; i++) {
         uint8_t flags = appender->flags[i];
         if (has_final_obs(flags) && !write_final_obs(store, appender, addition, piece->first + i,
-                                             row_plus(store, piece->start, i))) {
+                                                     row_plus(store, piece->start, i))) {
             return false;
         }
     }

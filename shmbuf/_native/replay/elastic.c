@@ -1,17 +1,10 @@
 #include "elastic.h"
 
-#include "../futex.h"
 #include "../memory/cushion.h"
-#include "log.h"
 #include "shared_leaves.h"
 #include "updates.h"
 
-#include <time.h>
-
 #define MOST_ARRAYS (7 + MOST_SAMPLERS)
-/* Each array's pages may reach beyond its blocks. */
-#define ROUNDING_BYTES ((uint64_t)64 << 10)
-#define LONGEST_WAIT_FOR_ROOM_NS UINT64_C(2000000000)
 
 /* Memory that has a part for each unit of a pool. */
 struct array {
@@ -32,9 +25,9 @@ static size_t arrays_of(const struct store *store, const struct pool *pool, stru
     if (store->first_priorities) {
         arrays[count++] = (struct array){(char *)store->first_priorities, rows * sizeof(float)};
     }
-    for (size_t seat = 0; seat < store->sampler_count; seat++) {
+    for (size_t sampler = 0; sampler < store->sampler_count; sampler++) {
         arrays[count++] =
-            (struct array){(char *)tree_of_seat(store, seat).levels[0], rows * sizeof(float)};
+            (struct array){(char *)tree_of_sampler(store, sampler).levels[0], rows * sizeof(float)};
     }
     if (store->shared_leaves) {
         arrays[count++] = (struct array){(char *)store->shared_leaves, rows * sizeof(word)};
@@ -86,17 +79,6 @@ uint64_t elastic_rows_added(const struct store *store) {
         rows += load_relaxed(&store->lanes[lane].committed.position);
     }
     return rows;
-}
-
-void elastic_wait_for_room(struct store *store, uint64_t bytes) {
-    word *wanted = &store->control[ROOM_WANTED];
-    count_up(wanted, bytes + ROUNDING_BYTES);
-    for (uint64_t deadline = clock_ns() + LONGEST_WAIT_FOR_ROOM_NS; load_relaxed(wanted);) {
-        if (clock_ns() >= deadline) {
-            store_relaxed(wanted, 0);
-        }
-        nanosleep(&(struct timespec){.tv_nsec = 500000}, NULL);
-    }
 }
 
 static void set_reserved(const struct pool *pool, size_t index, bool reserved) {
@@ -159,8 +141,9 @@ static bool reserve(const struct store *store, const struct pool *pool, size_t i
         }
         CRASH_POINT("elastic.reserving");
     }
-    for (size_t seat = 0; pool == &store->block_pool && seat < store->sampler_count; seat++) {
-        if (!reserve_sums(store, tree_of_seat(store, seat), index)) {
+    for (size_t sampler = 0; pool == &store->block_pool && sampler < store->sampler_count;
+         sampler++) {
+        if (!reserve_sums(store, tree_of_sampler(store, sampler), index)) {
             return false;
         }
     }

@@ -6,19 +6,7 @@
  * it holds their locks. So a late punch never meets a block that has grown again. */
 #pragma once
 
-#include "../memory/limit_reader.h"
-#include "locate.h"
-
-/* What a writer needs to take blocks, and to grow a pool. */
-struct grower {
-    struct taker taker;
-    struct store *store;
-    size_t lane;
-    struct limit_reader *limits; /* on this process, to which its pages are charged */
-    /* The sum of the floors, plus 1, when it last found no unused block in the log. */
-    uint64_t floors_searched;
-    bool out_of_room; /* why the log last failed to open, if it is not damaged */
-};
+#include "log.h"
 
 void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
                  struct limit_reader *limits);
@@ -39,10 +27,6 @@ uint64_t elastic_step_bytes(const struct store *store);
 
 /* The same for blocks whose rows the log has already evicted, so that no row is lost. */
 uint64_t elastic_retire_empty_rows(struct store *store, uint64_t ticket);
-
-/* For a writer that must grow to keep a promise. Asks the monitor for that much room, and returns
- * once elastic buffers have given what they can, or after two seconds without an answer. */
-void elastic_wait_for_room(struct store *store, uint64_t bytes);
 
 /* Frees the pages of all blocks that are marked as having none. False if the kernel refuses. What
  * another peer is using waits for a later sweep, and is added to `kept_bytes`. */

@@ -2,7 +2,6 @@
 
 #include "../kernels/codec.h"
 #include "compressed.h"
-#include "log.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -180,7 +179,7 @@ static struct encoded encode_next(struct encoder *encoder, struct series *series
 
 /* A final is the last of its kind, so it teaches the series nothing. */
 static struct encoded encode_final_obs(struct encoder *encoder, const struct series *series,
-                                   const char *value, size_t size) {
+                                       const char *value, size_t size) {
     struct encoded difference = {encoder->scratch[1], .keyed = true};
     if (series->keyed && (difference.size = squeeze_difference(encoder, value, series->key, size,
                                                                encoder->scratch[1]))) {
@@ -218,8 +217,9 @@ bool encode_value(struct encoder *encoder, struct store *store, struct grower *g
                   uint64_t *reference) {
     struct series *series =
         &encoder->series[column->series * store->envs + row.position % store->envs];
-    struct encoded encoded = column->in_row ? encode_next(encoder, series, value, column->size)
-                                            : encode_final_obs(encoder, series, value, column->size);
+    struct encoded encoded = column->in_row
+                                 ? encode_next(encoder, series, value, column->size)
+                                 : encode_final_obs(encoder, series, value, column->size);
     struct entry_head head = {(uint32_t)encoded.size, 0, checksum(encoded.bytes, encoded.size), 0};
     size_t bytes = entry_bytes(encoded.size);
     struct log_place place;

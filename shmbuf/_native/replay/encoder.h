@@ -5,7 +5,7 @@
  * do not pay, as for unrelated values, and so is LZ4 itself, as for noise. */
 #pragma once
 
-#include "elastic.h"
+#include "log.h"
 
 /* Doubles whenever a way of storing has been tried in vain. */
 struct pause {

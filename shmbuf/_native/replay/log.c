@@ -1,7 +1,12 @@
 #include "log.h"
 
+#include "../futex.h"
+
+#include <time.h>
+
 /* Only other writers' progress spoils an attempt, so this many in a row mean damage. */
 #define MOST_ATTEMPTS 100000
+#define LONGEST_WAIT_FOR_ROOM_NS UINT64_C(2000000000)
 
 static bool is_unused(const struct store *store, size_t block) {
     struct owner last;
@@ -102,6 +107,19 @@ static bool find_unused(struct store *store, struct grower *grower, size_t *bloc
     return false;
 }
 
+/* For a writer that must grow to keep a promise. Asks the monitor for that much room, and returns
+ * once elastic buffers have given what they can, or after two seconds without an answer. */
+static void wait_for_room(struct store *store, uint64_t bytes) {
+    word *wanted = &store->control[ROOM_WANTED];
+    count_up(wanted, bytes + ROUNDING_BYTES);
+    for (uint64_t deadline = clock_ns() + LONGEST_WAIT_FOR_ROOM_NS; load_relaxed(wanted);) {
+        if (clock_ns() >= deadline) {
+            store_relaxed(wanted, 0);
+        }
+        nanosleep(&(struct timespec){.tv_nsec = 500000}, NULL);
+    }
+}
+
 static bool lock_another(struct store *store, struct grower *grower, size_t *block) {
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
         bool found = find_unused(store, grower, block) || lock_grown(store, &grower->taker, block);
@@ -110,7 +128,7 @@ static bool lock_another(struct store *store, struct grower *grower, size_t *blo
                 grower->out_of_room = true;
                 return false;
             }
-            elastic_wait_for_room(store, store->log_block_bytes);
+            wait_for_room(store, store->log_block_bytes);
             grower->floors_searched = 0;
         } else if (!found && (found = log_lock_oldest(store, grower->taker.ticket, block))) {
             count_up(&store->control[LOG_SHORTAGE], store->log_block_bytes);

@@ -8,7 +8,22 @@
  * other buffer asks the monitor for room, and then fails the add. */
 #pragma once
 
-#include "elastic.h"
+#include "../memory/limit_reader.h"
+#include "locate.h"
+
+/* Each array's pages may reach beyond its blocks. */
+#define ROUNDING_BYTES ((uint64_t)64 << 10)
+
+/* What a writer needs to take blocks, and to grow a pool. */
+struct grower {
+    struct taker taker;
+    struct store *store;
+    size_t lane;
+    struct limit_reader *limits; /* on this process, to which its pages are charged */
+    /* The sum of the floors, plus 1, when it last found no unused block in the log. */
+    uint64_t floors_searched;
+    bool out_of_room; /* why the log last failed to open, if it is not damaged */
+};
 
 /* A locked block, with room at its end. */
 struct log_place {

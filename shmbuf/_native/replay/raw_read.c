@@ -59,9 +59,9 @@ static bool raw_is_bad(const struct store *store, struct row row, uint64_t end) 
         return false;
     }
     return has_final_obs(flags) ? !checklist_passes(store->final_checks, final_obs_of(store, row))
-                            : store->borrowed_checks_differ &&
-                                  !checklist_passes(store->borrowed_checks,
-                                                    row_at(store, step_after(store, row).cell));
+                                : store->borrowed_checks_differ &&
+                                      !checklist_passes(store->borrowed_checks,
+                                                        row_at(store, step_after(store, row).cell));
 }
 
 static enum outcome read_rows(void *context) {

@@ -26,14 +26,15 @@ static bool leaf_in(const struct store *store, struct row row, uint64_t shared, 
     return true;
 }
 
-static word *log_entry(const struct store *store, size_t seat, uint64_t number) {
-    return &store->priority_logs[seat * store->log_entries + (number & (store->log_entries - 1))];
+static word *log_entry(const struct store *store, size_t sampler, uint64_t number) {
+    return &store
+                ->priority_logs[sampler * store->log_entries + (number & (store->log_entries - 1))];
 }
 
 /* The next catch-up then gives every row its leaf, as it is by then. */
 static void start_anew(struct store *store) {
-    for (size_t seat = 0; seat < store->sampler_count; seat++) {
-        store->followed[seat] = load_acquire(&store->seats[seat].settled); /* [settled] */
+    for (size_t sampler = 0; sampler < store->sampler_count; sampler++) {
+        store->followed[sampler] = load_acquire(&store->samplers[sampler].settled); /* [settled] */
     }
     for (size_t lane = 0; lane < store->lane_count; lane++) {
         store->leaf_cursors[lane].end = 0;
@@ -41,16 +42,16 @@ static void start_anew(struct store *store) {
     }
 }
 
-bool shared_leaves_sit_down(struct store *store, size_t seat) {
+bool shared_leaves_join(struct store *store, size_t sampler) {
     if (!store->followed &&
         !(store->followed = calloc(store->sampler_count + store->block_count, sizeof(uint64_t)))) {
         return false;
     }
     store->cleared = (word *)(store->followed + store->sampler_count);
-    store->seat = seat;
-    store->tree = tree_of_seat(store, seat);
+    store->own_sampler = sampler;
+    store->tree = tree_of_sampler(store, sampler);
     /* Whatever its last holder had yet to swap, it never will. */
-    struct seat *own = &store->seats[seat];
+    struct sampler *own = &store->samplers[sampler];
     store_release(&own->settled, load_relaxed(&own->listed)); /* [settled] */
     start_anew(store);
     return true;
@@ -82,11 +83,12 @@ float shared_leaf_offer(struct store *store, struct row row, float leaf) {
 
 void shared_leaves_set(struct store *store, const struct row *rows, const float *leaves,
                        size_t count) {
-    struct seat *own = &store->seats[store->seat];
+    struct sampler *own = &store->samplers[store->own_sampler];
     uint64_t listed = load_relaxed(&own->listed);
     fence_release(); /* [lapped] */
     for (size_t i = 0; i < count; i++) {
-        store_relaxed(log_entry(store, store->seat, listed + i), (uint64_t)id_of(store, rows[i]));
+        store_relaxed(log_entry(store, store->own_sampler, listed + i),
+                      (uint64_t)id_of(store, rows[i]));
         __builtin_prefetch(&store->shared_leaves[rows[i].cell], 1);
     }
     store_release(&own->listed, listed + count); /* [listed] */
@@ -101,13 +103,13 @@ void shared_leaves_set(struct store *store, const struct row *rows, const float 
 }
 
 /* An entry only says where to look, so one that is being overwritten does no harm. */
-static void follow_entries(struct store *store, size_t seat, uint64_t first, size_t count) {
+static void follow_entries(struct store *store, size_t sampler, uint64_t first, size_t count) {
     struct row rows[MOST_LOGGED];
     size_t cells[MOST_LOGGED], held = 0, changed = 0;
     float *leaves = store->tree.levels[0];
     for (size_t i = 0; i < count; i++) {
         struct row row = rows[held] =
-            row_of_id(store, load_relaxed(log_entry(store, seat, first + i)));
+            row_of_id(store, load_relaxed(log_entry(store, sampler, first + i)));
         __builtin_prefetch(&store->shared_leaves[row.cell]);
         __builtin_prefetch(&leaves[row.cell], 1);
         held += row.position < store->leaf_cursors[row.lane].end &&
@@ -124,11 +126,11 @@ static void follow_entries(struct store *store, size_t seat, uint64_t first, siz
 size_t shared_leaves_follow(struct store *store) {
     size_t followed = 0, most = store->log_entries - MOST_LOGGED;
     for (size_t index = 0; index < store->sampler_count; index++) {
-        struct seat *seat = &store->seats[index];
+        struct sampler *sampler = &store->samplers[index];
         uint64_t first = store->followed[index];
-        uint64_t settled = load_acquire(&seat->settled); /* [settled] */
-        uint64_t listed = load_acquire(&seat->listed);   /* [listed] */
-        if (index == store->seat || listed == first) {
+        uint64_t settled = load_acquire(&sampler->settled); /* [settled] */
+        uint64_t listed = load_acquire(&sampler->listed);   /* [listed] */
+        if (index == store->own_sampler || listed == first) {
             continue;
         }
         CRASH_POINT("leaves.following");
@@ -136,7 +138,7 @@ size_t shared_leaves_follow(struct store *store) {
             follow_entries(store, index, at, MIN(MOST_LOGGED, listed - at));
         }
         fence_acquire(); /* [lapped] */
-        if (load_relaxed(&seat->listed) - first > most) {
+        if (load_relaxed(&sampler->listed) - first > most) {
             start_anew(store);
             break;
         }

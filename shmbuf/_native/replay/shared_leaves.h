@@ -1,10 +1,10 @@
 /* One set of priorities for several samplers, who share no lock.
  *
- * Each sampler has a seat, with a sum tree that only it touches. What they share is a word for each
+ * Each sampler has a sum tree that only it touches. What they share is a word for each
  * row: its leaf, under a stamp made from its id. The word changes only by compare-and-swap, after a
  * look at the floor, so a late store either fails or leaves a stamp that fits no row that is held.
  *
- * A sampler lists the ids in its seat's log before it swaps their words, and the others read those
+ * A sampler lists the ids in its own log before it swaps their words, and the others read those
  * words again before they draw. They keep reading the entries past `settled`, since that sampler
  * may yet swap them, or have died half way. One that the log has lapped takes all its leaves anew.
  * tests/model/shared_leaves.pml checks this. */
@@ -19,8 +19,8 @@ static inline bool leaves_are_shared(const struct store *store) {
     return store->sampler_count > 1;
 }
 
-/* For a process that has just taken that seat. False if memory is short. */
-bool shared_leaves_sit_down(struct store *store, size_t seat);
+/* For a process that has just become that sampler. False if memory is short. */
+bool shared_leaves_join(struct store *store, size_t sampler);
 
 /* False unless a sampler has given the row a leaf. */
 bool shared_leaf_load(const struct store *store, struct row row, float *leaf);

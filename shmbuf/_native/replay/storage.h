@@ -57,8 +57,8 @@ struct leaf_cursor {
 /* No sum of leaves this large overflows a float, at any capacity that fits a machine. */
 #define LARGEST_LEAF 1e26f
 
-/* The place of one of several samplers. See shared_leaves.h. */
-struct seat {
+/* What one of several samplers shares. See shared_leaves.h. */
+struct sampler {
     _Alignas(CACHE_LINE) word holder;
     word listed, settled; /* the entries of its log, and those whose leaves it has set */
 };
@@ -159,7 +159,7 @@ struct store {
 
     float *first_priorities; /* NULL without priorities; negative where the writer gave none */
     struct tree tree;        /* the one that this process samples by */
-    struct tree first_tree;  /* each seat's lies `tree_nodes` after the last */
+    struct tree first_tree;  /* each sampler's lies `tree_nodes` after the last */
     size_t tree_nodes, sampler_count;
     double alpha, epsilon;
     pthread_mutex_t tree_mutex;  /* among this process's threads; no other process has its tree */
@@ -172,9 +172,9 @@ struct store {
 
     /* Only with several samplers. */
     word *shared_leaves, *priority_logs;
-    struct seat *seats;
-    size_t seat, log_entries;
-    uint64_t *followed; /* per seat: how far this process has come in its log */
+    struct sampler *samplers;
+    size_t own_sampler, log_entries;
+    uint64_t *followed; /* per sampler: how far this process has come in its log */
     word *cleared;      /* per block, in place of the block's own count */
 
     char *updates, *journals; /* NULL unless a field is mutable */
@@ -187,10 +187,10 @@ struct store {
 void store_set_geometry(struct store *store, const struct geometry *geometry, bool pooled);
 void store_open_pools(struct store *store, int probe_descriptor);
 
-static inline struct tree tree_of_seat(const struct store *store, size_t seat) {
+static inline struct tree tree_of_sampler(const struct store *store, size_t sampler) {
     struct tree tree = store->first_tree;
     for (size_t level = 0; level < tree.depth; level++) {
-        tree.levels[level] += seat * store->tree_nodes;
+        tree.levels[level] += sampler * store->tree_nodes;
     }
     return tree;
 }

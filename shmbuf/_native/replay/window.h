@@ -122,7 +122,8 @@ static inline struct extent extent_of(const struct reading *reading) {
     const struct request *request = reading->request;
     size_t behind = store->most_frames - 1 + request->burn_in;
     size_t ahead = request->length ? request->length : request->n_step;
-    return (struct extent){store, store->flags,
+    return (struct extent){store,
+                           store->flags,
                            store->envs,
                            store->block_rows,
                            behind * store->envs,
@@ -140,10 +141,12 @@ static inline bool window_resolve_by_flags(const struct extent *extent, struct s
     if (row.position < clean.oldest + extent->before || row.position + extent->after >= clean.end) {
         return false;
     }
-    bool in_one_block = row.offset >= extent->before && row.offset + extent->after < extent->block_rows;
+    bool in_one_block =
+        row.offset >= extent->before && row.offset + extent->after < extent->block_rows;
     for (size_t at = 0; at <= extent->before + extent->after; at += extent->envs) {
-        size_t cell = in_one_block ? row.cell - extent->before + at
-                                   : locate(extent->store, row.lane, row.position - extent->before + at).cell;
+        size_t cell =
+            in_one_block ? row.cell - extent->before + at
+                         : locate(extent->store, row.lane, row.position - extent->before + at).cell;
         if (__atomic_load_n(extent->flags + cell, __ATOMIC_RELAXED)) {
             return false;
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 from collections.abc import Iterator, Mapping
 from itertools import chain, pairwise
@@ -116,15 +117,27 @@ class ReplayConversion:
         state.control[words.DELIVERED] = self._sampled(held, added)
         state.control[words.LATE_UPDATES] = saved.late_updates
         state.control[words.TOP_LEAF] = self._top_leaf_bits()
+        vars(self).pop("_chunk", None)  # before the next buffer takes its own
         self._loaded = storage, placement, sum(each.without_next for each in loaders)
 
-    def fields_of(self, steps: Steps) -> dict[str, Any]:
+    @functools.cached_property
+    def _chunk(self) -> tuple[Steps, list[tuple[Path, NDArray[Any]]]]:
+        """The memory that every chunk is read into, and each field's view of it."""
+        steps = self.saved.blank(self._chunk_steps, self.spec.envs_per_writer)
+
         def values(path: Path) -> NDArray[Any]:
             if (fill := self._fills.get(path)) is None:
                 return steps.values(self._sources[path])
             return np.broadcast_to(fill, (steps.flags.size, *fill.shape))
 
-        return nest((column.path, values(column.path)) for column in self._form.columns)
+        return steps, [(column.path, values(column.path)) for column in self._form.columns]
+
+    def blank_chunk(self, count: int) -> tuple[Steps, dict[str, Any]]:
+        """Returns that many invalid steps to read into, and their fields."""
+        whole, views = self._chunk
+        steps = whole.part(slice(count), slice(None))
+        steps.invalidate()
+        return steps, nest((path, view[: steps.flags.size]) for path, view in views)
 
     def _placed(self, storage: ReplayStorage) -> Placement:
         lanes, steps = self.spec.writers, storage.geometry.lane_rows // storage.envs
@@ -132,7 +145,7 @@ class ReplayConversion:
         room = Room(lanes, storage.envs, steps, rows, self.spaces_pieces)
         # Where the ages of rows are known, or lanes have no room of their own, only age counts.
         own_steps = 0 if self.spec.pooled or self.saved.spec.pooled else steps
-        return Placement(self.saved.timelines(), self.saved.envs, room, own_steps)
+        return Placement(self.saved.ages(), self.saved.envs, room, own_steps)
 
     def _start_lanes(self, storage: ReplayStorage, placement: Placement) -> None:
         """Starts each lane where `Replay.added` goes on counting. One that has only its own rows
@@ -230,7 +243,8 @@ class _LaneLoader:
 
     def append(self, start: int, stop: int) -> None:
         conversion, storage, is_last = self._conversion, self._storage, stop == self._plan.steps
-        steps = self._read(start, stop)
+        steps, rows = conversion.blank_chunk(stop - start)
+        self._read(start, stop, steps)
         has_next = steps.has_next | (not conversion.needs_nexts)
         was_valid = steps.flags & words.ROW_INVALID == 0
         valid = was_valid & (has_next | conversion.rows_can_wait)
@@ -241,7 +255,6 @@ class _LaneLoader:
         priorities = steps.priorities.reshape(-1) if storage.spec.priority else None
         writer = self._writer or storage.writer(self._lane)
         self._writer = None if is_last else writer
-        rows = conversion.fields_of(steps)
         outcome = writer.add(rows, valid.reshape(-1), priorities, links.reshape(-1), False)
         if isinstance(outcome, int):
             storage.raise_if_broken(outcome)
@@ -249,9 +262,8 @@ class _LaneLoader:
         if is_last:
             writer.cut(has_next[-1])
 
-    def _read(self, start: int, stop: int) -> Steps:
+    def _read(self, start: int, stop: int, steps: Steps) -> None:
         saved = self._conversion.saved
-        steps = saved.blank(stop - start, self._storage.envs)
         for piece in self._plan.pieces:
             first, last = max(start, piece.to_step), min(stop, piece.to_step + piece.steps)
             if first < last:
@@ -261,7 +273,6 @@ class _LaneLoader:
                 forget_jumps(part.flags, saved.spec.episodes, self._conversion.spec)
                 if piece.to_step and first < piece.to_step + 2:
                     self._mark_seam(piece, part.flags, first - piece.to_step)
-        return steps
 
     def _mark_seam(self, piece: Piece, flags: NDArray[np.uint8], first: int) -> None:
         """Parts the piece, whose ``flags`` are from its step ``first`` on, from what is before it.

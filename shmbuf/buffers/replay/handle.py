@@ -231,7 +231,12 @@ class Replay(Handle, _native.Adder):
             options = self._known_options[given]
         except (KeyError, TypeError):
             options = self._state().sampler.options(
-                *(1, 1.0, beta, length, burn_in), stride=stride, full=full, fields=names, uniform=uniform, threads=threads
+                *(1, 1.0, beta, length, burn_in),
+                stride=stride,
+                full=full,
+                fields=names,
+                uniform=uniform,
+                threads=threads,
             )
             self._remember(given, options)
         return self._sample(batch_size, options, beta, out, timeout)

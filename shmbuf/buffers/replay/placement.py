@@ -94,9 +94,7 @@ class Placement:
     and keeps ``own_steps`` however old they are.
     """
 
-    def __init__(
-        self, ages: Sequence[LaneAges], envs: int, room: Room, own_steps: int
-    ) -> None:
+    def __init__(self, ages: Sequence[LaneAges], envs: int, room: Room, own_steps: int) -> None:
         self._ages, self._envs, self._room, self._own_steps = ages, envs, room, own_steps
         self.same_lanes = (len(ages), envs) == (room.lanes, room.envs)
         rows, unplaced = room.rows, 1

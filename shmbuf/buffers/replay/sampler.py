@@ -96,38 +96,38 @@ class Sampler:
         self._state, self._storage, self._pacer = state, storage, pacer
         self._spec = state.spec
         self._mutex = Mutex()
-        self._ways_checked: set[tuple[bool, ...]] = set()
+        self._kinds_checked: set[tuple[bool, ...]] = set()
         self._only_drifts = Deadline(0)
         self.reached_min_size = False
         self._owns_priorities = False
 
     def own_priorities(self) -> None:
-        """Gives this peer a sampler's seat, or raises if live ones have them all."""
+        """Makes this peer a sampler by priority, or raises if there are too many."""
         if self._owns_priorities:
             return
         state = self._state
         with self._mutex:
             state.session.check_open()
-            self._storage.native.become_sampler(self._take_seat())
+            self._storage.native.become_sampler(self._register())
             self._owns_priorities = True
 
-    def _seats(self) -> tuple[_native.Words, range]:
-        """Words, and which of them have the tickets of the seats' holders."""
+    def _holder_words(self) -> tuple[_native.Words, range]:
+        """Words, and which of them have the tickets of the samplers."""
         state, samplers = self._state, samplers_of(self._spec)
         if samplers <= 1:
             return state.control, range(words.HOLDER, words.HOLDER + samplers)
-        size = words.SEAT_BYTES // 8
-        seats = state.segment.words(state.layout.regions["seats"])
-        return seats, range(words.SEAT_HOLDER, size * samplers, size)
+        size = words.SAMPLER_BYTES // 8
+        table = state.segment.words(state.layout.regions["samplers"])
+        return table, range(words.SAMPLER_HOLDER, size * samplers, size)
 
-    def _take_seat(self) -> int:
-        state, (table, places) = self._state, self._seats()
+    def _register(self) -> int:
+        state, (table, places) = self._state, self._holder_words()
         holders, ticket = [table[place] for place in places], state.session.ticket
         if ticket in holders:  # from a call that was interrupted
             return holders.index(ticket)
-        for seat, (place, holder) in enumerate(zip(places, holders, strict=True)):
+        for sampler, (place, holder) in enumerate(zip(places, holders, strict=True)):
             if not state.segment.is_alive(holder) and table.compare_exchange(place, holder, ticket):
-                return seat
+                return sampler
         count = len(places)
         others = "another live peer samples" if count == 1 else f"{count} other live peers sample"
         raise ShmbufError(
@@ -135,8 +135,8 @@ class Sampler:
             f"pass Priority(samplers={count + 1}) to the ReplaySpec, or sample with uniform=True"
         )
 
-    def leave_seat(self) -> None:
-        table, places = self._seats()
+    def unregister(self) -> None:
+        table, places = self._holder_words()
         for place in places:
             table.compare_exchange(place, self._state.session.ticket, 0)
 
@@ -178,9 +178,9 @@ class Sampler:
 
     def check_sampling(self, n_step: int, sequences: bool, beta: float | None) -> None:
         """Refuses a way of sampling that the buffer was not described for."""
-        if (way := (n_step > 1, sequences, beta is not None)) not in self._ways_checked:
+        if (kind := (n_step > 1, sequences, beta is not None)) not in self._kinds_checked:
             check_sampling(self._spec, n_step=n_step, sequences=sequences, beta=beta)
-            self._ways_checked.add(way)
+            self._kinds_checked.add(kind)
 
     def check_writers(self) -> PeerStatus:
         """Raises what any reader must hear of, starved or not."""

@@ -73,6 +73,12 @@ class Steps(NamedTuple):
     def part(self, steps: slice, envs: slice) -> Steps:
         return Steps._make(array[steps, envs] for array in self)
 
+    def invalidate(self) -> None:
+        """Rows that are not read into afterwards are a seam, and so cut."""
+        self.flags.fill(words.ROW_INVALID | words.ROW_CUT)
+        self.has_next.fill(True)
+        self.priorities.fill(-1)
+
     def values(self, column: Column) -> NDArray[Any]:
         """One field, with rows along axis 0."""
         packed = self.rows if column.in_row else self.nexts
@@ -193,7 +199,7 @@ class SavedReplay:
                 invalid += run.invalid
         return (end - start) * self.envs - invalid
 
-    def timelines(self) -> list[LaneAges]:
+    def ages(self) -> list[LaneAges]:
         if not self.spec.pooled:
             # Private lanes keep no times, so each is taken to have been written evenly all along.
             return [
@@ -208,14 +214,16 @@ class SavedReplay:
         return self._flags(run, steps).reshape(-1)
 
     def blank(self, steps: int, envs: int) -> Steps:
-        """Invalid rows, to read into. Those that stay are a seam, and so cut."""
-        return Steps(
-            np.full((steps, envs), words.ROW_INVALID | words.ROW_CUT, np.uint8),
+        """Invalid rows, to read into."""
+        blank = Steps(
+            np.empty((steps, envs), np.uint8),
             np.zeros((steps, envs, self.form.row_bytes), np.uint8),
             np.zeros((steps, envs, self.form.final_bytes), np.uint8),
-            np.ones((steps, envs), bool),
-            np.full((steps, envs), -1, np.float32),
+            np.empty((steps, envs), bool),
+            np.empty((steps, envs), np.float32),
         )
+        blank.invalidate()
+        return blank
 
     def read(self, lane: int, start: int, env: int, out: Steps) -> None:
         """Fills ``out`` with the rows from that step and that env on."""
@@ -250,7 +258,9 @@ class SavedReplay:
         pairs = zip(self._stored.columns, self.form.columns, strict=True)
         self._entries[1].expand(stored, [pair for pair in pairs if pair[0].in_row == in_row], out)
 
-    def _read_priorities(self, synced: int, run: RowsRecord, step: int, env: int, out: Steps) -> None:
+    def _read_priorities(
+        self, synced: int, run: RowsRecord, step: int, env: int, out: Steps
+    ) -> None:
         first, leaves = np.empty((2, *out.flags.shape, 1), np.float32)
         self._gather(run, self._first_priorities_at, step, env, first.view(np.uint8))
         self._gather(run, self._leaves_at, step, env, leaves.view(np.uint8))

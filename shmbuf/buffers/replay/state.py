@@ -55,7 +55,7 @@ class ReplayState(BufferState[ReplaySpec]):
                     writer.native.cut()  # so that the last stored-once step can be sampled
         self.storage.native.close(forked)
         if self.session.ticket and not forked:
-            self.sampler.leave_seat()
+            self.sampler.unregister()
 
     def stats(self) -> dict[str, Any]:
         with importing:
