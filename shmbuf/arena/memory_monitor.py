@@ -22,7 +22,7 @@ from shmbuf.budget.limits.limit import Limit, memory_limits
 from shmbuf.budget.limits.machine import Machine, bounds_growth
 from shmbuf.budget.limits.reader import LimitSource, native_reader
 from shmbuf.buffers.replay.state import ReplayState
-from shmbuf.errors import Closed
+from shmbuf.errors import Closed, ShmbufError
 from shmbuf.format import words
 from shmbuf.format.layout import BufferLayout
 from shmbuf.peers.job_limits import publish_limits
@@ -188,7 +188,8 @@ class MemoryMonitor:
                 self._publish(limits)
             if not self._is_elastic:  # an elastic arena uses the headroom up on purpose
                 self._warn_of_trends(limits)
-            with contextlib.suppress(OSError):  # out of descriptors: the limits stay as they are
+            # Out of descriptors, or a variable has become invalid: the limits stay as they are.
+            with contextlib.suppress(OSError, ShmbufError):
                 self._follow_new_limits()
 
     def _follow_new_limits(self) -> None:

@@ -4,6 +4,7 @@ import os
 import resource
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -295,3 +296,14 @@ def test_an_arena_that_cannot_grow_keeps_none_of_the_limits_files_open(tree):
     tree.container(8, heap=2)
     with shmbuf.allocate(None, {"replay": shmbuf.ReplaySpec({"x": shmbuf.Field()}, 8)}):
         eventually(lambda: not open_in_tree())
+
+
+def test_the_last_call_still_comes_after_a_search_for_limits_has_failed(tree, monkeypatch):
+    tree.container(8, heap=2)
+    specs, calls = {"replay": shmbuf.ReplaySpec({"x": shmbuf.Field()}, 8)}, []
+    with shmbuf.allocate(None, specs, on_low_memory=calls.append):
+        failing = mock.Mock(side_effect=shmbuf.SchemaError("not a size"))
+        monkeypatch.setattr(memory_monitor.MonitoredLimits, "new_reader", failing)
+        eventually(lambda: failing.called)
+        tree.write(f"{TOP}/memory.current", 8 * GIB)
+        eventually(lambda: calls)
