@@ -42,7 +42,6 @@ class Row:
     priority: float
     before: "Row | None"  # its env's last row, unless time broke off there
     after: "Row | None" = None
-    waits: bool = False  # it was its lane's newest when it was saved
 
     @property
     def reward(self):
@@ -145,8 +144,6 @@ def play(rng, arena, spec):
         if rng.random() < 0.1:
             handles[lane].break_episodes()
             last[lane] = [None] * envs
-    for row in (row for lane in last for row in lane if row):
-        row.waits = stores_once(spec) and not row.ends
     if spec.priority and rng.random() < 0.7:
         chosen = [rows[serial] for serial in ids_by_serial(handles[0]) if rng.random() < 0.5]
         for row in chosen:
@@ -252,16 +249,12 @@ def check_what_is_kept(restored, saved_ids, saved_len, saved_added, log):
     old, new, rows, replay = restored.old, restored.new, restored.rows, restored.replay
     left_out = saved_len - len(replay)
     assert (f"left out {left_out:,} of its {saved_len:,} rows" in log) == (left_out > 0)
-    waiting = sum(row.waits and row.valid for row in rows.values())
-    assert saved_added - waiting <= replay.added <= saved_added
+    assert replay.added == saved_added
     same_lanes = (old.writers, old.envs_per_writer) == (new.writers, new.envs_per_writer)
     if new is old:
-        assert (saved_ids, left_out) == (restored.ids, 0)
-    if stores_once(new) and new.episodes.mean_length > 1:
-        return  # rows go early with their finals, as they do when they are added
+        assert saved_ids.items() <= restored.ids.items() and left_out == 0
     room = geometry.geometry_of(new, row_format(new.fields, new.episodes))
-    # A pool's lanes each start and end in a block that they may not fill.
-    sure = room.rows - new.pooled * 2 * new.writers * (room.block_rows - new.envs_per_writer)
+    sure = new.capacity
     lanes_fit = sure >= old.capacity and (new.pooled or not old.pooled)
     if same_lanes and lanes_fit and frames_of(new) <= frames_of(old):
         assert saved_ids.items() <= restored.ids.items()
@@ -274,7 +267,7 @@ def check_what_is_kept(restored, saved_ids, saved_len, saved_added, log):
     missing, allowed = newer - restored.ids.keys(), 0 if same_lanes else room.rows - sure
     assert len(missing) <= allowed, "an older row was kept in the place of a newer one"
     if saved_ids.keys() - restored.ids.keys():
-        unusable = sum(not row.valid or row.waits for row in rows.values())
+        unusable = sum(not row.valid for row in rows.values())
         assert len(kept) + unusable > sure - old.envs_per_writer, "there was room for more"
 
 
@@ -296,7 +289,7 @@ def test_drawn_histories_restore_into_drawn_specs(seeds, tmp_path, monkeypatch, 
         monkeypatch.setattr(saved_rows, "_SMALL_STEP_BYTES", int(rng.choice([1, 100, 8192])))
         monkeypatch.setattr(geometry, "_SPARE_SHARE_DIVISOR", int(rng.choice([2, 4, 100])))
         old = drawn_spec(rng)
-        new = old if old.pooled and rng.random() < 0.25 else drawn_spec(rng, old)
+        new = old if rng.random() < 0.25 else drawn_spec(rng, old)
         try:
             run_case(rng, old, new, tmp_path / "saved", caplog)
         except Exception as error:
