@@ -13,7 +13,8 @@ from shmbuf import Episodes, Field, ReplaySpec, RingSpec, adapter
 from shmbuf.integrations._row_stream import RunReader, records
 
 PACKAGE = Path(shmbuf.__file__).parent
-ADAPTERS = sorted([*PACKAGE.glob("integrations/*.py"), *PACKAGE.glob("compat/*.py")])
+FOLDERS = ("integrations", "integrations/_sb3", "compat")
+ADAPTERS = sorted(path for folder in FOLDERS for path in PACKAGE.glob(f"{folder}/*.py"))
 PUBLIC = {"shmbuf": shmbuf.__all__, "shmbuf.adapter": adapter.__all__}
 # The private names of other libraries that the adapters rely on.
 FOREIGN = {"_init_collate_fn"}

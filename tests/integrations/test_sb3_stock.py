@@ -167,6 +167,48 @@ def test_a_padding_of_another_kind_is_refused():
         model_of(make_vec_env(env, seed=0), ShmReplayBuffer, frame_stack=3).learn(20)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_random_runs_give_the_stock_samples_after_every_step(seed):
+    """Frames are often zero or unchanged, episodes may last one step, and the buffer is tiny."""
+    random = np.random.default_rng(seed)
+    n_envs, depth, repeats = random.integers(1, 4), random.integers(2, 5), seed // 4 % 2
+    space, size = spaces.Box(0, 9, (depth, 5)), n_envs * random.integers(1, 12)
+    options = [{}, {"store_once": True}, {"frame_stack": depth}, {"frame_stack": depth}][seed % 4]
+    options |= {"n_steps": random.integers(2, 6), "gamma": 0.9, "compress": seed % 3 == 0}
+    ours = ShmReplayBuffer(size, space, PUSH, "cpu", n_envs, **options)
+    stock = NStepReplayBuffer(size, space, PUSH, "cpu", n_envs, n_steps=ours.n_steps, gamma=0.9)
+
+    def frames():
+        return np.repeat(random.integers(0, 3, (n_envs, 1, 1)), 5, 2).astype("f")
+
+    def first_stacks():
+        return np.hstack([np.repeat((first := frames()) * repeats, depth - 1, 1), first])
+
+    obs = first_stacks()
+    for _ in range(40):
+        later, done = np.hstack([obs[:, 1:], frames()]), random.random(n_envs) < 0.25
+        infos = [{"TimeLimit.truncated": ended and random.random() < 0.5} for ended in done]
+        step = obs, later, random.random((n_envs, 1)), random.random(n_envs), done, infos
+        ours.add(*step)
+        stock.add(*step)
+        obs = np.where(done[:, None, None], first_stacks(), later)
+        if random.random() < 0.08:
+            ours = pickle.loads(pickle.dumps(ours))
+        assert_alike(ours, stock)
+
+
+@pytest.mark.parametrize("options", [{"store_once": True}, {"compress": True}], ids=str)
+def test_short_episodes_and_noise_cost_none_of_the_buffer_size(options):
+    space, random = spaces.Box(0, 1, (2048,)), np.random.default_rng(0)
+    ours = ShmReplayBuffer(600, space, PUSH, "cpu", 4, **options)
+    stock = ReplayBuffer(600, space, PUSH, "cpu", 4)
+    for _ in range(200):
+        step = *random.random((2, 4, 2048), "f"), np.zeros(4), np.ones(4), np.ones(4), [{}] * 4
+        ours.add(*step)
+        stock.add(*step)
+    np.testing.assert_array_equal(ours.next_observations, stock.next_observations)
+
+
 def test_a_million_atari_rows_take_about_seven_gigabytes():
     screen = spaces.Box(0, 255, (4, 84, 84), np.uint8)
     buffer = ShmReplayBuffer(1_000_000, screen, spaces.Discrete(4), frame_stack=4)
