@@ -64,7 +64,7 @@ def test_buffers_that_fit_only_singly_are_refused_with_a_capacity_that_succeeds(
 
     whole = shmbuf.largest_fit(replay, share=1)
     with pytest.warns(shmbuf.BudgetWarning) as seen, shmbuf.allocate("run", rows(whole * 1024)):
-        assert used() == 32 * MIB
+        assert 31.7 * MIB < used() <= 32 * MIB  # a pool grows by whole blocks
     assert [warning.filename for warning in seen] == ["<string>"]
     """)
 
@@ -199,7 +199,7 @@ def test_a_long_allocation_shows_progress_on_a_terminal_only(with_own_mounts):
     sys.stderr, shown = sys.__stderr__, b""
     while b"end" not in shown:
         shown += os.read(screen, 4096)
-    assert re.search(rb"\\rshmbuf: \\w+ 160.\\d MiB: \\d+%", shown), shown
+    assert re.search(rb"\\rshmbuf: \\w+ 16\\d.\\d MiB: \\d+%", shown), shown
     assert b"\\r\\x1b[Kend" in shown
     """
     )

@@ -19,6 +19,8 @@ _GUARD_NICENESS = 10
 # What a peer is told when another has just died, left or stopped.
 _NEWS = (shmbuf.Timeout, shmbuf.PeerDied, shmbuf.Closed, shmbuf.NotFound)
 # A forked child holds its dead parent's locks until it first runs.
+# A writer whose buffer may drop no rows has to wait while the limit is squeezed.
+_NEWS += (shmbuf.BudgetExceeded,)
 _STILL_HELD = ("has a live owner", "a live writer holds", "another live peer")
 
 
