@@ -1,4 +1,4 @@
-"""Pooled lanes beside fixed ones: the time of an add and of a sample, and the memory."""
+"""A shared capacity beside private shares: the time of an add and of a sample, and the memory."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ from bench.replays import Shmbuf
 from bench.run import OURS
 from bench.workloads import CAPACITY, G1, POOL_ROWS, SMALL
 
-FIXED = "fixed lanes"
+FIXED = "pooled=False"
 WITHIN = 1.1
 # The rows of an add and the adds in a turn, and the same for a sample.
 CALLS = {SMALL: ((1, 4000), (256, 250)), G1: ((2048, 12), (8192, 3))}

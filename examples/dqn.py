@@ -52,6 +52,7 @@ def make_specs(envs, network, args):
     replay = shmbuf.ReplaySpec(
         fields,
         capacity=2**20,
+        min_capacity=1000,  # so that it drops its oldest rows if memory is short
         writers=args.actors,
         envs_per_writer=ENVS_PER_ACTOR,
         min_size=1000,

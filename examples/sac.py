@@ -113,7 +113,6 @@ def make_specs(policy):
         transition_fields(gym.make(ENV)),
         capacity=100_000,
         writers=ACTORS,
-        pooled=True,  # the newest rows, also when one actor is slower or is being replaced
         envs_per_writer=ENVS_PER_ACTOR,
         min_size=1000,
         episodes=shmbuf.Episodes(),

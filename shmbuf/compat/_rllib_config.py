@@ -193,7 +193,7 @@ def specs_from_config(
     fields: Mapping[str, Any],
     *,
     writers: int = 1,
-    pooled: bool = False,
+    pooled: bool = True,
     min_capacity: int | None = None,
     max_bytes: int | str | None = None,
     envs_per_writer: int = 1,

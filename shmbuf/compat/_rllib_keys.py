@@ -23,7 +23,7 @@ _UNUSED_OUTSIDE = {
 }
 _UNUSED_INSIDE = {
     "underlying_buffer_config": (None, f"move its keys up into {SECTION}"),
-    "num_shards": (1, "each writer has a lane, so pass writers= and pooled=True"),
+    "num_shards": (1, "each writer has a lane, so pass writers="),
     "no_local_replay_buffer": (False, "allocate in the process that is to own the buffer"),
     "replay_ratio": (None, "mix a ring's rollouts with a replay buffer's samples yourself"),
     "replay_zero_init_states": (True, "states are fields like any other, sampled as stored"),

@@ -103,7 +103,7 @@ class RunReader:
 
         if saved.pooled and not self._spec.pooled:
             raise SchemaError(
-                "the rows were saved from a pool, where a lane may hold more than a fixed one can; "
+                "the rows were saved from a pool, where a lane may hold more than a private share; "
                 "give this buffer's ReplaySpec pooled=True"
             )
         wanted = form(self._spec)

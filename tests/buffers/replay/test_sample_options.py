@@ -334,3 +334,12 @@ def test_last_ids_follow_the_rows_of_a_chunk_that_was_rearranged(envs):
         (chunk,) = source.export()
         copy.add(chunk)
         assert copy.get(copy.last_ids)["obs"].tolist() == chunk.ids.tolist()
+
+
+def test_a_batch_that_is_refilled_has_the_ids_of_its_new_rows():
+    with one_replay({"x": Field()}, 1000) as (_, replay):
+        replay.add({"x": np.arange(1000)})
+        batch = replay.sample(8)
+        for _ in range(3):
+            replay.sample(8, out=batch)
+            assert (batch["x"] == batch.ids).all()
