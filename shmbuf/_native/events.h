@@ -34,7 +34,7 @@ struct findings {
     struct entry latest[FINDINGS_KEPT];
 };
 
-static inline bool findings_wanted(struct findings *log) {
+static inline bool guard_is_on(struct findings *log) {
     return load_relaxed(&log->words[GUARD_MODE]) != GUARD_OFF;
 }
 

@@ -7,7 +7,7 @@ lines, of eight words each.
 # The arena's control block.
 CONTROL_BYTES = 512
 ENDED = 0  # read by every add, so it has a cache line to itself
-READ_EPOCH = 1  # see _native/readers.h
+READ_EPOCH = 1  # see _native/memory/readers.h
 LAST_TICKET = 8
 OWNER_TICKET = 9
 PAGES_STAY = 11  # 1 if they cannot be given back, so that elastic buffers must not grow

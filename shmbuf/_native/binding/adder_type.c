@@ -1,4 +1,6 @@
-#include "adder_type.h"
+/* Adder: the base of Replay that gives it `add` and `add_one`, since for a small row a Python frame
+ * would cost more than the work. A call that the writer declines goes on, as it came, to Python. */
+#include "exports.h"
 
 #include "writer_type.h"
 
@@ -119,7 +121,5 @@ static PyMemberDef members[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {{Py_tp_dealloc, adder_dealloc}, {Py_tp_members, members}, {0}};
-
-PyType_Spec adder_spec = {"shmbuf._native.Adder", sizeof(Adder), 0,
-                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+TYPE_SPEC(adder_spec, "Adder", Adder, Py_TPFLAGS_BASETYPE, {Py_tp_dealloc, adder_dealloc},
+          {Py_tp_members, members});

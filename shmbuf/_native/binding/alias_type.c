@@ -1,8 +1,10 @@
-#include "alias_type.h"
+/* Alias: a range of an arena, mapped a second time at an address of its own. Arrays that view it
+ * can be moved to private memory, while the arena's own mapping stays as it is. */
+#include "exports.h"
 
 #include "mapping.h"
 
-#include "../alias.h"
+#include "../memory/alias.h"
 
 /* The bytes are `size` from `data` on, within the pages. */
 typedef struct {
@@ -89,12 +91,5 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_new, alias_new},
-    {Py_tp_dealloc, alias_dealloc},
-    {Py_tp_methods, methods},
-    {Py_bf_getbuffer, alias_export},
-    {0},
-};
-
-PyType_Spec alias_spec = {"shmbuf._native.Alias", sizeof(Alias), 0, Py_TPFLAGS_DEFAULT, slots};
+TYPE_SPEC(alias_spec, "Alias", Alias, 0, {Py_tp_new, alias_new}, {Py_tp_dealloc, alias_dealloc},
+          {Py_tp_methods, methods}, {Py_bf_getbuffer, alias_export});

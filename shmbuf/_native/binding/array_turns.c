@@ -57,9 +57,7 @@ void array_turn_take(struct array_turn *turn, const struct transfer *transfer) {
     *turn = (struct array_turn){transfer, latest};
     latest = turn;
     while (must_wait(turn)) {
-        PyThreadState *thread_state = PyEval_SaveThread();
-        usleep(PAUSE_US);
-        PyEval_RestoreThread(thread_state);
+        RUN_WITHOUT_GIL(true, usleep(PAUSE_US));
     }
 }
 

@@ -55,10 +55,7 @@ static void checklist_dealloc(Checklist *self) {
 static PyObject *list_findings(const struct finding *found, size_t count) {
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++) {
-        PyObject *row = Py_BuildValue("KKK", found[i].field, found[i].element, found[i].bits);
-        if (!row || PyList_SetItem(list, (Py_ssize_t)i, row) < 0) {
-            Py_CLEAR(list);
-        }
+        put_item(&list, i, Py_BuildValue("KKK", found[i].field, found[i].element, found[i].bits));
     }
     return list;
 }
@@ -76,13 +73,11 @@ static PyObject *checklist_find(Checklist *self, PyObject *args) {
     } else if ((size_t)record.len < self->extent) {
         PyErr_SetString(PyExc_ValueError, "the record is shorter than its fields");
     } else {
-        PyThreadState *thread_state = self->extent >= GIL_FREE_BYTES ? PyEval_SaveThread() : NULL;
-        size_t total = checklist_passes(&self->list, record.buf)
-                           ? 0
-                           : checklist_collect(&self->list, record.buf, found, 0, most);
-        if (thread_state) {
-            PyEval_RestoreThread(thread_state);
-        }
+        size_t total = 0;
+        RUN_WITHOUT_GIL(self->extent >= GIL_FREE_BYTES,
+                        total = checklist_passes(&self->list, record.buf)
+                                    ? 0
+                                    : checklist_collect(&self->list, record.buf, found, 0, most));
         result = list_findings(found, MIN(total, most));
     }
     free(found);
@@ -109,8 +104,5 @@ PyObject *py_read_event(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {METHOD("find", checklist_find, METH_VARARGS), {0}};
 
-static PyType_Slot slots[] = {
-    {Py_tp_new, checklist_new}, {Py_tp_dealloc, checklist_dealloc}, {Py_tp_methods, methods}, {0}};
-
-PyType_Spec checklist_spec = {"shmbuf._native.Checklist", sizeof(Checklist), 0, Py_TPFLAGS_DEFAULT,
-                              slots};
+TYPE_SPEC(checklist_spec, "Checklist", Checklist, 0, {Py_tp_new, checklist_new},
+          {Py_tp_dealloc, checklist_dealloc}, {Py_tp_methods, methods});

@@ -1,4 +1,5 @@
-#include "compression.h"
+/* Loading LZ4, and decoding the entries that a snapshot has. */
+#include "exports.h"
 
 #include "../kernels/codec.h"
 #include "../replay/compressed.h"
@@ -65,10 +66,9 @@ PyObject *py_decode_entries(PyObject *module, PyObject *args) {
     } else if (!key) {
         PyErr_NoMemory();
     } else {
-        PyThreadState *thread_state = PyEval_SaveThread();
-        bool decoded =
-            decode_all(&entries, values, keys, (size_t)count, key, PyArray_DATA(out), size);
-        PyEval_RestoreThread(thread_state);
+        bool decoded;
+        RUN_WITHOUT_GIL(true, decoded = decode_all(&entries, values, keys, (size_t)count, key,
+                                                   PyArray_DATA(out), size));
         result = PyBool_FromLong(decoded);
     }
     free(key);

@@ -23,9 +23,7 @@ void endpoint_close(struct endpoint *endpoint, bool forked) {
         endpoint->calls = 0;
     }
     while (endpoint->calls) {
-        PyThreadState *thread_state = PyEval_SaveThread();
-        usleep(100);
-        PyEval_RestoreThread(thread_state);
+        RUN_WITHOUT_GIL(true, usleep(100));
     }
 }
 

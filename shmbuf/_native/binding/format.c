@@ -1,7 +1,8 @@
-#include "format.h"
+/* Exposes the C's offsets and constants, for the test that compares them with shmbuf/format. */
+#include "exports.h"
 
 #include "../replay/compressed.h"
-#include "../ring.h"
+#include "../ring/ring.h"
 #include "../weights.h"
 
 #define CONSTANT(name, value) {#name, name},

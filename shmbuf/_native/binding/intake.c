@@ -201,14 +201,13 @@ static bool take_cast(struct intake *intake, size_t index, const struct cast *ca
     if (!later && !room) {
         return false;
     }
-    PyThreadState *thread_state = bytes >= GIL_FREE_BYTES ? PyEval_SaveThread() : NULL;
-    bool fits = !cast->fits || cast->fits(grid);
-    if (fits && !later) {
-        cast->copy(room, size, grid);
-    }
-    if (thread_state) {
-        PyEval_RestoreThread(thread_state);
-    }
+    bool fits;
+    RUN_WITHOUT_GIL(bytes >= GIL_FREE_BYTES, {
+        fits = !cast->fits || cast->fits(grid);
+        if (fits && !later) {
+            cast->copy(room, size, grid);
+        }
+    });
     if (!later) {
         intake->sources[index] = (struct source){room, (ptrdiff_t)size};
         return fits;

@@ -1,4 +1,5 @@
-#include "lease_type.h"
+/* Lease, the native base of Slot: a hold on one slot of a ring. */
+#include "exports.h"
 
 #include "withholding.h"
 
@@ -140,7 +141,7 @@ static PyObject *lease_ring_spec(Lease *self, void *unused) {
 }
 
 static PyObject *lease_guarded(Lease *self, void *unused) {
-    return lease_runs(self) ? PyBool_FromLong(findings_wanted(self->ring->ring.findings)) : NULL;
+    return lease_runs(self) ? PyBool_FromLong(guard_is_on(self->ring->ring.findings)) : NULL;
 }
 
 static PyObject *lease_slot(Lease *self, void *unused) {
@@ -357,10 +358,6 @@ static PyGetSetDef properties[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, lease_dealloc}, {Py_tp_methods, methods},       {Py_tp_members, members},
-    {Py_tp_getset, properties},     {Py_mp_subscript, lease_field}, {0},
-};
-
-PyType_Spec lease_spec = {"shmbuf._native.Lease", sizeof(Lease), 0,
-                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+TYPE_SPEC(lease_spec, "Lease", Lease, Py_TPFLAGS_BASETYPE, {Py_tp_dealloc, lease_dealloc},
+          {Py_tp_methods, methods}, {Py_tp_members, members}, {Py_tp_getset, properties},
+          {Py_mp_subscript, lease_field});

@@ -37,24 +37,19 @@ static void meter_dealloc(HeapMeter *self) {
 /* (pids) -> the heap of each, which is 0 if it cannot be read. They stay part of the job. */
 static PyObject *meter_measure(HeapMeter *self, PyObject *list) {
     Py_ssize_t count = PyList_Size(list);
-    struct process_heap *heaps = count < 0 ? NULL : calloc((size_t)count + 1, sizeof *heaps);
+    struct process_heap *heaps = count < 0 ? NULL : new_items((size_t)count, sizeof *heaps);
     if (!heaps) {
-        return count < 0 ? NULL : PyErr_NoMemory();
+        return NULL;
     }
     for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
         PyArg_Parse(PyList_GetItem(list, i), "i", &heaps[i].pid);
     }
     PyObject *sizes = PyErr_Occurred() ? NULL : PyList_New(count);
     if (sizes) {
-        PyThreadState *thread = PyEval_SaveThread();
-        job_heaps_measure(self->job, heaps, (size_t)count);
-        PyEval_RestoreThread(thread);
+        RUN_WITHOUT_GIL(true, job_heaps_measure(self->job, heaps, (size_t)count));
     }
     for (Py_ssize_t i = 0; sizes && i < count; i++) {
-        PyObject *size = PyLong_FromUnsignedLongLong(heaps[i].bytes);
-        if (!size || PyList_SetItem(sizes, i, size) < 0) {
-            Py_CLEAR(sizes);
-        }
+        put_item(&sizes, (size_t)i, PyLong_FromUnsignedLongLong(heaps[i].bytes));
     }
     free(heaps);
     return sizes;
@@ -147,11 +142,8 @@ PyObject *level_list(const struct level *levels, size_t count) {
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++) {
         const struct level *level = &levels[i];
-        PyObject *item =
-            Py_BuildValue("KLLK", level->source.id, level->limit, level->used, level->dirty);
-        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0) {
-            Py_CLEAR(list);
-        }
+        put_item(&list, i,
+                 Py_BuildValue("KLLK", level->source.id, level->limit, level->used, level->dirty));
     }
     return list;
 }
@@ -162,9 +154,8 @@ static PyObject *reader_read(LimitReader *self, PyObject *argument) {
         return NULL;
     }
     struct level levels[MOST_LIMITS];
-    PyThreadState *thread = PyEval_SaveThread();
-    size_t count = limit_reader_read(self->reader, grown_bytes, levels);
-    PyEval_RestoreThread(thread);
+    size_t count;
+    RUN_WITHOUT_GIL(true, count = limit_reader_read(self->reader, grown_bytes, levels));
     return level_list(levels, count);
 }
 
@@ -182,12 +173,7 @@ PyObject *py_cushion_bytes(PyObject *module, PyObject *args) {
 static PyMethodDef meter_methods[] = {METHOD("measure", meter_measure, METH_O), {0}};
 static PyMethodDef reader_methods[] = {METHOD("read", reader_read, METH_O), {0}};
 
-static PyType_Slot meter_slots[] = {
-    {Py_tp_new, meter_new}, {Py_tp_dealloc, meter_dealloc}, {Py_tp_methods, meter_methods}, {0}};
-static PyType_Slot reader_slots[] = {
-    {Py_tp_new, reader_new}, {Py_tp_dealloc, reader_dealloc}, {Py_tp_methods, reader_methods}, {0}};
-
-PyType_Spec heap_meter_spec = {"shmbuf._native.HeapMeter", sizeof(HeapMeter), 0, Py_TPFLAGS_DEFAULT,
-                               meter_slots};
-PyType_Spec limit_reader_spec = {"shmbuf._native.LimitReader", sizeof(LimitReader), 0,
-                                 Py_TPFLAGS_DEFAULT, reader_slots};
+TYPE_SPEC(heap_meter_spec, "HeapMeter", HeapMeter, 0, {Py_tp_new, meter_new},
+          {Py_tp_dealloc, meter_dealloc}, {Py_tp_methods, meter_methods});
+TYPE_SPEC(limit_reader_spec, "LimitReader", LimitReader, 0, {Py_tp_new, reader_new},
+          {Py_tp_dealloc, reader_dealloc}, {Py_tp_methods, reader_methods});

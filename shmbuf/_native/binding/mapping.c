@@ -150,9 +150,7 @@ static PyObject *mapping_advise(Mapping *self, PyObject *args) {
         !(start = mapping_at(self, (size_t)offset, (size_t)size, 1))) {
         return NULL;
     }
-    PyThreadState *thread_state = PyEval_SaveThread();
-    result = madvise(start, (size_t)size, advice);
-    PyEval_RestoreThread(thread_state);
+    RUN_WITHOUT_GIL(true, result = madvise(start, (size_t)size, advice));
     return result ? raise_from("madvise") : Py_NewRef(Py_None);
 }
 
@@ -163,11 +161,8 @@ static PyObject *mapping_fallocate(Mapping *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "nn", &offset, &size)) {
         return NULL;
     }
-    PyThreadState *thread_state = PyEval_SaveThread();
-    int number = posix_fallocate(self->descriptor, offset, size);
-    PyEval_RestoreThread(thread_state);
-    errno = number;
-    return number ? raise_from("fallocate") : Py_NewRef(Py_None);
+    RUN_WITHOUT_GIL(true, errno = posix_fallocate(self->descriptor, offset, size));
+    return errno ? raise_from("fallocate") : Py_NewRef(Py_None);
 }
 
 /* Maps the file over the start of a segment, so that the two are one range of addresses. */
@@ -217,13 +212,6 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_new, mapping_new},
-    {Py_tp_dealloc, mapping_dealloc},
-    {Py_tp_methods, methods},
-    {Py_bf_getbuffer, mapping_export},
-    {0},
-};
-
-PyType_Spec mapping_spec = {"shmbuf._native.Mapping", sizeof(Mapping), 0, Py_TPFLAGS_DEFAULT,
-                            slots};
+TYPE_SPEC(mapping_spec, "Mapping", Mapping, 0, {Py_tp_new, mapping_new},
+          {Py_tp_dealloc, mapping_dealloc}, {Py_tp_methods, methods},
+          {Py_bf_getbuffer, mapping_export});

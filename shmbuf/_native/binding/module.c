@@ -1,27 +1,18 @@
 #define IMPORTS_NUMPY
 #include "python.h"
 
-#include "adder_type.h"
-#include "alias_type.h"
 #include "array_turns.h"
 #include "checklist.h"
-#include "compression.h"
 #include "endpoint.h"
-#include "format.h"
+#include "exports.h"
 #include "intake.h"
-#include "lease_type.h"
 #include "limit_types.h"
-#include "monitor_type.h"
-#include "ring_leaser_type.h"
 #include "ring_type.h"
-#include "store_type.h"
-#include "system_v.h"
-#include "weights_type.h"
-#include "words.h"
+#include "store_object.h"
 #include "writer_type.h"
 
 #include "../kernels/cpu.h"
-#include "../sigbus.h"
+#include "../memory/sigbus.h"
 
 #include <pthread.h>
 

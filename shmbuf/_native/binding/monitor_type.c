@@ -1,8 +1,8 @@
-#include "monitor_type.h"
+/* MemoryMonitor: starts, stops and listens to the thread in memory/monitor.c. */
+#include "exports.h"
 
 #include "limit_types.h"
 #include "store_object.h"
-#include "store_type.h"
 
 #include "../memory/monitor.h"
 
@@ -55,8 +55,7 @@ static PyObject *monitor_new(PyTypeObject *type, PyObject *args, PyObject *keywo
                          &monitor->ticket, &cushion->bytes, &cushion->share, &cushion->small_share,
                          &monitor->floor_bytes, &may_grow, &has_callback) &&
         (self->held = Py_BuildValue("[O]", reader)) &&
-        ((monitor->buffers = calloc((size_t)PyList_Size(buffers) + 1, sizeof(struct monitored))) ||
-         PyErr_NoMemory());
+        (monitor->buffers = new_items((size_t)PyList_Size(buffers), sizeof(struct monitored)));
     for (Py_ssize_t i = 0; done && i < PyList_Size(buffers); i++) {
         done = add_buffer(self, PyList_GetItem(buffers, i), may_grow);
     }
@@ -165,8 +164,5 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_new, monitor_new}, {Py_tp_dealloc, monitor_dealloc}, {Py_tp_methods, methods}, {0}};
-
-PyType_Spec monitor_spec = {"shmbuf._native.MemoryMonitor", sizeof(Monitor), 0, Py_TPFLAGS_DEFAULT,
-                            slots};
+TYPE_SPEC(monitor_spec, "MemoryMonitor", Monitor, 0, {Py_tp_new, monitor_new},
+          {Py_tp_dealloc, monitor_dealloc}, {Py_tp_methods, methods});

@@ -1,5 +1,16 @@
 #include "python.h"
 
+void *new_items(size_t count, size_t item_bytes) {
+    void *items = calloc(MAX(count, (size_t)1), item_bytes);
+    return items ? items : PyErr_NoMemory();
+}
+
+void put_item(PyObject **list, size_t index, PyObject *item) {
+    if (!item || PyList_SetItem(*list, (Py_ssize_t)index, item) < 0) {
+        Py_CLEAR(*list);
+    }
+}
+
 void free_instance(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);

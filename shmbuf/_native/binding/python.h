@@ -29,6 +29,27 @@
 
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))function, flags, NULL}
 
+/* Defines the PyType_Spec of a type, whose slots are the further arguments. */
+#define TYPE_SPEC(spec, name, instance, flags, ...)                                                \
+    PyType_Spec spec = {"shmbuf._native." name, sizeof(instance), 0, Py_TPFLAGS_DEFAULT | (flags), \
+                        (PyType_Slot[]){__VA_ARGS__, {0}}}
+
+/* Runs a statement, without the GIL if the condition holds. errno is kept. */
+#define RUN_WITHOUT_GIL(condition, statement)                                                      \
+    do {                                                                                           \
+        PyThreadState *thread_state = (condition) ? PyEval_SaveThread() : NULL;                    \
+        statement;                                                                                 \
+        if (thread_state) {                                                                        \
+            PyEval_RestoreThread(thread_state);                                                    \
+        }                                                                                          \
+    } while (0)
+
+/* Zeroed memory for `count` items, which may be none. NULL with a MemoryError. */
+void *new_items(size_t count, size_t item_bytes);
+
+/* Moves an item into a list. If the item is NULL, it drops the list, and sets that to NULL. */
+void put_item(PyObject **list, size_t index, PyObject *item);
+
 void free_instance(PyObject *self);
 bool has_arguments(Py_ssize_t given, Py_ssize_t wanted);
 PyObject *raise_shmbuf_error(const char *name, const char *message);

@@ -1,4 +1,8 @@
-#include "ring_leaser_type.h"
+/* Leaser, the native base of a ring's handle: `write` and `read` with no Python frame.
+ *
+ * A hand-over runs cold after a sleep, when a frame costs a microsecond. Whatever is unusual goes
+ * to the subclass's `_write` or `_read`. */
+#include "exports.h"
 
 #include "ring_type.h"
 
@@ -191,8 +195,5 @@ static PyMemberDef members[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, leaser_dealloc}, {Py_tp_methods, methods}, {Py_tp_members, members}, {0}};
-
-PyType_Spec leaser_spec = {"shmbuf._native.Leaser", sizeof(Leaser), 0,
-                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+TYPE_SPEC(leaser_spec, "Leaser", Leaser, Py_TPFLAGS_BASETYPE, {Py_tp_dealloc, leaser_dealloc},
+          {Py_tp_methods, methods}, {Py_tp_members, members});

@@ -3,7 +3,7 @@
 
 #include "endpoint.h"
 
-#include "../ring_mask.h"
+#include "../ring/mask.h"
 
 struct slot_views;
 
@@ -47,6 +47,8 @@ typedef struct {
     bool bad, labelled, entered, settled;
     bool clear; /* zero each field that is not assigned whole */
 } Lease;
+
+extern PyTypeObject *ring_type, *lease_type;
 
 static inline bool ring_is_inherited(const Ring *self) {
     return self->endpoint.fork_depth != fork_depth;

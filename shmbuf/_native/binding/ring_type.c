@@ -1,7 +1,7 @@
 #include "ring_type.h"
 
 #include "checklist.h"
-#include "lease_type.h"
+#include "exports.h"
 #include "withholding.h"
 
 #include <structmember.h>
@@ -14,8 +14,7 @@ static bool parse_env_fields(struct env_layout *layout, PyObject *fields, size_t
     if (count < 0) {
         return false;
     }
-    if (!(layout->fields = calloc((size_t)count + 1, sizeof *layout->fields))) {
-        PyErr_NoMemory();
+    if (!(layout->fields = new_items((size_t)count, sizeof *layout->fields))) {
         return false;
     }
     for (; layout->field_count < (size_t)count; layout->field_count++) {
@@ -242,7 +241,7 @@ Lease *ring_begin_read(Ring *self, const struct request *request) {
     Lease *lease = take_lease(self, request, false);
     if (lease) {
         lease->labelled = true;
-        if (findings_wanted(self->ring.findings)) {
+        if (guard_is_on(self->ring.findings)) {
             enum verdict verdict = ring_verdict(&self->ring, &lease->lease);
             lease->bad = (verdict ? verdict : scan_slot(self, &lease->lease)) != VERDICT_CLEAN;
         }
@@ -371,12 +370,5 @@ static PyMemberDef members[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_new, ring_new},
-    {Py_tp_dealloc, ring_dealloc},
-    {Py_tp_methods, methods},
-    {Py_tp_members, members},
-    {0},
-};
-
-PyType_Spec ring_spec = {"shmbuf._native.Ring", sizeof(Ring), 0, Py_TPFLAGS_DEFAULT, slots};
+TYPE_SPEC(ring_spec, "Ring", Ring, 0, {Py_tp_new, ring_new}, {Py_tp_dealloc, ring_dealloc},
+          {Py_tp_methods, methods}, {Py_tp_members, members});

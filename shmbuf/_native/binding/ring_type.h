@@ -3,9 +3,6 @@
 
 #include "ring_object.h"
 
-extern PyType_Spec ring_spec;
-extern PyTypeObject *ring_type;
-
 struct request {
     PyObject *handle;
     uint64_t version; /* to write, or the least to read */

@@ -28,9 +28,8 @@ static void views_drop(struct slot_views *views) {
 
 static struct slot_views *views_new(Ring *ring, size_t slot, bool writing) {
     size_t count = ring->field_count + 1, slot_bytes = ring->ring.slot_bytes;
-    struct slot_views *views = calloc(1, sizeof *views + count * sizeof *views->fields);
+    struct slot_views *views = new_items(1, sizeof *views + count * sizeof *views->fields);
     if (!views) {
-        PyErr_NoMemory();
         return NULL;
     }
     if (!(views->data =

@@ -9,7 +9,7 @@
 
 #include "ring_object.h"
 
-#include "../alias.h"
+#include "../memory/alias.h"
 
 struct field_views {
     struct slot_views *views;

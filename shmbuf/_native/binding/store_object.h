@@ -1,4 +1,4 @@
-/* The fields of Store: one process's view of a replay buffer. */
+/* Store: one process's view of a replay buffer. */
 #pragma once
 
 #include "endpoint.h"
@@ -34,6 +34,8 @@ typedef struct {
     PyObject *checklists;
     uint64_t sampling_due_ns;
 } Store;
+
+extern PyTypeObject *store_type;
 
 /* The bytes of a plain copy that takes as long as moving that many. */
 static inline size_t work_of(const struct store *store, size_t bytes) {

@@ -322,10 +322,7 @@ PyObject *store_choose_episodes(Store *self, PyObject *args) {
         outcome = sample_episodes(&self->store, seed, min_steps, episodes, &count, &call.effort));
     PyObject *result = outcome == DONE ? PyList_New((Py_ssize_t)count) : PyLong_FromLong(outcome);
     for (size_t i = 0; outcome == DONE && result && i < count; i++) {
-        PyObject *episode = Py_BuildValue("KI", episodes[i].id, episodes[i].steps);
-        if (!episode || PyList_SetItem(result, (Py_ssize_t)i, episode) < 0) {
-            Py_CLEAR(result);
-        }
+        put_item(&result, i, Py_BuildValue("KI", episodes[i].id, episodes[i].steps));
     }
     return result;
 }

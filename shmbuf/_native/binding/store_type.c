@@ -1,4 +1,5 @@
-#include "store_type.h"
+/* Store: opening a replay buffer, and reading its counters and its rows as they are stored. */
+#include "exports.h"
 
 #include "checklist.h"
 #include "store_sampling.h"
@@ -70,10 +71,8 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
 
 static bool parse_columns(Store *self, PyObject *rows) {
     size_t count = (size_t)PyList_Size(rows);
-    self->store.columns = calloc(count + 1, sizeof(struct column));
-    self->forms = calloc(count + 1, sizeof(struct form));
-    if (!self->store.columns || !self->forms) {
-        PyErr_NoMemory();
+    if (!(self->store.columns = new_items(count, sizeof(struct column))) ||
+        !(self->forms = new_items(count, sizeof(struct form)))) {
         return false;
     }
     self->store.column_count = count;
@@ -96,8 +95,7 @@ static bool parse_nesting(Store *self, PyObject *nesting) {
     Py_ssize_t count = PyTuple_Size(nesting), expected = 1;
     size_t fields = 0;
     self->nesting = Py_NewRef(nesting);
-    if (!(self->nodes = calloc((size_t)count + 1, sizeof(struct node)))) {
-        PyErr_NoMemory();
+    if (!(self->nodes = new_items((size_t)count, sizeof(struct node)))) {
         return false;
     }
     for (struct node *node = self->nodes; node < self->nodes + count && expected > 0; node++) {
@@ -170,8 +168,7 @@ static bool open_memory(struct store *store, Mapping *mapping, PyObject *regions
         PyErr_SetString(PyExc_ValueError, "the log's blocks do not hold its largest value");
         return false;
     }
-    if (!(store->nothing = calloc(1, MAX(store->row_bytes, store->final_bytes)))) {
-        PyErr_NoMemory();
+    if (!(store->nothing = new_items(1, MAX(store->row_bytes, store->final_bytes)))) {
         return false;
     }
     store->elastic = store->tree.has_holes = store->first_tree.has_holes = elastic;
@@ -238,8 +235,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     store->final_checks = &final_checks->list;
     store->borrowed_checks = &borrowed_checks->list;
     store->borrowed_checks_differ = checks_differ;
-    if (!(store->leaf_cursors = calloc(store->lane_count, sizeof *store->leaf_cursors))) {
-        PyErr_NoMemory();
+    if (!(store->leaf_cursors = new_items(store->lane_count, sizeof *store->leaf_cursors))) {
         return false;
     }
     if (!(self->checklists = PyTuple_Pack(4, row_checks, final_checks, borrowed_checks, columns)) ||
@@ -519,7 +515,5 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_new, store_new}, {Py_tp_dealloc, store_dealloc}, {Py_tp_methods, methods}, {0}};
-
-PyType_Spec store_spec = {"shmbuf._native.Store", sizeof(Store), 0, Py_TPFLAGS_DEFAULT, slots};
+TYPE_SPEC(store_spec, "Store", Store, 0, {Py_tp_new, store_new}, {Py_tp_dealloc, store_dealloc},
+          {Py_tp_methods, methods});

@@ -1,4 +1,5 @@
-#include "system_v.h"
+/* The System V calls that an anonymous arena needs, besides attaching, which is in mapping.c. */
+#include "exports.h"
 
 #include <sys/shm.h>
 
@@ -33,8 +34,7 @@ PyObject *py_shm_remove(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "i", &id)) {
         return NULL;
     }
-    PyThreadState *thread_state = PyEval_SaveThread(); /* it may free every page */
-    int result = shmctl(id, IPC_RMID, NULL);
-    PyEval_RestoreThread(thread_state);
+    int result;
+    RUN_WITHOUT_GIL(true, result = shmctl(id, IPC_RMID, NULL)); /* it may free every page */
     return result ? raise_from("shmctl") : Py_NewRef(Py_None);
 }

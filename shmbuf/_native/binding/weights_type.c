@@ -1,4 +1,6 @@
-#include "weights_type.h"
+/* Weights: one process's access to a set of weights. WeightsPin: a pin that Python holds, to save.
+ */
+#include "exports.h"
 
 #include "array_turns.h"
 #include "checklist.h"
@@ -32,8 +34,7 @@ static enum number number_in(PyArrayObject *array) {
 /* `fields` has each field's offset, and an array of its dtype and shape. */
 static bool parse_fields(Weights *self, PyObject *fields) {
     self->field_count = (size_t)PyTuple_Size(fields);
-    if (!(self->fields = calloc(self->field_count + 1, sizeof *self->fields))) {
-        PyErr_NoMemory();
+    if (!(self->fields = new_items(self->field_count, sizeof *self->fields))) {
         return false;
     }
     for (size_t index = 0; index < self->field_count; index++) {
@@ -227,11 +228,8 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_new, weights_new}, {Py_tp_dealloc, weights_dealloc}, {Py_tp_methods, methods}, {0}};
-
-PyType_Spec weights_spec = {"shmbuf._native.Weights", sizeof(Weights), 0, Py_TPFLAGS_DEFAULT,
-                            slots};
+TYPE_SPEC(weights_spec, "Weights", Weights, 0, {Py_tp_new, weights_new},
+          {Py_tp_dealloc, weights_dealloc}, {Py_tp_methods, methods});
 
 typedef struct {
     PyObject ob_base;
@@ -279,10 +277,5 @@ static PyMethodDef pin_methods[] = {
     {0},
 };
 
-static PyType_Slot pin_slots[] = {{Py_tp_new, weights_pin_new},
-                                  {Py_tp_dealloc, weights_pin_dealloc},
-                                  {Py_tp_methods, pin_methods},
-                                  {0}};
-
-PyType_Spec weights_pin_spec = {"shmbuf._native.WeightsPin", sizeof(WeightsPin), 0,
-                                Py_TPFLAGS_DEFAULT, pin_slots};
+TYPE_SPEC(weights_pin_spec, "WeightsPin", WeightsPin, 0, {Py_tp_new, weights_pin_new},
+          {Py_tp_dealloc, weights_pin_dealloc}, {Py_tp_methods, pin_methods});

@@ -1,4 +1,6 @@
-#include "words.h"
+/* Words: atomic access from Python. Every access is a full fence, so Python code can take the
+ * order of its statements, NumPy's copies among them, to be the order that peers see. */
+#include "exports.h"
 
 #include "../futex.h"
 #include "mapping.h"
@@ -83,9 +85,8 @@ static PyObject *words_wait(Words *self, PyObject *args) {
     if (!at) {
         return NULL;
     }
-    PyThreadState *thread_state = PyEval_SaveThread();
-    uint64_t waited = signal_wait(at, seen, seconds > 0 ? (uint64_t)(MIN(seconds, 1) * 1e9) : 0);
-    PyEval_RestoreThread(thread_state);
+    uint64_t waited, most_ns = seconds > 0 ? (uint64_t)(MIN(seconds, 1) * 1e9) : 0;
+    RUN_WITHOUT_GIL(true, waited = signal_wait(at, seen, most_ns));
     return PyLong_FromUnsignedLongLong(waited);
 }
 
@@ -107,9 +108,5 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_new, words_new},   {Py_tp_dealloc, words_dealloc}, {Py_tp_methods, methods},
-    {Py_sq_item, words_load}, {Py_sq_ass_item, words_store},  {0},
-};
-
-PyType_Spec words_spec = {"shmbuf._native.Words", sizeof(Words), 0, Py_TPFLAGS_DEFAULT, slots};
+TYPE_SPEC(words_spec, "Words", Words, 0, {Py_tp_new, words_new}, {Py_tp_dealloc, words_dealloc},
+          {Py_tp_methods, methods}, {Py_sq_item, words_load}, {Py_sq_ass_item, words_store});

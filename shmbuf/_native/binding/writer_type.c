@@ -2,7 +2,7 @@
 
 #include "intake.h"
 #include "limit_types.h"
-#include "store_type.h"
+#include "store_object.h"
 
 #include <stdio.h>
 
@@ -245,7 +245,5 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static PyType_Slot slots[] = {
-    {Py_tp_new, writer_new}, {Py_tp_dealloc, writer_dealloc}, {Py_tp_methods, methods}, {0}};
-
-PyType_Spec writer_spec = {"shmbuf._native.Writer", sizeof(Writer), 0, Py_TPFLAGS_DEFAULT, slots};
+TYPE_SPEC(writer_spec, "Writer", Writer, 0, {Py_tp_new, writer_new},
+          {Py_tp_dealloc, writer_dealloc}, {Py_tp_methods, methods});

@@ -2,8 +2,6 @@
 
 #include "cpu.h"
 
-#include "cpu.h"
-
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>

@@ -468,7 +468,7 @@ static bool settle_last_step(struct store *store, struct appender *appender, con
     }
     store_release(&pending->end, 0); /* [pending] */
     /* The guard has passed these rows, and no successor may come to send it back. */
-    if (findings_wanted(store->findings)) {
+    if (guard_is_on(store->findings)) {
         scan_last_step(store, step_before(store, appender->next));
     }
     signal_nudge(&store->control[DATA_SIGNAL]);

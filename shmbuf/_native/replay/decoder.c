@@ -1,7 +1,7 @@
 #include "decoder.h"
 
 #include "../kernels/codec.h"
-#include "../sigbus.h"
+#include "../memory/sigbus.h"
 #include "compressed.h"
 
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 
 #include "../kernels/copy.h"
 #include "../kernels/stream.h"
-#include "../sigbus.h"
+#include "../memory/sigbus.h"
 #include "../workers.h"
 #include "draw.h"
 #include "window_copy.h"

@@ -1,7 +1,7 @@
 #include "search.h"
 
 #include "../kernels/random.h"
-#include "../sigbus.h"
+#include "../memory/sigbus.h"
 #include "stride.h"
 
 #include <stdlib.h>

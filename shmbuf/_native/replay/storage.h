@@ -5,9 +5,9 @@
 #pragma once
 
 #include "../events.h"
-#include "../pages.h"
-#include "../readers.h"
-#include "../sigbus.h"
+#include "../memory/pages.h"
+#include "../memory/readers.h"
+#include "../memory/sigbus.h"
 #include "pool.h"
 #include "tree.h"
 

@@ -178,7 +178,7 @@ static size_t find_bad_values(const struct updater *updater, const struct update
 }
 
 static void report(struct store *store, struct row row, const struct finding *found, size_t total) {
-    if (total && findings_wanted(store->findings)) {
+    if (total && guard_is_on(store->findings)) {
         struct event about = {
             .buffer = store->buffer_index, .writer = row.lane, .position = row.position};
         findings_halt_if_asked(store->findings);

@@ -122,7 +122,7 @@ static size_t sum_rewards(const struct reading *reading, const struct column *co
     for (size_t at = 0; at < column->size; at += column->width) {
         double sum = discounted_sum(reading, column, at, first, steps);
         if (!store_real(to + at, column->width, sum) && column->checked &&
-            findings_wanted(store->findings)) {
+            guard_is_on(store->findings)) {
             size_t finite = steps_before_overflow(reading, column, at, first, steps);
             allowed = reading->withholding ? MIN(allowed, finite) : steps;
         }

@@ -4,7 +4,7 @@
  * values, and the arena's own mapping is untouched. */
 #pragma once
 
-#include "shared.h"
+#include "../shared.h"
 
 /* Whole pages of this process's address space. */
 struct page_range {

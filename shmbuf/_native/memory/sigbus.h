@@ -6,7 +6,7 @@
  * handled it before. */
 #pragma once
 
-#include "shared.h"
+#include "../shared.h"
 
 /* Runs `work`. False if it was abandoned at a SIGBUS in that range of addresses. It can be
  * abandoned at any access to the range, so progress that must survive belongs in volatile members

@@ -1,6 +1,6 @@
 #include "ring.h"
 
-#include "futex.h"
+#include "../futex.h"
 
 /* Only another peer's progress spoils an attempt; after this many the caller waits and retries. */
 #define MOST_ATTEMPTS 10000
@@ -131,7 +131,7 @@ bool ring_lease_free(struct ring *ring, struct lease *lease) {
             CRASH_POINT("ring.write_leased");
             lease->data = data_of(ring, old.slot);
             if (phase_of(old.state) == SLOT_FILLED) {
-                bool guarded = findings_wanted(ring->findings);
+                bool guarded = guard_is_on(ring->findings);
                 count_up(&ring->control[DROPPED], 1);
                 count_up(&ring->control[MISSED], guarded && !ring_verdict(ring, &old));
             }

@@ -10,7 +10,7 @@
  * back again once its read has ended, and on a full mount its read starts afresh (sigbus.h). */
 #pragma once
 
-#include "shared.h"
+#include "../shared.h"
 
 #define PEER_WORDS(X) X(PEER_TICKET, 0) X(PEER_READS, 5) /* and 6 */
 enum { PEER_WORDS(AS_ENUMERATOR) PEER_WORD_COUNT = 32 };

@@ -8,7 +8,7 @@
  * then keep the slot for the views that it still has, and such a slot is *withheld*. */
 #pragma once
 
-#include "events.h"
+#include "../events.h"
 
 #define PHASES(X) X(SLOT_FREE, 0) X(SLOT_WRITING, 1) X(SLOT_FILLED, 2) X(SLOT_READING, 3)
 enum { PHASES(AS_ENUMERATOR) };

@@ -1,7 +1,7 @@
 /* Reserving and giving back the pages of a running arena, on either backing. */
 #pragma once
 
-#include "shared.h"
+#include "../shared.h"
 
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 

@@ -1,6 +1,6 @@
 #include "readers.h"
 
-#include "futex.h"
+#include "../futex.h"
 #include "sigbus.h"
 
 #include <time.h>

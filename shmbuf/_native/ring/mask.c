@@ -1,6 +1,6 @@
-#include "ring_mask.h"
+#include "mask.h"
 
-#include "kernels/stream.h"
+#include "../kernels/stream.h"
 
 #include <string.h>
 

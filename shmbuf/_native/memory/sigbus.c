@@ -1,6 +1,6 @@
 #include "sigbus.h"
 
-#include "futex.h"
+#include "../futex.h"
 
 #include <pthread.h>
 #include <setjmp.h>
