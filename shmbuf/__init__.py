@@ -44,7 +44,7 @@ from shmbuf.spec import (
     fields_like,
     offpolicy,
 )
-from shmbuf.support.forking import importing as _importing
+from shmbuf.support.locks import importing as _importing
 
 # Most actors need none of these, so a module is imported when one of its names is first used.
 _ON_DEMAND = {
@@ -56,7 +56,7 @@ _ON_DEMAND = {
     "shmbuf.buffers.weights.handle": ("Weights",),
     "shmbuf.spec.guard": ("Guard",),
     "shmbuf.buffers.replay.losses": ("LaneStats",),
-    "shmbuf.monitor.tracker": ("StepStats", "StepTracker"),
+    "shmbuf.arena.step_tracker": ("StepStats", "StepTracker"),
     "shmbuf.arena.allocate": ("allocate",),
     "shmbuf.arena.restore": ("restore",),
     "shmbuf.memory.collection": ("collect_garbage", "unlink"),
@@ -66,6 +66,7 @@ if _typing.TYPE_CHECKING:
     from shmbuf.arena.allocate import allocate
     from shmbuf.arena.restore import restore
     from shmbuf.arena.stats import BufferStats, GuardStats, Peer, Stats
+    from shmbuf.arena.step_tracker import StepStats, StepTracker
     from shmbuf.budget.limits.limit import Limit
     from shmbuf.budget.plan import Plan, largest_fit, plan
     from shmbuf.buffers.batches.handle import Batches
@@ -73,7 +74,6 @@ if _typing.TYPE_CHECKING:
     from shmbuf.buffers.replay.losses import LaneStats
     from shmbuf.buffers.weights.handle import Weights
     from shmbuf.memory.collection import collect_garbage, unlink
-    from shmbuf.monitor.tracker import StepStats, StepTracker
     from shmbuf.spec.guard import Guard
 else:
 

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, cast
 
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 
 # For each module that stored pickles name, where its classes are now. "" is `shmbuf` itself.
 _MOVED: dict[str, dict[str, str]] = {
@@ -21,6 +21,9 @@ _MOVED: dict[str, dict[str, str]] = {
     "buffers.batches": {"Minibatches": ""},
     "buffers.findings": {"GuardEvent": ""},
     "figures": dict.fromkeys(("BufferStats", "GuardStats", "Peer", "Stats"), ""),
+    "monitor": {},
+    "monitor.tracker": dict.fromkeys(("StepStats", "StepTracker"), ""),
+    "snapshot": {},
     "snapshot.replacing": {"SaveFailed": ".support.atomic_write"},
     "spec.arguments": {"FrozenMap": ".support.arguments"},
     "spec.layout": dict.fromkeys(("BufferLayout", "Layout", "Region"), ".format.layout"),

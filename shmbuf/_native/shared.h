@@ -14,6 +14,7 @@
 typedef _Atomic uint64_t word;
 
 #define CACHE_LINE 64
+#define TICKET_LIMIT (UINT64_C(1) << 30) /* above every peer's ticket */
 
 /* Each argument is evaluated once, since it may be a shared word. */
 #define MIN(a, b) CHOOSE(<, a, b, __COUNTER__)

@@ -2,7 +2,6 @@
 
 #include "futex.h"
 #include "kernels/stream.h"
-#include "ring/ring.h"
 
 #define VERSION_LIMIT (UINT64_C(1) << 53) /* beyond any run, so a larger one means damage */
 #define PIN_COUNT_BITS 20

@@ -32,12 +32,12 @@ from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure
 from shmbuf.peers.session import Session
 from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import Specs, is_compressed, is_elastic
-from shmbuf.support.forking import importing
-from shmbuf.support.log import logger
+from shmbuf.support.locks import importing
+from shmbuf.support.text import logger
 
 if TYPE_CHECKING:
     from shmbuf.arena.upgrade import Upgrade
-    from shmbuf.snapshot.loading import Snapshot
+    from shmbuf.persistence.loading import Snapshot
 
 
 def allocate(

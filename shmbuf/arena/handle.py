@@ -17,10 +17,9 @@ from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure, open_live
 from shmbuf.peers.program_end import is_failure
 from shmbuf.peers.session import Session
 from shmbuf.spec.specs import KINDS, Specs
-from shmbuf.support.arguments import FrozenMap, flag, whole_number
+from shmbuf.support.arguments import FrozenMap, flag, resolve_directory, whole_number
 from shmbuf.support.deadline import Deadline
-from shmbuf.support.directory import resolve_directory
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 from shmbuf.support.text import listing, suggestion
 
 if TYPE_CHECKING:
@@ -176,7 +175,7 @@ class Arena:
         """
         with importing:
             from shmbuf.guard.settings import read_settings
-            from shmbuf.snapshot.saving import save
+            from shmbuf.persistence.saving import save
 
         session = self._observing()
         save(session, read_settings(session.segment), path, timeout)

@@ -8,15 +8,38 @@ import threading
 from collections.abc import Callable
 
 from shmbuf.arena.failed_workers import FailedWorkers
-from shmbuf.arena.loss_watch import LossWatch
+from shmbuf.buffers.kinds import all_states
 from shmbuf.errors import Closed, CorruptSegment
 from shmbuf.guard.event_log import EventLog
 from shmbuf.guard.supervisor import GuardSupervisor
 from shmbuf.memory import cleanup
 from shmbuf.peers.session import Session
+from shmbuf.support.deadline import Deadline
 
+_LOSS_CHECK_SECONDS = 0.5
 _log = logging.getLogger("shmbuf")
 _ROUND_SECONDS = 0.2
+
+
+class LossWatch:
+    """Says once why rows or rollouts are being lost, and what cures it."""
+
+    def __init__(self, session: Session) -> None:
+        self._name = session.segment.address.name
+        # Made now, so that they close after this watch, whose last look is at closing.
+        self._states = all_states(session)
+        self._told: set[tuple[str, str]] = set()
+        self._next_check = Deadline(0)
+
+    def check(self, *, last: bool = False) -> None:
+        if not (last or self._next_check.expired):
+            return
+        self._next_check = Deadline(_LOSS_CHECK_SECONDS)
+        for state in self._states:
+            for cause, sentence in state.losses():
+                if (state.key, cause) not in self._told:
+                    self._told.add((state.key, cause))
+                    _log.warning("%r of arena %r %s", state.key, self._name, sentence)
 
 
 class MaintenanceThread:

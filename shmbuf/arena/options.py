@@ -16,9 +16,8 @@ from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
 from shmbuf.spec.guard import Guard, choose_guard
 from shmbuf.spec.specs import Specs
-from shmbuf.support.arguments import flag, one_of
-from shmbuf.support.directory import resolve_directory
-from shmbuf.support.log import logger
+from shmbuf.support.arguments import flag, one_of, resolve_directory
+from shmbuf.support.text import logger
 
 
 class Options(TypedDict, total=False):

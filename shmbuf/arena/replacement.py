@@ -24,7 +24,7 @@ from shmbuf.peers.arena_ref import close_all_of
 from shmbuf.support.deadline import poll
 
 if TYPE_CHECKING:
-    from shmbuf.snapshot.loading import Snapshot
+    from shmbuf.persistence.loading import Snapshot
 
 # For the old arena's other peers to notice and leave, since its memory goes with the last.
 _PEERS_SECONDS = 5.0

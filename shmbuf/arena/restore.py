@@ -10,7 +10,7 @@ from shmbuf.arena.allocate import create_or_adopt
 from shmbuf.arena.handle import Arena
 from shmbuf.arena.options import Options
 from shmbuf.spec.specs import Specs
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 
 
 def restore(
@@ -48,7 +48,7 @@ def restore(
         BudgetExceeded: The arena does not fit.
     """
     with importing:
-        from shmbuf.snapshot.loading import open_snapshot
+        from shmbuf.persistence.loading import open_snapshot
 
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"restore() got an unexpected keyword argument {min(unknown)!r}")

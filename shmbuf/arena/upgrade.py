@@ -23,8 +23,8 @@ from shmbuf.memory.draft import Draft
 from shmbuf.memory.locks import LockHolder, has_peers
 from shmbuf.memory.names import Address
 from shmbuf.peers.session import Session
-from shmbuf.snapshot.loading import Snapshot
-from shmbuf.snapshot.survey import SnapshotFile
+from shmbuf.persistence.loading import Snapshot
+from shmbuf.persistence.survey import SnapshotFile
 from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import Specs
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from shmbuf import _native
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
-from shmbuf.format.growth import BY_ROW
+from shmbuf.format.geometry import BY_ROW
 from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import row_format, worst_log_bytes
 from shmbuf.spec.specs import ReplaySpec, least_rows

@@ -48,8 +48,7 @@ from shmbuf.format.layout import needs_of
 from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.guard import Guard, choose_guard
 from shmbuf.spec.specs import Specs, WeightsSpec, field_bytes
-from shmbuf.support.arguments import real_number, whole_number
-from shmbuf.support.directory import DEFAULT_DIRECTORY, resolve_directory
+from shmbuf.support.arguments import DEFAULT_DIRECTORY, real_number, resolve_directory, whole_number
 from shmbuf.support.sizes import Size
 from shmbuf.support.text import format_bytes, printable
 

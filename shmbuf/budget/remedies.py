@@ -18,7 +18,7 @@ from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.numa import NUMA
 from shmbuf.budget.limits.slurm import RSS_SUM_AT_WORST, slurm_requests
 from shmbuf.errors import SchemaError
-from shmbuf.support.directory import DEFAULT_DIRECTORY
+from shmbuf.support.arguments import DEFAULT_DIRECTORY
 from shmbuf.support.sizes import MIB, setting
 from shmbuf.support.text import format_bytes, printable
 

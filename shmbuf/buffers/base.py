@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, Self, TypeVar, cast
+from typing import Any, Generic, Literal, Self, TypeVar, cast
 
-from shmbuf.buffers.events import GuardEvent, describe_finding
+from shmbuf.buffers.events import describe_finding
 from shmbuf.errors import BadValue, Closed, PeerDied, ShmbufError, Timeout
 from shmbuf.format import words
 from shmbuf.peers.arena_ref import BufferRef
@@ -15,11 +15,6 @@ from shmbuf.peers.session import Session
 from shmbuf.spec.specs import Spec
 from shmbuf.support.deadline import Deadline
 
-if TYPE_CHECKING:
-    from shmbuf.buffers.spool import Spool
-    from shmbuf.format.dump import Evidence
-    from shmbuf.format.snapshot import Parts, Record, RecordWriter
-
 Side = Literal["writers", "readers"]
 _Spec = TypeVar("_Spec", bound=Spec)
 
@@ -28,20 +23,6 @@ finding_listeners: list[Callable[[BufferState[Any]], None]] = []
 
 _SIGNALS = {"writers": words.ROOM_SIGNAL, "readers": words.DATA_SIGNAL}
 _WAITED = {"writers": words.WRITERS_WAITED_NS, "readers": words.READERS_WAITED_NS}
-
-
-class Pin(Protocol):
-    """Keeps a finding's evidence from being overwritten."""
-
-    def take(self) -> None: ...
-    def release(self) -> None: ...
-
-
-class Loader(Protocol):
-    """Fills one buffer from a snapshot's records, trusting none of their numbers."""
-
-    def load(self, record: Record, reader: Parts) -> None: ...
-    def finish(self) -> None: ...
 
 
 class BufferState(Generic[_Spec]):
@@ -88,27 +69,12 @@ class BufferState(Generic[_Spec]):
         """Returns ``capacity``, ``held``, and any `BufferStats` field that no control word has."""
         raise NotImplementedError
 
-    def save(self, writer: RecordWriter, timeout: float | None) -> None:
-        """Writes this buffer's records to a snapshot, without stopping its peers."""
-
-    def loader(self) -> Loader | None:
-        """Returns the loader for the records that `save` wrote, or None if it writes none."""
-        return None
-
     def scan_ahead(self, on_bad: Callable[[], object]) -> int:
         """Scans the next data for the guard, and returns how much.
 
         ``on_bad`` is called before a bad value can be overwritten, to make the dump.
         """
         return 0
-
-    def evidence(self, event: GuardEvent, history: int, envs: int, spool: Spool) -> Evidence | None:
-        """Copies the steps before an event, for ``envs`` envs. None if they are overwritten."""
-        return None
-
-    def evidence_pin(self) -> Pin | None:
-        """Returns a pin that keeps a bad value which a reader is about to drop, for the dump."""
-        return None
 
     def losses(self) -> Iterator[tuple[str, str]]:
         """Yields the cause of each large loss of data, and a message with its cure, to log."""

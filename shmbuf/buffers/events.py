@@ -1,4 +1,4 @@
-"""Decodes the arena's log of bad values into `GuardEvent`s."""
+"""Decodes the arena's log of bad values into `GuardEvent`s, and tells how far their dump is."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from shmbuf.format.words import FINDINGS_KEPT
 from shmbuf.memory.segment import Segment
 from shmbuf.spec.fields import Field, leaves, path_name
 from shmbuf.spec.specs import Spec, declared_fields
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 from shmbuf.support.text import printable
 
 if TYPE_CHECKING:
@@ -135,3 +135,22 @@ class _Decoder:
 
             return replace(event, dump=Path(str(self._dump.get("path"))))
         return event
+
+
+def dump_is_due(segment: Segment) -> bool:
+    """Whether there is an event to dump, and no dump yet."""
+    return (
+        segment.findings[words.EVENT_COUNT] > segment.control[words.DUMP_NEXT_EVENT]
+        and not segment.control[words.DUMP_FINISHED]
+        and segment.findings[words.GUARD_MODE] != words.GUARD_OFF
+    )
+
+
+def dump_lacks_evidence(segment: Segment) -> bool:
+    """Whether there is no dump yet, and no live peer has copied the steps for one."""
+    control = segment.control
+    return not (control[words.DUMP_FINISHED] or segment.is_alive(control[words.DUMP_WRITER]))
+
+
+def dump_needs_evidence(segment: Segment) -> bool:
+    return dump_is_due(segment) and dump_lacks_evidence(segment)

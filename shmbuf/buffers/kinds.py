@@ -20,10 +20,7 @@ STATES: dict[str, type[BufferState[Any]]] = {
 }
 
 
-def state_type(session: Session, key: str) -> type[BufferState[Any]]:
-    return STATES[kind_of(session.segment.layout.specs[key])]
-
-
 def all_states(session: Session) -> list[BufferState[Any]]:
     """The session's state for each buffer, in the order of the specs."""
-    return [state_type(session, key).of(session, key) for key in session.segment.layout.specs]
+    specs = session.segment.layout.specs
+    return [STATES[kind_of(spec)].of(session, key) for key, spec in specs.items()]

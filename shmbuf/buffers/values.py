@@ -10,7 +10,7 @@ import numpy as np
 
 from shmbuf import _native
 from shmbuf.errors import SchemaError
-from shmbuf.format.ring_slots import slot_format
+from shmbuf.format.slots import slot_format
 from shmbuf.spec.fields import (
     FLOAT_DTYPES,
     Field,

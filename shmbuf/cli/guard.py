@@ -20,7 +20,7 @@ from shmbuf.memory.names import Address, checked_name
 from shmbuf.peers.arena_ref import open_live
 from shmbuf.peers.session import Session
 from shmbuf.spec.guard import MODES, Guard
-from shmbuf.support.directory import resolve_directory
+from shmbuf.support.arguments import resolve_directory
 
 # Readers scan what the guard has not reached, so it gives way when cores are short.
 _NICENESS = 10

@@ -11,10 +11,9 @@ import click
 from shmbuf.budget.limits.limit import memory_limits
 from shmbuf.budget.limits.machine import current_limits
 from shmbuf.cli.common import json_option, print_json
+from shmbuf.guard.diagnosis import diagnose
+from shmbuf.guard.diagnosis_report import describe, plot
 from shmbuf.guard.dump_reading import read_dump
-from shmbuf.monitor.diagnosis import diagnose
-from shmbuf.monitor.diagnosis_plot import plot
-from shmbuf.monitor.diagnosis_text import describe
 from shmbuf.support.text import printable
 
 # A field is widened to float64 to be worked on, so a dump may take only a part of the headroom.

@@ -18,7 +18,7 @@ from shmbuf.memory.collection import ArenaFile, survey
 from shmbuf.memory.names import Address
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
-from shmbuf.support.directory import resolve_directory
+from shmbuf.support.arguments import resolve_directory
 from shmbuf.support.text import aligned, format_bytes, printable
 
 other_users_option = click.option(

@@ -19,7 +19,7 @@ from shmbuf.spec.specs import (
     Specs,
     kind_of,
 )
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 
 MAX_DESCRIPTION_BYTES = 8 << 20
 FORMAT_VERSION = 3  # of arenas and of snapshots

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from shmbuf.spec.fields import Field
-from shmbuf.support.forking import importing
-from shmbuf.support.part_file import Room, part_file, unlimited
+from shmbuf.support.atomic_write import Room, part_file, unlimited
+from shmbuf.support.locks import importing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -14,7 +14,6 @@ from functools import singledispatch
 from typing import Any, Literal
 
 from shmbuf.errors import CorruptSegment, SchemaError
-from shmbuf.format.batch_slots import batches_needs
 from shmbuf.format.description import (
     FORMAT_VERSION,
     check_version,
@@ -28,10 +27,11 @@ from shmbuf.format.geometry import (
     TABLE_ENTRY_BYTES,
     Geometry,
     geometry_of,
+    holes,
     is_possible,
     table_entries,
+    tree_levels,
 )
-from shmbuf.format.growth import holes, tree_levels
 from shmbuf.format.header import ANONYMOUS_BYTES, HEADER_BYTES, Header
 from shmbuf.format.regions import (
     CACHE_LINE,
@@ -41,8 +41,8 @@ from shmbuf.format.regions import (
     Region,
     place,
 )
-from shmbuf.format.ring_slots import ring_needs, slot_format
 from shmbuf.format.rows import RowFormat, round_up, row_format, worst_log_bytes
+from shmbuf.format.slots import batches_needs, ring_needs, slot_format
 from shmbuf.format.updates import samplers_of, update_sizes
 from shmbuf.format.words import (
     BLOCK_BYTES,

@@ -1,1 +1,1 @@
-"""The guard: the process that scans what was written, and the dump of what it finds first."""
+"""The guard: the process that scans, the dump of its first finding, and reading that dump."""

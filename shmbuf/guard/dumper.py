@@ -15,10 +15,15 @@ from collections.abc import Callable
 from typing import Any
 
 from shmbuf.buffers.base import BufferState
-from shmbuf.buffers.dump_status import dump_is_due, dump_needs_evidence
-from shmbuf.buffers.events import dump_subject, read_events
-from shmbuf.buffers.kinds import state_type
-from shmbuf.buffers.spool import Spool
+from shmbuf.buffers.events import (
+    GuardEvent,
+    dump_is_due,
+    dump_needs_evidence,
+    dump_subject,
+    read_events,
+)
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.buffers.ring.state import RingState
 from shmbuf.errors import Closed
 from shmbuf.format import words
 from shmbuf.format.dump import Evidence, write_dump
@@ -29,14 +34,17 @@ from shmbuf.format.words import (
     DUMP_PROGRESS,
     DUMP_WRITER,
 )
+from shmbuf.guard.evidence.replay import lane_evidence
+from shmbuf.guard.evidence.ring import SlotPin, ring_evidence
+from shmbuf.guard.evidence.spool import Spool
 from shmbuf.guard.settings import read_settings
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.peers.session import Session
 from shmbuf.spec.guard import Guard
+from shmbuf.spec.specs import ReplaySpec, RingSpec
 from shmbuf.support.deadline import Deadline, poll
-from shmbuf.support.forking import importing
-from shmbuf.support.mutex import Mutex
+from shmbuf.support.locks import Mutex, importing
 
 # How long the call that meets the first finding waits, which is enough for a usual dump.
 _READER_WAIT_SECONDS = 0.08
@@ -104,13 +112,11 @@ class _Dumper:
         finally:
             self._in_background = False
 
-    def pin_evidence(self, state: BufferState[Any]) -> None:
+    def pin_evidence(self, ring: RingState) -> None:
         """Keeps a bad slot from writers until it is copied. Only one, so that they can go on."""
-        if self._pinning or not (
-            dump_needs_evidence(self._segment) and (pin := state.evidence_pin())
-        ):
+        if self._pinning or not dump_needs_evidence(self._segment):
             return
-        segment, session = self._segment, self._session
+        segment, session, pin = self._segment, self._session, SlotPin(ring)
 
         def release() -> None:
             pin.release()
@@ -167,10 +173,7 @@ class _Dumper:
         for event in read_events(self._segment, control[DUMP_NEXT_EVENT]):
             if (subject := dump_subject(event)) not in gone:
                 with Spool(guard.dump_dir, self._tick) as spool:
-                    # Not the session's own state, which closes while it waits for the dump.
-                    state = state_type(self._session, event.buffer)(self._session, event.buffer)
-                    envs = guard.max_envs_to_dump
-                    if evidence := state.evidence(event, guard.history, envs, spool):
+                    if evidence := _copy_evidence(self._session, event, guard, spool):
                         if self._take_turn_to_write():
                             spool.end_copying()
                             self._write(evidence, guard, subject)
@@ -208,6 +211,19 @@ class _Dumper:
         self._segment.control[DUMP_FINISHED] = 1
 
 
+def _copy_evidence(
+    session: Session, event: GuardEvent, guard: Guard, spool: Spool
+) -> Evidence | None:
+    """Copies the steps before an event. None if they are overwritten."""
+    key, extent = event.buffer, (guard.history, guard.max_envs_to_dump)
+    # Not the session's own states, which close while it waits for the dump.
+    if isinstance(spec := session.segment.layout.specs[key], RingSpec):
+        return ring_evidence(RingState(session, key).slots, event, *extent, spool)
+    if isinstance(spec, ReplaySpec):
+        return lane_evidence(ReplayState(session, key).storage, event, *extent, spool)
+    return None
+
+
 def _in_thread(work: Callable[[], None]) -> None:
     """Runs work in a bare thread. Ctrl-C inside `Thread.start` can leak its target for good."""
     _thread.start_new_thread(work, ())
@@ -225,9 +241,11 @@ def on_finding(state: BufferState[Any]) -> None:
     session = state.session
     withheld = session.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE
     dump_if_due(session)
-    if withheld and dump_is_due(session.segment):
+    # A pin takes the lease away, so the readers of a ring that masks wait for the dump instead.
+    if withheld and isinstance(state, RingState) and state.spec.on_bad != "mask":
         with contextlib.suppress(Closed, RuntimeError):
-            _Dumper.of(session).pin_evidence(state)
+            if dump_is_due(session.segment):
+                _Dumper.of(session).pin_evidence(state)
 
 
 def dump_now(session: Session) -> None:

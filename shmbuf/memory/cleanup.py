@@ -16,10 +16,10 @@ import weakref
 
 from shmbuf.memory.names import Address
 from shmbuf.support.deadline import Deadline
-from shmbuf.support.forking import recording_descriptor
 from shmbuf.support.linux import MSG_NOSIGNAL
-from shmbuf.support.log import logger
+from shmbuf.support.locks import recording_descriptor
 from shmbuf.support.own_python import own_python
+from shmbuf.support.text import logger
 
 _SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "cleanup_process.py")
 _START_SECONDS = 30.0

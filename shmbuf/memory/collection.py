@@ -25,10 +25,10 @@ from shmbuf.memory.names import (
     checked_name,
     names_in,
 )
+from shmbuf.support.arguments import resolve_directory
 from shmbuf.support.deadline import poll
-from shmbuf.support.directory import resolve_directory
-from shmbuf.support.forking import importing
-from shmbuf.support.log import logger
+from shmbuf.support.locks import importing
+from shmbuf.support.text import logger
 
 State = Literal["live", "kept", "orphaned", "dead", "foreign"]
 

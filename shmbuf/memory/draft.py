@@ -12,7 +12,7 @@ from dataclasses import replace
 from shmbuf import _native
 from shmbuf.budget.admission import Admission
 from shmbuf.errors import NameTaken, NotFound
-from shmbuf.format.growth import first_contents
+from shmbuf.format.geometry import first_contents
 from shmbuf.format.header import Header
 from shmbuf.format.words import NAME_BYTE, PENDING_BYTE
 from shmbuf.memory import cleanup, system_v

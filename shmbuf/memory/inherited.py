@@ -11,7 +11,7 @@ from shmbuf.errors import Closed, CorruptSegment, NotFound, PeerDied, ShmbufErro
 from shmbuf.format.header import read_header
 from shmbuf.memory.names import OutOfReach
 from shmbuf.memory.segment import Segment
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 
 
 class InheritedSegment:

@@ -17,8 +17,8 @@ import weakref
 from shmbuf._native import fork_depth
 from shmbuf.errors import ShmbufError
 from shmbuf.format.words import TICKET_LIMIT
-from shmbuf.support.forking import recording_descriptor
 from shmbuf.support.linux import F_OFD_GETLK, F_OFD_SETLK
+from shmbuf.support.locks import recording_descriptor
 
 _FLOCK = struct.Struct("hhqqi4x")
 _TO_THE_END = 0  # as a lock's length

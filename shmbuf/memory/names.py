@@ -17,9 +17,9 @@ import posix_ipc
 from shmbuf.errors import CorruptSegment, NotFound, SchemaError
 from shmbuf.format.words import NAME_BYTE
 from shmbuf.memory.locks import LockHolder
+from shmbuf.support.arguments import DEFAULT_DIRECTORY
 from shmbuf.support.deadline import poll
-from shmbuf.support.directory import DEFAULT_DIRECTORY
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 from shmbuf.support.text import listing, printable
 
 PREFIX = "shmbuf."

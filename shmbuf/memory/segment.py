@@ -19,7 +19,7 @@ from shmbuf.format.layout import EarlierFormat, Layout, stored_layout
 from shmbuf.format.regions import Region
 from shmbuf.format.words import ENDED, GUARD_BYTE, NOTE_STRUCT, OWNER_BYTE
 from shmbuf.memory.names import Address
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 from shmbuf.support.text import printable
 
 if TYPE_CHECKING:

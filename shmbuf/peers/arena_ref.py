@@ -21,8 +21,7 @@ from shmbuf.memory.segment import Segment
 from shmbuf.peers.program_end import is_failure, program_failed, watch_child_of_multiprocessing
 from shmbuf.peers.session import Session, closed_error
 from shmbuf.support.deadline import Deadline
-from shmbuf.support.forking import is_inside_fork
-from shmbuf.support.mutex import Mutex
+from shmbuf.support.locks import Mutex, is_inside_fork
 
 _RETRY_SECONDS = 0.01
 

@@ -17,7 +17,7 @@ from shmbuf.format import words
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.support.deadline import Deadline
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 
 # How long a waiter goes on after it has seen a death.
 BRIEF_SECONDS = 1.5  # a likely worker died, and nobody seems about to take its place

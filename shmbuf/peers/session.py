@@ -22,8 +22,8 @@ from shmbuf.memory.locks import LockHolder, has_peers
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.peers.roles import RoleTable
-from shmbuf.support.log import logger
-from shmbuf.support.mutex import Mutex
+from shmbuf.support.locks import Mutex
+from shmbuf.support.text import logger
 
 
 class Part(Protocol):

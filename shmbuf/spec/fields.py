@@ -21,7 +21,7 @@ from shmbuf.support.arguments import (
     settle,
     whole_number,
 )
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 from shmbuf.support.text import listing, suggestion
 
 if TYPE_CHECKING:

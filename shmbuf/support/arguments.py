@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import numbers
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from shmbuf.support.text import listing, suggestion
 MAX_BYTES = 1 << 56
 
 _Value = TypeVar("_Value")
+DEFAULT_DIRECTORY = "/dev/shm"
 
 
 def _plain(value: Any) -> object:
@@ -114,3 +116,9 @@ class FrozenMap(Mapping[str, _Value]):
 
     def __repr__(self) -> str:
         return repr(self._items)
+
+
+def resolve_directory(directory: str | os.PathLike[str] | None = None) -> str:
+    """The argument, else ``SHMBUF_DIR``, else /dev/shm, as an absolute path."""
+    chosen = directory or os.environ.get("SHMBUF_DIR") or DEFAULT_DIRECTORY
+    return os.path.abspath(os.path.expanduser(os.fsdecode(chosen)))

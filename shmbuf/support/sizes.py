@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from shmbuf.errors import SchemaError
 from shmbuf.support.arguments import whole_number
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 
 if TYPE_CHECKING:
     from fractions import Fraction

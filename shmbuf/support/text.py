@@ -1,10 +1,14 @@
-"""Wording shared by messages and reports."""
+"""Wording shared by messages and reports, and the "shmbuf" logger."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
+
+if TYPE_CHECKING:
+    from logging import Logger
 
 
 def printable(text: object) -> str:
@@ -44,3 +48,11 @@ def aligned(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     forms = [f"{alignment}{width}" for alignment, width in zip(alignments, widths, strict=True)]
     return ["  ".join(map(format, row, forms)).rstrip() for row in rows]
+
+
+def logger() -> Logger:
+    """Most actors never log, so `logging` is imported at the first message."""
+    with importing:
+        import logging
+
+    return logging.getLogger("shmbuf")

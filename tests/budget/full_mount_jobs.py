@@ -19,10 +19,10 @@ from elastic_kit import UNBOUNDED, let_grow, look, vise
 import shmbuf
 from shmbuf import Field, _native
 from shmbuf.buffers.replay.row_range import RowRange
+from shmbuf.cli.top.watcher import Watcher
 from shmbuf.format import words
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import write_settings
-from shmbuf.monitor.watcher import Watcher
 from shmbuf.peers.arena_ref import open_live
 
 MOUNT_OPTIONS = "size=32m"

@@ -24,7 +24,7 @@ from shmbuf import (
 from shmbuf.budget.admission import admit
 from shmbuf.budget.limits import kernel_files
 from shmbuf.budget.limits.machine import current_limits
-from shmbuf.support.directory import resolve_directory
+from shmbuf.support.arguments import resolve_directory
 from shmbuf.support.sizes import parse_size
 from shmbuf.testing import pretend_limits
 

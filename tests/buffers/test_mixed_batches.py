@@ -15,9 +15,9 @@ from processes import eventually, running
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, SchemaError
-from shmbuf.buffers.batches.quotas import Quotas
+from shmbuf.buffers.batches.filling import Quotas
+from shmbuf.cli.top.watcher import Watcher
 from shmbuf.guard.settings import write_settings
-from shmbuf.monitor.watcher import Watcher
 
 FRAME = Field(32)
 FIELDS = {"obs": FRAME, "next_obs": FRAME, "reward": Field(), "done": Field(dtype="bool")}

@@ -1,4 +1,4 @@
-"""A kind of buffer needs only its own module and a row in the table. This file is such a module."""
+"""A kind of buffer needs only its own module and its rows in the tables. This file is one."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ from shmbuf.buffers.kinds import STATES
 from shmbuf.format.layout import needs_of
 from shmbuf.format.regions import Needs
 from shmbuf.format.snapshot import Record
+from shmbuf.persistence.saving import SAVERS
+from shmbuf.persistence.slots import LOADERS
 from shmbuf.spec.specs import KINDS, Spec
 
 COUNTS_RECORD = 99
@@ -34,23 +36,19 @@ class CountersState(BufferState):
     def stats(self):
         return {"capacity": self.spec.count, "held": np.count_nonzero(self.counts)}
 
-    def save(self, writer, timeout):
+    def save(self, writer):
         writer.write(Record(COUNTS_RECORD, self.layout.index), [self.counts])
-
-    def loader(self):
-        return self
 
     def load(self, record, reader):
         reader.read_into(self.counts)
-
-    def finish(self):
-        pass
 
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     monkeypatch.setitem(KINDS, "counters", CountersSpec)
     monkeypatch.setitem(STATES, "counters", CountersState)
+    monkeypatch.setitem(SAVERS, "counters", lambda writer, state, timeout: state.save(writer))
+    monkeypatch.setitem(LOADERS, "counters", CountersState.load)
 
 
 def test_it_is_planned_attached_counted_saved_and_restored(tmp_path):

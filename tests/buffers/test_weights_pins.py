@@ -42,7 +42,7 @@ def number_in(arrays):
 
 
 def pinned(weights):
-    pin = _native.WeightsPin(weights._state()._native)
+    pin = _native.WeightsPin(weights._state().native)
     pin.move_to_newest()
     return pin
 

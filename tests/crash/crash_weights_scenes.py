@@ -11,7 +11,7 @@ from shmbuf.format import words
 
 
 def pinned(weights):
-    pin = _native.WeightsPin(weights._state()._native)
+    pin = _native.WeightsPin(weights._state().native)
     pin.move_to_newest()
     return pin
 

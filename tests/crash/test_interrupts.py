@@ -26,7 +26,7 @@ from crash_victim import in_protocol
 from processes import eventually
 
 import shmbuf
-from shmbuf.support.mutex import Mutex
+from shmbuf.support.locks import Mutex
 
 
 @pytest.fixture(autouse=True)

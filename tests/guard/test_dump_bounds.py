@@ -16,14 +16,13 @@ from processes import eventually, running
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, ReplaySpec, RingSpec
-from shmbuf.buffers import history, spool
-from shmbuf.buffers.replay import evidence as lane_evidence
 from shmbuf.buffers.replay.row_range import RowRange
-from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.guard import dumper
+from shmbuf.guard.evidence import history, spool
+from shmbuf.guard.evidence import replay as lane_evidence
 from shmbuf.guard.scanner import Scanner
 from shmbuf.spec.fields import leaves
-from shmbuf.support import part_file
+from shmbuf.support import atomic_write
 
 
 @pytest.fixture
@@ -41,9 +40,11 @@ def tiny_spool(monkeypatch):
 @pytest.fixture
 def hung_disk(monkeypatch):
     """No file of the dump opens within this block, so a call that waited for one would hang."""
-    works, opening = threading.Event(), part_file.PartFile.__init__
+    works, opening = threading.Event(), atomic_write.PartFile.__init__
     monkeypatch.setattr(
-        part_file.PartFile, "__init__", lambda *given: (works.wait(60) and opening(*given)) or None
+        atomic_write.PartFile,
+        "__init__",
+        lambda *given: (works.wait(60) and opening(*given)) or None,
     )
 
     @contextlib.contextmanager
@@ -193,7 +194,7 @@ def test_a_bad_slot_is_kept_from_writers_until_a_hung_dump_has_copied_it(
 
 @pytest.mark.parametrize(
     ("owner", "stage", "taken_over"),
-    [(ReplayState, "evidence", True), (dumper, "write_dump", False)],
+    [(dumper, "_copy_evidence", True), (dumper, "write_dump", False)],
 )
 def test_a_guard_that_is_stopped_in_mid_dump_holds_up_nobody_and_there_is_one_dump(
     tmp_path, owner, stage, taken_over

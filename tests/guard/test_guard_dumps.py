@@ -15,10 +15,9 @@ from processes import finish, running
 import shmbuf
 from shmbuf import Episodes, Field, Guard, ReplaySpec, RingSpec
 from shmbuf.buffers.replay.row_range import RowRange
-from shmbuf.buffers.replay.state import ReplayState
-from shmbuf.buffers.ring import evidence as ring_evidence
 from shmbuf.format import dump as dump_file
 from shmbuf.guard import dumper
+from shmbuf.guard.evidence import ring as ring_evidence
 
 GOLDEN = Path(__file__).parent / "golden" / "dump_v1.npz"
 ENVS = 8
@@ -278,7 +277,7 @@ def test_a_peer_killed_in_mid_dump_leaves_no_dump_and_the_next_peer_writes_it(tm
 
 
 def test_events_name_the_dump_while_another_thread_is_still_gathering_it(tmp_path, monkeypatch):
-    gathering, go_on, gather = threading.Event(), threading.Event(), ReplayState.evidence
+    gathering, go_on, gather = threading.Event(), threading.Event(), dumper._copy_evidence
 
     def slow_gather(*arguments):
         if threading.current_thread() is not threading.main_thread():
@@ -286,7 +285,7 @@ def test_events_name_the_dump_while_another_thread_is_still_gathering_it(tmp_pat
             go_on.wait(30)
         return gather(*arguments)
 
-    monkeypatch.setattr(ReplayState, "evidence", slow_gather)
+    monkeypatch.setattr(dumper, "_copy_evidence", slow_gather)
     with without_scanner(REPLAY, dump_dir=tmp_path) as arena:
         add_steps(arena, [0], bad=lambda step: [1])
         arena.replay().get([1])

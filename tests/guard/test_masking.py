@@ -17,18 +17,17 @@ from rich.console import Console
 
 import shmbuf
 from shmbuf import Field, RingSpec
-from shmbuf.buffers import history
 from shmbuf.buffers.ring import evidence_wait
-from shmbuf.buffers.ring.state import RingState
+from shmbuf.cli.top.screen import draw
+from shmbuf.cli.top.watcher import Watcher
 from shmbuf.format import words
 from shmbuf.format.snapshot import RecordWriter
 from shmbuf.guard import dumper
+from shmbuf.guard.evidence import history
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import write_settings
 from shmbuf.memory.names import Address
 from shmbuf.memory.segment import Segment
-from shmbuf.monitor.screen import draw
-from shmbuf.monitor.watcher import Watcher
 from shmbuf.spec.fields import leaves
 
 ENVS, STEPS = 70, 5
@@ -86,8 +85,8 @@ def assert_dumped(folder, number, bad_envs):
 @pytest.fixture
 def slow_dump(monkeypatch):
     """Within this block a dump begins, and copies nothing."""
-    works, evidence = threading.Event(), RingState.evidence
-    monkeypatch.setattr(RingState, "evidence", lambda *given: works.wait() and evidence(*given))
+    works, evidence = threading.Event(), dumper._copy_evidence
+    monkeypatch.setattr(dumper, "_copy_evidence", lambda *given: works.wait() and evidence(*given))
     monkeypatch.setattr(dumper, "_READER_WAIT_SECONDS", 0)
 
     @contextlib.contextmanager

@@ -10,10 +10,10 @@ OTHER_PACKAGES = {
     *("threading", "weakref", "zlib"),
 }
 NOT_FOR_ACTORS = (
-    *("adapter", "budget", "cli", "compat", "guard", "integrations", "monitor", "snapshot"),
+    *("adapter", "budget", "cli", "compat", "guard", "integrations", "persistence"),
     *("arena.allocate", "arena.maintenance", "arena.restore", "arena.stats"),
-    *("buffers.batches.", "buffers.replay.losses", "buffers.spool"),
-    *("format.dump", "format.snapshot", "memory.collection", "support.part_file"),
+    *("buffers.batches.", "buffers.replay.losses", "arena.step_tracker"),
+    *("format.dump", "format.snapshot", "memory.collection", "support.atomic_write"),
 )
 
 

@@ -17,7 +17,7 @@ from processes import eventually, run_to_end, running
 
 import shmbuf
 from shmbuf.format.snapshot import RecordWriter
-from shmbuf.support import part_file
+from shmbuf.support import atomic_write
 
 LAYERS = {name: shmbuf.Field(3, "int64") for name in "abc"}
 
@@ -151,7 +151,7 @@ def test_finalisers_in_a_forked_child_cannot_act_for_the_parent():
 def test_no_call_imports_a_module_while_a_fork_could_happen(tmp_path):
     run = python(f"""
         import numpy as np, shmbuf
-        from shmbuf.support.forking import importing
+        from shmbuf.support.locks import importing
         from shmbuf.guard.settings import write_settings
 
         def watch(event, arguments):
@@ -184,7 +184,7 @@ def test_a_fork_waits_for_another_threads_import():
     inside, order = threading.Event(), []
 
     def slow_import():
-        with shmbuf.support.forking.importing:
+        with shmbuf.support.locks.importing:
             inside.set()
             time.sleep(0.1)
             order.append("imported")
@@ -202,7 +202,7 @@ def test_a_fork_and_an_import_that_needs_loggings_lock_do_not_deadlock(imported)
         signal.alarm({PATIENCE})
         if {imported == "before shmbuf"}:
             import logging
-        from shmbuf.support.forking import importing
+        from shmbuf.support.locks import importing
         if {imported == "after shmbuf"}:
             import logging
         inside = threading.Event()
@@ -243,7 +243,7 @@ def test_a_killed_save_leaves_no_file(shm_dir):
 def test_without_unnamed_files_a_save_removes_a_killed_ones_part_but_not_a_live_ones(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(part_file, "O_TMPFILE", os.O_DIRECTORY)  # fails, as it does on NFS
+    monkeypatch.setattr(atomic_write, "O_TMPFILE", os.O_DIRECTORY)  # fails, as it does on NFS
 
     def parts():
         return [path.name.split(".")[1] for path in tmp_path.glob(".*.part") if path.stat().st_size]

@@ -21,7 +21,7 @@ from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, W
 from shmbuf.budget.footprint import Footprint, Usage
 from shmbuf.guard.scanner import Scanner
 from shmbuf.guard.settings import write_settings
-from shmbuf.snapshot.loading import open_snapshot
+from shmbuf.persistence.loading import open_snapshot
 
 MIB = 1 << 20
 # With these the heap follows what is in use, and no call can hide in what an earlier one freed.

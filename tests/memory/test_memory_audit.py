@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from memory_audit import ENVIRONMENT, MIB, SCENES
 
-from shmbuf.support.part_file import MOST_DIRTY_BYTES, part_file
+from shmbuf.support.atomic_write import MOST_DIRTY_BYTES, part_file
 
 # The plan's margin for one process, and as much again for the kernel's lagging counters.
 MARGIN = 2 * MIB

@@ -8,9 +8,8 @@ import pytest
 from measure_kit import MIB, measured, program, run
 
 import shmbuf
-from shmbuf.monitor.measure.allowance import Allowance
-from shmbuf.monitor.measure.meter import MOST_ENDED_PROCESSES
-from shmbuf.monitor.measure.timeline import MOST_POINTS, Timeline, Usage
+from shmbuf.cli.measure.allowance import Allowance
+from shmbuf.cli.measure.meter import MOST_ENDED_PROCESSES, MOST_POINTS, Usage, UsageHistory
 
 exhaustive = pytest.mark.exhaustive
 ALLOCATE = """
@@ -189,7 +188,7 @@ def test_hundreds_of_processes_take_a_few_lines():
 
 
 def test_the_timeline_of_a_week_is_short_and_keeps_its_spikes():
-    timeline, draw = Timeline(), random.Random(0)
+    timeline, draw = UsageHistory(), random.Random(0)
     for second in range(0, 7 * 86400, 20):
         timeline.add(Usage(second, heap_bytes={1000: 900, 500_000: 800}.get(second, draw.random())))
     assert MOST_POINTS // 4 < len(timeline.points) <= MOST_POINTS

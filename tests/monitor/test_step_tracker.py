@@ -7,8 +7,8 @@ from processes import eventually, run_to_end
 
 import shmbuf
 from shmbuf import Field, RingSpec, StepTracker
-from shmbuf.monitor import tracker as tracker_module
-from shmbuf.monitor.tracker import Published
+from shmbuf.arena import step_tracker as tracker_module
+from shmbuf.arena.step_tracker import Published
 
 MIB = 1 << 20
 SPECS = {"ring": RingSpec({"x": Field(32 * MIB, "uint8")}, slots=1)}

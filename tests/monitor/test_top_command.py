@@ -18,11 +18,11 @@ from rich.console import Console
 import shmbuf
 from shmbuf import BatchSpec, Field, Guard, Pacing, ReplaySpec, RingSpec, StepTracker, WeightsSpec
 from shmbuf.cli import _shmbuf
+from shmbuf.cli.top.screen import draw
+from shmbuf.cli.top.watcher import Watcher
 from shmbuf.format import words
 from shmbuf.memory.names import Address
 from shmbuf.memory.segment import Segment
-from shmbuf.monitor.screen import draw
-from shmbuf.monitor.watcher import Watcher
 from shmbuf.peers.job_limits import owners_limits
 from shmbuf.testing import pretend_limits
 

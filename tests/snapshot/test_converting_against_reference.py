@@ -12,9 +12,9 @@ import pytest
 
 import shmbuf
 from shmbuf import Episodes, Field, Priority, ReplaySpec
-from shmbuf.buffers.replay import conversion, placement, saved_rows
 from shmbuf.format import geometry, layout
 from shmbuf.format.rows import row_format
+from shmbuf.persistence.replay import conversion, placement, saved_rows
 
 SEEDS = range(int(os.environ.get("SHMBUF_TEST_EXAMPLES", 80)))
 GAMMA = 0.5

@@ -482,7 +482,7 @@ class Publisher(Role):
     def step(self):
         if self.random.random() < 1 / 64:
             # It stands for a slow reader. Without one, no pinned copy would ever be taken.
-            self.pin = shmbuf._native.WeightsPin(self.weights._state()._native)
+            self.pin = shmbuf._native.WeightsPin(self.weights._state().native)
             self.pin.move_to_newest()
         value = self.random.getrandbits(24)
         for array in self.arrays.values():

@@ -13,8 +13,6 @@
 #define PHASES(X) X(SLOT_FREE, 0) X(SLOT_WRITING, 1) X(SLOT_FILLED, 2) X(SLOT_READING, 3)
 enum { PHASES(AS_ENUMERATOR) };
 
-#define TICKET_LIMIT (UINT64_C(1) << 30)
-
 /* Says what a slot holds. It is written under the writer's lease. */
 struct label {
     uint64_t sequence; /* the order of publication over all writers, from 0 */

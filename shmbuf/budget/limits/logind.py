@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shmbuf.budget.limits import kernel_files
 from shmbuf.budget.limits.kernel_files import is_absent, read_text
-from shmbuf.support.directory import DEFAULT_DIRECTORY
+from shmbuf.support.arguments import DEFAULT_DIRECTORY
 
 REMEDY = "run `loginctl enable-linger`, or name a tmpfs that logind does not clean in SHMBUF_DIR"
 

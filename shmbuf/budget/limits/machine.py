@@ -48,7 +48,7 @@ from shmbuf.budget.limits.slurm import (
     over_memory_kill,
     slurm_requests,
 )
-from shmbuf.support.directory import resolve_directory
+from shmbuf.support.arguments import resolve_directory
 from shmbuf.support.sizes import Size
 from shmbuf.support.text import format_bytes
 

@@ -17,17 +17,16 @@ from typing import TYPE_CHECKING, Any
 from shmbuf.buffers.base import BufferState, Side
 from shmbuf.buffers.batches.blocks import Blocks
 from shmbuf.buffers.batches.filling import UPKEEP_SECONDS, Filler, Source
-from shmbuf.buffers.batches.minibatches import Minibatches
-from shmbuf.buffers.batches.views import StepViews
+from shmbuf.buffers.batches.minibatches import Minibatches, StepViews
 from shmbuf.buffers.replay.sampler import seeds
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.errors import PeerDied
 from shmbuf.format import words
-from shmbuf.format.batch_slots import batch_format
+from shmbuf.format.slots import batch_format
 from shmbuf.peers.session import Session, closed_error
 from shmbuf.spec.specs import BatchSpec, shares_of
 from shmbuf.support.deadline import Deadline
-from shmbuf.support.mutex import Mutex
+from shmbuf.support.locks import Mutex
 
 if TYPE_CHECKING:
     import numpy as np

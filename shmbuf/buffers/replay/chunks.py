@@ -13,7 +13,7 @@ from shmbuf.format import words
 from shmbuf.spec.fields import leaves, nest
 from shmbuf.spec.options import Episodes
 from shmbuf.spec.specs import ReplaySpec
-from shmbuf.support.log import logger
+from shmbuf.support.text import logger
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

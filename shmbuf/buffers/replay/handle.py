@@ -25,7 +25,7 @@ from shmbuf.spec.fields import nest, path_name
 from shmbuf.spec.specs import ReplaySpec, check_pacing
 from shmbuf.support.arguments import real_number, whole_number
 from shmbuf.support.deadline import Deadline
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -39,7 +39,7 @@ class Replay(Handle, _native.Adder):
 
     def __init__(self, ref: ArenaRef, key: str, lane: int | None, seed: int | None) -> None:
         super().__init__(ref, key)
-        self._wanted_lane = lane
+        self._named_lane = lane
         self._seeds = seeds(seed)
         # The native objects, once calls may go straight to them. They refuse when they need
         # attention: after a fork, after closing, and ten times a second.
@@ -52,7 +52,7 @@ class Replay(Handle, _native.Adder):
         self._seeded_in = _native.fork_depth()
 
     def _arguments(self) -> tuple[Any, ...]:
-        return self._wanted_lane, None
+        return self._named_lane, None
 
     def _state(self) -> ReplayState:
         if self._seeded_in != _native.fork_depth():
@@ -141,7 +141,7 @@ class Replay(Handle, _native.Adder):
         addition = Addition(state, rows, valid, priority, single)
         state.session.check_owner()
         while True:
-            writer = state.writer(self._wanted_lane)
+            writer = state.writer(self._named_lane)
             state.wait_to_add(timeout)
             # Another thread may have released the lane meanwhile.
             if (
@@ -162,14 +162,14 @@ class Replay(Handle, _native.Adder):
 
     def break_episodes(self) -> None:
         """Says that this writer's envs were reset without an end flag. No window will span that."""
-        self._state().writer(self._wanted_lane).native.cut()
+        self._state().writer(self._named_lane).native.cut()
 
     def release_lane(self) -> None:
         """Lets another process write this handle's lane, whose rows stay.
 
         It is a break in time, as at `break_episodes`. The next `add` claims a lane again.
         """
-        self._state().release_lane(self._wanted_lane)
+        self._state().release_lane(self._named_lane)
 
     def sample(
         self,

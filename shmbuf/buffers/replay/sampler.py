@@ -21,8 +21,7 @@ from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW
 from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.arguments import flag, real_number, whole_number
 from shmbuf.support.deadline import Deadline
-from shmbuf.support.forking import importing
-from shmbuf.support.mutex import Mutex
+from shmbuf.support.locks import Mutex, importing
 
 _Result = TypeVar("_Result")
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import struct
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shmbuf.buffers.base import BufferState
-from shmbuf.buffers.events import GuardEvent, Place, place_of
+from shmbuf.buffers.events import Place, place_of
 from shmbuf.buffers.replay.pacing import Pacer
 from shmbuf.buffers.replay.sampler import Sampler
 from shmbuf.buffers.replay.storage import ReplayStorage
@@ -22,14 +22,8 @@ from shmbuf.spec.fields import Field
 from shmbuf.spec.specs import ReplaySpec, usable_rows
 from shmbuf.support.arguments import MAX_BYTES, whole_number
 from shmbuf.support.deadline import Deadline
-from shmbuf.support.forking import importing
-from shmbuf.support.mutex import Mutex
+from shmbuf.support.locks import Mutex, importing
 from shmbuf.support.text import printable
-
-if TYPE_CHECKING:
-    from shmbuf.buffers.spool import Spool
-    from shmbuf.format.dump import Evidence
-    from shmbuf.format.snapshot import RecordWriter
 
 _SCANNED_TOGETHER_BYTES = 8 << 20  # of one lane, before the others get their turn
 
@@ -86,20 +80,8 @@ class ReplayState(BufferState[ReplaySpec]):
             "limited_by": min(filter(None, room), key=room.__getitem__),
         }
 
-    def save(self, writer: RecordWriter, timeout: float | None) -> None:
-        with importing:
-            from shmbuf.buffers.replay.snapshot import save_replay
-
-        save_replay(writer, self, self.storage, timeout)
-
     def scan_ahead(self, on_bad: Callable[[], object]) -> int:
         return self.storage.native.scan_ahead(_SCANNED_TOGETHER_BYTES)
-
-    def evidence(self, event: GuardEvent, history: int, envs: int, spool: Spool) -> Evidence | None:
-        with importing:
-            from shmbuf.buffers.replay.evidence import lane_evidence
-
-        return lane_evidence(self.storage, event, history, envs, spool)
 
     def losses(self) -> Iterator[tuple[str, str]]:
         with importing:

@@ -36,7 +36,7 @@ from shmbuf.spec.fields import (
 from shmbuf.spec.specs import ReplaySpec, is_elastic
 from shmbuf.support.arguments import MAX_BYTES
 from shmbuf.support.deadline import Deadline
-from shmbuf.support.forking import importing
+from shmbuf.support.locks import importing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -6,8 +6,7 @@ A run has one dump, so only its first bad rollouts wait.
 from __future__ import annotations
 
 from shmbuf.buffers.base import BufferState
-from shmbuf.buffers.dump_status import dump_lacks_evidence, dump_needs_evidence
-from shmbuf.buffers.events import read_events
+from shmbuf.buffers.events import dump_lacks_evidence, dump_needs_evidence, read_events
 from shmbuf.buffers.ring.slot import Slot
 from shmbuf.format import words
 from shmbuf.memory.segment import Segment

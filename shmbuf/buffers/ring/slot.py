@@ -1,4 +1,4 @@
-"""A lease on a ring's slot, and a slot's status as seen without one."""
+"""A lease on a ring's slot, and the slots as seen without one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from shmbuf import _native
 from shmbuf.buffers import values
 from shmbuf.errors import SchemaError
+from shmbuf.format import words
 from shmbuf.spec.fields import Field, Path
+from shmbuf.spec.specs import RingSpec
 
 if TYPE_CHECKING:
     import numpy as np
@@ -112,3 +114,23 @@ class SlotStatus(NamedTuple):
     writer: int
     ticket: int
     serial: int
+
+
+class Slots:
+    def __init__(self, spec: RingSpec, core: _native.Ring[Slot], memory: NDArray[np.uint8]) -> None:
+        self.spec, self.core, self.memory = spec, core, memory
+
+    def status(self, slot: int) -> SlotStatus:
+        return SlotStatus(*self.core.look(slot))
+
+    def still_holds(self, status: SlotStatus) -> bool:
+        """Whether the slot has that rollout as it was published: not reused, and not masked."""
+        now = self.status(status.slot)
+        return now.published and now.generation == status.generation
+
+    def statuses(self) -> list[SlotStatus]:
+        """Returns every slot's status, in the order of publication."""
+        return sorted(map(self.status, range(self.spec.slots)), key=lambda status: status.sequence)
+
+    def filled(self) -> list[SlotStatus]:
+        return [status for status in self.statuses() if status.phase == words.SLOT_FILLED]

@@ -4,28 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shmbuf import _native
-from shmbuf.buffers.base import BufferState, Loader, Pin
+from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.checks import Placed, checklist
-from shmbuf.buffers.events import GuardEvent, Place, place_of
+from shmbuf.buffers.events import Place, place_of
 from shmbuf.buffers.ring.evidence_wait import EvidenceWait
-from shmbuf.buffers.ring.slot import Slot
-from shmbuf.buffers.ring.slots import Slots
+from shmbuf.buffers.ring.slot import Slot, Slots
 from shmbuf.buffers.ring.unblocker import Unblocker
 from shmbuf.buffers.values import slot_fields
 from shmbuf.format import words
-from shmbuf.format.ring_slots import slot_format
+from shmbuf.format.slots import slot_format
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import Field, leaves, nest
 from shmbuf.spec.specs import RingSpec, leading_axes
-from shmbuf.support.forking import importing
-
-if TYPE_CHECKING:
-    from shmbuf.buffers.spool import Spool
-    from shmbuf.format.dump import Evidence
-    from shmbuf.format.snapshot import RecordWriter
 
 os.register_at_fork(before=_native.Ring.expect_fork)
 
@@ -86,35 +79,9 @@ class RingState(BufferState[RingSpec]):
             "dropped": self.control[words.DROPPED] + self.core.lost(),
         }
 
-    def save(self, writer: RecordWriter, timeout: float | None) -> None:
-        with importing:
-            from shmbuf.buffers.ring.snapshot import save_ring
-
-        save_ring(writer, self.slots, self.layout.index)
-
-    def loader(self) -> Loader:
-        with importing:
-            from shmbuf.buffers.ring.snapshot import RingLoader
-
-        return RingLoader(self.slots, self.key)
-
     def scan_ahead(self, on_bad: Callable[[], object]) -> int:
         waiting = [slot for slot in self.slots.statuses() if slot.published and not slot.scanned]
         return sum(self.core.scan_slot(status.slot, on_bad) for status in waiting)
-
-    def evidence(self, event: GuardEvent, history: int, envs: int, spool: Spool) -> Evidence | None:
-        with importing:
-            from shmbuf.buffers.ring.evidence import ring_evidence
-
-        return ring_evidence(self.slots, event, history, envs, spool)
-
-    def evidence_pin(self) -> Pin | None:
-        if self.spec.on_bad == "mask":
-            return None  # a pin takes the lease away, so this ring's readers wait instead
-        with importing:
-            from shmbuf.buffers.ring.slot_pin import SlotPin
-
-        return SlotPin(self)
 
     def losses(self) -> Iterator[tuple[str, str]]:
         stale = self.control[words.STALE]

@@ -7,33 +7,27 @@ Each publish and each read is one native call, which no signal handler can inter
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from shmbuf import _native
 from shmbuf.buffers import values
-from shmbuf.buffers.base import BufferState, Loader
+from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.checks import Placed, checklist, element_of, value_of
 from shmbuf.buffers.weights.arrays import Selection
 from shmbuf.errors import BadValue, CorruptSegment, SchemaError
 from shmbuf.format import words
-from shmbuf.format.ring_slots import slot_format
+from shmbuf.format.slots import slot_format
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import field_names, leaves, path_name
 from shmbuf.spec.specs import WeightsSpec
 from shmbuf.support.deadline import Deadline
-from shmbuf.support.forking import importing
-from shmbuf.support.log import logger
-from shmbuf.support.mutex import Mutex
+from shmbuf.support.locks import Mutex
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from shmbuf.format.snapshot import Parts, Record, RecordWriter
-
 # A publisher waits for readers about as long as a slow one takes to copy the weights.
 _WAIT_SECONDS_PER_BYTE = 1e-9
-_SAVED_TOGETHER = 1 << 20
 
 
 class WeightsState(BufferState[WeightsSpec]):
@@ -43,8 +37,8 @@ class WeightsState(BufferState[WeightsSpec]):
         offsets, size = slot_format(self.spec.fields)
         self.copies = self.segment.array(self.layout.regions["slots"]).reshape(-1, size)
         placed = [Placed(n, field, offsets[n]) for n, (_, field) in enumerate(self.fields)]
-        self._checks = checklist(placed)
-        self._native = _native.Weights(
+        self.checks = checklist(placed)
+        self.native = _native.Weights(
             self.segment.mapping,
             self.segment.native_regions(self.layout.regions),
             copy_bytes=size,
@@ -52,14 +46,14 @@ class WeightsState(BufferState[WeightsSpec]):
                 (each.offset, values.field_view(self.copies[0], each.offset, each.field))
                 for each in placed
             ),
-            checks=self._checks,
+            checks=self.checks,
             ticket=session.ticket,
         )
         self._publishing = Mutex()
         self._selection = functools.lru_cache(16)(functools.partial(Selection, self.spec.fields))
 
     def close(self, forked: bool) -> None:
-        self._native.close(forked)
+        self.native.close(forked)
 
     def stats(self) -> dict[str, Any]:
         return {"capacity": 1, "held": min(1, self.version)}
@@ -75,7 +69,7 @@ class WeightsState(BufferState[WeightsSpec]):
             seen = self.signal("writers")
             spare_readers = patience is None or not patience.expired
             with self._publishing:  # threads share a ticket, so the native turn cannot part them
-                outcome, version, detail = self._native.publish(tuple(arrays), spare_readers)
+                outcome, version, detail = self.native.publish(tuple(arrays), spare_readers)
             if outcome == _native.DONE:
                 return version
             if outcome == _native.UNFINISHED:
@@ -91,11 +85,11 @@ class WeightsState(BufferState[WeightsSpec]):
                 arrays[detail] = values.converted(path, field, arrays[detail], (), self.guarded)
             elif outcome == _native.ALL_BAD:
                 raise BadValue(
-                    f"{self.key!r} was not published: {self._describe(*detail)}. "
+                    f"{self.key!r} was not published: {self.describe(*detail)}. "
                     f"Version {self.version} stands"
                 )
             else:
-                raise self._damaged()
+                raise self.damaged()
 
     def selection(self, fields: object) -> Selection:
         return self._selection(None if fields is None else field_names(fields))
@@ -106,13 +100,13 @@ class WeightsState(BufferState[WeightsSpec]):
         self.serve_as("readers")
         while self.version <= newer_than:
             self._wait_for_version(newer_than, deadline)
-        outcome, version, detail = self._native.read_into(selection.spread(arrays))
+        outcome, version, detail = self.native.read_into(selection.spread(arrays))
         if outcome == _native.DONE:
             return version
         if outcome == _native.ALL_BAD:
             raise BadValue(
                 f"version {version} of {self.key!r} was published before the guard came, and is "
-                f"withheld: {self._describe(*detail)}. Publish good weights, or wait with "
+                f"withheld: {self.describe(*detail)}. Publish good weights, or wait with "
                 f"newer_than={version}"
             )
         if outcome == _native.NEEDS_CONVERSION:
@@ -123,7 +117,7 @@ class WeightsState(BufferState[WeightsSpec]):
                 f"{arrays[detail].dtype}; read it into a wider dtype, or clip it before you "
                 f"publish. {effect or 'Nothing was read'}"
             )
-        raise self._damaged()
+        raise self.damaged()
 
     def _wait_for_version(self, newer_than: int, deadline: Deadline) -> None:
         seen = self.signal("readers")
@@ -139,58 +133,13 @@ class WeightsState(BufferState[WeightsSpec]):
             )
         self.wait("readers", seen, deadline.left)
 
-    def _describe(self, number: int, flat_index: int, bits: int) -> str:
+    def describe(self, number: int, flat_index: int, bits: int) -> str:
         path, field = self.fields[number]
         return (
             f"{path_name(path)!r} has {value_of(field, bits):g} at {element_of(field, flat_index)}"
         )
 
-    def _damaged(self) -> CorruptSegment:
+    def damaged(self) -> CorruptSegment:
         return CorruptSegment(
             f"the version of {self.key!r} is damaged; allocate the arena anew, or restore it"
         )
-
-    def save(self, writer: RecordWriter, timeout: float | None) -> None:
-        with importing:
-            from shmbuf.format.snapshot import Kind, Record
-
-        deadline, pin = Deadline(timeout), _native.WeightsPin(self._native)
-        while self.version:
-            version, copy = pin.move_to_newest()
-            if not version:
-                raise self._damaged()
-            record = Record(Kind.WEIGHTS, self.layout.index, version)
-            if writer.write(record, _pieces(self.copies[copy], pin), pin.renew):
-                return
-            if deadline.expired:
-                raise self.timed_out(
-                    deadline, "new versions kept replacing the one being saved; allow more time"
-                )
-
-    def loader(self) -> Loader:
-        return self
-
-    def load(self, record: Record, reader: Parts) -> None:
-        with importing:
-            from shmbuf.format.snapshot import Kind, require
-
-        require(record.kind == Kind.WEIGHTS and 0 < record.first < words.POSITION_LIMIT)
-        reader.read_into(self.copies[0])
-        self._native.commit_first_copy(record.first)
-
-    def finish(self) -> None:
-        if self.version and self.guarded and (found := self._checks.find(self.copies[0], 1)):
-            logger().warning(
-                "the restored weights %r will not be handed out: %s. Publish good ones, or "
-                "restore an earlier snapshot",
-                self.key,
-                self._describe(*found[0]),
-            )
-
-
-def _pieces(copy: NDArray[Any], pin: _native.WeightsPin) -> Iterator[NDArray[Any]]:
-    """Yields the copy's bytes for as long as the pin can be renewed."""
-    for start in range(0, len(copy), _SAVED_TOGETHER):
-        if not pin.renew():
-            return
-        yield copy[start : start + _SAVED_TOGETHER]

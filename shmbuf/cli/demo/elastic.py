@@ -18,7 +18,7 @@ from shmbuf.budget.limits.job_usage import held_bytes
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.cli.demo.job import ACTORS, PATIENCE_SECONDS, Job, running_actors, transitions_of
 from shmbuf.cli.demo.pendulums import ACTION_DIM, OBS_DIM, GravityFit, Pendulums
-from shmbuf.support.directory import resolve_directory
+from shmbuf.support.arguments import resolve_directory
 from shmbuf.support.sizes import MIB
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Moment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class ElasticResult:
     limit_bytes: int
     moments: list[Moment]
     fit: GravityFit
@@ -144,7 +144,7 @@ def _allocate(directory: str | None) -> tuple[shmbuf.Arena, int, int]:
     return arena, others + ROOM_BYTES, others
 
 
-def run(directory: str | None = None) -> Run:
+def run(directory: str | None = None) -> ElasticResult:
     arena, limit_bytes, others = _allocate(directory)
     fit, spoiled, moments = GravityFit(), 0, []
     with arena, running_actors(_add_rows, arena, _JOB) as actors:
@@ -166,10 +166,10 @@ def run(directory: str | None = None) -> Run:
                 Moment(seconds, phase, job_bytes, stats.reserved_bytes, stats.held, fit.rows)
             )
             time.sleep(max(0, due - time.perf_counter()))
-    return Run(limit_bytes, moments, fit, spoiled)
+    return ElasticResult(limit_bytes, moments, fit, spoiled)
 
 
-def timeline(run: Run, lines: int = 14, width: int = 40) -> Iterator[str]:
+def timeline(run: ElasticResult, lines: int = 14, width: int = 40) -> Iterator[str]:
     """Yields a header, and then a bar of the job's memory at even steps through the run."""
     others = run.limit_bytes - ROOM_BYTES
     yield f"{'':16}{'# rest of the job   = replay buffer':<{width}}| limit    rows held"

@@ -1,0 +1,84 @@
+"""The layouts of a ring and of a double buffer, and of the fields in their slots."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, cast
+
+from shmbuf.format.regions import (
+    CACHE_LINE,
+    REGION_ALIGNMENT,
+    ROLE_TABLE_BYTES,
+    Needs,
+    Region,
+    place,
+)
+from shmbuf.format.rows import pack, round_up, row_format
+from shmbuf.format.words import SLOT_STATE_BYTES
+from shmbuf.spec.fields import Field, Fields, Path, leaves, picked
+from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Specs, field_bytes, shares_of
+
+
+def ring_needs(spec: RingSpec) -> Needs:
+    slot_bytes = slot_format(spec.fields)[1]
+    sizes = {
+        "writers": ROLE_TABLE_BYTES,
+        "readers": ROLE_TABLE_BYTES,
+        "states": SLOT_STATE_BYTES * spec.slots,
+        "slots": slot_bytes * spec.slots,
+    }
+    payload = field_bytes(spec.fields) * spec.slots
+    return Needs(sizes, payload, (spec.slots, "slots"), spec.writers, record_bytes=slot_bytes)
+
+
+def slot_format(fields: Fields) -> tuple[list[int], int]:
+    """Each field's offset in a ring's slot or a copy of the weights, and the size of that."""
+    offsets, end = [], 0
+    for _, field in leaves(fields):
+        offsets.append(end)
+        end = round_up(end + field.nbytes, CACHE_LINE)
+    return offsets, round_up(end, REGION_ALIGNMENT)
+
+
+class BatchFormat(NamedTuple):
+    """One slot of a double buffer: packed steps, then what a sample has besides its fields."""
+
+    rows: int
+    steps_per_row: int
+    fields: dict[Path, Field]  # those picked, as sampled, in the first source's order
+    offsets: dict[Path, int]
+    step_bytes: int
+    regions: dict[str, Region]
+    slot_bytes: int
+
+
+def batches_needs(spec: BatchSpec, specs: Specs) -> Needs:
+    slot = batch_format(spec, specs)
+    steps = slot.rows * slot.steps_per_row
+    payload = 2 * steps * sum(field.nbytes for field in slot.fields.values())
+    # One step is filled in private memory while the learner keeps both slots. Each step's ids, step
+    # ids and sources are private too. A mix also keeps a few minibatches' sources to copy from, and
+    # makes weights of 1.
+    private = slot.slot_bytes + 16 * slot.rows + 16 * steps * bool(spec.length)
+    private += 0 if isinstance(spec.replay, str) else 20 * slot.rows + 32 * spec.batch_size
+    sizes = {"readers": 8, "slots": 2 * slot.slot_bytes}
+    return Needs(sizes, payload, (2, "slots"), private_bytes=private)
+
+
+def batch_format(spec: BatchSpec, specs: Specs) -> BatchFormat:
+    first = cast(ReplaySpec, specs[next(iter(shares_of(spec)))])
+    columns = row_format(first.fields, first.episodes).columns
+    fields = {columns[n].path: columns[n].sampled for n in picked(first.fields, spec.fields)}
+    rows = spec.batch_size * spec.updates_per_step
+    steps = spec.burn_in + spec.length if spec.length else 1
+    by_number, step_bytes = pack(dict(enumerate(fields.values())))
+    offsets = {path: by_number[number] for number, path in enumerate(fields)}
+    regions, slot_bytes = place(
+        {
+            "steps": rows * steps * step_bytes,
+            "ids": 8 * rows,
+            "weights": 4 * rows,
+            "discounts": 4 * rows,
+            "mask": rows * steps if spec.length else 0,
+        }
+    )
+    return BatchFormat(rows, steps, fields, offsets, step_bytes, regions, slot_bytes)

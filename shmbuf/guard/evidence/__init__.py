@@ -1,0 +1,1 @@
+"""Copying the steps that led to a bad value out of a buffer, for the dump."""

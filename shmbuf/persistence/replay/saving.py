@@ -1,0 +1,120 @@
+"""Saves a replay buffer: its counters, and each lane's rows with the newest first.
+
+saved_rows.py describes the records, and reads them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.buffers.replay.row_range import RowRange, range_before, rows_of_one_age
+from shmbuf.buffers.replay.sampler import WAIT_REASONS
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.buffers.replay.storage import ReplayStorage
+from shmbuf.format import words
+from shmbuf.format.layout import saved_together
+from shmbuf.format.snapshot import Kind, Record, RecordWriter
+from shmbuf.format.updates import samplers_of
+from shmbuf.persistence.replay.log_entries import entry_spans, span_table
+from shmbuf.support.deadline import Deadline
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from shmbuf.persistence.replay.log_entries import Spans
+
+_COUNTERS = (words.DELIVERED, words.LATE_UPDATES, words.TOP_LEAF)
+_PIECE_BYTES = 128 << 10
+
+
+def save_replay(writer: RecordWriter, state: ReplayState, timeout: float | None) -> None:
+    storage = state.storage
+    # Read before the lanes, so that under pacing a restored run owes no samples it never earned.
+    writer.write(Record(Kind.REPLAY, state.layout.index, *(state.control[w] for w in _COUNTERS)))
+    of_one_age = rows_of_one_age(storage, storage.native.totals()[0])
+    for lane in range(state.spec.writers):
+        deadline = Deadline(timeout)
+        while not _save_lane(writer, storage, state.layout.index, lane, of_one_age, deadline):
+            if deadline.expired:
+                raise state.timed_out(deadline, WAIT_REASONS[_native.OVERTAKEN])
+
+
+def _save_lane(
+    writer: RecordWriter,
+    storage: ReplayStorage,
+    index: int,
+    lane: int,
+    of_one_age: int,
+    deadline: Deadline,
+) -> bool:
+    """Saves from the newest rows back until it meets the writer, which leaves no gap however fast
+    that is. False if the writer had lapped even the newest."""
+
+    def save(rows: RowRange) -> bool:
+        record = Record(Kind.ROWS, index, lane, rows.start, len(rows), rows.age())
+        return writer.write(record, _parts(rows, deadline), lambda: not rows.lost())
+
+    envs, before = storage.envs, storage.lane(lane)
+    pending = np.empty(envs * storage.form.pending_bytes, np.uint8)
+    if not (newest := storage.native.read_newest(lane, pending)):
+        return False
+    end, invalid_ever, has_pending = newest
+    most, stop = saved_together(storage.spec, storage.form), end
+    while most and (rows := range_before(storage, lane, stop, most, of_one_age)):
+        if save(rows):
+            stop = rows.start
+        else:
+            most = len(rows) // envs // 2 * envs
+    # Other writers may have taken all of an idle lane's rows, which leaves none to save.
+    if stop == end and storage.lane(lane).end != end:
+        return False
+    if has_pending:
+        writer.write(Record(Kind.PENDING, index, lane, end), [pending])
+    synced = end if samplers_of(storage.spec) > 1 else before.synced
+    return writer.write(Record(Kind.LANE, index, lane, end, invalid_ever, synced))
+
+
+def _parts(rows: RowRange, deadline: Deadline) -> Iterator[NDArray[Any]]:
+    """Yields the parts of a ROWS record, each valid until the next. Lost rows may be anything."""
+    form, count, flags = rows.storage.form, len(rows), rows.flags()
+    flags[flags & words.ROW_BREAKS != 0] |= words.ROW_ENDS
+    yield flags
+    for piece in rows.packed(count * form.row_bytes if form.compressed else _PIECE_BYTES, deadline):
+        yield piece
+    for region in ("first_priorities", "tree") if rows.storage.spec.priority else ():
+        yield rows.stored(region, np.float32)
+    offsets = np.empty(0, np.int64)
+    if form.final_bytes:
+        rows.lost()  # a fence: a break's flag is set after its final is written
+        offsets = rows.stored("final_offsets", np.int64)
+        offsets = offsets[flags & (words.ROW_ENDS | words.ROW_INVALID) == words.ROW_ENDS]
+        yield np.zeros(count, np.uint32)
+    finals = offsets, np.full(len(offsets), form.final_bytes)
+    if not form.compressed:
+        yield from _log_pieces(rows, finals)
+        return
+    yield (copied := _from_log(rows, finals).reshape(-1, form.final_bytes or 1))
+    entries = entry_spans(form, piece, copied, functools.partial(_from_log, rows))
+    yield span_table(entries)
+    yield from _log_pieces(rows, entries)
+
+
+def _from_log(rows: RowRange, spans: Spans) -> NDArray[np.uint8]:
+    copy = np.empty(spans[1].sum(), np.uint8)
+    rows.storage.native.read_log(rows.lane, rows.start, *spans, 0, copy)
+    return copy
+
+
+def _log_pieces(rows: RowRange, spans: Spans) -> Iterator[NDArray[np.uint8]]:
+    """`_from_log` in small pieces, which all use the same memory."""
+    size = int(spans[1].sum())
+    piece = np.empty(min(size, _PIECE_BYTES), np.uint8)
+    for done in range(0, size, _PIECE_BYTES):
+        piece = piece[: size - done]
+        rows.storage.native.read_log(rows.lane, rows.start, *spans, done, piece)
+        yield piece

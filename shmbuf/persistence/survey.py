@@ -1,0 +1,58 @@
+"""Finds out what a snapshot holds, without loading it into an arena."""
+
+from __future__ import annotations
+
+from typing import BinaryIO, Protocol
+
+from shmbuf.format.description import decode_specs
+from shmbuf.format.layout import layout_of
+from shmbuf.format.snapshot import Record, RecordReader, RowCounts, require
+from shmbuf.persistence.replay.saved_rows import SavedReplay
+from shmbuf.persistence.slots import SavedSlots
+from shmbuf.spec.specs import ReplaySpec, RingSpec, Specs, WeightsSpec
+from shmbuf.support.progress import progress
+
+
+class Index(Protocol):
+    """Checks one buffer's records, and notes where they lie."""
+
+    index_bytes: int
+
+    def index(self, record: Record) -> None: ...
+    def finish(self) -> None: ...
+    @property
+    def held(self) -> int: ...
+
+
+class SnapshotFile:
+    """Raises `CorruptSegment` or `SchemaError` for a file that is not a sound snapshot."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.reader = RecordReader(file)
+        self.specs = layout_of(decode_specs(self.reader.description)).specs
+
+    def row_counts(self) -> dict[str, RowCounts] | None:
+        """Reads the counts at the file's end, which older snapshots lack."""
+        counts = self.reader.row_counts(len(self.specs))
+        return dict(zip(self.specs, counts, strict=True)) if counts else None
+
+    def indexes(self, specs: Specs) -> dict[str, Index]:
+        """Returns an empty index for each of those saved buffers whose kind saves anything."""
+        indexes: dict[str, Index] = {}
+        for key, spec in specs.items():
+            if isinstance(spec, ReplaySpec):
+                indexes[key] = SavedReplay(spec, self.reader)
+            elif isinstance(spec, RingSpec | WeightsSpec):
+                indexes[key] = SavedSlots(spec, self.reader)
+        return indexes
+
+    def verify(self) -> dict[str, int]:
+        """Checks every byte, and returns how many rows, rollouts or versions each buffer has."""
+        keys, indexes = dict(enumerate(self.specs)), self.indexes(self.specs)
+        with self.reader.rewinding(), progress("checking", self.reader.size) as self.reader.show:
+            for record in self.reader:
+                require((key := keys.get(record.buffer, "")) in indexes)
+                indexes[key].index(record)
+        for index in indexes.values():
+            index.finish()
+        return {key: index.held for key, index in indexes.items()}
