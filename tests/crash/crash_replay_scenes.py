@@ -1,8 +1,12 @@
 """Scenes for stored-once breaks, and for marks that a stopped peer sets too late."""
 
-import numpy as np
-from crash_scenes import AddingEpisodes, Guarding, write_rollout
+import os
+import tempfile
 
+import numpy as np
+from crash_scenes import PATIENCE, AddingEpisodes, Guarding, write_rollout
+
+import shmbuf
 from shmbuf.guard.scanner import Scanner
 
 
@@ -16,6 +20,29 @@ class AddingBreaks(AddingEpisodes):
     def act(self, arm):
         super().act(arm)
         self.arena.replay(lane=0).break_episodes()
+
+
+class SavingEpisodes(AddingEpisodes):
+    """The writer goes on while a save is stopped. The snapshot's newest step must be whole."""
+
+    def __init__(self, stack):
+        super().__init__(stack)
+        self.path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "snapshot")
+
+    def act(self, arm):
+        arm()
+        self.arena.save(self.path, timeout=PATIENCE)
+
+    def while_stopped(self):
+        for _ in range(2):  # so that both copies of the pending values change
+            self.add(self.replay, 1, 1)
+
+    def afterwards(self, killed):
+        if not killed:
+            with shmbuf.restore("restored", self.path) as restored:
+                (chunk,) = restored.replay().export()
+                self.check(chunk)
+                assert len(chunk.ids) == len(restored.replay()) >= 4, "lost"
 
 
 class LateMark(Guarding):

@@ -12,7 +12,7 @@ import crash_update_scenes as updates
 import crash_view_scenes as views
 import crash_weights_scenes as weights
 import pytest
-from crash_replay_scenes import AddingBreaks, LateMark, LateSlotMark
+from crash_replay_scenes import AddingBreaks, LateMark, LateSlotMark, SavingEpisodes
 from crash_victim import at_crash_point, package_in_use, sweep
 from crash_workers import copy_with_crash_points, crash_point_names, warm_process
 
@@ -52,7 +52,7 @@ SCENES = {
     "successor": [pool.Succeeding],
     "lane": [scenes.Adding, scenes.AddingEpisodes],
     "sample": [scenes.Sampling, scenes.Prioritizing, *updates.READING, *updates.SAVING],
-    "raw": updates.SAVING,
+    "raw": [*updates.SAVING, SavingEpisodes],
     "update": updates.UPDATING,
     "leaves": updates.SHARING,
     "priority": [scenes.Prioritizing],

@@ -128,6 +128,7 @@ enum outcome raw_read_pending(const struct store *store, size_t lane, uint64_t e
         bool went_on = load_relaxed(&store->lanes[lane].committed.position) != end;
         return store->final_bytes && went_on ? OVERTAKEN : STARVED;
     }
+    CRASH_POINT("raw.pending_found");
     if (to) {
         memcpy(to, pending->values, store->envs * store->plain_final_bytes);
     }
