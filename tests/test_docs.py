@@ -59,6 +59,18 @@ def test_the_examples_run(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_the_first_example_runs_on_a_mount_of_dockers_size(tmp_path, monkeypatch):
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    private = ["unshare", "-Urmi", "sh", "-c", mount, "sh"]
+    if subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    monkeypatch.delenv("SHMBUF_DIR")
+    (tmp_path / "example.py").write_text(script_of(ROOT / "README.md"))
+    command = [*private, sys.executable, "example.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("(256, 17)\n", "")
+
+
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
