@@ -89,6 +89,8 @@ def test_a_program_that_daemonizes_after_allocate_is_told_to_allocate_later(shm_
         import os, pytest
         from lifetime_kit import SPECS, rows, shmbuf
         from processes import eventually
+        import warnings
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # from Python 3.12
         arena, parent = shmbuf.allocate("run", SPECS), os.getpid()
         if os.fork():
             sys.exit()
