@@ -97,7 +97,9 @@ def test_pickles_load_whole_and_lack_no_attribute_of_todays(path, tmp_path):
                 assert [line for line in lacking if "has lost" in line] == [], name
                 assert repr(again) and str(again)
             if dataclasses.is_dataclass(loaded):
-                assert dataclasses.replace(loaded) == loaded
+                # From Python 3.13, a dataclass that holds NaN does not equal its copy.
+                rebuilt = dataclasses.replace(loaded)
+                assert rebuilt == loaded or repr(rebuilt) == repr(loaded)
 
 
 @each("pickles.xz")

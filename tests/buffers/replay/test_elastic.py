@@ -299,7 +299,7 @@ def test_auto_takes_the_mount_only_if_all_the_growth_fits(shm_size, backing):
 
 
 def test_where_pages_cannot_be_given_back_it_says_so_and_does_not_grow(monkeypatch):
-    monkeypatch.setattr(shmbuf.memory.reservation, "MADV_REMOVE", mmap.MADV_FREE)  # EINVAL
+    monkeypatch.setattr(shmbuf.memory.reservation, "MADV_REMOVE", -1)  # EINVAL
     with pytest.warns(shmbuf.BudgetWarning, match="cannot be given back"):
         arena = shmbuf.allocate(None, elastic())
     with arena:
