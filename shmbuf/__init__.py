@@ -31,19 +31,10 @@ from shmbuf.errors import (
     ShmbufError,
     Timeout,
 )
-from shmbuf.spec import (
-    BatchSpec,
-    Episodes,
-    Field,
-    Pacing,
-    Priority,
-    ReplaySpec,
-    RingSpec,
-    WeightsSpec,
-    appo,
-    fields_like,
-    offpolicy,
-)
+from shmbuf.spec.fields import Field, fields_like
+from shmbuf.spec.options import Episodes, Pacing, Priority
+from shmbuf.spec.presets import appo, offpolicy
+from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, WeightsSpec
 from shmbuf.support.locks import importing as _importing
 
 # Most actors need none of these, so a module is imported when one of its names is first used.
@@ -57,14 +48,12 @@ _ON_DEMAND = {
     "shmbuf.spec.guard": ("Guard",),
     "shmbuf.buffers.replay.losses": ("LaneStats",),
     "shmbuf.arena.step_tracker": ("StepStats", "StepTracker"),
-    "shmbuf.arena.allocate": ("allocate",),
-    "shmbuf.arena.restore": ("restore",),
+    "shmbuf.arena.allocate": ("allocate", "restore"),
     "shmbuf.memory.collection": ("collect_garbage", "unlink"),
 }
 
 if _typing.TYPE_CHECKING:
-    from shmbuf.arena.allocate import allocate
-    from shmbuf.arena.restore import restore
+    from shmbuf.arena.allocate import allocate, restore
     from shmbuf.arena.stats import BufferStats, GuardStats, Peer, Stats
     from shmbuf.arena.step_tracker import StepStats, StepTracker
     from shmbuf.budget.limits.limit import Limit

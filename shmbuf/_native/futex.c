@@ -5,7 +5,6 @@
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #ifndef F_OFD_GETLK /* conda's compilers come with headers from before it */
@@ -17,7 +16,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the futex is a signal
 /* About the cost of sleeping and being woken, so that spinning at most doubles it. */
 #define SPIN_NS 20000
 
-static uint64_t read_clock(clockid_t clock) {
+uint64_t read_clock(clockid_t clock) {
     struct timespec now;
     clock_gettime(clock, &now);
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;

@@ -4,9 +4,12 @@
 
 #include "shared.h"
 
+#include <time.h>
+
 /* A peer can die between a change and its wake-up, so nobody sleeps longer than this. */
 #define LONGEST_SLEEP_NS UINT64_C(100000000)
 
+uint64_t read_clock(clockid_t clock);
 uint64_t clock_ns(void);
 uint64_t coarse_clock_ns(void);
 

@@ -1,13 +1,13 @@
-"""Becoming an arena's owner, by allocating or adopting it."""
+"""Becoming an arena's owner, by allocating it, restoring it from a snapshot, or adopting it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from shmbuf.arena.adoption import kept_arena, take_over
 from shmbuf.arena.handle import Arena
@@ -104,10 +104,53 @@ def allocate(
         cushion=cushion,
         on_low_memory=on_low_memory,
     )
-    return create_or_adopt(name, specs, options)
+    return _create_or_adopt(name, specs, options)
 
 
-def create_or_adopt(
+def restore(
+    name: str | None,
+    path: str | os.PathLike[str],
+    *,
+    specs: Specs | None = None,
+    fill: Mapping[str, Mapping[str, Any]] | None = None,
+    drop: Iterable[str] = (),
+    **options: Unpack[Options],
+) -> Arena:
+    """Allocates the arena that `Arena.save` wrote to ``path``.
+
+    Nobody can attach until all of it has been read and checked. If a kept arena is adopted instead,
+    its rows stand, since they are newer.
+
+    Args:
+        name: As for `allocate`.
+        path: The snapshot, which is only read.
+        specs: Specs to convert to. Each buffer gets the newest of what was saved under its key, as
+            far as that fits.
+        fill: The values of fields that the snapshot lacks, as in ``{"replay": {"cost": 0}}``.
+        drop: The keys of the saved buffers that are left out on purpose.
+        **options: Those of `allocate`. By default the arena gets the guard that the saved one had.
+
+    Returns:
+        The arena, with this process as its owner.
+
+    Raises:
+        NotFound: There is no file at ``path``.
+        CorruptSegment: The file is damaged, or is no snapshot.
+        SchemaError: The snapshot cannot be converted to ``specs``, or they leave out saved rows
+            that ``drop`` does not name.
+        NameTaken: As for `allocate`, or the kept arena to be adopted is older than the snapshot.
+        BudgetExceeded: The arena does not fit.
+    """
+    with importing:
+        from shmbuf.persistence.loading import open_snapshot
+
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"restore() got an unexpected keyword argument {min(unknown)!r}")
+    with open_snapshot(path, specs, fill, drop) as snapshot:
+        return _create_or_adopt(name, snapshot.specs, options, snapshot)
+
+
+def _create_or_adopt(
     name: str | None, specs: Specs, given: Options, snapshot: Snapshot | None = None
 ) -> Arena:
     """The body of `allocate` and `restore`. A new arena is filled from ``snapshot``."""

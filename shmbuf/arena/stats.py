@@ -10,7 +10,6 @@ from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.kinds import all_states
 from shmbuf.buffers.replay.losses import LaneStats
 from shmbuf.format import words
-from shmbuf.format.words import GUARD_RESTARTS, OWNER_TICKET
 from shmbuf.guard.settings import read_settings
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
@@ -113,7 +112,7 @@ def read_stats(session: Session) -> Stats:
             mode=guard.mode if guard else None,
             alive=segment.has_guard,
             halted=bool(segment.findings[words.HALTED]),
-            restarts=segment.control[GUARD_RESTARTS],
+            restarts=segment.control[words.GUARD_RESTARTS],
             findings=sum(buffer.findings for buffer in buffers.values()),
         ),
     )
@@ -158,7 +157,7 @@ def read_peers(segment: Segment) -> list[Peer]:
             ticket=ticket,
             pid=entry[words.PEER_PID],
             alive=segment.is_alive(ticket),
-            owner=ticket == segment.control[OWNER_TICKET],
+            owner=ticket == segment.control[words.OWNER_TICKET],
             guard=bool(entry[words.PEER_IS_GUARD]),
             writes=tuple(key for key, tickets in served["writers"].items() if ticket in tickets),
             reads=tuple(key for key, tickets in served["readers"].items() if ticket in tickets),

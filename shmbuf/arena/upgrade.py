@@ -10,18 +10,17 @@ from typing import BinaryIO, cast
 
 import numpy as np
 
-from shmbuf import _native
 from shmbuf.arena.adoption import check_same_specs
 from shmbuf.errors import BudgetExceeded, CorruptSegment, NameTaken, NotFound, ShmbufError
 from shmbuf.format import migrate
 from shmbuf.format.description import FORMAT_VERSION, decode_specs, decoding
 from shmbuf.format.header import Header, read_header
 from shmbuf.format.words import OWNER_BYTE
-from shmbuf.memory import system_v
 from shmbuf.memory.collection import state_of
 from shmbuf.memory.draft import Draft
 from shmbuf.memory.locks import LockHolder, has_peers
 from shmbuf.memory.names import Address
+from shmbuf.memory.segment import map_arena
 from shmbuf.peers.session import Session
 from shmbuf.persistence.loading import Snapshot
 from shmbuf.persistence.survey import SnapshotFile
@@ -96,11 +95,7 @@ def upgrade_at(
 def _mapped(address: Address, descriptor: int, header: Header) -> np.ndarray:
     if os.fstat(descriptor).st_size != header.segment_bytes:
         raise CorruptSegment("it is cut short")
-    if header.anonymous:
-        mapping = system_v.attach(address, descriptor, header)
-    else:
-        mapping = _native.Mapping(descriptor, header.segment_bytes)
-    return np.frombuffer(memoryview(mapping), np.uint8)
+    return np.frombuffer(memoryview(map_arena(address, descriptor, header)), np.uint8)
 
 
 def _check_unused(address: Address, descriptor: int) -> None:

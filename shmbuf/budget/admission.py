@@ -10,7 +10,7 @@ from shmbuf.budget.backing import Backed, checked_backing
 from shmbuf.budget.footprint import DRIFT_BYTES, Footprint
 from shmbuf.budget.growth import DEFAULT_CUSHION, Cushion
 from shmbuf.budget.limits.host import segments_outlive_their_users
-from shmbuf.budget.limits.limit import Held, Limit
+from shmbuf.budget.limits.limit import Held, Limit, with_more_used
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.plan import Plan, footprint_of, plan_here, warn_caller
 from shmbuf.errors import BudgetExceeded, NotFound, ShmbufError
@@ -60,19 +60,13 @@ class Admission:
 
     def _failure(self, fresh: list[Limit], reserved_bytes: int, cause: str) -> BudgetExceeded:
         reread = {limit.name for limit in fresh}
-        limits = [_rolled_back(x, self._footprint.spent(x, reserved_bytes)) for x in fresh]
+        # Remedies need the limits as they will be without the half-made arena.
+        limits = [with_more_used(x, -self._footprint.spent(x, reserved_bytes)) for x in fresh]
         limits += [limit for limit in self.plan.limits if limit.name not in reread]
         failure = f"The reservation stopped after {format_bytes(reserved_bytes)}: {cause}."
         plan = Plan(Backed(self._footprint, limits), self._machine.directory, failure=failure)
         plan._held = self.plan._held
         return BudgetExceeded(str(plan), plan)
-
-
-def _rolled_back(limit: Limit, ours: int) -> Limit:
-    """The limit as it will be without the half-made arena, which is what remedies need."""
-    if limit.used_bytes is None:
-        return limit
-    return replace(limit, used_bytes=max(0, limit.used_bytes - ours))
 
 
 def admit(

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from shmbuf import _native
 from shmbuf.buffers.checks import element_of, value_of
 from shmbuf.format import words
-from shmbuf.format.words import FINDINGS_KEPT
 from shmbuf.memory.segment import Segment
 from shmbuf.spec.fields import Field, leaves, path_name
 from shmbuf.spec.specs import Spec, declared_fields
@@ -80,7 +79,7 @@ def read_events(segment: Segment, start: int = 0, most: int | None = None) -> li
     """Returns the events from ``start`` on. The log keeps the very first, and the latest."""
     count = segment.findings[words.EVENT_COUNT]
     numbers = [0] if start == 0 else []
-    numbers += range(max(start, count - FINDINGS_KEPT, 1), count)
+    numbers += range(max(start, count - words.FINDINGS_KEPT, 1), count)
     decoder = _Decoder(segment)
     events: list[GuardEvent] = []
     for number in numbers:
@@ -93,7 +92,7 @@ def read_events(segment: Segment, start: int = 0, most: int | None = None) -> li
 
 def describe_finding(segment: Segment, *, first: bool, buffer: str | None = None) -> str:
     count, decoder = segment.findings[words.EVENT_COUNT], _Decoder(segment)
-    for number in [0] if first else reversed(range(count)[-FINDINGS_KEPT:]):
+    for number in [0] if first else reversed(range(count)[-words.FINDINGS_KEPT :]):
         if (event := decoder.event(number)) and buffer in (None, event.buffer):
             return str(event)
     return "see arena.guard_events()"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pwd
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from shmbuf.budget.limits.logind import REMEDY, remove_ipc_risk
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.limits.slurm import RSS_SUM
 from shmbuf.budget.report import HIDDEN_PARENTS, limit_dict, limit_lines
-from shmbuf.cli.common import directory_option, json_option, print_json
+from shmbuf.cli.common import directory_option, json_option, print_json, user_name
 from shmbuf.errors import ShmbufError
 from shmbuf.memory.collection import survey
 from shmbuf.memory.draft import huge_pages_work
@@ -89,7 +88,7 @@ def _occupants(directory: str) -> list[dict[str, Any]]:
                 {
                     "name": name,
                     "size_bytes": _held_bytes(path),
-                    "user": _user(os.lstat(path).st_uid),
+                    "user": user_name(os.lstat(path).st_uid),
                     "arena": states.get(name),
                 }
             )
@@ -104,13 +103,6 @@ def _held_bytes(path: str) -> int:
                 with contextlib.suppress(OSError):
                     blocks += os.lstat(os.path.join(parent, name)).st_blocks
     return 512 * blocks
-
-
-def _user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
 
 
 def _occupant_lines(found: dict[str, Any]) -> list[str]:

@@ -6,8 +6,13 @@ from collections import Counter
 
 import click
 
-from shmbuf.cli.common import directory_option, json_option, print_json
-from shmbuf.cli.ls import existing_directory, other_users_option
+from shmbuf.cli.common import (
+    directory_option,
+    existing_directory,
+    json_option,
+    other_users_option,
+    print_json,
+)
 from shmbuf.errors import ShmbufError
 from shmbuf.memory.collection import collect_garbage, survey
 from shmbuf.support.text import format_bytes, listing, printable

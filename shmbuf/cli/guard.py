@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from shmbuf.cli.common import directory_option
+from shmbuf.cli.common import directory_option, timeout_option
 from shmbuf.errors import NotFound, ShmbufError
 from shmbuf.guard.event_log import EventLog
 from shmbuf.guard.scanner import Scanner
@@ -33,9 +33,7 @@ _NICENESS = 10
 @click.option("--history", type=click.IntRange(1), help="Steps in the dump.  [default: 100]")
 @click.option("--max-envs-to-dump", type=click.IntRange(1), help="[default: 5]")
 @click.option("--model-file", metavar="FILE", help="A file to copy beside the dump.")
-@click.option(
-    "--timeout", type=click.FloatRange(0), default=0, help="Seconds to wait for the arena."
-)
+@timeout_option
 @click.option("--quiet", is_flag=True, help="Print no findings, and leave quietly if not needed.")
 @click.option("--uuid", hidden=True, help="From an owner: guard that arena alone, as it was told.")
 @directory_option

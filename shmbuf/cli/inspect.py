@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from pathlib import Path
 
 import click
 
-from shmbuf.budget.limits.limit import memory_limits
-from shmbuf.budget.limits.machine import current_limits
+from shmbuf.budget.limits.machine import least_headroom
 from shmbuf.cli.common import json_option, print_json
 from shmbuf.guard.diagnosis import diagnose
 from shmbuf.guard.diagnosis_report import describe, plot
@@ -39,8 +37,7 @@ def command(path: Path, env: int | None, picture: str | None, as_json: bool) -> 
     """
     if picture and not picture.lower().endswith(".png"):
         raise click.BadParameter(f"{picture!r} must end in .png", param_hint="--plot")
-    headrooms = [limit.headroom_bytes or 0 for limit in memory_limits(current_limits())]
-    dump = read_dump(path, _SHARE_OF_HEADROOM * min(headrooms, default=math.inf))
+    dump = read_dump(path, _SHARE_OF_HEADROOM * least_headroom())
     diagnosis = diagnose(dump, env)
     if as_json:
         print_json(diagnosis.to_dict())

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import pwd
 from dataclasses import asdict, dataclass
 
 import click
 
-from shmbuf.cli.common import directory_option, json_option, print_json
-from shmbuf.errors import NotFound, ShmbufError
+from shmbuf.cli.common import (
+    directory_option,
+    existing_directory,
+    json_option,
+    other_users_option,
+    print_json,
+    user_name,
+)
+from shmbuf.errors import ShmbufError
 from shmbuf.format import words
-from shmbuf.format.words import OWNER_TICKET
 from shmbuf.memory import system_v
 from shmbuf.memory.collection import ArenaFile, survey
 from shmbuf.memory.names import Address
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
-from shmbuf.support.arguments import resolve_directory
 from shmbuf.support.text import aligned, format_bytes, printable
-
-other_users_option = click.option(
-    "--other-users", is_flag=True, help="Open other users' arenas too, which takes root."
-)
 
 _ADVICE = {
     "dead": "dead: no process uses it. `shmbuf gc` frees it, and so does the next allocation.",
@@ -49,33 +48,17 @@ class _Row:
     in_other_ipc_namespace: bool = False
 
 
-def existing_directory(directory: str | None) -> str:
-    if not os.path.isdir(resolved := resolve_directory(directory)):
-        raise NotFound(
-            f"{resolved} is not a directory; give --directory the mount that holds the arenas"
-        )
-    os.listdir(resolved)  # one that may not be read must not pass for an empty one
-    return resolved
-
-
-def _user(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
 def _row(directory: str, file: ArenaFile, other_users: bool) -> _Row:
     """It looks without joining, so that listing an arena does not keep it alive."""
     if (header := file.header) is None:
-        return _Row(file.name, file.state, file.size, _user(file.uid))
+        return _Row(file.name, file.state, file.size, user_name(file.uid))
     backing = "anonymous" if header.anonymous else "shm"
-    known = file.name, file.state, file.size, _user(file.uid), backing
+    known = file.name, file.state, file.size, user_name(file.uid), backing
     with contextlib.suppress(OSError, ShmbufError):
         segment = Segment.open(Address(directory, file.name), other_users=other_users)
-        entries = {entry[words.PEER_TICKET]: entry for entry in peer_table.entries(segment)}
+        entries = peer_table.by_ticket(segment)
         live = {ticket: entry for ticket, entry in entries.items() if segment.is_alive(ticket)}
-        owner = live.get(segment.control[OWNER_TICKET]) if file.state == "live" else None
+        owner = live.get(segment.control[words.OWNER_TICKET]) if file.state == "live" else None
         if owner is None:
             return _Row(*known, segment.header.kept, len(live))
         elsewhere = owner[words.PEER_PID_NAMESPACE] != peer_table.pid_namespace()

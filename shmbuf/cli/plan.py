@@ -19,7 +19,8 @@ from shmbuf.budget.remedies import PLATFORMS, settings_table
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.cli.spec_file import STOCK_LAYOUTS, SpecFile, read_spec_file
 from shmbuf.errors import BudgetExceeded, BudgetWarning, SchemaError
-from shmbuf.spec import Priority, Specs
+from shmbuf.spec.options import Priority
+from shmbuf.spec.specs import Specs
 from shmbuf.support.arguments import real_number
 from shmbuf.support.sizes import parse_count, parse_number, parse_reserve, parse_size
 from shmbuf.support.text import format_bytes, printable, suggestion

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import click
 
-from shmbuf.cli.common import directory_option, json_option, print_json
-from shmbuf.cli.ls import existing_directory, other_users_option
+from shmbuf.cli.common import (
+    directory_option,
+    existing_directory,
+    json_option,
+    other_users_option,
+    print_json,
+)
 from shmbuf.errors import SchemaError, ShmbufError
 from shmbuf.memory.collection import remove_if_unused, survey
 from shmbuf.memory.names import Address, checked_name

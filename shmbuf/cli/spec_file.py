@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from shmbuf.budget.backing import checked_backing
 from shmbuf.cli.data_file import read_data
 from shmbuf.errors import SchemaError
-from shmbuf.spec import Episodes, Field, Pacing, Priority, Spec, Specs, appo, offpolicy
 from shmbuf.spec.cross_checks import checked_specs
-from shmbuf.spec.fields import MAX_DIMENSIONS
-from shmbuf.spec.specs import KINDS
+from shmbuf.spec.fields import MAX_DIMENSIONS, Field
+from shmbuf.spec.options import OPTION_TYPES
+from shmbuf.spec.presets import appo, offpolicy
+from shmbuf.spec.specs import KINDS, Spec, Specs
 from shmbuf.support.arguments import one_of, whole_number
 from shmbuf.support.sizes import parse_count, parse_number, parse_reserve
 from shmbuf.support.text import listing, printable, suggestion
@@ -23,7 +24,6 @@ VERSION = 1
 STOCK_LAYOUTS: dict[str, Callable[..., dict[str, Spec]]] = {"offpolicy": offpolicy, "appo": appo}
 
 _PLAN_OPTIONS = ("processes", "reserve", "guard", "backing")
-_OPTION_TYPES = {"episodes": Episodes, "priority": Priority, "pacing": Pacing}
 _FIELD_KEYS = tuple(inspect.signature(Field).parameters)
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -118,11 +118,11 @@ def _value(value: Any, name: str, annotation: str) -> object:
     if name == "replay" and isinstance(value, dict):
         with _at(name):
             return {key: _real(share, key) for key, share in value.items()}
-    if name in _OPTION_TYPES:
+    if name in OPTION_TYPES:
         with _at(name):
             if isinstance(value, dict):
-                return _call(_OPTION_TYPES[name], value)
-            return _call(_OPTION_TYPES[name], {}) if _flag(value, "without options, it") else None
+                return _call(OPTION_TYPES[name], value)
+            return _call(OPTION_TYPES[name], {}) if _flag(value, "without options, it") else None
     if name == "shape":
         return _shape(value)
     if name == "stack":

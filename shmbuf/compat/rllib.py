@@ -9,9 +9,10 @@ import functools
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf import Batch, Limit, Replay, SchemaError, Timeout
 from shmbuf.adapter import (
@@ -27,9 +28,6 @@ from shmbuf.compat._limits import tightest
 from shmbuf.compat._rllib_config import specs_from_config, validate_buffer_config
 from shmbuf.integrations._common import quoted
 from shmbuf.testing import always_sample
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 __all__ = [
     "patch_buffer_with_fake_sampling_method",

@@ -12,9 +12,10 @@ import sys
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from shmbuf import SchemaError, appo, offpolicy, plan
 from shmbuf.adapter import (
@@ -26,9 +27,6 @@ from shmbuf.adapter import (
     write_nan_dump,
 )
 from shmbuf.compat._limits import tightest
-
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, NDArray
 
 __all__ = [
     "NanGuard",

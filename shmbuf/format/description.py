@@ -11,7 +11,7 @@ from typing import Any
 from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.fields import Field, leaves, nest
-from shmbuf.spec.options import Episodes, Pacing, Priority
+from shmbuf.spec.options import OPTION_TYPES
 from shmbuf.spec.specs import (
     KINDS,
     BatchSpec,
@@ -23,8 +23,6 @@ from shmbuf.support.locks import importing
 
 MAX_DESCRIPTION_BYTES = 8 << 20
 FORMAT_VERSION = 3  # of arenas and of snapshots
-
-_OPTION_TYPES = {"episodes": Episodes, "priority": Priority, "pacing": Pacing}
 
 
 def check_version(version: int) -> None:
@@ -53,13 +51,13 @@ def encode_json(plain: Mapping[str, Any]) -> bytes:
 def _attributes(described: object) -> dict[str, Any]:
     """Every argument is stored, so that a later change of its default cannot reinterpret it."""
     plain = {}
-    ours = (Field, *_OPTION_TYPES.values(), *KINDS.values())  # and not a user's subclass
+    ours = (Field, *OPTION_TYPES.values(), *KINDS.values())  # and not a user's subclass
     kind: Any = next(kind for kind in ours if isinstance(described, kind))
     for key in (field.name for field in dataclasses.fields(kind)):
         value = getattr(described, key)
         if key == "fields" and not isinstance(described, BatchSpec):
             value = [{"path": path, **_attributes(field)} for path, field in leaves(value)]
-        elif key in _OPTION_TYPES and value is not None:
+        elif key in OPTION_TYPES and value is not None:
             value = _attributes(value)
         plain[key] = value
     return plain
@@ -93,7 +91,7 @@ def _spec(plain: Mapping[str, Any]) -> Spec:
     spec_type = KINDS[options.pop("kind")]
     if "fields" in options and spec_type is not BatchSpec:
         options["fields"] = nest((tuple(f.pop("path")), Field(**f)) for f in options["fields"])
-    for name, option_type in _OPTION_TYPES.items():
+    for name, option_type in OPTION_TYPES.items():
         if options.get(name) is not None:
             options[name] = option_type(**options[name])
     return spec_type(**options)

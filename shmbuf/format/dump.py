@@ -8,17 +8,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import NDArray
 
 from shmbuf.spec.fields import Field
 from shmbuf.support.atomic_write import Room, part_file, unlimited
 from shmbuf.support.locks import importing
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 DUMP_VERSION = 1
 STATE_FIELD = "physics_state"

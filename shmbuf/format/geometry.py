@@ -10,7 +10,6 @@ import numpy as np
 
 from shmbuf.format import words
 from shmbuf.format.rows import RowFormat, entry_bytes, round_up, worst_log_bytes
-from shmbuf.format.words import BLOCK_BYTES, LOG_ALIGNMENT, UPDATE_HEAD_BYTES
 from shmbuf.spec.specs import ReplaySpec, is_elastic, lane_rows, least_rows
 
 _PLANNED_FINALS_BYTES = 1 << 20  # at least, so that a small buffer never has to grow
@@ -82,7 +81,7 @@ def is_possible(geometry: Geometry, spec: ReplaySpec, form: RowFormat) -> bool:
         and spec.writers <= geometry.least_blocks <= geometry.blocks <= _MOST_BLOCKS
         and (is_elastic(spec) or geometry.least_blocks == geometry.blocks)
         and (spec.writers <= logs[0] <= logs[1] <= _MOST_BLOCKS if has_log else not any(logs))
-        and geometry.log_block_bytes % LOG_ALIGNMENT == 0
+        and geometry.log_block_bytes % words.LOG_ALIGNMENT == 0
         and _least_log_block(form) <= geometry.log_block_bytes < 1 << 32
     )
 
@@ -109,7 +108,7 @@ def _block_steps(steps: int, step_bytes: int, writers: int, elastic: bool) -> in
     """Returns the steps in a block of a pool that holds that many, for that many writers."""
     small = max(1, steps // (_SPARE_SHARE_DIVISOR * 2 * writers))
     # Each lane's table can name every block. This size makes tables and spare blocks least in sum.
-    per_block = BLOCK_BYTES + 3 * TABLE_ENTRY_BYTES * writers // 2
+    per_block = words.BLOCK_BYTES + 3 * TABLE_ENTRY_BYTES * writers // 2
     balanced = max(1, math.isqrt(steps * per_block // (2 * writers * step_bytes)))
     tables = TABLE_ENTRY_BYTES * writers * steps // small
     if tables > max(_SMALL_TABLES_BYTES, steps * step_bytes // _SMALL_TABLES_DIVISOR):
@@ -122,7 +121,7 @@ def _block_steps(steps: int, step_bytes: int, writers: int, elastic: bool) -> in
 def _bytes_per_row(spec: ReplaySpec, form: RowFormat) -> int:
     """A row with its flags, its final's offset, its updates and its priorities, rounded up."""
     mutable = sum(column.field.nbytes for column in form.columns if column.field.mutable)
-    updates = UPDATE_HEAD_BYTES + round_up(mutable, 8) if mutable else 0
+    updates = words.UPDATE_HEAD_BYTES + round_up(mutable, 8) if mutable else 0
     priorities = 12 + 5 * spec.priority.samplers if spec.priority else 0
     return form.row_bytes + 2 + 8 * bool(form.final_bytes) + updates + priorities
 
@@ -151,12 +150,12 @@ def _with_compressed_log(
     )
     most = min(room_bytes, geometry.rows * (row + final))
     steps = max(steps, min(most // (_MOST_LOG_BLOCKS * envs * row), 1024))
-    block_bytes = steps * envs * (row + round_up(form.final_bytes, LOG_ALIGNMENT))
-    block_bytes = max(block_bytes, round_up(_least_log_block(form), LOG_ALIGNMENT))
+    block_bytes = steps * envs * (row + round_up(form.final_bytes, words.LOG_ALIGNMENT))
+    block_bytes = max(block_bytes, round_up(_least_log_block(form), words.LOG_ALIGNMENT))
     largest = max(entry_bytes(column.field.nbytes) for column in form.compressed)
     rows = least_rows(spec)
     finals = min(rows, rows // spec.episodes.mean_length + writers * envs) if spec.episodes else 0
-    least, filled = rows * row + finals * final, block_bytes - largest + LOG_ALIGNMENT
+    least, filled = rows * row + finals * final, block_bytes - largest + words.LOG_ALIGNMENT
     return _with_log(geometry, block_bytes, -(-least // filled), -(-most // filled), writers)
 
 
@@ -165,7 +164,10 @@ def _with_log_of_finals(
 ) -> Geometry:
     """The minimum has room for episodes of ``mean_length``, and the most for all rows."""
     assert spec.episodes
-    size, envs = round_up(form.final_bytes, LOG_ALIGNMENT), spec.writers * spec.envs_per_writer
+    size, envs = (
+        round_up(form.final_bytes, words.LOG_ALIGNMENT),
+        spec.writers * spec.envs_per_writer,
+    )
     rows = geometry.least_blocks * geometry.block_rows
     planned = max(rows // spec.episodes.mean_length + envs, 4 * envs, _PLANNED_FINALS_BYTES // size)
     most, blocks = min(geometry.rows, room_bytes // size), max(geometry.blocks, _FEW_LOG_BLOCKS)

@@ -42,18 +42,16 @@ from shmbuf.format.regions import (
     place,
 )
 from shmbuf.format.rows import RowFormat, round_up, row_format, worst_log_bytes
-from shmbuf.format.slots import batches_needs, ring_needs, slot_format
+from shmbuf.format.slots import batches_needs, ring_needs, weights_needs
 from shmbuf.format.updates import samplers_of, update_sizes
 from shmbuf.format.words import (
     BLOCK_BYTES,
     CONTROL_BYTES,
-    COPY_STATE_BYTES,
     FINDINGS_BYTES,
     LANE_BYTES,
     NOTE_BYTES,
     PEER_BYTES,
     PENDING_HEAD_BYTES,
-    WEIGHTS_COPIES,
 )
 from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.specs import (
@@ -64,7 +62,6 @@ from shmbuf.spec.specs import (
     Spec,
     Specs,
     WeightsSpec,
-    field_bytes,
     is_elastic,
     least_rows,
     max_bytes_problem,
@@ -304,27 +301,9 @@ def needs_of(spec: Spec, specs: Specs) -> Needs:
     raise SchemaError(f"no format is known for a {type(spec).__name__}")
 
 
-@needs_of.register
-def _batches_needs(spec: BatchSpec, specs: Specs) -> Needs:
-    return batches_needs(spec, specs)
-
-
-@needs_of.register
-def _ring_needs(spec: RingSpec, specs: Specs) -> Needs:
-    return ring_needs(spec)
-
-
-@needs_of.register
-def _weights_needs(spec: WeightsSpec, specs: Specs) -> Needs:
-    size = slot_format(spec.fields)[1]
-    sizes = {
-        "writers": ROLE_TABLE_BYTES,
-        "readers": ROLE_TABLE_BYTES,
-        "states": WEIGHTS_COPIES * COPY_STATE_BYTES,
-        "slots": WEIGHTS_COPIES * size,
-    }
-    payload = WEIGHTS_COPIES * field_bytes(spec.fields)
-    return Needs(sizes, payload, (WEIGHTS_COPIES, "copies"), record_bytes=size)
+needs_of.register(BatchSpec, batches_needs)
+needs_of.register(RingSpec, ring_needs)
+needs_of.register(WeightsSpec, weights_needs)
 
 
 @needs_of.register

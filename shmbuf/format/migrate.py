@@ -17,9 +17,10 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.errors import CorruptSegment, SchemaError
 from shmbuf.format.rows import RowFormat, pack, round_up, row_format
@@ -34,9 +35,6 @@ from shmbuf.spec.specs import (
     WeightsSpec,
     is_compressed,
 )
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 # Old descriptions and pickles leave out these arguments, which then had these values.
 OLD_DEFAULTS: dict[str, dict[str, Any]] = {

@@ -1,4 +1,4 @@
-"""The layouts of a ring and of a double buffer, and of the fields in their slots."""
+"""The layouts of a ring, of weights and of a double buffer, and of the fields in their slots."""
 
 from __future__ import annotations
 
@@ -13,21 +13,37 @@ from shmbuf.format.regions import (
     place,
 )
 from shmbuf.format.rows import pack, round_up, row_format
-from shmbuf.format.words import SLOT_STATE_BYTES
+from shmbuf.format.words import COPY_STATE_BYTES, SLOT_STATE_BYTES, WEIGHTS_COPIES
 from shmbuf.spec.fields import Field, Fields, Path, leaves, picked
-from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Specs, field_bytes, shares_of
+from shmbuf.spec.specs import (
+    BatchSpec,
+    ReplaySpec,
+    RingSpec,
+    Specs,
+    WeightsSpec,
+    field_bytes,
+    shares_of,
+)
 
 
-def ring_needs(spec: RingSpec) -> Needs:
-    slot_bytes = slot_format(spec.fields)[1]
+def ring_needs(spec: RingSpec, specs: Specs) -> Needs:
+    needs = _slots_needs(spec.fields, spec.slots, "slots", SLOT_STATE_BYTES)
+    return needs._replace(writers=spec.writers)
+
+
+def weights_needs(spec: WeightsSpec, specs: Specs) -> Needs:
+    return _slots_needs(spec.fields, WEIGHTS_COPIES, "copies", COPY_STATE_BYTES)
+
+
+def _slots_needs(fields: Fields, count: int, unit: str, state_bytes: int) -> Needs:
+    slot_bytes = slot_format(fields)[1]
     sizes = {
         "writers": ROLE_TABLE_BYTES,
         "readers": ROLE_TABLE_BYTES,
-        "states": SLOT_STATE_BYTES * spec.slots,
-        "slots": slot_bytes * spec.slots,
+        "states": state_bytes * count,
+        "slots": slot_bytes * count,
     }
-    payload = field_bytes(spec.fields) * spec.slots
-    return Needs(sizes, payload, (spec.slots, "slots"), spec.writers, record_bytes=slot_bytes)
+    return Needs(sizes, field_bytes(fields) * count, (count, unit), record_bytes=slot_bytes)
 
 
 def slot_format(fields: Fields) -> tuple[list[int], int]:

@@ -15,9 +15,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.errors import CorruptSegment
 from shmbuf.format.description import (
@@ -31,9 +32,6 @@ from shmbuf.format.words import NOTE_BYTES
 from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import ReplaySpec, Specs
 from shmbuf.support.linux import MADV_NOHUGEPAGE
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 MAGIC = b"\x89shmsnap"
 STAGING_BYTES = 1 << 20  # what is read at once

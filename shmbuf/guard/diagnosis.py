@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.buffers.checks import Placed, checklist, element_of, value_of
 from shmbuf.errors import SchemaError
 from shmbuf.guard.dump_reading import Dump, Series
 from shmbuf.spec.fields import FLOAT_DTYPES, Field, is_scanned
 from shmbuf.support.text import listing
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 # A field is growing once it stays above this many times its usual magnitude.
 _GROWTH_FACTOR = 10.0

@@ -9,17 +9,15 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.errors import NotFound, ShmbufError
 from shmbuf.format.dump import DUMP_VERSION, LATEST_LINK, STATE_FIELD, TIMED, UNTIMED, dumped_dtype
 from shmbuf.spec.fields import Field, storage_dtype
 from shmbuf.support.text import format_bytes, printable
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _DAMAGE = (
     *(ValueError, TypeError, AttributeError, OverflowError, RuntimeError, EOFError, MemoryError),

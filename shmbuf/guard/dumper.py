@@ -27,13 +27,6 @@ from shmbuf.buffers.ring.state import RingState
 from shmbuf.errors import Closed
 from shmbuf.format import words
 from shmbuf.format.dump import Evidence, write_dump
-from shmbuf.format.words import (
-    DUMP_FINISHED,
-    DUMP_HOLDER,
-    DUMP_NEXT_EVENT,
-    DUMP_PROGRESS,
-    DUMP_WRITER,
-)
 from shmbuf.guard.evidence.replay import lane_evidence
 from shmbuf.guard.evidence.ring import SlotPin, ring_evidence
 from shmbuf.guard.evidence.spool import Spool
@@ -54,14 +47,14 @@ _RETRY_SECONDS = 0.05
 
 
 def _can_advance(segment: Segment) -> bool:
-    writer = segment.control[DUMP_WRITER]
+    writer = segment.control[words.DUMP_WRITER]
     return dump_is_due(segment) and not (writer and peer_table.is_stopped(segment, writer))
 
 
 def _is_elsewhere(session: Session) -> bool:
     """Whether another peer is making the dump."""
     segment = session.segment
-    holder, writer = segment.control[DUMP_HOLDER], segment.control[DUMP_WRITER]
+    holder, writer = segment.control[words.DUMP_HOLDER], segment.control[words.DUMP_WRITER]
     if writer != session.ticket and segment.is_alive(writer):
         return True
     return (
@@ -152,25 +145,25 @@ class _Dumper:
 
     def _attempt(self) -> None:
         session, segment, control = self._session, self._segment, self._segment.control
-        holder = control[DUMP_HOLDER]
+        holder = control[words.DUMP_HOLDER]
         # A signal handler or a finaliser gets through the mutex of the thread that it interrupts.
         if self._dumping or not dump_is_due(segment) or _is_elsewhere(session):
             return
         try:
             self._dumping = True
-            if control.compare_exchange(DUMP_HOLDER, holder, session.ticket):
+            if control.compare_exchange(words.DUMP_HOLDER, holder, session.ticket):
                 self._copy_and_write(read_settings(segment) or Guard())
         except Exception as error:  # noted before the turn is free, or the next peer would try too
             if self._take_turn_to_write():
                 self._conclude({"error": f"{str(error) or repr(error):.1000}"})
         finally:
             self._dumping = False
-            control.compare_exchange(DUMP_WRITER, session.ticket, 0)
-            control.compare_exchange(DUMP_HOLDER, session.ticket, 0)
+            control.compare_exchange(words.DUMP_WRITER, session.ticket, 0)
+            control.compare_exchange(words.DUMP_HOLDER, session.ticket, 0)
 
     def _copy_and_write(self, guard: Guard) -> None:
         control, gone = self._segment.control, []
-        for event in read_events(self._segment, control[DUMP_NEXT_EVENT]):
+        for event in read_events(self._segment, control[words.DUMP_NEXT_EVENT]):
             if (subject := dump_subject(event)) not in gone:
                 with Spool(guard.dump_dir, self._tick) as spool:
                     if evidence := _copy_evidence(self._session, event, guard, spool):
@@ -179,18 +172,18 @@ class _Dumper:
                             self._write(evidence, guard, subject)
                         return
                 gone.append(subject)
-            control[DUMP_NEXT_EVENT] = event.number + 1
+            control[words.DUMP_NEXT_EVENT] = event.number + 1
 
     def _tick(self) -> None:
-        self._segment.control.add(DUMP_PROGRESS, 1)
+        self._segment.control.add(words.DUMP_PROGRESS, 1)
 
     def _take_turn_to_write(self) -> bool:
         control, ticket = self._segment.control, self._session.ticket
-        writer = control[DUMP_WRITER]
+        writer = control[words.DUMP_WRITER]
         return (
             (writer == ticket or not self._segment.is_alive(writer))
-            and control.compare_exchange(DUMP_WRITER, writer, ticket)
-            and not control[DUMP_FINISHED]
+            and control.compare_exchange(words.DUMP_WRITER, writer, ticket)
+            and not control[words.DUMP_FINISHED]
         )
 
     def _write(self, evidence: Evidence, guard: Guard, subject: list[object]) -> None:
@@ -208,7 +201,7 @@ class _Dumper:
 
     def _conclude(self, note: dict[str, object]) -> None:
         self._segment.write_note("dump_note", note)
-        self._segment.control[DUMP_FINISHED] = 1
+        self._segment.control[words.DUMP_FINISHED] = 1
 
 
 def _copy_evidence(
@@ -271,14 +264,14 @@ def poll_while_dump_advances(
 ) -> None:
     """Waits for ``condition``, and gives up once the dump has not advanced for ``seconds``."""
     seen = None
-    while seen != (seen := segment.control[DUMP_PROGRESS]) and not poll(condition, seconds):
+    while seen != (seen := segment.control[words.DUMP_PROGRESS]) and not poll(condition, seconds):
         pass
 
 
 def start_afresh(segment: Segment) -> None:
     """Clears the last run's halt and dump, for a new owner."""
     segment.findings[words.HALTED] = 0
-    segment.control[DUMP_NEXT_EVENT] = segment.findings[words.EVENT_COUNT]
+    segment.control[words.DUMP_NEXT_EVENT] = segment.findings[words.EVENT_COUNT]
     if "error" in segment.read_note("dump_note"):
         segment.write_note("dump_note", {})
-    segment.control[DUMP_FINISHED] = 0
+    segment.control[words.DUMP_FINISHED] = 0

@@ -6,12 +6,10 @@ import contextlib
 import io
 import os
 
-from shmbuf import _native
 from shmbuf.errors import Closed, CorruptSegment, NotFound, PeerDied, ShmbufError
 from shmbuf.format.header import read_header
 from shmbuf.memory.names import OutOfReach
-from shmbuf.memory.segment import Segment
-from shmbuf.support.locks import importing
+from shmbuf.memory.segment import Segment, map_arena
 
 
 class InheritedSegment:
@@ -42,17 +40,11 @@ class InheritedSegment:
         raise problem or self._gone()
 
     def _map(self, descriptor: int) -> Segment:
-        header, size = self._header, self._layout.segment_bytes
+        header = self._header
         is_whole = os.fstat(descriptor).st_size == header.segment_bytes
         if not (is_whole and read_header(descriptor).uuid == header.uuid):
             raise NotFound("this is another arena")
-        if header.anonymous:
-            with importing:
-                from shmbuf.memory import system_v
-
-            mapping = system_v.attach(self._address, descriptor, header, self._vacated)
-        else:
-            mapping = _native.Mapping(descriptor, size, -1, self._vacated)
+        mapping = map_arena(self._address, descriptor, header, self._vacated)
         return Segment(self._address, mapping, header, self._layout)
 
     def _gone(self) -> ShmbufError:

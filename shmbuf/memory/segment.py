@@ -32,6 +32,18 @@ def wants_huge_pages() -> bool:
     return os.environ.get("SHMBUF_HUGE_PAGES") != "0"
 
 
+def map_arena(
+    address: Address, descriptor: int, header: Header, vacated: _native.Mapping | None = None
+) -> _native.Mapping:
+    """Maps an arena of either backing, at the addresses of ``vacated`` if there is one."""
+    if not header.anonymous:
+        return _native.Mapping(descriptor, header.segment_bytes, -1, vacated)
+    with importing:
+        from shmbuf.memory import system_v
+
+    return system_v.attach(address, descriptor, header, vacated)
+
+
 class Segment:
     """Mapping it makes nobody a peer; that is `Session`."""
 
@@ -71,14 +83,7 @@ class Segment:
                     f"cannot use {printable(address.path)}: {error}. "
                     "Use another name, or remove the file if nobody needs it"
                 ) from None
-            if header.anonymous:
-                with importing:
-                    from shmbuf.memory import system_v
-
-                mapping = system_v.attach(address, descriptor, header)
-            else:
-                mapping = _native.Mapping(descriptor, layout.segment_bytes)
-            return cls(address, mapping, header, layout)
+            return cls(address, map_arena(address, descriptor, header), header, layout)
 
     @property
     def has_owner(self) -> bool:

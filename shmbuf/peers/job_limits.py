@@ -38,15 +38,14 @@ def publish_limits(entry: _native.Words, limits: Sequence[Limit]) -> None:
 def owners_limits(segment: Segment) -> list[Limit]:
     """The job's own view. Another terminal may be in another cgroup, and knows no declared cap."""
     owner = segment.control[words.OWNER_TICKET]
-    for entry in peer_table.entries(segment):
-        if entry[words.PEER_TICKET] == owner and segment.is_alive(owner):
-            stored = (entry[words.PEER_LIMITS + index] for index in range(_WORDS.size // 8))
-            return [
-                Limit(name.rstrip(b"\0").decode(errors="replace"), "memory", "owner", cap, used)
-                for name, cap, used in _RECORD.iter_unpack(_WORDS.pack(*stored))
-                if cap
-            ]
-    return []
+    if (entry := peer_table.by_ticket(segment).get(owner)) is None or not segment.is_alive(owner):
+        return []
+    stored = (entry[words.PEER_LIMITS + index] for index in range(_WORDS.size // 8))
+    return [
+        Limit(name.rstrip(b"\0").decode(errors="replace"), "memory", "owner", cap, used)
+        for name, cap, used in _RECORD.iter_unpack(_WORDS.pack(*stored))
+        if cap
+    ]
 
 
 def room_for_snapshot(path: Path, written_bytes: int) -> float:

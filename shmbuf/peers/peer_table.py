@@ -13,11 +13,10 @@ from shmbuf import _native
 from shmbuf.errors import ShmbufError
 from shmbuf.format import words
 from shmbuf.format.regions import Region
-from shmbuf.format.words import PEER_BYTES
 from shmbuf.memory.segment import Segment
 from shmbuf.spec.specs import MAX_PEERS
 
-ENTRY_WORDS = PEER_BYTES // 8
+ENTRY_WORDS = words.PEER_BYTES // 8
 ONLOOKER = 1 << 63  # in PEER_HANDLES: the peer has looked at statistics, as a monitor does
 
 
@@ -37,7 +36,11 @@ def entries(segment: Segment, *, used: bool = True) -> Iterator[_native.Words]:
     table = segment.layout.regions["peers"]
     tickets = segment.array(table, np.uint64)[words.PEER_TICKET :: ENTRY_WORDS]
     for index in np.flatnonzero((tickets != 0) == used):
-        yield segment.words(Region(table.offset + int(index) * PEER_BYTES, PEER_BYTES))
+        yield segment.words(Region(table.offset + int(index) * words.PEER_BYTES, words.PEER_BYTES))
+
+
+def by_ticket(segment: Segment) -> dict[int, _native.Words]:
+    return {entry[words.PEER_TICKET]: entry for entry in entries(segment)}
 
 
 def pids_seen(segment: Segment) -> set[int]:
@@ -49,16 +52,11 @@ def pids_seen(segment: Segment) -> set[int]:
 
 def is_stopped(segment: Segment, ticket: int) -> bool:
     """Whether a signal or a debugger holds that peer. False for one in another PID namespace."""
-    for entry in entries(segment):
-        if (
-            entry[words.PEER_TICKET] == ticket
-            and entry[words.PEER_PID_NAMESPACE] == pid_namespace()
-        ):
-            with (
-                contextlib.suppress(OSError),
-                open(f"/proc/{entry[words.PEER_PID]}/stat", "rb") as file,
-            ):
-                return file.read().rpartition(b") ")[2].startswith((b"T", b"t"))
+    entry = by_ticket(segment).get(ticket)
+    if entry is not None and entry[words.PEER_PID_NAMESPACE] == pid_namespace():
+        path = f"/proc/{entry[words.PEER_PID]}/stat"
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read().rpartition(b") ")[2].startswith((b"T", b"t"))
     return False
 
 

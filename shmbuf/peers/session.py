@@ -8,16 +8,6 @@ from typing import Any, Protocol, TypeVar, cast
 
 from shmbuf.errors import Closed, CorruptSegment, PeerDied
 from shmbuf.format import words
-from shmbuf.format.words import (
-    ENDED,
-    ENDED_BY_ERROR,
-    ENDED_IN_ORDER,
-    GUARD_BYTE,
-    LAST_TICKET,
-    OWNER_BYTE,
-    OWNER_TICKET,
-    TICKET_LIMIT,
-)
 from shmbuf.memory.locks import LockHolder, has_peers
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
@@ -63,8 +53,8 @@ class Session:
 
     def join(self) -> None:
         self.liveness_lock = self.liveness_lock or LockHolder(self.segment.descriptor)
-        ticket = self.segment.control.add(LAST_TICKET, 1) + 1
-        if not (ticket < TICKET_LIMIT and self.liveness_lock.take(ticket)):
+        ticket = self.segment.control.add(words.LAST_TICKET, 1) + 1
+        if not (ticket < words.TICKET_LIMIT and self.liveness_lock.take(ticket)):
             raise CorruptSegment(
                 f"{self.segment.address.path} has run out of tickets, or their counter is damaged; "
                 "allocate it anew"
@@ -74,16 +64,16 @@ class Session:
 
     def lock_as_owner(self) -> bool:
         self.liveness_lock = self.liveness_lock or LockHolder(self.segment.descriptor)
-        return self.liveness_lock.take(OWNER_BYTE)
+        return self.liveness_lock.take(words.OWNER_BYTE)
 
     def become_owner(self) -> bool:
         if self.lock_as_owner():
             self.is_owner = True
-            self.segment.control[OWNER_TICKET] = self.ticket
+            self.segment.control[words.OWNER_TICKET] = self.ticket
         return self.is_owner
 
     def become_guard(self) -> bool:
-        if not (self.liveness_lock and self.liveness_lock.take(GUARD_BYTE)):
+        if not (self.liveness_lock and self.liveness_lock.take(words.GUARD_BYTE)):
             return False
         self.entry[words.PEER_IS_GUARD] = 1
         return True
@@ -136,14 +126,14 @@ class Session:
     def check_owner(self) -> None:
         """Raises if the owner is gone for good."""
         segment, name = self.segment, self.segment.address.name
-        if self.is_owner or (segment.has_owner and not segment.control[ENDED]):
+        if self.is_owner or (segment.has_owner and not segment.control[words.ENDED]):
             return
         if segment.header.kept:
             if segment.address.names(segment.descriptor):
                 return
             raise Closed(f"the kept arena {name!r} has no owner and was unlinked")
         # Read after the probe: an owner that leaves in order says so before it unlocks.
-        if segment.control[ENDED] == ENDED_IN_ORDER:
+        if segment.control[words.ENDED] == words.ENDED_IN_ORDER:
             raise Closed(f"the owner of arena {name!r} has closed it")
         raise PeerDied(
             f"the owner of arena {name!r} died; allocate with keep=True to let workers outlive it"
@@ -185,7 +175,9 @@ class Session:
     def _leave(self, by_error: bool) -> None:
         segment = self.segment
         if self.is_owner and not segment.header.kept:
-            segment.control[ENDED] = ENDED_BY_ERROR if by_error else ENDED_IN_ORDER
+            segment.control[words.ENDED] = (
+                words.ENDED_BY_ERROR if by_error else words.ENDED_IN_ORDER
+            )
             # Out of descriptors, say. The name is then collected like a killed owner's.
             with contextlib.suppress(OSError):
                 segment.address.remove(segment.descriptor)
@@ -195,7 +187,7 @@ class Session:
             if self.entry is not None:
                 self.entry.compare_exchange(words.PEER_TICKET, self.ticket, 0)
         if self.liveness_lock:
-            self.liveness_lock.release(OWNER_BYTE)
+            self.liveness_lock.release(words.OWNER_BYTE)
         # Not closed but dropped: a lease that is still running keeps this peer's ticket alive.
         self.liveness_lock = None
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.buffers.values import as_array, converted
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import Field, Fields, Path, leaves, named_values, path_name
 from shmbuf.spec.foreign import to_mapping
 from shmbuf.support.text import listing, suggestion
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 def fill_values(fields: Fields, given: object) -> dict[Path, NDArray[Any]]:

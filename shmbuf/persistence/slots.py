@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf import _native
 from shmbuf.buffers.base import BufferState
@@ -21,10 +22,6 @@ from shmbuf.spec.fields import Fields, Path, leaves
 from shmbuf.spec.specs import RingSpec, WeightsSpec, kind_of
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.text import logger
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
 
 _SAVED_TOGETHER = 1 << 20
 

@@ -42,7 +42,7 @@ class Parts(NamedTuple):
     compared: list[int]  # NEXT fields that a writer compares with the following row
 
 
-class Doubts(NamedTuple):
+class UnclearFields(NamedTuple):
     """Fields whose names leave open which step of a window they should come from."""
 
     pairs: dict[str, str]  # that may belong in ``next_of``
@@ -73,7 +73,7 @@ def _resolved(declared: Sequence[tuple[Path, Field]], episodes: Episodes) -> Par
     return Parts(roles, sources, stacks, [], observed if episodes.check_continuity else [])
 
 
-def find_doubts(fields: Fields, episodes: Episodes, *, n_step: bool) -> Doubts:
+def find_unclear_fields(fields: Fields, episodes: Episodes, *, n_step: bool) -> UnclearFields:
     """For n-step rows or else for sequences, which need a pair only to check their steps."""
     finder, parts = _Finder(tuple(leaves(fields)), episodes), resolve_parts(fields, episodes)
     last = [index for index, role in sorted(parts.roles.items()) if role is Role.LAST]
@@ -97,7 +97,7 @@ def find_doubts(fields: Fields, episodes: Episodes, *, n_step: bool) -> Doubts:
     if not (pairs or parts.compared) and episodes.next_of is None and episodes.check_continuity:
         pairs = unpaired_next_observation(finder, set(parts.roles))
     asks = n_step and episodes.last_step is None
-    return Doubts(
+    return UnclearFields(
         pairs,
         sure,
         unlike + flags if asks else [],

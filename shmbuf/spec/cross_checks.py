@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from shmbuf.errors import SchemaError
-from shmbuf.spec.columns import Role, find_doubts, resolve_parts
+from shmbuf.spec.columns import Role, find_unclear_fields, resolve_parts
 from shmbuf.spec.fields import leaves, picked
 from shmbuf.spec.shares import check_sources_agree
 from shmbuf.spec.specs import (
@@ -46,25 +46,25 @@ def check_sampling(spec: ReplaySpec, *, n_step: int, sequences: bool, beta: floa
 def _check_names(spec: ReplaySpec, n_step: bool) -> None:
     """Refuses windows that would be wrong if a field with an unclear name is of the next step."""
     assert spec.episodes
-    doubts, questions = find_doubts(spec.fields, spec.episodes, n_step=n_step), []
-    if doubts.pairs:
-        later, earlier = next(iter(doubts.pairs.items()))
+    unclear, questions = find_unclear_fields(spec.fields, spec.episodes, n_step=n_step), []
+    if unclear.pairs:
+        later, earlier = next(iter(unclear.pairs.items()))
         questions.append(
             f"{later!r} may be the next step's {earlier!r}. If it is, pass "
-            f"next_of={doubts.sure_pairs | doubts.pairs!r} to Episodes. If it is not, pass "
-            f"next_of={doubts.sure_pairs!r}"
+            f"next_of={unclear.sure_pairs | unclear.pairs!r} to Episodes. If it is not, pass "
+            f"next_of={unclear.sure_pairs!r}"
         )
-    if doubts.last_step:
+    if unclear.last_step:
         questions.append(
-            f"an n-step row may need {listing(doubts.last_step)} from its last step. If it does, "
-            f"pass last_step={doubts.last_step!r} to Episodes. If it does not, pass "
-            f"last_step={doubts.sure_last_step!r}"
+            f"an n-step row may need {listing(unclear.last_step)} from its last step. If it does, "
+            f"pass last_step={unclear.last_step!r} to Episodes. If it does not, pass "
+            f"last_step={unclear.sure_last_step!r}"
         )
-    if doubts.rewards:
+    if unclear.rewards:
         questions.append(
-            f"an n-step row may need the sum of {listing(doubts.rewards)} too. If it does, declare "
-            "all the rewards in one dict of fields, and name that in Episodes(reward=...). If the "
-            f"first step's will do, pass last_step={doubts.sure_last_step!r} to Episodes"
+            f"an n-step row may need the sum of {listing(unclear.rewards)} too. If it does, "
+            "declare all the rewards in one dict of fields, and name that in Episodes(reward=...). "
+            f"If the first step's will do, pass last_step={unclear.sure_last_step!r} to Episodes"
         )
     if questions:
         raise SchemaError(

@@ -137,3 +137,6 @@ class Pacing:
             ),
             tolerance=real_number("tolerance", self.tolerance, above=True),
         )
+
+
+OPTION_TYPES: dict[str, type] = {"episodes": Episodes, "priority": Priority, "pacing": Pacing}

@@ -44,7 +44,7 @@ class Pairs(NamedTuple):
     """Each maps a later field or group to the earlier one."""
 
     sure: dict[str, str]
-    doubtful: dict[str, str]
+    unclear: dict[str, str]
 
 
 def guess_pairs(table: FieldTable, reserved: Iterable[str | None]) -> Pairs:
@@ -71,7 +71,7 @@ def guess_pairs(table: FieldTable, reserved: Iterable[str | None]) -> Pairs:
             pairs.sure[later] = found[0]
             taken |= own | earlier
         elif parsed.time is not Time.NEXT:  # which is the last step's even without a pair
-            pairs.doubtful[later] = found[0]
+            pairs.unclear[later] = found[0]
             taken |= own
     return pairs
 

@@ -20,7 +20,7 @@ from shmbuf.spec.fields import (
     without_replay_options,
 )
 from shmbuf.spec.foreign import to_mapping
-from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW, Episodes, Pacing, Priority
+from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW, OPTION_TYPES, Episodes, Pacing, Priority
 from shmbuf.spec.shares import checked_shares
 from shmbuf.support.arguments import (
     MAX_BYTES,
@@ -101,7 +101,7 @@ class ReplaySpec(Spec, kind="replay"):
             settle(self, min_capacity=whole_number("min_capacity", self.min_capacity))
         if self.max_bytes is not None:
             settle(self, max_bytes=parse_size(self.max_bytes, "max_bytes"))
-        for option, kind in (("episodes", Episodes), ("priority", Priority), ("pacing", Pacing)):
+        for option, kind in OPTION_TYPES.items():
             if not isinstance(value := getattr(self, option), kind | None):
                 raise SchemaError(f"{option} must be shmbuf.{kind.__name__}(...), got {value!r}")
         if not self.pooled and (is_elastic(self) or is_compressed(self)):

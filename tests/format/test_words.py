@@ -1,17 +1,23 @@
 """The C and shmbuf/format agree on every shared word, size and flag."""
 
 import re
+import subprocess
 from pathlib import Path
 
-from shmbuf import _native
 from shmbuf.format import words
 
 PACKAGE = Path(words.__file__).parents[1]
 
 
-def test_the_c_has_the_same_values():
-    assert len(_native.FORMAT) > 50
-    assert {name: getattr(words, name) for name in _native.FORMAT} == _native.FORMAT
+def test_the_c_has_the_same_values(tmp_path):
+    source, program = Path(__file__).with_name("words.c"), tmp_path / "words"
+    headers = source.resolve().parents[2] / "shmbuf" / "_native"
+    flags = "-std=c11", "-D_GNU_SOURCE", f"-iquote{headers}"
+    subprocess.run(["gcc", *flags, source, "-o", program], check=True)
+    lines = subprocess.check_output([program], text=True).splitlines()
+    values = {name: int(value) for name, value in map(str.split, lines)}
+    assert len(values) > 50
+    assert {name: getattr(words, name) for name in values} == values
 
 
 def test_no_other_python_module_defines_one_of_them():

@@ -11,7 +11,7 @@ OTHER_PACKAGES = {
 }
 NOT_FOR_ACTORS = (
     *("adapter", "budget", "cli", "compat", "guard", "integrations", "persistence"),
-    *("arena.allocate", "arena.maintenance", "arena.restore", "arena.stats"),
+    *("arena.allocate", "arena.maintenance", "arena.stats"),
     *("buffers.batches.", "buffers.replay.losses", "arena.step_tracker"),
     *("format.dump", "format.snapshot", "memory.collection", "support.atomic_write"),
 )

@@ -21,6 +21,3 @@ PyObject *py_decode_entries(PyObject *module, PyObject *args);
 PyObject *py_shm_get(PyObject *module, PyObject *args);
 PyObject *py_shm_stat(PyObject *module, PyObject *args);
 PyObject *py_shm_remove(PyObject *module, PyObject *args);
-
-/* Adds the dict FORMAT to the module. */
-bool add_format(PyObject *module);

@@ -1,13 +1,13 @@
 #include "mapping.h"
 
 #include "../futex.h"
+#include "../memory/alias.h"
+#include "../memory/pages.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <unistd.h>
-
-#define HUGE_PAGE ((size_t)2 << 20)
 
 PyTypeObject *mapping_type;
 
@@ -45,27 +45,14 @@ static void map_zeros(char *at, size_t size) {
 }
 
 /* Maps at a 2 MiB boundary. A huge page needs address and file offset to agree modulo its size,
- * which mmap does not see to on a stock /dev/shm. So reserve more, map inside that, and give the
- * rest back. */
+ * which mmap does not see to on a stock /dev/shm. */
 static char *map_aligned(int descriptor, size_t size, int segment_id) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE), mapped = (size + page - 1) / page * page;
-    char *room = mmap(NULL, mapped + HUGE_PAGE, PROT_NONE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (room == MAP_FAILED) {
-        return NULL;
+    size_t page = (size_t)getpagesize(), mapped = (size + page - 1) / page * page;
+    struct page_range room = {map_aligned_like(NULL, mapped, HUGE_PAGE_BYTES, PROT_NONE), mapped};
+    if (room.start && !map_arena(room.start, size, descriptor, segment_id)) {
+        alias_unmap(&room);
     }
-    size_t lead = -(uintptr_t)room % HUGE_PAGE;
-    if (!map_arena(room + lead, size, descriptor, segment_id)) {
-        int number = errno;
-        munmap(room, mapped + HUGE_PAGE);
-        errno = number;
-        return NULL;
-    }
-    if (lead) {
-        munmap(room, lead);
-    }
-    munmap(room + lead + mapped, HUGE_PAGE - lead);
-    return room + lead;
+    return room.start;
 }
 
 /* Maps the arena at the addresses of a vacated mapping, if those are free, so that a forked child

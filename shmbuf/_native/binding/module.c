@@ -79,9 +79,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         return PyErr_NoMemory();
     }
     PyObject *module = PyModule_Create(&definition);
-    if (module && add_outcomes(module) && add_format(module) &&
-        add_type(module, &mapping_spec, &mapping_type) && add_type(module, &words_spec, NULL) &&
-        add_type(module, &alias_spec, NULL) &&
+    if (module && add_outcomes(module) && add_type(module, &mapping_spec, &mapping_type) &&
+        add_type(module, &words_spec, NULL) && add_type(module, &alias_spec, NULL) &&
         add_type(module, &heap_meter_spec, &heap_meter_type) &&
         add_type(module, &limit_reader_spec, &limit_reader_type) &&
         add_type(module, &checklist_spec, &checklist_type) &&

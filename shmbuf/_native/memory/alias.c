@@ -18,10 +18,7 @@ static char *page_end(const char *at) {
     return page_start(at + getpagesize() - 1);
 }
 
-/* Maps private memory. A large range lies in its huge pages as `like` does, or the kernel could
- * neither map the arena's huge pages there nor move its own. */
-static char *map_like(const char *like, size_t size, int protection) {
-    size_t slack = size < HUGE_PAGE_BYTES ? 0 : HUGE_PAGE_BYTES;
+char *map_aligned_like(const char *like, size_t size, size_t slack, int protection) {
     char *room =
         mmap(NULL, size + slack, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (room == MAP_FAILED) {
@@ -31,6 +28,12 @@ static char *map_like(const char *like, size_t size, int protection) {
     alias_unmap(&(struct page_range){room, lead});
     alias_unmap(&(struct page_range){room + lead + size, slack - lead});
     return room + lead;
+}
+
+/* Maps private memory. A large range lies in its huge pages as `like` does, or the kernel could
+ * neither map the arena's huge pages there nor move its own. */
+static char *map_like(const char *like, size_t size, int protection) {
+    return map_aligned_like(like, size, size < HUGE_PAGE_BYTES ? 0 : HUGE_PAGE_BYTES, protection);
 }
 
 char *alias_map(char *shared, size_t size, struct page_range *alias) {

@@ -12,6 +12,10 @@ struct page_range {
     size_t size;
 };
 
+/* Maps private memory. If `slack` is the size of a huge page and not 0, the result lies as far into
+ * a huge page as `like` does. Returns NULL with errno set. */
+char *map_aligned_like(const char *like, size_t size, size_t slack, int protection);
+
 /* Maps the pages that hold `size` bytes at `shared` once more. Returns the new address of those
  * bytes, or NULL with errno set. */
 char *alias_map(char *shared, size_t size, struct page_range *alias);

@@ -5,11 +5,11 @@
  * shared pages first. Neither then looks like growth, nor like room that is not there. */
 #include "job_heaps.h"
 
+#include "../futex.h"
 #include "kernel_files.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 /* The descriptors are the user's, who may have only 1,024. Later members are read by path. */
@@ -48,12 +48,6 @@ struct job_heaps {
     uint64_t forked_bytes, changes; /* both only rise */
     uint64_t faults_read_ns, measured_ns, measuring_took_ns;
 };
-
-static uint64_t clock_ns(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
-}
 
 static struct member *find(struct job_heaps *job, pid_t pid) {
     for (size_t i = 0; i < job->count; i++) {
@@ -110,7 +104,7 @@ static void start_over(struct member *member) {
 static void share(struct job_heaps *job, struct member *parent, struct member *child) {
     update(job, parent);
     child->shared = child->excess = child->lowest = MIN(child->size.heap, parent->size.heap);
-    child->forked_ns = clock_ns(CLOCK_MONOTONIC);
+    child->forked_ns = clock_ns();
     if (!parent->shared) {
         start_over(parent);
     }
@@ -221,13 +215,13 @@ static void apply(struct job_heaps *job, const struct sample *samples, size_t co
 
 /* Called with the lock, which it gives up while the kernel counts. */
 static void measure(struct job_heaps *job) {
-    uint64_t started = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+    uint64_t started = read_clock(CLOCK_THREAD_CPUTIME_ID);
     poll_members(job);
     struct sample *samples = calloc(job->count + 1, sizeof *samples);
     if (!samples) {
         return;
     }
-    uint64_t now = clock_ns(CLOCK_MONOTONIC), changes = job->changes, forked = job->forked_bytes;
+    uint64_t now = clock_ns(), changes = job->changes, forked = job->forked_bytes;
     uint64_t newborn = 0;
     size_t count = 0;
     for (size_t i = 0; i < job->count; i++) {
@@ -250,8 +244,8 @@ static void measure(struct job_heaps *job) {
           job->changes == changes || !job->has_measured);
     free(samples);
     job->has_measured = true;
-    job->measured_ns = clock_ns(CLOCK_MONOTONIC);
-    job->measuring_took_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID) - started;
+    job->measured_ns = clock_ns();
+    job->measuring_took_ns = read_clock(CLOCK_THREAD_CPUTIME_ID) - started;
 }
 
 static void *measure_when_wanted(void *context) {
@@ -288,7 +282,7 @@ static uint64_t possible_error(struct job_heaps *job, uint64_t headroom, uint64_
 }
 
 static void measure_if_due(struct job_heaps *job, uint64_t headroom, uint64_t usual_pause) {
-    uint64_t now = clock_ns(CLOCK_MONOTONIC), error = possible_error(job, headroom, now);
+    uint64_t now = clock_ns(), error = possible_error(job, headroom, now);
     uint64_t pause = error > headroom / 8 ? URGENT_PAUSE : usual_pause;
     if (error >= LEAST_ERROR && now >= job->measured_ns + pause * job->measuring_took_ns) {
         job->has_thread = job->has_thread || !start_thread(&job->thread, measure_when_wanted, job);

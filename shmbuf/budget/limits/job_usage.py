@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator
 
 from shmbuf.budget.limits.kernel_files import (
     UNLIMITED,
@@ -17,7 +15,7 @@ from shmbuf.budget.limits.kernel_files import (
 )
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.reader import LimitSource, Term, UsageFrom, figures, read_limits
-from shmbuf.budget.limits.shared_memory import mapped_by, names_and_sizes
+from shmbuf.budget.limits.shared_memory import files_in, mapped_by, names_and_sizes
 
 # A scheduler or launcher gives all processes of a job the same value of one of these.
 _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PMIX_NAMESPACE")
@@ -123,7 +121,11 @@ def job_source(limit: Limit, processes: list[int], directory: str) -> LimitSourc
     arenas = [each for each in mappings if each.is_arena]
     # An open arena that has no name is still reached through its descriptor.
     places = ["/proc/self/fd", *sorted({os.path.dirname(each.path) for each in arenas})]
-    paths = {key: path for place in places for key, path in _files(place)}
+    paths = {
+        (status.st_dev, status.st_ino, False): os.path.join(place, name)
+        for place in places
+        for name, status in files_in(place, follow_links=True)
+    }
     named = [each for each in arenas if each.key in paths][:_MOST_FOLLOWED]
     segments = [each for each in mappings if each.is_system_v][:_MOST_FOLLOWED]
     closed = [each for each in arenas if each.key not in paths]
@@ -157,13 +159,3 @@ def resident_bytes(processes: list[int]) -> int:
 
 def _running(processes: list[int]) -> tuple[int, ...]:
     return tuple(pid for pid in processes if not is_absent(f"/proc/{pid}/statm"))
-
-
-def _files(directory: str) -> Iterator[tuple[tuple[int, int, bool], str]]:
-    names = []
-    with contextlib.suppress(OSError):
-        names = os.listdir(directory)
-    for name in names:
-        with contextlib.suppress(OSError):  # it went meanwhile
-            status = os.stat(path := os.path.join(directory, name))
-            yield (status.st_dev, status.st_ino, False), path

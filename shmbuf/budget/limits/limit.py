@@ -38,6 +38,12 @@ def noted(limit: Limit, note: str) -> Limit:
     return replace(limit, note="; ".join(filter(None, (limit.note, note))))
 
 
+def with_more_used(limit: Limit, more_bytes: int) -> Limit:
+    if limit.used_bytes is None:
+        return limit
+    return replace(limit, used_bytes=max(0, limit.used_bytes + more_bytes))
+
+
 def memory_limits(limits: Iterable[Limit]) -> list[Limit]:
     """Those that bound memory and have a size, the one with the least headroom first."""
     sized = [limit for limit in limits if limit.kind == "memory" and limit.limit_bytes]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import replace
 
@@ -31,7 +32,15 @@ from shmbuf.budget.limits.host import (
 )
 from shmbuf.budget.limits.job_usage import job_processes, job_source, resident_bytes, rss_source
 from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
-from shmbuf.budget.limits.limit import Held, Kind, Limit, PossibleLimit, noted
+from shmbuf.budget.limits.limit import (
+    Held,
+    Kind,
+    Limit,
+    PossibleLimit,
+    memory_limits,
+    noted,
+    with_more_used,
+)
 from shmbuf.budget.limits.numa import NUMA, numa_sources
 from shmbuf.budget.limits.reader import (
     COUNTERS_LAG_BYTES,
@@ -173,7 +182,7 @@ class Machine:
             found.append(replace(limit, used_bytes=self._mount_used()))
         unmapped = self.freeing.mapped_bytes
         return found + [
-            _using(x, -unmapped * (x.kind == "address_space")) for x in process_limits()
+            with_more_used(x, -unmapped * (x.kind == "address_space")) for x in process_limits()
         ]
 
     def off_the_mount(self, limits: list[Limit]) -> list[Limit]:
@@ -238,19 +247,19 @@ class Machine:
                 f"If a pod has this container's limit too, and holds the {format_bytes(left)} of "
                 "shared memory that other or earlier containers made"
             )
-            possible.append(PossibleLimit(_using(own, left), reason, in_kubernetes()))
+            possible.append(PossibleLimit(with_more_used(own, left), reason, in_kubernetes()))
         return possible
-
-
-def _using(limit: Limit, more_bytes: int) -> Limit:
-    if limit.used_bytes is None:
-        return limit
-    return replace(limit, used_bytes=max(0, limit.used_bytes + more_bytes))
 
 
 def current_limits(directory: str | os.PathLike[str] | None = None) -> tuple[Limit, ...]:
     """Returns every limit on an arena in ``directory``, read afresh."""
     return tuple(Machine(directory).limits())
+
+
+def least_headroom(directory: str | None = None) -> float:
+    """Returns the bytes that are left under the tightest limit on memory, or infinity."""
+    limits = memory_limits(current_limits(directory))
+    return min((limit.headroom_bytes or 0 for limit in limits), default=math.inf)
 
 
 def writers_reader(directory: str, *, on_mount: bool) -> _native.LimitReader:

@@ -80,13 +80,13 @@ def system_v_segments() -> dict[int, tuple[int, int]]:
     return segments
 
 
-def _files(directory: str) -> Iterator[tuple[str, os.stat_result]]:
+def files_in(directory: str, follow_links: bool = False) -> Iterator[tuple[str, os.stat_result]]:
     names = []
     with contextlib.suppress(OSError):
         names = os.listdir(directory)
     for name in names:
         with contextlib.suppress(OSError):  # it went meanwhile
-            yield name, os.lstat(os.path.join(directory, name))
+            yield name, os.stat(os.path.join(directory, name), follow_symlinks=follow_links)
 
 
 def in_kubernetes() -> bool:
@@ -98,7 +98,7 @@ def shared_in_pod(directory: str, mount_used_bytes: int | None) -> int:
 
     Outside Kubernetes the mount can be the host's, so other users' memory is left out there.
     """
-    files = [(status.st_uid, 512 * status.st_blocks) for _, status in _files(directory)]
+    files = [(status.st_uid, 512 * status.st_blocks) for _, status in files_in(directory)]
     segments = list(system_v_segments().values())
     if mount_used_bytes is None:  # a mount without a cap keeps no count
         mount_used_bytes = sum(size for _, size in files)
@@ -111,7 +111,7 @@ def shared_in_pod(directory: str, mount_used_bytes: int | None) -> int:
 def dead_arena_sizes(directory: str) -> tuple[int, ...]:
     """Lists the arenas that the next `allocate` will free: ours, not kept, and not locked."""
     dead = {}
-    for name, status in _files(directory):
+    for name, status in files_in(directory):
         if name.startswith(_ARENA_PREFIX) and status.st_uid == os.geteuid():
             with contextlib.suppress(OSError, CorruptSegment):
                 path = os.path.join(directory, name)
@@ -140,7 +140,7 @@ def names_and_sizes(mappings: list[Mapped]) -> list[tuple[str | None, int]]:
             512 * status.st_blocks,
         )
         for directory in {os.path.dirname(each.path) for each in mappings if each.is_arena}
-        for name, status in _files(directory)
+        for name, status in files_in(directory)
         if name.startswith(_ARENA_PREFIX)
     }
     if segments := [each for each in mappings if each.is_system_v]:

@@ -11,19 +11,18 @@ import math
 import os
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf import _native
+from shmbuf.budget.limits.machine import least_headroom
 from shmbuf.errors import BudgetExceeded
 from shmbuf.format.regions import REGION_ALIGNMENT, Region
 from shmbuf.peers.session import closed_error
-from shmbuf.support.locks import Mutex, importing
+from shmbuf.support.locks import Mutex
 from shmbuf.support.text import format_bytes
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _all_blocks: weakref.WeakSet[Blocks] = weakref.WeakSet()
 # Held across a fork, so that no step is lent between the copying for the child and the fork itself.
@@ -176,7 +175,8 @@ class KeptSteps:
         count = len(self._blocks)
         kept = count * self._step_bytes
         # Two steps are in use in any loop.
-        if count > 2 and kept > _HARMLESS_BYTES and kept > _MOST_SHARE * (kept + _headroom()):
+        are_many = count > 2 and kept > _HARMLESS_BYTES
+        if are_many and kept > _MOST_SHARE * (kept + least_headroom("/")):  # whatever the mount
             raise BudgetExceeded(
                 f"{count:,} steps of this double buffer are still referred to. They take "
                 f"{format_bytes(kept)}, and memory is nearly full. Any array or tensor of a step "
@@ -185,12 +185,3 @@ class KeptSteps:
                 None,
             )
         self._next_look = count + self._steps_per_look
-
-
-def _headroom() -> float:
-    with importing:
-        from shmbuf.budget.limits.limit import memory_limits
-        from shmbuf.budget.limits.machine import current_limits
-
-    limits = memory_limits(current_limits("/"))  # the mount plays no part
-    return min((limit.headroom_bytes or 0 for limit in limits), default=math.inf)

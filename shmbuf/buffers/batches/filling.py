@@ -7,9 +7,10 @@ import math
 import struct
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.buffers.replay.sampler import Options
 from shmbuf.buffers.replay.state import ReplayState
@@ -20,9 +21,6 @@ from shmbuf.spec.specs import BatchSpec, check_pacing, shares_of
 from shmbuf.support.arguments import FrozenMap
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.text import listing, suggestion
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 Counts = tuple[int, ...]
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.buffers.batch import Batch
 from shmbuf.errors import SchemaError
 from shmbuf.format.slots import BatchFormat
 from shmbuf.spec.fields import Field, Path, nest, storage_dtype
 from shmbuf.spec.specs import BatchSpec
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 class Minibatches(Sequence[Batch]):

@@ -12,7 +12,10 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.buffers.base import BufferState, Side
 from shmbuf.buffers.batches.blocks import Blocks
@@ -27,10 +30,6 @@ from shmbuf.peers.session import Session, closed_error
 from shmbuf.spec.specs import BatchSpec, shares_of
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.locks import Mutex
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
 
 _IDLE_SECONDS = 0.1
 # A loop's variables let go of a step just after they get the next, and the packer waits for that.

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.buffers.replay.row_range import RowRange
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.errors import SchemaError
 from shmbuf.format import words
 from shmbuf.format.rows import Column
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _MOST_LOOKED_AT_ROWS = 1 << 14
 _MOST_LOOKED_AT_BYTES = 1 << 20

@@ -8,9 +8,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import shmbuf
 from shmbuf import Field
@@ -20,9 +21,6 @@ from shmbuf.cli.demo.job import ACTORS, PATIENCE_SECONDS, Job, running_actors, t
 from shmbuf.cli.demo.pendulums import ACTION_DIM, OBS_DIM, GravityFit, Pendulums
 from shmbuf.support.arguments import resolve_directory
 from shmbuf.support.sizes import MIB
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 ROOM_BYTES = 384 * MIB
 _LEAK_BYTES, _BURST_BYTES = 192 * MIB, 6 * MIB

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from shmbuf.cli.common import directory_option, json_option, print_json
+from shmbuf.cli.common import directory_option, json_option, print_json, timeout_option
 from shmbuf.cli.top.report import Report
 from shmbuf.cli.top.watcher import Watcher
 from shmbuf.errors import Closed
@@ -34,9 +34,7 @@ if TYPE_CHECKING:
     show_default=True,
     help="Seconds that each report's rates cover.",
 )
-@click.option(
-    "--timeout", type=click.FloatRange(0), default=0, help="Seconds to wait for the arena."
-)
+@timeout_option
 @directory_option
 def command(
     name: str, once: bool, as_json: bool, interval: float, timeout: float, directory: str | None

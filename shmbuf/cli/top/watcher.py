@@ -96,7 +96,7 @@ class Watcher:
 
     def _read(self) -> _Reading:
         when, stats = time.monotonic(), read_stats(self._session)
-        entries = {entry[words.PEER_TICKET]: entry for entry in peer_table.entries(self._segment)}
+        entries = peer_table.by_ticket(self._segment)
         found = [(p, entries[p.ticket]) for p in read_peers(self._segment) if p.ticket in entries]
         visible = [p for p, e in found if e[words.PEER_PID_NAMESPACE] == self._namespace]
         pids = [peer.pid for peer in visible if peer.alive and 0 < (peer.pid or 0) < 1 << 31]

@@ -9,17 +9,15 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.buffers.events import GuardEvent
 from shmbuf.format.dump import Streamed, dumped_dtype
 from shmbuf.guard.evidence.spool import PIECE_BYTES, Spool
 from shmbuf.spec.fields import Field, Fields, leaves, path_name
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 Envs: TypeAlias = "NDArray[np.intp]"
 # Given a field's name, steps, envs and a slice of the field's bytes: (steps, envs, those bytes).

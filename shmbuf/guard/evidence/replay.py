@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.buffers.events import GuardEvent
 from shmbuf.buffers.replay.row_range import RowRange
@@ -15,10 +15,6 @@ from shmbuf.format.dump import Evidence
 from shmbuf.guard.evidence.history import Envs, History, dump_meta
 from shmbuf.guard.evidence.spool import Spool
 from shmbuf.spec.fields import FLOAT_DTYPES, Field, storage_dtype
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
 
 _VALID = ""  # no field has this name
 _SINGLE_STEPS_BACK = 1024

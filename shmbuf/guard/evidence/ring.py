@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.checks import Placed, checklist
@@ -15,14 +16,10 @@ from shmbuf.buffers.ring.slot import Slots, SlotStatus
 from shmbuf.format import words
 from shmbuf.format.dump import Evidence
 from shmbuf.format.slots import slot_format
-from shmbuf.format.words import LAST_TICKET, SLOT_STATE_BYTES
 from shmbuf.guard.evidence.history import Envs, History, dump_meta
 from shmbuf.guard.evidence.spool import Spool
 from shmbuf.spec.fields import Field, leaves, path_name
 from shmbuf.spec.specs import RingSpec, leading_axes
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _ENVS_PER_SCAN = 4096
 
@@ -125,7 +122,9 @@ class SlotPin:
     def __init__(self, ring: BufferState[RingSpec]) -> None:
         self._session, self._control = ring.session, ring.control
         self._states = ring.segment.words(ring.layout.regions["states"])
-        self._slots = range(0, ring.spec.slots * SLOT_STATE_BYTES // 8, SLOT_STATE_BYTES // 8)
+        self._slots = range(
+            0, ring.spec.slots * words.SLOT_STATE_BYTES // 8, words.SLOT_STATE_BYTES // 8
+        )
         self._held: tuple[int, int, int] | None = None  # the state's word, generation and ticket
 
     def take(self) -> None:
@@ -139,7 +138,7 @@ class SlotPin:
             )
         ]
         ticket, liveness_lock = (
-            session.segment.control.add(LAST_TICKET, 1) + 1,
+            session.segment.control.add(words.LAST_TICKET, 1) + 1,
             session.liveness_lock,
         )
         if leased and liveness_lock and ticket < words.TICKET_LIMIT and liveness_lock.take(ticket):

@@ -8,15 +8,12 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.support.atomic_write import PartFile, part_file
 from shmbuf.support.locks import importing
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 PIECE_BYTES = 512 << 10  # the most that is copied at once
 IN_MEMORY_BYTES = 3 << 20

@@ -6,19 +6,17 @@ A record ends with a u64 count of spans, each span's u64 offset and size, and th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf import _native
 from shmbuf.format import words
 from shmbuf.format.rows import Column, RowFormat
 from shmbuf.format.snapshot import RecordReader, require
 
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Spans: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64]]  # starts and sizes, in bytes
+Spans: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64]]  # starts and sizes, in bytes
 
 _OFFSET_MASK = (1 << words.REFERENCE_OFFSET_BITS) - 1
 _HEAD = words.ENTRY_HEAD_BYTES

@@ -12,9 +12,10 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf.buffers.replay.row_range import priorities_of
 from shmbuf.buffers.replay.storage import require_lz4
@@ -27,9 +28,6 @@ from shmbuf.format.snapshot import Kind, Record, RecordReader, require
 from shmbuf.persistence.replay.log_entries import SavedEntries, skip_entries
 from shmbuf.persistence.replay.placement import LaneAges
 from shmbuf.spec.specs import ReplaySpec
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 # To get some envs of each step, whole steps up to this size are read, since that beats more calls.
 _SMALL_STEP_BYTES = 8 << 10

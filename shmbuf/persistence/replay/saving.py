@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbuf import _native
 from shmbuf.buffers.replay.row_range import RowRange, range_before, rows_of_one_age
@@ -20,13 +21,8 @@ from shmbuf.format import words
 from shmbuf.format.layout import saved_together
 from shmbuf.format.snapshot import Kind, Record, RecordWriter
 from shmbuf.format.updates import samplers_of
-from shmbuf.persistence.replay.log_entries import entry_spans, span_table
+from shmbuf.persistence.replay.log_entries import Spans, entry_spans, span_table
 from shmbuf.support.deadline import Deadline
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from shmbuf.persistence.replay.log_entries import Spans
 
 _COUNTERS = (words.DELIVERED, words.LATE_UPDATES, words.TOP_LEAF)
 _PIECE_BYTES = 128 << 10

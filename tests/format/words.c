@@ -1,9 +1,10 @@
-/* Exposes the C's offsets and constants, for the test that compares them with shmbuf/format. */
-#include "exports.h"
+/* Prints the C's offsets and constants, which test_words.py compares with shmbuf/format. */
+#include "replay/compressed.h"
+#include "ring/ring.h"
+#include "weights.h"
 
-#include "../replay/compressed.h"
-#include "../ring/ring.h"
-#include "../weights.h"
+#include <inttypes.h>
+#include <stdio.h>
 
 #define CONSTANT(name, value) {#name, name},
 #define WORD_OF(name, type, member) {#name, offsetof(type, member) / sizeof(word)}
@@ -85,14 +86,9 @@ static const struct {
     WORD_OF(SLOT_SETTLED, struct slot, settled),
 };
 
-bool add_format(PyObject *module) {
-    PyObject *format = PyDict_New();
-    bool added = format && PyModule_AddObjectRef(module, "FORMAT", format) == 0;
-    for (size_t i = 0; added && i < sizeof facts / sizeof *facts; i++) {
-        PyObject *value = PyLong_FromUnsignedLongLong(facts[i].value);
-        added = value && PyDict_SetItemString(format, facts[i].name, value) == 0;
-        Py_XDECREF(value);
+int main(void) {
+    for (size_t i = 0; i < sizeof facts / sizeof *facts; i++) {
+        printf("%s %" PRIu64 "\n", facts[i].name, facts[i].value);
     }
-    Py_XDECREF(format);
-    return added;
+    return 0;
 }
