@@ -64,7 +64,7 @@ def publish(arena, count=1):
 
 def test_rates_cover_the_interval_and_totals_the_run():
     with shmbuf.allocate("run", SPECS) as arena:
-        arena.replay().add({"x": np.zeros(150)})
+        arena.replay().add({"x": np.zeros(150)}, valid=np.arange(150) >= 50)
         watcher = watch(arena)
         arena.replay().add({"x": np.zeros(100)})
         arena.replay().sample(400)
@@ -290,10 +290,10 @@ def test_the_live_view_leaves_with_the_job_and_restores_the_terminal(ending):
 def test_each_lane_and_the_rows_lost_are_shown():
     spec = shmbuf.ReplaySpec({"x": shmbuf.Field()}, 200, writers=2)
     with shmbuf.allocate(None, {"replay": spec}) as arena:
-        arena.replay().add({"x": np.zeros(150)})
+        arena.replay().add({"x": np.zeros(150)}, valid=np.arange(150) >= 50)
         command = [sys.executable, "-m", "shmbuf", "top", arena.name, "--interval", "0.1"]
         shown = subprocess.check_output([*command, "--once"], text=True)
         report = json.loads(subprocess.check_output([*command, "--json"]))
     assert "100% of held, 100% of added" in shown and "0% of added, no writer" in shown
-    assert "replay rows: 50 unused" in shown
+    assert "replay rows: 50 unsampleable" in shown
     assert [lane["held"] for lane in report["buffers"]["replay"]["lanes"]] == [100, 0]
