@@ -4,7 +4,6 @@ from typing import Any, Generic, Self, TypeVar, final
 from numpy.typing import NDArray
 from typing_extensions import Buffer, disjoint_base
 
-FORMAT: dict[str, int]
 DONE: int
 NEEDS_UPKEEP: int
 NEEDS_CONVERSION: int
@@ -138,7 +137,7 @@ class Store:
         /,
     ) -> int: ...
     def fetch(
-        self, ids: NDArray[Any], picked: bytes | None, /
+        self, ids: NDArray[Any], picked: bytes | None, threads: int, /
     ) -> tuple[dict[str, Any], int] | int: ...
     def become_sampler(self, sampler: int, /) -> None: ...
     def choose_episodes(self, seed: int, min_steps: int, /) -> list[tuple[int, int]] | int: ...

@@ -273,13 +273,13 @@ PyObject *store_fill(Store *self, PyObject *args) {
     return result;
 }
 
-/* (ids, picked) -> (fields, how many rows were found), or an outcome. The found rows' ids replace
- * the first. */
+/* (ids, picked, threads) -> (fields, how many rows were found), or an outcome. The found rows' ids
+ * replace the first. */
 PyObject *store_fetch(Store *self, PyObject *args) {
     PyObject *ids, *picked;
     struct order order = {.request.n_step = 1};
     struct request *request = &order.request;
-    if (!PyArg_ParseTuple(args, "O!O", &PyArray_Type, &ids, &picked) ||
+    if (!PyArg_ParseTuple(args, "O!On", &PyArray_Type, &ids, &picked, &request->threads) ||
         !parse_picked(self, picked, &order)) {
         return NULL;
     }

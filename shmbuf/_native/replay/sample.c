@@ -15,6 +15,10 @@
 #define LEAST_REDRAWS 8
 #define MOST_REDRAWS 1000
 
+/* Rows that are fetched together are checked together, and a writer may overtake the oldest of
+ * them meanwhile. So one thread takes few at a time. */
+#define FETCHED_TOGETHER_BYTES ((size_t)256 << 10)
+
 #define DECODING_WORK 8 /* times that of a plain copy */
 
 /* Works out what the wanted columns need, and returns whether any is compressed. */
@@ -219,17 +223,17 @@ enum outcome sample_rows(struct store *store, const struct request *request,
     return outcome;
 }
 
-static bool fetch_row(struct reading *reading, uint64_t id, size_t index, enum outcome *outcome) {
-    struct pick pick = {.row = row_of_id(reading->store, id)};
-    if (!view_has(reading, pick.row) || row_was_retired(reading, pick.row) ||
-        !window_resolve(reading, &pick)) {
+/* Whether the row with that id can be sampled. If so, the pick has its extent. */
+static inline bool pick_by_id(struct reading *reading, int64_t given, struct pick *pick) {
+    int64_t id = own_id(reading->store, given);
+    if (id < 0) {
         return false;
     }
-    CRASH_POINT("sample.found");
-    window_copy(reading, &pick, index);
-    bool intact = window_is_intact(reading->store, &pick);
-    *outcome = intact ? outcome_of(reading, &pick) : DONE;
-    return intact;
+    *pick = (struct pick){.row = row_of_id(reading->store, (uint64_t)id), .ahead = 1};
+    return view_has(reading, pick->row) && !row_was_retired(reading, pick->row) &&
+           (request_is_plain(reading->store, reading->request)
+                ? row_is_usable(reading, pick->row, true)
+                : window_resolve(reading, pick));
 }
 
 struct fetching {
@@ -237,19 +241,67 @@ struct fetching {
     volatile size_t next, found;
 };
 
+/* Copies the rows of the next `count` ids as a sample's are copied. False if any of them changed
+ * meanwhile, and then none counts. */
+static bool fetch_together(struct fetching *fetching, size_t count) {
+    struct reading *reading = fetching->reading;
+    int64_t *all_ids = reading->request->ids, ids[MOST_PICKS];
+    struct pick picks[MOST_PICKS];
+    bool good[MOST_PICKS];
+    size_t found = 0;
+    for (size_t i = fetching->next, end = i + count; i < end; i++) {
+        ids[found] = all_ids[i];
+        found += pick_by_id(reading, all_ids[i], &picks[found]);
+    }
+    CRASH_POINT("sample.found");
+    memset(good, true, found);
+    gather_picks(reading, picks, fetching->found, found, good);
+    if (!keep_intact(reading, picks, found, good)) {
+        return false;
+    }
+    for (size_t i = 0; (reading->mutable || reading->decoder) && i < found; i++) {
+        if (outcome_of(reading, &picks[i]) != DONE) {
+            return false;
+        }
+    }
+    memcpy(all_ids + fetching->found, ids, found * sizeof *ids);
+    fetching->found += found;
+    fetching->next += count;
+    return true;
+}
+
+static enum outcome fetch_singly(struct fetching *fetching, size_t count) {
+    struct reading *reading = fetching->reading;
+    int64_t *ids = reading->request->ids;
+    enum outcome outcome = DONE;
+    for (; outcome == DONE && count--; fetching->next++) {
+        struct pick pick;
+        if (!pick_by_id(reading, ids[fetching->next], &pick)) {
+            continue;
+        }
+        window_copy(reading, &pick, fetching->found);
+        if (window_is_intact(reading->store, &pick)) {
+            outcome = outcome_of(reading, &pick);
+            ids[fetching->found++] = ids[fetching->next];
+        }
+    }
+    return outcome;
+}
+
 static enum outcome fetch_some(void *context) {
     struct fetching *fetching = context;
     struct reading *reading = fetching->reading;
     const struct request *request = reading->request;
     /* A read that may hold up the giving back of memory is kept short. */
-    size_t together = reading->store->elastic ? 16 * MOST_PICKS : request->count;
-    size_t end = MIN(fetching->next + together, request->count);
+    size_t per_read = reading->store->elastic ? 16 * MOST_PICKS : request->count;
+    size_t end = MIN(fetching->next + per_read, request->count);
+    size_t together = reading->threads > 1
+                          ? MOST_PICKS
+                          : MIN(MOST_PICKS, 1 + FETCHED_TOGETHER_BYTES / reading->work_per_pick);
     enum outcome outcome = view_refresh(reading) ? DONE : CORRUPT;
-    for (; outcome == DONE && fetching->next < end; fetching->next++) {
-        int64_t id = own_id(reading->store, request->ids[fetching->next]);
-        if (id >= 0 && fetch_row(reading, (uint64_t)id, fetching->found, &outcome)) {
-            request->ids[fetching->found++] = request->ids[fetching->next];
-        }
+    while (outcome == DONE && fetching->next < end) {
+        size_t count = MIN(together, end - fetching->next);
+        outcome = fetch_together(fetching, count) ? DONE : fetch_singly(fetching, count);
     }
     return outcome;
 }

@@ -193,10 +193,14 @@ class ReplayStorage:
         return self._sampled_fields(picked)
 
     def fetch(
-        self, ids: NDArray[np.int64], picked: bytes | None = None, deadline: Deadline = _NO_DEADLINE
+        self,
+        ids: NDArray[np.int64],
+        picked: bytes | None = None,
+        deadline: Deadline = _NO_DEADLINE,
+        threads: int = 1,
     ) -> Batch:
         """Copies those of the rows that can be sampled. Overwrites ``ids``."""
-        while isinstance(result := self.native.fetch(ids, picked), int):
+        while isinstance(result := self.native.fetch(ids, picked, threads), int):
             self.raise_if_broken(result)
             self.raise_if_expired(deadline)
         fields, found = result
@@ -205,7 +209,7 @@ class ReplayStorage:
         if 2 * found < len(ids):
             # A view would keep the room of all that were asked for, and a copy would add to it.
             del fields, result
-            return self.fetch(ids[:found].copy(), picked, deadline)
+            return self.fetch(ids[:found].copy(), picked, deadline, threads)
         fields = nest((path, array[:found]) for path, array in leaves(fields))
         return Batch(fields, ids[:found])
 
