@@ -5,7 +5,7 @@ few megabytes at a time, and is added back to a buffer that already exists.
 
 Each record is its length, its CRC-32 and a body. The first body is the version and the spec, each
 later one a run of whole steps from one lane, and the last one is empty. Version 2 is for a buffer
-with priorities, which follow each run's rows.
+with priorities, which follow each run's rows. It has the highest so far before its spec.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _VERSION_1 = b"shmbuf rows 1\n"
 _VERSION_2 = b"shmbuf rows 2\n"
 _PRIORITY = np.dtype("<f4")
+_HIGHEST = struct.Struct("<f")  # the highest priority so far, or -1
 _FRAME = struct.Struct("<QI")
 _RUN = struct.Struct("<IQ?")  # lane, rows, whether a break in time comes before them
 _SPARE_BYTES = 32 << 20  # a record is a spec, a few megabytes of rows, or one step
@@ -46,8 +47,12 @@ def _framed(body: bytes) -> bytes:
     return _FRAME.pack(len(body), zlib.crc32(body)) + body
 
 
-def records(spec: ReplaySpec, runs: Iterable[Run]) -> Iterator[bytes]:
-    yield _framed((_VERSION_2 if spec.priority else _VERSION_1) + encode_specs({"replay": spec}))
+def records(
+    spec: ReplaySpec, runs: Iterable[Run], highest_priority: float | None = None
+) -> Iterator[bytes]:
+    highest = _HIGHEST.pack(-1 if highest_priority is None else highest_priority)
+    start = _VERSION_2 + highest if spec.priority else _VERSION_1
+    yield _framed(start + encode_specs({"replay": spec}))
     for run in runs:
         head = _RUN.pack(run.lane, len(run.valid), run.after_break)
         columns = [run.valid, *(array for _, array in leaves(run.rows))]
@@ -62,6 +67,7 @@ class RunReader:
 
     def __init__(self, spec: ReplaySpec, take: Callable[[SavedRun], None]) -> None:
         self._spec, self._take = spec, take
+        self.highest_priority: float | None = None
         self._pending = bytearray()
         self._begun = self._ended = False
         step_bytes = spec.envs_per_writer * sum(f.nbytes + 1 for _, f in leaves(spec.fields))
@@ -94,6 +100,10 @@ class RunReader:
         version, description = body[: len(_VERSION_1)], body[len(_VERSION_1) :]
         if version not in (_VERSION_1, _VERSION_2):
             raise CorruptSegment("these rows were not saved by this version of shmbuf; upgrade it")
+        if version == _VERSION_2:
+            (highest,) = _HIGHEST.unpack_from(description)
+            self.highest_priority = highest if highest >= 0 else None
+            description = description[_HIGHEST.size :]
         saved = decode_specs(description)["replay"]
         assert isinstance(saved, ReplaySpec)
 

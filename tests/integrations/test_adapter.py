@@ -13,29 +13,53 @@ from shmbuf import Episodes, Field, ReplaySpec, RingSpec, adapter
 from shmbuf.integrations._row_stream import RunReader, records
 
 PACKAGE = Path(shmbuf.__file__).parent
-FOLDERS = ("integrations", "integrations/_sb3", "compat")
-ADAPTERS = sorted(path for folder in FOLDERS for path in PACKAGE.glob(f"{folder}/*.py"))
+ADAPTERS = sorted(
+    path for top in ("integrations", "compat") for path in PACKAGE.glob(f"{top}/**/*.py")
+)
 PUBLIC = {"shmbuf": shmbuf.__all__, "shmbuf.adapter": adapter.__all__}
 # The private names of other libraries that the adapters rely on.
-FOREIGN = {"_init_collate_fn"}
+FOREIGN = {
+    "_torchrl": {
+        "_DEFAULT_TRAJECTORY_KEYS",
+        "_consume_after_n_samples",
+        "_export_dataset",
+        "_init_checkpointer",
+        "_init_collate_fn",
+        "_new_unsafe",
+        "_query_source",
+        "_sample_unit",
+    }
+}
+
+
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
+def names_defined_in(path):
+    for node in nodes_of(path):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
+            yield node.attr
 
 
 @pytest.mark.parametrize("path", ADAPTERS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_an_adapter_uses_only_public_names(path):
-    nodes = list(ast.walk(ast.parse(path.read_text())))
+    nodes, folder = nodes_of(path), path.parent
     beside = ("shmbuf.integrations", "shmbuf.compat", "shmbuf.testing")
-    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     for node in nodes:
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
-            own.add(node.attr)
-        elif isinstance(node, ast.Import):
+        if isinstance(node, ast.Import):
             assert not any(alias.name.startswith("shmbuf.") for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("shmbuf"):
             names = {alias.name for alias in node.names}
             assert node.module.startswith(beside) or names <= set(PUBLIC.get(node.module, ()))
+    # An adapter with a folder of its own shares its private names among its files.
+    files = [path] if folder.parent == PACKAGE else folder.glob("*.py")
+    own = {name for file in files for name in names_defined_in(file)}
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     private = {name for name in used if name.startswith("_") and not name.endswith("__")}
-    assert private - own - FOREIGN <= {"_replace", "_asdict"}
+    assert private - own - FOREIGN.get(folder.name, set()) <= {"_replace", "_asdict"}
 
 
 def steps(numbers):
@@ -137,6 +161,39 @@ def test_runs_start_at_the_oldest_row_and_are_of_bounded_size():
         runs = list(adapter.read_runs(arena.replay()))
     assert max(run.rows["x"].nbytes for run in runs) == 2 << 20
     assert [x for run in runs for x in run.rows["x"][:, 0]] == list(range(10, 50))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("episodes", [{}, {"stack": {"obs": 3}, "pad": "zero"}], ids=str)
+def test_a_row_reader_gives_many_rows_as_get_gives_each(episodes, threads):
+    with allocated(2400, True, **episodes) as arena:
+        replay = arena.replay(lane=0)
+        for first in range(0, 1500, 100):
+            replay.add(steps(np.arange(first, first + 100) % 999), valid=np.arange(200) != 77)
+        ids = np.random.default_rng(0).integers(-5, 3200, 1000) * 2
+        rows, found = adapter.row_reader(replay, ["obs", "next_obs"], threads=threads)(ids)
+        singles = [replay.get([id_]) for id_ in ids[ids >= 0]]
+        assert found.tolist() == [id_ for one in singles for id_ in one.ids]
+        assert 600 < len(found) < 900 and list(rows) == ["obs", "next_obs"]
+        for name, array in rows.items():
+            assert np.array_equal(array, np.concatenate([one[name] for one in singles]))
+
+
+def test_rows_read_by_id_beside_a_lapping_writer_are_their_ids_own():
+    def write(name):
+        with shmbuf.attach(name) as arena:
+            for first in itertools.count(0, 50):
+                arena.replay().add({"x": np.arange(first, first + 50)[:, None].repeat(64, 1)})
+
+    arena = shmbuf.allocate(None, {"r": ReplaySpec({"x": Field(64, "int64")}, 600)})
+    with arena, running(write, arena.name):
+        replay = arena.replay()
+        eventually(lambda: replay.added > 600)
+        read, count = adapter.row_reader(replay), 0
+        while count < 1_000_000:
+            rows, found = read(replay.added - np.arange(650))
+            assert (rows["x"] == found[:, None]).all()
+            count += len(found)
 
 
 def test_local_state_is_one_for_each_buffer_and_closes_with_the_arena():

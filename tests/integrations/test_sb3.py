@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import re
-import threading
 import tracemalloc
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 import shmbuf
+from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.integrations.sb3 import ShmReplayBuffer
 from shmbuf.testing import pretend_limits
 
@@ -242,6 +242,34 @@ def test_saving_and_loading_take_no_second_copy(tmp_path):
     assert loaded.arena.replay().get([511])["obs"].min() == 63
 
 
+def test_a_save_to_a_tmpfs_stops_before_the_memory_limit_and_gives_its_memory_back(shm_dir):
+    model = collected(counters(), ShmReplayBuffer, steps=2)
+    buffer = model.replay_buffer = ShmReplayBuffer(192, spaces.Box(0, 1, (1 << 14,)), PUSH, "cpu")
+    for _ in range(192):  # 24 MiB
+        buffer.add(np.ones((1, 1 << 14)), np.ones((1, 1 << 14)), np.zeros(1), [0], [False], [{}])
+    path = Path(shm_dir, "buffer.pkl")
+    with (
+        pretend_limits(memory_limit="100MiB", memory_used="80MiB"),
+        pytest.raises(shmbuf.ShmbufError, match=r"buffer\.pkl: that directory is in memory"),
+    ):
+        model.save_replay_buffer(path)
+    assert path.stat().st_blocks * 512 < 1 << 20
+    with pretend_limits(memory_limit="100MiB", memory_used="68MiB"):
+        model.save_replay_buffer(path)
+        model.save_replay_buffer(in_memory := io.BytesIO())
+    assert path.read_bytes() == in_memory.getvalue()
+    model.load_replay_buffer(path)
+    assert model.replay_buffer.size() == 192
+    path.unlink()
+
+
+@pytest.mark.parametrize("options", [{}, {"n_steps": 3, "store_once": True}], ids=str)
+def test_the_stats_count_the_transitions_sampled(options):
+    buffer = collected(counters(), ShmReplayBuffer, **options).replay_buffer
+    buffer.sample(0), buffer.sample(50), buffer._get_samples(np.arange(7)), buffer.rewards[:5]
+    assert buffer.arena.stats()["replay"].read == 57
+
+
 def golden_buffer():
     buffer = ShmReplayBuffer(8, LINE, PUSH, "cpu", n_steps=2, gamma=0.5)
     for step in range(3):
@@ -360,14 +388,15 @@ def test_bad_calls_name_the_remedy():
 
 def test_threads_change_no_sample_and_are_saved(monkeypatch):
     one, three = (collected(counters(), ShmReplayBuffer, threads=n).replay_buffer for n in (1, 3))
-    three, readers, get = pickle.loads(pickle.dumps(three)), set(), shmbuf.Replay.get
+    three, asked, fetch = pickle.loads(pickle.dumps(three)), set(), ReplayStorage.fetch
 
-    def spied(*arguments, **options):
-        readers.add(threading.get_ident())
-        return get(*arguments, **options)
+    def spied(*arguments, threads):
+        asked.add(threads)
+        return fetch(*arguments, threads=threads)
 
-    monkeypatch.setattr(shmbuf.Replay, "get", spied)
+    monkeypatch.setattr("shmbuf.budget.limits.kernel_files.cpu_quota", lambda: 8)
+    monkeypatch.setattr(ReplayStorage, "fetch", spied)
     assert_same_draws(one, three)
-    assert len(readers) > 1
+    assert asked == {1, 3}
     with pytest.raises(shmbuf.SchemaError, match="threads"):
         ShmReplayBuffer(10, LINE, PUSH, "cpu", threads=0)

@@ -179,6 +179,19 @@ def test_a_checkpoint_has_the_priorities_and_the_annealed_beta(buffers, tmp_path
     assert (tmp_path / "storage/rows.shmbuf").read_bytes()[12:].startswith(b"shmbuf rows 2\n")
 
 
+@pytest.mark.parametrize("samplers", [1, 2])
+def test_after_a_load_new_rows_get_the_highest_priority_ever_seen(buffers, samplers):
+    spec = {"priority": Priority(alpha=0.5, beta=1, epsilon=0, samplers=samplers)}
+    buffer = buffers.holding(steps(2).set("td_error", torch.tensor([1.0, 4])), **spec)
+    for priority in (64.0, 4.0):
+        buffer.update_priority(torch.tensor([1]), torch.tensor([priority]))
+    loaded = ShmReplayBuffer(buffers.replay(steps(), **spec))
+    loaded.load_state_dict(buffer.state_dict())
+    for each in (buffer, loaded):
+        each.extend(steps(1, first=2))
+        assert weights_by_row(each) == pytest.approx({0: 1, 1: 1 / 2, 2: 1 / 8})
+
+
 def test_alpha_cannot_be_annealed(buffers):
     scheduler = LinearScheduler(buffers.holding(steps(), priority=Priority()), "alpha", 1.0, 9)
     with pytest.raises(SchemaError, match=r"Priority\(alpha="):
@@ -264,6 +277,31 @@ def test_a_sample_that_waits_also_waits_for_pacing(buffers, make, options):
     assert len(buffer.sample(wait=True, timeout=60)) == 19
     writer.join()
     buffer.shutdown()
+
+
+def test_waiting_spends_no_credit_that_comes_just_after_it_has_looked(buffers, monkeypatch):
+    replay = buffers.replay(steps(), pacing=Pacing(samples_per_insert=1, tolerance=20))
+    replay.add(steps())
+    buffer = ShmReplayBuffer(replay, batch_size=19)
+    buffer.sample(), buffer.sample()
+    can_sample = buffer.storage._can_sample
+
+    def look(batch_size):
+        if not (was_ready := can_sample(batch_size)) and replay.added == 20:
+            replay.add(steps(first=20))
+        return was_ready
+
+    monkeypatch.setattr(buffer.storage, "_can_sample", look)
+    assert buffer.wait_until_sampleable(timeout=5)
+    assert len(buffer.sample()) == 19
+
+
+def test_the_first_sample_of_millions_of_rows_with_priorities_does_not_time_out(buffers):
+    count = 4_000_000
+    like = steps().select("observation")
+    replay = buffers.replay(like, count, episodes=None, priority=Priority())
+    replay.add({"observation": torch.ones(count, 1)}, priority=torch.ones(count))
+    assert seen(ShmReplayBuffer(replay).sample(8)) == [1] * 8
 
 
 def test_a_sample_waits_for_a_full_slice_until_it_is_cancelled(buffers):

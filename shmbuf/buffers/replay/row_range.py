@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _BAD, _FLAGS = -1, -2
 # Rows keep their order of age to within this many bytes, and this fraction of the buffer.
 _SAME_AGE_BYTES, _SAME_AGE_DIVISOR = 256 << 10, 256
+_LARGEST_LEAF = 1e26  # as in storage.h
 
 
 class RowRange:
@@ -115,6 +116,13 @@ def priorities_of(priority: Priority | None, leaves: NDArray[np.float32]) -> NDA
         exact = leaves.astype(np.float64) ** (1 / priority.alpha)
         exact = np.clip(exact - priority.epsilon, 0, np.finfo(np.float32).max)
         return np.where(leaves >= 0, exact, -1).astype(np.float32)
+
+
+def leaf_bits(priority: Priority, value: float) -> int:
+    """The bits of the float32 leaf that a priority gives. They are ordered as the leaves are."""
+    with np.errstate(over="ignore"):
+        leaf = np.float64(abs(value) + priority.epsilon) ** priority.alpha
+    return int(np.float32(min(leaf, _LARGEST_LEAF)).view(np.uint32))
 
 
 def rows_of_one_age(storage: ReplayStorage, rows: int) -> int:

@@ -12,7 +12,7 @@ from shmbuf import _native
 from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.replay.pacing import Pacer
 from shmbuf.buffers.replay.storage import CONTENDED_REASON, ReplayStorage
-from shmbuf.errors import SchemaError, ShmbufError
+from shmbuf.errors import SchemaError, ShmbufError, Timeout
 from shmbuf.format import words
 from shmbuf.format.updates import samplers_of
 from shmbuf.peers.roles import PeerStatus
@@ -40,6 +40,10 @@ WAIT_REASONS = {
     _native.STARVED: "none of its rows can be sampled that way yet: a stored-once row needs its "
     "successor, a stack its frames, an episode its end, and a prioritized row a priority above 0",
 }
+
+
+class Unfinished(Timeout):
+    """The time ran out during work, and not during a wait. The next call goes on with it."""
 
 
 class Options(NamedTuple):
@@ -281,7 +285,8 @@ class Sampler:
                     continue
             if deadline.expired and outcome != _native.NEEDS_UPKEEP:
                 left = "; its writers have all left" if status is PeerStatus.LEFT else ""
-                raise state.timed_out(deadline, reason + left)
+                kind = Unfinished if outcome == _native.UNFINISHED else Timeout
+                raise kind(*state.timed_out(deadline, reason + left).args)
 
     def _paced(self, rows: int, status: PeerStatus, deadline: Deadline) -> str:
         if self._pacer is None:

@@ -15,7 +15,7 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from shmbuf import Arena, Guard, Limit, SchemaError
-from shmbuf.adapter import as_array, whole_number
+from shmbuf.adapter import as_array, count_as_sampled, whole_number
 from shmbuf.integrations._common import refuse_keywords
 from shmbuf.integrations._sb3.arrays import READ_ONLY, StockArray, StockArrays
 from shmbuf.integrations._sb3.model import is_being_loaded, model_making_buffer, return_settings
@@ -246,18 +246,20 @@ class ShmReplayBuffer(ReplayBuffer):
         """Gives one env's transition from each of those steps. Subclasses call and override it."""
         self._follow_assignments()
         places = as_array("batch_inds", batch_inds)
-        steps = self._steps_at(places)
-        envs = np.random.randint(0, self.n_envs, len(steps))
-        while True:
-            rows, held = self._transitions(steps * self.n_envs + envs, env)
-            if held.all():
-                break
-            choices = self._steps.held_envs(steps[~held])
-            choices[np.arange(len(choices)), envs[~held]] = False
+        steps, n_envs = self._steps_at(places), self.n_envs
+        # With one env, the stock buffer's draw takes nothing from the generator.
+        ids = steps if n_envs == 1 else steps * n_envs + np.random.randint(0, n_envs, len(steps))
+        rows, missing = self._transitions(ids, env)
+        while len(missing):
+            choices = self._steps.held_envs(steps[missing])
+            choices[np.arange(len(missing)), ids[missing] % n_envs] = False
             if not choices.any(1).all():
-                raise _NotHeld.at(places[~held][~choices.any(1)])
-            envs[~held] = (choices * (1 + np.random.random(choices.shape))).argmax(1)
-        is_dict = isinstance(self.observation_space, spaces.Dict)
+                raise _NotHeld.at(places[missing][~choices.any(1)])
+            others = (choices * (1 + np.random.random(choices.shape))).argmax(1)
+            ids[missing] = steps[missing] * n_envs + others
+            rows, missing = self._transitions(ids, env)
+        count_as_sampled(self._steps.replay, len(ids))
+        is_dict = isinstance(self.obs_shape, dict)
         return (DictReplayBufferSamples if is_dict else ReplayBufferSamples)(
             observations=self._observations(rows["obs"], env),
             actions=self._tensor(rows["action"]),
@@ -272,28 +274,33 @@ class ShmReplayBuffer(ReplayBuffer):
         length = self.buffer_size
         if places.ndim != 1 or places.dtype.kind not in "iu":
             raise SchemaError(f"expected a vector of indices, got {places!r:.200}")
-        if places.max(initial=0) >= length or places.min(initial=0) < -length:
+        if len(places) and (  # `max` and `min` take several times as long
+            places.item(places.argmax()) >= length or places.item(places.argmin()) < -length
+        ):
             raise IndexError(f"an index is out of bounds for a buffer of {length} steps")
-        return self._steps.count - 1 - (self.pos - 1 - places.astype(np.int64)) % length
+        return self._steps.count - 1 - (self.pos - 1 - places.astype(np.int64, copy=False)) % length
 
     def _transitions(
         self, ids: NDArray[np.int64], env: VecNormalize | None
-    ) -> tuple[dict[str, Any], NDArray[np.bool_]]:
-        """Returns the rows with their normalized rewards or returns, and which rows are held."""
+    ) -> tuple[dict[str, Any], NDArray[np.intp]]:
+        """Returns the rows with their normalized rewards or returns, and which are not held."""
         read = self._steps.read
         if self.n_steps == 1:
-            rows, held = read(ids, ("obs", "action", "reward", "next_obs", "terminated"))
-            return rows | {"reward": self._normalize_reward(rows["reward"][:, None], env)}, held
+            rows, missing = read(ids, ("obs", "action", "reward", "next_obs", "terminated"))
+            rows["reward"] = self._normalize_reward(rows["reward"][:, None], env)
+            return rows, missing
         rewards, mask = self._steps.read_windows(ids, self.n_steps)
-        lengths = mask.sum(1)
-        first, first_held = read(ids, ("obs", "action"))
-        last, last_held = read(ids + (lengths - 1) * self.n_envs, ("next_obs", "terminated"))
+        lengths = mask.sum(0)
+        rows, missing = read(ids, ("obs", "action"))
+        last, last_missing = read(ids + (lengths - 1) * self.n_envs, ("next_obs", "terminated"))
         # In float32 and in this order, the sums round as those of SB3's NStepReplayBuffer do.
-        weights = self.gamma ** np.arange(self.n_steps, dtype=np.float32)
-        returns = (self._normalize_reward(rewards, env) * weights * mask).sum(1, keepdims=True)
-        discounts = self.gamma ** lengths[:, None].astype(np.float32)
-        rows = {**first, **last, "reward": returns, "discount": discounts}
-        return rows, mask[:, 0] & first_held & last_held
+        powers = self.gamma ** np.arange(self.n_steps + 1, dtype=np.float32)[:, None]
+        terms = self._normalize_reward(rewards, env) * powers[:-1] * mask
+        returns = np.ascontiguousarray(terms.T).sum(1, keepdims=True)
+        rows.update(last, reward=returns, discount=powers.take(lengths, axis=0))
+        if len(missing) or len(last_missing) or np.count_nonzero(lengths) < len(ids):
+            missing = np.union1d(np.union1d(missing, last_missing), np.flatnonzero(lengths == 0))
+        return rows, missing
 
     def _observations(self, obs: Any, env: VecNormalize | None) -> Any:
         shape: Any = self.obs_shape
@@ -308,7 +315,9 @@ class ShmReplayBuffer(ReplayBuffer):
 
     def _stock_array(self, name: str) -> Any:
         self._follow_assignments()
-        names = {"dones": ("terminated", "truncated"), "timeouts": ("truncated",)}.get(name, [name])
+        names = {"dones": ("terminated", "truncated"), "timeouts": ("truncated",)}.get(
+            name, (name,)
+        )
 
         def view(shape: tuple[int, ...], dtype: Any, pick: Callable[[Any], Any]) -> StockArray:
             whole = (self.buffer_size, self.n_envs, *shape)
@@ -325,11 +334,11 @@ class ShmReplayBuffer(ReplayBuffer):
             return StockArrays({key: part(key) for key in shapes})
         return view(shapes, field.dtype, lambda rows: rows[name])
 
-    def _rows_at(self, places: NDArray[np.int64], names: Any) -> dict[str, Any]:
+    def _rows_at(self, places: NDArray[np.int64], names: tuple[str, ...]) -> dict[str, Any]:
         ids = self._steps_at(places)[:, None] * self.n_envs + np.arange(self.n_envs)
-        rows, held = self._steps.read(ids.ravel(), names)
-        if not held.all():
-            raise _NotHeld.at(places[~held.reshape(ids.shape).all(1)])
+        rows, missing = self._steps.read(ids.ravel(), names)
+        if len(missing):
+            raise _NotHeld.at(places[np.unique(missing // self.n_envs)])
         return rows
 
     def __setstate__(self, state: dict[str, Any]) -> None:

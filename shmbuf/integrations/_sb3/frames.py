@@ -126,28 +126,35 @@ class FrameStack:
         frames = self._each_stack(lambda stacks, axis: self._frames(stacks, axis)[:, -1], rows)
         return frames | self._padding(rows)
 
-    @staticmethod
-    def is_whole(stored: Mapping[str, Any]) -> NDArray[np.bool_]:
-        """False for rows whose earlier frames the buffer never had, and has replaced by zeros."""
+    def lacking_frames(self, stored: Mapping[str, Any]) -> NDArray[np.intp]:
+        """Returns the rows whose earlier frames the buffer never had, and has replaced by zeros."""
         frames = stored["frames"]
-        return np.asarray(np.count_nonzero(frames, axis=1) >= frames[:, -1])
+        lacking: NDArray[np.bool_] = (frames != 0).sum(1) < frames[:, -1]
+        return lacking.nonzero()[0]
 
     def join(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the env's stacks. Repeated frames are written into ``stored`` over its zeros."""
-        rows = {name: value for name, value in stored.items() if name not in PADDING_FIELDS}
-        repeating = np.flatnonzero(stored["repeats"])
-        for path, frames in leaves(rows):
-            if len(repeating) and path[0].endswith("obs"):
-                real = stored["frames"][repeating, -1:].astype(int) + (path[0] == "next_obs")
+        repeating = stored["repeats"].nonzero()[0]
+
+        def stacks(frames: NDArray[Any], axis: int, is_next: bool) -> NDArray[Any]:
+            if len(repeating):
+                real = stored["frames"][repeating, -1:].astype(int) + is_next
                 sources = np.maximum(np.arange(self.depth), self.depth - real)
                 frames[repeating] = frames[repeating[:, None], sources]
-
-        def stacks(frames: NDArray[Any], axis: int) -> NDArray[Any]:
             shape = [len(frames), *frames.shape[2:]]
             shape[axis + 1] *= self.depth
-            return np.ascontiguousarray(np.moveaxis(frames, 1, axis + 1)).reshape(shape)
+            if axis:
+                frames = np.ascontiguousarray(np.moveaxis(frames, 1, axis + 1))
+            return frames.reshape(shape)
 
-        return self._each_stack(stacks, rows)
+        rows = {name: value for name, value in stored.items() if name not in PADDING_FIELDS}
+        for name in rows.keys() & {"obs", "next_obs"}:
+            parts = leaves(rows[name]) if isinstance(rows[name], dict) else [((), rows[name])]
+            rows |= nest(
+                ((name, *path), stacks(frames, self.axes[path], name == "next_obs"))
+                for path, frames in parts
+            )
+        return rows
 
 
 def _is_shifted(frames: NDArray[Any], later: NDArray[Any]) -> bool:

@@ -41,6 +41,11 @@ def model_loading_buffer() -> OffPolicyAlgorithm | None:
     return _model_in("load_replay_buffer")
 
 
+def file_being_saved() -> Any:
+    """The file that ``save_replay_buffer`` has opened, or None."""
+    return next(_callers("save_to_pkl", "file"), None)
+
+
 def is_being_loaded(model: OffPolicyAlgorithm | None) -> bool:
     """Whether the model, and so its ``replay_buffer_kwargs``, comes from a file."""
     return model is not None and type(model) in _callers("load", "cls")

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from shmbuf import CorruptSegment, Field, ReplaySpec
-from shmbuf.adapter import leaves, nest
+from shmbuf.adapter import leaves, nest, within_memory_limit
 from shmbuf.integrations._row_stream import RunReader, SavedRun, records
-from shmbuf.integrations._sb3.model import model_loading_buffer, return_settings
+from shmbuf.integrations._sb3.model import file_being_saved, model_loading_buffer, return_settings
 from shmbuf.integrations._sb3.options import Options
 from shmbuf.integrations._sb3.steps import Steps, continues
 
@@ -48,7 +48,10 @@ class _Contents:
 
     def _pieces(self) -> Iterator[int]:
         if self.steps.count:
-            for record in records(self.steps.spec(), self.steps.runs()):
+            stream = records(self.steps.spec(), self.steps.runs())
+            if (file := file_being_saved()) is not None:
+                stream = within_memory_limit(file, stream)
+            for record in stream:
                 for start in range(0, len(record), _PIECE_BYTES):
                     yield int.from_bytes(b"\1" + record[start : start + _PIECE_BYTES])
 

@@ -12,8 +12,7 @@ import gc
 import pickle
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +20,6 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from shmbuf import (
     Arena,
-    Batch,
     BudgetExceeded,
     Episodes,
     Field,
@@ -32,7 +30,7 @@ from shmbuf import (
     allocate,
     largest_fit,
 )
-from shmbuf.adapter import Run, leaves, nest, read_runs
+from shmbuf.adapter import Run, finish_draw, leaves, nest, read_runs, row_reader
 from shmbuf.integrations._sb3.frames import PADDING_FIELDS, FrameStack
 from shmbuf.integrations._sb3.options import Options
 from shmbuf.integrations._sb3.values import cast_copies, shaped
@@ -42,6 +40,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _with_arenas: weakref.WeakSet[Steps] = weakref.WeakSet()
+_NO_ROWS = np.empty(0, np.intp)
 
 
 class Steps:
@@ -66,6 +65,7 @@ class Steps:
         self.count = 0
         self.newest: dict[str, Any] | None = None
         self._opened: tuple[Arena, Replay] | None = None
+        self._readers: dict[tuple[str, ...], Callable[..., Any]] = {}  # by their fields
         self.spec()  # refuses bad options now
 
     def spec(self, rows: int | None = None) -> ReplaySpec:
@@ -133,6 +133,7 @@ class Steps:
     def clear(self) -> None:
         """Drops every step, and frees the memory."""
         opened, self._opened, self.count, self.newest = self._opened, None, 0, None
+        self._readers.clear()
         _with_arenas.discard(self)
         if opened:
             opened[0].close()
@@ -166,15 +167,24 @@ class Steps:
         self.count += len(stored["follows"]) // self.n_envs
 
     def read(
-        self, ids: NDArray[np.int64], names: Sequence[str]
-    ) -> tuple[dict[str, Any], NDArray[np.bool_]]:
-        """Returns those fields of each row, and which rows are held. The others are zero."""
-        batch = self._fetch(ids[ids >= 0], [*names, *PADDING_FIELDS] if self.stack else names)
-        rows, found = dict(batch), batch.ids
+        self, ids: NDArray[np.int64], names: tuple[str, ...]
+    ) -> tuple[dict[str, Any], NDArray[np.intp]]:
+        """Returns those fields of each row, and which rows are not held. Those are zero."""
+        if names not in self._readers:
+            fields = (*names, *PADDING_FIELDS) if self.stack else names
+            self._readers[names] = row_reader(self.replay, fields, threads=self.options.threads)
+        rows, found = self._readers[names](ids)
+        is_complete = len(found) == len(ids)
         if self.stack:
-            rows, found = self.stack.join(rows), np.where(self.stack.is_whole(rows), found, -1)
-        if np.array_equal(found, ids) and found.min(initial=0) >= 0:
-            return rows, np.ones(len(ids), bool)
+            if len(partial := self.stack.lacking_frames(rows)):
+                found[partial], is_complete = -1, False
+            rows = self.stack.join(rows)
+        return (rows, _NO_ROWS) if is_complete else self._in_place(ids, rows, found)
+
+    def _in_place(
+        self, ids: NDArray[np.int64], rows: dict[str, Any], found: NDArray[np.int64]
+    ) -> tuple[dict[str, Any], NDArray[np.intp]]:
+        """Puts the rows that were ``found`` where ``ids`` has them, and adds those that wait."""
         held = (ids >= 0) & np.isin(ids, found)
         order = np.argsort(found)
         sources = order[np.searchsorted(found, ids[held], sorter=order)]
@@ -186,18 +196,7 @@ class Steps:
             if waiting.any():
                 filled[waiting] = newest[path][ids[waiting] % self.n_envs]
             whole.append((path, filled))
-        return nest(whole), held | waiting
-
-    def _fetch(self, ids: NDArray[np.int64], names: Sequence[str]) -> Batch:
-        replay, threads = self.replay, self.options.threads
-        if threads == 1 or not any(name.endswith("obs") for name in names):
-            return replay.get(ids, fields=names)
-        with ThreadPoolExecutor(threads) as pool:
-            shares = np.array_split(ids, threads)
-            parts = list(pool.map(lambda share: replay.get(share, fields=names), shares))
-        columns = [dict(leaves(part)) for part in parts]
-        rows = nest((path, np.concatenate([c[path] for c in columns])) for path in columns[0])
-        return Batch(rows, np.concatenate([part.ids for part in parts]))
+        return nest(whole), np.flatnonzero(~(held | waiting))
 
     def _waiting_ids(self) -> NDArray[np.int64]:
         """Returns the rows to read from `newest`. Stored once, a step waits for its successor."""
@@ -214,27 +213,32 @@ class Steps:
     ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """Returns the rewards of ``length`` steps from each row on, and a mask of those that count.
 
-        A window stops at an episode's end, a reset, the newest step, or a row that is not held.
+        Both are shaped (length, rows). A window stops at an episode's end, a reset, the newest
+        step, or a row that is not held.
         """
-        ahead = ids[:, None] + np.arange(length) * self.n_envs
-        exists = ahead < self.count * self.n_envs
-        rows, held = self.read(np.where(exists, ahead, ids[:, None]).ravel(), ("reward", "follows"))
-        mask = exists & held.reshape(ahead.shape)
-        mask[:, 1:] &= rows["follows"].reshape(ahead.shape)[:, 1:]
-        mask = np.logical_and.accumulate(mask, axis=1)
+        ahead = np.arange(0, length * self.n_envs, self.n_envs)[:, None] + ids
+        mask = ahead < self.count * self.n_envs
+        rows, missing = self.read(np.where(mask, ahead, ids).ravel(), ("reward", "follows"))
+        mask.put(missing, False)
+        mask[1:] &= rows["follows"].reshape(ahead.shape)[1:]
+        for step in range(1, length):
+            mask[step] &= mask[step - 1]
         return np.where(mask, rows["reward"].reshape(ahead.shape), np.float32(0)), mask
 
     def held_envs(self, steps: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Returns which rows of each step are held, shaped (steps, envs)."""
         ids = steps[:, None] * self.n_envs + np.arange(self.n_envs)
-        return self.read(ids.ravel(), ("follows",))[1].reshape(ids.shape)
+        held = np.ones(ids.shape, bool)
+        held.put(self.read(ids.ravel(), ("follows",))[1], False)
+        return held
 
     def draw_held(self, count: int) -> NDArray[np.int64]:
         """Draws steps that have a row in memory and out of quarantine."""
         try:
-            return self.replay.sample(count, fields=["follows"], timeout=0).ids // self.n_envs
+            batch = finish_draw(lambda: self.replay.sample(count, fields=["follows"], timeout=0))
         except Timeout:
             return np.full(count, self.count - 1)
+        return batch.ids // self.n_envs
 
     def runs(self) -> Iterator[Run]:
         """Yields the arena's rows, with a step that waits for its successor taken from `newest`."""

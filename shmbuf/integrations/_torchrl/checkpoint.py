@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,10 @@ from typing import Any
 from torchrl.data.replay_buffers.checkpointers import StorageCheckpointerBase  # type: ignore[import-untyped]
 
 from shmbuf import NotFound, Replay, SchemaError, attach
-from shmbuf.adapter import atomic_write, origin, read_runs
+from shmbuf.adapter import atomic_write, highest_priority, origin, raise_highest_priority, read_runs
 from shmbuf.integrations._row_stream import RunReader, add_run, records
 
 _ROWS_FILE = "rows.shmbuf"
-_MOST_DIRTY_BYTES = 32 << 20
 
 
 class Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
@@ -25,13 +23,8 @@ class Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
         replay: Replay = storage.replay
         stream = saved_records(replay)
         with atomic_write(target := Path(path, _ROWS_FILE)) as file:
-            synced = 0
             for record in stream:
                 file.write(record)
-                # Page cache counts against a memory limit, and stays until it is on disk.
-                if file.tell() - synced > _MOST_DIRTY_BYTES:
-                    os.fdatasync(file.fileno())
-                    synced = file.tell()
             if 2 * len(replay) < replay.added:
                 _keep_if_fuller(target, file.tell())
 
@@ -73,7 +66,7 @@ def _keep_if_fuller(rows: Path, new_bytes: int) -> None:
 
 def saved_records(replay: Replay) -> Iterator[bytes]:
     _check_can_be_saved(replay)
-    return records(replay.spec, read_runs(replay))
+    return records(replay.spec, read_runs(replay), highest_priority(replay))
 
 
 def load_records(replay: Replay, pieces: Callable[[], Iterable[bytes]]) -> None:
@@ -91,6 +84,8 @@ def load_records(replay: Replay, pieces: Callable[[], Iterable[bytes]]) -> None:
             for piece in pieces():
                 reader.feed(piece)
             reader.finish()
+    if reader.highest_priority is not None:
+        raise_highest_priority(replay, reader.highest_priority)
 
 
 def _check_can_be_saved(replay: Replay) -> None:

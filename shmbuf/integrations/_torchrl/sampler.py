@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torchrl.data import RandomSampler  # type: ignore[import-untyped]
 
-from shmbuf import Batch, ReplaySpec, SchemaError
+from shmbuf import Batch, Replay, ReplaySpec, SchemaError
+from shmbuf.adapter import finish_draw
 from shmbuf.integrations._sampling import Sampling
 from shmbuf.integrations._torchrl import samples
 
@@ -25,6 +26,7 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
         samples.check_windows(spec, options)
         self._spec, self._sampling, self._timeout = spec, sampling, timeout
         self._sums_windows = samples.needs_whole_windows(spec, options)
+        self._gives_step_ids = samples.needs_step_ids(spec)
         self.beta = options.beta
         if self.beta is None and spec.priority and not sampling.uniform:
             self.beta = spec.priority.beta
@@ -65,10 +67,11 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
         return data
 
     def sample(self, storage: Any, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
-        batch, steps = self._draw(storage, batch_size)
+        replay = storage._seeded_replay()
+        batch, steps = finish_draw(lambda: self._draw(replay, batch_size))
         ids, weights = batch.ids, batch.weights
         if (real := batch.mask) is not None:
-            batch = samples.marked_slices(self._spec, batch)
+            batch = samples.marked_slices(self._spec, batch, with_ids=self._gives_step_ids)
             # An ensemble needs the index and the info to have the sample's shape.
             ids = np.where(real, ids[:, None], -1)
             weights = None if weights is None else weights[:, None].repeat(real.shape[1], 1)
@@ -78,9 +81,9 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
         storage._hold(index, rows)
         return index, {} if weights is None else {"priority_weight": torch.from_numpy(weights)}
 
-    def _draw(self, storage: Any, batch_size: int) -> tuple[Batch, Any]:
+    def _draw(self, replay: Replay, batch_size: int) -> tuple[Batch, Any]:
         """Returns the batch and, for n-step rows, how many steps each has."""
-        options, replay = self.options, storage._seeded_replay()
+        options = self.options
         keywords: dict[str, Any] = {"beta": self.beta, "timeout": self._timeout}
         if not self._sums_windows:
             batch = self._sampling.draw(replay, batch_size, **keywords)
@@ -96,7 +99,7 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
         return samples.sum_windows(self._spec, windows, options)
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
-        """A row or a slice that is given several priorities gets the largest."""
+        """A slice gets the largest of its steps' priorities, and a row the largest of its own."""
         if self._spec.priority is None:
             super().update_priority(index, priority, storage=storage)
             return

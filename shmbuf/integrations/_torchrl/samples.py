@@ -120,28 +120,35 @@ def sum_windows(
     return Batch(nest(rows), windows.ids, windows.weights), steps
 
 
-def marked_slices(spec: ReplaySpec, slices: Batch) -> Batch:
+def needs_step_ids(spec: ReplaySpec) -> bool:
+    """Whether slices name their steps, for `Replay.update`."""
+    return "step_ids" not in spec.fields and any(field.mutable for _, field in leaves(spec.fields))
+
+
+def marked_slices(spec: ReplaySpec, slices: Batch, *, with_ids: bool) -> Batch:
     """Keeps the padding out of losses, returns and recurrent states, as `SliceSampler` does."""
     assert slices.mask is not None
     rows, real = dict(leaves(slices)), slices.mask
-    stored = rows.get(LOSS_MASK, real)
-    rows[LOSS_MASK] = (stored != 0) & _like(real, stored)
+    stored = rows.get(LOSS_MASK)
+    rows[LOSS_MASK] = real.copy() if stored is None else (stored != 0) & _like(real, stored)
     if "mask" not in spec.fields:
         rows["mask",] = real
-    if "step_ids" not in spec.fields and any(field.mutable for _, field in leaves(spec.fields)):
+    if with_ids:
         rows["step_ids",] = slices.step_ids
     if (is_init := rows.get(("is_init",))) is not None:
         is_init[np.arange(len(real)), real.argmax(1)] = True
     # A slice can stop in mid-episode, as at the newest step. GAE and TD(lambda) would go on into
     # the padding unless that step is truncated.
     if (done := rows.get(("next", "done"))) is not None:
-        rows.setdefault(("next", "terminated"), done.copy())  # or estimators read it off "done"
-        cut = np.zeros_like(real)
-        cut[:, :-1] = real[:, :-1] & ~real[:, 1:]
-        cut &= ~done.reshape(*real.shape, -1).all(-1)
-        done[cut] = True
-        if (truncated := rows.get(("next", "truncated"))) is not None:
-            truncated[cut] = True
+        if ("next", "terminated") not in rows:  # or estimators read it off "done"
+            rows["next", "terminated"] = done.copy()
+        cut = np.zeros(real.shape, bool)
+        cut[:, :-1] = real[:, :-1] > real[:, 1:]
+        if np.count_nonzero(cut):
+            cut &= ~done.reshape(*real.shape, -1).all(-1)
+            done[cut] = True
+            if (truncated := rows.get(("next", "truncated"))) is not None:
+                truncated[cut] = True
     return Batch(nest(rows.items()), slices.ids, slices.weights, mask=real)
 
 

@@ -16,8 +16,8 @@ from torchrl.data import (  # type: ignore[import-untyped]
 )
 from torchrl.data.replay_buffers.sample_units import Transition  # type: ignore[import-untyped]
 
-from shmbuf import SchemaError, Timeout
-from shmbuf.adapter import Deadline
+from shmbuf import SchemaError
+from shmbuf.adapter import Deadline, expect_rows
 from shmbuf.integrations._torchrl import trajectories
 from shmbuf.integrations._torchrl.sampler import ShmSampler
 
@@ -96,15 +96,10 @@ def _wait_until_sampleable(
         count = min_items or buffer.batch_size
         if is_ready and storage._can_sample(count):
             return True
-        try:
-            # A draw that cannot succeed yet is what tells of writers that have died.
-            storage.replay.sample(
-                count if storage.replay.spec.pacing else 1, uniform=True, timeout=0
-            )
-        except Timeout:
-            if deadline.expired:
-                return False
-            time.sleep(min(POLL_SECONDS, deadline.left))
+        expect_rows(storage.replay, count)  # which tells of writers that have died
+        if deadline.expired:
+            return False
+        time.sleep(min(POLL_SECONDS, deadline.left))
 
 
 def _unchanged(data: Any) -> Any:

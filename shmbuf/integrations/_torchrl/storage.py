@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path as FilePath
 from typing import Any, NoReturn
 
@@ -20,7 +20,7 @@ from torch.utils.data import Subset
 from torchrl.data import ReplayBuffer, Storage  # type: ignore[import-untyped]
 
 from shmbuf import Batch, Replay, ReplaySpec, SchemaError, ShmbufError
-from shmbuf.adapter import origin, read_runs
+from shmbuf.adapter import finish_draw, origin, read_runs
 from shmbuf.integrations._torchrl import stock_buffers
 from shmbuf.integrations._torchrl.checkpoint import Checkpointer, load_records, saved_records
 from shmbuf.integrations._torchrl.groups import guess_group_shapes
@@ -28,6 +28,7 @@ from shmbuf.integrations.torch import as_tensors
 
 _NO_CAPACITY = 1 << 48  # TorchRL needs a number, and an ensemble adds its members' up
 _MOST_DRAWS_HELD = 16
+_CPU = torch.device("cpu")
 
 
 class _Draws(threading.local):
@@ -117,7 +118,8 @@ class ShmStorage(Storage):  # type: ignore[misc]
 
     def _rand_given_ndim(self, batch_size: int) -> torch.Tensor:
         """What TorchRL's default sampler calls."""
-        batch = self._seeded_replay().sample(batch_size, uniform=True, timeout=0)
+        replay = self._seeded_replay()
+        batch = finish_draw(lambda: replay.sample(batch_size, uniform=True, timeout=0))
         self._hold(index := torch.from_numpy(batch.ids), self._tensordict(batch))
         return index
 
@@ -126,7 +128,7 @@ class ShmStorage(Storage):  # type: ignore[misc]
 
     def _tensordict(self, batch: Batch) -> TensorDict:
         size = batch.ids.shape if batch.mask is None else batch.mask.shape
-        rows = TensorDict(dict(as_tensors(batch)), list(size), device="cpu")
+        rows = _wrapped(batch, torch.Size(size))
         for path, shape in self._group_shapes.items():
             if (group := rows.get(path, None)) is not None:
                 group.batch_size = (*size, *shape)
@@ -201,6 +203,19 @@ class ShmStorage(Storage):  # type: ignore[misc]
             )
         saved = state_dict["rows"]
         load_records(self.replay, lambda: (record.cpu().numpy().tobytes() for record in saved))
+
+
+def _wrapped(arrays: Mapping[str, Any], size: torch.Size) -> TensorDict:
+    """Skips TensorDict's checks of each array, which take longer than the draw."""
+    members: dict[Any, Any] = {}
+    for name, value in arrays.items():
+        if isinstance(value, dict):
+            members[name] = _wrapped(value, size)
+        elif value.dtype.isbuiltin == 1 and value.flags.carray:
+            members[name] = torch.from_numpy(value)
+        else:
+            members[name] = as_tensors({name: value})[name].contiguous()
+    return TensorDict._new_unsafe(members, size, _CPU, non_blocking=False, nested=False)
 
 
 def refuse_assignment() -> NoReturn:

@@ -18,7 +18,7 @@ from shmbuf.buffers.replay.chunks import (
     LINK_NO_NEXT,
     forget_jumps,
 )
-from shmbuf.buffers.replay.row_range import priorities_of, rows_of_one_age
+from shmbuf.buffers.replay.row_range import leaf_bits, priorities_of, rows_of_one_age
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.errors import SchemaError
@@ -33,7 +33,6 @@ from shmbuf.spec.specs import ReplaySpec, field_bytes, is_compressed
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_LARGEST_LEAF = 1e26  # as in priority.c
 _CHUNK_BYTES = 512 << 10
 _BYTES_PER_ROW = 48  # its flags and priority, and what is worked out from them
 
@@ -189,9 +188,7 @@ class ReplayConversion:
             and (priority := priorities_of(self.saved.spec.priority, top))[0] >= 0
         ):
             return 0
-        with np.errstate(over="ignore"):
-            leaf = (priority.astype(np.float64) + new.epsilon) ** new.alpha
-        return int(np.minimum(leaf, _LARGEST_LEAF).astype(np.float32).view(np.uint32)[0])
+        return leaf_bits(new, float(priority[0]))
 
     def losses(self) -> Iterator[str]:
         """Gives a sentence for each kind of loss, as the loaded buffer is now."""
