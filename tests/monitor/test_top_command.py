@@ -64,7 +64,7 @@ def publish(arena, count=1):
 
 def test_rates_cover_the_interval_and_totals_the_run():
     with shmbuf.allocate("run", SPECS) as arena:
-        arena.replay().add({"x": np.zeros(150)}, valid=np.arange(150) >= 50)
+        arena.replay().add({"x": np.zeros(150)})
         watcher = watch(arena)
         arena.replay().add({"x": np.zeros(100)})
         arena.replay().sample(400)
