@@ -38,6 +38,7 @@ from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, WeightsSpec
 from shmbuf.support.locks import importing as _importing
 
 # Most actors need none of these, so a module is imported when one of its names is first used.
+# Their classes set `__module__ = "shmbuf"` themselves, which is what a pickle then names.
 _ON_DEMAND = {
     "shmbuf.budget.limits.limit": ("Limit",),
     "shmbuf.budget.plan": ("Plan", "largest_fit", "plan"),
@@ -71,7 +72,6 @@ else:
             if name in names:
                 with _importing:
                     globals()[name] = getattr(_importlib.import_module(module), name)
-                    _pickles.make_public(globals()[name])
                 return globals()[name]
         raise AttributeError(f"module 'shmbuf' has no attribute {name!r}")
 

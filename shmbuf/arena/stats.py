@@ -40,6 +40,8 @@ class BufferStats:
     ``capacity`` is the rows that it has memory for now.
     """
 
+    __module__ = "shmbuf"
+
     kind: str
     capacity: int
     held: int
@@ -71,6 +73,8 @@ class BufferStats:
 
 @dataclass(frozen=True, kw_only=True)
 class GuardStats:
+    __module__ = "shmbuf"
+
     mode: str | None
     alive: bool
     halted: bool
@@ -82,6 +86,8 @@ class GuardStats:
 class Stats:
     """``stats[key]`` is short for ``stats.buffers[key]``."""
 
+    __module__ = "shmbuf"
+
     buffers: Mapping[str, BufferStats]
     guard: GuardStats
 
@@ -92,6 +98,8 @@ class Stats:
 @dataclass(frozen=True, kw_only=True)
 class Peer:
     """``pid`` is as the peer itself sees it. ``writes`` and ``reads`` are keys of buffers."""
+
+    __module__ = "shmbuf"
 
     ticket: int
     pid: int

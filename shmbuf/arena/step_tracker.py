@@ -31,6 +31,8 @@ class StepStats:
     are of the arena's elastic buffers together, as in `BufferStats`.
     """
 
+    __module__ = "shmbuf"
+
     steps: int
     last_seconds: float
     mean_seconds: float
@@ -73,6 +75,8 @@ class StepTracker:
     Given an arena, its figures show in ``shmbuf top`` as this peer's. It is for one thread. In a
     forked child, or unpickled, it counts from zero.
     """
+
+    __module__ = "shmbuf"
 
     def __init__(self, arena: Arena | None = None) -> None:
         if not isinstance(arena, Arena | None):

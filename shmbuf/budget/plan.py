@@ -65,6 +65,8 @@ class Plan:
     with its minimum.
     """
 
+    __module__ = "shmbuf"
+
     # For the pickles that lack them.
     _held: tuple[tuple[str | None, int], ...] = ()
     _auto_would_fit = False

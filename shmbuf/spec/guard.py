@@ -28,6 +28,8 @@ class Guard:
     Snapshots and kept arenas remember their guard.
     """
 
+    __module__ = "shmbuf"
+
     mode: Literal["observe", "quarantine", "halt"] = "quarantine"
     dump_dir: str | os.PathLike[str] | None = None
     history: int = 100

@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -141,9 +142,18 @@ def test_a_damaged_one_is_adopted_or_refused_and_left(shm_dir, name):
     assert refused
 
 
-@pytest.mark.parametrize("name", [name for name in shmbuf.__all__ if name[0].isupper()])
-def test_a_public_class_is_pickled_as_shmbufs(name):
-    assert pickle.dumps(getattr(shmbuf, name), 0).startswith(f"cshmbuf\n{name}\n".encode())
+def test_the_public_classes_are_pickled_as_shmbufs():
+    for name in filter(lambda name: name[0].isupper(), shmbuf.__all__):
+        assert pickle.dumps(getattr(shmbuf, name), 0).startswith(f"cshmbuf\n{name}\n".encode())
+
+
+def test_a_record_names_no_module_in_a_program_that_never_named_its_class():
+    program = """if True:
+        import pickle, shmbuf
+        with shmbuf.allocate(None, {"r": shmbuf.ReplaySpec({"x": shmbuf.Field()}, 4)}) as arena:
+            assert b"shmbuf." not in pickle.dumps([arena.stats(), arena.peers()])
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_an_old_batch_gets_its_bfloat16_values():

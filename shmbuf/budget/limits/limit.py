@@ -18,6 +18,8 @@ class Limit:
     back, and ``dirty_bytes`` is the part of that cache which must first be written to disk.
     """
 
+    __module__ = "shmbuf"
+
     name: str
     kind: Kind
     source: str

@@ -19,6 +19,8 @@ class Batches(Handle, Iterator[Minibatches]):
     A step never changes, however long it is kept. After `Timeout` or `PeerDied`, iterate again.
     """
 
+    __module__ = "shmbuf"
+
     def __init__(self, ref: ArenaRef, key: str, timeout: float | None, copy: bool) -> None:
         super().__init__(ref, key)
         self._timeout = timeout

@@ -24,6 +24,8 @@ class Minibatches(Sequence[Batch]):
     block in memory. Only ``ids``, ``step_ids`` and ``sources`` lie outside it.
     """
 
+    __module__ = "shmbuf"
+
     _is_nested = True  # False only saves time
     _slot: int | None = None  # the number of the slot that the block is in, unless it is private
 

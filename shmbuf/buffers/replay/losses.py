@@ -22,6 +22,8 @@ class LaneStats:
     Its ``capacity`` is the whole buffer's, unless that has ``pooled=False``.
     """
 
+    __module__ = "shmbuf"
+
     capacity: int
     held: int
     written: int

@@ -17,6 +17,8 @@ from shmbuf.support.deadline import Deadline
 class Weights(Handle):
     """A published set of arrays, from `Arena.weights`. Versions count from 1."""
 
+    __module__ = "shmbuf"
+
     def _state(self) -> WeightsState:
         return WeightsState.of(self._ref.session(), self._key)
 
