@@ -13,6 +13,7 @@ import shmbuf
 from shmbuf import BatchSpec, Field, Priority, ReplaySpec, RingSpec, WeightsSpec
 from shmbuf.integrations.jax import as_arrays
 
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # it has moved
 FIELDS = {"z": Field(64), "obs": {"half": Field(2, "bfloat16"), "bits": Field(2, "uint16")}}
 
 
@@ -140,7 +141,7 @@ def test_a_value_that_does_not_fit_32_bits_is_not_narrowed(dtype, fine, wide):
     for enter in entries(wide):
         with pytest.raises(shmbuf.SchemaError, match=r"'obs/x' holds .*jax_enable_x64"):
             enter()
-        with jax.enable_x64(True):
+        with enable_x64(True):
             assert enter()["obs"]["x"].tolist() == [1, wide]
 
 
