@@ -13,13 +13,15 @@ from shmbuf.format.rows import RowFormat, entry_bytes, round_up, worst_log_bytes
 from shmbuf.spec.specs import ReplaySpec, is_elastic, lane_rows, least_rows
 
 _PLANNED_FINALS_BYTES = 1 << 20  # at least, so that a small buffer never has to grow
-_MOST_BLOCKS = (1 << 32) - 1  # a table names a block in 32 bits
+_MOST_BLOCKS = 1 << 31  # a table names blocks and its own entries in 32 bits
 _SPARE_SHARE_DIVISOR = 100
-_SMALL_TABLES_BYTES, _SMALL_TABLES_DIVISOR = 4 << 20, 10
+_SMALL_TABLES_BYTES = 4 << 20
+_MOST_PAGE_BITS = 16
+_FEW_SPARE_BYTES = 2 << 20
 _FEW_LOG_BLOCKS, _MOST_LOG_BLOCKS = 1 << 14, 1 << 16
 _COMPRESSED_BLOCK_BYTES = 1 << 19
 _WORTHWHILE_BLOCK_BYTES = 64 << 10
-TABLE_ENTRY_BYTES = 4
+_TABLE_ENTRY_BYTES = 4
 MOST_ROOM_BYTES = 1 << 42  # that a buffer maps to grow into, where no limit is known
 # Each of these has an equal part for each block of rows.
 BY_ROW = (
@@ -46,6 +48,7 @@ class Geometry(NamedTuple):
     log_block_bytes: int = 0
     log_blocks: int = 0
     least_log_blocks: int = 0
+    page_bits: int = 0  # if the lanes share pages of their tables, one lists 2**page_bits blocks
 
     @property
     def rows(self) -> int:
@@ -57,9 +60,13 @@ class Geometry(NamedTuple):
         return self.least_blocks < self.blocks or self.least_log_blocks < self.log_blocks
 
 
-def table_entries(spec: ReplaySpec, geometry: Geometry) -> int:
-    """The size of a lane's table: a power of two, with room for every block that it can have."""
-    return 1 << (geometry.blocks // (1 if spec.pooled else spec.writers) - 1).bit_length()
+def tables_bytes(spec: ReplaySpec, geometry: Geometry) -> int:
+    """The size of the tables that list the lanes' blocks. See _native/replay/tables.h."""
+    entries = 1 << (geometry.blocks // (1 if spec.pooled else spec.writers) - 1).bit_length()
+    if not (bits := geometry.page_bits):
+        return _TABLE_ENTRY_BYTES * entries * spec.writers
+    directory, pages = 2 * max(1, entries >> bits), (geometry.blocks >> bits) + 2 * spec.writers
+    return 8 * pages + _TABLE_ENTRY_BYTES * (spec.writers * directory + (pages << bits))
 
 
 def geometry_of(spec: ReplaySpec, form: RowFormat, room_bytes: int = MOST_ROOM_BYTES) -> Geometry:
@@ -78,6 +85,7 @@ def is_possible(geometry: Geometry, spec: ReplaySpec, form: RowFormat) -> bool:
     logs = geometry.least_log_blocks, geometry.log_blocks
     return (
         all(0 < rows <= geometry.rows and rows % spec.envs_per_writer == 0 for rows in sizes)
+        and 0 <= geometry.page_bits <= _MOST_PAGE_BITS
         and spec.writers <= geometry.least_blocks <= geometry.blocks <= _MOST_BLOCKS
         and (is_elastic(spec) or geometry.least_blocks == geometry.blocks)
         and (spec.writers <= logs[0] <= logs[1] <= _MOST_BLOCKS if has_log else not any(logs))
@@ -101,21 +109,25 @@ def _row_blocks(spec: ReplaySpec, form: RowFormat, room_bytes: int) -> Geometry:
     spares = sharers if size == 1 else 2 * sharers - 1
     pools = spec.writers // sharers
     blocks, least = (pools * (-(-count // size) + spares) for count in (steps, least_steps))
-    return Geometry(steps * envs, size * envs, blocks, min(least, blocks))
+    geometry = Geometry(steps * envs, size * envs, blocks, min(least, blocks))
+    if tables_bytes(spec, geometry) <= _SMALL_TABLES_BYTES:
+        return geometry  # pages would add about a twentieth to a sample of small rows
+    # Pages that are about as long as a directory take the least memory.
+    return geometry._replace(page_bits=min((blocks.bit_length() + 1) // 2, _MOST_PAGE_BITS))
 
 
 def _block_steps(steps: int, step_bytes: int, writers: int, elastic: bool) -> int:
     """Returns the steps in a block of a pool that holds that many, for that many writers."""
     small = max(1, steps // (_SPARE_SHARE_DIVISOR * 2 * writers))
-    # Each lane's table can name every block. This size makes tables and spare blocks least in sum.
-    per_block = words.BLOCK_BYTES + 3 * TABLE_ENTRY_BYTES * writers // 2
-    balanced = max(1, math.isqrt(steps * per_block // (2 * writers * step_bytes)))
-    tables = TABLE_ENTRY_BYTES * writers * steps // small
-    if tables > max(_SMALL_TABLES_BYTES, steps * step_bytes // _SMALL_TABLES_DIVISOR):
-        return max(small, balanced)  # with hundreds of writers, more spare room is the lesser cost
-    if elastic:  # whose minimum has the spare blocks, though smaller ones take more system calls
-        return min(small, max(balanced, _WORTHWHILE_BLOCK_BYTES // step_bytes))
-    return small
+    if not elastic:
+        return small
+    # The minimum has the spare blocks, and the header and entry of every block that it may grow to.
+    # This size makes their sum least, though smaller blocks take more system calls.
+    balanced = math.isqrt(
+        steps * (words.BLOCK_BYTES + _TABLE_ENTRY_BYTES) // (2 * writers * step_bytes)
+    )
+    worthwhile = min(_WORTHWHILE_BLOCK_BYTES, _FEW_SPARE_BYTES // (2 * writers)) // step_bytes
+    return min(small, max(1, balanced, worthwhile))
 
 
 def _bytes_per_row(spec: ReplaySpec, form: RowFormat) -> int:

@@ -24,12 +24,11 @@ from shmbuf.format.description import (
 )
 from shmbuf.format.geometry import (
     MOST_ROOM_BYTES,
-    TABLE_ENTRY_BYTES,
     Geometry,
     geometry_of,
     holes,
     is_possible,
-    table_entries,
+    tables_bytes,
     tree_levels,
 )
 from shmbuf.format.header import ANONYMOUS_BYTES, HEADER_BYTES, Header
@@ -318,7 +317,7 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
         "lanes": LANE_BYTES * spec.writers,
         "pending": 2 * pending * spec.writers * once,
         "blocks": BLOCK_BYTES * geometry.blocks,
-        "tables": TABLE_ENTRY_BYTES * table_entries(spec, geometry) * spec.writers,
+        "tables": tables_bytes(spec, geometry),
         "reserved_blocks": round_up(geometry.blocks, 64) // 8,
         "reserved_log_blocks": round_up(geometry.log_blocks, 64) // 8,
         "log_blocks": BLOCK_BYTES * geometry.log_blocks,

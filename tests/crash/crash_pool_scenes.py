@@ -21,7 +21,7 @@ class Pooling(Adding):
     """The victim takes blocks from both lanes, and the survivor then takes all of the victim's."""
 
     spec = dataclasses.replace(Adding.spec, pooled=True)
-    blocks, finals = BLOCKS, 2 * BLOCK * BLOCKS
+    blocks, finals, page_bits = BLOCKS, 2 * BLOCK * BLOCKS, 0
 
     def __init__(self, stack):
         with mock.patch.object(layout, "geometry_of", self.geometry):
@@ -32,7 +32,7 @@ class Pooling(Adding):
         """Each block of the log has one final, and the log cannot grow."""
         finals = self.finals * bool(form.final_bytes)
         log = words.LOG_ALIGNMENT * bool(finals), finals, finals
-        return Geometry(BLOCK * self.blocks, BLOCK, self.blocks, self.blocks, *log)
+        return Geometry(BLOCK * self.blocks, BLOCK, self.blocks, self.blocks, *log, self.page_bits)
 
     def lane(self, index):
         return self.replay._state().storage.lane(index)
@@ -96,6 +96,14 @@ class PoolingItsOwnAgain(Pooling):
         end = self.add(successor, 0, 1)
         self.check_holds(0, end - 1, end)
         super().afterwards(killed)
+
+
+class PoolingInPages(Pooling):
+    page_bits = 1
+
+
+class PoolingItsOwnAgainInPages(PoolingItsOwnAgain):
+    page_bits = 1
 
 
 class PoolingEpisodes(Pooling, AddingEpisodes):

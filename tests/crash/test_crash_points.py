@@ -34,6 +34,7 @@ SCENES = {
     "pool": [
         pool.Pooling,
         pool.PoolingItsOwnAgain,
+        pool.PoolingItsOwnAgainInPages,
         pool.PoolingEpisodes,
         pool.PoolingFewFinals,
         pool.TakingAPartFilledBlock,
@@ -46,6 +47,7 @@ SCENES = {
     "block": [
         pool.Pooling,
         pool.PoolingAfterLoss,
+        pool.PoolingInPages,
         pool.TakingAPartFilledBlock,
         pool.LeavingAnEmptyBlock,
     ],

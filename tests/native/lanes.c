@@ -107,7 +107,6 @@ static struct bench *new_bench(size_t lanes, size_t lane_rows, size_t block_rows
         .findings = scratch(sizeof(struct findings)),
         .lanes = scratch(2 * sizeof(struct lane)),
         .blocks = scratch(blocks * sizeof(struct block)),
-        .tables = scratch(4 * blocks * sizeof(uint32_t)),
         .rows = scratch(capacity * row_bytes),
         .log = scratch(finals * FINAL_ROOM),
         .pending = scratch(4 * (sizeof(struct pending) + CACHE_LINE)),
@@ -125,10 +124,11 @@ static struct bench *new_bench(size_t lanes, size_t lane_rows, size_t block_rows
     store_relaxed(&bench->store.findings->words[GUARD_MODE], GUARD_QUARANTINE);
     store_set_geometry(
         &bench->store,
-        &(struct geometry){lane_rows, block_rows, blocks, blocks, FINAL_ROOM, finals, finals},
+        &(struct geometry){lane_rows, block_rows, blocks, blocks, FINAL_ROOM, finals, finals, 1},
         true);
     reserve_all(&bench->store.block_pool);
     reserve_all(&bench->store.log_pool);
+    bench->store.tables_memory = scratch(bench->store.tables_bytes);
     store_open_pools(&bench->store, -1); /* so every holder counts as alive */
     for (size_t lane = 0; lane < bench->store.lane_count; lane++) {
         struct writer *writer = &bench->writers[lane];

@@ -121,7 +121,7 @@ static bool find_regions(struct store *store, Mapping *mapping, PyObject *region
            FIND(findings, "findings", 1, sizeof(struct findings)) &&
            FIND(lanes, "lanes", store->lane_count, sizeof(struct lane)) &&
            FIND(blocks, "blocks", store->block_count, sizeof(struct block)) &&
-           FIND(tables, "tables", store->lane_count * store->table_entries, sizeof(uint32_t)) &&
+           FIND(tables_memory, "tables", store->tables_bytes, 1) &&
            FIND(block_pool.reserved, "reserved_blocks", (store->block_count + 63) / 64,
                 sizeof(word)) &&
            FIND(rows, "rows", rows, store->row_bytes) && FIND(flags, "flags", rows, 1) &&
@@ -208,20 +208,20 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     int pooled, checks_differ, episodic, pad_with_zeros, checks_continuity;
     struct geometry geometry;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!Knn(nnnnnnn)pOnnO!O!O!O!O!ppppOOK", names, mapping_type, &mapping,
+            args, keywords, "O!O!Knn(nnnnnnnn)pOnnO!O!O!O!O!ppppOOK", names, mapping_type, &mapping,
             &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->envs,
             &geometry.lane_rows, &geometry.block_rows, &geometry.blocks, &geometry.least_blocks,
-            &geometry.log_block_bytes, &geometry.log_blocks, &geometry.least_log_blocks, &pooled,
-            &memory, &store->row_bytes, &store->final_bytes, &PyList_Type, &columns, &PyTuple_Type,
-            &nesting, checklist_type, &row_checks, checklist_type, &final_checks, checklist_type,
-            &borrowed_checks, &checks_differ, &episodic, &pad_with_zeros, &checks_continuity,
-            &priority, &updates, &store->ticket)) {
+            &geometry.log_block_bytes, &geometry.log_blocks, &geometry.least_log_blocks,
+            &geometry.page_bits, &pooled, &memory, &store->row_bytes, &store->final_bytes,
+            &PyList_Type, &columns, &PyTuple_Type, &nesting, checklist_type, &row_checks,
+            checklist_type, &final_checks, checklist_type, &borrowed_checks, &checks_differ,
+            &episodic, &pad_with_zeros, &checks_continuity, &priority, &updates, &store->ticket)) {
         return false;
     }
     size_t block_rows = geometry.block_rows, blocks = geometry.blocks;
     if (!store->lane_count || !store->envs || !block_rows || block_rows % store->envs ||
         blocks < store->lane_count || blocks > UINT32_MAX || block_rows > mapping->size / blocks ||
-        !store->row_bytes || geometry.lane_rows % store->envs ||
+        geometry.page_bits > 16 || !store->row_bytes || geometry.lane_rows % store->envs ||
         MAX(row_checks->extent, borrowed_checks->extent) > store->row_bytes ||
         final_checks->extent > store->final_bytes) {
         PyErr_SetString(PyExc_ValueError, "the buffer's sizes do not agree");

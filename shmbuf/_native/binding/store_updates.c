@@ -142,6 +142,24 @@ PyObject *store_update_priorities(Store *self, PyObject *const *args, Py_ssize_t
     return outcome == DONE ? count_in_vain(self, ids, (size_t)count, late) : raise_damaged_lane();
 }
 
+static PyObject *write_hearing_signals(Store *self, const int64_t *ids, size_t count,
+                                       const char *const *values) {
+    struct update_progress progress = {0};
+    bool without_gil = count * (self->store.update_bytes + CACHE_LINE) >= GIL_FREE_BYTES;
+    for (enum outcome outcome;; without_gil = true) {
+        RUN_ENDPOINT(&self->endpoint, without_gil,
+                     outcome = updates_write(&self->store, ids, count, values, &progress));
+        if (outcome != UNFINISHED) {
+            return outcome == DONE      ? count_in_vain(self, ids, count, progress.late)
+                   : outcome == STARVED ? Py_NewRef(Py_None)
+                                        : raise_damaged_lane();
+        }
+        if (PyErr_CheckSignals() || !endpoint_is_open(&self->endpoint)) {
+            return NULL;
+        }
+    }
+}
+
 /* (ids, an array or None for each column) -> how many were in vain, or None if no journal is free.
  */
 PyObject *store_update(Store *self, PyObject *args) {
@@ -151,7 +169,7 @@ PyObject *store_update(Store *self, PyObject *args) {
         !has_updates(self)) {
         return NULL;
     }
-    size_t count = (size_t)PyArray_SIZE((PyArrayObject *)id_array), late;
+    size_t count = (size_t)PyArray_SIZE((PyArrayObject *)id_array);
     const int64_t *ids = vector_data(id_array, NPY_INT64, (npy_intp)count);
     const char **values = calloc(store->column_count, sizeof *values);
     if (!values) {
@@ -170,12 +188,7 @@ PyObject *store_update(Store *self, PyObject *args) {
     }
     PyObject *result = NULL;
     if (fits || sizes_disagree()) {
-        enum outcome outcome;
-        RUN_ENDPOINT(&self->endpoint, count * (store->update_bytes + CACHE_LINE) >= GIL_FREE_BYTES,
-                     outcome = updates_write(store, ids, count, values, &late));
-        result = outcome == DONE      ? count_in_vain(self, ids, count, late)
-                 : outcome == STARVED ? Py_NewRef(Py_None)
-                                      : raise_damaged_lane();
+        result = write_hearing_signals(self, ids, count, values);
     }
     free(values);
     return result;

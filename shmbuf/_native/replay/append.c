@@ -73,7 +73,7 @@ static void comparison_free(struct comparison *comparison, bool owns_values) {
 
 bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
                    struct limit_reader *limits) {
-    *appender = (struct appender){.next = locate(store, lane, 0), .cut = true};
+    *appender = (struct appender){.next = locate(store, lane, 0), .cut = true, .failed = true};
     grower_init(&appender->grower, store, lane, ticket, limits);
     appender->piece_rows = most_piece_rows(store);
     appender->flags = malloc(appender->piece_rows);
@@ -444,7 +444,7 @@ static bool seek(const struct store *store, struct appender *appender) {
             return false;
         }
         appender->next = locate(store, lane, end);
-        appender->cut = true;
+        appender->cut = appender->failed = true;
     }
     return true;
 }

@@ -29,7 +29,7 @@ struct appender {
     struct packing packing;
     struct row next;     /* where the last piece ended, which spares a division */
     bool cut;            /* the next step does not follow from the last */
-    bool failed;         /* the last piece got a block, and was not committed */
+    bool failed;         /* the last piece, its own or a predecessor's, may have left a block */
     uint8_t *flags;      /* of the piece being written */
     uint8_t *last_flags; /* of the last step, whose cells may be another lane's by now */
     uint64_t author;     /* of the last step */

@@ -20,12 +20,20 @@ static bool vacate_block(const struct store *store, const struct taker *taker, s
     return true;
 }
 
-/* A dead writer may have left an empty block for the row. A shared one may be old by now, and is
- * left to age out. A private one must be resumed, since evicting it would cost the lane its rows.
+/* A failed add or a dead writer may have left an empty block for the row. Rows in an old one would
+ * go too soon, but to leave every one unused would cost a buffer the capacity that it promises. An
+ * elastic one promises none, and its log evicts by the blocks' ages, so it resumes only the newest.
  */
+static bool is_young(const struct store *store, struct row row) {
+    const struct pool *pool = &store->block_pool;
+    uint64_t offers = load_relaxed(pool->cursor) - pool_age(pool, block_of(store, row));
+    return offers <= (store->elastic ? 1 : pool->count / 2);
+}
+
+/* A private block is always resumed, since evicting it would cost the lane its rows. */
 bool block_hold(struct store *store, const struct taker *taker, struct row *next, bool again) {
     struct lane *lane = &store->lanes[next->lane];
-    if ((next->offset || again || store->private_blocks) &&
+    if ((next->offset || store->private_blocks || (again && is_young(store, *next))) &&
         block_resume(store, taker->ticket, *next)) {
         return true;
     }
@@ -36,16 +44,21 @@ bool block_hold(struct store *store, const struct taker *taker, struct row *next
         CRASH_POINT("block.given_up");
     }
     size_t block;
-    uint64_t committed, invalid;
+    uint64_t committed, invalid, number = block_number(store, next->position);
     if (!lane_committed(lane, &committed, &invalid) || !vacate_block(store, taker, *next, &block)) {
+        return false;
+    }
+    if (!tables_make_room(&store->tables, store->lanes, next->lane, number, store->block_rows,
+                          block)) {
+        pool_unlock(&store->block_pool, block);
         return false;
     }
     /* Before the owner: the table may lead here already, and a successor would resume the block. */
     store_relaxed(&store->blocks[block].invalid_before, invalid);
     CRASH_POINT("block.counted");
     pool_name_owner(&store->block_pool, block, (struct owner){next->lane, next->position});
-    __atomic_store_n(table_entry(store, next->lane, block_number(store, next->position)),
-                     (uint32_t)block, __ATOMIC_RELEASE); /* [table] */
+    __atomic_store_n(table_entry(&store->tables, next->lane, number), (uint32_t)block,
+                     __ATOMIC_RELEASE); /* [table] */
     CRASH_POINT("block.entered");
     next->cell = block * store->block_rows + next->offset;
     return true;

@@ -10,7 +10,7 @@ static inline bool block_resume(const struct store *store, uint64_t ticket, stru
 }
 
 /* Locks a block for the lane's next row, and moves `next` into it. False if the pool is damaged.
- * `again`: the last attempt at that row failed, and its block is to be used. */
+ * `again`: an earlier attempt at that row may have left a block for it. */
 bool block_hold(struct store *store, const struct taker *taker, struct row *next, bool again);
 
 static inline void block_unlock(const struct store *store, struct row row) {

@@ -17,6 +17,9 @@
 /* Far beyond any run, and low enough for position * lanes to fit an int64 id. */
 #define POSITION_LIMIT (UINT64_C(1) << 53)
 
+/* Where one word names both a position and a lane, the lane has the low bits. */
+#define OWNER_LANE_BITS 10
+
 /* A position together with a count of invalid rows that belongs to it. The writer fills the tally
  * that is not in use and then moves the position, so that no death separates the two. */
 struct counter {

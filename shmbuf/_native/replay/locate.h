@@ -24,16 +24,13 @@ static inline size_t block_of(const struct store *store, struct row row) {
     return block_number(store, row.cell);
 }
 
-static inline uint32_t *table_entry(const struct store *store, size_t lane, uint64_t number) {
-    return &store->tables[lane * store->table_entries + (number & (store->table_entries - 1))];
-}
-
 /* Where the lane does not hold that position, this is some other row's cell. */
 static inline struct row locate(const struct store *store, size_t lane, uint64_t position) {
     uint64_t number = block_number(store, position);
     size_t offset = position - number * store->block_rows;
-    size_t block = MIN((size_t)__atomic_load_n(table_entry(store, lane, number), __ATOMIC_RELAXED),
-                       store->block_count - 1);
+    size_t block =
+        MIN((size_t)__atomic_load_n(table_entry(&store->tables, lane, number), __ATOMIC_RELAXED),
+            store->block_count - 1);
     return (struct row){position, block * store->block_rows + offset, offset, lane};
 }
 

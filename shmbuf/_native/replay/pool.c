@@ -26,8 +26,8 @@ static void evict_block(const struct pool *pool, size_t index, struct owner owne
     struct lane *lane = &pool->lanes[owner.lane];
     uint64_t number = owner.position / pool->unit_rows;
     uint64_t committed = load_acquire(&lane->committed.position); /* [commit] */
-    size_t entry = owner.lane * pool->table_entries + (number & (pool->table_entries - 1));
-    if (__atomic_load_n(&pool->tables[entry], __ATOMIC_ACQUIRE) == index) { /* [table] */
+    const uint32_t *entry = table_entry(pool->tables, owner.lane, number);
+    if (__atomic_load_n(entry, __ATOMIC_ACQUIRE) == index) { /* [table] */
         lane_raise_floor(lane, MIN((number + 1) * pool->unit_rows, committed));
     }
 }

@@ -16,12 +16,11 @@
  * this. */
 #pragma once
 
-#include "lane.h"
+#include "tables.h"
 
 /* A lock's word is the lap in which the unit was last taken, above its holder's ticket. */
 #define LOCK_TICKET_BITS 30
 /* An owner's word is OWNER_PRESENT, a position, and a lane in the low bits. */
-#define OWNER_LANE_BITS 10
 #define OWNER_PRESENT (UINT64_C(1) << 63)
 #define OWNER_RESERVED 1 /* it has memory, and no owner */
 
@@ -38,8 +37,7 @@ struct pool {
     /* Whether it also serves rows that are not committed yet, once its lock is given up. */
     bool serves_uncommitted;
     /* Otherwise it serves rows only while its owner's table leads to it. */
-    const uint32_t *tables;
-    size_t table_entries;
+    const struct tables *tables;
     struct lane *lanes;
     size_t lane_count, lane_rows;
     int probe_descriptor; /* tells whether a ticket's holder lives */

@@ -7,9 +7,8 @@ void store_set_geometry(struct store *store, const struct geometry *geometry, bo
     store->lane_rows = geometry->lane_rows;
     store->private_blocks = pooled ? 0 : geometry->blocks / store->lane_count;
     size_t lane_blocks = pooled ? geometry->blocks : store->private_blocks;
-    for (store->table_entries = 1; store->table_entries < lane_blocks;) {
-        store->table_entries *= 2;
-    }
+    store->tables_bytes = tables_set_size(&store->tables, store->lane_count, geometry->blocks,
+                                          lane_blocks, geometry->page_bits);
     store->log_block_bytes = geometry->log_block_bytes;
     store->log_bytes = geometry->log_block_bytes * geometry->log_blocks;
     store->block_pool = (struct pool){.count = geometry->blocks,
@@ -30,8 +29,8 @@ void store_open_pools(struct store *store, int probe_descriptor) {
     blocks->probe_descriptor = log->probe_descriptor = probe_descriptor;
     blocks->cursor = &store->control[NEXT_BLOCK];
     blocks->units = (char *)store->blocks;
-    blocks->tables = store->tables;
-    blocks->table_entries = store->table_entries;
+    tables_open(&store->tables, store->tables_memory);
+    blocks->tables = &store->tables;
     blocks->lane_rows = log->lane_rows = store->lane_rows;
     log->units = (char *)store->log_blocks;
 }

@@ -103,6 +103,7 @@ struct log_block {
 struct geometry {
     size_t lane_rows, block_rows, blocks, least_blocks;
     size_t log_block_bytes, log_blocks, least_log_blocks;
+    size_t page_bits;
 };
 
 /* Stored once, the next values of a lane's newest step, until the following step has them too. A
@@ -144,8 +145,9 @@ struct store {
 
     struct pool block_pool, log_pool;
     struct block *blocks;
-    uint32_t *tables;     /* per lane: the blocks of its chain, in a circle */
-    size_t table_entries; /* a power of two, and at least the blocks that a lane can have */
+    struct tables tables;
+    char *tables_memory;
+    size_t tables_bytes;
 
     char *log, *pending;
     struct log_block *log_blocks;

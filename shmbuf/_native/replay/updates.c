@@ -11,6 +11,7 @@
 #define SPIN_NS 20000
 #define NAP_NS 100000
 #define MOST_RETRIES 12
+#define MOST_SWAPS 16
 #define LEAST_PAUSE_NS 20000
 #define ROWS_PER_READ 256
 #define ROWS_AHEAD 8
@@ -203,8 +204,8 @@ static void pause_if_asked(const struct store *store) {
     }
 }
 
-/* Returns false if it came too late. */
-static bool update_row(struct updater *updater, struct row row, size_t item) {
+/* OVERTAKEN if it came too late, and UNFINISHED if other updates kept coming first. */
+static enum outcome update_row(struct updater *updater, struct row row, size_t item) {
     struct store *store = updater->store;
     struct journal *journal = journal_at(store, updater->index);
     struct update *update = update_at(store, row.cell);
@@ -215,15 +216,15 @@ static bool update_row(struct updater *updater, struct row row, size_t item) {
     }
     CRASH_POINT("update.announced");
     if (!row_is_intact(store, row.lane, row.position)) {
-        return false;
+        return OVERTAKEN;
     }
     store_relaxed(&journal->target, (row.cell + 1) | TARGET_HELD);
     CRASH_POINT("update.held");
-    for (;;) {
+    for (int swaps = 0; swaps < MOST_SWAPS; swaps++) {
         uint64_t state = load_acquire(&update->state); /* [update] */
         if (journal_in(state)) {
             if (!outwait(updater, row.cell, state)) {
-                return false;
+                return OVERTAKEN;
             }
             continue;
         }
@@ -232,11 +233,11 @@ static bool update_row(struct updater *updater, struct row row, size_t item) {
         size_t bad = find_bad_values(updater, &journal->record, found);
         /* After the state was read: an update of a successor fails either this or the swap. */
         if (!row_is_intact(store, row.lane, row.position)) {
-            return false;
+            return OVERTAKEN;
         }
         if (bad && findings_withhold(store->findings)) {
             report(store, row, found, bad);
-            return true;
+            return DONE;
         }
         store_relaxed(&journal->record.stamp,
                       update_stamp(store, row) | (bad || kept_bad ? UPDATE_IS_BAD : 0));
@@ -248,9 +249,10 @@ static bool update_row(struct updater *updater, struct row row, size_t item) {
             CRASH_POINT("update.swapped");
             report(store, row, found, bad);
             copy_to_cell(store, journal, update, swapped);
-            return true;
+            return DONE;
         }
     }
+    return UNFINISHED;
 }
 
 /* The table that leads to a row's cell is read after the commit that covers it. */
@@ -278,16 +280,21 @@ static enum outcome update_some(void *context) {
             prefetch_row((const char *)update_at(store, row_of_id(store, ahead).cell),
                          store->update_bytes);
         }
-        if (id >= 0 && !(find_row(store, id, &row) && update_row(updater, row, i))) {
-            updater->late++;
+        enum outcome outcome = id < 0                      ? DONE
+                               : find_row(store, id, &row) ? update_row(updater, row, i)
+                                                           : OVERTAKEN;
+        if (outcome == UNFINISHED) {
+            return outcome;
         }
+        updater->late += outcome == OVERTAKEN;
     }
     return DONE;
 }
 
 enum outcome updates_write(struct store *store, const int64_t *ids, size_t count,
-                           const char *const *values, size_t *late) {
-    struct updater updater = {.store = store, .values = values, .ids = ids, .count = count};
+                           const char *const *values, struct update_progress *progress) {
+    struct updater updater = {
+        .store = store, .values = values, .ids = ids, .count = count, .next = progress->next};
     updates_recover(store);
     while (!take_journal(store, journal_at(store, updater.index), 0)) {
         if (++updater.index == store->journal_count) {
@@ -298,10 +305,10 @@ enum outcome updates_write(struct store *store, const int64_t *ids, size_t count
     while (outcome == DONE && updater.next < count) {
         outcome = readers_run(&store->readers, update_some, &updater);
     }
-    *late = updater.late;
+    *progress = (struct update_progress){updater.next, progress->late + updater.late};
     CRASH_POINT("update.leaving");
     leave_journal(journal_at(store, updater.index));
-    count_up(&store->control[LATE_UPDATES], *late);
+    count_up(&store->control[LATE_UPDATES], updater.late);
     return outcome;
 }
 

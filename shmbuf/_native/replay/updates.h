@@ -15,11 +15,16 @@
 
 #define MOST_JOURNALS 64
 
+struct update_progress {
+    size_t next; /* the first id that is still to do */
+    size_t late; /* rows that are gone, or that a stopped updater holds */
+};
+
 /* `values` has a contiguous array for each column to change, and otherwise NULL. A negative id is
- * passed over. Counts in `late` the rows that are gone, or that a stopped updater holds. STARVED if
- * live peers hold every journal. */
+ * passed over. STARVED if live peers hold every journal. UNFINISHED if other updates of a row kept
+ * coming first: call it again with the same `progress`. */
 enum outcome updates_write(struct store *store, const int64_t *ids, size_t count,
-                           const char *const *values, size_t *late);
+                           const char *const *values, struct update_progress *progress);
 
 /* Finishes what dead updaters have begun, and frees their journals. */
 void updates_recover(struct store *store);

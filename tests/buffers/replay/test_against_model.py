@@ -98,6 +98,8 @@ class ReplayMachine(RuleBasedStateMachine):
         self.stack.enter_context(
             mock.patch.object(geometry, "_block_steps", return_value=block_steps)
         )
+        if block_steps % 2:  # the lanes share pages of their tables, as hundreds of them do
+            self.stack.enter_context(mock.patch.object(geometry, "_SMALL_TABLES_BYTES", 0))
         self.limit = self.stack.enter_context(vise(stepped=True))
         # Where the model cannot tell which rows go, it is told, and checks all else.
         self.told_of_evictions = self.elastic

@@ -11,6 +11,7 @@ from replay_kit import FLAG, episodes, exported, one_replay
 
 import shmbuf
 from shmbuf import Field, Priority, ReplaySpec
+from shmbuf.format import geometry, words
 from shmbuf.format.layout import layout_of
 
 MIB, WIDTH = 1 << 20, 1024
@@ -26,12 +27,12 @@ def spec_of(capacity, compress=False, once=True, **options):
     return ReplaySpec(fields, capacity, episodes=episodes(store_once=once), **options)
 
 
-def steps(start, stop, length=2, envs=1):
+def steps(start, stop, length=2, envs=1, width=None):
     """Episodes of that length, whose observations do not compress."""
     time = np.arange(start, stop)
     done = time // envs % length == length - 1
     following = np.where(done, 3 * time, time + envs)
-    obs, next_obs = _NOISE[time % 997], _NOISE[following % 997]
+    obs, next_obs = _NOISE[time % 997, :width], _NOISE[following % 997, :width]
     return {"obs": obs, "next_obs": next_obs, "reward": time.astype("f4"), "done": done}
 
 
@@ -53,11 +54,28 @@ def test_neither_short_episodes_nor_noise_cost_a_row(compress, once, length):
         assert planned < needed < arena.stats()["replay"].reserved_bytes < 1.2 * needed + 2 * MIB
 
 
+def leave_little_room(arena, limit):
+    limit.set(most := arena.stats()["r"].reserved_bytes + 2 * MIB)
+    eventually(lambda: arena.replay()._state().control[words.CEILING] <= most)
+
+
+def test_writers_that_fail_and_are_replaced_cost_no_row():
+    with vise() as limit, shmbuf.allocate(None, {"r": spec_of(3000)}) as arena:
+        leave_little_room(arena, limit)
+        for _ in range(20):
+            with pytest.raises(shmbuf.BudgetExceeded):
+                (replay := arena.replay()).add(steps(replay.added, 3000, 1))
+            replay.release_lane()
+        limit.set(UNBOUNDED)
+        arena.replay().add(steps(replay.added, 3000, 1))
+        assert_holds(replay, 0, 3000, 1)
+
+
 @each_kind
 def test_without_room_add_raises_and_can_go_on_later(compress, once):
     with vise() as limit, shmbuf.allocate(None, {"r": spec_of(3000, compress, once)}) as arena:
         replay, start = arena.replay(), 0
-        limit.set(arena.stats()["r"].reserved_bytes + 2 * MIB)
+        leave_little_room(arena, limit)
         with pytest.raises(shmbuf.BudgetExceeded, match="min_capacity") as raised:
             for start in range(0, 3000, 100):
                 replay.add(steps(start, start + 100))
@@ -149,3 +167,66 @@ def test_a_full_buffer_is_restored_whole(pooled, tmp_path):
         arena.save(tmp_path / "saved")
     with shmbuf.restore(None, tmp_path / "saved") as arena:
         assert exported(arena.replay(), "x") == due and len(due) > 4000
+
+
+def add_and_be_killed(arena, lane, rows):
+    arena.replay(lane=lane).add(rows)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(4, 24))]
+)
+def test_a_full_buffer_stays_full_whatever_its_writers_do(seed, monkeypatch, tmp_path):
+    """They idle, retire and die, and now and then all go on in a restored snapshot."""
+    random = np.random.default_rng(seed)
+    writers, envs = int(random.choice([1, 2, 3, 9])), int(random.choice([1, 3]))
+    compress, once, pooled = seed % 4 == 1, seed % 3 != 2, seed % 4 != 2
+    length, wanted = int(random.choice([1, 2, 50])), int(random.choice([19, 300, 4000]))
+    monkeypatch.setattr(geometry, "_PLANNED_FINALS_BYTES", 0)
+    monkeypatch.setattr(geometry, "_SMALL_TABLES_BYTES", int(random.choice([0, MIB])))
+    obs = Field(64, "uint8", compress=compress)
+    fields = {"obs": obs, "next_obs": obs, "reward": Field(), "done": FLAG}
+    options = {"writers": writers, "envs_per_writer": envs, "pooled": pooled}
+    spec = ReplaySpec(fields, wanted * envs, episodes=episodes(store_once=once), **options)
+    share = envs * (wanted if pooled else -(-wanted // writers))
+    spare = max(share // 100, (writers + 1) * envs) * (writers > 1)
+    ends, handles = [0] * writers, {}
+
+    def check():
+        held = [lane.held for lane in arena.stats()["replay"].lanes]
+        if pooled:
+            assert min(share, sum(ends)) <= sum(held) <= share + spare
+        else:
+            assert held == [min(share, end) for end in ends]
+        for lane, end in enumerate(ends):  # only the newest step can still await its successor
+            found = arena.replay().get(np.arange(end - held[lane], end) * writers + lane)
+            assert len(found.ids) >= held[lane] - envs * once
+            places = found.ids // writers - (end - held[lane])
+            for name, due in steps(end - held[lane], end, length, envs, 64).items():
+                assert np.array_equal(found[name], due[places]), name
+
+    arena = shmbuf.allocate(None, {"replay": spec})
+    try:
+        for _ in range(100):
+            lane, chance = int(writers * random.random() ** 2), random.random()
+            most = 2 * wanted if random.random() < 0.15 else wanted // 40 + 3
+            start, ends[lane] = ends[lane], ends[lane] + envs * int(random.integers(1, most))
+            rows = steps(start, ends[lane], length, envs, 64)
+            if chance < 0.1 and lane in handles:
+                handles.pop(lane).release_lane()
+            if chance < 0.02:
+                with running(add_and_be_killed, arena, lane, rows) as writer:
+                    writer.join()
+            else:
+                handles.setdefault(lane, arena.replay(lane=lane)).add(rows)
+            check()
+            if chance > 0.96:
+                before, handles = len(arena.replay()), {}
+                arena.save(tmp_path / "saved")
+                arena.close()
+                arena = shmbuf.restore(None, tmp_path / "saved")
+                assert len(arena.replay()) == before
+                check()
+    finally:
+        arena.close()

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -43,21 +44,40 @@ def test_every_read_gets_a_whole_value(arena):
                 assert (batch["latent"] == batch["latent"][:, :1]).all()
 
 
+def change_the_version_for_ever(arena):
+    """Stands for more updaters than a reader can ask to pause."""
+    state = memoryview(arena.replay()._state().storage.region("updates", "uint64"))
+    for state[0] in itertools.count(0, 1 << shmbuf.format.words.UPDATE_JOURNAL_BITS):
+        pass
+
+
+two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the two must run at once")
+
+
 @pytest.mark.exhaustive
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the two must run at once")
+@two_cores
+def test_an_update_that_always_comes_second_hears_ctrl_c(arena):
+    replay, before = arena.replay(), signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        with running(change_the_version_for_ever, arena), pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.3)
+            update_for_ever(replay)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert replay.update([0], {"latent": np.full((1, WIDTH), 3, np.float32)}) == 0
+    assert (replay.get([0])["latent"] == 3).all()
+
+
+@pytest.mark.exhaustive
+@two_cores
 @pytest.mark.parametrize("read", READS)
 def test_a_read_that_cannot_finish_keeps_its_timeout(arena, read, tmp_path):
-    def change_the_version_for_ever():
-        """Stands for more updaters than the reader can ask to pause."""
-        state = memoryview(arena.replay()._state().storage.region("updates", "uint64"))
-        for state[0] in itertools.count(0, 1 << shmbuf.format.words.UPDATE_JOURNAL_BITS):
-            pass
-
     def timed_out():
         try:
             READS[read](arena, tmp_path / "snapshot", 0)
         except shmbuf.Timeout as error:
             return str(error)
 
-    with running(change_the_version_for_ever):
+    with running(change_the_version_for_ever, arena):
         assert "updated faster than they can be copied" in eventually(timed_out, 60)

@@ -64,7 +64,9 @@ def test_the_capacity_rounds_up_to_whole_steps(pooled, held):
         assert len(replay) == arena.stats()["replay"].capacity == held
 
 
-@pytest.mark.parametrize(("writers", "capacity"), [(2, 4000), (3, 20), (8, 16_001), (64, CAPACITY)])
+@pytest.mark.parametrize(
+    ("writers", "capacity"), [(2, 4000), (3, 20), (8, 16_001), (64, CAPACITY), (200, CAPACITY)]
+)
 def test_it_stays_full_when_writers_idle_and_come_back(writers, capacity):
     random, spare = np.random.default_rng(0), max(capacity // 100, writers + 1)
     with one_replay(FIELDS, capacity, writers=writers) as (arena, replay):
@@ -176,7 +178,15 @@ def test_its_tables_take_little_memory(row_bytes, writers):
         spec = ReplaySpec(fields, 2**30 // row_bytes, writers=writers, pooled=pooled)
         return layout_of({"replay": spec}).segment_bytes
 
-    assert size(True) <= (1.01 if writers <= 64 else 1.25) * size(False)
+    assert size(True) <= (1.01 if writers <= 64 else 1.03) * size(False)
+
+
+@pytest.mark.parametrize("writers", [80, 300, 1024])
+@pytest.mark.parametrize("capacity", [5000, 10**6, 10**8])
+def test_the_spare_room_is_bounded_with_many_writers_of_tiny_rows(writers, capacity):
+    spec = ReplaySpec({"x": Field()}, capacity, writers=writers)
+    rows = layout_of({"replay": spec}).buffers["replay"].geometry.rows
+    assert rows - capacity <= max(capacity // 100, writers + 1)
 
 
 def test_the_plan_is_exact(shm_dir):

@@ -1,0 +1,48 @@
+/* The tables that lead from a lane's nth block to that block's place in the pool.
+ *
+ * Each lane has a directory, which is a circle. Where that takes little memory, it has an entry for
+ * every block. But though any one lane may hold every block, together they hold each only once. So
+ * many lanes share pages of entries instead, and a directory lists only its lane's pages.
+ *
+ * A lane takes a page by writing its name there in one swap. The page is free again once the lane's
+ * floor has passed all its rows. By then its writer has gone on to a later page, so a stopped
+ * writer can harm nobody, and no lock is needed. A lane has at most two pages that are part empty,
+ * so with two spare ones for each lane there is always one to take. */
+#pragma once
+
+#include "lane.h"
+
+struct tables {
+    word *owners;          /* per page: the position after its last row, above a lane */
+    uint32_t *directories; /* per lane: its blocks, or the first entry of each of its pages */
+    uint32_t *entries;
+    size_t page_bits, page_mask; /* 0 without pages */
+    size_t directory_bits, directory_mask;
+    size_t page_count, last_entry;
+    size_t lane_count;
+};
+
+/* Call these in turn. The first returns the bytes that the second needs. */
+size_t tables_set_size(struct tables *tables, size_t lane_count, size_t blocks, size_t lane_blocks,
+                       size_t page_bits);
+void tables_open(struct tables *tables, char *memory);
+
+static inline uint32_t *directory_entry(const struct tables *tables, size_t lane, uint64_t number) {
+    return &tables->directories[lane << tables->directory_bits |
+                                (number >> tables->page_bits & tables->directory_mask)];
+}
+
+/* Where the lane has no such block, this is some other block's entry. */
+static inline uint32_t *table_entry(const struct tables *tables, size_t lane, uint64_t number) {
+    if (__builtin_expect(!tables->page_bits, 1)) {
+        return &tables->directories[lane << tables->directory_bits |
+                                    (number & tables->directory_mask)];
+    }
+    size_t first = __atomic_load_n(directory_entry(tables, lane, number), __ATOMIC_RELAXED);
+    return &tables->entries[MIN(first + (number & tables->page_mask), tables->last_entry)];
+}
+
+/* For a lane's writer, which has vacated `block` to be its block of that number. Makes sure that
+ * the lane has a page for the entry. False if the tables are damaged. */
+bool tables_make_room(const struct tables *tables, struct lane *lanes, size_t lane, uint64_t number,
+                      size_t block_rows, size_t block);
