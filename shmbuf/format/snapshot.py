@@ -10,7 +10,6 @@ import json
 import mmap
 import os
 import struct
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
@@ -19,6 +18,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng.zlib_ng import crc32  # the same sums as those of zlib, up to ten times as fast
 
 from shmbuf.errors import CorruptSegment
 from shmbuf.format.description import (
@@ -185,7 +185,7 @@ class RecordWriter:
 
     def _flush(self) -> None:
         staged, self._staged = self._staging[: self._staged].data, 0
-        self._checksum = zlib.crc32(staged, self._checksum)
+        self._checksum = crc32(staged, self._checksum)
         self._file.write(staged)
         self._show(self._file.tell())
 
@@ -242,7 +242,7 @@ class RecordReader:
                 return None
             before, packed, after = _SEALED_RECORD.unpack(data)
             record = Record(*_RECORD.unpack(packed))
-            if record[:2] != (Kind.COUNTS, index) or zlib.crc32(packed, before) != after:
+            if record[:2] != (Kind.COUNTS, index) or crc32(packed, before) != after:
                 return None
             counts.append(RowCounts(*record[2:5]))
         return counts
@@ -269,7 +269,7 @@ class RecordReader:
             piece = target[start : start + STAGING_BYTES].data
             if self._file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
                 raise CorruptSegment("it is cut short")
-            self._checksum = zlib.crc32(piece, self._checksum)
+            self._checksum = crc32(piece, self._checksum)
             self.show(self._file.tell())
 
     @property
@@ -284,16 +284,18 @@ class RecordReader:
 
     def read_at(self, offset: int, array: NDArray[Any]) -> None:
         """Fills a contiguous array from any place, once all the records have been checked."""
-        rest = _bytes_of(array)
+        rest = _bytes_of(array).data
         self._file.seek(offset)
         while len(rest):
-            if not (count := self._file.readinto(rest.data)):  # type: ignore[attr-defined]
+            if not (count := self._file.readinto(rest)):  # type: ignore[attr-defined]
                 raise CorruptSegment("it was cut short while it was being read")
             rest = rest[count:]
 
     def _take(self, count: int) -> bytes:
-        self.read_into(taken := np.empty(count, np.uint8))
-        return taken.tobytes()
+        if len(taken := self._file.read(count)) != count:
+            raise CorruptSegment("it is cut short")
+        self._checksum = crc32(taken, self._checksum)
+        return taken
 
     def _verify(self) -> None:
         if self._file.read(_CHECKSUM.size) != _CHECKSUM.pack(self._checksum):

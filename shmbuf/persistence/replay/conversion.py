@@ -57,6 +57,7 @@ class ReplayConversion:
         self.saved, self.spec, self._fills = saved, spec, fills
         self._form = form = row_format(spec.fields, spec.episodes)
         self._sources = {column.path: column for column in saved.form.columns}
+        self._last_chunk: tuple[Steps, dict[str, Any]] | None = None
         self._check_episodes()
         kept = [column for column in form.columns if column.path not in fills]
         rebuilt = [column for column in kept if not self._sources[column.path].in_row]
@@ -117,6 +118,7 @@ class ReplayConversion:
         state.control[words.LATE_UPDATES] = saved.late_updates
         state.control[words.TOP_LEAF] = self._top_leaf_bits()
         vars(self).pop("_chunk", None)  # before the next buffer takes its own
+        self._last_chunk = None
         self._loaded = storage, placement, sum(each.without_next for each in loaders)
 
     @functools.cached_property
@@ -133,10 +135,12 @@ class ReplayConversion:
 
     def blank_chunk(self, count: int) -> tuple[Steps, dict[str, Any]]:
         """Returns that many invalid steps to read into, and their fields."""
-        whole, views = self._chunk
-        steps = whole.part(slice(count), slice(None))
-        steps.invalidate()
-        return steps, nest((path, view[: steps.flags.size]) for path, view in views)
+        if not self._last_chunk or len(self._last_chunk[0].flags) != count:
+            whole, views = self._chunk
+            steps = whole.part(slice(count), slice(None))
+            self._last_chunk = steps, nest((path, view[: steps.flags.size]) for path, view in views)
+        self._last_chunk[0].invalidate()
+        return self._last_chunk
 
     def _placed(self, storage: ReplayStorage) -> Placement:
         lanes, steps = self.spec.writers, storage.geometry.lane_rows // storage.envs
@@ -235,29 +239,39 @@ class _LaneLoader:
     ) -> None:
         self._conversion, self._storage, self._lane, self._plan = conversion, storage, lane, plan
         self._writer: _native.Writer | None = None
-        self._had_next = np.zeros((1, storage.envs), bool)  # in the last step that was appended
+        self._had_next = np.zeros(storage.envs, bool)  # in the last step that was appended
         self.without_next = 0  # valid rows that had to become invalid
 
     def append(self, start: int, stop: int) -> None:
         conversion, storage, is_last = self._conversion, self._storage, stop == self._plan.steps
         steps, rows = conversion.blank_chunk(stop - start)
         self._read(start, stop, steps)
-        has_next = steps.has_next | (not conversion.needs_nexts)
-        was_valid = steps.flags & words.ROW_INVALID == 0
-        valid = was_valid & (has_next | conversion.rows_can_wait)
-        self.without_next += int(np.count_nonzero(was_valid & ~valid))
-        links = steps.flags & LINK_FLAGS | LINK_EXACT | (LINK_CHECKED * conversion.is_checked)
-        links[~np.concatenate([self._had_next, has_next[:-1]])] |= LINK_NO_NEXT
-        self._had_next = has_next[-1:].copy()
+        flags = steps.flags.reshape(-1)
+        valid = flags & words.ROW_INVALID == 0
+        links = flags & LINK_FLAGS | (LINK_EXACT | LINK_CHECKED * conversion.is_checked)
+        if conversion.needs_nexts:
+            self._mark_missing_nexts(steps.has_next, valid, links)
+        elif not start:
+            links[: storage.envs] |= LINK_NO_NEXT
         priorities = steps.priorities.reshape(-1) if storage.spec.priority else None
         writer = self._writer or storage.writer(self._lane)
         self._writer = None if is_last else writer
-        outcome = writer.add(rows, valid.reshape(-1), priorities, links.reshape(-1), False)
+        outcome = writer.add(rows, valid, priorities, links, False)
         if isinstance(outcome, int):
             storage.raise_if_broken(outcome)
             raise AssertionError(f"appending saved rows gave outcome {outcome}")
         if is_last:
-            writer.cut(has_next[-1])
+            writer.cut(self._had_next | (not conversion.needs_nexts))
+
+    def _mark_missing_nexts(
+        self, has_next: NDArray[np.bool_], valid: NDArray[np.bool_], links: NDArray[Any]
+    ) -> None:
+        """Changes ``valid`` and ``links`` for rows that were saved without their next values."""
+        if not self._conversion.rows_can_wait:
+            self.without_next += int(np.count_nonzero(valid & ~has_next.reshape(-1)))
+            valid &= has_next.reshape(-1)
+        links[~np.append(self._had_next, has_next[:-1])] |= LINK_NO_NEXT
+        self._had_next = has_next[-1].copy()
 
     def _read(self, start: int, stop: int, steps: Steps) -> None:
         saved = self._conversion.saved

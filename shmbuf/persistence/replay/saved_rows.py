@@ -12,6 +12,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ _SMALL_STEP_BYTES = 8 << 10
 _SMALL_STEPS_TOGETHER = 16
 _INDEX_BYTES_PER_RECORD = 400  # a `RowsRecord` and its part of a `LaneAges`
 _LEAST_RECORD_BYTES = 46
+_STOP = attrgetter("stop")
 _BEFORE_ANY_PRIORITY = -2  # as in priority.c
 
 
@@ -69,6 +71,9 @@ class Steps(NamedTuple):
     priorities: NDArray[np.float32]  # negative for none
 
     def part(self, steps: slice, envs: slice) -> Steps:
+        count, width = self.flags.shape
+        if (*steps.indices(count), *envs.indices(width)) == (0, count, 1, 0, width, 1):
+            return self
         return Steps._make(array[steps, envs] for array in self)
 
     def invalidate(self) -> None:
@@ -155,7 +160,7 @@ class SavedReplay:
         require(not lane.runs or lane.runs[-1].start == stop)
         offset = self._reader.offset
         self._reader.read_into(flags := np.empty(count, np.uint8))
-        finals = int(np.count_nonzero(_keeps_final(flags)))
+        finals = self._stored.final_bytes and int(np.count_nonzero(_keeps_final(flags)))
         self._reader.skip(count * (self._finals_at - 1) + finals * self._stored.final_bytes)
         entries = self._reader.offset
         if self._stored.compressed:
@@ -229,7 +234,10 @@ class SavedReplay:
         envs = slice(env, env + width)
         for run, steps in (runs := list(self._runs(lane, start, start + count))):
             part = out.part(_shifted(steps, run.start - start), slice(None))
-            part.flags[:] = self._flags(run, steps)[:, envs]
+            if width == self.envs and part.flags.flags.c_contiguous:
+                self._reader.read_at(run.offset + steps.start * width, part.flags)
+            else:
+                part.flags[:] = self._flags(run, steps)[:, envs]
             self._read_rows(run, steps.start, env, part.rows)
             if self.spec.priority:
                 self._read_priorities(self.lanes[lane].synced, run, steps.start, env, part)
@@ -313,7 +321,7 @@ class SavedReplay:
     def _runs(self, lane: int, start: int, stop: int) -> Iterator[tuple[RowsRecord, slice]]:
         """The records that have any of those steps, each with which of its own they are."""
         runs = self.lanes[lane].runs
-        for number in range(bisect_right(runs, start, key=lambda run: run.stop), len(runs)):
+        for number in range(bisect_right(runs, start, key=_STOP), len(runs)):
             if max((run := runs[number]).start, start) >= stop:
                 return
             yield run, slice(max(start, run.start) - run.start, min(stop, run.stop) - run.start)
