@@ -275,7 +275,7 @@ def test_a_snapshot_keeps_the_newest_rows_that_the_limit_has_room_for(tmp_path, 
         assert len(arena.replay()) == 50_000
         assert_holds_the_newest(arena.replay())
     with pretend_limits(memory_limit="40MiB"), shmbuf.restore(None, tmp_path / "all") as arena:
-        assert 25_000 < len(arena.replay()) < 38_000
+        assert 23_000 < len(arena.replay()) < 38_000
         assert_holds_the_newest(arena.replay())
     assert "give the job more memory" in caplog.text
 

@@ -11,6 +11,7 @@ from replay_kit import STEP_FIELDS, episodes, exported, one_replay, steps
 
 import shmbuf
 from shmbuf import Field, Pacing, Priority, ReplaySpec
+from shmbuf.format import geometry
 from shmbuf.format.layout import layout_of
 
 FIELDS = {"time": Field(dtype="int64"), "writer": Field(dtype="int16")}
@@ -209,7 +210,9 @@ def add_counted(name, lane, count):
             replay.add(rows(start, 7, lane))
 
 
-def test_racing_writers_tear_nothing():
+@pytest.mark.parametrize("most_without_pages", [0, 1 << 20])
+def test_racing_writers_tear_nothing(most_without_pages, monkeypatch):
+    monkeypatch.setattr(geometry, "_SMALL_TABLES_BYTES", most_without_pages)
     with one_replay(FIELDS, 3000, writers=3) as (arena, replay):
         with (
             running(add_counted, arena.name, 0, 140_000) as fast,
