@@ -45,14 +45,14 @@ def test_a_learner_that_crashed_comes_back_to_a_full_buffer_and_actors_that_neve
 
     with holding(adopt) as learner, running(act) as first, running(act) as second:
         with shmbuf.attach("run") as onlooker:
-            eventually(lambda: len(onlooker.replay()) == 64)
+            eventually(lambda: len(onlooker.replay()) >= 64)
             kill(learner)
             time.sleep(0.15)  # the actors look for their owner ten times a second
             added = onlooker.replay().added
             eventually(lambda: onlooker.replay().added > added + 64)
         assert shmbuf.collect_garbage() == []
         with adopt() as arena:
-            assert len(arena.replay()) >= 62  # each actor may be in the midst of a row
+            assert len(arena.replay()) >= 64
             arena.replay().sample(32, timeout=0)
             writers = {peer.pid for peer in arena.peers() if peer.alive and peer.writes}
             assert writers == {first.pid, second.pid}

@@ -31,12 +31,13 @@ def test_the_test_notices_a_tilt_of_a_few_percent():
         assert_distributed(tilted, np.ones(300))
 
 
-def test_rows_are_uniform_whatever_the_lanes_fill():
-    with shmbuf.allocate(None, {"replay": ReplaySpec(X, 1000, writers=5)}) as arena:
+@pytest.mark.parametrize("pooled", [True, False])
+def test_rows_are_uniform_whatever_the_lanes_fill(pooled):
+    with shmbuf.allocate(None, {"replay": ReplaySpec(X, 1000, writers=5, pooled=pooled)}) as arena:
         for lane, rows in {0: range(3), 1: range(3, 100), 4: range(100, 350)}.items():
             arena.replay(lane=lane).add({"x": np.array(rows)}, valid=np.array(rows) % 7 > 0)
         x = np.arange(350)
-        held = (x % 7 > 0) & ((x < 100) | (x >= 150))
+        held = (x % 7 > 0) & (pooled | (x < 100) | (x >= 150))
         assert_distributed(draws(arena.replay(seed=1)), held)
         assert_distributed(draws(arena.replay(seed=2), 20_000, 1), held)
 
