@@ -229,16 +229,19 @@ def test_saving_and_loading_take_no_second_copy(tmp_path):
     obs = np.ones((8, 1 << 14), np.float32)
     for step in range(64):
         buffer.add(obs * step, obs, np.zeros(8), np.zeros(8), np.zeros(8), [{}] * 8)
-    tracemalloc.start()
-    try:
-        with open(tmp_path / "buffer.pkl", "w+b") as file:
-            pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
-            assert file.tell() > 64 << 20
-            file.seek(0)
-            loaded = pickle.load(file)
-        assert tracemalloc.get_traced_memory()[1] < 24 << 20
-    finally:
-        tracemalloc.stop()
+    peaks = []
+    for _ in range(2):  # any one round may also grow a table of Python's own, such as its strings
+        tracemalloc.start()
+        try:
+            with open(tmp_path / "buffer.pkl", "w+b") as file:
+                pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
+                assert file.tell() > 64 << 20
+                file.seek(0)
+                loaded = pickle.load(file)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert min(peaks) < 24 << 20
     assert loaded.arena.replay().get([511])["obs"].min() == 63
 
 
