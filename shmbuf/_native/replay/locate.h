@@ -142,7 +142,7 @@ static inline const char *log_at(const struct store *store, uint64_t offset, siz
 
 /* Call it once the row's flags have shown that it has one. */
 static inline const char *final_obs_of(const struct store *store, struct row row) {
-    fence_acquire(); /* [break] */
+    __atomic_load_n(&store->flags[row.cell], __ATOMIC_ACQUIRE); /* [break] */
     const char *final =
         log_at(store, load_relaxed(&store->final_offsets[row.cell]), store->final_bytes);
     return final ? final : store->nothing;
