@@ -7,6 +7,9 @@ TORCH ?= torch==2.13.0
 # What `test-newest` fetches from conda-forge.
 NEWEST_PYTHON ?= 3.15
 
+# The tests start hundreds of Pythons, and without cached bytecode each would compile the package.
+unexport PYTHONDONTWRITEBYTECODE
+
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 PYTEST := $(PY) -m pytest -q

@@ -28,10 +28,16 @@ def excess(scene, scale):
     return {task: one["peak"] - one["planned"] for task, one in figures.items()}
 
 
-@pytest.mark.parametrize("scale", [1, pytest.param(10, marks=pytest.mark.exhaustive)])
+QUICK = ("narrow rows", "elastic", "weights")
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [pytest.param(1, id="usual_size"), pytest.param(10, id="larger", marks=pytest.mark.exhaustive)],
+)
 @pytest.mark.parametrize(
     "scene",
-    [pytest.param(s, marks=[pytest.mark.exhaustive] * (s == "elastic latents")) for s in SCENES],
+    [pytest.param(s, marks=[pytest.mark.exhaustive] * (s not in QUICK)) for s in SCENES],
 )
 def test_each_task_stays_within_the_plan(scene, scale):
     over = {task: f"{n / MIB:.1f} MiB" for task, n in excess(scene, scale).items() if n > MARGIN}

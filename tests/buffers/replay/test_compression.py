@@ -209,6 +209,7 @@ def act(name, lane):
         play(arena.replay(), 3000 * lane, 3000 * lane + 1200)
 
 
+@pytest.mark.filterwarnings("ignore::shmbuf.BudgetWarning")  # that it leaves the mount
 def test_an_unsized_buffer_for_ten_million_frames_runs_in_a_default_container():
     stacked = Episodes(terminated="done", truncated=None, store_once=True, stack={"obs": 4})
     spec = ReplaySpec(GAME, capacity=10_000_000, min_capacity=50_000, writers=64, episodes=stacked)
