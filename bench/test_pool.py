@@ -34,7 +34,7 @@ def filled(stack, workload, capacity, writers, pooled):
 
 
 def adding(race, buffer, handles, count, calls):
-    """The lanes add in turn, so that fixed ones go through as much memory as the pool does."""
+    """The lanes add in turn, so that private shares go through as much memory as the pool does."""
     rows, before = buffer.workload.fresh_rows(count), buffer.replay.added
     adds = itertools.cycle([partial(handle.add, rows) for handle in handles])
 

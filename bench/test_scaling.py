@@ -99,7 +99,7 @@ def writing(stack, buffer, writers, seconds):
 
     def check():
         assert buffer.replay.added == buffer.capacity + sum(added)
-        SMALL.check_added(buffer, rows, sum(min(share, count) for count in added))
+        SMALL.check_added(buffer, rows, sum(added))
 
     return Turn(play, check)
 
