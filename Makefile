@@ -36,7 +36,7 @@ test-all: test test-rest test-adapters
 
 # What CI leaves out or shortens.
 test-long: test-rest test-anonymous test-sanitized test-model test-kernel test-elastic test-package \
-	test-conda soak
+	test-conda test-broken soak
 
 test-rest: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
 	$(PYTEST) $(IN_PARALLEL) -m exhaustive $(WITHOUT_HEAVY) $(ARGS)

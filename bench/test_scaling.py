@@ -99,7 +99,7 @@ def writing(stack, buffer, writers, seconds):
 
     def check():
         assert buffer.replay.added == buffer.capacity + sum(added)
-        SMALL.check_added(buffer, rows, sum(added))
+        SMALL.check_added(buffer, rows, sum(added), spare=0.01 * (writers > 1))
 
     return Turn(play, check)
 

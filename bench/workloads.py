@@ -81,8 +81,11 @@ class Workload:
             wrong |= (np.asarray(values).reshape(count, -1)[taken, skip:] != expected).any(axis=1)
         assert wrong.sum() <= torn, f"{wrong.sum()} of {len(wrong)} rows hold values never added"
 
-    def check_added(self, buffer, rows, added):
-        """The ``added`` copies of fresh ``rows`` take their share of the full buffer."""
+    def check_added(self, buffer, rows, added, spare=0.0):
+        """The ``added`` copies of fresh ``rows`` take their share of the full buffer.
+
+        ``spare`` is the share of older rows that it may hold beyond its capacity.
+        """
         draws, seen, sample = 16 if len(rows["obs"]) == 1 else 2, 0, buffer.sampler(POOL_ROWS)
         for _ in range(draws):
             batch = buffer.fields(sample())
@@ -90,7 +93,7 @@ class Workload:
         self.check(batch, POOL_ROWS)
         share = min(1, added / buffer.capacity)
         expected = share * draws * POOL_ROWS
-        slack = 7 * math.sqrt(expected * (1 - share)) + 7
+        slack = 7 * math.sqrt(expected * (1 - share)) + 7 + spare * expected
         assert abs(seen - expected) <= slack, f"{seen} new rows in a sample, not {expected:.0f}"
 
 

@@ -34,7 +34,11 @@ def call():
         yield call
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.exhaustive)],
+    ids=lambda number: number.name,
+)
 @pytest.mark.parametrize("scene", SCENES)
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("part", _PARTS)

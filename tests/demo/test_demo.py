@@ -14,6 +14,7 @@ from shmbuf.cli.demo.pendulums import GRAVITY, GravityFit, Pendulums
 from shmbuf.testing import pretend_limits
 
 
+@pytest.mark.exhaustive
 def test_the_demo_passes_its_checks_on_a_mount_of_dockers_size():
     if subprocess.run(["unshare", "-Urm", "true"]).returncode:
         pytest.skip("needs user namespaces, for a small mount")

@@ -2,10 +2,12 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import run_to_end
 
 import shmbuf
 from shmbuf import adapter
@@ -28,7 +30,18 @@ def add(arena, mib, key=None):
         arena.replay(key).add({"x": np.ones((1024, 1024), "u1")})
 
 
+def as_its_own_job(scene, *arguments):
+    """A declared limit counts the heaps of the whole job, which other tests would move."""
+    os.setsid()
+    warnings.simplefilter("ignore", shmbuf.BudgetWarning)
+    scene(*arguments)
+
+
 def test_a_save_that_would_pass_the_limit_fails_and_keeps_the_earlier_one(shm_dir, tmp_path):
+    run_to_end(as_its_own_job, save_past_the_limit, shm_dir, tmp_path, method="spawn")
+
+
+def save_past_the_limit(shm_dir, tmp_path):
     path = Path(shm_dir, "saved")
     with allocate(shmbuf.ReplaySpec(FIELDS, 80 << 10), 140) as arena:
         add(arena, 2)
@@ -49,6 +62,10 @@ def test_a_save_that_would_pass_the_limit_fails_and_keeps_the_earlier_one(shm_di
 
 
 def test_a_save_does_not_take_an_elastic_buffers_cushion(shm_dir):
+    run_to_end(as_its_own_job, save_into_the_cushion, shm_dir, method="spawn")
+
+
+def save_into_the_cushion(shm_dir):
     spec = shmbuf.ReplaySpec(FIELDS, 10**7, min_capacity=40 << 10)
     with allocate(spec, 200, cushion="130MiB") as arena:
         add(arena, 40)

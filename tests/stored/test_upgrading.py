@@ -102,6 +102,7 @@ def _own_segments(pids):
     return [line[1] for line in lines if int(line[4]) in pids]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["fixed", "anonymous"])
 def test_a_kill_during_the_swap_leaves_one_whole_arena(shm_dir, name):
     for line in itertools.count():

@@ -1,5 +1,6 @@
 """A capacity that is stated alone is a promise. With none, the buffer is elastic."""
 
+import functools
 import os
 import signal
 
@@ -71,6 +72,7 @@ def test_writers_that_fail_and_are_replaced_cost_no_row():
         assert_holds(replay, 0, 3000, 1)
 
 
+@pytest.mark.exhaustive
 @each_kind
 def test_without_room_add_raises_and_can_go_on_later(compress, once):
     with vise() as limit, shmbuf.allocate(None, {"r": spec_of(3000, compress, once)}) as arena:
@@ -81,9 +83,10 @@ def test_without_room_add_raises_and_can_go_on_later(compress, once):
                 replay.add(steps(start, start + 100))
         held = len(replay)
         assert f"the first {held - start} of this call" in str(raised.value) and held < 3000
+        rest_from = functools.lru_cache(1)(lambda first: steps(first, 3000))
         for _ in range(300):  # more often than the pool has blocks
             with pytest.raises(shmbuf.BudgetExceeded):
-                replay.add(steps(len(replay), 3000))
+                replay.add(rest_from(len(replay)))
         assert len(replay) == replay.added >= held
         limit.set(UNBOUNDED)
         replay.add(steps(len(replay), 3000))
