@@ -23,7 +23,7 @@ SCENES = [
 # Of each 32 lines.
 _MORE = set(range(32)) - {1} if os.environ.get("SHMBUF_TEST_EVERY_STEP") else {10, 23}
 _PARTS = [
-    pytest.param({1}, id="some"),
+    pytest.param({1}, id="some", marks=pytest.mark.exhaustive),
     pytest.param(_MORE, id="more", marks=pytest.mark.exhaustive),
 ]
 
@@ -36,7 +36,7 @@ def call():
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.exhaustive)],
+    [signal.SIGKILL, signal.SIGSTOP],
     ids=lambda number: number.name,
 )
 @pytest.mark.parametrize("scene", SCENES)

@@ -28,7 +28,7 @@ def excess(scene, scale):
     return {task: one["peak"] - one["planned"] for task, one in figures.items()}
 
 
-QUICK = ("narrow rows", "elastic", "weights")
+QUICK = ("narrow rows",)
 
 
 @pytest.mark.parametrize(
