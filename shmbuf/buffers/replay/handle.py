@@ -231,7 +231,11 @@ class Replay(Handle, _native.Adder):
             options = self._known_options[given]
         except (KeyError, TypeError):
             options = self._state().sampler.options(
-                *(1, 1.0, beta, length, burn_in),
+                n_step=1,
+                gamma=1.0,
+                beta=beta,
+                length=length,
+                burn_in=burn_in,
                 stride=stride,
                 full=full,
                 fields=names,
