@@ -1,13 +1,15 @@
 """Scenes for a pool, whose writers take each other's blocks and finals."""
 
+import contextlib
 import dataclasses
 import signal
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 from crash_replay_scenes import AddingBreaks
-from crash_scenes import Adding, AddingEpisodes
+from crash_scenes import Adding, AddingEpisodes, Scene, rows_of
 from crash_victim import Victim, at_crash_point
 
 import shmbuf
@@ -164,6 +166,51 @@ class LeavingAnEmptyBlock(Pooling):
         end = self.add(self.arena.replay(lane=0), 0, BLOCK)
         self.add(self.replay, 1, BLOCK * 3)
         self.check_holds(0, end - BLOCK, end)
+
+
+class KeepingTheCapacity(Scene):
+    """A full buffer with the usual spare room. Its writers die four times at the same step."""
+
+    CAPACITY = 1600
+    spec = dataclasses.replace(Adding.spec, capacity=CAPACITY, writers=1, pooled=True)
+
+    def __init__(self, stack):
+        super().__init__(stack)
+        self.replay = self.arena.replay()
+        self.geometry = self.replay._state().storage.geometry
+        for lane in range(self.spec.writers):
+            self.add(lane, self.geometry.rows).release_lane()
+
+    def add(self, lane, count):
+        replay = self.arena.replay(lane=lane)
+        replay.add(rows_of(np.zeros(count)))
+        return replay
+
+    def act(self, arm):
+        def die():
+            arm()
+            self.add(0, 1)
+
+        for lane in (0, self.spec.writers - 1, 0):
+            with contextlib.closing(Victim(die)) as earlier:
+                earlier.wait()
+            rest = -self.replay._state().storage.lane(0).end % self.geometry.block_rows
+            self.add(0, rest + self.geometry.block_rows).release_lane()
+            self.add(lane, self.geometry.block_rows).release_lane()
+        die()
+
+    def while_stopped(self):
+        assert len(self.replay) >= self.CAPACITY
+
+    def afterwards(self, killed):
+        writers = [self.add(lane, 1) for lane in range(self.spec.writers)]
+        for number in range(self.geometry.rows):
+            assert len(self.replay) >= self.CAPACITY, "a lost block"
+            writers[number % len(writers)].add(rows_of([0]))
+
+
+class KeepingASharedCapacity(KeepingTheCapacity):
+    spec = dataclasses.replace(KeepingTheCapacity.spec, writers=2)
 
 
 class LeavingFinals(PoolingFewFinals):

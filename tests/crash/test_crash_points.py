@@ -101,6 +101,18 @@ def test_a_lost_wake_up_strands_no_reader(call, point, number, shm_dir, record_p
     assert call(sweep, scenes.Waking, partial(at_crash_point, point), number, shm_dir) == 1
 
 
+@pytest.mark.parametrize("scene", [pool.KeepingTheCapacity, pool.KeepingASharedCapacity])
+@pytest.mark.parametrize(
+    "point",
+    [
+        *("pool.offered", "pool.locked", "pool.evicted", "pool.disowned", "pool.owned"),
+        *("block.counted", "block.entered", "append.written", "append.committed"),
+    ],
+)
+def test_deaths_while_taking_a_block_cost_no_capacity(call, scene, point, shm_dir):
+    assert call(sweep, scene, partial(at_crash_point, point), signal.SIGKILL, shm_dir)
+
+
 @pytest.mark.parametrize(
     ("scene", "point"), [(LateMark, "scan.found"), (LateSlotMark, "ring.reporting")]
 )

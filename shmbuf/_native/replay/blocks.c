@@ -3,12 +3,50 @@
 /* Only a floor that moves spoils an attempt, so this many in a row mean damage. */
 #define MOST_ATTEMPTS 100000
 
+/* A failed add or a dead writer may have left a block unused. Rows in an old one would go too soon,
+ * but to leave every one unused would cost a buffer the capacity that it promises. An elastic one
+ * promises none, and its log evicts by the blocks' ages, so it goes back only to the newest. */
+static uint64_t most_turns_back(const struct store *store) {
+    return store->elastic ? 1 : store->block_count / 2;
+}
+
+static bool is_young(const struct store *store, struct row row) {
+    const struct pool *pool = &store->block_pool;
+    return load_relaxed(pool->cursor) - pool_age(pool, block_of(store, row)) <=
+           most_turns_back(store);
+}
+
+/* Looks for a block whose taker died before a table led to it. It must be younger than the lane's
+ * other blocks, since evicting a block evicts all of the lane's earlier rows. */
+static bool vacate_abandoned(const struct store *store, uint64_t ticket, struct row row,
+                             size_t *block) {
+    uint64_t end = load_relaxed(store->block_pool.cursor);
+    uint64_t turn = end - MIN(end, most_turns_back(store));
+    if (row.position && row_is_intact(store, row.lane, row.position - 1)) {
+        size_t newest = block_of(store, locate(store, row.lane, row.position - 1));
+        turn = MAX(turn, load_relaxed(&store->blocks[newest].used_turn));
+    }
+    for (; turn < end; turn++) {
+        *block = turn % store->block_count;
+        if (pool_finish_turn(&store->block_pool, ticket, turn, &store->blocks[*block].used_turn)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* From now on the block is not abandoned: if its writer dies, the lane's next one resumes it. */
+static void mark_used(const struct store *store, size_t block) {
+    store_relaxed(&store->blocks[block].used_turn, pool_age(&store->block_pool, block) + 1);
+}
+
 /* Locks the block that the row is to lie in, and evicts the rows that it had. */
 static bool vacate_block(const struct store *store, const struct taker *taker, struct row row,
-                         size_t *block) {
+                         bool again, size_t *block) {
     const struct pool *pool = &store->block_pool;
     if (!store->private_blocks) {
-        return pool_vacate_oldest(pool, taker, block);
+        return (again && vacate_abandoned(store, taker->ticket, row, block)) ||
+               pool_vacate_oldest(pool, taker, block);
     }
     *block = row.lane * store->private_blocks +
              block_number(store, row.position) % store->private_blocks;
@@ -20,21 +58,14 @@ static bool vacate_block(const struct store *store, const struct taker *taker, s
     return true;
 }
 
-/* A failed add or a dead writer may have left an empty block for the row. Rows in an old one would
- * go too soon, but to leave every one unused would cost a buffer the capacity that it promises. An
- * elastic one promises none, and its log evicts by the blocks' ages, so it resumes only the newest.
- */
-static bool is_young(const struct store *store, struct row row) {
-    const struct pool *pool = &store->block_pool;
-    uint64_t offers = load_relaxed(pool->cursor) - pool_age(pool, block_of(store, row));
-    return offers <= (store->elastic ? 1 : pool->count / 2);
-}
-
 /* A private block is always resumed, since evicting it would cost the lane its rows. */
 bool block_hold(struct store *store, const struct taker *taker, struct row *next, bool again) {
     struct lane *lane = &store->lanes[next->lane];
     if ((next->offset || store->private_blocks || (again && is_young(store, *next))) &&
         block_resume(store, taker->ticket, *next)) {
+        if (again) {
+            mark_used(store, block_of(store, *next));
+        }
         return true;
     }
     if (next->offset) {
@@ -45,7 +76,8 @@ bool block_hold(struct store *store, const struct taker *taker, struct row *next
     }
     size_t block;
     uint64_t committed, invalid, number = block_number(store, next->position);
-    if (!lane_committed(lane, &committed, &invalid) || !vacate_block(store, taker, *next, &block)) {
+    if (!lane_committed(lane, &committed, &invalid) ||
+        !vacate_block(store, taker, *next, again, &block)) {
         return false;
     }
     if (!tables_make_room(&store->tables, store->lanes, next->lane, number, store->block_rows,
@@ -60,6 +92,7 @@ bool block_hold(struct store *store, const struct taker *taker, struct row *next
     __atomic_store_n(table_entry(&store->tables, next->lane, number), (uint32_t)block,
                      __ATOMIC_RELEASE); /* [table] */
     CRASH_POINT("block.entered");
+    mark_used(store, block);
     next->cell = block * store->block_rows + next->offset;
     return true;
 }

@@ -88,10 +88,14 @@ static void skip_hole(const struct pool *pool, uint64_t turn) {
     }
 }
 
+static uint64_t lap_of(const struct pool *pool, uint64_t turn) {
+    return (turn / pool->count + 1) << LOCK_TICKET_BITS;
+}
+
 bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size_t *index) {
     for (size_t offers = 0; offers < MOST_OFFERS; offers++) {
         uint64_t turn = count_up(pool->cursor, 1);
-        uint64_t lap = (turn / pool->count + 1) << LOCK_TICKET_BITS;
+        uint64_t lap = lap_of(pool, turn);
         struct unit *unit = pool_unit(pool, *index = turn % pool->count);
         struct owner last;
         CRASH_POINT("pool.offered");
@@ -121,6 +125,24 @@ bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size
         skip_hole(pool, turn);
     }
     return false;
+}
+
+/* Within one lap, a unit is taken again only from a dead holder. That holder's ticket never comes
+ * back, so the swap in `pool_resume` fails as it does after a new lap. */
+bool pool_finish_turn(const struct pool *pool, uint64_t ticket, uint64_t turn,
+                      const word *used_turn) {
+    size_t index = turn % pool->count;
+    struct unit *unit = pool_unit(pool, index);
+    uint64_t lap = lap_of(pool, turn), seen = load_acquire(&unit->lock); /* [unit] */
+    int64_t overdue = (int64_t)(lap - (seen & ~TICKET_MASK));
+    bool unfinished = overdue > 0 || (overdue == 0 && seen & TICKET_MASK);
+    if (!unfinished || !is_free(pool, seen) || load_relaxed(used_turn) > turn ||
+        !pool_has_memory(pool, index) || !try_lock(unit, seen, lap | ticket)) {
+        return false;
+    }
+    CRASH_POINT("pool.locked");
+    pool_evict(pool, index);
+    return true;
 }
 
 bool pool_is_free(const struct pool *pool, size_t index) {
@@ -195,9 +217,9 @@ void pool_take_back(const struct pool *pool, size_t lane_index) {
     store_relaxed(&lane->named_end, committed);
 }
 
-/* The order matters. Once the holder is known to be gone, the owner changes only with the lap,
- * which fails the swap. And a lock on a stranger's unit would make its owner think that it was
- * taken. */
+/* The order matters. Once the holder is known to be gone, the owner changes only with the lock's
+ * word, which fails the swap. And a lock on a stranger's unit would make its owner think that it
+ * was taken. */
 bool pool_resume(const struct pool *pool, uint64_t ticket, size_t index, size_t lane,
                  uint64_t least, uint64_t most) {
     struct unit *unit = pool_unit(pool, index);

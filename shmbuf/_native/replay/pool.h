@@ -88,6 +88,11 @@ size_t pool_next_reserved(const struct pool *pool, size_t index);
 /* Locks the oldest unit, and evicts its rows. False if the pool is damaged. */
 bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size_t *index);
 
+/* The same for the unit of an earlier turn, if nobody took it then, or its taker died before it had
+ * set `used_turn` beyond that turn. */
+bool pool_finish_turn(const struct pool *pool, uint64_t ticket, uint64_t turn,
+                      const word *used_turn);
+
 /* Whether no live peer holds its lock. */
 bool pool_is_free(const struct pool *pool, size_t index);
 

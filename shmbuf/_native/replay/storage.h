@@ -90,6 +90,7 @@ struct block {
     /* How often its memory was given back, and how many of those the sampler has cleared up after.
      */
     word retirements, cleared;
+    word used_turn; /* the pool's turn in which a writer last had it ready for rows, plus 1 */
 };
 
 #define LOG_ALIGNMENT 8
