@@ -162,6 +162,38 @@ def bare_windows(race, bare):
     return race.calls(LIMIT, bare.sampler(BATCH, pieces=pieces), 1000, check)
 
 
+@needs(shmbuf.Replay.sample, "along")
+def test_action_chunks(run, race, one_core):
+    image, rows, count, length = shmbuf.Field((2, 128, 128, 3), "uint8"), 1000, 64, 16
+    fields = {"obs": image, "next_obs": image, "action": shmbuf.Field(7), "reward": shmbuf.Field()}
+    fields["terminated"] = shmbuf.Field(dtype="bool")
+    spec = shmbuf.ReplaySpec(fields, rows, episodes=shmbuf.Episodes(truncated=None))
+
+    def check(steps, batch):
+        ahead = np.minimum(steps, 100 - batch.ids % 100)
+        assert (batch["obs"][:, -1, -1, -1, -1] == batch.ids % 256).all()
+        assert (batch["next_obs"][:, -1, -1, -1, -1] == (batch.ids + ahead) % 256).all()
+        actions = (batch.ids[:, None] + np.arange(steps)) * (np.arange(steps) < ahead[:, None])
+        assert np.array_equal(batch["action"][..., 0].reshape(count, steps), actions)
+
+    with allocate({"replay": spec}) as arena:
+        replay = arena.replay(seed=0)
+        for row in range(rows):
+            obs, next_obs = (np.full(image.shape, n % 256, np.uint8) for n in (row, row + 1))
+            step = {"obs": obs, "next_obs": next_obs, "action": np.full(7, row), "reward": 1}
+            replay.add_one(step | {"terminated": row % 100 == 99})
+        chunks = partial(replay.sample, count, n_step=length, along=["action"])
+        single = partial(replay.sample, count)
+        times = race.times(
+            {
+                OURS: race.calls(OURS, chunks, 16, partial(check, length)),
+                "a 1-step sample": race.calls(OURS, single, 16, partial(check, 1)),
+            }
+        )
+    case = f"Sample {count} chunks of {length} actions, with two observations of 96 KiB"
+    race.record(Line.of(case, times, within=1.3))
+
+
 def test_n_step_sample(run, race, plain, one_core):
     specs_for = partial(SMALL.specs, episodes=shmbuf.Episodes(reward="rewards", terminated="dones"))
     with opened(run, SMALL, CAPACITY, [StableBaselinesNStep], specs_for=specs_for) as buffers:

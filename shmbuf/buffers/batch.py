@@ -20,9 +20,10 @@ class Batch(Mapping[str, Any]):
     """Sampled rows by field, nested as declared, with rows along axis 0.
 
     ``ids`` name the rows. ``weights`` are importance weights, with priorities. ``discounts`` are
-    ``gamma ** k`` for the k steps summed, with episodes. ``mask`` marks a sequence's real steps,
-    and ``step_ids`` has their ids, with -1 for padding. ``sources`` has each row's index into the
-    shares of a `BatchSpec`. Those that do not apply are None.
+    ``gamma ** k`` for the k steps summed, with episodes. ``mask`` marks the real steps of a
+    sequence, or of the fields that ``along`` names. ``step_ids`` has the ids of a sequence's steps,
+    with -1 for padding. ``sources`` has each row's index into the shares of a `BatchSpec`. Those
+    that do not apply are None.
 
     Once JAX is imported it is a pytree, whose leaves are the fields and those six. Unless its
     64-bit mode is on, JAX narrows arrays to 32 bits. A field that this would change by more than

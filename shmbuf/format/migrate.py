@@ -40,7 +40,7 @@ from shmbuf.spec.specs import (
 OLD_DEFAULTS: dict[str, dict[str, Any]] = {
     "Field": {"compress": False, "mutable": False},
     "ReplaySpec": {"pooled": False, "min_capacity": None, "max_bytes": None},
-    "BatchSpec": {"stride": 1, "full": False, "fields": None, "threads": 1},
+    "BatchSpec": {"along": None, "stride": 1, "full": False, "fields": None, "threads": 1},
     "RingSpec": {"on_bad": "drop"},
     "Priority": {"samplers": 1},
     "Episodes": {"last_step": (), "check_continuity": False},

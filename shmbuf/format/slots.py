@@ -14,7 +14,7 @@ from shmbuf.format.regions import (
 )
 from shmbuf.format.rows import pack, round_up, row_format
 from shmbuf.format.words import COPY_STATE_BYTES, SLOT_STATE_BYTES, WEIGHTS_COPIES
-from shmbuf.spec.fields import Field, Fields, Path, leaves, picked
+from shmbuf.spec.fields import Field, Fields, Path, for_each_step, leaves, picked, picked_along
 from shmbuf.spec.specs import (
     BatchSpec,
     ReplaySpec,
@@ -60,6 +60,7 @@ class BatchFormat(NamedTuple):
 
     rows: int
     steps_per_row: int
+    mask_steps: int  # in each row of the mask, or 0 if there is none
     fields: dict[Path, Field]  # those picked, as sampled, in the first source's order
     offsets: dict[Path, int]
     step_bytes: int
@@ -84,8 +85,11 @@ def batch_format(spec: BatchSpec, specs: Specs) -> BatchFormat:
     first = cast(ReplaySpec, specs[next(iter(shares_of(spec)))])
     columns = row_format(first.fields, first.episodes).columns
     fields = {columns[n].path: columns[n].sampled for n in picked(first.fields, spec.fields)}
+    for number in picked_along(first.fields, spec.fields, spec.along or ()):
+        fields[columns[number].path] = for_each_step(columns[number].sampled, spec.n_step)
     rows = spec.batch_size * spec.updates_per_step
     steps = spec.burn_in + spec.length if spec.length else 1
+    mask_steps = steps if spec.length else spec.n_step if spec.along else 0
     by_number, step_bytes = pack(dict(enumerate(fields.values())))
     offsets = {path: by_number[number] for number, path in enumerate(fields)}
     regions, slot_bytes = place(
@@ -94,7 +98,7 @@ def batch_format(spec: BatchSpec, specs: Specs) -> BatchFormat:
             "ids": 8 * rows,
             "weights": 4 * rows,
             "discounts": 4 * rows,
-            "mask": rows * steps if spec.length else 0,
+            "mask": rows * mask_steps,
         }
     )
-    return BatchFormat(rows, steps, fields, offsets, step_bytes, regions, slot_bytes)
+    return BatchFormat(rows, steps, mask_steps, fields, offsets, step_bytes, regions, slot_bytes)

@@ -14,6 +14,7 @@ class SampleOptions(TypedDict, total=False):
 
     n_step: int
     gamma: float
+    along: Sequence[str] | None
     beta: float | None
     length: int | None
     burn_in: int
@@ -25,7 +26,7 @@ class SampleOptions(TypedDict, total=False):
 
 
 OPTION_NAMES = tuple(SampleOptions.__annotations__)
-_FOR_TRANSITIONS = ("n_step", "gamma")
+_FOR_TRANSITIONS = ("n_step", "gamma", "along")
 _FOR_SEQUENCES = ("length", "burn_in", "stride", "full")
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from shmbuf.errors import SchemaError
 from shmbuf.spec.columns import Role, find_unclear_fields, resolve_parts
-from shmbuf.spec.fields import leaves, picked
+from shmbuf.spec.fields import leaves, picked_along
 from shmbuf.spec.shares import check_sources_agree
 from shmbuf.spec.specs import (
     MAX_BUFFERS,
@@ -22,8 +22,13 @@ from shmbuf.support.arguments import label
 from shmbuf.support.text import listing, suggestion
 
 
-def check_sampling(spec: ReplaySpec, *, n_step: int, sequences: bool, beta: float | None) -> None:
-    """Refuses a way of sampling that the buffer was not described for."""
+def check_sampling(
+    spec: ReplaySpec, *, n_step: int, sequences: bool, beta: float | None, along: Set[int]
+) -> None:
+    """Refuses a way of sampling that the buffer was not described for.
+
+    ``along`` has the numbers of the fields that come for every step.
+    """
     if beta is not None and spec.priority is None:
         raise SchemaError("beta needs priorities: pass priority=Priority() to the ReplaySpec")
     if (n_step > 1 or sequences) and spec.episodes is None:
@@ -33,8 +38,10 @@ def check_sampling(spec: ReplaySpec, *, n_step: int, sequences: bool, beta: floa
         )
     if n_step > 1:
         roles, fields = resolve_parts(spec.fields, spec.episodes).roles, list(leaves(spec.fields))
-        dtypes = {fields[i][1].dtype for i, role in roles.items() if role == Role.REWARD}
-        if not dtypes or dtypes - {"float32", "float64"}:
+        summed = {number for number, role in roles.items() if role == Role.REWARD} - along
+        dtypes = {fields[number][1].dtype for number in summed}
+        # Demonstrations have action chunks, and often no reward.
+        if not (dtypes or along) or dtypes - {"float32", "float64"}:
             raise SchemaError(
                 "n-step returns need Episodes(reward=...) to name a float32 or float64 field; "
                 f"its dtype is {listing(dtypes)}"
@@ -114,8 +121,10 @@ def _check_batches(key: str, spec: BatchSpec, replays: Mapping[str, ReplaySpec])
     for source, share in shares.items():
         replay, beta = replays[source], None if prioritized else spec.beta
         try:
-            picked(replay.fields, spec.fields)
-            check_sampling(replay, n_step=spec.n_step, sequences=bool(spec.length), beta=beta)
+            along = picked_along(replay.fields, spec.fields, spec.along or ())
+            check_sampling(
+                replay, n_step=spec.n_step, sequences=bool(spec.length), beta=beta, along=along
+            )
             check_full(replay, spec.full * (spec.burn_in + (spec.length or 0)))
             check_pacing(replay, math.ceil(share * spec.batch_size * spec.updates_per_step))
         except SchemaError as error:

@@ -188,18 +188,18 @@ def without_replay_options(fields: Fields) -> Fields:
     return freeze_fields(nest(plain))
 
 
-def field_names(names: object) -> tuple[str, ...]:
-    """Checks the form of a ``fields=`` that picks fields. One name stands for a list of it."""
+def field_names(names: object, option: str = "fields") -> tuple[str, ...]:
+    """Checks the form of an option that names fields. One name stands for a list of it."""
     if isinstance(names, str):
         names = [names]
     if not isinstance(names, Collection) or isinstance(names, bytes) or not len(names):
         raise SchemaError(
-            f"fields must be a list of names, such as ['obs', 'reward']; got {names!r:.200}"
+            f"{option} must be a list of names, such as ['obs', 'action']; got {names!r:.200}"
         )
     for name in names:
         if not isinstance(name, str):
             raise SchemaError(
-                f"fields must name each field by a string, with 'group/name' for a nested one; "
+                f"{option} must name each field by a string, with 'group/name' for a nested one; "
                 f"got {name!r:.200}"
             )
     plain = map(str.__str__, names)
@@ -224,6 +224,28 @@ def picked(fields: Fields, names: Iterable[str] | None) -> list[int]:
             )
         numbers.update(members[name])
     return sorted(numbers)
+
+
+def picked_along(fields: Fields, names: Iterable[str] | None, along: Iterable[str]) -> set[int]:
+    """The numbers of the fields that ``along`` names, among those that ``names`` picks."""
+    wanted, numbers = set(picked(fields, names)), set()
+    for name in along:
+        try:
+            members = wanted.intersection(picked(fields, [name]))
+        except SchemaError as error:
+            raise SchemaError(f"along must name fields, but {error}") from None
+        if not members:
+            raise SchemaError(
+                f"along names {name!r:.300}, which fields= leaves out; add it to fields, or remove "
+                "it from along"
+            )
+        numbers |= members
+    return numbers
+
+
+def for_each_step(field: Field, steps: int) -> Field:
+    """The field as a row of a sample has it, if ``along`` names it."""
+    return Field((steps, *field.shape), field.dtype)
 
 
 def _freeze_group(given: object, path: Path) -> Fields:

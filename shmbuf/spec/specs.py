@@ -190,6 +190,7 @@ class BatchSpec(Spec, kind="batches"):
     _: KW_ONLY
     n_step: int = 1
     gamma: float = 0.99
+    along: Sequence[str] | None = None
     beta: float | None = None
     length: int | None = None
     burn_in: int = 0
@@ -208,6 +209,7 @@ class BatchSpec(Spec, kind="batches"):
             updates_per_step=whole_number("updates_per_step", self.updates_per_step, 1, 1 << 16),
             n_step=whole_number("n_step", self.n_step, 1, MAX_WINDOW),
             gamma=real_number("gamma", self.gamma, 0, 1),
+            along=None if self.along is None else field_names(self.along, "along"),
             burn_in=whole_number("burn_in", self.burn_in, 0, MAX_WINDOW),
             stride=whole_number("stride", self.stride, 1, MAX_WINDOW),
             full=flag("full", self.full),
@@ -221,6 +223,10 @@ class BatchSpec(Spec, kind="batches"):
             settle(self, length=whole_number("length", self.length, 1, MAX_WINDOW))
             if self.n_step > 1:
                 raise SchemaError("a sequence holds single steps: give n_step or length, not both")
+            if self.along:
+                raise SchemaError(
+                    "a sequence has every field for every step: give along or length, not both"
+                )
         elif self.burn_in or self.stride > 1 or self.full:
             option = "burn_in" if self.burn_in else "full" if self.full else "stride"
             raise SchemaError(f"{option} is for sequences: give length too")

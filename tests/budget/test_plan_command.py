@@ -113,6 +113,7 @@ LEARNERS = {
         **{"replay": {"online": "1.0"}, "batch_size": 8, "length": 4},
         **{"stride": 2, "full": "yes", "fields": ["obs"], "threads": 2},
     },
+    "chunks": {"kind": "batches", "replay": "online", "batch_size": 8, "n_step": 4, "along": "obs"},
     "ring": {"fields": {"obs": [2, 3]}, "envs": 2, "on_bad": "Mask"},
 }
 
@@ -126,6 +127,7 @@ def test_a_file_takes_the_learners_options(saved):
     assert read_spec_file(saved("json", json.dumps({"buffers": LEARNERS}))).specs == {
         "online": ReplaySpec(fields, 100, episodes=episodes, priority=Priority(samplers=2)),
         "batches": BatchSpec({"online": 1}, 8, **way),
+        "chunks": BatchSpec("online", 8, n_step=4, along=["obs"]),
         "ring": RingSpec({"obs": Field((2, 3))}, envs=2, on_bad="mask"),
     }
 

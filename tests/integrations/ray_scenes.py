@@ -153,6 +153,8 @@ def test_returns_and_sequences_come_with_their_discounts_and_masks(shared):
     last = np.isin(batch["x"], [999, SECOND + 2999])
     assert (batch["reward"] == np.where(last, 1, 1.5)).all()
     assert (batch.discounts == np.where(last, 0.5, 0.25)).all()
+    batch = next(pool.batches(50, key="replay", n_step=3, along=["x"]))
+    assert (batch["x"] == (batch["x"][:, :1] + np.arange(3)) * batch.mask).all()
     batch = next(pool.batches(50, key="replay", length=3))
     assert (batch["x"] == (batch["x"][:, :1] + np.arange(3)) * batch.mask).all()
 

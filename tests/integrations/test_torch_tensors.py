@@ -253,6 +253,24 @@ def test_a_dataset_of_sequences():
     assert batch["obs"]["int64"][:, 2, 0].tolist() == batch.ids.tolist()
 
 
+def test_action_chunks_become_tensors_with_their_masks():
+    spec = ReplaySpec(
+        {"action": Field(2), "done": Field(dtype="bool")},
+        8,
+        episodes=shmbuf.Episodes(reward=None, terminated="done", truncated=None),
+    )
+    options = {"n_step": 3, "along": ["action"]}
+    specs = {"replay": spec, "batches": BatchSpec("replay", 40, 2, **options)}
+    with shmbuf.allocate(None, specs) as arena:
+        numbers = np.arange(8)
+        arena.replay().add({"action": numbers[:, None] + [0, 0], "done": numbers % 4 == 3})
+        sampled = next(iter(ReplayDataset(arena.replay(), 40, **options)))
+        for batch in (sampled, *next(TensorSteps(arena.batches()))):
+            steps = torch.from_numpy(batch.ids)[:, None] + torch.arange(3)
+            assert batch.mask.equal(steps // 4 == steps[:, :1] // 4)
+            assert batch["action"].equal((steps * batch.mask)[..., None].expand(40, 3, 2).float())
+
+
 def test_wrong_arguments_are_refused_at_once():
     with filled() as arena:
         with pytest.raises(SchemaError, match="TensorSteps"):

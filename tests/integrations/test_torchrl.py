@@ -458,3 +458,29 @@ def test_slices_have_step_ids_where_a_field_is_mutable():
         data = buffer.sample(200)
         assert replay.update(data["step_ids"], {"latent": numbers(data) + 0.5}) == 0
         assert buffer[:]["latent"].tolist() == [number + 0.5 for number in range(20)]
+
+
+@pytest.mark.parametrize("gamma", [0.5, 1], ids=["summed by the buffer", "summed by the adapter"])
+def test_chunks_have_their_steps_and_a_mask_but_no_time_axis(gamma):
+    agents = {"action": Field((2, 1)), "state": Field((2, 1))}
+    spec = ReplaySpec({**FIELDS, "agents": agents}, 100, episodes=EPISODES)
+    with shmbuf.allocate(None, {"replay": spec}) as arena:
+        values = np.arange(50.0).repeat(2).reshape(50, 2, 1)
+        arena.replay().add({**rows(range(50)), "agents": dict.fromkeys(agents, values)})
+        options = {"n_step": 3, "gamma": gamma, "along": ["agents/action"]}
+        data = ShmReplayBuffer(arena.replay(seed=0), **options).sample(200)
+    steps = numbers(data)[:, None] + torch.arange(3)
+    real = steps // 10 == steps[:, :1] // 10
+    assert data.shape == (200,) and data["mask"].equal(real) and not real.all()
+    assert data["agents", "action"][:, :, 1, 0].equal((steps * real).float())
+    assert data["agents", "state"].shape == (200, 2, 1)
+    assert data["steps_to_next_obs"].equal(real.sum(1))
+    assert data["next", "reward"][:, 0].equal((real * float(gamma) ** torch.arange(3)).sum(1))
+
+
+def test_the_mask_of_chunks_never_replaces_a_field():
+    spec = ReplaySpec({**FIELDS, "mask": FLAG}, 100, episodes=EPISODES)
+    with shmbuf.allocate(None, {"replay": spec}) as arena:
+        with pytest.raises(shmbuf.SchemaError, match="leave it out with fields="):
+            ShmReplayBuffer(arena.replay(), n_step=2, along=["observation"])
+        ShmReplayBuffer(arena.replay(), n_step=2, along=["observation"], fields=["observation"])

@@ -35,13 +35,15 @@ struct shape {
     npy_intp sizes[MOST_DIMENSIONS + 3];
 };
 
-static void shape_of(Store *self, size_t index, const struct request *request,
+static void shape_of(Store *self, size_t index, const struct request *request, bool along,
                      struct shape *shape) {
     const struct form *form = &self->forms[index];
     shape->dimensions = 0;
     shape->sizes[shape->dimensions++] = (npy_intp)request->count;
     if (request->length) {
         shape->sizes[shape->dimensions++] = (npy_intp)steps_per_row(request);
+    } else if (along) {
+        shape->sizes[shape->dimensions++] = (npy_intp)request->n_step;
     }
     if (form->stacked) {
         shape->sizes[shape->dimensions++] = (npy_intp)self->store.columns[index].frames;
@@ -102,7 +104,7 @@ static PyObject *small_column(struct form *form, const struct shape *shape, size
 /* A walk over the nodes. */
 struct building {
     const struct request *request;
-    const char *picked;
+    struct selection selection;
     struct target *targets;
     const struct node *node;
     size_t column;
@@ -111,9 +113,11 @@ struct building {
 static PyObject *build_column(Store *self, struct building *building, PyObject *given) {
     const struct request *request = building->request;
     size_t index = building->column++;
-    size_t item = self->store.columns[index].size * self->store.columns[index].frames;
+    const struct column *column = &self->store.columns[index];
+    bool along = is_along(building->selection, index);
+    size_t item = column->size * column->frames * (along ? request->n_step : 1);
     struct shape shape;
-    shape_of(self, index, request, &shape);
+    shape_of(self, index, request, along, &shape);
     struct form *form = &self->forms[index];
     size_t size = item * request->count * steps_per_row(request);
     bool is_sample = !request->ids;
@@ -123,7 +127,7 @@ static PyObject *build_column(Store *self, struct building *building, PyObject *
                           : new_column(form, &shape, size, is_sample);
     if (array) {
         building->targets[index] =
-            (struct target){PyArray_DATA((PyArrayObject *)array), (ptrdiff_t)item};
+            (struct target){PyArray_DATA((PyArrayObject *)array), (ptrdiff_t)item, along};
     }
     return array;
 }
@@ -135,7 +139,7 @@ static bool skip_unpicked(struct building *building) {
     for (Py_ssize_t left = 1; left; left += node++->members - 1) {
         if (!node->members) {
             building->targets[column].data = NULL;
-            if (building->picked[column++]) {
+            if (building->selection.picked[column++]) {
                 return false;
             }
         }
@@ -152,7 +156,7 @@ static PyObject *build_node(Store *self, struct building *building, PyObject *gi
     }
     PyObject *built = !given || PyDict_CheckExact(given) ? PyDict_New() : NULL;
     for (Py_ssize_t i = 0; built && i < members; i++) {
-        if (building->picked && skip_unpicked(building)) {
+        if (building->selection.picked && skip_unpicked(building)) {
             continue;
         }
         PyObject *key = building->node->key;
@@ -170,8 +174,8 @@ static PyObject *build_node(Store *self, struct building *building, PyObject *gi
     return built;
 }
 
-PyObject *sample_fields(Store *self, const struct request *request, const char *picked,
+PyObject *sample_fields(Store *self, const struct request *request, struct selection selection,
                         PyObject *out, struct target *targets) {
-    return build_node(self, &(struct building){request, picked, targets, self->nodes, 0},
+    return build_node(self, &(struct building){request, selection, targets, self->nodes, 0},
                       out == Py_None ? NULL : out);
 }

@@ -11,26 +11,27 @@
 /* One call's request, and what the binding keeps beside it. */
 struct order {
     struct request request;
-    const char *picked; /* a bool for each column, or NULL for all */
+    struct selection selection;
     bool by_priority;
     size_t bytes;
 };
 
-static bool parse_picked(Store *self, PyObject *picked, struct order *order) {
-    if (picked == Py_None) {
+/* Takes None, or a bool for each column. */
+static bool parse_columns(Store *self, PyObject *given, const char **columns) {
+    if (given == Py_None) {
         return true;
     }
-    if (!PyBytes_Check(picked) || (size_t)PyBytes_Size(picked) != self->store.column_count) {
+    if (!PyBytes_Check(given) || (size_t)PyBytes_Size(given) != self->store.column_count) {
         PyErr_SetString(PyExc_ValueError, "the picked fields do not agree with the columns");
         return false;
     }
-    order->picked = PyBytes_AsString(picked);
+    *columns = PyBytes_AsString(given);
     return true;
 }
 
 /* See Options in buffers/replay/sampler.py, which has checked them. */
 static bool parse_options(Store *self, PyObject *options, struct order *order) {
-    if (!PyTuple_Check(options) || PyTuple_Size(options) != 10) {
+    if (!PyTuple_Check(options) || PyTuple_Size(options) != 11) {
         PyErr_SetString(PyExc_TypeError, "expected the options of a sample");
         return false;
     }
@@ -44,17 +45,32 @@ static bool parse_options(Store *self, PyObject *options, struct order *order) {
     request->full = PyTuple_GetItem(options, 6) == Py_True;
     order->by_priority = PyTuple_GetItem(options, 7) == Py_True && self->store.first_priorities;
     request->threads = PyLong_AsSize_t(PyTuple_GetItem(options, 8));
-    return !PyErr_Occurred() && parse_picked(self, PyTuple_GetItem(options, 9), order);
+    return !PyErr_Occurred() &&
+           parse_columns(self, PyTuple_GetItem(options, 9), &order->selection.picked) &&
+           parse_columns(self, PyTuple_GetItem(options, 10), &order->selection.along);
+}
+
+/* The steps in a row of the mask, or 0 if the sample has none. */
+static size_t mask_steps(const struct order *order) {
+    return order->request.length    ? steps_per_row(&order->request)
+           : order->selection.along ? order->request.n_step
+                                    : 0;
 }
 
 static bool count_bytes(Store *self, struct order *order, size_t rows) {
-    size_t step_bytes = 1;
+    size_t once = 0, at_every_step = 1; /* the mask's byte */
     for (size_t c = 0; c < self->store.column_count; c++) {
         const struct column *column = &self->store.columns[c];
-        step_bytes += !order->picked || order->picked[c] ? column->size * column->frames : 0;
+        size_t size = is_picked(order->selection, c) ? column->size * column->frames : 0;
+        if (order->request.length || is_along(order->selection, c)) {
+            at_every_step += size;
+        } else {
+            once += size;
+        }
     }
-    if (__builtin_mul_overflow(rows, steps_per_row(&order->request), &order->bytes) ||
-        __builtin_mul_overflow(order->bytes, step_bytes, &order->bytes) || order->bytes >> 56) {
+    if (__builtin_mul_overflow(at_every_step, mask_steps(order), &order->bytes) ||
+        __builtin_add_overflow(order->bytes, once + 1, &order->bytes) ||
+        __builtin_mul_overflow(order->bytes, rows, &order->bytes) || order->bytes >> 56) {
         PyErr_SetString(PyExc_MemoryError, "the sample is larger than any machine can hold");
         return false;
     }
@@ -67,8 +83,8 @@ static bool is_long(Store *self, const struct order *order, size_t rows) {
 
 /* Puts a new array, or None, into the result. */
 static bool add_extra(PyObject *result, Py_ssize_t place, bool wanted, int type, int dimensions,
-                      const struct request *request, void *data) {
-    npy_intp shape[] = {(npy_intp)request->count, (npy_intp)steps_per_row(request)};
+                      const struct order *order, void *data) {
+    npy_intp shape[] = {(npy_intp)order->request.count, (npy_intp)mask_steps(order)};
     PyObject *array = wanted ? PyArray_SimpleNew(dimensions, shape, type) : Py_NewRef(Py_None);
     void *address = array && wanted ? PyArray_DATA((PyArrayObject *)array) : NULL;
     memcpy(data, &address, sizeof address);
@@ -99,13 +115,13 @@ static PyObject *new_sample(Store *self, struct order *order, PyObject *out,
     bool discounted = self->store.episodic && !request->length;
     PyObject *result = PyTuple_New(6), *fields;
     request->targets = targets;
-    if (result && (fields = sample_fields(self, request, order->picked, out, targets)) &&
+    if (result && (fields = sample_fields(self, request, order->selection, out, targets)) &&
         PyTuple_SetItem(result, 0, fields) == 0 &&
-        add_extra(result, 1, true, NPY_INT64, 1, request, &request->ids) &&
-        add_extra(result, 2, order->by_priority, NPY_FLOAT32, 1, request, &request->weights) &&
-        add_extra(result, 3, discounted, NPY_FLOAT32, 1, request, &request->discounts) &&
-        add_extra(result, 4, request->length, NPY_BOOL, 2, request, &request->mask) &&
-        add_extra(result, 5, request->length, NPY_INT64, 2, request, &request->step_ids)) {
+        add_extra(result, 1, true, NPY_INT64, 1, order, &request->ids) &&
+        add_extra(result, 2, order->by_priority, NPY_FLOAT32, 1, order, &request->weights) &&
+        add_extra(result, 3, discounted, NPY_FLOAT32, 1, order, &request->discounts) &&
+        add_extra(result, 4, mask_steps(order), NPY_BOOL, 2, order, &request->mask) &&
+        add_extra(result, 5, request->length, NPY_INT64, 2, order, &request->step_ids)) {
         return result;
     }
     Py_XDECREF(result);
@@ -175,18 +191,20 @@ static bool aim_at_block(Store *self, struct order *order, size_t rows, PyArrayO
     bool as_stored = step_bytes == self->store.row_bytes;
     for (size_t c = 0; records && c < self->store.column_count; c++) {
         const struct column *column = &self->store.columns[c];
-        if (order->picked && !order->picked[c]) {
+        if (!is_picked(order->selection, c)) {
             targets[c].data = NULL;
             as_stored = false;
             continue;
         }
         PyObject *item = PyList_GetItem(offsets, (Py_ssize_t)c);
         size_t offset = item ? PyLong_AsSize_t(item) : SIZE_MAX;
-        if (offset > step_bytes || column->size * column->frames > step_bytes - offset) {
+        bool along = is_along(order->selection, c);
+        size_t size = column->size * column->frames * (along ? request->n_step : 1);
+        if (offset > step_bytes || size > step_bytes - offset) {
             PyErr_SetString(PyExc_ValueError, "a column lies outside its step");
             return false;
         }
-        targets[c] = (struct target){records + offset, (ptrdiff_t)step_bytes};
+        targets[c] = (struct target){records + offset, (ptrdiff_t)step_bytes, along};
         as_stored &= offset == column->offset;
     }
     request->targets = targets;
@@ -194,10 +212,10 @@ static bool aim_at_block(Store *self, struct order *order, size_t rows, PyArrayO
     return records && (request->ids = block_region(block, regions, "ids", rows, 8)) &&
            (!order->by_priority ||
             (request->weights = block_region(block, regions, "weights", rows, 4))) &&
-           (request->length
-                ? (request->mask = block_region(block, regions, "mask", steps, 1)) != NULL
-                : (request->discounts = block_region(block, regions, "discounts", rows, 4)) !=
-                      NULL);
+           (!mask_steps(order) ||
+            (request->mask = block_region(block, regions, "mask", rows, mask_steps(order)))) &&
+           (request->length ||
+            (request->discounts = block_region(block, regions, "discounts", rows, 4)));
 }
 
 static void tag_segments(Store *self, const struct request *request, const struct segment *segments,
@@ -280,7 +298,7 @@ PyObject *store_fetch(Store *self, PyObject *args) {
     struct order order = {.request.n_step = 1};
     struct request *request = &order.request;
     if (!PyArg_ParseTuple(args, "O!On", &PyArray_Type, &ids, &picked, &request->threads) ||
-        !parse_picked(self, picked, &order)) {
+        !parse_columns(self, picked, &order.selection.picked)) {
         return NULL;
     }
     request->count = (size_t)PyArray_SIZE((PyArrayObject *)ids);
@@ -292,8 +310,8 @@ PyObject *store_fetch(Store *self, PyObject *args) {
         return NULL;
     }
     struct target *targets = malloc(self->store.column_count * sizeof *targets);
-    PyObject *fields =
-        targets ? sample_fields(self, request, order.picked, Py_None, targets) : PyErr_NoMemory();
+    PyObject *fields = targets ? sample_fields(self, request, order.selection, Py_None, targets)
+                               : PyErr_NoMemory();
     PyObject *result = NULL;
     request->targets = targets;
     if (fields && endpoint_is_open(&self->endpoint)) {

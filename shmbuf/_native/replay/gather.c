@@ -92,8 +92,8 @@ static inline void prefetch_picks(struct columns *all, size_t end) {
     all->prefetched = i;
 }
 
-static void prefetch_rewards(const struct columns *all, const struct column *column, size_t first,
-                             size_t end) {
+static void prefetch_every_step(const struct columns *all, const struct column *column,
+                                size_t first, size_t end) {
     const struct store *store = all->reading->store;
     for (const struct pick *pick = all->picks + first; pick < all->picks + end; pick++) {
         struct row row = pick->row;
@@ -109,8 +109,13 @@ static inline void copy_part(struct columns *all, size_t number, size_t first) {
     const struct column *column = &store->columns[number];
     size_t block = all->block, rows = MIN(block, all->count - first);
     size_t with_later = all->streaming ? MIN(2 * block, all->count - first) : rows;
+    if (all->n_step && all->reading->request->targets[number].along) {
+        prefetch_every_step(all, column, first, first + rows);
+        windows_copy_along(all->reading, number, all->picks + first, all->index + first, rows);
+        return;
+    }
     if (all->n_step && column->role == ROLE_REWARD) {
-        prefetch_rewards(all, column, first + rows, first + with_later);
+        prefetch_every_step(all, column, first + rows, first + with_later);
         all->sums_finite &=
             windows_sum_rewards(all->reading, number, all->picks + first, all->index + first, rows);
         return;

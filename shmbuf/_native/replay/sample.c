@@ -37,7 +37,8 @@ static bool survey_columns(struct reading *reading) {
         bool compressed = column->compressed || (column->frames > 1 && source->compressed);
         first = MIN(first, stored->offset);
         end = MAX(end, stored->offset + (stored->compressed ? sizeof(uint64_t) : stored->size));
-        work += column->size * column->frames * (compressed ? DECODING_WORK : 1);
+        size_t values = column->frames * (request->targets[c].along ? request->n_step : 1);
+        work += column->size * values * (compressed ? DECODING_WORK : 1);
         decodes |= compressed;
         reading->borrows |= !column->in_row;
         reading->mutable |= column->mutable || (column->frames > 1 && source->mutable);
@@ -141,6 +142,15 @@ static void give_discounts(float *restrict discounts, double gamma, const struct
     }
 }
 
+static void give_masks(uint8_t *masks, size_t n_step, const struct pick *picks, size_t count) {
+    memset(masks, true, count * n_step);
+    for (size_t i = 0; i < count; i++) {
+        if (picks[i].ahead < n_step) {
+            memset(masks + i * n_step + picks[i].ahead, false, n_step - picks[i].ahead);
+        }
+    }
+}
+
 /* The items that one read fills. */
 struct chunk {
     struct drawing *drawing;
@@ -187,6 +197,9 @@ static enum outcome sample_chunk(void *context) {
     }
     if (request->discounts) {
         give_discounts(request->discounts + index, request->gamma, picks, count);
+    }
+    if (request->mask && !request->length) {
+        give_masks(request->mask + index * request->n_step, request->n_step, picks, count);
     }
     return DONE;
 }

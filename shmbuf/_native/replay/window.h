@@ -19,6 +19,7 @@ struct view {
 struct target {
     char *data;
     ptrdiff_t stride;
+    bool along; /* an item has the values of `n_step` steps side by side, and zeros for padding */
 };
 
 /* What a reader wants of each row, and where to. */
@@ -32,8 +33,8 @@ struct request {
     char *packed;                 /* if the targets are fields of packed records, the first one */
     int64_t *ids;
     float *weights, *discounts; /* each may be NULL */
-    uint8_t *mask;
-    int64_t *step_ids; /* may be NULL */
+    uint8_t *mask;              /* for sequences, and if any target is `along` */
+    int64_t *step_ids;          /* may be NULL */
 };
 
 struct reading {

@@ -166,6 +166,39 @@ bool windows_sum_rewards(const struct reading *reading, size_t number, const str
     return finite;
 }
 
+/* Writes a column as a sample of that one step has it. */
+static inline void copy_step(const struct reading *reading, const struct column *column,
+                             const struct step *step, char *to) {
+    const struct store *store = reading->store;
+    if (column->role != ROLE_NEXT) {
+        copy_frames(reading, column, step, column->frames, to);
+        return;
+    }
+    size_t older = column->frames - 1;
+    copy_frames(reading, &store->columns[column->source], step, older, to);
+    read_value(reading->decoder, store, value_of(store, column, step->row),
+               to + older * column->size);
+}
+
+static void copy_along(const struct reading *reading, const struct column *column, struct step step,
+                       size_t steps, char *to) {
+    size_t size = column->size * column->frames;
+    for (size_t k = 0; k < steps; k++, step.behind++, to += size) {
+        step.row = k ? step_after(reading->store, step.row) : step.row;
+        copy_step(reading, column, &step, to);
+    }
+    memset(to, 0, (reading->request->n_step - steps) * size);
+}
+
+void windows_copy_along(const struct reading *reading, size_t number, const struct pick *picks,
+                        size_t index, size_t count) {
+    for (const struct pick *pick = picks; pick < picks + count; pick++) {
+        copy_along(reading, &reading->store->columns[number],
+                   (struct step){pick->row, pick->behind}, pick->ahead,
+                   item_at(reading, number, index++));
+    }
+}
+
 /* Returns `steps`, or fewer if the copy must be made again with that many. */
 static size_t copy_values(const struct reading *reading, const struct step *first, size_t steps,
                           size_t item) {
@@ -178,19 +211,15 @@ static size_t copy_values(const struct reading *reading, const struct step *firs
             continue;
         }
         char *to = item_at(reading, c, item);
-        if (column->role == ROLE_NEXT) {
-            size_t older = column->frames - 1;
-            copy_frames(reading, &store->columns[column->source], &last, older, to);
-            read_value(reading->decoder, store, value_of(store, column, last.row),
-                       to + older * column->size);
+        if (reading->request->targets[c].along) {
+            copy_along(reading, column, *first, steps, to);
         } else if (column->role == ROLE_REWARD && steps > 1) {
             size_t allowed = sum_rewards(reading, column, first->row, steps, to);
             if (allowed < steps) {
                 return allowed;
             }
         } else {
-            copy_frames(reading, column, column->role == ROLE_FIRST ? first : &last, column->frames,
-                        to);
+            copy_step(reading, column, column->role == ROLE_FIRST ? first : &last, to);
         }
     }
     return steps;

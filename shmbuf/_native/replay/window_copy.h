@@ -12,3 +12,7 @@ void window_copy(const struct reading *reading, struct pick *pick, size_t index)
  * finite, which is for `window_copy` to settle. */
 bool windows_sum_rewards(const struct reading *reading, size_t column, const struct pick *picks,
                          size_t index, size_t count);
+
+/* A column at every step of all the picks' windows, from item `index` on. */
+void windows_copy_along(const struct reading *reading, size_t column, const struct pick *picks,
+                        size_t index, size_t count);

@@ -80,6 +80,7 @@ class Source:
         spec = self._spec
         return self.replay.sampler.options(
             *(spec.n_step, spec.gamma, beta, spec.length, spec.burn_in),
+            along=spec.along,
             stride=spec.stride,
             full=spec.full,
             fields=spec.fields,

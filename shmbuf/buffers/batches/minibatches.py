@@ -108,7 +108,7 @@ class StepViews:
 
         def of_region(name: str, kind: type) -> _View:
             dtype = np.dtype(kind)
-            shape = leading if name == "mask" else (form.rows,)
+            shape = (form.rows, form.mask_steps) if name == "mask" else (form.rows,)
             return _View(shape, dtype, form.regions[name].offset, _strides(shape, dtype.itemsize))
 
         self._batch_size = spec.batch_size
@@ -116,7 +116,7 @@ class StepViews:
         self._extras = (
             of_region("weights", np.float32) if weighted else None,
             of_region("discounts", np.float32) if episodic and not spec.length else None,
-            of_region("mask", np.bool_) if spec.length else None,
+            of_region("mask", np.bool_) if form.mask_steps else None,
         )
         offset, size = form.regions["ids"]
         self._ids = slice(offset, offset + size)

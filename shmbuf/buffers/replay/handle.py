@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from shmbuf.buffers.replay.writer import Addition, require_priorities
 from shmbuf.errors import SchemaError
 from shmbuf.format import words
 from shmbuf.peers.arena_ref import ArenaRef
-from shmbuf.spec.fields import nest, path_name
+from shmbuf.spec.fields import for_each_step, leaves, nest, path_name
 from shmbuf.spec.specs import ReplaySpec, check_pacing
 from shmbuf.support.arguments import real_number, whole_number
 from shmbuf.support.deadline import Deadline
@@ -177,6 +178,7 @@ class Replay(Handle, _native.Adder):
         *,
         n_step: int = 1,
         gamma: float = 0.99,
+        along: Collection[str] | None = None,
         beta: float | None = None,
         fields: Collection[str] | None = None,
         uniform: bool = False,
@@ -186,18 +188,48 @@ class Replay(Handle, _native.Adder):
     ) -> Batch:
         """Draws rows with replacement, once the buffer holds ``min_size``.
 
-        With ``n_step``, the reward is the discounted sum over up to that many steps, and the
-        ``next_*`` fields and end flags are the last step's. ``fields`` names the only fields, or
-        groups, to copy. ``uniform`` ignores priorities. ``threads`` share the copying, and change
-        no result. ``out`` takes arrays to fill, such as an earlier batch.
+        Args:
+            batch_size: The number of rows.
+            n_step: The most steps in each row's window. The reward is their discounted sum. The
+                next observation and the end flags are the last step's, and all else the first's.
+            gamma: The discount in that sum.
+            along: Fields, or groups, to give for every step of the window, shaped
+                ``(batch_size, n_step, ...)``. Where a window is cut short they are padded with
+                zeros, and ``batch.mask`` is false. A reward that is named here is not summed.
+            beta: The exponent of the importance weights. The default is that of the `Priority`.
+            fields: The only fields, or groups, to copy.
+            uniform: Whether to ignore the priorities.
+            threads: How many threads share the copying. They change no result.
+            out: Arrays to fill, such as an earlier batch.
+            timeout: The most seconds to wait for rows.
+
+        Returns:
+            The rows, which are the caller's to keep.
+
+        Raises:
+            SchemaError: An option is invalid or does not suit the spec, or most of the buffer's
+                steps do not join up into windows.
+            Timeout: No rows could be sampled for that long.
+            PeerDied: The last writer has died.
+            BadValue: The guard has halted the run, or every row is in quarantine.
+            Closed: The arena has been closed, or its writers have left while this waits for rows.
         """
         names = fields if fields is None else _names(fields)
-        given = (n_step, gamma, names, uniform, threads, beta is None)
+        along_names = along if along is None else _names(along)
+        given = (n_step, gamma, along_names, names, uniform, threads, beta is None)
         try:
             options = self._known_options[given]
         except (KeyError, TypeError):  # new, or with an array in it
             options = self._state().sampler.options(
-                n_step, gamma, beta, None, 0, fields=names, uniform=uniform, threads=threads
+                n_step,
+                gamma,
+                beta,
+                None,
+                0,
+                along=along_names,
+                fields=names,
+                uniform=uniform,
+                threads=threads,
             )
             self._remember(given, options)
         return self._sample(batch_size, options, beta, out, timeout)
@@ -452,7 +484,7 @@ class Replay(Handle, _native.Adder):
 
 
 def _names(fields: object) -> object:
-    """``fields=`` in a form that cannot change, which is checked when it is first seen."""
+    """A list of names in a form that cannot change, which is checked when it is first seen."""
     return tuple(fields) if type(fields) is list and fields else fields
 
 
@@ -460,9 +492,11 @@ def _checked_outputs(
     state: ReplayState, out: object, count: int, options: Options
 ) -> dict[str, Any]:
     leading = (count, options.burn_in + options.length) if options.length else (count,)
-    arrays = []
+    fields, arrays = dict(leaves(state.storage.sampled_fields(options.picked))), []
+    for column in compress(state.storage.form.columns, options.along or b""):
+        fields[column.path] = for_each_step(column.sampled, options.n_step)
     try:
-        given = list(values.matched(state.storage.sampled_fields(options.picked), out))
+        given = list(values.matched(nest(fields.items()), out))
     except SchemaError as error:
         raise SchemaError(f"out must have the fields that fields= picks, or all: {error}") from None
     for path, field, value in given:

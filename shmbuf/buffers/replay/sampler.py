@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from itertools import count
 from typing import NamedTuple, TypeVar
 
@@ -17,6 +17,7 @@ from shmbuf.format import words
 from shmbuf.format.updates import samplers_of
 from shmbuf.peers.roles import PeerStatus
 from shmbuf.spec.cross_checks import check_full, check_sampling
+from shmbuf.spec.fields import field_names, picked_along
 from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW
 from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.arguments import flag, real_number, whole_number
@@ -59,6 +60,7 @@ class Options(NamedTuple):
     by_priority: bool
     threads: int
     picked: bytes | None  # see `ReplayStorage.picking`
+    along: bytes | None  # a bool for each column, or None if no column comes for every step
 
     def why_starved(self) -> str:
         """What these options add to the reasons for which no row can be sampled."""
@@ -99,7 +101,7 @@ class Sampler:
         self._state, self._storage, self._pacer = state, storage, pacer
         self._spec = state.spec
         self._mutex = Mutex()
-        self._kinds_checked: set[tuple[bool, ...]] = set()
+        self._kinds_checked: set[tuple[object, ...]] = set()
         self._only_drifts = Deadline(0)
         self.reached_min_size = False
         self._owns_priorities = False
@@ -151,6 +153,7 @@ class Sampler:
         length: int | None,
         burn_in: int,
         *,
+        along: object = None,
         stride: int = 1,
         full: bool = False,
         fields: object = None,
@@ -162,6 +165,11 @@ class Sampler:
             if uniform:
                 raise SchemaError("a uniform sample has no weights: give beta or uniform, not both")
             beta = real_number("beta", beta, 0, 1)
+        along_columns: Set[int] = frozenset()
+        if along is not None:
+            names = None if fields is None else field_names(fields)
+            along_columns = picked_along(spec.fields, names, field_names(along, "along"))
+        columns = range(len(self._storage.form.columns))
         options = Options(
             whole_number("n_step", n_step, 1, MAX_WINDOW),
             real_number("gamma", gamma, 0, 1),
@@ -173,16 +181,21 @@ class Sampler:
             spec.priority is not None and not uniform,
             _within_quota(whole_number("threads", threads, 1, MAX_THREADS)),
             self._storage.picking(fields),
+            bytes(number in along_columns for number in columns) if along_columns else None,
         )
         if options.full:
             check_full(spec, options.burn_in + options.length)
-        self.check_sampling(options.n_step, length is not None, beta)
+        self.check_sampling(options.n_step, length is not None, beta, along_columns)
         return options
 
-    def check_sampling(self, n_step: int, sequences: bool, beta: float | None) -> None:
+    def check_sampling(
+        self, n_step: int, sequences: bool, beta: float | None, along: Set[int] = frozenset()
+    ) -> None:
         """Refuses a way of sampling that the buffer was not described for."""
-        if (kind := (n_step > 1, sequences, beta is not None)) not in self._kinds_checked:
-            check_sampling(self._spec, n_step=n_step, sequences=sequences, beta=beta)
+        if (
+            kind := (n_step > 1, sequences, beta is not None, frozenset(along))
+        ) not in self._kinds_checked:
+            check_sampling(self._spec, n_step=n_step, sequences=sequences, beta=beta, along=along)
             self._kinds_checked.add(kind)
 
     def check_writers(self) -> PeerStatus:

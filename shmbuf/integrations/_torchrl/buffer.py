@@ -28,8 +28,9 @@ class ShmReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         replay: The buffer, from `Arena.replay`.
         timeout: How many seconds pacing may hold a sample or an add back. None waits without limit.
         **options: Those of `Replay.sample` or of `Replay.sample_sequences`, which are ``n_step``,
-            ``gamma``, ``beta``, ``length``, ``burn_in``, ``stride``, ``full``, ``fields``,
-            ``uniform`` and ``threads``. Any others, such as ``batch_size``, are TorchRL's.
+            ``gamma``, ``along``, ``beta``, ``length``, ``burn_in``, ``stride``, ``full``,
+            ``fields``, ``uniform`` and ``threads``. Any others, such as ``batch_size``, are
+            TorchRL's.
 
     Raises:
         SchemaError: An option does not suit the buffer's spec, or cannot work on shared rows.

@@ -27,6 +27,7 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
         self._spec, self._sampling, self._timeout = spec, sampling, timeout
         self._sums_windows = samples.needs_whole_windows(spec, options)
         self._gives_step_ids = samples.needs_step_ids(spec)
+        self._unshaped_groups = samples.groups_with_time_axes(spec, options)
         self.beta = options.beta
         if self.beta is None and spec.priority and not sampling.uniform:
             self.beta = spec.priority.beta
@@ -70,12 +71,14 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
         replay = storage._seeded_replay()
         batch, steps = finish_draw(lambda: self._draw(replay, batch_size))
         ids, weights = batch.ids, batch.weights
-        if (real := batch.mask) is not None:
+        if self.options.along:
+            batch = samples.with_mask_as_field(batch)
+        elif (real := batch.mask) is not None:
             batch = samples.marked_slices(self._spec, batch, with_ids=self._gives_step_ids)
             # An ensemble needs the index and the info to have the sample's shape.
             ids = np.where(real, ids[:, None], -1)
             weights = None if weights is None else weights[:, None].repeat(real.shape[1], 1)
-        rows, index = storage._tensordict(batch), torch.from_numpy(ids)
+        rows, index = storage._tensordict(batch, self._unshaped_groups), torch.from_numpy(ids)
         if steps is not None:
             rows.set(samples.STEPS, torch.from_numpy(steps))
         storage._hold(index, rows)

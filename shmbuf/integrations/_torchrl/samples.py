@@ -25,6 +25,14 @@ def check_windows(spec: ReplaySpec, options: BatchSpec) -> None:
             f"the field {STEPS!r} says that the rows hold n-step returns already. Leave out "
             "n_step, or store single steps without that field"
         )
+    has_mask = any(
+        path[0] == "mask" and _is_picked(path, options) for path, _ in leaves(spec.fields)
+    )
+    if options.along and has_mask:
+        raise SchemaError(
+            "with along, the key 'mask' marks the real steps, but a field has that name too; "
+            "rename the field, or leave it out with fields="
+        )
     if options.length and (unnamed := _unnamed_end_flags(spec)):
         remedy = "truncated='next/done'" if "next/done" in unnamed else f"truncated={unnamed[0]!r}"
         if spec.episodes and spec.episodes.truncated:
@@ -55,6 +63,10 @@ def _unnamed_end_flags(spec: ReplaySpec) -> list[str]:
 def _is_in(path: Path, *groups: str | None) -> bool:
     name = "/".join(path)
     return any(f"{name}/".startswith(f"{group}/") for group in groups if group)
+
+
+def _is_picked(path: Path, options: BatchSpec) -> bool:
+    return not options.fields or _is_in(path, *options.fields)
 
 
 def _is_reward(spec: ReplaySpec, path: Path) -> bool:
@@ -108,16 +120,32 @@ def sum_windows(
     of_last = ("next", episodes.terminated, episodes.truncated, *(episodes.next_of or ()))
     of_last += tuple(episodes.last_step or ())
     for path, array in leaves(windows):
-        if options.fields and not _is_in(path, *options.fields):
+        if not _is_picked(path, options):
             continue  # an end flag that was drawn only to end the sum
-        if _is_reward(spec, path):
+        if _is_in(path, *(options.along or ())):
+            array[~real] = 0
+            rows.append((path, array))
+        elif _is_reward(spec, path):
             summed = np.einsum("bt,bt...->b...", factors, array.astype(float))
             rows.append((path, summed.astype(array.dtype)))
         elif path[0].startswith("next_") or _is_in(path, *of_last):
             rows.append((path, array[np.arange(len(steps)), steps - 1]))
         else:
             rows.append((path, array[:, 0].copy()))
-    return Batch(nest(rows), windows.ids, windows.weights), steps
+    return Batch(
+        nest(rows), windows.ids, windows.weights, mask=real if options.along else None
+    ), steps
+
+
+def with_mask_as_field(rows: Batch) -> Batch:
+    """A TensorDict has nothing but its keys, and one of n-step rows has no time axis."""
+    return Batch({**rows, "mask": rows.mask}, rows.ids, rows.weights)
+
+
+def groups_with_time_axes(spec: ReplaySpec, options: BatchSpec) -> set[Path]:
+    """Those with a member that ``along`` names, whose steps come before the group's own axes."""
+    paths = (path for path, _ in leaves(spec.fields) if _is_in(path, *(options.along or ())))
+    return {path[:depth] for path in paths for depth in range(1, len(path))}
 
 
 def needs_step_ids(spec: ReplaySpec) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path as FilePath
 from typing import Any, NoReturn
 
@@ -24,6 +24,7 @@ from shmbuf.adapter import finish_draw, origin, read_runs
 from shmbuf.integrations._torchrl import stock_buffers
 from shmbuf.integrations._torchrl.checkpoint import Checkpointer, load_records, saved_records
 from shmbuf.integrations._torchrl.groups import guess_group_shapes
+from shmbuf.integrations._torchrl.order import Path
 from shmbuf.integrations.torch import as_tensors
 
 _NO_CAPACITY = 1 << 48  # TorchRL needs a number, and an ensemble adds its members' up
@@ -126,11 +127,11 @@ class ShmStorage(Storage):  # type: ignore[misc]
     def _hold(self, index: torch.Tensor, rows: TensorDict) -> None:
         self._draws.held.append((index, rows))
 
-    def _tensordict(self, batch: Batch) -> TensorDict:
+    def _tensordict(self, batch: Batch, unshaped_groups: Container[Path] = ()) -> TensorDict:
         size = batch.ids.shape if batch.mask is None else batch.mask.shape
         rows = _wrapped(batch, torch.Size(size))
         for path, shape in self._group_shapes.items():
-            if (group := rows.get(path, None)) is not None:
+            if path not in unshaped_groups and (group := rows.get(path, None)) is not None:
                 group.batch_size = (*size, *shape)
         return rows
 

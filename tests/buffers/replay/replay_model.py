@@ -190,6 +190,12 @@ class Model:
             "truncated": last.truncated,
         }, gamma ** len(window)
 
+    def steps_along(self, row_id, n_step):
+        """Each step of the window as a row of its own, and None for each step of padding."""
+        real = range(self.steps_ahead(row_id, n_step))
+        steps = [self.transition(row_id + step * self.envs * self.lanes)[0] for step in real]
+        return steps + [None] * (n_step - len(steps))
+
     def drifts(self, lane, rows, step):
         """Whether the row is one of several that jump, as under a running normaliser."""
         around = [rows[t] for t in (step - 1, step + 1) if self.oldest[lane] <= t < len(rows)]

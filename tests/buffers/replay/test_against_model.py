@@ -92,7 +92,9 @@ class ReplayMachine(RuleBasedStateMachine):
         self.folder = tempfile.mkdtemp(dir=os.environ["SHMBUF_DIR"])
         self.model = Model(lanes, envs, frames, pad, store_once, checks)
         self.serial = 0
-        specs = {"replay": replay, "batches": BatchSpec("replay", 6, 2, n_step=3, gamma=GAMMA)}
+        along = [name for name in NAMES if rng.random() < 0.2] or None
+        batches = BatchSpec("replay", 6, 2, n_step=3, gamma=GAMMA, along=along)
+        specs = {"replay": replay, "batches": batches}
         # A pool this small would have blocks of one step.
         self.stack = contextlib.ExitStack()
         self.stack.enter_context(
@@ -295,10 +297,17 @@ class ReplayMachine(RuleBasedStateMachine):
         assert self.model.mostly_jumps() in (refuses, None)
         return refuses
 
-    def check_transitions(self, batch, n_step, fields=None):
+    def check_transitions(self, batch, n_step, fields=None, along=None):
+        assert (batch.mask is None) == (along is None)
         for index, row_id in enumerate(batch.ids):
             assert self.model.can_sample(row_id)
             expected, discount = self.model.transition(row_id, n_step, GAMMA)
+            steps = self.model.steps_along(row_id, n_step) if along else ()
+            for name in set(along or ()):
+                padding = np.zeros_like(expected[name])
+                expected[name] = np.array([step[name] if step else padding for step in steps])
+                assert batch[name][index].shape == expected[name].shape
+                assert batch.mask[index].tolist() == [step is not None for step in steps]
             assert_same(batch, index, expected, fields)
             assert batch.discounts[index] == pytest.approx(discount)
 
@@ -311,9 +320,11 @@ class ReplayMachine(RuleBasedStateMachine):
         least = (batch.weights ** (1 / beta) * leaves)[~np.isnan(leaves)]
         assert batch.weights.max() == 1 and np.allclose(least, least[:1], rtol=1e-4)
 
-    @rule(n_step=st.integers(1, 5), fields=pickings, uniform=st.booleans())
-    def sample(self, n_step, fields, uniform):
-        options = {"n_step": n_step, "fields": fields, "uniform": uniform, "timeout": 0}
+    @rule(n_step=st.integers(1, 5), fields=pickings, along=pickings, uniform=st.booleans())
+    def sample(self, n_step, fields, along, uniform):
+        fields = fields and fields + (along or [])
+        options = {"n_step": n_step, "fields": fields, "along": along}
+        options |= {"uniform": uniform, "timeout": 0}
         stacks = self.model.frames > 1 and {"obs", "next_obs"} & set(fields or NAMES)
         if self.refuses_windows() and (n_step > 1 or stacks):
             with pytest.raises(shmbuf.SchemaError, match="do not join up"):
@@ -324,10 +335,10 @@ class ReplayMachine(RuleBasedStateMachine):
                 self.replay.sample(1, **options)
             return
         batch = self.replay.sample(20, gamma=GAMMA, **options)
-        self.check_transitions(batch, n_step, fields)
+        self.check_transitions(batch, n_step, fields, along)
         self.check_weights(batch, 0.4, uniform)
         self.check_transitions(
-            self.replay.sample(20, gamma=GAMMA, out=batch, **options), n_step, fields
+            self.replay.sample(20, gamma=GAMMA, out=batch, **options), n_step, fields, along
         )
         picked = self.replay.get(batch.ids, fields=fields)
         for index, row_id in enumerate(batch.ids):
@@ -343,8 +354,8 @@ class ReplayMachine(RuleBasedStateMachine):
     @rule()
     def go_through_the_double_buffer(self):
         self.save_and_restore()  # so that no slot was filled before the latest rows came
-        for batch in next(self.arena.batches(timeout=30)):
-            self.check_transitions(batch, 3)
+        for batch in next(batches := self.arena.batches(timeout=30)):
+            self.check_transitions(batch, 3, along=batches.spec.along)
             self.check_weights(batch, 0.4)
         self.save_and_restore()
 
