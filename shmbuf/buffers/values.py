@@ -64,6 +64,21 @@ def by_place(parts: Sequence[Any]) -> dict[str, Any]:
     return {str(place): part for place, part in enumerate(parts)}
 
 
+def as_dict(given: object) -> dict[Any, Any] | None:
+    """A group's members, for the native code. None leaves the values to `matched`."""
+    parts = to_mapping(given)
+    if parts is None and isinstance(given, tuple | list):
+        return by_place(given)
+    return parts if parts is None or type(parts) is dict else {key: parts[key] for key in parts}
+
+
+def nesting(fields: Field | Fields, key: str = "") -> tuple[tuple[str, int], ...]:
+    """Each key with its number of members. Interned, a key is found by identity in most dicts."""
+    members = {} if isinstance(fields, Field) else fields
+    below = (node for name, member in members.items() for node in nesting(member, name))
+    return (sys.intern(key), len(members)), *below
+
+
 def _is_empty(value: object) -> bool:
     """Whether it is a group with no value in it, which `fields_like` leaves out."""
     parts = to_mapping(value)

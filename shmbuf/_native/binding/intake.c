@@ -185,7 +185,7 @@ static bool grid_of(const struct intake *intake, PyArrayObject *array, struct gr
 
 /* A field's only dtype that NumPy does not have is bfloat16. */
 static enum number stored_number(const struct intake *intake, size_t index) {
-    enum number number = number_of(intake->owner->forms[index].dtype->type_num);
+    enum number number = number_of(intake->schema.forms[index].dtype->type_num);
     return number == NUMBER_OTHER ? NUMBER_BFLOAT16 : number;
 }
 
@@ -193,9 +193,9 @@ static enum number stored_number(const struct intake *intake, size_t index) {
  * spares a large copy. */
 static bool take_cast(struct intake *intake, size_t index, const struct cast *cast,
                       const struct grid *grid) {
-    const struct store *store = &intake->owner->store;
-    size_t size = store->columns[index].size, bytes = size * grid->rows;
-    bool later = bytes > ROOM_ON_STACK - intake->room_used && grid->elements > 1 &&
+    const struct store *store = intake->store;
+    size_t size = intake->schema.forms[index].row_bytes, bytes = size * grid->rows;
+    bool later = bytes > ROOM_ON_STACK - intake->room_used && grid->elements > 1 && store &&
                  is_only_packed(store, index);
     char *room = later ? NULL : room_for(intake, bytes);
     if (!later && !room) {
@@ -257,7 +257,7 @@ static bool is_finite(PyArrayObject *array) {
 
 /* The array is the last that is held, and has the right shape. */
 static bool take_array(struct intake *intake, size_t index, PyArrayObject *array) {
-    int stored_type = intake->owner->forms[index].dtype->type_num;
+    int stored_type = intake->schema.forms[index].dtype->type_num;
     enum number to = stored_number(intake, index);
     enum number from = has_type(array, stored_type) ? to : number_of(PyArray_TYPE(array));
     struct grid grid;
@@ -288,7 +288,7 @@ static bool take_array(struct intake *intake, size_t index, PyArrayObject *array
 
 static __attribute__((noinline)) bool take_other(struct intake *intake, size_t index,
                                                  PyObject *value) {
-    const struct form *form = &intake->owner->forms[index];
+    const struct form *form = &intake->schema.forms[index];
     if (intake->single && !form->dimensions) {
         union scalar scalar;
         enum number from = read_scalar(value, &scalar), to = stored_number(intake, index);
@@ -306,13 +306,12 @@ static __attribute__((noinline)) bool take_other(struct intake *intake, size_t i
 
 static inline bool take_value(struct intake *intake, PyObject *value) {
     size_t index = intake->taken++;
-    const struct form *form = &intake->owner->forms[index];
+    const struct form *form = &intake->schema.forms[index];
     PyArrayObject *array = (PyArrayObject *)value;
     if (PyArray_CheckExact(value) && PyArray_DESCR(array) == form->dtype &&
         PyArray_IS_C_CONTIGUOUS(array)) {
         hold(intake, Py_NewRef(value));
-        intake->sources[index] = (struct source){
-            PyArray_DATA(array), (ptrdiff_t)intake->owner->store.columns[index].size};
+        intake->sources[index] = (struct source){PyArray_DATA(array), (ptrdiff_t)form->row_bytes};
         return has_shape(intake, array, form);
     }
     if (Py_IS_TYPE(value, &PyFloatArrType_Type) && form->dtype->type_num == NPY_FLOAT32) {
@@ -379,10 +378,11 @@ static const struct node *take_group(struct intake *intake, const struct node *g
     return next;
 }
 
-bool intake_open(struct intake *intake, Store *owner, const struct converters *converters,
-                 PyObject *rows, bool single) {
-    size_t columns = owner->store.column_count;
-    intake->owner = owner;
+bool intake_open(struct intake *intake, struct schema schema, const struct store *store,
+                 const struct converters *converters, PyObject *rows, bool single) {
+    size_t columns = schema.field_count;
+    intake->schema = schema;
+    intake->store = store;
     intake->converters = converters;
     intake->single = single;
     intake->rows = single ? 1 : -1;
@@ -400,7 +400,7 @@ bool intake_open(struct intake *intake, Store *owner, const struct converters *c
         intake->castings = (struct casting *)(intake->sources + columns);
         intake->held = (PyObject **)(intake->castings + columns);
     }
-    return take_group(intake, owner->nodes, rows);
+    return take_group(intake, schema.nodes, rows);
 }
 
 void intake_close(struct intake *intake) {

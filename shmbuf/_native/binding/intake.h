@@ -2,7 +2,7 @@
  * What it declines goes to Python, which converts it or explains what is wrong. */
 #pragma once
 
-#include "store_object.h"
+#include "schema.h"
 
 #include "../replay/append.h"
 
@@ -19,7 +19,8 @@ struct converters {
 #define MOST_HELD(columns) (2 * ((columns) + 2))
 
 struct intake {
-    Store *owner;
+    struct schema schema;
+    const struct store *store; /* that will pack the rows, and can cast them meanwhile; or NULL */
     const struct converters *converters;
     bool single;
     npy_intp rows; /* -1 until the first array tells */
@@ -40,8 +41,8 @@ enum number number_of(int type);
 
 /* Finds the data of each column. False if it declines, or with an error set. `intake_close` follows
  * in either case. It may run Python code, and so may the next two. */
-bool intake_open(struct intake *intake, Store *owner, const struct converters *converters,
-                 PyObject *rows, bool single);
+bool intake_open(struct intake *intake, struct schema schema, const struct store *store,
+                 const struct converters *converters, PyObject *rows, bool single);
 
 /* One for each row, from a scalar, a vector or a column. NULL if it declines, or with an error. */
 const uint8_t *intake_valid(struct intake *intake, PyObject *value);

@@ -2,27 +2,9 @@
 #pragma once
 
 #include "endpoint.h"
+#include "schema.h"
 
 #include "../replay/locate.h"
-
-#define MOST_DIMENSIONS 16
-
-/* A column as NumPy sees it. */
-struct form {
-    PyArray_Descr *dtype;
-    int dimensions;
-    npy_intp shape[MOST_DIMENSIONS];
-    bool stacked;
-    /* Memory for large samples. Two, since a loop holds its last batch while it draws the next. */
-    PyObject *blocks[2];
-    PyObject *arrays[2]; /* the last small ones, whose making costs as much as filling them */
-};
-
-/* A field, or a group of fields. */
-struct node {
-    PyObject *key;
-    Py_ssize_t members; /* 0 for a field */
-};
 
 typedef struct {
     PyObject ob_base;

@@ -26,13 +26,12 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
     unsigned check_bit;
     if (!PyArg_ParseTuple(row, "O!O!npnpinnpppOI", &PyArrayDescr_Type, &dtype, &PyTuple_Type,
                           &shape, &width, &is_float, &offset, &in_row, &role, &source, &stack,
-                          &checked, &compressed, &compared, &value_checks, &check_bit)) {
+                          &checked, &compressed, &compared, &value_checks, &check_bit) ||
+        !form_parse(form, dtype, shape)) {
         return false;
     }
-    form->dtype = (PyArray_Descr *)Py_NewRef(dtype);
-    form->dimensions = (int)MIN(PyTuple_Size(shape), MOST_DIMENSIONS);
     form->stacked = stack > 0;
-    *column = (struct column){.size = (size_t)width,
+    *column = (struct column){.size = form->row_bytes,
                               .width = (size_t)width,
                               .offset = (size_t)offset,
                               .source = (size_t)source,
@@ -44,10 +43,6 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
                               .compressed = compressed,
                               .compared = compared,
                               .check_bit = check_bit % 16};
-    for (int axis = 0; axis < form->dimensions; axis++) {
-        form->shape[axis] = PyLong_AsSsize_t(PyTuple_GetItem(shape, axis));
-        column->size *= (size_t)form->shape[axis];
-    }
     self->store.most_frames = MAX(self->store.most_frames, column->frames);
     size_t room = in_row ? self->store.row_bytes : self->store.final_bytes;
     size_t stored = compressed ? sizeof(uint64_t) : column->size;
@@ -92,24 +87,8 @@ static bool parse_columns(Store *self, PyObject *rows) {
 }
 
 static bool parse_nesting(Store *self, PyObject *nesting) {
-    Py_ssize_t count = PyTuple_Size(nesting), expected = 1;
-    size_t fields = 0;
     self->nesting = Py_NewRef(nesting);
-    if (!(self->nodes = new_items((size_t)count, sizeof(struct node)))) {
-        return false;
-    }
-    for (struct node *node = self->nodes; node < self->nodes + count && expected > 0; node++) {
-        if (!PyArg_ParseTuple(PyTuple_GetItem(nesting, node - self->nodes), "Un", &node->key,
-                              &node->members)) {
-            return false;
-        }
-        expected += node->members - 1;
-        fields += !node->members;
-    }
-    if (expected || fields != self->store.column_count) {
-        PyErr_SetString(PyExc_ValueError, "the nesting does not agree with the columns");
-    }
-    return !PyErr_Occurred();
+    return nodes_parse(&self->nodes, nesting, self->store.column_count);
 }
 
 static bool find_regions(struct store *store, Mapping *mapping, PyObject *regions) {

@@ -126,9 +126,11 @@ enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
     if (!endpoint_admits(&self->owner->endpoint, &self->due_ns, checked_peers)) {
         return NEEDS_UPKEEP;
     }
+    const struct store *store = &self->owner->store;
+    struct schema schema = {self->owner->forms, store->column_count, self->owner->nodes};
     struct intake intake;
     enum outcome outcome =
-        intake_open(&intake, self->owner, &self->converters, rows, single)
+        intake_open(&intake, schema, store, &self->converters, rows, single)
             ? add_taken(self, &intake, valid, priorities, links, checked_peers, author, ids)
             : NEEDS_CONVERSION;
     intake_close(&intake);

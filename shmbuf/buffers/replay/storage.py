@@ -7,8 +7,6 @@ position lies. row_range.py reads rows out.
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Iterator
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +15,7 @@ import numpy as np
 from shmbuf import _native
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay.row_checks import checklists, value_checks
+from shmbuf.buffers.values import nesting
 from shmbuf.errors import CorruptSegment, ShmbufError, Timeout
 from shmbuf.format import words
 from shmbuf.format.layout import BufferLayout
@@ -25,7 +24,6 @@ from shmbuf.format.updates import log_entries, update_format
 from shmbuf.memory.segment import Segment, wants_huge_pages
 from shmbuf.spec.fields import (
     FLOAT_DTYPES,
-    Field,
     Fields,
     field_names,
     leaves,
@@ -57,14 +55,6 @@ class LaneState(NamedTuple):
     invalid_held: int
     evicted_early: int  # 1 if its last rows to go went because the log had no room
     breaks: int
-
-
-def _nesting(key: str, fields: Field | Fields) -> Iterator[tuple[str, int]]:
-    """Each key with its number of members. Interned, a key is found by identity in most dicts."""
-    members = {} if isinstance(fields, Field) else fields
-    yield sys.intern(key), len(members)
-    for name, member in members.items():
-        yield from _nesting(name, member)
 
 
 def _picking(fields: Fields, names: tuple[str, ...]) -> bytes:
@@ -132,7 +122,7 @@ class ReplayStorage:
                 )
                 for number, c in enumerate(form.columns)
             ],
-            nesting=tuple(_nesting("", spec.fields)),
+            nesting=nesting(spec.fields),
             **checklists(form),
             episodic=spec.episodes is not None,
             pad_with_zeros=spec.episodes is not None and spec.episodes.pad == "zero",

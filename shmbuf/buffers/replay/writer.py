@@ -23,7 +23,7 @@ from shmbuf.buffers.replay.chunks import (
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.errors import SchemaError
 from shmbuf.spec.fields import nest
-from shmbuf.spec.foreign import to_mapping, to_numpy
+from shmbuf.spec.foreign import to_numpy
 from shmbuf.spec.specs import ReplaySpec
 
 if TYPE_CHECKING:
@@ -128,10 +128,7 @@ def _as_dict(given: object) -> dict[Any, Any] | None:
         return given._fields
     if ExportedBatch in type(given).__mro__:  # isinstance is slow for an abstract class
         return None
-    parts = to_mapping(given)
-    if parts is None and isinstance(given, tuple | list):
-        return values.by_place(given)
-    return parts if parts is None or type(parts) is dict else {key: parts[key] for key in parts}
+    return values.as_dict(given)
 
 
 def require_priorities(spec: ReplaySpec) -> None:
