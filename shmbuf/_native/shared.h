@@ -38,6 +38,7 @@ typedef _Atomic uint64_t word;
  * BINDING takes three words. */
 #define CONTROL_WORDS(X)                                                                           \
     X(DATA_SIGNAL, 0)                                                                              \
+    X(DISK_ERROR, 1)                                                                               \
     X(ROOM_SIGNAL, 8)                                                                              \
     X(DELIVERED, 16)                                                                               \
     X(READERS_WAITED_NS, 17)                                                                       \
@@ -48,11 +49,18 @@ typedef _Atomic uint64_t word;
     X(WRITTEN, 24)                                                                                 \
     X(DROPPED, 25)                                                                                 \
     X(WRITERS_WAITED_NS, 26)                                                                       \
+    X(FLUSH_SIGNAL, 27)                                                                            \
+    X(UNWRITTEN_CREDIT, 28)                                                                        \
+    X(NEXT_CACHE_BLOCK, 29)                                                                        \
     X(FINDINGS, 32)                                                                                \
     X(MISSED, 33)                                                                                  \
     X(SCANNED, 34)                                                                                 \
+    X(DISK_BYTES, 35)                                                                              \
+    X(DISK_PINNED_BYTES, 36)                                                                       \
+    X(DISK_LAG_SINCE_NS, 37)                                                                       \
     X(HOLDER, 40)                                                                                  \
     X(TOP_LEAF, 41)                                                                                \
+    X(HARD_CEILING, 43)                                                                            \
     X(CUSHION, 44)                                                                                 \
     X(MOUNT_CUSHION, 45)                                                                           \
     X(CEILING, 46)                                                                                 \
@@ -81,7 +89,9 @@ enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
     X(UNFINISHED, 8)                                                                               \
     X(CONTENDED, 9)                                                                                \
     X(DISJOINT, 10)                                                                                \
-    X(NO_ROOM, 11)
+    X(NO_ROOM, 11)                                                                                 \
+    X(DISK_BEHIND, 12)                                                                             \
+    X(DISK_FAILED, 13)
 
 enum outcome { OUTCOMES(AS_ENUMERATOR) };
 

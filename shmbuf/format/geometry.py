@@ -23,15 +23,14 @@ _COMPRESSED_BLOCK_BYTES = 1 << 19
 _WORTHWHILE_BLOCK_BYTES = 64 << 10
 _TABLE_ENTRY_BYTES = 4
 MOST_ROOM_BYTES = 1 << 42  # that a buffer maps to grow into, where no limit is known
-# Each of these has an equal part for each block of rows.
+_CACHE_BLOCK_BYTES = 1 << 20  # where that costs little, since a small table is quick to look in
+_CACHE_SPARE_DIVISOR = 8  # of the room for unwritten rows
+_MOST_PIECE_ROWS = 4096  # as in _native/replay/append.c
+# Each of these has an equal part for each block of rows. With a store, the first are in the cache.
+_BY_CACHED_ROW = "final_offsets", "rows"
 BY_ROW = (
-    "flags",
-    "verdicts",
-    "first_priorities",
-    "final_offsets",
-    "shared_leaves",
-    "updates",
-    "rows",
+    *_BY_CACHED_ROW,
+    *("flags", "verdicts", "first_priorities", "shared_leaves", "updates", "locations"),
 )
 
 
@@ -60,6 +59,20 @@ class Geometry(NamedTuple):
         return self.least_blocks < self.blocks or self.least_log_blocks < self.log_blocks
 
 
+class Stored(NamedTuple):
+    """What the plan has chosen for a replay buffer whose rows go to a store."""
+
+    rows: int  # that it holds, if its spec has no capacity
+    unwritten_bytes: int  # the room in memory for rows that are not on disk yet
+
+
+class Cache(NamedTuple):
+    """With a store, the blocks that have the newest rows. See _native/replay/cache.h."""
+
+    geometry: Geometry
+    unwritten_bytes: int
+
+
 def tables_bytes(spec: ReplaySpec, geometry: Geometry) -> int:
     """The size of the tables that list the lanes' blocks. See _native/replay/tables.h."""
     entries = 1 << (geometry.blocks // (1 if spec.pooled else spec.writers) - 1).bit_length()
@@ -73,40 +86,92 @@ def geometry_of(spec: ReplaySpec, form: RowFormat, room_bytes: int = MOST_ROOM_B
     """``room_bytes`` is more than the buffer could ever grow to on this machine."""
     room_bytes = min(room_bytes, int(spec.max_bytes or room_bytes))
     geometry = _row_blocks(spec, form, room_bytes)
-    if form.compressed:
-        return _with_compressed_log(geometry, spec, form, room_bytes)
-    return _with_log_of_finals(geometry, spec, form, room_bytes) if form.final_bytes else geometry
+    return _with_its_log(geometry, spec, form, room_bytes, least_rows(spec))
 
 
-def is_possible(geometry: Geometry, spec: ReplaySpec, form: RowFormat) -> bool:
+def index_of(spec: ReplaySpec, form: RowFormat, stored: Stored) -> Geometry:
+    """With a capacity, it has the blocks that plain storage has, and so holds the same rows."""
+    envs, grows = spec.envs_per_writer, spec.capacity is None
+    steps = least_steps = -(-(spec.capacity or max(stored.rows, least_rows(spec))) // envs)
+    if grows:
+        least_steps = -(-least_rows(spec) // envs)
+    size = _block_steps(steps, envs * (_indexed_bytes(spec, form) + 8), spec.writers, grows)
+    return _blocks_for(spec, steps, least_steps, size)
+
+
+def cache_of(spec: ReplaySpec, form: RowFormat, stored: Stored, room_bytes: int) -> Cache:
+    """Its minimum has room for the unwritten rows, or for ``min_capacity`` if that is more."""
+    room_bytes = min(room_bytes, int(spec.max_bytes or room_bytes))
+    envs, writers, (row, final) = spec.envs_per_writer, spec.writers, worst_log_bytes(form)
+    step_bytes, held = envs * _cached_bytes(form), index_of(spec, form, stored).lane_rows // envs
+    unwritten = stored.unwritten_bytes // (step_bytes + envs * row)
+    least_steps = min(held, max(unwritten, -(-(spec.min_capacity or 1) // envs)))
+    steps = min(held, max(_steps_in(room_bytes, step_bytes, spec, form), 2 * least_steps))
+    ample = stored.unwritten_bytes // (_CACHE_SPARE_DIVISOR * 2 * writers)
+    size = _block_steps(steps, step_bytes, writers, True, min(ample, _CACHE_BLOCK_BYTES))
+    # A writer may be filling one block while its last step, in another, is still unwritten.
+    geometry = _blocks_for(spec, steps, least_steps, size, spares=2 * writers)
+    geometry = _with_its_log(geometry, spec, form, room_bytes, least_steps * envs)
+    if geometry.log_blocks:
+        # Nothing of a piece can be written before all of it is in the log, keys included.
+        rows = min(geometry.block_rows, _MOST_PIECE_ROWS, geometry.log_block_bytes // max(row, 1))
+        piece = max(rows, envs) * (row + final) * (2 if row else 1)
+        more = -(-piece // geometry.log_block_bytes) + 1
+        geometry = geometry._replace(
+            log_blocks=geometry.log_blocks + more, least_log_blocks=geometry.least_log_blocks + more
+        )
+    return Cache(geometry, max(1, stored.unwritten_bytes))
+
+
+def is_possible(
+    geometry: Geometry, spec: ReplaySpec, form: RowFormat, cache: Cache | None = None
+) -> bool:
     """Whether a stored geometry can serve the spec."""
-    has_log = bool(form.final_bytes or form.compressed)
+    has_log, rows = bool(form.final_bytes or form.compressed), cache.geometry if cache else geometry
+    logs = rows.least_log_blocks, rows.log_blocks
+    return (
+        all(_blocks_are_possible(each, spec) for each in (geometry, rows))
+        and (is_elastic(spec) or geometry.least_blocks == geometry.blocks)
+        and (spec.writers <= logs[0] <= logs[1] <= _MOST_BLOCKS if has_log else not any(logs))
+        and rows.log_block_bytes % words.LOG_ALIGNMENT == 0
+        and _least_log_block(form) <= rows.log_block_bytes < 1 << 32
+        and (not cache or (spec.pooled and 0 < cache.unwritten_bytes < 1 << 62))
+    )
+
+
+def _blocks_are_possible(geometry: Geometry, spec: ReplaySpec) -> bool:
     sizes = geometry.lane_rows, geometry.block_rows
-    logs = geometry.least_log_blocks, geometry.log_blocks
     return (
         all(0 < rows <= geometry.rows and rows % spec.envs_per_writer == 0 for rows in sizes)
         and 0 <= geometry.page_bits <= _MOST_PAGE_BITS
         and spec.writers <= geometry.least_blocks <= geometry.blocks <= _MOST_BLOCKS
-        and (is_elastic(spec) or geometry.least_blocks == geometry.blocks)
-        and (spec.writers <= logs[0] <= logs[1] <= _MOST_BLOCKS if has_log else not any(logs))
-        and geometry.log_block_bytes % words.LOG_ALIGNMENT == 0
-        and _least_log_block(form) <= geometry.log_block_bytes < 1 << 32
     )
 
 
 def _row_blocks(spec: ReplaySpec, form: RowFormat, room_bytes: int) -> Geometry:
     envs, sharers = spec.envs_per_writer, spec.writers if spec.pooled else 1
-    step_bytes = envs * _bytes_per_row(spec, form)
+    step_bytes = envs * (_cached_bytes(form) + _indexed_bytes(spec, form))
     steps = least_steps = lane_rows(spec) // envs
     if elastic := is_elastic(spec):
         least_steps = -(-least_rows(spec) // envs)
-        # No value shrinks to less than its head, nor by much more than LZ4's limit of 255 times.
-        logged = sum(entry_bytes(c.field.nbytes // 256) for c in form.compressed if c.in_row)
-        steps = min(steps, max(room_bytes // (step_bytes + envs * logged), 2 * least_steps))
-    size = _block_steps(steps, step_bytes, sharers, elastic)
+        steps = min(steps, max(_steps_in(room_bytes, step_bytes, spec, form), 2 * least_steps))
+    return _blocks_for(spec, steps, least_steps, _block_steps(steps, step_bytes, sharers, elastic))
+
+
+def _steps_in(room_bytes: int, step_bytes: int, spec: ReplaySpec, form: RowFormat) -> int:
+    """No value shrinks to less than its head, nor by much more than LZ4's limit of 255 times."""
+    logged = sum(entry_bytes(c.field.nbytes // 256) for c in form.compressed if c.in_row)
+    return room_bytes // (step_bytes + spec.envs_per_writer * logged)
+
+
+def _blocks_for(
+    spec: ReplaySpec, steps: int, least_steps: int, size: int, spares: int = 0
+) -> Geometry:
+    """Returns blocks of ``size`` steps, for that many steps at most and at least."""
+    envs, sharers = spec.envs_per_writer, spec.writers if spec.pooled else 1
     # A writer's newest block is part empty. So is its oldest, if it was idle for so long that
     # another writer took its block, which cannot have happened to all of them.
-    spares = sharers if size == 1 else 2 * sharers - 1
+    spares = spares or (sharers if size == 1 else 2 * sharers - 1)
     pools = spec.writers // sharers
     blocks, least = (pools * (-(-count // size) + spares) for count in (steps, least_steps))
     geometry = Geometry(steps * envs, size * envs, blocks, min(least, blocks))
@@ -116,7 +181,7 @@ def _row_blocks(spec: ReplaySpec, form: RowFormat, room_bytes: int) -> Geometry:
     return geometry._replace(page_bits=min((blocks.bit_length() + 1) // 2, _MOST_PAGE_BITS))
 
 
-def _block_steps(steps: int, step_bytes: int, writers: int, elastic: bool) -> int:
+def _block_steps(steps: int, step_bytes: int, writers: int, elastic: bool, ample: int = 0) -> int:
     """Returns the steps in a block of a pool that holds that many, for that many writers."""
     small = max(1, steps // (_SPARE_SHARE_DIVISOR * 2 * writers))
     if not elastic:
@@ -127,20 +192,33 @@ def _block_steps(steps: int, step_bytes: int, writers: int, elastic: bool) -> in
         steps * (words.BLOCK_BYTES + _TABLE_ENTRY_BYTES) // (2 * writers * step_bytes)
     )
     worthwhile = min(_WORTHWHILE_BLOCK_BYTES, _FEW_SPARE_BYTES // (2 * writers)) // step_bytes
-    return min(small, max(1, balanced, worthwhile))
+    return min(small, max(1, balanced, worthwhile, ample // step_bytes))
 
 
-def _bytes_per_row(spec: ReplaySpec, form: RowFormat) -> int:
-    """A row with its flags, its final's offset, its updates and its priorities, rounded up."""
+def _cached_bytes(form: RowFormat) -> int:
+    """A row with its final's offset."""
+    return form.row_bytes + 8 * bool(form.final_bytes)
+
+
+def _indexed_bytes(spec: ReplaySpec, form: RowFormat) -> int:
+    """A row's flags, its updates and its priorities, rounded up."""
     mutable = sum(column.field.nbytes for column in form.columns if column.field.mutable)
     updates = words.UPDATE_HEAD_BYTES + round_up(mutable, 8) if mutable else 0
     priorities = 12 + 5 * spec.priority.samplers if spec.priority else 0
-    return form.row_bytes + 2 + 8 * bool(form.final_bytes) + updates + priorities
+    return 2 + updates + priorities
 
 
 def _least_log_block(form: RowFormat) -> int:
     """Room for a final, and for a value with its key."""
     return max(form.final_bytes, *(2 * entry_bytes(c.field.nbytes) for c in form.compressed), 0)
+
+
+def _with_its_log(
+    geometry: Geometry, spec: ReplaySpec, form: RowFormat, room_bytes: int, rows: int
+) -> Geometry:
+    if form.compressed:
+        return _with_compressed_log(geometry, spec, form, room_bytes, rows)
+    return _with_log_of_finals(geometry, spec, form, room_bytes) if form.final_bytes else geometry
 
 
 def _with_log(
@@ -152,9 +230,9 @@ def _with_log(
 
 
 def _with_compressed_log(
-    geometry: Geometry, spec: ReplaySpec, form: RowFormat, room_bytes: int
+    geometry: Geometry, spec: ReplaySpec, form: RowFormat, room_bytes: int, rows: int
 ) -> Geometry:
-    """The minimum has room for the rows that sampling needs, as if none of their values shrank."""
+    """The minimum has room for that many rows, as if none of their values shrank."""
     (row, final), writers, envs = worst_log_bytes(form), spec.writers, spec.envs_per_writer
     # Each block repeats every env's keys, and wastes what the next value does not fit into.
     steps = min(
@@ -165,7 +243,6 @@ def _with_compressed_log(
     block_bytes = steps * envs * (row + round_up(form.final_bytes, words.LOG_ALIGNMENT))
     block_bytes = max(block_bytes, round_up(_least_log_block(form), words.LOG_ALIGNMENT))
     largest = max(entry_bytes(column.field.nbytes) for column in form.compressed)
-    rows = least_rows(spec)
     finals = min(rows, rows // spec.episodes.mean_length + writers * envs) if spec.episodes else 0
     least, filled = rows * row + finals * final, block_bytes - largest + words.LOG_ALIGNMENT
     return _with_log(geometry, block_bytes, -(-least // filled), -(-most // filled), writers)
@@ -198,11 +275,15 @@ def tree_levels(rows: int) -> list[int]:
     ]
 
 
-def holes(geometry: Geometry, sizes: Mapping[str, int]) -> Iterator[tuple[str, int, int]]:
+def holes(
+    geometry: Geometry, cache: Cache | None, sizes: Mapping[str, int]
+) -> Iterator[tuple[str, int, int]]:
     """Yields a region's name, and the start and end in it of bytes that have no memory yet."""
+    rows = cache.geometry if cache else geometry
     for name in filter(sizes.__contains__, BY_ROW):
-        yield name, sizes[name] // geometry.blocks * geometry.least_blocks, sizes[name]
-    yield "log", geometry.log_block_bytes * geometry.least_log_blocks, sizes["log"]
+        own = rows if name in _BY_CACHED_ROW else geometry
+        yield name, sizes[name] // own.blocks * own.least_blocks, sizes[name]
+    yield "log", rows.log_block_bytes * rows.least_log_blocks, sizes["log"]
     start = 0
     while 4 * start < sizes["tree"]:  # each sampler has one
         used = geometry.least_blocks * geometry.block_rows
@@ -212,12 +293,13 @@ def holes(geometry: Geometry, sizes: Mapping[str, int]) -> Iterator[tuple[str, i
             start, used = start + nodes, used // words.TREE_FAN_OUT
 
 
-def first_contents(geometry: Geometry) -> Iterator[tuple[str, bytes]]:
+def first_contents(geometry: Geometry, cache: Cache | None) -> Iterator[tuple[str, bytes]]:
     """Yields a region's name and its first bytes, which mark the blocks that have memory."""
-    for name, count in (
-        ("blocks", geometry.least_blocks),
-        ("log_blocks", geometry.least_log_blocks),
-    ):
+    counts = {"blocks": geometry.least_blocks, "log_blocks": geometry.least_log_blocks}
+    if cache:
+        rows = cache.geometry
+        counts |= {"cache_blocks": rows.least_blocks, "log_blocks": rows.least_log_blocks}
+    for name, count in counts.items():
         units = np.zeros((count, words.BLOCK_BYTES // 8), np.uint64)
         units[:, words.UNIT_OWNER] = words.OWNER_RESERVED
         yield name, units.tobytes()

@@ -24,9 +24,13 @@ from shmbuf.format.description import (
 )
 from shmbuf.format.geometry import (
     MOST_ROOM_BYTES,
+    Cache,
     Geometry,
+    Stored,
+    cache_of,
     geometry_of,
     holes,
+    index_of,
     is_possible,
     tables_bytes,
     tree_levels,
@@ -76,6 +80,11 @@ Backing = Literal["shm", "anonymous"]
 _PAGES_SHARED_BYTES = 32 << 10  # by which the place of a buffer can change its holes
 _ROWS_RECORD_BYTES = 4 << 20
 _ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices that saving works with
+_CACHE_REGIONS = {
+    *("cache_blocks", "cache_tables", "reserved_cache_blocks", "rows", "final_offsets"),
+    *("log", "log_blocks", "reserved_log_blocks"),
+}
+_CELLS_PER_MARK = 16  # in the region "changed"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -93,15 +102,30 @@ class BufferLayout:
     payload_bytes: int  # the fields' data alone
     segment_bytes: int  # with its counters, flags, tree and padding
     private_bytes: int  # heap that each process using it holds besides
-    geometry: Geometry | None = None  # of a replay buffer
+    geometry: Geometry | None = None  # of a replay buffer; with a store, of its index
+    cache: Cache | None = None  # with a store
+
+    @property
+    def row_geometry(self) -> Geometry | None:
+        """That of the blocks that have the rows' bytes, and of their log."""
+        return self.cache.geometry if self.cache else self.geometry
+
+    @property
+    def yields(self) -> bool:
+        """Whether it gives memory back when the job needs it."""
+        return bool(self.cache) or is_elastic(self.spec)
+
+    @property
+    def can_grow(self) -> bool:
+        return any(each and each.can_grow for each in (self.geometry, self.row_geometry))
 
     @property
     def holes(self) -> list[Region]:
         """The pages that a replay buffer gets only as it grows, in order."""
-        if not (self.geometry and self.geometry.can_grow):
+        if not (self.geometry and self.can_grow):
             return []
         sizes, found = {name: size for name, (_, size) in self.regions.items()}, []
-        for name, start, end in holes(self.geometry, sizes):
+        for name, start, end in holes(self.geometry, self.cache, sizes):
             offset = self.regions[name].offset
             start = round_up(offset + start, _PAGE_BYTES)
             if (size := (offset + end) // _PAGE_BYTES * _PAGE_BYTES - start) > 0:
@@ -116,7 +140,20 @@ class BufferLayout:
     @property
     def most_bytes(self) -> int:
         """What it could grow to if no limit stood in the way."""
-        return min(self.segment_bytes, int(getattr(self.spec, "max_bytes", 0) or MAX_BYTES))
+        most = int(getattr(self.spec, "max_bytes", 0) or MAX_BYTES)
+        return min(self.segment_bytes, most + self.index_bytes[1])
+
+    @property
+    def index_bytes(self) -> tuple[int, int]:
+        """With a store, the least and the most that is not cache. ``max_bytes`` leaves it out."""
+        if not self.cache:
+            return 0, 0
+        cached = [region for name, region in self.regions.items() if name in _CACHE_REGIONS]
+        most = self.segment_bytes - sum(size for _, size in cached)
+        missing = sum(
+            size for start, size in self.holes if not any(0 <= start - a < n for a, n in cached)
+        )
+        return most - missing, most
 
 
 @dataclass(frozen=True)
@@ -157,13 +194,15 @@ def layout_of(
     specs: Specs,
     backing: Backing = "shm",
     room_bytes: int = MOST_ROOM_BYTES,
+    stored: Mapping[str, Stored] | None = None,
 ) -> Layout:
     """The layout of a new arena.
 
-    ``room_bytes`` is more than a buffer could ever grow to on this machine.
+    ``room_bytes`` is more than a buffer could ever grow to on this machine. ``stored`` names
+    the replay buffers whose rows go to a store.
     """
-    specs = checked_specs(specs)
-    needs = {key: _needs_within(spec, specs, room_bytes) for key, spec in specs.items()}
+    specs, stored = checked_specs(specs), stored or {}
+    needs = {key: _needs_within(x, specs, room_bytes, stored.get(key)) for key, x in specs.items()}
     # The table of regions is in the header, and its offsets depend on the header's size.
     header_bytes = FILE_ALIGNMENT
     while True:
@@ -180,16 +219,25 @@ def layout_of(
         header_bytes = round_up(_header_bytes(description, backing), FILE_ALIGNMENT)
 
 
-def _needs_within(spec: Spec, specs: Specs, room_bytes: int) -> Needs:
+def _needs_within(spec: Spec, specs: Specs, room_bytes: int, stored: Stored | None) -> Needs:
     if not isinstance(spec, ReplaySpec):
         return needs_of(spec, specs)
+    if stored and not spec.pooled:
+        raise SchemaError(
+            "pooled=False gives each writer a fixed share of memory, so it cannot go with store=; "
+            "leave pooled out, or give each writer a buffer of its own"
+        )
     form, tried = row_format(spec.fields, spec.episodes), spec
-    if spec.max_bytes is None:
-        return _replay_needs(spec, specs, geometry_of(spec, form, room_bytes))
     while True:  # a larger max_bytes has larger tables, so advice takes a few rounds
-        needs = _replay_needs(tried, specs, geometry_of(tried, form, room_bytes))
-        regions, size = place(_buffer_sizes(needs))
-        least = _buffer_layout(tried, 0, needs, regions, size).least_bytes + _PAGES_SHARED_BYTES
+        if stored:
+            cache = cache_of(tried, form, stored, room_bytes)
+            needs = _replay_needs(tried, specs, index_of(tried, form, stored), cache)
+        else:
+            needs = _replay_needs(tried, specs, geometry_of(tried, form, room_bytes))
+        if spec.max_bytes is None:
+            return needs
+        alone = _buffer_layout(tried, 0, needs, *place(_buffer_sizes(needs)))
+        least = alone.least_bytes - alone.index_bytes[0] + _PAGES_SHARED_BYTES
         if least <= (most := int(tried.max_bytes or least)):
             if tried is spec:
                 return needs
@@ -234,6 +282,7 @@ def _arena_sizes(header_bytes: int) -> dict[str, int]:
         "findings": FINDINGS_BYTES,
         "guard_note": NOTE_BYTES,
         "dump_note": NOTE_BYTES,
+        "store_note": NOTE_BYTES,
     }
 
 
@@ -244,9 +293,8 @@ def _buffer_sizes(needs: Needs) -> dict[str, int]:
 def _buffer_layout(
     spec: Spec, index: int, needs: Needs, regions: Mapping[str, Region], size: int
 ) -> BufferLayout:
-    return BufferLayout(
-        spec, index, regions, needs.payload_bytes, size, needs.private_bytes, needs.geometry
-    )
+    sizes = needs.payload_bytes, size, needs.private_bytes
+    return BufferLayout(spec, index, regions, *sizes, needs.geometry, needs.cache)
 
 
 def _placed(
@@ -267,17 +315,32 @@ def _placed(
 
 
 def _plain_buffer(buffer: BufferLayout) -> dict[str, Any]:
-    geometry = buffer.geometry._asdict() if buffer.geometry else {}
-    return {"regions": buffer.regions, **{name: size for name, size in geometry.items() if size}}
+    plain = {"regions": buffer.regions, **_plain_geometry(buffer.geometry)}
+    if cache := buffer.cache:
+        plain["cache"] = {
+            **_plain_geometry(cache.geometry),
+            "unwritten_bytes": cache.unwritten_bytes,
+        }
+    return plain
+
+
+def _plain_geometry(geometry: Geometry | None) -> dict[str, Any]:
+    return {name: size for name, size in geometry._asdict().items() if size} if geometry else {}
+
+
+def _stored_geometry(plain: Mapping[str, Any]) -> Geometry:
+    return Geometry(*(operator.index(plain.get(name, 0)) for name in Geometry._fields))
 
 
 def _stored_needs(spec: Spec, specs: Specs, stored: Mapping[str, Any]) -> Needs:
     if not isinstance(spec, ReplaySpec):
         return needs_of(spec, specs)
-    geometry = Geometry(*(operator.index(stored.get(name, 0)) for name in Geometry._fields))
-    if not is_possible(geometry, spec, row_format(spec.fields, spec.episodes)):
+    geometry, cache = _stored_geometry(stored), None
+    if plain := stored.get("cache"):
+        cache = Cache(_stored_geometry(plain), operator.index(plain["unwritten_bytes"]))
+    if not is_possible(geometry, spec, row_format(spec.fields, spec.episodes), cache):
         raise CorruptSegment("its blocks do not suit its buffers")
-    return _replay_needs(spec, specs, geometry)
+    return _replay_needs(spec, specs, geometry, cache)
 
 
 def _stored_regions(
@@ -306,9 +369,12 @@ needs_of.register(WeightsSpec, weights_needs)
 
 
 @needs_of.register
-def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = None) -> Needs:
+def _replay_needs(
+    spec: ReplaySpec, specs: Specs, geometry: Geometry | None = None, cache: Cache | None = None
+) -> Needs:
     form = row_format(spec.fields, spec.episodes)
     geometry = geometry or geometry_of(spec, form)
+    in_memory = cache.geometry if cache else geometry
     rows, once = geometry.rows, bool(form.final_bytes)
     pending = PENDING_HEAD_BYTES + round_up(spec.envs_per_writer * form.pending_bytes, CACHE_LINE)
     sizes = {
@@ -319,23 +385,27 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
         "blocks": BLOCK_BYTES * geometry.blocks,
         "tables": tables_bytes(spec, geometry),
         "reserved_blocks": round_up(geometry.blocks, 64) // 8,
-        "reserved_log_blocks": round_up(geometry.log_blocks, 64) // 8,
-        "log_blocks": BLOCK_BYTES * geometry.log_blocks,
+        "reserved_log_blocks": round_up(in_memory.log_blocks, 64) // 8,
+        "log_blocks": BLOCK_BYTES * in_memory.log_blocks,
+        **(_store_sizes(spec, form, rows, in_memory) if cache else {}),
         "flags": rows,
         "verdicts": rows,
         "first_priorities": 4 * rows if spec.priority else 0,
         "tree": 4 * sum(tree_levels(rows)) * samplers_of(spec),
-        "final_offsets": 8 * rows * once,
-        "log": geometry.log_block_bytes * geometry.log_blocks,
+        "final_offsets": 8 * in_memory.rows * once,
+        "log": in_memory.log_block_bytes * in_memory.log_blocks,
         **update_sizes(spec, form, rows),
-        "rows": form.row_bytes * rows,
+        "rows": form.row_bytes * in_memory.rows,
     }
-    if not is_elastic(spec):
+    least = least_rows(spec)
+    if cache:
+        rows = least = min(geometry.lane_rows, in_memory.least_blocks * in_memory.block_rows)
+    elif not is_elastic(spec):
         rows = usable_rows(spec)
     else:
-        rows = least_rows(spec) if form.compressed else geometry.least_blocks * geometry.block_rows
+        rows = least if form.compressed else geometry.least_blocks * geometry.block_rows
     payload = sum(
-        column.field.nbytes * (least_rows(spec) if column.compressed else rows)
+        column.field.nbytes * (least if column.compressed else rows)
         for column in form.columns
         if column.in_row
     )
@@ -350,7 +420,20 @@ def _replay_needs(spec: ReplaySpec, specs: Specs, geometry: Geometry | None = No
         record_bytes=saved * _saving_bytes_per_row(form),
         geometry=geometry,
         learners=max(1, samplers_of(spec)),
+        cache=cache,
     )
+
+
+def _store_sizes(spec: ReplaySpec, form: RowFormat, rows: int, cache: Geometry) -> dict[str, int]:
+    """The regions that only a buffer with a store has. Its index has room for ``rows``."""
+    return {
+        "cache_blocks": BLOCK_BYTES * cache.blocks,
+        "cache_tables": tables_bytes(spec, cache),
+        "reserved_cache_blocks": round_up(cache.blocks, 64) // 8,
+        "changed": -(-rows // _CELLS_PER_MARK),
+        "changed_updates": rows * any(column.field.mutable for column in form.columns),
+        "locations": 8 * rows,
+    }
 
 
 def _writers_heap(spec: ReplaySpec, form: RowFormat) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from shmbuf.format.geometry import Geometry
+from shmbuf.format.geometry import Cache, Geometry
 from shmbuf.format.rows import round_up
 from shmbuf.spec.specs import MAX_PEERS
 
@@ -31,6 +31,7 @@ class Needs(NamedTuple):
     record_bytes: int = 0  # the most that saving holds at once
     geometry: Geometry | None = None
     learners: int = 1  # processes
+    cache: Cache | None = None
 
 
 def place(sizes: Mapping[str, int], start: int = 0) -> tuple[dict[str, Region], int]:

@@ -97,6 +97,15 @@ BINDING = 53  # three words: the name of the limit that sets ROOM
 GIVEN_BACK = 59
 LOG_SHORTAGE = 58  # the bytes of log for which rows were evicted early
 ROOM_WANTED = 61  # the bytes that writers are waiting for, to keep a promise
+# With a store. See _native/replay/cache.h.
+DISK_ERROR = 1  # 0, or the errno for which rows cannot be written now
+FLUSH_SIGNAL = 27  # writers wake the flusher
+UNWRITTEN_CREDIT = 28  # the bytes that writers may take before they count the unwritten ones again
+NEXT_CACHE_BLOCK = 29
+DISK_BYTES = 35  # the flusher writes these three
+DISK_PINNED_BYTES = 36
+DISK_LAG_SINCE_NS = 37
+HARD_CEILING = 43  # as CEILING, for memory that it cannot do without; 0 if none is known
 
 # An entry in a table of roles is `ticket << ROLE_BITS | state`.
 ROLE_BITS = 2
@@ -109,6 +118,8 @@ LANE_BYTES = 256
 LANE_FLOOR = 0
 LANE_EARLY_FLOOR = 1
 LANE_RESERVING = 2
+LANE_CACHE_FLOOR = 4
+LANE_WRITTEN = 5
 LANE_COMMITTED = 8
 LANE_INVALID_END = 13
 LANE_LOG_BLOCK = 14
@@ -116,6 +127,7 @@ LANE_BREAKS = 15
 LANE_SCANNED_END = 16
 LANE_BAD_END = 17
 LANE_SYNCED = 24
+LANE_LEAVES_END = 25
 POSITION_LIMIT = 1 << 53
 TREE_FAN_OUT = 16
 PENDING_HEAD_BYTES = 64  # before the next values of its newest step

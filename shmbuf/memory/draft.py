@@ -42,7 +42,7 @@ class Draft:
         contents = [(0, segment.header.encode())]
         for buffer in segment.layout.buffers.values():
             if buffer.geometry:
-                marks = first_contents(buffer.geometry)
+                marks = first_contents(buffer.geometry, buffer.cache)
                 contents += [(buffer.regions[name].offset, data) for name, data in marks]
         for offset, data in contents:
             memoryview(segment.mapping)[offset : offset + len(data)] = data

@@ -9,7 +9,10 @@
  * which is how a buffer holds exactly its capacity though memory is reused a block at a time.
  *
  * The bits above the floor count the times that a writer has cleared up after a dead one, so that a
- * raise which was meant for the dead writer's rows fails. */
+ * raise which was meant for the dead writer's rows fails.
+ *
+ * With a store, `floor` guards only the index, and `cache_floor` guards the rows' bytes in the same
+ * way. See cache.h. */
 #pragma once
 
 #include "../shared.h"
@@ -34,6 +37,8 @@ struct lane {
     word early_floor; /* rows below went early, because the log had no room */
     word reserving;   /* the bytes by which its writer is growing the buffer */
     word named_end;   /* no block of the log names a row from here on */
+    word cache_floor; /* with a store: rows below are read from disk */
+    word written;     /* the flusher's: rows below are on disk, and have their location */
     _Alignas(CACHE_LINE) struct counter committed; /* counts all invalid rows */
     word invalid_end;                              /* no row from here on is invalid */
     word log_block;                                /* the block of the log that it appends to */
@@ -41,6 +46,7 @@ struct lane {
     _Alignas(CACHE_LINE) word scanned_end; /* the guard's: rows below have a verdict */
     word bad_end;                          /* the guard's: no verdict from here on is bad */
     _Alignas(CACHE_LINE) word synced;      /* the sampler's: rows below have a leaf */
+    word leaves_end; /* the sampler's: rows below have at least a provisional one */
 };
 
 struct span {
