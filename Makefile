@@ -86,7 +86,7 @@ test-conda: $(VENV)/.has-conda
 test-broken: $(BUILT) $(VENV)/.has-test
 	$(PY) tests/soak/broken.py $(ARGS)
 
-soak: $(BUILT) $(VENV)/.has-test
+soak: $(BUILT) $(VENV)/.has-soak
 	$(PY) tests/soak/campaign.py $(ARGS)
 
 lint: $(BUILT) $(VENV)/.has-lint $(VENV)/.has-adapters

@@ -24,7 +24,12 @@ from private_build import (
 
 # The campaign stops at its first violation, so only a breakage that is missed takes this long.
 _MOST_SECONDS = 180
-_FEW_PEERS = "storage=private capacity=750 pacing=False batches=None ring=None weights=False"
+# Only the peers that matter take part, so that they meet often.
+_FEW_PEERS = (
+    "aimed=True storage=private capacity=750 guard=quarantine guard_process=False mutable=0 "
+    "samplers=0 pacing=False batches=None ring=None weights=False snapshots=False follower=False"
+)
+_STORED_ONCE = "episodes=True store_once=True"
 
 
 class Breakage(NamedTuple):
@@ -36,15 +41,10 @@ class Breakage(NamedTuple):
     report: str  # a pattern in the command's output
 
 
-def _campaign(count, *parts, patience=30):
-    """Only the peers that matter take part, so that they meet often."""
-    options = f"--seconds {_MOST_SECONDS} --patience {patience} --only".split()
-    return ("tests/soak/campaign.py", *options, *parts), rf"^{count} +[1-9][\d,]*$"
-
-
-def _combined(count, pins):
-    options = f"--seconds {_MOST_SECONDS} --each 100 --combine {_FEW_PEERS} {pins}".split()
-    return ("tests/soak/campaign.py", *options), rf"^{count} +[1-9][\d,]*$"
+def _campaign(count, pins, patience=30):
+    options = f"--seconds {_MOST_SECONDS} --patience {patience} --each 100"
+    command = "tests/soak/campaign.py", *f"{options} --combine {_FEW_PEERS} {pins}".split()
+    return command, rf"^{count} +[1-9][\d,]*$"
 
 
 BREAKAGES = {
@@ -56,77 +56,86 @@ BREAKAGES = {
         r"^FAILED \S+::test_a_save_gets_a_whole_version",
     ),
     "a sampler does not look at the floor again": Breakage(
-        "keep_intact(reading, picks, count, good);", "true;", *_campaign("torn", "plain")
+        "keep_intact(reading, picks, count, good);",
+        "true;",
+        *_campaign("torn", "aimed=False episodes=False"),
     ),
     "a sampler does not scan what the guard has not reached": Breakage(
         "has_verdict || row_is_clean(",
         "true || row_is_clean(",
-        *_campaign("bad values past quarantine", "plain"),
+        *_campaign("bad values past quarantine", ""),
     ),
     "a pool's block is written before its last owner's floor is raised": Breakage(
         "__ATOMIC_ACQUIRE) == index) {",
         "__ATOMIC_ACQUIRE) == index && false) {",
-        _campaign("torn", "pool")[0],
+        _campaign("torn", "aimed=False storage=pooled writers=3")[0],
         # The lane soon claims more rows than the pool has, which the library itself refuses.
         r"^torn +[1-9][\d,]*$|CorruptSegment: a lane's counters",
     ),
     "a dead writer's block stays locked": Breakage(
         " || !byte_is_locked(pool->probe_descriptor, lock & TICKET_MASK)",
         "",
-        *_combined("lost blocks", "storage=pooled writers=3 mutable=0 samplers=0 snapshots=False"),
+        *_campaign("lost blocks", "storage=pooled writers=3"),
     ),
     "blocks that hold rows are punched": Breakage(
         " pool_lock_bare(pool, ticket, end);",
         " (pool_lock_bare(pool, ticket, end) || pool_try_lock(pool, ticket, end));",
-        *_campaign("torn", "elastic"),
+        *_campaign("torn", "storage=elastic"),
     ),
     "a blocking ring drops rollouts": Breakage(
-        "!ring->drop_oldest || ", "", *_campaign("acknowledged and lost", "blocking")
+        "!ring->drop_oldest || ", "", *_campaign("acknowledged and lost", "ring=blocking")
     ),
     "a slot that is still viewed is freed": Breakage(
         "bool viewed = views->lease_capsules;",
         "bool viewed = false;",
-        *_campaign("torn", "blocking"),
+        *_campaign("torn", "ring=blocking"),
     ),
     "a writer's slices outlive its block": Breakage(
-        " && !views_detach(views)) {", " && false) {", *_campaign("torn", "blocking")
+        " && !views_detach(views)) {", " && false) {", *_campaign("torn", "ring=blocking")
     ),
     "a dead peer's slots are not freed": Breakage(
         "if (free_slots_of_the_dead(ring))",
         "if (false)",
-        *_campaign("hangs", "blocking", patience=5),
+        *_campaign("hangs", "ring=blocking", patience=5),
     ),
     "pacing does not hold writers back": Breakage(
-        "if excess <= 0 or", "if True or", *_campaign("out of pace", "paced")
+        "if excess <= 0 or", "if True or", *_campaign("out of pace", "aimed=False pacing=True")
     ),
     "pacing does not hold samplers back": Breakage(
-        "pacing.tolerance) <= 0", "pacing.tolerance) <= 1e9", *_campaign("out of pace", "paced")
+        "pacing.tolerance) <= 0",
+        "pacing.tolerance) <= 1e9",
+        *_campaign("out of pace", "aimed=False pacing=True"),
     ),
     "a sequence's padding is not cleared": Breakage(
-        "!real && c <", "false && c <", *_campaign("wrong sequences", "windows")
+        "!real && c <", "false && c <", *_campaign("wrong sequences", "episodes=True")
     ),
     "a stored-once break goes unnoticed": Breakage(
-        "!continues(&appender", "false && !continues(&appender", *_campaign("torn", "windows")
+        "!continues(&appender", "false && !continues(&appender", *_campaign("torn", _STORED_ONCE)
     ),
     "the row before a stored-once break keeps no next_obs": Breakage(
         "(link || invalid) && awaits_successor(before)",
         "false && awaits_successor(before)",
-        *_campaign("acknowledged and lost", "windows"),
+        *_campaign("acknowledged and lost", _STORED_ONCE),
     ),
     "a snapshot keeps what was overwritten while it was copied": Breakage(
         "if not still_whole():",
         "if False:",
-        *_campaign("wrong or missing in snapshots", "snapshot", "plain", "dropping", "policy"),
+        *_campaign("wrong or missing in snapshots", "aimed=False snapshots=True ring=dropping"),
     ),
     "an update is taken whatever its stamp": Breakage(
         "(stamp & ~UPDATE_IS_BAD) == update_stamp(store, row) &&",
         "stamp &&",
-        *_combined("torn", "mutable=64"),
+        *_campaign("torn", "mutable=64"),
     ),
     "a rank does not list the priorities that it sets": Breakage(
         "store_release(&own->listed, listed + count);",
         "",
-        *_combined("wrong priorities", "samplers=3"),
+        *_campaign("wrong priorities", "samplers=3"),
+    ),
+    "a sampler ignores a halt": Breakage(
+        "return load_relaxed(&log->words[HALTED]);",
+        "return (void)log, false;",
+        *_campaign("reads past a halt", "guard=halt"),
     ),
     "a final's offset is not bounded": Breakage(
         "return present ? store->log + offset : NULL;",

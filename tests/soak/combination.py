@@ -3,15 +3,27 @@
 import ast
 import dataclasses
 
-import content
-
-from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec
+from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec, WeightsSpec
+from shmbuf.format import geometry
 
 KEY, DEMOS, BATCHES = "combined", "demos", "combined_batches"
 UPDATERS = 2
-PACING = Pacing(samples_per_insert=2, tolerance=1024)
+PACING = Pacing(samples_per_insert=2, tolerance=2048)
 SHARES = {KEY: 0.75, DEMOS: 0.25}
 BATCH_SIZE = 64
+BALLAST = 32
+N_STEP, GAMMA = 3, 0.5
+BURN_IN, LENGTH = 2, 4
+POLICY = WeightsSpec({name: Field((16384,)) for name in ("first", "second", "third")})
+_ROLLOUT = {
+    "writer": Field(dtype="int64"),
+    "attempt": Field(dtype="int64"),
+    "acknowledged": Field(dtype="int64"),
+    "obs": Field((4, 1024)),
+}
+
+# So that the log of finals has to grow on demand.
+geometry._PLANNED_FINALS_BYTES = 0
 
 
 def _one_of(default, *others):
@@ -20,14 +32,17 @@ def _one_of(default, *others):
 
 @dataclasses.dataclass(frozen=True)
 class Combination:
-    """The defaults are the combination that runs beside the standing cast."""
+    """A choice that is listed twice is drawn twice as often."""
 
+    aimed: bool = _one_of(True, True, True, False)  # or else all processes run flat out
     storage: str = _one_of("elastic", "private", "pooled", "promised", "compressed", "max_bytes")
     backing: str = _one_of("shm", "anonymous")
-    guard: str | None = _one_of("quarantine", "quarantine", "observe", None)
+    guard: str | None = _one_of("quarantine", "quarantine", "observe", "halt", None)
+    guard_process: bool = _one_of(True, False)  # or else a role stands in for it
     capacity: int = _one_of(2400, 750, 1231)
     writers: int = _one_of(2, 1, 3)
     envs: int = _one_of(2, 1, 5)
+    width: int = _one_of(32, 1, 6)  # the floats of a frame
     episodes: bool = _one_of(True, True, True, False)
     store_once: bool = _one_of(True, False)
     frames: int = _one_of(3, 1, 2)
@@ -44,11 +59,14 @@ class Combination:
     ring: str | None = _one_of("masked", "blocking", "dropping", "masked_dropping", None, None)
     weights: bool = _one_of(False, False, True)
     snapshots: bool = _one_of(True, False)
+    follower: bool = _one_of(True, True, False)
 
     @classmethod
     def drawn(cls, random, pinned):
         chosen = {f.name: random.choice(f.metadata["choices"]) for f in dataclasses.fields(cls)}
         chosen |= pinned
+        if not chosen["guard"]:
+            chosen["guard_process"] = False
         if not chosen["episodes"]:
             chosen |= {"store_once": False, "frames": 1, "batch_way": "rows"}
         if chosen["mutable"] > 1000 and "capacity" not in pinned:
@@ -71,12 +89,17 @@ class Combination:
         return self.storage not in ("private", "pooled", "promised")
 
     @property
+    def has_ballast(self):
+        """A block can be given back only if its rows are wide enough to fill pages."""
+        return self.width == BALLAST or self.storage not in ("private", "pooled")
+
+    @property
     def ranks(self):
         """The samplers' seats that the double buffer leaves."""
         return max(0, self.samplers - bool(self.batches))
 
     def fields(self):
-        frame = Field(content.BALLAST, compress=self.storage in ("promised", "compressed"))
+        frame = Field(self.width, compress=self.storage in ("promised", "compressed"))
         fields = {
             "id": Field(dtype="int64"),
             "source": Field(dtype="int8"),
@@ -84,8 +107,9 @@ class Combination:
             "next_obs": frame,
             "reward": Field(),
             "terminated": Field(dtype="bool"),
-            "ballast": Field(content.BALLAST, "int64", compress=frame.compress),
         }
+        if self.has_ballast:
+            fields["ballast"] = Field(BALLAST, "int64", compress=frame.compress)
         if self.mutable:
             fields["latent"] = Field(self.mutable, mutable=True)
             fields["stamp"] = Field(3, "int64", mutable=True)
@@ -94,10 +118,10 @@ class Combination:
 
     def sampling(self, way):
         """The options that `BatchSpec` shares with `sample` or `sample_sequences`."""
-        sequences = {"length": content.LENGTH, "burn_in": content.BURN_IN}
+        sequences = {"length": LENGTH, "burn_in": BURN_IN}
         return {
-            "rows": {"gamma": content.GAMMA},
-            "n_step": {"n_step": content.N_STEP, "gamma": content.GAMMA},
+            "rows": {"gamma": GAMMA},
+            "n_step": {"n_step": N_STEP, "gamma": GAMMA},
             "sequences": sequences,
             "stride": sequences | {"stride": 3},
             "full": sequences | {"full": True},
@@ -142,15 +166,14 @@ class Combination:
                 threads=self.batch_threads,
                 **self.sampling(self.batch_way),
             )
-        if self.ring in ("blocking", "dropping"):
-            specs[self.ring] = content.SPECS[self.ring]
-        elif self.ring:
-            like = content.SPECS["dropping" if self.ring == "masked_dropping" else "blocking"]
-            specs[self.ring] = _masking(like)
+        if self.ring:
+            specs[self.ring] = self.ring_spec()
         if self.weights:
-            specs["policy"] = content.SPECS["policy"]
+            specs["policy"] = POLICY
         return specs
 
-
-def _masking(ring: RingSpec):
-    return dataclasses.replace(ring, envs=ring.fields["obs"].shape[0], on_bad="mask")
+    def ring_spec(self):
+        masking = {"envs": 4, "on_bad": "mask"} if "masked" in self.ring else {}
+        if "dropping" in self.ring:
+            return RingSpec(_ROLLOUT, slots=5, writers=2, when_full="drop_oldest", **masking)
+        return RingSpec(_ROLLOUT, slots=4, writers=2, **masking)

@@ -1,113 +1,29 @@
-"""The campaign's buffers, and rows whose every value follows from their id.
+"""The rows of any combination. Every value that is added follows from the row's id.
 
 So a reader can tell from a row alone whether it is whole, and whether it is from the right lap.
+An update writes the id too, so one that lands on another row shows. `latent` and `stamp` change
+together, and each updater has a field of its own, in which no other may undo its work.
 """
 
-import dataclasses
-
 import numpy as np
+from combination import BALLAST, BURN_IN, GAMMA, LENGTH, N_STEP, UPDATERS
 
-from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec, WeightsSpec
-from shmbuf.format import geometry
-
-LANES = 2
-# No small number of laps is a multiple of the tags' period.
-PLAIN_LANE_ROWS = 1021
-WINDOWS_LANE_ROWS = 502
-POOL_ROWS = 2448
-BALLAST = 32
-ENVS = 2
-STEP = ENVS * LANES  # from a row's id to that of the same env's next row
-N_STEP = FRAMES = 3
-GAMMA = 0.5
-BURN_IN, LENGTH = 2, 4
-PACING = Pacing(samples_per_insert=4, tolerance=2048)
-
-_ROLLOUT = {
-    "writer": Field(dtype="int64"),
-    "attempt": Field(dtype="int64"),
-    "acknowledged": Field(dtype="int64"),
-    "obs": Field((4, 1024)),
-}
-_PLAIN = {"id": Field(dtype="int64"), "obs": Field((6,)), "reward": Field()}
-SPECS = {
-    "plain": ReplaySpec(_PLAIN, LANES * PLAIN_LANE_ROWS, writers=LANES, pooled=False),
-    "paced": ReplaySpec(
-        _PLAIN, LANES * PLAIN_LANE_ROWS, writers=LANES, pooled=False, pacing=PACING
-    ),
-    "batches": BatchSpec("plain", 2048, 4),
-    "windows": ReplaySpec(
-        {"obs": Field(), "next_obs": Field(), "reward": Field(), "terminated": Field(dtype="bool")},
-        LANES * WINDOWS_LANE_ROWS,
-        writers=LANES,
-        envs_per_writer=ENVS,
-        episodes=Episodes(truncated=None, store_once=True, stack={"obs": FRAMES}),
-        priority=Priority(),
-        pooled=False,
-    ),
-    "blocking": RingSpec(_ROLLOUT, slots=4, writers=2),
-    "dropping": RingSpec(_ROLLOUT, slots=5, writers=2, when_full="drop_oldest"),
-    "policy": WeightsSpec({name: Field((16384,)) for name in ("first", "second", "third")}),
-}
-SPECS["pool"] = dataclasses.replace(SPECS["plain"], capacity=POOL_ROWS, pooled=True)
-SPECS["pooled_windows"] = dataclasses.replace(SPECS["windows"], capacity=POOL_ROWS, pooled=True)
-# Their rows are wide enough for a block to have pages of its own. The second compresses them.
-for _key, _like in (("elastic", "plain"), ("elastic_windows", "windows")):
-    SPECS[_key] = dataclasses.replace(
-        SPECS[_like],
-        fields={
-            **SPECS[_like].fields,
-            "ballast": Field(BALLAST, "int64", compress=_like == "windows"),
-        },
-        capacity=3 * POOL_ROWS,
-        pooled=True,
-        min_capacity=POOL_ROWS // 4,
-    )
-
-# So that the log of finals has to grow on demand.
-geometry._PLANNED_FINALS_BYTES = 0
-
+_COUNT_BITS = 24
 _TAGS = 1 << 16
-_draws = np.random.default_rng(0).random((4, _TAGS))
-POISONED, INVALID, ENDS = _draws[0] < 1 / 256, _draws[1] < 1 / 64, _draws[2] < 1 / 16
+_DRAWS = np.random.default_rng(0).random((4, _TAGS))
+INVALID, ENDS = _DRAWS[1] < 1 / 64, _DRAWS[2] < 1 / 16
 # After a break, the env's obs is not the row's next_obs, though no episode has ended.
-BREAKS = (_draws[3] < 1 / 16) & ~ENDS
+BREAKS = (_DRAWS[3] < 1 / 16) & ~ENDS
 _BACKGROUNDS = np.random.default_rng(1).integers(1, 1 << 62, (7, BALLAST))
-_LAST = ENDS | BREAKS
-OBS = np.where(POISONED, np.nan, np.arange(_TAGS)).astype(np.float32)
-_NEXT_OBS = np.where(_LAST, -np.roll(OBS, 1) - 1, np.roll(OBS, -STEP))
-_CLEAN = np.isfinite(OBS) & np.isfinite(_NEXT_OBS)
 
 
 def tags_of(ids):
     return ids & (_TAGS - 1)
 
 
-def ids_of(lane, start, stop):
-    return np.arange(start, stop) * LANES + lane
-
-
 def differ(values, expected):
     """By their bits, since an arena that is restored without a guard gives NaNs as written."""
     return values.view(np.int32) != expected.view(np.int32)
-
-
-def plain_rows(ids):
-    tags = tags_of(ids)
-    obs = np.empty((len(ids), 6), np.float32)
-    obs[:] = tags[:, None]
-    obs[:, 3] = OBS[tags]
-    return {"id": ids, "obs": obs, "reward": tags.astype(np.float32)}
-
-
-def window_rows(ids):
-    tags = tags_of(ids)
-    return {
-        "obs": OBS[tags],
-        "next_obs": _NEXT_OBS[tags],
-        "reward": tags.astype(np.float32),
-        "terminated": ENDS[tags],
-    }
 
 
 def ballast(ids):
@@ -117,73 +33,203 @@ def ballast(ids):
     return values
 
 
-def with_ballast(rows):
-    def make(ids):
-        return {**rows(ids), "ballast": ballast(ids)}
+class Marks:
+    """Numbers by id, in a tally. Each entry is one word, so no death tears it."""
 
-    return make
+    def __init__(self, words):
+        self.words = np.asarray(words)
 
+    def set(self, ids, count=1):
+        self.words[ids % len(self.words)] = ids << _COUNT_BITS | count
 
-def _wrong_ballast(fields, ids):
-    return (fields["ballast"] != ballast(ids)).any(axis=1) if "ballast" in fields else False
+    def copy(self):
+        return Marks(self.words.copy())
 
+    def get(self, ids):
+        """0 for an id that has none, or whose entry has been reused."""
+        words = self.words[ids % len(self.words)]
+        return np.where(words >> _COUNT_BITS == ids, words & (1 << _COUNT_BITS) - 1, 0)
 
-def due_plain_rows(ids):
-    tags = tags_of(ids)
-    return ids[~(INVALID[tags] | POISONED[tags])]
-
-
-def due_window_rows(ids):
-    """Those that must be offered, if one writer added all the steps around them."""
-    due = ~INVALID[tags_of(ids)] & (ENDS[tags_of(ids)] | ~INVALID[tags_of(ids + STEP)])
-    for k in range(1 - FRAMES, 2):
-        due &= _CLEAN[tags_of(ids + k * STEP)]
-    return ids[due]
+    def may_have(self, ids):
+        words = self.words[ids % len(self.words)]
+        return (words >> _COUNT_BITS >= ids) & (words > 0)
 
 
-def wrong_plain_rows(batch):
-    tags = tags_of(batch.ids)
-    value = tags.astype(np.float32)
-    wrong = (batch["id"] != batch.ids) | (batch["reward"] != value) | INVALID[tags]
-    for index, column in enumerate(batch["obs"].T):
-        wrong |= differ(column, OBS[tags] if index == 3 else value)
-    return wrong | _wrong_ballast(batch, batch.ids)
+def priorities_of(ids):
+    """What a rank sets. A writer gives 1, or none."""
+    return (2 + ids % 13).astype(np.float32)
 
 
-def wrong_windows(batch):
-    steps = 1 if batch.discounts is None else np.rint(np.log(batch.discounts) / np.log(GAMMA))
-    return _wrong_windows(batch, batch.ids, np.int64(steps))
+def _latent(ids, counts):
+    return (tags_of(ids) * 128 + counts % 128).astype(np.float32)
 
 
-def _wrong_windows(fields, ids, steps):
-    wrong, reward = (steps < 1) | (steps > N_STEP), 0.0
-    for k in range(N_STEP):
-        tags = tags_of(ids + k * STEP)
-        reward = reward + (k < steps) * GAMMA**k * tags
-        wrong = wrong | (k < steps) & INVALID[tags] | (k < steps - 1) & _LAST[tags]
-    last = ids + (steps - 1) * STEP
-    wrong |= (fields["reward"] != reward) | (fields["terminated"] != ENDS[tags_of(last)])
-    wrong |= differ(fields["next_obs"][:, -1], _NEXT_OBS[tags_of(last)])
-    wrong |= _wrong_frames(fields["obs"], ids) | _wrong_frames(fields["next_obs"][:, :-1], last)
-    return wrong | _wrong_ballast(fields, ids)
+def _any_by_row(wrong):
+    return wrong.any(axis=tuple(range(1, wrong.ndim)))
 
 
-def _wrong_frames(frames, ids):
-    """A new writer starts a new episode wherever it takes over, so any frame may be padding."""
-    wrong = differ(frames[:, -1], OBS[tags_of(ids)])
-    for age in range(1, frames.shape[1]):
-        tags, frame = tags_of(ids - age * STEP), frames[:, -1 - age]
-        wrong |= differ(frame, frames[:, -age]) & (differ(frame, OBS[tags]) | _LAST[tags])
-    return wrong
+def _distinct(values):
+    return list(dict.fromkeys(np.ravel(values).tolist()))[-6:]
 
 
-def wrong_sequences(batch):
-    """The real steps are one unbroken run through the drawn row, and the others are zero."""
-    ids, real = batch.ids[:, None] + STEP * np.arange(-BURN_IN, LENGTH), batch.mask
-    wrong = np.zeros(real.shape, bool)
-    wrong[real] = _wrong_windows({name: batch[name][real] for name in batch}, ids[real], 1)
-    for values in batch.values():
-        wrong |= ~real & values.reshape(*real.shape, -1).any(axis=2)
-    wrong[:, :-1] |= real[:, :-1] & real[:, 1:] & _LAST[tags_of(ids[:, :-1])]
-    runs = real[:, 0] + np.count_nonzero(real[:, 1:] & ~real[:, :-1], axis=1)
-    return wrong.any(axis=1) | (runs != 1) | ~real[:, BURN_IN]
+class Rows:
+    def __init__(self, combination):
+        self.combination = combination
+        self.step = combination.envs * combination.writers
+        self.last = ENDS | BREAKS
+        # A NaN that halts the run stops every reader, so those are rarer.
+        self.poisoned = _DRAWS[0] < (1 / 4096 if combination.guard == "halt" else 1 / 256)
+        self.obs = np.where(self.poisoned, np.nan, np.arange(_TAGS)).astype(np.float32)
+        self.next_obs = np.where(
+            self.last, -np.roll(self.obs, 1) - 1, np.roll(self.obs, -self.step)
+        )
+        self.clean = np.isfinite(self.obs) & np.isfinite(self.next_obs)
+
+    def ids(self, lane, start, stop):
+        return np.arange(start, stop) * self.combination.writers + lane
+
+    def added(self, ids, source):
+        tags = tags_of(ids)
+        rows = {
+            "id": ids,
+            "source": np.full(len(ids), source, np.int8),
+            "obs": np.repeat(self.obs[tags, None], self.combination.width, 1),
+            "next_obs": np.repeat(self.next_obs[tags, None], self.combination.width, 1),
+            "reward": tags.astype(np.float32),
+            "terminated": ENDS[tags],
+        }
+        if self.combination.has_ballast:
+            rows["ballast"] = ballast(ids)
+        for updater in range(UPDATERS * bool(self.combination.mutable)):
+            rows |= self.updated(ids, updater, 0)
+        return rows
+
+    def updated(self, ids, updater, count):
+        stamp = np.empty((len(ids), 3), np.int64)
+        stamp[:, 0], stamp[:, 1:] = ids, (count, updater)
+        return {
+            "latent": np.repeat(_latent(ids, count)[:, None], self.combination.mutable, 1),
+            "stamp": stamp,
+            f"own{updater}": stamp[:, :2].copy(),
+        }
+
+    def due(self, ids):
+        """Those that must be offered, if one writer added all the steps around them."""
+        tags = tags_of(ids)
+        due = ~INVALID[tags]
+        if self.combination.store_once:
+            due &= ENDS[tags] | ~INVALID[tags_of(ids + self.step)]
+        for k in range(1 - self.combination.frames, 1 + self.combination.store_once):
+            due &= self.clean[tags_of(ids + k * self.step)]
+        return ids[due]
+
+    def wrong(self, fields, ids, steps, sources):
+        """By row, for whichever fields it is given."""
+        wrong, reward = (steps < 1) | (steps > N_STEP), 0.0
+        for k in range(min(N_STEP, np.max(steps, initial=1))):
+            tags = tags_of(ids + k * self.step)
+            reward = reward + (k < steps) * GAMMA**k * tags
+            wrong = wrong | (k < steps) & INVALID[tags] | (k < steps - 1) & self.last[tags]
+        last = ids + (steps - 1) * self.step
+        expected = {"id": ids, "source": sources, "reward": reward}
+        expected["terminated"] = ENDS[tags_of(last)]
+        for name in expected.keys() & fields.keys():
+            wrong |= fields[name] != expected[name]
+        if "ballast" in fields:
+            wrong |= _any_by_row(fields["ballast"] != ballast(ids))
+        for name in {"obs", "next_obs"} & fields.keys():
+            stacks = fields[name].reshape(len(ids), self.combination.frames, self.combination.width)
+            wrong |= _any_by_row(differ(stacks, stacks[:, :, :1]))
+            if name == "obs":
+                wrong |= self._wrong_frames(stacks[:, :, 0], ids)
+            else:
+                wrong |= differ(stacks[:, -1, 0], self.next_obs[tags_of(last)])
+                wrong |= self._wrong_frames(stacks[:, :-1, 0], last)
+        wrong |= self._mixed(fields, ids)
+        for row in np.flatnonzero(wrong)[:1]:
+            print(f"Row {ids[row]} is wrong:", {n: _distinct(v[row]) for n, v in fields.items()})
+        return wrong
+
+    def _wrong_frames(self, frames, ids):
+        """A new writer starts a new episode wherever it takes over, so any frame may be padding."""
+        if not frames.shape[1]:
+            return False
+        wrong = differ(frames[:, -1], self.obs[tags_of(ids)])
+        for age in range(1, frames.shape[1]):
+            tags, frame = tags_of(ids - age * self.step), frames[:, -1 - age]
+            padding = frames[:, -age] if self.combination.pad == "repeat" else np.float32(0)
+            wrong |= differ(frame, padding) & (differ(frame, self.obs[tags]) | self.last[tags])
+        return wrong
+
+    def _mixed(self, fields, ids):
+        wrong = np.zeros(len(ids), bool)
+        if (latent := fields.get("latent")) is not None:
+            wrong |= _any_by_row(latent != latent[:, :1]) | (latent[:, 0] // 128 != tags_of(ids))
+        if (stamp := fields.get("stamp")) is not None:
+            wrong |= stamp[:, 0] != ids
+            wrong |= latent is not None and latent[:, 0] != _latent(ids, stamp[:, 1])
+        for updater in range(UPDATERS):
+            if (own := fields.get(f"own{updater}")) is not None:
+                wrong |= own[:, 0] != ids
+                wrong |= stamp is not None and (stamp[:, 2] == updater) & (own[:, 1] < stamp[:, 1])
+        return wrong
+
+    def gaps(self, ids):
+        """Counts the valid rows that are missing from a run of one lane's ids."""
+        span = np.arange(ids[0], ids[-1] + 1, self.combination.writers)
+        return np.count_nonzero(~INVALID[tags_of(span)]) - len(ids)
+
+    def wrong_transitions(self, batch, sources):
+        steps = 1
+        if batch.discounts is not None and self.combination.episodes:
+            steps = np.int64(np.rint(np.log(batch.discounts) / np.log(GAMMA)))
+        return self.wrong(batch, batch.ids, steps, sources)
+
+    def wrong_sequences(self, batch, sources):
+        """The real steps are one unbroken run through the drawn row, and the others are zero."""
+        ids, real = batch.ids[:, None] + self.step * np.arange(-BURN_IN, LENGTH), batch.mask
+        sources = np.broadcast_to(np.reshape(sources, (-1, 1)), real.shape)
+        wrong = batch.step_ids != np.where(real, ids, -1)
+        fields = {name: values[real] for name, values in batch.items()}
+        wrong[real] |= self.wrong(fields, ids[real], 1, sources[real])
+        for values in batch.values():
+            wrong[~real] |= _any_by_row(values[~real] != 0)
+        wrong[:, :-1] |= real[:, :-1] & real[:, 1:] & self.last[tags_of(ids[:, :-1])]
+        runs = real[:, 0] + np.count_nonzero(real[:, 1:] & ~real[:, :-1], axis=1)
+        return wrong.any(axis=1) | (runs != 1) | ~real[:, BURN_IN]
+
+    def off_stride(self, ids, stride, cuts):
+        """`cuts` has the first step of each writer. A lane that holds no start counts from 0."""
+        suits, searching = ids // self.step % stride == 0, np.ones(len(ids), bool)
+        for first in range(0, 1 << 16, 16 * stride):
+            back = ids[:, None] - self.step * np.arange(first, first + 16 * stride)
+            before = tags_of(back - self.step)
+            steps = back // self.step * self.step + back % self.combination.writers
+            starts = self.last[before] | INVALID[before] | cuts.may_have(steps)
+            ended = ENDS[before] & ~INVALID[before] | (back < self.step)
+            inside = searching[:, None] & (np.cumsum(ended, axis=1) == ended)
+            suits |= (starts & inside)[:, ::stride].any(axis=1)
+            if not (searching := searching & ~suits & ~ended.any(axis=1)).any():
+                break
+        return ~suits
+
+
+def undone_updates(fields, ids, written):
+    """Counts the rows that lack an update which was acknowledged before they were read."""
+    return sum(
+        np.count_nonzero(fields[name][..., 1] < marks.get(ids))
+        for updater, marks in enumerate(written)
+        if (name := f"own{updater}") in fields
+    )
+
+
+def ranks_disagree(batch, acknowledged, first_priorities):
+    """Whether the weights fit no priorities that the rows can have. They are the least over each
+    row's own, so the product is the same for all."""
+    as_set, known = batch.weights * priorities_of(batch.ids), acknowledged(batch.ids)
+    highest = np.argmax(batch.weights)
+    for least in as_set[known][:1] if known.any() else (1, as_set[highest]):
+        as_added = abs(batch.weights / least - 1) < 1e-3 if first_priorities else True
+        if ((abs(as_set / least - 1) < 1e-3) | ~known & as_added).all():
+            return False
+    return True

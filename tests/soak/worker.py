@@ -56,7 +56,8 @@ class Worker:
         for number in _HANDLED:
             signal.signal(number, self.on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
-        if not self.stage.aimed and self.kind is not roles.Owner:
+        combination = self.stage.combination
+        if combination.guard_process and not (combination.aimed or self.kind is roles.Owner):
             os.nice(_GUARD_NICENESS)  # or the guard, which the owner starts, would never run
         while self.await_turn():
             try:
@@ -65,7 +66,7 @@ class Worker:
             except KeyboardInterrupt:
                 pass
             except shmbuf.ShmbufError as error:
-                if not (isinstance(error, _NEWS) or any(s in str(error) for s in _STILL_HELD)):
+                if not self.is_expected(error):
                     raise
                 time.sleep(self.stage.timeout / 10)
             if self.role:
@@ -74,9 +75,17 @@ class Worker:
         if self.role:
             self.role.arena.close()
 
+    def is_expected(self, error):
+        texts = _STILL_HELD + ("has halted",) * (self.stage.combination.guard == "halt")
+        return isinstance(error, _NEWS) or any(text in str(error) for text in texts)
+
     def await_turn(self):
         """Returns whether to go on."""
-        while self.stage.aimed and not self.leaving and self.tally.calls >= self.tally.granted:
+        while (
+            self.stage.combination.aimed
+            and not self.leaving
+            and self.tally.calls >= self.tally.granted
+        ):
             os.eventfd_write(self.stage.idle_bell, 1)
             os.read(self.stage.bells[self.kind, self.number], 8)
         return not self.leaving

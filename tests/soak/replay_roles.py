@@ -1,59 +1,25 @@
-"""The roles that work on any combination of features, and the cast that each one needs."""
+"""What the writers and readers of the replay buffer do in one step, and what they check."""
 
 import os
 import pickle
-from unittest import mock
 
 import content
 import numpy as np
-import roles
-from combination import BATCH_SIZE, BATCHES, DEMOS, KEY, PACING, SHARES, UPDATERS
-from combined_content import Marks, priorities_of, ranks_disagree, undone_updates
-from elastic_kit import UNBOUNDED, let_grow, look
+from combination import BATCH_SIZE, BATCHES, DEMOS, KEY, PACING, SHARES
+from content import Marks, priorities_of, ranks_disagree, undone_updates
+from elastic_kit import let_grow
+from roles import Role
 
-from shmbuf.guard.scanner import Scanner
-from shmbuf.guard.supervisor import GuardSupervisor
+from shmbuf.format import words
 
-_MOST_SAMPLED = 384
+MOST_ADDED, MOST_SAMPLED = 200, 384
+_LARGE_BATCH = 1024
 _UPDATED_AT_EACH_END = 24
 _WAYS = ("rows", "n_step", "sequences", "stride", "full")
 
 
-class SteppedOwner(roles.Owner):
-    """Its watch looks inside its steps, and the guard is a role, so faults can be aimed at both."""
-
-    stepped = True
-
-    def join(self):
-        for name in ("start", "restart_if_dead"):
-            mock.patch.object(GuardSupervisor, name, lambda self: None).start()
-        return super().join()
-
-    def step(self):
-        stats = self.arena.stats()
-        self.tally.given_back = sum(stats[key].given_back_bytes for key in self.elastic) >> 20
-        if self.elastic:
-            grown = sum(stats[key].reserved_bytes for key in self.elastic)
-            self.limit.set(self.random.choice((0, grown * 3 // 4, *[UNBOUNDED] * 3)))
-            self.call(look, self.arena)
-        for key in self.elastic:
-            let_grow(self.arena.replay(key))
-
-
-class Guard(roles.Role):
-    def prepare(self):
-        self.session = self.arena._ref.session()
-        self.scanner, self.is_guard = Scanner(self.session), False
-
-    def step(self):
-        # A forked child holds its dead parent's place until it first runs.
-        self.is_guard = self.is_guard or self.session.become_guard()
-        if self.is_guard:
-            self.call(self.scanner.scan_round)
-
-
-class Combined(roles.Role):
-    key, source = KEY, 0
+class ReplayRole(Role):
+    source = 0
 
     def prepare(self):
         self.rows = self.stage.rows
@@ -102,14 +68,14 @@ class Combined(roles.Role):
         return wrong
 
 
-class Writer(Combined):
+class Writer(ReplayRole):
     """Its marks are the steps at which it, or a predecessor, may have begun anew."""
 
     buffer, bursts = KEY, True
 
     @classmethod
     def partners(cls, combination):
-        return ("Reader", "Rank") if combination.pacing else ()
+        return ("Reader", "LargeReader", "Rank") if combination.pacing else ()
 
     def open(self):
         self.replay = self.arena.replay(self.buffer, lane=self.number)
@@ -121,13 +87,14 @@ class Writer(Combined):
     def step(self):
         envs, spec, end = self.combination.envs, self.replay.spec, self.lane().end
         self.tally.lost += max(0, self.tally.acknowledged - end)
-        count = envs * self.random.randint(1, roles.MOST_ADDED // envs)
+        count = envs * self.random.randint(1, MOST_ADDED // envs)
         ids = self.rows.ids(self.number, end, end + count)
         if end != self.unbroken_to:
             self.unbroken_from = end
             Marks(self.tally.marks).set(ids[:1])
         self.unbroken_to = None  # an add that is interrupted may begin anew with nothing added
         tags, given = content.tags_of(ids), spec.priority and self.combination.first_priorities
+        added = self.replay.added
         self.call(
             self.replay.add,
             self.rows.added(ids, self.source),
@@ -136,8 +103,10 @@ class Writer(Combined):
             timeout=self.timeout,
         )
         self.tally.acknowledged = self.unbroken_to = end + count
-        self.tally.poisoned += np.count_nonzero(content.POISONED[tags])
+        self.tally.poisoned += np.count_nonzero(self.rows.poisoned[tags])
         self.tally.out_of_order += not np.array_equal(self.replay.last_ids, ids)
+        if spec.pooled and not self.combination.elastic:
+            self.check_floor(end, added)
         if (chance := self.random.random()) < 1 / 6:
             self.audit(end + count)
         elif chance < 1 / 3 and spec.pacing:
@@ -147,6 +116,12 @@ class Writer(Combined):
             self.call(self.replay.release_lane)
             self.replay.break_episodes()  # claims it again, so that the lane's end stays its own
 
+    def check_floor(self, first, added_before):
+        """In a pool, the other writers may not take rows that are newer than half the capacity."""
+        oldest, block_rows = self.lane().oldest, self.replay._state().storage.geometry.block_rows
+        if self.replay.added - added_before < self.replay.spec.capacity // 2:
+            self.tally.lost += max(0, oldest - first - block_rows)
+
     def audit(self, end):
         """Every row of its own that is above the floor is still there."""
         due = self.due(end)
@@ -155,9 +130,10 @@ class Writer(Combined):
         due = self.due(end)
         self.tally.lost += len(np.setdiff1d(due, batch.ids))
         self.tally.audited += len(due)
+        self.tally.breaks += np.count_nonzero(content.BREAKS[content.tags_of(due)])
         spec = self.replay.spec
         if not spec.pooled:
-            kept = spec.capacity // spec.writers - roles.MOST_ADDED
+            kept = spec.capacity // spec.writers - MOST_ADDED
             self.tally.lost += max(0, self.lane().oldest - max(0, end - kept))
 
     def due(self, end):
@@ -169,7 +145,7 @@ class Writer(Combined):
         """Each writer may pass the tolerance by one call, and a starved sampler lets one in."""
         ratio, added = PACING.samples_per_insert, self.replay.added
         ahead = ratio * (added - 1) - self.arena.stats()[KEY].read
-        slack = ratio * roles.MOST_ADDED * (self.combination.writers + 1)
+        slack = ratio * MOST_ADDED * (self.combination.writers + 1)
         self.tally.out_of_pace += ahead > PACING.tolerance + slack
 
 
@@ -181,7 +157,7 @@ class DemosWriter(Writer):
         return ()
 
 
-class Reader(Combined):
+class Reader(ReplayRole):
     """Samples uniformly, in every way that the buffer allows."""
 
     by_priority = False
@@ -195,23 +171,38 @@ class Reader(Combined):
         options, written = self.combination.sampling(way), self.written()
         sample = self.replay.sample_sequences if "length" in options else self.replay.sample
         fields = self.some_fields()
-        batch = self.call(
-            sample,
-            self.random.randint(1, _MOST_SAMPLED // (4 if "length" in options else 1)),
-            fields=fields,
-            uniform=not self.by_priority,
-            threads=self.random.randint(1, 3),
-            timeout=self.timeout,
-            **options,
-        )
+        with self.refused_if_halted():
+            batch = self.call(
+                sample,
+                self.batch_size(options),
+                fields=fields,
+                uniform=not self.by_priority,
+                threads=self.random.randint(1, 3),
+                timeout=self.timeout,
+                **options,
+            )
         self.tally.attempts += len(batch.ids)
         self.tally.torn += batch.keys() != set(fields or self.replay.spec.fields)
         self.check(batch, way, written)
         if self.combination.pacing:
-            readers = [*self.tallies[Reader], *self.tallies.get(Rank, ())]
+            readers = [
+                t for kind in (Reader, LargeReader, Rank) for t in self.tallies.get(kind, ())
+            ]
             ahead = sum(t.attempts for t in readers) - PACING.samples_per_insert * self.replay.added
-            self.tally.out_of_pace += ahead > PACING.tolerance + _MOST_SAMPLED * len(readers)
+            slack = MOST_SAMPLED * (len(readers) - 1) + _LARGE_BATCH  # one call of each
+            self.tally.out_of_pace += ahead > PACING.tolerance + slack
         return batch
+
+    def batch_size(self, options):
+        return self.random.randint(1, MOST_SAMPLED // (4 if "length" in options else 1))
+
+
+class LargeReader(Reader):
+    """Its long copies meet the writers more often. Under pacing, the others must not starve it."""
+
+    def batch_size(self, options):
+        rows = _LARGE_BATCH * (1 if self.combination.pacing else self.random.choice((1, 2, 8)))
+        return rows // (8 if "length" in options else 1)
 
 
 class Rank(Reader):
@@ -228,13 +219,13 @@ class Rank(Reader):
             self.combination.first_priorities,
         )
         self.tally.priorities += len(batch.ids)
-        ids = batch.ids[: self.random.choice((8, 32, _MOST_SAMPLED))]
+        ids = batch.ids[: self.random.choice((8, 32, MOST_SAMPLED))]
         repeated = np.tile(ids, self.random.choice((1, 1, 1, 8)))  # to lap the others in its log
         self.call(self.replay.update_priorities, repeated, priorities_of(repeated))
         Marks(self.tally.marks).set(ids)
 
 
-class Updater(Combined):
+class Updater(ReplayRole):
     """Updates the ends of a lane, where it meets the other updater and the writer's next lap.
 
     Its marks are the counts that it has been seen to write.
@@ -267,7 +258,7 @@ class Updater(Combined):
         Marks(self.tally.marks).set(batch.ids[landed], count)
 
 
-class Follower(Combined):
+class Follower(ReplayRole):
     """Each valid row between two cursors is given once, or counted as missed."""
 
     def step(self):
@@ -304,7 +295,7 @@ class Follower(Combined):
         os.replace(file.name, path)
 
 
-class BatchLearner(Combined):
+class BatchLearner(ReplayRole):
     @classmethod
     def partners(cls, combination):
         """A buffer that has shrunk may hold no sequence of the kind that it wants."""
@@ -314,6 +305,7 @@ class BatchLearner(Combined):
     def open(self):
         seed = self.random.getrandbits(32)
         self.batches = self.arena.batches(BATCHES, timeout=self.timeout, seed=seed)
+        self.kept = []
 
     def step(self):
         batch, sources = self.call(next, self.batches).whole, 0
@@ -322,7 +314,11 @@ class BatchLearner(Combined):
             self.take_sources_off(batch)
             demos = sources.reshape(-1, BATCH_SIZE).sum(axis=1)
             self.tally.wrong_shares += np.count_nonzero(demos != SHARES[DEMOS] * BATCH_SIZE)
-        self.check(batch, self.combination.batch_way, sources=sources)
+        # The ids are a copy, so a step that is refilled while it is kept no longer matches them.
+        self.kept.append((batch, sources))
+        for kept, its_sources in self.kept:
+            self.check(kept, self.combination.batch_way, sources=its_sources)
+        self.kept = [each for each in self.kept if self.random.random() < 1 / 3]
         if batch.weights is not None:
             self.tally.wrong_priorities += not ((batch.weights > 0) & (batch.weights <= 1)).all()
 
@@ -335,55 +331,20 @@ class BatchLearner(Combined):
             batch.step_ids = batch.step_ids - tags[:, None] * batch.mask
 
 
-class CombinedSaver(roles.Saver):
-    """A snapshot has every update and priority that was acknowledged before it was begun."""
-
-    def step(self):
-        self.before = {
-            kind: [Marks(tally.marks).copy() for tally in self.tallies.get(kind, ())]
-            for kind in (Updater, Rank)
-        }
-        super().step()
-
-    def check(self, at_least):
-        self.is_fresh = bool(at_least)
-        super().check(at_least)
-
-    def wrong_rows(self, restored):
-        rows, wrong = self.stage.rows, 0 if self.stage.aimed else super().wrong_rows(restored)
-        for source, key in enumerate(key for key in SHARES if key in self.stage.specs):
-            held = 0
-            for chunk in restored.replay(key).export():
-                wrong += np.count_nonzero(rows.wrong_transitions(chunk, source))
-                held += len(chunk.ids)
-                if self.is_fresh and key == KEY:
-                    wrong += undone_updates(chunk, chunk.ids, self.before[Updater])
-            wrong += not self.combination.episodes and held != len(restored.replay(key))
-        if self.is_fresh and self.before[Rank] and not self.combination.pacing:
-            wrong += self.lost_priorities(restored.replay(KEY))
-        return wrong
-
-    def lost_priorities(self, replay):
-        return any(True for _ in replay.export(fields="id")) and ranks_disagree(
-            replay.sample(_MOST_SAMPLED, fields="id", timeout=30),
-            lambda ids: sum(marks.get(ids) for marks in self.before[Rank]) > 0,
-            self.combination.first_priorities,
-        )
-
-
-def cast_for(combination):
-    """All but the owner and the guard."""
-    cast = {
-        Writer: combination.writers,
-        DemosWriter: combination.batches == "mixed",
-        Reader: 1,
-        Rank: combination.ranks,
-        Updater: UPDATERS * bool(combination.mutable),
-        Follower: 1,
-        BatchLearner: bool(combination.batches),
-        CombinedSaver: combination.snapshots,
-        **roles.RINGS.get(combination.ring, {}),
-        roles.Publisher: 2 * combination.weights,
-        roles.WeightsReader: combination.weights,
-    }
-    return {kind: int(count) for kind, count in cast.items() if count}
+def lost_blocks(arena, key):
+    """With every other peer gone, one writer must be able to take every block."""
+    replay = arena.replay(key, lane=0)
+    if not replay.spec.pooled or replay.spec.pacing or replay.spec.max_bytes:
+        return 0
+    let_grow(replay)
+    storage = replay._state().storage
+    count = 2 * storage.geometry.rows
+    replay.add(
+        {name: np.zeros((count, *f.shape), f.dtype) for name, f in replay.spec.fields.items()}
+    )
+    owners = storage.region("blocks", "uint64")[words.UNIT_OWNER :: words.BLOCK_BYTES // 8]
+    first = storage.lane(0).end - count
+    return int(
+        np.count_nonzero(owners < words.OWNER_PRESENT | first << words.OWNER_LANE_BITS)
+        + np.count_nonzero(owners % (1 << words.OWNER_LANE_BITS))
+    )

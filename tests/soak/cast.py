@@ -1,0 +1,53 @@
+"""The roles that a combination needs, and what their processes have in common."""
+
+import ctypes
+import mmap
+
+from combination import UPDATERS
+from content import Rows
+from replay_roles import (
+    BatchLearner,
+    DemosWriter,
+    Follower,
+    LargeReader,
+    Rank,
+    Reader,
+    Updater,
+    Writer,
+)
+from roles import Guard, Owner, Tally
+from saver import Saver
+from slot_roles import RINGS, Publisher, WeightsReader
+
+
+def cast_for(combination):
+    """Returns how many processes play each role."""
+    cast = {
+        Owner: 1,
+        Guard: bool(combination.guard) and not combination.guard_process,
+        Writer: combination.writers,
+        DemosWriter: combination.batches == "mixed",
+        Reader: 1,
+        LargeReader: combination.pacing or not combination.aimed,
+        Rank: combination.ranks,
+        Updater: UPDATERS * bool(combination.mutable),
+        Follower: combination.follower,
+        BatchLearner: bool(combination.batches),
+        Saver: combination.snapshots,
+        **RINGS.get(combination.ring, {}),
+        Publisher: 2 * combination.weights,
+        WeightsReader: combination.weights,
+    }
+    return {kind: int(count) for kind, count in cast.items() if count}
+
+
+class Stage:
+    def __init__(self, combination, scratch):
+        self.combination, self.scratch = combination, scratch
+        self.specs, self.rows = combination.specs(), Rows(combination)
+        self.timeout = 0.002 if combination.aimed else 0.05
+        self.tallies = {}
+        for kind, count in cast_for(combination).items():
+            tallies = Tally * count
+            self.tallies[kind] = tallies.from_buffer(mmap.mmap(-1, ctypes.sizeof(tallies)))
+        self.bells, self.idle_bell = {}, None
