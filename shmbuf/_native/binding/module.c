@@ -5,6 +5,7 @@
 #include "checklist.h"
 #include "endpoint.h"
 #include "exports.h"
+#include "extents.h"
 #include "intake.h"
 #include "limit_types.h"
 #include "ring_type.h"
@@ -48,6 +49,9 @@ static PyMethodDef functions[] = {
     METHOD("with_fast_path", py_with_fast_path, METH_O),
     METHOD("load_lz4", py_load_lz4, METH_VARARGS),
     METHOD("decode_entries", py_decode_entries, METH_VARARGS),
+    METHOD("read_index", py_read_index, METH_VARARGS),
+    METHOD("index_rows", py_index_rows, METH_VARARGS),
+    METHOD("sound_groups", py_sound_groups, METH_VARARGS),
     METHOD("magnitudes", py_magnitudes, METH_FASTCALL),
     METHOD("read_event", py_read_event, METH_VARARGS),
     METHOD("shm_get", py_shm_get, METH_VARARGS),
