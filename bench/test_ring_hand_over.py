@@ -4,14 +4,16 @@ import contextlib
 import gc
 import itertools
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
+import shmbuf
 from bench import channels, limits
 from bench.lines import Line
 from bench.report import quantity
-from bench.run import LIMIT, OURS
+from bench.run import LIMIT, OURS, allocate
 from bench.timing import Turn, spin
 from bench.workers import Worker
 
@@ -98,6 +100,42 @@ def test_ring_hand_over(run, race, pause, count, when):
             faster=1,
             reduced=words < LARGE_WORDS,
         ),
+    )
+
+
+def test_ring_polls(race, one_core):
+    with allocate(channels.ring_specs(1)) as arena, shmbuf.attach(arena.name) as other_peer:
+        ring, write = arena.ring(), other_peer.ring().write
+
+        def pair():
+            with write(clear=False) as slot:
+                slot["words"][-1] = 7
+            with ring.read() as slot:
+                return slot["words"][-1]
+
+        def pair_and_raise():
+            try:
+                pair()
+                raise shmbuf.Timeout("nothing")
+            except shmbuf.Timeout as error:
+                return type(error)
+
+        def poll():
+            try:
+                ring.read(timeout=0)
+            except shmbuf.Timeout as error:
+                return type(error)
+
+        def turn(call, expected):
+            return race.calls(OURS, call, 2000, partial(np.testing.assert_equal, expected))
+
+        assert pair() == 7
+        pairs, raising = "a write and a read", "a write, a read and a raise"
+        turns = {OURS: turn(poll, shmbuf.Timeout), raising: turn(pair_and_raise, shmbuf.Timeout)}
+        times = race.times(turns | {"len": turn(partial(len, ring), 0), pairs: turn(pair, 7)})
+    race.record(
+        Line.of("An empty ring.read(timeout=0)", {name: times[name] for name in turns}, within=1),
+        Line.of("len(ring)", {OURS: times["len"], pairs: times[pairs]}, within=1),
     )
 
 

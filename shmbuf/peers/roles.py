@@ -31,6 +31,7 @@ class RoleTable:
         self._relaxed_view = segment.array(region, np.uint64)
         self._dead: set[int] = set()
         self._acknowledged: set[int] = set()
+        self.seen_alive = 0  # the ticket for which `status` last gave PRESENT
 
     def _used(self) -> list[int]:
         used: list[int] = self._relaxed_view.nonzero()[0].tolist()
@@ -90,15 +91,15 @@ class RoleTable:
         while True:
             before = self._relaxed_view.tobytes()
             tickets = set(self.holders().values())
-            if any(map(self._segment.is_alive, tickets - self._acknowledged)):
+            if alive := next(filter(self._segment.is_alive, tickets - self._acknowledged), 0):
+                self.seen_alive = alive
                 return PeerStatus.PRESENT
             # A peer that left in order, or came, since its entry was read has not died.
             if self._relaxed_view.tobytes() == before:
                 break
         if not tickets:
-            return (
-                PeerStatus.LEFT if any(before) and not self.may_return() else PeerStatus.NOBODY_YET
-            )
+            have_left = before != bytes(len(before)) and not self.may_return()
+            return PeerStatus.LEFT if have_left else PeerStatus.NOBODY_YET
         if tickets <= self._acknowledged:
             return PeerStatus.NOBODY_YET
         self._dead = tickets

@@ -292,3 +292,42 @@ def test_a_waiter_sleeps_in_the_kernel_and_is_woken():
             eventually(lambda: psutil.Process(reader.pid).status() == psutil.STATUS_SLEEPING)
             put(arena.ring(), 2)
             finish(reader)
+
+
+def poll_in_vain(ring, message, **options):
+    """The first poll looks at the peers, and the next ones repeat its answer while that holds."""
+    for _ in range(3):
+        with pytest.raises(shmbuf.Timeout, match=message):
+            ring.read(timeout=0, **options)
+
+
+def test_a_poll_hears_at_once_of_what_has_changed_since_the_last():
+    with ring_of() as arena:
+        ring = arena.ring()
+        poll_in_vain(ring, "waited 0 s on 'ring': no usable rollout was published, and it has no")
+        with shmbuf.attach(arena.name) as writer:
+            put(writer.ring(), 1)
+            assert take(ring, timeout=0) == 1
+            poll_in_vain(ring, "rollout was published$")
+            poll_in_vain(ring, "of version 5 or later was published$", min_version=5)
+            put(writer.ring(), 2, version=4)
+            poll_in_vain(ring, "has dropped 1 of its 2 rollouts", min_version=5)
+            poll_in_vain(ring, "rollout was published$")
+        with pytest.raises(shmbuf.Closed, match="have all left"):
+            ring.read(timeout=0)
+
+
+def write_and_stay(ring):
+    put(ring, 1)
+    signal.pause()
+
+
+def test_a_poll_hears_at_once_that_the_writer_has_died():
+    with ring_of() as arena:
+        ring = arena.ring()
+        with running(write_and_stay, arena.ring()):
+            assert take(ring, timeout=60) == 1
+            poll_in_vain(ring, "was published$")
+        with pytest.raises(shmbuf.PeerDied):
+            ring.read(timeout=0)
+        poll_in_vain(ring, "it has no writer")

@@ -120,6 +120,9 @@ static PyObject *leaser_read(Leaser *self, PyObject *const *args, Py_ssize_t cou
         Ring *ring = (Ring *)Py_NewRef((PyObject *)self->reading);
         struct request request = {(PyObject *)self, (uint64_t)MAX(version, 0), seconds, false};
         lease = ring_begin_read(ring, &request);
+        if (!lease && !seconds && !self->bad_streak && !PyErr_Occurred()) {
+            ring_raise_if_still_empty(ring, request.version);
+        }
         Py_DECREF(ring);
         if (lease && !lease->bad) {
             self->bad_streak = 0;

@@ -15,6 +15,15 @@ struct ring_field {
     size_t detached; /* how many private copies of it are alive; see slot_views.h */
 };
 
+/* The last Timeout that Python gave a read with `timeout=0`. While its cause holds, the next such
+ * read gets the same one, without Python's look at all the peers. */
+struct empty_poll {
+    PyObject *type, *message;    /* NULL before the first */
+    uint64_t min_version, stale; /* the message tells of both */
+    uint64_t writer;             /* the ticket of one that was alive, or 0 if there was none */
+    uint64_t due_ns;
+};
+
 typedef struct {
     PyObject ob_base;
     struct endpoint endpoint;
@@ -33,6 +42,7 @@ typedef struct {
     bool has_delivered; /* a rollout, even one that its reader then dropped */
     bool lost_write;    /* a slot was filled outside any block, and the next `write` must say so */
     uint64_t writing_due_ns, serial;
+    struct empty_poll empty_poll;
 } Ring;
 
 /* A lease. It is made before its slot is taken and frees the slot when it is dropped, so that there

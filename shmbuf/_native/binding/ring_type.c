@@ -140,6 +140,8 @@ static void ring_dealloc(Ring *self) {
     free(self->fields);
     free(self->views);
     free(self->env_layout.fields);
+    Py_XDECREF(self->empty_poll.type);
+    Py_XDECREF(self->empty_poll.message);
     Py_XDECREF(self->spec);
     Py_XDECREF(self->numbers);
     Py_XDECREF((PyObject *)self->endpoint.mapping);
@@ -249,6 +251,40 @@ Lease *ring_begin_read(Ring *self, const struct request *request) {
     return lease;
 }
 
+void ring_raise_if_still_empty(Ring *self, uint64_t min_version) {
+    struct empty_poll *poll = &self->empty_poll;
+    struct ring *ring = &self->ring;
+    if (!endpoint_admits(&self->endpoint, &poll->due_ns, false) ||
+        findings_halted(ring->findings) || min_version != poll->min_version ||
+        load_relaxed(&ring->control[STALE]) != poll->stale) {
+        return;
+    }
+    bool same_writers = poll->writer ? poll->writer == ring->ticket ||
+                                           byte_is_locked(ring->probe_descriptor, poll->writer)
+                                     : ring_is_unused(ring);
+    if (same_writers) {
+        PyErr_SetObject(poll->type, poll->message);
+    }
+}
+
+/* (type, message, min_version, writer). See struct empty_poll. */
+static PyObject *ring_note_empty_poll(Ring *self, PyObject *args) {
+    struct empty_poll poll = {0}, old = self->empty_poll;
+    if (!PyArg_ParseTuple(args, "OUKK", &poll.type, &poll.message, &poll.min_version,
+                          &poll.writer)) {
+        return NULL;
+    }
+    if (endpoint_admits(&self->endpoint, &poll.due_ns, true)) {
+        poll.stale = load_relaxed(&self->ring.control[STALE]);
+        Py_INCREF(poll.type);
+        Py_INCREF(poll.message);
+        self->empty_poll = poll;
+        Py_XDECREF(old.type);
+        Py_XDECREF(old.message);
+    }
+    return Py_NewRef(Py_None);
+}
+
 static PyObject *lease_or_none(Lease *lease) {
     return lease || PyErr_Occurred() ? (PyObject *)lease : Py_NewRef(Py_None);
 }
@@ -329,6 +365,11 @@ static PyObject *ring_lost(Ring *self, PyObject *unused) {
                                              : NULL;
 }
 
+static PyObject *ring_filled(Ring *self, PyObject *unused) {
+    return endpoint_is_open(&self->endpoint) ? PyLong_FromSize_t(ring_count_filled(&self->ring))
+                                             : NULL;
+}
+
 static PyObject *ring_allow_withholding(Ring *self, PyObject *unused) {
     self->may_withhold = true;
     return Py_NewRef(Py_None);
@@ -354,6 +395,8 @@ static PyObject *ring_expect_fork(PyObject *no_self, PyObject *unused) {
 static PyMethodDef methods[] = {
     METHOD("write", ring_write, METH_VARARGS),
     METHOD("read", ring_read, METH_VARARGS),
+    METHOD("note_empty_poll", ring_note_empty_poll, METH_VARARGS),
+    METHOD("filled", ring_filled, METH_NOARGS),
     METHOD("look", ring_look, METH_VARARGS),
     METHOD("scan_slot", ring_scan_slot, METH_VARARGS),
     METHOD("lost", ring_lost, METH_NOARGS),

@@ -14,3 +14,7 @@ struct request {
 Lease *ring_begin_write(Ring *self, const struct request *request, uint64_t writer_number,
                         bool checked_peers);
 Lease *ring_begin_read(Ring *self, const struct request *request);
+
+/* For a read with `timeout=0` that found nothing. Raises its Timeout, unless Python has to look at
+ * the peers first. */
+void ring_raise_if_still_empty(Ring *self, uint64_t min_version);

@@ -229,6 +229,14 @@ bool ring_is_all_with_readers(struct ring *ring) {
     return count_in_phase(ring, SLOT_READING) == ring->slot_count;
 }
 
+size_t ring_count_filled(struct ring *ring) {
+    return count_in_phase(ring, SLOT_FILLED);
+}
+
+bool ring_is_unused(struct ring *ring) {
+    return !load_relaxed(&ring->slots[0].state); /* which is the first to be leased */
+}
+
 void ring_put_back(struct ring *ring, const struct lease *lease) {
     struct slot *slot = &ring->slots[lease->slot];
     uint64_t generation = generation_of(lease->state);

@@ -75,6 +75,11 @@ bool ring_withholds_too_many(struct ring *ring);
 bool ring_has_room(struct ring *ring);
 bool ring_is_all_with_readers(struct ring *ring);
 
+size_t ring_count_filled(struct ring *ring);
+
+/* Whether no writer has ever leased a slot. */
+bool ring_is_unused(struct ring *ring);
+
 /* The rollouts that were lost with a dead holder whose slot nobody has freed yet. */
 size_t ring_count_lost(struct ring *ring);
 

@@ -8,6 +8,7 @@ from shmbuf import _native
 from shmbuf.buffers.base import Handle
 from shmbuf.buffers.ring.slot import Slot
 from shmbuf.buffers.ring.state import RingState
+from shmbuf.errors import Timeout
 from shmbuf.format import words
 from shmbuf.peers.roles import PeerStatus
 from shmbuf.spec.specs import RingSpec
@@ -40,7 +41,7 @@ class Ring(Handle, _native.Leaser):
 
     def __len__(self) -> int:
         """The rollouts that wait to be read."""
-        return len(self._state().slots.filled())
+        return self._state().core.filled()
 
     def __bool__(self) -> bool:
         return True
@@ -89,9 +90,7 @@ class Ring(Handle, _native.Leaser):
                             core.has_delivered or state.control[words.DELIVERED]
                         ):
                             raise state.all_bad("rollout")
-                        raise state.timed_out(
-                            deadline, _nothing_to_read(state, status, min_version)
-                        )
+                        raise _nothing_to_read(state, status, min_version, deadline)
                     slot = core.read(self, min_version, deadline.left)
             if slot is not None:
                 if _passes(state, slot, deadline):
@@ -138,8 +137,14 @@ def _masked(state: RingState, slot: Slot, deadline: Deadline) -> bool:
     return masked
 
 
-def _nothing_to_read(state: RingState, status: PeerStatus, min_version: int) -> str:
+def _nothing_to_read(
+    state: RingState, status: PeerStatus, min_version: int, deadline: Deadline
+) -> Timeout:
     version = f" of version {min_version} or later" if min_version else ""
     writers = "" if status is PeerStatus.PRESENT else ", and it has no writer"
     stale = f". It {state.explain_stale()}" if min_version and state.control[words.STALE] else ""
-    return f"no usable rollout{version} was published{writers}{stale}"
+    error = state.timed_out(deadline, f"no usable rollout{version} was published{writers}{stale}")
+    if not deadline.timeout:
+        writer = state.role_tables["writers"].seen_alive if status is PeerStatus.PRESENT else 0
+        state.core.note_empty_poll(Timeout, str(error), min_version, writer)
+    return error
