@@ -5,10 +5,12 @@
 #include "stream.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Rows are packed a block at a time, column by column, within the first-level cache. */
 #define BLOCK_BYTES 16384
 #define LEAST_STREAMED_BYTES ((size_t)256 << 10)
+#define LEAST_STREAMED_PIECE_BYTES 4096 /* each piece costs two fences */
 /* Of a row's values, on average. Smaller ones are packed faster by column than one by one. */
 #define LEAST_MERGED_BYTES 64
 
@@ -85,7 +87,8 @@ static inline void compare_block(const struct packing *packing, const struct sou
 
 static void stream_staged(const struct packing *packing, const struct source *sources,
                           const struct casting *castings, size_t first, size_t count, char *to) {
-    _Alignas(CACHE_LINE) char staging[BLOCK_BYTES] = {0};
+    _Alignas(CACHE_LINE) char staging[BLOCK_BYTES];
+    memset(staging, 0, MIN(packing->block_rows, count) * packing->row_bytes); /* for the padding */
     struct stream stream;
     stream_open(&stream, to);
     for (size_t i = 0; i < count; i += packing->block_rows) {
@@ -226,7 +229,8 @@ static __attribute__((noinline)) void pack_many(const struct packing *packing,
                                                 const struct source *sources,
                                                 const struct casting *castings, size_t first,
                                                 size_t count, char *to) {
-    if (count * packing->row_bytes >= LEAST_STREAMED_BYTES &&
+    if (MAX(count, packing->total_rows) * packing->row_bytes >= LEAST_STREAMED_BYTES &&
+        count * packing->row_bytes >= LEAST_STREAMED_PIECE_BYTES &&
         stream_rows(packing, sources, castings, first, count, to)) {
         return;
     }

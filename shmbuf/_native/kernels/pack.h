@@ -24,6 +24,7 @@ struct packing {
     size_t padding;
     /* If it is set, the rows are compared as they are packed, which spares a second pass. */
     const struct comparison *comparison;
+    size_t total_rows; /* of the add, if several calls pack it in pieces */
 };
 
 /* Takes over `placements`, which come from malloc, and sorts them. */

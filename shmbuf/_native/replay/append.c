@@ -242,8 +242,27 @@ static inline void link_compared(uint8_t *restrict flags, const uint8_t *restric
     }
 }
 
+/* What `link_step` does for rows whose links say everything, as a snapshot's do. False if some
+ * do not. */
+static bool link_as_given(uint8_t *restrict flags, const uint8_t *restrict links, size_t count) {
+    uint8_t in_all = UINT8_MAX;
+    for (size_t i = 0; i < count; i++) {
+        in_all &= links[i];
+    }
+    bool complete = in_all & LINK_EXACT && in_all & LINK_CHECKED;
+    for (size_t i = 0; complete && i < count; i++) {
+        flags[i] |= links[i] & (ROW_CUT | ROW_STARTS | ROW_JUMPS);
+    }
+    return complete;
+}
+
 static void link_piece(const struct store *store, struct appender *appender,
                        const struct addition *addition, struct piece *piece) {
+    if (addition->links && !store->final_bytes &&
+        link_as_given(appender->flags, addition->links + piece->first, piece->count)) {
+        appender->cut = false;
+        return;
+    }
     for (size_t start = 0; start < piece->count; start += store->envs) {
         if (appender->packing.comparison && !addition->links && !appender->cut) {
             uint8_t *flags = appender->flags + start;
@@ -507,6 +526,7 @@ enum outcome append_rows(struct store *store, struct appender *appender,
     if (!seek(store, appender) || (appender->cut && !settle_last_step(store, appender, NULL))) {
         return failure(appender);
     }
+    appender->packing.total_rows = addition->count;
     while (*added < addition->count) {
         struct piece piece = {.first = *added};
         piece.count = MIN(MIN(addition->count - *added, appender->piece_rows),

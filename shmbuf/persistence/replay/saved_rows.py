@@ -194,13 +194,13 @@ class SavedReplay:
 
     def valid_rows(self, lane: int, start: int) -> int:
         """How many the lane has from that step on."""
-        invalid, end = 0, self.lanes[lane].end
-        for run, steps in self._runs(lane, start, end):
+        saved = self.lanes[lane]
+        invalid = sum(run.invalid for run in saved.runs if run.start >= start)
+        for run, steps in self._runs(lane, start, start + 1):
             if run.invalid and steps.start:
-                invalid += int(np.count_nonzero(self._flags(run, steps) & words.ROW_INVALID))
-            else:
-                invalid += run.invalid
-        return (end - start) * self.envs - invalid
+                flags = self._flags(run, slice(steps.start, run.stop - run.start))
+                invalid += int(np.count_nonzero(flags & words.ROW_INVALID))
+        return (saved.end - start) * self.envs - invalid
 
     def ages(self) -> list[LaneAges]:
         if not self.spec.pooled:
