@@ -10,7 +10,7 @@ import numpy as np
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay.chunks import LINK_FLAGS, ExportedBatch, Provenance
 from shmbuf.buffers.replay.cursor import Cursor, Mark, Origin, checked_marks, end_mark, oldest_mark
-from shmbuf.buffers.replay.row_range import RowRange
+from shmbuf.buffers.replay.row_range import RowRange, lane_ranges
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.replay.storage import LaneState, ReplayStorage
 from shmbuf.format import words
@@ -98,17 +98,19 @@ class Export(Iterator[Batch]):
 
     def __next__(self) -> Batch:
         while self._lane < len(self._lanes):
-            if (progress := self._lanes[self._lane]).next >= progress.stop:
-                self._lane += 1
-                continue
-            chunk, self._lanes[self._lane] = self._read(self._state().storage, progress)
-            if len(chunk.ids):
-                return chunk
+            lane, progress = self._lane, self._lanes[self._lane]
+            if progress.next < progress.stop:
+                storage = self._state().storage
+                for run in lane_ranges(storage, lane, progress.next, progress.stop, self._size):
+                    chunk, self._lanes[lane] = self._read(run, self._lanes[lane])
+                    if len(chunk.ids):
+                        return chunk
+                self._lanes[lane] = self._lanes[lane].past_lost(storage.lane(lane))
+            self._lane += 1
         raise StopIteration
 
-    def _read(self, storage: ReplayStorage, progress: _Progress) -> tuple[Batch, _Progress]:
-        stop = min(progress.next + self._size, progress.stop)
-        run, mark = RowRange(storage, self._lane, progress.next, stop), progress.mark
+    def _read(self, run: RowRange, progress: _Progress) -> tuple[Batch, _Progress]:
+        storage, mark = run.storage, progress.mark
         flags, ids = run.flags(), run.ids()
         if given := mark.given >> (run.start - mark.position):
             ids = np.delete(ids, np.flatnonzero(_unpacked(given)[: len(run)]))

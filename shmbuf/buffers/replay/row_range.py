@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # What the native raw read takes in place of a column.
 _BAD, _FLAGS = -1, -2
 # Rows keep their order of age to within this many bytes, and this fraction of the buffer.
-_SAME_AGE_BYTES, _SAME_AGE_DIVISOR = 256 << 10, 256
+_SAME_AGE_BYTES, _SAME_AGE_DIVISOR = 512 << 10, 256
 _LARGEST_LEAF = 1e26  # as in storage.h
 
 
@@ -137,21 +137,39 @@ def rows_of_one_age(storage: ReplayStorage, rows: int) -> int:
     return max(1, most // size) * size
 
 
-def range_before(
-    storage: ReplayStorage, lane: int, stop: int, most: int, of_one_age: int
-) -> RowRange:
-    """Returns up to ``most`` of the rows held below ``stop``. It is empty if there are none."""
-    start = max(stop - most, (stop - 1) // of_one_age * of_one_age, storage.lane(lane).oldest)
-    return RowRange(storage, lane, min(start, stop), stop)
+def lane_ranges(
+    storage: ReplayStorage,
+    lane: int,
+    start: int,
+    stop: int,
+    most: int,
+    *,
+    newest_first: bool = False,
+    of_one_age: int = words.POSITION_LIMIT,
+) -> Iterator[RowRange]:
+    """Yields a lane's rows from ``start`` up to ``stop``, at most ``most`` at a time.
+
+    It passes over the rows that have aged out by the time it comes to them. No range crosses a
+    multiple of ``of_one_age``.
+    """
+    while (start := max(start, storage.lane(lane).oldest)) < stop:
+        if newest_first:
+            first = max(start, stop - most, (stop - 1) // of_one_age * of_one_age)
+            yield RowRange(storage, lane, first, stop)
+            stop = first
+        else:
+            end = min(stop, start + most, (start // of_one_age + 1) * of_one_age)
+            yield RowRange(storage, lane, start, end)
+            start = end
 
 
 def ranges_by_age(storage: ReplayStorage, most: int) -> Iterator[RowRange]:
     """Yields the rows now held, up to ``most`` at a time, in the order in which they age out."""
     found, of_one_age = [], rows_of_one_age(storage, storage.native.totals()[0])
     for lane in range(storage.spec.writers):
-        age, stop = math.inf, storage.lane(lane).end
-        while rows := range_before(storage, lane, stop, most, of_one_age):
+        age, end = math.inf, storage.lane(lane).end
+        ranges = lane_ranges(storage, lane, 0, end, most, newest_first=True, of_one_age=of_one_age)
+        for rows in ranges:
             age = min(age, rows.age())  # a block that was just taken looks young
-            found.append((age, lane, rows.start, stop))
-            stop = rows.start
+            found.append((age, lane, rows.start, rows.stop))
     return (RowRange(storage, *each[1:]) for each in sorted(found))

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbuf import _native
-from shmbuf.buffers.replay.row_range import RowRange, range_before, rows_of_one_age
+from shmbuf.buffers.replay.row_range import RowRange, lane_ranges, rows_of_one_age
 from shmbuf.buffers.replay.sampler import WAIT_REASONS
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.replay.storage import ReplayStorage
@@ -61,7 +61,8 @@ def _save_lane(
         return False
     end, invalid_ever, has_pending = newest
     most, stop = saved_together(storage.spec, storage.form), end
-    while most and (rows := range_before(storage, lane, stop, most, of_one_age)):
+    ranges = functools.partial(lane_ranges, storage, lane, newest_first=True, of_one_age=of_one_age)
+    while most and (rows := next(ranges(0, stop, most), None)):
         if save(rows):
             stop = rows.start
         else:
