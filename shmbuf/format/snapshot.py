@@ -59,6 +59,7 @@ class Kind(IntEnum):
     GUARD = 6  # the length of its settings. If there is one, it is the first record.
     COUNTS = 7  # a `RowCounts`. Each buffer has one, and they come just before END.
     PENDING = 8  # lane, end: the stored-once next values of its last step. It comes before LANE.
+    CHANGES = 9  # the length of its data. Only a store's checkpoints have these.
 
 
 class Record(NamedTuple):

@@ -7,7 +7,7 @@ import os
 import struct
 import zlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,14 @@ def map_arena(
         from shmbuf.memory import system_v
 
     return system_v.attach(address, descriptor, header, vacated)
+
+
+class StoreNote(NamedTuple):
+    """Which store an arena has. It is written before the arena has any row, and never changes."""
+
+    path: str
+    id: str
+    epoch: int  # how often the store had been resumed, this arena's own resume included
 
 
 class Segment:
@@ -84,6 +92,12 @@ class Segment:
                     "Use another name, or remove the file if nobody needs it"
                 ) from None
             return cls(address, map_arena(address, descriptor, header), header, layout)
+
+    @property
+    def store(self) -> StoreNote | None:
+        note = self.read_note("store_note")
+        is_whole = [type(note.get(name)) for name in StoreNote._fields] == [str, str, int]
+        return StoreNote(*map(note.__getitem__, StoreNote._fields)) if is_whole else None
 
     @property
     def has_owner(self) -> bool:
