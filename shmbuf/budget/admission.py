@@ -9,6 +9,7 @@ from dataclasses import replace
 from shmbuf.budget.backing import Backed, checked_backing
 from shmbuf.budget.footprint import DRIFT_BYTES, Footprint
 from shmbuf.budget.growth import DEFAULT_CUSHION, Cushion
+from shmbuf.budget.limits.disk import disk_of
 from shmbuf.budget.limits.host import segments_outlive_their_users
 from shmbuf.budget.limits.limit import Held, Limit, with_more_used
 from shmbuf.budget.limits.machine import Machine
@@ -34,6 +35,7 @@ class Admission:
         self.plan = plan
         self._footprint = plan._footprint
         self.layout = plan._footprint.layout
+        self.disk = plan._footprint.disk
         self._machine = machine
         self._at_own_risk = at_own_risk
 
@@ -84,13 +86,15 @@ def admit(
     freeing: Held | None = None,
     quiet: bool = False,
     cushion: Cushion | None = None,
+    store: str | os.PathLike[str] | None = None,
+    max_disk: Size | None = None,
 ) -> Admission:
     """Plans, then raises `BudgetExceeded`, or lets the arena through with at most one warning.
 
     With ``freeing`` it judges as if an arena that holds so much were gone.
     """
     at_own_risk = checked_policy(over_budget) == "warn"
-    footprint = footprint_of(specs, processes, reserve, guard)
+    footprint = footprint_of(specs, processes, reserve, guard, disk_of(store, max_disk))
     if restoring is not None or cushion:
         usage = replace(footprint.usage, restoring=restoring, cushion=cushion or DEFAULT_CUSHION)
         footprint = Footprint(specs, usage)
@@ -108,7 +112,7 @@ def admit(
     plan = plan_here(footprint, machine, memory_limit, None, backing if can_keep else "shm")
     plan._auto_would_fit &= can_keep
     admission = Admission(plan, machine, at_own_risk)
-    if any(map(admission._refuses, plan.limits)):
+    if plan._failure or any(map(admission._refuses, plan.limits)):
         raise BudgetExceeded(str(plan), plan)
     if cushion and cushion != DEFAULT_CUSHION:
         _check_cushion(plan, cushion)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from shmbuf.budget.footprint import Footprint
 from shmbuf.budget.limits.limit import Limit, memory_limits
 from shmbuf.budget.limits.numa import MOUNT_POLICY
-from shmbuf.spec.specs import is_compressed, is_elastic
+from shmbuf.spec.specs import is_compressed
 from shmbuf.support.arguments import one_of
 
 CHOICES = ("shm", "anonymous", "auto")
@@ -68,7 +68,7 @@ def _is_of_file(limit: Limit) -> bool:
 
 def _can_grow(in_file: Footprint, unbounded: Footprint, limits: Sequence[Limit]) -> bool:
     """Whether the file has room for all of the arena's growth, or for enough of the headroom."""
-    if not any(is_elastic(spec) or is_compressed(spec) for spec in in_file.layout.specs.values()):
+    if not any(each.yields or is_compressed(each.spec) for each in in_file.layout.buffers.values()):
         return True
     of_file = [limit for limit in limits if _is_of_file(limit)]
     others = [limit for limit in limits if not _is_of_file(limit)]

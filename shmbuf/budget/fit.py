@@ -43,21 +43,29 @@ class SearchVariable(NamedTuple):
     vary: str = ""  # the setting that the number is
 
 
-def variable_for(specs: Specs, vary: str, buffer: str | None = None) -> SearchVariable:
-    by_capacity = one_of("vary", vary, ("capacity", "envs")) == "capacity"
-    return _capacity_variable(specs, buffer) if by_capacity else _envs_variable(specs, buffer)
+def variable_for(
+    specs: Specs, vary: str, buffer: str | None = None, on_disk: bool = False
+) -> SearchVariable:
+    if one_of("vary", vary, ("capacity", "envs")) == "envs":
+        return _envs_variable(specs, buffer)
+    return _capacity_variable(specs, buffer, on_disk)
 
 
-def _capacity_variable(specs: Specs, buffer: str | None) -> SearchVariable:
+def _capacity_variable(specs: Specs, buffer: str | None, on_disk: bool) -> SearchVariable:
     """The capacity of the named replay buffer, or else of the largest.
 
-    An elastic buffer's costs next to nothing, so for one it is ``min_capacity``.
+    An elastic buffer's costs next to nothing, so for one it is ``min_capacity``. But ``on_disk``,
+    in a store, every capacity that is stated needs its room.
     """
+
+    def by_minimum(spec: ReplaySpec) -> bool:
+        return spec.capacity is None if on_disk else is_elastic(spec)
+
     replays = {key: spec for key, spec in specs.items() if isinstance(spec, ReplaySpec)}
     if not replays:
         raise SchemaError("only a replay buffer has a capacity, and there is none; vary the envs")
     sizes = {
-        key: (least_rows(spec) if is_elastic(spec) else usable_rows(spec))
+        key: (least_rows(spec) if by_minimum(spec) else usable_rows(spec))
         * field_bytes(spec.fields)
         for key, spec in replays.items()
     }
@@ -66,12 +74,12 @@ def _capacity_variable(specs: Specs, buffer: str | None) -> SearchVariable:
     step = replay.envs_per_writer * (1 if replay.pooled else replay.writers)
 
     def specs_for(rows: int) -> Specs:
-        if is_elastic(replay):
+        if by_minimum(replay):
             return {**specs, key: replace(replay, min_capacity=rows)}
         return {**specs, key: replace(replay, capacity=rows)}
 
     return SearchVariable(
-        specs_for, step, key, "min_capacity" if is_elastic(replay) else "capacity"
+        specs_for, step, key, "min_capacity" if by_minimum(replay) else "capacity"
     )
 
 

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shmbuf.budget.disk import DiskPlan, plan_disk
 from shmbuf.budget.growth import DEFAULT_CUSHION, Cushion, growth_within
 from shmbuf.budget.heaps import Heaps
+from shmbuf.budget.limits.disk import Disk
 from shmbuf.budget.limits.host import COMMIT
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST
@@ -17,7 +19,8 @@ from shmbuf.format.layout import Backing, BufferLayout, Layout, layout_of, needs
 from shmbuf.format.regions import Needs
 from shmbuf.format.rows import round_up
 from shmbuf.format.snapshot import saving_bytes
-from shmbuf.spec.specs import MAX_PEERS, BatchSpec, RingSpec, Specs, is_elastic
+from shmbuf.spec.cross_checks import checked_specs
+from shmbuf.spec.specs import MAX_PEERS, BatchSpec, RingSpec, Specs
 from shmbuf.support.arguments import MAX_BYTES, whole_number
 from shmbuf.support.sizes import MIB, Size, parse_reserve
 
@@ -54,17 +57,28 @@ class Usage:
     backing: Backing = "shm"
     cushion: Cushion = DEFAULT_CUSHION
     room_bytes: int = MOST_ROOM_BYTES
+    disk: Disk | None = None  # of the store
+    limits: tuple[Limit, ...] = ()  # by which the memory for a store's rows is sized
 
     @classmethod
-    def checked(cls, processes: int | None, reserve: Size, guard: bool) -> Usage:
+    def checked(
+        cls, processes: int | None, reserve: Size, guard: bool, disk: Disk | None = None
+    ) -> Usage:
         if processes is not None:
             processes = whole_number("processes", processes, 1, MAX_PEERS)
-        return cls(processes, parse_reserve(reserve), guard)
+        return cls(processes, parse_reserve(reserve), guard, disk=disk)
 
 
 class Footprint:
+    disk: DiskPlan | None = None
+
     def __init__(self, specs: Specs, usage: Usage) -> None:
-        self.layout: Layout = layout_of(specs, backing=usage.backing, room_bytes=usage.room_bytes)
+        if usage.disk:
+            self.disk = plan_disk(checked_specs(specs), usage.disk, usage.limits)
+        stored = self.disk.stored if self.disk else None
+        self.layout: Layout = layout_of(
+            specs, backing=usage.backing, room_bytes=usage.room_bytes, stored=stored
+        )
         self.usage = usage
         needs = [needs_of(spec, specs) for spec in specs.values()]
         self._learners = max(each.learners for each in needs)
@@ -95,7 +109,7 @@ class Footprint:
 
     @property
     def elastic(self) -> list[BufferLayout]:
-        return [buffer for buffer in self.layout.buffers.values() if is_elastic(buffer.spec)]
+        return [buffer for buffer in self.layout.buffers.values() if buffer.yields]
 
     @property
     def least_heap_bytes(self) -> int:
@@ -103,7 +117,7 @@ class Footprint:
 
     @property
     def _growing(self) -> list[BufferLayout]:
-        return [b for b in self.layout.buffers.values() if is_elastic(b.spec) or b.holes]
+        return [b for b in self.layout.buffers.values() if b.yields or b.holes]
 
     @property
     def most_growth_bytes(self) -> int:
@@ -117,16 +131,19 @@ class Footprint:
         """The same, with the buffers that grow laid out for no more than the limits could give."""
         if not (growing := self._growing):
             return self
-        mappings = sum(1 + bool(each.geometry and each.geometry.log_blocks) for each in growing)
+        mappings = sum(
+            1 + bool(each.row_geometry and each.row_geometry.log_blocks) for each in growing
+        )
         room, addresses = self.usage.room_bytes, MAX_BYTES
         for limit in limits:
             if limit.limit_bytes and limit.kind == "memory" and not self._is_committed_whole(limit):
                 room = min(room, limit.limit_bytes * (1 if limit.name == "host" else _RAISED))
-            elif limit.headroom_bytes and limit.kind != "mount":  # it counts the mappings whole
-                addresses = min(addresses, limit.headroom_bytes // 2)
+            elif limit.headroom_bytes and limit.kind not in ("mount", "disk"):
+                addresses = min(addresses, limit.headroom_bytes // 2)  # it counts mappings whole
         room = min(room, addresses // mappings)
         for _ in range(_MOST_LAYOUTS):  # the room is for rows, and updates and priorities add to it
-            bounded = Footprint(self.layout.specs, replace(self.usage, room_bytes=room))
+            usage = replace(self.usage, room_bytes=room, limits=tuple(limits))
+            bounded = Footprint(self.layout.specs, usage)
             if (holes := bounded.layout.segment_bytes - bounded.file_bytes) <= 1.05 * addresses:
                 break
             room = room * addresses // holes
@@ -181,6 +198,8 @@ class Footprint:
                 return round_up(mapped, _HUGE_PAGE) + _HUGE_PAGE
             case "file_size":
                 return self.layout.file_bytes
+            case "disk":
+                return self.disk.needed_bytes if self.disk else 0
 
     def spent(self, limit: Limit, reserved_bytes: int) -> int:
         """Returns what the clean-up process and reserving that much have taken of the headroom."""

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from shmbuf import _native
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
-from shmbuf.format.geometry import BY_ROW
+from shmbuf.format.geometry import BY_CACHED_ROW, BY_ROW
 from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import row_format, worst_log_bytes
 from shmbuf.spec.specs import ReplaySpec, least_rows
@@ -63,13 +63,15 @@ def growth_within(spare_bytes: int, least_bytes: int) -> int:
 
 def expected_rows(buffer: BufferLayout, grown_bytes: int) -> int:
     """The rows that an elastic buffer has room for once it has grown by that much, uncompressed."""
-    geometry, regions, spec = buffer.geometry, buffer.regions, cast(ReplaySpec, buffer.spec)
+    geometry, regions, spec = buffer.row_geometry, buffer.regions, cast(ReplaySpec, buffer.spec)
     assert geometry
-    each = sum(regions[name].size for name in regions.keys() & {*BY_ROW, "tree"}) / geometry.rows
+    growing = BY_CACHED_ROW if buffer.cache else (*BY_ROW, "tree")
+    each = sum(regions[name].size for name in regions.keys() & growing) / geometry.rows
     row, final = worst_log_bytes(row_format(spec.fields, spec.episodes))
     each += row + (final / spec.episodes.mean_length if spec.episodes else 0)
     rows = least_rows(spec) if row else geometry.least_blocks * geometry.block_rows
-    rows += int(grown_bytes / each)
+    index_least, index_most = buffer.index_bytes
+    rows += int(max(0, grown_bytes - (index_most - index_least)) / each)
     return (
         geometry.rows
         if buffer.least_bytes + grown_bytes >= buffer.segment_bytes

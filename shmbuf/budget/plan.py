@@ -22,6 +22,7 @@ from shmbuf.budget.heaps import (
     typical_program,
 )
 from shmbuf.budget.limits.declared import decimal_limits
+from shmbuf.budget.limits.disk import Disk, disk_of
 from shmbuf.budget.limits.limit import Held, Limit, PossibleLimit
 from shmbuf.budget.limits.machine import Machine, limits_elsewhere
 from shmbuf.budget.limits.shared_memory import arenas_held
@@ -34,9 +35,11 @@ from shmbuf.budget.remedies import (
     room_for_job,
     small_mount_advice,
     smaller_specs,
+    store_advice,
 )
 from shmbuf.budget.report import (
     HIDDEN_PARENTS,
+    disk_lines,
     figures_dict,
     growth_lines,
     limit_lines,
@@ -83,6 +86,7 @@ class Plan:
     ) -> None:
         footprint, limits, self._auto_would_fit, self._small_mount = backed
         self._footprint, self._directory, self._possible = footprint, directory, tuple(possible)
+        failure = failure or (footprint.usage.disk.problem if footprint.usage.disk else "")
         self._parents_hidden, self._failure = parents_hidden, failure
         self.limits: tuple[Limit, ...] = tuple(limits)
         self.payload_bytes: int = footprint.layout.payload_bytes
@@ -143,6 +147,7 @@ class Plan:
         lines = remedies(
             self._footprint, self._tight() + likely, smaller, self._directory, self._small_mount
         )
+        lines[:0] = store_advice(self._footprint, self.limits)
         return [AUTO_ADVICE] * self._auto_would_fit + held_advice(self._held) + lines
 
     def _room(self) -> Room:
@@ -161,6 +166,8 @@ class Plan:
             size_lines(self._footprint),
             limit_lines(self.limits, self._footprint),
         ]
+        if self._footprint.disk:
+            sections.insert(2, disk_lines(self._footprint.disk))
         if self._footprint.elastic:
             sections.insert(2, growth_lines(self._footprint, self.limits))
         notes = self._risks() + self._notices() * (self.verdict != "refuse")
@@ -199,6 +206,8 @@ def plan(
     shm_size: Size | None = None,
     elsewhere: bool = False,
     backing: Literal["shm", "anonymous", "auto"] | None = None,
+    store: str | os.PathLike[str] | None = None,
+    max_disk: Size | None = None,
 ) -> Plan:
     """Reads the limits and judges the specs. Nothing is allocated.
 
@@ -213,6 +222,8 @@ def plan(
         shm_size: A cap on the mount that the kernel does not show.
         elsewhere: Takes those two caps for another machine's, and does not read this one's.
         backing: As for `allocate`.
+        store: As for `allocate`. Nothing is written there.
+        max_disk: As for `allocate`.
 
     Returns:
         The plan, whatever its verdict.
@@ -220,10 +231,12 @@ def plan(
     Raises:
         SchemaError: A spec or an option is invalid.
     """
-    footprint = footprint_of(specs, processes, reserve, guard, elsewhere)
+    disk = disk_of(store, max_disk, elsewhere)
+    footprint = footprint_of(specs, processes, reserve, guard, disk, elsewhere)
     chosen = checked_backing(backing, directory)
     if elsewhere:
         limits = limits_elsewhere(memory_limit, shm_size, footprint.processes, INTERPRETER_BYTES)
+        limits += [disk.limit] if disk else []
         return Plan(
             choose_backing(chosen, footprint, limits, list),
             resolve_directory(directory or DEFAULT_DIRECTORY),
@@ -239,14 +252,15 @@ def footprint_of(
     processes: int | None,
     reserve: Size | Program | None,
     guard: object,
+    disk: Disk | None = None,
     elsewhere: bool = False,
 ) -> Footprint:
     """Estimates the heaps unless ``reserve`` is a size: for that `Program`, or else this one."""
     specs = checked_specs(specs)
     guarded = choose_guard(guard, specs) is not None
     if not isinstance(reserve, Program | None):
-        return Footprint(specs, Usage.checked(processes, reserve, guarded))
-    usage = Usage.checked(processes, 0, guarded)
+        return Footprint(specs, Usage.checked(processes, reserve, guarded, disk))
+    usage = Usage.checked(processes, 0, guarded, disk)
     count = usage.processes or default_processes([needs_of(x, specs) for x in specs.values()])
     program = reserve or (typical_program() if elsewhere else this_program())
     weights = sum(field_bytes(x.fields) for x in specs.values() if isinstance(x, WeightsSpec))
@@ -263,6 +277,7 @@ def plan_here(
 ) -> Plan:
     """Afterwards ``machine`` reads the limits on the backing that was chosen."""
     limits = machine.limits(memory_limit, shm_size)
+    limits += [footprint.usage.disk.limit] if footprint.usage.disk else []
     backed = choose_backing(backing, footprint, limits, machine.off_the_mount)
     machine.on_mount = backed.footprint.usage.backing == "shm"
     possible = machine.possible_limits(limits) + decimal_limits(limits, memory_limit, shm_size)
@@ -314,10 +329,11 @@ def largest_fit(
     """
     share = real_number("share", share, 0, 1, above=True)
     step = whole_number("multiple_of", multiple_of)
+    on_disk = plan_options.get("store") is not None
     if callable(specs):
         variable = SearchVariable(specs, step)
     else:
-        variable = variable_for(checked_specs(specs), vary, buffer)
+        variable = variable_for(checked_specs(specs), vary, buffer, on_disk)
         variable = variable._replace(step=math.lcm(variable.step, step))
     # With no room at all, the search ends at the smallest valid specs.
     least = search(variable, Usage(None, 0, False), [Limit("", "memory", "", 0)], share).value

@@ -7,11 +7,13 @@ import math
 import mmap
 import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from shmbuf.budget.fit import DEFAULT_SHARE, MANY_BUFFERS, envs_of, search, variable_for
 from shmbuf.budget.footprint import Footprint
 from shmbuf.budget.heaps import INTERPRETER_BYTES
+from shmbuf.budget.limits.disk import MAX_DISK, disk_of
 from shmbuf.budget.limits.host import COMMIT, FORBIDDEN, disk_type
 from shmbuf.budget.limits.kernel_files import is_absent, read_text
 from shmbuf.budget.limits.limit import Limit
@@ -149,20 +151,59 @@ class Smaller(NamedTuple):
 
 
 def smaller_specs(footprint: Footprint, limits: Sequence[Limit]) -> Smaller | None:
-    for vary in ("capacity", "envs"):
+    def takes_less(smaller: Footprint) -> bool:
+        return any(smaller.needed(limit) < footprint.needed(limit) for limit in limits)
+
+    tries = [("capacity", True)] * bool(footprint.disk) + [("capacity", False), ("envs", False)]
+    for vary, on_disk in tries:
         if vary == "envs" and footprint.usage.restoring is not None:
             break  # saved rollouts cannot take another shape
         if vary == "envs" and len(footprint.layout.specs) > MANY_BUFFERS:
             break  # each value tried would lay them all out again
         try:
-            variable = variable_for(footprint.layout.specs, vary)
+            variable = variable_for(footprint.layout.specs, vary, on_disk=on_disk)
             found = search(variable, footprint.usage, limits, DEFAULT_SHARE)
         except SchemaError:
             continue
         specs = variable.specs_for(found.value)
-        if found.fits and Footprint(specs, footprint.usage).memory_bytes < footprint.memory_bytes:
+        if found.fits and takes_less(Footprint(specs, footprint.usage)):
             return Smaller(variable.buffer, variable.vary, found.value)
     return None
+
+
+def store_advice(footprint: Footprint, limits: Sequence[Limit]) -> list[str]:
+    """Offers a store where replay buffers are too large for memory, and would fit with one."""
+    if footprint.disk or not any(x.kind == "memory" and footprint.exceeds(x) for x in limits):
+        return []
+    usage = replace(footprint.usage, disk=disk_of(".", None, elsewhere=True))
+    try:
+        stored = Footprint(footprint.layout.specs, usage).within(limits)
+    except SchemaError:
+        return []
+    if not stored.disk or any(x.kind == "memory" and stored.exceeds(x) for x in limits):
+        return []
+    return [
+        "Pass store=, a directory on a disk. Memory then holds only the newest rows,",
+        f"and the arena needs {format_bytes(stored.memory_bytes)} of memory and "
+        f"{format_bytes(stored.disk.needed_bytes)} of disk.",
+    ]
+
+
+def _disk_advice(footprint: Footprint, limit: Limit, size: int) -> list[str]:
+    assert footprint.usage.disk
+    lines = []
+    if limit.name == MAX_DISK:
+        lines.append(f"Pass max_disk='{setting(size, 'MiB', 'GiB')}' or more.")
+    else:
+        lacking = format_bytes(size - (limit.limit_bytes or 0))
+        lines.append(f"Give store= a directory on a larger disk, or free {lacking} on this one.")
+        whole = (limit.limit_bytes or 0) + footprint.usage.disk.spared_bytes
+        if footprint.exceeds(limit) and footprint.needed(limit) <= whole:
+            most = min(size, whole) // MIB
+            lines.append(f"To use the last tenth of the disk too, pass max_disk='{most}MiB'.")
+    if any(getattr(spec, "capacity", None) for spec in footprint.layout.specs.values()):
+        lines.append("Or leave capacity out, to keep as many rows as the disk holds.")
+    return lines
 
 
 def held_advice(held: Sequence[tuple[str | None, int]]) -> list[str]:
@@ -198,6 +239,9 @@ def remedies(
     sizes = {"memory": 0, "mount": 0}
     for limit in tight:
         size = size_for(footprint, limit)
+        if limit.kind == "disk":
+            lines += _disk_advice(footprint, limit, size)
+            continue
         if limit.source == directory and (disk := disk_type(directory)):
             lines.append(
                 f"{directory} is on a disk ({disk}). Choose a tmpfs with directory=, or free "

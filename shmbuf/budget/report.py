@@ -6,13 +6,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from shmbuf.budget.disk import DiskPlan
 from shmbuf.budget.footprint import Footprint
 from shmbuf.budget.growth import expected_rows
 from shmbuf.budget.heaps import Heaps
+from shmbuf.budget.limits.disk import MAX_DISK
 from shmbuf.budget.limits.host import FORBIDDEN
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.format.layout import BufferLayout, needs_of
-from shmbuf.spec.specs import Specs, is_compressed, is_elastic, kind_of
+from shmbuf.spec.specs import Specs, declared_fields, field_bytes, is_compressed, kind_of
 from shmbuf.support.text import aligned, format_bytes, printable
 
 HIDDEN_PARENTS = (
@@ -24,7 +26,10 @@ _MOST_BUFFERS = 20
 
 def _contents(buffer: BufferLayout, specs: Specs) -> str:
     count, unit = needs_of(buffer.spec, specs).contents
-    if (geometry := buffer.geometry) and is_elastic(buffer.spec):
+    if buffer.cache:
+        size = format_bytes(field_bytes(declared_fields(buffer.spec)))
+        return f"the index, and the newest rows of {size}"
+    if (geometry := buffer.geometry) and buffer.yields:
         count = count if is_compressed(buffer.spec) else geometry.least_blocks * geometry.block_rows
         return f"at least {count:,} rows of {format_bytes(buffer.payload_bytes / count)}"
     return f"{count:,} {unit} of {format_bytes(buffer.payload_bytes / count)}"
@@ -35,10 +40,12 @@ def growth_lines(footprint: Footprint, limits: Sequence[Limit]) -> list[str]:
     left, limit = footprint.growth(limits)
     rows, elastic = [], sorted(footprint.elastic, key=lambda b: b.most_bytes - b.least_bytes)
     for number, buffer in enumerate(elastic):
-        assert buffer.geometry
+        assert buffer.row_geometry
         grown = min(buffer.most_bytes - buffer.least_bytes, left // (len(elastic) - number))
         left -= grown
         count = expected_rows(buffer, grown)
+        if buffer.cache and buffer.geometry:
+            count = min(count, buffer.geometry.lane_rows)
         key = list(footprint.layout.buffers)[buffer.index]
         size = format_bytes(buffer.least_bytes + grown)
         rows.append(
@@ -46,8 +53,9 @@ def growth_lines(footprint: Footprint, limits: Sequence[Limit]) -> list[str]:
                 f"  {printable(key)}",
                 size,
                 f"about {count:,} rows"
+                + " in memory" * bool(buffer.cache)
                 + ", or more as they compress"
-                * (is_compressed(buffer.spec) and count < buffer.geometry.rows),
+                * (is_compressed(buffer.spec) and count < buffer.row_geometry.rows),
             )
         )
     cause = "  as far as its spec allows"
@@ -57,6 +65,26 @@ def growth_lines(footprint: Footprint, limits: Sequence[Limit]) -> list[str]:
         if limit.kind == "mount":
             cause += '\n  (with backing="anonymous" the mount does not limit it)'
     return [*aligned([("Expected to grow to", "", ""), *rows], "<><"), *cause.split("\n")]
+
+
+def disk_lines(disk: DiskPlan) -> list[str]:
+    rows = [("Disk", "", "")]
+    for key, buffer in list(disk.buffers.items())[:_MOST_BUFFERS]:
+        held = f"for {buffer.stored.rows:,} rows"
+        if buffer.full_bytes > buffer.max_bytes:
+            held = "for as many rows as fit once compressed"
+        rows.append(
+            (f"  {printable(key)}", format_bytes(min(buffer.full_bytes, buffer.max_bytes)), held)
+        )
+    rows += [
+        ("  checkpoints", format_bytes(disk.checkpoint_bytes), "at most, for their own files"),
+        (
+            "  pinned rows",
+            format_bytes(disk.pinned_bytes),
+            "at most, that only checkpoints still need",
+        ),
+    ]
+    return aligned(rows, "<><")
 
 
 def size_lines(footprint: Footprint) -> list[str]:
@@ -129,6 +157,9 @@ def strain_sentence(footprint: Footprint, limit: Limit, directory: str) -> str:
     left = f"{format_bytes(headroom)} left under the {limit.name} limit"
     if limit.name == "mount":
         left = f"{format_bytes(headroom)} free in {printable(directory)}"
+    elif limit.kind == "disk":
+        room = "that max_disk allows" if limit.name == MAX_DISK else "that it may take of its disk"
+        left = f"{format_bytes(headroom)} {room}"
     if needed > headroom:
         outcome = f"{format_bytes(needed - headroom)} more than the {left}"
     else:
@@ -142,7 +173,22 @@ def strain_sentence(footprint: Footprint, limit: Limit, directory: str) -> str:
             outcome += ", and fits only once dirty file cache has been written to disk"
     with_workers = footprint.least_heap_bytes and limit.kind == "memory"
     subject = "The arena and its spawned workers need" if with_workers else "The arena needs"
+    subject = "The store needs" if limit.kind == "disk" else subject
     return f"{subject} {format_bytes(needed)}, {outcome}."
+
+
+def _disk_dict(disk: DiskPlan) -> dict[str, Any]:
+    return {
+        "path": disk.path,
+        "needed_bytes": disk.needed_bytes,
+        "max_bytes": disk.max_bytes,
+        "checkpoint_bytes": disk.checkpoint_bytes,
+        "pinned_bytes": disk.pinned_bytes,
+        "buffers": {
+            key: {"rows": each.stored.rows, "disk_bytes": min(each.full_bytes, each.max_bytes)}
+            for key, each in disk.buffers.items()
+        },
+    }
 
 
 def figures_dict(footprint: Footprint, limits: Sequence[Limit]) -> dict[str, Any]:
@@ -163,6 +209,7 @@ def figures_dict(footprint: Footprint, limits: Sequence[Limit]) -> dict[str, Any
             }
             for key, buffer in footprint.layout.buffers.items()
         },
+        **({"store": _disk_dict(footprint.disk)} if footprint.disk else {}),
         "memory": [part._asdict() for part in footprint.parts],
         "heaps": {
             "estimate_bytes": heaps.size_bytes,

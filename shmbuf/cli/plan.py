@@ -104,6 +104,8 @@ def _stock_options(function: _Command) -> _Command:
     help="The file on the mount, or memory outside it.  [default: $SHMBUF_BACKING, or auto]",
 )
 @directory_option
+@click.option("--store", metavar="PATH", help="Plan with a store in this directory.")
+@_typed("max_disk", "SIZE", _as_typed, "The most that the store may take.")
 @_typed("memory_limit", "SIZE", _as_typed, "Judge another machine, with this memory limit.")
 @_typed("shm_size", "SIZE", _as_typed, "Judge another machine, with this /dev/shm.")
 @click.option(
@@ -221,7 +223,7 @@ def _largest(
     # The plan that follows says the same as the warning.
     with warnings.catch_warnings(action="ignore", category=BudgetWarning):
         value = largest_fit(specs, vary=vary, buffer=buffer, share=share, **options)
-    variable = variable_for(specs, vary, buffer)
+    variable = variable_for(specs, vary, buffer, "store" in options)
     specs = variable.specs_for(value)
     answer = {"buffer": variable.buffer, "vary": variable.vary, "value": value, "share": share}
     if vary == "capacity":

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shmbuf.budget.backing import checked_backing
+from shmbuf.budget.limits.declared import cap_bytes
+from shmbuf.budget.limits.disk import store_path
 from shmbuf.cli.data_file import read_data
 from shmbuf.errors import SchemaError
 from shmbuf.spec.cross_checks import checked_specs
@@ -23,7 +25,7 @@ from shmbuf.support.text import listing, printable, suggestion
 VERSION = 1
 STOCK_LAYOUTS: dict[str, Callable[..., dict[str, Spec]]] = {"offpolicy": offpolicy, "appo": appo}
 
-_PLAN_OPTIONS = ("processes", "reserve", "guard", "backing")
+_PLAN_OPTIONS = ("processes", "reserve", "guard", "backing", "store", "max_disk")
 _FIELD_KEYS = tuple(inspect.signature(Field).parameters)
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -65,6 +67,8 @@ def _plan_options(top: dict[str, Any]) -> dict[str, Any]:
         "reserve": lambda value, key: parse_reserve(str(value), key),
         "guard": _flag,
         "backing": lambda value, key: checked_backing(value),
+        "store": lambda value, key: store_path(value),
+        "max_disk": lambda value, key: cap_bytes(str(value), key),
     }
     return {key: read(top[key], key) for key, read in readers.items() if top.get(key) is not None}
 

@@ -27,9 +27,9 @@ _CACHE_BLOCK_BYTES = 1 << 20  # where that costs little, since a small table is 
 _CACHE_SPARE_DIVISOR = 8  # of the room for unwritten rows
 _MOST_PIECE_ROWS = 4096  # as in _native/replay/append.c
 # Each of these has an equal part for each block of rows. With a store, the first are in the cache.
-_BY_CACHED_ROW = "final_offsets", "rows"
+BY_CACHED_ROW = "final_offsets", "rows"
 BY_ROW = (
-    *_BY_CACHED_ROW,
+    *BY_CACHED_ROW,
     *("flags", "verdicts", "first_priorities", "shared_leaves", "updates", "locations"),
 )
 
@@ -281,7 +281,7 @@ def holes(
     """Yields a region's name, and the start and end in it of bytes that have no memory yet."""
     rows = cache.geometry if cache else geometry
     for name in filter(sizes.__contains__, BY_ROW):
-        own = rows if name in _BY_CACHED_ROW else geometry
+        own = rows if name in BY_CACHED_ROW else geometry
         yield name, sizes[name] // own.blocks * own.least_blocks, sizes[name]
     yield "log", rows.log_block_bytes * rows.least_log_blocks, sizes["log"]
     start = 0

@@ -80,13 +80,24 @@ def mount_limits(limit: Limit, mount: Mount | None) -> list[Limit]:
 
 def disk_type(directory: str) -> str | None:
     """The type of the directory's file system, if that is known not to be in memory."""
+    kind = _file_system_type(directory)
+    return None if kind in _IN_MEMORY else kind
+
+
+def memory_type(directory: str) -> str | None:
+    """The type of the directory's file system, if that is known to be in memory."""
+    kind = _file_system_type(directory)
+    return kind if kind in _IN_MEMORY else None
+
+
+def _file_system_type(directory: str) -> str | None:
     mounts = read_mounts()
     if not (mount := mount_of(directory, mounts)) and os.path.isdir(directory):
         # btrfs and overlayfs give their files other device numbers than the mount has.
         path = os.path.realpath(directory) + "/"
         above = [each for each in mounts if path.startswith(each.point.rstrip("/") + "/")]
         mount = max(reversed(above), key=lambda each: len(each.point), default=None)
-    return mount.type if mount and mount.type not in _IN_MEMORY else None
+    return mount.type if mount else None
 
 
 def process_limits() -> list[Limit]:

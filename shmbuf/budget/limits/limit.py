@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
-Kind: TypeAlias = Literal["memory", "mount", "address_space", "file_size", "system_v"]
+Kind: TypeAlias = Literal["memory", "mount", "address_space", "file_size", "system_v", "disk"]
 
 
 @dataclass(frozen=True)
