@@ -173,7 +173,8 @@ def smaller_specs(footprint: Footprint, limits: Sequence[Limit]) -> Smaller | No
 
 def store_advice(footprint: Footprint, limits: Sequence[Limit]) -> list[str]:
     """Offers a store where replay buffers are too large for memory, and would fit with one."""
-    if footprint.disk or not any(x.kind == "memory" and footprint.exceeds(x) for x in limits):
+    is_short = any(x.kind == "memory" and footprint.exceeds(x) for x in limits)
+    if footprint.disk or not is_short or len(footprint.layout.specs) > MANY_BUFFERS:
         return []
     usage = replace(footprint.usage, disk=disk_of(".", None, elsewhere=True))
     try:
