@@ -55,12 +55,14 @@ class LockHolder:
     # Not a bare descriptor, which Ctrl-C could leak, and with it the arena's memory.
     _file: io.FileIO | None = None
 
-    def __init__(self, same_file_as: int) -> None:
+    def __init__(self, same_file_as: int, *, shared: bool = False) -> None:
+        """``shared`` locks exclude only the others, and need no right to write."""
+        self._kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
         with recording_descriptor:
             _open_holders.add(self)
             self._fork_depth = fork_depth()
             try:
-                self._file = io.FileIO(f"/proc/self/fd/{same_file_as}", "r+")
+                self._file = io.FileIO(f"/proc/self/fd/{same_file_as}", "r" if shared else "r+")
             except FileNotFoundError:
                 raise ShmbufError(
                     "shmbuf needs /proc/self/fd to hold its locks; mount /proc in this sandbox"
@@ -72,7 +74,7 @@ class LockHolder:
 
     def take(self, byte: int) -> bool:
         try:
-            self._set(fcntl.F_WRLCK, byte)
+            self._set(self._kind, byte)
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 return False

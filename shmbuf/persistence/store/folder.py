@@ -1,0 +1,132 @@
+"""One directory of a store, and the steps by which its files are changed safely."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from shmbuf.errors import CorruptSegment
+from shmbuf.format.store import DRAFT_SUFFIX
+from shmbuf.support.text import printable
+
+_PIECE_BYTES = 1 << 20
+
+
+def damaged(path: str, problem: object) -> CorruptSegment:
+    return CorruptSegment(
+        f"the store's file {printable(path)} cannot be used: {problem}. Put back a copy of it, or "
+        "run `shmbuf inspect` on the store to see which checkpoints are whole"
+    )
+
+
+def pieces(file: BinaryIO, start: int = 0) -> Iterator[bytes]:
+    """Yields a file's bytes from ``start`` on, without moving its offset."""
+    while piece := os.pread(file.fileno(), _PIECE_BYTES, start):
+        start += len(piece)
+        yield piece
+
+
+class Folder:
+    """Files are found through a descriptor, so a `chdir` or a rename cannot misdirect a write."""
+
+    descriptor = -1
+
+    def __init__(self, path: str, parent: Folder | None = None) -> None:
+        self.path = parent.path_of(path) if parent else path
+        within = parent.descriptor if parent else None
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=within)
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = close
+
+    def path_of(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def is_in_place(self) -> bool:
+        """Whether its path still leads to it, which is how other processes find its files."""
+        try:
+            return os.path.samestat(os.stat(self.path), os.fstat(self.descriptor))
+        except OSError:
+            return False
+
+    def names(self) -> list[str]:
+        # Listing moves a descriptor's offset, which threads and forks would share.
+        with contextlib.closing(Folder(".", self)) as own:
+            return os.listdir(own.descriptor)
+
+    def size(self, name: str) -> int | None:
+        """Returns None if there is no such file."""
+        try:
+            return os.stat(name, dir_fd=self.descriptor).st_size
+        except FileNotFoundError:
+            return None
+
+    def folder(self, name: str, *, make: bool = False) -> Folder:
+        if make:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(name, 0o700, dir_fd=self.descriptor)
+        try:
+            return Folder(name, self)
+        except (FileNotFoundError, NotADirectoryError):
+            raise damaged(self.path_of(name), "the directory is missing") from None
+
+    def open(self, name: str, flags: int) -> int:
+        """Returns a descriptor. Opening a FIFO must not block."""
+        return os.open(name, flags | os.O_NONBLOCK, 0o600, dir_fd=self.descriptor)
+
+    def read(self, name: str) -> BinaryIO:
+        """Opens a file that must be there."""
+        try:
+            descriptor = self.open(name, os.O_RDONLY)
+        except FileNotFoundError:
+            raise damaged(self.path_of(name), "it is missing") from None
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise damaged(self.path_of(name), "it is not a regular file")
+        return open(descriptor, "rb")
+
+    def create(self, name: str) -> int:
+        """Returns the descriptor of a new file. An old one's pages may have failed to sync."""
+        self.remove(name)
+        return self.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+
+    def sync(self) -> None:
+        try:
+            os.fsync(self.descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some file systems have no sync for directories
+                raise
+
+    def rename(self, old: str, new: str) -> None:
+        os.rename(old, new, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+
+    def replace(self, name: str, contents: Iterable[bytes]) -> None:
+        """Replaces a file durably. After a crash it has the old contents or all of the new."""
+        with open(self.create(name + DRAFT_SUFFIX), "wb") as file:
+            file.writelines(contents)
+            file.flush()
+            os.fdatasync(file.fileno())
+        self.rename(name + DRAFT_SUFFIX, name)
+        self.sync()
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self.descriptor)
+
+    def empty(self, name: str) -> None:
+        """Frees a file's space even if readers have it open, unless a backup links to it."""
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = self.open(name, os.O_WRONLY)
+            try:
+                if os.fstat(descriptor).st_nlink == 1:
+                    os.ftruncate(descriptor, 0)
+            finally:
+                os.close(descriptor)
