@@ -34,7 +34,7 @@ from shmbuf.errors import (
 from shmbuf.spec.fields import Field, fields_like
 from shmbuf.spec.options import Episodes, Pacing, Priority
 from shmbuf.spec.presets import appo, offpolicy
-from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, WeightsSpec
+from shmbuf.spec.specs import BatchSpec, ExchangeSpec, ReplaySpec, RingSpec, WeightsSpec
 from shmbuf.support.locks import importing as _importing
 
 # Most actors need none of these, so a module is imported when one of its names is first used.
@@ -93,6 +93,7 @@ __all__ = [
     "Closed",
     "CorruptSegment",
     "Episodes",
+    "ExchangeSpec",
     "Field",
     "Guard",
     "GuardEvent",

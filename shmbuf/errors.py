@@ -56,7 +56,7 @@ class CorruptSegment(ShmbufError):
 
 
 class NoFreeLane(ShmbufError):
-    """Every lane, or the one asked for, has a live writer."""
+    """Every lane or exchange's place, or the one asked for, has a live writer or client."""
 
 
 class BudgetWarning(UserWarning):

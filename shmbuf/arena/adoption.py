@@ -12,7 +12,7 @@ from shmbuf.memory.segment import Segment
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import leaves, path_name
 from shmbuf.spec.guard import Guard
-from shmbuf.spec.specs import Spec, Specs, declared_fields
+from shmbuf.spec.specs import Spec, Specs, declared_fields, field_arguments
 
 
 def kept_arena(address: Address, specs: Specs) -> Session | None:
@@ -64,8 +64,6 @@ def _differences(held: Specs, wanted: Specs) -> Iterator[str]:
 
 
 def _settings(spec: Spec) -> dict[str, object]:
-    settings = dict(vars(spec))
-    if declared := declared_fields(spec):
-        del settings["fields"]
-    fields = {f"field {path_name(p)!r}": field for p, field in leaves(declared)}
+    settings = {k: v for k, v in vars(spec).items() if k not in field_arguments(type(spec))}
+    fields = {f"field {path_name(p)!r}": field for p, field in leaves(declared_fields(spec))}
     return {"kind": type(spec).__name__, **settings, **fields}

@@ -25,6 +25,7 @@ from shmbuf.support.text import listing, suggestion
 if TYPE_CHECKING:
     from shmbuf.arena.stats import Peer, Stats
     from shmbuf.buffers.batches.handle import Batches
+    from shmbuf.buffers.exchange.handle import Exchange
     from shmbuf.buffers.weights.handle import Weights
 
 _MAX_SEED = (1 << 128) - 1
@@ -124,6 +125,25 @@ class Arena:
             from shmbuf.buffers.weights.handle import Weights
 
         return Weights(self._ref, self._key("weights", key))
+
+    def exchange(self, key: str | None = None, *, client: int | None = None) -> Exchange:
+        """Returns an exchange, on which clients call ``ask`` and a server calls ``gather``.
+
+        Args:
+            key: Which exchange, if there are several.
+            client: The place that this handle asks from, so that a restarted actor keeps its envs'
+                numbers. By default it takes a free one at its first ``ask``.
+
+        Raises:
+            SchemaError: The arena has no such exchange, or that has no such place.
+        """
+        with importing:
+            from shmbuf.buffers.exchange.handle import Exchange
+
+        key = self._key("exchange", key)
+        if client is not None:
+            client = whole_number("client", client, 0, vars(self.specs[key])["clients"] - 1)
+        return Exchange(self._ref, key, client)
 
     def _observing(self) -> Session:
         """Returns the session, for a call that only looks at the arena."""

@@ -34,10 +34,10 @@ _COUNTERS = {
 class BufferStats:
     """Counts are since allocation, over all peers, and 0 where they do not apply.
 
-    Their unit is the row for ``"replay"``, the slot for ``"ring"`` and ``"batches"``, and the
-    version for ``"weights"``. For a ring, written = read + dropped + stale + quarantined + held,
-    apart from the rollouts that are being read. For a replay buffer with no stated capacity,
-    ``capacity`` is the rows that it has memory for now.
+    Their unit is the row for ``"replay"``, the slot for ``"ring"`` and ``"batches"``, the
+    version for ``"weights"``, and the request for ``"exchange"``. For a ring, written = read +
+    dropped + stale + quarantined + held, apart from the rollouts that are being read. For a replay
+    buffer with no stated capacity, ``capacity`` is the rows that it has memory for now.
     """
 
     __module__ = "shmbuf"
@@ -65,6 +65,10 @@ class BufferStats:
     compression_ratio: float = 1.0  # of the compressed fields of the rows held
     limited_by: str = ""  # the name of the limit that bounds it, or "capacity" or "max_bytes"
     masked_envs: int = 0  # zeroed under on_bad="mask", summed over the rollouts read
+    # For each place of an exchange, or None where it has no client.
+    silent_seconds: tuple[float | None, ...] = ()  # since its client was last inside `ask`
+    client_pids: tuple[int | None, ...] = ()
+    longest_silence: float = 0.0
 
     @property
     def samples_per_insert(self) -> float:

@@ -13,6 +13,7 @@ from shmbuf.errors import SchemaError
 from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.fields import leaves, nest
 from shmbuf.spec.specs import (
+    ExchangeSpec,
     ReplaySpec,
     RingSpec,
     Spec,
@@ -94,9 +95,8 @@ def _envs_variable(specs: Specs, buffer: str | None) -> SearchVariable:
     def specs_for(envs: int) -> Specs:
         return {name: _scaled(spec, envs, counts[key]) for name, spec in specs.items()}
 
-    return SearchVariable(
-        specs_for, lead.writers if isinstance(lead, ReplaySpec) else 1, key, "envs"
-    )
+    processes = lead.writers if isinstance(lead, ReplaySpec) else getattr(lead, "clients", 1)
+    return SearchVariable(specs_for, processes, key, "envs")
 
 
 def _chosen(buffer: str | None, sizes: dict[str, int], what: str) -> str:
@@ -112,6 +112,8 @@ def _chosen(buffer: str | None, sizes: dict[str, int], what: str) -> str:
 def envs_of(spec: Spec) -> int | None:
     if isinstance(spec, ReplaySpec):
         return spec.writers * spec.envs_per_writer
+    if isinstance(spec, ExchangeSpec):
+        return spec.clients * spec.envs_per_client
     return spec.envs if isinstance(spec, RingSpec) else None
 
 
@@ -124,6 +126,8 @@ def _scaled(spec: Spec, times: int, over: int) -> Spec:
             least = max(spec.min_size, min(least * each // spec.envs_per_writer, steps * each))
         capacity = spec.capacity and steps * each
         return replace(spec, envs_per_writer=each, capacity=capacity, min_capacity=least)
+    if isinstance(spec, ExchangeSpec):
+        return replace(spec, envs_per_client=-(-spec.envs_per_client * times // over))
     if isinstance(spec, RingSpec) and spec.envs:
         envs = -(-spec.envs * times // over)
         fields = [

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, Literal, Self, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
 from shmbuf.buffers.events import describe_finding
 from shmbuf.errors import BadValue, Closed, PeerDied, ShmbufError, Timeout
@@ -22,6 +22,7 @@ _Spec = TypeVar("_Spec", bound=Spec)
 finding_listeners: list[Callable[[BufferState[Any]], None]] = []
 
 _SIGNALS = {"writers": words.ROOM_SIGNAL, "readers": words.DATA_SIGNAL}
+_CALLS = {"writers": "write", "readers": "read", "clients": "ask", "servers": "gather"}
 _WAITED = {"writers": words.WRITERS_WAITED_NS, "readers": words.READERS_WAITED_NS}
 
 
@@ -30,6 +31,8 @@ class BufferState(Generic[_Spec]):
 
     A kind of buffer overrides those of the methods from `close` to `losses` that apply to it.
     """
+
+    side_names: ClassVar[Mapping[Side, str]] = {"writers": "writers", "readers": "readers"}
 
     def __init__(self, session: Session, key: str) -> None:
         self.session = session
@@ -44,7 +47,8 @@ class BufferState(Generic[_Spec]):
             if side in self.layout.regions
         }
         # The writers of a spec that counts them are actors. Any other side is the learner's.
-        actors = {"writers": getattr(self.spec, "writers", None), "readers": None}
+        counted = getattr(self.spec, self.side_names["writers"], None)
+        actors = {"writers": counted, "readers": None}
         self._newcomers = {
             side: Newcomers(self.segment, self.layout.index, actors[side])
             for side in self.role_tables
@@ -95,7 +99,7 @@ class BufferState(Generic[_Spec]):
         return self._entries[side]
 
     def no_room_message(self, side: Side) -> str:
-        return f"{self.key!r} has as many live {side} as it has room for"
+        return f"{self.key!r} has as many live {self.side_names[side]} as it has room for"
 
     def check_not_halted(self) -> None:
         if self.segment.findings[words.HALTED]:
@@ -113,13 +117,14 @@ class BufferState(Generic[_Spec]):
         self.role_tables[side].acknowledge_deaths()
         self._newcomers[side].forget_deaths()
         return PeerDied(
-            f"the last of the {side} of {self.key!r} died; start another and call again. If it "
-            "was a worker of a multiprocessing.Pool: leaving `with Pool(...)` ends even idle "
-            "workers by SIGTERM, so call pool.close() and pool.join() inside the block"
+            f"the last of the {self.side_names[side]} of {self.key!r} died; start another and "
+            "call again. If it was a worker of a multiprocessing.Pool: leaving `with Pool(...)` "
+            "ends even idle workers by SIGTERM, so call pool.close() and pool.join() inside the "
+            "block"
         )
 
     def departure_of(self, side: Side) -> Closed:
-        return Closed(f"the {side} of {self.key!r} have all left")
+        return Closed(f"the {self.side_names[side]} of {self.key!r} have all left")
 
     def check_served_by(self, side: Side) -> None:
         """Raises `PeerDied` or `Closed` if nobody is left on that side to end a wait."""
@@ -143,10 +148,11 @@ class BufferState(Generic[_Spec]):
             and not table.may_return()
         ):
             newcomers.forget_deaths()
+            name = self.side_names[side]
             raise PeerDied(
-                f"{self.key!r} has no {side}, and a process that may have been meant as one died "
-                f"before its first {'write' if side == 'writers' else 'read'}. Look for that "
-                "process's error, start another, and call again"
+                f"{self.key!r} has no {name}, and a process that may have been meant as one died "
+                f"before its first {_CALLS[name]}. Look for that process's error, start another, "
+                "and call again"
             )
 
     def timed_out(self, deadline: Deadline, wait_reason: str) -> Timeout:

@@ -6,6 +6,7 @@ from typing import Any
 
 from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.batches.state import BatchesState
+from shmbuf.buffers.exchange.state import ExchangeState
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.ring.state import RingState
 from shmbuf.buffers.weights.state import WeightsState
@@ -17,6 +18,7 @@ STATES: dict[str, type[BufferState[Any]]] = {
     "batches": BatchesState,
     "ring": RingState,
     "weights": WeightsState,
+    "exchange": ExchangeState,
 }
 
 

@@ -116,7 +116,7 @@ def _call(function: Callable[..., Any], described: object, also: Iterable[str] =
 def _value(value: Any, name: str, annotation: str) -> object:
     if annotation.endswith("| None") and (value is None or _word(value) in _NOTHING):
         return None
-    if name == "fields" and annotation == "Fields":
+    if annotation == "Fields":
         with _at(name):
             return _fields(value)
     if name == "replay" and isinstance(value, dict):

@@ -14,9 +14,9 @@ from shmbuf.spec.fields import Field, leaves, nest
 from shmbuf.spec.options import OPTION_TYPES
 from shmbuf.spec.specs import (
     KINDS,
-    BatchSpec,
     Spec,
     Specs,
+    field_arguments,
     kind_of,
 )
 from shmbuf.support.locks import importing
@@ -55,7 +55,7 @@ def _attributes(described: object) -> dict[str, Any]:
     kind: Any = next(kind for kind in ours if isinstance(described, kind))
     for key in (field.name for field in dataclasses.fields(kind)):
         value = getattr(described, key)
-        if key == "fields" and not isinstance(described, BatchSpec):
+        if key in field_arguments(kind):
             value = [{"path": path, **_attributes(field)} for path, field in leaves(value)]
         elif key in OPTION_TYPES and value is not None:
             value = _attributes(value)
@@ -89,8 +89,8 @@ def specs_from_plain(plain: Mapping[str, Any]) -> dict[str, Spec]:
 def _spec(plain: Mapping[str, Any]) -> Spec:
     options = dict(plain)
     spec_type = KINDS[options.pop("kind")]
-    if "fields" in options and spec_type is not BatchSpec:
-        options["fields"] = nest((tuple(f.pop("path")), Field(**f)) for f in options["fields"])
+    for name in field_arguments(spec_type):
+        options[name] = nest((tuple(f.pop("path")), Field(**f)) for f in options[name])
     for name, option_type in OPTION_TYPES.items():
         if options.get(name) is not None:
             options[name] = option_type(**options[name])

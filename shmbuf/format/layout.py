@@ -45,7 +45,7 @@ from shmbuf.format.regions import (
     place,
 )
 from shmbuf.format.rows import RowFormat, round_up, row_format, worst_log_bytes
-from shmbuf.format.slots import batches_needs, ring_needs, weights_needs
+from shmbuf.format.slots import batches_needs, exchange_needs, ring_needs, weights_needs
 from shmbuf.format.updates import samplers_of, update_sizes
 from shmbuf.format.words import (
     BLOCK_BYTES,
@@ -60,6 +60,7 @@ from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.specs import (
     MAX_PEERS,
     BatchSpec,
+    ExchangeSpec,
     ReplaySpec,
     RingSpec,
     Spec,
@@ -364,6 +365,7 @@ def needs_of(spec: Spec, specs: Specs) -> Needs:
 
 
 needs_of.register(BatchSpec, batches_needs)
+needs_of.register(ExchangeSpec, exchange_needs)
 needs_of.register(RingSpec, ring_needs)
 needs_of.register(WeightsSpec, weights_needs)
 

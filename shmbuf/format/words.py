@@ -79,7 +79,7 @@ WRITERS_WAITED_NS = 26
 FINDINGS = 32
 MISSED = 33
 SCANNED = 34
-HOLDER = 40  # the ticket of the sampler by priority, or of the publisher
+HOLDER = 40  # the ticket of the sampler by priority, the publisher, or the server
 TOP_LEAF = 41
 QUEUE_SINCE = 48  # under pacing, the sampler that has waited longest
 QUEUE_ROWS = 49
@@ -196,6 +196,20 @@ SLOT_FREE = 0
 SLOT_WRITING = 1
 SLOT_FILLED = 2
 SLOT_READING = 3
+
+# A client's place in an exchange. See _native/exchange/exchange.h.
+PLACE_BYTES = 192
+PLACE_ASKED = 0
+PLACE_ANSWERED = 8
+PLACE_SIGNAL = 9
+PLACE_HEARD_NS = 16
+PLACE_RECEIVED = 17
+PLACE_WAITED_NS = 18
+# The flags of PLACE_ASKED, below the request's number.
+ASKED_POSTED = 1
+ASKED_SCANNED = 2
+ASKED_FOLLOWS = 4
+ASKED_NUMBER_SHIFT = 3
 
 
 def slot_state(generation: int, holder: int, phase: int) -> int:

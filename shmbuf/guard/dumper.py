@@ -22,11 +22,13 @@ from shmbuf.buffers.events import (
     dump_subject,
     read_events,
 )
+from shmbuf.buffers.exchange.state import ExchangeState
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.ring.state import RingState
 from shmbuf.errors import Closed
 from shmbuf.format import words
 from shmbuf.format.dump import Evidence, write_dump
+from shmbuf.guard.evidence.exchange import exchange_evidence
 from shmbuf.guard.evidence.replay import lane_evidence
 from shmbuf.guard.evidence.ring import SlotPin, ring_evidence
 from shmbuf.guard.evidence.spool import Spool
@@ -35,7 +37,7 @@ from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.peers.session import Session
 from shmbuf.spec.guard import Guard
-from shmbuf.spec.specs import ReplaySpec, RingSpec
+from shmbuf.spec.specs import ExchangeSpec, ReplaySpec, RingSpec
 from shmbuf.support.deadline import Deadline, poll
 from shmbuf.support.locks import Mutex, importing
 
@@ -214,6 +216,8 @@ def _copy_evidence(
         return ring_evidence(RingState(session, key).slots, event, *extent, spool)
     if isinstance(spec, ReplaySpec):
         return lane_evidence(ReplayState(session, key).storage, event, *extent, spool)
+    if isinstance(spec, ExchangeSpec):
+        return exchange_evidence(ExchangeState(session, key), event, guard.max_envs_to_dump, spool)
     return None
 
 

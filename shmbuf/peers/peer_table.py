@@ -52,7 +52,11 @@ def pids_seen(segment: Segment) -> set[int]:
 
 def is_stopped(segment: Segment, ticket: int) -> bool:
     """Whether a signal or a debugger holds that peer. False for one in another PID namespace."""
-    entry = by_ticket(segment).get(ticket)
+    return shows_stop(by_ticket(segment).get(ticket))
+
+
+def shows_stop(entry: _native.Words | None) -> bool:
+    """The same for the peer in that entry."""
     if entry is not None and entry[words.PEER_PID_NAMESPACE] == pid_namespace():
         path = f"/proc/{entry[words.PEER_PID]}/stat"
         with contextlib.suppress(OSError), open(path, "rb") as file:

@@ -211,7 +211,7 @@ class Snapshot:
 
     def _prepare(self, key: str, fill: object) -> None:
         spec: Any = self.specs[key]
-        values = {} if fill is None else fill_values(spec.fields, fill)
+        values = {} if fill is None else fill_values(declared_fields(spec), fill)
         if key in self._indexes:
             saved: Any = self._saved[key]
             if kind_of(saved) != kind_of(spec):

@@ -101,7 +101,7 @@ def checked_specs(specs: object) -> dict[str, Spec]:
         label("a buffer's key", key)
         if not isinstance(spec, Spec):
             raise SchemaError(
-                f"{key!r} must be a ReplaySpec, BatchSpec, RingSpec or WeightsSpec, "
+                f"{key!r} must be a ReplaySpec, BatchSpec, RingSpec, WeightsSpec or ExchangeSpec, "
                 f"got {spec!r:.200}"
             )
         if isinstance(spec, BatchSpec):

@@ -1,4 +1,4 @@
-"""The four kinds of buffer, and the checks that each passes when it is described."""
+"""The five kinds of buffer, and the checks that each passes when it is described."""
 
 from __future__ import annotations
 
@@ -298,6 +298,41 @@ class WeightsSpec(Spec, kind="weights"):
         _check_size("two copies", 2, self.fields)
 
 
+@dataclass(frozen=True)
+class ExchangeSpec(Spec, kind="exchange"):
+    """Requests and their replies, between clients and one server, as for central inference.
+
+    Args:
+        request: The fields that a client sends for one env.
+        reply: The fields that it gets back for one env.
+        clients: How many may ask at once. Each has a place of its own.
+        envs_per_client: The rows in one request, and in its reply.
+
+    Raises:
+        SchemaError: An argument is wrong.
+    """
+
+    request: Fields
+    reply: Fields
+    _: KW_ONLY
+    clients: int
+    envs_per_client: int = 1
+
+    def __post_init__(self) -> None:
+        for part in ("request", "reply"):
+            try:
+                settle(self, **{part: without_replay_options(freeze_fields(getattr(self, part)))})
+            except SchemaError as error:
+                raise SchemaError(f"{part}: {error}") from None
+        settle(
+            self,
+            clients=whole_number("clients", self.clients, 1, MAX_PEERS),
+            envs_per_client=whole_number("envs_per_client", self.envs_per_client),
+        )
+        envs = self.clients * self.envs_per_client
+        _check_size(f"{envs:,} envs", envs, declared_fields(self))
+
+
 Specs: TypeAlias = Mapping[str, Spec]
 
 
@@ -305,9 +340,19 @@ def kind_of(spec: Spec) -> str:
     return next(kind for kind, spec_type in KINDS.items() if isinstance(spec, spec_type))
 
 
+def field_arguments(kind: type) -> list[str]:
+    """The arguments that declare fields. A double buffer's ``fields`` only picks among others'."""
+    if issubclass(kind, ExchangeSpec):
+        return ["request", "reply"]
+    declares = "fields" in getattr(kind, "__dataclass_fields__", ())
+    return ["fields"] if declares and not issubclass(kind, BatchSpec) else []
+
+
 def declared_fields(spec: Spec) -> Fields:
-    """A double buffer declares none: its ``fields`` only picks among its sources'."""
-    return {} if isinstance(spec, BatchSpec) else getattr(spec, "fields", {})
+    """An exchange's are in two groups, ``request`` and ``reply``."""
+    groups = {name: getattr(spec, name) for name in field_arguments(type(spec))}
+    fields: Fields = groups.get("fields", groups)
+    return fields
 
 
 def shares_of(spec: BatchSpec) -> Mapping[str, float]:

@@ -1,4 +1,5 @@
 /* Prints the C's offsets and constants, which test_words.py compares with shmbuf/format. */
+#include "exchange/exchange.h"
 #include "replay/compressed.h"
 #include "ring/ring.h"
 #include "weights.h"
@@ -19,6 +20,7 @@ static const struct {
     FINDINGS_WORDS(CONSTANT)
     ROW_FLAGS(CONSTANT)
     PHASES(CONSTANT)
+    ASKED_FLAGS(CONSTANT)
     PEER_WORDS(CONSTANT)
     // clang-format on
     {"TICKET_LIMIT", TICKET_LIMIT},
@@ -87,6 +89,13 @@ static const struct {
     WORD_OF(SLOT_REPORTED, struct slot, reported),
     WORD_OF(SLOT_VERDICT, struct slot, verdict),
     WORD_OF(SLOT_SETTLED, struct slot, settled),
+    {"PLACE_BYTES", sizeof(struct place)},
+    WORD_OF(PLACE_ASKED, struct place, asked),
+    WORD_OF(PLACE_ANSWERED, struct place, answered),
+    WORD_OF(PLACE_SIGNAL, struct place, signal),
+    WORD_OF(PLACE_HEARD_NS, struct place, heard_ns),
+    WORD_OF(PLACE_RECEIVED, struct place, received),
+    WORD_OF(PLACE_WAITED_NS, struct place, waited_ns),
 };
 
 int main(void) {

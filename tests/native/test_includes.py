@@ -6,7 +6,16 @@ from pathlib import Path
 
 NATIVE = Path(__file__).resolve().parents[2] / "shmbuf" / "_native"
 SOURCES = sorted(NATIVE.rglob("*.[ch]"))
-LAYERS = {"kernels": 1, "_native": 2, "memory": 3, "replay": 4, "disk": 4, "ring": 4, "binding": 6}
+LAYERS = {
+    "kernels": 1,
+    "_native": 2,
+    "memory": 3,
+    "replay": 4,
+    "disk": 4,
+    "ring": 4,
+    "exchange": 4,
+    "binding": 6,
+}
 
 
 def included(path):

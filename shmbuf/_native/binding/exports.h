@@ -3,8 +3,8 @@
 
 #include "python.h"
 
-extern PyType_Spec adder_spec, alias_spec, lease_spec, leaser_spec, monitor_spec, ring_spec,
-    store_spec, weights_spec, weights_pin_spec, words_spec;
+extern PyType_Spec adder_spec, alias_spec, exchanger_spec, lease_spec, leaser_spec, monitor_spec,
+    ring_spec, store_spec, weights_spec, weights_pin_spec, words_spec;
 extern PyTypeObject *adder_type, *weights_type;
 
 /* Decorates Replay.add or Replay.add_one. The method that it returns takes ordinary calls itself,

@@ -10,6 +10,7 @@
 #include "limit_types.h"
 #include "ring_type.h"
 #include "store_object.h"
+#include "taken_type.h"
 #include "writer_type.h"
 
 #include "../kernels/cpu.h"
@@ -94,7 +95,9 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &weights_spec, &weights_type) &&
         add_type(module, &weights_pin_spec, NULL) && add_type(module, &monitor_spec, NULL) &&
         add_type(module, &ring_spec, &ring_type) && add_type(module, &leaser_spec, NULL) &&
-        add_type(module, &lease_spec, &lease_type)) {
+        add_type(module, &lease_spec, &lease_type) &&
+        add_type(module, &exchange_spec, &exchange_type) &&
+        add_type(module, &exchanger_spec, NULL) && add_type(module, &taken_spec, NULL)) {
         return module;
     }
     Py_XDECREF(module);

@@ -1,9 +1,11 @@
-"""Holds a reader back from masking a rollout until the dump has copied its original values.
+"""Holds a peer back from overwriting bad values, as by masking, until the dump has copied them.
 
-A run has one dump, so only its first bad rollouts wait.
+A run has one dump, so only its first bad values are waited for.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.events import dump_lacks_evidence, dump_needs_evidence, read_events
@@ -30,8 +32,12 @@ class EvidenceWait:
         """Starts the dump, and returns whether the slot may be changed by the deadline."""
         if not poll(self._has_subject, _REPORT_SECONDS):
             slot._report_again()
-        ring.tell_of_findings()
-        return poll(lambda: ring.session.closed or self._is_over(), deadline.left)
+        return self.until_over(ring, deadline)
+
+    def until_over(self, state: BufferState[Any], deadline: Deadline) -> bool:
+        """The same for a peer that has logged the finding itself."""
+        state.tell_of_findings()
+        return poll(lambda: state.session.closed or self._is_over(), deadline.left)
 
     def _has_subject(self) -> bool:
         """Whether the dump has an event to show. Its reporter may have been stopped or killed."""

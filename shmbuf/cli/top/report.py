@@ -14,7 +14,7 @@ REPORT_VERSION = 1
 
 _NOTABLE_SHARE = 0.1
 
-Side = Literal["actors", "learner", "sampling"]
+Side = Literal["actors", "learner", "server", "sampling"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +105,9 @@ def _signs(key: str, buffers: Mapping[str, BufferReport]) -> Iterator[tuple[floa
         yield waiting(buffer.readers_waiting, "actors" if starved else "sampling", "readers")
     elif buffer.totals.kind == "weights":
         yield waiting(buffer.readers_waiting, "learner", "readers")
+    elif buffer.totals.kind == "exchange":
+        yield waiting(buffer.readers_waiting, "actors", "servers")
+        yield waiting(buffer.writers_waiting, "server", "clients")
     else:
         yield waiting(buffer.readers_waiting, "actors", "readers")
         yield waiting(buffer.writers_waiting, "learner", "writers")

@@ -9,14 +9,22 @@ from rich.table import Table
 from rich.text import Text
 
 from shmbuf.arena.memory_monitor import FALLING_SHARE, LOW_SHARE
+from shmbuf.arena.stats import BufferStats
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.cli.top.report import BufferReport, PeerReport, Report
 from shmbuf.support.text import format_bytes, printable
 
 _ABSENT = "-"
 _MOST_LANES = 4  # in the live view: the slowest, and the fastest
-_UNITS = {"replay": "rows", "ring": "slots", "batches": "slots", "weights": "vers."}
-_SIDES = {"actors": "the actors", "learner": "the learner", "sampling": "sampling", None: "none"}
+_UNITS = {"replay": "rows", "ring": "slots", "batches": "slots", "exchange": "reqs"}
+_SIDES = {
+    "actors": "the actors",
+    "learner": "the learner",
+    "server": "the server",
+    "sampling": "sampling",
+    None: "none",
+}
+_SILENT_SECONDS = 1.0  # below this, the live view names no client
 
 
 def draw(report: Report, *, most_lines: int | None = None, blocks: bool = True) -> RenderableType:
@@ -147,6 +155,7 @@ def _alarming(count: int, style: str) -> Text:
 def _buffer_row(key: str, buffer: BufferReport, report: Report) -> list[str | Text]:
     totals = buffer.totals
     scanned = report.guard.mode is not None and totals.kind in ("replay", "ring")
+    drops = totals.kind in ("ring", "exchange")
     lapped = "!" if totals.guard_missed else ""
     return [
         printable(key),
@@ -155,7 +164,7 @@ def _buffer_row(key: str, buffer: BufferReport, report: Report) -> list[str | Te
         _count(buffer.written_per_second),
         _count(buffer.read_per_second),
         _count(buffer.samples_per_insert),
-        _alarming(totals.dropped + totals.stale, "yellow") if totals.kind == "ring" else _ABSENT,
+        _alarming(totals.dropped + totals.stale, "yellow") if drops else _ABSENT,
         f"{buffer.writers_waiting:.0%} {buffer.readers_waiting:4.0%}",
         _line(_count(totals.guard_lag), (lapped, "bold yellow")) if scanned else _ABSENT,
         _alarming(totals.findings, "bold red") if report.guard.mode or totals.findings else _ABSENT,
@@ -163,7 +172,7 @@ def _buffer_row(key: str, buffer: BufferReport, report: Report) -> list[str | Te
 
 
 def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
-    """Lines on each buffer's memory if elastic, its lanes if several, and its losses."""
+    """Lines on each buffer's memory if elastic, its lanes or clients, and its losses."""
     lines = []
     for key, buffer in report.buffers.items():
         totals = buffer.totals
@@ -194,6 +203,7 @@ def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
                     ("" if lane.has_writer else ", no writer", "yellow"),
                 )
             )
+        lines += _clients(key, totals, brief)
         losses = [
             f"{_count(rows)} {name.replace('_', ' ')}"
             for name in ("evicted_early", "unsampleable")
@@ -205,6 +215,25 @@ def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
             masked = f"{_count(totals.masked_envs)} envs masked in {_count(totals.read)} rollouts"
             lines.append(_line((f"  {printable(key):.16} has had {masked}", "yellow")))
     return lines
+
+
+def _clients(key: str, totals: BufferStats, brief: bool) -> list[Text]:
+    """Lines on how long an exchange's clients have been silent, the longest first."""
+    ranked = sorted(
+        (
+            (seconds, client)
+            for client, seconds in enumerate(totals.silent_seconds)
+            if seconds is not None and (seconds >= _SILENT_SECONDS or not brief)
+        ),
+        reverse=True,
+    )
+    return [
+        _line(
+            f"  {printable(key):.16} client {client:<4} pid {totals.client_pids[client]}, ",
+            (f"silent for {_seconds(seconds)}", "yellow" if seconds >= _SILENT_SECONDS else ""),
+        )
+        for seconds, client in (ranked[:_MOST_LANES] if brief else ranked)
+    ]
 
 
 def _peers(peers: Sequence[PeerReport], room: int) -> list[RenderableType]:

@@ -145,8 +145,10 @@ def _roles(peer: Peer, stats: Stats) -> tuple[str, ...]:
     def data(keys: tuple[str, ...]) -> bool:
         return any(stats[key].kind != "weights" for key in keys)
 
+    served = tuple(key for key in peer.reads if stats[key].kind == "exchange")
     roles = {
-        "learner": data(peer.reads),
+        "learner": data(tuple(key for key in peer.reads if key not in served)),
+        "server": bool(served),
         "actor": data(peer.writes),
         "guard": peer.guard,
         "owner": peer.owner,

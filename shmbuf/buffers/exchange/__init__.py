@@ -1,0 +1,1 @@
+"""The exchange: requests and replies between clients and one server."""

@@ -1,0 +1,237 @@
+"""One process's state for an exchange: its clients' places, the turn to serve, and the counters.
+
+``_native/exchange/exchange.h`` explains the protocol.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from shmbuf import _native
+from shmbuf.buffers import values
+from shmbuf.buffers.base import BufferState, Side
+from shmbuf.buffers.checks import Placed, checklist, element_of, value_of
+from shmbuf.buffers.events import Place, place_of
+from shmbuf.buffers.ring.evidence_wait import EvidenceWait
+from shmbuf.errors import BadValue, NoFreeLane
+from shmbuf.format import words
+from shmbuf.format.slots import exchange_format
+from shmbuf.peers import peer_table
+from shmbuf.peers.session import Session
+from shmbuf.spec.fields import Field, leaves, path_name, storage_dtype
+from shmbuf.spec.foreign import to_numpy
+from shmbuf.spec.specs import ExchangeSpec, declared_fields
+from shmbuf.support.deadline import Deadline
+from shmbuf.support.locks import Mutex
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_PLACE_WORDS = words.PLACE_BYTES // 8
+# A client that has been silent for less is waited for, with no look at its process.
+_SUSPECT_SECONDS = 0.5
+_STANDBY_SECONDS = 0.1
+
+
+class Requests(_native.Taken, Mapping[str, Any]):
+    """What `Exchange.gather` has taken: an array for each field, with a row for each env.
+
+    ``envs`` has each row's env. ``fresh`` is true where its recurrent state must be reset. All the
+    arrays are the caller's to keep.
+    """
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+
+class ExchangeState(BufferState[ExchangeSpec]):
+    side_names: ClassVar[Mapping[Side, str]] = {"writers": "clients", "readers": "servers"}
+
+    def __init__(self, session: Session, key: str) -> None:
+        super().__init__(session, key)
+        spec, regions = self.spec, self.layout.regions
+        self.fields = list(leaves(declared_fields(spec)))
+        self.offsets, slot_bytes = exchange_format(spec)
+        self.slots = self.segment.array(regions["slots"]).reshape(spec.clients, slot_bytes)
+        self._places = self.segment.array(regions["places"], np.uint64).reshape(spec.clients, -1)
+        self._place_words = self.segment.words(regions["places"])
+        self.core = _native.Exchange(
+            self.segment.mapping,
+            self.segment.native_regions(regions),
+            index=self.layout.index,
+            clients=spec.clients,
+            envs=spec.envs_per_client,
+            slot_bytes=slot_bytes,
+            request=self._described("request"),
+            reply=self._described("reply"),
+            requests_type=Requests,
+            to_dict=values.as_dict,
+            to_array=to_numpy,
+        )
+        self._mutex = Mutex()
+        self._handles: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._threads: dict[int, int] = {}  # for each place held, the one that last joined it
+        self._evidence_wait = EvidenceWait(self.segment)
+
+    def placed(self, part: str) -> list[Placed]:
+        """The fields of the request or of the reply, each as one array over a client's envs."""
+        envs = self.spec.envs_per_client
+        return [
+            Placed(number, replace(f, shape=(envs, math.prod(f.shape))), self.offsets[number], envs)
+            for number, (path, f) in enumerate(self.fields)
+            if path[0] == part
+        ]
+
+    def _described(self, part: str) -> tuple[Any, ...]:
+        placed = self.placed(part)
+        fields = tuple(
+            (each.offset, storage_dtype(each.field), self.fields[each.number][1].shape)
+            for each in placed
+        )
+        return values.nesting(getattr(self.spec, part)), checklist(placed), fields
+
+    def close(self, forked: bool) -> None:
+        self.core.close(forked)
+        if not forked:
+            with self._mutex:
+                self.control.compare_exchange(words.HOLDER, self.session.ticket, 0)
+            self.wake("writers")
+
+    def check_running(self) -> None:
+        self.session.check_open()
+        self.session.check_owner()
+        self.check_not_halted()
+
+    def place_for(self, handle: object, client: int | None) -> int:
+        """Returns the handle's place, which it takes at first use.
+
+        A new handle goes on from one that is gone, as in a loop of ``arena.exchange().ask(rows)``.
+        """
+        with self._mutex:
+            if handle not in self._handles:
+                thread, in_use = threading.get_ident(), set(self._handles.values())
+                if client is None:
+                    idle = self._threads.keys() - in_use
+                    client = min(idle, key=lambda x: self._threads[x] != thread, default=None)
+                if client is None or client not in self._threads:
+                    client = self._take_place(client)
+                if self._threads.get(client) != thread:
+                    self.core.start_afresh(client)
+                self._threads[client], self._handles[handle] = thread, client
+            return self._handles[handle]
+
+    def _take_place(self, client: int | None) -> int:
+        table, ticket = self.role_tables["writers"], self.session.ticket
+        holders = table.holders()
+        # First one that an interrupted call took, and last those of the dead, who may come back.
+        others = sorted(
+            (each for each in range(self.spec.clients) if each not in self._threads),
+            key=lambda each: (holders.get(each) != ticket, each in holders),
+        )
+        for place in others if client is None else [client]:
+            if self.session.take_role(table, self.layout.index, place) is not None:
+                return place
+        which = f"all {self.spec.clients} place(s)" if client is None else f"place {client}"
+        raise NoFreeLane(
+            f"live clients hold {which} of {self.key!r}. Each handle that asks is one client, so "
+            "raise clients= in the ExchangeSpec, or first have the process that holds it end"
+        )
+
+    def request_number(self, client: int) -> int:
+        """Returns the number of the request that is in the client's slot, or is being written."""
+        asked = self._place_words[client * _PLACE_WORDS + words.PLACE_ASKED]
+        return asked >> words.ASKED_NUMBER_SHIFT
+
+    def is_answered(self, client: int, number: int) -> bool:
+        return 0 < number == self._place_words[client * _PLACE_WORDS + words.PLACE_ANSWERED]
+
+    def report(self, number: int, flat_index: int, bits: int, deadline: Deadline) -> None:
+        """Has a client's bad request or reply dumped, and raises unless the guard only observes."""
+        withheld = self.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE
+        self.control.add(words.QUARANTINED, withheld)
+        self._evidence_wait.until_over(self, deadline)  # the next request overwrites the evidence
+        self.check_not_halted()
+        if withheld:
+            path, field = self.fields[number]
+            env, index = divmod(flat_index, math.prod(field.shape))
+            fate = "was not sent" if path[0] == "request" else "was withheld"
+            raise BadValue(
+                f"a {path[0]} of {self.key!r} {fate}: {path_name(path[1:])!r} has "
+                f"{value_of(field, bits):g} at {(env, *element_of(field, index))}. Ask again "
+                "with sound values, and the server will reset its state for this client"
+            )
+
+    def wait_to_serve(self, deadline: Deadline) -> bool:
+        """Returns whether this process is the server by the deadline."""
+        while True:
+            seen, ticket = self.signal("writers"), self.session.ticket
+            with self._mutex:
+                self.check_running()
+                holder = self.control[words.HOLDER]
+                if holder == ticket or (
+                    not self.segment.is_alive(holder)
+                    and self.control.compare_exchange(words.HOLDER, holder, ticket)
+                ):
+                    return True
+            if deadline.expired:
+                return False
+            self.control.wait(words.ROOM_SIGNAL, seen, min(deadline.left, _STANDBY_SECONDS))
+
+    def _silences(self) -> NDArray[np.float64]:
+        """The seconds since each place's client was last inside `ask`, or NaN if none ever was."""
+        heard = self._places[:, words.PLACE_HEARD_NS] / 1e9
+        return np.where(heard > 0, np.maximum(0, time.monotonic() - heard), np.nan)
+
+    def count_absent(self) -> int:
+        """Counts the clients that have asked before, and are now dead, stopped or gone."""
+        if not (silent := np.flatnonzero(self._silences() > _SUSPECT_SECONDS).tolist()):
+            return 0
+        holders, entries = self.role_tables["writers"].holders(), peer_table.by_ticket(self.segment)
+        return sum(
+            not self.segment.is_alive(ticket) or peer_table.shows_stop(entries.get(ticket))
+            for ticket in map(holders.get, silent, itertools.repeat(0))
+        )
+
+    def stats(self) -> dict[str, Any]:
+        places = self._places.copy()
+        asked = places[:, words.PLACE_ASKED]
+        numbers = asked >> np.uint64(words.ASKED_NUMBER_SHIFT)
+        waiting = (asked & words.ASKED_POSTED != 0) & (numbers != places[:, words.PLACE_ANSWERED])
+        holders, entries = self.role_tables["writers"].holders(), peer_table.by_ticket(self.segment)
+        peers = [entries.get(holders.get(client, 0)) for client in range(self.spec.clients)]
+        silences = [
+            None if peer is None or math.isnan(seconds) else seconds
+            for peer, seconds in zip(peers, self._silences().tolist(), strict=True)
+        ]
+        return {
+            "capacity": self.spec.clients,
+            "held": int(waiting.sum()),
+            "written": int(numbers.sum()),
+            "read": int(places[:, words.PLACE_RECEIVED].sum()),
+            "writers_waited": int(places[:, words.PLACE_WAITED_NS].sum()) / 1e9,
+            "silent_seconds": tuple(silences),
+            "longest_silence": max(filter(None, silences), default=0.0),
+            "client_pids": tuple(None if peer is None else peer[words.PEER_PID] for peer in peers),
+        }
+
+
+@place_of.register
+def _place_in_exchange(
+    spec: ExchangeSpec, position: int, field: Field, element: tuple[int, ...]
+) -> Place:
+    step, env = divmod(position, spec.envs_per_client)
+    return Place(env, step, element, None)
