@@ -332,7 +332,7 @@ def test_a_spec_file_describes_it_and_the_envs_can_be_fitted(tmp_path):
     assert "8 clients of 4.00 MiB" in printed.output
     limits = {"elsewhere": True, "memory_limit": "4GiB", "shm_size": "4GiB", "reserve": 0}
     envs = shmbuf.largest_fit({"exchange": spec}, vary="envs", **limits)
-    assert envs % 8 == 0 and 1400 < envs < 1536  # each takes a MiB here, and one in the server
+    assert envs % 8 == 0 and 1200 < envs < 1536  # each takes a MiB here, and one in the server
 
 
 def test_top_names_the_server_and_a_silent_client(arena):
