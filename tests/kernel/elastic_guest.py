@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import json
 import logging
 import os
@@ -14,7 +15,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from scenes import DISK, FORK, MIB, TOP, V2, Group, heap, mount_disk, oom_kills
+from scenes import DISK, FORK, MIB, TOP, V2, Group, heap, mount_disk, oom_kills, play_cases
 
 import shmbuf
 
@@ -22,12 +23,12 @@ LIMIT = 192 * MIB
 # A fixed buffer of this share fits, until the job grows by GROWTH or the limit falls as far.
 FIXED_SHARE = 0.6
 GROWTH = 84 * MIB
-# The emulator is too slow for the promised rate, so the job grows at up to 40 MiB/s.
-STEP, PAUSE = 2 * MIB, 0.05
+# The job grows at up to 200 MiB/s, on one core that runs 10^9 instructions a second.
+STEP, PAUSE = 2 * MIB, 0.01
 WIDTH, ROW_BYTES, MIN_ROWS = 1024, 4096, 1024
 # A buffer leaves a fortieth of its size free, and grows only with a block and 512 KiB to spare.
 FAIR_GAP = 48 * MIB
-PATIENCE = 150  # the guard starts at a low priority, in an emulator
+PATIENCE = 60  # by the guest's clock
 
 
 class Killed(Exception):
@@ -349,7 +350,7 @@ def play(job, pressure, hindrance):
     job.check()
 
 
-def case(pressure, hindrance, backing, is_fixed):
+def outcome(backing, pressure, hindrance, is_fixed):
     fixed_bytes = int(FIXED_SHARE * LIMIT) // (2 if pressure == "two runs" else 1)
     job, started = Job(backing, fixed_bytes * is_fixed), time.monotonic()
     try:
@@ -362,7 +363,18 @@ def case(pressure, hindrance, backing, is_fixed):
     return job.report | {"seconds": round(time.monotonic() - started, 1)}
 
 
-def main(cases):
+@functools.cache
+def control(backing, pressure):
+    """A fixed buffer gives nothing back, so no hindrance can change its fate."""
+    return outcome(backing, pressure, "none", is_fixed=True)
+
+
+def case(backing, pressure, hindrance):
+    elastic = outcome(backing, pressure, hindrance, is_fixed=False)
+    return {"pressure": pressure, "elastic": elastic, "fixed": control(backing, pressure)}
+
+
+def main(cases, skipped):
     (TOP / "cgroup.procs").write_text("0")
     mount_disk()
     logging.disable(logging.WARNING)  # every case would tell of its shrinking
@@ -371,9 +383,7 @@ def main(cases):
         arena.replay().add({"obs": np.ones((1, WIDTH), np.float32)})
         arena.replay().sample(1)
         arena.stats()
-    for each in json.loads(cases):
-        outcome = {"elastic": case(**each, is_fixed=False), "fixed": case(**each, is_fixed=True)}
-        print(json.dumps(each | outcome | {"kernel": os.uname().release}), flush=True)
+    play_cases({", ".join(x): functools.partial(case, *x) for x in json.loads(cases)}, skipped)
 
 
 if __name__ == "__main__":

@@ -3,39 +3,20 @@
 import argparse
 import itertools
 import json
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+import runner
+
 AXES = {
-    "cgroup": ("v2", "v1"),
     "backing": ("shm", "anonymous"),
     "pressure": ("leak", "late workers", "lowered limit", "large files", "two runs"),
     "hindrance": ("none", "GIL held", "writer stopped", "reader stopped", "guard stopped"),
 }
-QUICK = (
-    ("v2", "anonymous", "late workers", "GIL held"),
-    ("v1", "shm", "lowered limit", "guard stopped"),
-)
+QUICK = {
+    "v2": ("anonymous", "late workers", "GIL held"),
+    "v1": ("shm", "lowered limit", "guard stopped"),
+}
 MIN_ROWS = 1024
-
-
-def run_guest(cgroup, cases):
-    own = [dict(zip(list(AXES)[1:], rest, strict=True)) for at, *rest in cases if at == cgroup]
-    guest = [sys.executable, HERE / "elastic_guest.py", json.dumps(own)]
-    options = ["--cgroup", cgroup, "--ram", "1G", "--timeout", str(300 + 180 * len(own))]
-    run = subprocess.run(
-        [HERE / "in-vm", *options, "--", *guest], stdout=subprocess.PIPE, text=True
-    )
-    records = []
-    for line in run.stdout.splitlines():
-        if line.startswith("{"):
-            records.append({"cgroup": cgroup, **json.loads(line)})
-        else:
-            print(line, file=sys.stderr)
-    return records
 
 
 def fault(record):
@@ -74,25 +55,18 @@ def print_table(records):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one case on each version, for CI")
-    parser.add_argument("--cases", action="store_true", help="print every case as JSON too")
+    runner.add_options(parser)
     for axis, choices in AXES.items():
         parser.add_argument(f"--{axis}", action="append", choices=choices, help="only this")
     options = parser.parse_args()
-    chosen = itertools.product(*(getattr(options, axis) or AXES[axis] for axis in AXES))
-    cases = [case for case in chosen if case in QUICK or not options.quick]
-    with ThreadPoolExecutor() as pool:
-        runs = pool.map(lambda at: run_guest(at, cases), dict.fromkeys(case[0] for case in cases))
-    records = [record for run in runs for record in run]
-    if options.cases:
-        print(*map(json.dumps, records), sep="\n")
+    chosen = list(itertools.product(*(getattr(options, axis) or AXES[axis] for axis in AXES)))
+    commands = {
+        cgroup: ["elastic_guest.py", json.dumps([QUICK[cgroup]] if options.quick else chosen)]
+        for cgroup in options.cgroup or runner.VERSIONS
+    }
+    records, faults = runner.run_guests(commands, ["--ram", "1G"], fault, options.log)
     print_table(records)
-    faults = [f"{problem}: {record}" for record in records if (problem := fault(record))]
-    if len(records) < max(1, len(cases)):
-        faults.append(f"only {len(records)} of {len(cases)} cases ran")
-    kernels = ", ".join({record["kernel"] for record in records})
-    print(f"\nLinux {kernels}: {len(records)} cases, {len(faults)} faults", *faults, sep="\n")
-    return 1 if faults else 0
+    return runner.conclude(records, faults)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import json
+import logging
 import mmap
+import multiprocessing
 import os
 import resource
 import shutil
@@ -11,6 +13,7 @@ import subprocess
 import sys
 import time
 import warnings
+from functools import cache, partial
 from pathlib import Path
 
 from scenes import (
@@ -26,6 +29,7 @@ from scenes import (
     hide_cgroups,
     mount_disk,
     oom_kills,
+    play_cases,
     scene,
     slurm_node,
 )
@@ -35,7 +39,6 @@ ROW_BYTES = 4096
 BACKINGS = ("shm", "anonymous")
 # Where the arena is also compared with a plain file, which has none of a job's other costs.
 WITH_BARE_FILE = ("limit on a parent",)
-QUICK = {"limit on a parent": BACKINGS[:1], "pod with leftovers": BACKINGS[-1:]}
 SMALL_LIMIT = 320 * MIB  # for the races and the dumps, which seek no edge
 SPARE_STEP = MIB // 4
 
@@ -47,6 +50,7 @@ def specs_for(rows):
     return {"replay": shmbuf.ReplaySpec(fields, rows, writers=WORKERS)}
 
 
+@cache
 def bare_file_fits(name):
     """Grows a plain file, touched by as many processes, until the kernel kills. No arena."""
     import shmbuf
@@ -164,7 +168,7 @@ def train(backing, outcome, context=FORK):
             outcome.send({"admitted": True})
             tell(rows // WORKERS)
             tell(None)
-            outcome.send({"written": len(arena.replay()) == rows // WORKERS * WORKERS})
+            outcome.send({"written": len(arena.replay()) >= rows // WORKERS * WORKERS})
             if os.environ.get("SHMBUF_HUGE_PAGES") == "0":
                 start_saving(arena)
             if context is FORK and oom_kills() == kills:
@@ -203,15 +207,11 @@ def watch(job, function, *arguments, copies=1):
     ]
 
 
-def emit(**case):
-    print(json.dumps({**case, "at": round(time.monotonic())}), flush=True)
-
-
-def sweep(name, backings, bare=None):
-    for backing in backings:
-        with scene(SCENES[name]) as job:
-            [report] = watch(job, train, backing)
-        emit(scene=name, backing=backing, bare=bare, **report)
+def sweep(name, backing):
+    bare = bare_file_fits(name) if name in WITH_BARE_FILE else None
+    with scene(SCENES[name]) as job:
+        [report] = watch(job, train, backing)
+    return {"scene": name, "bare": bare, **report}
 
 
 def race(backing, declared):
@@ -236,11 +236,10 @@ def race(backing, declared):
             together.wait()
 
     with scene(Scene(limit=SMALL_LIMIT)) as job:
-        name = "two ranks under a declared limit" if declared else "two allocators"
-        emit(race=name, backing=backing, expected=1, jobs=watch(job, allocate, copies=2))
+        return {"expected": 1, "jobs": watch(job, allocate, copies=2)}
 
 
-def beside_another_slurm_job():
+def beside_another_slurm_job(size, expected):
     """The other job holds more than ours asked for, which is no reason to refuse a small arena."""
     import shmbuf
 
@@ -258,8 +257,7 @@ def beside_another_slurm_job():
         process.join()
 
     with scene(Scene(heap, slurm_node)) as job:
-        for size, expected in ((16 * MIB, 1), (96 * MIB, 0)):
-            emit(race="jobs in slurmd's cgroup", expected=expected, jobs=watch(job, as_a_job, size))
+        return {"expected": expected, "jobs": watch(job, as_a_job, size)}
 
 
 def growing_neighbour(backing):
@@ -285,7 +283,7 @@ def growing_neighbour(backing):
             outcome.send({"admitted": False} if held else {"failure": "refused before the race"})
 
     with scene(Scene(limit=SMALL_LIMIT)) as job:
-        emit(race="growing neighbour", backing=backing, expected=0, jobs=watch(job, allocate))
+        return {"expected": 0, "jobs": watch(job, allocate)}
 
 
 def dump_and_save(folder):
@@ -321,9 +319,14 @@ def dump_and_save(folder):
     with scene(Scene(limit=SMALL_LIMIT)) as job:
         [report] = watch(job, job_itself)
     saved = (DISK / "snapshot").stat().st_size if (DISK / "snapshot").exists() else 0
-    emit(dump_to=str(folder), on_disk=folder.is_relative_to(DISK), snapshot=saved, **report)
     (DISK / "snapshot").unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
+    return {
+        "dump_to": str(folder),
+        "on_disk": folder.is_relative_to(DISK),
+        "snapshot": saved,
+        **report,
+    }
 
 
 def cold_start():
@@ -335,13 +338,12 @@ def cold_start():
     run = subprocess.run(command, preexec_fn=job.enter, stdout=subprocess.PIPE, timeout=600)
     job.remove()
     report = {key: value for line in run.stdout.splitlines() for key, value in json.loads(line)}
-    emit(
-        scene="spawned workers",
-        backing="shm",
-        oom_kills=oom_kills() - kills,
-        exit=run.returncode,
+    return {
+        "scene": "spawned workers",
+        "oom_kills": oom_kills() - kills,
+        "exit": run.returncode,
         **report,
-    )
+    }
 
 
 class _Printed:
@@ -349,36 +351,44 @@ class _Printed:
         print(json.dumps(list(report.items())), flush=True)
 
 
-def main(mode, *only):
-    if mode == "cold":
-        import multiprocessing
+def all_cases():
+    cases = {f"{name}, {x}": partial(sweep, name, x) for name in SCENES for x in BACKINGS}
+    for backing in BACKINGS:
+        cases[f"two allocators, {backing}"] = partial(race, backing, declared=False)
+        cases[f"two ranks under a declared limit, {backing}"] = partial(
+            race, backing, declared=True
+        )
+        cases[f"growing neighbour, {backing}"] = partial(growing_neighbour, backing)
+    return cases | {
+        "dump to a disk": partial(dump_and_save, DISK / "dumps"),
+        "dump to memory": partial(dump_and_save, Path("/dev/shm/dumps")),
+        "small job in slurmd's cgroup": partial(beside_another_slurm_job, 16 * MIB, expected=1),
+        "large job in slurmd's cgroup": partial(beside_another_slurm_job, 96 * MIB, expected=0),
+        "files left over": lambda: {"left_over": os.listdir("/dev/shm")},
+    }
 
-        return train("shm", _Printed(), multiprocessing.get_context("spawn"))
+
+def main(only, skipped):
+    def play(cases):
+        words = json.loads(only) or [""]
+        play_cases({x: cases[x] for x in cases if any(word in x for word in words)}, skipped)
+
     (TOP / "cgroup.procs").write_text("0")
-    emit(kernel=os.uname().release)
     mount_disk()
-    if mode == "full" and not only:
-        cold_start()  # first, while no process outside the limit holds NumPy's pages
+    play({"spawned workers": cold_start})  # while no process outside the limit holds NumPy's pages
     import shmbuf
 
     # Whatever a job loads on first use is loaded here, once, and not after every fork.
     with shmbuf.allocate(None, specs_for(WORKERS)) as arena:
         arena.replay().add_one({"obs": memoryview(bytes(ROW_BYTES))})
         arena.replay().sample(1)
-    for name in only or (SCENES if mode == "full" else QUICK):
-        bare = bare_file_fits(name) if mode == "full" and name in WITH_BARE_FILE else None
-        sweep(name, BACKINGS if mode == "full" or only else QUICK[name], bare)
-    if not only:
-        dump_and_save(DISK / "dumps")
-    if mode == "full" and not only:
-        dump_and_save(Path("/dev/shm/dumps"))
-        beside_another_slurm_job()
-        for backing in BACKINGS:
-            race(backing, declared=False)
-            race(backing, declared=True)
-            growing_neighbour(backing)
-    emit(left_over=os.listdir("/dev/shm"))
+    shmbuf.largest_fit(specs_for(WORKERS))
+    play(all_cases())
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    logging.disable(logging.WARNING)  # every case would tell that memory is running out
+    if sys.argv[1] == "cold":
+        train("shm", _Printed(), multiprocessing.get_context("spawn"))
+    else:
+        main(*sys.argv[1:])

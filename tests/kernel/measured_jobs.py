@@ -1,7 +1,5 @@
 """Holds ``shmbuf measure`` against the kernel's own peak, in throwaway guests.
 
-Usage: python tests/kernel/measured_jobs.py [--quick] [--cgroup v2|v1]
-
 Each job moves itself to a new cgroup before it starts Python, so that the cgroup's peak is the
 job's alone. The command measures it from outside, as a user without privileges.
 """
@@ -14,12 +12,13 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
+from functools import partial
 
-HERE = Path(__file__).resolve().parent
+import runner
+
 MIB = 1 << 20
 TOLERANCE = 0.1
-HOLD_SECONDS = 4  # a guest is emulated, and its samples are that much further apart
+HOLD_SECONDS = 1.5
 OOM_LIMIT = 400 * MIB
 SCENES = ("fork", "spawn", "anonymous", "untouched", "orphans", "short-lived", "out of memory")
 QUICK = ("orphans", "out of memory")
@@ -91,26 +90,28 @@ def play(scene):
                 heaps.append(heap(8))
 
 
-def in_guest(scenes):
+def measured(scene):
     from scenes import TOP, V2, Group
 
+    group = Group(TOP / "measured", OOM_LIMIT if scene == "out of memory" else None)
+    job = ["sh", "-c", f'echo 0 >{group.path}/cgroup.procs && exec "$@"', "sh"]
+    job += [sys.executable, __file__, "--play", scene]
+    measure = ["setpriv", "--bounding-set=-all", sys.executable, "-m", "shmbuf", "measure"]
+    done = subprocess.run([*measure, "--json", "--", *job], stdout=subprocess.PIPE)
+    peak = (group.path / ("memory.peak" if V2 else "memory.max_usage_in_bytes")).read_text()
+    group.remove()
+    return {"kernels_peak": int(peak), **json.loads(done.stdout)}
+
+
+def in_guest(scenes, skipped):
+    from scenes import TOP, play_cases
+
     (TOP / "cgroup.procs").write_text("0")
-    for scene in scenes:
-        group = Group(TOP / "measured", OOM_LIMIT if scene == "out of memory" else None)
-        job = ["sh", "-c", f'echo 0 >{group.path}/cgroup.procs && exec "$@"', "sh"]
-        job += [sys.executable, __file__, "--play", scene]
-        measure = ["setpriv", "--bounding-set=-all", sys.executable, "-m", "shmbuf", "measure"]
-        done = subprocess.run([*measure, "--json", "--", *job], stdout=subprocess.PIPE)
-        peak = (group.path / ("memory.peak" if V2 else "memory.max_usage_in_bytes")).read_text()
-        group.remove()
-        print(
-            json.dumps({"scene": scene, "kernels_peak": int(peak), **json.loads(done.stdout)}),
-            flush=True,
-        )
+    play_cases({scene: partial(measured, scene) for scene in scenes}, skipped)
 
 
 def fault(record):
-    killed = record["scene"] == "out of memory"
+    killed = record["case"] == "out of memory"
     if (record["exit_status"], bool(record["oom_kills"])) != (137 * killed, killed):
         return f"exited with {record['exit_status']} after {record['oom_kills']} OOM kills"
     if abs(record["peak_bytes"] / record["kernels_peak"] - 1) > TOLERANCE:
@@ -118,47 +119,29 @@ def fault(record):
     return None
 
 
-def check(cgroup, scenes):
-    guest = [HERE / "in-vm", "--cgroup", cgroup, "--ram", "1280M", "--timeout", "3000", "--"]
-    guest += [
-        "env",
-        f"PYTHONPATH={HERE.parents[1]}",
-        "OPENBLAS_NUM_THREADS=1",
-        sys.executable,
-        __file__,
-        "--guest",
-        *scenes,
-    ]
-    records, faults = [], []
-    for line in subprocess.run(guest, stdout=subprocess.PIPE, text=True).stdout.splitlines():
-        if line.startswith("{"):
-            records.append(json.loads(line))
-        else:
-            print(line, file=sys.stderr)
+def print_table(records):
+    print("| cgroup | Job | The kernel's peak | shmbuf measure | Difference |\n" + "|---" * 5 + "|")
     for record in records:
         ours, kernels = record["peak_bytes"], record["kernels_peak"]
         cells = f"{kernels >> 20} MiB | {ours >> 20} MiB | {ours / kernels - 1:+.1%}"
-        print(f"| {cgroup} | {record['scene']} | {cells} |")
-        if problem := fault(record):
-            faults.append(f"{problem}: {record}")
-    return faults + [f"{cgroup}: a scene gave no report"] * (len(records) < len(scenes))
+        print(f"| {record['cgroup']} | {record['case']} | {cells} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--quick", action="store_true", help="two scenes on cgroup v2, for CI")
-    parser.add_argument("--cgroup", choices=("v2", "v1"), help="only this version")
+    runner.add_options(parser)
     parser.add_argument("--play", help=argparse.SUPPRESS)
     parser.add_argument("--guest", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_known_args()[0]  # `make test-kernel` gives it the sweep's too
     if options.play:
         return play(options.play)
     if options.guest:
-        return in_guest(options.guest)
-    versions = [options.cgroup] if options.cgroup else ["v2"] if options.quick else ["v2", "v1"]
-    print("| cgroup | Job | The kernel's peak | shmbuf measure | Difference |\n" + "|---" * 5 + "|")
-    faults = [f for cgroup in versions for f in check(cgroup, QUICK if options.quick else SCENES)]
-    return "\n".join(faults) or None
+        return in_guest(options.guest[:-1], options.guest[-1])
+    command = "measured_jobs.py", "--guest", *(QUICK if options.quick else SCENES)
+    commands = dict.fromkeys(options.cgroup or runner.VERSIONS, command)
+    records, faults = runner.run_guests(commands, ["--ram", "1280M"], fault, options.log)
+    print_table(records)
+    return runner.conclude(records, faults)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import json
 import mmap
 import multiprocessing
 import os
@@ -68,6 +69,14 @@ def _removed(cgroup):
         if error.errno != errno.EBUSY:
             raise
     return not cgroup.exists()
+
+
+def play_cases(cases, skipped):
+    """Prints what runner.py reads. ``cases`` has a function for each name, which gives a record."""
+    for name, play in cases.items():
+        if name not in json.loads(skipped):
+            record = {"case": name, **play(), "kernel": os.uname().release}
+            print(json.dumps(record | {"at": round(time.monotonic())}), flush=True)
 
 
 def oom_kills():

@@ -1,35 +1,13 @@
-"""Proves the budget against a real kernel, on cgroup v2 and v1, in throwaway guests.
-
-Usage: python tests/kernel/sweep.py [--quick] [--cgroup v2|v1] [--scene NAME]... [--cases]
-"""
+"""Proves the budget against a real kernel, on cgroup v2 and v1, in throwaway guests."""
 
 import argparse
 import json
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+import runner
+
 MUST_ADMIT = 0.98
-LEAST_CASES = 24
-
-
-def run_guest(cgroup, mode, scenes):
-    guest = [sys.executable, HERE / "guest.py", mode, *scenes]
-    options = ["--cgroup", cgroup, "--ram", "1536M", "--nodes", "3", "--timeout", "5000"]
-    run = subprocess.run(
-        [HERE / "in-vm", *options, "--", *guest], stdout=subprocess.PIPE, text=True
-    )
-    records = []
-    for line in run.stdout.splitlines():
-        if line.startswith("{"):
-            records.append({"cgroup": cgroup, **json.loads(line)})
-        else:
-            print(line, file=sys.stderr)
-    if run.returncode:
-        records.append({"cgroup": cgroup, "failure": f"the guest exited with {run.returncode}"})
-    return records
+QUICK = ("limit on a parent, shm", "pod with leftovers, anonymous", "dump to a disk", "left over")
 
 
 def harmed(job):
@@ -43,7 +21,7 @@ def fits(case):
 
 
 def fault(record):
-    if "race" in record:
+    if "jobs" in record:
         if any(map(harmed, record["jobs"])):
             return "a racer was killed or failed"
         if sum(job["admitted"] for job in record["jobs"]) != record["expected"]:
@@ -68,7 +46,7 @@ def fault(record):
             return "the dump lacks steps"
     elif record.get("left_over"):
         return "files were left behind"
-    return record.get("failure")
+    return None
 
 
 def print_table(cases):
@@ -94,35 +72,16 @@ def print_table(cases):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--quick", action="store_true", help="a few cases on each version, for CI")
-    parser.add_argument("--cgroup", choices=("v2", "v1"), help="only this version")
-    parser.add_argument("--scene", action="append", default=[], help="only this, from scenes.py")
-    parser.add_argument("--cases", action="store_true", help="print every case as JSON too")
+    parser = argparse.ArgumentParser(description=__doc__)
+    runner.add_options(parser)
+    parser.add_argument("--only", action="append", default=[], help="cases with this in their name")
     options = parser.parse_args()
-    mode = "quick" if options.quick else "full"
-    versions = [options.cgroup] if options.cgroup else ["v2", "v1"]
-    with ThreadPoolExecutor() as pool:
-        runs = pool.map(lambda cgroup: run_guest(cgroup, mode, options.scene), versions)
-    records = [record for run in runs for record in run]
-    if options.cases:
-        print(*map(json.dumps, records), sep="\n")
-    cases = [record for record in records if "scene" in record]
-    print_table(cases)
-    faults = [f"{problem}: {record}" for record in records if (problem := fault(record))]
-    if not (options.quick or options.cgroup or options.scene) and len(cases) < LEAST_CASES:
-        faults.append(f"fewer than {LEAST_CASES} cases ran")
-    kernels = {record["kernel"] for record in records if "kernel" in record}
-    admitted = sum(bool(case.get("admitted")) for case in cases)
-    dumps = sum("dump_to" in record for record in records)
-    races = sum("race" in record for record in records)
-    print(
-        f"\nLinux {', '.join(kernels)}: {len(cases)} cases ({admitted} admitted) "
-        f"with {races} races and {dumps} dumps, {len(faults)} faults",
-        *faults,
-        sep="\n",
-    )
-    return 1 if faults else 0
+    only = QUICK if options.quick else options.only
+    commands = dict.fromkeys(options.cgroup or runner.VERSIONS, ("guest.py", json.dumps(only)))
+    machine = ["--ram", "1536M", "--nodes", "3"]
+    records, faults = runner.run_guests(commands, machine, fault, options.log)
+    print_table([record for record in records if "scene" in record])
+    return runner.conclude(records, faults)
 
 
 if __name__ == "__main__":
