@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -15,11 +16,20 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# In every Python that a test starts, OpenBLAS's idle threads would spin for a while.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 # A script's background job ignores SIGINT and SIGQUIT, and one under nohup SIGHUP. The tests that
 # send them need the usual actions, here and in the processes that they start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_collection_finish():
+    """Spares every later `gc.collect` a walk through all the tests and their modules."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import time
 
 
@@ -24,6 +25,23 @@ def finish(process, timeout=60):
 def run_to_end(target, *args, method="fork"):
     with running(target, *args, method=method) as process:
         finish(process)
+
+
+def run_as_own_job(target, *args):
+    """For a test of a real `memory_limit`, which counts all that the job holds.
+
+    A child of multiprocessing is in its parent's job, and so are the parent's siblings that have
+    an arena: under xdist, the other tests. In a container the job is the whole container.
+    """
+    run_to_end(_as_own_job, target, *args, method="spawn")
+
+
+def _as_own_job(target, *args):
+    from shmbuf.budget.limits.cgroup import Cgroup
+
+    os.setsid()
+    multiprocessing.process._parent_process = Cgroup.job_level = None
+    target(*args)
 
 
 def eventually(condition, timeout=30):

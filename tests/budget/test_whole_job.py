@@ -1,6 +1,7 @@
 """What the plan makes of real processes: those to come, siblings, and arenas that were left."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -8,9 +9,11 @@ import warnings
 
 import pytest
 from click.testing import CliRunner
+from processes import run_as_own_job
 
 import shmbuf
 from shmbuf.budget import heaps, plan
+from shmbuf.budget.limits.job_usage import job_processes
 from shmbuf.cli import _shmbuf
 from shmbuf.support.sizes import parse_size
 from shmbuf.testing import pretend_limits
@@ -151,6 +154,15 @@ else:
 
 def test_sibling_ranks_share_a_declared_limit(tmp_path):
     assert printed_by(SIBLINGS, tmp_path) == [0, 1]
+
+
+def count_the_job():
+    assert job_processes() == [os.getpid()]
+
+
+def test_a_job_of_the_tests_has_none_of_their_processes():
+    with shmbuf.allocate(None, rows(1)):
+        run_as_own_job(count_the_job)
 
 
 SUM_OF_RSS = """

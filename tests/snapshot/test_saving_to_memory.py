@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from processes import run_to_end
+from processes import run_as_own_job
 
 import shmbuf
 from shmbuf import adapter
@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::shmbuf.BudgetWarning")
 def allocate(spec, room_mib, **options):
     used = next(x.used_bytes for x in Machine(None).limits("64GiB") if x.name == "declared")
     limit = used + room_mib * MIB
+    warnings.simplefilter("ignore", shmbuf.BudgetWarning)
     return shmbuf.allocate(None, {"r": spec}, memory_limit=limit, reserve=0, **options)
 
 
@@ -30,15 +31,8 @@ def add(arena, mib, key=None):
         arena.replay(key).add({"x": np.ones((1024, 1024), "u1")})
 
 
-def as_its_own_job(scene, *arguments):
-    """A declared limit counts the heaps of the whole job, which other tests would move."""
-    os.setsid()
-    warnings.simplefilter("ignore", shmbuf.BudgetWarning)
-    scene(*arguments)
-
-
 def test_a_save_that_would_pass_the_limit_fails_and_keeps_the_earlier_one(shm_dir, tmp_path):
-    run_to_end(as_its_own_job, save_past_the_limit, shm_dir, tmp_path, method="spawn")
+    run_as_own_job(save_past_the_limit, shm_dir, tmp_path)
 
 
 def save_past_the_limit(shm_dir, tmp_path):
@@ -62,7 +56,7 @@ def save_past_the_limit(shm_dir, tmp_path):
 
 
 def test_a_save_does_not_take_an_elastic_buffers_cushion(shm_dir):
-    run_to_end(as_its_own_job, save_into_the_cushion, shm_dir, method="spawn")
+    run_as_own_job(save_into_the_cushion, shm_dir)
 
 
 def save_into_the_cushion(shm_dir):
