@@ -11,6 +11,7 @@ import heapq
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Protocol
 
 from shmbuf.buffers.kinds import all_states
@@ -24,7 +25,7 @@ from shmbuf.peers.session import Session
 from shmbuf.persistence.fields import added_fields, fill_values
 from shmbuf.persistence.replay.conversion import ReplayConversion
 from shmbuf.persistence.slots import LOADERS, SlotsConversion, warn_of_bad_weights
-from shmbuf.persistence.survey import SnapshotFile
+from shmbuf.persistence.survey import SnapshotFile, Source
 from shmbuf.spec.foreign import to_mapping
 from shmbuf.spec.specs import ReplaySpec, Specs, declared_fields, kind_of
 from shmbuf.support.progress import progress
@@ -59,15 +60,29 @@ def _naming(path: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_snapshot(
-    path: str | os.PathLike[str], specs: Specs | None, fill: object, drop: object = ()
+    path: str | os.PathLike[str],
+    specs: Specs | None,
+    fill: object,
+    drop: object = (),
+    pooled: bool = False,
 ) -> Iterator[Snapshot]:
-    """Opens a snapshot. Raises `SchemaError` for what cannot be restored into ``specs``."""
+    """Opens a snapshot. Raises `SchemaError` for what cannot be restored into ``specs``.
+
+    With ``pooled`` and no ``specs``, the writers share each buffer, whether or not they did.
+    """
     path = os.path.expanduser(path)
     if not os.path.isfile(path):
-        raise NotFound(f"there is no snapshot file at {path}; pass the path given to Arena.save")
+        raise NotFound(
+            f"there is no snapshot file at {path}; pass the path given to Arena.save, or a store's"
+        )
     with open(path, "rb", buffering=0) as file:
         with _naming(path):
             saved = SnapshotFile(file)
+        if pooled and specs is None:
+            kept = Snapshot(path, saved, 0, None, fill, drop).specs.items()
+            specs = {
+                k: replace(x, pooled=True) if isinstance(x, ReplaySpec) else x for k, x in kept
+            }
         yield Snapshot(path, saved, os.fstat(file.fileno()).st_mtime_ns, specs, fill, drop)
 
 
@@ -82,14 +97,15 @@ class Snapshot:
     def __init__(
         self,
         path: str,
-        file: SnapshotFile,
+        file: Source,
         written_ns: int,
         specs: Specs | None,
         fill: object,
         drop: object,
     ) -> None:
         self._path, self._file, self._written_ns = path, file, written_ns
-        self._reader, self._saved, self.guard = file.reader, file.specs, file.reader.guard
+        self._saved, self.guard = file.specs, file.guard
+        self.number, self.next_number = file.number, file.next_number
         self._held: dict[str, int] | None = None
         self._dropped = _checked_drop(drop)
         self.specs = specs = self._chosen_specs(specs)
@@ -227,15 +243,13 @@ class Snapshot:
         states = {state.key: state for state in all_states(session)}
         direct = filter(self._loads_directly, self._saved)
         loaders = {key: load for key in direct if (load := LOADERS.get(kind_of(self.specs[key])))}
-        keys, reader = dict(enumerate(self._saved)), self._reader
         with _naming(self._path):
-            with progress("restoring", reader.size) as reader.show:
-                for record in reader:
-                    if (key := keys.get(record.buffer, "")) in loaders:
-                        loaders[key](states[key], record, reader)
-                    else:
-                        require(key in self._indexes)
-                        self._indexes[key].index(record)
+            for key, record, reader in self._file.records("restoring"):
+                if key in loaders:
+                    loaders[key](states[key], record, reader)
+                else:
+                    require(key in self._indexes)
+                    self._indexes[key].index(record)
             for index in self._indexes.values():
                 index.finish()
             self._convert(states)
@@ -257,7 +271,7 @@ class Snapshot:
             for key, conversion in self._conversions.items()
         ]
         done = dict.fromkeys(self._conversions, 0)
-        with progress("converting up to", self._reader.size) as show:
+        with progress("converting up to", self._file.size) as show:
             for done_bytes, key in heapq.merge(*turns):
                 done[key] = done_bytes
                 show(sum(done.values()))

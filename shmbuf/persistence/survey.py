@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import BinaryIO, Protocol
 
 from shmbuf.format.description import decode_specs
@@ -9,6 +10,7 @@ from shmbuf.format.layout import layout_of
 from shmbuf.format.snapshot import Record, RecordReader, RowCounts, require
 from shmbuf.persistence.replay.saved_rows import SavedReplay
 from shmbuf.persistence.slots import SavedSlots
+from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import ReplaySpec, RingSpec, Specs, WeightsSpec
 from shmbuf.support.progress import progress
 
@@ -24,11 +26,30 @@ class Index(Protocol):
     def held(self) -> int: ...
 
 
+class Source(Protocol):
+    """What `restore` reads. `SnapshotFile` describes the methods."""
+
+    specs: Specs
+    guard: Guard | None
+    size: int
+    number: int | None  # of the store's checkpoint that it is
+    next_number: int  # that its store would have given
+
+    def row_counts(self) -> dict[str, RowCounts] | None: ...
+    def indexes(self, specs: Specs) -> dict[str, Index]: ...
+    def records(self, doing: str) -> Iterator[tuple[str, Record, RecordReader]]: ...
+    def verify(self) -> dict[str, int]: ...
+
+
 class SnapshotFile:
     """Raises `CorruptSegment` or `SchemaError` for a file that is not a sound snapshot."""
 
+    number: int | None = None
+    next_number = 1
+
     def __init__(self, file: BinaryIO) -> None:
         self.reader = RecordReader(file)
+        self.guard, self.size = self.reader.guard, self.reader.size
         self.specs = layout_of(decode_specs(self.reader.description)).specs
 
     def row_counts(self) -> dict[str, RowCounts] | None:
@@ -46,12 +67,19 @@ class SnapshotFile:
                 indexes[key] = SavedSlots(spec, self.reader)
         return indexes
 
+    def records(self, doing: str) -> Iterator[tuple[str, Record, RecordReader]]:
+        """Yields each record with its buffer's key, and the reader to take its data from."""
+        keys = dict(enumerate(self.specs))
+        with progress(doing, self.size) as self.reader.show:
+            for record in self.reader:
+                yield keys.get(record.buffer, ""), record, self.reader
+
     def verify(self) -> dict[str, int]:
         """Checks every byte, and returns how many rows, rollouts or versions each buffer has."""
-        keys, indexes = dict(enumerate(self.specs)), self.indexes(self.specs)
-        with self.reader.rewinding(), progress("checking", self.reader.size) as self.reader.show:
-            for record in self.reader:
-                require((key := keys.get(record.buffer, "")) in indexes)
+        indexes = self.indexes(self.specs)
+        with self.reader.rewinding():
+            for key, record, _ in self.records("checking"):
+                require(key in indexes)
                 indexes[key].index(record)
         for index in indexes.values():
             index.finish()

@@ -152,25 +152,31 @@ class SavedReplay:
             lane.pending = self._reader.offset
             self._reader.skip(self.envs * self.form.pending_bytes)
         else:
-            self._complete(lane, *record[3:])
+            self.complete(lane, *record[3:])
 
     def _index_rows(self, lane: SavedLane, position: int, count: int, age: int) -> None:
         require(0 < count < self._reader.size and count % self.envs == 0)
-        start, stop = position // self.envs, (position + count) // self.envs
-        require(not lane.runs or lane.runs[-1].start == stop)
         offset = self._reader.offset
         self._reader.read_into(flags := np.empty(count, np.uint8))
-        finals = self._stored.final_bytes and int(np.count_nonzero(_keeps_final(flags)))
-        self._reader.skip(count * (self._finals_at - 1) + finals * self._stored.final_bytes)
-        entries = self._reader.offset
+        self.note_rows(lane, position, age, offset, flags)
+        self._reader.skip(lane.runs[-1].entries - self._reader.offset)
         if self._stored.compressed:
             skip_entries(self._reader)
+
+    def note_rows(
+        self, lane: SavedLane, position: int, age: int, offset: int, flags: NDArray[np.uint8]
+    ) -> None:
+        """Notes the lane's next older ROWS record, whose data is at that offset."""
+        start, stop = position // self.envs, (position + len(flags)) // self.envs
+        require(not lane.runs or lane.runs[-1].start == stop)
+        finals = self._stored.final_bytes and int(np.count_nonzero(_keeps_final(flags)))
+        entries = offset + len(flags) * self._finals_at + finals * self._stored.final_bytes
         invalid = int(np.count_nonzero(flags & words.ROW_INVALID))
         # A block that was about to be evicted while it was saved already had its next age.
         age = min(age, lane.runs[-1].age) if lane.runs else age
         lane.runs.append(RowsRecord(start, stop, age, offset, invalid, entries))
 
-    def _complete(self, lane: SavedLane, end: int, invalid_ever: int, synced: int) -> None:
+    def complete(self, lane: SavedLane, end: int, invalid_ever: int, synced: int) -> None:
         lane.runs.reverse()
         lane.end, lane.added, lane.synced = end // self.envs, end - invalid_ever, synced
         lane.oldest, lane.complete = lane.runs[0].start if lane.runs else lane.end, True

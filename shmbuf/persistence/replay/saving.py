@@ -31,13 +31,17 @@ _PIECE_BYTES = 128 << 10
 def save_replay(writer: RecordWriter, state: ReplayState, timeout: float | None) -> None:
     storage = state.storage
     # Read before the lanes, so that under pacing a restored run owes no samples it never earned.
-    writer.write(Record(Kind.REPLAY, state.layout.index, *(state.control[w] for w in _COUNTERS)))
+    writer.write(replay_record(state))
     of_one_age = rows_of_one_age(storage, storage.native.totals()[0])
     for lane in range(state.spec.writers):
         deadline = Deadline(timeout)
         while not _save_lane(writer, storage, state.layout.index, lane, of_one_age, deadline):
             if deadline.expired:
                 raise state.timed_out(deadline, WAIT_REASONS[_native.OVERTAKEN])
+
+
+def replay_record(state: ReplayState) -> Record:
+    return Record(Kind.REPLAY, state.layout.index, *(state.control[word] for word in _COUNTERS))
 
 
 def _save_lane(
@@ -53,7 +57,7 @@ def _save_lane(
 
     def save(rows: RowRange) -> bool:
         record = Record(Kind.ROWS, index, lane, rows.start, len(rows), rows.age())
-        return writer.write(record, _parts(rows, deadline), lambda: not rows.lost())
+        return writer.write(record, parts_of(rows, deadline), lambda: not rows.lost())
 
     envs, before = storage.envs, storage.lane(lane)
     pending = np.empty(envs * storage.form.pending_bytes, np.uint8)
@@ -76,7 +80,7 @@ def _save_lane(
     return writer.write(Record(Kind.LANE, index, lane, end, invalid_ever, synced))
 
 
-def _parts(rows: RowRange, deadline: Deadline) -> Iterator[NDArray[Any]]:
+def parts_of(rows: RowRange, deadline: Deadline) -> Iterator[NDArray[Any]]:
     """Yields the parts of a ROWS record, each valid until the next. Lost rows may be anything."""
     form, count, flags = rows.storage.form, len(rows), rows.flags()
     flags[flags & words.ROW_BREAKS != 0] |= words.ROW_ENDS
