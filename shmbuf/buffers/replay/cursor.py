@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from shmbuf.buffers.replay.storage import LaneState
 from shmbuf.errors import SchemaError
+from shmbuf.memory.segment import Segment
+from shmbuf.support.locks import importing
 from shmbuf.support.text import printable
 
 _VERSION = 1
@@ -29,18 +31,26 @@ def end_mark(lane: LaneState) -> Mark:
 
 
 class Origin(NamedTuple):
-    """One buffer of one arena. The name is only for messages, since a later run can reuse it."""
+    """One buffer of one arena, or of one store between two resumes."""
 
     uuid: bytes
     key: str
-    name: str
+    name: str  # the arena's, and only for messages, since a later run can reuse it
+    epoch: int = 0  # how often the store had been resumed
+
+
+def origin_of(segment: Segment, key: str) -> Origin:
+    if store := segment.store:
+        return Origin(bytes.fromhex(store.id), key, segment.address.name, store.epoch)
+    return Origin(segment.header.uuid, key, segment.address.name)
 
 
 @dataclass(frozen=True, repr=False)
 class Cursor:
     """A place in a replay buffer, for ``export(since=)``.
 
-    It never changes, can be pickled, and serves any process for as long as the arena lives.
+    It never changes, can be pickled, and serves any process for as long as the arena or its store
+    lives.
     """
 
     _origin: Origin
@@ -54,7 +64,8 @@ class Cursor:
         )
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return _VERSION, tuple(self._origin), [tuple(mark) for mark in self._marks]
+        origin = self._origin if self._origin.epoch else self._origin[:-1]
+        return _VERSION, tuple(origin), [tuple(mark) for mark in self._marks]
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         if state[0] != _VERSION:
@@ -65,19 +76,21 @@ class Cursor:
         vars(self).update(_origin=Origin(*state[1]), _marks=tuple(Mark(*m) for m in state[2]))
 
 
-def checked_marks(cursor: object, origin: Origin, lanes: list[LaneState]) -> list[Mark]:
+def checked_marks(
+    cursor: object, segment: Segment, own_key: str, lanes: list[LaneState]
+) -> list[Mark]:
     """The marks of a cursor, if it is one of this buffer, whose lanes were read just now."""
     if not isinstance(cursor, Cursor):
         raise SchemaError(
             "since must be what replay.cursor() returned, or the .cursor of an earlier export; "
             f"got {cursor!r:.200}"
         )
-    uuid, key, name = cursor._origin
+    origin, (uuid, key, name, epoch) = origin_of(segment, own_key), cursor._origin
     if uuid != origin.uuid:
         which = f"an earlier arena called {name!r}" if name == origin.name else f"arena {name!r}"
         raise SchemaError(
             f"this cursor is from {printable(which)}, and means nothing in this one, even if it "
-            "was restored from the other's snapshot. Start again with export(), for all the rows, "
+            "was restored from the other. Start again with export(), for all the rows, "
             "or with replay.cursor(), for those to come"
         )
     if key != origin.key:
@@ -85,7 +98,10 @@ def checked_marks(cursor: object, origin: Origin, lanes: list[LaneState]) -> lis
             f"this cursor is from the buffer {key!r}, not {origin.key!r}; keep one for each buffer"
         )
     marks = list(cursor._marks)
-    if len(marks) != len(lanes) or not all(
+    fits = len(marks) == len(lanes) and 0 <= epoch <= origin.epoch
+    if fits and segment.store and epoch < origin.epoch:
+        marks = _after_resumes(marks, segment.store.path, key, slice(epoch, origin.epoch))
+    if not fits or not all(
         0 <= mark.valid_before <= mark.position <= lane.end - mark.given.bit_length()
         for mark, lane in zip(marks, lanes, strict=True)
     ):
@@ -93,4 +109,28 @@ def checked_marks(cursor: object, origin: Origin, lanes: list[LaneState]) -> lis
             f"this cursor names rows that {key!r} never had: it is damaged, or the arena is an "
             "older copy. Start again with export() or replay.cursor()"
         )
+    return marks
+
+
+def _after_resumes(marks: list[Mark], store: str, key: str, epochs: slice) -> list[Mark]:
+    """Carries marks across resumes. Each gave the positions from the lanes' ends to new rows."""
+    with importing:
+        from shmbuf.format.store import MANIFEST, decode_manifest
+        from shmbuf.support.disk_errors import explaining
+
+    with explaining(store, "read"), open(f"{store}/{MANIFEST}", "rb") as file:
+        forks = decode_manifest(file.read()).forks
+    for fork in forks[epochs]:
+        for lane, (mark, (end, invalid)) in enumerate(zip(marks, fork.lanes[key], strict=True)):
+            if mark.position + mark.given.bit_length() <= end:
+                continue
+            if fork.checkpoint is not None:
+                raise SchemaError(
+                    f"this cursor has passed rows of {key!r} that were forgotten when the run went "
+                    f"back to checkpoint {fork.checkpoint}. Use a cursor that was saved with that "
+                    "checkpoint, or start again with export() or replay.cursor()"
+                )
+            # A crash lost those rows, and the ones in their place are new to this cursor.
+            kept = mark._replace(given=mark.given % (1 << max(0, end - mark.position)))
+            marks[lane] = kept if mark.position < end else Mark(end, end - invalid)
     return marks

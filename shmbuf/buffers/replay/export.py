@@ -9,7 +9,14 @@ import numpy as np
 
 from shmbuf.buffers.batch import Batch
 from shmbuf.buffers.replay.chunks import LINK_FLAGS, ExportedBatch, Provenance
-from shmbuf.buffers.replay.cursor import Cursor, Mark, Origin, checked_marks, end_mark, oldest_mark
+from shmbuf.buffers.replay.cursor import (
+    Cursor,
+    Mark,
+    checked_marks,
+    end_mark,
+    oldest_mark,
+    origin_of,
+)
 from shmbuf.buffers.replay.row_range import RowRange, lane_ranges
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.replay.storage import LaneState, ReplayStorage
@@ -67,7 +74,7 @@ class Export(Iterator[Batch]):
         """``state`` is asked for each chunk, since the arena may be closed."""
         self._state, now = state, state()
         storage, lanes = now.storage, now.storage.lanes()
-        self._origin = _origin_of(now)
+        self._origin = origin_of(now.segment, now.key)
         self._picked = storage.picking(fields)
         self._size = _chunk_size(storage, self._picked, chunk_rows)
         self._provenance = Provenance(self._origin, storage) if storage.spec.episodes else None
@@ -75,7 +82,7 @@ class Export(Iterator[Batch]):
             self._provenance.warning_due = self._size < storage.envs
         marks = list(map(oldest_mark, lanes))
         if since is not None:
-            marks = checked_marks(since, self._origin, lanes)
+            marks = checked_marks(since, now.segment, now.key, lanes)
         self._lane, self._lanes = 0, []
         for mark, lane, settled in zip(marks, lanes, _settled_ends(storage, lanes), strict=True):
             # Since a cursor a step comes whole, so that a copy's windows go on from it.
@@ -128,11 +135,7 @@ class Export(Iterator[Batch]):
 
 
 def cursor_at_end(state: ReplayState) -> Cursor:
-    return Cursor(_origin_of(state), tuple(map(end_mark, state.storage.lanes())))
-
-
-def _origin_of(state: ReplayState) -> Origin:
-    return Origin(state.segment.header.uuid, state.key, state.segment.address.name)
+    return Cursor(origin_of(state.segment, state.key), tuple(map(end_mark, state.storage.lanes())))
 
 
 def _chunk_size(storage: ReplayStorage, picked: bytes | None, chunk_rows: int | None) -> int:
