@@ -101,6 +101,7 @@ class Store:
         lanes: int,
         envs: int,
         geometry: tuple[int, ...],
+        cache: tuple[tuple[int, ...], int] | None,
         pooled: bool,
         memory: tuple[bool, int, int, bool, bool],
         row_bytes: int,
@@ -148,6 +149,18 @@ class Store:
     def choose_episodes(self, seed: int, min_steps: int, /) -> list[tuple[int, int]] | int: ...
     def count_jumps(self) -> tuple[int, int] | None: ...
     def lane(self, index: int, /) -> tuple[int, ...]: ...
+    def enter(
+        self,
+        lane: int,
+        position: int,
+        flags: NDArray[Any],
+        first_priorities: NDArray[Any] | None,
+        locations: NDArray[Any],
+        /,
+    ) -> None: ...
+    def drop_below(self, lane: int, position: int, /) -> None: ...
+    def evict_below(self, lane: int, position: int, /) -> None: ...
+    def unwritten(self, lane: int, /) -> tuple[int, int]: ...
     def age(self, lane: int, position: int, /) -> int: ...
     def read_raw(
         self, lane: int, positions: NDArray[Any], column: int, start: int, out: NDArray[Any], /
@@ -207,7 +220,13 @@ class MemoryMonitor:
 @final
 class Writer:
     def __new__(
-        cls, store: Store, lane: int, ticket: int, limits: LimitReader = ..., /
+        cls,
+        store: Store,
+        lane: int,
+        ticket: int,
+        on_wait: Callable[[int, int, float, float], object],
+        limits: LimitReader = ...,
+        /,
     ) -> Self: ...
     def add(
         self,
@@ -217,6 +236,7 @@ class Writer:
         links: object,
         single: bool,
         author: int = 0,
+        timeout: float = ...,
         /,
     ) -> tuple[int, int, int] | int: ...
     def convert_with(

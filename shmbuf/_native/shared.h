@@ -57,7 +57,9 @@ typedef _Atomic uint64_t word;
     X(SCANNED, 34)                                                                                 \
     X(DISK_BYTES, 35)                                                                              \
     X(DISK_PINNED_BYTES, 36)                                                                       \
-    X(DISK_LAG_SINCE_NS, 37)                                                                       \
+    X(DISK_DURABLE_NS, 37)                                                                         \
+    X(DISK_DURABLE_ROWS, 38)                                                                       \
+    X(NEWEST_SEGMENT, 39)                                                                          \
     X(HOLDER, 40)                                                                                  \
     X(TOP_LEAF, 41)                                                                                \
     X(HARD_CEILING, 43)                                                                            \
@@ -91,7 +93,8 @@ enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
     X(DISJOINT, 10)                                                                                \
     X(NO_ROOM, 11)                                                                                 \
     X(DISK_BEHIND, 12)                                                                             \
-    X(DISK_FAILED, 13)
+    X(DISK_FAILED, 13)                                                                             \
+    X(BAD_FILE, 14)
 
 enum outcome { OUTCOMES(AS_ENUMERATOR) };
 

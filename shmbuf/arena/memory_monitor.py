@@ -27,7 +27,7 @@ from shmbuf.format import words
 from shmbuf.format.layout import BufferLayout
 from shmbuf.peers.job_limits import publish_limits
 from shmbuf.peers.session import Session
-from shmbuf.spec.specs import ReplaySpec, Spec, is_elastic
+from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.sizes import Size
 from shmbuf.support.text import format_bytes, printable
 
@@ -105,12 +105,14 @@ class MonitoredLimits:
 
 
 def _grows(buffer: BufferLayout) -> bool:
-    """Whether the buffer reserves memory while it runs. Only an elastic one also gives it back."""
-    return is_elastic(buffer.spec) or bool(buffer.geometry and buffer.geometry.can_grow)
+    """Whether the buffer reserves memory while it runs. Not all of those give it back."""
+    return buffer.yields or buffer.can_grow
 
 
-def _has_floor(spec: Spec) -> bool:
-    return isinstance(spec, ReplaySpec) and is_elastic(spec) and spec.min_capacity is None
+def _has_floor(buffer: BufferLayout) -> bool:
+    """A cache needs none, since it loses no rows."""
+    spec, drops_rows = buffer.spec, buffer.yields and not buffer.cache
+    return drops_rows and isinstance(spec, ReplaySpec) and spec.min_capacity is None
 
 
 class MemoryMonitor:
@@ -127,7 +129,7 @@ class MemoryMonitor:
         segment, layout = session.segment, session.segment.layout
         self._name, self._on_low_memory = segment.address.name, on_low_memory
         self._entry: _native.Words | None = session.entry
-        self._is_elastic = any(map(is_elastic, layout.specs.values()))
+        self._is_elastic = any(buffer.yields for buffer in layout.buffers.values())
         self._trends: defaultdict[str, Trend] = defaultdict(Trend)
         growing = {key: each for key, each in layout.buffers.items() if _grows(each)}
         stores = {key: ReplayState.of(session, key).storage.native for key in growing}
@@ -150,7 +152,7 @@ class MemoryMonitor:
         headrooms = [x.headroom_bytes or 0 for x in planned if x.kind in kinds and x.limit_bytes]
         self.native = _native.MemoryMonitor(
             reader,
-            [(stores[key], is_elastic(x.spec), _has_floor(x.spec)) for key, x in growing.items()],
+            [(stores[key], x.yields, _has_floor(x)) for key, x in growing.items()],
             session.ticket,
             cushion,
             (min(headrooms, default=0) + held) // _FLOOR_DIVISOR,

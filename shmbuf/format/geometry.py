@@ -114,7 +114,9 @@ def cache_of(spec: ReplaySpec, form: RowFormat, stored: Stored, room_bytes: int)
     geometry = _with_its_log(geometry, spec, form, room_bytes, least_steps * envs)
     if geometry.log_blocks:
         # Nothing of a piece can be written before all of it is in the log, keys included.
-        rows = min(geometry.block_rows, _MOST_PIECE_ROWS, geometry.log_block_bytes // max(row, 1))
+        rows = min(geometry.block_rows, _MOST_PIECE_ROWS)
+        if plain := sum(c.field.nbytes for c in form.compressed if c.in_row):
+            rows = min(rows, geometry.log_block_bytes // plain)
         piece = max(rows, envs) * (row + final) * (2 if row else 1)
         more = -(-piece // geometry.log_block_bytes) + 1
         geometry = geometry._replace(

@@ -284,6 +284,7 @@ def _arena_sizes(header_bytes: int) -> dict[str, int]:
         "guard_note": NOTE_BYTES,
         "dump_note": NOTE_BYTES,
         "store_note": NOTE_BYTES,
+        "checkpoint_note": NOTE_BYTES,
     }
 
 

@@ -18,6 +18,13 @@ DUMP_FINISHED = 17
 DUMP_NEXT_EVENT = 18
 DUMP_WRITER = 19
 DUMP_PROGRESS = 20
+CHECKPOINT_ASK_SIGNAL = 24  # see persistence/checkpoint/requests.py
+CHECKPOINTS_ASKED = 25
+OPENING = 26  # 1 until its store has gone back to what the arena was loaded from
+CHECKPOINT_ANSWER_SIGNAL = 32
+CHECKPOINT_OFFER = 33
+CHECKPOINT_MADE = 34
+CHECKPOINT_FAILED = 35
 # The values of ENDED.
 ENDED_IN_ORDER = 1
 ENDED_BY_ERROR = 2
@@ -98,13 +105,15 @@ GIVEN_BACK = 59
 LOG_SHORTAGE = 58  # the bytes of log for which rows were evicted early
 ROOM_WANTED = 61  # the bytes that writers are waiting for, to keep a promise
 # With a store. See _native/replay/cache.h.
-DISK_ERROR = 1  # 0, or the errno for which rows cannot be written now
+DISK_ERROR = 1  # 0, or why rows cannot be written now; see support/disk_errors.py
 FLUSH_SIGNAL = 27  # writers wake the flusher
 UNWRITTEN_CREDIT = 28  # the bytes that writers may take before they count the unwritten ones again
 NEXT_CACHE_BLOCK = 29
-DISK_BYTES = 35  # the flusher writes these three
+DISK_BYTES = 35  # the flusher writes these five
 DISK_PINNED_BYTES = 36
-DISK_LAG_SINCE_NS = 37
+DISK_DURABLE_NS = 37
+DISK_DURABLE_ROWS = 38
+NEWEST_SEGMENT = 39
 HARD_CEILING = 43  # as CEILING, for memory that it cannot do without; 0 if none is known
 
 # An entry in a table of roles is `ticket << ROLE_BITS | state`.
@@ -140,10 +149,11 @@ BLOCK_INVALID_BEFORE = 2
 BLOCK_RETIREMENTS = 3
 BLOCK_CLEARED = 4
 LOG_BLOCK_USED = 2
+LOG_BLOCK_FIRST = 3
 LOG_ALIGNMENT = 8
 REFERENCE_OFFSET_BITS = 48  # above them, a bit for each check that the compressed value fails
 ENTRY_HEAD_BYTES = 16  # u32 each: size, distance back to its key, checksum, stamp
-LOCK_TICKET_BITS = 30
+LOCK_TICKET_BITS = 31  # its holder's ticket or, from TICKET_LIMIT on, a stamp
 OWNER_LANE_BITS = 10
 OWNER_PRESENT = 1 << 63
 OWNER_RESERVED = 1

@@ -53,6 +53,7 @@ static const struct {
     WORD_OF(BLOCK_RETIREMENTS, struct block, retirements),
     WORD_OF(BLOCK_CLEARED, struct block, cleared),
     WORD_OF(LOG_BLOCK_USED, struct log_block, used),
+    WORD_OF(LOG_BLOCK_FIRST, struct log_block, first),
     WORD_OF(LANE_RESERVING, struct lane, reserving),
     {"REFERENCE_OFFSET_BITS", REFERENCE_OFFSET_BITS},
     {"ENTRY_HEAD_BYTES", sizeof(struct entry_head)},

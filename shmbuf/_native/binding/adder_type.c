@@ -38,16 +38,19 @@ static PyObject *call_python(Adder *self, bool single, PyObject *const *args, Py
     return result;
 }
 
-/* An add that has to wait goes to Python, so here a timeout only has to make sense. */
-static bool is_plain_timeout(PyObject *value) {
+/* Negative or NaN for a timeout that Python must judge. */
+static double plain_timeout(PyObject *value) {
     int overflow;
-    return value == Py_None || (PyFloat_Check(value) && PyFloat_AsDouble(value) >= 0) ||
-           (PyLong_CheckExact(value) && PyLong_AsLongLongAndOverflow(value, &overflow) >= 0);
+    return value == Py_None           ? INFINITY
+           : PyFloat_Check(value)     ? PyFloat_AsDouble(value)
+           : PyLong_CheckExact(value) ? (double)PyLong_AsLongLongAndOverflow(value, &overflow)
+                                      : -1;
 }
 
 static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObject *keys,
                      bool single) {
     PyObject *rows = count ? args[0] : NULL, *valid = Py_None, *priorities = Py_None;
+    double timeout = INFINITY;
     bool straight = count <= 1 && self->writer && Py_IS_TYPE(self->writer, writer_type);
     for (Py_ssize_t i = 0; straight && keys && i < PyTuple_Size(keys); i++) {
         PyObject *key = PyTuple_GetItem(keys, i), *value = args[count + i];
@@ -57,7 +60,7 @@ static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObj
         } else if (PyUnicode_CompareWithASCIIString(key, "priority") == 0) {
             priorities = value;
         } else if (PyUnicode_CompareWithASCIIString(key, "timeout") == 0) {
-            straight = is_plain_timeout(value);
+            straight = (timeout = plain_timeout(value)) >= 0;
         } else {
             straight = !rows && PyUnicode_CompareWithASCIIString(key, single ? "row" : "rows") == 0;
             rows = value;
@@ -66,7 +69,7 @@ static PyObject *add(Adder *self, PyObject *const *args, Py_ssize_t count, PyObj
     if (straight && rows) {
         PyObject *writer = Py_NewRef(self->writer);
         enum outcome outcome = writer_add_rows(writer, rows, valid, priorities, Py_None, single,
-                                               false, self->author, &self->last);
+                                               false, self->author, timeout, &self->last);
         Py_DECREF(writer);
         if (outcome == DONE) {
             return Py_NewRef(Py_None);

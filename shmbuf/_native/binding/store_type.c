@@ -2,11 +2,12 @@
 #include "exports.h"
 
 #include "checklist.h"
+#include "store_cache.h"
 #include "store_sampling.h"
 #include "store_updates.h"
 
 #include "../replay/append.h"
-#include "../replay/blocks.h"
+#include "../replay/cache.h"
 #include "../replay/compressed.h"
 #include "../replay/raw_read.h"
 #include "../replay/row_scan.h"
@@ -91,22 +92,44 @@ static bool parse_nesting(Store *self, PyObject *nesting) {
     return nodes_parse(&self->nodes, nesting, self->store.column_count);
 }
 
-static bool find_regions(struct store *store, Mapping *mapping, PyObject *regions) {
 #define FIND(member, name, count, size)                                                            \
     (store->member = mapping_region(mapping, regions, name, count, size))
+
+static bool find_blocks(struct pool *pool, Mapping *mapping, PyObject *regions, const char *blocks,
+                        const char *tables, const char *reserved) {
+    char *memory = mapping_region(mapping, regions, tables, pool->tables.bytes, 1);
+    if (memory) {
+        tables_open(&pool->tables, memory);
+    }
+    return memory &&
+           (pool->units = mapping_region(mapping, regions, blocks, pool->count, pool->stride)) &&
+           (pool->reserved =
+                mapping_region(mapping, regions, reserved, (pool->count + 63) / 64, sizeof(word)));
+}
+
+/* Call it once the updates are open. */
+static bool find_store_regions(struct store *store, Mapping *mapping, PyObject *regions) {
+    size_t rows = store->block_count * store->block_rows;
+    return find_blocks(&store->cache_pool, mapping, regions, "cache_blocks", "cache_tables",
+                       "reserved_cache_blocks") &&
+           FIND(locations, "locations", rows, sizeof(word)) &&
+           FIND(changed, "changed", (rows + 15) / 16, 1) &&
+           (!store->updates || FIND(changed_updates, "changed_updates", rows, 1));
+}
+
+static bool find_regions(struct store *store, Mapping *mapping, PyObject *regions) {
+    size_t cached_rows = store->row_pool->count * store->row_pool->unit_rows;
     size_t rows = store->block_count * store->block_rows, log_blocks = store->log_pool.count;
     bool once = store->final_bytes;
     return FIND(control, "control", CONTROL_WORD_COUNT, sizeof(word)) &&
            FIND(findings, "findings", 1, sizeof(struct findings)) &&
            FIND(lanes, "lanes", store->lane_count, sizeof(struct lane)) &&
-           FIND(blocks, "blocks", store->block_count, sizeof(struct block)) &&
-           FIND(tables_memory, "tables", store->tables_bytes, 1) &&
-           FIND(block_pool.reserved, "reserved_blocks", (store->block_count + 63) / 64,
-                sizeof(word)) &&
-           FIND(rows, "rows", rows, store->row_bytes) && FIND(flags, "flags", rows, 1) &&
+           find_blocks(&store->block_pool, mapping, regions, "blocks", "tables",
+                       "reserved_blocks") &&
+           FIND(rows, "rows", cached_rows, store->row_bytes) && FIND(flags, "flags", rows, 1) &&
            FIND(verdicts, "verdicts", rows, 1) &&
            FIND(pending, "pending", 2 * store->lane_count * once, pending_bytes(store)) &&
-           FIND(final_offsets, "final_offsets", rows * once, sizeof(word)) &&
+           FIND(final_offsets, "final_offsets", cached_rows * once, sizeof(word)) &&
            FIND(log_blocks, "log_blocks", log_blocks, sizeof(struct log_block)) &&
            FIND(log_pool.reserved, "reserved_log_blocks", (log_blocks + 63) / 64, sizeof(word)) &&
            FIND(log, "log", log_blocks, store->log_block_bytes);
@@ -150,10 +173,44 @@ static bool open_memory(struct store *store, Mapping *mapping, PyObject *regions
     if (!(store->nothing = new_items(1, MAX(store->row_bytes, store->final_bytes)))) {
         return false;
     }
-    store->elastic = store->tree.has_holes = store->first_tree.has_holes = elastic;
+    store->elastic = elastic;
+    store->tree.has_holes = store->first_tree.has_holes =
+        store->cached ? store->block_pool.least_count < store->block_count : elastic;
     store->backing =
         (struct backing){mapping->base, in_file ? mapping->descriptor : -1, huge_pages};
     return !elastic || count_reads(store, mapping, regions, in_file);
+}
+
+/* `plain` is a Geometry of format/geometry.py. */
+static bool parse_geometry(const struct store *store, const Mapping *mapping, PyObject *plain,
+                           struct geometry *geometry) {
+    if (!PyArg_Parse(plain, "(nnnnnnnn)", &geometry->lane_rows, &geometry->block_rows,
+                     &geometry->blocks, &geometry->least_blocks, &geometry->log_block_bytes,
+                     &geometry->log_blocks, &geometry->least_log_blocks, &geometry->page_bits)) {
+        return false;
+    }
+    size_t block_rows = geometry->block_rows, blocks = geometry->blocks;
+    if (!store->lane_count || !store->envs || !block_rows || block_rows % store->envs ||
+        blocks < store->lane_count || blocks > UINT32_MAX || block_rows > mapping->size / blocks ||
+        geometry->page_bits > 16 || geometry->lane_rows % store->envs) {
+        PyErr_SetString(PyExc_ValueError, "the buffer's blocks do not suit it");
+        return false;
+    }
+    return true;
+}
+
+/* `plain_cache` is a Cache of format/geometry.py, or None. */
+static bool parse_pools(struct store *store, const Mapping *mapping, PyObject *plain,
+                        PyObject *plain_cache, bool pooled) {
+    struct geometry geometry, cache;
+    bool cached = plain_cache != Py_None;
+    if (!parse_geometry(store, mapping, plain, &geometry) ||
+        (cached && !(PyArg_Parse(plain_cache, "(OK)", &plain, &store->unwritten_bytes) &&
+                     parse_geometry(store, mapping, plain, &cache)))) {
+        return false;
+    }
+    store_set_geometry(store, &geometry, cached ? &cache : NULL, pooled || cached);
+    return true;
 }
 
 static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
@@ -163,6 +220,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
                             "lanes",
                             "envs",
                             "geometry",
+                            "cache",
                             "pooled",
                             "memory",
                             "row_bytes",
@@ -185,28 +243,24 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     Checklist *row_checks, *final_checks, *borrowed_checks;
     PyObject *regions, *columns, *nesting, *priority, *memory, *updates;
     int pooled, checks_differ, episodic, pad_with_zeros, checks_continuity;
-    struct geometry geometry;
+    PyObject *geometry, *cache;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!Knn(nnnnnnnn)pOnnO!O!O!O!O!ppppOOK", names, mapping_type, &mapping,
+            args, keywords, "O!O!KnnOOpOnnO!O!O!O!O!ppppOOK", names, mapping_type, &mapping,
             &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->envs,
-            &geometry.lane_rows, &geometry.block_rows, &geometry.blocks, &geometry.least_blocks,
-            &geometry.log_block_bytes, &geometry.log_blocks, &geometry.least_log_blocks,
-            &geometry.page_bits, &pooled, &memory, &store->row_bytes, &store->final_bytes,
+            &geometry, &cache, &pooled, &memory, &store->row_bytes, &store->final_bytes,
             &PyList_Type, &columns, &PyTuple_Type, &nesting, checklist_type, &row_checks,
             checklist_type, &final_checks, checklist_type, &borrowed_checks, &checks_differ,
             &episodic, &pad_with_zeros, &checks_continuity, &priority, &updates, &store->ticket)) {
         return false;
     }
-    size_t block_rows = geometry.block_rows, blocks = geometry.blocks;
-    if (!store->lane_count || !store->envs || !block_rows || block_rows % store->envs ||
-        blocks < store->lane_count || blocks > UINT32_MAX || block_rows > mapping->size / blocks ||
-        geometry.page_bits > 16 || !store->row_bytes || geometry.lane_rows % store->envs ||
-        MAX(row_checks->extent, borrowed_checks->extent) > store->row_bytes ||
+    if (!store->row_bytes || MAX(row_checks->extent, borrowed_checks->extent) > store->row_bytes ||
         final_checks->extent > store->final_bytes) {
         PyErr_SetString(PyExc_ValueError, "the buffer's sizes do not agree");
         return false;
     }
-    store_set_geometry(store, &geometry, pooled);
+    if (!parse_pools(store, mapping, geometry, cache, pooled)) {
+        return false;
+    }
     store->episodic = episodic;
     store->pad_with_zeros = pad_with_zeros;
     store->checks_continuity = checks_continuity;
@@ -222,6 +276,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
         !parse_nesting(self, nesting) || !find_regions(store, mapping, regions) ||
         (priority != Py_None && !store_open_priorities(self, mapping, regions, priority)) ||
         (updates != Py_None && !store_open_updates(self, mapping, regions, updates)) ||
+        (store->cached && !find_store_regions(store, mapping, regions)) ||
         !open_memory(store, mapping, regions, memory)) {
         return false;
     }
@@ -294,10 +349,10 @@ static PyObject *store_lane(Store *self, PyObject *args) {
         return raise_damaged_lane();
     }
     return Py_BuildValue(
-        "KKKKKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
+        "KKKKKKKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
         load_relaxed(&lane->scanned_end), synced, counts.invalid_ever - counts.invalid_gone,
         (uint64_t)(counts.span.oldest && load_relaxed(&lane->early_floor) >= counts.span.oldest),
-        load_relaxed(&lane->breaks));
+        load_relaxed(&lane->breaks), lane_oldest_cached(lane), lane_written(lane));
 }
 
 /* (lane, position) -> the age of that row's block */
@@ -363,8 +418,10 @@ static PyObject *store_read_cells(Store *self, PyObject *args) {
     bool whole = !cells.start && cells.size == cells.item_bytes;
     bool part = cells.count == 1 && !self->store.updates && cells.start < cells.item_bytes &&
                 cells.size <= cells.item_bytes - cells.start;
+    const struct pool *pool =
+        array_is_cached(&self->store, cells.array) ? self->store.row_pool : &self->store.block_pool;
     if (!PyArray_ISCARRAY(out) || !(whole || part || !cells.count) ||
-        cells.item_bytes > (size_t)size / (self->store.block_count * self->store.block_rows)) {
+        cells.item_bytes > (size_t)size / (pool->count * pool->unit_rows)) {
         return PyErr_Format(PyExc_ValueError, "the output does not fit the region");
     }
     enum outcome outcome;
@@ -453,9 +510,7 @@ static PyObject *store_start_lane(Store *self, PyObject *args) {
     if (!lane) {
         return NULL;
     }
-    lane_raise_floor(lane, position);
-    lane_commit(lane, position, invalid);
-    store_relaxed(&lane->scanned_end, position);
+    lane_skip_to(&self->store, (size_t)index, position, invalid);
     return Py_NewRef(Py_None);
 }
 
@@ -487,6 +542,10 @@ static PyMethodDef methods[] = {
     METHOD("totals", store_totals, METH_NOARGS),
     METHOD("reserved", store_reserved, METH_NOARGS),
     METHOD("start_lane", store_start_lane, METH_VARARGS),
+    METHOD("enter", store_enter, METH_VARARGS),
+    METHOD("drop_below", store_drop_below, METH_VARARGS),
+    METHOD("evict_below", store_evict_below, METH_VARARGS),
+    METHOD("unwritten", store_unwritten, METH_VARARGS),
     METHOD("scan_ahead", store_scan_ahead, METH_VARARGS),
     METHOD("update_priorities", store_update_priorities, METH_FASTCALL),
     METHOD("update", store_update, METH_VARARGS),

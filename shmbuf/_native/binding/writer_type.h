@@ -11,7 +11,8 @@ struct id_range {
     int64_t first, step, count;
 };
 
-/* NEEDS_CONVERSION may come with an error set. DONE comes with `ids`. */
+/* NEEDS_CONVERSION may come with an error set. DONE comes with `ids`. `timeout` is for the disk, in
+ * seconds. */
 enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
                              PyObject *priorities, PyObject *links, bool single, bool checked_peers,
-                             uint64_t author, struct id_range *ids);
+                             uint64_t author, double timeout, struct id_range *ids);

@@ -29,6 +29,11 @@ static inline uint64_t cushion_bytes(struct cushion_rule rule, uint64_t limit, b
     return is_mount ? MIN(bytes, limit / 10) : bytes;
 }
 
+/* What is left free by a buffer that grows to keep a promise, or to reach its floor. */
+static inline struct cushions least_cushions(struct cushions cushions) {
+    return (struct cushions){cushions.memory / 4, cushions.mount / 4};
+}
+
 static inline uint64_t cushion_under(const struct level *level, struct cushions cushions) {
     return level->source.is_mount ? cushions.mount : cushions.memory;
 }

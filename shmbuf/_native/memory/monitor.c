@@ -117,14 +117,9 @@ static int64_t room_for(const struct monitored *buffer, const struct situation *
     return room;
 }
 
-/* What is left free by a buffer that grows to keep a promise, or to reach its floor. */
-static struct cushions least_cushions(const struct situation *now) {
-    return (struct cushions){now->cushions.memory / 4, now->cushions.mount / 4};
-}
-
 static uint64_t can_give(const struct monitored *buffer, const struct situation *now) {
     uint64_t floor = buffer->has_floor ? now->floor_each + elastic_step_bytes(buffer->store) : 0;
-    uint64_t least = MAX(buffer->store->least_bytes, floor);
+    uint64_t least = MAX(elastic_least_bytes(buffer->store), floor);
     return buffer->yields ? minus(elastic_bytes(buffer->store), least) : 0;
 }
 
@@ -195,7 +190,7 @@ static bool shrink(struct monitor *monitor, const struct situation *now) {
     bool is_asked = false;
     FOR_EACH (buffer, monitor->buffers, monitor->buffer_count) {
         uint64_t wanted = MIN(load_relaxed(&buffer->store->control[ROOM_WANTED]), UNLIMITED / 2);
-        int64_t left = wanted ? room_for(buffer, now, least_cushions(now), false) : 0;
+        int64_t left = wanted ? room_for(buffer, now, least_cushions(now->cushions), false) : 0;
         if (left < (int64_t)wanted) {
             spare = MIN(spare, left - (int64_t)wanted);
             is_asked = true;
@@ -273,7 +268,8 @@ static void publish(const struct monitor *monitor, const struct monitored *buffe
     bool needs_floor =
         buffer->has_floor && is_exhausted && buffer->size < now->floor_each &&
         room_for(buffer, now, now->cushions, false) < (int64_t)(now->floor_each - buffer->size);
-    struct cushions cushions = needs_floor || !buffer->yields ? least_cushions(now) : now->cushions;
+    struct cushions cushions =
+        needs_floor || !buffer->yields ? least_cushions(now->cushions) : now->cushions;
     uint64_t stated = (uint64_t)MAX(room_for(buffer, now, cushions, true), 0);
     /* All of the arena's elastic buffers may grow before the next look, at worst into the cushion.
      */
@@ -283,6 +279,8 @@ static void publish(const struct monitor *monitor, const struct monitored *buffe
         ceiling = 0;
     }
     store_relaxed(&control[CEILING], needs_floor ? MIN(ceiling, now->floor_each) : ceiling);
+    int64_t hard = room_for(buffer, now, least_cushions(now->cushions), true);
+    store_relaxed(&control[HARD_CEILING], buffer->size + (uint64_t)MAX(hard, 0));
     store_relaxed(&control[CUSHION], cushions.memory);
     store_relaxed(&control[MOUNT_CUSHION], cushions.mount);
     int64_t room = buffer->may_grow ? room_for(buffer, now, now->cushions, false) : 0;

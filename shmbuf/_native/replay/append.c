@@ -2,7 +2,7 @@
 
 #include "../futex.h"
 #include "../kernels/copy.h"
-#include "blocks.h"
+#include "cache.h"
 #include "log.h"
 #include "row_scan.h"
 
@@ -349,7 +349,7 @@ static bool write_final_obs(struct store *store, struct appender *appender,
         return false;
     }
     uint64_t offset = log_append(store, &place, store->final_bytes);
-    store_relaxed(&store->final_offsets[row.cell], offset);
+    store_relaxed(final_offset_of(store, row), offset);
     CRASH_POINT("append.final_owned");
     fence_for_large_values(store);
     for (const struct pair *pair = pairs; pair < end; pair++) {
@@ -431,7 +431,8 @@ static bool write_piece(struct store *store, struct appender *appender,
     }
     fence_for_large_values(store);
     pack_rows(&appender->packing, sources, addition->castings,
-              store->largest_compressed ? 0 : piece->first, piece->count, row_at(store, cell));
+              store->largest_compressed ? 0 : piece->first, piece->count,
+              row_at(store, piece->start));
     if (appender->packing.comparison) {
         link_piece(store, appender, addition, piece);
     }
@@ -469,9 +470,11 @@ static bool seek(const struct store *store, struct appender *appender) {
 }
 
 static enum outcome failure(struct appender *appender) {
-    bool out_of_room = appender->grower.out_of_room;
-    appender->grower.out_of_room = false;
-    return out_of_room ? NO_ROOM : CORRUPT;
+    struct grower *grower = &appender->grower;
+    enum outcome outcome = grower->failure;
+    grower->failure = DONE;
+    log_free_uncommitted(grower->store, grower->taker.ticket, grower->lane);
+    return outcome == DONE ? CORRUPT : outcome;
 }
 
 /* Nothing will follow from the last step, which may be a dead writer's. Stored once, its pending
@@ -499,8 +502,14 @@ static bool append_piece(struct store *store, struct appender *appender,
                          const struct addition *addition, struct piece *piece) {
     flag_piece(store, appender, addition, piece);
     CRASH_POINT("append.planned");
-    if ((piece->late_breaks && !write_late_final_obs(store, appender, appender->last_breaks)) ||
-        !block_hold(store, &appender->grower.taker, &appender->next, appender->failed)) {
+    if (piece->late_breaks && !write_late_final_obs(store, appender, appender->last_breaks)) {
+        return false;
+    }
+    enum outcome held =
+        block_hold(store, &appender->grower.taker, &appender->next, appender->failed);
+    if (held != DONE) {
+        appender->grower.failure = held;
+        appender->failed = true;
         return false;
     }
     piece->start = appender->next;
@@ -522,15 +531,18 @@ static bool append_piece(struct store *store, struct appender *appender,
 
 enum outcome append_rows(struct store *store, struct appender *appender,
                          const struct addition *addition, size_t *added) {
-    *added = 0;
     if (!seek(store, appender) || (appender->cut && !settle_last_step(store, appender, NULL))) {
         return failure(appender);
     }
     appender->packing.total_rows = addition->count;
     while (*added < addition->count) {
+        enum outcome admitted = store->cached ? cache_admit(store) : DONE;
+        if (admitted != DONE) {
+            return admitted;
+        }
         struct piece piece = {.first = *added};
         piece.count = MIN(MIN(addition->count - *added, appender->piece_rows),
-                          contiguous_rows(store, appender->next));
+                          contiguous_bytes(store, appender->next));
         bool cut = appender->cut;
         if (!append_piece(store, appender, addition, &piece)) {
             appender->cut = cut;

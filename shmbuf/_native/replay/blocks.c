@@ -1,34 +1,35 @@
 #include "blocks.h"
 
+#include "cache.h"
+
 /* Only a floor that moves spoils an attempt, so this many in a row mean damage. */
 #define MOST_ATTEMPTS 100000
 
 /* A failed add or a dead writer may have left a block unused. Rows in an old one would go too soon,
- * but to leave every one unused would cost a buffer the capacity that it promises. An elastic one
+ * but to leave every one unused would cost a buffer the capacity that it promises. An elastic pool
  * promises none, and its log evicts by the blocks' ages, so it goes back only to the newest. */
-static uint64_t most_turns_back(const struct store *store) {
-    return store->elastic ? 1 : store->block_count / 2;
+static uint64_t most_turns_back(const struct store *store, const struct pool *pool) {
+    return store->elastic && pool == store->row_pool ? 1 : pool->count / 2;
 }
 
-static bool is_young(const struct store *store, struct row row) {
-    const struct pool *pool = &store->block_pool;
-    return load_relaxed(pool->cursor) - pool_age(pool, block_of(store, row)) <=
-           most_turns_back(store);
+static bool is_young(const struct store *store, const struct pool *pool, struct row row) {
+    return load_relaxed(pool->cursor) - pool_age(pool, unit_number(pool, row.cell)) <=
+           most_turns_back(store, pool);
 }
 
 /* Looks for a block whose taker died before a table led to it. It must be younger than the lane's
  * other blocks, since evicting a block evicts all of the lane's earlier rows. */
-static bool vacate_abandoned(const struct store *store, uint64_t ticket, struct row row,
-                             size_t *block) {
-    uint64_t end = load_relaxed(store->block_pool.cursor);
-    uint64_t turn = end - MIN(end, most_turns_back(store));
-    if (row.position && row_is_intact(store, row.lane, row.position - 1)) {
-        size_t newest = block_of(store, locate(store, row.lane, row.position - 1));
-        turn = MAX(turn, load_relaxed(&store->blocks[newest].used_turn));
+static bool vacate_abandoned(const struct store *store, const struct pool *pool, uint64_t ticket,
+                             struct row row, size_t *block) {
+    uint64_t end = load_relaxed(pool->cursor);
+    uint64_t turn = end - MIN(end, most_turns_back(store, pool));
+    if (row.position > floor_in(lane_floor_word(pool_floor(pool, row.lane)))) {
+        size_t newest = unit_number(pool, locate_in(pool, row.lane, row.position - 1).cell);
+        turn = MAX(turn, load_relaxed(&block_in(pool, newest)->used_turn));
     }
     for (; turn < end; turn++) {
-        *block = turn % store->block_count;
-        if (pool_finish_turn(&store->block_pool, ticket, turn, &store->blocks[*block].used_turn)) {
+        *block = turn % pool->count;
+        if (pool_finish_turn(pool, ticket, turn, &block_in(pool, *block)->used_turn)) {
             return true;
         }
     }
@@ -36,65 +37,71 @@ static bool vacate_abandoned(const struct store *store, uint64_t ticket, struct 
 }
 
 /* From now on the block is not abandoned: if its writer dies, the lane's next one resumes it. */
-static void mark_used(const struct store *store, size_t block) {
-    store_relaxed(&store->blocks[block].used_turn, pool_age(&store->block_pool, block) + 1);
+static void mark_used(const struct pool *pool, size_t block) {
+    store_relaxed(&block_in(pool, block)->used_turn, pool_age(pool, block) + 1);
 }
 
 /* Locks the block that the row is to lie in, and evicts the rows that it had. */
-static bool vacate_block(const struct store *store, const struct taker *taker, struct row row,
-                         bool again, size_t *block) {
-    const struct pool *pool = &store->block_pool;
+static enum outcome vacate_block(const struct store *store, const struct pool *pool,
+                                 const struct taker *taker, struct row row, bool again,
+                                 size_t *block) {
     if (!store->private_blocks) {
-        return (again && vacate_abandoned(store, taker->ticket, row, block)) ||
-               pool_vacate_oldest(pool, taker, block);
+        return again && vacate_abandoned(store, pool, taker->ticket, row, block)
+                   ? DONE
+                   : pool_vacate_oldest(pool, taker, block);
     }
-    *block = row.lane * store->private_blocks +
-             block_number(store, row.position) % store->private_blocks;
+    *block =
+        row.lane * store->private_blocks + unit_number(pool, row.position) % store->private_blocks;
     if (!pool_try_lock(pool, taker->ticket, *block)) {
-        return false;
+        return CORRUPT;
     }
     CRASH_POINT("pool.locked");
     pool_evict(pool, *block);
-    return true;
+    return DONE;
 }
 
 /* A private block is always resumed, since evicting it would cost the lane its rows. */
-bool block_hold(struct store *store, const struct taker *taker, struct row *next, bool again) {
-    struct lane *lane = &store->lanes[next->lane];
-    if ((next->offset || store->private_blocks || (again && is_young(store, *next))) &&
-        block_resume(store, taker->ticket, *next)) {
+enum outcome block_hold_in(struct store *store, const struct pool *pool, const struct taker *taker,
+                           struct row *next, bool again) {
+    if ((next->offset || store->private_blocks || (again && is_young(store, pool, *next))) &&
+        block_resume_in(pool, taker->ticket, *next)) {
         if (again) {
-            mark_used(store, block_of(store, *next));
+            mark_used(pool, unit_number(pool, next->cell));
         }
-        return true;
+        return DONE;
     }
     if (next->offset) {
         /* Its block was the pool's oldest, so all the lane's rows are due to go. They must be gone
          * before the table leads elsewhere, and the taker may have been stopped short of that. */
-        lane_raise_floor(lane, next->position);
+        lane_raise_floor(pool_floor(pool, next->lane), next->position);
         CRASH_POINT("block.given_up");
     }
     size_t block;
-    uint64_t committed, invalid, number = block_number(store, next->position);
-    if (!lane_committed(lane, &committed, &invalid) ||
-        !vacate_block(store, taker, *next, again, &block)) {
-        return false;
+    uint64_t committed, invalid, number = unit_number(pool, next->position);
+    enum outcome outcome = lane_committed(&store->lanes[next->lane], &committed, &invalid)
+                               ? vacate_block(store, pool, taker, *next, again, &block)
+                               : CORRUPT;
+    if (outcome != DONE) {
+        return outcome;
     }
-    if (!tables_make_room(&store->tables, store->lanes, next->lane, number, store->block_rows,
+    if (!tables_make_room(&pool->tables, store->lanes, next->lane, number, pool->unit_rows,
                           block)) {
-        pool_unlock(&store->block_pool, block);
-        return false;
+        pool_unlock(pool, block);
+        return CORRUPT;
+    }
+    if (pool->kind == POOL_CACHE) {
+        cache_charge(store, pool->unit_rows * cached_row_bytes(store));
     }
     /* Before the owner: the table may lead here already, and a successor would resume the block. */
-    store_relaxed(&store->blocks[block].invalid_before, invalid);
+    store_relaxed(&block_in(pool, block)->invalid_before, invalid);
     CRASH_POINT("block.counted");
-    pool_name_owner(&store->block_pool, block, (struct owner){next->lane, next->position});
-    __atomic_store_n(table_entry(&store->tables, next->lane, number), (uint32_t)block,
+    pool_name_owner(pool, block, (struct owner){next->lane, next->position});
+    __atomic_store_n(table_entry(&pool->tables, next->lane, number), (uint32_t)block,
                      __ATOMIC_RELEASE); /* [table] */
     CRASH_POINT("block.entered");
-    mark_used(store, block);
-    next->cell = block * store->block_rows + next->offset;
-    return true;
+    mark_used(pool, block);
+    next->cell = block * pool->unit_rows + next->offset;
+    return DONE;
 }
 
 static uint64_t count_invalid(const struct store *store, size_t lane, uint64_t position,

@@ -47,8 +47,8 @@ static bool gives_up(struct drawing *drawing, uint64_t rows) {
 }
 
 /* Memory is the limit of a sample, so it is put to work while the rest are drawn. */
-static inline void prefetch_first_line(const struct reading *reading, size_t cell) {
-    prefetch_line(row_at(reading->store, cell) + reading->first_byte);
+static inline void prefetch_first_line(const struct reading *reading, struct row row) {
+    prefetch_line(row_at(reading->store, row) + reading->first_byte);
 }
 
 static inline void pick_uniform(const struct reading *reading, const uint64_t *rows_through,
@@ -62,7 +62,7 @@ static inline void pick_uniform(const struct reading *reading, const uint64_t *r
     const struct view *view = &reading->views[lane];
     uint64_t position = view->span.end - (rows_through[lane] - rank);
     *pick = (struct pick){locate(store, lane, position), .ahead = 1};
-    prefetch_first_line(reading, pick->row.cell);
+    prefetch_first_line(reading, pick->row);
 }
 
 /* `through` has the sum of the candidates' leaves up to each, or is NULL to draw uniformly. */
@@ -223,11 +223,11 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
         for (size_t i = 0; i < wanted && !searching; i++) {
             struct pick *pick = &picks[made];
             *pick = (struct pick){.ahead = 1};
-            prefetch_first_line(reading, cells[i]);
             leaves[made] = store->tree.levels[0][cells[i]];
             empty_rounds = leaves[made] > 0 ? 0 : empty_rounds;
             bool held = leaves[made] > 0 && priority_row(store, cells[i], &pick->row) &&
                         view_has(reading, pick->row);
+            prefetch_first_line(reading, pick->row);
             enum fit fit = held ? fit_of(reading, pick, resolve) : UNUSABLE;
             if (fit != UNUSABLE) {
                 made += fit == ACCEPTED;

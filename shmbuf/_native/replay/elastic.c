@@ -18,8 +18,16 @@ static size_t arrays_of(const struct store *store, const struct pool *pool, stru
         arrays[0] = (struct array){store->log, store->log_block_bytes};
         return 1;
     }
-    size_t rows = store->block_rows, count = 0;
-    arrays[count++] = (struct array){store->rows, rows * store->row_bytes};
+    size_t rows = pool->unit_rows, count = 0;
+    if (pool == store->row_pool) {
+        arrays[count++] = (struct array){store->rows, rows * store->row_bytes};
+    }
+    if (pool == store->row_pool && store->final_bytes) {
+        arrays[count++] = (struct array){(char *)store->final_offsets, rows * sizeof(word)};
+    }
+    if (pool->kind == POOL_CACHE) {
+        return count;
+    }
     arrays[count++] = (struct array){(char *)store->flags, rows};
     arrays[count++] = (struct array){(char *)store->verdicts, rows};
     if (store->first_priorities) {
@@ -35,8 +43,8 @@ static size_t arrays_of(const struct store *store, const struct pool *pool, stru
     if (store->updates) {
         arrays[count++] = (struct array){store->updates, rows * store->update_bytes};
     }
-    if (store->final_bytes) {
-        arrays[count++] = (struct array){(char *)store->final_offsets, rows * sizeof(word)};
+    if (store->locations) {
+        arrays[count++] = (struct array){(char *)store->locations, rows * sizeof(word)};
     }
     return count;
 }
@@ -64,13 +72,17 @@ static uint64_t grown_bytes(const struct store *store, const struct pool *pool) 
            unit_bytes(store, pool);
 }
 
+uint64_t elastic_least_bytes(const struct store *store) {
+    return store->least_bytes + (store->cached ? grown_bytes(store, &store->block_pool) : 0);
+}
+
 uint64_t elastic_bytes(const struct store *store) {
-    return store->least_bytes + grown_bytes(store, &store->block_pool) +
+    return elastic_least_bytes(store) + grown_bytes(store, store->row_pool) +
            grown_bytes(store, &store->log_pool);
 }
 
 uint64_t elastic_step_bytes(const struct store *store) {
-    return unit_bytes(store, &store->block_pool) + unit_bytes(store, &store->log_pool);
+    return unit_bytes(store, store->row_pool) + unit_bytes(store, &store->log_pool);
 }
 
 uint64_t elastic_rows_added(const struct store *store) {
@@ -90,13 +102,24 @@ static void set_reserved(const struct pool *pool, size_t index, bool reserved) {
     }
 }
 
+/* The size that the buffer may grow to in that pool. `most_bytes` does not bound an index. */
+static uint64_t ceiling_for(const struct grower *grower, const struct pool *pool, bool insists) {
+    const struct store *store = grower->store;
+    uint64_t ceiling = load_relaxed(&store->control[insists ? HARD_CEILING : CEILING]);
+    ceiling = insists && !ceiling ? UINT64_MAX : ceiling;
+    return pool->kind == POOL_INDEX
+               ? ceiling
+               : MIN(ceiling, store->most_bytes + elastic_least_bytes(store) - store->least_bytes);
+}
+
 /* What is left once every writer has reserved what it has announced. Each announces first and then
  * looks, so of two that grow at once one at least counts the other, and neither waits. */
-static int64_t room_after_growing(const struct grower *grower) {
+static int64_t room_after_growing(const struct grower *grower, const struct pool *pool) {
+    bool insists = grower->insists || pool->kind == POOL_INDEX;
     const struct store *store = grower->store;
     atomic_thread_fence(memory_order_seq_cst); /* [announce] */
     uint64_t size = elastic_bytes(store), pending = 0;
-    uint64_t most = MIN(store->most_bytes, load_relaxed(&store->control[CEILING]));
+    uint64_t most = ceiling_for(grower, pool, insists);
     int64_t room = (int64_t)MIN(most, (uint64_t)INT64_MAX) - (int64_t)(size + ROUNDING_BYTES);
     if (room < 0 || !grower->limits) {
         return room;
@@ -107,6 +130,7 @@ static int64_t room_after_growing(const struct grower *grower) {
     struct level levels[MOST_LIMITS];
     struct cushions cushions = {load_relaxed(&store->control[CUSHION]),
                                 load_relaxed(&store->control[MOUNT_CUSHION])};
+    cushions = insists ? least_cushions(cushions) : cushions;
     for (size_t count = limit_reader_read(grower->limits, size, levels); count--;) {
         room = MIN(room, room_to_grow(&levels[count], cushions, size) - (int64_t)pending);
     }
@@ -152,25 +176,29 @@ static bool reserve(const struct store *store, const struct pool *pool, size_t i
 
 /* Giving memory back leaves its page tables in every process. So a pool fills the holes that it
  * has before it takes addresses that it never had. Each writer may be about to fill one. */
-static bool fills_holes_first(const struct store *store, size_t block) {
-    return !load_relaxed(&store->blocks[block].retirements) &&
-           block > elastic_units(&store->block_pool) + store->lane_count;
+static bool fills_holes_first(const struct pool *pool, size_t block) {
+    return !load_relaxed(&block_in(pool, block)->retirements) &&
+           block > elastic_units(pool) + pool->lane_count;
 }
 
 static bool grow(const struct taker *taker, const struct pool *pool, size_t index) {
     const struct grower *grower = (const struct grower *)taker;
     struct store *store = grower->store;
     word *reserving = &store->lanes[grower->lane].reserving;
-    if (pool == &store->block_pool && fills_holes_first(store, index)) {
+    if (pool != &store->log_pool && fills_holes_first(pool, index)) {
         return false;
     }
     set_reserved(pool, index, true);
     store_relaxed(reserving, unit_bytes(store, pool));
     CRASH_POINT("elastic.announced");
-    int64_t room = room_after_growing(grower);
+    int64_t room = room_after_growing(grower, pool);
+    if (room < 0 && pool->kind == POOL_INDEX) { /* the cache makes room for it */
+        wait_for_room(store, unit_bytes(store, pool));
+        room = room_after_growing(grower, pool);
+    }
     if (pool == &store->log_pool && store->largest_compressed && store->elastic) {
         /* Reusing a block of rows evicts many blocks of the log, so rows get the last room. */
-        room -= (int64_t)MIN(2 * unit_bytes(store, &store->block_pool), store->log_block_bytes);
+        room -= (int64_t)MIN(2 * unit_bytes(store, store->row_pool), store->log_block_bytes);
     }
     bool grown = room >= 0 && reserve(store, pool, index, room >= 2 * (int64_t)HUGE_PAGE_BYTES);
     if (grown) {
@@ -185,8 +213,9 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
 
 void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
                  struct limit_reader *limits) {
-    *grower = (struct grower){{ticket, grow}, store, lane, limits, 0, false};
+    *grower = (struct grower){{ticket, grow}, store, lane, limits, 0, DONE, false};
     store_relaxed(&store->lanes[lane].reserving, 0); /* a dead writer's */
+    log_free_uncommitted(store, ticket, lane);
     pool_take_back(&store->log_pool, lane);
 }
 
@@ -208,14 +237,14 @@ static void retire_locked(const struct pool *pool, size_t index) {
 }
 
 static uint64_t retire_rows(struct store *store, uint64_t ticket, uint64_t bytes) {
-    const struct pool *pool = &store->block_pool;
+    const struct pool *pool = store->row_pool;
     uint64_t retired = 0, each = unit_bytes(store, pool);
     size_t block;
     for (size_t spare = units_above_least(pool);
          spare-- && retired < bytes &&
-         pool_vacate_oldest(pool, &(struct taker){.ticket = ticket}, &block);
+         pool_vacate_oldest(pool, &(struct taker){.ticket = ticket}, &block) == DONE;
          retired += each) {
-        count_up(&store->blocks[block].retirements, 1);
+        count_up(&block_in(pool, block)->retirements, 1);
         retire_locked(pool, block);
     }
     atomic_fetch_add_explicit(&store->control[RETIREMENTS], retired > 0,
@@ -237,28 +266,27 @@ static uint64_t retire_unused_log(struct store *store, uint64_t ticket, uint64_t
 
 /* The emptied blocks are the oldest. Each lane can have two more that are part empty. */
 uint64_t elastic_retire_empty_rows(struct store *store, uint64_t ticket) {
-    uint64_t gone = 0, units = elastic_units(&store->block_pool);
+    uint64_t gone = 0, units = elastic_units(store->row_pool);
     for (size_t lane = 0; lane < store->lane_count; lane++) {
-        struct lane *each = &store->lanes[lane];
-        gone +=
-            MIN(lane_oldest_held(each, store->lane_rows), load_relaxed(&each->committed.position));
+        gone += MIN(pool_oldest_needed(store->row_pool, lane),
+                    load_relaxed(&store->lanes[lane].committed.position));
     }
     uint64_t needed =
-        (elastic_rows_added(store) - gone) / store->block_rows + 2 * store->lane_count;
+        (elastic_rows_added(store) - gone) / store->row_pool->unit_rows + 2 * store->lane_count;
     uint64_t empty = units - MIN(units, needed + 1);
-    return retire_rows(store, ticket, empty * unit_bytes(store, &store->block_pool));
+    return retire_rows(store, ticket, empty * unit_bytes(store, store->row_pool));
 }
 
 uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes) {
     uint64_t retired = retire_unused_log(store, ticket, bytes), rows = 1;
     while (retired < bytes && rows) {
         /* Rows free their part of the log too, so they go only for their share of the bytes. */
-        double in_rows = (double)grown_bytes(store, &store->block_pool);
+        double in_rows = (double)grown_bytes(store, store->row_pool);
         double share = in_rows / (in_rows + (double)grown_bytes(store, &store->log_pool) + 1);
         uint64_t due = (uint64_t)((double)(bytes - retired) * share) + 1;
         /* A block of compressed rows can hold much of the log, so it goes only if all of it is due.
          */
-        due -= store->largest_compressed ? due % unit_bytes(store, &store->block_pool) : 0;
+        due -= store->largest_compressed ? due % unit_bytes(store, store->row_pool) : 0;
         rows = retire_rows(store, ticket, due);
         retired += rows;
         retired += retire_unused_log(store, ticket, bytes - MIN(bytes, retired));
@@ -324,7 +352,7 @@ bool elastic_sweep(struct store *store, uint64_t ticket, uint64_t *kept_bytes) {
     struct sweeper sweeper = {.store = store, .ticket = ticket};
     updates_recover(store);
     sweeper.cell_count = updates_cells_in_use(store, sweeper.cells);
-    bool freed = sweep(&sweeper, &store->block_pool) & sweep(&sweeper, &store->log_pool);
+    bool freed = sweep(&sweeper, store->row_pool) & sweep(&sweeper, &store->log_pool);
     *kept_bytes += sweeper.kept_bytes;
     return freed;
 }

@@ -14,6 +14,9 @@ void grower_init(struct grower *grower, struct store *store, size_t lane, uint64
 /* What the buffer has reserved, and its writers are reserving. */
 uint64_t elastic_bytes(const struct store *store);
 
+/* The part of that which it never gives back: its minimum and, with a store, its index. */
+uint64_t elastic_least_bytes(const struct store *store);
+
 /* How many of the pool's units that is. */
 size_t elastic_units(const struct pool *pool);
 

@@ -38,24 +38,25 @@ void lane_commit(struct lane *lane, uint64_t committed, uint64_t invalid_written
     counter_advance(&lane->committed, committed, invalid_written);
 }
 
-bool lane_try_raise_floor(struct lane *lane, uint64_t seen, uint64_t floor) {
+bool lane_try_raise_floor(word *floor, uint64_t seen, uint64_t position) {
     uint64_t old = floor_in(seen);
-    return old >= floor ||
-           atomic_compare_exchange_strong_explicit(&lane->floor, &seen, seen - old + floor,
-                                                   memory_order_relaxed, memory_order_relaxed);
+    return old >= position ||
+           atomic_compare_exchange_strong_explicit(floor, &seen, seen - old + position,
+                                                   memory_order_release, /* [written] */
+                                                   memory_order_relaxed);
 }
 
-void lane_raise_floor(struct lane *lane, uint64_t floor) {
-    while (!lane_try_raise_floor(lane, lane_floor_word(lane), floor)) {
+void lane_raise_floor(word *floor, uint64_t position) {
+    while (!lane_try_raise_floor(floor, lane_floor_word(floor), position)) {
     }
 }
 
-void lane_take_back_floor(struct lane *lane, uint64_t committed) {
-    uint64_t seen = load_relaxed(&lane->floor), old;
+void lane_take_back_floor(word *floor, uint64_t committed) {
+    uint64_t seen = load_relaxed(floor), old;
     do {
         old = floor_in(seen);
     } while (!atomic_compare_exchange_weak_explicit(
-        &lane->floor, &seen, seen - old + POSITION_LIMIT + MIN(old, committed),
+        floor, &seen, seen - old + POSITION_LIMIT + MIN(old, committed),
         memory_order_release, /* [take back] */
         memory_order_relaxed));
 }

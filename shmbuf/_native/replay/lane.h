@@ -95,18 +95,34 @@ static inline uint64_t lane_oldest_held(struct lane *lane, uint64_t most_rows) {
                        most_rows);
 }
 
+/* With a store. By [written], the locations of the rows below are whole. */
+static inline uint64_t lane_written(struct lane *lane) {
+    return load_acquire(&lane->written); /* [written] */
+}
+
+/* As `lane_oldest_intact`, for the rows' bytes. The rows below that are held have a location. */
+static inline uint64_t lane_oldest_cached(struct lane *lane) {
+    fence_acquire();                                   /* [claim] */
+    return floor_in(load_acquire(&lane->cache_floor)); /* [written] */
+}
+
+/* Rows below are on disk or gone, so their memory may be reused. */
+static inline uint64_t lane_evictable_end(struct lane *lane) {
+    return MAX(lane_written(lane), floor_in(load_relaxed(&lane->floor)));
+}
+
 /* For the writer. */
 void lane_commit(struct lane *lane, uint64_t committed, uint64_t invalid_written);
 
-/* For any peer. */
-void lane_raise_floor(struct lane *lane, uint64_t floor);
+/* For any peer, and either of a lane's floors. */
+void lane_raise_floor(word *floor, uint64_t position);
 
 /* One attempt at that, which fails if the floor's word has changed since it was `seen`. */
-static inline uint64_t lane_floor_word(struct lane *lane) {
-    return load_acquire(&lane->floor); /* [take back] */
+static inline uint64_t lane_floor_word(word *floor) {
+    return load_acquire(floor); /* [take back] */
 }
-bool lane_try_raise_floor(struct lane *lane, uint64_t seen, uint64_t floor);
+bool lane_try_raise_floor(word *floor, uint64_t seen, uint64_t position);
 
 /* For a dead writer's successor: brings a floor that is beyond `committed` back to it. No reader
  * has seen the positions in between. Every attempt at a raise that is under way then fails. */
-void lane_take_back_floor(struct lane *lane, uint64_t committed);
+void lane_take_back_floor(word *floor, uint64_t committed);

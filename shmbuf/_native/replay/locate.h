@@ -14,29 +14,45 @@ struct row {
     size_t lane;
 };
 
-/* A division by block_rows. The estimate is at most 1 short. */
 static inline uint64_t block_number(const struct store *store, uint64_t position) {
-    uint64_t estimate = (uint64_t)((unsigned __int128)position * store->block_reciprocal >> 64);
-    return estimate + (position - estimate * store->block_rows >= store->block_rows);
+    return unit_number(&store->block_pool, position);
 }
 
 static inline size_t block_of(const struct store *store, struct row row) {
     return block_number(store, row.cell);
 }
 
-/* Where the lane does not hold that position, this is some other row's cell. */
-static inline struct row locate(const struct store *store, size_t lane, uint64_t position) {
-    uint64_t number = block_number(store, position);
-    size_t offset = position - number * store->block_rows;
+/* Where the pool lacks that position of the lane, this is some other row's cell. */
+static inline struct row locate_in(const struct pool *pool, size_t lane, uint64_t position) {
+    uint64_t number = unit_number(pool, position);
+    size_t offset = position - number * pool->unit_rows;
     size_t block =
-        MIN((size_t)__atomic_load_n(table_entry(&store->tables, lane, number), __ATOMIC_RELAXED),
-            store->block_count - 1);
-    return (struct row){position, block * store->block_rows + offset, offset, lane};
+        MIN((size_t)__atomic_load_n(table_entry(&pool->tables, lane, number), __ATOMIC_RELAXED),
+            pool->count - 1);
+    return (struct row){position, block * pool->unit_rows + offset, offset, lane};
+}
+
+static inline struct row locate(const struct store *store, size_t lane, uint64_t position) {
+    return locate_in(&store->block_pool, lane, position);
+}
+
+/* The row with the cell and the offset that it has in the `row_pool`. */
+static inline struct row cached_row(const struct store *store, struct row row) {
+    return __builtin_expect(store->cached, 0)
+               ? locate_in(&store->cache_pool, row.lane, row.position)
+               : row;
 }
 
 /* How many rows lie side by side from this one on. */
 static inline size_t contiguous_rows(const struct store *store, struct row row) {
     return store->block_rows - row.offset;
+}
+
+/* The same for rows whose bytes lie side by side too. */
+static inline size_t contiguous_bytes(const struct store *store, struct row row) {
+    size_t rows = contiguous_rows(store, row);
+    return store->cached ? MIN(rows, store->cache_pool.unit_rows - cached_row(store, row).offset)
+                         : rows;
 }
 
 /* The row `count` positions on. It divides only where the memory is not contiguous. */
@@ -78,8 +94,27 @@ static inline struct row row_of_id(const struct store *store, uint64_t id) {
     return locate(store, id % store->lane_count, id / store->lane_count);
 }
 
-static inline char *row_at(const struct store *store, size_t cell) {
-    return store->rows + cell * store->row_bytes;
+static inline char *row_at(const struct store *store, struct row row) {
+    return store->rows + cached_row(store, row).cell * store->row_bytes;
+}
+
+static inline word *final_offset_of(const struct store *store, struct row row) {
+    return &store->final_offsets[cached_row(store, row).cell];
+}
+
+/* Whether an array with an item for each row is the `row_pool`'s. */
+static inline bool array_is_cached(const struct store *store, const char *array) {
+    return array == store->rows || (store->final_bytes && array == (char *)store->final_offsets);
+}
+
+/* What a row takes of the `row_pool`'s own arrays. */
+static inline size_t cached_row_bytes(const struct store *store) {
+    return store->row_bytes + (store->final_bytes ? sizeof(word) : 0);
+}
+
+/* With a store, of a row that is below its lane's `written` or cache floor. */
+static inline uint64_t location_of(const struct store *store, struct row row) {
+    return load_relaxed(&store->locations[row.cell]);
 }
 
 static inline uint8_t flags_at(const struct store *store, size_t cell) {
@@ -89,6 +124,11 @@ static inline uint8_t flags_at(const struct store *store, size_t cell) {
 /* Whether all that was read of the row before this call is whole. */
 static inline bool row_is_intact(const struct store *store, size_t lane, uint64_t position) {
     return position >= lane_oldest_intact(&store->lanes[lane]);
+}
+
+/* With a store, the same for its bytes in memory. If not, they are on disk. */
+static inline bool row_is_cached(const struct store *store, size_t lane, uint64_t position) {
+    return position >= lane_oldest_cached(&store->lanes[lane]);
 }
 
 /* False once the row has aged out, which can be before its memory is reused. */
@@ -144,7 +184,7 @@ static inline const char *log_at(const struct store *store, uint64_t offset, siz
 static inline const char *final_obs_of(const struct store *store, struct row row) {
     __atomic_load_n(&store->flags[row.cell], __ATOMIC_ACQUIRE); /* [break] */
     const char *final =
-        log_at(store, load_relaxed(&store->final_offsets[row.cell]), store->final_bytes);
+        log_at(store, load_relaxed(final_offset_of(store, row)), store->final_bytes);
     return final ? final : store->nothing;
 }
 
@@ -192,7 +232,7 @@ static inline struct stored stored_in_row(const struct store *store, const struc
                                           struct row row) {
     const struct update_record *record = column->mutable ? updated_record(store, row) : NULL;
     return (struct stored){record ? record_values(record) + column->update_offset
-                                  : row_at(store, row.cell) + column->offset,
+                                  : row_at(store, row) + column->offset,
                            column, row};
 }
 
@@ -208,8 +248,9 @@ static inline struct stored value_of(const struct store *store, const struct col
     }
     struct stored next =
         stored_in_row(store, &store->columns[column->source], step_after(store, row));
-    if (next.row.offset < store->envs &&
-        !pool_has_memory(&store->block_pool, block_of(store, next.row))) {
+    struct row cached = cached_row(store, next.row);
+    if (cached.offset < store->envs &&
+        !pool_has_memory(store->row_pool, unit_number(store->row_pool, cached.cell))) {
         next.at = store->nothing + next.column->offset;
     }
     return next;

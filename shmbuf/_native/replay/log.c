@@ -1,11 +1,14 @@
 #include "log.h"
 
 #include "../futex.h"
+#include "cache.h"
 
 #include <time.h>
 
 /* Only other writers' progress spoils an attempt, so this many in a row mean damage. */
 #define MOST_ATTEMPTS 100000
+#define ATTEMPTS_BEFORE_WAITING 4
+#define NEVER (~(unsigned __int128)0) /* the age of a block that must stay */
 #define LONGEST_WAIT_FOR_ROOM_NS UINT64_C(2000000000)
 
 static bool is_unused(const struct store *store, size_t block) {
@@ -13,7 +16,7 @@ static bool is_unused(const struct store *store, size_t block) {
     if (!pool_owner(&store->log_pool, block, &last)) {
         return pool_has_memory(&store->log_pool, block);
     }
-    return !row_is_held(store, last.lane, last.position);
+    return last.position < pool_oldest_needed(&store->log_pool, last.lane);
 }
 
 bool log_lock_unused(const struct store *store, uint64_t ticket, size_t *block) {
@@ -58,19 +61,23 @@ static unsigned __int128 age_of(const struct store *store, size_t block) {
     if (!pool_owner(&store->log_pool, block, &last)) {
         return 0;
     }
+    if (store->cached && last.position >= lane_evictable_end(&store->lanes[last.lane])) {
+        return NEVER;
+    }
     if (last.position >= load_relaxed(&store->lanes[last.lane].committed.position)) {
         return (unsigned __int128)(UINT64_MAX - 1) << 64 | last.position;
     }
-    if (!row_is_held(store, last.lane, last.position)) {
+    if (last.position < pool_oldest_needed(&store->log_pool, last.lane)) {
         return 0;
     }
-    struct row row = locate(store, last.lane, last.position);
-    return (unsigned __int128)pool_age(&store->block_pool, block_of(store, row)) << 64 | row.offset;
+    const struct pool *rows = store->row_pool;
+    struct row row = locate_in(rows, last.lane, last.position);
+    return (unsigned __int128)pool_age(rows, unit_number(rows, row.cell)) << 64 | row.offset;
 }
 
 bool log_lock_oldest(struct store *store, uint64_t ticket, size_t *block) {
     const struct pool *pool = &store->log_pool;
-    unsigned __int128 none = ~(unsigned __int128)0, oldest = none, age;
+    unsigned __int128 oldest = NEVER, age;
     for (size_t index = 0; (index = pool_next_reserved(pool, index)) < pool->count; index++) {
         if (pool_has_memory(pool, index) && (age = age_of(store, index)) < oldest &&
             pool_is_free(pool, index)) {
@@ -78,7 +85,7 @@ bool log_lock_oldest(struct store *store, uint64_t ticket, size_t *block) {
             *block = index;
         }
     }
-    if (oldest == none || !pool_try_lock(pool, ticket, *block)) {
+    if (oldest == NEVER || !pool_try_lock(pool, ticket, *block)) {
         return false;
     }
     if (!pool_has_memory(pool, *block) || age_of(store, *block) > oldest) {
@@ -93,7 +100,7 @@ bool log_lock_oldest(struct store *store, uint64_t ticket, size_t *block) {
 static bool find_unused(struct store *store, struct grower *grower, size_t *block) {
     uint64_t floors = 1;
     for (size_t lane = 0; lane < store->lane_count; lane++) {
-        floors += lane_oldest_held(&store->lanes[lane], store->lane_rows);
+        floors += pool_oldest_needed(&store->log_pool, lane);
     }
     if (floors == grower->floors_searched) {
         return false;
@@ -107,9 +114,7 @@ static bool find_unused(struct store *store, struct grower *grower, size_t *bloc
     return false;
 }
 
-/* For a writer that must grow to keep a promise. Asks the monitor for that much room, and returns
- * once elastic buffers have given what they can, or after two seconds without an answer. */
-static void wait_for_room(struct store *store, uint64_t bytes) {
+void wait_for_room(struct store *store, uint64_t bytes) {
     word *wanted = &store->control[ROOM_WANTED];
     count_up(wanted, bytes + ROUNDING_BYTES);
     for (uint64_t deadline = clock_ns() + LONGEST_WAIT_FOR_ROOM_NS; load_relaxed(wanted);) {
@@ -120,20 +125,36 @@ static void wait_for_room(struct store *store, uint64_t bytes) {
     }
 }
 
+/* Where only tails and unfinished pieces fill the log, the flusher cannot help. */
+static bool grow_or_await_flusher(struct store *store, struct grower *grower, size_t *block) {
+    grower->insists = !cache_unwritten_bytes(store);
+    bool grown = grower->insists && lock_grown(store, &grower->taker, block);
+    grower->insists = false;
+    grower->floors_searched = 0;
+    grower->failure = grown ? DONE : DISK_BEHIND;
+    return grown;
+}
+
 static bool lock_another(struct store *store, struct grower *grower, size_t *block) {
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
         bool found = find_unused(store, grower, block) || lock_grown(store, &grower->taker, block);
         if (!found && !store->elastic) {
             if (attempt) {
-                grower->out_of_room = true;
+                grower->failure = NO_ROOM;
                 return false;
             }
             wait_for_room(store, store->log_block_bytes);
             grower->floors_searched = 0;
         } else if (!found && (found = log_lock_oldest(store, grower->taker.ticket, block))) {
             count_up(&store->control[LOG_SHORTAGE], store->log_block_bytes);
+        } else if (!found && store->cached && attempt == ATTEMPTS_BEFORE_WAITING &&
+                   !(found = grow_or_await_flusher(store, grower, block))) {
+            return false;
         }
         if (found) {
+            if (store->cached) {
+                cache_charge(store, store->log_block_bytes);
+            }
             store_relaxed(&store->control[NEXT_LOG_BLOCK], *block + 1);
             return true;
         }
@@ -152,9 +173,11 @@ bool log_open(struct store *store, struct grower *grower, struct row row, size_t
     word *current = &store->lanes[row.lane].log_block;
     size_t block = MIN(load_relaxed(current), pool->count - 1);
     struct owner last = {row.lane, row.position};
+    uint64_t first = row.position;
     bool resumed = pool_resume(pool, grower->taker.ticket, block, row.lane, 0, UINT64_MAX);
     if (resumed && (place->used = used_in(store, block)) + size <= store->log_block_bytes) {
         pool_owner(pool, block, &last);
+        first = MIN(first, load_relaxed(&store->log_blocks[block].first));
     } else {
         if (resumed) {
             pool_unlock(pool, block);
@@ -164,12 +187,30 @@ bool log_open(struct store *store, struct grower *grower, struct row row, size_t
         }
         store_relaxed(&store->log_blocks[block].used, place->used = 0);
     }
+    store_relaxed(&store->log_blocks[block].first, first);
     pool_name_owner(pool, block, (struct owner){row.lane, MAX(last.position, row.position)});
     store_relaxed(current, block);
     uint64_t lap = load_relaxed(&pool_unit(pool, block)->lock) >> LOCK_TICKET_BITS;
     place->block = block;
     place->tenancy = lap * pool->count + block + 1;
     return true;
+}
+
+/* No reader has seen those rows, so no floor need rise. Nobody else locks such a block for long. */
+void log_free_uncommitted(const struct store *store, uint64_t ticket, size_t lane) {
+    const struct pool *pool = &store->log_pool;
+    uint64_t committed = load_relaxed(&store->lanes[lane].committed.position);
+    if (!store->cached || load_relaxed(&store->lanes[lane].named_end) <= committed) {
+        return;
+    }
+    for (size_t block = 0; (block = pool_next_reserved(pool, block)) < pool->count; block++) {
+        if (load_relaxed(&store->log_blocks[block].first) >= committed &&
+            pool_resume(pool, ticket, block, lane, committed, UINT64_MAX)) {
+            store_release(&pool_unit(pool, block)->owner, OWNER_RESERVED); /* [owner] */
+            CRASH_POINT("log.freed");
+            pool_unlock(pool, block);
+        }
+    }
 }
 
 uint64_t log_append(struct store *store, struct log_place *place, size_t size) {

@@ -5,7 +5,8 @@
  *
  * When it can neither reuse a block nor grow, an elastic buffer evicts the oldest block's rows, and
  * all older rows of that lane too: dropping only the ends of episodes would bias every sample. Any
- * other buffer asks the monitor for room, and then fails the add. */
+ * other buffer asks the monitor for room, and then fails the add. With a store it evicts rows from
+ * the cache alone, and only written ones. */
 #pragma once
 
 #include "../memory/limit_reader.h"
@@ -22,7 +23,8 @@ struct grower {
     struct limit_reader *limits; /* on this process, to which its pages are charged */
     /* The sum of the floors, plus 1, when it last found no unused block in the log. */
     uint64_t floors_searched;
-    bool out_of_room; /* why the log last failed to open, if it is not damaged */
+    enum outcome failure; /* NO_ROOM or DISK_BEHIND, if that is why the log failed to open */
+    bool insists;         /* on growing now, so it may take most of the cushion */
 };
 
 /* A locked block, with room at its end. */
@@ -32,7 +34,7 @@ struct log_place {
 };
 
 /* Locks a block with room for that many bytes of the row. False if the log is damaged, or the
- * writer is `out_of_room`. */
+ * grower has a `failure`. */
 bool log_open(struct store *store, struct grower *grower, struct row row, size_t size,
               struct log_place *place);
 
@@ -46,6 +48,14 @@ uint64_t log_append(struct store *store, struct log_place *place, size_t size);
 static inline void log_close(const struct store *store, const struct log_place *place) {
     pool_unlock(&store->log_pool, place->block);
 }
+
+/* With a store, frees the blocks that a failed add or a dead writer took for rows that it never
+ * committed. Those rows will not be written, so nobody else could evict them. */
+void log_free_uncommitted(const struct store *store, uint64_t ticket, size_t lane);
+
+/* For a writer that must grow to keep a promise. Asks the monitor for that much room, and returns
+ * once elastic buffers have given what they can, or after two seconds without an answer. */
+void wait_for_room(struct store *store, uint64_t bytes);
 
 /* Locks the block whose rows are the oldest, and evicts them. */
 bool log_lock_oldest(struct store *store, uint64_t ticket, size_t *block);

@@ -6,8 +6,12 @@
 /* Only another writer's progress spoils a whole lap, so this many offers in vain mean damage. */
 #define MOST_OFFERS 1000000
 
+static bool has_holder(uint64_t lock) {
+    return (lock & TICKET_MASK) - 1 < TICKET_LIMIT - 1;
+}
+
 static bool is_free(const struct pool *pool, uint64_t lock) {
-    return !(lock & TICKET_MASK) || !byte_is_locked(pool->probe_descriptor, lock & TICKET_MASK);
+    return !has_holder(lock) || !byte_is_locked(pool->probe_descriptor, lock & TICKET_MASK);
 }
 
 static bool try_lock(struct unit *unit, uint64_t seen, uint64_t lock) {
@@ -20,29 +24,46 @@ static uint64_t owner_word(struct owner owner) {
     return OWNER_PRESENT | owner.position << OWNER_LANE_BITS | owner.lane;
 }
 
-/* A block that its owner's table does not lead to has no rows. Its owner died before it had written
- * any, or has given them up. Other rows may have those positions by now, in another block. */
-static void evict_block(const struct pool *pool, size_t index, struct owner owner) {
-    struct lane *lane = &pool->lanes[owner.lane];
+/* The position after the block's rows, or 0. A block that its owner's table does not lead to has
+ * none. Its owner died before it had written any, or has given them up. Other rows may have those
+ * positions by now, in another block. */
+static uint64_t end_of_block(const struct pool *pool, size_t index, struct owner owner) {
     uint64_t number = owner.position / pool->unit_rows;
-    uint64_t committed = load_acquire(&lane->committed.position); /* [commit] */
-    const uint32_t *entry = table_entry(pool->tables, owner.lane, number);
-    if (__atomic_load_n(entry, __ATOMIC_ACQUIRE) == index) { /* [table] */
-        lane_raise_floor(lane, MIN((number + 1) * pool->unit_rows, committed));
+    uint64_t committed = load_acquire(&pool->lanes[owner.lane].committed.position); /* [commit] */
+    const uint32_t *entry = table_entry(&pool->tables, owner.lane, number);
+    return __atomic_load_n(entry, __ATOMIC_ACQUIRE) == index /* [table] */
+               ? MIN((number + 1) * pool->unit_rows, committed)
+               : 0;
+}
+
+static bool may_evict_below(const struct pool *pool, size_t index, uint64_t end) {
+    if (pool->kind == POOL_PLAIN) {
+        return true;
     }
+    struct lane *lane = &pool->lanes[index];
+    uint64_t evictable = lane_evictable_end(lane);
+    return end <= evictable ||
+           load_relaxed(&lane->committed.position) <= evictable + pool->tail_rows;
+}
+
+/* Call it after the lock's word was read and found free. The answer holds while that word stays. */
+static bool has_unwritten_rows(const struct pool *pool, size_t index) {
+    struct owner owner;
+    return pool->kind != POOL_PLAIN && pool_owner(pool, index, &owner) &&
+           !may_evict_below(pool, owner.lane, end_of_block(pool, index, owner));
 }
 
 /* The owner is read again after the floor, so the raise cannot come after `pool_take_back`. */
 static bool evict_log_block(const struct pool *pool, size_t index, struct owner owner) {
     struct lane *lane = &pool->lanes[owner.lane];
     uint64_t floor = (owner.position / pool->unit_rows + 1) * pool->unit_rows;
-    uint64_t seen = lane_floor_word(lane);
+    uint64_t seen = lane_floor_word(pool_floor(pool, owner.lane));
     if (load_acquire(&pool_unit(pool, index)->owner) != owner_word(owner)) { /* [owner] */
         return false;
     }
     CRASH_POINT("pool.evicting");
-    bool held = lane_oldest_held(lane, pool->lane_rows) < floor;
-    if (!lane_try_raise_floor(lane, seen, floor)) {
+    bool held = pool->kind == POOL_PLAIN && lane_oldest_held(lane, pool->lane_rows) < floor;
+    if (!lane_try_raise_floor(pool_floor(pool, owner.lane), seen, floor)) {
         return false;
     }
     if (held) {
@@ -51,13 +72,13 @@ static bool evict_log_block(const struct pool *pool, size_t index, struct owner 
     return true;
 }
 
-/* Raises the owner's floor past the rows that its unit serves. False if the owner or the floor
- * changed meanwhile. */
+/* For the lock's holder. Raises the owner's floor past the rows that its unit serves. False if the
+ * owner or the floor changed meanwhile. */
 static bool evict(const struct pool *pool, size_t index, struct owner owner) {
     if (pool->serves_uncommitted) {
         return evict_log_block(pool, index, owner);
     }
-    evict_block(pool, index, owner);
+    lane_raise_floor(pool_floor(pool, owner.lane), end_of_block(pool, index, owner));
     return true;
 }
 
@@ -92,9 +113,38 @@ static uint64_t lap_of(const struct pool *pool, uint64_t turn) {
     return (turn / pool->count + 1) << LOCK_TICKET_BITS;
 }
 
-bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size_t *index) {
+/* A stopped writer's rows age out too. */
+static void evict_held_block(const struct pool *pool, size_t index, struct owner owner) {
+    uint64_t end = end_of_block(pool, index, owner);
+    if (may_evict_below(pool, owner.lane, end)) {
+        lane_raise_floor(pool_floor(pool, owner.lane), end);
+    }
+}
+
+/* An index's cursor stays at a unit with unwritten rows. False if it is there. */
+static bool take_turn(const struct pool *pool, uint64_t *turn) {
+    if (pool->kind != POOL_INDEX) {
+        *turn = count_up(pool->cursor, 1);
+        return true;
+    }
+    *turn = load_relaxed(pool->cursor);
+    do {
+        size_t index = *turn % pool->count;
+        if (has_unwritten_rows(pool, index) && pool_is_free(pool, index) &&
+            load_relaxed(pool->cursor) == *turn) {
+            return false;
+        }
+    } while (!atomic_compare_exchange_weak_explicit(pool->cursor, turn, *turn + 1,
+                                                    memory_order_relaxed, memory_order_relaxed));
+    return true;
+}
+
+enum outcome pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size_t *index) {
+    uint64_t turn, last_turn = UINT64_MAX;
     for (size_t offers = 0; offers < MOST_OFFERS; offers++) {
-        uint64_t turn = count_up(pool->cursor, 1);
+        if (!take_turn(pool, &turn) || turn > last_turn) {
+            return DISK_BEHIND;
+        }
         uint64_t lap = lap_of(pool, turn);
         struct unit *unit = pool_unit(pool, *index = turn % pool->count);
         struct owner last;
@@ -107,24 +157,30 @@ bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size
         }
         if (!is_free(pool, seen)) {
             if (owned) {
-                evict(pool, *index, last); /* a stopped writer's rows age out too */
+                evict_held_block(pool, *index, last);
             } else if (!pool_is_reserved(pool, *index)) {
                 skip_hole(pool, turn); /* which is being swept */
             }
             continue;
         }
+        if (has_unwritten_rows(pool, *index)) {
+            last_turn = MIN(last_turn, turn + pool->count);
+            offers = 0;
+            continue;
+        }
+        CRASH_POINT("pool.found_written");
         if (!try_lock(unit, seen, lap | taker->ticket)) {
             continue;
         }
         CRASH_POINT("pool.locked");
         if (pool_has_memory(pool, *index) || (taker->grow && taker->grow(taker, pool, *index))) {
             pool_evict(pool, *index);
-            return true;
+            return DONE;
         }
         pool_unlock(pool, *index);
         skip_hole(pool, turn);
     }
-    return false;
+    return CORRUPT;
 }
 
 /* Within one lap, a unit is taken again only from a dead holder. That holder's ticket never comes
@@ -135,9 +191,10 @@ bool pool_finish_turn(const struct pool *pool, uint64_t ticket, uint64_t turn,
     struct unit *unit = pool_unit(pool, index);
     uint64_t lap = lap_of(pool, turn), seen = load_acquire(&unit->lock); /* [unit] */
     int64_t overdue = (int64_t)(lap - (seen & ~TICKET_MASK));
-    bool unfinished = overdue > 0 || (overdue == 0 && seen & TICKET_MASK);
+    bool unfinished = overdue > 0 || (overdue == 0 && has_holder(seen));
     if (!unfinished || !is_free(pool, seen) || load_relaxed(used_turn) > turn ||
-        !pool_has_memory(pool, index) || !try_lock(unit, seen, lap | ticket)) {
+        !pool_has_memory(pool, index) || has_unwritten_rows(pool, index) ||
+        !try_lock(unit, seen, lap | ticket)) {
         return false;
     }
     CRASH_POINT("pool.locked");
@@ -211,7 +268,7 @@ void pool_take_back(const struct pool *pool, size_t lane_index) {
             CRASH_POINT("successor.renamed");
         }
     }
-    lane_take_back_floor(lane, committed);
+    lane_take_back_floor(pool_floor(pool, lane_index), committed);
     CRASH_POINT("successor.floor_lowered");
     store_relaxed(&lane->early_floor, MIN(load_relaxed(&lane->early_floor), committed));
     store_relaxed(&lane->named_end, committed);

@@ -12,14 +12,18 @@
  * holds one unit at most, so a pool with a unit for each always has one to give.
  *
  * In a pool that can grow, a unit may have no memory. Its owner's word is then 0, and whoever holds
- * its lock may reserve or punch it. pool.pml, finals.pml and elastic.pml in tests/model check all
- * this. */
+ * its lock may reserve or punch it.
+ *
+ * With a store, a unit with unwritten rows is never taken. A taker looks at its rows before it
+ * locks it, and the lock's word shows whether any came in between. pool.pml, finals.pml,
+ * elastic.pml and cache.pml in tests/model check all this. */
 #pragma once
 
 #include "tables.h"
 
-/* A lock's word is the lap in which the unit was last taken, above its holder's ticket. */
-#define LOCK_TICKET_BITS 30
+/* A lock's word is the lap in which the unit was last taken, above its holder's ticket. A writer
+ * leaves a stamp in place of its ticket: TICKET_LIMIT and the low bits of its lane's end. */
+#define LOCK_TICKET_BITS 31
 /* An owner's word is OWNER_PRESENT, a position, and a lane in the low bits. */
 #define OWNER_PRESENT (UINT64_C(1) << 63)
 #define OWNER_RESERVED 1 /* it has memory, and no owner */
@@ -28,16 +32,22 @@ struct unit {
     word lock, owner;
 };
 
+/* The last two are for a buffer with a store. Its log is part of the cache. See cache.h. */
+enum pool_kind { POOL_PLAIN, POOL_INDEX, POOL_CACHE };
+
 struct pool {
     word *cursor; /* the units ever offered; NULL where they are chosen otherwise */
     char *units;
     size_t count, stride;
     /* A unit serves the rows from its owner's position up to the next multiple of this. */
     uint64_t unit_rows;
+    uint64_t unit_reciprocal; /* UINT64_MAX / unit_rows */
+    enum pool_kind kind;
+    size_t tail_rows; /* that an index may evict from a lane's end, though they are unwritten */
     /* Whether it also serves rows that are not committed yet, once its lock is given up. */
     bool serves_uncommitted;
     /* Otherwise it serves rows only while its owner's table leads to it. */
-    const struct tables *tables;
+    struct tables tables;
     struct lane *lanes;
     size_t lane_count, lane_rows;
     int probe_descriptor; /* tells whether a ticket's holder lives */
@@ -60,6 +70,26 @@ struct owner {
 
 static inline struct unit *pool_unit(const struct pool *pool, size_t index) {
     return (struct unit *)(pool->units + index * pool->stride);
+}
+
+/* A division by unit_rows. The estimate is at most 1 short. */
+static inline uint64_t unit_number(const struct pool *pool, uint64_t position) {
+    uint64_t estimate = (uint64_t)((unsigned __int128)position * pool->unit_reciprocal >> 64);
+    return estimate + (position - estimate * pool->unit_rows >= pool->unit_rows);
+}
+
+/* The floor that guards the pool's memory. */
+static inline word *pool_floor(const struct pool *pool, size_t lane) {
+    return pool->kind == POOL_CACHE ? &pool->lanes[lane].cache_floor : &pool->lanes[lane].floor;
+}
+
+/* The lane's first row that readers or the flusher may still need from the pool's memory. */
+static inline uint64_t pool_oldest_needed(const struct pool *pool, size_t index) {
+    struct lane *lane = &pool->lanes[index];
+    uint64_t held = lane_oldest_held(lane, pool->lane_rows);
+    return pool->kind == POOL_CACHE
+               ? MAX(lane_oldest_cached(lane), MIN(held, lane_evictable_end(lane)))
+               : held;
 }
 
 /* False if the unit has no owner. */
@@ -85,8 +115,10 @@ static inline bool pool_is_reserved(const struct pool *pool, size_t index) {
 /* The first unit from `index` on whose bit is set, or `count`. */
 size_t pool_next_reserved(const struct pool *pool, size_t index);
 
-/* Locks the oldest unit, and evicts its rows. False if the pool is damaged. */
-bool pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size_t *index);
+/* Locks the oldest unit, and evicts its rows. CORRUPT if the pool is damaged. If its rows are
+ * unwritten, an index gives DISK_BEHIND, since it must evict in the order of plain storage. A cache
+ * passes over them, and gives DISK_BEHIND if it finds nothing else. */
+enum outcome pool_vacate_oldest(const struct pool *pool, const struct taker *taker, size_t *index);
 
 /* The same for the unit of an earlier turn, if nobody took it then, or its taker died before it had
  * set `used_turn` beyond that turn. */
@@ -114,7 +146,17 @@ void pool_take_back(const struct pool *pool, size_t lane);
 bool pool_resume(const struct pool *pool, uint64_t ticket, size_t index, size_t lane,
                  uint64_t least, uint64_t most);
 
-static inline void pool_unlock(const struct pool *pool, size_t index) {
+static inline void pool_unlock_leaving(const struct pool *pool, size_t index, uint64_t left) {
     word *lock = &pool_unit(pool, index)->lock;
-    store_release(lock, load_relaxed(lock) >> LOCK_TICKET_BITS << LOCK_TICKET_BITS); /* [unit] */
+    uint64_t lap = load_relaxed(lock) >> LOCK_TICKET_BITS << LOCK_TICKET_BITS;
+    store_release(lock, lap | left); /* [unit] */
+}
+
+static inline void pool_unlock(const struct pool *pool, size_t index) {
+    pool_unlock_leaving(pool, index, 0);
+}
+
+/* For a writer, whose lane now ends at `end`. */
+static inline void pool_unlock_stamped(const struct pool *pool, size_t index, uint64_t end) {
+    pool_unlock_leaving(pool, index, TICKET_LIMIT | end % TICKET_LIMIT);
 }

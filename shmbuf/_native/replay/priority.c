@@ -164,7 +164,7 @@ static bool rebuild(struct store *store, struct effort *effort) {
     while (store->leaves_rebuilt < store->tree.sizes[0] && !effort_is_spent(effort)) {
         size_t first = store->leaves_rebuilt,
                end = MIN(first + LEAVES_TOGETHER, store->tree.sizes[0]);
-        if (store->elastic) {
+        if (store->tree.has_holes) {
             size_t block = block_number(store, first);
             size_t block_end = MIN((block + 1) * store->block_rows, store->tree.sizes[0]);
             if (block >= store->block_count || !pool_has_memory(&store->block_pool, block)) {
@@ -219,7 +219,7 @@ static void clear_retired_blocks(struct store *store) {
 
 /* Its goals are fixed when it begins, so that it ends however fast the writers are. */
 static enum outcome catch_up(struct store *store, struct effort *effort, bool to_draw) {
-    if (store->elastic) {
+    if (store->elastic && !store->cached) {
         clear_retired_blocks(store);
     }
     if (!rebuild(store, effort)) {

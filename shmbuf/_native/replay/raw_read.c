@@ -48,7 +48,7 @@ static bool raw_copy(const struct store *store, const struct column *column, str
 
 static bool raw_is_bad(const struct store *store, struct row row, uint64_t end) {
     uint8_t flags = flags_at(store, row.cell);
-    if (flags & ROW_INVALID || !checklist_passes(store->row_checks, row_at(store, row.cell))) {
+    if (flags & ROW_INVALID || !checklist_passes(store->row_checks, row_at(store, row))) {
         return !(flags & ROW_INVALID);
     }
     const struct update_record *record = store->updates ? updated_record(store, row) : NULL;
@@ -61,7 +61,7 @@ static bool raw_is_bad(const struct store *store, struct row row, uint64_t end) 
     return has_final_obs(flags) ? !checklist_passes(store->final_checks, final_obs_of(store, row))
                                 : store->borrowed_checks_differ &&
                                       !checklist_passes(store->borrowed_checks,
-                                                        row_at(store, step_after(store, row).cell));
+                                                        row_at(store, step_after(store, row)));
 }
 
 static enum outcome read_rows(void *context) {
@@ -97,7 +97,7 @@ static enum outcome read_cells(void *context) {
     const struct store *store = cells->store;
     for (size_t done = 0, count; done < cells->count; done += count) {
         struct row first = locate(store, cells->lane, cells->position + done);
-        count = MIN(cells->count - done, contiguous_rows(store, first));
+        count = MIN(cells->count - done, contiguous_bytes(store, first));
         char *to = cells->to + done * cells->size;
         if (!row_is_intact(store, first.lane, first.position + count - 1)) {
             memset(to, 0, count * cells->size);
@@ -108,8 +108,9 @@ static enum outcome read_cells(void *context) {
             priority_read_shared(store, first, count, (float *)to);
             continue;
         }
-        memcpy(to, cells->array + first.cell * cells->item_bytes + cells->start,
-               count * cells->size);
+        size_t cell =
+            array_is_cached(store, cells->array) ? cached_row(store, first).cell : first.cell;
+        memcpy(to, cells->array + cell * cells->item_bytes + cells->start, count * cells->size);
         if (store->updates && cells->array == store->rows &&
             !updates_apply(store, first, count, to)) {
             return CONTENDED;

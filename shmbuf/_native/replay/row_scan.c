@@ -107,7 +107,7 @@ static bool records_are_clean(struct store *store, struct row row, const struct 
 
 bool row_is_clean(struct store *store, struct row row) {
     bool ends = store->final_bytes && flags_at(store, row.cell) & ROW_ENDS;
-    return records_are_clean(store, row, store->row_checks, row_at(store, row.cell),
+    return records_are_clean(store, row, store->row_checks, row_at(store, row),
                              ends ? final_obs_of(store, row) : NULL);
 }
 
@@ -122,8 +122,8 @@ bool next_is_clean(struct store *store, struct row row, uint64_t end) {
     if (!store->borrowed_checks_differ || row.position + store->envs >= end) {
         return true;
     }
-    size_t next = step_after(store, row).cell;
-    return flags_at(store, next) & (ROW_CUT | ROW_INVALID) ||
+    struct row next = step_after(store, row);
+    return flags_at(store, next.cell) & (ROW_CUT | ROW_INVALID) ||
            records_are_clean(store, row, store->borrowed_checks, row_at(store, next), NULL);
 }
 
@@ -155,7 +155,7 @@ void report_computed(struct store *store, struct row row, struct finding found) 
 /* A row settles where its predecessor's next observation is, so that is scanned with it. */
 static void scan_block(struct store *store, struct row first, size_t count, struct span span) {
     bool all_clean =
-        checklist_passes_all(store->row_checks, row_at(store, first.cell), store->row_bytes, count);
+        checklist_passes_all(store->row_checks, row_at(store, first), store->row_bytes, count);
     for (size_t i = 0; i < count; i++) {
         uint8_t flags = flags_at(store, first.cell + i);
         if (store->final_bytes && first.position + i >= span.oldest + store->envs &&
@@ -193,7 +193,8 @@ static enum outcome scan_next_rows(void *context) {
     uint64_t position = MAX(scanned_end, span.oldest);
     struct row first = locate(store, index, position);
     size_t most = MAX(BLOCK_BYTES / store->row_bytes, 1);
-    size_t count = scan->count = MIN(MIN(span.end - position, most), contiguous_rows(store, first));
+    size_t count = scan->count =
+        MIN(MIN(span.end - position, most), contiguous_bytes(store, first));
     scan->more = position + count < span.end;
     if (!count) {
         return DONE;

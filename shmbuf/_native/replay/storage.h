@@ -1,7 +1,8 @@
 /* A replay buffer as one process sees it: private geometry, and pointers into shared memory.
  *
  * Every buffer is a pool of blocks of rows, with one log for final observations and compressed
- * values. A lane is a chain of blocks, which it finds through its table. */
+ * values. A lane is a chain of blocks, which it finds through its table. With a store, the rows'
+ * bytes lie in a second pool; see cache.h. */
 #pragma once
 
 #include "../events.h"
@@ -93,11 +94,16 @@ struct block {
     word used_turn; /* the pool's turn in which a writer last had it ready for rows, plus 1 */
 };
 
+static inline struct block *block_in(const struct pool *pool, size_t index) {
+    return (struct block *)pool_unit(pool, index);
+}
+
 #define LOG_ALIGNMENT 8
 
 struct log_block {
     _Alignas(CACHE_LINE) struct unit unit;
-    word used; /* bytes */
+    word used;  /* bytes */
+    word first; /* the oldest position that depends on it */
 };
 
 /* See Geometry in format/geometry.py. */
@@ -118,10 +124,10 @@ struct pending {
 struct store {
     size_t lane_count, envs;
     size_t block_rows, block_count;
-    uint64_t block_reciprocal; /* UINT64_MAX / block_rows */
-    size_t lane_rows;          /* the most that one lane holds */
-    size_t private_blocks;     /* that each lane goes round in, or 0 if they share all */
-    bool elastic;              /* it may drop rows early, and give their memory back */
+    size_t lane_rows;      /* the most that one lane holds */
+    size_t private_blocks; /* that each lane goes round in, or 0 if they share all */
+    bool elastic;          /* it may give memory back; without a store, it then drops rows early */
+    bool cached;           /* it has a store */
     size_t row_bytes, final_bytes;
     size_t plain_row_bytes, plain_final_bytes; /* what they would take uncompressed */
     size_t largest_compressed;                 /* value, in bytes; 0 without compression */
@@ -146,14 +152,18 @@ struct store {
 
     struct pool block_pool, log_pool;
     struct block *blocks;
-    struct tables tables;
-    char *tables_memory;
-    size_t tables_bytes;
+    const struct pool *row_pool; /* the one with the rows' bytes and their finals' offsets */
+
+    /* Only with a store. */
+    struct pool cache_pool;
+    word *locations; /* per cell */
+    uint8_t *changed, *changed_updates;
+    uint64_t unwritten_bytes; /* the room for them */
 
     char *log, *pending;
     struct log_block *log_blocks;
     size_t log_block_bytes, log_bytes;
-    word *final_offsets; /* per cell: where in the log its final observation is */
+    word *final_offsets; /* beside each row's bytes: where in the log its final is */
     const char *nothing; /* a row and a final of zeros, to read in place of memory that is gone */
     uint64_t least_bytes, most_bytes;
     struct backing backing;
@@ -186,8 +196,10 @@ struct store {
     struct search *_Atomic searches[4]; /* unfinished ones, by `enum search_kind` */
 };
 
-/* Call these in turn: the first once `lane_count` is set, and the second once the regions are. */
-void store_set_geometry(struct store *store, const struct geometry *geometry, bool pooled);
+/* Call these in turn: the first once `lane_count`, `envs` and `final_bytes` are set, and the second
+ * once the regions are. `cache` is NULL without a store. */
+void store_set_geometry(struct store *store, const struct geometry *geometry,
+                        const struct geometry *cache, bool pooled);
 void store_open_pools(struct store *store, int probe_descriptor);
 
 static inline struct tree tree_of_sampler(const struct store *store, size_t sampler) {

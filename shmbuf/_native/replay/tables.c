@@ -4,8 +4,8 @@
 #define MOST_SEARCHES 1000
 
 /* As `tables_bytes` in format/geometry.py. */
-size_t tables_set_size(struct tables *tables, size_t lane_count, size_t blocks, size_t lane_blocks,
-                       size_t page_bits) {
+void tables_set_size(struct tables *tables, size_t lane_count, size_t blocks, size_t lane_blocks,
+                     size_t page_bits) {
     size_t bits = lane_blocks > 1 ? 64 - (size_t)__builtin_clzll(lane_blocks - 1) : 0;
     tables->lane_count = lane_count;
     tables->page_bits = page_bits;
@@ -15,8 +15,8 @@ size_t tables_set_size(struct tables *tables, size_t lane_count, size_t blocks, 
     tables->page_count = page_bits ? (blocks >> page_bits) + 2 * lane_count : 0;
     size_t entries = tables->page_count << tables->page_bits;
     tables->last_entry = entries - 1;
-    return tables->page_count * sizeof(word) +
-           ((lane_count << tables->directory_bits) + entries) * sizeof(uint32_t);
+    tables->bytes = tables->page_count * sizeof(word) +
+                    ((lane_count << tables->directory_bits) + entries) * sizeof(uint32_t);
 }
 
 void tables_open(struct tables *tables, char *memory) {
@@ -31,7 +31,7 @@ static bool is_free(const struct tables *tables, struct lane *lanes, uint64_t na
     uint64_t end = name >> OWNER_LANE_BITS;
     return lane >= tables->lane_count ||
            (load_acquire(&lanes[lane].committed.position) >= end && /* [commit] */
-            lane_oldest_intact(&lanes[lane]) >= end);
+            (tables->of_cache ? lane_oldest_cached : lane_oldest_intact)(&lanes[lane]) >= end);
 }
 
 static bool take_page(const struct tables *tables, struct lane *lanes, uint64_t name, size_t first,

@@ -19,12 +19,13 @@ struct tables {
     size_t page_bits, page_mask; /* 0 without pages */
     size_t directory_bits, directory_mask;
     size_t page_count, last_entry;
-    size_t lane_count;
+    size_t lane_count, bytes;
+    bool of_cache; /* so its pages go by the cache's floors */
 };
 
-/* Call these in turn. The first returns the bytes that the second needs. */
-size_t tables_set_size(struct tables *tables, size_t lane_count, size_t blocks, size_t lane_blocks,
-                       size_t page_bits);
+/* Call these in turn. The second needs memory of `bytes`. */
+void tables_set_size(struct tables *tables, size_t lane_count, size_t blocks, size_t lane_blocks,
+                     size_t page_bits);
 void tables_open(struct tables *tables, char *memory);
 
 static inline uint32_t *directory_entry(const struct tables *tables, size_t lane, uint64_t number) {

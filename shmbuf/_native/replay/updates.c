@@ -70,7 +70,7 @@ static void copy_to_cell(const struct store *store, const struct journal *journa
 static void recover(struct store *store, size_t index) {
     struct journal *journal = journal_at(store, index);
     uint64_t holder = load_relaxed(&journal->holder);
-    bool is_ticket = holder >> LOCK_TICKET_BITS == 0; /* no lock tells of a damaged one */
+    bool is_ticket = holder < TICKET_LIMIT; /* no lock tells of a damaged one */
     if (!holder || holder == store->ticket ||
         (is_ticket && byte_is_locked(store->block_pool.probe_descriptor, holder)) ||
         !take_journal(store, journal, holder)) {
@@ -151,7 +151,7 @@ static bool build_record(const struct updater *updater, struct row row, size_t i
         copy_one(record_values(record) + column->update_offset,
                  updater->values[c] ? updater->values[c] + item * column->size
                  : present          ? record_values(present) + column->update_offset
-                                    : row_at(store, row.cell) + column->offset,
+                                    : row_at(store, row) + column->offset,
                  column->size);
     }
     return kept_any && present && load_relaxed(&present->stamp) & UPDATE_IS_BAD;
@@ -211,7 +211,7 @@ static enum outcome update_row(struct updater *updater, struct row row, size_t i
     struct update *update = update_at(store, row.cell);
     pause_if_asked(store);
     store_release(&journal->target, row.cell + 1); /* [target] */
-    if (store->elastic) {
+    if (store->elastic && !store->cached) {
         atomic_thread_fence(memory_order_seq_cst); /* [target] */
     }
     CRASH_POINT("update.announced");

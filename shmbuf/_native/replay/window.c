@@ -105,8 +105,7 @@ static enum successor look_ahead(struct reading *reading, struct row row, struct
         return CONTINUES;
     }
     /* A bad row still lends its observation, if that is not what is wrong with it. */
-    return !store->final_bytes ||
-                   checklist_passes(store->borrowed_checks, row_at(store, next->cell))
+    return !store->final_bytes || checklist_passes(store->borrowed_checks, row_at(store, *next))
                ? STOPS
                : NO_NEXT;
 }

@@ -14,7 +14,7 @@ void window_prefetch(const struct reading *reading, const struct pick *pick) {
     const struct store *store = reading->store;
     size_t steps = MIN(pick->ahead + reading->borrows, PREFETCH_STEPS);
     for (struct row row = pick->row; steps--; row = step_after(store, row)) {
-        prefetch_row(row_at(store, row.cell) + reading->first_byte, reading->byte_count);
+        prefetch_row(row_at(store, row) + reading->first_byte, reading->byte_count);
         if (reading->mutable) {
             prefetch_row((const char *)update_at(store, row.cell), store->update_bytes);
         }
@@ -32,7 +32,7 @@ static inline void prefetch_entry(const struct store *store, const struct column
                                   struct row row) {
     if (column->compressed) {
         uint64_t reference;
-        memcpy(&reference, row_at(store, row.cell) + column->offset, sizeof reference);
+        memcpy(&reference, row_at(store, row) + column->offset, sizeof reference);
         prefetch_row(store->log + (reference & REFERENCE_OFFSET_MASK), 4 * CACHE_LINE);
     }
 }
@@ -145,8 +145,8 @@ bool windows_sum_rewards(const struct reading *reading, size_t number, const str
     for (const struct pick *pick = picks; pick < picks + count; pick++) {
         char *to = item_at(reading, number, index++);
         if (one_float && pick->ahead > 1 &&
-            (pick->ahead - 1) * store->envs < contiguous_rows(store, pick->row)) {
-            const char *at = row_at(store, pick->row.cell) + column->offset;
+            (pick->ahead - 1) * store->envs < contiguous_bytes(store, pick->row)) {
+            const char *at = row_at(store, pick->row) + column->offset;
             double sum = 0, factor = 1;
             for (size_t k = 0; k < pick->ahead; k++, at += step_bytes, factor *= gamma) {
                 sum += factor * load_real(at, sizeof(float));

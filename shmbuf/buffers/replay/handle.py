@@ -111,14 +111,15 @@ class Replay(Handle, _native.Adder):
                 ``t * envs_per_writer + e``.
             valid: A bool for each row. A row that is not valid takes room, and is never sampled.
             priority: A number for each row. By default a row gets the highest so far.
-            timeout: The most seconds to wait. Only pacing makes this wait.
+            timeout: The most seconds to wait. Only pacing, or a store's disk, makes this wait.
 
         Raises:
             SchemaError: A name or a shape is wrong, or a value does not fit its field.
             NoFreeLane: Other live processes hold all the lanes.
             BudgetExceeded: There is no memory for compressed values or final observations, and the
                 buffer is not elastic. The message says how many of the rows were added.
-            Timeout: Pacing held the rows back for that long.
+            Timeout: Pacing or a slow disk held the rows back for that long.
+            OSError: The store cannot be written, as when its disk is full. No row is lost.
             Closed: The arena has been closed.
         """
         self._add_slow(rows, valid, priority, False, timeout)
@@ -141,12 +142,13 @@ class Replay(Handle, _native.Adder):
         state = self._state()
         addition = Addition(state, rows, valid, priority, single)
         state.session.check_owner()
+        deadline = Deadline(timeout)
         while True:
             writer = state.writer(self._named_lane)
             state.wait_to_add(timeout)
             # Another thread may have released the lane meanwhile.
             if (
-                outcome := writer.add(addition, self)
+                outcome := writer.add(addition, self, deadline.left)
             ) != _native.NEEDS_UPKEEP or not writer.released:
                 break
             addition = Addition(state, rows, valid, priority, single)

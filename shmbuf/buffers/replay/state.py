@@ -111,7 +111,7 @@ class ReplayState(BufferState[ReplaySpec]):
                         "lane per writer process with writers=, or first have that process end or "
                         "call release_lane()"
                     )
-                self._writers[held] = LaneWriter(self.storage, self.key, held)
+                self._writers[held] = LaneWriter(self.storage, self.key, held, self.session)
             return self._writers[held]
 
     def release_lane(self, lane: int | None) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from shmbuf import _native
 from shmbuf.buffers.batch import Batch
+from shmbuf.buffers.replay.disk_wait import DiskWait
 from shmbuf.buffers.replay.row_checks import checklists, value_checks
 from shmbuf.buffers.values import nesting
 from shmbuf.errors import CorruptSegment, ShmbufError, Timeout
@@ -39,6 +40,8 @@ from shmbuf.support.locks import importing
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from shmbuf.peers.session import Session
+
 _MOST_PICKINGS = 32
 _NO_DEADLINE = Deadline(None)
 CONTENDED_REASON = "its rows are updated faster than they can be copied; update them less often"
@@ -55,6 +58,8 @@ class LaneState(NamedTuple):
     invalid_held: int
     evicted_early: int  # 1 if its last rows to go went because the log had no room
     breaks: int
+    cache_floor: int  # with a store: rows below are read from disk
+    written: int  # with a store: rows below are on disk
 
 
 def _picking(fields: Fields, names: tuple[str, ...]) -> bytes:
@@ -100,7 +105,8 @@ class ReplayStorage:
         assert layout.geometry
         self.geometry = geometry = layout.geometry
         self.is_elastic = is_elastic(spec)
-        sizes = layout.least_bytes, int(spec.max_bytes or MAX_BYTES)
+        self.cache, self._can_grow = layout.cache, layout.can_grow
+        sizes = layout.least_bytes, int(spec.max_bytes or MAX_BYTES) + layout.index_bytes[0]
         self.updates, priority = update_format(spec, form), spec.priority
         self.native = _native.Store(
             segment.mapping,
@@ -109,8 +115,9 @@ class ReplayStorage:
             lanes=spec.writers,
             envs=self.envs,
             geometry=geometry,
+            cache=layout.cache,
             pooled=spec.pooled,
-            memory=(self.is_elastic, *sizes, self._in_file, wants_huge_pages()),
+            memory=(layout.yields, *sizes, self._in_file, wants_huge_pages()),
             row_bytes=form.row_bytes,
             final_bytes=form.final_bytes,
             columns=[
@@ -134,22 +141,26 @@ class ReplayStorage:
             ticket=ticket,
         )
 
-    def writer(self, lane: int) -> _native.Writer:
-        """For a lane that this peer holds. A buffer grows under its writer's limits."""
-        if not self.geometry.can_grow:
-            return _native.Writer(self.native, lane, self._ticket)
+    def writer(self, lane: int, session: Session | None = None) -> _native.Writer:
+        """For a lane that this peer holds. A buffer grows under its writer's limits.
+
+        A wait for the disk ends when the ``session`` is closed or has lost its owner.
+        """
+        on_wait = DiskWait(self._segment, self._key, session)
+        if not self._can_grow:
+            return _native.Writer(self.native, lane, self._ticket, on_wait)
         if self._limits is None:
             with importing:
                 from shmbuf.budget.limits.machine import writers_reader
 
             self._limits = writers_reader(self._segment.address.directory, on_mount=self._in_file)
-        return _native.Writer(self.native, lane, self._ticket, self._limits)
+        return _native.Writer(self.native, lane, self._ticket, on_wait, self._limits)
 
     def compression_ratio(self) -> float:
         """What the held rows' compressed fields would take, over what the log has for them."""
         blocks = self.region("log_blocks", "uint64").reshape(-1, words.BLOCK_BYTES // 8)
         owners, lanes = blocks[:, words.UNIT_OWNER].copy(), self.lanes()
-        floors = np.array([lane.oldest for lane in lanes], np.uint64)
+        floors = np.array([max(lane.oldest, lane.cache_floor) for lane in lanes], np.uint64)
         positions = (owners & np.uint64(words.OWNER_PRESENT - 1)) >> np.uint64(
             words.OWNER_LANE_BITS
         )
@@ -157,7 +168,8 @@ class ReplayStorage:
         in_use = (owners >= words.OWNER_PRESENT) & (positions >= floors.take(of_lane, mode="clip"))
         stored = int(blocks[in_use, words.LOG_BLOCK_USED].sum())
         size = sum(column.field.nbytes for column in self.form.compressed if column.in_row)
-        return size * sum(lane.end - lane.oldest for lane in lanes) / stored if stored else 1.0
+        rows = sum(lane.end for lane in lanes) - int(floors.sum())
+        return size * rows / stored if stored and rows > 0 else 1.0
 
     def rows_with_memory(self) -> int:
         return self.native.reserved()[1] * self.geometry.block_rows

@@ -29,6 +29,8 @@ from shmbuf.spec.specs import ReplaySpec
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from shmbuf.peers.session import Session
+
 
 _authors = itertools.count(1)
 
@@ -76,9 +78,9 @@ class Addition:
 class LaneWriter:
     """Writes one lane. All handles of a process that name no other lane share it."""
 
-    def __init__(self, storage: ReplayStorage, key: str, lane: int) -> None:
+    def __init__(self, storage: ReplayStorage, key: str, lane: int, session: Session) -> None:
         self.lane = lane
-        self.native = storage.writer(lane)
+        self.native = storage.writer(lane, session)
         self.native.cut()  # which gives a dead writer's last step its next observations
         self.native.convert_with(_as_dict, to_numpy)
         if pacing := storage.spec.pacing:
@@ -89,7 +91,9 @@ class LaneWriter:
         self._newest_handle: weakref.ref[_native.Adder] | None = None
         self._newest_author = 0
 
-    def add(self, addition: Addition, handle: _native.Adder) -> tuple[int, int, int] | int:
+    def add(
+        self, addition: Addition, handle: _native.Adder, timeout: float
+    ) -> tuple[int, int, int] | int:
         """Returns the ids written, as the first, the step and the count, or a native outcome."""
         if (chunk := addition.chunk) is not None:
             addition.put_in_place(chunk, self._spec, first_step(chunk) == self._awaited_step)
@@ -103,6 +107,7 @@ class LaneWriter:
             addition.links,
             addition.single,
             self._author(handle),
+            timeout,
         )
 
     def release(self) -> None:

@@ -8,7 +8,7 @@ from elastic_kit import UNBOUNDED, let_grow, look, vise
 from processes import eventually
 
 import shmbuf
-from shmbuf import Field, Limit, ReplaySpec
+from shmbuf import Field, Limit, ReplaySpec, _native
 from shmbuf.budget.growth import Cushion
 from shmbuf.format import words
 from shmbuf.testing import pretend_limits
@@ -125,8 +125,12 @@ def test_an_adopted_arena_has_its_floor_too():
 
 def test_elastic_buffers_make_the_room_that_a_writer_asks_for(monkeypatch):
     promised = dataclasses.replace(ELASTIC, capacity=10**6 + 1)
-    monkeypatch.setattr("shmbuf.arena.memory_monitor._grows", lambda spec: True)
-    monkeypatch.setattr("shmbuf.arena.memory_monitor.is_elastic", lambda spec: spec != promised)
+    monitor = _native.MemoryMonitor
+
+    def with_one_that_never_yields(reader, buffers, *others):
+        return monitor(reader, [buffers[0], (buffers[1][0], False, False)], *others)
+
+    monkeypatch.setattr(_native, "MemoryMonitor", with_one_that_never_yields)
     specs = {"elastic": ELASTIC, "promised": promised}
     with vise(stepped=True) as limit, shmbuf.allocate(None, specs, cushion=0) as arena:
         limit.set(60 * MIB)

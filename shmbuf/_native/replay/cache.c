@@ -1,0 +1,148 @@
+#include "cache.h"
+
+#include "../futex.h"
+#include "elastic.h"
+
+#define OWNER_BYTE TICKET_LIMIT
+/* Of the room for unwritten rows: what writers may take between two counts, and what wakes the
+ * flusher, so that writing overlaps adding. */
+#define CREDIT_DIVISOR 8
+#define WAKING_DIVISOR 4
+
+/* A step's pending values are withdrawn only after its finals are whole. */
+struct span cache_unwritten(const struct store *store, size_t index) {
+    struct lane *lane = &store->lanes[index];
+    uint64_t end = load_acquire(&lane->committed.position); /* [commit] */
+    end -= pending_of(store, index, end) ? MIN(end, store->envs) : 0;
+    return (struct span){MIN(lane_evictable_end(lane), end), end};
+}
+
+void cache_publish_written(const struct store *store, size_t lane, uint64_t end) {
+    word *written = &store->lanes[lane].written;
+    store_release(written, MAX(end, load_relaxed(written))); /* [written] */
+    CRASH_POINT("cache.written");
+    signal_notify(&store->control[ROOM_SIGNAL]);
+}
+
+static uint64_t unwritten_in_log(const struct store *store) {
+    const struct pool *pool = &store->log_pool;
+    uint64_t bytes = 0;
+    for (size_t block = 0; (block = pool_next_reserved(pool, block)) < pool->count; block++) {
+        struct owner last;
+        if (pool_owner(pool, block, &last) &&
+            last.position >= lane_evictable_end(&store->lanes[last.lane]) &&
+            last.position < cache_unwritten(store, last.lane).end) {
+            bytes += store->log_block_bytes;
+        }
+    }
+    return bytes;
+}
+
+uint64_t cache_unwritten_bytes(const struct store *store) {
+    uint64_t rows = 0;
+    for (size_t lane = 0; lane < store->lane_count; lane++) {
+        struct span span = cache_unwritten(store, lane);
+        rows += span.end - span.oldest;
+    }
+    return rows ? rows * cached_row_bytes(store) + unwritten_in_log(store) : 0;
+}
+
+/* The credit only spares writers this count, so a death or a race cannot spoil it for long. With no
+ * owner there is no flusher to wait for, and no monitor to keep memory ready for. */
+enum outcome cache_count_and_admit(const struct store *store) {
+    uint64_t room = store->unwritten_bytes, bytes = cache_unwritten_bytes(store);
+    if (bytes > room / WAKING_DIVISOR) {
+        signal_notify(&store->control[FLUSH_SIGNAL]);
+    }
+    if (bytes >= room && byte_is_locked(store->block_pool.probe_descriptor, OWNER_BYTE)) {
+        return DISK_BEHIND;
+    }
+    uint64_t credit = room / CREDIT_DIVISOR + 1;
+    CRASH_POINT("cache.counted");
+    store_relaxed(&store->control[UNWRITTEN_CREDIT],
+                  bytes < room ? MIN(credit, room - bytes) : credit);
+    return DONE;
+}
+
+static uint64_t written_steps_below(const struct store *store, struct lane *lane,
+                                    uint64_t position) {
+    return MIN(position / store->envs * store->envs, lane_written(lane));
+}
+
+void cache_drop_below(const struct store *store, size_t index, uint64_t position) {
+    struct lane *lane = &store->lanes[index];
+    lane_raise_floor(&lane->floor, written_steps_below(store, lane, position));
+}
+
+void cache_evict_below(const struct store *store, size_t index, uint64_t position) {
+    struct lane *lane = &store->lanes[index];
+    lane_raise_floor(&lane->cache_floor, written_steps_below(store, lane, position));
+}
+
+/* Commits rows that were never in the cache. */
+static void commit_written(struct lane *lane, uint64_t end, uint64_t invalid) {
+    store_release(&lane->written, end); /* [written] */
+    lane_raise_floor(&lane->cache_floor, end);
+    lane_commit(lane, end, invalid);
+}
+
+void lane_skip_to(const struct store *store, size_t index, uint64_t position, uint64_t invalid) {
+    struct lane *lane = &store->lanes[index];
+    lane_raise_floor(&lane->floor, position);
+    if (store->cached) {
+        commit_written(lane, position, invalid);
+    } else {
+        lane_commit(lane, position, invalid);
+    }
+    store_relaxed(&lane->scanned_end, position);
+}
+
+/* The cells in the gap have other rows' flags, so the block that the lane was filling is left. */
+static void skip_gap(struct store *store, uint64_t ticket, struct row next) {
+    const struct pool *pool = &store->block_pool;
+    if (block_resume_in(pool, ticket, next)) {
+        pool_evict(pool, block_of(store, next));
+        pool_unlock(pool, block_of(store, next));
+    }
+    lane_skip_to(store, next.lane, next.position, 0);
+}
+
+enum outcome cache_enter(struct store *store, uint64_t ticket, const struct rows_on_disk *rows) {
+    struct lane *lane = &store->lanes[rows->lane];
+    struct row next = locate(store, rows->lane, rows->position);
+    uint64_t end = load_relaxed(&lane->committed.position);
+    if (rows->position < end || lane_evictable_end(lane) < end ||
+        rows->position >= POSITION_LIMIT - rows->count || rows->position % store->envs ||
+        rows->count % store->envs) {
+        return CORRUPT;
+    }
+    if (rows->position > end) {
+        skip_gap(store, ticket, next);
+    }
+    struct grower grower;
+    grower_init(&grower, store, rows->lane, ticket, NULL);
+    for (size_t done = 0, count; done < rows->count; done += count) {
+        enum outcome outcome =
+            block_hold_in(store, &store->block_pool, &grower.taker, &next, false);
+        if (outcome != DONE) {
+            return outcome;
+        }
+        count = MIN(rows->count - done, contiguous_rows(store, next));
+        uint64_t invalid = 0, breaks = 0;
+        for (size_t i = done, cell = next.cell; i < done + count; i++, cell++) {
+            store->flags[cell] = rows->flags[i];
+            store_relaxed(&store->locations[cell], rows->locations[i]);
+            invalid += rows->flags[i] & ROW_INVALID;
+            breaks += (rows->flags[i] & ROW_BREAKS) != 0;
+            if (store->first_priorities) {
+                store->first_priorities[cell] =
+                    rows->first_priorities ? rows->first_priorities[i] : -1.0f;
+            }
+        }
+        count_up(&lane->breaks, breaks);
+        commit_written(lane, next.position + count, invalid);
+        block_unlock_in(&store->block_pool, next);
+        next = row_plus(store, next, count);
+    }
+    return DONE;
+}

@@ -1,0 +1,48 @@
+"""What a writer does while it waits for the disk: it looks after its peers, and gives up."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING
+
+from shmbuf.errors import Closed, Timeout
+from shmbuf.support.locks import importing
+
+if TYPE_CHECKING:
+    from shmbuf.memory.segment import Segment
+    from shmbuf.peers.session import Session
+
+
+class DiskWait:
+    """The native writer calls it before each short sleep, and stops if it raises.
+
+    Its references are weak, so that a stale handle holds no memory.
+    """
+
+    def __init__(self, segment: Segment, key: str, session: Session | None) -> None:
+        self._segment, self._key = weakref.ref(segment), key
+        self._session = weakref.ref(session) if session else lambda: None
+
+    def __call__(self, cause: int, added: int, waited: float, timeout: float) -> None:
+        """``cause`` is the flusher's error or 0, and ``added`` counts the rows of this call."""
+        if session := self._session():
+            session.check_open()
+            session.check_owner()
+        if (segment := self._segment()) is None:
+            raise Closed("the arena has been closed")
+        kept = f"the first {added:,} of this call were" if added else "none of this call was"
+        outcome = f"No earlier row is lost, and {kept} added"
+        if cause:
+            with importing:
+                from shmbuf.support.disk_errors import DiskError, disk_error
+
+            error = disk_error(cause, segment.store.path if segment.store else "")
+            raise DiskError(error.errno, f"{error.strerror}. {outcome}")
+        if waited >= timeout:
+            reason = (
+                "rows are added faster than the store's disk takes them"
+                if segment.has_owner
+                else "the arena has no owner to write its rows to the store, and memory has no "
+                "room for more of them. Start its owner again"
+            )
+            raise Timeout(f"waited {round(waited, 2):g} s on {self._key!r}: {reason}. {outcome}")
