@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shmbuf import Batches, Minibatches, ShmbufError, Slot
-from shmbuf.adapter import map_slots, slot_number
+from shmbuf.integrations._internals import map_slots, slot_number
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -10,11 +10,15 @@ from processes import eventually, running
 
 import shmbuf
 from shmbuf import Episodes, Field, ReplaySpec, RingSpec, adapter
+from shmbuf.integrations._internals import row_reader
 from shmbuf.integrations._row_stream import RunReader, records
 
 PACKAGE = Path(shmbuf.__file__).parent
 ADAPTERS = sorted(
-    path for top in ("integrations", "compat") for path in PACKAGE.glob(f"{top}/**/*.py")
+    path
+    for top in ("integrations", "compat")
+    for path in PACKAGE.glob(f"{top}/**/*.py")
+    if path.name != "_internals.py"
 )
 PUBLIC = {"shmbuf": shmbuf.__all__, "shmbuf.adapter": adapter.__all__}
 # The private names of other libraries that the adapters rely on.
@@ -171,7 +175,7 @@ def test_a_row_reader_gives_many_rows_as_get_gives_each(episodes, threads):
         for first in range(0, 1500, 100):
             replay.add(steps(np.arange(first, first + 100) % 999), valid=np.arange(200) != 77)
         ids = np.random.default_rng(0).integers(-5, 3200, 1000) * 2
-        rows, found = adapter.row_reader(replay, ["obs", "next_obs"], threads=threads)(ids)
+        rows, found = row_reader(replay, ["obs", "next_obs"], threads=threads)(ids)
         singles = [replay.get([id_]) for id_ in ids[ids >= 0]]
         assert found.tolist() == [id_ for one in singles for id_ in one.ids]
         assert 600 < len(found) < 900 and list(rows) == ["obs", "next_obs"]
@@ -189,7 +193,7 @@ def test_rows_read_by_id_beside_a_lapping_writer_are_their_ids_own():
     with arena, running(write, arena.name):
         replay = arena.replay()
         eventually(lambda: replay.added > 600)
-        read, count = adapter.row_reader(replay), 0
+        read, count = row_reader(replay), 0
         while count < 1_000_000:
             rows, found = read(replay.added - np.arange(650))
             assert (rows["x"] == found[:, None]).all()

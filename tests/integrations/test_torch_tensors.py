@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, SchemaError
-from shmbuf.adapter import map_slots
+from shmbuf.integrations._internals import map_slots
 from shmbuf.integrations.torch import ReplayDataset, TensorSteps, as_tensors
 from shmbuf.spec.fields import DTYPES, leaves, storage_dtype
 

@@ -15,8 +15,9 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from shmbuf import Arena, Guard, Limit, SchemaError
-from shmbuf.adapter import as_array, count_as_sampled, whole_number
+from shmbuf.adapter import as_array, whole_number
 from shmbuf.integrations._common import refuse_keywords
+from shmbuf.integrations._internals import count_as_sampled
 from shmbuf.integrations._sb3.arrays import READ_ONLY, StockArray, StockArrays
 from shmbuf.integrations._sb3.model import is_being_loaded, model_making_buffer, return_settings
 from shmbuf.integrations._sb3.options import Options

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from shmbuf import CorruptSegment, Field, ReplaySpec
-from shmbuf.adapter import leaves, nest, within_memory_limit
+from shmbuf.adapter import leaves, nest
+from shmbuf.integrations._internals import within_memory_limit
 from shmbuf.integrations._row_stream import RunReader, SavedRun, records
 from shmbuf.integrations._sb3.model import file_being_saved, model_loading_buffer, return_settings
 from shmbuf.integrations._sb3.options import Options

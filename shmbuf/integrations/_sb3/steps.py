@@ -30,7 +30,8 @@ from shmbuf import (
     allocate,
     largest_fit,
 )
-from shmbuf.adapter import Run, finish_draw, leaves, nest, read_runs, row_reader
+from shmbuf.adapter import Run, leaves, nest, read_runs
+from shmbuf.integrations._internals import finish_draw, row_reader
 from shmbuf.integrations._sb3.frames import PADDING_FIELDS, FrameStack
 from shmbuf.integrations._sb3.options import Options
 from shmbuf.integrations._sb3.values import cast_copies, shaped

@@ -10,7 +10,8 @@ from typing import Any
 from torchrl.data.replay_buffers.checkpointers import StorageCheckpointerBase  # type: ignore[import-untyped]
 
 from shmbuf import NotFound, Replay, SchemaError, attach
-from shmbuf.adapter import atomic_write, highest_priority, origin, raise_highest_priority, read_runs
+from shmbuf.adapter import atomic_write, origin, read_runs
+from shmbuf.integrations._internals import highest_priority, raise_highest_priority
 from shmbuf.integrations._row_stream import RunReader, add_run, records
 
 _ROWS_FILE = "rows.shmbuf"

@@ -11,7 +11,7 @@ import torch
 from torchrl.data import RandomSampler  # type: ignore[import-untyped]
 
 from shmbuf import Batch, Replay, ReplaySpec, SchemaError
-from shmbuf.adapter import finish_draw
+from shmbuf.integrations._internals import finish_draw
 from shmbuf.integrations._sampling import Sampling
 from shmbuf.integrations._torchrl import samples
 

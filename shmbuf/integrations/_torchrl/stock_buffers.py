@@ -17,7 +17,8 @@ from torchrl.data import (  # type: ignore[import-untyped]
 from torchrl.data.replay_buffers.sample_units import Transition  # type: ignore[import-untyped]
 
 from shmbuf import SchemaError
-from shmbuf.adapter import Deadline, expect_rows
+from shmbuf.adapter import Deadline
+from shmbuf.integrations._internals import expect_rows
 from shmbuf.integrations._torchrl import trajectories
 from shmbuf.integrations._torchrl.sampler import ShmSampler
 

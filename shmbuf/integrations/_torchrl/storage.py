@@ -20,7 +20,8 @@ from torch.utils.data import Subset
 from torchrl.data import ReplayBuffer, Storage  # type: ignore[import-untyped]
 
 from shmbuf import Batch, Replay, ReplaySpec, SchemaError, ShmbufError
-from shmbuf.adapter import finish_draw, origin, read_runs
+from shmbuf.adapter import origin, read_runs
+from shmbuf.integrations._internals import finish_draw
 from shmbuf.integrations._torchrl import stock_buffers
 from shmbuf.integrations._torchrl.checkpoint import Checkpointer, load_records, saved_records
 from shmbuf.integrations._torchrl.groups import guess_group_shapes

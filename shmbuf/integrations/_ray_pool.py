@@ -1,0 +1,384 @@
+"""The learner's side of a pool: it samples, updates and publishes through the nodes' shards."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
+
+import numpy as np
+import ray
+
+from shmbuf import Batch, Closed, Field, PeerDied, ReplaySpec, SchemaError, Timeout, WeightsSpec
+from shmbuf.adapter import Deadline, as_array, as_fields, leaves, nest, whole_number
+from shmbuf.integrations._common import quoted
+from shmbuf.integrations._ray_node import Node, State, pinned_to
+from shmbuf.integrations._ray_shard import Reply
+from shmbuf.integrations._sampling import SampleOptions, Sampling
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+_EMPTY_POLL_SECONDS = 0.02
+_MIXED_IDS_FROM = 1 << 52  # ids this large are a mixed batch's, so no pool gave them out
+_KINDS = {"replay": ReplaySpec, "weights": WeightsSpec}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """One node's arena, as the learner last heard of it.
+
+    ``rows`` is what each replay buffer offers: 0 below its ``min_size``. ``state`` is ``"up"``,
+    ``"silent"`` or ``"lost"``, and ``problem`` says why it gives no rows, if that is known.
+    """
+
+    node_id: str
+    host: str
+    state: State
+    rows: Mapping[str, int]
+    problem: str
+
+    @property
+    def scheduling_strategy(self) -> NodeAffinitySchedulingStrategy:
+        """For ``Actor.options(scheduling_strategy=...)``, to start a writer on this node."""
+        return pinned_to(self.node_id)
+
+
+class _Call(NamedTuple):
+    node: int
+    rows: int
+    future: Future[Reply]
+    patience: Deadline
+
+
+@dataclass
+class _Draw:
+    """One batch on its way: rows not yet asked for, calls in flight, and parts that have come."""
+
+    unasked: int
+    calls: list[_Call] = field(default_factory=list)
+    parts: list[tuple[int, Batch]] = field(default_factory=list)
+
+
+class Pool:
+    """The arenas from `allocate`. It belongs to the process that made it, and to one thread."""
+
+    def __init__(
+        self,
+        specs: Mapping[str, Any],
+        nodes: list[Node],
+        patience: float,
+        random: np.random.Generator,
+    ) -> None:
+        self._specs, self._nodes, self._patience = specs, nodes, patience
+        self._random = random
+        self._closed = False
+        self._highest_ids: dict[str, int] = {}  # that were given out, by key
+        self._reported_deaths: dict[str, list[int | None]] = {}
+
+    @property
+    def shards(self) -> list[Shard]:
+        """Asks every node that is up. Lost ones stay in the list."""
+        self._upkeep()
+        self._await([(node, node.call("count")) for node in self._nodes if node.state == "up"])
+        keys = [key for key, spec in self._specs.items() if isinstance(spec, ReplaySpec)]
+        return [
+            Shard(
+                node_id=node.node_id,
+                host=node.host,
+                state=node.state,
+                rows={key: node.rows.get(key, 0) for key in keys},
+                problem=node.problem,
+            )
+            for node in self._nodes
+        ]
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        key: str | None = None,
+        prefetch: int = 2,
+        timeout: float | None = None,
+        **options: Unpack[SampleOptions],
+    ) -> Iterator[Batch]:
+        """Endless batches, drawn from the nodes in proportion to the rows that they hold.
+
+        ``prefetch`` more are on their way while the caller works on one. ``timeout`` is for each
+        batch, and the iterator can go on after it. The other options are those of `BatchSpec`,
+        with the ``uniform`` of `Replay.sample`.
+        """
+        key = self._key("replay", key)
+        sampling = Sampling("batches", self._specs[key], options, batch_size)
+        batch_size = sampling.options.batch_size
+        prefetch = whole_number("prefetch", prefetch, 0, 1024)
+        Deadline(timeout)
+        draws: deque[_Draw] = deque()
+
+        def next_batch() -> Batch:
+            draws.extend(_Draw(batch_size) for _ in range(prefetch + 1 - len(draws)))
+            self._complete(draws, key, sampling, Deadline(timeout))
+            return self._merged(draws.popleft().parts, key)
+
+        # Not a generator, which its first exception would end.
+        return map(lambda _: next_batch(), itertools.count())  # noqa: C417
+
+    def _complete(
+        self, draws: deque[_Draw], key: str, sampling: Sampling, deadline: Deadline
+    ) -> None:
+        first = draws[0]
+        while True:
+            self._upkeep()
+            for draw in draws:
+                self._ask(draw, key, sampling)
+            if first.calls:
+                seconds = min(deadline.left, *(call.patience.left for call in first.calls))
+                futures = [call.future for call in first.calls]
+                concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_COMPLETED)
+                self._gather(first)
+            elif first.unasked:
+                self._check_writers(key)
+                time.sleep(min(_EMPTY_POLL_SECONDS, deadline.left))
+            if not first.calls and not first.unasked:
+                return
+            if deadline.expired:
+                raise Timeout(f"waited {deadline.timeout:g} s on {key!r}: {self._states(key)}")
+
+    def _check_writers(self, key: str) -> None:
+        """Raises, once for the same deaths, if no node has rows and none has a writer left."""
+        nodes = [node for node in self._nodes if node.state != "lost"]
+        deaths = [node.writer_deaths.get(key) for node in nodes]
+        if all(deaths) and deaths != self._reported_deaths.get(key):
+            self._reported_deaths[key] = deaths
+            raise PeerDied(
+                f"on every node, the last writer of {key!r} died before the buffer had min_size "
+                "rows; start others and call again"
+            )
+
+    def _ask(self, draw: _Draw, key: str, sampling: Sampling) -> None:
+        if not draw.unasked:
+            return
+        shares = sizes = np.array([node.rows.get(key, 0) for node in self._nodes])
+        if sizes.any():
+            shares = self._random.multinomial(draw.unasked, sizes / sizes.sum())
+        for number, (node, rows) in enumerate(zip(self._nodes, shares.tolist(), strict=True)):
+            if rows:
+                future = node.call("sample", key, rows, sampling)
+                draw.calls.append(_Call(number, rows, future, Deadline(self._patience)))
+                draw.unasked -= rows
+            else:
+                node.send_probe()  # or its size would never be heard of again
+
+    def _gather(self, draw: _Draw) -> None:
+        """What a node fails to bring goes back to ``unasked``, for the others to make up."""
+        for call in list(draw.calls):
+            node, done = self._nodes[call.node], call.future.done()
+            if not done and node.state == "up" and not call.patience.expired:
+                continue
+            draw.calls.remove(call)
+            draw.unasked += call.rows
+            if not done:
+                node.set_aside(self._patience)
+            elif (reply := node.answer(call.future)) and reply.batch is not None:
+                draw.parts.append((call.node, reply.batch))
+                draw.unasked -= call.rows
+
+    def _merged(self, parts: list[tuple[int, Batch]], key: str) -> Batch:
+        """In random order, so that any slice of a batch is a fair sample of the pool."""
+        counts = [len(part.ids) for _, part in parts]
+        places = np.split(self._random.permutation(sum(counts)), np.cumsum(counts)[:-1])
+
+        def merge(pieces: list[Any]) -> Any:
+            if pieces[0] is None:
+                return None
+            whole = np.empty((sum(counts), *pieces[0].shape[1:]), pieces[0].dtype)
+            for where, piece in zip(places, pieces, strict=True):
+                whole[where] = piece
+            return whole
+
+        def pool_ids(ids: Any, node: int) -> Any:
+            if ids is None:
+                return None
+            ids = np.where(ids < 0, ids, ids * len(self._nodes) + node)
+            self._highest_ids[key] = max(self._highest_ids.get(key, 0), int(ids.max()))
+            return ids
+
+        columns = [dict(leaves(part)) for _, part in parts]
+        extras = ("weights", "discounts", "mask")
+        weights, discounts, mask = (merge([getattr(p, name) for _, p in parts]) for name in extras)
+        return Batch(
+            nest((path, merge([part[path] for part in columns])) for path in columns[0]),
+            merge([pool_ids(part.ids, number) for number, part in parts]),
+            weights,
+            discounts,
+            mask,
+            merge([pool_ids(part.step_ids, number) for number, part in parts]),
+        )
+
+    def _uncut(self, ids: ArrayLike, key: str) -> NDArray[Any]:
+        array = as_array("ids", ids)
+        highest = self._highest_ids.get(key, 0)
+        if array.dtype in (np.int32, np.uint32) and highest > np.iinfo(array.dtype).max:
+            raise SchemaError(
+                f"the ids of {key!r} need 64 bits to name their rows. JAX cuts ids to 32 bits, so "
+                "pass the NumPy ids of the batch that was sampled"
+            )
+        return array
+
+    def update_priorities(
+        self, ids: ArrayLike, priorities: ArrayLike, *, key: str | None = None
+    ) -> None:
+        """Sends each priority to the node that its row came from, and does not wait."""
+        key = self._key("replay", key)
+        if self._specs[key].priority is None:
+            raise SchemaError(f"{key!r} has no priorities: pass priority=Priority() to its spec")
+        ids, checked = _checked_priorities(self._uncut(ids, key), priorities)
+        local_ids, numbers = np.divmod(ids, len(self._nodes))
+        self._upkeep()
+        for number, node in enumerate(self._nodes):
+            if node.state == "up" and (own := (numbers == number) & _of_a_pool(ids)).any():
+                node.server.update_priorities.remote(key, local_ids[own], checked[own])
+
+    def update(self, ids: ArrayLike, values: Mapping[str, Any], *, key: str | None = None) -> int:
+        """`Replay.update` on the nodes that the rows came from. It waits for those that are up.
+
+        Returns how many name no row that can be read, or are on a node that is silent or lost.
+        """
+        key = self._key("replay", key)
+        ids, checked = _checked_update(self._specs[key], self._uncut(ids, key), values)
+        local_ids, numbers = np.divmod(ids, len(self._nodes))
+        self._upkeep()
+        calls, sent = [], []
+        for number, node in enumerate(self._nodes):
+            if node.state == "up" and (own := (numbers == number) & _of_a_pool(ids)).any():
+                rows = {name: array[own] for name, array in checked.items()}
+                calls.append((node, node.call("update", key, local_ids[own], rows)))
+                sent.append(int(own.sum()))
+        replies = zip(sent, self._await(calls), strict=True)
+        return int(_of_a_pool(ids).sum()) - sum(
+            rows - reply.late for rows, reply in replies if reply
+        )
+
+    def publish(self, arrays: Mapping[str, Any], *, key: str | None = None) -> None:
+        """Returns when every node that is up has the weights. A silent one gets them on its return.
+
+        They cross the network once for each node, whatever the number of its actors.
+        """
+        key = self._key("weights", key)
+        checked = as_fields(self._specs[key].fields, arrays)
+        self._upkeep()
+        self._send_weights(self._nodes, key, ray.put(checked))
+        self._upkeep()
+
+    def _send_weights(self, nodes: list[Node], key: str, stored: object) -> None:
+        up = [node for node in nodes if node.state == "up"]
+        try:
+            self._await([(node, node.call("publish", key, stored, self._patience)) for node in up])
+        finally:
+            for node in nodes:
+                if node.state == "silent":
+                    node.owed_weights[key] = stored
+
+    def _await(self, calls: list[tuple[Node, Future[Reply]]]) -> list[Reply | None]:
+        concurrent.futures.wait([call for _, call in calls], self._patience)
+        replies = []
+        for node, call in calls:
+            if not (done := call.done()):
+                node.set_aside(self._patience)
+            replies.append(node.answer(call) if done else None)
+        return replies
+
+    def _upkeep(self) -> None:
+        if self._closed:
+            raise Closed("this pool was closed")
+        for node in self._nodes:
+            node.read_probe()
+            while node.state == "up" and node.owed_weights:
+                self._send_weights([node], *node.owed_weights.popitem())
+            if node.state == "silent":
+                node.send_probe()
+        if all(node.state == "lost" for node in self._nodes):
+            causes = "; ".join(f"{node}: {node.problem}" for node in self._nodes)
+            raise PeerDied(f"every node of the pool is lost, so allocate a new one. {causes}")
+
+    def _states(self, key: str) -> str:
+        def state(node: Node) -> str:
+            if node.problem:
+                return f"is {node.state}: {node.problem}"
+            return "has yet to answer" if node.rows.get(key) else "holds fewer rows than min_size"
+
+        return "; ".join(f"{node} {state(node)}" for node in self._nodes)
+
+    def _key(self, kind: str, key: str | None) -> str:
+        keys = [name for name, spec in self._specs.items() if isinstance(spec, _KINDS[kind])]
+        if key is None and len(keys) == 1:
+            return keys[0]
+        if key is None or key not in keys:
+            raise SchemaError(f"key must name one of the pool's {kind} buffers: {quoted(keys)}")
+        return key
+
+    def close(self) -> None:
+        """Closes every node's arena, so that its writers get `Closed`."""
+        if self._closed:
+            return
+        self._closed = True
+        if not ray.is_initialized():
+            return
+        try:
+            calls = [node.call("close") for node in self._nodes if node.state == "up"]
+            concurrent.futures.wait(calls, self._patience)
+        finally:
+            for node in self._nodes:
+                ray.kill(node.server)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Pool stays with its learner; give actors its name, to pass to attach")
+
+
+def _of_a_pool(ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return (ids >= 0) & (ids < _MIXED_IDS_FROM)
+
+
+def _checked_priorities(ids: ArrayLike, priorities: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Raises here for what a node would refuse, since nobody waits for the node's answer."""
+    ids, priorities = as_array("ids", ids), as_array("priorities", priorities)
+    if priorities.shape in ((), (ids.size, 1)):
+        priorities = np.broadcast_to(priorities.reshape(-1), ids.size)
+    fields = {"ids": Field(dtype="int64"), "priorities": Field(dtype="float64")}
+    checked = as_fields(fields, {"ids": ids, "priorities": priorities}, (ids.size,))
+    if (ids < 0).any() or not np.isfinite(priorities).all():
+        raise SchemaError(
+            "ids must come from a batch's ids, and priorities must be finite; nothing was changed"
+        )
+    return checked["ids"], checked["priorities"]
+
+
+def _checked_update(
+    spec: ReplaySpec, ids: ArrayLike, values: object
+) -> tuple[NDArray[Any], dict[str, Any]]:
+    """Raises here for what a node would refuse, so that no node is updated if any would not be."""
+    mutable = {"/".join(path): field for path, field in leaves(spec.fields) if field.mutable}
+    given = leaves(values) if isinstance(values, Mapping) else ()
+    named = {"/".join(map(str, path)): value for path, value in given}
+    if not named or named.keys() - mutable.keys():
+        raise SchemaError(
+            "values must be a dict of fields that were declared with mutable=True, which are "
+            f"{quoted(mutable)}; got {quoted(named) if named else type(values).__name__}"
+        )
+    ids = as_array("ids", ids)
+    ids = as_fields({"ids": Field(dtype="int64")}, {"ids": ids}, ids.shape)["ids"]
+    if (ids < -1).any():
+        raise SchemaError("ids must come from a batch's ids or step_ids; nothing was changed")
+    return ids, as_fields({name: mutable[name] for name in named}, named, ids.shape)
