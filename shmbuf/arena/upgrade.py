@@ -12,9 +12,10 @@ import numpy as np
 
 from shmbuf.arena.adoption import check_same_specs
 from shmbuf.errors import BudgetExceeded, CorruptSegment, NameTaken, NotFound, ShmbufError
-from shmbuf.format import migrate
 from shmbuf.format.description import FORMAT_VERSION, decode_specs, decoding
 from shmbuf.format.header import Header, read_header
+from shmbuf.format.migrate import with_later_arguments
+from shmbuf.format.migrate.arenas import OldArena, old_arena_description
 from shmbuf.format.words import OWNER_BYTE
 from shmbuf.memory.collection import state_of
 from shmbuf.memory.draft import Draft
@@ -73,14 +74,12 @@ def upgrade_at(
             raise NameTaken(f"another process is adopting {address.path}; attach instead")
         _check_unused(address, descriptor)
         with _naming(address):
-            description = migrate.old_arena_description(header.version, header.description)
+            description = old_arena_description(header.version, header.description)
             held = decode_specs(description)
-        check_same_specs(address, migrate.with_later_arguments(held, specs), specs)
+        check_same_specs(address, with_later_arguments(held, specs), specs)
         with _naming(address):
             memory = _mapped(address, descriptor, header)
-            file = stack.enter_context(
-                migrate.OldArena(memory, header.version, header.description, held)
-            )
+            file = stack.enter_context(OldArena(memory, header.version, header.description, held))
             del memory
             saved, settings = SnapshotFile(cast(BinaryIO, file)), file.guard_settings()
             guard = Guard(**settings) if settings else None

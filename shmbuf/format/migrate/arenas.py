@@ -1,14 +1,10 @@
-"""Reads what earlier releases stored, in formats 1 and 2. No other module knows those formats.
-
-Their snapshots have a subset of today's records, so only the description needs upgrading. A kept
-arena is read as the snapshot that its release would have saved, which is then restored.
+"""Reads a kept arena of format 1 or 2, as the snapshot that its release would have saved.
 
 The numbers here describe files that already exist, so they never follow today's format.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import json
@@ -16,124 +12,17 @@ import struct
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbuf.errors import CorruptSegment, SchemaError
+from shmbuf.errors import CorruptSegment
 from shmbuf.format.rows import RowFormat, pack, round_up, row_format
-from shmbuf.spec.fields import Fields, Path, bfloat16_dtype, leaves, nest
-from shmbuf.spec.naming import Time, parse_name
-from shmbuf.spec.specs import (
-    BatchSpec,
-    ReplaySpec,
-    RingSpec,
-    Spec,
-    Specs,
-    WeightsSpec,
-    is_compressed,
-)
+from shmbuf.spec.fields import Fields, leaves
+from shmbuf.spec.specs import BatchSpec, ReplaySpec, RingSpec, Spec, Specs, WeightsSpec
 
-# Old descriptions and pickles leave out these arguments, which then had these values.
-OLD_DEFAULTS: dict[str, dict[str, Any]] = {
-    "Field": {"compress": False, "mutable": False},
-    "ReplaySpec": {"pooled": False, "min_capacity": None, "max_bytes": None},
-    "BatchSpec": {"along": None, "stride": 1, "full": False, "fields": None, "threads": 1},
-    "RingSpec": {"on_bad": "drop"},
-    "Priority": {"samplers": 1},
-    "Episodes": {"last_step": (), "check_continuity": False},
-}
-_CLASS_NAMES = {"replay": "ReplaySpec", "batches": "BatchSpec", "ring": "RingSpec"}
-
-
-def upgrade_description(plain: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives the specs in a description the arguments that an earlier release left out."""
-    return {key: _upgrade_spec(described) for key, described in plain.items()}
-
-
-def _upgrade_spec(described: Mapping[str, Any]) -> dict[str, Any]:
-    spec = {**OLD_DEFAULTS.get(_CLASS_NAMES.get(described["kind"], ""), {}), **described}
-    if spec["kind"] != "batches" and "fields" in spec:
-        spec["fields"] = [OLD_DEFAULTS["Field"] | field for field in spec["fields"]]
-    if spec["kind"] == "replay" and any(field["compress"] for field in spec["fields"]):
-        spec |= _old_elasticity(described)
-    if (episodes := spec.get("episodes")) and _is_old(episodes):
-        paths = [tuple(field["path"]) for field in spec["fields"]]
-        spec["episodes"] = {**episodes, "next_of": _old_pairs(episodes["next_of"], paths)}
-    for option in ("episodes", "priority"):
-        if spec.get(option) is not None:
-            spec[option] = OLD_DEFAULTS[option.title()] | spec[option]
-    return spec
-
-
-def _old_elasticity(described: Mapping[str, Any]) -> dict[str, Any]:
-    """A compressed field used to make a buffer elastic, and its capacity could be far too large to
-    reserve. Today's descriptions have every argument."""
-    if "min_capacity" in described or "max_bytes" in described:
-        return {}
-    return {"min_capacity": described["min_size"], "pooled": True}
-
-
-def _is_old(episodes: Mapping[str, Any]) -> bool:
-    return "check_continuity" not in episodes
-
-
-def _old_pairs(next_of: Mapping[str, str] | None, paths: list[Path]) -> Mapping[str, str] | None:
-    """Earlier releases paired only a top-level ``next_x`` with its ``x``. This spells those pairs
-    out wherever another field's name could be paired today."""
-    names = sorted({path[0] for path in paths})
-    pairs = {name: name[5:] for name in names if name.startswith("next_") and name[5:] in names}
-    others = (path[:n] for path in paths if path[0] not in pairs for n in range(1, len(path) + 1))
-    if next_of is None and any(parse_name(other).time is not Time.PRESENT for other in others):
-        return pairs
-    return next_of
-
-
-def with_later_arguments(held: Specs, given: Specs) -> Specs:
-    """Gives an old arena's specs those of the given arguments that adoption may change.
-
-    They are the ones whose default or meaning has changed since, and that cost no row.
-    """
-    specs = dict(held)
-    for key, old in held.items():
-        new = given.get(key)
-        if isinstance(old, ReplaySpec) and isinstance(new, ReplaySpec):
-            episodes = old.episodes
-            if episodes and new.episodes:
-                names = "next_of", *OLD_DEFAULTS["Episodes"]
-                episodes = replace(episodes, **{n: getattr(new.episodes, n) for n in names})
-            implied = is_compressed(old) and old.min_capacity == old.min_size
-            least = new.min_capacity if implied else old.min_capacity
-            with contextlib.suppress(SchemaError):  # other fields, which the caller reports
-                pooled = old.pooled or new.pooled
-                specs[key] = replace(old, episodes=episodes, pooled=pooled, min_capacity=least)
-    return specs
-
-
-def upgrade_pickled_spec(class_name: str, state: dict[str, Any]) -> dict[str, Any]:
-    if class_name == "Episodes" and _is_old(state):
-        # Only the ReplaySpec around it, which is unpickled next, has the fields to pair.
-        state = state | {"_is_old": True}
-    episodes = state.get("episodes")
-    if episodes and vars(episodes).get("_is_old"):
-        pairs = _old_pairs(episodes.next_of, [path for path, _ in leaves(state["fields"])])
-        state = state | {"episodes": replace(episodes, next_of=pairs)}
-    return OLD_DEFAULTS[class_name] | state
-
-
-def upgrade_pickled_batch(state: dict[str, Any]) -> dict[str, Any]:
-    """An old batch has its bfloat16 fields as uint16 bits, beside a list of their paths."""
-    state = {"step_ids": None, "sources": None, **state}
-    state.pop("_ragged", None)  # of an exported chunk
-    if paths := state.pop("_bfloat16", ()):
-        arrays, half = leaves(state["_fields"]), bfloat16_dtype()
-        state["_fields"] = nest((p, a.view(half) if p in paths else a) for p, a in arrays)
-    return state
-
-
-# A kept arena: where its parts lie.
+# Where its parts lie.
 
 _Regions = Mapping[str, tuple[int, int]]  # each one's offset and size
 _ARENA_REGIONS = {
@@ -233,7 +122,7 @@ class _Memory(NamedTuple):
         return array.reshape(-1, width) if width else array
 
 
-# A kept arena: its contents, as the records of a snapshot.
+# Its contents, as the records of a snapshot.
 
 _END, _ROWS, _LANE, _REPLAY, _WEIGHTS, _SLOT = range(6)
 _INVALID, _ENDS, _BREAKS = 1, 8, 32
