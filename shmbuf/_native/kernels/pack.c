@@ -103,6 +103,10 @@ static void stream_staged(const struct packing *packing, const struct source *so
 #ifdef __x86_64__
 #include <immintrin.h>
 
+/* The sources take turns at each row, and the hardware's prefetcher then falls behind. Without
+ * prefetching this far ahead, an add from arrays that have left the cache takes twice as long. */
+#define SOURCE_AHEAD_BYTES 2048
+
 /* A line of the destination, put together in a register. On Zen 4, staging it in memory nearly
  * halves the speed. */
 struct line {
@@ -157,6 +161,7 @@ line_append(struct line *line, const char *from, size_t size, struct check *chec
         line->ours = UINT64_MAX;
     }
     for (line->at += CACHE_LINE; taken + CACHE_LINE <= size; taken += CACHE_LINE) {
+        prefetch_line((const char *)((uintptr_t)from + taken + SOURCE_AHEAD_BYTES));
         full = _mm512_loadu_si512(from + taken);
         check_bytes(check, (ptrdiff_t)taken, UINT64_MAX, full);
         _mm512_stream_si512((__m512i *)line->at, full);
