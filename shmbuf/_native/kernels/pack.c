@@ -9,7 +9,7 @@
 
 /* Rows are packed a block at a time, column by column, within the first-level cache. */
 #define BLOCK_BYTES 16384
-#define LEAST_STREAMED_BYTES ((size_t)256 << 10)
+#define LEAST_STREAMED_BYTES ((size_t)64 << 10)
 #define LEAST_STREAMED_PIECE_BYTES 4096 /* each piece costs two fences */
 /* Of a row's values, on average. Smaller ones are packed faster by column than one by one. */
 #define LEAST_MERGED_BYTES 64
