@@ -63,7 +63,7 @@ static inline size_t group_checked_size(struct disk_place place, const char *byt
 /* No group may begin beyond this. */
 #define MOST_SEGMENT_BYTES ((uint64_t)GROUP_ALIGNMENT << LOCATION_OFFSET_BITS)
 
-static inline uint64_t location_of(uint64_t segment, uint64_t offset, uint32_t words) {
+static inline uint64_t location_at(uint64_t segment, uint64_t offset, uint32_t words) {
     const uint64_t lead = 1 << LOCATION_DIGIT_BITS;
     uint64_t digits = words, shift = 0;
     for (; digits >= 2 * lead; shift++) {

@@ -90,7 +90,7 @@ void index_entry_decode(uint64_t segment, size_t envs, const char *bytes, uint8_
     for (struct group_walk walk = walk_of(&head, envs, bytes); walk.env < envs;
          walk_leave_group(&walk)) {
         walk_enter_group(&walk);
-        uint64_t location = location_of(segment, walk.offset, walk.shape.words);
+        uint64_t location = location_at(segment, walk.offset, walk.shape.words);
         for (size_t env = walk.env; env < walk.env + walk.shape.envs; env++) {
             for (size_t step = walk.step; step < walk.step + walk.shape.steps; step++) {
                 locations[step * envs + env] = location;

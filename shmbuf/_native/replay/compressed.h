@@ -4,6 +4,7 @@
  * block of the log. So a block depends on no other, and no value needs more than two decodings. */
 #pragma once
 
+#include "../kernels/copy.h"
 #include "../kernels/random.h"
 #include "locate.h"
 
@@ -28,4 +29,26 @@ static inline uint32_t entry_stamp(const struct store *store, struct row row,
 
 static inline size_t entry_bytes(size_t size) {
     return sizeof(struct entry_head) + (size + LOG_ALIGNMENT - 1) / LOG_ALIGNMENT * LOG_ALIGNMENT;
+}
+
+static inline uint64_t reference_in(const char *record, const struct column *column) {
+    uint64_t reference;
+    memcpy(&reference, record + column->offset, sizeof reference);
+    return reference;
+}
+
+/* Copies the head of one of the row's entries or keys, and returns its bytes. NULL if that offset
+ * has no entry for a value of that size. */
+static inline const char *find_entry(const struct store *store, struct row row, uint64_t offset,
+                                     size_t value_bytes, struct entry_head *head) {
+    const char *at = offset % LOG_ALIGNMENT ? NULL : log_at(store, offset, sizeof *head);
+    if (!at) {
+        return NULL;
+    }
+    prefetch_row(at, MIN(value_bytes, 8 * CACHE_LINE));
+    memcpy(head, at, sizeof *head);
+    __asm__("" : "+m"(*head)); /* so that the compiler uses the copy, and never reads again */
+    return head->size <= value_bytes && log_at(store, offset, sizeof *head + head->size)
+               ? at + sizeof *head
+               : NULL;
 }

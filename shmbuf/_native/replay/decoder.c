@@ -29,25 +29,12 @@ bool decode_bytes(const char *bytes, size_t size, const char *key, char *to, siz
     return true;
 }
 
-static bool read_head(const struct store *store, uint64_t offset, size_t value_bytes,
-                      struct entry_head *head) {
-    const char *at = offset % LOG_ALIGNMENT ? NULL : log_at(store, offset, sizeof *head);
-    if (!at) {
-        return false;
-    }
-    prefetch_row(at, MIN(value_bytes, 8 * CACHE_LINE));
-    memcpy(head, at, sizeof *head);
-    __asm__("" : "+m"(*head)); /* so that the compiler uses the copy, and never reads again */
-    return head->size <= value_bytes && log_at(store, offset, sizeof *head + head->size);
-}
-
 /* Raw bytes need no decoder, so they go straight to their place. */
 static bool read_entry(const struct decoder *decoder, const struct store *store, struct row row,
-                       uint64_t offset, struct entry_head head, const char *key, char *to,
+                       const char *stored, struct entry_head head, const char *key, char *to,
                        size_t value_bytes) {
     bool raw = head.size == value_bytes && !key;
     char *copy = raw ? to : decoder->memory;
-    const char *stored = store->log + offset + sizeof head;
     return copy_with_checksum(copy, stored, head.size) == head.checksum &&
            (raw || (row_is_intact(store, row.lane, row.position) &&
                     decode_bytes(copy, head.size, key, to, value_bytes)));
@@ -56,7 +43,8 @@ static bool read_entry(const struct decoder *decoder, const struct store *store,
 static bool read_key(struct decoder *decoder, const struct store *store, struct row row,
                      uint64_t offset, size_t value_bytes) {
     struct entry_head head;
-    if (!read_head(store, offset, value_bytes, &head) || head.key_distance) {
+    const char *stored = find_entry(store, row, offset, value_bytes, &head);
+    if (!stored || head.key_distance) {
         return false;
     }
     if (decoder->key_bytes == value_bytes && decoder->key_offset == offset &&
@@ -65,7 +53,7 @@ static bool read_key(struct decoder *decoder, const struct store *store, struct 
     }
     char *key = decoder->memory + store->largest_compressed;
     decoder->key_bytes = 0; /* in case the read is abandoned */
-    bool read = read_entry(decoder, store, row, offset, head, NULL, key, value_bytes);
+    bool read = read_entry(decoder, store, row, stored, head, NULL, key, value_bytes);
     decoder->key_bytes = read ? value_bytes : 0;
     decoder->key_offset = offset;
     decoder->key_checksum = head.checksum;
@@ -79,13 +67,14 @@ static bool decode(struct decoder *decoder, const struct store *store, const str
         decoder->out_of_memory = true;
         return false;
     }
-    if (!read_head(store, offset, column->size, &head)) {
+    const char *stored = find_entry(store, row, offset, column->size, &head);
+    if (!stored) {
         return false;
     }
     bool keyed = head.key_distance;
     return (!keyed || read_key(decoder, store, row, offset - head.key_distance, column->size)) &&
            head.stamp == entry_stamp(store, row, column, keyed ? decoder->key_checksum : 0) &&
-           read_entry(decoder, store, row, offset, head,
+           read_entry(decoder, store, row, stored, head,
                       keyed ? decoder->memory + store->largest_compressed : NULL, to, column->size);
 }
 
