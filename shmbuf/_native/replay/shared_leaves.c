@@ -1,6 +1,7 @@
 #include "shared_leaves.h"
 
 #include "../kernels/random.h"
+#include "changes.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -68,10 +69,16 @@ static bool swap_unless_gone(struct store *store, struct row row, uint64_t *seen
         return true;
     }
     CRASH_POINT("leaves.looked");
-    return atomic_compare_exchange_strong_explicit(&store->shared_leaves[row.cell], seen,
-                                                   stamped(store, row, leaf),
-                                                   memory_order_release, /* [claim] */
-                                                   memory_order_relaxed);
+    bool swapped = atomic_compare_exchange_strong_explicit(&store->shared_leaves[row.cell], seen,
+                                                           stamped(store, row, leaf),
+                                                           memory_order_release, /* [claim] */
+                                                           memory_order_relaxed);
+    changes_mark(store, row.cell);
+    return swapped;
+}
+
+void shared_leaf_restore(struct store *store, struct row row, float leaf) {
+    store_relaxed(&store->shared_leaves[row.cell], stamped(store, row, leaf));
 }
 
 float shared_leaf_offer(struct store *store, struct row row, float leaf) {

@@ -28,6 +28,9 @@ bool shared_leaf_load(const struct store *store, struct row row, float *leaf);
 /* Gives the row that leaf unless it has one, and returns the one that counts. */
 float shared_leaf_offer(struct store *store, struct row row, float leaf);
 
+/* For an arena that has no sampler yet. */
+void shared_leaf_restore(struct store *store, struct row row, float leaf);
+
 /* Sets the leaves of up to MOST_LOGGED rows, for every sampler. A row that is gone keeps none. */
 void shared_leaves_set(struct store *store, const struct row *rows, const float *leaves,
                        size_t count);
