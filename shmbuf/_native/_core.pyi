@@ -69,6 +69,9 @@ class Words:
 @final
 class HeapMeter:
     def measure(self, pids: list[int], /) -> list[int]: ...
+    def follow(
+        self, pids: list[int], walk: bool, /
+    ) -> tuple[list[tuple[int, int]], int, int, bool]: ...
 
 @final
 class LimitReader:

@@ -34,25 +34,52 @@ static void meter_dealloc(HeapMeter *self) {
     free_instance((PyObject *)self);
 }
 
+/* The caller frees the result. */
+static struct process_heap *parse_pids(PyObject *list, size_t *count) {
+    Py_ssize_t size = PyList_Size(list);
+    struct process_heap *heaps = size < 0 ? NULL : new_items(*count = (size_t)size, sizeof *heaps);
+    for (Py_ssize_t i = 0; heaps && i < size; i++) {
+        if (!PyArg_Parse(PyList_GetItem(list, i), "i", &heaps[i].pid)) {
+            free(heaps);
+            return NULL;
+        }
+    }
+    return heaps;
+}
+
 /* (pids) -> the heap of each, which is 0 if it cannot be read. They stay part of the job. */
 static PyObject *meter_measure(HeapMeter *self, PyObject *list) {
-    Py_ssize_t count = PyList_Size(list);
-    struct process_heap *heaps = count < 0 ? NULL : new_items((size_t)count, sizeof *heaps);
-    if (!heaps) {
-        return NULL;
-    }
-    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
-        PyArg_Parse(PyList_GetItem(list, i), "i", &heaps[i].pid);
-    }
-    PyObject *sizes = PyErr_Occurred() ? NULL : PyList_New(count);
+    size_t count = 0;
+    struct process_heap *heaps = parse_pids(list, &count);
+    PyObject *sizes = heaps ? PyList_New((Py_ssize_t)count) : NULL;
     if (sizes) {
-        RUN_WITHOUT_GIL(true, job_heaps_measure(self->job, heaps, (size_t)count));
+        RUN_WITHOUT_GIL(true, job_heaps_measure(self->job, heaps, count));
     }
-    for (Py_ssize_t i = 0; sizes && i < count; i++) {
-        put_item(&sizes, (size_t)i, PyLong_FromUnsignedLongLong(heaps[i].bytes));
+    for (size_t i = 0; sizes && i < count; i++) {
+        put_item(&sizes, i, PyLong_FromUnsignedLongLong(heaps[i].bytes));
     }
     free(heaps);
     return sizes;
+}
+
+/* (pids, walk) -> each one's heap and excess of swap, and then `struct heap_accuracy`. */
+static PyObject *meter_follow(HeapMeter *self, PyObject *args) {
+    PyObject *list;
+    int walk;
+    size_t count = 0;
+    struct process_heap *heaps =
+        PyArg_ParseTuple(args, "Op", &list, &walk) ? parse_pids(list, &count) : NULL;
+    PyObject *sizes = heaps ? PyList_New((Py_ssize_t)count) : NULL;
+    struct heap_accuracy accuracy = {0};
+    if (sizes) {
+        RUN_WITHOUT_GIL(true, accuracy = job_heaps_follow(self->job, heaps, count, walk));
+    }
+    for (size_t i = 0; sizes && i < count; i++) {
+        put_item(&sizes, i, Py_BuildValue("KK", heaps[i].bytes, heaps[i].swap_excess));
+    }
+    free(heaps);
+    return Py_BuildValue("NKnN", sizes, accuracy.missing_bytes, accuracy.unmeasured,
+                         PyBool_FromLong(accuracy.overcounts));
 }
 
 struct limit_reader *limit_reader_of(PyObject *object) {
@@ -170,7 +197,8 @@ PyObject *py_cushion_bytes(PyObject *module, PyObject *args) {
                : NULL;
 }
 
-static PyMethodDef meter_methods[] = {METHOD("measure", meter_measure, METH_O), {0}};
+static PyMethodDef meter_methods[] = {
+    METHOD("measure", meter_measure, METH_O), METHOD("follow", meter_follow, METH_VARARGS), {0}};
 static PyMethodDef reader_methods[] = {METHOD("read", reader_read, METH_O), {0}};
 
 TYPE_SPEC(heap_meter_spec, "HeapMeter", HeapMeter, 0, {Py_tp_new, meter_new},

@@ -30,6 +30,8 @@ struct member {
     uint64_t excess;    /* how far its heap is above its proportional share */
     uint64_t lowest;    /* its smallest heap since it began to share, or 0 if it does not */
     uint64_t forked_ns; /* when it was found, until its share has been measured */
+    uint64_t swap_excess;
+    bool is_fork;                                               /* and has not called exec since */
     uint64_t fault_bytes, highest, heap_then, fault_bytes_then; /* then: at the last measurement */
 };
 
@@ -38,7 +40,7 @@ struct job_heaps {
     pthread_mutex_t lock; /* over all below */
     pthread_cond_t wanted;
     pthread_t thread;
-    bool has_thread, is_wanted, is_ending, has_measured;
+    bool has_thread, is_wanted, is_ending, has_measured, overcounts;
     struct newcomers newcomers;
     struct member *members;
     size_t count, room, kept_open;
@@ -90,8 +92,14 @@ static void read_faults(struct member *member) {
     if (member->stat < 0 && member->statm >= 0) {
         member->stat = process_open(member->pid, "stat");
     }
-    if (process_read_status(member->pid, member->stat, &status)) {
-        member->fault_bytes = status.fault_bytes;
+    if (!process_read_status(member->pid, member->stat, &status)) {
+        return;
+    }
+    member->fault_bytes = status.fault_bytes;
+    if (member->is_fork && !status.is_forked) { /* all of its new memory is its own */
+        member->is_fork = false;
+        member->excess = member->swap_excess = member->forked_ns = 0;
+        process_read_size(member->pid, member->statm, &member->size);
     }
 }
 
@@ -101,17 +109,23 @@ static void start_over(struct member *member) {
     member->highest = member->heap_then = member->size.heap;
 }
 
+static void guess_excess(struct job_heaps *job, struct member *child, uint64_t inherited) {
+    child->excess = child->lowest = inherited;
+    child->swap_excess = UNLIMITED;
+    child->forked_ns = clock_ns();
+    job->guessed += inherited;
+}
+
 static void share(struct job_heaps *job, struct member *parent, struct member *child) {
     update(job, parent);
-    child->shared = child->excess = child->lowest = MIN(child->size.heap, parent->size.heap);
-    child->forked_ns = clock_ns();
+    child->shared = MIN(child->size.heap, parent->size.heap);
+    guess_excess(job, child, child->shared);
     if (!parent->shared) {
         start_over(parent);
     }
     parent->shared = MAX(parent->shared, child->shared);
     parent->lowest = MAX(parent->lowest, child->shared);
     job->duplicates += child->shared;
-    job->guessed += child->shared;
     job->forked_bytes += child->shared;
     job->changes++;
 }
@@ -132,6 +146,7 @@ static bool join(struct job_heaps *job, pid_t pid, const struct process_status *
         job->kept_open += (member->statm = process_open(pid, "statm")) >= 0;
     }
     update(job, member);
+    member->is_fork = status->is_forked;
     member->heap_then = member->size.heap;
     member->fault_bytes = member->fault_bytes_then = status->fault_bytes;
     if (job->has_measured && status->is_forked && (parent = find(job, status->parent))) {
@@ -171,7 +186,7 @@ static void poll_members(struct job_heaps *job) {
 
 struct sample {
     pid_t pid;
-    uint64_t excess;
+    uint64_t excess, swap_excess;
     bool is_read;
 };
 
@@ -188,10 +203,15 @@ static void apply(struct job_heaps *job, const struct sample *samples, size_t co
                   uint64_t unmeasured, bool is_exact) {
     uint64_t measured = 0;
     for (size_t i = 0; i < count; i++) {
-        const struct member *member = find(job, samples[i].pid);
+        struct member *member = find(job, samples[i].pid);
         measured += samples[i].excess;
         if (member && is_vforked(job, member, &samples[i])) {
             unmeasured += member->shared;
+        } else if (member) {
+            member->excess = samples[i].excess;
+            member->swap_excess = samples[i].swap_excess;
+            member->forked_ns = 0;
+            job->overcounts |= !samples[i].is_read && member->is_fork && member->size.heap;
         }
     }
     if (unmeasured || !is_exact) {
@@ -206,9 +226,7 @@ static void apply(struct job_heaps *job, const struct sample *samples, size_t co
         if (member) {
             /* At least half of each shared page is in the excess. */
             member->shared = MIN(member->size.heap, 2 * samples[i].excess);
-            member->excess = samples[i].excess;
             member->lowest = member->shared ? MAX(member->lowest, member->shared) : 0;
-            member->forked_ns = 0;
         }
     }
 }
@@ -236,7 +254,8 @@ static void measure(struct job_heaps *job) {
     }
     pthread_mutex_unlock(&job->lock);
     for (size_t i = 0; i < count; i++) {
-        samples[i].is_read = process_read_excess(samples[i].pid, &samples[i].excess);
+        samples[i].is_read =
+            process_read_excess(samples[i].pid, &samples[i].excess, &samples[i].swap_excess);
     }
     pthread_mutex_lock(&job->lock);
     poll_members(job);
@@ -270,7 +289,7 @@ static uint64_t possible_error(struct job_heaps *job, uint64_t headroom, uint64_
     uint64_t sum = job->guessed;
     for (size_t i = 0; i < job->count; i++) {
         struct member *member = &job->members[i];
-        if (is_due && member->shared) {
+        if (is_due && (member->shared || member->forked_ns)) {
             read_faults(member);
         }
         uint64_t faulted = minus(member->fault_bytes, member->fault_bytes_then);
@@ -303,27 +322,64 @@ struct process_size job_heaps_read(struct job_heaps *job, uint64_t headroom) {
     return sum;
 }
 
+/* Returns the new member, or NULL if the job has it already or it is gone. */
+static struct member *add_member(struct job_heaps *job, pid_t pid) {
+    struct process_status status;
+    bool added =
+        !find(job, pid) && process_read_status(pid, -1, &status) && join(job, pid, &status);
+    return added ? &job->members[job->count - 1] : NULL;
+}
+
+static void fill_in(struct job_heaps *job, struct process_heap *heaps, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        const struct member *member = find(job, heaps[i].pid);
+        heaps[i].bytes = member ? minus(member->size.heap, member->excess) : 0;
+        heaps[i].swap_excess = member ? member->swap_excess : UNLIMITED;
+    }
+}
+
 void job_heaps_measure(struct job_heaps *job, struct process_heap *heaps, size_t count) {
     if (getpid() != job->owner) {
         return;
     }
     pthread_mutex_lock(&job->lock);
     for (size_t i = 0; i < count; i++) {
-        struct process_status status;
-        if (!find(job, heaps[i].pid) && process_read_status(heaps[i].pid, -1, &status)) {
-            join(job, heaps[i].pid, &status);
-        }
+        add_member(job, heaps[i].pid);
     }
     if (!job->has_measured) {
         measure(job);
     }
     poll_members(job);
     measure_if_due(job, UNLIMITED, ON_REQUEST_PAUSE);
-    for (size_t i = 0; i < count; i++) {
-        const struct member *member = find(job, heaps[i].pid);
-        heaps[i].bytes = member ? minus(member->size.heap, member->excess) : 0;
-    }
+    fill_in(job, heaps, count);
     pthread_mutex_unlock(&job->lock);
+}
+
+struct heap_accuracy job_heaps_follow(struct job_heaps *job, struct process_heap *heaps,
+                                      size_t count, bool walk) {
+    pthread_mutex_lock(&job->lock);
+    for (size_t i = 0; i < count; i++) {
+        struct member *added = add_member(job, heaps[i].pid);
+        if (added && added->is_fork && !added->forked_ns) { /* such as an orphan */
+            guess_excess(job, added, added->size.heap);
+        }
+    }
+    if (walk || !job->has_measured) {
+        measure(job);
+    } else {
+        poll_members(job);
+    }
+    uint64_t error = possible_error(job, 0, clock_ns()), excess = 0, guessed = 0;
+    size_t unmeasured = 0;
+    for (const struct member *member = job->members; member < job->members + job->count; member++) {
+        excess += member->excess;
+        guessed += member->forked_ns ? member->excess : 0;
+        unmeasured += member->forked_ns && member->excess;
+    }
+    fill_in(job, heaps, count);
+    struct heap_accuracy accuracy = {MIN(MAX(error, guessed), excess), unmeasured, job->overcounts};
+    pthread_mutex_unlock(&job->lock);
+    return accuracy;
 }
 
 struct job_heaps *job_heaps_new(void) {

@@ -85,12 +85,14 @@ bool process_read_size(pid_t pid, int descriptor, struct process_size *size) {
     return true;
 }
 
-bool process_read_excess(pid_t pid, uint64_t *excess) {
+bool process_read_excess(pid_t pid, uint64_t *excess, uint64_t *swap_excess) {
     char text[4096];
     uint64_t heap, share;
     bool done = read_file(pid, -1, "smaps_rollup", text, sizeof text) &&
                 parse_keyed(text, "Anonymous", &heap) && parse_keyed(text, "Pss_Anon", &share);
     *excess = done ? minus(heap, share) : 0;
+    bool swaps = done && parse_keyed(text, "Swap", &heap) && parse_keyed(text, "SwapPss", &share);
+    *swap_excess = swaps ? minus(heap, share) : 0;
     return done;
 }
 

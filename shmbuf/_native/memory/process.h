@@ -27,9 +27,9 @@ int process_open(pid_t pid, const char *file);
 bool process_read_status(pid_t pid, int descriptor, struct process_status *status);
 bool process_read_size(pid_t pid, int descriptor, struct process_size *size);
 
-/* Reads how far the heap is above its proportional share. The kernel walks every page table for
- * this, which takes milliseconds for each GiB that is mapped. */
-bool process_read_excess(pid_t pid, uint64_t *excess);
+/* Reads how far the heap and its swap are above their proportional shares. The kernel walks every
+ * page table for this, which takes milliseconds for each GiB that is mapped. */
+bool process_read_excess(pid_t pid, uint64_t *excess, uint64_t *swap_excess);
 
 struct newcomers {
     int loadavg;

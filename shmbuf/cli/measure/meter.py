@@ -7,9 +7,9 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
+from shmbuf import _native
 from shmbuf.budget.footprint import page_index_bytes
 from shmbuf.cli.measure.allowance import Allowance
-from shmbuf.cli.measure.heaps import Heaps
 from shmbuf.cli.measure.shared import SharedMemory, SharedObject
 from shmbuf.cli.measure.tree import Process, ProcessTree
 from shmbuf.support.linux import CLOCK_BOOTTIME
@@ -85,7 +85,13 @@ class Meter:
         self._sampling = Allowance(_SAMPLE_SHARE, 0.1 * start_up)
         self._walking = Allowance(_WALK_SHARE, 0.25 * start_up)
         self._scanning = Allowance(_SCAN_SHARE, 0.1 * start_up)
-        self.tree, self.heaps, self._shared = ProcessTree(), Heaps(), SharedMemory(self._scanning)
+        self.tree, self._shared = ProcessTree(), SharedMemory(self._scanning)
+        self._heap_meter = _native.HeapMeter()
+        self._own_bytes: dict[Process, int] = {}
+        # See `heap_accuracy` in _native/memory/job_heaps.h.
+        self._missing_bytes = self._unwalked = 0
+        self.overcounts = False
+        self._settled = True  # whether the last reading added next to nothing to what is missing
         self._started = self._walked_at = time.monotonic()
         self._grew_at = 0.0  # when the process started that made them the most so far
         self._cpu_at_start = self._cpu_charged = start_up
@@ -118,8 +124,7 @@ class Meter:
         if self._is_walk_due(_total(moment)):
             self._record(moment)
             with self._walking.spending():
-                self.heaps.walk(self.tree.processes)
-                self._read_processes()
+                self._read_processes(walk=True)
             self._walked_at, moment = time.monotonic(), self._moment()
         self._record(moment)
         self.samples += 1
@@ -150,10 +155,21 @@ class Meter:
             files = max(process.now.files, self._last.usage.library_bytes + self._most_file_data)
             self._note_heap(process, most_resident_bytes - files - shared, self._last)
 
-    def _read_processes(self) -> None:
-        ended = self.tree.refresh()
+    def _read_heaps(self, walk: bool) -> None:
+        processes, before = self.tree.processes, self._missing_bytes
+        heaps, missing, self._unwalked, self.overcounts = self._heap_meter.follow(
+            list(processes), walk
+        )
+        self._missing_bytes, self._settled = missing, 20 * (missing - before) <= missing
+        self._own_bytes = {
+            process: heap + max(0, process.now.swapped - swap_excess)
+            for process, (heap, swap_excess) in zip(processes.values(), heaps, strict=True)
+        }
+
+    def _read_processes(self, walk: bool = False) -> None:
+        self.tree.refresh()
+        self._read_heaps(walk)
         processes = self.tree.processes
-        self.heaps.follow(processes, ended)
         if len(processes) > self._most_processes:
             self._most_processes = len(processes)
             self._grew_at = max(process.stat.started for process in processes.values())
@@ -171,7 +187,10 @@ class Meter:
 
     def _moment(self) -> Moment:
         processes = self.tree.processes.values()
-        heaps = self.heaps.of_each(processes)
+        heaps = dict(self._own_bytes)
+        # Together they hold at least all that the largest has, however it was divided.
+        if largest := max(processes, key=lambda process: process.now.anonymous, default=None):
+            heaps[largest] += max(0, largest.now.anonymous - sum(heaps.values()))
         sizes = {each: each.size_bytes or 0 for each in self._shared.objects.values()}
         arenas = sum(size for each, size in sizes.items() if each.arena)
         # What one process has touched exists, even if no scan has found it yet.
@@ -199,19 +218,20 @@ class Meter:
             self._note_heap(process, now.high_water - files - shared, around)
 
     def _note_heap(self, process: Process, anonymous_bytes: int, around: Moment) -> None:
-        own = self.heaps.own_bytes(process) + anonymous_bytes - process.now.anonymous
+        own = self._own_bytes.get(process, 0) + anonymous_bytes - process.now.anonymous
         if own > around.own_bytes.get(process, 0):
             self._record(around.with_heap(process, own))
 
     def _is_walk_due(self, total: int) -> bool:
         """Saves the allowance for when a walk could raise the peak, and best for after a rise."""
-        if not self.heaps.has_sharers or (balance := self._walking.balance) <= 0:
+        forks = self._missing_bytes or any(p.stat.forked for p in self.tree.processes.values())
+        if not forks or (balance := self._walking.balance) <= 0:
             return False
         starting = time.clock_gettime(CLOCK_BOOTTIME) < self._grew_at + _STARTING_SECONDS
         if starting and not self._is_walk_cheap(balance):
             return False  # it would be out of date before it ended, and leave a long debt
-        if total + self.heaps.uncertain_bytes > (1 + _MARKED_SHARE) * max(total, _total(self.peak)):
-            return self.heaps.settled or balance > 1.5 * self._walking.last_cost
+        if total + self._missing_bytes > (1 + _MARKED_SHARE) * max(total, _total(self.peak)):
+            return self._settled or balance > 1.5 * self._walking.last_cost
         return time.monotonic() > self._walked_at + _WALK_ANYWAY_SECONDS
 
     def _is_walk_cheap(self, balance: float) -> bool:
@@ -220,8 +240,8 @@ class Meter:
 
     def _record(self, moment: Moment) -> None:
         if _total(moment) > _total(self.peak):
-            self.peak, self.unwalked_at_peak = moment, len(self.heaps.unwalked)
-        elif not self.heaps.unwalked and self.peak.own_bytes.keys() <= moment.own_bytes.keys():
+            self.peak, self.unwalked_at_peak = moment, self._unwalked
+        elif not self._unwalked and self.peak.own_bytes.keys() <= moment.own_bytes.keys():
             self.unwalked_at_peak = 0
         self.history.add(moment.usage._replace(seconds=self.seconds))
         for process, size in moment.own_bytes.items():

@@ -137,7 +137,7 @@ def _notes(job: Job) -> list[str]:
     if left := meter.tree.processes:
         pids = ", ".join(map(str, list(left)[:10])) + (", ..." if len(left) > 10 else "")
         notes.append(f"{len(left)} of its processes are still running: {pids}.")
-    if meter.heaps.overcounts:
+    if meter.overcounts:
         notes.append(
             "The kernel did not tell what forked processes share, so each is counted in full, and "
             "the peak is too high. That takes Linux 5.3, and processes that this user may trace."

@@ -49,7 +49,6 @@ class Counters(NamedTuple):
 class Stat(NamedTuple):
     parent: int
     forked: bool  # and has not called exec since
-    faults: int
     started: float  # on CLOCK_BOOTTIME
 
 
@@ -79,7 +78,7 @@ def _read_stat(pid: int) -> Stat | None:
     if len(fields) < 21:
         return None
     forked = bool(int(fields[6]) & _PF_FORKNOEXEC)
-    return Stat(int(fields[1]), forked, int(fields[7]), int(fields[19]) / _TICKS_PER_SECOND)
+    return Stat(int(fields[1]), forked, int(fields[19]) / _TICKS_PER_SECOND)
 
 
 class Process:
@@ -87,22 +86,22 @@ class Process:
 
     def __init__(self, pid: int, stat: Stat) -> None:
         self.pid = pid
-        self.stat = self.stat_before = stat
+        self.stat = stat
         self.now = self.before = Counters()
         self.arguments: list[str] = []
         self.readings = 0
         self._name = b""
 
-    def read(self, with_stat: bool) -> bool:
+    def read(self) -> bool:
         """Returns whether it is still running."""
         status = read_proc(f"{self.pid}/status", 1 << 16)
         # After the counters: those of a process that had not called exec by now are a fork's.
-        stat = _read_stat(self.pid) if with_stat else self.stat
+        stat = _read_stat(self.pid) if self.stat.forked else self.stat
         if stat and self.stat.forked and not stat.forked:
             status, self._name = read_proc(f"{self.pid}/status", 1 << 16), b""
         if not (stat and (counters := _read_counters(status))):
             return False
-        self.before, self.now, self.stat_before, self.stat = self.now, counters, self.stat, stat
+        self.before, self.now, self.stat = self.now, counters, stat
         self.readings += 1
         name = status[: status.find(b"\n")].partition(b"\t")[2]
         # A worker may set its title some time after it has started.
@@ -142,14 +141,12 @@ class ProcessTree:
     def pids_on_host(self) -> int:
         return len(self._known)
 
-    def refresh(self) -> list[Process]:
-        """Finds new processes and reads all. Returns those that have ended."""
+    def refresh(self) -> None:
+        """Finds new processes, reads all, and forgets those that have ended."""
         self._discover()
-        with_stat = any(process.stat.forked for process in self.processes.values())
-        ended = [process for process in self.processes.values() if not process.read(with_stat)]
-        for process in ended:
-            del self.processes[process.pid]
-        return [process for process in ended if process.readings]
+        for process in list(self.processes.values()):
+            if not process.read():
+                del self.processes[process.pid]
 
     def has_newcomers(self) -> bool:
         """Looks again for certain. A process may have forked and ended since the last listing."""
