@@ -1,18 +1,28 @@
-/* Two lanes that share a pool of BLOCKS blocks of two rows: pool_take, pool_resume and append_rows.
+/* Two lanes that share a pool of BLOCKS blocks of two rows: block_hold and append_rows.
  * Lane 0 writes FAST rows and lane 1 SLOW. One of READER, GUARD, MARKS and SAMPLER adds the peers
- * that read, and that store beside the rows, however late. */
+ * that read, and that store beside the rows, however late. With TAKES_UP instead, a successor may
+ * resume the empty block that a dead writer left, or finish a turn that was abandoned. */
 #include "crashes.pml"
 
 #define ROWS 2
 #define CELLS (BLOCKS * ROWS)
 #define ENTRIES BLOCKS
 #define NOBODY 0
-#define DEAD 3
+#define DEAD (2 + crashes) /* a dead writer's ticket never comes back */
 
 byte cursor, lap[BLOCKS], holder[BLOCKS], owner[BLOCKS]; /* an owner is the id of the first row */
 byte table[2 * ENTRIES], low[2], committed[2];           /* `low` is a lane's floor */
 byte rows[CELLS];
 byte counted[BLOCKS]; /* the lane plus 1 whose invalid rows the block counts */
+#ifdef TAKES_UP
+byte used[BLOCKS];  /* the lap of `used_turn` */
+byte named[BLOCKS]; /* only for a check: the lap in which the block got its owner */
+#define NOTE_NAMING named[block] = lap[block]
+#define MAY_TAKE_UP again
+#else
+#define NOTE_NAMING skip
+#define MAY_TAKE_UP false
+#endif
 
 #define ID(lane, position) (2 * (position) + (lane) + 1)
 #define LANE_OF(id) (((id) - 1) % 2)
@@ -29,7 +39,7 @@ byte counted[BLOCKS]; /* the lane plus 1 whose invalid rows the block counts */
 #elif defined(DEAD_HOLDERS_STAY)
 #define IS_FREE(ticket) (ticket == NOBODY)
 #else
-#define IS_FREE(ticket) (ticket == NOBODY || ticket == DEAD)
+#define IS_FREE(ticket) (ticket == NOBODY || ticket > 2)
 #endif
 
 #ifdef EVICT_IGNORES_THE_TABLE
@@ -39,6 +49,29 @@ byte counted[BLOCKS]; /* the lane plus 1 whose invalid rows the block counts */
 #endif
 /* The last row that an eviction takes lies in that block, or is gone already. */
 #define IS_DUE(lane) (until <= low[lane] || ENTRY(lane, until - 1) == block)
+
+#ifdef RESUME_IGNORES_THE_POSITION
+#define IS_THE_ROWS_BLOCK true
+#else
+#define IS_THE_ROWS_BLOCK (POSITION_OF(owner[block]) / ROWS == committed[_pid] / ROWS)
+#endif
+
+#ifdef FINISH_IGNORES_THE_MARK
+#define IS_UNUSED true
+#else
+#define IS_UNUSED (used[block] < turn)
+#endif
+#define IS_UNFINISHED (seen_lap < turn || (seen_lap == turn && seen_holder != NOBODY))
+#define HAS_NEW_ROWS                                                                               \
+    (owner[block] && named[block] == turn &&                                                       \
+     committed[LANE_OF(owner[block])] > POSITION_OF(owner[block]) &&                               \
+     ENTRY(LANE_OF(owner[block]), POSITION_OF(owner[block])) == block)
+
+/* Locks the block in lap `turn`, if its lock's word is still the one seen. */
+#define TRY_LOCK                                                                                   \
+    locked = lap[block] == seen_lap && holder[block] == seen_holder;                               \
+    holder[block] = (locked -> _pid + 1 : holder[block]);                                          \
+    lap[block] = (locked -> turn : lap[block]); seen_lap = 0; seen_holder = 0
 
 #define EVICT                                                                                      \
     if                                                                                             \
@@ -52,8 +85,12 @@ byte counted[BLOCKS]; /* the lane plus 1 whose invalid rows the block counts */
 
 active [2] proctype writer() {
     byte block, turn, seen_lap, seen_holder, victim, until;
-    bit locked;
+    bit locked, again;
 successor:
+#ifdef TAKES_UP
+    again = true;
+#endif
+next_row:
     atomic {
         for (block : 0 .. BLOCKS - 1) {
             holder[block] = (holder[block] == _pid + 1 -> DEAD : holder[block])
@@ -63,14 +100,13 @@ successor:
     if
     :: committed[_pid] == (_pid -> SLOW : FAST) -> goto done
     :: committed[_pid] != (_pid -> SLOW : FAST) && committed[_pid] % ROWS == 0 -> goto take
-    :: else
+    :: committed[_pid] != (_pid -> SLOW : FAST) && (committed[_pid] % ROWS || MAY_TAKE_UP)
     fi;
 
     /* pool_resume: the lap in the lock's word shows that the owner has not changed since. */
     d_step { block = ENTRY(_pid, committed[_pid]); seen_lap = lap[block]; seen_holder = holder[block] }
     if
-    :: owner[block] && LANE_OF(owner[block]) == _pid && IS_FREE(seen_holder) &&
-       POSITION_OF(owner[block]) / ROWS == committed[_pid] / ROWS ->
+    :: owner[block] && LANE_OF(owner[block]) == _pid && IS_FREE(seen_holder) && IS_THE_ROWS_BLOCK ->
 #ifdef RESUME_IGNORES_THE_LAP
         STEP(locked = IS_FREE(holder[block]); holder[block] = (locked -> _pid + 1 : holder[block]))
 #else
@@ -80,30 +116,58 @@ successor:
     :: else
     fi;
     if
-    :: locked -> goto write
+    :: locked ->
+#if defined(TAKES_UP) && !defined(RESUME_DOES_NOT_MARK)
+        STEP(used[block] = (again -> lap[block] : used[block]));
+#endif
+        goto write
     :: else
     fi;
 #ifndef LOSER_KEEPS_ITS_FLOOR
-    STEP(RAISE(_pid, committed[_pid]));
+    STEP(RAISE(_pid, (committed[_pid] % ROWS -> committed[_pid] : 0)));
 #endif
 
 take:
+#ifdef TAKES_UP
+    /* pool_finish_turn, for any turn of the last lap. */
+    if
+    :: atomic {
+            again && cursor;
+            if
+            :: turn = cursor - 1
+            :: cursor > 1 -> turn = cursor - 2
+            fi;
+            block = turn % BLOCKS; turn = turn / BLOCKS + 1;
+            seen_lap = lap[block]; seen_holder = holder[block]
+        }
+        if
+        :: IS_UNFINISHED && IS_FREE(seen_holder) && IS_UNUSED ->
+            STEP(TRY_LOCK; assert(!locked || !HAS_NEW_ROWS); turn = 0)
+        :: else
+        fi;
+        if
+        :: locked -> goto evict
+        :: else
+        fi
+    :: skip
+    fi;
+#endif
+offer:
     STEP(turn = cursor / BLOCKS + 1; block = cursor % BLOCKS; cursor++; victim = 0;
          assert(cursor < 4 * (FAST + SLOW))); /* some block can always be had */
     victim = owner[block];
     d_step { seen_lap = lap[block]; seen_holder = holder[block] }
     if
-    :: seen_lap >= turn -> goto take
-    :: seen_lap < turn && !IS_FREE(seen_holder) -> EVICT; goto take
+    :: seen_lap >= turn -> goto offer
+    :: seen_lap < turn && !IS_FREE(seen_holder) -> EVICT; goto offer
     :: else
     fi;
-    STEP(locked = lap[block] == seen_lap && holder[block] == seen_holder;
-         holder[block] = (locked -> _pid + 1 : holder[block]);
-         lap[block] = (locked -> turn : lap[block]); seen_lap = 0; seen_holder = 0; turn = 0);
+    STEP(TRY_LOCK; turn = 0);
     if
-    :: !locked -> goto take
+    :: !locked -> goto offer
     :: else
     fi;
+evict:
     victim = owner[block];
 #if !defined(EVICT_AFTER_WRITING) && !defined(OWNER_BEFORE_EVICTING)
     EVICT;
@@ -111,13 +175,21 @@ take:
 #ifndef LAST_OWNERS_NAME_STAYS
     STEP(owner[block] = 0);
 #endif
+#ifndef COUNT_AFTER_NAMING
     STEP(counted[block] = _pid + 1);
-    STEP(owner[block] = ID(_pid, committed[_pid]));
+#endif
+    STEP(owner[block] = ID(_pid, committed[_pid]); NOTE_NAMING);
+#ifdef COUNT_AFTER_NAMING
+    STEP(counted[block] = _pid + 1);
+#endif
 #ifdef OWNER_BEFORE_EVICTING
     EVICT;
 #endif
 #ifndef TABLE_AFTER_COMMITTING
     STEP(ENTRY(_pid, committed[_pid]) = block);
+#endif
+#ifdef TAKES_UP
+    STEP(used[block] = lap[block]);
 #endif
 
 write:
@@ -136,8 +208,8 @@ write:
 #ifdef TABLE_AFTER_COMMITTING
     STEP(ENTRY(_pid, committed[_pid] - 1) = block);
 #endif
-    STEP(holder[block] = (holder[block] == _pid + 1 -> NOBODY : holder[block]));
-    goto successor;
+    STEP(holder[block] = (holder[block] == _pid + 1 -> NOBODY : holder[block]); again = false);
+    goto next_row;
 done:
 }
 
@@ -155,7 +227,14 @@ done:
         od                                                                                         \
     }
 
-#ifdef READER
+#if defined(TAKES_UP)
+/* This has many more states, so it checks the rows held in one step, and not as a reader would. */
+active proctype rows_are_whole() {
+    byte lane, position;
+end_starved:
+    atomic { PICK(committed); assert(rows[CELL(lane, position)] == ID(lane, position)) }
+}
+#elif defined(READER)
 active proctype reader() {
     byte lane, position, cell;
     bit whole, intact;
