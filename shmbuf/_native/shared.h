@@ -74,7 +74,10 @@ typedef _Atomic uint64_t word;
     X(LOG_SHORTAGE, 58)                                                                            \
     X(GIVEN_BACK, 59)                                                                              \
     X(UPDATE_PAUSE_NS, 60)                                                                         \
-    X(ROOM_WANTED, 61)
+    X(ROOM_WANTED, 61)                                                                             \
+    X(OPEN_BLOCKS, 62)                                                                             \
+    X(OPEN_LOG_BLOCKS, 63)                                                                         \
+    X(OPEN_CACHE_BLOCKS, 30)
 
 #define AS_ENUMERATOR(name, value) name = value,
 enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };

@@ -65,7 +65,7 @@ def expected_rows(buffer: BufferLayout, grown_bytes: int) -> int:
     """The rows that an elastic buffer has room for once it has grown by that much, uncompressed."""
     geometry, regions, spec = buffer.row_geometry, buffer.regions, cast(ReplaySpec, buffer.spec)
     assert geometry
-    growing = BY_CACHED_ROW if buffer.cache else (*BY_ROW, "tree")
+    growing = (*BY_CACHED_ROW, "cache_blocks") if buffer.cache else (*BY_ROW, "tree", "blocks")
     each = sum(regions[name].size for name in regions.keys() & growing) / geometry.rows
     row, final = worst_log_bytes(row_format(spec.fields, spec.episodes))
     each += row + (final / spec.episodes.mean_length if spec.episodes else 0)

@@ -17,11 +17,14 @@ _MOST_BLOCKS = 1 << 31  # a table names blocks and its own entries in 32 bits
 _SPARE_SHARE_DIVISOR = 100
 _SMALL_TABLES_BYTES = 4 << 20
 _MOST_PAGE_BITS = 16
-_FEW_SPARE_BYTES = 2 << 20
+_FEW_SPARE_BYTES, _MOST_SPARE_BYTES = 2 << 20, 4 << 20
 _FEW_LOG_BLOCKS, _MOST_LOG_BLOCKS = 1 << 14, 1 << 16
 _COMPRESSED_BLOCK_BYTES = 1 << 19
 _WORTHWHILE_BLOCK_BYTES = 64 << 10
 _TABLE_ENTRY_BYTES = 4
+_TABLE_GROWTH = (
+    36  # a writer has about 24 * sqrt(blocks) bytes of tables, and this is (24 / 4) ** 2
+)
 MOST_ROOM_BYTES = 1 << 42  # that a buffer maps to grow into, where no limit is known
 _CACHE_BLOCK_BYTES = 1 << 20  # where that costs little, since a small table is quick to look in
 _CACHE_SPARE_DIVISOR = 8  # of the room for unwritten rows
@@ -188,13 +191,14 @@ def _block_steps(steps: int, step_bytes: int, writers: int, elastic: bool, ample
     small = max(1, steps // (_SPARE_SHARE_DIVISOR * 2 * writers))
     if not elastic:
         return small
-    # The minimum has the spare blocks, and the header and entry of every block that it may grow to.
-    # This size makes their sum least, though smaller blocks take more system calls.
-    balanced = math.isqrt(
-        steps * (words.BLOCK_BYTES + _TABLE_ENTRY_BYTES) // (2 * writers * step_bytes)
-    )
-    worthwhile = min(_WORTHWHILE_BLOCK_BYTES, _FEW_SPARE_BYTES // (2 * writers)) // step_bytes
-    return min(small, max(1, balanced, worthwhile, ample // step_bytes))
+    # The minimum has two spare blocks for each writer, so blocks are small. But each block takes
+    # system calls and has a header, so they are larger in a buffer that can grow large.
+    room, spares = steps * step_bytes, 2 * writers
+    worthwhile = min(_WORTHWHILE_BLOCK_BYTES, _FEW_SPARE_BYTES // spares)
+    balanced = min(math.isqrt(room * words.BLOCK_BYTES // spares), _MOST_SPARE_BYTES // spares)
+    # Below this size, each writer's part of the tables would gain more than its spare blocks lose.
+    least = round((_TABLE_GROWTH * room) ** (1 / 3))
+    return min(small, max(1, max(worthwhile, balanced, least, ample) // step_bytes))
 
 
 def _cached_bytes(form: RowFormat) -> int:
@@ -277,8 +281,13 @@ def tree_levels(rows: int) -> list[int]:
     ]
 
 
+def _open_blocks(least: int, most: int, writers: int) -> int:
+    """How many blocks have a header from the start. See `open_units` in replay/tables.h."""
+    return min(least + 2 * writers + 2, most)
+
+
 def holes(
-    geometry: Geometry, cache: Cache | None, sizes: Mapping[str, int]
+    geometry: Geometry, cache: Cache | None, writers: int, sizes: Mapping[str, int]
 ) -> Iterator[tuple[str, int, int]]:
     """Yields a region's name, and the start and end in it of bytes that have no memory yet."""
     rows = cache.geometry if cache else geometry
@@ -286,6 +295,14 @@ def holes(
         own = rows if name in BY_CACHED_ROW else geometry
         yield name, sizes[name] // own.blocks * own.least_blocks, sizes[name]
     yield "log", rows.log_block_bytes * rows.least_log_blocks, sizes["log"]
+    opened = _open_blocks(rows.least_log_blocks, rows.log_blocks, writers)
+    yield "log_blocks", words.BLOCK_BYTES * opened, sizes["log_blocks"]
+    for prefix, pool in {"": geometry, **({"cache_": rows} if cache else {})}.items():
+        opened, bits = _open_blocks(pool.least_blocks, pool.blocks, writers), pool.page_bits
+        yield f"{prefix}blocks", words.BLOCK_BYTES * opened, sizes[f"{prefix}blocks"]
+        if bits:
+            pages, end = (pool.blocks >> bits) - (opened >> bits), sizes[f"{prefix}tables"]
+            yield f"{prefix}tables", end - _TABLE_ENTRY_BYTES * (pages << bits), end
     start = 0
     while 4 * start < sizes["tree"]:  # each sampler has one
         used = geometry.least_blocks * geometry.block_rows

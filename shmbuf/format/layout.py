@@ -125,8 +125,9 @@ class BufferLayout:
         """The pages that a replay buffer gets only as it grows, in order."""
         if not (self.geometry and self.can_grow):
             return []
+        assert isinstance(self.spec, ReplaySpec)
         sizes, found = {name: size for name, (_, size) in self.regions.items()}, []
-        for name, start, end in holes(self.geometry, self.cache, sizes):
+        for name, start, end in holes(self.geometry, self.cache, self.spec.writers, sizes):
             offset = self.regions[name].offset
             start = round_up(offset + start, _PAGE_BYTES)
             if (size := (offset + end) // _PAGE_BYTES * _PAGE_BYTES - start) > 0:

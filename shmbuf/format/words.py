@@ -104,6 +104,9 @@ BINDING = 53  # three words: the name of the limit that sets ROOM
 GIVEN_BACK = 59
 LOG_SHORTAGE = 58  # the bytes of log for which rows were evicted early
 ROOM_WANTED = 61  # the bytes that writers are waiting for, to keep a promise
+OPEN_BLOCKS = 62  # how many of a pool's headers have memory, once it has grown
+OPEN_LOG_BLOCKS = 63
+OPEN_CACHE_BLOCKS = 30
 # With a store. See _native/replay/cache.h.
 DISK_ERROR = 1  # 0, or why rows cannot be written now; see support/disk_errors.py
 FLUSH_SIGNAL = 27  # writers wake the flusher

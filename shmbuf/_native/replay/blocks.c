@@ -84,8 +84,8 @@ enum outcome block_hold_in(struct store *store, const struct pool *pool, const s
     if (outcome != DONE) {
         return outcome;
     }
-    if (!tables_make_room(&pool->tables, store->lanes, next->lane, number, pool->unit_rows,
-                          block)) {
+    if (!tables_make_room(&pool->tables, &pool->open, store->lanes, next->lane, number,
+                          pool->unit_rows, block)) {
         pool_unlock(pool, block);
         return CORRUPT;
     }

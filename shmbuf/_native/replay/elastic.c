@@ -5,6 +5,7 @@
 #include "updates.h"
 
 #define MOST_ARRAYS (7 + MOST_SAMPLERS)
+#define OPENED_TOGETHER 64 /* a page of headers */
 
 /* Memory that has a part for each unit of a pool. */
 struct array {
@@ -12,7 +13,7 @@ struct array {
     size_t unit_bytes;
 };
 
-/* The tree's sums are not among them, since they are never given back. */
+/* The headers and the tree's sums are not among them, since those are never given back. */
 static size_t arrays_of(const struct store *store, const struct pool *pool, struct array *arrays) {
     if (pool == &store->log_pool) {
         arrays[0] = (struct array){store->log, store->log_block_bytes};
@@ -51,7 +52,7 @@ static size_t arrays_of(const struct store *store, const struct pool *pool, stru
 
 static uint64_t unit_bytes(const struct store *store, const struct pool *pool) {
     struct array arrays[MOST_ARRAYS];
-    uint64_t bytes = 0;
+    uint64_t bytes = pool->stride + (pool->tables.page_bits ? sizeof(uint32_t) : 0);
     for (size_t count = arrays_of(store, pool, arrays); count--;) {
         bytes += arrays[count].unit_bytes;
     }
@@ -61,7 +62,7 @@ static uint64_t unit_bytes(const struct store *store, const struct pool *pool) {
 
 size_t elastic_units(const struct pool *pool) {
     size_t units = 0;
-    for (size_t index = 0; index < pool->count; index += 64) {
+    for (size_t index = 0, open = open_count(&pool->open); index < open; index += 64) {
         units += (size_t)__builtin_popcountll(load_relaxed(&pool->reserved[index / 64]));
     }
     return units;
@@ -150,9 +151,37 @@ static bool reserve_sums(const struct store *store, struct tree tree, size_t blo
     return true;
 }
 
+/* Opens at least the first `wanted` units. Several writers may do so at once. */
+static bool open_units(const struct store *store, const struct pool *pool, size_t wanted) {
+    size_t first = open_count(&pool->open), end = MIN(wanted + OPENED_TOGETHER, pool->count);
+    if (MIN(wanted, end) <= first) {
+        return true;
+    }
+    const struct tables *tables = &pool->tables;
+    size_t entry = tables_pages_for(tables, first) << tables->page_bits;
+    size_t entries = (tables_pages_for(tables, end) << tables->page_bits) - entry;
+    if (!pages_reserve(&store->backing, (char *)pool_unit(pool, first),
+                       (end - first) * pool->stride) ||
+        (entries && !pages_reserve(&store->backing, (char *)(tables->entries + entry),
+                                   entries * sizeof(uint32_t)))) {
+        return false;
+    }
+    uint64_t seen = load_relaxed(pool->open.count);
+    while (seen < end &&
+           !atomic_compare_exchange_weak_explicit(pool->open.count, &seen, end,
+                                                  memory_order_relaxed, memory_order_relaxed)) {
+    }
+    return true;
+}
+
 static bool reserve(const struct store *store, const struct pool *pool, size_t index, bool huge) {
     struct array arrays[MOST_ARRAYS];
     size_t count = arrays_of(store, pool, arrays);
+    /* A huge page reaches into later units, which a sweep can free only if they are open. */
+    size_t reach = index + 1 + (huge ? HUGE_PAGE_BYTES / arrays[0].unit_bytes + 1 : 0);
+    if (!open_units(store, pool, reach + pool_open_ahead(pool))) {
+        return false;
+    }
     for (const struct array *array = arrays; array < arrays + count; array++) {
         char *start = array->base + index * array->unit_bytes;
         /* Only one array may be ahead of its blocks, or `most_bytes` could be passed. */
@@ -326,10 +355,10 @@ static bool sweep(struct sweeper *sweeper, const struct pool *pool) {
     size_t array_count = arrays_of(sweeper->store, pool, arrays);
     uint64_t ticket = sweeper->ticket;
     bool freed = true;
-    for (size_t first = 0, end; first < pool->count; first = end + 1) {
-        for (end = first; end < pool->count && pool_lock_bare(pool, ticket, end); end++) {
+    for (size_t first = 0, end, open = open_count(&pool->open); first < open; first = end + 1) {
+        for (end = first; end < open && pool_lock_bare(pool, ticket, end); end++) {
         }
-        if (end < pool->count && !pool_has_memory(pool, end)) { /* a writer has its lock */
+        if (end < open && !pool_has_memory(pool, end)) { /* a writer has its lock */
             sweeper->kept_bytes += unit_bytes(sweeper->store, pool);
         }
         for (const struct array *array = arrays; end > first && array < arrays + array_count;

@@ -35,7 +35,7 @@ bool log_lock_unused(const struct store *store, uint64_t ticket, size_t *block) 
 
 static bool lock_grown(const struct store *store, const struct taker *taker, size_t *block) {
     const struct pool *pool = &store->log_pool;
-    for (*block = 0; *block < pool->count; ++*block) {
+    for (*block = 0; pool_is_open(pool, *block); ++*block) {
         if (load_relaxed(&pool->reserved[*block / 64]) == UINT64_MAX) {
             *block |= 63;
         }

@@ -88,10 +88,11 @@ uint64_t pool_age(const struct pool *pool, size_t index) {
 }
 
 size_t pool_next_reserved(const struct pool *pool, size_t index) {
-    for (; index < pool->count; index = (index / 64 + 1) * 64) {
+    for (size_t open = open_count(&pool->open); index < open; index = (index / 64 + 1) * 64) {
         uint64_t bits = load_relaxed(&pool->reserved[index / 64]) >> index % 64;
         if (bits) {
-            return MIN(index + (size_t)__builtin_ctzll(bits), pool->count);
+            index += (size_t)__builtin_ctzll(bits);
+            return pool_is_open(pool, index) ? index : pool->count;
         }
     }
     return pool->count;
@@ -149,6 +150,10 @@ enum outcome pool_vacate_oldest(const struct pool *pool, const struct taker *tak
         struct unit *unit = pool_unit(pool, *index = turn % pool->count);
         struct owner last;
         CRASH_POINT("pool.offered");
+        if (!pool_is_open(pool, *index)) {
+            skip_hole(pool, turn);
+            continue;
+        }
         /* Read before the lap, which then shows that it is not a later taker. */
         bool owned = pool_owner(pool, *index, &last);
         uint64_t seen = load_acquire(&unit->lock); /* [unit] */
@@ -188,6 +193,9 @@ enum outcome pool_vacate_oldest(const struct pool *pool, const struct taker *tak
 bool pool_finish_turn(const struct pool *pool, uint64_t ticket, uint64_t turn,
                       const word *used_turn) {
     size_t index = turn % pool->count;
+    if (!pool_is_open(pool, index)) {
+        return false;
+    }
     struct unit *unit = pool_unit(pool, index);
     uint64_t lap = lap_of(pool, turn), seen = load_acquire(&unit->lock); /* [unit] */
     int64_t overdue = (int64_t)(lap - (seen & ~TICKET_MASK));
@@ -257,7 +265,7 @@ void pool_take_back(const struct pool *pool, size_t lane_index) {
     }
     uint64_t renamed =
         committed ? owner_word((struct owner){lane_index, committed - 1}) : OWNER_RESERVED;
-    for (size_t index = 0; index < pool->count; index++) {
+    for (size_t index = 0; pool_is_open(pool, index); index++) {
         struct owner owner;
         if (pool_owner(pool, index, &owner) && owner.lane == lane_index &&
             owner.position >= committed) {

@@ -54,6 +54,7 @@ struct pool {
     /* A bit for each unit, which is set from before it is reserved until it is retired. */
     word *reserved;
     size_t least_count; /* that keep their memory */
+    struct open_units open;
 };
 
 /* Whoever takes a unit. */
@@ -70,6 +71,24 @@ struct owner {
 
 static inline struct unit *pool_unit(const struct pool *pool, size_t index) {
     return (struct unit *)(pool->units + index * pool->stride);
+}
+
+static inline bool pool_is_open(const struct pool *pool, size_t index) {
+    return index < pool->open.least || index < open_count(&pool->open);
+}
+
+/* How many units are open beyond the last that ever had memory. Each writer may be growing one, and
+ * be offered another. As `_open_blocks` in format/geometry.py. */
+static inline size_t pool_open_ahead(const struct pool *pool) {
+    return 2 * pool->lane_count + 2;
+}
+
+/* 0 if the unit has no memory. */
+static inline uint64_t pool_owner_word(const struct pool *pool, size_t index) {
+    if (!pool_is_open(pool, index)) {
+        return 0;
+    }
+    return load_acquire(&pool_unit(pool, index)->owner); /* [owner] */
 }
 
 /* A division by unit_rows. The estimate is at most 1 short. */
@@ -94,7 +113,7 @@ static inline uint64_t pool_oldest_needed(const struct pool *pool, size_t index)
 
 /* False if the unit has no owner. */
 static inline bool pool_owner(const struct pool *pool, size_t index, struct owner *owner) {
-    uint64_t named = load_acquire(&pool_unit(pool, index)->owner); /* [owner] */
+    uint64_t named = pool_owner_word(pool, index);
     *owner = (struct owner){named & ((1 << OWNER_LANE_BITS) - 1),
                             (named & ~OWNER_PRESENT) >> OWNER_LANE_BITS};
     return named & OWNER_PRESENT && owner->lane < pool->lane_count;
@@ -104,8 +123,7 @@ static inline bool pool_owner(const struct pool *pool, size_t index, struct owne
 uint64_t pool_age(const struct pool *pool, size_t index);
 
 static inline bool pool_has_memory(const struct pool *pool, size_t index) {
-    return pool->least_count == pool->count ||
-           load_acquire(&pool_unit(pool, index)->owner); /* [owner] */
+    return pool->least_count == pool->count || pool_owner_word(pool, index);
 }
 
 static inline bool pool_is_reserved(const struct pool *pool, size_t index) {

@@ -202,7 +202,7 @@ static void clear_retired_blocks(struct store *store) {
     if (store->retirements_seen == retirements + 1) {
         return;
     }
-    for (size_t index = 0; index < store->block_count; index++) {
+    for (size_t index = 0; pool_is_open(&store->block_pool, index); index++) {
         struct block *block = &store->blocks[index];
         uint64_t count = load_relaxed(&block->retirements);
         word *cleared = leaves_are_shared(store) ? &store->cleared[index] : &block->cleared;

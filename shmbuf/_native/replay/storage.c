@@ -40,11 +40,14 @@ void store_set_geometry(struct store *store, const struct geometry *geometry,
 
 void store_open_pools(struct store *store, int probe_descriptor) {
     struct pool *pools[] = {&store->block_pool, &store->cache_pool, &store->log_pool};
+    size_t open[] = {OPEN_BLOCKS, OPEN_CACHE_BLOCKS, OPEN_LOG_BLOCKS};
     for (size_t i = 0; i < sizeof pools / sizeof *pools; i++) {
         pools[i]->lanes = store->lanes;
         pools[i]->lane_count = store->lane_count;
         pools[i]->lane_rows = store->lane_rows;
         pools[i]->probe_descriptor = probe_descriptor;
+        size_t least = MIN(pools[i]->least_count + pool_open_ahead(pools[i]), pools[i]->count);
+        pools[i]->open = (struct open_units){&store->control[open[i]], least, pools[i]->count};
     }
     store->block_pool.cursor = &store->control[NEXT_BLOCK];
     store->cache_pool.cursor = &store->control[NEXT_CACHE_BLOCK];

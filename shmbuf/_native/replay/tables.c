@@ -12,7 +12,7 @@ void tables_set_size(struct tables *tables, size_t lane_count, size_t blocks, si
     tables->page_mask = ((size_t)1 << tables->page_bits) - 1;
     tables->directory_bits = page_bits ? bits - MIN(bits, page_bits) + 1 : bits;
     tables->directory_mask = ((size_t)1 << tables->directory_bits) - 1;
-    tables->page_count = page_bits ? (blocks >> page_bits) + 2 * lane_count : 0;
+    tables->page_count = tables_pages_for(tables, blocks);
     size_t entries = tables->page_count << tables->page_bits;
     tables->last_entry = entries - 1;
     tables->bytes = tables->page_count * sizeof(word) +
@@ -34,15 +34,16 @@ static bool is_free(const struct tables *tables, struct lane *lanes, uint64_t na
             (tables->of_cache ? lane_oldest_cached : lane_oldest_intact)(&lanes[lane]) >= end);
 }
 
-static bool take_page(const struct tables *tables, struct lane *lanes, uint64_t name, size_t first,
-                      size_t *page) {
+static bool take_page(const struct tables *tables, const struct open_units *open,
+                      struct lane *lanes, uint64_t name, size_t first, size_t *page) {
     for (*page = 0; *page < tables->page_count; ++*page) {
         if (load_relaxed(&tables->owners[*page]) == name) {
             return true; /* the lane's last writer died before it had entered it */
         }
     }
     for (size_t tried = 0; tried < MOST_SEARCHES * tables->page_count; tried++) {
-        word *owner = &tables->owners[ *page = (first + tried) % tables->page_count];
+        *page = (first + tried) % tables_pages_for(tables, open_count(open));
+        word *owner = &tables->owners[*page];
         uint64_t seen = load_relaxed(owner);
         if (is_free(tables, lanes, seen) &&
             atomic_compare_exchange_strong_explicit(owner, &seen, name, memory_order_relaxed,
@@ -55,8 +56,9 @@ static bool take_page(const struct tables *tables, struct lane *lanes, uint64_t 
 
 /* A new page is filled with the new block, so a late reader never finds one from long ago, which
  * may have no memory. */
-bool tables_make_room(const struct tables *tables, struct lane *lanes, size_t lane, uint64_t number,
-                      size_t block_rows, size_t block) {
+bool tables_make_room(const struct tables *tables, const struct open_units *open,
+                      struct lane *lanes, size_t lane, uint64_t number, size_t block_rows,
+                      size_t block) {
     uint64_t name = ((number | tables->page_mask) + 1) * block_rows << OWNER_LANE_BITS | lane;
     uint32_t *listed = directory_entry(tables, lane, number);
     size_t page = __atomic_load_n(listed, __ATOMIC_RELAXED) >> tables->page_bits;
@@ -64,7 +66,7 @@ bool tables_make_room(const struct tables *tables, struct lane *lanes, size_t la
         (page < tables->page_count && load_relaxed(&tables->owners[page]) == name)) {
         return true;
     }
-    if (!take_page(tables, lanes, name, block, &page)) {
+    if (!take_page(tables, open, lanes, name, block, &page)) {
         return false;
     }
     CRASH_POINT("block.page_taken");

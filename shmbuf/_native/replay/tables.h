@@ -7,10 +7,23 @@
  * A lane takes a page by writing its name there in one swap. The page is free again once the lane's
  * floor has passed all its rows. By then its writer has gone on to a later page, so a stopped
  * writer can harm nobody, and no lock is needed. A lane has at most two pages that are part empty,
- * so with two spare ones for each lane there is always one to take. */
+ * so with two spare ones for each lane there is always one to take. tests/model/tables.pml checks
+ * this. */
 #pragma once
 
 #include "lane.h"
+
+/* A pool's first units are open: their headers have memory, and so have enough pages of the tables
+ * to list them. A pool opens more as it grows, and never closes any. The headers of the others must
+ * not be touched. */
+struct open_units {
+    word *count; /* 0 until the pool has grown */
+    size_t least, most;
+};
+
+static inline size_t open_count(const struct open_units *open) {
+    return MIN(MAX(load_relaxed(open->count), open->least), open->most);
+}
 
 struct tables {
     word *owners;          /* per page: the position after its last row, above a lane */
@@ -43,7 +56,13 @@ static inline uint32_t *table_entry(const struct tables *tables, size_t lane, ui
     return &tables->entries[MIN(first + (number & tables->page_mask), tables->last_entry)];
 }
 
+/* How many pages that many blocks can need. */
+static inline size_t tables_pages_for(const struct tables *tables, size_t blocks) {
+    return tables->page_bits ? (blocks >> tables->page_bits) + 2 * tables->lane_count : 0;
+}
+
 /* For a lane's writer, which has vacated `block` to be its block of that number. Makes sure that
  * the lane has a page for the entry. False if the tables are damaged. */
-bool tables_make_room(const struct tables *tables, struct lane *lanes, size_t lane, uint64_t number,
-                      size_t block_rows, size_t block);
+bool tables_make_room(const struct tables *tables, const struct open_units *open,
+                      struct lane *lanes, size_t lane, uint64_t number, size_t block_rows,
+                      size_t block);

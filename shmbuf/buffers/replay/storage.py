@@ -159,6 +159,9 @@ class ReplayStorage:
     def compression_ratio(self) -> float:
         """What the held rows' compressed fields would take, over what the log has for them."""
         blocks = self.region("log_blocks", "uint64").reshape(-1, words.BLOCK_BYTES // 8)
+        least = (self.cache.geometry if self.cache else self.geometry).least_log_blocks
+        opened = self._segment.words(self.regions["control"])[words.OPEN_LOG_BLOCKS]
+        blocks = blocks[: max(least, opened)]  # the other headers may have no memory
         owners, lanes = blocks[:, words.UNIT_OWNER].copy(), self.lanes()
         floors = np.array([max(lane.oldest, lane.cache_floor) for lane in lanes], np.uint64)
         positions = (owners & np.uint64(words.OWNER_PRESENT - 1)) >> np.uint64(

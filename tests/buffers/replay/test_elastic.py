@@ -80,7 +80,7 @@ def test_it_grows_gives_back_and_grows_again(backing, fields, priority):
         stats = arena.stats()["replay"]
         assert 27 * MIB < stats.reserved_bytes < 30 * MIB and stats.limited_by == "vise"
         assert resident(arena) == pytest.approx(stats.reserved_bytes, abs=MIB)
-        assert stats.given_back_bytes > 30 * MIB
+        assert stats.given_back_bytes > 28 * MIB
         assert_holds_the_newest(replay)
         add(replay, 50_000)
         assert_holds_the_newest(replay)

@@ -1,6 +1,8 @@
 """Which elastic buffer gives memory back, and how much."""
 
 import dataclasses
+import mmap
+import os
 
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ from processes import eventually
 import shmbuf
 from shmbuf import Field, Limit, ReplaySpec, _native
 from shmbuf.budget.growth import Cushion
-from shmbuf.format import words
+from shmbuf.format import geometry, words
+from shmbuf.format.layout import layout_of
 from shmbuf.testing import pretend_limits
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -177,3 +180,46 @@ def test_cycles_of_shrinking_and_growing_reuse_the_same_addresses():
             look(arena)
         used = np.count_nonzero(blocks[:, words.UNIT_OWNER] | blocks[:, words.BLOCK_RETIREMENTS])
         assert used * replay._state().storage.geometry.block_rows < 43 * 1024
+
+
+@pytest.mark.parametrize(("room", "most"), [(32 * GIB, 9 * MIB), (1024 * GIB, 24 * MIB)])
+def test_many_writers_reserve_little_for_what_a_buffer_could_grow_to(room, most):
+    spec = ReplaySpec({"obs": Field(17)}, 10**12, writers=100, min_capacity=10_000)
+    assert layout_of({"r": spec}, room_bytes=room).least_bytes < most
+
+
+@pytest.mark.parametrize("more", [{}, {"priority": shmbuf.Priority()}], ids=["plain", "priority"])
+def test_nobody_touches_the_headers_of_blocks_that_were_never_needed(more, monkeypatch):
+    """A touch would take a page that was not reserved, which on a full mount is SIGBUS."""
+    monkeypatch.setattr(geometry, "_SMALL_TABLES_BYTES", 0)
+    monkeypatch.setattr(geometry, "_block_steps", lambda *sizes: 1)
+    spec = dataclasses.replace(ELASTIC, writers=2, min_capacity=100, **more)
+    with (
+        vise(stepped=True) as limit,
+        shmbuf.allocate(None, {"r": spec}, cushion=0, backing="shm") as arena,
+    ):
+        lanes, state = [arena.replay(lane=n) for n in (0, 1)], arena.replay()._state()
+        let_grow(lanes[0])
+
+        def unreserved(name):
+            """How many of the region's bytes lie in holes of the file."""
+            offset, size = state.layout.regions[name]
+            with open(f"/proc/self/fd/{state.segment.descriptor}", "rb") as file:
+                last_page = (offset + size) // mmap.PAGESIZE * mmap.PAGESIZE - mmap.PAGESIZE
+                pages = range(last_page, offset, -mmap.PAGESIZE)
+                holes = (page for page in pages if file.seek(page, os.SEEK_HOLE) == page)
+                return mmap.PAGESIZE * sum(1 for _ in holes)
+
+        for replay in lanes * 4:
+            replay.add(ROWS)
+        assert len(lanes[0]) == 8 * 1024
+        limit.set(4 * MIB)
+        look(arena)
+        for replay in lanes * 8:  # so that the cursor goes round
+            replay.add(ROWS)
+        assert len(lanes[0]) < 8 * 1024 and (lanes[0].sample(256)["obs"] == 1).all()
+        opened, regions = state.control[words.OPEN_BLOCKS], state.layout.regions
+        assert 8 * 1024 < opened < 12 * 1024
+        rest = state.storage.geometry.blocks - opened
+        assert unreserved("blocks") >= 0.9 * words.BLOCK_BYTES * rest
+        assert unreserved("tables") >= 0.4 * regions["tables"].size
