@@ -101,6 +101,9 @@ class Manifest:
     def latest(self) -> Checkpoint | None:
         return self.checkpoints[-1] if self.checkpoints else None
 
+    def find(self, number: int) -> Checkpoint:
+        return next(each for each in self.checkpoints if each.number == number)
+
     @property
     def replays(self) -> dict[str, tuple[int, ReplaySpec]]:
         """The index and the spec of each buffer that has a log."""

@@ -55,6 +55,7 @@ static PyMethodDef functions[] = {
     METHOD("sound_groups", py_sound_groups, METH_VARARGS),
     METHOD("magnitudes", py_magnitudes, METH_FASTCALL),
     METHOD("read_event", py_read_event, METH_VARARGS),
+    METHOD("wait_for_flushers", py_wait_for_flushers, METH_VARARGS),
     METHOD("shm_get", py_shm_get, METH_VARARGS),
     METHOD("shm_stat", py_shm_stat, METH_VARARGS),
     METHOD("shm_remove", py_shm_remove, METH_VARARGS),
@@ -94,8 +95,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &adder_spec, &adder_type) &&
         add_type(module, &weights_spec, &weights_type) &&
         add_type(module, &weights_pin_spec, NULL) && add_type(module, &monitor_spec, NULL) &&
-        add_type(module, &ring_spec, &ring_type) && add_type(module, &leaser_spec, NULL) &&
-        add_type(module, &lease_spec, &lease_type) &&
+        add_type(module, &flusher_spec, NULL) && add_type(module, &ring_spec, &ring_type) &&
+        add_type(module, &leaser_spec, NULL) && add_type(module, &lease_spec, &lease_type) &&
         add_type(module, &exchange_spec, &exchange_type) &&
         add_type(module, &exchanger_spec, NULL) && add_type(module, &taken_spec, NULL)) {
         return module;

@@ -55,7 +55,13 @@ class Point(NamedTuple):
 
 
 def is_store(path: str) -> bool:
-    return os.path.lexists(os.path.join(path, MANIFEST))
+    """Whether that is a store's directory, be it whole or damaged."""
+    try:
+        return peek(path) is not None
+    except NameTaken:
+        return False
+    except CorruptSegment:
+        return True
 
 
 def peek(path: str) -> Manifest | None:
@@ -154,8 +160,6 @@ class StoreDirectory:
         """
         with explaining(path, "read"):
             if not is_store(path):
-                with contextlib.suppress(NameTaken):
-                    peek(path)  # it may have lost its manifest
                 raise NotFound(f"there is no store at {printable(path)}")
             with _closed_on_error(store := cls(path)):
                 if not beside_owner:
@@ -210,18 +214,18 @@ class StoreDirectory:
                 + (f"It keeps the newest two, and has {kept}. " if kept else "It has none. ")
                 + f'Pass {"one that it has, or " * bool(kept)}resume="latest"'
             )
-        by_number = {each.number: each for each in manifest.checkpoints}
-        source = manifest.going_back_to if number is None else number
-        cuts = {}
+        cuts = {key: self.cut(key, number) for key in manifest.replays}
+        return Point(number, manifest.latest if number is None else manifest.find(number), cuts)
+
+    def cut(self, key: str, number: int | None) -> Cut:
+        """One log's part of `point`."""
+        number = self.current.going_back_to if number is None else number
         with explaining(self.path, "read"):
-            for key in manifest.replays:
-                log = self.log(key)
-                if source is None:
-                    cuts[key] = log.cut(log.folder, HEAD)
-                else:
-                    self.open_file(head := by_number[source].heads[key]).close()
-                    cuts[key] = log.cut(self.checkpoints, head.name)
-        return Point(number, manifest.latest if number is None else by_number[number], cuts)
+            log = self.log(key)
+            if number is None:
+                return log.cut(log.folder, HEAD)
+            self.open_file(head := self.current.find(number).heads[key]).close()
+            return log.cut(self.checkpoints, head.name)
 
     def open_file(self, stored: StoredFile) -> BinaryIO:
         """Verifies one of a checkpoint's files, and returns it open."""

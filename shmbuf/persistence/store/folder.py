@@ -16,11 +16,18 @@ from shmbuf.support.text import printable
 _PIECE_BYTES = 1 << 20
 
 
-def damaged(path: str, problem: object) -> CorruptSegment:
-    return CorruptSegment(
+class DamagedFile(CorruptSegment):
+    path: str
+    problem: str
+
+
+def damaged(path: str, problem: object) -> DamagedFile:
+    error = DamagedFile(
         f"the store's file {printable(path)} cannot be used: {problem}. Put back a copy of it, or "
         "run `shmbuf inspect` on the store to see which checkpoints are whole"
     )
+    error.path, error.problem = path, str(problem)
+    return error
 
 
 def pieces(file: BinaryIO, start: int = 0) -> Iterator[bytes]:

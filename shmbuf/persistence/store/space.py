@@ -1,0 +1,124 @@
+"""Keeps a store within its room on the disk.
+
+Each flusher may write only as much as it is allowed, and writers wait while it is held up. When no
+room can be made, `add` is refused, and the flusher may use what was set aside for the rows that had
+already been added. So no row that `add` took is left without room.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shmbuf.budget.disk import DiskPlan
+from shmbuf.persistence.store.flushing import Flushing
+from shmbuf.persistence.store.folder import Folder
+from shmbuf.support.disk_errors import DISK_NEARLY_FULL, MAX_DISK_REACHED, NO_SPACE
+from shmbuf.support.text import format_bytes, logger, printable
+
+_CHECKPOINTS_PLANNED = 4  # see budget/disk.py
+_NO_LIMIT = 1 << 62
+
+
+class Room(NamedTuple):
+    """The bytes by which the logs may grow. Either is negative when they have too many."""
+
+    for_new_rows: int
+    for_added_rows: int
+    cause: int  # of a shortage
+
+
+def room_of(plan: DiskPlan, held: int, checkpoints: int, reserved: int, free: float) -> Room:
+    """``held`` is all that the store takes, and ``checkpoints`` their own files' part of it."""
+    planned = plan.checkpoint_bytes
+    for_checkpoints = max(planned - checkpoints, planned // _CHECKPOINTS_PLANNED)
+    by_cap = (plan.max_disk or _NO_LIMIT) - held - for_checkpoints
+    by_disk = free - plan.left_free_bytes - for_checkpoints
+    if by_cap < by_disk:
+        cause = MAX_DISK_REACHED
+    else:
+        cause = (
+            DISK_NEARLY_FULL
+            if plan.left_free_bytes and free > plan.left_free_bytes / 2
+            else NO_SPACE
+        )
+    return Room(int(min(by_cap, by_disk)) - reserved, int(min(by_cap, free)), cause)
+
+
+class Space:
+    def __init__(self, root: Folder, plan: DiskPlan, logs: Sequence[Flushing]) -> None:
+        self._root, self._plan, self._logs = root, plan, logs
+        self._appended = dict.fromkeys(logs, 0)
+        self._warned: set[Flushing] = set()
+
+    def _room(self, other_bytes: int) -> Room:
+        status = os.statvfs(self._root.descriptor)
+        free = status.f_bavail * status.f_frsize if status.f_blocks else math.inf
+        held = other_bytes + sum(log.disk_bytes for log in self._logs)
+        reserved = sum(log.reserved_bytes for log in self._logs)
+        return room_of(self._plan, held, other_bytes, reserved, free)
+
+    def share_out(self, other_bytes: int, trouble: int) -> None:
+        """Makes room if need be, and tells each flusher and its writers what they may do.
+
+        ``other_bytes`` is what the store takes besides its logs. ``trouble`` is a cause for which
+        every `add` must be refused, or 0.
+        """
+        waiting = [log for log in self._logs if log.status.is_held or log.refusal]
+        busy = [log for log in self._logs if log.status.appended != self._appended[log]]
+        self._appended = {log: log.status.appended for log in self._logs}
+        room = self._room(other_bytes)
+        if busy or waiting:
+            room = self._make_room(room, [*busy, *waiting])
+        for log in self._logs:
+            status, cause = log.status, trouble or log.status.error
+            if status.found_no_space and not trouble:
+                cause = self._after_no_space(log)
+            elif not cause and log in waiting and room.for_new_rows <= 0:
+                cause = room.cause
+            log.refuse(cause)
+            share = max(0, room.for_added_rows if cause else room.for_new_rows)
+            log.allow(-(-share // len(self._logs)))
+
+    def _make_room(self, room: Room, writing: Sequence[Flushing]) -> Room:
+        """Drops the oldest rows of buffers with no capacity, a segment before they are held up.
+
+        One that is not being written yields only what it has beyond its share. None loses rows in
+        vain, when others have filled the disk so far that all of them would not make room.
+        """
+        wanted, freed = max(log.plan.segment_bytes for log in writing) - room.for_new_rows, 0
+        logs = [log for log in self._logs if log in writing or log.disk_bytes > log.plan.max_bytes]
+        if room.for_new_rows + sum(log.droppable_bytes for log in logs) <= 0:
+            return room
+        while logs and freed < wanted:
+            log = max(logs, key=lambda log: log.disk_bytes / max(1, log.plan.max_bytes))
+            before = log.disk_bytes
+            if not self._drop(log):
+                logs.remove(log)
+            freed += before - log.disk_bytes
+        # Counted and not measured, since a file system may be slow to show what was freed.
+        return Room(room.for_new_rows + freed, room.for_added_rows + freed, room.cause)
+
+    def _after_no_space(self, log: Flushing) -> int:
+        """A quota, or a disk that filled at once, shows only when a write fails."""
+        if log.failures_seen != log.status.commits:
+            log.failures_seen = log.status.commits
+            if not self._drop(log):
+                return log.status.error
+            log.flusher.request()
+            return 0
+        return log.refusal
+
+    def _drop(self, log: Flushing) -> bool:
+        if not log.drop_oldest():
+            return False
+        if log not in self._warned:
+            self._warned.add(log)
+            logger().warning(
+                "the store %s is short of room, so %r drops its oldest rows, from checkpoints too, "
+                "to stay at about %s. To keep more, free some space or raise max_disk",
+                *(printable(self._root.path), log.log.key, format_bytes(log.disk_bytes)),
+            )
+        return True
