@@ -15,24 +15,21 @@ from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import Spec, Specs, declared_fields, field_arguments
 
 
-def kept_arena(address: Address, specs: Specs) -> Session | None:
+def kept_arena(address: Address) -> Session | None:
     try:
         segment = Segment.open(address)
     except (NotFound, CorruptSegment) as error:
         if type(error) is OutOfReach:  # another user's file is for `free_name` to explain
             raise
         return None
-    if not segment.header.kept:
-        return None
-    check_same_specs(address, segment.layout.specs, specs)
-    return Session(segment)
+    return Session(segment) if segment.header.kept else None
 
 
 def check_same_specs(address: Address, held: Specs, wanted: Specs) -> None:
-    if differences := list(_differences(held, wanted)):
+    if found := list(differences(held, wanted, "the arena")):
         raise SchemaError(
             f"the kept arena {address.name!r} was made from other specs: "
-            f"{'; '.join(differences[:5])}. Pass the same specs, or drop its data with "
+            f"{'; '.join(found[:5])}. Pass the same specs, or drop its data with "
             f"shmbuf.unlink({address.name!r})"
         )
 
@@ -52,10 +49,10 @@ def take_over(session: Session, guard: Guard | None) -> None:
     write_settings(session.segment, guard)
 
 
-def _differences(held: Specs, wanted: Specs) -> Iterator[str]:
+def differences(held: Specs, wanted: Specs, holder: str) -> Iterator[str]:
     for key in {**held, **wanted}:
         if key not in held or key not in wanted:
-            yield f"{key!r} is only in {'the arena' if key in held else 'the specs given'}"
+            yield f"{key!r} is only in {holder if key in held else 'the specs given'}"
         elif held[key] != wanted[key]:
             ours, theirs = _settings(held[key]), _settings(wanted[key])
             for name in {**ours, **theirs}:

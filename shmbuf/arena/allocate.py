@@ -1,4 +1,4 @@
-"""Becoming an arena's owner, by allocating it, restoring it from a snapshot, or adopting it."""
+"""Becoming an arena's owner, by allocating it, restoring it, or adopting it."""
 
 from __future__ import annotations
 
@@ -7,19 +7,20 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex, Unpack
 
-from shmbuf.arena.adoption import kept_arena, take_over
+from shmbuf.arena.adoption import check_same_specs, kept_arena, take_over
 from shmbuf.arena.handle import Arena
 from shmbuf.arena.maintenance import MaintenanceThread
 from shmbuf.arena.memory_monitor import MemoryMonitor
-from shmbuf.arena.options import CheckedOptions, Options, check_options
+from shmbuf.arena.options import CheckedOptions, Options, check_options, checked_resume
 from shmbuf.arena.replacement import Predecessor
 from shmbuf.budget.admission import Admission, admit
+from shmbuf.budget.limits.disk import store_path
 from shmbuf.budget.limits.limit import Held, Limit
 from shmbuf.budget.plan import warn_caller
 from shmbuf.buffers.replay.storage import require_lz4
-from shmbuf.errors import SchemaError
+from shmbuf.errors import NameTaken, SchemaError
 from shmbuf.format import words
 from shmbuf.format.layout import layout_of
 from shmbuf.guard.settings import read_settings, write_settings
@@ -31,11 +32,12 @@ from shmbuf.memory.segment import Segment
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure
 from shmbuf.peers.session import Session
 from shmbuf.spec.guard import Guard
-from shmbuf.spec.specs import Specs, is_compressed, is_elastic
+from shmbuf.spec.specs import ReplaySpec, Specs, is_compressed, is_elastic
 from shmbuf.support.locks import importing
-from shmbuf.support.text import logger
+from shmbuf.support.text import logger, printable
 
 if TYPE_CHECKING:
+    from shmbuf.arena.storing import StoreOpening
     from shmbuf.arena.upgrade import Upgrade
     from shmbuf.persistence.loading import Snapshot
 
@@ -55,6 +57,9 @@ def allocate(
     backing: Literal["shm", "anonymous", "auto"] | None = None,
     cushion: int | str | None = None,
     on_low_memory: Callable[[Limit], object] | None = None,
+    store: str | os.PathLike[str] | None = None,
+    resume: SupportsIndex | Literal["latest"] | None = None,
+    max_disk: int | str | None = None,
 ) -> Arena:
     """Plans, reserves every page, and returns the arena with this process as its owner.
 
@@ -62,8 +67,8 @@ def allocate(
         name: The name by which other processes attach. ``None`` makes a unique one.
         specs: The buffers, by key.
         guard: A `Guard`, ``True`` for ``Guard()``, or ``False`` for none. By default an adopted
-            arena keeps the guard that it had. Otherwise there is one if a field has a ``bound`` or
-            a ring has ``on_bad="mask"``.
+            or resumed arena keeps the guard that it had. Otherwise there is one if a field has a
+            ``bound`` or a ring has ``on_bad="mask"``.
         over_budget: ``"refuse"`` or ``"warn"``. The default is ``SHMBUF_OVER_BUDGET``, or else
             ``"refuse"``.
         processes: As for `plan`.
@@ -82,14 +87,25 @@ def allocate(
         on_low_memory: Is called with that `Limit` when half of the cushion is gone and elastic
             buffers have already dropped all the rows that they can. It runs on a thread of its
             own, once until memory recovers.
+        store: A directory on a disk, to which replay rows are appended in the background, and where
+            `Arena.checkpoint` saves the rest. Memory is then a cache of the newest rows.
+        resume: ``"latest"`` goes on from all that the store has, or starts empty. A checkpoint's
+            number goes back to that checkpoint, and forgets what came later. By default a store
+            that has data is refused.
+        max_disk: The most that the store may take. By default it leaves a tenth of the file system
+            free.
 
     Returns:
         The arena. It is closed when the last of its handles is dropped.
 
     Raises:
-        BudgetExceeded: The arena does not fit.
-        NameTaken: Another arena has that name, and cannot be adopted or replaced.
-        SchemaError: A spec or an option is invalid, or the specs are not the kept arena's.
+        BudgetExceeded: The arena or its store does not fit.
+        NameTaken: Another arena has that name, and cannot be adopted or replaced. Or the store
+            is in use, has other files in it, or has data and no ``resume`` was given.
+        NotFound: The store has no checkpoint of that number.
+        CorruptSegment: A file of the store is damaged or missing.
+        SchemaError: A spec or an option is invalid, or the specs are not those of the kept arena
+            or the store.
     """
     options = Options(
         guard=guard,
@@ -103,6 +119,9 @@ def allocate(
         backing=backing,
         cushion=cushion,
         on_low_memory=on_low_memory,
+        store=store,
+        resume=resume,
+        max_disk=max_disk,
     )
     return _create_or_adopt(name, specs, options)
 
@@ -116,25 +135,27 @@ def restore(
     drop: Iterable[str] = (),
     **options: Unpack[Options],
 ) -> Arena:
-    """Allocates the arena that `Arena.save` wrote to ``path``.
+    """Allocates the arena that `Arena.save` wrote to ``path``, or that a store there has.
 
-    Nobody can attach until all of it has been read and checked. If a kept arena is adopted instead,
-    its rows stand, since they are newer.
+    Nobody can attach until all of it has been read and checked. If a kept arena is adopted or
+    ``store`` is resumed instead, its rows stand, since they are newer.
 
     Args:
         name: As for `allocate`.
-        path: The snapshot, which is only read.
+        path: The snapshot or the store, which is only read.
         specs: Specs to convert to. Each buffer gets the newest of what was saved under its key, as
             far as that fits.
         fill: The values of fields that the snapshot lacks, as in ``{"replay": {"cost": 0}}``.
         drop: The keys of the saved buffers that are left out on purpose.
         **options: Those of `allocate`. By default the arena gets the guard that the saved one had.
+            ``resume`` applies to ``store`` if that has data, and otherwise chooses the checkpoint
+            to read from a store at ``path``.
 
     Returns:
         The arena, with this process as its owner.
 
     Raises:
-        NotFound: There is no file at ``path``.
+        NotFound: There is no snapshot or store at ``path``.
         CorruptSegment: The file is damaged, or is no snapshot.
         SchemaError: The snapshot cannot be converted to ``specs``, or they leave out saved rows
             that ``drop`` does not name.
@@ -142,11 +163,16 @@ def restore(
         BudgetExceeded: The arena does not fit.
     """
     with importing:
-        from shmbuf.persistence.loading import open_snapshot
+        from shmbuf.arena.sources import open_source, stored_specs
 
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"restore() got an unexpected keyword argument {min(unknown)!r}")
-    with open_snapshot(path, specs, fill, drop) as snapshot:
+    resume, store = checked_resume(options.get("resume")), options.get("store")
+    if resume and store is not None and (held := stored_specs(store_path(store))):
+        return _create_or_adopt(name, held if specs is None else specs, options)
+    with open_source(path, specs, fill, drop, options) as snapshot:
+        if store is None and os.path.isdir(os.path.expanduser(path)):
+            options["resume"] = None  # it has chosen what to read
         return _create_or_adopt(name, snapshot.specs, options, snapshot)
 
 
@@ -164,8 +190,34 @@ def _create_or_adopt(
     address = Address(options.directory, unique_name() if name is None else checked_name(name))
     if any(map(is_compressed, specs.values())):
         require_lz4()
-    if options.if_exists == "adopt" and (session := kept_arena(address, specs)):
-        return _adopt(session, options.remembering(read_settings(session.segment)), snapshot)
+    if options.store is None:
+        return _become_owner(address, specs, options, snapshot, None)
+    with importing:
+        from shmbuf.arena.storing import StoreOpening
+
+    with StoreOpening(options.store, address, specs, options, snapshot) as store:
+        store.open()
+        return _become_owner(address, specs, options, snapshot, store)
+
+
+def _become_owner(
+    address: Address,
+    specs: Specs,
+    options: CheckedOptions,
+    snapshot: Snapshot | None,
+    store: StoreOpening | None,
+) -> Arena:
+    if options.if_exists == "adopt" and (session := kept_arena(address)):
+        if _may_adopt(session.segment, store):
+            check_same_specs(address, session.segment.layout.specs, specs)
+            options = options.remembering(read_settings(session.segment))
+            return _adopt(session, options, snapshot, store)
+        options = replace(options, if_exists="replace", keep=True)
+        del session  # which would keep the old arena's memory
+    if store:
+        store.choose_point()
+        if store.point:
+            return _create(address, store.specs, options.remembering(store.guard), None, store)
     if options.if_exists == "adopt":
         with importing:
             from shmbuf.arena.upgrade import upgrade_at
@@ -174,17 +226,33 @@ def _create_or_adopt(
             if upgrade:
                 backing = "anonymous" if upgrade.header.anonymous else options.backing
                 options = replace(options.remembering(upgrade.guard), keep=True, backing=backing)
-                return _create(address, specs, options, upgrade.contents, upgrade)
+                return _create(address, specs, options, upgrade.contents, store, upgrade)
     options = options.remembering(snapshot.guard if snapshot else None)
-    return _create(address, specs, options, snapshot)
+    return _create(address, specs, options, snapshot, store)
 
 
-def _adopt(session: Session, options: CheckedOptions, snapshot: Snapshot | None) -> Arena:
+def _may_adopt(kept: Segment, store: StoreOpening | None) -> bool:
+    """False for a kept arena that has to be replaced."""
+    if store:
+        return store.may_adopt(kept)
+    if note := kept.store:
+        raise NameTaken(
+            f"the kept arena {kept.address.name!r} has the store {printable(note.path)}. To adopt "
+            'it, pass that as store=, with resume="latest"'
+        )
+    return True
+
+
+def _adopt(
+    session: Session, options: CheckedOptions, snapshot: Snapshot | None, store: StoreOpening | None
+) -> Arena:
     with closed_on_failure(ArenaRef.of(session)) as ref:
         if snapshot:
             snapshot.check_not_newer_than(session)
         take_over(session, options.guard)
         _start_memory_monitor(session, options)
+        if store:
+            store.adopt(session)
         _start_maintenance(session, options)
     return Arena(ref)
 
@@ -194,6 +262,7 @@ def _create(
     specs: Specs,
     options: CheckedOptions,
     snapshot: Snapshot | None,
+    store: StoreOpening | None,
     upgrade: Upgrade | None = None,
 ) -> Arena:
     """Makes a new arena, which gets its name only once it is whole."""
@@ -208,6 +277,8 @@ def _create(
             with allocators_turn(options.directory):
                 collect_garbage(directory=options.directory)
                 admission = old.admit_successor(admit_new, snapshot) if old else admit_new()
+                if store:
+                    store.own()
                 made = drafting.enter_context(
                     draft(address, options.keep, admission, upgrade.header if upgrade else None)
                 )
@@ -220,7 +291,10 @@ def _create(
             write_settings(session.segment, options.guard)
             _check_giving_back(session.segment)
             _start_memory_monitor(session, options, admission.plan.limits)
-            losses = snapshot.load_into(session) if snapshot else []
+            if store:
+                losses = store.fill(session, admission, snapshot)
+            else:
+                losses = snapshot.load_into(session) if snapshot else []
             on_failure.enter_context(closed_on_failure(ref))
             if old:
                 old.remove()
@@ -228,6 +302,8 @@ def _create(
                 upgrade.finish(made, session, losses)
             else:
                 made.publish()
+        if store:
+            store.start(session, admission)
         for loss in losses:
             logger().warning("%s", loss)
         _start_maintenance(session, options)
@@ -255,11 +331,15 @@ def _admit(
         freeing=freeing,
         quiet=quiet,
         cushion=options.cushion if _uses_cushion(specs, options) else None,
+        store=options.store,
+        max_disk=options.max_disk,
     )
 
 
 def _uses_cushion(specs: Specs, options: CheckedOptions) -> bool:
-    return options.on_low_memory is not None or any(map(is_elastic, specs.values()))
+    replays = [spec for spec in specs.values() if isinstance(spec, ReplaySpec)]
+    yields = any(map(is_elastic, replays)) or bool(options.store and replays)
+    return yields or options.on_low_memory is not None
 
 
 def _start_memory_monitor(

@@ -200,8 +200,33 @@ class Arena:
         session = self._observing()
         save(session, read_settings(session.segment), path, timeout)
 
+    def checkpoint(self, timeout: float | None = None) -> int:
+        """Makes the arena's present state durable in its store, while writers go on.
+
+        Any thread, signal handler or peer may call it. The newest two checkpoints are kept.
+
+        Args:
+            timeout: The most seconds to wait for the disk.
+
+        Returns:
+            Its number. Save that with the model, and pass it to `allocate` as ``resume``.
+
+        Raises:
+            SchemaError: The arena has no store.
+            OSError: The store cannot be written. The error is also a `ShmbufError`.
+            Timeout: It took longer than ``timeout``. The last number returned is still good.
+            PeerDied: The arena has no owner.
+        """
+        with importing:
+            from shmbuf.persistence.checkpoint.requests import ask_for_checkpoint
+
+        return ask_for_checkpoint(self._ref.session(), timeout)
+
     def close(self) -> None:
-        """Leaves in order. If this is the owner, and the arena is not kept, its name goes too."""
+        """Leaves in order. If this is the owner, and the arena is not kept, its name goes too.
+
+        An owner first writes all that its store lacks, for ``resume="latest"``.
+        """
         self._ref.close()
 
     def __enter__(self) -> Self:

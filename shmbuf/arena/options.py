@@ -6,17 +6,18 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal, SupportsIndex, TypedDict
 
 from shmbuf.budget.admission import checked_policy
 from shmbuf.budget.backing import checked_backing
 from shmbuf.budget.footprint import Usage
 from shmbuf.budget.growth import Cushion
+from shmbuf.budget.limits.disk import store_path
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError
 from shmbuf.spec.guard import Guard, choose_guard
 from shmbuf.spec.specs import Specs
-from shmbuf.support.arguments import flag, one_of, resolve_directory
+from shmbuf.support.arguments import flag, one_of, resolve_directory, whole_number
 from shmbuf.support.text import logger
 
 
@@ -32,6 +33,9 @@ class Options(TypedDict, total=False):
     backing: Literal["shm", "anonymous", "auto"] | None
     cushion: int | str | None
     on_low_memory: Callable[[Limit], object] | None
+    store: str | os.PathLike[str] | None
+    resume: SupportsIndex | Literal["latest"] | None
+    max_disk: int | str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,9 +52,12 @@ class CheckedOptions:
     backing: str
     cushion: Cushion
     on_low_memory: Callable[[Limit], object] | None
+    store: str | None
+    resume: int | Literal["latest"] | None
+    max_disk: int | str | None
 
     def remembering(self, guard: Guard | None) -> CheckedOptions:
-        """Takes the guard that a snapshot or a kept arena had, unless the caller has chosen."""
+        """Takes the guard that a saved or kept arena had, unless the caller has chosen."""
         if guard is None or self.guard_was_given:
             return self
         if guard.dump_dir and not _can_write_in(Path(guard.dump_dir)):
@@ -69,6 +76,21 @@ def _can_write_in(directory: Path) -> bool:
     return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK, effective_ids=True)
 
 
+def checked_resume(resume: object) -> int | Literal["latest"] | None:
+    if resume is None:
+        return None
+    if isinstance(resume, str) and resume == "latest":
+        return "latest"
+    try:
+        # A number that was kept in a state dict can come back with an axis.
+        return whole_number("resume", getattr(resume, "item", lambda: resume)())
+    except (ValueError, RuntimeError):
+        raise SchemaError(
+            'resume must be "latest", or a number that arena.checkpoint() returned, got '
+            f"{resume!r:.200}"
+        ) from None
+
+
 def check_options(options: Options, specs: Specs) -> CheckedOptions:
     """Fills in the defaults. Raises `SchemaError` for a bad value, even if it is not needed."""
     reserve, on_low_memory = options.get("reserve"), options.get("on_low_memory")
@@ -78,6 +100,10 @@ def check_options(options: Options, specs: Specs) -> CheckedOptions:
         raise SchemaError(
             f"on_low_memory must be a function of a Limit, got {on_low_memory!r:.200}"
         )
+    store = options.get("store")
+    for name in ("resume", "max_disk"):
+        if store is None and options.get(name) is not None:
+            raise SchemaError(f"{name}= applies to a store, so pass store= too")
     return CheckedOptions(
         guard=guard,
         guard_was_given=options.get("guard") is not None,
@@ -93,4 +119,7 @@ def check_options(options: Options, specs: Specs) -> CheckedOptions:
         backing=checked_backing(options.get("backing"), options.get("directory")),
         cushion=Cushion.parse(options.get("cushion")),
         on_low_memory=on_low_memory,
+        store=None if store is None else store_path(store),
+        resume=checked_resume(options.get("resume")),
+        max_disk=options.get("max_disk"),
     )

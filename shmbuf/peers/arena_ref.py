@@ -14,7 +14,7 @@ from typing import Any
 
 from shmbuf._native import fork_depth
 from shmbuf.errors import Closed, NotFound
-from shmbuf.format.words import ENDED
+from shmbuf.format.words import ENDED, OPENING
 from shmbuf.memory.inherited import InheritedSegment
 from shmbuf.memory.names import Address, OutOfReach
 from shmbuf.memory.segment import Segment
@@ -35,10 +35,16 @@ def open_live(address: Address, timeout: float | None, other_users: bool) -> Seg
     while True:
         try:
             segment = Segment.open(address, other_users=other_users)
-            if segment.header.kept or (segment.has_owner and not segment.control[ENDED]):
+            is_opening = segment.control[OPENING]
+            is_live = segment.header.kept or (segment.has_owner and not segment.control[ENDED])
+            if is_live and not is_opening:
                 return segment
             del segment
-            raise address.not_found(": the owner of the one by that name is gone")
+            raise address.not_found(
+                ": the one by that name has not finished resuming its store"
+                if is_live
+                else ": the owner of the one by that name is gone"
+            )
         except NotFound as error:
             if deadline.expired or isinstance(error, OutOfReach):
                 raise

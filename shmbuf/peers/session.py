@@ -50,6 +50,7 @@ class Session:
         self._role_tables: set[RoleTable] = set()
         self._parts_to_close: list[Part] = []
         self._closing = False
+        self._by_error = False
 
     def join(self) -> None:
         self.liveness_lock = self.liveness_lock or LockHolder(self.segment.descriptor)
@@ -156,7 +157,7 @@ class Session:
     def _shut_down(self, by_error: bool) -> None:
         """Closes the parts, then releases the locks. After an interrupt it can be resumed."""
         with self._mutex:
-            self.closed = True
+            self.closed, self._by_error = True, by_error
             self._parts_to_close += self._parts.values()
             self._parts = {}  # they refer back here, and hold the memory
         while self._parts_to_close:
@@ -172,12 +173,16 @@ class Session:
         if self.ticket and not (segment.header.kept or has_peers(segment.descriptor)):
             segment.address.remove(segment.descriptor)
 
+    def tell_peers_of_end(self) -> None:
+        """While closing, makes the other peers' calls raise, if the arena ends with this one."""
+        if self.is_owner and not self.segment.header.kept:
+            how = words.ENDED_BY_ERROR if self._by_error else words.ENDED_IN_ORDER
+            self.segment.control[words.ENDED] = how
+
     def _leave(self, by_error: bool) -> None:
         segment = self.segment
+        self.tell_peers_of_end()
         if self.is_owner and not segment.header.kept:
-            segment.control[words.ENDED] = (
-                words.ENDED_BY_ERROR if by_error else words.ENDED_IN_ORDER
-            )
             # Out of descriptors, say. The name is then collected like a killed owner's.
             with contextlib.suppress(OSError):
                 segment.address.remove(segment.descriptor)

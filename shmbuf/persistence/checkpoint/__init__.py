@@ -1,0 +1,1 @@
+"""Checkpoints: what they hold besides the rows, how one is made, and going on from one."""

@@ -1,0 +1,149 @@
+"""The owner's thread that makes every checkpoint, the one at `close` included."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+from shmbuf.buffers.kinds import all_states
+from shmbuf.buffers.replay.state import ReplayState
+from shmbuf.errors import ShmbufError
+from shmbuf.peers.session import Session
+from shmbuf.persistence.checkpoint.contents import Notes, files_of, write_contents
+from shmbuf.persistence.checkpoint.requests import Requests
+from shmbuf.persistence.store.directory import StoreDirectory
+from shmbuf.persistence.store.keeper import Keeper
+from shmbuf.spec.guard import Guard
+from shmbuf.support.deadline import Deadline
+from shmbuf.support.disk_errors import explaining
+from shmbuf.support.text import logger, printable
+
+
+class CheckpointMaker:
+    """A part of the owner's session. It closes the keeper and, once it has started, the store.
+
+    Its thread takes no lock that the main thread could hold, since a signal handler there may be
+    waiting for it.
+
+    Args:
+        last: The notes of the checkpoint that the arena was loaded from, or else empty.
+        read_guard: Returns the guard's present settings.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        directory: StoreDirectory,
+        start_keeper: Callable[[], Keeper],
+        last: Notes,
+        read_guard: Callable[[], Guard | None],
+    ) -> None:
+        self._session, self._directory, self._read_guard = session, directory, read_guard
+        self._states = all_states(session)
+        self._requests = Requests(session.segment)
+        self._last = last
+        self._untaken: int | None = None
+        self._next_number = directory.current.next_number
+        self._thread = threading.Thread(target=self._serve, name="shmbuf-checkpoint", daemon=True)
+        self._started = self._closing = self._busy = False
+        self._failure_at_close: Exception | None = None
+        self._keeper = start_keeper()
+
+    def start(self) -> None:
+        self._thread.start()
+        self._started = True
+
+    def make(self, number: int | None) -> None:
+        """Makes a checkpoint on the calling thread. One without a number displaces none."""
+        self._next_number = max(self._next_number, (number or 0) + 1)
+        # Writing takes the marks away, so after a failure the next checkpoint saves everything.
+        last, self._last = self._last, {}
+        try:
+            with explaining(self._directory.path):
+                notes = write_contents(
+                    self._states, self._read_guard(), last, self._keeper.new_file
+                )
+        except BaseException:
+            self._keeper.abandon()
+            raise
+        kept = self._directory.current.numbers
+        if number is None and self._is_empty(notes):
+            return
+        if number is not None:
+            self._untaken = self._requests.withdraw_offer() or self._untaken
+            kept = [each for each in kept if each != self._untaken][-1:]
+        self._keeper.commit(number, files_of(notes), notes, kept, Deadline(None))
+        self._last = notes
+
+    def _is_empty(self, notes: Notes) -> bool:
+        """Whether the store has never had anything, so that any run may still have it."""
+        replays = (state for state in self._states if isinstance(state, ReplayState))
+        manifest = self._directory.current
+        return (
+            manifest.whole
+            and not (manifest.checkpoints or files_of(notes))
+            and not any(lane.end for state in replays for lane in state.storage.lanes())
+        )
+
+    def _serve(self) -> None:
+        while True:
+            seen = self._requests.signal()
+            if self._closing:
+                break
+            if self._requests.are_waiting():
+                self._answer()
+            else:
+                self._requests.sleep(seen)
+        self._make_last()
+
+    def _answer(self) -> None:
+        self._busy, number = True, self._next_number
+        try:
+            self.make(number)
+        except Exception as error:
+            self._requests.refuse(error)
+            if not isinstance(error, ShmbufError):
+                logger().exception("a checkpoint failed")
+        else:
+            self._requests.offer(number)
+        self._busy = False
+
+    def _make_last(self) -> None:
+        if not self._started:
+            return
+        try:
+            self.make(None)
+        except Exception as error:
+            self._failure_at_close = error
+            with contextlib.suppress(Exception):  # the rows may fit where the rest did not
+                self._keeper.flush(Deadline(None))
+
+    def close(self, forked: bool) -> None:
+        if not forked:
+            self._finish()
+        self._keeper.close(forked)
+        if self._started:
+            self._started = False
+            self._directory.close()
+        self._states = []  # the thread's traceback could keep the arena's memory
+        if error := self._failure_at_close:
+            self._failure_at_close = None
+            logger().error(
+                "the store %s may lack the last rows, priorities and weights of arena %r: %s",
+                printable(self._directory.path),
+                self._session.segment.address.name,
+                error,
+            )
+
+    def _finish(self) -> None:
+        self._session.tell_peers_of_end()  # so that no row comes after the last cut
+        self._closing = True
+        self._requests.wake()
+        if self._thread is not threading.current_thread():
+            if self._thread.is_alive():
+                self._thread.join()
+        elif self._busy:  # the garbage collector has dropped the last handle
+            self._keeper.flush(Deadline(None))
+        else:
+            self._make_last()
