@@ -1,5 +1,6 @@
 #include "priority.h"
 
+#include "changes.h"
 #include "given_ids.h"
 #include "row_scan.h"
 #include "shared_leaves.h"
@@ -87,6 +88,7 @@ static void give_leaves(struct store *store, struct catch_up *pass, struct row f
         findings_withhold(store->findings) ? load_acquire(&lane->scanned_end) : 0; /* [scanned] */
     verdicts_end = MIN(verdicts_end, load_relaxed(&lane->bad_end));
     bool shared = leaves_are_shared(store);
+    known_end = shared ? known_end : MAX(known_end, load_relaxed(&lane->leaves_end));
     for (size_t i = 0, cell = first.cell; i < count; i++, cell++) {
         uint8_t flags = flags_at(store, cell);
         float given = store->first_priorities[cell];
@@ -119,6 +121,7 @@ static void give_leaves(struct store *store, struct catch_up *pass, struct row f
         }
     }
     CRASH_POINT("priority.leaves_given");
+    changes_mark_range(store, first.cell, shared ? 0 : count);
     tree_refresh_range(&store->tree, first.cell, first.cell + count);
     raise_top_leaf(store, top);
     effort_spend(pass->effort, cost);
@@ -152,6 +155,9 @@ static enum outcome catch_up_lane(struct store *store, struct catch_up *pass, si
     if (end < cursor->goal && (cursor->end != cursor->goal || cursor->breaks != breaks) &&
         row_is_intact(store, index, end)) {
         give_leaves(store, pass, locate(store, index, end), store->envs, true);
+    }
+    if (end < cursor->goal && cursor->end != cursor->goal && !leaves_are_shared(store)) {
+        store_release(&lane->leaves_end, cursor->goal); /* [leaves] */
     }
     cursor->end = cursor->goal;
     cursor->breaks = breaks;
@@ -320,6 +326,7 @@ static size_t update_block(struct store *store, const int64_t *ids, const float 
         if (row_is_held(store, row.lane, row.position) &&
             row.position < store->leaf_cursors[row.lane].end) {
             leaves[applied] = store->tree.levels[0][row.cell] = leaf_for(store, priorities[i]);
+            changes_mark(store, row.cell);
             top = MAX(top, leaves[applied]);
             cells[applied++] = row.cell;
         }
