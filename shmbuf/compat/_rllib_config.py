@@ -10,7 +10,8 @@ from shmbuf import BatchSpec, Episodes, Priority, ReplaySpec, SchemaError
 from shmbuf.adapter import whole_number
 from shmbuf.compat._rllib_keys import SECTION as _SECTION
 from shmbuf.compat._rllib_keys import name_unknown_keys, name_unused_keys
-from shmbuf.integrations._common import check_specs, nearest, quoted
+from shmbuf.integrations._common import check_specs, quoted
+from shmbuf.integrations._internals import suggestion
 
 _log = logging.getLogger("shmbuf")
 _UNSET = (None, -1)  # -1 is what RLlib leaves in a retired key
@@ -69,7 +70,7 @@ def _one_of(what: str, value: object, known: Collection[str]) -> str:
     if isinstance(value, str) and value in known:
         return value
     raise SchemaError(
-        f"{what} is {value!r:.200}, not one of {quoted(known)}.{nearest(value, known)}"
+        f"{what} is {value!r:.200}, not one of {quoted(known)}.{suggestion(value, known)}"
     )
 
 

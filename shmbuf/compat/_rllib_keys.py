@@ -6,7 +6,7 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from shmbuf.integrations._common import nearest
+from shmbuf.integrations._internals import suggestion
 
 SECTION = "replay_buffer_config"
 
@@ -49,13 +49,13 @@ def name_unknown_keys(
     for key in section:
         if key not in (*_INSIDE, *retired):
             outside = f" It belongs outside {SECTION}." if key in _OUTSIDE else ""
-            hint = outside or nearest(key, [*_INSIDE, *retired])
+            hint = outside or suggestion(key, [*_INSIDE, *retired])
             _log.warning("%s[%r] is not a key that shmbuf knows.%s", SECTION, key, hint)
     for key in config:
         if key in ("capacity", "storage_unit", "replay_burn_in"):
             _log.warning("the key %r has no effect there; use %s[%r]", key, SECTION, key)
         elif str(key).lstrip("_") not in (*_OUTSIDE, *retired, "minibatch_size") and (
-            hint := nearest(key, _OUTSIDE, 0.8)
+            hint := suggestion(key, _OUTSIDE, 0.8)
         ):
             _log.warning("the key %r has no effect on the buffer.%s", key, hint)
 

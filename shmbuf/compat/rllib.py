@@ -24,9 +24,8 @@ from shmbuf.adapter import (
     real_number,
     whole_number,
 )
-from shmbuf.compat._limits import tightest
 from shmbuf.compat._rllib_config import specs_from_config, validate_buffer_config
-from shmbuf.integrations._common import quoted
+from shmbuf.integrations._common import quoted, tightest
 from shmbuf.testing import always_sample
 
 __all__ = [

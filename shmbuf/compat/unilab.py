@@ -26,7 +26,7 @@ from shmbuf.adapter import (
     whole_number,
     write_nan_dump,
 )
-from shmbuf.compat._limits import tightest
+from shmbuf.integrations._common import tightest
 
 __all__ = [
     "NanGuard",

@@ -26,11 +26,13 @@ from shmbuf.buffers.ring.slot import Slot
 from shmbuf.errors import ShmbufError, Timeout
 from shmbuf.format import words
 from shmbuf.peers.job_limits import room_for_snapshot
+from shmbuf.spec.fields import storage_dtype as storage_dtype
 from shmbuf.spec.specs import check_pacing
 from shmbuf.support.arguments import real_number
 from shmbuf.support.atomic_write import MOST_DIRTY_BYTES
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.text import format_bytes
+from shmbuf.support.text import suggestion as suggestion
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -19,7 +19,7 @@ import numpy as np
 
 from shmbuf import CorruptSegment, Replay, ReplaySpec, SchemaError
 from shmbuf.adapter import Run, decode_specs, encode_specs, leaves, nest
-from shmbuf.integrations._common import numpy_dtype
+from shmbuf.integrations._internals import storage_dtype
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -133,7 +133,9 @@ class RunReader:
         offset, rows = _RUN.size + count, []
         for path, field in self._fields:
             raw = body[offset : (offset := offset + count * field.nbytes)]
-            rows.append((path, np.frombuffer(raw, numpy_dtype(field)).reshape(count, *field.shape)))
+            rows.append(
+                (path, np.frombuffer(raw, storage_dtype(field)).reshape(count, *field.shape))
+            )
         priorities = None
         if self._takes_priorities:
             priorities = np.frombuffer(body[offset:], _PRIORITY, count)

@@ -34,12 +34,12 @@ def listing(names: Iterable[object], most: int = 20) -> str:
     return ", ".join(quoted[:most]) + rest if quoted else "none"
 
 
-def suggestion(wrong: object, known: Iterable[str]) -> str:
+def suggestion(wrong: object, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the nearest known name, or nothing when none is near."""
     with importing:
         import difflib
 
-    nearest = difflib.get_close_matches(str(wrong)[:200], list(known), n=1)
+    nearest = difflib.get_close_matches(str(wrong)[:200], list(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
