@@ -4,11 +4,15 @@ import contextlib
 import functools
 from unittest import mock
 
-from shmbuf import ReplaySpec
+import numpy as np
+
+from shmbuf import Episodes, Field, ReplaySpec, Timeout
 from shmbuf.budget import footprint
 from shmbuf.format import words
 from shmbuf.format.geometry import Stored
 from shmbuf.format.layout import layout_of
+
+_FLAG = Field(dtype="bool")
 
 
 @contextlib.contextmanager
@@ -35,3 +39,71 @@ def mark_written(replay, lanes=None):
     for lane in range(state.spec.writers) if lanes is None else lanes:
         lane_words(replay)[lane, words.LANE_WRITTEN] = state.storage.native.unwritten(lane)[1]
     state.wake("writers")
+
+
+class Stream:
+    """Steps whose every value follows from their rows' ids, so that any row can be checked.
+
+    ``kind`` is "plain", "once" (stored once) or "compressed" (and stored once). Every row ends an
+    episode if ``episode`` is 1.
+    """
+
+    def __init__(self, kind="plain", width=64, episode=5):
+        self.kind, self.width, self.episode = kind, width, episode
+        self._noise = np.random.default_rng(0).integers(0, 256, width, np.uint8)
+
+    def spec(self, capacity, **options):
+        obs = Field(self.width, "uint8", compress=self.kind == "compressed")
+        fields = {"obs": obs, "next_obs": obs, "reward": Field(dtype="float64"), "done": _FLAG}
+        episodes = Episodes(terminated="done", truncated=None, store_once=self.kind != "plain")
+        return ReplaySpec(fields, capacity, episodes=episodes, **options)
+
+    def _obs(self, numbers):
+        obs = np.tile(self._noise, (len(numbers), 1))
+        obs[:, :8] = numbers.astype("<i8").view(np.uint8).reshape(-1, 8)
+        return obs
+
+    def rows(self, spec, ids):
+        stride = spec.writers * spec.envs_per_writer
+        done = ids // stride % self.episode == self.episode - 1
+        following = self._obs(np.where(done, -ids, ids + stride))
+        return {"obs": self._obs(ids), "next_obs": following, "reward": ids * 1.0, "done": done}
+
+    def add(self, replay, lane, steps, **options):
+        spec, end = replay.spec, replay._storage().lane(lane).end
+        positions = np.arange(end, end + steps * spec.envs_per_writer)
+        replay.add(self.rows(spec, positions * spec.writers + lane), **options)
+
+    def add_and_write(self, replay, lane, steps):
+        """Plays the flusher whenever the add would wait. Returns how often that was."""
+        envs, storage = replay.spec.envs_per_writer, replay._storage()
+        goal, stops = storage.lane(lane).end + steps * envs, []
+        while (end := storage.lane(lane).end) < goal:
+            try:
+                self.add(replay, lane, (goal - end) // envs, timeout=0)
+            except Timeout:
+                stops.append(storage.lane(lane).end)
+                assert stops[-2:-1] != stops[-1:], "it waits though everything is written"
+                self.write(replay)
+        return len(stops)
+
+    def write(self, replay):
+        self.check_cached(replay, only_unwritten=True)
+        mark_written(replay)
+
+    def check_cached(self, replay, only_unwritten=False):
+        """Checks that no unwritten row was evicted, and every value in the cache."""
+        spec = replay.spec
+        for index, lane in enumerate(replay._storage().lanes()):
+            floor = int(lane_words(replay)[index, words.LANE_FLOOR]) % words.POSITION_LIMIT
+            tail = spec.envs_per_writer * (self.kind != "plain")
+            assert floor <= lane.written + tail and lane.cache_floor <= max(lane.written, floor)
+            first, settled = (
+                max(lane.oldest, lane.cache_floor, lane.written * only_unwritten),
+                lane.end - tail,
+            )
+            if first < settled:
+                ids = np.arange(first, settled) * spec.writers + index
+                got = replay.get(ids)
+                for name, wanted in self.rows(spec, ids).items():
+                    assert np.array_equal(got[name], wanted), name

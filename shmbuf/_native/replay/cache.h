@@ -7,16 +7,11 @@
  * finds only unwritten rows to evict must wait. There is one exception. Stored once, a lane's
  * newest step is its *tail*, which may still get finals and so cannot be written. If its writer is
  * idle until the tail is among the buffer's oldest rows, the index evicts it as plain storage does.
- *
- * Writers keep the unwritten bytes within the room that the cache always has, so the monitor can
- * give all other blocks back at once. cache.pml in tests/model checks all this. */
+ * cache.pml in tests/model checks all this. */
 #pragma once
 
 #include "blocks.h"
-
-/* The rows that the flusher may write now, in whole steps. They are whole if the first is still
- * intact once they have been copied. */
-struct span cache_unwritten(const struct store *store, size_t lane);
+#include "unwritten.h"
 
 /* For the flusher, which calls these two in this order, and from one thread. */
 static inline void cache_set_location(const struct store *store, struct row row,
@@ -25,27 +20,9 @@ static inline void cache_set_location(const struct store *store, struct row row,
 }
 void cache_publish_written(const struct store *store, size_t lane, uint64_t end);
 
-/* The memory that the flusher can free. */
-uint64_t cache_unwritten_bytes(const struct store *store);
-
 /* Both stop at the lane's `written`. The first drops rows for good, when the disk is short. */
 void cache_drop_below(const struct store *store, size_t lane, uint64_t position);
 void cache_evict_below(const struct store *store, size_t lane, uint64_t position);
-
-/* Whether a writer may go on: DONE, DISK_BEHIND or DISK_FAILED. */
-enum outcome cache_count_and_admit(const struct store *store);
-
-static inline enum outcome cache_admit(const struct store *store) {
-    return load_relaxed(&store->control[DISK_ERROR]) ? DISK_FAILED
-           : (int64_t)load_relaxed(&store->control[UNWRITTEN_CREDIT]) > 0
-               ? DONE
-               : cache_count_and_admit(store);
-}
-
-/* For a writer that has taken a block of the cache, or of its log. */
-static inline void cache_charge(const struct store *store, uint64_t bytes) {
-    count_up(&store->control[UNWRITTEN_CREDIT], -bytes);
-}
 
 /* Consecutive steps of a lane that are on disk. The arrays have an item for each row. */
 struct rows_on_disk {

@@ -1,0 +1,57 @@
+#include "unwritten.h"
+
+#include "../futex.h"
+
+#define OWNER_BYTE TICKET_LIMIT
+/* Of the room for unwritten rows: what writers may take between two counts, and what wakes the
+ * flusher, so that writing overlaps adding. */
+#define CREDIT_DIVISOR 8
+#define WAKING_DIVISOR 4
+
+/* A step's pending values are withdrawn only after its finals are whole. */
+struct span cache_unwritten(const struct store *store, size_t index) {
+    struct lane *lane = &store->lanes[index];
+    uint64_t end = load_acquire(&lane->committed.position); /* [commit] */
+    end -= pending_of(store, index, end) ? MIN(end, store->envs) : 0;
+    return (struct span){MIN(lane_evictable_end(lane), end), end};
+}
+
+static uint64_t unwritten_in_log(const struct store *store) {
+    const struct pool *pool = &store->log_pool;
+    uint64_t bytes = 0;
+    for (size_t block = 0; (block = pool_next_reserved(pool, block)) < pool->count; block++) {
+        struct owner last;
+        if (pool_owner(pool, block, &last) &&
+            last.position >= lane_evictable_end(&store->lanes[last.lane]) &&
+            last.position < cache_unwritten(store, last.lane).end) {
+            bytes += store->log_block_bytes;
+        }
+    }
+    return bytes;
+}
+
+uint64_t cache_unwritten_bytes(const struct store *store) {
+    uint64_t rows = 0;
+    for (size_t lane = 0; lane < store->lane_count; lane++) {
+        struct span span = cache_unwritten(store, lane);
+        rows += span.end - span.oldest;
+    }
+    return rows ? rows * cached_row_bytes(store) + unwritten_in_log(store) : 0;
+}
+
+/* The credit only spares writers this count, so a death or a race cannot spoil it for long. With no
+ * owner there is no flusher to wait for, and no monitor to keep memory ready for. */
+enum outcome cache_count_and_admit(const struct store *store) {
+    uint64_t room = store->unwritten_bytes, bytes = cache_unwritten_bytes(store);
+    if (bytes > room / WAKING_DIVISOR) {
+        signal_notify(&store->control[FLUSH_SIGNAL]);
+    }
+    if (bytes >= room && byte_is_locked(store->block_pool.probe_descriptor, OWNER_BYTE)) {
+        return DISK_BEHIND;
+    }
+    uint64_t credit = room / CREDIT_DIVISOR + 1;
+    CRASH_POINT("cache.counted");
+    store_relaxed(&store->control[UNWRITTEN_CREDIT],
+                  bytes < room ? MIN(credit, room - bytes) : credit);
+    return DONE;
+}

@@ -1,0 +1,27 @@
+/* The rows that are not on disk yet. Writers keep their bytes within the room that the cache always
+ * has, so the monitor can give all other blocks back at once. See cache.h. */
+#pragma once
+
+#include "locate.h"
+
+/* The rows that the flusher may write now, in whole steps. They are whole if the first is still
+ * intact once they have been copied. */
+struct span cache_unwritten(const struct store *store, size_t lane);
+
+/* The memory that the flusher can free. */
+uint64_t cache_unwritten_bytes(const struct store *store);
+
+/* Whether a writer may go on: DONE, DISK_BEHIND or DISK_FAILED. */
+enum outcome cache_count_and_admit(const struct store *store);
+
+static inline enum outcome cache_admit(const struct store *store) {
+    return load_relaxed(&store->control[DISK_ERROR]) ? DISK_FAILED
+           : (int64_t)load_relaxed(&store->control[UNWRITTEN_CREDIT]) > 0
+               ? DONE
+               : cache_count_and_admit(store);
+}
+
+/* For a writer that has taken a block of the cache, or of its log. */
+static inline void cache_charge(const struct store *store, uint64_t bytes) {
+    count_up(&store->control[UNWRITTEN_CREDIT], -bytes);
+}
