@@ -4,6 +4,7 @@ import signal
 from functools import partial
 from pathlib import Path
 
+import crash_cache_scenes as cache
 import crash_elastic_scenes as elastic
 import crash_mask_scenes as mask
 import crash_pool_scenes as pool
@@ -30,6 +31,7 @@ SCENES = {
         pool.LeavingAnEmptyBlock,
         pool.LeavingFinals,
         pool.LeavingFinalsNotYetReused,
+        *cache.WRITING,
     ],
     "pool": [
         pool.Pooling,
@@ -41,17 +43,23 @@ SCENES = {
         pool.ReusingADeadWritersFinals,
         elastic.Growing,
         elastic.Shrinking,
+        cache.CachingEpisodes,
+        cache.ShrinkingTheCache,
+        cache.TakingABlockThatGetsRows,
     ],
-    "encode": [elastic.Compressing],
-    "elastic": [elastic.Growing, elastic.Shrinking],
+    "encode": [elastic.Compressing, cache.CachingCompressed],
+    "elastic": [elastic.Growing, elastic.Shrinking, cache.GrowingTheIndex, cache.ShrinkingTheCache],
+    "cache": [cache.Caching],
+    "log": [cache.FreeingADeadWritersLog],
     "block": [
         pool.Pooling,
         pool.PoolingAfterLoss,
         pool.PoolingInPages,
         pool.TakingAPartFilledBlock,
         pool.LeavingAnEmptyBlock,
+        cache.CachingEpisodes,
     ],
-    "successor": [pool.Succeeding],
+    "successor": [pool.Succeeding, cache.FreeingADeadWritersLog],
     "lane": [scenes.Adding, scenes.AddingEpisodes],
     "sample": [scenes.Sampling, scenes.Prioritizing, *updates.READING, *updates.SAVING],
     "raw": [*updates.SAVING, SavingEpisodes],

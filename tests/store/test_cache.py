@@ -267,5 +267,5 @@ def test_neither_floor_can_be_moved_past_what_is_written():
 
 
 def test_private_shares_are_refused():
-    with pytest.raises(shmbuf.SchemaError, match="pooled=False .* store="):
+    with pytest.raises(shmbuf.SchemaError, match=r"pooled=False .* store="):
         layout_of({"r": Stream().spec(100, pooled=False)}, stored={"r": Stored(100, KIB)})

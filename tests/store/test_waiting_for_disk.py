@@ -52,9 +52,11 @@ def test_a_timeout_says_why_and_how_many_rows_were_added(timeout):
         stream.check_cached(replay)
 
 
-def test_a_writer_wakes_the_flusher_before_it_has_to_wait():
+@pytest.mark.parametrize(("capacity", "room"), [(STEPS, 16 << 10), (400, 1 << 20)])
+def test_a_writer_wakes_the_flusher_before_it_has_to_wait(capacity, room):
     stream = Stream()
-    with slow_disk(stream) as (_, replay):
+    with two_levels(room), shmbuf.allocate(None, {"r": stream.spec(capacity)}, guard=False) as run:
+        replay = run.replay()
         control = replay._state().control
         for _ in range(STEPS):
             stream.add(replay, 0, 1, timeout=0)
@@ -186,19 +188,24 @@ def own(name, keep):
 
 
 def test_a_waiting_add_sees_the_owner_close():
-    with slow_disk(Stream(), "run") as (arena, replay):
-        with running(add_for_ever, "run", shmbuf.Closed) as writer:
-            await_a_wait(replay)
-            arena.close()
-            finish(writer)
+    with (
+        slow_disk(Stream(), "run") as (arena, replay),
+        running(add_for_ever, "run", shmbuf.Closed) as writer,
+    ):
+        await_a_wait(replay)
+        arena.close()
+        finish(writer)
 
 
 def test_a_waiting_add_sees_the_owner_die():
-    with running(own, "run", False) as owner, shmbuf.attach("run", timeout=30) as arena:
-        with running(add_for_ever, "run", shmbuf.PeerDied) as writer:
-            await_a_wait(arena.replay())
-            owner.kill()
-            finish(writer)
+    with (
+        running(own, "run", False) as owner,
+        shmbuf.attach("run", timeout=30) as arena,
+        running(add_for_ever, "run", shmbuf.PeerDied) as writer,
+    ):
+        await_a_wait(arena.replay())
+        owner.kill()
+        finish(writer)
 
 
 def test_with_no_owner_add_goes_on_until_nothing_more_fits():

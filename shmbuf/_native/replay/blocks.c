@@ -1,6 +1,6 @@
 #include "blocks.h"
 
-#include "cache.h"
+#include "unwritten.h"
 
 /* Only a floor that moves spoils an attempt, so this many in a row mean damage. */
 #define MOST_ATTEMPTS 100000
@@ -89,8 +89,8 @@ enum outcome block_hold_in(struct store *store, const struct pool *pool, const s
         pool_unlock(pool, block);
         return CORRUPT;
     }
-    if (pool->kind == POOL_CACHE) {
-        cache_charge(store, pool->unit_rows * cached_row_bytes(store));
+    if (store->cached) {
+        cache_charge_block(store, pool);
     }
     /* Before the owner: the table may lead here already, and a successor would resume the block. */
     store_relaxed(&block_in(pool, block)->invalid_before, invalid);

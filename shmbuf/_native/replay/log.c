@@ -1,7 +1,7 @@
 #include "log.h"
 
 #include "../futex.h"
-#include "cache.h"
+#include "unwritten.h"
 
 #include <time.h>
 
@@ -153,7 +153,7 @@ static bool lock_another(struct store *store, struct grower *grower, size_t *blo
         }
         if (found) {
             if (store->cached) {
-                cache_charge(store, store->log_block_bytes);
+                cache_charge_block(store, &store->log_pool);
             }
             store_relaxed(&store->control[NEXT_LOG_BLOCK], *block + 1);
             return true;

@@ -30,20 +30,37 @@ static uint64_t unwritten_in_log(const struct store *store) {
     return bytes;
 }
 
-uint64_t cache_unwritten_bytes(const struct store *store) {
+static uint64_t unwritten_rows(const struct store *store) {
     uint64_t rows = 0;
     for (size_t lane = 0; lane < store->lane_count; lane++) {
         struct span span = cache_unwritten(store, lane);
         rows += span.end - span.oldest;
     }
+    return rows;
+}
+
+static uint64_t bytes_with_log(const struct store *store, uint64_t rows) {
     return rows ? rows * cached_row_bytes(store) + unwritten_in_log(store) : 0;
+}
+
+uint64_t cache_unwritten_bytes(const struct store *store) {
+    return bytes_with_log(store, unwritten_rows(store));
+}
+
+/* A small index can be used up before the room is, so its blocks count for their share of that. */
+void cache_charge_block(const struct store *store, const struct pool *pool) {
+    uint64_t bytes = pool == &store->log_pool     ? store->log_block_bytes
+                     : pool == &store->cache_pool ? pool->unit_rows * cached_row_bytes(store)
+                                                  : store->unwritten_bytes / pool->count;
+    count_up(&store->control[UNWRITTEN_CREDIT], -bytes);
 }
 
 /* The credit only spares writers this count, so a death or a race cannot spoil it for long. With no
  * owner there is no flusher to wait for, and no monitor to keep memory ready for. */
 enum outcome cache_count_and_admit(const struct store *store) {
-    uint64_t room = store->unwritten_bytes, bytes = cache_unwritten_bytes(store);
-    if (bytes > room / WAKING_DIVISOR) {
+    uint64_t room = store->unwritten_bytes, rows = unwritten_rows(store);
+    uint64_t bytes = bytes_with_log(store, rows);
+    if (bytes > room / WAKING_DIVISOR || rows > store->lane_rows / WAKING_DIVISOR) {
         signal_notify(&store->control[FLUSH_SIGNAL]);
     }
     if (bytes >= room && byte_is_locked(store->block_pool.probe_descriptor, OWNER_BYTE)) {

@@ -21,7 +21,5 @@ static inline enum outcome cache_admit(const struct store *store) {
                : cache_count_and_admit(store);
 }
 
-/* For a writer that has taken a block of the cache, or of its log. */
-static inline void cache_charge(const struct store *store, uint64_t bytes) {
-    count_up(&store->control[UNWRITTEN_CREDIT], -bytes);
-}
+/* For a writer that has taken a block of that pool. */
+void cache_charge_block(const struct store *store, const struct pool *pool);
