@@ -106,6 +106,7 @@ class Store:
         envs: int,
         geometry: tuple[int, ...],
         cache: tuple[tuple[int, ...], int] | None,
+        files: tuple[bytes, int],
         pooled: bool,
         memory: tuple[bool, int, int, bool, bool],
         row_bytes: int,
@@ -131,6 +132,7 @@ class Store:
         beta: float | None,
         out: object,
         checked_peers: bool,
+        timeout: float | None,
         /,
     ) -> tuple[Any, ...] | int: ...
     def fill(
@@ -147,10 +149,12 @@ class Store:
         /,
     ) -> int: ...
     def fetch(
-        self, ids: NDArray[Any], picked: bytes | None, threads: int, /
+        self, ids: NDArray[Any], picked: bytes | None, threads: int, timeout: float, /
     ) -> tuple[dict[str, Any], int] | int: ...
     def become_sampler(self, sampler: int, /) -> None: ...
-    def choose_episodes(self, seed: int, min_steps: int, /) -> list[tuple[int, int]] | int: ...
+    def choose_episodes(
+        self, seed: int, min_steps: int, timeout: float, /
+    ) -> list[tuple[int, int]] | int: ...
     def count_jumps(self) -> tuple[int, int] | None: ...
     def lane(self, index: int, /) -> tuple[int, ...]: ...
     def enter(
@@ -167,31 +171,23 @@ class Store:
     def unwritten(self, lane: int, /) -> tuple[int, int]: ...
     def age(self, lane: int, position: int, /) -> int: ...
     def read_raw(
-        self, lane: int, positions: NDArray[Any], column: int, start: int, out: NDArray[Any], /
+        self, lane: int, positions: NDArray[Any] | int, part: int, start: int, out: NDArray[Any], /
     ) -> bool: ...
     def read_cells(
-        self,
-        lane: int,
-        position: int,
-        region: tuple[int, int],
-        item_bytes: int,
-        start: int,
-        out: NDArray[Any],
-        /,
-    ) -> bool: ...
+        self, lane: int, position: int, region: tuple[int, int], out: NDArray[Any], /
+    ) -> None: ...
     def read_newest(
         self, lane: int, out: NDArray[Any] = ..., /
     ) -> tuple[int, int, bool] | None: ...
-    def read_log(
+    def read_entries(
         self,
         lane: int,
         position: int,
-        starts: NDArray[Any],
-        sizes: NDArray[Any],
-        skipped: int,
-        out: NDArray[Any],
+        has_final: NDArray[Any],
+        rows: NDArray[Any],
+        finals: NDArray[Any],
         /,
-    ) -> None: ...
+    ) -> NDArray[Any] | None: ...
     def totals(self) -> tuple[int, int]: ...
     def reserved(self) -> tuple[int, int]: ...
     def start_lane(self, lane: int, position: int, invalid_before: int, /) -> None: ...

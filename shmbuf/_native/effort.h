@@ -14,6 +14,9 @@
 struct effort {
     uint64_t spent;
     void (*on_long)(struct effort *); /* called once; the binding releases the GIL in it */
+    /* Called before each system call on a store's files. Anything but DONE ends the work. */
+    enum outcome (*on_disk)(struct effort *);
+    enum outcome failure; /* of a read from disk, after which no result of the call counts */
 };
 
 static inline void effort_turns_long(struct effort *effort) {
@@ -31,5 +34,14 @@ static inline void effort_spend(struct effort *effort, uint64_t cost) {
 }
 
 static inline bool effort_is_spent(const struct effort *effort) {
-    return effort->spent >= EFFORT_MOST;
+    return effort->spent >= EFFORT_MOST || effort->failure;
+}
+
+/* The disk's time is not counted, so that a seed gives the same rows wherever they lie. */
+static inline bool effort_may_use_disk(struct effort *effort) {
+    effort_turns_long(effort);
+    if (!effort->failure && effort->on_disk) {
+        effort->failure = effort->on_disk(effort);
+    }
+    return !effort->failure;
 }

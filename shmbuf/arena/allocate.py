@@ -290,6 +290,8 @@ def _create(
                 session.become_owner()
             write_settings(session.segment, options.guard)
             _check_giving_back(session.segment)
+            if store:
+                store.bind(session.segment, snapshot)
             _start_memory_monitor(session, options, admission.plan.limits)
             if store:
                 losses = store.fill(session, admission, snapshot)

@@ -204,20 +204,26 @@ class StoreOpening:
                 "Call again"
             )
 
+    def bind(self, segment: Segment, source: Snapshot | None) -> None:
+        """Tells a new arena which store it has. Its buffers look for that when they are opened."""
+        directory = self._owned()
+        if not self.point:
+            self._is_disposable = True
+            directory.create(self.specs, read_settings(segment), whole=not source)
+            if source and source.next_number > directory.current.next_number:
+                directory.write_manifest(replace(directory.current, next_number=source.next_number))
+        epoch = directory.current.epoch + 1 if self.point else 0
+        segment.write_note(
+            "store_note", StoreNote(self.path, directory.current.id, epoch)._asdict()
+        )
+
     def fill(self, session: Session, admission: Admission, source: Snapshot | None) -> list[str]:
         """Fills a new arena that has no name yet. Returns a sentence for each kind of loss."""
-        directory, segment, point = self._owned(), session.segment, self.point
+        directory, point = self._owned(), self.point
         if point:
-            note = StoreNote(self.path, directory.current.id, directory.current.epoch + 1)
-            segment.write_note("store_note", note._asdict())
-            segment.control[words.OPENING] = 1
+            session.segment.control[words.OPENING] = 1
             load_point(directory, point, session)
             return [f"resumed from {self.path}, {loss}" for loss in losses_at(point, session)]
-        self._is_disposable = True
-        directory.create(self.specs, read_settings(segment), whole=not source)
-        if source and source.next_number > directory.current.next_number:
-            directory.write_manifest(replace(directory.current, next_number=source.next_number))
-        segment.write_note("store_note", StoreNote(self.path, directory.current.id, 0)._asdict())
         assert admission.disk
         start_keeper = functools.partial(Keeper, directory, session, admission.disk)
         maker = self._keep(session, start_keeper, {})

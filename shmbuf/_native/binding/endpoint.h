@@ -46,12 +46,21 @@ struct call {
     struct effort effort;
     struct endpoint *endpoint;
     PyThreadState *thread_state;
+    double timeout; /* in seconds, for reading from disk */
+    uint64_t disk_began_ns, next_look_ns;
 };
 
 void call_release_gil(struct effort *effort);
 
+/* Ends a long read from disk: UNFINISHED for Ctrl-C or a closed endpoint, and DISK_BEHIND for the
+ * timeout. Reading is work and not waiting, so it gets a second even if the timeout is shorter. */
+enum outcome call_look_up_from_disk(struct effort *effort);
+
 static inline void call_begin(struct call *call, struct endpoint *endpoint, bool without_gil) {
-    *call = (struct call){.effort.on_long = call_release_gil, .endpoint = endpoint};
+    *call =
+        (struct call){.effort = {.on_long = call_release_gil, .on_disk = call_look_up_from_disk},
+                      .endpoint = endpoint,
+                      .timeout = INFINITY};
     if (without_gil) {
         effort_turns_long(&call->effort);
     }

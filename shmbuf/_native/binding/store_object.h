@@ -29,3 +29,12 @@ static inline PyObject *raise_damaged_lane(void) {
                               "a lane's counters make no sense: something other than shmbuf has "
                               "written to the arena. Allocate it anew, or restore a snapshot");
 }
+
+/* NULL with an error if there is no such lane, or the store is closed. */
+static inline struct lane *lane_at(Store *self, Py_ssize_t index) {
+    if (index < 0 || (size_t)index >= self->store.lane_count) {
+        PyErr_SetString(PyExc_IndexError, "no such lane");
+        return NULL;
+    }
+    return endpoint_is_open(&self->endpoint) ? &self->store.lanes[index] : NULL;
+}

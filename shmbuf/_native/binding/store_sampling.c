@@ -1,6 +1,7 @@
 #include "store_sampling.h"
 
 #include "sample_arrays.h"
+#include "store_failures.h"
 
 #include "../replay/continuity.h"
 #include "../replay/given_ids.h"
@@ -109,6 +110,11 @@ static enum outcome deliver(Store *self, enum outcome outcome, size_t rows) {
     return DONE;
 }
 
+/* An outcome for Python to act on, or NULL with an error. */
+static PyObject *give_outcome(Store *self, enum outcome outcome) {
+    return read_has_failed(outcome) ? raise_failure(self, outcome) : PyLong_FromLong(outcome);
+}
+
 static PyObject *new_sample(Store *self, struct order *order, PyObject *out,
                             struct target *targets) {
     struct request *request = &order->request;
@@ -128,16 +134,18 @@ static PyObject *new_sample(Store *self, struct order *order, PyObject *out,
     return NULL;
 }
 
-/* (count, seed, options, beta, out, checked_peers) -> the arguments of a Batch, or an outcome. A
- * beta that is not None replaces that of the options. */
+/* (count, seed, options, beta, out, checked_peers, timeout) -> the arguments of a Batch, or an
+ * outcome. A beta that is not None replaces that of the options. */
 PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
     struct order order = {0};
     struct request *request = &order.request;
-    if (!has_arguments(count, 6) || !parse_options(self, args[2], &order)) {
+    if (!has_arguments(count, 7) || !parse_options(self, args[2], &order)) {
         return NULL;
     }
     Py_ssize_t rows = PyNumber_AsSsize_t(args[0], PyExc_OverflowError);
     request->beta = args[3] == Py_None ? request->beta : PyFloat_AsDouble(args[3]);
+    double timeout =
+        args[6] == Py_None || !self->store.cached ? INFINITY : PyFloat_AsDouble(args[6]);
     if (PyErr_Occurred() || rows <= 0 || PyBool_Check(args[0]) || PyBool_Check(args[3]) ||
         !(request->beta >= 0 && request->beta <= 1) ||
         !may_sample(self, &order, args[5] == Py_True)) {
@@ -153,7 +161,7 @@ PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
     PyObject *result = targets ? new_sample(self, &order, args[4], targets) : PyErr_NoMemory();
     enum outcome outcome = result ? NEEDS_UPKEEP : NEEDS_CONVERSION;
     if (result && endpoint_is_usable(&self->endpoint)) {
-        RUN_ENDPOINT(&self->endpoint, is_long(self, &order, request->count),
+        RUN_ENDPOINT(&self->endpoint, is_long(self, &order, request->count), call.timeout = timeout;
                      outcome =
                          sample_rows(&self->store, request, &(struct segment){0, request->count}, 1,
                                      seed, &call.effort));
@@ -164,7 +172,7 @@ PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
         return result;
     }
     Py_XDECREF(result);
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(outcome);
+    return PyErr_Occurred() ? NULL : give_outcome(self, outcome);
 }
 
 /* The address of `count` items in a named region of a block, or NULL with an error. */
@@ -285,19 +293,21 @@ PyObject *store_fill(Store *self, PyObject *args) {
         if (outcome == DONE && tagged) {
             tag_segments(self, &order.request, segments, count);
         }
-        result = PyLong_FromLong(deliver(self, outcome, *rows));
+        result = give_outcome(self, deliver(self, outcome, *rows));
     }
     free(targets);
     return result;
 }
 
-/* (ids, picked, threads) -> (fields, how many rows were found), or an outcome. The found rows' ids
- * replace the first. */
+/* (ids, picked, threads, timeout) -> (fields, how many rows were found), or an outcome. The found
+ * rows' ids replace the first. */
 PyObject *store_fetch(Store *self, PyObject *args) {
     PyObject *ids, *picked;
     struct order order = {.request.n_step = 1};
     struct request *request = &order.request;
-    if (!PyArg_ParseTuple(args, "O!On", &PyArray_Type, &ids, &picked, &request->threads) ||
+    double timeout;
+    if (!PyArg_ParseTuple(args, "O!Ond", &PyArray_Type, &ids, &picked, &request->threads,
+                          &timeout) ||
         !parse_columns(self, picked, &order.selection.picked)) {
         return NULL;
     }
@@ -317,28 +327,32 @@ PyObject *store_fetch(Store *self, PyObject *args) {
     if (fields && endpoint_is_open(&self->endpoint)) {
         enum outcome outcome;
         size_t found;
-        RUN_ENDPOINT(&self->endpoint, is_long(self, &order, request->count),
-                     outcome = fetch_rows(&self->store, request, &found));
-        result = outcome == DONE ? Py_BuildValue("On", fields, found) : PyLong_FromLong(outcome);
+        RUN_ENDPOINT(&self->endpoint, is_long(self, &order, request->count), call.timeout = timeout;
+                     outcome = fetch_rows(&self->store, request, &found, &call.effort));
+        result = outcome == DONE ? Py_BuildValue("On", fields, found) : give_outcome(self, outcome);
     }
     Py_XDECREF(fields);
     free(targets);
     return result;
 }
 
-/* (seed, min_steps) -> a list of (first id, steps), which may fall short, or an outcome. */
+/* (seed, min_steps, timeout) -> a list of (first id, steps), which may fall short, or an outcome.
+ */
 PyObject *store_choose_episodes(Store *self, PyObject *args) {
     unsigned long long seed;
     size_t min_steps, count = MOST_EPISODES;
     struct candidate episodes[MOST_EPISODES];
     enum outcome outcome;
-    if (!PyArg_ParseTuple(args, "Kn", &seed, &min_steps) || !endpoint_is_open(&self->endpoint)) {
+    double timeout;
+    if (!PyArg_ParseTuple(args, "Knd", &seed, &min_steps, &timeout) ||
+        !endpoint_is_open(&self->endpoint)) {
         return NULL;
     }
     RUN_ENDPOINT(
-        &self->endpoint, false,
+        &self->endpoint, false, call.timeout = timeout;
         outcome = sample_episodes(&self->store, seed, min_steps, episodes, &count, &call.effort));
-    PyObject *result = outcome == DONE ? PyList_New((Py_ssize_t)count) : PyLong_FromLong(outcome);
+    PyObject *result =
+        outcome == DONE ? PyList_New((Py_ssize_t)count) : give_outcome(self, outcome);
     for (size_t i = 0; outcome == DONE && result && i < count; i++) {
         put_item(&result, i, Py_BuildValue("KI", episodes[i].id, episodes[i].steps));
     }

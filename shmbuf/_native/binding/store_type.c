@@ -1,15 +1,16 @@
-/* Store: opening a replay buffer, and reading its counters and its rows as they are stored. */
+/* Store: opening a replay buffer, and reading its counters. */
 #include "exports.h"
 
 #include "checklist.h"
 #include "store_cache.h"
+#include "store_reading.h"
 #include "store_sampling.h"
 #include "store_updates.h"
 
+#include "../disk/disk_read.h"
 #include "../replay/append.h"
 #include "../replay/cache.h"
 #include "../replay/compressed.h"
-#include "../replay/raw_read.h"
 #include "../replay/row_scan.h"
 #include "../replay/search.h"
 
@@ -213,6 +214,14 @@ static bool parse_pools(struct store *store, const Mapping *mapping, PyObject *p
     return true;
 }
 
+/* `files` is (the directory of its log, as bytes, and that log's salt). */
+static bool open_files(struct store *store, PyObject *files) {
+    const char *directory;
+    uint32_t salt;
+    return PyArg_Parse(files, "(yI)", &directory, &salt) &&
+           (disk_open(store, directory, salt) || PyErr_NoMemory());
+}
+
 static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {"",
                             "",
@@ -221,6 +230,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
                             "envs",
                             "geometry",
                             "cache",
+                            "files",
                             "pooled",
                             "memory",
                             "row_bytes",
@@ -243,11 +253,11 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     Checklist *row_checks, *final_checks, *borrowed_checks;
     PyObject *regions, *columns, *nesting, *priority, *memory, *updates;
     int pooled, checks_differ, episodic, pad_with_zeros, checks_continuity;
-    PyObject *geometry, *cache;
+    PyObject *geometry, *cache, *files;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!KnnOOpOnnO!O!O!O!O!ppppOOK", names, mapping_type, &mapping,
+            args, keywords, "O!O!KnnOOOpOnnO!O!O!O!O!ppppOOK", names, mapping_type, &mapping,
             &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->envs,
-            &geometry, &cache, &pooled, &memory, &store->row_bytes, &store->final_bytes,
+            &geometry, &cache, &files, &pooled, &memory, &store->row_bytes, &store->final_bytes,
             &PyList_Type, &columns, &PyTuple_Type, &nesting, checklist_type, &row_checks,
             checklist_type, &final_checks, checklist_type, &borrowed_checks, &checks_differ,
             &episodic, &pad_with_zeros, &checks_continuity, &priority, &updates, &store->ticket)) {
@@ -281,7 +291,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
         return false;
     }
     store_open_pools(store, mapping->descriptor);
-    return true;
+    return !store->cached || open_files(store, files);
 }
 
 static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -298,6 +308,7 @@ static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 static void drop_memory(Store *self) {
     Py_CLEAR(self->endpoint.mapping);
     search_forget(&self->store);
+    disk_release(&self->store);
     for (size_t c = 0; c < self->store.column_count; c++) {
         for (int i = 0; i < 2; i++) {
             Py_CLEAR(self->forms[c].blocks[i]);
@@ -313,6 +324,7 @@ static void store_dealloc(Store *self) {
     }
     Py_XDECREF(self->nesting);
     Py_XDECREF(self->checklists);
+    disk_close(&self->store);
     free(self->nodes);
     free(self->forms);
     free(self->store.columns);
@@ -326,14 +338,6 @@ static PyObject *store_close(Store *self, PyObject *forked) {
     endpoint_close(&self->endpoint, forked == Py_True);
     drop_memory(self);
     return Py_NewRef(Py_None);
-}
-
-static struct lane *lane_at(Store *self, Py_ssize_t index) {
-    if (index < 0 || (size_t)index >= self->store.lane_count) {
-        PyErr_SetString(PyExc_IndexError, "no such lane");
-        return NULL;
-    }
-    return endpoint_is_open(&self->endpoint) ? &self->store.lanes[index] : NULL;
 }
 
 static PyObject *store_lane(Store *self, PyObject *args) {
@@ -366,116 +370,6 @@ static PyObject *store_age(Store *self, PyObject *args) {
     size_t block = block_of(store, locate(store, (size_t)index, position));
     return PyLong_FromUnsignedLongLong(store->private_blocks ? 0
                                                              : pool_age(&store->block_pool, block));
-}
-
-/* (lane, positions, column, start, out) fills a row of `out` for each position with the column's
- * bytes from `start` on or, for column -1, with whether the row is bad, and for -2 with its flags.
- * False if it must be called again.
- */
-static PyObject *store_read_raw(Store *self, PyObject *args) {
-    Py_ssize_t index, number, start;
-    PyArrayObject *positions, *out;
-    if (!PyArg_ParseTuple(args, "nO!nnO!", &index, &PyArray_Type, &positions, &number, &start,
-                          &PyArray_Type, &out) ||
-        !lane_at(self, index)) {
-        return NULL;
-    }
-    const struct store *store = &self->store;
-    size_t count = (size_t)PyArray_SIZE(positions),
-           size = (size_t)PyArray_NBYTES(out) / MAX(count, (size_t)1);
-    const int64_t *at = vector_data((PyObject *)positions, NPY_INT64, (npy_intp)count);
-    const struct column *column =
-        (size_t)number < store->column_count ? &store->columns[number] : NULL;
-    if (!at || !PyArray_ISCARRAY(out) || start < 0 || (count && !size) ||
-        (size_t)start + size > (column ? column->size : 1)) {
-        return PyErr_Format(PyExc_ValueError, "the output does not fit the column");
-    }
-    enum raw_part part = column ? RAW_VALUE : number == -1 ? RAW_IS_BAD : RAW_FLAGS;
-    struct raw_rows rows = {store, (size_t)index,    at, count, part, column, (size_t)start,
-                            size,  PyArray_DATA(out)};
-    enum outcome outcome;
-    RUN_ENDPOINT(&self->endpoint, count * store->plain_row_bytes >= GIL_FREE_BYTES,
-                 outcome = raw_read_rows(&rows));
-    return outcome == CORRUPT ? raise_damaged_lane() : PyBool_FromLong(outcome == DONE);
-}
-
-/* (lane, position, region, item_bytes, start, out): see `struct raw_cells`. `out` has a row for
- * each. False if it must be called again. */
-static PyObject *store_read_cells(Store *self, PyObject *args) {
-    struct raw_cells cells = {.store = &self->store};
-    Py_ssize_t index, offset, size;
-    PyArrayObject *out;
-    if (!PyArg_ParseTuple(args, "nK(nn)nnO!", &index, &cells.position, &offset, &size,
-                          &cells.item_bytes, &cells.start, &PyArray_Type, &out) ||
-        !lane_at(self, index) ||
-        !(cells.array = mapping_at(self->endpoint.mapping, (size_t)offset, (size_t)size, 1))) {
-        return NULL;
-    }
-    cells.lane = (size_t)index;
-    cells.count = PyArray_NDIM(out) ? (size_t)PyArray_DIM(out, 0) : 0;
-    cells.size = (size_t)PyArray_NBYTES(out) / MAX(cells.count, (size_t)1);
-    cells.to = PyArray_DATA(out);
-    bool whole = !cells.start && cells.size == cells.item_bytes;
-    bool part = cells.count == 1 && !self->store.updates && cells.start < cells.item_bytes &&
-                cells.size <= cells.item_bytes - cells.start;
-    const struct pool *pool =
-        array_is_cached(&self->store, cells.array) ? self->store.row_pool : &self->store.block_pool;
-    if (!PyArray_ISCARRAY(out) || !(whole || part || !cells.count) ||
-        cells.item_bytes > (size_t)size / (pool->count * pool->unit_rows)) {
-        return PyErr_Format(PyExc_ValueError, "the output does not fit the region");
-    }
-    enum outcome outcome;
-    RUN_ENDPOINT(&self->endpoint,
-                 self->store.updates || (size_t)PyArray_NBYTES(out) >= GIL_FREE_BYTES,
-                 outcome = raw_read_cells(&cells));
-    return outcome == CORRUPT ? raise_damaged_lane() : PyBool_FromLong(outcome == DONE);
-}
-
-/* (lane[, out]) -> (its end, its invalid rows ever, whether it has pending next values for `out`),
- * or None if it must be called again. */
-static PyObject *store_read_newest(Store *self, PyObject *args) {
-    const struct store *store = &self->store;
-    Py_ssize_t index;
-    PyArrayObject *out = NULL;
-    if (!PyArg_ParseTuple(args, "n|O!", &index, &PyArray_Type, &out) || !lane_at(self, index)) {
-        return NULL;
-    }
-    if (out && (!PyArray_ISCARRAY(out) ||
-                (size_t)PyArray_NBYTES(out) != store->envs * store->plain_final_bytes)) {
-        return PyErr_Format(PyExc_ValueError, "the output does not fit a step's next values");
-    }
-    uint64_t end, invalid;
-    if (!lane_committed(&store->lanes[index], &end, &invalid)) {
-        return raise_damaged_lane();
-    }
-    enum outcome outcome =
-        raw_read_pending(store, (size_t)index, end, out ? PyArray_DATA(out) : NULL);
-    return outcome == OVERTAKEN
-               ? Py_NewRef(Py_None)
-               : Py_BuildValue("KKO", end, invalid, outcome == DONE ? Py_True : Py_False);
-}
-
-/* (lane, position, starts, sizes, skipped, out): see `struct raw_spans`. */
-static PyObject *store_read_log(Store *self, PyObject *args) {
-    struct raw_spans spans = {.store = &self->store};
-    Py_ssize_t index;
-    PyArrayObject *starts, *out;
-    PyObject *sizes;
-    if (!PyArg_ParseTuple(args, "nKO!OnO!", &index, &spans.position, &PyArray_Type, &starts, &sizes,
-                          &spans.skipped, &PyArray_Type, &out) ||
-        !lane_at(self, index)) {
-        return NULL;
-    }
-    npy_intp count = PyArray_SIZE(starts);
-    if (!(spans.starts = vector_data((PyObject *)starts, NPY_INT64, count)) ||
-        !(spans.sizes = vector_data(sizes, NPY_INT64, count)) || !PyArray_ISCARRAY(out)) {
-        return PyErr_Format(PyExc_TypeError, "expected two vectors of int64, and a writable array");
-    }
-    spans.lane = (size_t)index;
-    spans.count = (size_t)count;
-    spans.size = (size_t)PyArray_NBYTES(out);
-    spans.to = PyArray_DATA(out);
-    return raw_read_spans(&spans) == DONE ? Py_NewRef(Py_None) : raise_damaged_lane();
 }
 
 static PyObject *store_totals(Store *self, PyObject *unused) {
@@ -538,7 +432,7 @@ static PyMethodDef methods[] = {
     METHOD("read_raw", store_read_raw, METH_VARARGS),
     METHOD("read_cells", store_read_cells, METH_VARARGS),
     METHOD("read_newest", store_read_newest, METH_VARARGS),
-    METHOD("read_log", store_read_log, METH_VARARGS),
+    METHOD("read_entries", store_read_entries, METH_VARARGS),
     METHOD("totals", store_totals, METH_NOARGS),
     METHOD("reserved", store_reserved, METH_NOARGS),
     METHOD("start_lane", store_start_lane, METH_VARARGS),

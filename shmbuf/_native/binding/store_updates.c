@@ -1,5 +1,7 @@
 #include "store_updates.h"
 
+#include "store_failures.h"
+
 #include "../replay/given_ids.h"
 #include "../replay/priority.h"
 #include "../replay/shared_leaves.h"
@@ -148,11 +150,12 @@ static PyObject *write_hearing_signals(Store *self, const int64_t *ids, size_t c
     bool without_gil = count * (self->store.update_bytes + CACHE_LINE) >= GIL_FREE_BYTES;
     for (enum outcome outcome;; without_gil = true) {
         RUN_ENDPOINT(&self->endpoint, without_gil,
-                     outcome = updates_write(&self->store, ids, count, values, &progress));
+                     outcome =
+                         updates_write(&self->store, ids, count, values, &progress, &call.effort));
         if (outcome != UNFINISHED) {
             return outcome == DONE      ? count_in_vain(self, ids, count, progress.late)
                    : outcome == STARVED ? Py_NewRef(Py_None)
-                                        : raise_damaged_lane();
+                                        : raise_failure(self, outcome);
         }
         if (PyErr_CheckSignals() || !endpoint_is_open(&self->endpoint)) {
             return NULL;

@@ -23,6 +23,8 @@ struct readers {
     int probe_descriptor;
     const char *file; /* the mapping, if it is of a file that has holes; otherwise NULL */
     size_t file_size;
+    /* With a store, the cache is all that is given back, and disk_read.h counts the reads of it. */
+    bool only_for_cache;
 };
 
 typedef enum outcome read_function(void *context);
@@ -34,7 +36,8 @@ enum outcome readers_run_counted(const struct readers *readers, read_function *r
  * so progress that it keeps in `context` must be volatile. */
 static inline enum outcome readers_run(const struct readers *readers, read_function *read,
                                        void *context) {
-    return readers->epoch ? readers_run_counted(readers, read, context) : read(context);
+    return readers->epoch && !readers->only_for_cache ? readers_run_counted(readers, read, context)
+                                                      : read(context);
 }
 
 /* Waits until the reads that live peers began before this call have ended. False on a timeout. */

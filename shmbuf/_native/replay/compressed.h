@@ -41,14 +41,14 @@ static inline uint64_t reference_in(const char *record, const struct column *col
  * has no entry for a value of that size. */
 static inline const char *find_entry(const struct store *store, struct row row, uint64_t offset,
                                      size_t value_bytes, struct entry_head *head) {
-    const char *at = offset % LOG_ALIGNMENT ? NULL : log_at(store, offset, sizeof *head);
+    const char *at = offset % LOG_ALIGNMENT ? NULL : log_of_row(store, row, offset, sizeof *head);
     if (!at) {
         return NULL;
     }
     prefetch_row(at, MIN(value_bytes, 8 * CACHE_LINE));
     memcpy(head, at, sizeof *head);
     __asm__("" : "+m"(*head)); /* so that the compiler uses the copy, and never reads again */
-    return head->size <= value_bytes && log_at(store, offset, sizeof *head + head->size)
+    return head->size <= value_bytes && log_of_row(store, row, offset, sizeof *head + head->size)
                ? at + sizeof *head
                : NULL;
 }

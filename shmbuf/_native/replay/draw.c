@@ -134,6 +134,9 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
             pick_uniform(reading, drawing->rows_through, &random, total, &picks[i]);
             __builtin_prefetch(reading->store->flags + picks[i].row.cell);
         }
+        for (size_t i = first; resolve && may_scan_on_disk(reading) && i < count; i++) {
+            window_foresee(reading, picks[i].row);
+        }
         for (; judged < count && !searching; judged++) {
             struct pick *pick = &picks[judged];
             if (!(quick && !reading->effort->spent &&
@@ -220,6 +223,12 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
             masses[i] = random_fraction(&drawing->random) * total;
         }
         tree_find(&store->tree, masses, cells, wanted);
+        for (size_t i = 0; resolve && may_scan_on_disk(reading) && i < wanted; i++) {
+            struct row row;
+            if (priority_row(store, cells[i], &row)) {
+                window_foresee(reading, row);
+            }
+        }
         for (size_t i = 0; i < wanted && !searching; i++) {
             struct pick *pick = &picks[made];
             *pick = (struct pick){.ahead = 1};

@@ -22,6 +22,7 @@
 /* Less than this is copied before another thread has heard of it. */
 #define LEAST_TASK_BYTES ((size_t)32 << 10)
 #define TASKS_PER_THREAD 2
+#define DISK_WORK_BYTES 8192 /* a copy that takes as long as a system call */
 
 /* A sample is copied in parts: whole rows if it is packed, and otherwise each column. */
 struct part {
@@ -208,6 +209,15 @@ static bool copy_columns(struct reading *reading, struct pick *picks, size_t ind
     return true;
 }
 
+/* A stopped reader must not take back the pages that were given up meanwhile. */
+static bool window_was_retired(const struct reading *reading, const struct pick *pick) {
+    if (!view_is_stale(reading)) {
+        return false;
+    }
+    struct steps steps = window_steps(reading, pick);
+    return !steps_are_whole(reading->store, steps.first, steps.count);
+}
+
 static void copy_windows(struct reading *reading, struct pick *picks, size_t index, size_t count,
                          bool *clean) {
     bool scan = reading->withholding && request_is_plain(reading->store, reading->request);
@@ -215,7 +225,7 @@ static void copy_windows(struct reading *reading, struct pick *picks, size_t ind
         for (; prefetched < MIN(i + WINDOWS_AHEAD, count); prefetched++) {
             window_prefetch(reading, &picks[prefetched]);
         }
-        if (view_is_stale(reading) && !window_is_intact(reading->store, &picks[i])) {
+        if (window_was_retired(reading, &picks[i])) {
             clean[i] = false;
             continue;
         }
@@ -232,6 +242,8 @@ struct gathering {
     struct pick *picks;
     size_t index, count, tasks;
     bool *clean;
+    bool from_disk;
+    word failure; /* of any thread's read */
 };
 
 /* One thread's share. */
@@ -251,28 +263,102 @@ static void copy_task(void *context) {
     }
 }
 
+static struct steps steps_of_pick(void *context, size_t item) {
+    const struct task *task = context;
+    return window_steps(&task->reading, &task->picks[item]);
+}
+
+static enum outcome copy_some(void *context, struct store *store, size_t first, size_t end) {
+    const struct task *all = context;
+    struct task some = {all->reading, all->picks + first, all->index + first, end - first,
+                        all->clean + first};
+    some.reading.store = store;
+    memset(some.clean, true, some.count);
+    copy_task(&some);
+    return DONE;
+}
+
 /* Each thread has a reading of its own. Its scans are part of the copy, so they cost no effort. A
  * thread cannot abandon the others' work, so it leaves its own picks to be drawn again. */
 static void gather_part(void *context, size_t thread, size_t task) {
-    const struct gathering *all = context;
+    struct gathering *all = context;
     const struct readers *readers = &all->reading->store->readers;
     size_t first = all->count * task / all->tasks, end = all->count * (task + 1) / all->tasks;
     struct task own = {*all->reading, all->picks + first, all->index + first, end - first,
                        all->clean + first};
     own.reading.effort = &(struct effort){0};
     own.reading.decoder = own.reading.decoder ? own.reading.decoder + thread : NULL;
-    if (!survive_sigbus(all->tasks > 1 ? readers->file : NULL, readers->file_size, copy_task,
-                        &own)) {
+    own.reading.has_bytes = true;
+    if (all->from_disk) {
+        enum outcome outcome = disk_read(
+            own.reading.store, &(struct row_task){own.count, steps_of_pick, copy_some, &own},
+            thread ? own.reading.effort : all->reading->effort);
+        if (outcome != DONE) {
+            store_relaxed(&all->failure, outcome);
+        }
+    } else if (!survive_sigbus(all->tasks > 1 ? readers->file : NULL, readers->file_size, copy_task,
+                               &own)) {
         fence_streaming();
         memset(own.clean, false, own.count);
     }
 }
 
+/* From disk each thread has one task, so that all the reads are asked for at once. */
+static void share_out(struct gathering *all) {
+    const struct reading *reading = all->reading;
+    size_t threads = reading->threads,
+           work = reading->work_per_pick + all->from_disk * DISK_WORK_BYTES;
+    size_t tasks = threads > 1 ? all->count * work / LEAST_TASK_BYTES : 1;
+    tasks = MIN(tasks, all->from_disk ? threads : TASKS_PER_THREAD * threads);
+    all->tasks = MAX(MIN(tasks, all->count), 1);
+    if (all->from_disk && all->tasks > 1) {
+        effort_turns_long(reading->effort);
+    }
+    workers_run(threads, all->tasks, gather_part, all);
+}
+
+static bool views_are_cached(const struct reading *reading) {
+    bool all = true;
+    for (size_t lane = 0; all && lane < reading->store->lane_count; lane++) {
+        all = row_is_cached(reading->store, lane, reading->views[lane].span.oldest);
+    }
+    return all;
+}
+
+/* While the cache has every row, no pick needs a look of its own. */
+static enum outcome gather_from_cache(void *context) {
+    struct gathering *all = context;
+    if (!views_are_cached(all->reading)) {
+        return OVERTAKEN;
+    }
+    CRASH_POINT("disk.all_cached");
+    share_out(all);
+    return views_are_cached(all->reading) ? DONE : OVERTAKEN;
+}
+
 void gather_picks(struct reading *reading, struct pick *picks, size_t index, size_t count,
                   bool *clean) {
-    size_t threads = reading->threads;
-    size_t tasks = threads > 1 ? count * reading->work_per_pick / LEAST_TASK_BYTES : 1;
-    tasks = MAX(MIN(MIN(tasks, count), TASKS_PER_THREAD * threads), 1);
-    struct gathering all = {reading, picks, index, count, tasks, clean};
-    workers_run(threads, tasks, gather_part, &all);
+    const struct store *store = reading->store;
+    struct gathering all = {reading, picks, index, count, .clean = clean};
+    if (store->cached && readers_run_counted(&store->readers, gather_from_cache, &all) == DONE) {
+        return;
+    }
+    all.from_disk = store->cached;
+    share_out(&all);
+    if (load_relaxed(&all.failure)) {
+        reading->effort->failure = (enum outcome)load_relaxed(&all.failure);
+    }
+}
+
+static enum outcome copy_pick(void *context, struct store *store, size_t first, size_t end) {
+    struct task *task = context;
+    task->reading.store = store;
+    window_copy(&task->reading, task->picks, task->index);
+    return DONE;
+}
+
+void gather_pick(struct reading *reading, struct pick *pick, size_t index) {
+    struct task task = {*reading, pick, .index = index};
+    disk_read(reading->store, &(struct row_task){1, steps_of_pick, copy_pick, &task},
+              reading->effort);
 }

@@ -5,6 +5,7 @@
  * stored-once next values of a row that no other row follows from. */
 #pragma once
 
+#include "../disk/scratch.h"
 #include "storage.h"
 
 /* A row and where it lies. `offset` counts from the start of its block. */
@@ -48,9 +49,16 @@ static inline size_t contiguous_rows(const struct store *store, struct row row) 
     return store->block_rows - row.offset;
 }
 
+/* NULL unless the row has been read from disk. If it was gone by then, it has no bytes. */
+static inline const struct loaded_row *loaded_row(const struct store *store, struct row row) {
+    return __builtin_expect(store->scratch != NULL, 0)
+               ? scratch_row(store->scratch, row.lane, row.position)
+               : NULL;
+}
+
 /* The same for rows whose bytes lie side by side too. */
 static inline size_t contiguous_bytes(const struct store *store, struct row row) {
-    size_t rows = contiguous_rows(store, row);
+    size_t rows = store->scratch ? 1 : contiguous_rows(store, row);
     return store->cached ? MIN(rows, store->cache_pool.unit_rows - cached_row(store, row).offset)
                          : rows;
 }
@@ -95,16 +103,16 @@ static inline struct row row_of_id(const struct store *store, uint64_t id) {
 }
 
 static inline char *row_at(const struct store *store, struct row row) {
-    return store->rows + cached_row(store, row).cell * store->row_bytes;
+    if (__builtin_expect(!store->cached, 1)) {
+        return store->rows + row.cell * store->row_bytes;
+    }
+    const struct loaded_row *loaded = loaded_row(store, row);
+    return loaded ? (char *)(loaded->bytes ? loaded->bytes : store->nothing)
+                  : store->rows + cached_row(store, row).cell * store->row_bytes;
 }
 
 static inline word *final_offset_of(const struct store *store, struct row row) {
     return &store->final_offsets[cached_row(store, row).cell];
-}
-
-/* Whether an array with an item for each row is the `row_pool`'s. */
-static inline bool array_is_cached(const struct store *store, const char *array) {
-    return array == store->rows || (store->final_bytes && array == (char *)store->final_offsets);
 }
 
 /* What a row takes of the `row_pool`'s own arrays. */
@@ -134,6 +142,23 @@ static inline bool row_is_cached(const struct store *store, size_t lane, uint64_
 /* False once the row has aged out, which can be before its memory is reused. */
 static inline bool row_is_held(const struct store *store, size_t lane, uint64_t position) {
     return position >= lane_oldest_held(&store->lanes[lane], store->lane_rows);
+}
+
+/* What a reader has copied before this call is whole from this position on. With a store, a row
+ * that has aged out may have lost its file. */
+static inline uint64_t oldest_readable(const struct store *store, size_t lane) {
+    return store->cached ? lane_oldest_held(&store->lanes[lane], store->lane_rows)
+                         : lane_oldest_intact(&store->lanes[lane]);
+}
+
+/* Whether the bytes just read of that many steps were theirs. For what cannot wait until the copy
+ * is known to count, such as a report. */
+static inline bool steps_are_whole(const struct store *store, struct row row, size_t count) {
+    bool whole = row.position >= oldest_readable(store, row.lane);
+    for (; count && loaded_row(store, row); count--) {
+        row = step_after(store, row);
+    }
+    return whole && (!store->cached || !count || row_is_cached(store, row.lane, row.position));
 }
 
 static inline size_t pending_bytes(const struct store *store) {
@@ -180,11 +205,21 @@ static inline const char *log_at(const struct store *store, uint64_t offset, siz
     return present ? store->log + offset : NULL;
 }
 
+/* The same in the log that the row's references count in, which is its file if it came from one. */
+static inline const char *log_of_row(const struct store *store, struct row row, uint64_t offset,
+                                     size_t size) {
+    const struct loaded_row *loaded = loaded_row(store, row);
+    return loaded ? scratch_entry(store->scratch, loaded, offset, size)
+                  : log_at(store, offset, size);
+}
+
 /* Call it once the row's flags have shown that it has one. */
 static inline const char *final_obs_of(const struct store *store, struct row row) {
     __atomic_load_n(&store->flags[row.cell], __ATOMIC_ACQUIRE); /* [break] */
+    const struct loaded_row *loaded = loaded_row(store, row);
     const char *final =
-        log_at(store, load_relaxed(final_offset_of(store, row)), store->final_bytes);
+        loaded ? loaded->final
+               : log_at(store, load_relaxed(final_offset_of(store, row)), store->final_bytes);
     return final ? final : store->nothing;
 }
 
@@ -249,7 +284,7 @@ static inline struct stored value_of(const struct store *store, const struct col
     struct stored next =
         stored_in_row(store, &store->columns[column->source], step_after(store, row));
     struct row cached = cached_row(store, next.row);
-    if (cached.offset < store->envs &&
+    if (cached.offset < store->envs && !loaded_row(store, next.row) &&
         !pool_has_memory(store->row_pool, unit_number(store->row_pool, cached.cell))) {
         next.at = store->nothing + next.column->offset;
     }

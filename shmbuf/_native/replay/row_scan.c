@@ -1,10 +1,12 @@
 #include "row_scan.h"
 
+#include "../disk/disk_read.h"
 #include "decoder.h"
 
 #include <stdlib.h>
 
 #define BLOCK_BYTES 65536
+#define DISK_BLOCK_BYTES (1 << 20)
 
 /* The mark lands on whichever row is in the cell by now. If that is a later one, the guard may have
  * passed over it in silence, so this takes the mark back and scans that row itself. */
@@ -16,14 +18,14 @@ static void unmark_successor(struct store *store, struct row marked) {
     if (row_in_cell(store, marked.cell, &row) &&
         lane_span(&store->lanes[row.lane], store->lane_rows, &span) &&
         row.position >= span.oldest && row.position < span.end &&
-        !(flags_at(store, row.cell) & ROW_INVALID) && row_is_clean(store, row)) {
-        next_is_clean(store, row, span.end);
+        !(flags_at(store, row.cell) & ROW_INVALID)) {
+        read_and_scan_row(store, row, span.end, SCAN_ROW | SCAN_NEXT, &(struct effort){0});
     }
 }
 
 static void report(struct store *store, struct row row, const struct finding *found, size_t total,
                    bool withheld) {
-    if (!total || !row_is_intact(store, row.lane, row.position)) {
+    if (!total || !steps_are_whole(store, row, 1)) {
         return;
     }
     findings_halt_if_asked(store->findings);
@@ -100,18 +102,18 @@ static bool records_are_clean(struct store *store, struct row row, const struct 
         if (final) {
             total = collect(store, row, store->final_checks, final, found, total);
         }
-        report(store, row, found, total, true);
+        report(store, row, found, steps_are_whole(store, holder, 1) ? total : 0, true);
     }
     return false;
 }
 
-bool row_is_clean(struct store *store, struct row row) {
+static bool row_is_clean(struct store *store, struct row row) {
     bool ends = store->final_bytes && flags_at(store, row.cell) & ROW_ENDS;
     return records_are_clean(store, row, store->row_checks, row_at(store, row),
                              ends ? final_obs_of(store, row) : NULL);
 }
 
-bool next_is_clean(struct store *store, struct row row, uint64_t end) {
+static bool next_is_clean(struct store *store, struct row row, uint64_t end) {
     uint8_t flags = flags_at(store, row.cell);
     if (!store->final_bytes || flags & (ROW_ENDS | ROW_INVALID)) {
         return true;
@@ -127,6 +129,42 @@ bool next_is_clean(struct store *store, struct row row, uint64_t end) {
            records_are_clean(store, row, store->borrowed_checks, row_at(store, next), NULL);
 }
 
+bool scan_row(struct store *store, struct row row, uint64_t end, enum scan_parts parts) {
+    return (!(parts & SCAN_ROW) || row_is_clean(store, row)) &&
+           (!(parts & SCAN_NEXT) || next_is_clean(store, row, end)) &&
+           (!(parts & SCAN_LENT) || checklist_passes(store->borrowed_checks, row_at(store, row)));
+}
+
+struct single_scan {
+    struct steps steps;
+    uint64_t end;
+    enum scan_parts parts;
+    bool clean;
+};
+
+static struct steps steps_of_single(void *context, size_t item) {
+    return ((const struct single_scan *)context)->steps;
+}
+
+static enum outcome scan_single(void *context, struct store *store, size_t first, size_t end) {
+    struct single_scan *scan = context;
+    scan->clean = scan_row(store, scan->steps.first, scan->end, scan->parts);
+    return DONE;
+}
+
+bool read_and_scan_row(struct store *store, struct row row, uint64_t end, enum scan_parts parts,
+                       struct effort *effort) {
+    bool borrows =
+        parts & SCAN_NEXT && store->borrowed_checks_differ && row.position + store->envs < end;
+    if (parts == SCAN_NEXT && !borrows && !(flags_at(store, row.cell) & ROW_BREAKS)) {
+        return true;
+    }
+    struct single_scan scan = {{row, 1 + borrows}, end, parts, true};
+    return disk_read(store, &(struct row_task){1, steps_of_single, scan_single, &scan}, effort) !=
+               DONE ||
+           scan.clean;
+}
+
 struct last_step {
     struct store *store;
     struct row first;
@@ -137,7 +175,8 @@ static enum outcome scan_nexts(void *context) {
     struct store *store = step->store;
     bool held = row_is_intact(store, step->first.lane, step->first.position);
     for (size_t env = 0; held && env < store->envs; env++) {
-        next_is_clean(store, row_plus(store, step->first, env), step->first.position + store->envs);
+        read_and_scan_row(store, row_plus(store, step->first, env),
+                          step->first.position + store->envs, SCAN_NEXT, &(struct effort){0});
     }
     return DONE;
 }
@@ -153,13 +192,18 @@ void report_computed(struct store *store, struct row row, struct finding found) 
 }
 
 /* A row settles where its predecessor's next observation is, so that is scanned with it. */
+static inline bool settles_predecessor(const struct store *store, uint64_t position, uint8_t flags,
+                                       struct span span) {
+    return store->final_bytes && position >= span.oldest + store->envs &&
+           (store->borrowed_checks_differ || flags & (ROW_CUT | ROW_INVALID));
+}
+
 static void scan_block(struct store *store, struct row first, size_t count, struct span span) {
     bool all_clean =
         checklist_passes_all(store->row_checks, row_at(store, first), store->row_bytes, count);
     for (size_t i = 0; i < count; i++) {
         uint8_t flags = flags_at(store, first.cell + i);
-        if (store->final_bytes && first.position + i >= span.oldest + store->envs &&
-            (store->borrowed_checks_differ || flags & (ROW_CUT | ROW_INVALID))) {
+        if (settles_predecessor(store, first.position + i, flags, span)) {
             next_is_clean(store, step_before(store, row_plus(store, first, i)), span.end);
         }
         bool settled =
@@ -176,9 +220,29 @@ static void scan_block(struct store *store, struct row first, size_t count, stru
 struct scan {
     struct store *store;
     size_t lane;
-    size_t count; /* of the rows that were scanned */
-    bool more;    /* whether others were seen after them */
+    struct span span;
+    struct row first;
+    size_t count, bytes; /* of the rows that were scanned */
+    bool more;           /* whether others were seen after them */
 };
+
+static struct steps steps_to_scan(void *context, size_t item) {
+    const struct scan *scan = context;
+    struct row row = row_plus(scan->store, scan->first, item);
+    return settles_predecessor(scan->store, row.position, flags_at(scan->store, row.cell),
+                               scan->span)
+               ? (struct steps){step_before(scan->store, row), 2}
+               : (struct steps){row, 1};
+}
+
+static enum outcome scan_rows(void *context, struct store *store, size_t item, size_t end) {
+    const struct scan *scan = context;
+    for (size_t count; item < end; item += count) {
+        struct row row = row_plus(store, scan->first, item);
+        scan_block(store, row, count = MIN(end - item, contiguous_bytes(store, row)), scan->span);
+    }
+    return DONE;
+}
 
 static enum outcome scan_next_rows(void *context) {
     struct scan *scan = context;
@@ -191,17 +255,21 @@ static enum outcome scan_next_rows(void *context) {
         return CORRUPT;
     }
     uint64_t position = MAX(scanned_end, span.oldest);
-    struct row first = locate(store, index, position);
-    size_t most = MAX(BLOCK_BYTES / store->row_bytes, 1);
-    size_t count = scan->count =
-        MIN(MIN(span.end - position, most), contiguous_bytes(store, first));
-    scan->more = position + count < span.end;
+    scan->span = span;
+    scan->first = locate(store, index, position);
+    bool on_disk = store->cached && !row_is_cached(store, index, position);
+    size_t each = on_disk ? MAX(store->row_bytes, store->plain_row_bytes) : store->row_bytes;
+    size_t most = MAX((on_disk ? DISK_BLOCK_BYTES : BLOCK_BYTES) / each, 1);
+    size_t count = MIN(MIN(span.end - position, most), contiguous_rows(store, scan->first));
+    struct row_task task = {count, steps_to_scan, scan_rows, scan};
+    scan->count = count = disk_read(store, &task, &(struct effort){0}) == DONE ? count : 0;
+    scan->bytes = count * each;
+    scan->more = count && position + count < span.end;
     if (!count) {
         return DONE;
     }
-    scan_block(store, first, count, span);
     CRASH_POINT("scan.verdicts_stored");
-    uint64_t intact = lane_oldest_intact(lane), end = position + count;
+    uint64_t intact = oldest_readable(store, index), end = position + count;
     uint64_t missed = MIN(MAX(intact, position), end) - scanned_end;
     store_release(&lane->scanned_end, end); /* [scanned] */
     CRASH_POINT("scan.end_moved");
@@ -222,7 +290,7 @@ enum outcome scan_ahead(struct store *store, size_t most_bytes, size_t *scanned)
                 return outcome;
             }
             *scanned += scan.count;
-            bytes += scan.count * store->row_bytes;
+            bytes += scan.bytes;
         }
     }
     return DONE;

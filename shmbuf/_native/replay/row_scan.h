@@ -5,17 +5,26 @@
  * which [verdict] then shows to the reader, so that it throws its copy away. */
 #pragma once
 
+#include "../effort.h"
 #include "locate.h"
 
-/* Scans a row, and its final if it ends an episode. A bad row is reported once, unless it was being
- * overwritten. */
-bool row_is_clean(struct store *store, struct row row);
+enum scan_parts {
+    SCAN_ROW = 1, /* and its final, if it ends an episode */
+    /* A stored-once next observation that no verdict covers: a break's final, or a value in the
+     * next row that has checks of its own. */
+    SCAN_NEXT = 2,
+    SCAN_LENT = 4, /* what the row before takes from it, of which nothing is reported */
+};
 
-/* The same for a stored-once next observation that no verdict covers: a break's final, or a value
- * in the next row that has checks of its own. The lane's rows are committed up to `end`. */
-bool next_is_clean(struct store *store, struct row row, uint64_t end);
+/* Whether those parts are clean. A bad row is reported once, unless it was being overwritten. The
+ * lane's rows are committed up to `end`. */
+bool scan_row(struct store *store, struct row row, uint64_t end, enum scan_parts parts);
 
-/* `next_is_clean` for each row of a lane's last step, unless that has aged out. */
+/* The same for a row that may be on disk. If that fails, the effort says so. */
+bool read_and_scan_row(struct store *store, struct row row, uint64_t end, enum scan_parts parts,
+                       struct effort *effort);
+
+/* SCAN_NEXT for each row of a lane's last step, unless that has aged out. */
 void scan_last_step(struct store *store, struct row step);
 
 /* Reports a value that was computed from the row and those before it. */
@@ -25,5 +34,6 @@ static inline bool verdict_is_bad(const struct store *store, size_t cell) {
     return __atomic_load_n(&store->verdicts[cell], __ATOMIC_ACQUIRE); /* [verdict] */
 }
 
-/* The guard's step: scans up to `most_bytes` of each lane, and counts the rows in `scanned`. */
+/* The guard's step: scans up to `most_bytes` of each lane, and counts the rows in `scanned`. In a
+ * lane it stops before rows that the disk cannot give, since readers must not trust those. */
 enum outcome scan_ahead(struct store *store, size_t most_bytes, size_t *scanned);

@@ -7,7 +7,6 @@
 #include "given_ids.h"
 #include "priority.h"
 #include "stride.h"
-#include "window_copy.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -16,7 +15,7 @@
 #define MOST_REDRAWS 1000
 
 /* Rows that are fetched together are checked together, and a writer may overtake the oldest of
- * them meanwhile. So one thread takes few at a time. */
+ * them meanwhile. So one thread takes few at a time, unless they may be on disk. */
 #define FETCHED_TOGETHER_BYTES ((size_t)256 << 10)
 
 #define DECODING_WORK 8 /* times that of a plain copy */
@@ -58,6 +57,7 @@ static bool drawing_open(struct drawing *drawing, struct reading *reading, struc
                                 views,
                                 effort,
                                 findings_withhold(store->findings),
+                                .has_bytes = !store->cached,
                                 .threads = workers_available(request->threads)};
     *drawing = (struct drawing){.reading = reading, .random = scramble(seed)};
     drawing->rows_through = views ? (uint64_t *)(views + store->lane_count) : NULL;
@@ -100,7 +100,7 @@ static bool keep_intact(struct reading *reading, const struct pick *picks, size_
                         bool *restrict good) {
     const struct store *store = reading->store;
     for (size_t lane = 0; lane < store->lane_count; lane++) {
-        reading->views[lane].intact = lane_oldest_intact(&store->lanes[lane]);
+        reading->views[lane].intact = oldest_readable(store, lane);
     }
     const struct view *views = reading->views;
     bool all_good = true;
@@ -121,7 +121,10 @@ static enum outcome redraw(struct drawing *drawing, struct pick *pick, float *le
         if (outcome != DONE) {
             return outcome;
         }
-        window_copy(drawing->reading, pick, index);
+        gather_pick(drawing->reading, pick, index);
+        if (drawing->reading->effort->failure) {
+            return drawing->reading->effort->failure;
+        }
         if (window_is_intact(drawing->reading->store, pick)) {
             return outcome_of(drawing->reading, pick);
         }
@@ -174,6 +177,9 @@ static enum outcome sample_chunk(void *context) {
     memset(good, true, count);
     gather_picks(reading, picks, index, count, good);
     CRASH_POINT("sample.copied");
+    if (reading->effort->failure) {
+        return reading->effort->failure;
+    }
     for (size_t i = 0; reading->mutable && i < count; i++) {
         if (picks[i].contended) {
             return CONTENDED;
@@ -228,6 +234,7 @@ enum outcome sample_rows(struct store *store, const struct request *request,
         }
         outcome = sample_items(&drawing, first, end);
     }
+    outcome = effort->failure ? effort->failure : outcome;
     drawing_close(&drawing);
     for (size_t i = 0; outcome == DONE && request->weights && i < count; i++) {
         priority_weigh(request->weights + segments[i].first, segments[i].count,
@@ -262,6 +269,12 @@ static bool fetch_together(struct fetching *fetching, size_t count) {
     struct pick picks[MOST_PICKS];
     bool good[MOST_PICKS];
     size_t found = 0;
+    for (size_t i = fetching->next, end = i + count; may_scan_on_disk(reading) && i < end; i++) {
+        int64_t id = own_id(reading->store, all_ids[i]);
+        if (id >= 0) {
+            window_foresee(reading, row_of_id(reading->store, (uint64_t)id));
+        }
+    }
     for (size_t i = fetching->next, end = i + count; i < end; i++) {
         ids[found] = all_ids[i];
         found += pick_by_id(reading, all_ids[i], &picks[found]);
@@ -269,7 +282,7 @@ static bool fetch_together(struct fetching *fetching, size_t count) {
     CRASH_POINT("sample.found");
     memset(good, true, found);
     gather_picks(reading, picks, fetching->found, found, good);
-    if (!keep_intact(reading, picks, found, good)) {
+    if (reading->effort->failure || !keep_intact(reading, picks, found, good)) {
         return false;
     }
     for (size_t i = 0; (reading->mutable || reading->decoder) && i < found; i++) {
@@ -289,11 +302,14 @@ static enum outcome fetch_singly(struct fetching *fetching, size_t count) {
     enum outcome outcome = DONE;
     for (; outcome == DONE && count--; fetching->next++) {
         struct pick pick;
-        if (!pick_by_id(reading, ids[fetching->next], &pick)) {
-            continue;
+        bool found = pick_by_id(reading, ids[fetching->next], &pick);
+        if (found) {
+            gather_pick(reading, &pick, fetching->found);
         }
-        window_copy(reading, &pick, fetching->found);
-        if (window_is_intact(reading->store, &pick)) {
+        if (reading->effort->failure) {
+            return reading->effort->failure;
+        }
+        if (found && window_is_intact(reading->store, &pick)) {
             outcome = outcome_of(reading, &pick);
             ids[fetching->found++] = ids[fetching->next];
         }
@@ -308,7 +324,7 @@ static enum outcome fetch_some(void *context) {
     /* A read that may hold up the giving back of memory is kept short. */
     size_t per_read = reading->store->elastic ? 16 * MOST_PICKS : request->count;
     size_t end = MIN(fetching->next + per_read, request->count);
-    size_t together = reading->threads > 1
+    size_t together = reading->threads > 1 || reading->store->cached
                           ? MOST_PICKS
                           : MIN(MOST_PICKS, 1 + FETCHED_TOGETHER_BYTES / reading->work_per_pick);
     enum outcome outcome = view_refresh(reading) ? DONE : CORRUPT;
@@ -319,11 +335,11 @@ static enum outcome fetch_some(void *context) {
     return outcome;
 }
 
-enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found) {
+enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found,
+                        struct effort *effort) {
     struct reading reading;
     struct drawing drawing;
-    struct effort effort = {0};
-    if (!drawing_open(&drawing, &reading, store, request, 0, &effort)) {
+    if (!drawing_open(&drawing, &reading, store, request, 0, effort)) {
         drawing_close(&drawing);
         return NO_MEMORY;
     }
@@ -334,7 +350,7 @@ enum outcome fetch_rows(struct store *store, const struct request *request, size
     }
     *found = fetching.found;
     /* The caller tries again with the same array, which must name no row twice. */
-    for (size_t moved = *found; outcome == CONTENDED && moved < fetching.next; moved++) {
+    for (size_t moved = *found; outcome != DONE && moved < fetching.next; moved++) {
         request->ids[moved] = -1;
     }
     drawing_close(&drawing);
@@ -375,5 +391,5 @@ enum outcome sample_episodes(struct store *store, uint64_t seed, size_t min_step
     }
     drawing_close(&drawing);
     *count = made;
-    return outcome;
+    return effort->failure ? effort->failure : outcome;
 }

@@ -14,9 +14,11 @@ enum outcome sample_rows(struct store *store, const struct request *request,
                          struct effort *effort);
 
 /* Copies those of the rows with the request's ids that can be sampled, side by side. It overwrites
- * the ids with theirs, and counts them in `found`. After CONTENDED, call it again with those ids.
+ * the ids with theirs, and counts them in `found`. After CONTENDED or UNFINISHED, call it again
+ * with those ids.
  */
-enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found);
+enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found,
+                        struct effort *effort);
 
 /* Chooses up to `*count` of the episodes that are held from start to end, each as likely as any
  * other, and stops once they have `min_steps`. Episode i uses `seed + i`. */

@@ -159,6 +159,8 @@ struct store {
     word *locations; /* per cell */
     uint8_t *changed, *changed_updates;
     uint64_t unwritten_bytes; /* the room for them */
+    struct disk_files *files;
+    const struct scratch *scratch; /* only in the copies that disk_read.h makes */
 
     char *log, *pending;
     struct log_block *log_blocks;

@@ -1,9 +1,11 @@
 #include "updates.h"
 
+#include "../disk/disk_read.h"
 #include "../futex.h"
 #include "../kernels/copy.h"
 #include "given_ids.h"
 
+#include <stdlib.h>
 #include <time.h>
 
 /* An updater holds a cell for the time of one copy, and of any wait for a processor. */
@@ -15,6 +17,7 @@
 #define LEAST_PAUSE_NS 20000
 #define ROWS_PER_READ 256
 #define ROWS_AHEAD 8
+#define ORIGINALS_BYTES ((size_t)256 << 10)
 /* In a journal's target: the cell had memory when it was announced, and so still has. */
 #define TARGET_HELD (UINT64_C(1) << 63)
 
@@ -25,6 +28,11 @@ struct updater {
     const int64_t *ids;
     size_t count;
     volatile size_t next, late;
+    struct effort *effort;
+    /* With a store, if some mutable fields are left out: a record of each row's values as added,
+     * for the ids from `first` on. Its stamp is 0 if the row is not held. */
+    char *originals;
+    size_t first, together;
     struct hold {
         uint64_t cell, state;
     } given_up[MOST_JOURNALS]; /* by journal, so that a stopped holder costs one wait a call */
@@ -32,6 +40,11 @@ struct updater {
 
 static size_t record_bytes(const struct store *store) {
     return store->update_bytes - offsetof(struct update, record);
+}
+
+static struct update_record *original_of(const struct updater *updater, size_t item) {
+    return (struct update_record *)(updater->originals +
+                                    (item - updater->first) * record_bytes(updater->store));
 }
 
 static bool take_journal(struct store *store, struct journal *journal, uint64_t holder) {
@@ -141,6 +154,9 @@ static bool build_record(const struct updater *updater, struct row row, size_t i
                          struct update_record *record) {
     const struct store *store = updater->store;
     const struct update_record *present = updated_record(store, row);
+    if (!present && updater->originals) {
+        present = original_of(updater, item);
+    }
     bool kept_any = false;
     for (size_t c = 0; c < store->column_count; c++) {
         const struct column *column = &store->columns[c];
@@ -268,11 +284,59 @@ static bool find_row(const struct store *store, int64_t id, struct row *row) {
     return true;
 }
 
+static struct steps step_of_original(void *context, size_t item) {
+    const struct updater *updater = context;
+    uint64_t stamp = load_relaxed(&original_of(updater, updater->first + item)->stamp);
+    return (struct steps){row_of_id(updater->store, stamp ? stamp - 1 : 0), stamp != 0};
+}
+
+static enum outcome copy_originals(void *context, struct store *store, size_t item, size_t end) {
+    const struct updater *updater = context;
+    for (; item < end; item++) {
+        struct steps step = step_of_original(context, item);
+        char *to = record_values(original_of(updater, updater->first + item));
+        for (size_t c = 0; step.count && c < store->column_count; c++) {
+            const struct column *column = &store->columns[c];
+            if (column->mutable && !updater->values[c]) {
+                copy_one(to + column->update_offset, row_at(store, step.first) + column->offset,
+                         column->size);
+            }
+        }
+    }
+    return DONE;
+}
+
+/* They are read beforehand, so that no update waits for the disk while others wait for it. */
+static enum outcome read_originals(struct updater *updater, size_t first, size_t end) {
+    struct store *store = updater->store;
+    updater->first = first;
+    for (size_t i = first; i < end; i++) {
+        struct row row;
+        int64_t id = own_id(store, updater->ids[i]);
+        store_relaxed(&original_of(updater, i)->stamp,
+                      id >= 0 && find_row(store, id, &row) ? update_stamp(store, row) : 0);
+    }
+    return disk_read(store,
+                     &(struct row_task){end - first, step_of_original, copy_originals, updater},
+                     updater->effort);
+}
+
+static bool keeps_any_value(const struct store *store, const char *const *values) {
+    bool keeps = false;
+    for (size_t c = 0; c < store->column_count; c++) {
+        keeps |= store->columns[c].mutable && !values[c];
+    }
+    return keeps;
+}
+
 static enum outcome update_some(void *context) {
     struct updater *updater = context;
     struct store *store = updater->store;
-    size_t i = updater->next;
-    for (size_t end = MIN(i + ROWS_PER_READ, updater->count); i < end; updater->next = ++i) {
+    size_t i = updater->next, end = MIN(i + updater->together, updater->count);
+    if (updater->originals && read_originals(updater, i, end) != DONE) {
+        return updater->effort->failure;
+    }
+    for (; i < end; updater->next = ++i) {
         struct row row;
         int64_t id = own_id(store, updater->ids[i]);
         if (i + ROWS_AHEAD < updater->count) {
@@ -280,9 +344,9 @@ static enum outcome update_some(void *context) {
             prefetch_row((const char *)update_at(store, row_of_id(store, ahead).cell),
                          store->update_bytes);
         }
-        enum outcome outcome = id < 0                      ? DONE
-                               : find_row(store, id, &row) ? update_row(updater, row, i)
-                                                           : OVERTAKEN;
+        bool held = id >= 0 && find_row(store, id, &row) &&
+                    (!updater->originals || load_relaxed(&original_of(updater, i)->stamp));
+        enum outcome outcome = id < 0 ? DONE : held ? update_row(updater, row, i) : OVERTAKEN;
         if (outcome == UNFINISHED) {
             return outcome;
         }
@@ -292,9 +356,15 @@ static enum outcome update_some(void *context) {
 }
 
 enum outcome updates_write(struct store *store, const int64_t *ids, size_t count,
-                           const char *const *values, struct update_progress *progress) {
-    struct updater updater = {
-        .store = store, .values = values, .ids = ids, .count = count, .next = progress->next};
+                           const char *const *values, struct update_progress *progress,
+                           struct effort *effort) {
+    struct updater updater = {.store = store,
+                              .values = values,
+                              .ids = ids,
+                              .count = count,
+                              .next = progress->next,
+                              .effort = effort,
+                              .together = ROWS_PER_READ};
     updates_recover(store);
     while (!take_journal(store, journal_at(store, updater.index), 0)) {
         if (++updater.index == store->journal_count) {
@@ -302,9 +372,15 @@ enum outcome updates_write(struct store *store, const int64_t *ids, size_t count
         }
     }
     enum outcome outcome = DONE;
+    if (store->cached && keeps_any_value(store, values)) {
+        updater.together = MIN(1 + ORIGINALS_BYTES / record_bytes(store), ROWS_PER_READ);
+        updater.originals = malloc(updater.together * record_bytes(store));
+        outcome = updater.originals ? DONE : NO_MEMORY;
+    }
     while (outcome == DONE && updater.next < count) {
         outcome = readers_run(&store->readers, update_some, &updater);
     }
+    free(updater.originals);
     *progress = (struct update_progress){updater.next, progress->late + updater.late};
     CRASH_POINT("update.leaving");
     leave_journal(journal_at(store, updater.index));

@@ -11,6 +11,7 @@
  * anyone can finish it for the dead. tests/model/updates.pml checks this. */
 #pragma once
 
+#include "../effort.h"
 #include "locate.h"
 
 #define MOST_JOURNALS 64
@@ -24,7 +25,8 @@ struct update_progress {
  * passed over. STARVED if live peers hold every journal. UNFINISHED if other updates of a row kept
  * coming first: call it again with the same `progress`. */
 enum outcome updates_write(struct store *store, const int64_t *ids, size_t count,
-                           const char *const *values, struct update_progress *progress);
+                           const char *const *values, struct update_progress *progress,
+                           struct effort *effort);
 
 /* Finishes what dead updaters have begun, and frees their journals. */
 void updates_recover(struct store *store);

@@ -28,11 +28,16 @@ bool view_refresh(struct reading *reading) {
     return true;
 }
 
+static bool parts_are_clean(struct reading *reading, struct row row, enum scan_parts parts) {
+    uint64_t end = reading->views[row.lane].span.end;
+    return reading->has_bytes ? scan_row(reading->store, row, end, parts)
+                              : read_and_scan_row(reading->store, row, end, parts, reading->effort);
+}
+
 static bool scan_is_clean(struct reading *reading, struct row row, bool has_verdict) {
     struct store *store = reading->store;
     bool reported = flags_at(store, row.cell) & ROW_REPORTED;
-    bool clean = (has_verdict || row_is_clean(store, row)) &&
-                 next_is_clean(store, row, reading->views[row.lane].span.end);
+    bool clean = parts_are_clean(reading, row, has_verdict ? SCAN_NEXT : SCAN_ROW | SCAN_NEXT);
     effort_spend(reading->effort, (has_verdict ? 0 : SCAN_COST + store->row_bytes / 4) +
                                       (clean || reported ? 0 : REPORT_COST));
     return clean;
@@ -105,9 +110,7 @@ static enum successor look_ahead(struct reading *reading, struct row row, struct
         return CONTINUES;
     }
     /* A bad row still lends its observation, if that is not what is wrong with it. */
-    return !store->final_bytes || checklist_passes(store->borrowed_checks, row_at(store, *next))
-               ? STOPS
-               : NO_NEXT;
+    return !store->final_bytes || parts_are_clean(reading, *next, SCAN_LENT) ? STOPS : NO_NEXT;
 }
 
 static bool resolve_ahead(struct reading *reading, struct pick *pick) {
@@ -130,6 +133,33 @@ bool window_resolve_start(struct reading *reading, struct pick *pick) {
 
 bool window_resolve_by_steps(struct reading *reading, struct pick *pick) {
     return window_resolve_start(reading, pick) && resolve_ahead(reading, pick);
+}
+
+struct steps window_steps(const struct reading *reading, const struct pick *pick) {
+    const struct store *store = reading->store;
+    struct steps steps = {pick->row, pick->behind + pick->ahead};
+    if (pick->behind) {
+        steps.first = locate(store, pick->row.lane, window_start(store, pick));
+    }
+    if (reading->borrows) {
+        struct row last = row_plus(store, pick->row, (pick->ahead - 1) * store->envs);
+        steps.count += !has_final_obs(flags_at(store, last.cell));
+    }
+    return steps;
+}
+
+void window_foresee(const struct reading *reading, struct row row) {
+    const struct store *store = reading->store;
+    const struct view *view = &reading->views[row.lane];
+    struct extent extent = extent_of(reading);
+    if (view_has(reading, row) &&
+        (row.position + extent.after >= view->scanned_end || store->borrowed_checks_differ ||
+         flags_at(store, row.cell) & ROW_BREAKS)) {
+        size_t before = MIN(extent.before, row.position - view->span.oldest) / store->envs;
+        size_t after = MIN(extent.after, view->span.end - 1 - row.position) / store->envs;
+        struct row first = locate(store, row.lane, row.position - before * store->envs);
+        disk_prefetch(store, (struct steps){first, before + 1 + after}, reading->effort);
+    }
 }
 
 /* One jump in an env's observations is a reset. Jumps at step after step are a running normaliser,

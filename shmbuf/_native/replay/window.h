@@ -4,7 +4,7 @@
  * and its result counts only if the window's oldest position is still intact afterwards. */
 #pragma once
 
-#include "../effort.h"
+#include "../disk/disk_read.h"
 #include "decoder.h"
 
 /* One lane, as it was when a reader last looked. */
@@ -44,6 +44,7 @@ struct reading {
     struct effort *effort;
     bool withholding; /* of bad rows */
     bool met_bad;
+    bool has_bytes;       /* it may touch rows. With a store, only `disk_read` lets it. */
     uint64_t retirements; /* the buffer's count of them, just before the views were taken */
     size_t threads;
     struct decoder *decoder; /* one for each thread; NULL unless a wanted column is compressed */
@@ -77,7 +78,7 @@ static inline bool view_is_stale(const struct reading *reading) {
 }
 
 static inline bool row_was_retired(const struct reading *reading, struct row row) {
-    return view_is_stale(reading) && !row_is_intact(reading->store, row.lane, row.position);
+    return view_is_stale(reading) && reading->has_bytes && !steps_are_whole(reading->store, row, 1);
 }
 
 /* Whether a sample is the row alone, exactly as it is stored. */
@@ -102,6 +103,13 @@ static inline bool row_is_usable(struct reading *reading, struct row row, bool s
               !reading->store->final_bytes))) ||
            row_is_usable_by_its_marks(reading, row, scan);
 }
+
+/* Whether judging a window may take reads from disk, which `window_foresee` lets overlap. */
+static inline bool may_scan_on_disk(const struct reading *reading) {
+    return reading->withholding && !reading->has_bytes && !reading->request->whole_episodes;
+}
+
+void window_foresee(const struct reading *reading, struct row row);
 
 /* Fills in the pick's extent, or returns false if it cannot be sampled. */
 bool window_resolve_by_steps(struct reading *reading, struct pick *pick);
@@ -175,5 +183,8 @@ static inline uint64_t window_start(const struct store *store, const struct pick
 }
 
 static inline bool window_is_intact(const struct store *store, const struct pick *pick) {
-    return row_is_intact(store, pick->row.lane, window_start(store, pick));
+    return window_start(store, pick) >= oldest_readable(store, pick->row.lane);
 }
+
+/* All that copying the pick touches, with the row that lends its last step a next observation. */
+struct steps window_steps(const struct reading *reading, const struct pick *pick);

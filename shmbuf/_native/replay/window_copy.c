@@ -12,7 +12,7 @@
 
 void window_prefetch(const struct reading *reading, const struct pick *pick) {
     const struct store *store = reading->store;
-    size_t steps = MIN(pick->ahead + reading->borrows, PREFETCH_STEPS);
+    size_t steps = store->scratch ? 0 : MIN(pick->ahead + reading->borrows, PREFETCH_STEPS);
     for (struct row row = pick->row; steps--; row = step_after(store, row)) {
         prefetch_row(row_at(store, row) + reading->first_byte, reading->byte_count);
         if (reading->mutable) {
@@ -30,9 +30,8 @@ struct step {
 /* Each entry's head must be read before its bytes, so all of a stack's are asked for at once. */
 static inline void prefetch_entry(const struct store *store, const struct column *column,
                                   struct row row) {
-    if (column->compressed) {
-        uint64_t reference;
-        memcpy(&reference, row_at(store, row) + column->offset, sizeof reference);
+    if (column->compressed && !store->scratch) {
+        uint64_t reference = reference_in(row_at(store, row), column);
         prefetch_row(store->log + (reference & REFERENCE_OFFSET_MASK), 4 * CACHE_LINE);
     }
 }
@@ -85,6 +84,7 @@ static bool store_real(char *at, size_t width, double wide) {
 static size_t steps_before_overflow(const struct reading *reading, const struct column *column,
                                     size_t at, struct row row, size_t steps) {
     struct store *store = reading->store;
+    const struct row first = row;
     double sum = 0, factor = 1;
     for (size_t k = 0; k < steps; k++, row = step_after(store, row)) {
         double reward = load_real(stored_in_row(store, column, row).at + at, column->width);
@@ -93,6 +93,9 @@ static size_t steps_before_overflow(const struct reading *reading, const struct 
             break;
         }
         if (!store_real((char *)&found.bits, column->width, sum += factor * reward)) {
+            if (!steps_are_whole(store, first, k + 1)) {
+                break;
+            }
             report_computed(store, row, found);
             return k;
         }

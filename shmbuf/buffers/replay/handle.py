@@ -291,7 +291,7 @@ class Replay(Handle, _native.Adder):
         store, stream = self._store, self._seeds
         seed = next(stream)
         arrays = out._fields if type(out) is Batch else out
-        result = store and store.sample(batch_size, seed, options, beta, arrays, False)
+        result = store and store.sample(batch_size, seed, options, beta, arrays, False, timeout)
         if type(result) is tuple:
             batch = Batch(*result)
         else:
@@ -315,10 +315,12 @@ class Replay(Handle, _native.Adder):
 
         def attempt(checked_peers: bool = True) -> tuple[Any, ...] | int:
             nonlocal arrays
-            result = native.sample(batch_size, seed, options, beta, arrays, checked_peers)
+            result = native.sample(batch_size, seed, options, beta, arrays, checked_peers, timeout)
             if result == _native.NEEDS_CONVERSION:
                 arrays = _checked_outputs(state, out, batch_size, options)
-                result = native.sample(batch_size, seed, options, beta, arrays, checked_peers)
+                result = native.sample(
+                    batch_size, seed, options, beta, arrays, checked_peers, timeout
+                )
             return result
 
         if self._last_size == batch_size and (
@@ -368,7 +370,9 @@ class Replay(Handle, _native.Adder):
             state.sampler.check_continuity(whole_episodes=True)
             steps = sum(len(episode.ids) for episode in episodes)
             while steps < min_steps:
-                chosen = storage.native.choose_episodes(next(self._seeds), min_steps - steps)
+                chosen = storage.native.choose_episodes(
+                    next(self._seeds), min_steps - steps, deadline.left
+                )
                 if isinstance(chosen, int):
                     return chosen
                 for _ in chosen[1:]:  # each has used a seed

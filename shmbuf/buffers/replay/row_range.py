@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 # What the native raw read takes in place of a column.
-_BAD, _FLAGS = -1, -2
+_BAD, _FLAGS, _ROW, _FINAL = -1, -2, -3, -4
 # Rows keep their order of age to within this many bytes, and this fraction of the buffer.
 _SAME_AGE_BYTES, _SAME_AGE_DIVISOR = 512 << 10, 256
 _LARGEST_LEAF = 1e26  # as in storage.h
@@ -74,11 +74,11 @@ class RowRange:
 
     def raw(self, column: int, places: NDArray[np.int64], part: slice) -> NDArray[np.uint8]:
         """Some bytes of a field in those rows, good or bad, with stored-once values rebuilt."""
-        out = np.empty((*places.shape, part.stop - part.start), np.uint8)
+        out = np.empty((places.size, part.stop - part.start), np.uint8)
         positions = (places + self.start).reshape(-1)
         while not self.storage.native.read_raw(self.lane, positions, column, part.start, out):
             pass
-        return out
+        return out.reshape(*places.shape, out.shape[1])
 
     def are_bad(self, places: NDArray[np.int64]) -> NDArray[np.bool_]:
         return self.raw(_BAD, places, slice(0, 1))[..., 0].view(bool)
@@ -89,21 +89,49 @@ class RowRange:
     def stored(self, region: str, dtype: type[np.generic]) -> NDArray[Any]:
         """What its rows have in a region with one number for each."""
         out, storage = np.empty(len(self), dtype), self.storage
-        storage.native.read_cells(
-            self.lane, self.start, storage.regions[region], out.itemsize, 0, out
-        )
+        storage.native.read_cells(self.lane, self.start, storage.regions[region], out)
         return out
 
     def packed(self, most_bytes: int, deadline: Deadline) -> Iterator[NDArray[np.uint8]]:
         """Yields its rows as stored and last updated, in pieces that share their memory."""
-        storage, size = self.storage, self.storage.form.row_bytes
-        width = size if storage.updates else min(size, most_bytes)
-        memory = np.empty((min(len(self), max(1, most_bytes // size)), width), np.uint8)
-        for position in range(self.start, self.stop, len(memory)):
+        return self._pieces(_ROW, None, self.storage.form.row_bytes, most_bytes, deadline)
+
+    def finals(
+        self, has_final: NDArray[np.bool_], most_bytes: int, deadline: Deadline
+    ) -> Iterator[NDArray[np.uint8]]:
+        """Yields the finals of those rows likewise."""
+        positions = np.flatnonzero(has_final)
+        positions += self.start
+        return self._pieces(_FINAL, positions, self.storage.form.final_bytes, most_bytes, deadline)
+
+    def entries(
+        self, has_final: NDArray[np.bool_], rows: NDArray[np.uint8], finals: NDArray[np.uint8]
+    ) -> NDArray[np.uint8]:
+        """A log with its compressed values. It points those copies of its records at that log."""
+        arguments = self.lane, self.start, has_final, rows, finals
+        while (log := self.storage.native.read_entries(*arguments)) is None:
+            pass
+        return log
+
+    def _pieces(
+        self,
+        part: int,
+        positions: NDArray[np.int64] | None,
+        size: int,
+        most_bytes: int,
+        deadline: Deadline,
+    ) -> Iterator[NDArray[np.uint8]]:
+        storage, count = self.storage, len(self if positions is None else positions)
+        if not count:
+            return
+        # An update covers a whole row, and so does a checksum on disk.
+        width = size if storage.updates or storage.cache else min(size, most_bytes)
+        memory = np.empty((min(count, max(1, most_bytes // size)), width), np.uint8)
+        for done in range(0, count, len(memory)):
+            where = self.start + done if positions is None else positions[done:][: len(memory)]
             for start in range(0, size, width):
-                piece = memory[: self.stop - position, : size - start]
-                where = self.lane, position, storage.regions["rows"], size, start
-                while not storage.native.read_cells(*where, piece):
+                piece = memory[: count - done, : size - start]
+                while not storage.native.read_raw(self.lane, where, part, start, piece):
                     storage.raise_if_expired(deadline)
                 yield piece
 

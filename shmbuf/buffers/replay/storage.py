@@ -7,6 +7,7 @@ position lies. row_range.py reads rows out.
 from __future__ import annotations
 
 import functools
+import os
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +20,7 @@ from shmbuf.buffers.replay.row_checks import checklists, value_checks
 from shmbuf.buffers.values import nesting
 from shmbuf.errors import CorruptSegment, ShmbufError, Timeout
 from shmbuf.format import words
+from shmbuf.format.extents import log_salt
 from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import RowFormat, row_format
 from shmbuf.format.updates import log_entries, update_format
@@ -72,6 +74,13 @@ def _sampled_fields(form: RowFormat, picking: bytes | None) -> Fields:
     return nest((column.path, column.sampled) for column in columns)
 
 
+def _files_of(segment: Segment, layout: BufferLayout) -> tuple[bytes, int]:
+    """The directory of the buffer's log in the store, and that log's salt."""
+    if not (layout.cache and (store := segment.store)):
+        return b"", 0
+    return os.fsencode(f"{store.path}/{layout.index}"), log_salt(store.id, layout.index)
+
+
 def require_lz4() -> None:
     """Lets the native code call the LZ4 that is inside the ``lz4`` package."""
     try:
@@ -116,6 +125,7 @@ class ReplayStorage:
             envs=self.envs,
             geometry=geometry,
             cache=layout.cache,
+            files=_files_of(segment, layout),
             pooled=spec.pooled,
             memory=(layout.yields, *sizes, self._in_file, wants_huge_pages()),
             row_bytes=form.row_bytes,
@@ -205,7 +215,7 @@ class ReplayStorage:
         threads: int = 1,
     ) -> Batch:
         """Copies those of the rows that can be sampled. Overwrites ``ids``."""
-        while isinstance(result := self.native.fetch(ids, picked, threads), int):
+        while isinstance(result := self.native.fetch(ids, picked, threads, deadline.left), int):
             self.raise_if_broken(result)
             self.raise_if_expired(deadline)
         fields, found = result

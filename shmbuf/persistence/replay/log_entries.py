@@ -5,18 +5,16 @@ A record ends with a u64 count of spans, each span's u64 offset and size, and th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmbuf import _native
 from shmbuf.format import words
-from shmbuf.format.rows import Column, RowFormat
+from shmbuf.format.rows import Column
 from shmbuf.format.snapshot import RecordReader, require
-
-Spans: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64]]  # starts and sizes, in bytes
 
 _OFFSET_MASK = (1 << words.REFERENCE_OFFSET_BITS) - 1
 _HEAD = words.ENTRY_HEAD_BYTES
@@ -34,30 +32,9 @@ def _heads(memory: NDArray[np.uint8], offsets: NDArray[np.int64]) -> tuple[Any, 
     return sizes.astype(np.int64), distances.astype(np.int64)
 
 
-def entry_spans(
-    form: RowFormat,
-    rows: NDArray[np.uint8],
-    finals: NDArray[np.uint8],
-    read_log: Callable[[Spans], NDArray[np.uint8]],
-) -> Spans:
-    """The stretches of the log that hold what those copies refer to."""
-
-    def heads_at(offsets: NDArray[np.int64]) -> tuple[Any, Any]:
-        copies = read_log((offsets, np.full(len(offsets), 8)))
-        return _heads(copies, np.arange(0, len(copies), 8))
-
-    offsets = np.concatenate([_offsets(rows if c.in_row else finals, c) for c in form.compressed])
-    starts = np.union1d(offsets, offsets - heads_at(offsets)[1]).clip(0)
-    sizes = np.minimum(heads_at(starts)[0], max(c.field.nbytes for c in form.compressed))
-    ends = starts + _HEAD + -(-sizes // words.LOG_ALIGNMENT) * words.LOG_ALIGNMENT
-    ends[:-1] = np.minimum(ends[:-1], starts[1:])
-    gaps = starts[1:] != ends[:-1]
-    starts, ends = starts[np.append(True, gaps)], ends[np.append(gaps, True)]
-    return starts, ends - starts
-
-
-def span_table(spans: Spans) -> NDArray[np.int64]:
-    return np.concatenate([[len(spans[0])], np.stack(spans, axis=1).reshape(-1)])
+def span_table(log: NDArray[np.uint8]) -> NDArray[np.int64]:
+    """For a record that has a log of its own, which is one span."""
+    return np.array([1, 0, len(log)], np.int64)
 
 
 def skip_entries(reader: RecordReader) -> None:

@@ -6,7 +6,7 @@ saved_rows.py describes the records, and reads them.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from shmbuf.format import words
 from shmbuf.format.layout import saved_together
 from shmbuf.format.snapshot import Kind, Record, RecordWriter
 from shmbuf.format.updates import samplers_of
-from shmbuf.persistence.replay.log_entries import Spans, entry_spans, span_table
+from shmbuf.persistence.replay.log_entries import span_table
 from shmbuf.support.deadline import Deadline
 
 _COUNTERS = (words.DELIVERED, words.LATE_UPDATES, words.TOP_LEAF)
@@ -84,38 +84,22 @@ def parts_of(rows: RowRange, deadline: Deadline) -> Iterator[NDArray[Any]]:
     """Yields the parts of a ROWS record, each valid until the next. Lost rows may be anything."""
     form, count, flags = rows.storage.form, len(rows), rows.flags()
     flags[flags & words.ROW_BREAKS != 0] |= words.ROW_ENDS
+    has_final = flags & (words.ROW_ENDS | words.ROW_INVALID) == words.ROW_ENDS
+    has_final &= form.final_bytes > 0
     yield flags
-    for piece in rows.packed(count * form.row_bytes if form.compressed else _PIECE_BYTES, deadline):
-        yield piece
+    # Compressed values are read before the records, whose references they change.
+    most = count * max(form.row_bytes, form.final_bytes) if form.compressed else _PIECE_BYTES
+    packed: Iterable[NDArray[np.uint8]] = rows.packed(most, deadline)
+    finals: Iterable[NDArray[np.uint8]] = rows.finals(has_final, most, deadline)
+    if form.compressed:
+        packed, finals = list(packed), list(finals) or [np.empty(0, np.uint8)]
+        entries = rows.entries(has_final, packed[0], finals[0])
+    yield from packed
     for region in ("first_priorities", "tree") if rows.storage.spec.priority else ():
         yield rows.stored(region, np.float32)
-    offsets = np.empty(0, np.int64)
     if form.final_bytes:
-        rows.lost()  # a fence: a break's flag is set after its final is written
-        offsets = rows.stored("final_offsets", np.int64)
-        offsets = offsets[flags & (words.ROW_ENDS | words.ROW_INVALID) == words.ROW_ENDS]
         yield np.zeros(count, np.uint32)
-    finals = offsets, np.full(len(offsets), form.final_bytes)
-    if not form.compressed:
-        yield from _log_pieces(rows, finals)
-        return
-    yield (copied := _from_log(rows, finals).reshape(-1, form.final_bytes or 1))
-    entries = entry_spans(form, piece, copied, functools.partial(_from_log, rows))
-    yield span_table(entries)
-    yield from _log_pieces(rows, entries)
-
-
-def _from_log(rows: RowRange, spans: Spans) -> NDArray[np.uint8]:
-    copy = np.empty(spans[1].sum(), np.uint8)
-    rows.storage.native.read_log(rows.lane, rows.start, *spans, 0, copy)
-    return copy
-
-
-def _log_pieces(rows: RowRange, spans: Spans) -> Iterator[NDArray[np.uint8]]:
-    """`_from_log` in small pieces, which all use the same memory."""
-    size = int(spans[1].sum())
-    piece = np.empty(min(size, _PIECE_BYTES), np.uint8)
-    for done in range(0, size, _PIECE_BYTES):
-        piece = piece[: size - done]
-        rows.storage.native.read_log(rows.lane, rows.start, *spans, done, piece)
-        yield piece
+    yield from finals
+    if form.compressed:
+        yield span_table(entries)
+        yield entries
