@@ -42,6 +42,12 @@ _ID_BYTES = 16
 _MOST_SEGMENTS_HELD = 1 << 20  # a location tells no more apart
 
 
+def is_log_file(name: str) -> bool:
+    """Whether a store could have made a file of that name in a log's directory."""
+    name = name.removesuffix(DRAFT_SUFFIX)
+    return name == HEAD or bool(SEGMENT_FILE.fullmatch(name))
+
+
 def _sealed(data: bytes) -> bytes:
     return data + _CHECKSUM.pack(zlib.crc32(data))
 

@@ -182,6 +182,7 @@ static int run_round(struct flusher *flusher, enum progress *progress) {
     }
     pthread_mutex_lock(&flusher->mutex);
     flusher->status.appended += bytes;
+    flusher->status.is_held &= !bytes;
     flusher->status.place = flusher->files.synced;
     pthread_mutex_unlock(&flusher->mutex);
     return 0;

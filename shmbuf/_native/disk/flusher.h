@@ -17,7 +17,7 @@ struct flusher_status {
     uint64_t appended;      /* bytes, which are synced and end at `place` */
     struct log_place place;
     int error;    /* of the last commit */
-    bool is_held; /* the last commit stopped at `allowed` */
+    bool is_held; /* the last commit stopped at `allowed`, and its head has all that was appended */
 };
 
 struct lane_progress {

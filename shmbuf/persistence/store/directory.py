@@ -23,7 +23,6 @@ from shmbuf.format.store import (
     LOG_FOLDER,
     MANIFEST,
     MOST_MANIFEST_BYTES,
-    SEGMENT_FILE,
     STORE_VERSION,
     Checkpoint,
     Fork,
@@ -32,6 +31,7 @@ from shmbuf.format.store import (
     StoredFile,
     decode_manifest,
     encode_manifest,
+    is_log_file,
     is_manifest,
 )
 from shmbuf.persistence.store import lock
@@ -325,9 +325,8 @@ class StoreDirectory:
             if not (is_log or name == CHECKPOINTS) or not os.path.isdir(self.root.path_of(name)):
                 continue
             with contextlib.closing(self.root.folder(name)) as folder:
-                pattern = SEGMENT_FILE if is_log else CHECKPOINT_FILE
                 for file in folder.names():
-                    if pattern.fullmatch(file) or (is_log and file in (HEAD, HEAD + DRAFT_SUFFIX)):
+                    if is_log_file(file) if is_log else CHECKPOINT_FILE.fullmatch(file):
                         folder.remove(file)
                 folder.sync()
             try:

@@ -6,11 +6,13 @@ import contextlib
 import errno
 import os
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from shmbuf.errors import CorruptSegment
 from shmbuf.format.store import DRAFT_SUFFIX
+from shmbuf.support.atomic_write import UncachedFile
 from shmbuf.support.text import printable
 
 _PIECE_BYTES = 1 << 20
@@ -30,9 +32,9 @@ def damaged(path: str, problem: object) -> DamagedFile:
     return error
 
 
-def pieces(file: BinaryIO, start: int = 0) -> Iterator[bytes]:
-    """Yields a file's bytes from ``start`` on, without moving its offset."""
-    while piece := os.pread(file.fileno(), _PIECE_BYTES, start):
+def pieces(file: BinaryIO, start: int = 0, stop: int = sys.maxsize) -> Iterator[bytes]:
+    """Yields a range of a file's bytes, without moving its offset."""
+    while piece := os.pread(file.fileno(), min(_PIECE_BYTES, stop - start), start):
         start += len(piece)
         yield piece
 
@@ -117,12 +119,24 @@ class Folder:
 
     def replace(self, name: str, contents: Iterable[bytes]) -> None:
         """Replaces a file durably. After a crash it has the old contents or all of the new."""
-        with open(self.create(name + DRAFT_SUFFIX), "wb") as file:
-            file.writelines(contents)
-            file.flush()
-            os.fdatasync(file.fileno())
+        with UncachedFile(self.create(name + DRAFT_SUFFIX)) as file:
+            for piece in contents:
+                file.write(piece)
+            file.sync()
         self.rename(name + DRAFT_SUFFIX, name)
         self.sync()
+
+    def shorten(self, name: str, size: int) -> None:
+        """Readies a file to be appended to from that size on, without changing a backup that is
+        a hard link to it."""
+        with self.read(name) as file:
+            status = os.fstat(file.fileno())
+            if status.st_nlink > 1:
+                self.replace(name, pieces(file, 0, size))
+            elif status.st_size != size:
+                with open(self.open(name, os.O_WRONLY), "wb") as written:
+                    written.truncate(size)
+                    os.fdatasync(written.fileno())
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -22,6 +22,7 @@ from shmbuf.format.store import (
     decode_head,
     encode_head,
     head_bytes,
+    is_log_file,
     tail_bytes,
 )
 from shmbuf.persistence.store.folder import Folder, damaged, pieces
@@ -209,15 +210,15 @@ class Log:
     def cut_off(self, end: Place) -> None:
         """Removes all that lies beyond the log's end."""
         self.folder.sync()  # a killed owner's last head may not have been durable
-        self.folder.remove(HEAD + DRAFT_SUFFIX)
+        for name in self.folder.names():
+            if name.endswith(DRAFT_SUFFIX) and is_log_file(name):
+                self.folder.remove(name)
         for segment in self.segments():
             if Place(segment) >= end:
                 self.remove(segment)
         for suffix, size in (("rows", end.rows_bytes), ("index", end.index_bytes)):
-            if end.index_bytes and self.folder.size(name := f"{end.segment}.{suffix}") != size:
-                with open(self.folder.open(name, os.O_WRONLY), "wb") as file:
-                    file.truncate(size)
-                    os.fdatasync(file.fileno())
+            if end.index_bytes:
+                self.folder.shorten(f"{end.segment}.{suffix}", size)
 
     def remove(self, segment: int) -> None:
         self.folder.empty(f"{segment}.rows")
