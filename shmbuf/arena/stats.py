@@ -37,7 +37,8 @@ class BufferStats:
     Their unit is the row for ``"replay"``, the slot for ``"ring"`` and ``"batches"``, the
     version for ``"weights"``, and the request for ``"exchange"``. For a ring, written = read +
     dropped + stale + quarantined + held, apart from the rollouts that are being read. For a replay
-    buffer with no stated capacity, ``capacity`` is the rows that it has memory for now.
+    buffer with no stated capacity, ``capacity`` is the rows that it has memory for now, or with a
+    store, the most that it will hold.
     """
 
     __module__ = "shmbuf"
@@ -65,6 +66,14 @@ class BufferStats:
     compression_ratio: float = 1.0  # of the compressed fields of the rows held
     limited_by: str = ""  # the name of the limit that bounds it, or "capacity" or "max_bytes"
     masked_envs: int = 0  # zeroed under on_bad="mask", summed over the rollouts read
+    # With a store. A row can be both in memory and on disk.
+    rows_in_memory: int = 0
+    rows_on_disk: int = 0
+    disk_bytes: int = 0
+    pinned_bytes: int = 0  # of those, what only checkpoints still need
+    disk_lag_rows: int = 0  # that a crash of the machine would lose now
+    disk_lag_seconds: float = 0.0  # since the disk last had every row
+    disk_error: str = ""  # why rows cannot be written now
     # For each place of an exchange, or None where it has no client.
     silent_seconds: tuple[float | None, ...] = ()  # since its client was last inside `ask`
     client_pids: tuple[int | None, ...] = ()

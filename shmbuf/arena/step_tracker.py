@@ -14,7 +14,6 @@ from shmbuf.arena.handle import Arena
 from shmbuf.budget.limits.kernel_files import read_table
 from shmbuf.errors import SchemaError, ShmbufError
 from shmbuf.format import words
-from shmbuf.spec.specs import is_elastic
 
 _SAMPLE_NS = 250_000_000
 
@@ -67,6 +66,10 @@ def heap_bytes(process: int | str) -> int:
     """Returns a process's resident anonymous memory, or 0 if it cannot be read."""
     status = read_table(f"/proc/{process}/status")
     return status.get("RssAnon", status.get("VmRSS", 0))
+
+
+def _any_yields(arena: Arena) -> bool:
+    return any(each.yields for each in arena._ref.session().segment.layout.buffers.values())
 
 
 class StepTracker:
@@ -132,7 +135,7 @@ class StepTracker:
 
     def _elastic_figures(self) -> dict[str, Any]:
         with contextlib.suppress(ShmbufError):  # the arena's end is not the loop's
-            if self._arena is not None and any(map(is_elastic, self._arena.specs.values())):
+            if self._arena is not None and _any_yields(self._arena):
                 buffers = [each for each in self._arena.stats().buffers.values() if each.limited_by]
                 return {
                     "rows_held": sum(each.held for each in buffers),

@@ -14,6 +14,7 @@ from shmbuf.budget.limits.disk import Disk
 from shmbuf.budget.limits.host import COMMIT
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.budget.limits.slurm import RSS_SUM, RSS_SUM_AT_WORST
+from shmbuf.budget.scratch import scratch_bytes
 from shmbuf.format.geometry import MOST_ROOM_BYTES
 from shmbuf.format.layout import Backing, BufferLayout, Layout, layout_of, needs_of
 from shmbuf.format.regions import Needs
@@ -96,6 +97,7 @@ class Footprint:
             # Eight bytes a page in each process. Huge pages save them, but are never promised.
             Part("page tables", attached * (self.file_bytes * 8 // mmap.PAGESIZE), False),
             Part("private staging", staging, False),
+            Part("disk buffers", scratch_bytes(specs) if self.disk else 0, False),
             Part("clean-up process", CLEANUP_BYTES, False),
             Part("guard process", GUARD_BYTES * usage.guard, False),
             Part("dump", DUMP_BYTES * usage.guard, False),

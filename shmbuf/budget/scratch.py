@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from shmbuf.format.geometry import worst_log_bytes
-from shmbuf.format.rows import row_format
-from shmbuf.spec.specs import ReplaySpec
+from typing import cast
+
+from shmbuf.format.rows import row_format, worst_log_bytes
+from shmbuf.format.updates import samplers_of
+from shmbuf.spec.specs import BatchSpec, ReplaySpec, Specs, shares_of
 
 _PIECE_BYTES, _CHUNK_BYTES, _GROUP_BYTES = 256 << 10, 512 << 10, 1536
 _SPARE_BYTES = 256 << 10  # room to grow into, and the tables for a piece's rows
@@ -33,3 +35,16 @@ def writing_bytes(spec: ReplaySpec) -> int:
     """The most that the flusher takes to encode that buffer's rows."""
     index_bytes = max(_EXTENT_ROWS, spec.envs_per_writer) * (14 if spec.priority else 6)
     return _CHUNK_BYTES + _SPARE_BYTES + _largest_row(spec) + index_bytes
+
+
+def scratch_bytes(specs: Specs) -> int:
+    """For the flusher, for one call of each buffer's sampler, and for each double buffer."""
+    total = 0
+    for spec in specs.values():
+        if isinstance(spec, ReplaySpec):
+            total += writing_bytes(spec) + reading_bytes(spec) * max(1, samplers_of(spec))
+        elif isinstance(spec, BatchSpec):
+            steps = spec.burn_in + spec.length if spec.length else spec.n_step
+            sources = (cast(ReplaySpec, specs[key]) for key in shares_of(spec))
+            total += max(reading_bytes(source, steps, spec.threads) for source in sources)
+    return total

@@ -18,7 +18,6 @@ from shmbuf.format import words
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.peers.arena_ref import open_segments
-from shmbuf.spec.specs import is_elastic
 
 _RECORD = struct.Struct(words.PEER_LIMIT_STRUCT)
 _WORDS = struct.Struct(f"<{words.PEER_LIMIT_COUNT * _RECORD.size // 8}Q")
@@ -85,7 +84,7 @@ def _stated_by_owners() -> tuple[int | None, int]:
             cushions += [
                 segment.words(buffer.regions["control"])[words.CUSHION]
                 for buffer in segment.layout.buffers.values()
-                if is_elastic(buffer.spec)
+                if buffer.yields
             ]
     return min(declared, default=None), max(cushions)
 

@@ -39,10 +39,14 @@ class DiskError(ShmbufError, OSError):
     """A store cannot be written or read. ``errno`` has the cause."""
 
 
+def disk_problem(cause: int) -> str:
+    """Returns what is wrong with a store, and the remedy."""
+    return _EXPLANATIONS.get(cause) or f"{os.strerror(cause % (1 << _ERRNO_BITS))}. Check its disk"
+
+
 def disk_error(cause: int, path: str, action: str = "written") -> DiskError:
-    number = cause % (1 << _ERRNO_BITS)
-    explanation = _EXPLANATIONS.get(cause) or f"{os.strerror(number)}. Check its disk"
-    return DiskError(number, f"the store {printable(path)} cannot be {action}: {explanation}")
+    message = f"the store {printable(path)} cannot be {action}: {disk_problem(cause)}"
+    return DiskError(cause % (1 << _ERRNO_BITS), message)
 
 
 @contextlib.contextmanager

@@ -391,7 +391,7 @@ static PyObject *store_totals(Store *self, PyObject *unused) {
 /* () -> (bytes reserved, blocks of rows reserved) */
 static PyObject *store_reserved(Store *self, PyObject *unused) {
     return endpoint_is_open(&self->endpoint) ? Py_BuildValue("Kn", elastic_bytes(&self->store),
-                                                             elastic_units(&self->store.block_pool))
+                                                             elastic_units(self->store.row_pool))
                                              : NULL;
 }
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shmbuf import _native
 from shmbuf.buffers.replay.storage import LaneState, ReplayStorage
+from shmbuf.format import words
 from shmbuf.spec.specs import usable_rows
+from shmbuf.support.disk_errors import disk_problem
 
 # Shares of the capacity from which a loss is worth a warning. The second is for what a run brings
 # about on purpose, or in the ordinary course of things.
@@ -56,8 +60,26 @@ def replay_stats(storage: ReplayStorage, writing: set[int]) -> dict[str, Any]:
     }
 
 
+def disk_stats(storage: ReplayStorage, control: _native.Words) -> dict[str, Any]:
+    """The part of `BufferStats` for a buffer with a store."""
+    durable_ns, durable_rows = control[words.DISK_DURABLE_NS], control[words.DISK_DURABLE_ROWS]
+    lanes = storage.lanes()
+    lag = max(0, sum(lane.end for lane in lanes) - durable_rows)
+    return {
+        "rows_in_memory": sum(max(0, x.end - max(x.oldest, x.cache_floor)) for x in lanes),
+        "rows_on_disk": sum(max(0, min(x.written, x.end) - x.oldest) for x in lanes),
+        "disk_bytes": control[words.DISK_BYTES],
+        "pinned_bytes": control[words.DISK_PINNED_BYTES],
+        "disk_lag_rows": lag,
+        "disk_lag_seconds": max(0, time.monotonic_ns() - durable_ns) / 1e9 if lag else 0.0,
+        "disk_error": disk_problem(code) if (code := control[words.DISK_ERROR]) else "",
+    }
+
+
 def _room(storage: ReplayStorage) -> int:
     """The rows that it can hold with the memory that it has now."""
+    if storage.cache:
+        return storage.most_rows
     return min(storage.rows_with_memory(), usable_rows(storage.spec))
 
 
@@ -78,7 +100,7 @@ def _unsampleable(storage: ReplayStorage, lanes: Sequence[LaneState]) -> int:
 
 def _capacity_setting(storage: ReplayStorage) -> str:
     """The setting that makes sure of more rows."""
-    can_grow = storage.rows_with_memory() < storage.geometry.rows
+    can_grow = not storage.cache and storage.rows_with_memory() < storage.geometry.rows
     return "min_capacity" if can_grow else "capacity"
 
 

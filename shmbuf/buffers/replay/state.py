@@ -19,7 +19,7 @@ from shmbuf.peers import newcomers
 from shmbuf.peers.roles import PeerStatus
 from shmbuf.peers.session import Session
 from shmbuf.spec.fields import Field
-from shmbuf.spec.specs import ReplaySpec, usable_rows
+from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.arguments import MAX_BYTES, whole_number
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.locks import Mutex, importing
@@ -53,25 +53,29 @@ class ReplayState(BufferState[ReplaySpec]):
 
     def stats(self) -> dict[str, Any]:
         with importing:
-            from shmbuf.buffers.replay.losses import replay_stats
+            from shmbuf.buffers.replay.losses import disk_stats, replay_stats
 
         stats = replay_stats(self.storage, self.live_lanes())
         if self.storage.form.compressed:
             stats["compression_ratio"] = self.storage.compression_ratio()
-        return stats | (self._memory_stats() if self.storage.is_elastic else {})
+        if self.storage.cache:
+            stats |= disk_stats(self.storage, self.control)
+        return stats | (self._memory_stats() if self.layout.yields else {})
 
     def _memory_stats(self) -> dict[str, Any]:
         reserved, control = self.storage.native.reserved()[0], self.control
-        geometry, most = self.storage.geometry, int(self.spec.max_bytes or MAX_BYTES)
+        geometry, index_bytes = self.layout.row_geometry, self.layout.index_bytes[0]
+        assert geometry
+        most = int(self.spec.max_bytes or MAX_BYTES) + index_bytes
         name = struct.pack("<3Q", *(control[words.BINDING + index] for index in range(3)))
-        rows_left = usable_rows(self.spec) - self.storage.rows_with_memory()
-        row_bytes = self.storage.form.row_bytes
-        each = max(row_bytes, reserved // max(1, self.storage.rows_with_memory()))
+        rows, row_bytes = self.storage.rows_with_memory(), self.storage.form.row_bytes
+        rows_left = self.storage.most_rows - rows
+        each = max(row_bytes, (reserved - index_bytes) // max(1, rows))
         unit = max(geometry.block_rows * row_bytes, geometry.log_block_bytes)
         room = {
             "capacity": max(0, rows_left) * each,
             "max_bytes": max(0, most - reserved - unit),
-            "mapping": MAX_BYTES * (self.storage.rows_with_memory() < geometry.rows),
+            "mapping": MAX_BYTES * (rows < geometry.rows),
             printable(name.rstrip(b"\0").decode(errors="replace")): control[words.ROOM],
         }
         return {
@@ -89,7 +93,7 @@ class ReplayState(BufferState[ReplaySpec]):
 
         lanes = self.storage.lanes()
         yield from explain_losses(self.storage, lanes)
-        if self.storage.is_elastic:
+        if self.storage.is_elastic and not self.storage.cache:
             stats, geometry = self._memory_stats(), self.storage.geometry
             # After a restore or a shrink, rows are gone though there is room to grow.
             little = stats["reserved_bytes"] // min(10, geometry.least_blocks)

@@ -34,7 +34,7 @@ from shmbuf.spec.fields import (
     picked,
     storage_dtype,
 )
-from shmbuf.spec.specs import ReplaySpec, is_elastic
+from shmbuf.spec.specs import ReplaySpec, is_elastic, usable_rows
 from shmbuf.support.arguments import MAX_BYTES
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.locks import importing
@@ -185,7 +185,14 @@ class ReplayStorage:
         return size * rows / stored if stored and rows > 0 else 1.0
 
     def rows_with_memory(self) -> int:
-        return self.native.reserved()[1] * self.geometry.block_rows
+        """The rows whose bytes it has room for now."""
+        geometry = self.cache.geometry if self.cache else self.geometry
+        return self.native.reserved()[1] * geometry.block_rows
+
+    @property
+    def most_rows(self) -> int:
+        """Its capacity. With none, that is huge, unless the plan has chosen one for a store."""
+        return self.geometry.lane_rows if self.cache else usable_rows(self.spec)
 
     def lane(self, index: int) -> LaneState:
         return LaneState(*self.native.lane(index))

@@ -24,6 +24,7 @@ _SIDES = {
     "sampling": "sampling",
     None: "none",
 }
+_LATE_DISK_SECONDS = 2.0
 _SILENT_SECONDS = 1.0  # below this, the live view names no client
 
 
@@ -185,6 +186,7 @@ def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
                     * (totals.compression_ratio != 1),
                 )
             )
+        lines += _disk(key, totals)
         lanes = list(enumerate(totals.lanes)) if len(totals.lanes) > 1 else []
         if brief and len(lanes) > _MOST_LANES:
             ranked = sorted(lanes, key=lambda item: item[1].written)
@@ -215,6 +217,20 @@ def _lanes(report: Report, glyphs: str, brief: bool) -> list[Text]:
             masked = f"{_count(totals.masked_envs)} envs masked in {_count(totals.read)} rollouts"
             lines.append(_line((f"  {printable(key):.16} has had {masked}", "yellow")))
     return lines
+
+
+def _disk(key: str, totals: BufferStats) -> list[Text]:
+    """Lines on where a stored buffer's rows are, and on how far the disk lags."""
+    if not (totals.disk_bytes or totals.rows_in_memory or totals.disk_error):
+        return []
+    name, is_late = f"  {printable(key):.16}", totals.disk_lag_seconds > _LATE_DISK_SECONDS
+    rows = _line(
+        f"{name} rows: {_count(totals.rows_in_memory)} in memory, {_count(totals.rows_on_disk)} "
+        f"on disk in {format_bytes(totals.disk_bytes)}, ",
+        (f"lag {_seconds(totals.disk_lag_seconds)}", "yellow" if is_late else ""),
+    )
+    error = _line((f"{name} cannot be written: {printable(totals.disk_error)}", "bold red"))
+    return [rows, error] if totals.disk_error else [rows]
 
 
 def _clients(key: str, totals: BufferStats, brief: bool) -> list[Text]:

@@ -202,7 +202,8 @@ class ReplayConversion:
             causes = []
             if (old := left_out - without_next) > 0:
                 remedy, early = "raise capacity", any(x.evicted_early for x in storage.lanes())
-                if early or storage.rows_with_memory() < storage.geometry.rows:
+                can_grow = storage.rows_with_memory() < storage.geometry.rows
+                if early or (can_grow and not storage.cache):
                     remedy = "give the job more memory, or raise max_bytes,"
                 causes.append(f"the oldest {old:,} do not fit ({remedy} to keep them)")
             if without_next:
