@@ -356,6 +356,7 @@ class Exchange:
         clients: int,
         envs: int,
         slot_bytes: int,
+        reply_offset: int,
         request: tuple[Any, ...],
         reply: tuple[Any, ...],
         requests_type: type[Taken],

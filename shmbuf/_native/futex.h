@@ -18,16 +18,33 @@ static inline uint64_t signal_read(word *signal) {
     return load_acquire(signal); /* [signal] */
 }
 
-/* Returns after a notification, a POSIX signal or the time given, with the time that it took. */
-uint64_t signal_wait(word *signal, uint64_t seen, uint64_t most_ns);
+/* A test of shared memory, for a waiter to spin on. Whoever makes it true need not change the
+ * signal, which saves both a cache miss: `fence_before_nudging` and `signal_nudge` are enough. */
+struct condition {
+    bool (*holds)(void *context);
+    void *context;
+    size_t waiters; /* how many may be waiting for the same peer */
+};
+
+/* Returns after a notification, a POSIX signal or the time given, or once the condition holds. The
+ * result is the time that it took. */
+uint64_t signal_wait_for(word *signal, uint64_t seen, struct condition condition, uint64_t most_ns);
+
+static inline uint64_t signal_wait(word *signal, uint64_t seen, uint64_t most_ns) {
+    return signal_wait_for(signal, seen, (struct condition){0}, most_ns);
+}
 
 /* The same without spinning first, for one that is seldom woken. */
 void signal_sleep(word *signal, uint64_t seen, uint64_t most_ns);
 
 void signal_notify(word *signal);
 
+static inline void fence_before_nudging(void) {
+    atomic_thread_fence(memory_order_seq_cst); /* [asleep] */
+}
+
 /* Wakes any sleepers, at the cost of one load when there are none. It can miss a peer that is just
- * falling asleep. */
+ * falling asleep, unless that waits for a condition and the fence comes first. */
 static inline void signal_nudge(word *signal) {
     if (load_relaxed(signal) & 1) {
         signal_notify(signal);

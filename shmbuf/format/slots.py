@@ -13,7 +13,13 @@ from shmbuf.format.regions import (
     place,
 )
 from shmbuf.format.rows import pack, round_up, row_format
-from shmbuf.format.words import COPY_STATE_BYTES, PLACE_BYTES, SLOT_STATE_BYTES, WEIGHTS_COPIES
+from shmbuf.format.words import (
+    COPY_STATE_BYTES,
+    PLACE_BYTES,
+    REPLY_HEAD_BYTES,
+    SLOT_STATE_BYTES,
+    WEIGHTS_COPIES,
+)
 from shmbuf.spec.fields import Field, Fields, Path, for_each_step, leaves, picked, picked_along
 from shmbuf.spec.specs import (
     BatchSpec,
@@ -48,12 +54,12 @@ def _slots_needs(fields: Fields, count: int, unit: str, state_bytes: int) -> Nee
     return Needs(sizes, field_bytes(fields) * count, (count, unit), record_bytes=slot_bytes)
 
 
-def slot_format(fields: Fields, rows: int = 1) -> tuple[list[int], int]:
-    """Each field's offset in a slot that has that many rows of it, and the slot's size."""
+def slot_format(fields: Fields) -> tuple[list[int], int]:
+    """Each field's offset in a ring's slot or a copy of the weights, and the size of that."""
     offsets, end = [], 0
     for _, field in leaves(fields):
         offsets.append(end)
-        end = round_up(end + rows * field.nbytes, CACHE_LINE)
+        end = round_up(end + field.nbytes, CACHE_LINE)
     return offsets, round_up(end, REGION_ALIGNMENT)
 
 
@@ -61,17 +67,30 @@ def exchange_needs(spec: ExchangeSpec, specs: Specs) -> Needs:
     sizes = {
         "writers": 8 * spec.clients,
         "readers": ROLE_TABLE_BYTES,
-        "places": PLACE_BYTES * spec.clients,
-        "slots": exchange_format(spec)[1] * spec.clients,
+        "slots": exchange_format(spec).slot_bytes * spec.clients,
     }
     payload = spec.clients * spec.envs_per_client * field_bytes(declared_fields(spec))
     # The server has a copy of all the requests, and one of a reply that it casts.
     return Needs(sizes, payload, (spec.clients, "clients"), spec.clients, private_bytes=payload)
 
 
-def exchange_format(spec: ExchangeSpec) -> tuple[list[int], int]:
-    """A client's slot has its request's fields and then its reply's."""
-    return slot_format(declared_fields(spec), spec.envs_per_client)
+class ExchangeFormat(NamedTuple):
+    """A client's slot: its place's words, its request, the reply's head, and the reply."""
+
+    offsets: list[int]  # of the request's fields, and then of the reply's
+    reply_offset: int
+    slot_bytes: int
+
+
+def exchange_format(spec: ExchangeSpec) -> ExchangeFormat:
+    offsets, start, end = [], 0, 0
+    for head_bytes, fields in ((PLACE_BYTES, spec.request), (REPLY_HEAD_BYTES, spec.reply)):
+        start = round_up(end, 2 * CACHE_LINE)  # processors fetch lines in pairs
+        end = start + head_bytes
+        for _, field in leaves(fields):
+            offsets.append(end)
+            end = round_up(end + spec.envs_per_client * field.nbytes, 8)
+    return ExchangeFormat(offsets, start, round_up(end, 2 * CACHE_LINE))
 
 
 class BatchFormat(NamedTuple):

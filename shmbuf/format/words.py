@@ -211,14 +211,15 @@ SLOT_WRITING = 1
 SLOT_FILLED = 2
 SLOT_READING = 3
 
-# A client's place in an exchange. See _native/exchange/exchange.h.
-PLACE_BYTES = 192
-PLACE_ASKED = 0
-PLACE_ANSWERED = 8
-PLACE_SIGNAL = 9
-PLACE_HEARD_NS = 16
-PLACE_RECEIVED = 17
-PLACE_WAITED_NS = 18
+# The start of a client's slot in an exchange, and of its reply. See _native/exchange/exchange.h.
+PLACE_BYTES = 72
+PLACE_HEARD_NS = 0
+PLACE_RECEIVED = 1
+PLACE_WAITED_NS = 2
+PLACE_ASKED = 8
+REPLY_HEAD_BYTES = 16
+REPLY_ANSWERED = 0
+REPLY_SIGNAL = 1
 # The flags of PLACE_ASKED, below the request's number.
 ASKED_POSTED = 1
 ASKED_SCANNED = 2

@@ -92,11 +92,12 @@ static const struct {
     WORD_OF(SLOT_SETTLED, struct slot, settled),
     {"PLACE_BYTES", sizeof(struct place)},
     WORD_OF(PLACE_ASKED, struct place, asked),
-    WORD_OF(PLACE_ANSWERED, struct place, answered),
-    WORD_OF(PLACE_SIGNAL, struct place, signal),
     WORD_OF(PLACE_HEARD_NS, struct place, heard_ns),
     WORD_OF(PLACE_RECEIVED, struct place, received),
     WORD_OF(PLACE_WAITED_NS, struct place, waited_ns),
+    {"REPLY_HEAD_BYTES", sizeof(struct reply_head)},
+    WORD_OF(REPLY_ANSWERED, struct reply_head, answered),
+    WORD_OF(REPLY_SIGNAL, struct reply_head, signal),
 };
 
 int main(void) {

@@ -105,21 +105,27 @@ static bool parse_message(const struct exchange *exchange, PyObject *described,
 }
 
 static bool exchange_parse(Exchange *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"",           "",        "index", "clients",       "envs",
-                            "slot_bytes", "request", "reply", "requests_type", "to_dict",
-                            "to_array",   NULL};
+    static char *names[] = {
+        "",        "",      "index",         "clients", "envs",     "slot_bytes", "reply_offset",
+        "request", "reply", "requests_type", "to_dict", "to_array", NULL};
     struct exchange *exchange = &self->exchange;
     struct converters *converters = &self->converters;
     Mapping *mapping;
     PyObject *regions, *request, *reply;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!O!KnnnO!O!O!OO", names, mapping_type, &mapping, &PyDict_Type,
-            &regions, &exchange->buffer_index, &exchange->clients, &exchange->envs,
-            &exchange->slot_bytes, &PyTuple_Type, &request, &PyTuple_Type, &reply, &PyType_Type,
-            &self->requests_type, &converters->to_dict, &converters->to_array)) {
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!O!KnnnnO!O!O!OO", names, mapping_type,
+                                     &mapping, &PyDict_Type, &regions, &exchange->buffer_index,
+                                     &exchange->clients, &exchange->envs, &exchange->slot_bytes,
+                                     &exchange->reply_offset, &PyTuple_Type, &request,
+                                     &PyTuple_Type, &reply, &PyType_Type, &self->requests_type,
+                                     &converters->to_dict, &converters->to_array)) {
         return false;
     }
-    size_t clients = exchange->clients;
+    size_t clients = exchange->clients, head = exchange->reply_offset;
+    if ((head | exchange->slot_bytes) % CACHE_LINE || head < sizeof(struct place) ||
+        head >= exchange->slot_bytes) {
+        PyErr_SetString(PyExc_ValueError, "the reply does not fit the slot");
+        return false;
+    }
     return (self->arguments = PyTuple_Pack(5, request, reply, self->requests_type,
                                            converters->to_dict, converters->to_array)) &&
            parse_message(exchange, request, &exchange->request, &self->request) &&
@@ -131,8 +137,6 @@ static bool exchange_parse(Exchange *self, PyObject *args, PyObject *keywords) {
                 mapping_region(mapping, regions, "control", CONTROL_WORD_COUNT, sizeof(word))) &&
            (exchange->findings =
                 mapping_region(mapping, regions, "findings", 1, sizeof(struct findings))) &&
-           (exchange->places =
-                mapping_region(mapping, regions, "places", clients, sizeof(struct place))) &&
            (exchange->slots =
                 mapping_region(mapping, regions, "slots", clients, exchange->slot_bytes));
 }
@@ -172,7 +176,7 @@ static PyObject *exchange_close(Exchange *self, PyObject *forked) {
         signal_notify(&self->turn_signal);
         for (size_t client = 0; client < self->exchange.clients; client++) {
             if (self->clients[client].turns) {
-                signal_notify(&self->exchange.places[client].signal);
+                signal_notify(&reply_head_of(&self->exchange, client)->signal);
             }
         }
     }

@@ -29,7 +29,8 @@ typedef struct {
     struct client *clients;
     word turn_signal;
     uint64_t asking_due_ns, serving_due_ns;
-    size_t absent; /* clients that a server does not wait for */
+    size_t last_count; /* of the requests in the last batch */
+    size_t absent;     /* clients that a server does not wait for */
 } Exchange;
 
 extern PyType_Spec exchange_spec;

@@ -66,16 +66,21 @@ static PyObject *has_expired(const struct patience *patience) {
     return patience->now_ns >= patience->end_ns ? Py_True : Py_False;
 }
 
-/* Waits without the GIL for the signal to change, and returns the time that it took. */
-static uint64_t wait_until(Exchange *core, word *signal, uint64_t seen, struct patience *patience,
-                           uint64_t until_ns) {
-    uint64_t waited_ns;
-    RUN_ENDPOINT(&core->endpoint, true, {
-        signal_wait(signal, seen, until_ns - MIN(patience->now_ns, until_ns));
-        waited_ns = clock_ns() - patience->now_ns;
-    });
+/* Waits without the GIL for the signal or the condition, and returns the time that it took. */
+static uint64_t wait_until(Exchange *core, word *signal, uint64_t seen, struct condition condition,
+                           struct patience *patience, uint64_t until_ns) {
+    uint64_t waited_ns, most_ns = until_ns - MIN(patience->now_ns, until_ns);
+    RUN_ENDPOINT(&core->endpoint, true,
+                 waited_ns = signal_wait_for(signal, seen, condition, most_ns));
     patience->now_ns += waited_ns;
     return waited_ns;
+}
+
+/* After a wait that did not end the call: runs signal handlers, and sets the time right. */
+static bool may_wait_again(Exchange *core, struct patience *patience) {
+    bool raised = PyErr_CheckSignals() < 0;
+    patience->now_ns = clock_ns();
+    return !raised && endpoint_is_open(&core->endpoint);
 }
 
 /* Takes over the result of a call into Python. False if that raised, or the arena is now closed. */
@@ -144,9 +149,9 @@ static bool wait_for_turn(struct asking *asking, struct client *client, struct t
                                               "same client was in the midst of asking");
             return false;
         }
-        wait_until(core, &core->turn_signal, signal_read(&core->turn_signal), patience,
-                   patience->look_ns);
-        if (PyErr_CheckSignals() < 0 || !endpoint_is_open(&core->endpoint) ||
+        wait_until(core, &core->turn_signal, signal_read(&core->turn_signal), (struct condition){0},
+                   patience, patience->look_ns);
+        if (!may_wait_again(core, patience) ||
             (is_time_to_look(patience) && !check_servers(asking))) {
             return false;
         }
@@ -201,28 +206,35 @@ static void add_to(word *counter, uint64_t amount) {
     store_relaxed(counter, load_relaxed(counter) + amount);
 }
 
+static bool is_answered(void *context) {
+    struct asking *asking = context;
+    return exchange_is_answered(&asking->core->exchange, asking->id);
+}
+
 static bool wait_for_reply(struct asking *asking) {
     Exchange *core = asking->core;
-    struct place *place = &core->exchange.places[asking->id.client];
+    struct place *place = place_of(&core->exchange, asking->id.client);
+    word *signal = &reply_head_of(&core->exchange, asking->id.client)->signal;
     struct patience *patience = &asking->patience;
-    for (;;) {
-        uint64_t seen = signal_read(&place->signal);
-        store_relaxed(&place->heard_ns, patience->now_ns);
-        if (exchange_is_answered(&core->exchange, asking->id)) {
-            return true;
-        }
+    struct condition answered = {is_answered, asking, core->exchange.clients};
+    for (uint64_t seen = signal_read(signal); !is_answered(asking); seen = signal_read(signal)) {
         if (is_time_to_look(patience)) {
             if (!check_servers(asking) || (needs_scan(asking) && !post(asking))) {
                 return false;
             }
             continue;
         }
-        uint64_t waited_ns = wait_until(core, &place->signal, seen, patience, patience->look_ns);
-        if (PyErr_CheckSignals() < 0 || !endpoint_is_open(&core->endpoint)) {
+        uint64_t waited_ns = wait_until(core, signal, seen, answered, patience, patience->look_ns);
+        if (!endpoint_is_open(&core->endpoint)) {
             return false;
         }
         add_to(&place->waited_ns, waited_ns);
+        store_relaxed(&place->heard_ns, patience->now_ns);
+        if (!is_answered(asking) && !may_wait_again(core, patience)) {
+            return false;
+        }
     }
+    return true;
 }
 
 static PyObject *ask_in_turn(struct asking *asking, const struct source *rows) {
@@ -231,7 +243,7 @@ static PyObject *ask_in_turn(struct asking *asking, const struct source *rows) {
     struct client *client = &core->clients[asking->id.client];
     asking->flags = client->follows ? ASKED_FOLLOWS : 0;
     client->follows = false;
-    store_relaxed(&exchange->places[asking->id.client].heard_ns, asking->patience.now_ns);
+    store_relaxed(&place_of(exchange, asking->id.client)->heard_ns, asking->patience.now_ns);
     RUN_ENDPOINT(&core->endpoint, is_large(core, &exchange->request, 1),
                  asking->id = exchange_write_request(exchange, asking->id.client, rows));
     if (!endpoint_is_open(&core->endpoint)) {
@@ -252,7 +264,7 @@ static PyObject *ask_in_turn(struct asking *asking, const struct source *rows) {
         Py_DECREF(reply);
         return NULL;
     }
-    add_to(&exchange->places[asking->id.client].received, 1);
+    add_to(&place_of(exchange, asking->id.client)->received, 1);
     RUN_ENDPOINT(&core->endpoint, is_large(core, &exchange->reply, 1),
                  exchange_copy_reply(exchange, asking->id, targets));
     client->follows = true;
@@ -318,51 +330,89 @@ static PyObject *exchanger_ask(Exchanger *self, PyObject *const *args, Py_ssize_
 
 /* The server's side. */
 
-static bool join_as_server(Exchanger *self, size_t at_least, struct patience *patience) {
+/* One call of `gather`. */
+struct gathering {
+    PyObject *handle;
+    Exchange *core;
+    size_t at_least;
+    double wait;
+    struct patience patience;
+    size_t waiting;     /* requests, at the last count */
+    uint64_t enough_ns; /* when the wait for more of them ends, or 0 while there is none */
+    PyObject *requests;
+};
+
+static bool join_as_server(Exchanger *self, struct gathering *gathering) {
     if (self->serving && goes_straight(self->serving, &self->serving->serving_due_ns)) {
         return true;
     }
+    struct patience *patience = &gathering->patience;
     size_t absent;
     if (!set_route(&self->serving,
-                   PyObject_CallMethod((PyObject *)self, "_join_as_server", "nOd", at_least,
-                                       patience->timeout, seconds_left(patience)),
+                   PyObject_CallMethod((PyObject *)self, "_join_as_server", "nOd",
+                                       gathering->at_least, patience->timeout,
+                                       seconds_left(patience)),
                    &absent)) {
         return false;
     }
     Exchange *core = self->serving;
     core->absent = MIN(absent, core->exchange.clients);
     patience->now_ns = clock_ns();
-    return endpoint_admits(&core->endpoint, &core->serving_due_ns, true) ||
-           endpoint_is_open(&core->endpoint);
+    endpoint_admits(&core->endpoint, &core->serving_due_ns, true);
+    return true;
 }
 
-/* Takes the requests, or waits once. `enough_ns` is when the wait for more of them ends, or 0 while
- * there is none. NULL without an exception means that it is to be called again. */
-static PyObject *gather_or_wait(PyObject *handle, Exchange *core, size_t at_least, double wait,
-                                uint64_t *enough_ns, struct patience *patience) {
+static bool has_new_request(void *context) {
+    struct gathering *gathering = context;
+    return exchange_count_waiting(&gathering->core->exchange) > gathering->waiting;
+}
+
+/* Counts the waiting requests, and returns whether to take them now. */
+static bool has_enough(struct gathering *gathering) {
+    Exchange *core = gathering->core;
+    struct patience *patience = &gathering->patience;
+    if (!(gathering->waiting = exchange_count_waiting(&core->exchange))) {
+        gathering->enough_ns = 0;
+        return false;
+    }
+    if (!gathering->enough_ns) {
+        gathering->enough_ns = MIN(ns_after(patience->now_ns, gathering->wait), patience->end_ns);
+    }
+    return gathering->waiting >= MIN(gathering->at_least, core->exchange.clients - core->absent) ||
+           patience->now_ns >= gathering->enough_ns;
+}
+
+/* Waits once at most, and returns whether the requests are to be taken. */
+static bool wait_for_requests(struct gathering *gathering) {
+    Exchange *core = gathering->core;
+    struct patience *patience = &gathering->patience;
     word *control = core->exchange.control;
-    uint64_t seen = signal_read(&control[DATA_SIGNAL]), until_ns = patience->look_ns;
-    size_t waiting = exchange_count_waiting(&core->exchange);
-    if (waiting) {
-        *enough_ns = *enough_ns ?: MIN(ns_after(patience->now_ns, wait), patience->end_ns);
-        if (waiting >= MIN(at_least, core->exchange.clients - core->absent) ||
-            patience->now_ns >= *enough_ns) {
-            return take_requests(core, handle);
-        }
-        until_ns = *enough_ns;
-    } else {
-        *enough_ns = 0;
-        if (is_time_to_look(patience)) {
-            Py_XDECREF(PyObject_CallMethod(handle, "_check_clients", "OO", patience->timeout,
-                                           has_expired(patience)));
-            return NULL;
-        }
+    uint64_t seen = signal_read(&control[DATA_SIGNAL]);
+    bool enough = has_enough(gathering);
+    if (!gathering->waiting && is_time_to_look(patience)) {
+        Py_XDECREF(PyObject_CallMethod(gathering->handle, "_check_clients", "OO", patience->timeout,
+                                       has_expired(patience)));
+        return false;
     }
-    uint64_t waited_ns = wait_until(core, &control[DATA_SIGNAL], seen, patience, until_ns);
-    if (PyErr_CheckSignals() == 0 && endpoint_is_open(&core->endpoint)) {
-        count_up(&control[READERS_WAITED_NS], waited_ns);
+    if (!(gathering->requests = new_taken(core, gathering->handle, !enough)) ||
+        !endpoint_is_open(&core->endpoint)) {
+        return false;
     }
-    return NULL;
+    if (enough) {
+        return true;
+    }
+    struct condition arrival = {has_new_request, gathering, core->exchange.clients};
+    uint64_t waited_ns = wait_until(core, &control[DATA_SIGNAL], seen, arrival, patience,
+                                    gathering->enough_ns ?: patience->look_ns);
+    if (!endpoint_is_open(&core->endpoint)) {
+        return false;
+    }
+    count_up(&control[READERS_WAITED_NS], waited_ns);
+    if (has_enough(gathering) && !findings_halted(core->exchange.findings)) {
+        return true;
+    }
+    may_wait_again(core, patience);
+    return false;
 }
 
 /* Python checks whatever is not a plain number of clients, and any before this handle has served.
@@ -382,27 +432,27 @@ static bool parse_at_least(Exchanger *self, PyObject *given, size_t *at_least) {
 static PyObject *exchanger_gather(Exchanger *self, PyObject *const *args, Py_ssize_t count,
                                   PyObject *keys) {
     static const char *const names[] = {"timeout", "at_least", "wait", NULL};
-    PyObject *given[] = {Py_None, NULL, NULL}, *requests = NULL;
+    PyObject *given[] = {Py_None, NULL, NULL};
     if (count) {
         return PyErr_Format(PyExc_TypeError, "gather() takes no positional arguments; give "
                                              "at_least=, wait= or timeout=");
     }
-    struct patience patience;
-    size_t at_least = 1;
-    double wait = 0;
+    struct gathering gathering = {.handle = (PyObject *)self, .at_least = 1};
     if (!parse_keywords("gather", names, args, keys, given) ||
-        !begin_waiting(self, given[0], &patience) ||
-        (given[1] && !parse_at_least(self, given[1], &at_least)) ||
-        (given[2] && !parse_seconds(self, "wait", given[2], &wait))) {
+        !begin_waiting(self, given[0], &gathering.patience) ||
+        (given[1] && !parse_at_least(self, given[1], &gathering.at_least)) ||
+        (given[2] && !parse_seconds(self, "wait", given[2], &gathering.wait))) {
         return NULL;
     }
-    uint64_t enough_ns = 0;
-    while (!requests && !PyErr_Occurred() && join_as_server(self, at_least, &patience)) {
-        Exchange *core = (Exchange *)Py_NewRef((PyObject *)self->serving);
-        requests = gather_or_wait((PyObject *)self, core, at_least, wait, &enough_ns, &patience);
+    while (!gathering.requests && !PyErr_Occurred() && join_as_server(self, &gathering)) {
+        Exchange *core = gathering.core = (Exchange *)Py_NewRef((PyObject *)self->serving);
+        if (!endpoint_is_open(&core->endpoint) || !wait_for_requests(&gathering) ||
+            !take_requests(gathering.requests)) {
+            Py_CLEAR(gathering.requests);
+        }
         Py_DECREF(core);
     }
-    return requests;
+    return gathering.requests;
 }
 
 static void exchanger_dealloc(Exchanger *self) {

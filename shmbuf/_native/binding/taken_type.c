@@ -11,43 +11,61 @@ typedef struct {
     struct request_id *ids;
     size_t count;
     PyObject *fields;
+    size_t room;            /* for how many requests those arrays are */
+    char **targets;         /* their data */
     PyObject *envs, *fresh; /* made at first use */
 } Taken;
 
-/* A client that gives up during the copy may overwrite its request. The copy then starts again
- * without it, so each client can cost one more pass at most. */
-static bool copy_requests(Taken *self, Exchange *core) {
-    char *targets[core->request.field_count];
-    for (size_t copied = 0; copied != self->count && self->count;) {
+static bool make_room(Taken *self, size_t count) {
+    if (self->room != count) {
+        Exchange *core = self->exchange;
         Py_XDECREF(self->fields);
-        copied = self->count;
-        self->fields = new_rows(&core->request, copied * core->exchange.envs, targets);
-        if (!self->fields || !endpoint_is_open(&core->endpoint)) {
-            return false;
-        }
-        RUN_ENDPOINT(&core->endpoint, is_large(core, &core->exchange.request, copied),
-                     self->count =
-                         exchange_copy_requests(&core->exchange, self->ids, copied, targets));
+        self->fields = new_rows(&core->request, count * core->exchange.envs, self->targets);
+        self->room = count;
     }
-    return self->count;
+    return self->fields;
 }
 
-PyObject *take_requests(Exchange *core, PyObject *handle) {
+PyObject *new_taken(Exchange *core, PyObject *handle, bool ahead) {
     Taken *self = (Taken *)PyType_GenericAlloc(core->requests_type, 0);
     if (!self) {
         return NULL;
     }
+    size_t clients = core->exchange.clients, likely = core->last_count;
     self->exchange = (Exchange *)Py_NewRef((PyObject *)core);
     self->handle = Py_NewRef(handle);
-    if (!(self->ids = PyMem_Malloc(core->exchange.clients * sizeof *self->ids))) {
-        PyErr_NoMemory();
-    } else if (endpoint_is_open(&core->endpoint)) {
-        self->count = exchange_take(&core->exchange, self->ids);
+    self->ids = PyMem_Malloc(clients * sizeof *self->ids +
+                             core->request.field_count * sizeof *self->targets);
+    if (!self->ids) {
+        Py_DECREF(self);
+        return PyErr_NoMemory();
     }
-    if (!copy_requests(self, core)) {
+    self->targets = (char **)(self->ids + clients);
+    if (ahead && likely && !is_large(core, &core->exchange.request, likely) &&
+        !make_room(self, likely)) {
         Py_CLEAR(self);
     }
     return (PyObject *)self;
+}
+
+bool take_requests(PyObject *taken) {
+    Taken *self = (Taken *)taken;
+    Exchange *core = self->exchange;
+    if (!endpoint_is_open(&core->endpoint)) {
+        return false;
+    }
+    core->last_count = self->count = exchange_take(&core->exchange, self->ids);
+    /* A client that gives up during the copy may overwrite its request. The copy then starts again
+     * without it, so each client can cost one more pass at most. */
+    for (size_t copied = 0; self->count && self->count != copied;) {
+        if (!make_room(self, copied = self->count) || !endpoint_is_open(&core->endpoint)) {
+            return false;
+        }
+        RUN_ENDPOINT(&core->endpoint, is_large(core, &core->exchange.request, copied),
+                     self->count =
+                         exchange_copy_requests(&core->exchange, self->ids, copied, self->targets));
+    }
+    return self->count;
 }
 
 static void put_back(Taken *self) {

@@ -5,5 +5,8 @@
 
 extern PyType_Spec taken_spec;
 
-/* Takes and copies every waiting request. NULL without an exception means that there was none. */
-PyObject *take_requests(Exchange *exchange, PyObject *handle);
+/* Makes an empty one. `ahead` of a wait, it also makes the arrays that it is likely to need. */
+PyObject *new_taken(Exchange *exchange, PyObject *handle, bool ahead);
+
+/* Takes and copies every waiting request. False without an exception means that there was none. */
+bool take_requests(PyObject *taken);

@@ -9,7 +9,7 @@ static uint64_t number_of_request(uint64_t asked) {
 }
 
 static char *slot_of(const struct exchange *exchange, struct request_id id) {
-    return exchange->slots + id.client * exchange->slot_bytes;
+    return (char *)place_of(exchange, id.client);
 }
 
 /* Both copy one client's rows. In the caller's arrays those are number `index` among the clients'.
@@ -40,30 +40,33 @@ static void copy_out(const struct exchange *exchange, const struct message *mess
 
 struct request_id exchange_write_request(struct exchange *exchange, uint32_t client,
                                          const struct source *rows) {
-    word *asked = &exchange->places[client].asked;
+    word *asked = &place_of(exchange, client)->asked;
     struct request_id id = {.number = number_of_request(load_relaxed(asked)) + 1, .client = client};
     store_relaxed(asked, id.number << ASKED_NUMBER_SHIFT);
-    fence_release(); /* [renumber] */
-    fence_streaming();
+    fence_release();                                           /* [renumber] */
+    if (exchange->request.row_bytes * exchange->envs > 4096) { /* or memcpy does not stream */
+        fence_streaming();
+    }
     CRASH_POINT("exchange.renumbered");
     copy_in(exchange, &exchange->request, slot_of(exchange, id), rows, 0);
     return id;
 }
 
 void exchange_post(struct exchange *exchange, struct request_id id, uint64_t flags) {
-    store_release(&exchange->places[id.client].asked, /* [request] */
+    store_release(&place_of(exchange, id.client)->asked, /* [request] */
                   id.number << ASKED_NUMBER_SHIFT | ASKED_POSTED | flags);
     CRASH_POINT("exchange.posted");
-    signal_notify(&exchange->control[DATA_SIGNAL]);
+    fence_before_nudging();
+    signal_nudge(&exchange->control[DATA_SIGNAL]);
 }
 
 void exchange_withdraw(struct exchange *exchange, struct request_id id) {
     CRASH_POINT("exchange.withdrawing");
-    store_relaxed(&exchange->places[id.client].asked, id.number << ASKED_NUMBER_SHIFT);
+    store_relaxed(&place_of(exchange, id.client)->asked, id.number << ASKED_NUMBER_SHIFT);
 }
 
 bool exchange_is_answered(struct exchange *exchange, struct request_id id) {
-    return load_acquire(&exchange->places[id.client].answered) == id.number; /* [reply] */
+    return load_acquire(&reply_head_of(exchange, id.client)->answered) == id.number; /* [reply] */
 }
 
 void exchange_copy_reply(struct exchange *exchange, struct request_id id, char *const *targets) {
@@ -113,11 +116,10 @@ static uint64_t flags_to_be_taken(struct exchange *exchange) {
 
 /* The client's `asked` if its request is waiting, and otherwise 0. */
 static uint64_t waiting_request(struct exchange *exchange, size_t client, uint64_t flags) {
-    struct place *place = &exchange->places[client];
-    uint64_t asked = load_acquire(&place->asked); /* [request] */
+    uint64_t asked = load_acquire(&place_of(exchange, client)->asked); /* [request] */
     uint64_t number = number_of_request(asked);
-    return (asked & flags) == flags && number != exchange->served[client].taken &&
-                   number != load_relaxed(&place->answered)
+    return (asked & flags) == flags && number != load_relaxed(&exchange->served[client].taken) &&
+                   number != load_relaxed(&reply_head_of(exchange, client)->answered)
                ? asked
                : 0;
 }
@@ -138,7 +140,8 @@ size_t exchange_take(struct exchange *exchange, struct request_id *ids) {
         uint64_t asked = waiting_request(exchange, client, flags);
         if (asked) {
             struct served *served = &exchange->served[client];
-            uint64_t number = served->taken = number_of_request(asked);
+            uint64_t number = number_of_request(asked);
+            store_relaxed(&served->taken, number);
             bool follows = asked & ASKED_FOLLOWS && load_relaxed(&served->answered) + 1 == number;
             ids[count++] = (struct request_id){number, client, !follows};
         }
@@ -149,15 +152,16 @@ size_t exchange_take(struct exchange *exchange, struct request_id *ids) {
 
 void exchange_put_back(struct exchange *exchange, const struct request_id *ids, size_t count) {
     for (const struct request_id *id = ids; id < ids + count; id++) {
-        if (exchange->served[id->client].taken == id->number) {
-            exchange->served[id->client].taken = 0;
+        word *taken = &exchange->served[id->client].taken;
+        if (load_relaxed(taken) == id->number) {
+            store_relaxed(taken, 0);
         }
     }
     signal_notify(&exchange->control[DATA_SIGNAL]); /* for the server's other threads */
 }
 
 static bool is_posted(struct exchange *exchange, struct request_id id) {
-    uint64_t asked = load_relaxed(&exchange->places[id.client].asked);
+    uint64_t asked = load_relaxed(&place_of(exchange, id.client)->asked);
     return asked & ASKED_POSTED && number_of_request(asked) == id.number;
 }
 
@@ -183,13 +187,14 @@ void exchange_answer(struct exchange *exchange, const struct request_id *ids, si
             CRASH_POINT("exchange.answering");
             copy_in(exchange, &exchange->reply, slot_of(exchange, id), rows, i);
             store_relaxed(&exchange->served[id.client].answered, id.number);
-            store_release(&exchange->places[id.client].answered, id.number); /* [reply] */
+            store_release(&reply_head_of(exchange, id.client)->answered, id.number); /* [reply] */
             CRASH_POINT("exchange.answered");
         }
     }
     pthread_mutex_unlock(&exchange->answering);
     /* Only now, since a client that is woken may take this thread's core. */
+    fence_before_nudging();
     for (size_t i = 0; i < count; i++) {
-        signal_notify(&exchange->places[ids[i].client].signal);
+        signal_nudge(&reply_head_of(exchange, ids[i].client)->signal);
     }
 }

@@ -20,13 +20,17 @@
     X(ASKED_POSTED, 1) X(ASKED_SCANNED, 2) X(ASKED_FOLLOWS, 4) X(ASKED_NUMBER_SHIFT, 3)
 enum { ASKED_FLAGS(AS_ENUMERATOR) };
 
+/* The start of a client's slot. The request's fields follow it, and the reply's follow their own
+ * head, so that a small message travels in one cache line with the word that announces it. */
 struct place {
-    _Alignas(CACHE_LINE) word asked;
-    _Alignas(CACHE_LINE) word answered;
-    word signal; /* on which the client sleeps */
     /* For statistics. `heard_ns` is when the client last ran inside `ask`. */
-    _Alignas(CACHE_LINE) word heard_ns;
-    word received, waited_ns;
+    word heard_ns, received, waited_ns, unused[5];
+    word asked;
+};
+
+struct reply_head {
+    word answered;
+    word signal; /* on which the client sleeps */
 };
 
 /* A field of a request or a reply. Its rows, one for each env, lie side by side. */
@@ -42,18 +46,17 @@ struct message {
 
 /* What a server knows of one client: the numbers of two requests, or 0. */
 struct served {
-    uint64_t taken;
-    word answered;
+    word taken, answered;
 };
 
 struct exchange {
     size_t clients, envs, slot_bytes;
+    size_t reply_offset; /* of its head in a slot */
     struct message request, reply;
     uint64_t buffer_index;
 
     word *control;
     struct findings *findings;
-    struct place *places;
     char *slots;
 
     /* This process's own, as a server. */
@@ -67,6 +70,14 @@ struct request_id {
     uint32_t client;
     bool fresh; /* for the server: its recurrent state for this client is not the right one */
 };
+
+static inline struct place *place_of(const struct exchange *exchange, size_t client) {
+    return (struct place *)(exchange->slots + client * exchange->slot_bytes);
+}
+
+static inline struct reply_head *reply_head_of(const struct exchange *exchange, size_t client) {
+    return (struct reply_head *)((char *)place_of(exchange, client) + exchange->reply_offset);
+}
 
 /* The client's side. None of these waits. */
 
@@ -83,7 +94,7 @@ void exchange_copy_reply(struct exchange *exchange, struct request_id id, char *
 bool exchange_scan(struct exchange *exchange, struct request_id id, const struct message *message,
                    struct finding *first);
 
-/* The server's side. One thread at a time may count, take and put back. */
+/* The server's side. One thread at a time may take and put back. */
 
 size_t exchange_count_waiting(struct exchange *exchange);
 

@@ -36,7 +36,6 @@ from shmbuf.support.locks import Mutex
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_PLACE_WORDS = words.PLACE_BYTES // 8
 # A client that has been silent for less is waited for, with no look at its process.
 _SUSPECT_SECONDS = 0.5
 _STANDBY_SECONDS = 0.1
@@ -65,10 +64,10 @@ class ExchangeState(BufferState[ExchangeSpec]):
         super().__init__(session, key)
         spec, regions = self.spec, self.layout.regions
         self.fields = list(leaves(declared_fields(spec)))
-        self.offsets, slot_bytes = exchange_format(spec)
+        self.offsets, reply_offset, slot_bytes = exchange_format(spec)
         self.slots = self.segment.array(regions["slots"]).reshape(spec.clients, slot_bytes)
-        self._places = self.segment.array(regions["places"], np.uint64).reshape(spec.clients, -1)
-        self._place_words = self.segment.words(regions["places"])
+        self._places = self.slots.view(np.uint64)
+        self._answered = self._places[:, reply_offset // 8 + words.REPLY_ANSWERED]
         self.core = _native.Exchange(
             self.segment.mapping,
             self.segment.native_regions(regions),
@@ -76,6 +75,7 @@ class ExchangeState(BufferState[ExchangeSpec]):
             clients=spec.clients,
             envs=spec.envs_per_client,
             slot_bytes=slot_bytes,
+            reply_offset=reply_offset,
             request=self._described("request"),
             reply=self._described("reply"),
             requests_type=Requests,
@@ -153,11 +153,11 @@ class ExchangeState(BufferState[ExchangeSpec]):
 
     def request_number(self, client: int) -> int:
         """Returns the number of the request that is in the client's slot, or is being written."""
-        asked = self._place_words[client * _PLACE_WORDS + words.PLACE_ASKED]
-        return asked >> words.ASKED_NUMBER_SHIFT
+        asked = client * self._places.shape[1] + words.PLACE_ASKED
+        return self.segment.words(self.layout.regions["slots"])[asked] >> words.ASKED_NUMBER_SHIFT
 
     def is_answered(self, client: int, number: int) -> bool:
-        return 0 < number == self._place_words[client * _PLACE_WORDS + words.PLACE_ANSWERED]
+        return 0 < number == int(self._answered[client])
 
     def report(self, number: int, flat_index: int, bits: int, deadline: Deadline) -> None:
         """Has a client's bad request or reply dumped, and raises unless the guard only observes."""
@@ -207,10 +207,10 @@ class ExchangeState(BufferState[ExchangeSpec]):
         )
 
     def stats(self) -> dict[str, Any]:
-        places = self._places.copy()
+        places = self._places[:, : words.PLACE_ASKED + 1].copy()
         asked = places[:, words.PLACE_ASKED]
         numbers = asked >> np.uint64(words.ASKED_NUMBER_SHIFT)
-        waiting = (asked & words.ASKED_POSTED != 0) & (numbers != places[:, words.PLACE_ANSWERED])
+        waiting = (asked & words.ASKED_POSTED != 0) & (numbers != self._answered)
         holders, entries = self.role_tables["writers"].holders(), peer_table.by_ticket(self.segment)
         peers = [entries.get(holders.get(client, 0)) for client in range(self.spec.clients)]
         silences = [
