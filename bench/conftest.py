@@ -66,6 +66,13 @@ def one_core():
     pin(None)
 
 
+@pytest.fixture
+def bytecode(monkeypatch, tmp_path):
+    """An installed package has its bytecode. Here the round of warming up writes it."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
+
+
 def pytest_terminal_summary(terminalreporter, config):
     run, outcomes = config.stash[RUN], terminalreporter.stats
     if not run.lines:

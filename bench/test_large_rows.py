@@ -61,7 +61,7 @@ def test_g1_sample_with_threads(run, race, buffers):
         {n: turns.sampling(race, OURS, b, count, 12, s) for n, (b, s) in ways.items()}
     )
     case, size = f"G1: sample {count:,} rows with threads=2", sized(buffers, g1_capacity(run))
-    race.record(Line.of(case, times, faster=1.5, **size))
+    race.record(Line.of(case, times, faster=1.7, **size))
 
 
 def test_g1_fill_slot(run, race, buffers, memory, one_core):

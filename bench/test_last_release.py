@@ -1,8 +1,12 @@
 """What the safe defaults cost: this checkout beside the last release, in turns on one core."""
 
+import json
 import multiprocessing
+import subprocess
+import sys
 from functools import partial
 
+import numpy as np
 import pytest
 
 from bench import commits
@@ -49,3 +53,32 @@ def test_beside_the_last_release(run, race, text, name, arguments, calls, target
     race.record(Line.of(f"{text}, beside the last release", times, within=target))
     if name == "reading_weights":
         race.record(Line.of(f"{text}: heap", heaps, unit="B", under=8 << 20, cost=True))
+
+
+# The second time includes what is loaded only once a replay buffer is used.
+IMPORTING = """
+import os, time
+import numpy
+started = time.perf_counter()
+import shmbuf
+imported = time.perf_counter()
+shmbuf.Replay
+print([imported - started, time.perf_counter() - started])
+assert os.path.samefile(os.path.dirname(shmbuf.__file__), "shmbuf")
+"""
+
+
+def test_import_beside_the_last_release(run, race, bytecode):
+    if run.alone:
+        pytest.skip("--alone")
+
+    def play(folder):
+        return json.loads(subprocess.check_output([sys.executable, "-c", IMPORTING], cwd=folder))
+
+    folders = {OURS: commits.ROOT, commits.LAST_RELEASE: commits.build()}
+    results = race.rounds({who: Turn(partial(play, folder)) for who, folder in folders.items()})
+    alone, with_replay = ({who: np.array(r)[:, i] for who, r in results.items()} for i in (0, 1))
+    race.record(
+        Line.of("import shmbuf, beside the last release", alone, within=0.7),
+        Line.of("That import and the replay buffer's code", with_replay, cost=True),
+    )

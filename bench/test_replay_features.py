@@ -208,6 +208,9 @@ def test_n_step_sample(run, race, plain, one_core):
         times, size = race.times(samples), sized(buffers, CAPACITY)
     case = "small: sample 256 3-step returns"
     race.record(against_plain(case, times, 3, size), Line.of(case, times, faster=1, **size))
+    if LIMIT in times:
+        case, both = f"{case}, against the bare loop", {n: times[n] for n in (OURS, LIMIT)}
+        race.record(Line.of(case, both, against=LIMIT, within=1.3, **size))
 
 
 @needs(shmbuf.Replay.sample, "fields")

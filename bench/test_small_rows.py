@@ -42,6 +42,12 @@ def test_small_sample(run, race, buffers):
         Line.of("small: sample 256 rows", times, faster=2, held_to=NUMPY, charted=True, **size),
         Line.of("small: sample 256 rows with out=", with_out, within=1.1, **size),
     )
+    if LIMIT in times:
+        case, both = (
+            "small: that sample against the bare loop",
+            {n: times[n] for n in (OURS, LIMIT)},
+        )
+        race.record(Line.of(case, both, against=LIMIT, within=1.1, **size))
 
 
 @pytest.mark.parametrize("single", [False, True], ids=["add", "add_one"])

@@ -10,7 +10,6 @@ import tempfile
 import time
 
 import numpy as np
-import pytest
 
 import shmbuf
 from bench.lines import Figure, Line
@@ -110,13 +109,6 @@ def new_peer(arena):
         return seconds
 
     return Turn(play)
-
-
-@pytest.fixture
-def bytecode(monkeypatch, tmp_path):
-    """An installed package has its bytecode. Here the round of warming up writes it."""
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
 
 
 def test_import_and_attach(run, race, bytecode):
