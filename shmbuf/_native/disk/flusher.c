@@ -87,7 +87,8 @@ static int append_extent(struct flusher *flusher, size_t lane, uint64_t most_byt
     most_bytes = MIN(most_bytes, flusher->segment_bytes - files->end.rows_bytes);
     struct encoding encoding = {flusher, lane, .most_bytes = most_bytes};
     enum outcome outcome;
-    while ((outcome = readers_run(&flusher->store->readers, encode_piece, &encoding)) == DONE &&
+    while ((outcome = readers_run_counted(&flusher->store->readers, encode_piece, &encoding)) ==
+               DONE &&
            encoding.piece.size) {
         if ((error = log_files_append_rows(files, encoding.piece.start, encoding.piece.size))) {
             return error;

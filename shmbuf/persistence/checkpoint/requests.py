@@ -112,7 +112,8 @@ class Requests:
     def refuse(self, error: Exception) -> None:
         errno = error.errno if isinstance(error, OSError) else None
         message = (error.strerror if isinstance(error, OSError) and errno else None) or str(error)
-        note = {"kind": type(error).__name__, "errno": errno}
+        kinds = (kind.__name__ for kind in type(error).__mro__)
+        note = {"kind": next((x for x in kinds if hasattr(errors, x)), None), "errno": errno}
         self._segment.write_note(
             "checkpoint_note", note | {"message": message[:_MOST_MESSAGE_CHARACTERS]}
         )

@@ -137,6 +137,7 @@ class StoreDirectory:
         self.unsettled: list[Manifest] = []
         self._lock = lock.StoreLock(self.root)
         self._made: list[str] = []
+        self._arena = ""
         self._logs: dict[str, Log] = {}
         self._checkpoints: Folder | None = None
 
@@ -147,9 +148,11 @@ class StoreDirectory:
             peek(path)  # so that a directory of other files gets no lock
             made = _make_directories(path)
             with _closed_on_error(store := cls(path)):
-                store._made = made
-                store._lock.take_as_owner(arena)
+                store._made, store._arena = made, arena
+                store._lock.take_as_owner()
                 store.manifest = _read_manifest(store.root)
+                if store.manifest:
+                    store._lock.sign(arena)
         return store
 
     @classmethod
@@ -260,6 +263,7 @@ class StoreDirectory:
             _sync_parents(self.path)
             self.root.sync()  # the lock's name, by which a draft of the manifest is known as ours
             self.write_manifest(manifest)
+            self._lock.sign(self._arena)
             self._remove_contents()
             self._checkpoints = self.root.folder(CHECKPOINTS, make=True)
             for key in manifest.replays:

@@ -67,7 +67,7 @@ class StoreLock:
         self._file: LockHolder | None = None
         self._directory: Folder | None = None
 
-    def take_as_owner(self, arena: str) -> None:
+    def take_as_owner(self) -> None:
         path = printable(self._root.path)
         try:
             self._wait(self._take_directory, "Stop that run, or give this one another store=")
@@ -82,6 +82,10 @@ class StoreLock:
                 f"the file system of the store {path} has no locks, so two runs could overwrite "
                 "each other's rows. Mount it with locks (on Lustre, `-o flock`), or choose another"
             ) from None
+
+    def sign(self, arena: str) -> None:
+        """Notes who the owner is. Only a manifest shows that a torn note is the store's own file,
+        so there must be one."""
         note = json.dumps({"shmbuf_store_owner": [arena, os.getpid(), os.uname().nodename]})
         with (
             contextlib.suppress(OSError),  # it only improves a message
