@@ -19,7 +19,7 @@ def test_stats_and_top_show_where_the_rows_are(tmp_path):
         assert (stats.held, stats.rows_on_disk, stats.capacity) == (8000, 8000, 10_000)
         assert 1000 < stats.rows_in_memory < 2048 and stats.limited_by == "max_bytes"
         on_disk = sum(f.stat().st_size for f in (tmp_path / "s" / "0").iterdir())
-        assert 8000 * 1024 < on_disk and abs(stats.disk_bytes - on_disk) < 0.05 * on_disk
+        assert on_disk > 8000 * 1024 and abs(stats.disk_bytes - on_disk) < 0.05 * on_disk
         assert (stats.disk_lag_rows, stats.disk_lag_seconds, stats.disk_error) == (0, 0, "")
         assert arena.stats(flat=True)["r/rows_on_disk"] == 8000
         shown = CliRunner().invoke(command, [arena.name, "--once", "--interval", "0.1"]).output
