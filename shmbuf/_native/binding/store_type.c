@@ -4,6 +4,7 @@
 #include "checklist.h"
 #include "store_cache.h"
 #include "store_reading.h"
+#include "store_changes.h"
 #include "store_sampling.h"
 #include "store_updates.h"
 
@@ -443,6 +444,8 @@ static PyMethodDef methods[] = {
     METHOD("scan_ahead", store_scan_ahead, METH_VARARGS),
     METHOD("update_priorities", store_update_priorities, METH_FASTCALL),
     METHOD("update", store_update, METH_VARARGS),
+    METHOD("take_changes", store_take_changes, METH_VARARGS),
+    METHOD("apply_changes", store_apply_changes, METH_O),
     METHOD("close", store_close, METH_O),
     {0},
 };

@@ -1,6 +1,7 @@
 #include "row_scan.h"
 
 #include "../disk/disk_read.h"
+#include "changes.h"
 #include "decoder.h"
 
 #include <stdlib.h>
@@ -34,6 +35,7 @@ static void report(struct store *store, struct row row, const struct finding *fo
         ROW_REPORTED) { /* [mark] */
         return;
     }
+    changes_mark(store, row.cell);
     bool lapped = !row_is_intact(store, row.lane, row.position);
     struct event about = {
         .buffer = store->buffer_index, .writer = row.lane, .position = row.position};
@@ -214,6 +216,7 @@ static void scan_block(struct store *store, struct row first, size_t count, stru
                           first.position + i + 1); /* [verdict] */
         }
         __atomic_store_n(&store->verdicts[first.cell + i], bad, __ATOMIC_RELEASE); /* [verdict] */
+        changes_mark_range(store, first.cell + i, bad);
     }
 }
 

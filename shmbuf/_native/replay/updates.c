@@ -3,6 +3,7 @@
 #include "../disk/disk_read.h"
 #include "../futex.h"
 #include "../kernels/copy.h"
+#include "changes.h"
 #include "given_ids.h"
 
 #include <stdlib.h>
@@ -95,6 +96,7 @@ static void recover(struct store *store, size_t index) {
         struct update *update = update_at(store, cell);
         uint64_t state = load_acquire(&update->state); /* [update] */
         if (journal_in(state) == index + 1) {
+            changes_mark_update(store, cell);
             copy_to_cell(store, journal, update, state);
         }
     }
@@ -263,6 +265,7 @@ static enum outcome update_row(struct updater *updater, struct row row, size_t i
                                                     memory_order_acq_rel, /* [update] */
                                                     memory_order_relaxed)) {
             CRASH_POINT("update.swapped");
+            changes_mark_update(store, row.cell);
             report(store, row, found, bad);
             copy_to_cell(store, journal, update, swapped);
             return DONE;
