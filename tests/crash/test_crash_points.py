@@ -6,6 +6,7 @@ from pathlib import Path
 
 import crash_cache_scenes as cache
 import crash_elastic_scenes as elastic
+import crash_exchange_scenes as exchange
 import crash_mask_scenes as mask
 import crash_pool_scenes as pool
 import crash_scenes as scenes
@@ -70,6 +71,7 @@ SCENES = {
     "ring": [scenes.Leasing, scenes.Dropping, scenes.Guarding, views.KeepingViews],
     "views": [views.KeepingViews, views.KeepingAWritersViews],
     "mask": [mask.Masking],
+    "exchange": [exchange.Asking, exchange.Serving],
     "publish": weights.PUBLISHING,
     "pin": weights.READING,
     "signal": [scenes.Leasing],

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 
+import exchange_kit
 import pytest
 from crash_lifetime_scenes import SPECS, assert_works
 from crash_scenes import (
@@ -124,6 +125,35 @@ def test_no_slot_is_stranded(interrupted_everywhere, first_use):
             assert drain(survivor) in ([], [5])
             assert_all_slots_are_free(survivor)
             act(ring)
+
+
+@pytest.mark.exhaustive
+def test_an_exchange_strands_no_request_place_or_turn(interrupted_everywhere):
+    with shmbuf.allocate("run", exchange_kit.specs(clients=2)) as arena:
+        other = arena.exchange()
+        with pytest.raises(shmbuf.Timeout):
+            exchange_kit.ask(other, 0, timeout=0)
+
+        def prepare():
+            peer = shmbuf.attach("run")
+            with contextlib.suppress(shmbuf.Timeout):  # so that no client hears that all have left
+                peer.exchange().gather(timeout=0)
+            asked = exchange_kit.in_thread(exchange_kit.ask, other, 1)
+            exchange_kit.until_held(arena, 1)
+            return peer, asked
+
+        def act(prepared):
+            exchange = prepared[0].exchange()
+            with contextlib.suppress(shmbuf.Timeout):
+                exchange_kit.ask(exchange, 2, timeout=0)
+            with exchange.gather(at_least=2, timeout=0) as requests:
+                assert exchange_kit.numbers_in(requests) == [1]
+
+        for peer, asked in interrupted_everywhere(act, prepare):
+            with peer:
+                assert exchange_kit.serve(peer.exchange()) == [(0, 1, True)]
+                asked.result()
+                assert exchange_kit.step(peer.exchange(), peer.exchange(), 3) == [(1, 3, True)]
 
 
 def test_a_first_add_takes_one_lane_however_often_it_is_tried(interrupted_everywhere):

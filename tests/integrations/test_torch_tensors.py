@@ -9,6 +9,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from exchange_kit import in_thread
 from inherited import assert_all_decided, inherited_members
 from torch.utils.data import DataLoader
 
@@ -61,6 +62,27 @@ def filled(priority=None, pooled=False, **sampling):
     arena = shmbuf.allocate(None, specs)
     arena.replay().add(numbered(range(100)))
     return arena
+
+
+@every_device
+def test_an_exchanges_requests_become_tensors_and_its_reply_takes_them(device):
+    reply = {
+        "action": Field(2),
+        "group": {"half": Field(2, "bfloat16"), "best": Field((), "int32")},
+    }
+    spec = shmbuf.ExchangeSpec({"obs": Field(2, "bfloat16")}, reply, clients=1, envs_per_client=2)
+    scale = torch.tensor(2.0, device=device, requires_grad=True)
+    with shmbuf.allocate(None, {"exchange": spec}) as arena:
+        asked = in_thread(arena.exchange().ask, {"obs": torch.tensor([[1.5, 2], [4, 3]])})
+        with arena.exchange().gather() as requests:
+            obs = as_tensors(requests, device=device)["obs"]
+            assert obs.dtype == torch.bfloat16 and obs.is_contiguous()
+            group = {"half": obs.T, "best": obs.argmax(1)}
+            requests.reply({"action": scale * obs.float(), "group": group})
+        assert asked.result()["action"].tolist() == [[3, 4], [8, 6]]
+        assert asked.result()["group"]["half"].astype(float).tolist() == [[1.5, 4], [2, 3]]
+        assert asked.result()["group"]["best"].tolist() == [1, 0]
+    assert obs.tolist() == [[1.5, 2], [4, 3]]
 
 
 @every_device

@@ -27,7 +27,8 @@ _MOST_SECONDS = 180
 # Only the peers that matter take part, so that they meet often.
 _FEW_PEERS = (
     "aimed=True storage=private capacity=750 guard=quarantine guard_process=False mutable=0 "
-    "samplers=0 pacing=False batches=None ring=None weights=False snapshots=False follower=False"
+    "samplers=0 pacing=False batches=None ring=None weights=False snapshots=False follower=False "
+    "exchange=0"
 )
 _STORED_ONCE = "episodes=True store_once=True"
 
@@ -97,6 +98,21 @@ BREAKAGES = {
         "if (free_slots_of_the_dead(ring))",
         "if (false)",
         *_campaign("hangs", "ring=blocking", patience=5),
+    ),
+    "a client takes any reply for its own": Breakage(
+        "->answered) == id.number;",
+        "->answered) != 0;",
+        *_campaign("replies to another request", "exchange=3"),
+    ),
+    "a server does not look at a request's number again": Breakage(
+        "if (is_posted(exchange, ids[i])) {",
+        "if (true) {",
+        *_campaign("torn", "aimed=False exchange=20000 envs=5 guard=None"),
+    ),
+    "a client that missed its reply does not say so": Breakage(
+        "client->follows ? ASKED_FOLLOWS : 0;",
+        "ASKED_FOLLOWS;",
+        *_campaign("states not reset", "exchange=3"),
     ),
     "pacing does not hold writers back": Breakage(
         "if excess <= 0 or", "if True or", *_campaign("out of pace", "aimed=False pacing=True")

@@ -3,8 +3,9 @@
 import ctypes
 import mmap
 
-from combination import UPDATERS
+from combination import CLIENTS, UPDATERS
 from content import Rows
+from exchange_roles import Client, Server
 from replay_roles import (
     BatchLearner,
     DemosWriter,
@@ -37,6 +38,8 @@ def cast_for(combination):
         **RINGS.get(combination.ring, {}),
         Publisher: 2 * combination.weights,
         WeightsReader: combination.weights,
+        Client: CLIENTS * bool(combination.exchange),
+        Server: 2 * bool(combination.exchange),
     }
     return {kind: int(count) for kind, count in cast.items() if count}
 

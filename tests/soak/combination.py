@@ -3,11 +3,21 @@
 import ast
 import dataclasses
 
-from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec, WeightsSpec
+from shmbuf import (
+    BatchSpec,
+    Episodes,
+    ExchangeSpec,
+    Field,
+    Pacing,
+    Priority,
+    ReplaySpec,
+    RingSpec,
+    WeightsSpec,
+)
 from shmbuf.format import geometry
 
 KEY, DEMOS, BATCHES = "combined", "demos", "combined_batches"
-UPDATERS = 2
+UPDATERS, CLIENTS = 2, 3
 PACING = Pacing(samples_per_insert=2, tolerance=2048)
 SHARES = {KEY: 0.75, DEMOS: 0.25}
 BATCH_SIZE = 64
@@ -60,6 +70,7 @@ class Combination:
     weights: bool = _one_of(False, False, True)
     snapshots: bool = _one_of(True, False)
     follower: bool = _one_of(True, True, False)
+    exchange: int = _one_of(0, 0, 0, 0, 3, 20_000)  # the floats of a request
 
     @classmethod
     def drawn(cls, random, pinned):
@@ -170,7 +181,15 @@ class Combination:
             specs[self.ring] = self.ring_spec()
         if self.weights:
             specs["policy"] = POLICY
+        if self.exchange:
+            specs["exchange"] = self.exchange_spec()
         return specs
+
+    def exchange_spec(self):
+        attempt, values = Field(dtype="int64"), Field(self.exchange)
+        request = {"attempt": attempt, "obs": values, "must_be_fresh": Field(dtype="bool")}
+        reply = {"action": values, "attempt": attempt}
+        return ExchangeSpec(request, reply, clients=CLIENTS, envs_per_client=self.envs)
 
     def ring_spec(self):
         masking = {"envs": 4, "on_bad": "mask"} if "masked" in self.ring else {}

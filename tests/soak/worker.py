@@ -21,7 +21,7 @@ _NEWS = (shmbuf.Timeout, shmbuf.PeerDied, shmbuf.Closed, shmbuf.NotFound)
 # A forked child holds its dead parent's locks until it first runs.
 # A writer whose buffer may drop no rows has to wait while the limit is squeezed.
 _NEWS += (shmbuf.BudgetExceeded,)
-_STILL_HELD = ("has a live owner", "a live writer holds", "another live peer")
+_STILL_HELD = ("has a live owner", "a live writer holds", "live clients hold", "another live peer")
 
 
 def start(kind, number, stage, seed):
