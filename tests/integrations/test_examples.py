@@ -82,6 +82,23 @@ def test_sac_learns_although_an_actor_and_then_its_learner_are_killed(tmp_path, 
     assert "Traceback" not in first.output, first.output
 
 
+def test_central_inference_learns_although_an_actor_and_the_server_are_killed(tmp_path, shm_dir):
+    def has_torch(pid):
+        return "libtorch" in Path(f"/proc/{pid}/maps").read_text()
+
+    with Run("central_inference", tmp_path, "--actors", 2) as run:
+        (server,) = map(int, run.wait_for(r"started the server, pid (\d+)"))
+        assert float(run.wait_for(EVALUATED)[2]) < 4
+        run.process.send_signal(signal.SIGSTOP)  # so that it cannot finish first
+        assert [has_torch(pid) for pid in (*run.actors, server)] == [False, False, True]
+        for pid in (run.actors[0], server):
+            os.kill(pid, signal.SIGKILL)
+        run.process.send_signal(signal.SIGCONT)
+        assert_ended_cleanly(run, tmp_path, shm_dir)
+    assert len(run.actors) == 3 and run.output.count("started the server") > 1
+    assert run.last_evaluation[2] >= 7.6
+
+
 def test_dqn_holds_all_its_frames_compressed(tmp_path, shm_dir):
     pytest.importorskip("ale_py")
     with Run("dqn", tmp_path, "--actors", 2, "--rows", 2000, "--rows-per-update", 50) as run:
