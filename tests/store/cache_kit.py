@@ -5,6 +5,7 @@ import functools
 from unittest import mock
 
 import numpy as np
+from processes import eventually
 
 from shmbuf import Episodes, Field, ReplaySpec, Timeout
 from shmbuf.budget import footprint
@@ -107,3 +108,34 @@ class Stream:
                 got = replay.get(ids)
                 for name, wanted in self.rows(spec, ids).items():
                     assert np.array_equal(got[name], wanted), name
+
+
+def wait_until_written(replay):
+    """For an arena with a real store."""
+    state = replay._state()
+    unwritten = state.storage.native.unwritten
+    state.control.notify(words.FLUSH_SIGNAL)
+    eventually(lambda: all(len(set(unwritten(n))) == 1 for n in range(state.spec.writers)))
+
+
+def _owned_blocks(storage, region):
+    """Yields the number, the lane and the position of each block that has an owner."""
+    units = storage.region(region, "uint64").reshape(-1, words.BLOCK_BYTES // 8)
+    bits = np.unpackbits(storage.region(f"reserved_{region}"), bitorder="little")
+    for block in np.flatnonzero(bits).tolist():
+        if (owner := int(units[block, words.UNIT_OWNER])) >= words.OWNER_PRESENT:
+            position, lane = divmod(owner - words.OWNER_PRESENT, 1 << words.OWNER_LANE_BITS)
+            yield block, lane, position
+
+
+def spoil_evicted(replay):
+    """Overwrites what the cache still has of rows below its floors, while nobody is adding."""
+    storage = replay._storage()
+    geometry, floors = storage.cache.geometry, [lane.cache_floor for lane in storage.lanes()]
+    rows = storage.region("rows").reshape(geometry.blocks, geometry.block_rows, -1)
+    for block, lane, position in _owned_blocks(storage, "cache_blocks"):
+        rows[block, : max(0, floors[lane] - position + position % geometry.block_rows)] = 0xFF
+    in_use, size = lane_words(replay)[:, words.LANE_LOG_BLOCK], geometry.log_block_bytes
+    for block, lane, position in _owned_blocks(storage, "log_blocks"):
+        if position < floors[lane] and block != in_use[lane]:
+            storage.region("log")[block * size : (block + 1) * size] = 0xFF
