@@ -13,10 +13,6 @@ from shmbuf import _native as _native  # first, since it explains an unsupported
 from shmbuf import _pickles
 from shmbuf.arena.handle import Arena, attach
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.events import GuardEvent
-from shmbuf.buffers.replay.handle import Replay
-from shmbuf.buffers.ring.handle import Ring
-from shmbuf.buffers.ring.slot import Slot
 from shmbuf.errors import (
     BadValue,
     BudgetExceeded,
@@ -33,11 +29,10 @@ from shmbuf.errors import (
 )
 from shmbuf.spec.fields import Field, fields_like
 from shmbuf.spec.options import Episodes, Pacing, Priority
-from shmbuf.spec.presets import appo, offpolicy
 from shmbuf.spec.specs import BatchSpec, ExchangeSpec, ReplaySpec, RingSpec, WeightsSpec
 from shmbuf.support.locks import importing as _importing
 
-# Most actors need none of these, so a module is imported when one of its names is first used.
+# Few processes need all of these, so a module is imported when one of its names is first used.
 # Their classes set `__module__ = "shmbuf"` themselves, which is what a pickle then names.
 _ON_DEMAND = {
     "shmbuf.budget.limits.limit": ("Limit",),
@@ -45,7 +40,12 @@ _ON_DEMAND = {
     "shmbuf.arena.stats": ("BufferStats", "GuardStats", "Peer", "Stats"),
     "shmbuf.buffers.batches.handle": ("Batches",),
     "shmbuf.buffers.batches.minibatches": ("Minibatches",),
+    "shmbuf.buffers.events": ("GuardEvent",),
+    "shmbuf.buffers.replay.handle": ("Replay",),
+    "shmbuf.buffers.ring.handle": ("Ring",),
+    "shmbuf.buffers.ring.slot": ("Slot",),
     "shmbuf.buffers.weights.handle": ("Weights",),
+    "shmbuf.spec.presets": ("appo", "offpolicy"),
     "shmbuf.spec.guard": ("Guard",),
     "shmbuf.buffers.replay.losses": ("LaneStats",),
     "shmbuf.arena.step_tracker": ("StepStats", "StepTracker"),
@@ -61,10 +61,15 @@ if _typing.TYPE_CHECKING:
     from shmbuf.budget.plan import Plan, largest_fit, plan
     from shmbuf.buffers.batches.handle import Batches
     from shmbuf.buffers.batches.minibatches import Minibatches
+    from shmbuf.buffers.events import GuardEvent
+    from shmbuf.buffers.replay.handle import Replay
     from shmbuf.buffers.replay.losses import LaneStats
+    from shmbuf.buffers.ring.handle import Ring
+    from shmbuf.buffers.ring.slot import Slot
     from shmbuf.buffers.weights.handle import Weights
     from shmbuf.memory.collection import collect_garbage, unlink
     from shmbuf.spec.guard import Guard
+    from shmbuf.spec.presets import appo, offpolicy
 else:
 
     def __getattr__(name: str) -> object:

@@ -7,9 +7,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from shmbuf.buffers.base import BufferState, finding_listeners
-from shmbuf.buffers.events import GuardEvent, read_events
-from shmbuf.buffers.replay.handle import Replay
-from shmbuf.buffers.ring.handle import Ring
 from shmbuf.errors import SchemaError
 from shmbuf.format.layout import Backing
 from shmbuf.memory.names import Address, checked_name
@@ -25,7 +22,10 @@ from shmbuf.support.text import listing, suggestion
 if TYPE_CHECKING:
     from shmbuf.arena.stats import Peer, Stats
     from shmbuf.buffers.batches.handle import Batches
+    from shmbuf.buffers.events import GuardEvent
     from shmbuf.buffers.exchange.handle import Exchange
+    from shmbuf.buffers.replay.handle import Replay
+    from shmbuf.buffers.ring.handle import Ring
     from shmbuf.buffers.weights.handle import Weights
 
 _MAX_SEED = (1 << 128) - 1
@@ -82,6 +82,9 @@ class Arena:
         self, key: str | None = None, *, lane: int | None = None, seed: int | None = None
     ) -> Replay:
         """``lane`` lets a restarted actor keep its place. ``seed`` makes sampling repeatable."""
+        with importing:
+            from shmbuf.buffers.replay.handle import Replay
+
         key = self._key("replay", key)
         replay = Replay(self._ref, key, lane, _checked_seed(seed))
         if lane is not None:
@@ -118,6 +121,9 @@ class Arena:
         return Batches(self._ref, key, timeout, flag("copy", copy))
 
     def ring(self, key: str | None = None) -> Ring:
+        with importing:
+            from shmbuf.buffers.ring.handle import Ring
+
         return Ring(self._ref, self._key("ring", key))
 
     def weights(self, key: str | None = None) -> Weights:
@@ -172,6 +178,7 @@ class Arena:
     def guard_events(self, *, start: int = 0) -> list[GuardEvent]:
         """The first finding and the latest 1,024, from the one numbered ``start`` on."""
         with importing:
+            from shmbuf.buffers.events import read_events
             from shmbuf.guard.dumper import await_dump
 
         session = self._observing()

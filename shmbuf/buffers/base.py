@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
-from shmbuf.buffers.events import describe_finding
 from shmbuf.errors import BadValue, Closed, PeerDied, ShmbufError, Timeout
 from shmbuf.format import words
 from shmbuf.peers.arena_ref import BufferRef
@@ -14,6 +13,7 @@ from shmbuf.peers.roles import PeerStatus, RoleTable
 from shmbuf.peers.session import Session
 from shmbuf.spec.specs import Spec
 from shmbuf.support.deadline import Deadline
+from shmbuf.support.locks import importing
 
 Side = Literal["writers", "readers"]
 _Spec = TypeVar("_Spec", bound=Spec)
@@ -101,16 +101,20 @@ class BufferState(Generic[_Spec]):
     def no_room_message(self, side: Side) -> str:
         return f"{self.key!r} has as many live {self.side_names[side]} as it has room for"
 
+    def _finding(self, *, first: bool, buffer: str | None = None) -> str:
+        with importing:
+            from shmbuf.buffers.events import describe_finding
+
+        return describe_finding(self.segment, first=first, buffer=buffer)
+
     def check_not_halted(self) -> None:
         if self.segment.findings[words.HALTED]:
-            raise BadValue(
-                f"the guard has halted this run: {describe_finding(self.segment, first=True)}"
-            )
+            raise BadValue(f"the guard has halted this run: {self._finding(first=True)}")
 
     def all_bad(self, what: str) -> BadValue:
         return BadValue(
             f"every {what} of {self.key!r} has a bad value and is in quarantine; the latest: "
-            f"{describe_finding(self.segment, first=False, buffer=self.key)}"
+            f"{self._finding(first=False, buffer=self.key)}"
         )
 
     def death_of(self, side: Side) -> PeerDied:

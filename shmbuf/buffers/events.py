@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import singledispatch
 from typing import TYPE_CHECKING, NamedTuple
 
 from shmbuf import _native
@@ -11,7 +10,14 @@ from shmbuf.buffers.checks import element_of, value_of
 from shmbuf.format import words
 from shmbuf.memory.segment import Segment
 from shmbuf.spec.fields import Field, leaves, path_name
-from shmbuf.spec.specs import Spec, declared_fields
+from shmbuf.spec.specs import (
+    ExchangeSpec,
+    ReplaySpec,
+    RingSpec,
+    Spec,
+    declared_fields,
+    leading_axes,
+)
 from shmbuf.support.locks import importing
 from shmbuf.support.text import printable
 
@@ -27,6 +33,8 @@ class GuardEvent:
     they index the slot numbered ``sequence``, and are None for a field without that axis.
     ``element`` indexes the remaining axes. ``dump`` is set for the events that the dump shows.
     """
+
+    __module__ = "shmbuf"
 
     number: int
     time: float
@@ -64,9 +72,15 @@ class Place(NamedTuple):
     sequence: int | None
 
 
-@singledispatch
 def place_of(spec: Spec, position: int, field: Field, element: tuple[int, ...]) -> Place:
-    """Turns a logged position into env and step. Each kind that is scanned registers its own."""
+    """Turns a logged position into env and step."""
+    if isinstance(spec, RingSpec):
+        axes = leading_axes(spec, field)
+        env, step = element[0] if axes else None, element[1] if axes == 2 else None
+        return Place(env, step, element[axes:], position)
+    if isinstance(spec, ReplaySpec | ExchangeSpec):
+        envs = spec.envs_per_writer if isinstance(spec, ReplaySpec) else spec.envs_per_client
+        return Place(position % envs, position // envs, element, None)
     raise LookupError("this kind of buffer has no events")
 
 

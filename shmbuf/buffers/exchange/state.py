@@ -20,14 +20,13 @@ from shmbuf import _native
 from shmbuf.buffers import values
 from shmbuf.buffers.base import BufferState, Side
 from shmbuf.buffers.checks import Placed, checklist, element_of, value_of
-from shmbuf.buffers.events import Place, place_of
 from shmbuf.buffers.ring.evidence_wait import EvidenceWait
 from shmbuf.errors import BadValue, NoFreeLane
 from shmbuf.format import words
 from shmbuf.format.slots import exchange_format
 from shmbuf.peers import peer_table
 from shmbuf.peers.session import Session
-from shmbuf.spec.fields import Field, leaves, path_name, storage_dtype
+from shmbuf.spec.fields import leaves, path_name, storage_dtype
 from shmbuf.spec.foreign import to_numpy
 from shmbuf.spec.specs import ExchangeSpec, declared_fields
 from shmbuf.support.deadline import Deadline
@@ -227,11 +226,3 @@ class ExchangeState(BufferState[ExchangeSpec]):
             "longest_silence": max(filter(None, silences), default=0.0),
             "client_pids": tuple(None if peer is None else peer[words.PEER_PID] for peer in peers),
         }
-
-
-@place_of.register
-def _place_in_exchange(
-    spec: ExchangeSpec, position: int, field: Field, element: tuple[int, ...]
-) -> Place:
-    step, env = divmod(position, spec.envs_per_client)
-    return Place(env, step, element, None)

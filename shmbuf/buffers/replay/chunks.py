@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.replay.cursor import Origin
 from shmbuf.buffers.replay.storage import ReplayStorage, lane_of, positions_of
 from shmbuf.format import words
 from shmbuf.spec.fields import leaves, nest
@@ -17,6 +16,8 @@ from shmbuf.support.text import logger
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+    from shmbuf.buffers.replay.cursor import Origin
 
 LINK_FLAGS = words.ROW_CUT | words.ROW_STARTS | words.ROW_JUMPS
 LINK_CHECKED, LINK_NO_NEXT, LINK_EXACT = 16, 32, 128  # as in append.h

@@ -12,8 +12,6 @@ from shmbuf import _native
 from shmbuf.buffers import values
 from shmbuf.buffers.base import Handle
 from shmbuf.buffers.batch import Batch
-from shmbuf.buffers.replay.cursor import Cursor
-from shmbuf.buffers.replay.export import Export, cursor_at_end
 from shmbuf.buffers.replay.ids import id_vector
 from shmbuf.buffers.replay.sampler import Options, seeds
 from shmbuf.buffers.replay.state import ReplayState
@@ -31,12 +29,17 @@ from shmbuf.support.locks import importing
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
+    from shmbuf.buffers.replay.cursor import Cursor
+    from shmbuf.buffers.replay.export import Export
+
 _MOST_KNOWN_OPTIONS = 64
 _CONSTANTS = {int, float, bool, str, tuple, frozenset, type(None)}
 
 
 class Replay(Handle, _native.Adder):
     """A replay buffer, from `Arena.replay`. Its first `add` claims a lane."""
+
+    __module__ = "shmbuf"
 
     def __init__(self, ref: ArenaRef, key: str, lane: int | None, seed: int | None) -> None:
         super().__init__(ref, key)
@@ -471,6 +474,9 @@ class Replay(Handle, _native.Adder):
 
     def cursor(self) -> Cursor:
         """The place after the rows added so far, for ``export(since=)``. It can be pickled."""
+        with importing:
+            from shmbuf.buffers.replay.export import cursor_at_end
+
         return cursor_at_end(self._state())
 
     def export(
@@ -486,6 +492,9 @@ class Replay(Handle, _native.Adder):
         go on, and its ``missed`` counts the valid rows that it had to leave out, such as those that
         aged out unread. `add` takes a chunk as it is, and keeps each env's steps in order.
         """
+        with importing:
+            from shmbuf.buffers.replay.export import Export
+
         return Export(self._state, chunk_rows, since, fields)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shmbuf.buffers.base import BufferState
-from shmbuf.buffers.events import Place, place_of
 from shmbuf.buffers.replay.pacing import Pacer
 from shmbuf.buffers.replay.sampler import Sampler
 from shmbuf.buffers.replay.storage import ReplayStorage
@@ -18,7 +17,6 @@ from shmbuf.format import words
 from shmbuf.peers import newcomers
 from shmbuf.peers.roles import PeerStatus
 from shmbuf.peers.session import Session
-from shmbuf.spec.fields import Field
 from shmbuf.spec.specs import ReplaySpec
 from shmbuf.support.arguments import MAX_BYTES, whole_number
 from shmbuf.support.deadline import Deadline
@@ -159,11 +157,3 @@ class ReplayState(BufferState[ReplaySpec]):
         elif self.role_tables["readers"].status() is PeerStatus.PRESENT:
             self._stalled = None
         return self._stalled is not None and self._stalled[1].expired
-
-
-@place_of.register
-def _place_in_lane(
-    spec: ReplaySpec, position: int, field: Field, element: tuple[int, ...]
-) -> Place:
-    step, env = divmod(position, spec.envs_per_writer)
-    return Place(env, step, element, None)

@@ -22,6 +22,8 @@ _LEAST_BAD_STREAK = 8
 class Ring(Handle, _native.Leaser):
     """A rollout ring, from `Arena.ring`."""
 
+    __module__ = "shmbuf"
+
     if TYPE_CHECKING:
 
         def write(

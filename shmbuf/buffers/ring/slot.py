@@ -25,6 +25,7 @@ class Slot(_native.Lease, Mapping[str, Any]):
     rollout's place among all published, from 0.
     """
 
+    __module__ = "shmbuf"
     __slots__ = ()
 
     @property

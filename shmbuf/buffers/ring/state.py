@@ -11,14 +11,13 @@ from typing import Any
 from shmbuf import _native
 from shmbuf.buffers.base import BufferState
 from shmbuf.buffers.checks import Placed, checklist
-from shmbuf.buffers.events import Place, place_of
 from shmbuf.buffers.ring.evidence_wait import EvidenceWait
 from shmbuf.buffers.ring.slot import Slot, Slots
 from shmbuf.buffers.values import slot_fields
 from shmbuf.format import words
 from shmbuf.format.slots import slot_format
 from shmbuf.peers.session import Session
-from shmbuf.spec.fields import Field, leaves, nest
+from shmbuf.spec.fields import leaves, nest
 from shmbuf.spec.specs import RingSpec, leading_axes
 
 _LEAST_PATIENCE_SECONDS = 0.05
@@ -146,10 +145,3 @@ class RingState(BufferState[RingSpec]):
     def close(self, forked: bool) -> None:
         self.core.close(forked)
         self.unblocker.stop()
-
-
-@place_of.register
-def _place_in_ring(spec: RingSpec, position: int, field: Field, element: tuple[int, ...]) -> Place:
-    axes = leading_axes(spec, field)
-    env, step = element[0] if axes else None, element[1] if axes == 2 else None
-    return Place(env, step, element[axes:], position)
