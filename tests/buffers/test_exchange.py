@@ -106,6 +106,22 @@ def test_the_arrays_that_were_returned_never_change(arena):
         assert (tail.tolist(), envs.tolist(), y.tolist()) == ([number], [0, 1], [-number] * 3)
 
 
+def test_large_arrays_reuse_only_memory_that_nobody_views():
+    image = {"image": Field(100_000, "uint8")}
+    with shmbuf.allocate(None, {"exchange": ExchangeSpec(image, image, clients=1)}) as arena:
+        client, server, kept, addresses = arena.exchange(), arena.exchange(), {}, set()
+        for number in range(12):
+            asked = in_thread(client.ask, {"image": np.full((1, 100_000), number)})
+            with server.gather() as requests:
+                requests.reply(requests)
+            addresses.add(requests["image"].ctypes.data)
+            if number % 6 < 2:
+                kept[number] = requests["image"][0, 5:], asked.result()["image"][0, 5:]
+            assert (asked.result()["image"] == number).all()
+    assert all((view == number).all() for number, views in kept.items() for view in views)
+    assert len(addresses) <= len(kept) + 2
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -305,6 +321,25 @@ def test_a_snapshot_has_the_spec_and_no_request(tmp_path, clients):
         assert step(new.exchange(), new.exchange(), 2) == [(0, 2, True)]
     with shmbuf.restore("run", tmp_path / "saved", specs=others) as new:
         assert len(new.replay()) == 1
+
+
+def test_a_run_with_a_store_is_checkpointed_and_resumed_with_an_empty_exchange(tmp_path):
+    described, store = specs() | {"replay": shmbuf.ReplaySpec(X, 10)}, tmp_path / "store"
+    with shmbuf.allocate("run", described, store=store) as arena:
+        arena.replay().add({"x": [1.0]})
+        asked = in_thread(ask, arena.exchange(), 1)
+        until_held(arena, 1)
+        number = arena.checkpoint()
+        serve(arena.exchange())
+        asked.result()
+    for reopen in (
+        lambda: shmbuf.restore("run", store),
+        lambda: shmbuf.allocate("run", described, store=store, resume=number),
+        lambda: shmbuf.allocate("run", described, store=store, resume="latest"),
+    ):
+        with reopen() as arena:
+            assert (len(arena.replay()), arena.stats()["exchange"].held) == (1, 0)
+            assert step(arena.exchange(), arena.exchange(), 2) == [(0, 2, True)]
 
 
 def test_the_plan_is_what_the_arena_takes():

@@ -4,12 +4,15 @@
 
 PyTypeObject *exchange_type;
 
-static PyObject *new_field(const struct form *form, size_t rows, char **target) {
+/* Batches vary in size, so an array may take memory that is somewhat too large. */
+#define MOST_SPARE 4
+
+static PyObject *new_field(struct form *form, size_t rows, char **target) {
     npy_intp shape[MOST_DIMENSIONS + 1] = {(npy_intp)rows};
     memcpy(shape + 1, form->shape, (size_t)form->dimensions * sizeof *shape);
-    Py_INCREF((PyObject *)form->dtype);
-    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, form->dtype, form->dimensions + 1, shape,
-                                           NULL, NULL, 0, NULL);
+    size_t size = rows * form->row_bytes;
+    PyObject *array =
+        form_new_array(form, form->dimensions + 1, shape, size, MOST_SPARE * size, true);
     *target = array ? PyArray_DATA((PyArrayObject *)array) : NULL;
     return array;
 }
@@ -17,7 +20,7 @@ static PyObject *new_field(const struct form *form, size_t rows, char **target) 
 /* A walk over a schema's nodes. */
 struct walk {
     const struct node *node;
-    const struct form *form;
+    struct form *form;
     char **target;
 };
 
@@ -150,7 +153,15 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     return (PyObject *)self;
 }
 
+static void drop_blocks(struct schema *schema) {
+    for (size_t i = 0; i < schema->field_count; i++) {
+        Py_CLEAR(schema->forms[i].blocks[0]);
+        Py_CLEAR(schema->forms[i].blocks[1]);
+    }
+}
+
 static void free_schema(struct schema *schema) {
+    drop_blocks(schema);
     for (size_t i = 0; i < schema->field_count; i++) {
         Py_XDECREF((PyObject *)schema->forms[i].dtype);
     }
@@ -182,6 +193,8 @@ static PyObject *exchange_close(Exchange *self, PyObject *forked) {
     }
     endpoint_close(&self->endpoint, forked == Py_True);
     Py_CLEAR(self->endpoint.mapping);
+    drop_blocks(&self->request);
+    drop_blocks(&self->reply);
     return Py_NewRef(Py_None);
 }
 

@@ -1,35 +1,5 @@
 #include "sample_arrays.h"
 
-/* From here on malloc tends to hand back fresh pages, whose faults cost more than the copy. */
-#define BLOCK_REUSE_BYTES ((size_t)64 << 10)
-
-static void keep(PyObject *last_two[2], PyObject *array) {
-    PyObject *retired = last_two[1];
-    last_two[1] = last_two[0];
-    last_two[0] = Py_NewRef(array);
-    Py_XDECREF(retired);
-}
-
-/* A view's base is the block, so a block with no other reference is out of the caller's reach. */
-static PyObject *unused_block(struct form *form, size_t size, bool keep_other_sizes) {
-    for (int i = 0; i < 2; i++) {
-        PyObject *block = form->blocks[i];
-        if (block && Py_REFCNT(block) == 1 &&
-            (size_t)PyArray_SIZE((PyArrayObject *)block) == size) {
-            return Py_NewRef(block);
-        }
-    }
-    for (int i = 0; !keep_other_sizes && i < 2; i++) {
-        Py_CLEAR(form->blocks[i]);
-    }
-    npy_intp length = (npy_intp)size;
-    PyObject *block = PyArray_SimpleNew(1, &length, NPY_UINT8);
-    if (block) {
-        keep(form->blocks, block);
-    }
-    return block;
-}
-
 struct shape {
     int dimensions;
     npy_intp sizes[MOST_DIMENSIONS + 3];
@@ -55,22 +25,9 @@ static void shape_of(Store *self, size_t index, const struct request *request, b
 
 static PyObject *new_column(struct form *form, const struct shape *shape, size_t size,
                             bool is_sample) {
-    PyObject *block = NULL;
     /* Samples of two sizes may take turns. An export's last chunk must not come on top of the
      * others. */
-    if (size >= BLOCK_REUSE_BYTES && !(block = unused_block(form, size, is_sample))) {
-        return NULL;
-    }
-    Py_INCREF((PyObject *)form->dtype);
-    PyObject *array = PyArray_NewFromDescr(
-        &PyArray_Type, form->dtype, shape->dimensions, shape->sizes, NULL,
-        block ? PyArray_DATA((PyArrayObject *)block) : NULL, block ? NPY_ARRAY_CARRAY : 0, NULL);
-    if (!array) {
-        Py_XDECREF(block);
-    } else if (block && PyArray_SetBaseObject((PyArrayObject *)array, block) < 0) {
-        Py_CLEAR(array);
-    }
-    return array;
+    return form_new_array(form, shape->dimensions, shape->sizes, size, size, is_sample);
 }
 
 static PyObject *given_column(const struct form *form, const struct shape *shape, PyObject *given) {
@@ -96,7 +53,7 @@ static PyObject *small_column(struct form *form, const struct shape *shape, size
     }
     PyObject *array = new_column(form, shape, size, true);
     if (array) {
-        keep(form->arrays, array);
+        keep_last_two(form->arrays, array);
     }
     return array;
 }

@@ -12,7 +12,7 @@ struct form {
     npy_intp shape[MOST_DIMENSIONS];
     size_t row_bytes;
     bool stacked;
-    /* Memory for large samples. Two, since a loop holds its last batch while it draws the next. */
+    /* Memory for large arrays. Two, since a loop holds its last batch while it gets the next. */
     PyObject *blocks[2];
     PyObject *arrays[2]; /* the last small ones, whose making costs as much as filling them */
 };
@@ -23,11 +23,23 @@ struct node {
     Py_ssize_t members; /* 0 for a field */
 };
 
+/* From here on malloc tends to hand back fresh pages, whose faults cost more than the copy. */
+#define BLOCK_REUSE_BYTES ((size_t)64 << 10)
+
 struct schema {
     struct form *forms;
     size_t field_count;
     struct node *nodes; /* the root first, and each group before its members */
 };
+
+/* A new array of `size` bytes. A large one takes the memory of an earlier one that nobody views, if
+ * that has from `size` to `most` bytes. Memory of other sizes is freed first, unless it is to be
+ * kept. */
+PyObject *form_new_array(struct form *form, int dimensions, const npy_intp *shape, size_t size,
+                         size_t most, bool keep_other_sizes);
+
+/* Keeps a reference to the array, in place of the older of two. */
+void keep_last_two(PyObject *last_two[2], PyObject *array);
 
 /* Both return false with an error set. The form gets a reference to the dtype. */
 bool form_parse(struct form *form, PyObject *dtype, PyObject *shape);
