@@ -22,7 +22,6 @@ from shmbuf.budget.plan import warn_caller
 from shmbuf.buffers.replay.storage import require_lz4
 from shmbuf.errors import NameTaken, SchemaError
 from shmbuf.format import words
-from shmbuf.format.layout import layout_of
 from shmbuf.guard.settings import read_settings, write_settings
 from shmbuf.memory.collection import collect_garbage, free_name
 from shmbuf.memory.draft import draft
@@ -31,6 +30,7 @@ from shmbuf.memory.reservation import allocators_turn, why_pages_stay
 from shmbuf.memory.segment import Segment
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure
 from shmbuf.peers.session import Session
+from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import ReplaySpec, Specs, is_compressed, is_elastic
 from shmbuf.support.locks import importing
@@ -180,7 +180,7 @@ def _create_or_adopt(
     name: str | None, specs: Specs, given: Options, snapshot: Snapshot | None = None
 ) -> Arena:
     """The body of `allocate` and `restore`. A new arena is filled from ``snapshot``."""
-    specs = layout_of(specs).specs
+    specs = checked_specs(specs)
     options = check_options(given, specs)
     if name is None and options.keep:
         raise SchemaError(
@@ -269,7 +269,7 @@ def _create(
     old = Predecessor.at(address) if options.if_exists == "replace" else None
     if not (old or upgrade):
         free_name(address)
-    admit_new = functools.partial(_admit, specs, options, snapshot)
+    admit_new = functools.partial(_admit, specs, options, snapshot, store)
     # After a failure the arena is closed before its draft is discarded. It is also closed if
     # something fails once the draft has become the arena.
     with contextlib.ExitStack() as on_failure:
@@ -316,6 +316,7 @@ def _admit(
     specs: Specs,
     options: CheckedOptions,
     snapshot: Snapshot | None,
+    store: StoreOpening | None,
     freeing: Held | None = None,
     quiet: bool = False,
 ) -> Admission:
@@ -335,6 +336,7 @@ def _admit(
         cushion=options.cushion if _uses_cushion(specs, options) else None,
         store=options.store,
         max_disk=options.max_disk,
+        resumed_rows=store.resumed_rows if store else None,
     )
 
 

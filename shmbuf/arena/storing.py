@@ -67,6 +67,9 @@ def _sized_like(stored: Spec, wanted: Spec | None) -> Spec:
 class StoreOpening:
     """One allocation's hold on its store, until the arena's own thread takes that over.
 
+    After `open`, a kept arena goes through `may_adopt` and `adopt`. A new one goes through
+    `choose_point`, `own`, `bind`, `fill` and `start`.
+
     Attributes:
         specs: Those given, with the buffers and fields in the store's order.
         point: What is resumed, or None if the store starts anew.
@@ -151,6 +154,10 @@ class StoreOpening:
     def guard(self) -> Guard | None:
         return guard_at(self._directory, self.point) if self._directory and self.point else None
 
+    @property
+    def resumed_rows(self) -> dict[str, int]:
+        return {key: cut.head.held for key, cut in self.point.cuts.items()} if self.point else {}
+
     def may_adopt(self, kept: Segment) -> bool:
         """False for a kept arena that is older than the store, or newer than ``resume`` wants."""
         resume = self._options.resume
@@ -213,9 +220,8 @@ class StoreOpening:
             if source and source.next_number > directory.current.next_number:
                 directory.write_manifest(replace(directory.current, next_number=source.next_number))
         epoch = directory.current.epoch + 1 if self.point else 0
-        segment.write_note(
-            "store_note", StoreNote(self.path, directory.current.id, epoch)._asdict()
-        )
+        note = StoreNote(self.path, directory.current.id, epoch)
+        segment.write_note("store_note", note._asdict())
 
     def fill(self, session: Session, admission: Admission, source: Snapshot | None) -> list[str]:
         """Fills a new arena that has no name yet. Returns a sentence for each kind of loss."""
@@ -240,10 +246,9 @@ class StoreOpening:
             segment = session.segment
             arguments = session, admission.disk, point, self.specs, read_settings(segment)
             start_keeper = functools.partial(Keeper.resume, self._owned(), *arguments)
+            last = point.checkpoint.state if point.checkpoint else {}
             try:
-                self._keep(
-                    session, start_keeper, point.checkpoint.state if point.checkpoint else {}
-                )
+                self._keep(session, start_keeper, last)
             except BaseException:
                 with contextlib.suppress(OSError, ShmbufError):  # even if it was to be kept
                     remove_arena(segment.address, segment.descriptor)

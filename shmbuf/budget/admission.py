@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 
 from shmbuf.budget.backing import Backed, checked_backing
@@ -16,7 +17,7 @@ from shmbuf.budget.limits.machine import Machine
 from shmbuf.budget.plan import Plan, footprint_of, plan_here, warn_caller
 from shmbuf.errors import BudgetExceeded, NotFound, ShmbufError
 from shmbuf.spec.specs import Specs
-from shmbuf.support.arguments import one_of
+from shmbuf.support.arguments import FrozenMap, one_of
 from shmbuf.support.sizes import Size
 from shmbuf.support.text import format_bytes
 
@@ -88,13 +89,16 @@ def admit(
     cushion: Cushion | None = None,
     store: str | os.PathLike[str] | None = None,
     max_disk: Size | None = None,
+    resumed_rows: Mapping[str, int] | None = None,
 ) -> Admission:
     """Plans, then raises `BudgetExceeded`, or lets the arena through with at most one warning.
 
     With ``freeing`` it judges as if an arena that holds so much were gone.
     """
     at_own_risk = checked_policy(over_budget) == "warn"
-    footprint = footprint_of(specs, processes, reserve, guard, disk_of(store, max_disk))
+    if (disk := disk_of(store, max_disk)) and resumed_rows:
+        disk = disk._replace(resumed_rows=FrozenMap(resumed_rows))
+    footprint = footprint_of(specs, processes, reserve, guard, disk)
     if restoring is not None or cushion:
         usage = replace(footprint.usage, restoring=restoring, cushion=cushion or DEFAULT_CUSHION)
         footprint = Footprint(specs, usage)

@@ -25,6 +25,7 @@ from shmbuf.support.sizes import GIB, MIB
 _MOST_UNWRITTEN_BYTES = 64 * MIB
 _UNWRITTEN_DIVISORS = {"memory": 32, "mount": 4, "disk": 32}  # of each headroom
 _INDEX_DIVISOR = 10  # of the memory headroom, for the buffers with no capacity
+_RESUMED_INDEX_DIVISOR = 2  # so that a resume with less headroom still has all its rows
 _SEGMENTS, _SPARE_SEGMENTS = 64, 2  # the oldest and the newest are part empty
 _LEAST_SEGMENT_BYTES, _MOST_SEGMENT_BYTES = MIB, GIB
 _GROUP_FRAMING_BYTES, _LEAST_GROUP_BYTES = 40, 1 << 10
@@ -114,13 +115,17 @@ class _Sizer:
         segment = segment_bytes(min(rows * self._uncompressed, most))
         return BufferOnDisk(Stored(rows, unwritten), segment, needed, full, most)
 
-    def filling(self, spare_bytes: float, index_bytes: float) -> tuple[BufferOnDisk, int]:
+    def filling(
+        self, spare_bytes: float, headroom_bytes: float, resumed_rows: int
+    ) -> tuple[BufferOnDisk, int]:
         """The buffer with no capacity, and what its checkpoints take of the spare bytes.
 
         Compressed rows get as long an index as could be of use, and then fill the disk.
         """
         usable = spare_bytes * (1 - _SPARE_SEGMENTS / _SEGMENTS)
-        most = max(0, index_bytes / self._in_index - self.promised_rows)
+        indexed = headroom_bytes / self._in_index
+        rows = max(indexed / _INDEX_DIVISOR, min(resumed_rows, indexed / _RESUMED_INDEX_DIVISOR))
+        most = max(0, rows - self.promised_rows)
         more = int(min(most, usable / (self._compressed + self._in_checkpoints)))
         saved = self.checkpoint_bytes(more)
         envs = self._spec.envs_per_writer
@@ -182,8 +187,8 @@ def plan_disk(specs: Specs, disk: Disk, limits: Iterable[Limit]) -> DiskPlan:
         buffers[key] = sizers[key].holding(sizers[key].promised_rows, given * size / total)
     headroom = next((x.headroom_bytes or 0 for x in memory_limits(limits)), _UNKNOWN_HEADROOM_BYTES)
     for key in unsized:
-        shares = (spare - given) / len(unsized), headroom / _INDEX_DIVISOR / len(unsized)
-        buffers[key], saved = sizers[key].filling(*shares)
+        shares = (spare - given) / len(unsized), headroom / len(unsized)
+        buffers[key], saved = sizers[key].filling(*shares, disk.resumed_rows.get(key, 0))
         checkpoints += saved
     return DiskPlan(
         disk.path, room, disk.max_disk, disk.left_free_bytes, buffers, checkpoints, needed

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from shmbuf.budget.limits.declared import cap_bytes
 from shmbuf.budget.limits.host import memory_type
 from shmbuf.budget.limits.limit import Limit
 from shmbuf.errors import SchemaError, ShmbufError
+from shmbuf.support.arguments import FrozenMap
 from shmbuf.support.sizes import Size
 from shmbuf.support.text import format_bytes, printable
 
@@ -28,6 +30,7 @@ class Disk(NamedTuple):
     left_free_bytes: int = 0  # of the file system, when no ``max_disk`` is given
     spared_bytes: int = 0  # how much of that is free now
     problem: str = ""  # why no store can be there, with the remedy
+    resumed_rows: Mapping[str, int] = FrozenMap({})  # that each buffer is about to be loaded with
 
 
 def store_path(store: object) -> str:

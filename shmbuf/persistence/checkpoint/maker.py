@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable
 
@@ -15,7 +16,7 @@ from shmbuf.persistence.checkpoint.requests import Requests
 from shmbuf.persistence.store.directory import StoreDirectory
 from shmbuf.persistence.store.keeper import Keeper
 from shmbuf.spec.guard import Guard
-from shmbuf.support.deadline import Deadline
+from shmbuf.support.deadline import Deadline, poll
 from shmbuf.support.disk_errors import explaining
 from shmbuf.support.text import logger, printable
 
@@ -23,8 +24,8 @@ from shmbuf.support.text import logger, printable
 class CheckpointMaker:
     """A part of the owner's session. It closes the keeper and, once it has started, the store.
 
-    Its thread takes no lock that the main thread could hold, since a signal handler there may be
-    waiting for it.
+    A signal handler may be waiting for its thread, which must therefore not import anything or
+    take the session's lock.
 
     Args:
         last: The notes of the checkpoint that the arena was loaded from, or else empty.
@@ -46,7 +47,7 @@ class CheckpointMaker:
         self._untaken: int | None = None
         self._next_number = directory.current.next_number
         self._thread = threading.Thread(target=self._serve, name="shmbuf-checkpoint", daemon=True)
-        self._started = self._closing = self._busy = False
+        self._started = self._closing = self._busy = self._ended = False
         self._failure_at_close: Exception | None = None
         self._keeper = start_keeper()
 
@@ -87,15 +88,18 @@ class CheckpointMaker:
         )
 
     def _serve(self) -> None:
-        while True:
-            seen = self._requests.signal()
-            if self._closing:
-                break
-            if self._requests.are_waiting():
-                self._answer()
-            else:
-                self._requests.sleep(seen)
-        self._make_last()
+        try:
+            while True:
+                seen = self._requests.signal()
+                if self._closing:
+                    break
+                if self._requests.are_waiting():
+                    self._answer()
+                else:
+                    self._requests.sleep(seen)
+            self._make_last()
+        finally:
+            self._ended = True
 
     def _answer(self) -> None:
         self._busy, number = True, self._next_number
@@ -126,7 +130,6 @@ class CheckpointMaker:
         if self._started:
             self._started = False
             self._directory.close()
-        self._states = []  # the thread's traceback could keep the arena's memory
         if error := self._failure_at_close:
             self._failure_at_close = None
             logger().error(
@@ -143,6 +146,8 @@ class CheckpointMaker:
         if self._thread is not threading.current_thread():
             if self._thread.is_alive():
                 self._thread.join()
+            # After Ctrl-C inside `join`, Python 3.11 takes the thread for dead.
+            poll(lambda: self._ended or not self._started, math.inf)
         elif self._busy:  # the garbage collector has dropped the last handle
             self._keeper.flush(Deadline(None))
         else:
