@@ -8,7 +8,7 @@ from shmbuf.format.rows import row_format, worst_log_bytes
 from shmbuf.format.updates import samplers_of
 from shmbuf.spec.specs import BatchSpec, ReplaySpec, Specs, shares_of
 
-_PIECE_BYTES, _CHUNK_BYTES, _GROUP_BYTES = 256 << 10, 512 << 10, 1536
+_PIECE_BYTES, _CHUNK_BYTES, _GROUP_BYTES = 256 << 10, 512 << 10, 1024
 _SPARE_BYTES = 256 << 10  # room to grow into, and the tables for a piece's rows
 _BYTES_PER_LOADED_ROW = 96
 _EXTENT_ROWS = 1 << 18

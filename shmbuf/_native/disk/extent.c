@@ -7,8 +7,8 @@
 
 #include <stdlib.h>
 
-/* A group's head and its shape then take under 2% of it, and reading it seldom takes two pages. */
-#define GROUP_BYTES 1536
+/* A group's head and its shape then take about 2% of it, and reading it seldom takes two pages. */
+#define GROUP_BYTES 1024
 #define MOST_GROUP_ROWS (2 * GROUP_BYTES)
 #define CHUNK_BYTES ((size_t)512 << 10)
 #define MOST_EXTENT_ROWS ((size_t)1 << 18)

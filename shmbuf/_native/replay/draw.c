@@ -9,6 +9,7 @@
 
 #define REJECTION_COST 64
 #define DROP_COST 500
+#define PREFETCHED_TOGETHER 16
 /* Each pick that is made pays for this much of the rejections, so large samples get more. */
 #define PICK_CREDIT (16 * REJECTION_COST)
 /* Dropping a leaf mends the sums above it, so this many empty rounds mean damage. */
@@ -46,11 +47,6 @@ static bool gives_up(struct drawing *drawing, uint64_t rows) {
            reading->effort->spent > EFFORT_MOST / 2;
 }
 
-/* Memory is the limit of a sample, so it is put to work while the rest are drawn. */
-static inline void prefetch_first_line(const struct reading *reading, struct row row) {
-    prefetch_line(row_at(reading->store, row) + reading->first_byte);
-}
-
 static inline void pick_uniform(const struct reading *reading, const uint64_t *rows_through,
                                 uint64_t *random, uint64_t total, struct pick *restrict pick) {
     const struct store *store = reading->store;
@@ -62,7 +58,24 @@ static inline void pick_uniform(const struct reading *reading, const uint64_t *r
     const struct view *view = &reading->views[lane];
     uint64_t position = view->span.end - (rows_through[lane] - rank);
     *pick = (struct pick){locate(store, lane, position), .ahead = 1};
-    prefetch_first_line(reading, pick->row);
+    pick_place(store, pick);
+}
+
+/* Memory is the limit of a sample, so it is put to work while the rest are drawn. A prefetch that
+ * misses the TLB holds up all that follows it, so several are issued together, and then wait
+ * together. */
+static inline void pick_uniformly(const struct reading *reading, const uint64_t *rows_through,
+                                  uint64_t random, uint64_t total, struct pick *picks,
+                                  size_t count) {
+    for (size_t first = 0; first < count; first += PREFETCHED_TOGETHER) {
+        size_t end = MIN(first + PREFETCHED_TOGETHER, count);
+        for (size_t i = first; i < end; i++) {
+            pick_uniform(reading, rows_through, &random, total, &picks[i]);
+        }
+        for (size_t i = first; i < end; i++) {
+            prefetch_line(picks[i].bytes + reading->first_byte);
+        }
+    }
 }
 
 /* `through` has the sum of the candidates' leaves up to each, or is NULL to draw uniformly. */
@@ -100,7 +113,7 @@ static enum outcome draw_from_search(struct drawing *drawing, const double *thro
 static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, size_t count,
                                    bool resolve) {
     struct reading *reading = drawing->reading;
-    uint64_t total = 0, random = drawing->random;
+    uint64_t total = 0;
     bool all_usable = true;
     for (size_t lane = 0; lane < reading->store->lane_count; lane++) {
         const struct view *view = &reading->views[lane];
@@ -113,10 +126,8 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
     }
     bool searching = drawing->search || search_is_pending(reading);
     if (!resolve && !searching && all_usable) {
-        for (size_t made = 0; made < count; made++) {
-            pick_uniform(reading, drawing->rows_through, &random, total, &picks[made]);
-        }
-        drawing->random = random;
+        pick_uniformly(reading, drawing->rows_through, drawing->random, total, picks, count);
+        random_skip(&drawing->random, count);
         return DONE;
     }
     size_t made = 0;
@@ -129,9 +140,9 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
         /* All that are missing are drawn before any is judged, so that their flags arrive together.
          */
         size_t first = made, judged = made;
-        random = drawing->random;
+        pick_uniformly(reading, drawing->rows_through, drawing->random, total, picks + first,
+                       count - first);
         for (size_t i = first; i < count; i++) {
-            pick_uniform(reading, drawing->rows_through, &random, total, &picks[i]);
             __builtin_prefetch(reading->store->flags + picks[i].row.cell);
         }
         for (size_t i = first; resolve && may_scan_on_disk(reading) && i < count; i++) {
@@ -236,7 +247,8 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
             empty_rounds = leaves[made] > 0 ? 0 : empty_rounds;
             bool held = leaves[made] > 0 && priority_row(store, cells[i], &pick->row) &&
                         view_has(reading, pick->row);
-            prefetch_first_line(reading, pick->row);
+            pick_place(store, pick);
+            prefetch_line(pick->bytes + reading->first_byte);
             enum fit fit = held ? fit_of(reading, pick, resolve) : UNUSABLE;
             if (fit != UNUSABLE) {
                 made += fit == ACCEPTED;

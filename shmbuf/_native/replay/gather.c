@@ -58,7 +58,7 @@ static inline void prefetch_steps(const struct reading *reading, const struct pi
     const struct store *store = reading->store;
     if (store->envs == 1 && store->row_bytes <= 4 * CACHE_LINE) {
         size_t steps = pick->ahead - 1 + (store->final_bytes != 0);
-        steps = MIN(steps, contiguous_bytes(store, pick->row) - 1);
+        steps = steps < pick->nearby ? steps : 0;
         prefetch_row(first + reading->first_byte, steps * store->row_bytes + reading->byte_count);
     } else {
         window_prefetch(reading, pick);
@@ -97,9 +97,8 @@ static void prefetch_every_step(const struct columns *all, const struct column *
                                 size_t first, size_t end) {
     const struct store *store = all->reading->store;
     for (const struct pick *pick = all->picks + first; pick < all->picks + end; pick++) {
-        struct row row = pick->row;
-        for (size_t k = 0; k < pick->ahead; k++, row = step_after(store, row)) {
-            prefetch_line(row_at(store, row) + column->offset);
+        for (size_t k = 0; k < pick->ahead; k++) {
+            prefetch_line(pick_step_at(store, pick, k) + column->offset);
         }
     }
 }
@@ -178,10 +177,10 @@ static bool copy_columns(struct reading *reading, struct pick *picks, size_t ind
     size_t ahead = MAX(AHEAD_BYTES / (size + CACHE_LINE), block);
     size_t per_part = (block + parts - 1) / parts;
     for (size_t i = 0; i < count; i++) {
-        all.firsts[i] = row_at(store, picks[i].row);
+        all.firsts[i] = picks[i].nearby ? picks[i].bytes : row_at(store, picks[i].row);
     }
     for (size_t i = 0; all.n_step && i < count; i++) {
-        all.lasts[i] = row_at(store, last_step(store, &picks[i]));
+        all.lasts[i] = pick_step_at(store, &picks[i], picks[i].ahead - 1);
     }
     prefetch_picks(&all, block);
     for (size_t first = 0; first < count; first += block) {
@@ -273,7 +272,10 @@ static enum outcome copy_some(void *context, struct store *store, size_t first, 
     struct task some = {all->reading, all->picks + first, all->index + first, end - first,
                         all->clean + first};
     some.reading.store = store;
-    memset(some.clean, true, some.count);
+    for (size_t i = 0; i < some.count; i++) {
+        some.clean[i] = true;
+        pick_place(store, &some.picks[i]);
+    }
     copy_task(&some);
     return DONE;
 }

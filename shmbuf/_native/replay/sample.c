@@ -250,6 +250,7 @@ static inline bool pick_by_id(struct reading *reading, int64_t given, struct pic
         return false;
     }
     *pick = (struct pick){.row = row_of_id(reading->store, (uint64_t)id), .ahead = 1};
+    pick_place(reading->store, pick);
     return view_has(reading, pick->row) && !row_was_retired(reading, pick->row) &&
            (request_is_plain(reading->store, reading->request)
                 ? row_is_usable(reading, pick->row, true)

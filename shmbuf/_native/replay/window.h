@@ -62,7 +62,29 @@ struct pick {
     uint32_t ahead;           /* steps from it on, itself included */
     bool undecodable;         /* if it is intact too, the log is damaged, or memory is short */
     bool contended;           /* updates kept coming, so its mutable values may be torn */
+    uint16_t nearby;          /* rows that lie side by side from `bytes` on; 0 until it is placed */
+    const char *bytes;
 };
+
+/* Finds its bytes once, since with a store each search costs a division. */
+static inline void pick_place(const struct store *store, struct pick *pick) {
+    if (store->scratch) {
+        pick->bytes = row_at(store, pick->row);
+        pick->nearby = 1;
+        return;
+    }
+    struct row cached = cached_row(store, pick->row);
+    pick->bytes = store->rows + cached.cell * store->row_bytes;
+    pick->nearby = (uint16_t)MIN(store->row_pool->unit_rows - cached.offset, (size_t)UINT16_MAX);
+}
+
+/* The bytes of the row that many steps after the pick's. */
+static inline const char *pick_step_at(const struct store *store, const struct pick *pick,
+                                       size_t steps) {
+    size_t rows = steps * store->envs;
+    return rows < pick->nearby ? pick->bytes + rows * store->row_bytes
+                               : row_at(store, row_plus(store, pick->row, rows));
+}
 
 bool view_refresh(struct reading *reading);
 

@@ -147,9 +147,8 @@ bool windows_sum_rewards(const struct reading *reading, size_t number, const str
     bool finite = true, one_float = column->size == sizeof(float) && !column->mutable;
     for (const struct pick *pick = picks; pick < picks + count; pick++) {
         char *to = item_at(reading, number, index++);
-        if (one_float && pick->ahead > 1 &&
-            (pick->ahead - 1) * store->envs < contiguous_bytes(store, pick->row)) {
-            const char *at = row_at(store, pick->row) + column->offset;
+        if (one_float && pick->ahead > 1 && (pick->ahead - 1) * store->envs < pick->nearby) {
+            const char *at = pick->bytes + column->offset;
             double sum = 0, factor = 1;
             for (size_t k = 0; k < pick->ahead; k++, at += step_bytes, factor *= gamma) {
                 sum += factor * load_real(at, sizeof(float));
