@@ -33,7 +33,7 @@ class _Job(ctypes.Structure):
 
 
 @functools.cache
-def _library():
+def library(source="limits.c"):
     with tempfile.TemporaryDirectory() as folder:
         flags = [
             "-O2",
@@ -44,8 +44,8 @@ def _library():
             "-o",
             f"{folder}/limits.so",
         ]
-        source = Path(__file__).with_suffix(".c")
-        subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *flags, source], check=True)
+        path = Path(__file__).with_name(source)
+        subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *flags, path], check=True)
         return ctypes.CDLL(f"{folder}/limits.so")
 
 
@@ -88,10 +88,10 @@ class Append(_Loop):
 
     def __init__(self, store, rows):
         assert len(store) % len(rows) == 0
-        super().__init__(_library().append, store, rows, count=len(rows))
+        super().__init__(library().append, store, rows, count=len(rows))
         if rows.nbytes >= _STREAMED_FROM:
             # With rows that are there already, so that the trials add none of the new ones.
-            scratch = _Loop(_library().append, store, store[: len(rows)].copy(), count=len(rows))
+            scratch = _Loop(library().append, store, store[: len(rows)].copy(), count=len(rows))
             self._set(scratch.best_of([{"streamed": 0}, {"streamed": 1}], 8))
 
 
@@ -108,7 +108,7 @@ class Gather(_Loop):
         each, reach = int(self._pieces[:, 1].sum()), int(self._pieces.sum(axis=1).max())
         block = np.zeros((count, each), np.uint8).view(store.dtype)
         super().__init__(
-            _library().gather,
+            library().gather,
             store,
             block,
             rows=len(store) - (reach - 1) // row_bytes,
@@ -130,7 +130,7 @@ class FutexPair:
     """Two words that processes forked from now on hand numbers through, in loops of C."""
 
     def __init__(self):
-        self._library = _library()
+        self._library = library()
         self._memory = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
 
     def _stamps(self, function, count, *more):
