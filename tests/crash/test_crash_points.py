@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import crash_cache_scenes as cache
+import crash_disk_scenes as disk
 import crash_elastic_scenes as elastic
 import crash_exchange_scenes as exchange
 import crash_mask_scenes as mask
@@ -63,7 +64,8 @@ SCENES = {
     "successor": [pool.Succeeding, cache.FreeingADeadWritersLog],
     "lane": [scenes.Adding, scenes.AddingEpisodes],
     "sample": [scenes.Sampling, scenes.Prioritizing, *updates.READING, *updates.SAVING],
-    "raw": [*updates.SAVING, SavingEpisodes],
+    "raw": [*updates.SAVING, SavingEpisodes, disk.EvictingUnderASave],
+    "disk": [disk.Evicting, disk.EvictingAll],
     "update": updates.UPDATING,
     "leaves": updates.SHARING,
     "priority": [scenes.Prioritizing],
@@ -150,6 +152,18 @@ def test_what_is_half_written_back_is_whole_to_the_others(call, scene, point, nu
 @pytest.mark.parametrize("scene", [updates.Overslept, updates.OversleptByColumn])
 def test_a_reader_that_resumes_takes_no_page_back(call, scene, shm_dir):
     assert call(sweep, scene, partial(at_crash_point, "sample.drawn"), signal.SIGSTOP, shm_dir)
+
+
+@pytest.mark.parametrize(
+    ("scene", "point"),
+    [
+        (disk.EvictingCompressed, "disk.using"),
+        (disk.Deleting, "disk.located"),
+        (disk.Deleting, "disk.read"),
+    ],
+)
+def test_rows_leave_the_cache_or_the_disk_under_a_stopped_reader(call, scene, point, shm_dir):
+    assert call(sweep, scene, partial(at_crash_point, point), signal.SIGSTOP, shm_dir)
 
 
 def test_a_stopped_updater_keeps_one_cell_which_is_not_counted_as_given_back(call, shm_dir):

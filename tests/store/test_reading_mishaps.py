@@ -1,0 +1,258 @@
+"""Reading from files that are damaged or deleted, from a slow disk, and with few descriptors."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from disk_kit import (
+    add_steps,
+    assert_true_rows,
+    on_disk,
+    read_only_descriptors,
+    segments,
+    small_segments,
+    spec_of,
+    storage_of,
+)
+from disk_shim import run_with_shim
+from processes import eventually, run_to_end
+
+import shmbuf
+from shmbuf import BatchSpec, CorruptSegment, Field
+from shmbuf.budget.scratch import reading_bytes
+from shmbuf.format import words
+from shmbuf.guard.settings import write_settings
+
+MUTABLE = {"hidden": Field(mutable=True), "value": Field(mutable=True)}
+WIDE = spec_of(1500, width=1024)  # several segments
+
+
+def overwrite(path, offset, data):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def from_another_store(path):
+    with on_disk(path.parents[2] / "other", spec_of(extra=MUTABLE), 600):
+        shutil.copy(segments(path.parents[2] / "other")[0], path)
+
+
+def shift(path):
+    """Groups of one size trade places."""
+    data = path.read_bytes()
+    size = 8 * int.from_bytes(data[4:8], "little")
+    overwrite(path, 0, data[size : 2 * size] + data[:size])
+
+
+DAMAGE = {
+    "zeroed": (lambda path: overwrite(path, 4096, bytes(4096)), "is damaged"),
+    "shifted": (shift, "is damaged"),
+    "swapped": (from_another_store, "is damaged"),
+    "truncated": (lambda path: os.truncate(path, 10_000), "cut short"),
+    "missing": (Path.unlink, "is missing"),
+    "a pipe": (lambda path: (path.unlink(), os.mkfifo(path)), "fails with"),
+}
+
+
+@pytest.mark.parametrize(("damage", "said"), DAMAGE.values(), ids=DAMAGE)
+def test_each_way_of_reading_names_a_bad_file_and_recovers(damage, said, tmp_path):
+    spec, store, ids = spec_of(extra=MUTABLE), tmp_path / "store", np.arange(600)
+    with on_disk(store, spec, 600, {"batches": BatchSpec("replay", 2000)}) as arena:
+        replay, (path,) = arena.replay(seed=0), segments(store)
+        good = path.read_bytes()
+        damage(path)
+        ways = [
+            lambda: replay.sample(2000),
+            lambda: replay.sample(2000, n_step=3, threads=2),
+            lambda: replay.sample_sequences(500, 8),
+            lambda: replay.sample_episodes(20_000),
+            lambda: replay.get(ids),
+            lambda: list(replay.export()),
+            lambda: replay.update(ids, {"value": np.zeros(600)}),
+            lambda: arena.save(tmp_path / "snapshot"),
+        ]
+        for way in [*ways, lambda: next(iter(arena.batches()))]:
+            with pytest.raises(CorruptSegment, match=f"{re.escape(str(path))}.* {said}"):
+                way()
+        assert not (tmp_path / "snapshot").exists()
+        path.unlink(missing_ok=True)
+        path.write_bytes(good)
+        assert_true_rows(spec, replay.get(ids))
+        ways[-1]()
+
+
+def test_a_changed_byte_spoils_only_the_rows_that_need_it(tmp_path):
+    spec = spec_of(60, 256, compress=True, episodes={"store_once": True, "mean_length": 5})
+    with on_disk(tmp_path, spec, 60) as arena:
+        replay, (path,) = arena.replay(), segments(tmp_path)
+        good, expected = path.read_bytes(), replay.get(np.arange(59))
+        for offset in range(0, len(good), 53):
+            overwrite(path, offset, bytes([good[offset] ^ 1 << offset % 8]))
+            refused = 0
+            for row in range(59):
+                try:
+                    assert (replay.get([row])["next_obs"] == expected["next_obs"][row]).all()
+                except CorruptSegment as error:
+                    refused += path.name in str(error)
+            assert refused > 0
+            overwrite(path, offset, good[offset : offset + 1])
+
+
+def test_the_guard_gives_no_verdict_on_rows_that_it_cannot_read(tmp_path):
+    with on_disk(tmp_path / "store", spec_of(), 600) as arena:
+        write_settings(arena._ref.session().segment, shmbuf.Guard(dump_dir=tmp_path))
+        storage, (path,) = storage_of(arena), segments(tmp_path / "store")
+        path.rename(tmp_path / "aside")
+        assert storage.native.scan_ahead(1 << 20) == storage.lane(0).scanned_end == 0
+        with pytest.raises(CorruptSegment, match="is missing"):
+            arena.replay().sample(10, n_step=2)
+        (tmp_path / "aside").rename(path)
+        assert storage.native.scan_ahead(1 << 20) == 600
+
+
+def read_with_few_descriptors(name, store):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    with shmbuf.attach(name) as arena, ThreadPoolExecutor(4) as threads:
+        for batch in threads.map(arena.replay().sample, [100] * 12):
+            assert_true_rows(spec_of(3000), batch)
+        assert 8 <= len(read_only_descriptors(store)) <= 16
+    assert read_only_descriptors(store) == []
+
+
+def have_no_descriptor(store):
+    assert read_only_descriptors(store) == []
+
+
+def test_descriptors_are_bounded_and_are_not_inherited(tmp_path):
+    with small_segments(), on_disk(tmp_path, spec_of(3000), 3000) as arena:
+        arena.replay().sample(2000)
+        assert len(read_only_descriptors(tmp_path)) > 32
+        run_to_end(have_no_descriptor, tmp_path)
+        run_to_end(read_with_few_descriptors, arena.name, tmp_path, method="spawn")
+
+
+class SlowDisk(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_int) for name in ("on", "error", "microseconds", "stalling", "reads")
+    ]
+
+
+@contextlib.contextmanager
+def slow_disk(**settings):
+    disk = SlowDisk.in_dll(ctypes.CDLL(None), "slow_disk")
+    disk.__init__(**{"on": 1, "error": 0, "microseconds": 100, "reads": 0, **settings})
+    try:
+        yield disk
+    finally:
+        disk.on = disk.stalling = 0
+
+
+def reads_in_flight(arena):
+    segment = arena._ref.session().segment
+    peers = segment.array(segment.layout.regions["peers"], "uint64")
+    return int(peers.reshape(-1, 32)[:, words.PEER_READS : words.PEER_READS + 2].sum())
+
+
+def stall_and_lose_the_segment(store):
+    """This thread runs meanwhile, so the reader holds no GIL."""
+    with on_disk(store, WIDE, 1500) as arena, ThreadPoolExecutor(1) as thread:
+        old = segments(store)
+        with slow_disk(stalling=1) as disk:
+            drawn = thread.submit(arena.replay().sample, 8, n_step=2)
+            eventually(lambda: disk.reads)
+            assert reads_in_flight(arena) == 0  # which is what the monitor waits for
+            add_steps(arena, 1700)
+            for _ in range(2):  # they pin what they hold
+                arena.checkpoint()
+            eventually(lambda: not any(path.exists() for path in old[:-1]))
+        assert_true_rows(WIDE, drawn.result())
+        assert drawn.result().ids.min() >= 1700
+
+
+def run_out_of_time(store):
+    with on_disk(store, WIDE, 1500) as arena:
+        replay = arena.replay()
+        with slow_disk(microseconds=50_000) as disk:
+            with pytest.raises(shmbuf.Timeout, match="disk"):
+                replay.sample(1000, timeout=0.1)
+            assert disk.reads < 100
+        with slow_disk():
+            assert_true_rows(WIDE, replay.sample(3, timeout=600))
+
+
+def interrupt(store):
+    def press_ctrl_c():
+        eventually(lambda: disk.reads)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with on_disk(store, WIDE, 1500) as arena:
+        replay = arena.replay()
+        for read in (lambda: replay.sample(5000), lambda: replay.get(np.arange(5000) * 7 % 1500)):
+            with slow_disk(microseconds=50_000) as disk, pytest.raises(KeyboardInterrupt):
+                threading.Thread(target=press_ctrl_c).start()
+                read()
+            assert disk.reads < 2500
+        assert_true_rows(WIDE, replay.sample(100))
+
+
+def fail(store):
+    with on_disk(store, spec_of(), 600) as arena:
+        with (
+            slow_disk(error=errno.EIO),
+            pytest.raises(CorruptSegment, match=r"\.rows.*Input/output"),
+        ):
+            arena.replay().sample(5)
+        assert_true_rows(spec_of(), arena.replay().sample(5))
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    built = tmp_path_factory.mktemp("slow-disk") / "slow_disk.so"
+    source = Path(__file__).with_name("slow_disk.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-w", source, "-ldl", "-o", built], check=True)
+    return built
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        stall_and_lose_the_segment,
+        *(
+            pytest.param(s, marks=pytest.mark.exhaustive)
+            for s in (run_out_of_time, interrupt, fail)
+        ),
+    ],
+)
+def test_on_a_slow_disk(scene, library, tmp_path):
+    run_with_shim(library, scene, tmp_path)
+
+
+def private_peak():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def read_within_the_plan(name):
+    with shmbuf.attach(name) as arena:
+        replay = arena.replay()
+        replay.sample(1, fields=["reward"])
+        before = private_peak()
+        replay.sample(2000, n_step=5, fields=["reward"])
+        assert private_peak() - before < reading_bytes(WIDE, 5) + (1 << 20) < 3 << 20
+
+
+def test_scratch_memory_does_not_grow_with_the_batch(tmp_path):
+    with on_disk(tmp_path, WIDE, 1500) as arena:
+        run_to_end(read_within_the_plan, arena.name)
