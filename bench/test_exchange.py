@@ -62,14 +62,14 @@ def test_exchange_steps(run, race):
 
 
 def test_exchange_round_trip(run, race):
-    steps = run.scaled(20_000, least=100)
+    steps = run.scaled(8000, least=100)
 
     def turn(play):
         return Turn(lambda: seconds_of(play, steps) / steps)
 
     with contextlib.ExitStack() as stack:
         kinds = exchanges.Exchange, exchanges.Spinning
-        times = race.times({kind.name: turn(start(stack, kind, 1)) for kind in kinds})
+        times = race.times({k.name: turn(start(stack, k, 1)) for k in kinds}, run.many_rounds)
     race.record(Line.of("Exchange: a step of one client", times, within=1.3))
 
 

@@ -144,7 +144,7 @@ def test_a_stopped_servers_late_reply_never_reaches_a_successor(arena):
 
 @pytest.mark.parametrize("strike", [kill, stop])
 def test_gather_does_not_wait_for_a_dead_or_stopped_client(arena, strike, monkeypatch):
-    monkeypatch.setattr(state, "_SUSPECT_SECONDS", 0.01)
+    monkeypatch.setattr(state, "_SUSPECT_SECONDS", 0.15)
     server, other = arena.exchange(), arena.exchange(client=1)
     with running(ask_and_stay, arena.exchange(client=0), 1) as client:
         serve(server)

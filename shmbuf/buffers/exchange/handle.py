@@ -1,6 +1,7 @@
 """The exchange, as its clients and its server use it.
 
-`ask` and `gather` are in ``_native/binding/exchanger_type.c``, which calls the methods here.
+`ask` and `gather` are in ``asking.c`` and ``gathering.c`` of ``_native/binding/``, which call the
+methods here.
 """
 
 from __future__ import annotations

@@ -197,7 +197,9 @@ class ExchangeState(BufferState[ExchangeSpec]):
 
     def count_absent(self) -> int:
         """Counts the clients that have asked before, and are now dead, stopped or gone."""
-        if not (silent := np.flatnonzero(self._silences() > _SUSPECT_SECONDS).tolist()):
+        silences = self._silences()
+        silent = np.flatnonzero(silences > _SUSPECT_SECONDS).tolist()
+        if not (silent and (silences <= _SUSPECT_SECONDS).any()):  # or nobody is being held up
             return 0
         holders, entries = self.role_tables["writers"].holders(), peer_table.by_ticket(self.segment)
         return sum(
