@@ -58,10 +58,10 @@ class Shim(ctypes.Structure):
 
         def labelled(descriptor):
             frames = traceback.StackSummary.extract(
-                traceback.walk_stack(sys._getframe(1)), limit=4, lookup_lines=False
+                traceback.walk_stack(sys._getframe(1)), limit=5, lookup_lines=False
             )
             ours = [f"{x.name}:{x.lineno}" for x in frames if "/persistence/store/" in x.filename]
-            label(" in ".join(ours[:2]).encode())
+            label(" in ".join(ours[:3]).encode())
             sync(descriptor)
 
         os.fsync = os.fdatasync = labelled

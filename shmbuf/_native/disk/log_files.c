@@ -140,12 +140,13 @@ int log_files_sync(struct log_files *files) {
     return error;
 }
 
+/* The sync of the next round makes it durable. Until then no head names what it removes. */
 static int shorten(int folder, struct name name, uint64_t size) {
     int descriptor = openat(folder, name.text, O_WRONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0) {
         return errno;
     }
-    int error = error_if(ftruncate(descriptor, (off_t)size) != 0 || fdatasync(descriptor) != 0);
+    int error = error_if(ftruncate(descriptor, (off_t)size) != 0);
     close(descriptor);
     return error;
 }

@@ -314,9 +314,10 @@ class StoreDirectory:
             if self.manifest and self.manifest.whole:
                 self.write_manifest(dataclasses.replace(self.manifest, whole=False))
             self._remove_contents()
-            self.root.sync()
-            for name in (MANIFEST + DRAFT_SUFFIX, MANIFEST, LOCK):
+            for name in (MANIFEST + DRAFT_SUFFIX, LOCK):
                 self.root.remove(name)
+            self.root.sync()  # only the manifest shows that the rest is a store's
+            self.root.remove(MANIFEST)
             self.close()
             for path in self._made:
                 os.rmdir(path)
@@ -332,7 +333,6 @@ class StoreDirectory:
                 for file in folder.names():
                     if is_log_file(file) if is_log else CHECKPOINT_FILE.fullmatch(file):
                         folder.remove(file)
-                folder.sync()
             try:
                 os.rmdir(name, dir_fd=self.root.descriptor)
             except OSError as error:

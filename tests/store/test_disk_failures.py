@@ -1,0 +1,211 @@
+"""A disk that fails, fills or stalls gives a clear error, and costs no row that `add` has taken.
+
+The functions that are not tests run in a process that has the shim.
+"""
+
+import errno
+import itertools
+import os
+import random
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from crashing_run import keeper_of
+from disk_shim import Call, Shim, read_journal, run_with_shim
+from power_loss import Disk, ways_to_lose_power, write_image
+from processes import eventually, without_cleanup
+from store_kit import numbers, opened, rows
+from store_reader import read_rows
+
+import shmbuf
+from shmbuf import Field, ReplaySpec
+from shmbuf.format import words
+from shmbuf.persistence.store.inspection import inspect_store
+from shmbuf.support.deadline import Deadline
+
+FIELDS = {"obs": Field(3), "reward": Field()}
+SPECS = {"replay": ReplaySpec(FIELDS, 20_000)}
+SMALL = {"max_disk": "1MiB"}  # so that its segments are small too
+
+
+def refusal(replay):
+    return replay._state().control[words.DISK_ERROR]
+
+
+def after_power_loss(root, journal, folder):
+    """The store as it is on the disk itself, whatever the page cache says."""
+    disk = Disk(root)
+    for change in read_journal(journal):
+        disk.apply(change)
+    shutil.rmtree(folder, ignore_errors=True)
+    write_image(disk.top.image(ways_to_lose_power(random.Random(0), 0)[0]), folder)
+    return Path(folder, "store")
+
+
+def stored_numbers(store, checkpoint=None):
+    return [row["reward"] for _, row in sorted(read_rows(store, "replay", checkpoint).items())]
+
+
+def fail_each_call_once(folder, stride):
+    """The rows span segments, so that the failure meets every kind of call."""
+    for count in itertools.count(0, int(stride)):
+        shutil.rmtree(root := Path(folder, "disk"), ignore_errors=True)
+        root.mkdir()
+        (journal := Path(folder, "journal")).unlink(missing_ok=True)
+        shim = Shim.watch(root, journal)
+        with opened(SPECS, root / "store", **SMALL) as arena:
+            (replay := arena.replay()).add(rows(0, 100))
+            made = {arena.checkpoint(): 100}
+            shim.fail(errno.EIO, *Call, after=count, times=1)
+            replay.add(rows(100, 1400))
+            try:
+                made[arena.checkpoint()] = 1400
+            except OSError as error:
+                assert isinstance(error, shmbuf.ShmbufError) and error.errno == errno.EIO
+            has_failed = shim.failures < 1
+            shim.mend()
+            store = after_power_loss(root, journal, Path(folder, "image"))
+            assert not inspect_store(str(store)).problems
+            assert all(stored_numbers(store, n) == list(range(end)) for n, end in made.items())
+            number = arena.checkpoint()
+            eventually(lambda replay=replay: not refusal(replay))
+            assert numbers(replay) == list(range(1400))
+            store = after_power_loss(root, journal, Path(folder, "image"))
+            assert not inspect_store(str(store)).problems
+            assert stored_numbers(store, number) == list(range(1400))
+        os.close(shim.journal)
+        if not has_failed:
+            print(count)
+            return
+
+
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_any_call_may_fail_once_and_a_failed_sync_is_never_trusted(shim, tmp_path, stride):
+    assert int(run_with_shim(shim, fail_each_call_once, tmp_path, stride)) >= 25
+
+
+def fail_for_a_while(folder):
+    shim, added = Shim.watch(folder), 0
+    causes = {
+        (errno.ENOSPC, Call.WRITE): "its disk is full",
+        (errno.EDQUOT, Call.WRITE): "quota",
+        (errno.EROFS, Call.CREATE): "read-only",
+        (errno.EIO, Call.SYNC): "Input/output error",
+    }
+    with opened(SPECS, store := Path(folder, "store"), **SMALL) as arena:
+        replay = arena.replay()
+        for (code, call), words_of_it in causes.items():
+            shim.fail(code, call)
+            replay.add(rows(added, added := added + 500))
+            with pytest.raises(shmbuf.ShmbufError, match=words_of_it) as caught:
+                keeper_of(arena).flush(Deadline(60))
+            assert caught.value.errno == code and str(store) in str(caught.value)
+            for refused in (lambda: replay.add(rows(0, 1)), arena.checkpoint):
+                with pytest.raises(OSError, match=words_of_it):
+                    refused()
+            assert numbers(replay) == list(range(added))
+            shim.mend()
+            arena.checkpoint()
+    assert stored_numbers(store) == list(range(added))
+
+
+def test_add_raises_while_the_disk_fails_and_goes_on_afterwards(shim, tmp_path):
+    run_with_shim(shim, fail_for_a_while, tmp_path)
+
+
+def run_into_a_quota(folder):
+    """A quota does not show in the free space."""
+    shim = Shim.watch(folder)
+    with opened({"replay": ReplaySpec(FIELDS)}, Path(folder, "store"), **SMALL) as arena:
+        (replay := arena.replay()).add(rows(0, 5000))
+        arena.checkpoint()
+        shim.fail(errno.EDQUOT, Call.WRITE, suffix=".rows", times=2)
+        replay.add(rows(5000, 5100))
+        arena.checkpoint()
+        assert 2500 < len(replay) < 5000
+        assert numbers(replay) == list(range(5100 - len(replay), 5100))
+
+
+def test_a_buffer_with_no_capacity_drops_rows_when_a_write_finds_no_space(shim, tmp_path):
+    run_with_shim(shim, run_into_a_quota, tmp_path)
+
+
+def stall(folder):
+    shim, added = Shim.watch(folder), 0
+    with opened(SPECS, store := Path(folder, "store"), **SMALL) as arena:
+        replay = arena.replay()
+        with shim.stall(Call.SYNC, suffix=".rows"):
+            with pytest.raises(shmbuf.Timeout, match="disk"):
+                while added < 20_000:
+                    replay.add(rows(added, added + 1), timeout=0.01)
+                    added += 1
+            with pytest.raises(shmbuf.Timeout):
+                arena.checkpoint(timeout=0.01)
+            assert len(replay.sample(8, timeout=0).ids) == 8
+            waiting = threading.Thread(target=replay.add, args=[rows(added, added + 1)])
+            waiting.start()
+        waiting.join()
+    assert stored_numbers(store) == list(range(added + 1))
+
+
+def test_a_slow_disk_holds_writers_back_under_their_timeouts(shim, tmp_path):
+    run_with_shim(shim, stall, tmp_path)
+
+
+def most_unsynced_bytes(folder):
+    shim = Shim.watch(folder, journal := Path(folder).parent / "journal")
+    specs = {"replay": ReplaySpec({"x": Field(1 << 14, "uint8")}, 400)}
+    with opened(specs, Path(folder, "store"), max_disk="32MiB") as arena:
+        room = arena.replay()._state().layout.cache.unwritten_bytes
+        with shim.stall(Call.WRITE, suffix=".rows"):
+            arena.replay().add({"x": np.ones((room >> 14, 1 << 14), np.uint8)})
+        arena.replay().add({"x": np.ones((300, 1 << 14), np.uint8)})
+    unsynced, most = {}, 0
+    for change in read_journal(journal):
+        if change.call in (Call.WRITE, Call.SYNC):
+            so_far = unsynced.get(change.path, 0) + len(change.data)
+            unsynced[change.path] = so_far * (change.call == Call.WRITE)
+            most = max(most, sum(unsynced.values()))
+    assert 0 < most < room, (most, room)
+
+
+def test_the_dirty_page_cache_stays_below_the_room_for_unwritten_rows(shim, tmp_path):
+    (tmp_path / "disk").mkdir()
+    run_with_shim(shim, most_unsynced_bytes, tmp_path / "disk")
+
+
+def kill_a_kept_arenas_owner(folder, stride):
+    """Its writers' `written` may be ahead of the head, or differ from lane to lane."""
+    specs = {"replay": ReplaySpec(FIELDS, 20_000, writers=2)}
+    options = {**SMALL, "keep": True, "if_exists": "adopt"}
+    for call in itertools.count(int(stride), int(stride)):
+        shutil.rmtree(store := Path(folder, "store"), ignore_errors=True)
+        if not (child := os.fork()):
+            without_cleanup()
+            shim, arena = Shim.watch(folder), opened(specs, store, **options)
+            shim.kill_at = shim.calls + call
+            for start in range(0, 4000, 500):
+                for lane in range(2):
+                    arena.replay(lane=lane).add(rows(start, start + 500))
+            arena.checkpoint()
+            os._exit(0)
+        was_killed = os.waitpid(child, 0)[1] != 0
+        with opened(specs, store, "latest", **options) as arena:
+            ends = [lane.end for lane in arena.replay()._state().storage.lanes()]
+            for lane, end in enumerate(ends):
+                arena.replay(lane=lane).add(rows(end, end + 10))
+            number = arena.checkpoint()
+        shmbuf.unlink("run")
+        assert not inspect_store(str(store)).problems
+        assert stored_numbers(store, number) == [n for end in ends for n in range(end + 10)]
+        if not was_killed:
+            print(call)
+            return
+
+
+@pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_a_kept_arena_is_adopted_wherever_its_owner_was_killed(shim, tmp_path, stride):
+    assert int(run_with_shim(shim, kill_a_kept_arenas_owner, tmp_path, stride)) >= 40
