@@ -15,7 +15,7 @@ from shmbuf.persistence.store.directory import peek
 from shmbuf.persistence.store.inspection import inspect_store
 
 OPTIONS = {"max_disk": "1MiB", "guard": False}
-CASES = [12, pytest.param(600, marks=[pytest.mark.exhaustive, pytest.mark.timeout(900)])]
+CASES = [5, pytest.param(600, marks=[pytest.mark.exhaustive, pytest.mark.timeout(900)])]
 SPECS = fuzzing.KINDS["compressed"]
 
 

@@ -82,7 +82,7 @@ def fail_each_call_once(folder, stride):
             return
 
 
-@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_any_call_may_fail_once_and_a_failed_sync_is_never_trusted(shim, tmp_path, stride):
     assert int(run_with_shim(shim, fail_each_call_once, tmp_path, stride)) >= 25
 
@@ -129,6 +129,7 @@ def run_into_a_quota(folder):
         assert numbers(replay) == list(range(5100 - len(replay), 5100))
 
 
+@pytest.mark.exhaustive
 def test_a_buffer_with_no_capacity_drops_rows_when_a_write_finds_no_space(shim, tmp_path):
     run_with_shim(shim, run_into_a_quota, tmp_path)
 
@@ -172,6 +173,7 @@ def most_unsynced_bytes(folder):
     assert 0 < most < room, (most, room)
 
 
+@pytest.mark.exhaustive
 def test_the_dirty_page_cache_stays_below_the_room_for_unwritten_rows(shim, tmp_path):
     (tmp_path / "disk").mkdir()
     run_with_shim(shim, most_unsynced_bytes, tmp_path / "disk")
@@ -206,6 +208,6 @@ def kill_a_kept_arenas_owner(folder, stride):
             return
 
 
-@pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", [71, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_a_kept_arena_is_adopted_wherever_its_owner_was_killed(shim, tmp_path, stride):
     assert int(run_with_shim(shim, kill_a_kept_arenas_owner, tmp_path, stride)) >= 40

@@ -91,6 +91,7 @@ def test_only_what_the_lanes_and_two_checkpoints_need_stays(tmp_path):
         assert size_of(tmp_path) < 1.2 * full and control[words.DISK_PINNED_BYTES] == 0
 
 
+@pytest.mark.exhaustive
 def test_an_idle_lane_pins_only_its_own_segments(tmp_path):
     specs = {"replay": ReplaySpec(FIELDS, 200, writers=2)}
     with opened(specs, tmp_path, max_disk="2MiB") as arena:
@@ -100,6 +101,7 @@ def test_an_idle_lane_pins_only_its_own_segments(tmp_path):
         assert size_of(tmp_path) < 1.3 * 200 * ROW_BYTES
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::shmbuf.BudgetWarning")
 def test_the_least_max_disk_that_the_plan_accepts_is_enough(tmp_path):
     specs = {"replay": ReplaySpec(FIELDS, 200)}

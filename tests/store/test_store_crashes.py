@@ -73,7 +73,7 @@ def test_the_model_of_the_disk_has_seen_every_change(recording, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "share", [0.004, pytest.param(1, marks=[pytest.mark.exhaustive, pytest.mark.timeout(1800)])]
+    "share", [0.003, pytest.param(1, marks=[pytest.mark.exhaustive, pytest.mark.timeout(1800)])]
 )
 def test_the_power_may_go_at_any_moment(recording, tmp_path, share):
     chance, seen = random.Random(1), set()
@@ -167,9 +167,9 @@ def kill_at_calls(folder, first, stride):
 
 @pytest.mark.parametrize(
     ("first", "stride"),
-    [(21, 131), pytest.param(1, 1, marks=[pytest.mark.exhaustive, pytest.mark.timeout(1800)])],
+    [(150, 500), pytest.param(1, 1, marks=[pytest.mark.exhaustive, pytest.mark.timeout(1800)])],
 )
 def test_the_owner_may_be_killed_at_any_call(shim, tmp_path, first, stride):
     kills = int(run_with_shim(shim, kill_at_calls, tmp_path, first, stride))
-    assert kills >= 300 // stride
+    assert kills >= max(1, 500 // stride)
     print(f"killed it {kills} times")

@@ -219,9 +219,8 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize(
-    "damage", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x != "flipped")) for x in DAMAGE]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_to_any_file_is_named_and_a_copy_of_it_mends_the_store(full_store, damage):
     store, state = full_store
     for name, contents in files_of(store).items():
