@@ -44,7 +44,8 @@ static inline enum outcome append(Writer *self, struct task *task) {
     struct store *store = &self->owner->store;
     enum outcome outcome = append_rows(store, &self->appender, task->addition, &task->added);
     int64_t step = (int64_t)store->lane_count, count = (int64_t)task->added;
-    *task->ids = (struct id_range){id_of(store, self->appender.next) - count * step, step, count};
+    *task->ids = (struct id_range){id_of(store, self->appender.next.indexed.row) - count * step,
+                                   step, count};
     return outcome;
 }
 

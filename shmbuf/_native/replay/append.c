@@ -2,9 +2,9 @@
 
 #include "../futex.h"
 #include "../kernels/copy.h"
-#include "cache.h"
 #include "log.h"
 #include "row_scan.h"
+#include "unwritten.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -20,6 +20,46 @@ struct piece {
     size_t finals, breaks; /* those of its rows, and how many of them are for a break */
     size_t late_breaks;    /* rows of the step before it that now need a final */
 };
+
+static struct places places_of(const struct store *store, size_t lane, uint64_t position) {
+    return (struct places){place_in(&store->block_pool, lane, position),
+                           place_in(store->row_pool, lane, position)};
+}
+
+/* The next three lock and unlock a row's block in each pool that the buffer has. */
+static bool resume_blocks(const struct store *store, uint64_t ticket, const struct places *places) {
+    if (!block_resume(&store->block_pool, ticket, &places->indexed)) {
+        return false;
+    }
+    if (store->cached && !block_resume(&store->cache_pool, ticket, &places->cached)) {
+        block_unlock(&store->block_pool, &places->indexed);
+        return false;
+    }
+    return true;
+}
+
+static inline enum outcome hold_blocks(struct store *store, struct appender *appender) {
+    const struct taker *taker = &appender->grower.taker;
+    struct places *next = &appender->next;
+    enum outcome outcome =
+        block_hold(store, &store->block_pool, taker, &next->indexed, appender->failed);
+    if (outcome == DONE && store->cached) {
+        CRASH_POINT("block.index_held");
+        outcome = block_hold(store, &store->cache_pool, taker, &next->cached, appender->failed);
+        if (outcome != DONE) {
+            block_unlock(&store->block_pool, &next->indexed);
+        }
+    }
+    return outcome;
+}
+
+static inline void unlock_blocks(const struct store *store, const struct places *places) {
+    if (store->cached) {
+        block_unlock(&store->cache_pool, &places->cached);
+        CRASH_POINT("block.cache_unlocked");
+    }
+    block_unlock(&store->block_pool, &places->indexed);
+}
 
 static size_t most_piece_rows(const struct store *store) {
     size_t most = store->block_rows;
@@ -73,7 +113,7 @@ static void comparison_free(struct comparison *comparison, bool owns_values) {
 
 bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
                    struct limit_reader *limits) {
-    *appender = (struct appender){.next = locate(store, lane, 0), .cut = true, .failed = true};
+    *appender = (struct appender){.next = places_of(store, lane, 0), .cut = true, .failed = true};
     grower_init(&appender->grower, store, lane, ticket, limits);
     appender->piece_rows = most_piece_rows(store);
     appender->flags = malloc(appender->piece_rows);
@@ -399,8 +439,9 @@ static void count_breaks(struct lane *lane, size_t breaks) {
  * whole. Their block is locked meanwhile, and if it has been taken they need no finals. */
 static bool write_late_final_obs(struct store *store, struct appender *appender,
                                  const uint8_t *envs) {
-    struct row step = step_before(store, appender->next);
-    if (!block_resume(store, appender->grower.taker.ticket, step)) {
+    struct row step = step_before(store, appender->next.indexed.row);
+    struct places places = places_of(store, step.lane, step.position);
+    if (!resume_blocks(store, appender->grower.taker.ticket, &places)) {
         return true;
     }
     size_t env = 0, breaks = 0;
@@ -418,13 +459,14 @@ static bool write_late_final_obs(struct store *store, struct appender *appender,
         breaks++;
     }
     count_breaks(&store->lanes[step.lane], breaks);
-    block_unlock(store, step);
+    unlock_blocks(store, &places);
     return env == store->envs;
 }
 
 static bool write_piece(struct store *store, struct appender *appender,
                         const struct addition *addition, struct piece *piece) {
     size_t cell = piece->start.cell;
+    size_t cached_cell = store->cached ? appender->next.cached.row.cell : cell;
     const struct source *sources = addition->sources;
     if (store->largest_compressed && !(sources = encode_piece(store, appender, addition, piece))) {
         return false;
@@ -432,7 +474,7 @@ static bool write_piece(struct store *store, struct appender *appender,
     fence_for_large_values(store);
     pack_rows(&appender->packing, sources, addition->castings,
               store->largest_compressed ? 0 : piece->first, piece->count,
-              row_at(store, piece->start));
+              store->rows + cached_cell * store->row_bytes);
     if (appender->packing.comparison) {
         link_piece(store, appender, addition, piece);
     }
@@ -457,13 +499,13 @@ static bool write_piece(struct store *store, struct appender *appender,
 
 /* Moves the appender to the lane's end. False if that makes no sense. */
 static bool seek(const struct store *store, struct appender *appender) {
-    size_t lane = appender->next.lane;
+    size_t lane = appender->grower.lane;
     uint64_t end = load_acquire(&store->lanes[lane].committed.position); /* [commit] */
-    if (end != appender->next.position) {
+    if (end != appender->next.indexed.row.position) {
         if (end % store->envs || end >= POSITION_LIMIT) {
             return false;
         }
-        appender->next = locate(store, lane, end);
+        appender->next = places_of(store, lane, end);
         appender->cut = appender->failed = true;
     }
     return true;
@@ -480,7 +522,8 @@ static enum outcome failure(struct appender *appender) {
 /* Nothing will follow from the last step, which may be a dead writer's. Stored once, its pending
  * next values become finals. */
 static bool settle_last_step(struct store *store, struct appender *appender, const uint8_t *envs) {
-    struct pending *pending = pending_of(store, appender->next.lane, appender->next.position);
+    struct row next = appender->next.indexed.row;
+    struct pending *pending = pending_of(store, next.lane, next.position);
     if (!pending) {
         return true;
     }
@@ -491,7 +534,7 @@ static bool settle_last_step(struct store *store, struct appender *appender, con
     store_release(&pending->end, 0); /* [pending] */
     /* The guard has passed these rows, and no successor may come to send it back. */
     if (guard_is_on(store->findings)) {
-        scan_last_step(store, step_before(store, appender->next));
+        scan_last_step(store, step_before(store, next));
     }
     signal_nudge(&store->control[DATA_SIGNAL]);
     return true;
@@ -505,14 +548,13 @@ static bool append_piece(struct store *store, struct appender *appender,
     if (piece->late_breaks && !write_late_final_obs(store, appender, appender->last_breaks)) {
         return false;
     }
-    enum outcome held =
-        block_hold(store, &appender->grower.taker, &appender->next, appender->failed);
+    enum outcome held = hold_blocks(store, appender);
     if (held != DONE) {
         appender->grower.failure = held;
         appender->failed = true;
         return false;
     }
-    piece->start = appender->next;
+    piece->start = appender->next.indexed.row;
     CRASH_POINT("append.claimed");
     bool written = write_piece(store, appender, addition, piece);
     if (written && compares_before_packing(store)) {
@@ -524,7 +566,7 @@ static bool append_piece(struct store *store, struct appender *appender,
                     piece->invalid);
     }
     CRASH_POINT("append.committed");
-    block_unlock(store, piece->start);
+    unlock_blocks(store, &appender->next);
     appender->failed = !written;
     return written;
 }
@@ -535,14 +577,18 @@ enum outcome append_rows(struct store *store, struct appender *appender,
         return failure(appender);
     }
     appender->packing.total_rows = addition->count;
+    struct places *next = &appender->next;
     while (*added < addition->count) {
-        enum outcome admitted = store->cached ? cache_admit(store) : DONE;
-        if (admitted != DONE) {
-            return admitted;
-        }
         struct piece piece = {.first = *added};
         piece.count = MIN(MIN(addition->count - *added, appender->piece_rows),
-                          contiguous_bytes(store, appender->next));
+                          rows_left_in_block(&store->block_pool, &next->indexed));
+        if (store->cached) {
+            enum outcome admitted = cache_admit(store);
+            if (admitted != DONE) {
+                return admitted;
+            }
+            piece.count = MIN(piece.count, rows_left_in_block(&store->cache_pool, &next->cached));
+        }
         bool cut = appender->cut;
         if (!append_piece(store, appender, addition, &piece)) {
             appender->cut = cut;
@@ -553,7 +599,10 @@ enum outcome append_rows(struct store *store, struct appender *appender,
                      (const char *)appender->flags + piece.count - store->envs, store->envs);
         }
         *added += piece.count;
-        appender->next = row_plus(store, piece.start, piece.count);
+        place_advance(&store->block_pool, &next->indexed, piece.count);
+        if (store->cached) {
+            place_advance(&store->cache_pool, &next->cached, piece.count);
+        }
         appender->author = addition->author;
     }
     signal_nudge(&store->control[DATA_SIGNAL]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../kernels/pack.h"
+#include "blocks.h"
 #include "elastic.h"
 #include "encoder.h"
 
@@ -22,12 +23,17 @@ struct addition {
     uint64_t author;      /* differs between handles that may be stepping different envs */
 };
 
+/* Where a row has its cell and, with a store, its bytes. */
+struct places {
+    struct row_place indexed, cached;
+};
+
 /* The private state of a lane's writer. One thread uses it at a time. */
 struct appender {
     struct grower grower;
     size_t piece_rows;
     struct packing packing;
-    struct row next;     /* where the last piece ended, which spares a division */
+    struct places next;  /* where the last piece ended */
     bool cut;            /* the next step does not follow from the last */
     bool failed;         /* the last piece, its own or a predecessor's, may have left a block */
     uint8_t *flags;      /* of the piece being written */

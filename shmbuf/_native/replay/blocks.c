@@ -12,9 +12,8 @@ static uint64_t most_turns_back(const struct store *store, const struct pool *po
     return store->elastic && pool == store->row_pool ? 1 : pool->count / 2;
 }
 
-static bool is_young(const struct store *store, const struct pool *pool, struct row row) {
-    return load_relaxed(pool->cursor) - pool_age(pool, unit_number(pool, row.cell)) <=
-           most_turns_back(store, pool);
+static bool is_young(const struct store *store, const struct pool *pool, size_t block) {
+    return load_relaxed(pool->cursor) - pool_age(pool, block) <= most_turns_back(store, pool);
 }
 
 /* Looks for a block whose taker died before a table led to it. It must be younger than the lane's
@@ -24,7 +23,7 @@ static bool vacate_abandoned(const struct store *store, const struct pool *pool,
     uint64_t end = load_relaxed(pool->cursor);
     uint64_t turn = end - MIN(end, most_turns_back(store, pool));
     if (row.position > floor_in(lane_floor_word(pool_floor(pool, row.lane)))) {
-        size_t newest = unit_number(pool, locate_in(pool, row.lane, row.position - 1).cell);
+        size_t newest = place_in(pool, row.lane, row.position - 1).block;
         turn = MAX(turn, load_relaxed(&block_in(pool, newest)->used_turn));
     }
     for (; turn < end; turn++) {
@@ -61,12 +60,13 @@ static enum outcome vacate_block(const struct store *store, const struct pool *p
 }
 
 /* A private block is always resumed, since evicting it would cost the lane its rows. */
-enum outcome block_hold_in(struct store *store, const struct pool *pool, const struct taker *taker,
-                           struct row *next, bool again) {
-    if ((next->offset || store->private_blocks || (again && is_young(store, pool, *next))) &&
-        block_resume_in(pool, taker->ticket, *next)) {
+enum outcome block_take(struct store *store, const struct pool *pool, const struct taker *taker,
+                        struct row_place *place, bool again) {
+    struct row *next = &place->row;
+    if ((next->offset || store->private_blocks || (again && is_young(store, pool, place->block))) &&
+        block_resume(pool, taker->ticket, place)) {
         if (again) {
-            mark_used(pool, unit_number(pool, next->cell));
+            mark_used(pool, place->block);
         }
         return DONE;
     }
@@ -100,6 +100,7 @@ enum outcome block_hold_in(struct store *store, const struct pool *pool, const s
                      __ATOMIC_RELEASE); /* [table] */
     CRASH_POINT("block.entered");
     mark_used(pool, block);
+    place->block = block;
     next->cell = block * pool->unit_rows + next->offset;
     return DONE;
 }

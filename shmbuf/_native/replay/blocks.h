@@ -3,56 +3,56 @@
 
 #include "locate.h"
 
-/* These three are for one pool, and take the row as that pool's table has it. */
+/* A row in one of the pools, and its block there. A writer keeps it, which spares divisions. */
+struct row_place {
+    struct row row;
+    size_t block;
+};
+
+static inline struct row_place place_in(const struct pool *pool, size_t lane, uint64_t position) {
+    struct row row = locate_in(pool, lane, position);
+    return (struct row_place){row, unit_number(pool, row.cell)};
+}
+
+static inline size_t rows_left_in_block(const struct pool *pool, const struct row_place *place) {
+    return pool->unit_rows - place->row.offset;
+}
+
+/* `count` must not lead beyond the block's end. */
+static inline void place_advance(const struct pool *pool, struct row_place *place, size_t count) {
+    struct row *row = &place->row;
+    if (count < rows_left_in_block(pool, place)) {
+        *row =
+            (struct row){row->position + count, row->cell + count, row->offset + count, row->lane};
+    } else {
+        *place = place_in(pool, row->lane, row->position + count);
+    }
+}
 
 /* Locks the block of a row that the lane has or is about to have. False if it was taken away. */
-static inline bool block_resume_in(const struct pool *pool, uint64_t ticket, struct row row) {
-    return pool_resume(pool, ticket, unit_number(pool, row.cell), row.lane,
-                       row.position - row.offset, row.position);
+static inline bool block_resume(const struct pool *pool, uint64_t ticket,
+                                const struct row_place *place) {
+    struct row row = place->row;
+    return pool_resume(pool, ticket, place->block, row.lane, row.position - row.offset,
+                       row.position);
 }
 
 /* Locks a block for the lane's next row, and moves `next` into it. DONE, CORRUPT or DISK_BEHIND.
  * `again`: an earlier attempt at that row may have left a block for it. */
-enum outcome block_hold_in(struct store *store, const struct pool *pool, const struct taker *taker,
-                           struct row *next, bool again);
+enum outcome block_take(struct store *store, const struct pool *pool, const struct taker *taker,
+                        struct row_place *next, bool again);
 
-static inline void block_unlock_in(const struct pool *pool, struct row row) {
-    pool_unlock_stamped(pool, unit_number(pool, row.cell),
-                        load_relaxed(&pool->lanes[row.lane].committed.position));
+static inline enum outcome block_hold(struct store *store, const struct pool *pool,
+                                      const struct taker *taker, struct row_place *next,
+                                      bool again) {
+    return next->row.offset && !again && block_resume(pool, taker->ticket, next)
+               ? DONE
+               : block_take(store, pool, taker, next, again);
 }
 
-/* The same three for the row's cell and its bytes together. */
-
-static inline bool block_resume(const struct store *store, uint64_t ticket, struct row row) {
-    if (!block_resume_in(&store->block_pool, ticket, row)) {
-        return false;
-    }
-    if (store->cached && !block_resume_in(&store->cache_pool, ticket, cached_row(store, row))) {
-        block_unlock_in(&store->block_pool, row);
-        return false;
-    }
-    return true;
-}
-
-static inline enum outcome block_hold(struct store *store, const struct taker *taker,
-                                      struct row *next, bool again) {
-    enum outcome outcome = block_hold_in(store, &store->block_pool, taker, next, again);
-    if (outcome == DONE && store->cached) {
-        struct row cached = cached_row(store, *next);
-        CRASH_POINT("block.index_held");
-        if ((outcome = block_hold_in(store, &store->cache_pool, taker, &cached, again)) != DONE) {
-            block_unlock_in(&store->block_pool, *next);
-        }
-    }
-    return outcome;
-}
-
-static inline void block_unlock(const struct store *store, struct row row) {
-    if (store->cached) {
-        block_unlock_in(&store->cache_pool, cached_row(store, row));
-        CRASH_POINT("block.cache_unlocked");
-    }
-    block_unlock_in(&store->block_pool, row);
+static inline void block_unlock(const struct pool *pool, const struct row_place *place) {
+    pool_unlock_stamped(pool, place->block,
+                        load_relaxed(&pool->lanes[place->row.lane].committed.position));
 }
 
 /* False when the counts make no sense. */

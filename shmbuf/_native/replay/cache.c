@@ -43,18 +43,19 @@ void lane_skip_to(const struct store *store, size_t index, uint64_t position, ui
 }
 
 /* The cells in the gap have other rows' flags, so the block that the lane was filling is left. */
-static void skip_gap(struct store *store, uint64_t ticket, struct row next) {
+static void skip_gap(struct store *store, uint64_t ticket, const struct row_place *next) {
     const struct pool *pool = &store->block_pool;
-    if (block_resume_in(pool, ticket, next)) {
-        pool_evict(pool, block_of(store, next));
-        pool_unlock(pool, block_of(store, next));
+    if (block_resume(pool, ticket, next)) {
+        pool_evict(pool, next->block);
+        pool_unlock(pool, next->block);
     }
-    lane_skip_to(store, next.lane, next.position, 0);
+    lane_skip_to(store, next->row.lane, next->row.position, 0);
 }
 
 enum outcome cache_enter(struct store *store, uint64_t ticket, const struct rows_on_disk *rows) {
     struct lane *lane = &store->lanes[rows->lane];
-    struct row next = locate(store, rows->lane, rows->position);
+    const struct pool *pool = &store->block_pool;
+    struct row_place next = place_in(pool, rows->lane, rows->position);
     uint64_t end = load_relaxed(&lane->committed.position);
     if (rows->position < end || lane_evictable_end(lane) < end ||
         rows->position >= POSITION_LIMIT - rows->count || rows->position % store->envs ||
@@ -62,19 +63,18 @@ enum outcome cache_enter(struct store *store, uint64_t ticket, const struct rows
         return CORRUPT;
     }
     if (rows->position > end) {
-        skip_gap(store, ticket, next);
+        skip_gap(store, ticket, &next);
     }
     struct grower grower;
     grower_init(&grower, store, rows->lane, ticket, NULL);
     for (size_t done = 0, count; done < rows->count; done += count) {
-        enum outcome outcome =
-            block_hold_in(store, &store->block_pool, &grower.taker, &next, false);
+        enum outcome outcome = block_hold(store, pool, &grower.taker, &next, false);
         if (outcome != DONE) {
             return outcome;
         }
-        count = MIN(rows->count - done, contiguous_rows(store, next));
+        count = MIN(rows->count - done, rows_left_in_block(pool, &next));
         uint64_t invalid = 0, breaks = 0;
-        for (size_t i = done, cell = next.cell; i < done + count; i++, cell++) {
+        for (size_t i = done, cell = next.row.cell; i < done + count; i++, cell++) {
             store->flags[cell] = rows->flags[i];
             store_relaxed(&store->locations[cell], rows->locations[i]);
             invalid += rows->flags[i] & ROW_INVALID;
@@ -85,9 +85,9 @@ enum outcome cache_enter(struct store *store, uint64_t ticket, const struct rows
             }
         }
         count_up(&lane->breaks, breaks);
-        commit_written(lane, next.position + count, invalid);
-        block_unlock_in(&store->block_pool, next);
-        next = row_plus(store, next, count);
+        commit_written(lane, next.row.position + count, invalid);
+        block_unlock(pool, &next);
+        place_advance(pool, &next, count);
     }
     return DONE;
 }
