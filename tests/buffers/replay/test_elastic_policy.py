@@ -3,6 +3,7 @@
 import dataclasses
 import mmap
 import os
+import time
 
 import numpy as np
 import pytest
@@ -49,8 +50,11 @@ def test_demonstrations_yield_neither_to_growth_nor_before_the_online_buffer(ord
     specs = {"online": ELASTIC, "demos": ELASTIC}
     with vise(stepped=True) as limit, shmbuf.allocate(None, specs, cushion="8MiB") as arena:
         limit.set(100 * MIB)
+        started = time.monotonic()
         for key in order:
             add(arena, key, 60 if key == "demos" else 1)
+        # A buffer counts as idle once the other has been written for as long again.
+        time.sleep(time.monotonic() - started)
         add(arena, "online", 400)
         assert len(arena.replay("demos")) == 60 * 1024 and mib(arena, "online") > 25
         limit.set(80 * MIB)
