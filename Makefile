@@ -22,7 +22,7 @@ HEAVY := $(filter-out %/test_gymnasium.py,$(wildcard tests/integrations/test_*.p
 	tests/stored/test_golden_checkpoints.py
 WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
-.PHONY: demo test test-all test-long test-rest test-adapters test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
+.PHONY: demo install-adapters test test-all test-long test-rest test-adapters test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
 	test-newest test-oldest test-conda test-package test-broken soak lint format \
 	bench bench-full bench-commit bench-heaps elastic-chart test-elastic clean
 
@@ -37,6 +37,8 @@ test-all: test test-rest test-adapters
 # What CI leaves out or shortens.
 test-long: test-rest test-anonymous test-sanitized test-model test-kernel test-elastic test-package \
 	test-conda test-broken soak
+
+install-adapters: $(VENV)/.has-adapters
 
 test-rest: $(BUILT) $(VENV)/.has-test $(VENV)/.has-adapters
 	$(PYTEST) $(IN_PARALLEL) -m exhaustive $(WITHOUT_HEAVY) $(ARGS)
@@ -66,7 +68,7 @@ test-native: | $(PY)
 	$(PY) tests/native/run.py
 
 test-sanitized: $(BUILT) $(VENV)/.has-test
-	$(PY) tests/native/sanitized_suite.py $(ARGS)
+	SHMBUF_TEST_FUZZ=$${SHMBUF_TEST_FUZZ:-1} $(PY) tests/native/sanitized_suite.py $(ARGS)
 
 test-package: $(VENV)/.has-test $(VENV)/.has-conda
 	$(PY) tests/package/check_package.py

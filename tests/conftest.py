@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import shmbuf
+from shmbuf.guard.supervisor import GuardSupervisor
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -30,6 +31,13 @@ def pytest_collection_finish():
     """Spares every later `gc.collect` a walk through all the tests and their modules."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def no_guard_process(monkeypatch):
+    """Readers scan for themselves, so a test need not pay for the start of another Python."""
+    monkeypatch.setattr(GuardSupervisor, "start", lambda self: None)
+    monkeypatch.setattr(GuardSupervisor, "restart_if_dead", lambda self: None)
 
 
 @pytest.fixture(autouse=True)

@@ -96,7 +96,7 @@ def can_mount():
 
 
 _PRELUDE = """
-import os, subprocess, pytest, shmbuf
+import os, subprocess, shmbuf
 os.environ["SHMBUF_BACKING"] = "shm"
 MIB = 1 << 20
 def rows(size):
@@ -114,7 +114,8 @@ def with_own_mounts(can_mount):
     """Runs a script that can call ``mount(options)`` for a /dev/shm of its own, and stays on it."""
 
     def run(script):
-        command = ["unshare", "-Urm", sys.executable, "-c", _PRELUDE + textwrap.dedent(script)]
+        prelude = _PRELUDE + "import pytest\n" * ("pytest" in script)  # which is slow to import
+        command = ["unshare", "-Urm", sys.executable, "-c", prelude + textwrap.dedent(script)]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done

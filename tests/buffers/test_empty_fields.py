@@ -3,10 +3,12 @@ import pytest
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, ReplaySpec, RingSpec, WeightsSpec
+from shmbuf.guard.scanner import Scanner
 
 
 @pytest.mark.parametrize("episodes", [{}, {"store_once": True}, {"stack": {"obs": 2}}], ids=str)
 @pytest.mark.parametrize("rest", [{}, {"x": Field(3)}], ids=["alone", "beside"])
+@pytest.mark.usefixtures("no_guard_process")
 def test_an_empty_part_passes_through_every_buffer(tmp_path, episodes, rest):
     obs = {"none": Field((2, 0)), **rest}
     fields = {"obs": obs, "next_obs": obs, "reward": Field(), "terminated": Field(dtype="bool")}
@@ -36,6 +38,7 @@ def test_an_empty_part_passes_through_every_buffer(tmp_path, episodes, rest):
                 slot[name] = value
         arena.save(tmp_path / "saved")
         arena.replay().add({**rows, "reward": np.full(9, np.nan)})
+        assert Scanner(arena._ref.session()).scan_round()
         assert (arena.replay().sample(50)["reward"] == 1).all()
         assert arena.guard_events()[0].field == "reward"
     assert (tmp_path / "nan_dump_latest.npz").exists()

@@ -180,6 +180,7 @@ def test_weights_stay_whole_and_the_turn_to_publish_passes_on(interrupted_everyw
             assert numbers_in(arrays) == other.version
 
 
+@pytest.mark.exhaustive
 def test_the_double_buffer_goes_on_with_one_packer(interrupted_everywhere):
     specs = {**SPECS, "batches": shmbuf.BatchSpec("replay", 8)}
     with shmbuf.allocate("run", specs) as owner:
@@ -240,6 +241,7 @@ def test_an_adoption_can_be_tried_again(interrupted_everywhere):
         adopt(None)
 
 
+@pytest.mark.exhaustive
 def test_closing_again_finishes_the_job(interrupted_everywhere, shm_dir):
     def prepare():
         arena = shmbuf.allocate("run", SPECS)

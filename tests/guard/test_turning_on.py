@@ -13,7 +13,6 @@ import shmbuf
 from shmbuf import Field, Guard, ReplaySpec, RingSpec, WeightsSpec
 from shmbuf.cli import _shmbuf
 from shmbuf.guard.settings import read_settings
-from shmbuf.guard.supervisor import GuardSupervisor
 
 PLAIN = ReplaySpec({"x": Field(32)}, 100)
 BOUNDED = {"replay": ReplaySpec({"x": Field(32, bound=10)}, 100)}
@@ -21,11 +20,9 @@ KEPT = {"keep": True, "if_exists": "adopt"}
 
 
 @pytest.fixture(autouse=True)
-def no_guard_process(monkeypatch, request):
-    """Readers scan for themselves, so most of these tests need not wait for a process to start."""
+def real_process_only_where_named(request):
     if "real_process" not in request.node.name:
-        monkeypatch.setattr(GuardSupervisor, "start", lambda self: None)
-        monkeypatch.setattr(GuardSupervisor, "restart_if_dead", lambda self: None)
+        request.getfixturevalue("no_guard_process")
 
 
 def guard_of(arena):

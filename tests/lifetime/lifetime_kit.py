@@ -116,7 +116,7 @@ def segments():
 
 _CONTAINER = """
 import contextlib, json, os, subprocess
-import numpy as np, pytest, shmbuf
+import numpy as np, shmbuf
 from lifetime_kit import *
 os.environ.pop("SHMBUF_DIR")
 os.environ.pop("SHMBUF_BACKING", None)
@@ -126,7 +126,8 @@ subprocess.run("mount -t tmpfs -o size=64m tmpfs /dev/shm".split(), check=True)
 
 def in_container(source):
     """Runs a program with a 64 MiB /dev/shm and an IPC namespace, both of its own."""
-    result = python(_CONTAINER + textwrap.dedent(source), *unshare("--mount", "--ipc"))
+    prelude = _CONTAINER + "import pytest\n" * ("pytest" in source)  # which is slow to import
+    result = python(prelude + textwrap.dedent(source), *unshare("--mount", "--ipc"))
     assert result.returncode == 0, result.stdout + result.stderr
     return result
 

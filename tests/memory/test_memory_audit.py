@@ -28,17 +28,9 @@ def excess(scene, scale):
     return {task: one["peak"] - one["planned"] for task, one in figures.items()}
 
 
-QUICK = ("narrow rows",)
-
-
-@pytest.mark.parametrize(
-    "scale",
-    [pytest.param(1, id="usual_size"), pytest.param(10, id="larger", marks=pytest.mark.exhaustive)],
-)
-@pytest.mark.parametrize(
-    "scene",
-    [pytest.param(s, marks=[pytest.mark.exhaustive] * (s not in QUICK)) for s in SCENES],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("scale", [1, 10], ids=["usual_size", "larger"])
+@pytest.mark.parametrize("scene", SCENES)
 def test_each_task_stays_within_the_plan(scene, scale):
     over = {task: f"{n / MIB:.1f} MiB" for task, n in excess(scene, scale).items() if n > MARGIN}
     assert over == {}

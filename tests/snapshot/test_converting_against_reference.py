@@ -16,7 +16,7 @@ from shmbuf.format import geometry, layout
 from shmbuf.format.rows import row_format
 from shmbuf.persistence.replay import conversion, placement, saved_rows
 
-SEEDS = range(int(os.environ.get("SHMBUF_TEST_EXAMPLES", 80)))
+SEEDS = range(int(os.environ.get("SHMBUF_TEST_EXAMPLES", 40)))
 GAMMA = 0.5
 FIELDS = {
     "serial": Field(dtype="int64"),

@@ -13,6 +13,7 @@ import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec, WeightsSpec
 from shmbuf.testing import pretend_limits
 
+pytestmark = pytest.mark.usefixtures("no_guard_process")
 SNAPSHOT = GOLDEN / "format-1.snapshot"
 REPLAY = SPECS["replay"]
 NUMBERS = {"x": Field(dtype="int64")}

@@ -15,6 +15,7 @@ import shmbuf
 from shmbuf import Field, ReplaySpec, WeightsSpec
 from shmbuf.format import snapshot as records
 
+pytestmark = pytest.mark.usefixtures("no_guard_process")
 SNAPSHOT = GOLDEN / "format-1.snapshot"
 
 
@@ -46,11 +47,13 @@ def test_a_kept_arena_that_survived_wins_over_the_snapshot():
             assert arena.weights().publish({"w": np.zeros(3)}) == version
 
 
-def test_any_cut_or_changed_byte_is_refused_and_leaves_no_arena(tmp_path, shm_dir):
+@pytest.mark.parametrize("stride", [31, pytest.param(7, marks=pytest.mark.exhaustive)])
+def test_any_cut_or_changed_byte_is_refused_and_leaves_no_arena(tmp_path, shm_dir, stride):
     whole, path = SNAPSHOT.read_bytes(), tmp_path / "damaged"
-    cut = [whole[:size] for size in range(0, len(whole), 37)]
+    cut = [whole[:size] for size in range(0, len(whole), 5 * stride + 2)]
     changed = [
-        whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :] for at in range(0, len(whole), 7)
+        whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :]
+        for at in range(0, len(whole), stride)
     ]
     for damaged in (*cut, *changed, whole + b"\0"):
         path.write_bytes(damaged)

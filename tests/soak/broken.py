@@ -62,13 +62,13 @@ BREAKAGES = {
         *_campaign("torn", "aimed=False episodes=False"),
     ),
     "a sampler does not scan what the guard has not reached": Breakage(
-        "has_verdict || row_is_clean(",
-        "true || row_is_clean(",
+        "has_verdict ? SCAN_NEXT : SCAN_ROW | SCAN_NEXT",
+        "SCAN_NEXT",
         *_campaign("bad values past quarantine", ""),
     ),
     "a pool's block is written before its last owner's floor is raised": Breakage(
-        "__ATOMIC_ACQUIRE) == index) {",
-        "__ATOMIC_ACQUIRE) == index && false) {",
+        "__ATOMIC_ACQUIRE) == index /* [table] */\n               ?",
+        "__ATOMIC_ACQUIRE) == index && false ?",
         _campaign("torn", "aimed=False storage=pooled writers=3")[0],
         # The lane soon claims more rows than the pool has, which the library itself refuses.
         r"^torn +[1-9][\d,]*$|CorruptSegment: a lane's counters",
@@ -189,7 +189,7 @@ def is_caught(name, folder):
         done = subprocess.run(
             [sys.executable, *breakage.command],
             cwd=ROOT,
-            env=environment_for(folder, PYTHONDONTWRITEBYTECODE="1"),
+            env=environment_for(folder, PYTHONDONTWRITEBYTECODE="1", SHMBUF_TEST_FUZZ="1"),
             capture_output=True,
             text=True,
         )

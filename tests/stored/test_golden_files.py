@@ -8,16 +8,18 @@ import pickle
 from pathlib import Path
 
 import arena_images
-import dumps
 import numpy as np
 import pickled_objects
 import pytest
 import runs
+from click.testing import CliRunner
 from plain_values import assert_unchanged, differences, outline, plain
 
 import shmbuf
+from shmbuf.cli import _shmbuf
 from shmbuf.cli.spec_file import read_spec_file
 
+pytestmark = pytest.mark.usefixtures("no_guard_process")
 GOLDEN = Path(__file__).with_name("golden")
 
 
@@ -72,9 +74,8 @@ def test_a_kept_arena_is_adopted_whole_and_its_cursors_go_on(path, shm_dir):
 
 @each("dumps/*.npz")
 def test_a_dump_reads_as_it_did(path):
-    assert_unchanged(
-        json.loads(path.with_suffix(".json").read_text()), dumps.report("inspect", path)
-    )
+    printed = CliRunner().invoke(_shmbuf, ["inspect", str(path), "--json"]).stdout
+    assert_unchanged(json.loads(path.with_suffix(".json").read_text()), json.loads(printed))
 
 
 @each("specs/*")

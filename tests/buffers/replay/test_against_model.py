@@ -12,7 +12,14 @@ import pytest
 from elastic_kit import UNBOUNDED, let_grow, look, vise
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from replay_model import Model, Pool, Row
 
 import shmbuf
@@ -486,9 +493,13 @@ def little_room_for_finals(monkeypatch):
     monkeypatch.setattr(geometry, "_PLANNED_FINALS_BYTES", 0)
 
 
-TestReplayMachine = ReplayMachine.TestCase
-TestReplayMachine.settings = settings(
-    max_examples=int(os.environ.get("SHMBUF_TEST_EXAMPLES", 40)),
-    stateful_step_count=40,
-    phases=[Phase.generate],  # steps are drawn from seeds, which do not shrink
+@pytest.mark.parametrize(
+    "examples", [12, pytest.param(60, marks=pytest.mark.exhaustive)], ids=["few", "many"]
 )
+def test_random_histories(examples):
+    chosen = settings(
+        max_examples=int(os.environ.get("SHMBUF_TEST_EXAMPLES", examples)),
+        stateful_step_count=40,
+        phases=[Phase.generate],  # steps are drawn from seeds, which do not shrink
+    )
+    run_state_machine_as_test(ReplayMachine, settings=chosen)

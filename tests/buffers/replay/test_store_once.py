@@ -57,6 +57,7 @@ def test_a_writer_that_leaves_in_order_loses_no_row():
     ("obs", "next_obs", "bad"),
     [(Field(check=False), Field(), np.inf), (Field(bound=1e9), Field(bound=99), 1e6)],
 )
+@pytest.mark.usefixtures("no_guard_process")
 def test_a_next_observation_passes_its_own_checks_by_every_route(
     obs, next_obs, bad, stack, tmp_path
 ):

@@ -47,6 +47,7 @@ def whole(batch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("no_guard_process")
 def test_sequences_are_written_back_by_their_step_ids_and_survive_a_snapshot(kind, tmp_path):
     fields, options = KINDS[kind]
     with one_replay(fields, 12, episodes=episodes(), **options) as (arena, replay):
@@ -237,6 +238,7 @@ def test_journals_whose_holders_are_damaged_are_taken_back():
 
 
 @pytest.mark.parametrize("shape", [(600,), (2, 300), (100, 3, 2)])
+@pytest.mark.usefixtures("no_guard_process")
 def test_a_large_update_is_converted_in_pieces_and_checked_whole(shape, tmp_path):
     with one_replay(FIELDS, 600) as (arena, replay):
         add(replay, np.zeros(600))
