@@ -76,8 +76,8 @@ static bool changes_while_pausing(const struct watch *watch) {
 static void note_yield(struct core_use *use, size_t waiters, uint64_t took_ns, uint64_t now_ns) {
     use->is_alone = took_ns < IDLE_YIELD_NS;
     if (took_ns >= LONG_YIELD_NS(waiters)) {
-        use->points = MIN(use->points + LONG_YIELD_POINTS, POINTS_TO_REST);
-        if (use->points == POINTS_TO_REST) {
+        if ((use->points += LONG_YIELD_POINTS) >= POINTS_TO_REST) {
+            use->points = POINTS_TO_REST / 2; /* so that one more alone does not renew the rest */
             use->rest_until_ns = now_ns + MIN(REST_PER_YIELD * took_ns, LONGEST_REST_NS);
         }
     } else if (use->points) {
