@@ -1,6 +1,6 @@
 #include "priority.h"
 
-#include "changes.h"
+#include "change_marks.h"
 #include "given_ids.h"
 #include "row_scan.h"
 #include "shared_leaves.h"

@@ -1,7 +1,7 @@
 #include "row_scan.h"
 
 #include "../disk/disk_read.h"
-#include "changes.h"
+#include "change_marks.h"
 #include "decoder.h"
 
 #include <stdlib.h>

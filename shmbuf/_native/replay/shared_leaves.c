@@ -1,7 +1,7 @@
 #include "shared_leaves.h"
 
 #include "../kernels/random.h"
-#include "changes.h"
+#include "change_marks.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 #include "../disk/disk_read.h"
 #include "../futex.h"
 #include "../kernels/copy.h"
-#include "changes.h"
+#include "change_marks.h"
 #include "given_ids.h"
 
 #include <stdlib.h>
