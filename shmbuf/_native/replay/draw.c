@@ -61,18 +61,25 @@ static inline void pick_uniform(const struct reading *reading, const uint64_t *r
     pick_place(store, pick);
 }
 
-/* Memory is the limit of a sample, so it is put to work while the rest are drawn. A prefetch that
- * misses the TLB holds up all that follows it, so several are issued together, and then wait
- * together. */
+/* Memory is the limit of a sample, so it is put to work while the rest are drawn. But drawing has
+ * only one thread, which would wait for rows that others are to copy. And an n-step window that is
+ * contiguous comes faster when the copy prefetches all of it at once. */
+static bool prefetches_while_drawing(const struct reading *reading) {
+    return reading->threads == 1 && (reading->request->n_step == 1 || reading->store->envs > 1);
+}
+
+/* A prefetch that misses the TLB holds up all that follows it, so several are issued together, and
+ * then wait together. */
 static inline void pick_uniformly(const struct reading *reading, const uint64_t *rows_through,
                                   uint64_t random, uint64_t total, struct pick *picks,
                                   size_t count) {
+    bool prefetches = prefetches_while_drawing(reading);
     for (size_t first = 0; first < count; first += PREFETCHED_TOGETHER) {
         size_t end = MIN(first + PREFETCHED_TOGETHER, count);
         for (size_t i = first; i < end; i++) {
             pick_uniform(reading, rows_through, &random, total, &picks[i]);
         }
-        for (size_t i = first; i < end; i++) {
+        for (size_t i = first; prefetches && i < end; i++) {
             prefetch_line(picks[i].bytes + reading->first_byte);
         }
     }
