@@ -26,7 +26,7 @@ from shmbuf.buffers.weights.handle import Weights
 from shmbuf.format import words
 from shmbuf.format.description import decode_specs, encode_specs
 from shmbuf.format.dump import STATE_FIELD, Evidence, write_dump
-from shmbuf.peers.job_limits import room_for_dump, room_for_snapshot
+from shmbuf.peers.job_limits import room_for_dirty_cache, room_for_dump, room_for_snapshot
 from shmbuf.spec.fields import Fields, leaves, nest
 from shmbuf.support.arguments import real_number, whole_number
 from shmbuf.support.atomic_write import atomic_write as _atomic_write
@@ -226,7 +226,7 @@ def atomic_write(path: str | os.PathLike[str]) -> AbstractContextManager[BinaryI
     Raises:
         ShmbufError: The file cannot be written, or is on a tmpfs and would pass a memory limit.
     """
-    return _atomic_write(path, room_for_snapshot)
+    return _atomic_write(path, room_for_snapshot, room_for_dirty_cache())
 
 
 def write_nan_dump(

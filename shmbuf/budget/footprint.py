@@ -34,7 +34,7 @@ _MARGIN_BYTES = 2 * MIB  # the owner's objects and thread, and the kernel's lagg
 DRIFT_BYTES = _MARGIN_BYTES // 2
 # Attaching, adding and sampling make a forked worker copy 2.1 MiB of its parent's pages.
 _MARGIN_BYTES_PER_WORKER = 9 * MIB // 4
-_SAVING_CODE_BYTES = MIB
+_SAVING_BYTES = 2 * MIB  # beside its staging: its modules, and the least unwritten cache
 # A buffer can follow a limit that is raised, up to this many times what it was.
 _RAISED = 4
 _MOST_LAYOUTS = 4
@@ -101,7 +101,7 @@ class Footprint:
             Part("clean-up process", CLEANUP_BYTES, False),
             Part("guard process", GUARD_BYTES * usage.guard, False),
             Part("dump", DUMP_BYTES * usage.guard, False),
-            Part("saving", saving + _SAVING_CODE_BYTES, False),
+            Part("saving", saving + _SAVING_BYTES, False),
             Part("converting", max(0, (usage.restoring or 0) - saving), False),  # never both
             Part("margin", margin, False),
             Part("reserve", usage.reserve_bytes, True),

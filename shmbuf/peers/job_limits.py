@@ -11,17 +11,19 @@ from pathlib import Path
 from shmbuf import _native
 from shmbuf.budget.limits.declared import PRETENCE
 from shmbuf.budget.limits.limit import Limit, memory_limits
-from shmbuf.budget.limits.machine import Machine
+from shmbuf.budget.limits.machine import Machine, least_headroom
 from shmbuf.budget.limits.slurm import RSS_SUM
 from shmbuf.errors import Closed
 from shmbuf.format import words
 from shmbuf.memory.segment import Segment
 from shmbuf.peers import peer_table
 from shmbuf.peers.arena_ref import open_segments
+from shmbuf.support.atomic_write import MOST_DIRTY_BYTES
 
 _RECORD = struct.Struct(words.PEER_LIMIT_STRUCT)
 _WORDS = struct.Struct(f"<{words.PEER_LIMIT_COUNT * _RECORD.size // 8}Q")
 _SMALL_FILE_BYTES = 4 << 20
+_LEAST_DIRTY_BYTES = 256 << 10
 
 
 def publish_limits(entry: _native.Words, limits: Sequence[Limit]) -> None:
@@ -45,6 +47,11 @@ def owners_limits(segment: Segment) -> list[Limit]:
         for name, cap, used in _RECORD.iter_unpack(_WORDS.pack(*stored))
         if cap
     ]
+
+
+def room_for_dirty_cache() -> int:
+    """Returns how much of a file may wait to be written out. The plan counts only the least."""
+    return int(min(max(least_headroom() / 16, _LEAST_DIRTY_BYTES), MOST_DIRTY_BYTES))
 
 
 def room_for_snapshot(path: Path, written_bytes: int) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 from shmbuf.buffers.kinds import all_states
 from shmbuf.format.snapshot import RecordWriter
-from shmbuf.peers.job_limits import room_for_snapshot
+from shmbuf.peers.job_limits import room_for_dirty_cache, room_for_snapshot
 from shmbuf.peers.session import Session
 from shmbuf.persistence.earlier import check_replaceable, keep_if_fuller, with_peaks
 from shmbuf.persistence.replay.saving import save_replay
@@ -34,7 +34,7 @@ def save(
     Deadline(timeout)
     layout, target = session.segment.layout, Path(os.path.realpath(os.path.expanduser(path)))
     with (
-        atomic_write(path, room_for_snapshot) as file,
+        atomic_write(path, room_for_snapshot, room_for_dirty_cache()) as file,
         progress("saving up to", layout.payload_bytes) as show,
     ):
         check_replaceable(target)

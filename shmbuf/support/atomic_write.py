@@ -39,17 +39,21 @@ def unlimited(path: Path, written_bytes: int) -> float:
 
 
 class UncachedFile(io.BufferedRandom):
-    """A file that syncs and drops its page cache each time `MOST_DIRTY_BYTES` have been written."""
+    """A file that syncs and drops its page cache each time that much has been written."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, most_dirty_bytes: int = MOST_DIRTY_BYTES) -> None:
         super().__init__(io.FileIO(descriptor, "r+"))
-        self._dirty_bytes = 0
+        self._dirty_bytes, self._most_dirty_bytes = 0, most_dirty_bytes
 
     def write(self, data: Buffer, /) -> int:
-        count = super().write(data)
-        self._dirty_bytes += count
-        if self._dirty_bytes >= MOST_DIRTY_BYTES:
-            self.sync()
+        count = (view := memoryview(data)).nbytes
+        if self._dirty_bytes + count >= self._most_dirty_bytes:
+            view = view.cast("B")
+            while len(view) >= (room := self._most_dirty_bytes - self._dirty_bytes):
+                super().write(view[:room])
+                self.sync()
+                view = view[room:]
+        self._dirty_bytes += super().write(view)
         return count
 
     def sync(self) -> None:
@@ -63,7 +67,7 @@ class PartFile(UncachedFile):
     """A private file being written. It has no name, and so dies with its process, where the file
     system supports O_TMPFILE."""
 
-    def __init__(self, path: Path, room: Callable[[int], float]) -> None:
+    def __init__(self, path: Path, room: Callable[[int], float], most_dirty_bytes: int) -> None:
         self._room, self._allowed_bytes = room, 0.0
         self._path, descriptor = path, None
         with contextlib.suppress(OSError):  # not every file system has unnamed files
@@ -71,7 +75,7 @@ class PartFile(UncachedFile):
         self._named = descriptor is None
         if descriptor is None:
             descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-        super().__init__(descriptor)
+        super().__init__(descriptor, most_dirty_bytes)
         with contextlib.suppress(OSError):  # some cluster file systems have no locks
             fcntl.flock(self, fcntl.LOCK_EX)
 
@@ -97,14 +101,16 @@ class PartFile(UncachedFile):
 
 
 @contextlib.contextmanager
-def part_file(folder: Path, name: str, room: Room = unlimited) -> Iterator[PartFile]:
+def part_file(
+    folder: Path, name: str, room: Room = unlimited, most_dirty_bytes: int = MOST_DIRTY_BYTES
+) -> Iterator[PartFile]:
     """Yields a file that will become ``name``. It first removes parts left by killed writers."""
     prefix, host = f".{name[:50]}.shmbuf-", f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
     for other in folder.glob(".*.shmbuf-" + "[0-9a-f]" * 16 + ".part"):
         _remove_if_abandoned(other, other.name.startswith(prefix) or host in other.name)
     path = folder / f"{prefix}{host}{os.urandom(4).hex()}.part"
     try:
-        with PartFile(path, lambda written: room(folder / name, written)) as file:
+        with PartFile(path, lambda written: room(folder / name, written), most_dirty_bytes) as file:
             yield file
     finally:
         with contextlib.suppress(OSError):
@@ -129,14 +135,16 @@ class SaveFailed(ShmbufError, OSError):
 
 
 @contextlib.contextmanager
-def atomic_write(path: str | os.PathLike[str], room: Room) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: str | os.PathLike[str], room: Room, most_dirty_bytes: int
+) -> Iterator[BinaryIO]:
     """Replaces a file so that its name always leads to the old one or to the whole new one."""
     target = Path(os.path.realpath(os.path.expanduser(path)))
     try:
         if target.exists() and not target.is_file():
             raise SaveFailed(f"{path} is not a regular file; name the snapshot's own file")
         target.parent.mkdir(parents=True, exist_ok=True)
-        with part_file(target.parent, target.name, room) as file:
+        with part_file(target.parent, target.name, room, most_dirty_bytes) as file:
             yield file
             file.finish().replace(target)
         _sync_directory(target.parent)

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from memory_audit import ENVIRONMENT, MIB, SCENES
 
-from shmbuf.support.atomic_write import MOST_DIRTY_BYTES, part_file
+import shmbuf
+from shmbuf.support.atomic_write import MOST_DIRTY_BYTES, unlimited
+from shmbuf.testing import pretend_limits
 
 # The plan's margin for one process, and as much again for the kernel's lagging counters.
 MARGIN = 2 * MIB
@@ -36,11 +38,15 @@ def test_each_task_stays_within_the_plan(scene, scale):
     assert over == {}
 
 
-def test_a_file_never_has_more_than_its_share_of_unwritten_cache(tmp_path, monkeypatch):
-    synced, sync = [0], os.fdatasync
-    monkeypatch.setattr(os, "fdatasync", lambda fd: (sync(fd), synced.append(os.fstat(fd).st_size)))
-    with part_file(tmp_path, "large") as file:
-        for _ in range(20):
-            file.write(bytes(MIB))
-        file.finish()
-    assert synced[-1] == 20 * MIB and np.diff(synced).max() <= MOST_DIRTY_BYTES
+@pytest.mark.parametrize(("left", "most"), [(1000 * MIB, MOST_DIRTY_BYTES), (8 * MIB, MIB // 2)])
+def test_a_save_has_less_unwritten_cache_the_less_memory_is_left(left, most, tmp_path, monkeypatch):
+    """Under cgroup v2, a job whose last memory is unwritten cache can be killed."""
+    synced, path = [0], tmp_path / "saved"
+    monkeypatch.setattr(os, "fdatasync", lambda fd: synced.append(os.fstat(fd).st_size))
+    monkeypatch.setattr("shmbuf.persistence.saving.room_for_snapshot", unlimited)  # on a tmpfs too
+    spec = shmbuf.ReplaySpec({"x": shmbuf.Field(MIB, "uint8")}, 20)
+    with shmbuf.allocate(None, {"replay": spec}) as arena:
+        arena.replay().add({"x": np.ones((20, MIB), np.uint8)})
+        with pretend_limits(memory_limit=1000 * MIB, memory_used=1000 * MIB - left):
+            arena.save(path)
+    assert synced[-1] == path.stat().st_size > 20 * MIB and np.diff(synced).max() == most
