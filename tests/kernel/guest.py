@@ -21,6 +21,7 @@ from scenes import (
     FORK,
     LIMIT,
     MIB,
+    OOM_SCORE,
     SCENES,
     TOP,
     Group,
@@ -374,6 +375,7 @@ def main(only, skipped):
         play_cases({x: cases[x] for x in cases if any(word in x for word in words)}, skipped)
 
     (TOP / "cgroup.procs").write_text("0")
+    OOM_SCORE.write_text("-1000")  # when a NUMA node is full, the kernel may kill outside the job
     mount_disk()
     play({"spawned workers": cold_start})  # while no process outside the limit holds NumPy's pages
     import shmbuf

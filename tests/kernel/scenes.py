@@ -17,6 +17,7 @@ MIB = 1 << 20
 LIMIT = 512 * MIB
 NEIGHBOUR = 96 * MIB
 DISK = Path("/mnt")
+OOM_SCORE = Path("/proc/self/oom_score_adj")
 TOP = Path(os.environ["JOB_CGROUP"]).parent
 V2 = (TOP / "cgroup.controllers").exists()
 
@@ -40,6 +41,7 @@ class Group:
 
     def enter(self):
         (self.path / "cgroup.procs").write_text("0")
+        OOM_SCORE.write_text("0")
         self.on_entry()
 
     def start(self, function, *arguments):
