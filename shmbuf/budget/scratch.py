@@ -9,6 +9,7 @@ from shmbuf.format.updates import samplers_of
 from shmbuf.spec.specs import BatchSpec, ReplaySpec, Specs, shares_of
 
 _PIECE_BYTES, _CHUNK_BYTES, _GROUP_BYTES = 256 << 10, 512 << 10, 1024
+_KEYS_BYTES = 2 << 20  # of the rows of one piece, whose compressed values may each need a key
 _SPARE_BYTES = 256 << 10  # room to grow into, and the tables for a piece's rows
 _BYTES_PER_LOADED_ROW = 96
 _EXTENT_ROWS = 1 << 18
@@ -28,7 +29,8 @@ def reading_bytes(spec: ReplaySpec, steps: int = 1, threads: int = 1) -> int:
     form = row_format(spec.fields, spec.episodes)
     window = steps + max(1, *(column.stack for column in form.columns))
     each = _largest_row(spec) + 2 * _GROUP_BYTES + _BYTES_PER_LOADED_ROW
-    return threads * (_PIECE_BYTES + _SPARE_BYTES + window * each)
+    keys = 2 * _KEYS_BYTES if form.compressed else 0  # a key comes with the rest of its group
+    return threads * (_PIECE_BYTES + _SPARE_BYTES + keys + window * each)
 
 
 def writing_bytes(spec: ReplaySpec) -> int:

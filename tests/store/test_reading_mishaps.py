@@ -143,6 +143,20 @@ def test_descriptors_are_bounded_and_are_not_inherited(tmp_path):
         run_to_end(read_with_few_descriptors, arena.name, tmp_path, method="spawn")
 
 
+def test_deleted_segments_keep_neither_space_nor_descriptors(tmp_path):
+    with small_segments(), on_disk(tmp_path, spec_of(), 600) as arena:
+        arena.replay().sample(500)
+        old = segments(tmp_path)[:-1]
+        with open(old[0], "rb") as kept:
+            add_steps(arena, 700)
+            leave_on_disk(arena)
+            arena.checkpoint()
+            eventually(lambda: not any(path.exists() for path in old))
+            eventually(lambda: os.fstat(kept.fileno()).st_blocks == 0)
+        arena.replay().sample(500)
+        assert [p for p in read_only_descriptors(tmp_path) if Path(p.split()[0]) in old] == []
+
+
 class SlowDisk(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int) for name in ("on", "error", "microseconds", "stalling", "reads")
@@ -246,13 +260,18 @@ def private_peak():
 
 def read_within_the_plan(name):
     with shmbuf.attach(name) as arena:
-        replay = arena.replay()
+        replay, planned = arena.replay(), reading_bytes(arena.specs["replay"], 2)
         replay.sample(1, fields=["reward"])
         before = private_peak()
-        replay.sample(2000, n_step=5, fields=["reward"])
-        assert private_peak() - before < reading_bytes(WIDE, 5) + (1 << 20) < 3 << 20
+        replay.sample(1000, n_step=2, fields=["reward"])
+        assert private_peak() - before < planned + (1 << 20) < 8 << 20
 
 
-def test_scratch_memory_does_not_grow_with_the_batch(tmp_path):
-    with on_disk(tmp_path, WIDE, 1500) as arena:
+@pytest.mark.parametrize(
+    ("spec", "steps"),
+    [(WIDE, 1500), (spec_of(600, 1 << 14, compress=True, envs_per_writer=200), 3)],
+    ids=["rows", "keys"],
+)
+def test_scratch_memory_does_not_grow_with_the_batch(spec, steps, tmp_path):
+    with on_disk(tmp_path, spec, steps) as arena:
         run_to_end(read_within_the_plan, arena.name)

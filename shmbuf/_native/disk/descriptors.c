@@ -69,7 +69,7 @@ void descriptors_forget(const struct log_directory *directory) {
 }
 
 /* Segments are deleted from the oldest on. */
-static void close_oldest_if_deleted(const struct log_directory *directory, size_t limit) {
+static bool close_oldest_if_deleted(const struct log_directory *directory, size_t limit) {
     struct slot *oldest = NULL;
     struct stat status;
     for (struct slot *slot = slots; slot < slots + limit; slot++) {
@@ -77,16 +77,19 @@ static void close_oldest_if_deleted(const struct log_directory *directory, size_
             oldest = slot;
         }
     }
-    if (oldest && fstat(oldest->number, &status) == 0 && !status.st_nlink) {
+    bool deleted = oldest && fstat(oldest->number, &status) == 0 && !status.st_nlink;
+    if (deleted) {
         retire(oldest);
     }
+    return deleted;
 }
 
 static size_t free_slot(const struct log_directory *directory) {
     struct rlimit allowed = {0};
     getrlimit(RLIMIT_NOFILE, &allowed);
     size_t limit = MIN(allowed.rlim_cur / SHARE_OF_LIMIT, (rlim_t)MOST_SLOTS);
-    close_oldest_if_deleted(directory, limit);
+    while (close_oldest_if_deleted(directory, limit)) {
+    }
     for (size_t index = 0; index < limit; index++) {
         if (!slots[index].open) {
             return index;

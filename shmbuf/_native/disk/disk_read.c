@@ -1,5 +1,6 @@
 #include "disk_read.h"
 
+#include "../replay/compressed.h"
 #include "descriptors.h"
 
 #include <errno.h>
@@ -10,6 +11,7 @@
 #include <unistd.h>
 
 #define PIECE_BYTES ((size_t)256 << 10) /* as in budget/scratch.py */
+#define KEYS_BYTES ((size_t)2 << 20)    /* likewise */
 #define MOST_KEPT_BYTES ((size_t)4 << 20)
 #define KEPT_LOADERS 16
 #define PIECE_ITEMS 256
@@ -175,6 +177,14 @@ struct progress {
     struct row cached[PIECE_ITEMS]; /* each item's first row that is to come from the cache */
 };
 
+/* Each compressed value may need a key, whose size is not known until the value has been read. */
+static bool is_full(const struct store *store, const struct scratch *scratch) {
+    size_t rows;
+    scratch_rows(scratch, &rows);
+    return scratch->memory.size >= PIECE_BYTES ||
+           (scratch->has_keys && rows * store->plain_row_bytes >= KEYS_BYTES);
+}
+
 /* Takes the next items, and asks the scratch memory for their rows that are on disk. With `written`
  * those are all that the files have. False without memory. */
 static bool choose_piece(struct progress *piece, bool written) {
@@ -182,8 +192,8 @@ static bool choose_piece(struct progress *piece, bool written) {
     struct scratch *scratch = NULL;
     size_t most = MIN(piece->first + PIECE_ITEMS, piece->task->count);
     piece->cached_count = 0;
-    for (piece->end = piece->first;
-         piece->end < most && (!scratch || scratch->memory.size < PIECE_BYTES); piece->end++) {
+    for (piece->end = piece->first; piece->end < most && !(scratch && is_full(store, scratch));
+         piece->end++) {
         struct steps steps = piece->task->steps_of(piece->task->context, piece->end);
         struct lane *lane = &store->lanes[steps.first.lane];
         uint64_t boundary = MAX(lane_oldest_cached(lane), written ? lane_written(lane) : 0);
@@ -238,11 +248,11 @@ static bool fill(const struct store *store, struct file_read *read, char *memory
     return wait || !read->error;
 }
 
-/* Fills and checks the reads from `first` on. The kernel may have been `told` of them. */
-static bool fill_reads(struct progress *piece, size_t first, bool told) {
+/* Fills and checks the reads that are new. The kernel may have been `told` of them. */
+static bool fill_reads(struct progress *piece, bool told) {
     const struct store *store = piece->store;
     struct scratch *scratch = &piece->loader->scratch;
-    size_t count, next = first;
+    size_t count, next = scratch->checked_reads;
     struct file_read *reads = scratch_reads(scratch, &count);
     while (!told && next < count && effort_may_use_disk(piece->effort) &&
            fill(store, &reads[next], scratch->memory.bytes, false)) {
@@ -257,8 +267,7 @@ static bool fill_reads(struct progress *piece, size_t first, bool told) {
     for (; next < count && effort_may_use_disk(piece->effort); next++) {
         fill(store, &reads[next], scratch->memory.bytes, true);
     }
-    scratch_check(scratch, first, store->files->salt,
-                  load_relaxed(&store->control[NEWEST_SEGMENT]));
+    scratch_check(scratch, store->files->salt, load_relaxed(&store->control[NEWEST_SEGMENT]));
     return next == count;
 }
 
@@ -287,25 +296,48 @@ static enum outcome place_rows(const struct store *store, const struct scratch *
     return DONE;
 }
 
+static void want_key(struct scratch *scratch, struct loaded_row *row, const struct column *column) {
+    scratch_place(scratch, row);
+    const char *record = column->in_row ? row->bytes : row->final;
+    uint64_t offset = record ? reference_in(record, column) & REFERENCE_OFFSET_MASK : 0;
+    struct entry_head head;
+    const char *entry = record ? scratch_entry(scratch, row, offset, sizeof head) : NULL;
+    if (entry) {
+        memcpy(&head, entry, sizeof head);
+        scratch_want_key(scratch, row, offset - head.key_distance);
+    }
+}
+
+static void want_keys(const struct store *store, struct scratch *scratch) {
+    size_t count;
+    struct loaded_row *rows = scratch_rows(scratch, &count);
+    for (size_t i = 0; i < count; i++) {
+        for (size_t c = 0; rows[i].group != NO_GROUP && c < store->column_count; c++) {
+            if (store->columns[c].compressed && !scratch->out_of_memory) {
+                want_key(scratch, &rows[i], &store->columns[c]);
+            }
+        }
+    }
+}
+
 static enum outcome load_piece(struct progress *piece) {
     struct scratch *scratch = &piece->loader->scratch;
-    size_t of_rows;
-    scratch_reads(scratch, &of_rows);
+
     piece->advised_bytes =
         piece->end < piece->advised_end
             ? piece->advised_bytes - MIN(piece->advised_bytes, scratch->memory.size)
             : 0;
     CRASH_POINT("disk.located");
-    if (!fill_reads(piece, 0, piece->end <= piece->advised_end)) {
+    if (!fill_reads(piece, piece->end <= piece->advised_end)) {
         return piece->effort->failure;
     }
     CRASH_POINT("disk.read");
     if (scratch->has_keys) {
-        scratch_want_keys(scratch);
+        want_keys(piece->store, scratch);
         if (scratch->out_of_memory) {
             return NO_MEMORY;
         }
-        if (!fill_reads(piece, of_rows, false)) {
+        if (!fill_reads(piece, false)) {
             return piece->effort->failure;
         }
     }

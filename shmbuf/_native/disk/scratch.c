@@ -59,6 +59,7 @@ void scratch_clear(struct scratch *scratch) {
     growing_clear(&scratch->rows);
     map_clear(&scratch->group_map);
     map_clear(&scratch->row_map);
+    scratch->checked_reads = 0;
     scratch->out_of_memory = false;
 }
 
@@ -71,16 +72,15 @@ void scratch_free(struct scratch *scratch) {
     free(scratch->row_map.slots);
 }
 
-/* Returns the group's index. It joins the last read if that is `first_open` or later. */
-static uint32_t want_group(struct scratch *scratch, uint32_t lane, uint64_t location,
-                           size_t first_open) {
+/* Returns the group's index. */
+static uint32_t want_group(struct scratch *scratch, uint32_t lane, uint64_t location) {
     const uint32_t *known = map_find(&scratch->group_map, location);
     if (known) {
         return *known;
     }
     size_t count;
     struct file_read *read = scratch_reads(scratch, &count);
-    if (count > first_open && read_takes(read + count - 1, location)) {
+    if (count > scratch->checked_reads && read_takes(read + count - 1, location)) {
         read += count - 1;
     } else if ((read = (struct file_read *)growing_extend(&scratch->reads, sizeof *read))) {
         *read =
@@ -110,15 +110,15 @@ void scratch_want_row(struct scratch *scratch, size_t lane, uint64_t position, u
         return;
     }
     *row = (struct loaded_row){position, (uint32_t)lane,
-                               .group = location ? want_group(scratch, (uint32_t)lane, location, 0)
+                               .group = location ? want_group(scratch, (uint32_t)lane, location)
                                                  : NO_GROUP};
 }
 
-void scratch_check(struct scratch *scratch, size_t first_read, uint32_t salt, uint64_t newest) {
+void scratch_check(struct scratch *scratch, uint32_t salt, uint64_t newest) {
     size_t count, read_count;
     struct loaded_group *groups = scratch_groups(scratch, &count);
     const struct file_read *reads = scratch_reads(scratch, &read_count);
-    for (; count && groups[count - 1].read >= first_read; count--) {
+    for (; count && groups[count - 1].read >= scratch->checked_reads; count--) {
         struct loaded_group *group = &groups[count - 1];
         size_t end = reads[group->read].start + reads[group->read].filled;
         struct disk_place place = {salt, group->lane, location_segment(group->location, newest),
@@ -126,6 +126,7 @@ void scratch_check(struct scratch *scratch, size_t first_read, uint32_t salt, ui
         group->size = group_checked_size(place, scratch->memory.bytes + group->start,
                                          end - MIN(end, group->start));
     }
+    scratch->checked_reads = read_count;
 }
 
 static uint64_t word_from_end(const struct scratch *scratch, const struct loaded_group *group,
@@ -143,23 +144,25 @@ static size_t key_group_count(const struct scratch *scratch, const struct loaded
                : 0;
 }
 
-void scratch_want_keys(struct scratch *scratch) {
-    size_t count, grown, first_open;
-    scratch_groups(scratch, &count);
-    scratch_reads(scratch, &first_open);
-    for (size_t index = 0; index < count; index++) {
-        struct loaded_group group = scratch_groups(scratch, &grown)[index];
-        for (size_t key = key_group_count(scratch, &group); key && !scratch->out_of_memory; key--) {
-            want_group(scratch, group.lane, word_from_end(scratch, &group, key), first_open);
+void scratch_want_key(struct scratch *scratch, const struct loaded_row *row, uint64_t offset) {
+    size_t count;
+    const struct loaded_group *group = scratch_groups(scratch, &count) + row->group;
+    uint64_t nearest = group->location; /* of those that begin before the key */
+    for (size_t key = key_group_count(scratch, group); key; key--) {
+        uint64_t location = word_from_end(scratch, group, key);
+        if (offset - location_offset(location) < offset - location_offset(nearest)) {
+            nearest = location;
         }
     }
+    want_group(scratch, row->lane, nearest);
 }
 
+/* NULL unless it was asked for. */
 static const struct loaded_group *key_group(const struct scratch *scratch,
                                             const struct loaded_group *group, size_t key) {
     size_t count;
-    uint64_t location = word_from_end(scratch, group, key);
-    return scratch_groups(scratch, &count) + *map_find(&scratch->group_map, location);
+    const uint32_t *index = map_find(&scratch->group_map, word_from_end(scratch, group, key));
+    return index ? scratch_groups(scratch, &count) + *index : NULL;
 }
 
 /* The list of finals begins at `at`. False if they do not fit the group. */
@@ -199,10 +202,11 @@ static bool find_row(const struct scratch *scratch, const struct loaded_group *g
 const struct file_read *scratch_place(const struct scratch *scratch, struct loaded_row *row) {
     size_t count;
     const struct loaded_group *group = scratch_groups(scratch, &count) + row->group;
+    row->bytes = row->final = NULL;
     const struct file_read *reads = scratch_reads(scratch, &count);
     for (size_t key = key_group_count(scratch, group); key; key--) {
         const struct loaded_group *of_key = key_group(scratch, group, key);
-        if (!of_key->size) {
+        if (of_key && !of_key->size && of_key->read < scratch->checked_reads) {
             return reads + of_key->read;
         }
     }
@@ -224,8 +228,8 @@ const char *scratch_entry(const struct scratch *scratch, const struct loaded_row
     }
     const struct loaded_group *own = scratch_groups(scratch, &count) + row->group, *group = own;
     for (size_t key = key_group_count(scratch, own);; group = key_group(scratch, own, key--)) {
-        uint64_t within = offset - location_offset(group->location);
-        if (within <= group->size && size <= group->size - within) {
+        uint64_t within = group ? offset - location_offset(group->location) : 0;
+        if (group && within <= group->size && size <= group->size - within) {
             return scratch->memory.bytes + group->start + within;
         }
         if (!key) {

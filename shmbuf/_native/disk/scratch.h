@@ -43,6 +43,7 @@ struct scratch {
     bool has_keys;
     struct growing memory, reads, groups, rows;
     struct word_map group_map, row_map;
+    size_t checked_reads; /* the later ones are still to be filled */
     bool out_of_memory;
 };
 
@@ -70,10 +71,12 @@ void scratch_free(struct scratch *scratch);
 /* A location of 0 says that the row is gone. */
 void scratch_want_row(struct scratch *scratch, size_t lane, uint64_t position, uint64_t location);
 
-/* Checks the groups of the reads from that one on. `newest` is a recent segment's number. */
-void scratch_check(struct scratch *scratch, size_t first_read, uint32_t salt, uint64_t newest);
+/* Checks the groups of the reads that are new. `newest` is a recent segment's number. */
+void scratch_check(struct scratch *scratch, uint32_t salt, uint64_t newest);
 
-void scratch_want_keys(struct scratch *scratch);
+/* Asks for the group that has the row's key at that offset of its file. Rows must be placed anew.
+ */
+void scratch_want_key(struct scratch *scratch, const struct loaded_row *row, uint64_t offset);
 
 /* Finds the row's bytes. Returns NULL, or the read that should have had them or their keys. */
 const struct file_read *scratch_place(const struct scratch *scratch, struct loaded_row *row);
