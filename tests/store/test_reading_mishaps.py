@@ -18,6 +18,7 @@ import pytest
 from disk_kit import (
     add_steps,
     assert_true_rows,
+    leave_on_disk,
     on_disk,
     read_only_descriptors,
     segments,
