@@ -1,8 +1,10 @@
 """The exchange within one process. `test_exchange_peers.py` has other processes, and deaths."""
 
 import collections
+import contextlib
 import gc
 import io
+import itertools
 import os
 import pickle
 import time
@@ -194,6 +196,36 @@ def test_a_late_reply_does_not_pass_for_the_next(arena, late_one_first):
     if not late_one_first:
         late.reply(reply_to(late))
     asked.result()
+
+
+def test_a_client_that_gives_up_during_the_copy_tears_nothing_and_delays_no_other():
+    large = {"large": Field(4 << 20, "uint8"), "tail": Field((), "uint8")}
+    with shmbuf.allocate(None, {"exchange": ExchangeSpec(large, X, clients=2)}) as arena:
+        patient, hasty, server = (
+            arena.exchange(client=0),
+            arena.exchange(client=1),
+            arena.exchange(),
+        )
+        rows = [{"large": np.full((1, 4 << 20), n, np.uint8), "tail": [n]} for n in range(3)]
+        asked = in_thread(patient.ask, rows[0])
+        until_held(arena, 1)
+
+        def keep_giving_up():
+            for number in itertools.count():
+                with contextlib.suppress(shmbuf.Timeout):
+                    hasty.ask(rows[1 + number % 2], timeout=1e-4)
+                if asked.done():
+                    return
+
+        giving_up = in_thread(keep_giving_up)
+        for _ in range(150):
+            with server.gather(at_least=2, wait=0.002) as requests:
+                assert requests.envs[0] == 0
+                assert (requests["large"][:, :: 1 << 12] == requests["tail"][:, None]).all(), "torn"
+        with server.gather() as requests:
+            requests.reply({"x": requests["tail"]})
+        assert asked.result()["x"] == 0
+        giving_up.result()
 
 
 def test_gather_waits_for_more_clients_only_as_long_as_it_is_told(arena):
