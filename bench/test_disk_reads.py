@@ -176,7 +176,7 @@ def test_rows_from_disk(run, race, folder, size):
 @pytest.mark.parametrize("compress", [False, True], ids=["raw", "compressed"])
 def test_stacks_from_disk(run, race, folder, compress):
     """The bare loop reads raw frames in both cases."""
-    film = frames.atari("Breakout", 1024)
+    film = frames.atari("Breakout", 4096 if run.full else 2048)  # which is remembered
     pool = film.rows["obs"]
     laps = max(1, file_bytes(run) // pool.nbytes)
     specs = film_specs(film, laps * len(film), compress)

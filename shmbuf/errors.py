@@ -52,7 +52,7 @@ class BadValue(ShmbufError):
 
 
 class CorruptSegment(ShmbufError):
-    """An arena or a snapshot is truncated, damaged, foreign or of a newer format."""
+    """An arena, a snapshot or a store is truncated, damaged, foreign or of a newer format."""
 
 
 class NoFreeLane(ShmbufError):

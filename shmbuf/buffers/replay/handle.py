@@ -215,6 +215,7 @@ class Replay(Handle, _native.Adder):
             SchemaError: An option is invalid or does not suit the spec, or most of the buffer's
                 steps do not join up into windows.
             Timeout: No rows could be sampled for that long.
+            CorruptSegment: A file of the store is damaged or missing.
             PeerDied: The last writer has died.
             BadValue: The guard has halted the run, or every row is in quarantine.
             Closed: The arena has been closed, or its writers have left while this waits for rows.
