@@ -11,8 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import shmbuf
-
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 ACTOR_STARTED = r"started an actor, pid (\d+)"
 EVALUATED = r"updates (\d+)  rows (\d+)  return (\S+)"
@@ -21,10 +19,10 @@ EVALUATED = r"updates (\d+)  rows (\d+)  return (\S+)"
 class Run:
     """An example in a process group of its own, all of which ends with the ``with`` block."""
 
-    def __init__(self, example, folder, *arguments):
+    def __init__(self, example, folder, *arguments, launcher=()):
         self.output = ""
         self.process = subprocess.Popen(
-            [sys.executable, EXAMPLES / f"{example}.py", *map(str, arguments)],
+            [*launcher, sys.executable, EXAMPLES / f"{example}.py", *map(str, arguments)],
             cwd=folder,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -69,15 +67,11 @@ def measure(example, seed):
     name = f"bench-trainers-{os.getpid()}"
     arguments = ["--seed", seed, *(["--name", name] if example == "sac" else [])]
     started = time.monotonic()
-    try:
-        with tempfile.TemporaryDirectory() as folder, Run(example, folder, *arguments) as run:
-            run.wait_for(EVALUATED)
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(run.actors[0], signal.SIGKILL)
-            reached = run.finish() == 0
-    finally:
-        with contextlib.suppress(shmbuf.NotFound):
-            shmbuf.unlink(name)
+    with tempfile.TemporaryDirectory() as folder, Run(example, folder, *arguments) as run:
+        run.wait_for(EVALUATED)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(run.actors[0], signal.SIGKILL)
+        reached = run.finish() == 0
     updates, rows, mean_return = run.last_evaluation
     replaced = len(run.actors) == 3
     print(

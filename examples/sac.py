@@ -1,8 +1,8 @@
 """Asynchronous Soft Actor-Critic on Pendulum-v1: python examples/sac.py
 
 Actor processes fill a replay buffer. The learner takes minibatches from the double buffer and
-broadcasts its policy. Kill an actor, and another takes its lane. Kill the learner and run this
-again, and it goes on from its checkpoint, with its rows and its actors still there.
+broadcasts its policy. Kill an actor, and another takes its lane. Kill the learner, or lose the
+whole machine, and run this again: it goes on from its last checkpoint, with that checkpoint's rows.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import contextlib
 import copy
 import math
 import multiprocessing
-import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -30,7 +30,6 @@ ACTORS, ENVS_PER_ACTOR = 2, 4
 BATCH_SIZE, UPDATES_PER_STEP = 128, 10
 LEARNING_RATE, GAMMA, N_STEP, TAU = 2e-3, 0.98, 3, 0.01
 EPISODES_PER_EVALUATION = 100
-ACTOR_PATIENCE = 120  # seconds that an actor waits for a learner to come back
 
 
 def mlp(inputs, outputs):
@@ -96,14 +95,15 @@ class Learner(nn.Module):
             old.data.lerp_(new.data, TAU)
         self.updates += 1
 
-    def save(self, path):
+    def save(self, path, buffer):
         """Moves a whole file into place, so that a kill never leaves half a checkpoint."""
         draft = path.with_suffix(".draft")
-        torch.save([self.state_dict(), self.optimizer.state_dict(), self.updates], draft)
+        model = [self.state_dict(), self.optimizer.state_dict(), self.updates]
+        torch.save({"model": model, "buffer": buffer}, draft)
         draft.replace(path)
 
-    def load(self, path):
-        networks, optimizer, self.updates = torch.load(path)
+    def load(self, model):
+        networks, optimizer, self.updates = model
         self.load_state_dict(networks)
         self.optimizer.load_state_dict(optimizer)
 
@@ -128,8 +128,8 @@ def act(arena, seed):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     policy, weights, version = Policy(), arena.weights(), 0
-    with arena, contextlib.suppress(shmbuf.Closed, shmbuf.Timeout, KeyboardInterrupt):
-        envs = Recorder(gym.make_vec(ENV, ENVS_PER_ACTOR), arena.replay(), timeout=ACTOR_PATIENCE)
+    with arena, contextlib.suppress(shmbuf.Closed, shmbuf.PeerDied, KeyboardInterrupt):
+        envs = Recorder(gym.make_vec(ENV, ENVS_PER_ACTOR), arena.replay())
         obs, _ = envs.reset(seed=seed)
         while True:
             if weights.version > version:
@@ -139,10 +139,7 @@ def act(arena, seed):
 
 
 def start_missing_actors(arena, rng):
-    """An earlier learner's actors count, and so do ours that have not yet begun to write."""
-    running = {peer.pid for peer in arena.peers() if peer.alive and "replay" in peer.writes}
-    running |= {child.pid for child in multiprocessing.active_children()}
-    for _ in range(ACTORS - len(running)):
+    for _ in range(ACTORS - len(multiprocessing.active_children())):
         seed = int(rng.integers(1 << 31))
         actor = multiprocessing.Process(target=act, args=(arena, seed), daemon=True)
         actor.start()
@@ -163,7 +160,7 @@ def evaluate(policy, rng):
     return returns.mean()
 
 
-def train(arena, learner, checkpoint, args):
+def train(arena, learner, path, args):
     """Returns whether the target was reached."""
     rng, started = np.random.default_rng([args.seed, learner.updates]), time.monotonic()
     weights, steps = arena.weights(), TensorSteps(arena.batches(timeout=1))
@@ -180,7 +177,7 @@ def train(arena, learner, checkpoint, args):
         publish_module(weights, learner.policy)
         if learner.updates >= due:
             due += args.evaluate_every
-            learner.save(checkpoint)
+            learner.save(path, buffer=arena.checkpoint())
             mean_return = evaluate(learner.policy, rng)
             print(
                 f"updates {learner.updates}  rows {arena.replay().added}  "
@@ -194,7 +191,7 @@ def train(arena, learner, checkpoint, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--name", default="sac", help="of the arena, and of the checkpoint NAME.pt")
+    parser.add_argument("--name", default="sac", help="of the arena, NAME.pt and NAME.store")
     parser.add_argument("--max-updates", type=int, default=30_000)
     parser.add_argument("--evaluate-every", type=int, default=1000, metavar="UPDATES")
     args = parser.parse_args()
@@ -204,16 +201,16 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
 
-    learner, checkpoint = Learner(), Path(f"{args.name}.pt")
-    specs, guard = make_specs(learner.policy), shmbuf.Guard()
-    with shmbuf.allocate(args.name, specs, guard=guard, keep=True, if_exists="adopt") as arena:
-        print(f"learner pid {os.getpid()}; arena {args.name!r} stays until this run is finished")
-        if checkpoint.exists():
-            learner.load(checkpoint)
+    learner, path, store = Learner(), Path(f"{args.name}.pt"), f"{args.name}.store"
+    saved = torch.load(path) if path.exists() else {}
+    specs, resume = make_specs(learner.policy), saved.get("buffer", "latest")
+    with shmbuf.allocate(args.name, specs, guard=True, store=store, resume=resume) as arena:
+        if saved:
+            learner.load(saved["model"])
             print(f"resumed at update {learner.updates} with {len(arena.replay())} rows")
-        reached = train(arena, learner, checkpoint, args)
-        shmbuf.unlink(args.name)
-        checkpoint.unlink(missing_ok=True)
+        reached = train(arena, learner, path, args)
+    path.unlink(missing_ok=True)  # a finished example leaves no files
+    shutil.rmtree(store)
     print(f"{'reached' if reached else 'did not reach'} the target of {TARGET_RETURN}")
     return 0 if reached else 1
 

@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shutil
 import signal
 from pathlib import Path
 
@@ -60,26 +61,40 @@ def test_appo_learns_although_an_env_stays_broken(tmp_path, shm_dir, monkeypatch
         assert np.isnan(dump["untimed_obs"]).any() and dump["field_log_prob"].all()
 
 
-def test_sac_learns_although_an_actor_and_then_its_learner_are_killed(tmp_path, shm_dir):
-    with Run("sac", tmp_path, "--evaluate-every", 100) as first:
-        first.wait_for(EVALUATED)
-        os.kill(first.actors[0], signal.SIGKILL)
-        first.wait_for(ACTOR_STARTED)
-        with shmbuf.attach("sac") as arena:
-            eventually(lambda: any(p.pid == first.actors[2] and p.writes for p in arena.peers()))
-        updates, rows, _ = map(float, first.wait_for(EVALUATED))
-        first.process.kill()
-        first.process.wait()
+def test_sac_learns_although_the_whole_job_is_killed_three_times(tmp_path, shm_dir):
+    def wait_until_resumed(run, saved):
+        updates, rows = map(int, run.wait_for(r"resumed at update (\d+) with (\d+) rows"))
+        assert updates >= saved and rows >= 2 * updates  # as the pacing demands
 
-        with Run("sac", tmp_path) as second:
-            resumed = second.wait_for(r"resumed at update (\d+) with (\d+) rows")
-            assert int(resumed[0]) >= updates and int(resumed[1]) >= rows
-            assert_ended_cleanly(second, tmp_path, shm_dir)
-        assert second.last_evaluation[2] > -200
-        assert not second.actors, "the first learner's actors should have gone on"
-        eventually(lambda: not any(map(is_running, first.actors)))
-        first.finish()
-    assert "Traceback" not in first.output, first.output
+    saved = 0
+    for _ in range(3):
+        with Run("sac", tmp_path, "--evaluate-every", 200) as run:
+            if saved:
+                wait_until_resumed(run, saved)
+            saved = int(run.wait_for(EVALUATED)[0])
+            os.killpg(run.process.pid, signal.SIGKILL)
+            assert run.finish() == -signal.SIGKILL and "Traceback" not in run.output, run.output
+        shutil.rmtree(shm_dir, ignore_errors=True)  # the clean-up process may be emptying it too
+        os.mkdir(shm_dir, 0o700)
+
+    with Run("sac", tmp_path, "--evaluate-every", 500) as last:
+        wait_until_resumed(last, saved)
+        (actor,) = last.wait_for(ACTOR_STARTED)
+        with shmbuf.attach("sac") as arena:
+            eventually(lambda: any(p.pid == int(actor) and p.writes for p in arena.peers()))
+        os.kill(int(actor), signal.SIGKILL)
+        assert_ended_cleanly(last, tmp_path, shm_dir)
+    assert len(last.actors) == 3 and last.last_evaluation[2] > -200
+
+
+@pytest.mark.exhaustive
+def test_sacs_actors_leave_when_its_learner_is_killed(tmp_path):
+    with Run("sac", tmp_path, "--evaluate-every", 100) as run:
+        run.wait_for(EVALUATED)
+        run.process.kill()
+        eventually(lambda: not any(map(is_running, run.actors)))
+        run.finish()
+    assert "Traceback" not in run.output, run.output
 
 
 def test_central_inference_learns_although_an_actor_and_the_server_are_killed(tmp_path, shm_dir):
