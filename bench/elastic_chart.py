@@ -1,59 +1,85 @@
 """Runs the demo's elastic scene, and draws the README's plot of it at the path given."""
 
-import logging
 import sys
 
 import numpy as np
 
 from shmbuf.cli.demo import elastic
+from shmbuf.cli.demo.leaking_job import ROOM_BYTES, Moment
 from shmbuf.support.sizes import MIB
 
-BUFFER, REST, LIMIT, INK = "#1f6fd0", "#aab1b9", "#c62828", "#24292f"
-CAPTIONS = {
-    "filling": "The buffer fills what is free",
-    "leaking": "The learner leaks: the buffer yields",
-    "freed": "Freed: it grows back",
-}
+BUFFER, DISK, REST, LIMIT, INK = "#1f6fd0", "#cfe1f7", "#aab1b9", "#c62828", "#24292f"
+LABEL = {"fontweight": "bold", "ha": "center", "va": "center"}
+TOP = ROOM_BYTES / MIB
+
+
+def columns(run, *phases):
+    """A `Moment` of arrays, in seconds from the start, MiB and thousands of rows."""
+    moments = [moment for phase in phases for moment in run.during(phase)]
+    seconds, names, job, buffer, held, in_memory = map(np.array, zip(*moments, strict=True))
+    seconds -= run.progress.moments[0].seconds
+    return Moment(seconds, names, job / MIB, buffer / MIB, held / 1000, in_memory / 1000)
+
+
+def draw_memory(axes, run):
+    for part in columns(run, "filling", "leaking"), columns(run, "resumed"):
+        rest = part.job_bytes - part.buffer_bytes
+        axes.stackplot(part.seconds, rest, part.buffer_bytes, colors=(REST, BUFFER))
+    axes.axhline(TOP, color=LIMIT)
+    axes.text(0, 1.03 * TOP, f" Limit: {TOP:.0f} MiB", color=LIMIT)
+    filling, leaking = columns(run, "filling"), columns(run, "leaking")
+    fixed = leaking.job_bytes - leaking.buffer_bytes + filling.buffer_bytes[-1]
+    over = np.argmax(fixed > TOP)
+    axes.plot(leaking.seconds[: over + 1], fixed[: over + 1], ":", color=LIMIT)
+    axes.plot(leaking.seconds[over], fixed[over], "X", color=LIMIT, markersize=9)
+    text = "A fixed buffer would pass it   "
+    axes.text(leaking.seconds[over], 1.03 * TOP, text, color=LIMIT, ha="right")
+    full = filling.seconds[-1]
+    axes.text(0.85 * full, 0.56 * TOP, "Replay buffer", color="white", **LABEL)
+    axes.text(0.85 * full, 0.14 * TOP, "Rest of the job", color=INK, **LABEL)
+    axes.set(ylabel="Memory (MiB)", ylim=(0, 1.16 * TOP))
+
+
+def draw_rows(axes, run):
+    first, second = columns(run, "filling", "leaking"), columns(run, "resumed")
+    for part in first, second:
+        on_disk = part.rows_held - part.rows_in_memory
+        axes.stackplot(part.seconds, part.rows_in_memory, on_disk, colors=(BUFFER, DISK))
+        axes.plot(part.seconds, part.rows_held, color=INK)
+    gap = [first.seconds[-1], second.seconds[0]], [first.rows_held[-1], second.rows_held[0]]
+    axes.plot(*gap, ":", color=INK)
+    filling = columns(run, "filling")
+    full, cached = filling.seconds[-1], filling.rows_in_memory[-1]
+    axes.text(0.85 * full, 0.4 * cached, "In memory", color="white", **LABEL)
+    end, held = first.seconds[-1], first.rows_held[-1]
+    axes.text(end, 0.55 * held, "Only on disk  ", color=INK, **LABEL | {"ha": "right"})
+    text = "Rows held: none is lost"
+    axes.text(full, 1.25 * filling.rows_held[-1], text, color=INK, **LABEL | {"ha": "right"})
+    axes.set(xlabel="Seconds", ylabel="Rows (thousands)", ylim=(0, 1.05 * second.rows_held[-1]))
 
 
 def draw(run, path):
-    from matplotlib.figure import Figure  # only now, or it would be part of the job
+    from matplotlib.figure import Figure  # only here, or each process of the job would import it
 
-    seconds, phases, job, buffer, _, learned = map(np.array, zip(*run.moments, strict=True))
-    job, buffer, limit = job / MIB, buffer / MIB, run.limit_bytes / MIB
-    figure = Figure(figsize=(10, 3.7), layout="constrained", facecolor="white")
-    memory, training = figure.subplots(2, sharex=True, height_ratios=(4.5, 1))
-    memory.stackplot(seconds, job - buffer, buffer, colors=(REST, BUFFER))
-    memory.axhline(limit, color=LIMIT)
-    memory.text(seconds[0], limit + 8, f" Limit: {limit:.0f} MiB", color=LIMIT)
-    full, later = run.last("filling"), seconds >= run.last("filling").seconds
-    fixed = (job - buffer + full.buffer_bytes / MIB)[later & (phases != "freed")]
-    times = seconds[later & (phases != "freed")]
-    over = np.argmax(fixed > limit) + 1
-    memory.plot(times[:over], fixed[:over], ":", color=LIMIT)
-    memory.plot(times[over - 1], fixed[over - 1], "X", color=LIMIT, markersize=9)
-    memory.text(times[over - 1], limit + 8, "   A fixed buffer would pass it", color=LIMIT)
-    bold = {"fontweight": "bold", "ha": "center"}
-    memory.text(full.seconds, 0.52 * limit, "Replay buffer", color="white", **bold)
-    squeezed = run.last("leaking").seconds
-    memory.text(
-        0.3 * full.seconds + 0.7 * squeezed, 0.2 * limit, "Rest of the job", color=INK, **bold
-    )
-    for phase, caption in CAPTIONS.items():
-        span = seconds[phases == phase]
-        memory.text((span[0] + span[-1]) / 2, 1.18 * limit, caption, color=INK, **bold)
-        memory.axvline(span[-1], 0.9, 1, color=REST, linewidth=0.8)
-    memory.set(ylabel="Memory (MiB)", xlim=(seconds[0], seconds[-1]), ylim=(0, 1.28 * limit))
-    training.plot(seconds, learned / 1000, color=INK)
-    training.text(0.01, 0.7, "Training goes on", transform=training.transAxes, color=INK)
-    training.set(xlabel="Seconds", ylabel="Samples\n(thousands)", ylim=(0, None))
-    for axes in (memory, training):
+    figure = Figure(figsize=(10, 4.4), layout="constrained", facecolor="white")
+    memory, rows = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+    draw_memory(memory, run)
+    draw_rows(rows, run)
+    leaking, resumed = columns(run, "leaking").seconds, columns(run, "resumed").seconds
+    edges = [0, leaking[0], leaking[-1], resumed[0], resumed[-1]]
+    captions = ["The buffer fills\nwhat is free", "The learner leaks:\nthe buffer yields"]
+    captions += ["Checkpoint,\nthen SIGKILL", "The job\nresumes"]
+    for start, end, caption in zip(edges, edges[1:], captions, strict=False):
+        memory.text((start + end) / 2, 1.26 * TOP, caption, color=INK, **LABEL)
+    for edge in edges[1:-1]:
+        memory.axvline(edge, 1, 1.17, color=REST, linewidth=0.8, clip_on=False)
+    for axes in memory, rows:
+        axes.set_xlim(0, edges[-1])
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=130)
 
 
 if __name__ == "__main__":
-    logging.getLogger("shmbuf").setLevel(logging.ERROR)
     run = elastic.run()
     if not all(run.checks.values()):
         sys.exit(f"the scene failed its checks: {run.checks}")

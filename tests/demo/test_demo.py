@@ -15,19 +15,19 @@ from shmbuf.testing import pretend_limits
 
 
 @pytest.mark.exhaustive
-def test_the_demo_passes_its_checks_on_a_mount_of_dockers_size():
+def test_the_demo_passes_on_a_mount_of_dockers_size_and_with_a_tmpfs_for_temporary_files(tmp_path):
     if subprocess.run(["unshare", "-Urm", "true"]).returncode:
         pytest.skip("needs user namespaces, for a small mount")
     script = (
-        'mount -t tmpfs -o size=64m tmpfs "$SHMBUF_DIR" && "$1" -m shmbuf demo --json'
-        ' && ls -A "$SHMBUF_DIR" >&2'
+        'mount -t tmpfs -o size=64m tmpfs "$SHMBUF_DIR" && mount -t tmpfs tmpfs "$2"'
+        ' && TMPDIR="$2" "$1" -m shmbuf demo --json && find "$SHMBUF_DIR" "$2" -mindepth 1 >&2'
     )
-    command = ["unshare", "-Urm", "sh", "-c", script, "sh", sys.executable]
+    command = ["unshare", "-Urm", "sh", "-c", script, "sh", sys.executable, tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     report = json.loads(result.stdout)
-    assert len(report["checks"]) == 8 and all(report["checks"].values())
-    assert 300 << 20 < report["elastic"]["peak_bytes"] <= report["elastic"]["limit_bytes"]
+    assert len(report["checks"]) == 9 and all(report["checks"].values())
+    assert 200 << 20 < report["elastic"]["peak_bytes"] <= report["elastic"]["limit_bytes"]
     assert report["plan"]["verdict"] == "ok"
 
 
@@ -48,12 +48,19 @@ def test_the_elastic_scene_passes_when_a_neighbour_under_its_limit_leaves():
             run = elastic.run()
         finally:
             neighbour.kill()
-    assert run.limit_bytes >= elastic.ROOM_BYTES + (120 << 20)
+    assert run.setting.others_bytes >= 120 << 20
     assert all(run.checks.values()), run.checks
+    assert not os.path.exists(run.setting.store)
 
 
 def test_the_elastic_scene_is_left_out_where_it_could_get_the_job_killed():
     with pretend_limits(memory_limit="128MiB"), pytest.raises(elastic.CannotShow, match="cgroup"):
+        elastic.run()
+
+
+def test_the_elastic_scene_is_left_out_where_no_disk_has_room(monkeypatch):
+    monkeypatch.setattr(elastic, "DISK_BYTES", 1 << 55)
+    with pytest.raises(elastic.CannotShow, match="Set TMPDIR"):
         elastic.run()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from shmbuf import _native
 from shmbuf.cli.common import directory_option, json_option, print_json
 from shmbuf.cli.demo import elastic
 from shmbuf.cli.demo.job import ACTORS, Job, learn_from_rollouts, learn_off_policy
+from shmbuf.cli.demo.leaking_job import ROOM_BYTES
 from shmbuf.cli.demo.pendulums import GRAVITY, GravityFit, Pendulums
 from shmbuf.memory.names import Address
 from shmbuf.support.text import format_bytes
@@ -28,6 +30,9 @@ _JOB = Job(Pendulums, envs=1024, steps=2000, rollouts=80)
 def command(as_json: bool, directory: str | None) -> None:
     """Run small actor-learner jobs from plan to clean-up, and check their results."""
     logging.getLogger("shmbuf").setLevel(logging.ERROR)  # the demo tells of the NaN itself
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as on Ctrl-C, it removes its store first
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     report = _run(directory, (lambda text: None) if as_json else click.echo)
     if as_json:
         print_json(report)
@@ -39,7 +44,7 @@ def _run(directory: str | None, say: Callable[[str], None]) -> dict[str, Any]:
     def heading(text: str) -> None:
         say(click.style(f"\n== {text}", bold=True))
 
-    heading("An elastic replay buffer yields when the job grows, and the training goes on")
+    heading("A replay buffer yields memory, outlives a kill, and loses no row")
     elastic_checks, elastic_figures = _show_elastic(directory, say)
 
     processes = ACTORS + 1
@@ -101,21 +106,28 @@ def _show_elastic(
     directory: str | None, say: Callable[[str], None]
 ) -> tuple[dict[str, bool], dict[str, int] | None]:
     """Returns the scene's checks and figures, which it lacks where it cannot run."""
-    say(f"{ACTORS} actors fill a buffer whose capacity is a billion rows. Then the learner leaks.")
+    say(f"{ACTORS} actors fill a buffer that has a store and no capacity. Then the learner leaks.")
     try:
         run = elastic.run(directory)
     except elastic.CannotShow as reason:
         say(f"Left out. {reason}")
         return {}, None
     say("\n".join(elastic.timeline(run)))
+    done = run.progress
     say(
-        f"The job peaked at {format_bytes(run.peak_bytes)} under a declared limit of "
-        f"{format_bytes(run.limit_bytes)}. With a fixed buffer it would have taken "
-        f"{format_bytes(run.peak_without_yielding)}."
+        f"The job peaked at {format_bytes(run.peak_bytes)} of its {format_bytes(ROOM_BYTES)}. "
+        f"With a fixed buffer it would have taken {format_bytes(run.peak_without_yielding)}."
     )
-    say(_describe("that buffer", run.fit))
+    say(
+        f"It had added {done.rows_before_kill:,} rows when its checkpoint began, and resumed with "
+        f"{done.rows_resumed:,}. In the end it read back {done.rows_read_back:,} of the "
+        f"{done.rows_added:,} that both runs added."
+    )
+    say(_describe("that buffer", done.fit))
     return run.checks, {
-        "limit_bytes": run.limit_bytes,
+        "limit_bytes": ROOM_BYTES,
+        "rows_added": done.rows_added,
+        "rows_read_back": done.rows_read_back,
         "peak_bytes": run.peak_bytes,
         "peak_bytes_without_yielding": run.peak_without_yielding,
     }

@@ -1,179 +1,121 @@
-"""A job whose heap outgrows what its replay buffer left free, and which trains on regardless."""
+"""Runs the leaking job with a store, kills it, resumes it, and judges what it reports."""
 
 from __future__ import annotations
 
-import mmap
+import contextlib
+import multiprocessing
 import os
-import time
-import warnings
-from collections.abc import Callable, Iterator
+import signal
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 import shmbuf
-from shmbuf import Field
-from shmbuf.budget.limits.job_usage import held_bytes
-from shmbuf.budget.limits.machine import Machine
-from shmbuf.cli.demo.job import ACTORS, PATIENCE_SECONDS, Job, running_actors, transitions_of
-from shmbuf.cli.demo.pendulums import ACTION_DIM, OBS_DIM, GravityFit, Pendulums
+from shmbuf.budget.limits.disk import disk_of
+from shmbuf.cli.demo import leaking_job
+from shmbuf.cli.demo.leaking_job import DISK_BYTES, ROOM_BYTES, Moment, Progress, Setting
+from shmbuf.memory.names import unique_name
 from shmbuf.support.arguments import resolve_directory
 from shmbuf.support.sizes import MIB
-
-ROOM_BYTES = 384 * MIB
-_LEAK_BYTES, _BURST_BYTES = 192 * MIB, 6 * MIB
-_JOB = Job(Pendulums, envs=256, steps=0, rollouts=0)
-_STEP_SECONDS, _UPDATE_SECONDS = 0.008, 0.025
-_UPDATES_AT_REST = 10
-_MOST_UPDATES_TO_GROW = 600
-_FIELDS = {
-    "obs": Field(OBS_DIM),
-    "actions": Field(ACTION_DIM),
-    "next_obs": Field(OBS_DIM),
-    "image": Field((64, 64), "uint8"),
-}
-SPEC = shmbuf.ReplaySpec(
-    _FIELDS, 10**9, min_capacity=2000, writers=ACTORS, envs_per_writer=_JOB.envs
-)
-
-
-class Moment(NamedTuple):
-    """The job after one update. ``job_bytes`` is what the kernel reports, the buffer included."""
-
-    seconds: float
-    phase: str
-    job_bytes: int
-    buffer_bytes: int
-    rows_held: int
-    rows_learned: int
 
 
 @dataclass(frozen=True)
 class ElasticResult:
-    limit_bytes: int
-    moments: list[Moment]
-    fit: GravityFit
-    spoiled_images: int
+    setting: Setting
+    progress: Progress
 
-    def last(self, phase: str) -> Moment:
-        return next(moment for moment in reversed(self.moments) if moment.phase == phase)
+    def during(self, phase: str) -> list[Moment]:
+        return [moment for moment in self.progress.moments if moment.phase == phase]
 
     @property
     def peak_bytes(self) -> int:
-        return max(moment.job_bytes for moment in self.moments)
+        return max(moment.job_bytes for moment in self.progress.moments)
 
     @property
     def peak_without_yielding(self) -> int:
         """What the job would have taken, had the buffer kept its size."""
-        squeezed = self.last("leaking")
-        return squeezed.job_bytes - squeezed.buffer_bytes + self.last("filling").buffer_bytes
+        full, squeezed = self.during("filling")[-1], self.during("leaking")[-1]
+        return squeezed.job_bytes - squeezed.buffer_bytes + full.buffer_bytes
 
     @property
     def checks(self) -> dict[str, bool]:
-        full, squeezed, again = (self.last(p).rows_held for p in ("filling", "leaking", "freed"))
+        done = self.progress
         return {
-            "elastic_yielded": self.peak_bytes <= self.limit_bytes < self.peak_without_yielding,
-            "elastic_grew_back": squeezed < 0.7 * full < again,
-            "elastic_rows_right": self.fit.is_right and not self.spoiled_images,
+            "elastic_yielded": self.peak_bytes <= ROOM_BYTES < self.peak_without_yielding,
+            "elastic_resumed": done.rows_resumed >= done.rows_before_kill > 0,
+            "elastic_lost_nothing": done.rows_read_back == done.rows_added > done.rows_resumed,
+            "elastic_rows_right": done.fit.is_right and not done.spoiled_images,
         }
 
 
 class CannotShow(Exception):
-    """This machine has too little memory for the scene, or cannot take any back."""
+    """This machine has too little memory or disk for the scene, or cannot take memory back."""
 
 
-def _shade(obs: NDArray[Any]) -> NDArray[np.uint8]:
-    """The one shade of each row's image. It is never 0, which a freed page reads as."""
-    return np.asarray(128 + 100 * obs[:, 0], np.uint8)[:, None, None]
+def _folder_on_a_disk() -> str:
+    """The temporary directory is often a tmpfs, where no store can be."""
+    folders = (tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~"), os.curdir)
+    for folder in filter(os.path.isdir, folders):
+        disk = disk_of(folder, DISK_BYTES)
+        if disk and not disk.problem and disk.limit.limit_bytes == DISK_BYTES:
+            return folder
+    raise CannotShow(
+        f"Its store needs {DISK_BYTES // MIB} MiB on a disk. Set TMPDIR to a directory there."
+    )
 
 
-def _add_rows(arena: shmbuf.Arena, job: Job, actor: int) -> None:
-    replay, images = arena.replay(lane=actor), np.empty((job.envs, 64, 64), np.uint8)
-    for rows, real in transitions_of(job, actor):
-        images[:] = _shade(rows["obs"])
-        replay.add({name: rows.get(name, images) for name in _FIELDS}, valid=real)
-        time.sleep(_STEP_SECONDS)
-
-
-def _phases(replay: shmbuf.Replay) -> Iterator[str]:
-    """Leaks and frees the learner's memory, and yields the phase before each update."""
-
-    def until(done: Callable[[], bool], phase: str) -> Iterator[str]:
-        for _ in range(_MOST_UPDATES_TO_GROW):
-            yield phase
-            if done():
-                break
-        yield from [phase] * _UPDATES_AT_REST
-
-    yield from until(lambda: replay.added > len(replay) + 10_000, "filling")
-    full, burst = len(replay), bytes(_BURST_BYTES)
-    with mmap.mmap(-1, _LEAK_BYTES, mmap.MAP_PRIVATE) as leak:
-        for _ in range(_LEAK_BYTES // _BURST_BYTES):
-            leak.write(burst)
-            yield "leaking"
-        yield from ["leaking"] * _UPDATES_AT_REST
-    yield from until(lambda: len(replay) > 0.9 * full, "freed")
-
-
-def _counted_bytes(directory: str) -> int:
-    """Returns what a declared limit counts as used: a container counts whole."""
-    machine = Machine(directory)
-    machine.discount_dead_arenas()
-    return next(x.used_bytes or 0 for x in machine.limits(1 << 50) if x.name == "declared")
-
-
-def _allocate(directory: str | None) -> tuple[shmbuf.Arena, int, int]:
-    """Returns the arena, its limit, and what others hold under that."""
-    mount = resolve_directory(directory)
-    others = max(0, _counted_bytes(mount) - held_bytes([os.getpid()], mount))
-    others -= others % (4 * MIB)
-    options: dict[str, Any] = {"directory": directory, "backing": "auto", "reserve": 0}
-    options["memory_limit"] = others + ROOM_BYTES
-    plan = shmbuf.plan({"replay": SPEC}, **options)
-    if (binding := plan.to_dict()["growth"]["limit"]) != "declared":
-        raise CannotShow(f"The {binding} limit leaves less than {ROOM_BYTES // MIB} MiB.")
-    with warnings.catch_warnings(action="error", category=shmbuf.BudgetWarning):
-        try:
-            arena = shmbuf.allocate(None, {"replay": SPEC}, cushion=ROOM_BYTES // 10, **options)
-        except shmbuf.BudgetWarning as warning:
-            raise CannotShow(str(warning)) from None
-    return arena, others + ROOM_BYTES, others
+def _run_and_kill(setting: Setting, progress: Progress) -> Progress:
+    """Starts the job, and sends SIGKILL to all its processes once it has reported."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    learner = context.Process(target=leaking_job.learner, args=(setting, progress, theirs))
+    learner.start()
+    try:
+        theirs.close()
+        report: Progress | str = ours.recv()
+    except EOFError:
+        raise shmbuf.PeerDied("the demo's learner ended before it had reported") from None
+    finally:
+        assert learner.pid
+        learner.kill()  # it may not have its own process group yet
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(learner.pid, signal.SIGKILL)
+        learner.join()
+        ours.close()
+    if isinstance(report, str):
+        raise CannotShow(report)
+    return report
 
 
 def run(directory: str | None = None) -> ElasticResult:
-    arena, limit_bytes, others = _allocate(directory)
-    fit, spoiled, moments = GravityFit(), 0, []
-    with arena, running_actors(_add_rows, arena, _JOB) as actors:
-        replay, started = arena.replay(), time.perf_counter()
-        processes = [os.getpid(), *(actor.pid for actor in actors)]
-        for phase in _phases(replay):
-            due = time.perf_counter() + _UPDATE_SECONDS
-            batch = replay.sample(256, timeout=PATIENCE_SECONDS)
-            fit.learn(batch["obs"], batch["actions"], batch["next_obs"])
-            spoiled += int((batch["image"] != _shade(batch["obs"])).any(axis=(1, 2)).sum())
-            stats = arena.stats()["replay"]
-            counted = _counted_bytes(arena.directory) if others else 0
-            own = held_bytes(processes, arena.directory)
-            # The buffer may take what others free. What they add is no part of the scene.
-            others = min(others, max(0, counted - own))
-            job_bytes = others + own
-            seconds = time.perf_counter() - started
-            moments.append(
-                Moment(seconds, phase, job_bytes, stats.reserved_bytes, stats.held, fit.rows)
-            )
-            time.sleep(max(0, due - time.perf_counter()))
-    return ElasticResult(limit_bytes, moments, fit, spoiled)
+    mount = resolve_directory(directory)
+    with tempfile.TemporaryDirectory(prefix="shmbuf-demo-", dir=_folder_on_a_disk()) as store:
+        setting = Setting(unique_name(), mount, store, leaking_job.counted_bytes(mount))
+        plan = shmbuf.plan(leaking_job.SPECS, **setting.options)
+        if (binding := plan.to_dict()["growth"]["limit"]) != "declared":
+            raise CannotShow(f"The {binding} limit leaves less than {ROOM_BYTES // MIB} MiB.")
+        saved = _run_and_kill(setting, Progress())
+        return ElasticResult(setting, _run_and_kill(setting, saved))
 
 
-def timeline(run: ElasticResult, lines: int = 14, width: int = 40) -> Iterator[str]:
-    """Yields a header, and then a bar of the job's memory at even steps through the run."""
-    others = run.limit_bytes - ROOM_BYTES
-    yield f"{'':16}{'# rest of the job   = replay buffer':<{width}}| limit    rows held"
-    for index in np.linspace(0, len(run.moments) - 1, lines).round().astype(int):
-        moment = run.moments[index]
-        total = round(width * (moment.job_bytes - others) / ROOM_BYTES)
-        buffer = min(total, round(width * moment.buffer_bytes / ROOM_BYTES))
-        bar = "#" * (total - buffer) + "=" * buffer
-        yield f"{moment.seconds:4.1f} s  {moment.phase:<8}{bar:<{width}}|{moment.rows_held:>19,}"
+def timeline(run: ElasticResult, width: int = 40) -> Iterator[str]:
+    """Yields a header, and then a bar of the job's memory at even steps through each phase."""
+    started = run.progress.moments[0].seconds
+
+    def bars(phase: str, count: int) -> Iterator[str]:
+        moments = run.during(phase)
+        for index in np.linspace(0, len(moments) - 1, count).round().astype(int):
+            moment = moments[index]
+            total = round(width * moment.job_bytes / ROOM_BYTES)
+            buffer = min(total, round(width * moment.buffer_bytes / ROOM_BYTES))
+            bar = "#" * (total - buffer) + "=" * buffer
+            rows = f"{moment.rows_held:>17,}{moment.rows_in_memory:>11,}"
+            yield f"{moment.seconds - started:4.1f} s  {phase:<8}{bar:<{width}}|{rows}"
+
+    yield f"{'':16}{'# rest of the job   = replay buffer':<{width}}| limit  rows held  in memory"
+    yield from bars("filling", 5)
+    yield from bars("leaking", 5)
+    yield f"{'':8}The learner makes a checkpoint. Then the whole job gets SIGKILL."
+    yield from bars("resumed", 3)
