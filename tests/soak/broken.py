@@ -28,7 +28,7 @@ _MOST_SECONDS = 180
 _FEW_PEERS = (
     "aimed=True storage=private capacity=750 guard=quarantine guard_process=False mutable=0 "
     "samplers=0 pacing=False batches=None ring=None weights=False snapshots=False follower=False "
-    "exchange=0"
+    "exchange=0 store=False"
 )
 _STORED_ONCE = "episodes=True store_once=True"
 
@@ -82,6 +82,12 @@ BREAKAGES = {
         " pool_lock_bare(pool, ticket, end);",
         " (pool_lock_bare(pool, ticket, end) || pool_try_lock(pool, ticket, end));",
         *_campaign("torn", "storage=elastic"),
+    ),
+    "rows are evicted before they are on disk": Breakage(
+        "return end <= evictable ||",
+        "return true || end <= evictable ||",
+        _campaign("torn", "store=True storage=pooled")[0],
+        r"^(torn|acknowledged and lost|crashes and unexpected errors) +[1-9][\d,]*$",
     ),
     "a blocking ring drops rollouts": Breakage(
         "!ring->drop_oldest || ", "", *_campaign("acknowledged and lost", "ring=blocking")

@@ -44,13 +44,14 @@ class Results:
         with (
             tempfile.TemporaryDirectory(prefix="shmbuf-soak-", dir="/dev/shm") as directory,
             tempfile.TemporaryDirectory(prefix="shmbuf-soak-", dir="/dev/shm") as scratch,
+            tempfile.TemporaryDirectory(prefix="shmbuf-soak-") as disk,
         ):
             os.environ["SHMBUF_DIR"] = directory
             kind = AimedCampaign if combination.aimed else Campaign
-            campaign = kind(seed, directory, Stage(combination, scratch), options.patience)
+            campaign = kind(seed, directory, Stage(combination, scratch, disk), options.patience)
             try:
                 campaign.run(options.each)
-                last_fault = "restart"
+                last_fault = "kill" if combination.store and seed % 2 else "restart"
             except Hang as hang:
                 print(hang)
                 hangs = 1

@@ -45,8 +45,11 @@ def cast_for(combination):
 
 
 class Stage:
-    def __init__(self, combination, scratch):
-        self.combination, self.scratch = combination, scratch
+    def __init__(self, combination, scratch, disk):
+        self.combination, self.scratch, self.disk = combination, scratch, disk
+        self.store_options = {}
+        if combination.store:
+            self.store_options = {"store": f"{disk}/store", "resume": "latest", "max_disk": "1GiB"}
         self.specs, self.rows = combination.specs(), Rows(combination)
         self.timeout = 0.002 if combination.aimed else 0.05
         self.tallies = {}

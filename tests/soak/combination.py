@@ -14,6 +14,7 @@ from shmbuf import (
     RingSpec,
     WeightsSpec,
 )
+from shmbuf.budget import disk
 from shmbuf.format import geometry
 
 KEY, DEMOS, BATCHES = "combined", "demos", "combined_batches"
@@ -34,6 +35,8 @@ _ROLLOUT = {
 
 # So that the log of finals has to grow on demand.
 geometry._PLANNED_FINALS_BYTES = 0
+# So that a store's cache can be small, and writers have to wait for the disk.
+disk._MOST_UNWRITTEN_BYTES = 48 << 10
 
 
 def _one_of(default, *others):
@@ -71,6 +74,7 @@ class Combination:
     snapshots: bool = _one_of(True, False)
     follower: bool = _one_of(True, True, False)
     exchange: int = _one_of(0, 0, 0, 0, 3, 20_000)  # the floats of a request
+    store: bool = _one_of(False, False, True)
 
     @classmethod
     def drawn(cls, random, pinned):
@@ -78,6 +82,10 @@ class Combination:
         chosen |= pinned
         if not chosen["guard"]:
             chosen["guard_process"] = False
+        if chosen["storage"] == "private" and "store" not in pinned:
+            chosen["store"] = False
+        elif chosen["storage"] == "private" and chosen["store"]:
+            chosen["storage"] = "pooled"
         if not chosen["episodes"]:
             chosen |= {"store_once": False, "frames": 1, "batch_way": "rows"}
         if chosen["mutable"] > 1000 and "capacity" not in pinned:
@@ -102,7 +110,7 @@ class Combination:
     @property
     def has_ballast(self):
         """A block can be given back only if its rows are wide enough to fill pages."""
-        return self.width == BALLAST or self.storage not in ("private", "pooled")
+        return self.width == BALLAST or self.store or self.storage not in ("private", "pooled")
 
     @property
     def ranks(self):

@@ -14,6 +14,7 @@ from shmbuf.format import words
 
 MOST_ADDED, MOST_SAMPLED = 200, 384
 _LARGE_BATCH = 1024
+_SYNC_SECONDS = 0.03
 _UPDATED_AT_EACH_END = 24
 _WAYS = ("rows", "n_step", "sequences", "stride", "full")
 
@@ -100,12 +101,12 @@ class Writer(ReplayRole):
             self.rows.added(ids, self.source),
             valid=~content.INVALID[tags],
             priority=np.ones(count, np.float32) if given else None,
-            timeout=self.timeout,
+            timeout=max(self.timeout, _SYNC_SECONDS * self.combination.store),
         )
         self.tally.acknowledged = self.unbroken_to = end + count
         self.tally.poisoned += np.count_nonzero(self.rows.poisoned[tags])
         self.tally.out_of_order += not np.array_equal(self.replay.last_ids, ids)
-        if spec.pooled and not self.combination.elastic:
+        if spec.pooled and (self.combination.store or not self.combination.elastic):
             self.check_floor(end, added)
         if (chance := self.random.random()) < 1 / 6:
             self.audit(end + count)
@@ -182,6 +183,7 @@ class Reader(ReplayRole):
                 **options,
             )
         self.tally.attempts += len(batch.ids)
+        self.tally.from_disk += self.count_on_disk(batch.ids)
         self.tally.torn += batch.keys() != set(fields or self.replay.spec.fields)
         self.check(batch, way, written)
         if self.combination.pacing:
@@ -192,6 +194,10 @@ class Reader(ReplayRole):
             slack = MOST_SAMPLED * (len(readers) - 1) + _LARGE_BATCH  # one call of each
             self.tally.out_of_pace += ahead > PACING.tolerance + slack
         return batch
+
+    def count_on_disk(self, ids):
+        floors = np.array([lane.cache_floor for lane in self.replay._state().storage.lanes()])
+        return np.count_nonzero(ids // len(floors) < floors[ids % len(floors)])
 
     def batch_size(self, options):
         return self.random.randint(1, MOST_SAMPLED // (4 if "length" in options else 1))

@@ -18,6 +18,7 @@ from shmbuf.guard.supervisor import GuardSupervisor
 from shmbuf.spec.specs import is_elastic
 
 ARENA = "soak"
+_CHECKPOINT_SECONDS = 0.5
 # The counts in each tally, with their labels in the report.
 VIOLATIONS = {
     "torn": "torn",
@@ -49,6 +50,9 @@ FIGURES = {
     "masked": "  of them masked",
     "weights": "sets of weights checked",
     "replies": "replies checked",
+    "from_disk": "rows sampled from disk",
+    "checkpoints": "checkpoints made",
+    "resumed": "rows checked after a resume",
     "given_back": "MiB given back",
     "poisoned": "NaNs injected",
     "halts": "halts lifted",
@@ -124,7 +128,7 @@ class Role:
 
 
 class Owner(Role):
-    """Moves the memory limit, and lifts each halt as a new owner would."""
+    """Moves the memory limit, makes checkpoints, and lifts each halt as a new owner would."""
 
     def join(self):
         combination = self.combination
@@ -133,7 +137,11 @@ class Owner(Role):
                 mock.patch.object(GuardSupervisor, name, lambda self: None).start()
         self.stack = contextlib.ExitStack()
         self.limit = self.stack.enter_context(vise(self.scratch, stepped=combination.aimed))
-        self.elastic = [key for key, spec in self.stage.specs.items() if is_elastic(spec)]
+        self.elastic = [
+            key
+            for key, spec in self.stage.specs.items()
+            if is_elastic(spec) or (combination.store and isinstance(spec, shmbuf.ReplaySpec))
+        ]
         mode = combination.guard
         with self.lifting():
             return shmbuf.allocate(
@@ -144,6 +152,7 @@ class Owner(Role):
                 keep=True,
                 if_exists="adopt",
                 cushion=0,
+                **self.stage.store_options,
             )
 
     @contextlib.contextmanager
@@ -164,13 +173,17 @@ class Owner(Role):
                 self.findings()[words.HALTED] = 0
             self.tally.halts += 1
         grown = sum(stats[key].reserved_bytes for key in self.elastic)
-        self.limit.set(self.random.choice((0, grown * 3 // 4, *[UNBOUNDED] * 3)))
+        roomy = 1 if self.combination.store else 3
+        self.limit.set(self.random.choice((0, grown * 3 // 4, *[UNBOUNDED] * roomy)))
         if not self.combination.aimed:
             time.sleep(0.01)  # while the monitor's own thread looks
         elif self.elastic:
             self.call(look, self.arena)
         for key in self.elastic:
             let_grow(self.arena.replay(key))
+        if self.combination.store and self.random.random() < 1 / 8:
+            self.call(self.arena.checkpoint, timeout=_CHECKPOINT_SECONDS)
+            self.tally.checkpoints += 1
 
 
 class Guard(Role):

@@ -15,8 +15,9 @@ from pathlib import Path
 
 import hangs
 import roles
+import store_checks
 import worker
-from replay_roles import lost_blocks
+from replay_roles import Writer, lost_blocks
 
 import shmbuf
 
@@ -30,6 +31,7 @@ FAULTS = {
 
 
 _ORPHAN = roles.Role, "without a parent"
+_LAST_OWNER = roles.Owner, "that checks the store"
 
 
 def name_of(part):
@@ -98,9 +100,11 @@ class Campaign:
         return f"{', '.join(map(name_of, late))} made no progress, with {down} down"
 
     def partners(self, kind):
-        """Only the owner lifts a halt."""
+        """Only the owner lifts a halt, and only it writes rows to a store."""
         combination = self.stage.combination
-        return kind.partners(combination) + ("Owner",) * (combination.guard == "halt")
+        partners = kind.partners(combination)
+        needs_disk = combination.store and (issubclass(kind, Writer) or "Writer" in partners)
+        return partners + ("Owner",) * (combination.guard == "halt" or needs_disk)
 
     def pause(self, late):
         time.sleep(0.004)
@@ -201,6 +205,9 @@ class Campaign:
                 lambda: [] if self.violations() or self.tally(owner).guard_pid else [owner]
             )
 
+    def wait_until_all_are_gone(self):
+        self.wait_until_none(lambda: list(self.pids) or [_ORPHAN] if self.reap() else [])
+
     def end(self, fault):
         """Returns the bytes that are left once every process is gone and the name is removed."""
         for part, pid in self.pids.items():
@@ -208,12 +215,16 @@ class Campaign:
             os.kill(pid, FAULTS[fault])
         self.set_going(self.pids)
         self.continue_guard()
-        self.wait_until_none(lambda: list(self.pids) or [_ORPHAN] if self.reap() else [])
+        self.wait_until_all_are_gone()
+        if self.stage.combination.store:
+            self.down[_LAST_OWNER] = "restart"
+            self.pids[_LAST_OWNER] = worker.fork(lambda: store_checks.check_store(self.stage))
+            self.wait_until_all_are_gone()
         with contextlib.suppress(shmbuf.NotFound), contextlib.ExitStack() as stack:
             stack.callback(shmbuf.unlink, roles.ARENA)
             with shmbuf.attach(roles.ARENA) as arena:
                 for key, spec in self.stage.specs.items():
-                    if isinstance(spec, shmbuf.ReplaySpec):
+                    if isinstance(spec, shmbuf.ReplaySpec) and not self.stage.combination.store:
                         self.lost_blocks += lost_blocks(arena, key)
         return sum(max(1, file.stat().st_size) for file in Path(self.directory).iterdir())
 
@@ -246,7 +257,7 @@ class AimedCampaign(Campaign):
 
     def pause(self, late):
         """Whoever is late with no steps left gets another, and so do those that it may need."""
-        waiting = [p for p in late if p in self.pids and p not in self.stopped]
+        waiting = [p for p in late if p in self.pids and p in self.cast and p not in self.stopped]
         if waiting := [p for p in waiting if self.tally(p).calls >= self.tally(p).granted]:
             self.pauses += 1
             needed = {n for kind, _ in waiting for n in self.partners(kind)}

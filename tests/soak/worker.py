@@ -25,11 +25,15 @@ _STILL_HELD = ("has a live owner", "a live writer holds", "live clients hold", "
 
 
 def start(kind, number, stage, seed):
+    return fork(lambda: Worker(kind, number, stage, random.Random(seed)).run())
+
+
+def fork(work):
     signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
     if not (pid := os.fork()):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.setpgrp()  # the kernel hangs up on a group with stopped members once its shell exits
-        _exit_after(lambda: Worker(kind, number, stage, random.Random(seed)).run())
+        _exit_after(work)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
     return pid
 
