@@ -113,7 +113,9 @@ BREAKAGES = {
     "a server does not look at a request's number again": Breakage(
         "if (is_posted(exchange, ids[i])) {",
         "if (true) {",
-        *_campaign("torn", "aimed=False exchange=20000 envs=5 guard=None"),
+        # In the campaign, a client seldom gives up in the middle of the server's copy.
+        ("-Pm", "pytest", "-qx", "tests/buffers/test_exchange.py", "-k", "gives_up"),
+        r"^FAILED \S+::test_a_client_that_gives_up",
     ),
     "a client that missed its reply does not say so": Breakage(
         "client->follows ? ASKED_FOLLOWS : 0;",
