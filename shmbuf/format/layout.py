@@ -243,6 +243,11 @@ def _needs_within(spec: Spec, specs: Specs, room_bytes: int, stored: Stored | No
         if least <= (most := int(tried.max_bytes or least)):
             if tried is spec:
                 return needs
+            if stored and not spec.min_capacity:
+                raise SchemaError(
+                    f"max_bytes={spec.max_bytes:,} leaves the writers no room for rows that are "
+                    f"not on disk yet; pass max_bytes='{most >> 20}MiB' or more"
+                )
             raise SchemaError(max_bytes_problem(spec, most))
         tried = replace(tried, max_bytes=round_up(least, 1 << 20))
 

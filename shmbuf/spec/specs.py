@@ -164,7 +164,9 @@ class ReplaySpec(Spec, kind="replay"):
         # Only the layout knows the exact size. These bound it from below and from above.
         once, fields = resolve_parts(self.fields, self.episodes).stored_once, leaves(self.fields)
         stored = sum(field.nbytes for index, (_, field) in enumerate(fields) if index not in once)
-        if self.max_bytes < (rows := least_rows(self)) * stored:
+        rows = least_rows(self)
+        # With a store, which only the layout knows of, min_size rows need not fit into memory.
+        if self.max_bytes < (rows if self.min_capacity else self.envs_per_writer) * stored:
             spare_rows = 4 * self.writers * self.envs_per_writer
             mutable = sum(field.nbytes + 24 for _, field in fields if field.mutable)
             sharing = self.priority.samplers - 1 if self.priority else 0

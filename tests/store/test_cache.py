@@ -175,6 +175,25 @@ def test_max_bytes_bounds_the_cache_and_not_the_rows():
         assert MIB / 2 < reserved(replay) - replay._state().layout.index_bytes[0] <= MIB
 
 
+def test_min_size_rows_need_not_fit_into_the_cache():
+    stream = Stream(width=2 * KIB)
+    spec = stream.spec(3000, min_size=2000, max_bytes=MIB)
+    with pytest.raises(shmbuf.SchemaError, match="lower min_size"):
+        layout_of({"replay": spec})
+    with cached(spec) as (arena, _):
+        assert arena.replay()._state().layout.least_bytes < MIB
+
+
+def test_a_cache_that_is_too_small_is_told_a_size_that_fits():
+    def lay_out(max_bytes):
+        spec = Stream(width=100 * KIB).spec(1000, writers=8, max_bytes=max_bytes)
+        layout_of({"r": spec}, stored={"r": Stored(1000, KIB)})
+
+    with pytest.raises(shmbuf.SchemaError, match="not on disk yet") as raised:
+        lay_out(MIB)
+    lay_out(str(raised.value).split("'")[1])
+
+
 def test_min_capacity_keeps_that_many_rows_in_memory():
     stream = Stream(width=KIB)
     with cached(stream.spec(3000, min_capacity=1000)) as (arena, limit):

@@ -208,14 +208,17 @@ def test_a_waiting_add_sees_the_owner_die():
         finish(writer)
 
 
-def test_with_no_owner_add_goes_on_until_nothing_more_fits():
+@pytest.mark.parametrize("had_just_shrunk", [False, True])
+def test_with_no_owner_add_goes_on_until_nothing_more_fits(had_just_shrunk):
     stream = Stream()
     try:
         with running(own, "run", True) as owner, shmbuf.attach("run", timeout=30) as arena:
             replay = arena.replay()
-            eventually(lambda: replay._state().control[words.CEILING])
+            eventually(lambda: replay._state().control[words.HARD_CEILING])
             owner.kill()
             owner.join()
+            if had_just_shrunk:
+                replay._state().control[words.CEILING] = 0
             stream.add(replay, 0, 4 * STEPS, timeout=0)
             with pytest.raises(shmbuf.Timeout, match="no owner"):
                 stream.add(replay, 0, STEPS, timeout=0.01)

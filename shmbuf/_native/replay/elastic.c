@@ -2,6 +2,7 @@
 
 #include "../memory/cushion.h"
 #include "shared_leaves.h"
+#include "unwritten.h"
 #include "updates.h"
 
 #define MOST_ARRAYS (7 + MOST_SAMPLERS)
@@ -107,6 +108,9 @@ static void set_reserved(const struct pool *pool, size_t index, bool reserved) {
 static uint64_t ceiling_for(const struct grower *grower, const struct pool *pool, bool insists) {
     const struct store *store = grower->store;
     uint64_t ceiling = load_relaxed(&store->control[insists ? HARD_CEILING : CEILING]);
+    if (!ceiling && !insists && store->cached && !cache_has_owner(store)) {
+        ceiling = load_relaxed(&store->control[HARD_CEILING]); /* nobody will end its pause */
+    }
     ceiling = insists && !ceiling ? UINT64_MAX : ceiling;
     return pool->kind == POOL_INDEX
                ? ceiling
@@ -221,7 +225,8 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
     store_relaxed(reserving, unit_bytes(store, pool));
     CRASH_POINT("elastic.announced");
     int64_t room = room_after_growing(grower, pool);
-    if (room < 0 && pool->kind == POOL_INDEX) { /* the cache makes room for it */
+    if (room < 0 && pool->kind == POOL_INDEX && cache_has_owner(store)) {
+        /* The monitor takes that room from the cache. */
         wait_for_room(store, unit_bytes(store, pool));
         room = room_after_growing(grower, pool);
     }

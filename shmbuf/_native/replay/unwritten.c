@@ -3,10 +3,15 @@
 #include "../futex.h"
 
 #define OWNER_BYTE TICKET_LIMIT
+
 /* Of the room for unwritten rows: what writers may take between two counts, and what wakes the
  * flusher, so that writing overlaps adding. */
 #define CREDIT_DIVISOR 8
 #define WAKING_DIVISOR 4
+
+bool cache_has_owner(const struct store *store) {
+    return byte_is_locked(store->block_pool.probe_descriptor, OWNER_BYTE);
+}
 
 /* A step's pending values are withdrawn only after its finals are whole. */
 struct span cache_unwritten(const struct store *store, size_t index) {
@@ -63,7 +68,7 @@ enum outcome cache_count_and_admit(const struct store *store) {
     if (bytes > room / WAKING_DIVISOR || rows > store->lane_rows / WAKING_DIVISOR) {
         signal_notify(&store->control[FLUSH_SIGNAL]);
     }
-    if (bytes >= room && byte_is_locked(store->block_pool.probe_descriptor, OWNER_BYTE)) {
+    if (bytes >= room && cache_has_owner(store)) {
         return DISK_BEHIND;
     }
     uint64_t credit = room / CREDIT_DIVISOR + 1;

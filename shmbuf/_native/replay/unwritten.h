@@ -4,6 +4,9 @@
 
 #include "locate.h"
 
+/* Without one, there is no flusher and no monitor. */
+bool cache_has_owner(const struct store *store);
+
 /* The rows that the flusher may write now, in whole steps. They are whole if the first is still
  * intact once they have been copied. */
 struct span cache_unwritten(const struct store *store, size_t lane);
