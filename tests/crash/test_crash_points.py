@@ -23,7 +23,7 @@ from shmbuf._native import _core
 
 pytestmark = pytest.mark.exhaustive  # they need a build of their own
 
-# By the first word of a point's name. A point that no scene reaches fails its test.
+# By a point's name, or else its first word. A point that no scene reaches fails its test.
 SCENES = {
     "append": [
         scenes.Adding,
@@ -64,7 +64,8 @@ SCENES = {
     "successor": [pool.Succeeding, cache.FreeingADeadWritersLog],
     "lane": [scenes.Adding, scenes.AddingEpisodes],
     "sample": [scenes.Sampling, scenes.Prioritizing, *updates.READING, *updates.SAVING],
-    "raw": [*updates.SAVING, SavingEpisodes, disk.EvictingUnderASave],
+    "raw": [*updates.SAVING, SavingEpisodes],
+    "raw.entries_found": [disk.EvictingUnderASave],
     "disk": [disk.Evicting, disk.EvictingAll],
     "update": updates.UPDATING,
     "leaves": updates.SHARING,
@@ -100,7 +101,7 @@ def call(tmp_path_factory):
 def test_the_promises_hold(call, point, number, shm_dir, record_property):
     strikes = sum(
         call(sweep, scene, partial(at_crash_point, point), number, shm_dir)
-        for scene in SCENES[point.partition(".")[0]]
+        for scene in SCENES.get(point) or SCENES[point.partition(".")[0]]
     )
     record_property("strikes", strikes)
     assert strikes, "no scene reaches this point"
