@@ -106,7 +106,6 @@ static struct bench *new_bench(size_t lanes, size_t lane_rows, size_t block_rows
         .control = scratch(CONTROL_WORD_COUNT * sizeof(word)),
         .findings = scratch(sizeof(struct findings)),
         .lanes = scratch(2 * sizeof(struct lane)),
-        .blocks = scratch(blocks * sizeof(struct block)),
         .rows = scratch(capacity * row_bytes),
         .log = scratch(finals * FINAL_ROOM),
         .pending = scratch(4 * (sizeof(struct pending) + CACHE_LINE)),
@@ -125,10 +124,12 @@ static struct bench *new_bench(size_t lanes, size_t lane_rows, size_t block_rows
     store_set_geometry(
         &bench->store,
         &(struct geometry){lane_rows, block_rows, blocks, blocks, FINAL_ROOM, finals, finals, 1},
-        true);
+        NULL, true);
     reserve_all(&bench->store.block_pool);
     reserve_all(&bench->store.log_pool);
-    bench->store.tables_memory = scratch(bench->store.tables_bytes);
+    struct pool *pool = &bench->store.block_pool;
+    pool->units = scratch(blocks * sizeof(struct block));
+    tables_open(&pool->tables, scratch(pool->tables.bytes));
     store_open_pools(&bench->store, -1); /* so every holder counts as alive */
     for (size_t lane = 0; lane < bench->store.lane_count; lane++) {
         struct writer *writer = &bench->writers[lane];
@@ -156,7 +157,7 @@ static void add(struct writer *writer, size_t count) {
                                {(char *)rows->next_obs, sizeof *rows},
                                {(char *)&rows->ends, sizeof *rows}};
     struct addition addition = {.count = count, .sources = sources, .valid = writer->valid};
-    size_t added;
+    size_t added = 0;
     CHECK(append_rows(&writer->bench->store, &writer->appender, &addition, &added) == DONE);
 }
 
@@ -164,9 +165,9 @@ static bool sample_and_check(struct bench *bench, uint64_t seed) {
     struct record rows[SAMPLED];
     int64_t ids[SAMPLED];
     float weights[SAMPLED];
-    struct target targets[] = {{(char *)rows->obs, sizeof *rows},
-                               {(char *)rows->next_obs, sizeof *rows},
-                               {(char *)&rows->ends, sizeof *rows}};
+    struct target targets[] = {{(char *)rows->obs, sizeof *rows, false},
+                               {(char *)rows->next_obs, sizeof *rows, false},
+                               {(char *)&rows->ends, sizeof *rows, false}};
     struct request request = {.count = SAMPLED, .n_step = 1, .targets = targets, .ids = ids};
     request.weights = bench->prioritized ? weights : NULL;
     enum outcome outcome = sample_rows(&bench->store, &request, &(struct segment){0, SAMPLED}, 1,
@@ -201,7 +202,7 @@ void lane_counts_match_its_rows(void) {
         CHECK(span.end == bench->writers->end && span.end - span.oldest == MIN(span.end, 20001));
         for (uint64_t position = span.end - 8; position < span.end; position++) {
             struct record wanted = row_for(position);
-            CHECK(!memcmp(row_at(&bench->store, locate(&bench->store, 0, position).cell), &wanted,
+            CHECK(!memcmp(row_at(&bench->store, locate(&bench->store, 0, position)), &wanted,
                           sizeof wanted));
         }
         CHECK(sample_and_check(bench, round));

@@ -17,6 +17,7 @@ WITHOUT_PYTHON = [path for path in sorted(NATIVE.rglob("*.c")) if path.parent.na
 SOURCES = [*WITHOUT_PYTHON, *sorted(Path(__file__).resolve().parent.glob("*.c"))]
 FLAGS = [
     *("-std=c11", "-D_GNU_SOURCE", "-g", "-pthread", "-Wall", "-Wextra", "-Wshadow", "-Werror"),
+    "-Wno-unused-parameter",  # as in setup.py
     *(f"-iquote{folder}" for folder in sorted({NATIVE, *(path.parent for path in WITHOUT_PYTHON)})),
 ]
 _MOST_SECONDS = 300
