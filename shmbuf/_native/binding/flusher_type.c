@@ -94,15 +94,16 @@ static PyObject *py_request(Flusher *self, PyObject *unused) {
     return is_usable(self) ? PyLong_FromUnsignedLongLong(flusher_request(&self->flusher)) : NULL;
 }
 
-/* (the bytes that it may have appended in all) */
+/* (the bytes that it may have appended in all, those that it must leave free) */
 static PyObject *py_allow(Flusher *self, PyObject *args) {
-    unsigned long long bytes;
-    if (!PyArg_ParseTuple(args, "K", &bytes) || !is_usable(self)) {
+    unsigned long long bytes, left_free;
+    if (!PyArg_ParseTuple(args, "KK", &bytes, &left_free) || !is_usable(self)) {
         return NULL;
     }
     struct flusher *flusher = &self->flusher;
     pthread_mutex_lock(&flusher->mutex);
     store_relaxed(&flusher->allowed, bytes);
+    store_relaxed(&flusher->left_free, left_free);
     bool is_held = flusher->status.is_held;
     pthread_mutex_unlock(&flusher->mutex);
     if (is_held) {

@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 /* A row is durable within this time and that of one commit. */
@@ -115,15 +116,28 @@ static int append_extent(struct flusher *flusher, size_t lane, uint64_t most_byt
     return 0;
 }
 
+/* The bytes that it may append now. Others can fill the disk between two of the keeper's looks. */
+static uint64_t room_left(struct flusher *flusher) {
+    uint64_t room = load_relaxed(&flusher->allowed), left_free = load_relaxed(&flusher->left_free);
+    room -= MIN(room, flusher->status.appended);
+    struct statvfs disk;
+    if (left_free && fstatvfs(flusher->files.folder, &disk) == 0 && disk.f_blocks) {
+        uint64_t free_bytes = (uint64_t)disk.f_bavail * disk.f_frsize;
+        room = MIN(room, free_bytes - MIN(free_bytes, left_free));
+    }
+    return room;
+}
+
 /* Appends an extent of each lane in turn, so that the log is in about the order of age. */
 static int append_round(struct flusher *flusher, uint64_t *bytes, enum progress *progress) {
     size_t lane_count = flusher->store->lane_count;
+    uint64_t room = 0;
     for (size_t idle = 0; idle < lane_count; idle++) {
         size_t lane = flusher->next_lane;
         skip_evicted(flusher, lane);
         if (flusher->lanes[lane].appended < flusher->lanes[lane].goal) {
-            uint64_t allowed = load_relaxed(&flusher->allowed);
-            allowed -= MIN(allowed, flusher->status.appended + *bytes);
+            room = *bytes ? room : room_left(flusher);
+            uint64_t allowed = room - MIN(room, *bytes);
             if (!allowed || *bytes >= flusher->round_bytes ||
                 log_files_need_sync(&flusher->files)) {
                 *progress = allowed ? ROUND_IS_FULL : HELD;
@@ -323,9 +337,9 @@ static void *run(void *argument) {
         if (load_relaxed(&flusher->stopping)) {
             return NULL;
         }
-        bool may_write = !status->error && load_relaxed(&flusher->allowed) > status->appended;
+        bool is_let_go = status->is_held && !status->error && room_left(flusher);
         /* Only a commit reports that a round was held up or has failed. */
-        if (now_ns >= due_ns || progress == HELD || (status->is_held && may_write) ||
+        if (now_ns >= due_ns || progress == HELD || is_let_go ||
             load_relaxed(&flusher->requested) > status->tried) {
             due_ns = now_ns + COMMIT_INTERVAL_NS;
             progress = REACHED;

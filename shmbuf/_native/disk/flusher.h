@@ -31,6 +31,7 @@ struct flusher {
     uint64_t segment_bytes, round_bytes;
     word requested; /* counts requests for a commit */
     word allowed;   /* it begins no extent once it has appended that many bytes */
+    word left_free; /* nor once the file system has only that many free */
     word stopping;
     pthread_t thread;
 

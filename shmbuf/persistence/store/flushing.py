@@ -143,6 +143,6 @@ class Flushing:
             self.state.control[words.DISK_ERROR] = cause
             self.state.control.notify(words.ROOM_SIGNAL)
 
-    def allow(self, more_bytes: int) -> None:
+    def allow(self, more_bytes: int, left_free_bytes: int) -> None:
         self.allowed_bytes = self.status.appended + more_bytes
-        self.flusher.allow(self.allowed_bytes)
+        self.flusher.allow(self.allowed_bytes, left_free_bytes)

@@ -146,8 +146,10 @@ class Log:
             raise damaged(rows, f"it has {size:,} bytes, and should have {reached.rows_bytes:,}")
         if reached != end if is_last else size > reached.rows_bytes or not size:
             raise damaged(index, f"it does not describe all of {number}.rows")
-        if segment.extents.lane.max() >= self.spec.writers:
-            raise damaged(index, "it names a lane that the buffer does not have")
+        lanes, _, counts, offsets, sizes, _ = segment.extents
+        are_adjacent = (offsets == sizes.cumsum() - sizes).all()
+        if not are_adjacent or (counts > sizes).any() or lanes.max() >= self.spec.writers:
+            raise damaged(index, "its entries make no sense")
         return segment
 
     def held(self, head: Head) -> Iterator[tuple[Segment, list[Run]]]:

@@ -50,6 +50,8 @@ def room_of(plan: DiskPlan, held: int, checkpoints: int, reserved: int, free: fl
 class Space:
     def __init__(self, root: Folder, plan: DiskPlan, logs: Sequence[Flushing]) -> None:
         self._root, self._plan, self._logs = root, plan, logs
+        self._reserved_bytes = sum(log.reserved_bytes for log in logs)
+        self._left_free_bytes = plan.left_free_bytes + self._reserved_bytes
         self._appended = dict.fromkeys(logs, 0)
         self._warned: set[Flushing] = set()
 
@@ -57,8 +59,7 @@ class Space:
         status = os.statvfs(self._root.descriptor)
         free = status.f_bavail * status.f_frsize if status.f_blocks else math.inf
         held = other_bytes + sum(log.disk_bytes for log in self._logs)
-        reserved = sum(log.reserved_bytes for log in self._logs)
-        return room_of(self._plan, held, other_bytes, reserved, free)
+        return room_of(self._plan, held, other_bytes, self._reserved_bytes, free)
 
     def share_out(self, other_bytes: int, trouble: int) -> None:
         """Makes room if need be, and tells each flusher and its writers what they may do.
@@ -80,7 +81,7 @@ class Space:
                 cause = room.cause
             log.refuse(cause)
             share = max(0, room.for_added_rows if cause else room.for_new_rows)
-            log.allow(-(-share // len(self._logs)))
+            log.allow(-(-share // len(self._logs)), 0 if cause else self._left_free_bytes)
 
     def _make_room(self, room: Room, writing: Sequence[Flushing]) -> Room:
         """Drops the oldest rows of buffers with no capacity, a segment before they are held up.
