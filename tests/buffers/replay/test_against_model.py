@@ -347,6 +347,9 @@ class ReplayMachine(RuleBasedStateMachine):
         self.check_transitions(
             self.replay.sample(20, gamma=GAMMA, out=batch, **options), n_step, fields, along
         )
+        if not self.refuses_windows():
+            chunks = self.replay.sample(10, n_step=4, gamma=GAMMA, along=NAMES, timeout=0)
+            self.check_transitions(chunks, 4, along=NAMES)
         picked = self.replay.get(batch.ids, fields=fields)
         for index, row_id in enumerate(batch.ids):
             assert_same(picked, index, self.model.transition(row_id)[0], fields)

@@ -52,6 +52,20 @@ def test_chunks_are_padded_with_zeros_and_masked(n_step, store_once):
         assert replay.sample(3, n_step=n_step).mask is None
 
 
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("store_once", [False, True])
+def test_each_step_of_a_chunk_has_its_own_stack(store_once, compress):
+    fields = ROBOT | dict.fromkeys(("obs", "next_obs"), Field(2048, compress=compress))
+    stacked = episodes(store_once=store_once, stack={"obs": 3})
+    with one_replay(fields, 30, episodes=stacked) as (_, replay):
+        replay.add(robot_rows(30))
+        batch = replay.sample(100, n_step=4, along=["obs", "next_obs"])
+    frames = batch.ids[:, None, None] + np.arange(4)[:, None] + np.arange(-2, 1)
+    start, real = (batch.ids // EPISODE * EPISODE)[:, None, None], batch.mask[..., None]
+    assert np.array_equal(batch["obs"][..., -1], np.maximum(frames, start) * real)
+    assert np.array_equal(batch["next_obs"][..., -1], np.maximum(frames + 1, start) * real)
+
+
 def test_out_gets_its_padding_and_its_mask_anew():
     with one_replay(ROBOT, 50, episodes=episodes()) as (_, replay):
         replay.add(robot_rows(50))
