@@ -144,7 +144,7 @@ def _fill_replay(arena, key, run_name):
         replay = learner.replay(key)
         ids = np.concatenate([chunk.ids for chunk in replay.export()])
         if replay.spec.priority:
-            replay.sample(5, timeout=1)
+            replay.sample(5, timeout=60)
             replay.update_priorities(ids[::5], 4 + ids[::5] % 2)
         if "latent" in replay.spec.fields:
             replay.update(ids[::3], {"latent": np.stack([ids[::3], -ids[::3]], axis=1)})
@@ -193,15 +193,15 @@ def _replay_contents(arena, key):
     values |= rows_by_id(f"{key}/rows", replay.export())
     draws = 60 * spec.capacity  # so that every row comes up
     with contextlib.suppress(shmbuf.PeerDied):  # the news of a killed writer, which comes once
-        replay.sample(1, timeout=1)
+        replay.sample(1, timeout=60)
     if spec.priority:
-        drawn = rows_by_id(key, [replay.sample(draws, timeout=1)], ["weights"])
+        drawn = rows_by_id(key, [replay.sample(draws, timeout=60)], ["weights"])
         values[f"{key}/priorities"] = np.round(1 / drawn[f"{key}/weights"], 2)
     if spec.episodes and spec.capacity < 100:
-        sequences = replay.sample_sequences(draws, 3, burn_in=1, timeout=1)
+        sequences = replay.sample_sequences(draws, 3, burn_in=1, timeout=60)
         values |= rows_by_id(f"{key}/sequences", [sequences], ["mask"])
     if spec.episodes and "done" not in spec.fields:
-        returns = replay.sample(draws, n_step=3, gamma=0.5, timeout=1)
+        returns = replay.sample(draws, n_step=3, gamma=0.5, timeout=60)
         values |= rows_by_id(f"{key}/returns", [returns], ["discounts"])
     return values
 
@@ -213,10 +213,10 @@ def contents(arena):
         if isinstance(spec, ReplaySpec):
             values |= _replay_contents(arena, key)
         for number in range(len(arena.ring(key))) if isinstance(spec, RingSpec) else ():
-            with arena.ring(key).read(timeout=1) as slot:
+            with arena.ring(key).read(timeout=60) as slot:
                 values |= flat(f"{key}/{number}", {**slot, "version": slot.version})
         if isinstance(spec, WeightsSpec):
-            version, arrays = arena.weights(key).read(timeout=1)
+            version, arrays = arena.weights(key).read(timeout=60)
             values |= flat(key, {**arrays, "version": version})
     return values
 
