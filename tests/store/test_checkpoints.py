@@ -182,7 +182,10 @@ def act(replay, added):
         for first in itertools.count(0, 10):
             replay.add(rows(first, first + 10), priority=np.arange(first, first + 10) + 1)
             added.value = first + 10
-            replay.update(replay.last_ids, {"reward": -np.arange(first, first + 10)})
+            ids, values = replay.last_ids, {"reward": -np.arange(first, first + 10)}
+            # An update also counts as late while a descheduled actor holds its cell.
+            while replay.update(ids, values) and len(replay.get(ids).ids) == 10:
+                pass
 
 
 def test_a_checkpoint_is_consistent_while_actors_go_on(tmp_path):
@@ -294,7 +297,7 @@ def test_what_a_failed_checkpoint_had_is_in_the_next(tmp_path):
         arena.checkpoint()
         step(arena, 1)
         with (
-            mock.patch.object(contents.RecordWriter, "finish", side_effect=OSError(28, "full")),
+            mock.patch.object(Keeper, "flush", side_effect=OSError(errno.ENOSPC, "full")),
             pytest.raises(shmbuf.ShmbufError, match="disk is full") as caught,
         ):
             arena.checkpoint()
@@ -305,7 +308,8 @@ def test_what_a_failed_checkpoint_had_is_in_the_next(tmp_path):
 
 
 def test_close_saves_the_rows_even_if_the_rest_fails_and_says_so(tmp_path, caplog):
-    with mock.patch.object(contents.RecordWriter, "finish", side_effect=OSError(28, "full")):
+    full = OSError(errno.ENOSPC, "full")
+    with mock.patch.object(contents.RecordWriter, "finish", side_effect=full):
         with opened(EVERYTHING, tmp_path) as arena:
             step(arena, 0)
         assert "may lack" in caplog.text and "disk is full" in caplog.text

@@ -25,7 +25,7 @@ def train(folder, expected, pause, **options):
         if saved:
             assert state_of(run) == expected[saved["step"]]
         elif run.replay().added:  # killed before its first model, with rows that it then keeps
-            assert state_of(run)["obs"] == expected[0]["obs"]
+            assert state_of(run)["obs"] == expected[0]["obs"][: run.replay().added]
             return
         for number in range(saved.get("step", -1) + 1, STEPS):
             pause()

@@ -31,7 +31,7 @@ from shmbuf.spec.specs import kind_of
 Notes: TypeAlias = Mapping[str, Any]
 NewFile: TypeAlias = Callable[[], tuple[str, BinaryIO]]
 
-_MARK_CHANGED = 2  # as in _native/replay/changes.h
+_MARK_CHANGED = 2  # as in _native/replay/change_marks.h
 _MOST_FILES = 256  # in a chain
 _COUNTERS = {
     "late_updates": words.LATE_UPDATES,
