@@ -167,6 +167,28 @@ def test_the_cache_takes_no_more_than_the_capacity_needs(kind):
         assert reserved(arena.replay()) <= 1.05 * reserved(plain.replay()) + 512 * KIB
 
 
+def test_a_cache_that_is_no_longer_written_shares_its_memory():
+    def fill(key, mebibytes):
+        for _ in range(mebibytes):
+            arena.replay(key).add({"x": np.zeros((4, 256 * KIB), np.uint8)}, timeout=0)
+            mark_written(arena.replay(key))
+            look(arena)
+
+    specs = dict.fromkeys(("demos", "online"), ReplaySpec({"x": Field(256 * KIB, "uint8")}, 1000))
+    with (
+        vise(stepped=True) as limit,
+        two_levels(2 * MIB),
+        shmbuf.allocate(None, specs, guard=False, cushion=0) as arena,
+    ):
+        limit.set(64 * MIB)
+        fill("demos", 64)
+        assert reserved(arena.replay("demos")) > 50 * MIB
+        fill("online", 400)
+        sizes = [reserved(arena.replay(key)) for key in specs]
+        assert min(sizes) > 0.8 * max(sizes) and sum(sizes) > 50 * MIB, sizes
+        assert len(arena.replay("demos")) == 256
+
+
 def test_max_bytes_bounds_the_cache_and_not_the_rows():
     stream = Stream(width=2 * KIB)
     with cached(stream.spec(3000, max_bytes=MIB)) as (arena, _):

@@ -211,6 +211,47 @@ static bool shrink(struct monitor *monitor, const struct situation *now) {
     return retired + (spare <= 0 ? shrink_written_since(monitor, now, 0, spare) : 0);
 }
 
+/* Whether it is being written, has rows only on disk, and has no room to grow. */
+static bool cache_is_short(const struct monitor *monitor, const struct monitored *buffer,
+                           const struct situation *now) {
+    const struct store *store = buffer->store;
+    bool has_rows_on_disk = false;
+    for (size_t index = 0; store->cached && index < store->lane_count; index++) {
+        struct lane *lane = &store->lanes[index];
+        has_rows_on_disk |= lane_oldest_cached(lane) > lane_oldest_held(lane, store->lane_rows);
+    }
+    /* Until the next look, each buffer may take only its share of the room. */
+    uint64_t needed = (monitor->buffer_count + 1) * (elastic_step_bytes(store) + ROUNDING_BYTES);
+    return has_rows_on_disk && buffer->may_grow && buffer->last_written_ns == now->time_ns &&
+           room_for(buffer, now, now->cushions, false) < (int64_t)needed;
+}
+
+/* A cache loses nothing by giving way, so the largest makes room for the smallest that is short,
+ * whether or not it is still written. It gives a little at a time, as the other takes it up. */
+static void share_among_caches(struct monitor *monitor, const struct situation *now) {
+    struct monitored *giver = NULL, *taker = NULL;
+    FOR_EACH (buffer, monitor->buffers, monitor->buffer_count) {
+        uint64_t bytes = can_give(buffer, now);
+        if (buffer->unswept_bytes) {
+            return;
+        }
+        if (buffer->store->cached && (!giver || bytes > can_give(giver, now))) {
+            giver = buffer;
+        }
+        if ((!taker || bytes < can_give(taker, now)) && cache_is_short(monitor, buffer, now)) {
+            taker = buffer;
+        }
+    }
+    if (!taker) {
+        return;
+    }
+    uint64_t lead = minus(can_give(giver, now), can_give(taker, now));
+    if (lead > 4 * MAX(elastic_step_bytes(giver->store), elastic_step_bytes(taker->store))) {
+        note_retired(giver, elastic_retire(giver->store, monitor->ticket, lead / 8));
+        pause_growth(giver, giver->size);
+    }
+}
+
 /* Where the log has had to evict rows, their empty blocks are better given to it. */
 static void make_room_for_log(struct monitor *monitor, struct monitored *buffer) {
     uint64_t shortage = load_relaxed(&buffer->store->control[LOG_SHORTAGE]);
@@ -324,6 +365,7 @@ uint64_t monitor_look(struct monitor *monitor) {
         is_exhausted &= !can_give(buffer, &now);
         make_room_for_log(monitor, buffer);
     }
+    share_among_caches(monitor, &now);
     bool shrank = shrink(monitor, &now), punch_failed = !sweep(monitor, &now, shrank);
     bool is_giving = shrank || was_giving;
     FOR_EACH (buffer, monitor->buffers, monitor->buffer_count) {
