@@ -60,6 +60,8 @@ def main():
         parser.add_argument(f"--{axis}", action="append", choices=choices, help="only this")
     options = parser.parse_args()
     chosen = list(itertools.product(*(getattr(options, axis) or AXES[axis] for axis in AXES)))
+    # A run that is cut short has then seen every pressure on both backings.
+    chosen.sort(key=lambda case: AXES["hindrance"].index(case[2]))
     commands = {
         cgroup: ["elastic_guest.py", json.dumps([QUICK[cgroup]] if options.quick else chosen)]
         for cgroup in options.cgroup or runner.VERSIONS

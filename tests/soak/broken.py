@@ -42,8 +42,8 @@ class Breakage(NamedTuple):
     report: str  # a pattern in the command's output
 
 
-def _campaign(count, pins, patience=30):
-    options = f"--seconds {_MOST_SECONDS} --patience {patience} --each 100"
+def _campaign(count, pins, patience=30, each=100):
+    options = f"--seconds {_MOST_SECONDS} --patience {patience} --each {each}"
     command = "tests/soak/campaign.py", *f"{options} --combine {_FEW_PEERS} {pins}".split()
     return command, rf"^{count} +[1-9][\d,]*$"
 
@@ -59,7 +59,7 @@ BREAKAGES = {
     "a sampler does not look at the floor again": Breakage(
         "keep_intact(reading, picks, count, good);",
         "true;",
-        *_campaign("torn", "aimed=False episodes=False"),
+        *_campaign("torn", "aimed=False episodes=False guard=None"),
     ),
     "a sampler does not scan what the guard has not reached": Breakage(
         "has_verdict ? SCAN_NEXT : SCAN_ROW | SCAN_NEXT",
@@ -103,7 +103,9 @@ BREAKAGES = {
     "a dead peer's slots are not freed": Breakage(
         "if (free_slots_of_the_dead(ring))",
         "if (false)",
-        *_campaign("hangs", "ring=blocking", patience=5),
+        *_campaign(
+            "hangs", "ring=blocking episodes=False writers=1 guard=None", patience=2, each=2000
+        ),
     ),
     "a client takes any reply for its own": Breakage(
         "->answered) == id.number;",
