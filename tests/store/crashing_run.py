@@ -20,8 +20,10 @@ from store_reader import read_rows
 import shmbuf
 from shmbuf import Episodes, Field, Priority, ReplaySpec, WeightsSpec
 from shmbuf.budget import disk
+from shmbuf.format.store import Place
 from shmbuf.persistence.checkpoint.maker import CheckpointMaker
 from shmbuf.persistence.store.directory import StoreDirectory, peek
+from shmbuf.persistence.store.flushing import Status
 from shmbuf.persistence.store.inspection import inspect_store
 from shmbuf.support.deadline import Deadline
 
@@ -135,7 +137,10 @@ class Life:
         eventually(lambda: self._shim.stalled)
 
     def die_with_rows_beyond_the_head(self):
-        self.flush()._run_up_to(Call.RENAME, "/0/head.new")
+        log = keeper_of(self.flush().arena)._logs[0]
+        while Place(*Status(*log.flusher.status()).place).rows_bytes >= log.plan.segment_bytes:
+            self.add(1, 0).flush()  # so that the next rows share a segment with durable ones
+        self._run_up_to(Call.RENAME, "/0/head.new")
         self.add(1, 0)._run_up_to(Call.SYNC, ".index")
         os._exit(0)
 
