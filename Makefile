@@ -24,7 +24,7 @@ WITHOUT_HEAVY := $(HEAVY:%=--ignore=%)
 
 .PHONY: demo install-adapters test test-all test-long test-rest test-adapters test-anonymous test-every-step test-kernel test-native test-sanitized test-model \
 	test-newest test-oldest test-conda test-package test-broken soak lint format \
-	bench bench-full bench-commit bench-heaps elastic-chart test-elastic clean
+	bench bench-full bench-commit bench-heaps elastic-chart test-elastic test-store clean
 
 demo: $(BUILT)
 	$(PY) -m shmbuf demo
@@ -36,7 +36,7 @@ test-all: test test-rest test-adapters
 
 # What CI leaves out or shortens.
 test-long: test-rest test-anonymous test-sanitized test-model test-kernel test-elastic test-package \
-	test-conda test-broken soak
+	test-store test-conda test-broken soak
 
 install-adapters: $(VENV)/.has-adapters
 
@@ -60,6 +60,9 @@ test-kernel: $(BUILT)
 
 test-elastic: $(BUILT)
 	$(PY) tests/kernel/elastic_jobs.py $(ARGS)
+
+test-store: $(BUILT)
+	$(PY) tests/kernel/store_jobs.py $(ARGS)
 
 test-model: | $(PY)
 	$(PY) tests/model/check.py
