@@ -1,5 +1,24 @@
 """Shared memory for async actor-learner RL trainers.
 
+Describe your buffers with specs, such as `ReplaySpec`. Then `allocate` checks that they fit into
+the job's memory, and creates an `Arena` that holds them all. Other processes `attach` to it by its
+name, or are passed the arena as an argument.
+
+These words are used throughout:
+
+- A row is one env's transition. A step is one row for each of a writer's envs.
+- A peer is a process that has attached. The owner is the peer that allocated the arena.
+- A handle is the object through which a process uses one buffer, such as a `Replay`.
+- A lane holds one writer's rows in a replay buffer, in the order in which they were added.
+- A window is a run of one env's consecutive steps: an n-step return, a sequence or a frame stack.
+- Headroom is the memory that is still free under a limit.
+- A store is a directory on a disk, to which an arena writes its rows and checkpoints.
+
+Every ``timeout`` is in seconds, and None waits without limit. A size is a number of bytes, or a
+text such as ``"2GiB"``. Any call raises `SchemaError` for an invalid argument, and a call that
+needs an arena raises `Closed` once that has been closed. The examples in the docstrings assume
+``import shmbuf`` and ``import numpy as np``.
+
 The names here are the public interface, with `shmbuf.testing`, `shmbuf.adapter`, `shmbuf.compat`
 and `shmbuf.integrations`. Every other module is internal.
 """

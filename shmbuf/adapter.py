@@ -65,12 +65,17 @@ _RUN_BYTES = 2 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """Consecutive whole steps of one lane, with no break in time between them.
+    """Consecutive whole steps of one lane, with no break in time between them, from `read_runs`.
 
-    ``rows`` are as `Replay.add` takes them, so a stacked field has one frame. A row that cannot be
-    read keeps its place, is zero, and is false in ``valid``. ``after_break`` says that
-    `Replay.break_episodes` was called before the first step. ``priorities`` are those that the
-    rows are sampled by now, as `Replay.add` takes them, or None in a buffer that has none.
+    Attributes:
+        lane: The lane that the rows are from.
+        after_break: Whether `Replay.break_episodes` was called just before the first step.
+        rows: An array for each field, as `Replay.add` takes them. So a stacked field has one frame
+            for each row. A row that cannot be read keeps its place, and is zero.
+        valid: For each row, whether it could be read.
+        ids: Each row's id.
+        priorities: Each row's present priority, as `Replay.add` takes it. It is None if the buffer
+            has no priorities.
     """
 
     lane: int
@@ -82,10 +87,20 @@ class Run:
 
 
 def read_runs(replay: Replay) -> Iterator[Run]:
-    """Reads the rows now held, each lane's in time order, about 2 MiB or one step at a time.
+    """Reads the rows that a replay buffer holds, in a form from which it can be rebuilt.
 
-    The runs come in the order in which they age out, or with ``pooled=False`` lane by lane.
-    Writers may go on. Adding the runs to an empty buffer of the same spec rebuilds this one.
+    Unlike `Replay.export`, this keeps a place for each row that cannot be read. So adding the runs
+    to an empty buffer of the same spec rebuilds this one. Writers may go on adding meanwhile.
+
+    Args:
+        replay: The buffer to read.
+
+    Yields:
+        Runs of about 2 MiB, or of one step if that is larger. They come oldest first, or with
+        ``pooled=False`` one lane after another. Each lane's runs are in the order of time.
+
+    Raises:
+        CorruptSegment: A file of the store is damaged or missing.
     """
     storage = replay._state().storage
     envs = storage.envs
@@ -110,7 +125,10 @@ def read_runs(replay: Replay) -> Iterator[Run]:
 
 
 def _breaks(storage: ReplayStorage, lane: int, start: int, stop: int) -> list[int]:
-    """Where, from ``start``, all envs are cut off from the last step, and no end flag says so."""
+    """Returns the offsets from ``start`` of the steps that follow a `Replay.break_episodes`.
+
+    At those steps every env is cut off from its previous step, although no end flag says so.
+    """
     envs = storage.envs
     flags = RowRange(storage, lane, max(0, start - envs), stop).flags().reshape(-1, envs)
     ended = flags[:-1] & (words.ROW_ENDS | words.ROW_BREAKS) == words.ROW_ENDS
@@ -134,7 +152,21 @@ def _rows_in_place(
 
 
 def add_rows(replay: Replay, rows: Mapping[str, Any], **options: Any) -> NDArray[np.int64]:
-    """Calls `Replay.add`, and returns the new rows' ids. One thread may add at a time."""
+    """Calls `Replay.add`, and returns the new rows' ids.
+
+    Only one thread at a time may add through the handle, or the ids could be another call's.
+
+    Args:
+        replay: The buffer to add to.
+        rows: The rows, as `Replay.add` takes them.
+        **options: The options of `Replay.add`.
+
+    Returns:
+        The id of each row that was given, valid or not.
+
+    Raises:
+        ShmbufError: The same errors as `Replay.add`.
+    """
     replay.add(rows, **options)
     return replay.last_ids
 
@@ -163,7 +195,17 @@ def as_fields(
 
 
 def origin(source: Replay | Batches | Ring | Weights | Slot) -> tuple[Arena, str]:
-    """The arena that a handle or a slot belongs to, and its buffer's key there."""
+    """Finds the arena and the buffer that a handle or a slot belongs to.
+
+    Args:
+        source: A buffer's handle, or a slot inside its ``with`` block.
+
+    Returns:
+        The arena, and the buffer's key in it.
+
+    Raises:
+        Closed: The arena has been closed, or the slot's block has ended.
+    """
     if isinstance(source, Slot):
         len(source)  # raises once the lease has ended
     handle = source._handle if isinstance(source, Slot) else source
@@ -171,13 +213,14 @@ def origin(source: Replay | Batches | Ring | Weights | Slot) -> tuple[Arena, str
 
 
 def slot_bytes(slot: Slot) -> NDArray[np.uint8]:
-    """The block of memory that all of a leased slot's fields are views of.
+    """Returns the memory behind all of a slot's fields, so that one copy can move them.
 
     Args:
         slot: A slot inside its ``with`` block.
 
     Returns:
-        The bytes. They outlive the block as the slot's fields do.
+        A view of the slot's bytes. As with its fields, a reader may keep the view, and a writer may
+        use it only inside the block.
 
     Raises:
         Closed: The block has ended.
@@ -195,10 +238,20 @@ _State = TypeVar("_State", bound=_Closable)
 def local_state(
     source: Replay | Batches | Ring | Weights | Slot, factory: Callable[[], _State]
 ) -> _State:
-    """This process's one ``factory()`` for that buffer, made at the first call.
+    """Keeps one object of the adapter's own for each process and buffer.
 
-    Its ``close(forked)`` is called before the arena is unmapped. ``forked`` is true in a child that
-    has only inherited it.
+    Args:
+        source: A handle or a slot of the buffer.
+        factory: Makes the object, at the first call. It also identifies the object, so pass the
+            same function or class each time. The object must have a method ``close(forked)``, which
+            is called before the arena is unmapped. ``forked`` is true in a forked child that has
+            only inherited the object.
+
+    Returns:
+        The object that ``factory`` made for this buffer in this process.
+
+    Raises:
+        Closed: The arena has been closed.
     """
     arena, key = origin(source)
     return arena._ref.session().part((factory, key), factory)
@@ -207,9 +260,15 @@ def local_state(
 def current_limits(
     directory: str | os.PathLike[str] | None = None, *, only_pretended: bool = False
 ) -> tuple[Limit, ...]:
-    """Every limit on an arena in ``directory``, read afresh.
+    """Reads the limits that an arena would be held against, without making a plan.
 
-    ``only_pretended`` reads no file, and gives those of `shmbuf.testing.pretend_limits`.
+    Args:
+        directory: The tmpfs that the arena would be on, as for `shmbuf.allocate`.
+        only_pretended: Whether to return only the limits that `shmbuf.testing.pretend_limits` has
+            set. No file is read then.
+
+    Returns:
+        Each limit, with how much of it is in use now.
     """
     return tuple(pretended_limits() if only_pretended else Machine(directory).limits())
 
@@ -242,9 +301,26 @@ def write_nan_dump(
     directory: str | os.PathLike[str] | None = None,
     model_file: str | os.PathLike[str] | None = None,
 ) -> str:
-    """Writes a dump in the guard's format, for data that is in no arena, and returns its path.
+    """Writes a dump in the guard's format, for data that is not in an arena.
 
-    ``states`` are shaped (time, dumped envs, ...), and each of ``latest`` (dumped envs, ...).
+    Args:
+        states: The recent physics states, shaped ``(time, dumped envs, ...)`` with the oldest
+            first, or None if there are none.
+        latest: Further arrays from the bad step alone, by name, each shaped ``(dumped envs, ...)``.
+        step: The number of the step at which the bad value was found.
+        num_envs: The number of envs in the run.
+        bad_envs: The envs that had a bad value.
+        dumped_envs: The envs that ``states`` and ``latest`` have, in their order there.
+        history: The most steps that the caller keeps. It is only recorded in the dump.
+        playback: Whether a viewer can replay ``states`` in the simulator.
+        directory: Where to write the dump. The default is a new private temporary directory.
+        model_file: A file to copy beside the dump, such as the simulator's model of the robot.
+
+    Returns:
+        The path of the dump, which is an ``.npz`` file.
+
+    Raises:
+        OSError: The file cannot be written, or is on a tmpfs and would pass a memory limit.
     """
     evidence = Evidence(
         step=step,

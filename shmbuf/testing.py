@@ -16,9 +16,16 @@ __all__ = ["always_sample", "pretend_limits"]
 
 
 def always_sample(replay: Replay, batch: Mapping[str, Any]) -> None:
-    """Makes this handle's ``sample`` return ``batch`` itself, at once and whatever is asked.
+    """Makes one handle's ``sample`` return a fixed batch at once, whatever its arguments.
 
-    Other handles, and so `Arena.batches`, still draw from the buffer.
+    Other handles still draw from the buffer, and so does `Arena.batches`.
+
+    Args:
+        replay: The handle to change, from `Arena.replay`.
+        batch: What ``sample`` returns from now on. It is not copied.
+
+    Raises:
+        SchemaError: ``replay`` is not a replay buffer.
     """
     if not callable(getattr(replay, "sample", None)):
         raise SchemaError(f"expected a replay buffer, from arena.replay(); got {replay!r:.200}")
@@ -33,10 +40,29 @@ def pretend_limits(
     shm_size: Size | None = None,
     shm_used: Size = 0,
 ) -> Iterator[None]:
-    """Makes plans see these limits in place of the machine's, here and in processes started here.
+    """Makes shmbuf see the given limits in place of the machine's, inside a ``with`` block.
 
-    The figures stay as given, whatever is allocated. A reservation is still checked against the
-    real limits while it runs, so pretending to have more memory cannot get a test killed.
+    Processes that are started inside the block see them too. An arena that is allocated inside the
+    block keeps them afterwards. A plan sees the figures as given, whatever has been allocated. The
+    real limits are still checked while memory is being reserved, so pretending to have more memory
+    cannot get a test killed.
+
+    Args:
+        memory_limit: The job's memory limit, or None to leave the real one in force.
+        memory_used: How much of that limit is already in use.
+        shm_size: The size of the shared-memory mount, or None to leave the real one in force.
+        shm_used: How much of the mount is already in use.
+
+    Raises:
+        SchemaError: Neither limit is given, a usage is given without its limit, or a size is
+            invalid.
+
+    Example:
+        >>> from shmbuf.testing import pretend_limits
+        >>> specs = {"replay": shmbuf.ReplaySpec({"obs": shmbuf.Field(1024)}, 1_000_000)}
+        >>> with pretend_limits(memory_limit="1GiB"):
+        ...     shmbuf.plan(specs).verdict
+        'refuse'
     """
     if memory_limit is None and shm_size is None:
         raise SchemaError("pretend_limits needs memory_limit, shm_size or both")

@@ -61,51 +61,73 @@ def allocate(
     resume: SupportsIndex | Literal["latest"] | None = None,
     max_disk: int | str | None = None,
 ) -> Arena:
-    """Plans, reserves every page, and returns the arena with this process as its owner.
+    """Checks that the buffers fit into the job's memory, and creates an arena that holds them.
+
+    The memory is reserved at once, so that writing to it cannot kill the job later. Only elastic
+    buffers and compressed fields grow afterwards. This process becomes the arena's owner. If the
+    arena only just fits, this gives a `BudgetWarning`.
 
     Args:
-        name: The name by which other processes attach. ``None`` makes a unique one.
-        specs: The buffers, by key.
-        guard: A `Guard`, ``True`` for ``Guard()``, or ``False`` for none. By default an adopted
-            or resumed arena keeps the guard that it had. Otherwise there is one if a field has a
+        name: The name by which other processes attach. None makes a unique name.
+        specs: A dict with a spec for each buffer, under a key of your choice.
+        guard: A `Guard`, True for ``Guard()``, or False for no guard. By default an adopted or
+            resumed arena keeps the guard that it had. Any other arena gets one if a field has a
             ``bound`` or a ring has ``on_bad="mask"``.
-        over_budget: ``"refuse"`` or ``"warn"``. The default is ``SHMBUF_OVER_BUDGET``, or else
-            ``"refuse"``.
-        processes: As for `plan`.
-        reserve: As for `plan`.
-        memory_limit: As for `plan`.
-        keep: Whether the arena outlives its owner, until `unlink`. It needs a ``name``.
-        if_exists: ``"adopt"`` takes over a kept arena of that name, which stays kept. ``"replace"``
-            gives up an arena of that name that this process owns, or a kept one with no peers.
+        over_budget: What to do if the arena would pass a memory limit. ``"refuse"`` raises.
+            ``"warn"`` goes on, at the risk that the kernel kills the job. The default is
+            ``SHMBUF_OVER_BUDGET``, or else ``"refuse"``.
+        processes: How many processes will attach, this one included. The default is the specs'
+            writers and learners.
+        reserve: How much more memory the job's processes will need for themselves, such as for
+            models and envs, including the processes that have not started yet. By default it is
+            estimated, as `plan` explains.
+        memory_limit: A limit on the job's memory that the kernel does not show, such as a
+            Kubernetes pod's. The default is ``SHMBUF_MEMORY_LIMIT``.
+        keep: Whether the arena stays in memory after its owner has ended, until `unlink` removes
+            it. A restarted learner can then adopt it. It needs a ``name``.
+        if_exists: What to do if the name is taken. ``"fail"`` raises. ``"adopt"`` takes over a kept
+            arena with its data, and that arena stays kept. ``"replace"`` discards the old arena, if
+            this process owns it, or if it is kept and no process is attached.
         directory: The tmpfs for the arena's file. The default is ``SHMBUF_DIR``, or ``/dev/shm``.
-        backing: ``"shm"`` is a file on the mount. ``"anonymous"`` is memory that the mount's size
-            does not limit, and ``"auto"`` takes it where the mount has too little room. The default
-            is ``SHMBUF_BACKING``, or else ``"shm"`` with a ``directory`` and ``"auto"`` without.
-        cushion: The headroom that elastic buffers leave free: a size, or a share of the smallest
-            limit, such as ``"10%"``. The default is 30% of the limit up to 1 GiB, or a tenth
-            if that is more.
-        on_low_memory: Is called with that `Limit` when half of the cushion is gone and elastic
-            buffers have already dropped all the rows that they can. It runs on a thread of its
-            own, once until memory recovers.
-        store: A directory on a disk, to which replay rows are appended in the background, and where
-            `Arena.checkpoint` saves the rest. Memory is then a cache of the newest rows.
-        resume: ``"latest"`` goes on from all that the store has, or starts empty. A checkpoint's
-            number goes back to that checkpoint, and forgets what came later. By default a store
-            that has data is refused.
-        max_disk: The most that the store may take. By default it leaves a tenth of the file system
-            free.
+        backing: Where the memory comes from. ``"shm"`` is a file in ``directory``. ``"anonymous"``
+            is System V memory, which the size of that mount does not limit. ``"auto"`` takes the
+            file unless the mount has too little room. The default is ``SHMBUF_BACKING``, or else
+            ``"shm"`` if you give a ``directory`` and ``"auto"`` if not.
+        cushion: The memory that elastic buffers leave free for the rest of the job. It is a size,
+            or a share of the smallest limit, such as ``"10%"``. The default is 30% of that limit up
+            to 1 GiB, or a tenth of it if that is more.
+        on_low_memory: A function to call when half of the cushion is gone and elastic buffers have
+            already dropped all the rows that they can. It gets the `Limit` that is running out, and
+            runs on a thread of its own. It is not called again until memory has recovered.
+        store: A directory on a disk. Replay rows are appended to it in the background, and
+            `Arena.checkpoint` saves the rest there. Memory then holds only the newest rows, and
+            older ones are sampled from disk.
+        resume: How to go on from a store that has data. ``"latest"`` goes on from all that it has,
+            or starts empty if it has nothing. A number from `Arena.checkpoint` goes back to that
+            checkpoint, and deletes what came later. By default a store that has data is refused.
+        max_disk: The largest size that the store may reach. By default it leaves a tenth of its
+            file system free.
 
     Returns:
-        The arena. It is closed when the last of its handles is dropped.
+        The arena. Use it in a ``with`` block, or call its ``close``. It also closes once nothing
+        refers to it or to any of its handles.
 
     Raises:
-        BudgetExceeded: The arena or its store does not fit.
-        NameTaken: Another arena has that name, and cannot be adopted or replaced. Or the store
-            is in use, has other files in it, or has data and no ``resume`` was given.
-        NotFound: The store has no checkpoint of that number.
+        BudgetExceeded: The arena or its store does not fit. The message says what would.
+        NameTaken: Another arena has that name, and cannot be adopted or replaced. Or the store is
+            in use, has other files in it, or has data and no ``resume`` was given.
+        NotFound: ``directory`` does not exist, or the store has no checkpoint of that number.
         CorruptSegment: A file of the store is damaged or missing.
-        SchemaError: A spec or an option is invalid, or the specs are not those of the kept arena
-            or the store.
+        SchemaError: A spec or an option is invalid, or the specs are not those of the kept arena or
+            the store.
+
+    Example:
+        >>> specs = {"replay": shmbuf.ReplaySpec({"obs": shmbuf.Field(17)}, capacity=10_000)}
+        >>> with shmbuf.allocate("run7", specs) as arena:
+        ...     replay = arena.replay()
+        ...     replay.add({"obs": np.zeros((100, 17))})
+        ...     replay.sample(32)["obs"].shape
+        (32, 17)
     """
     options = Options(
         guard=guard,
@@ -135,32 +157,43 @@ def restore(
     drop: Iterable[str] = (),
     **options: Unpack[Options],
 ) -> Arena:
-    """Allocates the arena that `Arena.save` wrote to ``path``, or that a store there has.
+    """Allocates a new arena, and fills it from a snapshot or a store.
 
-    Nobody can attach until all of it has been read and checked. If a kept arena is adopted or
-    ``store`` is resumed instead, its rows stand, since they are newer.
+    No other process can attach until all the data has been read and checked. If the options make
+    this call adopt a kept arena, or resume a ``store`` that has data, then that newer data is used
+    instead of what ``path`` has.
 
     Args:
-        name: As for `allocate`.
-        path: The snapshot or the store, which is only read.
-        specs: Specs to convert to. Each buffer gets the newest of what was saved under its key, as
-            far as that fits.
-        fill: The values of fields that the snapshot lacks, as in ``{"replay": {"cost": 0}}``.
-        drop: The keys of the saved buffers that are left out on purpose.
-        **options: Those of `allocate`. By default the arena gets the guard that the saved one had.
-            ``resume`` applies to ``store`` if that has data, and otherwise chooses the checkpoint
-            to read from a store at ``path``.
+        name: The new arena's name, as for `allocate`.
+        path: A snapshot that `Arena.save` wrote, or a store's directory. It is only read.
+        specs: Other specs to convert the data to, such as a larger capacity. Buffers are matched by
+            key, and fields by name. Each buffer gets the newest of its saved rows that fit. The
+            default is the saved specs.
+        fill: A value for each field that ``specs`` adds, as in ``{"replay": {"cost": 0.0}}``.
+        drop: The keys of the saved buffers that ``specs`` leaves out on purpose.
+        **options: The options of `allocate`. By default the arena gets the guard that the saved one
+            had. ``resume`` applies to ``store`` if that has data. Otherwise it chooses the
+            checkpoint to read from a store at ``path``.
 
     Returns:
         The arena, with this process as its owner.
 
     Raises:
         NotFound: There is no snapshot or store at ``path``.
-        CorruptSegment: The file is damaged, or is no snapshot.
-        SchemaError: The snapshot cannot be converted to ``specs``, or they leave out saved rows
-            that ``drop`` does not name.
+        CorruptSegment: The snapshot or the store is damaged, or the file is not a snapshot.
+        SchemaError: The data cannot be converted to ``specs``, or they leave out a buffer that has
+            rows and that ``drop`` does not name.
         NameTaken: As for `allocate`, or the kept arena to be adopted is older than the snapshot.
         BudgetExceeded: The arena does not fit.
+
+    Example:
+        >>> specs = {"replay": shmbuf.ReplaySpec({"obs": shmbuf.Field(17)}, 10_000)}
+        >>> with shmbuf.allocate("run7", specs) as arena:
+        ...     arena.replay().add({"obs": np.zeros((100, 17))})
+        ...     arena.save("run7.snapshot")
+        >>> with shmbuf.restore("run7", "run7.snapshot") as arena:
+        ...     len(arena.replay())
+        100
     """
     with importing:
         from shmbuf.arena.sources import open_source, stored_specs

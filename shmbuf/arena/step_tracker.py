@@ -22,12 +22,22 @@ _trackers: weakref.WeakSet[StepTracker] = weakref.WeakSet()
 
 @dataclass(frozen=True, kw_only=True)
 class StepStats:
-    """A tracker's figures.
+    """The figures of a `StepTracker`.
 
-    Memory is the process's heap, without arenas and mapped files; its peak is over the samples.
-
-    ``cpu_percent`` is of one core, over all threads, between the last two samples. The last four
-    are of the arena's elastic buffers together, as in `BufferStats`.
+    Attributes:
+        steps: The number of steps so far.
+        last_seconds: The time that the last step took.
+        mean_seconds: The mean time of a step.
+        total_seconds: The time of all the steps together.
+        memory_bytes: The process's own memory, without arenas and mapped files.
+        peak_memory_bytes: The largest ``memory_bytes`` that was measured. It is measured at most
+            four times a second, so it can miss a brief spike.
+        cpu_percent: The CPU use of all the process's threads between the last two measurements. 100
+            is one core.
+        rows_held: The valid rows in the arena's elastic buffers together.
+        reserved_bytes: The memory that those buffers have now.
+        given_back_bytes: All the memory that those buffers have ever freed.
+        limited_by: What keeps the largest of those buffers from growing, as in `BufferStats`.
     """
 
     __module__ = "shmbuf"
@@ -47,7 +57,10 @@ class StepStats:
 
 @dataclass(frozen=True)
 class Published:
-    """A tracker's words in its peer's entry, in order. ``clock_ns`` is on that peer's own clock."""
+    """The figures that a tracker stores in its peer's entry, in the order of their words there.
+
+    ``clock_ns`` is on that peer's own clock.
+    """
 
     steps: int = 0
     last_ns: int = 0
@@ -73,10 +86,26 @@ def _any_yields(arena: Arena) -> bool:
 
 
 class StepTracker:
-    """Times one loop's steps: put each in ``with tracker:``, or call `step` at the end of each.
+    """Times the steps of one loop, and measures its process's memory and CPU use.
 
-    Given an arena, its figures show in ``shmbuf top`` as this peer's. It is for one thread. In a
-    forked child, or unpickled, it counts from zero.
+    Put each step in ``with tracker:``, or call `step` at the end of each. A block that raises does
+    not count as a step. Use one tracker for each thread. In a forked child, or once unpickled, a
+    tracker counts from zero.
+
+    Args:
+        arena: An arena. If you give one, ``shmbuf top`` shows the tracker's figures for this
+            process, and `stats` includes the arena's elastic buffers.
+
+    Raises:
+        SchemaError: ``arena`` is neither an `Arena` nor None.
+
+    Example:
+        >>> tracker = shmbuf.StepTracker()
+        >>> for _ in range(3):
+        ...     with tracker:
+        ...         pass  # one step of your loop
+        >>> tracker.stats().steps
+        3
     """
 
     __module__ = "shmbuf"
@@ -94,7 +123,7 @@ class StepTracker:
         return type(self), (self._arena,)
 
     def reset(self) -> None:
-        """Forgets the steps and the peak, and starts the next step now."""
+        """Forgets the steps so far and the peak of memory, and starts timing the next step now."""
         self._steps = self._last_ns = self._total_ns = self._next_sample_ns = 0
         self._sampled = Published(clock_ns=perf_counter_ns())
         self._cpu_ns = process_time_ns()
@@ -109,7 +138,7 @@ class StepTracker:
             self.step()
 
     def step(self) -> None:
-        """Ends a step, which began when the last one ended."""
+        """Ends one step, and starts timing the next."""
         now = perf_counter_ns()
         self._last_ns = took = now - self._started_ns
         self._started_ns = now
@@ -119,7 +148,11 @@ class StepTracker:
             self._sample()
 
     def stats(self) -> StepStats:
-        """Returns the figures. Times are exact, and memory and CPU up to 0.25 s old."""
+        """Reads the figures so far.
+
+        Returns:
+            The figures. The times are exact, and those for memory and CPU are up to 0.25 s old.
+        """
         if perf_counter_ns() >= self._next_sample_ns:
             self._sample()
         return StepStats(

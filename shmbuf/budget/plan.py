@@ -60,12 +60,19 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Plan:
-    """What some specs cost, held against every limit. Print it for the whole report.
+    """What some specs would cost, and whether that fits under every limit, from `plan`.
 
-    ``payload_bytes`` is the fields' data alone, ``segment_bytes`` the file's exact size, and
-    ``memory_bytes`` the estimate of all that counts against a memory limit. None of them has the
-    heaps, whose estimate can only warn, and whose lower bound can refuse. An elastic buffer counts
-    with its minimum.
+    Print it for the whole report, with remedies if the arena does not fit. In all its sizes, an
+    elastic buffer counts with its minimum.
+
+    Attributes:
+        verdict: ``"ok"``, ``"warn"`` or ``"refuse"``, for what `allocate` would do. It warns above
+            80% of a limit's headroom, or if a limit that it cannot see for sure might be passed.
+        payload_bytes: The size of the fields' data alone.
+        segment_bytes: The exact size of the arena's shared memory.
+        memory_bytes: An estimate of all that counts against a memory limit, such as page tables and
+            the guard's process. It includes a ``reserve`` that you gave, but not an estimated one.
+        limits: Each `Limit` that the arena was held against.
     """
 
     __module__ = "shmbuf"
@@ -182,7 +189,11 @@ class Plan:
         return f"<Plan {self.verdict}: {self._summary()}>"
 
     def to_dict(self) -> dict[str, Any]:
-        """The whole report as plain data, as ``shmbuf plan --json`` prints it."""
+        """Gives the whole report as plain data.
+
+        Returns:
+            A dict that can be written as JSON, as ``shmbuf plan --json`` prints it.
+        """
         smaller = self._smaller()
         return {
             "verdict": self.verdict,
@@ -209,27 +220,42 @@ def plan(
     store: str | os.PathLike[str] | None = None,
     max_disk: Size | None = None,
 ) -> Plan:
-    """Reads the limits and judges the specs. Nothing is allocated.
+    """Works out what the buffers would cost, and whether they fit, without allocating anything.
 
     Args:
-        specs: The buffers, by key.
-        processes: How many will attach. The default is the writers and the learners.
-        reserve: What their heaps will still grow by. If it is left out, an estimate can warn, and
-            only a lower bound can refuse.
+        specs: A dict with a spec for each buffer, as for `allocate`.
+        processes: How many processes will attach, this one included. The default is the specs'
+            writers and learners.
+        reserve: How much more memory the job's processes will need for themselves, such as for
+            models and envs, including the processes that have not started yet. By default it is
+            estimated. The estimate can cause a warning, but only the part that is certain can cause
+            a refusal.
         guard: As for `allocate`.
         directory: As for `allocate`.
-        memory_limit: A cap on the job's memory that the kernel does not show.
-        shm_size: A cap on the mount that the kernel does not show.
-        elsewhere: Takes those two caps for another machine's, and does not read this one's.
+        memory_limit: A limit on the job's memory that the kernel does not show, such as a
+            Kubernetes pod's.
+        shm_size: A limit on the size of the shared-memory mount that the kernel does not show.
+        elsewhere: Whether the plan is for another machine. ``memory_limit``, ``shm_size`` and
+            ``max_disk`` are then the only limits, and this machine's are not read.
         backing: As for `allocate`.
         store: As for `allocate`. Nothing is written there.
         max_disk: As for `allocate`.
 
     Returns:
-        The plan, whatever its verdict.
+        The plan, even if its verdict is ``"refuse"``. Print it for the report.
 
     Raises:
         SchemaError: A spec or an option is invalid.
+
+    Example:
+        A million Atari frames, planned for two sizes of container:
+
+        >>> frames = {"obs": shmbuf.Field((84, 84), "uint8")}
+        >>> specs = {"replay": shmbuf.ReplaySpec(frames, 1_000_000)}
+        >>> shmbuf.plan(specs, memory_limit="4GiB", elsewhere=True).verdict
+        'refuse'
+        >>> shmbuf.plan(specs, memory_limit="16GiB", elsewhere=True).verdict
+        'ok'
     """
     disk = disk_of(store, max_disk, elsewhere)
     footprint = footprint_of(specs, processes, reserve, guard, disk, elsewhere)
@@ -306,19 +332,21 @@ def largest_fit(
     multiple_of: int = 1,
     **plan_options: Any,
 ) -> int:
-    """The largest capacity, or number of envs, that takes at most ``share`` of every headroom.
+    """Finds the largest capacity, or number of envs, that fits under every limit.
 
-    An estimate of the heaps takes at most three quarters of the room, with a `BudgetWarning` if it
-    wants more.
+    Without ``reserve``, it leaves room for an estimate of the processes' own memory. That estimate
+    gets at most three quarters of the room, with a `BudgetWarning` if it would need more.
 
     Args:
-        specs: The buffers, or a function from any whole number to them, to vary that number.
+        specs: The specs, by key. To vary any other number, give a function that makes the specs
+            from that number.
         vary: ``"capacity"`` or ``"envs"``. For an elastic buffer, the capacity that is varied and
             returned is ``min_capacity``.
         buffer: The key of the buffer to vary. The default is the largest.
-        share: How much of each headroom may be taken.
+        share: The share of each limit's headroom that the job may take. With the default,
+            `allocate` gives no warning for the answer.
         multiple_of: The answer is a multiple of this.
-        **plan_options: Those of `plan`.
+        **plan_options: The options of `plan`.
 
     Returns:
         The largest value that fits.

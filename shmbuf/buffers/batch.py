@@ -17,17 +17,25 @@ _EXTRAS = ("ids", "weights", "discounts", "mask", "step_ids", "sources")
 
 
 class Batch(Mapping[str, Any]):
-    """Sampled rows by field, nested as declared, with rows along axis 0.
+    """Sampled rows, as a mapping from each field's name to an array with the rows along axis 0.
 
-    ``ids`` name the rows. ``weights`` are importance weights, with priorities. ``discounts`` are
-    ``gamma ** k`` for the k steps summed, with episodes. ``mask`` marks the real steps of a
-    sequence, or of the fields that ``along`` names. ``step_ids`` has the ids of a sequence's steps,
-    with -1 for padding. ``sources`` has each row's index into the shares of a `BatchSpec`. Those
-    that do not apply are None.
+    Groups of fields are nested dicts. ``len(batch)`` counts the fields, so use ``len(batch.ids)``
+    to count the rows. The attributes that do not apply to a batch are None.
 
-    Once JAX is imported it is a pytree, whose leaves are the fields and those six. Unless its
-    64-bit mode is on, JAX narrows arrays to 32 bits. A field that this would change by more than
-    rounding raises `SchemaError`.
+    Once JAX is imported, a batch is a pytree whose leaves are the fields and these attributes. JAX
+    narrows arrays to 32 bits unless its 64-bit mode is on. If that would change a field by more
+    than rounding, passing the batch to JAX raises `SchemaError`.
+
+    Attributes:
+        ids: Each row's id, for `Replay.update_priorities`, `Replay.update` and `Replay.get`.
+        weights: With priorities, each row's importance weight. The largest in a minibatch is 1.
+        discounts: With episodes, ``gamma ** k`` for a row whose reward is the sum of k steps. It is
+            not zeroed where an episode terminates, so your target must do that.
+        mask: For sequences, and for the fields that ``along`` names, True for each real step and
+            False for padding.
+        step_ids: For sequences, the id of each step, and -1 for padding.
+        sources: If a `BatchSpec` mixes several buffers, the one that each row is from, as an index
+            into its dict of shares.
     """
 
     __slots__ = (

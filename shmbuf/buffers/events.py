@@ -27,11 +27,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class GuardEvent:
-    """The first bad element in one field of a row, or of one env in a ring's slot.
+    """A bad value that was found, from `Arena.guard_events`. Print it for a one-line report.
 
-    In a replay buffer, ``writer`` is the lane, and ``env`` and ``step`` count within it. In a ring
-    they index the slot numbered ``sequence``, and are None for a field without that axis.
-    ``element`` indexes the remaining axes. ``dump`` is set for the events that the dump shows.
+    It is the first bad element in one field of a row, or in one field of one env in a rollout.
+
+    Attributes:
+        number: The event's place among all the arena's events, from 0.
+        time: When it was found, as by `time.time`.
+        buffer: The key of the buffer.
+        field: The name of the field, with "/" between the levels of a nested one.
+        env: The env, counted within its lane, rollout or request. It is None for a ring's field
+            that has no axis of envs.
+        step: The step, counted likewise. It is None for a ring's field that has no axis of steps.
+        element: The index of the bad element along the field's remaining axes.
+        value: The bad value.
+        writer: The lane, the ring's writer or the exchange's client that the value came from.
+        sequence: In a ring, the rollout's `Slot.sequence`. Otherwise it is None.
+        dump: The path of the dump, if the dump shows this event. Otherwise it is None.
     """
 
     __module__ = "shmbuf"

@@ -86,7 +86,18 @@ def _is_empty(value: object) -> bool:
 
 
 def as_array(what: str, value: object) -> NDArray[Any]:
-    """Converts any library's array to NumPy's, bfloat16 as float32. ``what`` is for the error."""
+    """Reads any library's array, a list or a scalar as a NumPy array.
+
+    Args:
+        what: What an error calls the value, such as ``"field 'obs'"``.
+        value: The value. If it is on a GPU, it is copied to the host.
+
+    Returns:
+        The array, which shares the value's memory where it can. bfloat16 and float8 become float32.
+
+    Raises:
+        SchemaError: The value cannot be read as an array.
+    """
     if type(value) is np.ndarray and value.dtype.isbuiltin == 1:
         return value
     try:

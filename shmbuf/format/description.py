@@ -34,6 +34,17 @@ def check_version(version: int) -> None:
 
 
 def encode_specs(specs: Specs) -> bytes:
+    """Writes specs as JSON, which `decode_specs` of this and every later release can read.
+
+    Args:
+        specs: The specs, by key.
+
+    Returns:
+        The JSON, encoded as UTF-8.
+
+    Raises:
+        SchemaError: The JSON would take more than 8 MiB.
+    """
     return encode_json(plain_specs(specs))
 
 
@@ -73,7 +84,17 @@ def decoding() -> Iterator[None]:
 
 
 def decode_specs(encoded: bytes) -> dict[str, Spec]:
-    """Reads a description of any format."""
+    """Reads specs that `encode_specs` wrote, in this release or an earlier one.
+
+    Args:
+        encoded: The JSON.
+
+    Returns:
+        The specs, by key.
+
+    Raises:
+        CorruptSegment: The JSON is damaged, or does not describe valid specs.
+    """
     with importing:
         from shmbuf.format.migrate import upgrade_description
 

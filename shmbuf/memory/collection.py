@@ -95,7 +95,17 @@ def _resident_bytes(segment: Anonymous) -> int:
 def collect_garbage(
     *, directory: str | os.PathLike[str] | None = None, other_users: bool = False
 ) -> list[str]:
-    """Removes the arenas that have no owner and no peer and are not kept. Returns their names."""
+    """Frees the arenas that killed jobs have left behind. `allocate` does this too.
+
+    It removes only arenas that are not kept, and that no live process is attached to.
+
+    Args:
+        directory: The directory to look in, as for `allocate`.
+        other_users: Whether to remove other users' dead arenas too, where this user is allowed to.
+
+    Returns:
+        The names of the arenas that were removed.
+    """
     directory, removed = resolve_directory(directory), []
     for name in names_in(directory):
         address = Address(directory, name)
@@ -190,7 +200,21 @@ def free_name(address: Address) -> None:
 
 
 def unlink(name: str, *, directory: str | os.PathLike[str] | None = None) -> None:
-    """Removes an arena's name, kept or not. Its memory is freed when its last peer has left."""
+    """Removes an arena's name, so that no further process can attach. This ends a kept arena.
+
+    Processes that are attached keep the memory, and it is freed when the last of them has left. The
+    arena's store is not touched.
+
+    Args:
+        name: The arena's name.
+        directory: The arena's directory, if one was given to `allocate`.
+
+    Raises:
+        NotFound: There is no such arena, or it belongs to another user.
+        CorruptSegment: The file of that name is not an arena. It is left alone.
+        NameTaken: The directory's permissions forbid the removal, or a stopped process is in the
+            middle of removing the name.
+    """
     address = Address(resolve_directory(directory), checked_name(name))
     with address.opened() as descriptor:
         _check_magic(address, descriptor)

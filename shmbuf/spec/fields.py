@@ -43,13 +43,33 @@ Fields: TypeAlias = Mapping[str, "Field | Fields"]
 
 @dataclass(frozen=True, init=False)
 class Field:
-    """The shape and dtype of one named value.
+    """The shape and dtype of one named value, such as an observation or a reward.
 
-    The guard reports NaN and Inf in it, and any magnitude above ``bound``, unless
-    ``check`` is false. The arrays of a ``bfloat16`` field have the dtype ``ml_dtypes.bfloat16``.
+    A spec takes a dict of fields, and such dicts can be nested. A nested dict is called a group.
+    Options name a nested field by its path, as in ``"obs/camera"``.
 
-    ``compress`` stores it losslessly compressed in a replay buffer, which is then elastic.
-    ``mutable`` lets `Replay.update` change it after it was added. Elsewhere both are ignored.
+    Args:
+        shape: The shape of one value. A number stands for a vector, and the default is a scalar.
+        dtype: bool, an integer type of 8 to 64 bits, float16, bfloat16, float32 or float64. Give
+            its name, or a NumPy or torch dtype. The arrays of a bfloat16 field have the dtype
+            ``ml_dtypes.bfloat16``.
+        bound: The largest magnitude that is sound. The guard reports any larger one, as it reports
+            NaN and Inf. Giving a bound turns the guard on.
+        check: Whether the guard scans this field. Turn it off where Inf is normal, as in masked
+            logits. ``bound`` then has no effect either.
+        compress: Whether a replay buffer stores the values compressed, without loss. Their memory
+            is then reserved as rows arrive. Other kinds of buffer ignore this.
+        mutable: Whether `Replay.update` can change the value after its row was added. Other kinds
+            of buffer ignore this.
+
+    Raises:
+        SchemaError: An argument is invalid, or both ``compress`` and ``mutable`` are set.
+
+    Example:
+        >>> shmbuf.Field((84, 84), "uint8").nbytes
+        7056
+        >>> shmbuf.Field(6, bound=1.0).shape
+        (6,)
     """
 
     shape: tuple[int, ...]
@@ -90,6 +110,7 @@ class Field:
 
     @property
     def nbytes(self) -> int:
+        """The size of one value in bytes, before any compression."""
         return math.prod(self.shape) * storage_dtype(self).itemsize
 
 
@@ -140,7 +161,16 @@ def path_name(path: Path) -> str:
 
 
 def leaves(tree: Mapping[str, Any], prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each value of a nested mapping with its path, in the order declared."""
+    """Walks through a nested mapping, such as fields or a batch, in its own order.
+
+    Args:
+        tree: The mapping.
+        prefix: Keys to put in front of every path.
+
+    Yields:
+        A pair for each value that is not itself a mapping: the tuple of keys that leads to it, and
+        the value.
+    """
     for key, value in tree.items():
         if isinstance(value, Mapping):
             yield from leaves(value, (*prefix, key))
@@ -157,7 +187,14 @@ def named_values(given: object, path: Path = ()) -> Iterator[tuple[str, object]]
 
 
 def nest(items: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
-    """The inverse of `leaves`."""
+    """Builds a nested dict from paths and values. It is the inverse of `leaves`.
+
+    Args:
+        items: Pairs of a tuple of keys and a value.
+
+    Returns:
+        The dict, with each value under its keys.
+    """
     tree: dict[str, Any] = {}
     for path, value in items:
         group = tree
@@ -265,10 +302,24 @@ def _freeze_group(given: object, path: Path) -> Fields:
 
 
 def fields_like(example: Mapping[str, Any], *, batched: bool = False) -> dict[str, Any]:
-    """The fields of one example transition, nested as it is.
+    """Makes the fields for a spec from one example transition.
 
-    Arrays keep their dtype; Python floats become float32. With ``batched``, axis 0 of
-    every value counts rows and is left out.
+    Args:
+        example: A dict of arrays, tensors or numbers, which may be nested. Arrays keep their dtype,
+            and Python floats become float32.
+        batched: Whether axis 0 of every value counts rows. That axis is then left out of the
+            shapes.
+
+    Returns:
+        A `Field` for each value, nested as the example is.
+
+    Raises:
+        SchemaError: The example is empty, or has a value that no field can hold, such as a string.
+
+    Example:
+        >>> fields = shmbuf.fields_like({"obs": np.zeros(17, np.float32), "reward": 0.0})
+        >>> fields["obs"].shape, fields["reward"].dtype
+        ((17,), 'float32')
     """
     if not (parts := to_mapping(example)):
         raise SchemaError(f"the example must be a non-empty dict of values, got {example!r:.200}")

@@ -18,14 +18,25 @@ _LONGEST_PATH = 8000  # as JSON. Two of them fit in the arena's note of the sett
 
 @dataclass(frozen=True, kw_only=True)
 class Guard:
-    """What to do about NaN, Inf and out-of-bound values.
+    """What to do about NaN, Inf and values beyond a field's ``bound``. Pass it to `allocate`.
 
-    ``"observe"`` reports them. ``"quarantine"`` also keeps their rows and slots from readers.
-    Under ``"halt"`` the first makes readers raise `BadValue`. The first is also dumped, with the
-    last ``history`` steps of up to ``max_envs_to_dump`` envs and a copy of ``model_file``, to
-    ``dump_dir`` or else to a new private temporary directory.
+    The guard is a process that scans an arena's data for such bad values. Each one that it finds is
+    logged, and is listed by `Arena.guard_events`. For the first, it also writes a dump: a file with
+    the steps that led up to the value, for ``shmbuf inspect``. Snapshots, stores and kept arenas
+    remember their guard.
 
-    Snapshots and kept arenas remember their guard.
+    Args:
+        mode: ``"observe"`` only reports bad values. ``"quarantine"`` also keeps the rows and
+            rollouts that have them from readers. ``"halt"`` makes readers raise `BadValue` from the
+            first bad value on.
+        dump_dir: The directory for the dump. The default is a new private temporary directory, so
+            in a container name a volume.
+        history: The most steps in the dump.
+        max_envs_to_dump: The most envs in the dump.
+        model_file: A file to copy beside the dump, such as the simulator's model of the robot.
+
+    Raises:
+        SchemaError: An argument has the wrong type or is out of range.
     """
 
     __module__ = "shmbuf"

@@ -26,29 +26,49 @@ MAX_THREADS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Episodes:
-    """Tells a replay buffer which fields carry time, for n-step returns, sequences and stacks.
+    """Tells a replay buffer where episodes end, for n-step returns, sequences and frame stacks.
 
     Each name is that of a field or of a group of fields, with "/" between the levels.
 
     Args:
         reward: The field that an n-step row sums, or None if there is none.
-        terminated: An episode ends where this field is non-zero. None says that there is none.
-        truncated: A second such field, or None.
-        next_of: Pairs such as ``{"next_obs": "obs"}``. By default they are found by their names,
-            such as ``next_obs``, ``obs_next``, ``new_obs``, ``obs2`` or ``next/obs``.
-        last_step: Further fields that an n-step row takes from its last step. Those with names such
-            as ``done`` or ``goal_next`` need not be listed. An empty list turns that guess off.
+        terminated: The field that is non-zero where an episode terminates, or None if there is
+            none.
+        truncated: The field that is non-zero where an episode is cut short, or None if there is
+            none.
+        next_of: Maps each next observation to its observation, as in ``{"next_obs": "obs"}``. By
+            default the pairs are found by their names, such as ``next_obs``, ``obs_next``,
+            ``new_obs``, ``obs2`` or ``next/obs``.
+        store_once: Whether to store a next observation only where it is not the following row's
+            observation, as at the end of an episode. You still add and sample it as usual. An env's
+            latest step then cannot be sampled until the next arrives, unless it ends an episode.
+        stack: Maps a field to a number of frames, as in ``{"obs": 4}``. The field is declared and
+            added as one frame. A sample has that many of the latest frames, oldest first.
+        pad: What a stack has in place of frames from before its episode began. ``"repeat"`` repeats
+            the first frame, and ``"zero"`` gives zeros.
+        mean_length: The expected number of steps in an episode. With ``store_once``, the plan
+            counts one final observation for this many rows. If episodes are shorter, more memory is
+            reserved as they arrive.
+        last_step: Further fields that an n-step row takes from its last step, and not from its
+            first. Those with names such as ``done`` or ``goal_next`` need not be listed. An empty
+            list turns that guessing off, except for top-level names that start with ``next_``.
         check_continuity: Whether windows stop wherever a next observation is not the following
-            row's observation. If most steps do not join up, sampling windows then raises.
-        store_once: Whether the ``next_of`` fields take room only at the ends of episodes.
-        stack: Fields that are declared and added as one frame, and sampled as that many of their
-            latest frames, oldest first.
-        pad: What a stack has in place of frames from before its episode.
-        mean_length: With ``store_once``, there is room for one end of an episode in this many rows.
-            With shorter episodes, the buffer holds fewer rows.
+            row's observation. If most steps do not join up in that way, sampling windows raises
+            `SchemaError`.
 
     Raises:
         SchemaError: An argument has the wrong type or is out of range.
+
+    Example:
+        Atari frames that are stored once, and sampled as stacks of four:
+
+        >>> frame = shmbuf.Field((84, 84), "uint8")
+        >>> fields = {"obs": frame, "next_obs": frame, "reward": shmbuf.Field()}
+        >>> fields["done"] = shmbuf.Field(dtype="bool")
+        >>> episodes = shmbuf.Episodes(
+        ...     terminated="done", truncated=None, store_once=True, stack={"obs": 4}
+        ... )
+        >>> spec = shmbuf.ReplaySpec(fields, 1_000_000, episodes=episodes)
     """
 
     reward: str | None = "reward"
@@ -98,10 +118,21 @@ def _entries(option: str, mapping: object, example: str) -> list[tuple[str, obje
 
 @dataclass(frozen=True, kw_only=True)
 class Priority:
-    """Samples a row in proportion to ``(abs(priority) + epsilon) ** alpha``.
+    """Turns on prioritized sampling in a replay buffer.
 
-    ``beta`` is the exponent of the importance weights where a call names none. ``samplers`` is
-    the most processes that sample by these priorities and update them at once.
+    A row is drawn in proportion to ``(abs(priority) + epsilon) ** alpha``. A new row gets the
+    highest priority so far, unless `Replay.add` is given one. `Replay.update_priorities` changes
+    it.
+
+    Args:
+        alpha: How strongly the priorities count. With 0, sampling is uniform.
+        beta: The exponent of the importance weights, from 0 to 1, for calls that give none.
+        epsilon: A small number that lets rows with a priority of 0 still be drawn.
+        samplers: The most processes that sample by these priorities or update them at the same
+            time, such as the ranks of a distributed learner.
+
+    Raises:
+        SchemaError: An argument has the wrong type or is out of range.
     """
 
     alpha: float = 0.6
@@ -121,9 +152,17 @@ class Priority:
 
 @dataclass(frozen=True, kw_only=True)
 class Pacing:
-    """Holds rows sampled to ``samples_per_insert`` times the rows added beyond ``min_size``.
+    """Holds a replay buffer to a fixed replay ratio, by making the faster side wait.
 
-    Whichever side is more than ``tolerance`` sampled rows ahead waits for the other.
+    The number of rows sampled follows ``samples_per_insert * (rows added - min_size)``.
+
+    Args:
+        samples_per_insert: How many rows are sampled for each row that is added.
+        tolerance: How far either side may run ahead before it waits, counted in sampled rows.
+
+    Raises:
+        SchemaError: An argument is not a number above 0. A spec or a sample also raises this if the
+            tolerance is so small that both sides could wait for each other.
     """
 
     samples_per_insert: float

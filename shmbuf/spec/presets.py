@@ -35,10 +35,40 @@ def offpolicy(
     pacing: Pacing | None = None,
     threads: int = 1,
 ) -> dict[str, Spec]:
-    """``"replay"``, with ``replay_buffer_n`` steps of ``num_envs`` envs, and ``"batches"``.
+    """Makes ready-made specs for an off-policy trainer, such as SAC or TD3.
 
-    ``num_envs`` is the total over all writers. A ``critic_dim`` of 0 leaves the critic fields out.
-    A ``replay_buffer_n`` of None makes the buffer elastic, with no capacity.
+    A row has the fields ``obs``, ``next_obs``, ``actions``, ``rewards``, ``dones``, ``truncated``,
+    ``critic`` and ``next_critic``. All are float32. Set ``dones`` where an episode is either
+    terminated or truncated.
+
+    Args:
+        num_envs: The number of envs, over all the writers.
+        replay_buffer_n: How many steps of each env to hold. None makes the buffer elastic, with no
+            capacity.
+        obs_dim: The size of an observation.
+        action_dim: The size of an action.
+        critic_dim: The size of the critic's own observation. With 0, ``critic`` and ``next_critic``
+            are left out.
+        batch_size: The rows in one minibatch.
+        updates_per_step: The minibatches that the learner gets at a time.
+        writers: The number of actors. Each has an equal share of the envs.
+        pooled: As for `ReplaySpec`.
+        min_capacity: As for `ReplaySpec`.
+        max_bytes: As for `ReplaySpec`.
+        min_size: As for `ReplaySpec`.
+        n_step: As for `BatchSpec`.
+        gamma: As for `BatchSpec`.
+        store_once: As for `Episodes`.
+        mean_length: As for `Episodes`.
+        priority: As for `ReplaySpec`.
+        pacing: As for `ReplaySpec`.
+        threads: As for `BatchSpec`.
+
+    Returns:
+        A `ReplaySpec` under the key ``"replay"``, and a `BatchSpec` under ``"batches"``.
+
+    Raises:
+        SchemaError: An argument is invalid, or ``num_envs`` is not a multiple of ``writers``.
     """
     num_envs, writers = whole_number("num_envs", num_envs), whole_number("writers", writers)
     if num_envs % writers:
@@ -83,7 +113,30 @@ def appo(
     when_full: Literal["block", "drop_oldest"] = "block",
     on_bad: Literal["drop", "mask"] = "drop",
 ) -> dict[str, Spec]:
-    """``"rollouts"``: a ring whose slots each hold ``steps_per_env`` steps of ``num_envs`` envs."""
+    """Makes ready-made specs for an asynchronous on-policy trainer, such as APPO or IMPALA.
+
+    A rollout has the fields ``obs``, ``critic``, ``actions``, ``log_probs``, ``rewards``, ``dones``
+    and ``truncated``, shaped ``(num_envs, steps_per_env, ...)``. It also has ``last_obs`` and
+    ``last_critic``, shaped ``(num_envs, ...)``. All are float32.
+
+    Args:
+        num_envs: The number of envs in one rollout.
+        steps_per_env: The number of steps in one rollout.
+        obs_dim: The size of an observation.
+        action_dim: The size of an action.
+        critic_dim: The size of the critic's own observation. With 0, ``critic`` and ``last_critic``
+            are left out.
+        num_slots: How many rollouts the ring has room for.
+        writers: As for `RingSpec`.
+        when_full: As for `RingSpec`.
+        on_bad: As for `RingSpec`.
+
+    Returns:
+        A `RingSpec` under the key ``"rollouts"``.
+
+    Raises:
+        SchemaError: An argument is invalid.
+    """
     envs, steps = whole_number("num_envs", num_envs), whole_number("steps_per_env", steps_per_env)
     observed = {"obs": whole_number("obs_dim", obs_dim)}
     if whole_number("critic_dim", critic_dim, 0):

@@ -52,25 +52,37 @@ class Spec:
 
 @dataclass(frozen=True)
 class ReplaySpec(Spec, kind="replay"):
-    """A replay buffer, which holds the newest rows of ``writers`` processes.
+    """Describes a replay buffer, which holds the newest rows that its writers have added.
+
+    A buffer is elastic if it has no ``capacity``, or has ``min_capacity`` or ``max_bytes``. It then
+    grows while the job has memory to spare, and drops its oldest rows when the job needs that
+    memory. With a store, those rows are sampled from disk instead of being dropped.
 
     Args:
-        fields: The fields of one row.
-        capacity: The rows to hold, invalid ones included, rounded up to whole steps. Stated alone
-            it is a promise: no row is dropped early. Without it the buffer is elastic. It then
-            grows while the job has memory to spare, and drops its oldest rows to free memory.
-        writers: The processes that may add at once. Each writes a lane of its own.
-        envs_per_writer: The rows in one step of a writer.
+        fields: A dict with a `Field` for each value in one row. It may be nested.
+        capacity: How many rows to hold, invalid ones included. It is rounded up to whole steps.
+            Unless the buffer is elastic, no row is dropped before this many are held.
+        writers: The most processes that add at the same time. Each writes a lane of its own.
+        envs_per_writer: How many envs each writer runs. One step has a row for each of them.
         min_size: Sampling waits until the buffer holds this many valid rows.
-        episodes: Says where episodes end, for n-step returns, sequences and frame stacks.
-        priority: Turns prioritized sampling on.
-        pacing: Holds writers and samplers to a ratio.
-        pooled: Whether the writers share the capacity. If not, each has an equal, private share.
-        min_capacity: Makes it elastic, with memory for this many rows at all times.
-        max_bytes: Makes it elastic, and no larger than this.
+        episodes: Says where episodes end. N-step returns, sequences and frame stacks need it.
+        priority: Turns on prioritized sampling.
+        pacing: Holds writers and samplers to a replay ratio.
+        pooled: Whether the writers share the capacity. If not, each has an equal and private share,
+            so that an idle writer's rows stay. That needs a fixed capacity, no compression and no
+            store.
+        min_capacity: Makes the buffer elastic, with memory for at least this many rows at all
+            times.
+        max_bytes: Makes the buffer elastic, and never lets it take more memory than this size.
 
     Raises:
-        SchemaError: An argument is wrong, or does not go with another.
+        SchemaError: An argument is invalid, or does not go with another.
+
+    Example:
+        A million rows, from four actors that run eight envs each:
+
+        >>> fields = {"obs": shmbuf.Field(17), "action": shmbuf.Field(6), "reward": shmbuf.Field()}
+        >>> spec = shmbuf.ReplaySpec(fields, 1_000_000, writers=4, envs_per_writer=8)
     """
 
     fields: Fields
@@ -179,11 +191,37 @@ class ReplaySpec(Spec, kind="replay"):
 
 @dataclass(frozen=True)
 class BatchSpec(Spec, kind="batches"):
-    """A double buffer: two slots of ``updates_per_step`` minibatches sampled from ``replay``.
+    """Describes a double buffer, which samples a replay buffer in the background.
 
-    ``replay`` is a replay buffer's key, or a dict that gives each of several its share of every
-    minibatch. The options are those of `Replay.sample` or, with ``length``, of
-    `Replay.sample_sequences`.
+    A thread samples the next minibatches while the learner trains on the last ones. `Arena.batches`
+    delivers them, to one process at a time.
+
+    Args:
+        replay: The key of the replay buffer to sample. To mix several, give a dict with each one's
+            share of every minibatch, such as ``{"online": 0.75, "demos": 0.25}``. The shares must
+            add up to 1.
+        batch_size: The rows in one minibatch.
+        updates_per_step: The minibatches that the learner gets at a time.
+        n_step: As for `Replay.sample`.
+        gamma: As for `Replay.sample`.
+        along: As for `Replay.sample`.
+        beta: As for `Replay.sample`. `Batches.beta` changes it during the run.
+        length: Makes each row a sequence of this many steps, as in `Replay.sample_sequences`. It
+            cannot go with ``n_step`` or ``along``.
+        burn_in: As for `Replay.sample_sequences`.
+        stride: As for `Replay.sample_sequences`.
+        full: As for `Replay.sample_sequences`.
+        fields: As for `Replay.sample`.
+        threads: As for `Replay.sample`.
+
+    Raises:
+        SchemaError: An argument is invalid, or does not go with another.
+
+    Example:
+        >>> specs = {
+        ...     "replay": shmbuf.ReplaySpec({"obs": shmbuf.Field(17)}, 100_000),
+        ...     "batches": shmbuf.BatchSpec("replay", batch_size=256, updates_per_step=8),
+        ... }
     """
 
     replay: str | Mapping[str, float]
@@ -236,13 +274,31 @@ class BatchSpec(Spec, kind="batches"):
 
 @dataclass(frozen=True)
 class RingSpec(Spec, kind="ring"):
-    """A queue of ``slots`` rollouts, written and read in place.
+    """Describes a ring: a queue of rollouts, which are written and read without a copy.
 
-    ``envs`` and ``steps`` are the sizes of axes 0 and 1 in the fields that have them, so that the
-    guard can name an env and a step. ``steps`` defaults to the commonest size of axis 1.
+    Args:
+        fields: A dict with a `Field` for each array in one whole rollout. It may be nested.
+        slots: How many rollouts there is room for, with those being written or read.
+        envs: The number of envs, which is the size of axis 0 in the fields that have such an axis.
+            The guard needs it to say which env had a bad value.
+        steps: The number of steps, which is the size of axis 1 in the fields that have such an
+            axis. It needs ``envs``. The default is the commonest size of that axis.
+        when_full: With ``"block"``, a writer waits for a free slot. With ``"drop_oldest"``, it
+            overwrites the oldest unread rollout. That needs at least ``writers + 2`` slots.
+        writers: The number of processes that write at the same time.
+        on_bad: What the guard's quarantine does with a rollout that has a bad value. ``"drop"``
+            drops all of it. ``"mask"`` delivers it with the bad envs zeroed, and marks them in
+            `Slot.valid`. ``"mask"`` needs ``envs``, and turns the guard on.
 
-    Under quarantine a rollout with a bad value is dropped or, with ``on_bad="mask"``, delivered
-    with its bad envs zeroed, and false in `Slot.valid`.
+    Raises:
+        SchemaError: An argument is invalid, or does not go with another.
+
+    Example:
+        Rollouts of 24 steps from eight envs:
+
+        >>> fields = {"obs": shmbuf.Field((8, 24, 17)), "reward": shmbuf.Field((8, 24))}
+        >>> shmbuf.RingSpec(fields, slots=4, envs=8).steps
+        24
     """
 
     fields: Fields
@@ -291,7 +347,19 @@ class RingSpec(Spec, kind="ring"):
 
 @dataclass(frozen=True)
 class WeightsSpec(Spec, kind="weights"):
-    """The newest version of a set of arrays, such as a policy's parameters."""
+    """Describes a set of arrays, such as a policy's parameters, whose newest version is shared.
+
+    Args:
+        fields: A dict with a `Field` for each array. It may be nested. The arena keeps three copies
+            of them, so that publishing and reading can overlap.
+
+    Raises:
+        SchemaError: ``fields`` is not a non-empty dict of fields.
+
+    Example:
+        >>> parameters = {"w": np.zeros((6, 17), np.float32), "b": np.zeros(6, np.float32)}
+        >>> spec = shmbuf.WeightsSpec(shmbuf.fields_like(parameters))
+    """
 
     fields: Fields
 
@@ -302,16 +370,24 @@ class WeightsSpec(Spec, kind="weights"):
 
 @dataclass(frozen=True)
 class ExchangeSpec(Spec, kind="exchange"):
-    """Requests and their replies, between clients and one server, as for central inference.
+    """Describes an exchange, on which clients send requests and one server replies.
+
+    It is made for central inference: actors send observations, and one process runs the policy for
+    all of them.
 
     Args:
         request: The fields that a client sends for one env.
         reply: The fields that it gets back for one env.
-        clients: How many may ask at once. Each has a place of its own.
-        envs_per_client: The rows in one request, and in its reply.
+        clients: The most clients at the same time. Each has a place of its own for its request.
+        envs_per_client: How many envs each client runs. A request and its reply have a row for
+            each.
 
     Raises:
-        SchemaError: An argument is wrong.
+        SchemaError: An argument is invalid.
+
+    Example:
+        >>> request, reply = {"obs": shmbuf.Field(17)}, {"action": shmbuf.Field(6)}
+        >>> spec = shmbuf.ExchangeSpec(request, reply, clients=4, envs_per_client=8)
     """
 
     request: Fields

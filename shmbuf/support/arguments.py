@@ -34,7 +34,21 @@ def _plain(value: Any) -> object:
 
 
 def whole_number(name: str, value: object, least: int = 1, most: int = MAX_BYTES) -> int:
-    """Checks an integer's range. ``1e6`` passes, since that is how people write a million."""
+    """Checks that an argument is a whole number within a range.
+
+    Args:
+        name: What an error calls the argument.
+        value: The argument. A NumPy or torch scalar passes, and so does a whole float such as
+            ``1e6``. A bool does not.
+        least: The smallest value allowed.
+        most: The largest value allowed.
+
+    Returns:
+        The value as an int.
+
+    Raises:
+        SchemaError: The value is not a whole number, or is out of range.
+    """
     value = _plain(value)
     if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)
@@ -52,7 +66,21 @@ def whole_number(name: str, value: object, least: int = 1, most: int = MAX_BYTES
 def real_number(
     name: str, value: object, least: float = 0.0, most: float = math.inf, *, above: bool = False
 ) -> float:
-    """Checks that a float is finite and in range. ``above`` excludes ``least`` itself."""
+    """Checks that an argument is a finite number within a range.
+
+    Args:
+        name: What an error calls the argument.
+        value: The argument. A NumPy or torch scalar passes. A bool does not.
+        least: The smallest value allowed.
+        most: The largest value allowed.
+        above: Whether ``least`` itself is refused too.
+
+    Returns:
+        The value as a float.
+
+    Raises:
+        SchemaError: The value is not a finite number, or is out of range.
+    """
     value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise SchemaError(f"{name} must be a number, got {value!r}")

@@ -17,7 +17,14 @@ def printable(text: object) -> str:
 
 
 def format_bytes(count: float) -> str:
-    """A size in binary units, such as ``1.68 GiB``."""
+    """Writes a size in binary units, as shmbuf's own reports do.
+
+    Args:
+        count: A number of bytes.
+
+    Returns:
+        A text such as ``1.68 GiB``.
+    """
     if abs(count) < 1024:
         return f"{count:.0f} B"
     for unit in ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB"):  # noqa: B007

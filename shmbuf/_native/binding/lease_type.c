@@ -329,7 +329,8 @@ static PyMethodDef methods[] = {
     METHOD("__exit__", lease_exit, METH_FASTCALL),
     {"discard", (PyCFunction)lease_discard, METH_NOARGS,
      "discard($self)\n--\n\n"
-     "Ends the lease. A writer publishes nothing, and a reader's rollout counts as dropped."},
+     "Gives the slot back before the end of its ``with`` block.\n\n"
+     "A writer then publishes nothing, and a reader's rollout counts as dropped."},
     METHOD("_view", lease_view, METH_O),
     METHOD("_view_bytes", lease_view_bytes, METH_NOARGS),
     METHOD("_fill", lease_fill, METH_FASTCALL),

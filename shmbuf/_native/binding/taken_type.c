@@ -181,8 +181,12 @@ static PyMemberDef members[] = {
 };
 
 static PyGetSetDef properties[] = {
-    {"envs", (getter)taken_envs, NULL, "Each row's env: client * envs_per_client + env.", NULL},
-    {"fresh", (getter)taken_fresh, NULL, "For each row, whether to reset its recurrent state.",
+    {"envs", (getter)taken_envs, NULL,
+     "Each row's env, numbered over all the clients as ``client * envs_per_client + env``.", NULL},
+    {"fresh", (getter)taken_fresh, NULL,
+     "For each row, whether to reset its recurrent state.\n\n"
+     "It is True at the first request that this server sees from a client, and whenever the\n"
+     "client did not get its last reply. It says nothing about where episodes start.",
      NULL},
     {0},
 };

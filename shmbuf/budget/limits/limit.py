@@ -11,11 +11,20 @@ Kind: TypeAlias = Literal["memory", "mount", "address_space", "file_size", "syst
 
 @dataclass(frozen=True)
 class Limit:
-    """A limit, where it was read, and how much of it is taken.
+    """One limit that an arena is held against, and how much of it is in use.
 
-    ``limit_bytes`` is ``None`` both where there is no limit and where it could not be read;
-    ``known`` tells the two apart. ``used_bytes`` leaves out file cache, which the kernel gives
-    back, and ``dirty_bytes`` is the part of that cache which must first be written to disk.
+    Attributes:
+        name: A short name, such as ``"cgroup"``, ``"host"``, ``"mount"`` or ``"slurm"``.
+        kind: What it limits: ``"memory"``, ``"mount"``, ``"address_space"``, ``"file_size"``,
+            ``"system_v"`` or ``"disk"``.
+        source: The file, variable or argument that it was read from.
+        limit_bytes: Its size. It is None both if there is no limit and if it could not be read.
+        used_bytes: How much of it is in use, or None if that is unknown. File cache is left out,
+            since the kernel frees that when it needs the memory.
+        dirty_bytes: The part of that file cache which must be written to disk before it can be
+            freed.
+        known: False if the limit could not be read.
+        note: A remark for the report, such as why it could not be read.
     """
 
     __module__ = "shmbuf"
@@ -31,6 +40,7 @@ class Limit:
 
     @property
     def headroom_bytes(self) -> int | None:
+        """How much is still free under the limit, or None if it has no known size."""
         if self.limit_bytes is None:
             return None
         return max(0, self.limit_bytes - (self.used_bytes or 0))

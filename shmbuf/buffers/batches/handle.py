@@ -14,9 +14,13 @@ from shmbuf.support.deadline import Deadline
 
 
 class Batches(Handle, Iterator[Minibatches]):
-    """An endless iterator over the steps of a double buffer, from `Arena.batches`.
+    """An endless iterator over a double buffer's steps, from `Arena.batches`.
 
-    A step never changes, however long it is kept. After `Timeout` or `PeerDied`, iterate again.
+    Each step is a `Minibatches`, and never changes, however long you keep it.
+
+    Iterating raises the errors of `Replay.sample`. After `Timeout` or `PeerDied` you can iterate
+    again. It also raises `BudgetExceeded` if the steps that you keep have taken most of the free
+    memory, and `ShmbufError` if another live process reads the same double buffer.
     """
 
     __module__ = "shmbuf"
@@ -34,13 +38,16 @@ class Batches(Handle, Iterator[Minibatches]):
 
     @property
     def spec(self) -> BatchSpec:
+        """The `BatchSpec` that the double buffer was allocated with."""
         return self._state().spec
 
     @property
     def beta(self) -> float | None:
-        """The exponent of the importance weights, for slots that are filled from now on.
+        """The exponent of the importance weights, or None without priorities. You can set it.
 
-        Setting it sets every prioritized source's. Until then it is the first one's.
+        A new value shows up to two steps later, since those have been sampled already. In a mix of
+        buffers, setting it applies to all those with priorities. Until then it gives the first
+        one's value.
         """
         return next((s.options.beta for s in self._state().sources if s.prioritized), None)
 
@@ -50,10 +57,10 @@ class Batches(Handle, Iterator[Minibatches]):
 
     @property
     def shares(self) -> Mapping[str, float]:
-        """Each source's share of a minibatch, for slots that are begun from now on.
+        """Each replay buffer's share of a minibatch, by its key. You can set it.
 
-        Assign a whole dict, in which a source that is left out gets none. `Batch.sources` goes on
-        counting in the spec's order.
+        Assign a whole dict of shares that add up to 1. A buffer that you leave out gets 0. New
+        shares show up to two steps later. `Batch.sources` still counts in the order of the spec.
         """
         return self._state().filler.shares
 

@@ -17,11 +17,16 @@ from shmbuf.spec.specs import BatchSpec
 
 
 class Minibatches(Sequence[Batch]):
-    """The minibatches of one step. Their fields may be strided.
+    """One step of a double buffer: a sequence of ``updates_per_step`` minibatches.
 
-    ``whole`` is all of them as one batch, and ``block`` the bytes that its arrays are views of,
-    so that one copy moves everything to a device. Keeping any of those arrays keeps the whole
-    block in memory. Only ``ids``, ``step_ids`` and ``sources`` lie outside it.
+    Each minibatch is a `Batch`, whose arrays need not be contiguous. Keeping any of those arrays
+    keeps the whole step in memory, so copy a small field that you collect over many steps. Only
+    ``ids``, ``step_ids`` and ``sources`` have memory of their own.
+
+    Attributes:
+        whole: All the minibatches as one `Batch`.
+        block: The bytes that the step's arrays are views of, so that one copy can move them all to
+            a device.
     """
 
     __module__ = "shmbuf"

@@ -23,17 +23,27 @@ from shmbuf.support.deadline import Deadline
 
 
 class Exchange(Handle, _native.Exchanger):
-    """An exchange, from `Arena.exchange`. Each handle that asks is one client."""
+    """A handle of an exchange, from `Arena.exchange`.
+
+    Clients call `ask`, and each handle that asks is one client. One process at a time is the
+    server, and calls `gather`.
+    """
 
     if TYPE_CHECKING:
 
         def ask(self, rows: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Any]:
-            """Sends a row for each of this client's envs, and returns the reply's rows."""
+            """Sends a row for each of this client's envs, and returns the reply's rows.
+
+            ``help(exchange.ask)`` has the arguments, the errors and an example.
+            """
 
         def gather(
             self, *, at_least: int = 1, wait: float = 0.0, timeout: float | None = None
         ) -> Requests:
-            """Takes every waiting request as the server, for a ``with`` block that replies."""
+            """Takes every waiting request as the server, for a ``with`` block that replies.
+
+            ``help(exchange.gather)`` has the arguments, the errors and an example.
+            """
 
     def __init__(self, ref: ArenaRef, key: str, client: int | None = None) -> None:
         super().__init__(ref, key)
@@ -47,6 +57,7 @@ class Exchange(Handle, _native.Exchanger):
 
     @property
     def spec(self) -> ExchangeSpec:
+        """The `ExchangeSpec` that the exchange was allocated with."""
         return self._state().spec
 
     def _seconds(self, name: str, value: object) -> float:

@@ -47,10 +47,11 @@ def origin_of(segment: Segment, key: str) -> Origin:
 
 @dataclass(frozen=True, repr=False)
 class Cursor:
-    """A place in a replay buffer, for ``export(since=)``.
+    """A position in a replay buffer, from `Replay.cursor` or from an export's ``cursor``.
 
-    It never changes, can be pickled, and serves any process for as long as the arena or its store
-    lives.
+    Pass it to `Replay.export` as ``since``, to read only the rows that were added after it. A
+    cursor never changes. It can be pickled, and works in any process for as long as its arena or
+    its store exists.
     """
 
     _origin: Origin

@@ -58,10 +58,10 @@ class _Progress(NamedTuple):
 
 
 class Export(Iterator[Batch]):
-    """The chunks of one call of `Replay.export`.
+    """An iterator over a replay buffer's rows, in chunks, from `Replay.export`.
 
-    At any moment, each valid row from where it began up to `cursor` has been given once or counted
-    in `missed`.
+    At any moment, each valid row between where it began and its `cursor` has either been given
+    once, or been counted in `missed`.
     """
 
     def __init__(
@@ -91,13 +91,16 @@ class Export(Iterator[Batch]):
 
     @property
     def cursor(self) -> Cursor:
-        """Where to go on: after the chunks given so far."""
+        """The position after the chunks given so far. Pass it as ``since`` to go on from there."""
         return Cursor(self._origin, tuple(lane.mark for lane in self._lanes))
 
     @property
     def missed(self) -> int:
-        """The valid rows passed so far that could not be given, since they had aged out, or are in
-        quarantine, or have lost their next observation or frames."""
+        """How many valid rows have been left out so far.
+
+        Such a row was overwritten before it was read, is in quarantine, or has lost its next
+        observation or the frames of its stack.
+        """
         return sum(lane.missed for lane in self._lanes)
 
     def __repr__(self) -> str:

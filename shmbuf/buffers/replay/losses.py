@@ -21,9 +21,14 @@ _FINALS_ADVICE = "its final observations need memory that it could not get. Give
 
 @dataclass(frozen=True, kw_only=True)
 class LaneStats:
-    """One lane of a replay buffer. ``held`` and ``written`` count valid rows.
+    """The counters of one lane of a replay buffer, from `BufferStats.lanes`.
 
-    Its ``capacity`` is the whole buffer's, unless that has ``pooled=False``.
+    Attributes:
+        capacity: The most rows that the lane can hold. That is the whole buffer's capacity, unless
+            the buffer has ``pooled=False``.
+        held: The valid rows that it holds now.
+        written: The valid rows that were ever added to it.
+        has_writer: Whether a live process holds the lane.
     """
 
     __module__ = "shmbuf"

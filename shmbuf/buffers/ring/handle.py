@@ -20,7 +20,11 @@ _LEAST_BAD_STREAK = 8
 
 
 class Ring(Handle, _native.Leaser):
-    """A rollout ring, from `Arena.ring`."""
+    """A handle of a ring of rollouts, from `Arena.ring`.
+
+    Actors fill its slots with `write`, and learners take them with `read`. Each rollout goes to one
+    reader. ``len(ring)`` is the number of rollouts that are waiting to be read.
+    """
 
     __module__ = "shmbuf"
 
@@ -29,20 +33,27 @@ class Ring(Handle, _native.Leaser):
         def write(
             self, *, version: int = 0, clear: bool = True, timeout: float | None = None
         ) -> Slot:
-            """Leases a free slot for a ``with`` block, which publishes it unless it raises."""
+            """Takes a free slot for a ``with`` block, and publishes it at the block's end.
+
+            ``help(ring.write)`` has the arguments, the errors and an example.
+            """
 
         def read(self, *, min_version: int = 0, timeout: float | None = None) -> Slot:
-            """Leases the oldest rollout for a ``with`` block. Its arrays keep their values."""
+            """Takes the oldest rollout for a ``with`` block.
+
+            ``help(ring.read)`` has the arguments, the errors and an example.
+            """
 
     def _state(self) -> RingState:
         return RingState.of(self._ref.session(), self._key)
 
     @property
     def spec(self) -> RingSpec:
+        """The `RingSpec` that the ring was allocated with."""
         return self._state().spec
 
     def __len__(self) -> int:
-        """The rollouts that wait to be read."""
+        """Returns the number of rollouts that are waiting to be read."""
         return self._state().core.filled()
 
     def __bool__(self) -> bool:

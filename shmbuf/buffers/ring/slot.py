@@ -18,11 +18,18 @@ if TYPE_CHECKING:
 
 
 class Slot(_native.Lease, Mapping[str, Any]):
-    """A lease on one slot, for a ``with`` block: its fields, as views of shared memory.
+    """One rollout in a ring, which `Ring.write` or `Ring.read` gives you for a ``with`` block.
 
-    A reader may keep the arrays, and they never change. A writer's are valid only inside the block.
-    ``version`` is what the writer gave or set, ``writer`` its number, and ``sequence`` the
-    rollout's place among all published, from 0.
+    It maps each field's name to an array that views shared memory. A writer fills the arrays in
+    place, or assigns a whole field with ``slot[name] = value``. A writer's arrays are valid only
+    inside the block. A reader's are read-only, and keep their values after the block.
+
+    Attributes:
+        version: The policy version that the writer gave. A writer may also set it inside the block,
+            as when it fetches weights after waiting for the slot.
+        writer: The number of the writer, from 0, in the order of their first writes.
+        sequence: The rollout's place among all that were published, from 0. It is None in a slot
+            that is being written.
     """
 
     __module__ = "shmbuf"
@@ -30,9 +37,10 @@ class Slot(_native.Lease, Mapping[str, Any]):
 
     @property
     def valid(self) -> NDArray[np.bool_] | None:
-        """For each env, False if ``on_bad="mask"`` has zeroed it. None in a ring without ``envs``.
+        """A bool for each env, which is False if ``on_bad="mask"`` has zeroed that env.
 
-        At least one is True. The array is read-only, and the caller's to keep.
+        At least one is True. The array is read-only, and yours to keep. In a ring without ``envs``
+        this is None.
         """
         return self._valid
 

@@ -15,7 +15,11 @@ from shmbuf.support.deadline import Deadline
 
 
 class Weights(Handle):
-    """A published set of arrays, from `Arena.weights`. Versions count from 1."""
+    """A handle of a set of arrays, such as a policy's parameters, from `Arena.weights`.
+
+    The learner calls `publish`, and actors call `read_into` or `read`. A reader always gets one
+    whole version. Versions count from 1.
+    """
 
     __module__ = "shmbuf"
 
@@ -24,31 +28,39 @@ class Weights(Handle):
 
     @property
     def spec(self) -> WeightsSpec:
+        """The `WeightsSpec` that the weights were allocated with."""
         return self._state().spec
 
     @property
     def version(self) -> int:
-        """The newest version, or 0 before the first. Cheap enough to ask at every step."""
+        """The number of the newest version, or 0 before the first. It is cheap to read often."""
         return self._state().version
 
     def publish(self, arrays: Mapping[str, Any], *, timeout: float | None = None) -> int:
-        """Publishes a new version.
+        """Copies the arrays into shared memory, as the newest version.
 
-        If readers are still copying both of the two versions before the newest, it waits for them,
-        for at most a millisecond for each megabyte of the weights.
+        If readers are still copying both of the two versions before the newest, it first waits for
+        them, for at most a millisecond for each megabyte of the weights.
 
         Args:
-            arrays: A value for every field. Floats are cast to the field's dtype.
-            timeout: The most seconds to wait. When it ends, a wait for readers raises nothing.
+            arrays: An array or a tensor for every field. Floats are cast to the field's dtype.
+            timeout: The most seconds to wait for another process that is publishing. It also cuts
+                the wait for readers short, which is no error.
 
         Returns:
             The new version's number.
 
         Raises:
             SchemaError: A value has the wrong name, shape or dtype, or is too large for its field.
-            BadValue: The arena has a guard, and a value is bad. The last version stands.
-            Timeout: Another peer was publishing for all of ``timeout``.
-            Closed: The arena was closed.
+            BadValue: The arena has a guard, and a value is bad. Readers still get the last version.
+            Timeout: Another process was publishing for all of ``timeout``.
+            Closed: The arena has been closed.
+
+        Example:
+            >>> specs = {"policy": shmbuf.WeightsSpec({"w": shmbuf.Field((6, 17))})}
+            >>> with shmbuf.allocate(None, specs) as arena:
+            ...     arena.weights().publish({"w": np.ones((6, 17))})
+            1
         """
         state = self._state()
         given, guarded = values.matched(state.spec.fields, arrays), state.guarded
@@ -65,26 +77,39 @@ class Weights(Handle):
     ) -> int:
         """Waits for a version above ``newer_than``, and copies the newest into your arrays.
 
-        The arrays always end up with one whole version. They are untouched if the wait fails, and
-        once the copy has begun it is finished, whatever the timeout and even after Ctrl-C.
+        The arrays always end up with one whole version. They are untouched if the wait fails. Once
+        the copy has begun it is finished, whatever the timeout and even after Ctrl-C.
 
         Args:
             arrays: A writable NumPy array or CPU tensor for each field that is read, of that
                 field's shape and dtype. A tensor may have another float dtype.
-            fields: The names of the fields or groups to read, with ``"group/name"`` for a nested
-                field. The default is all. Arrays for the other fields are left as they are.
-            newer_than: The version that you have already.
-            timeout: The most seconds to wait for such a version.
+            fields: The names of the only fields or groups to read, with ``"group/name"`` for a
+                nested field. The default is all. Arrays for the other fields are left as they are.
+            newer_than: The version that you have already. By default any version will do.
+            timeout: The most seconds to wait for a newer version.
 
         Returns:
             The number of the version that was copied.
 
         Raises:
             SchemaError: A name or an array is wrong, or a value is too large for a tensor's dtype.
-            Timeout: No such version came in time.
-            BadValue: The arena has a guard, and the newest version is a bad one from before it.
-            PeerDied: The last publisher died, or the arena's owner did.
-            Closed: The publishers have all left, or the arena was closed.
+            Timeout: No newer version came in time.
+            BadValue: The newest version has a bad value, and was published before the arena had a
+                guard.
+            PeerDied: There is no newer version, and the last publisher or the owner has died.
+            Closed: The arena has been closed, or there is no newer version and the publishers have
+                all left.
+
+        Example:
+            >>> specs = {"policy": shmbuf.WeightsSpec({"w": shmbuf.Field(3)})}
+            >>> mine, version = {"w": np.zeros(3, np.float32)}, 0
+            >>> with shmbuf.allocate(None, specs) as arena:
+            ...     policy = arena.weights()
+            ...     _ = policy.publish({"w": [1, 2, 3]})  # in the learner
+            ...     if policy.version > version:  # in an actor
+            ...         version = policy.read_into(mine)
+            >>> version, mine["w"].tolist()
+            (1, [1.0, 2.0, 3.0])
         """
         state = self._state()
         selection = state.selection(fields)
@@ -101,9 +126,9 @@ class Weights(Handle):
         """Waits for a version above ``newer_than``, and copies the newest into new arrays.
 
         Args:
-            fields: The names of the fields or groups to read. The default is all.
-            newer_than: The version that you have already.
-            timeout: The most seconds to wait for such a version.
+            fields: The names of the only fields or groups to read. The default is all.
+            newer_than: The version that you have already. By default any version will do.
+            timeout: The most seconds to wait for a newer version.
 
         Returns:
             The version's number, and a dict of the arrays.
