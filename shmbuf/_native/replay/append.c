@@ -531,6 +531,9 @@ static bool settle_last_step(struct store *store, struct appender *appender, con
     if (!write_late_final_obs(store, appender, envs)) {
         return false;
     }
+    /* A dead writer may have left the spare one with an end that the lane has yet to reach. */
+    bool first_in_use = pending == pending_at(store, next.lane, 0);
+    store_relaxed(&pending_at(store, next.lane, first_in_use)->end, 0);
     store_release(&pending->end, 0); /* [pending] */
     /* The guard has passed these rows, and no successor may come to send it back. */
     if (guard_is_on(store->findings)) {
