@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 volatile struct {
-    int on, error, microseconds, stalling, reads;
+    int on, error, microseconds, stalling, reads, says_end;
 } slow_disk;
 
 long syscall(long number, ...) {
@@ -21,7 +21,7 @@ long syscall(long number, ...) {
     va_end(list);
     if (slow_disk.on && number == SYS_preadv2) {
         errno = EAGAIN;
-        return -1;
+        return slow_disk.says_end ? 0 : -1; /* the first is what Linux 5.9 and 5.10 may do */
     }
     long (*real)(long, ...) = dlsym(RTLD_NEXT, "syscall");
     return real(number, given[0], given[1], given[2], given[3], given[4], given[5]);

@@ -228,7 +228,8 @@ static void advise_later_items(struct progress *piece) {
     piece->advised_bytes += advise(piece->store, &pending);
 }
 
-/* Unless it may `wait`, it gives up where the page cache lacks anything, and returns false. */
+/* Unless it may `wait`, it gives up where the page cache lacks anything, and returns false. Linux
+ * 5.9 and 5.10 can report that as the end of the file, so only a read that waits finds the end. */
 static bool fill(const struct store *store, struct file_read *read, char *memory, bool wait) {
     struct descriptor file =
         descriptor_borrow(&store->files->directory, segment_of(store, read->location));
@@ -245,7 +246,7 @@ static bool fill(const struct store *store, struct file_read *read, char *memory
         }
     }
     descriptor_give_back(file);
-    return wait || !read->error;
+    return wait || read->filled == read->size;
 }
 
 /* Fills and checks the reads that are new. The kernel may have been `told` of them. */
