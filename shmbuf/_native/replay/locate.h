@@ -213,13 +213,23 @@ static inline const char *log_of_row(const struct store *store, struct row row, 
                   : log_at(store, offset, size);
 }
 
+/* For a row that flags have led to. If those were torn, it can be one that nobody has read from
+ * disk, or one beyond its lane's end. Its place in the pool may then have no memory. */
+static inline bool lacks_memory(const struct store *store, struct row row) {
+    struct row cached = cached_row(store, row);
+    return (cached.offset < store->envs || store->scratch) && !loaded_row(store, row) &&
+           !pool_has_memory(store->row_pool, unit_number(store->row_pool, cached.cell));
+}
+
 /* Call it once the row's flags have shown that it has one. */
 static inline const char *final_obs_of(const struct store *store, struct row row) {
     __atomic_load_n(&store->flags[row.cell], __ATOMIC_ACQUIRE); /* [break] */
     const struct loaded_row *loaded = loaded_row(store, row);
     const char *final =
         loaded ? loaded->final
-               : log_at(store, load_relaxed(final_offset_of(store, row)), store->final_bytes);
+        : store->scratch && lacks_memory(store, row)
+            ? NULL
+            : log_at(store, load_relaxed(final_offset_of(store, row)), store->final_bytes);
     return final ? final : store->nothing;
 }
 
@@ -283,9 +293,7 @@ static inline struct stored value_of(const struct store *store, const struct col
     }
     struct stored next =
         stored_in_row(store, &store->columns[column->source], step_after(store, row));
-    struct row cached = cached_row(store, next.row);
-    if (cached.offset < store->envs && !loaded_row(store, next.row) &&
-        !pool_has_memory(store->row_pool, unit_number(store->row_pool, cached.cell))) {
+    if (lacks_memory(store, next.row)) {
         next.at = store->nothing + next.column->offset;
     }
     return next;
