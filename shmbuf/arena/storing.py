@@ -30,10 +30,11 @@ from shmbuf.peers.session import Session
 from shmbuf.persistence.checkpoint.contents import Notes
 from shmbuf.persistence.checkpoint.maker import CheckpointMaker
 from shmbuf.persistence.checkpoint.resuming import guard_at, load_point, losses_at
+from shmbuf.persistence.saving import SAVERS
 from shmbuf.persistence.store.directory import Point, StoreDirectory, is_store, peek
 from shmbuf.persistence.store.keeper import Keeper
 from shmbuf.spec.guard import Guard
-from shmbuf.spec.specs import ReplaySpec, Spec, Specs
+from shmbuf.spec.specs import ReplaySpec, Spec, Specs, kind_of
 from shmbuf.support.text import printable
 
 if TYPE_CHECKING:
@@ -55,7 +56,14 @@ def check_whole(directory: StoreDirectory) -> None:
         )
 
 
-def _sized_like(stored: Spec, wanted: Spec | None) -> Spec:
+def _stores_nothing(spec: Spec) -> bool:
+    return kind_of(spec) not in SAVERS
+
+
+def _resumed_as(stored: Spec, wanted: Spec | None) -> Spec:
+    """The stored spec, with those of the wanted one's changes that a resume accepts."""
+    if wanted and _stores_nothing(stored) and _stores_nothing(wanted):
+        return wanted
     if not (isinstance(stored, ReplaySpec) and isinstance(wanted, ReplaySpec)):
         return stored
     sizes = {name: getattr(wanted, name) for name in ("capacity", "min_capacity", "max_bytes")}
@@ -140,15 +148,17 @@ class StoreOpening:
         self.point = directory.point(None if resume == "latest" else resume)
 
     def _checked_specs(self, stored: Specs) -> Specs:
-        resized = {key: _sized_like(spec, self.specs.get(key)) for key, spec in stored.items()}
-        if found := list(differences(resized, self.specs, "the store")):
+        resumed = {key: _resumed_as(spec, self.specs.get(key)) for key, spec in stored.items()}
+        # New buffers come last, since a buffer's files are named by its place.
+        resumed |= {k: x for k, x in self.specs.items() if k not in stored and _stores_nothing(x)}
+        if found := list(differences(resumed, self.specs, "the store")):
             raise SchemaError(
                 f"the store {printable(self.path)} was made from other specs: "
                 f"{'; '.join(found[:5])}. A resume can change only capacity, min_capacity and "
-                f"max_bytes. To convert it, call shmbuf.restore(name, {self.path!r}, specs=specs, "
-                "store=...) with a new directory"
+                "max_bytes, and change or add an ExchangeSpec or a BatchSpec. To convert it, call "
+                f"shmbuf.restore(name, {self.path!r}, specs=specs, store=...) with a new directory"
             )
-        return resized
+        return resumed
 
     @property
     def guard(self) -> Guard | None:

@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import pickle
+import threading
 import time
 
 import numpy as np
@@ -261,6 +262,14 @@ def test_each_live_handle_is_a_client_and_a_new_one_goes_on_from_one_that_is_gon
     assert served.result()[0][2], "another thread has other envs"
 
 
+def test_a_thread_that_replaces_one_that_has_ended_starts_afresh(arena):
+    for number in range(3):  # such threads usually get the same id
+        actor = threading.Thread(target=ask, args=(arena.exchange(client=0), number, number))
+        actor.start()
+        assert serve(arena.exchange())[0] == (0, number, True)
+        actor.join()
+
+
 def test_threads_that_share_a_client_and_a_server_get_their_own_replies(arena):
     client, server = arena.exchange(), arena.exchange()
 
@@ -372,6 +381,26 @@ def test_a_run_with_a_store_is_checkpointed_and_resumed_with_an_empty_exchange(t
         with reopen() as arena:
             assert (len(arena.replay()), arena.stats()["exchange"].held) == (1, 0)
             assert step(arena.exchange(), arena.exchange(), 2) == [(0, 2, True)]
+
+
+def test_a_resume_takes_any_change_to_the_buffers_that_store_nothing(tmp_path):
+    stored = {"replay": shmbuf.ReplaySpec(X, 10)}
+    first = {"batches": shmbuf.BatchSpec("replay", 2)} | specs() | stored
+    with shmbuf.allocate("run", first, store=tmp_path) as arena:
+        arena.replay().add({"x": [1.0]})
+        number = arena.checkpoint()
+    changed = {"new": ExchangeSpec(X, X, clients=1), "batches": shmbuf.BatchSpec("replay", 4)}
+    changed |= stored | specs(clients=5)
+    for resume in ("latest", number):
+        with shmbuf.allocate("run", changed, store=tmp_path, resume=resume) as arena:
+            assert dict(arena.specs) == changed
+            assert arena.replay().get([0])["x"] == 1
+            client, server = arena.exchange("exchange", client=4), arena.exchange("exchange")
+            assert step(client, server, 2) == [(4, 2, True)]
+    with pytest.raises(SchemaError, match="'replay' has kind = ReplaySpec"):
+        shmbuf.allocate(
+            "run", specs() | {"replay": changed["new"]}, store=tmp_path, resume="latest"
+        )
 
 
 def test_the_plan_is_what_the_arena_takes():

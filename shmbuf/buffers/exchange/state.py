@@ -83,7 +83,8 @@ class ExchangeState(BufferState[ExchangeSpec]):
         )
         self._mutex = Mutex()
         self._handles: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._threads: dict[int, int] = {}  # for each place held, the one that last joined it
+        # For each place held, the thread that last joined it. An id would pass to the next thread.
+        self._threads: dict[int, threading.Thread] = {}
         self._evidence_wait = EvidenceWait(self.segment)
 
     def placed(self, part: str) -> list[Placed]:
@@ -122,7 +123,7 @@ class ExchangeState(BufferState[ExchangeSpec]):
         """
         with self._mutex:
             if handle not in self._handles:
-                thread, in_use = threading.get_ident(), set(self._handles.values())
+                thread, in_use = threading.current_thread(), set(self._handles.values())
                 if client is None:
                     idle = self._threads.keys() - in_use
                     client = min(idle, key=lambda x: self._threads[x] != thread, default=None)
