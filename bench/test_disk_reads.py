@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from zlib_ng import zlib_ng
 
 import shmbuf
 from bench import frames, limits
@@ -98,6 +99,7 @@ def bare_loop(rows, count, steps=1, kept_steps=1):
     out = np.ones((count, 1 + (steps > 1), kept_steps, size), np.uint8)
     sizes = [ctypes.c_size_t(n) for n in (count, steps * size, kept_steps * size)]
     places = [ctypes.c_void_p(array.ctypes.data) for array in (scratch, out)]
+    places.append(ctypes.CDLL(zlib_ng.__file__).zng_crc32_z)
 
     def call():
         starts = random.integers(len(rows) - steps, size=count)

@@ -5,12 +5,16 @@ An extent is consecutive steps of one lane: groups of rows in N.rows, and an ent
 
 from __future__ import annotations
 
+import functools
+import os
 import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from shmbuf import _native
+from shmbuf.errors import ShmbufError
+from shmbuf.support.locks import importing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -37,6 +41,19 @@ class IndexedRows(NamedTuple):
     locations: NDArray[np.uint64]
 
 
+@functools.cache
+def require_crc32() -> None:
+    """Lets the native code call the checksum that is inside the ``zlib-ng`` package."""
+    with importing:
+        from zlib_ng import zlib_ng
+
+    if not _native.load_crc32(os.fsencode(zlib_ng.__file__)):
+        raise ShmbufError(
+            "a store needs zng_crc32_z, which this build of the zlib-ng package does not export; "
+            "run `pip install --force-reinstall zlib-ng`"
+        )
+
+
 def log_salt(store_id: str, buffer_index: int) -> int:
     """The number that ties the checksums of a buffer's log to that store and that buffer."""
     return zlib.crc32(f"{store_id}/{buffer_index}".encode())
@@ -44,14 +61,17 @@ def log_salt(store_id: str, buffer_index: int) -> int:
 
 def read_index(data: bytes, salt: int, segment: int, envs: int) -> Extents:
     """The entries of a segment's N.index, up to the first that is torn or damaged."""
+    require_crc32()
     return Extents(*_native.read_index(data, salt, segment, envs).T)
 
 
 def index_rows(data: bytes, salt: int, segment: int, envs: int) -> IndexedRows:
     """The rows of the entries that `read_index` gives."""
+    require_crc32()
     return IndexedRows(*_native.index_rows(data, salt, segment, envs))
 
 
 def sound_bytes(data: bytes, salt: int, lane: int, segment: int, offset: int) -> int:
     """How much of ``data``, which begins with a group at that offset of N.rows, is sound groups."""
+    require_crc32()
     return _native.sound_groups(data, salt, lane, segment, offset)

@@ -1,12 +1,10 @@
-"""A group's checksum is zlib's CRC-32, with whichever instructions it is computed."""
+"""A group's checksum is zlib's CRC-32, and covers its place."""
 
 import struct
 import zlib
 
 import numpy as np
-import pytest
 
-from shmbuf import _native
 from shmbuf.format.extents import sound_bytes
 
 PLACE = (0x1234ABCD, 3, 7, 4096)  # salt, lane, segment, offset
@@ -17,16 +15,11 @@ def group_of(body):
     return struct.pack("<I", zlib.crc32(struct.pack("<IIQQ", *PLACE) + rest)) + rest
 
 
-@pytest.mark.parametrize("vectors", [0, 1, 2])
-def test_groups_of_every_size_pass(vectors):
+def test_groups_of_every_size_pass():
     random = np.random.default_rng(0)
-    _native.choose_vectors(vectors)
-    try:
-        for size in [*range(8, 1400, 8), 100_000]:
-            group = group_of(random.bytes(size))
-            assert sound_bytes(group, *PLACE) == len(group)
-    finally:
-        _native.choose_vectors(2)
+    for size in [*range(8, 1400, 8), 100_000]:
+        group = group_of(random.bytes(size))
+        assert sound_bytes(group, *PLACE) == len(group)
 
 
 def test_a_changed_bit_or_place_fails():

@@ -2,7 +2,21 @@
 
 #include "../disk/index_entry.h"
 
+#include <dlfcn.h>
+
 #define EXTENT_NUMBERS 6
+
+PyObject *py_load_crc32(PyObject *module, PyObject *args) {
+    const char *path;
+    if (!PyArg_ParseTuple(args, "y", &path)) {
+        return NULL;
+    }
+    void *library = crc32_of ? NULL : dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+    if (library) {
+        crc32_of = (crc32_function *)dlsym(library, "zng_crc32_z");
+    }
+    return PyBool_FromLong(crc32_of != NULL);
+}
 
 struct index_file {
     Py_buffer data;

@@ -50,6 +50,7 @@ static PyMethodDef functions[] = {
     METHOD("with_fast_path", py_with_fast_path, METH_O),
     METHOD("load_lz4", py_load_lz4, METH_VARARGS),
     METHOD("decode_entries", py_decode_entries, METH_VARARGS),
+    METHOD("load_crc32", py_load_crc32, METH_VARARGS),
     METHOD("read_index", py_read_index, METH_VARARGS),
     METHOD("index_rows", py_index_rows, METH_VARARGS),
     METHOD("sound_groups", py_sound_groups, METH_VARARGS),

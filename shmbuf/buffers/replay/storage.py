@@ -20,7 +20,7 @@ from shmbuf.buffers.replay.row_checks import checklists, value_checks
 from shmbuf.buffers.values import nesting
 from shmbuf.errors import CorruptSegment, ShmbufError, Timeout
 from shmbuf.format import words
-from shmbuf.format.extents import log_salt
+from shmbuf.format.extents import log_salt, require_crc32
 from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import RowFormat, row_format
 from shmbuf.format.updates import log_entries, update_format
@@ -108,6 +108,8 @@ class ReplayStorage:
         self.form = form = row_format(spec.fields, spec.episodes)
         if form.compressed and ticket:  # an observer decodes nothing
             require_lz4()
+        if layout.cache:
+            require_crc32()
         remember = functools.lru_cache(_MOST_PICKINGS)
         self._picking = remember(functools.partial(_picking, spec.fields))
         self._sampled_fields = remember(functools.partial(_sampled_fields, form))
