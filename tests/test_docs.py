@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 import shmbuf
+from shmbuf.testing import pretend_limits
 
 ROOT = Path(__file__).parents[1]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HEAVY = ("torch", "torchrl", "stable_baselines3", "ray", "cpprb")
 # The Green Agent tracker's own record, and what PyTorch's DataLoader calls.
@@ -41,22 +43,55 @@ def heavy_imports(page):
     ]
 
 
+def output_of(page, folder):
+    (folder / "example.py").write_text(script_of(page))
+    result = subprocess.run(
+        [sys.executable, "example.py"], cwd=folder, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def shown_in(page, opening):
+    return page.read_text().partition(opening)[2].partition("```")[0]
+
+
+def lines_without_figures(text):
+    """Figures depend on the machine, and so does the padding that aligns them."""
+    return [" ".join(re.sub(r"\d[\d_,.]*", "N", line).split()) for line in text.splitlines()]
+
+
 @pytest.mark.parametrize(
     "page",
     [
         pytest.param(page, id=page.name, marks=[pytest.mark.exhaustive] * bool(heavy_imports(page)))
         for page in PAGES
-        if script_of(page)
+        if script_of(page) and page != TUTORIAL
     ],
 )
 def test_the_examples_run(page, tmp_path):
     if missing := [name for name in heavy_imports(page) if not importlib.util.find_spec(name)]:
         pytest.skip(f"needs {missing}")
-    (tmp_path / "example.py").write_text(script_of(page))
-    result = subprocess.run(
-        [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
+    output_of(page, tmp_path)
+
+
+def test_the_tutorial_resumes_after_its_kill(tmp_path):
+    output = output_of(TUTORIAL, tmp_path)
+    assert lines_without_figures(output) == lines_without_figures(shown_in(TUTORIAL, "```text\n"))
+    assert int(re.search(r"after step 200, with (\d+) rows", output)[1]) >= 1000
+
+
+def test_the_readme_quotes_a_real_refusal(shm_dir, monkeypatch):
+    monkeypatch.setattr("shmbuf.budget.remedies.DEFAULT_DIRECTORY", shm_dir)
+    readme = ROOT / "README.md"
+    names = {"shmbuf": shmbuf, "Field": shmbuf.Field, "ReplaySpec": shmbuf.ReplaySpec}
+    with (
+        pretend_limits(memory_limit="32GiB", shm_size="64m"),
+        pytest.raises(shmbuf.BudgetExceeded) as refusal,
+    ):
+        exec(shown_in(readme, "<!-- not run -->\n```python\n"), names)
+    quoted = set(lines_without_figures(shown_in(readme, "```text\n")))
+    assert quoted - set(lines_without_figures(str(refusal.value))) == {"..."}
 
 
 def test_the_first_example_runs_on_a_mount_of_dockers_size(tmp_path, monkeypatch):
