@@ -1,7 +1,8 @@
-"""Keeps users' pickles loadable. A pickle names each class by its module.
+"""Keeps users' pickles loadable, although a pickle names each class by its module.
 
-The public classes give their module as ``shmbuf``, so they can move freely. Earlier releases named
-the modules that had them, and each of those that is gone gets a stand-in.
+The public classes give their module as ``shmbuf``, so they can move freely. Pickles of earlier
+releases name internal modules. For each of those that no longer exists, importing it gives a
+stand-in module that forwards to the class's present home.
 """
 
 from __future__ import annotations
@@ -69,7 +70,10 @@ def _forward(module: ModuleType) -> None:
 
 
 class _StandIns:
-    """A finder and a loader. Their base classes would add much to the time of `import shmbuf`."""
+    """Finds and loads the stand-in modules.
+
+    It does not derive from importlib's base classes, which would slow down ``import shmbuf``.
+    """
 
     def find_spec(self, fullname: str, path: object, target: object = None) -> ModuleSpec | None:
         moved = fullname.startswith("shmbuf.") and fullname.removeprefix("shmbuf.") in _MOVED

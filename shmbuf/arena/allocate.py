@@ -246,7 +246,7 @@ def _become_owner(
             options = options.remembering(read_settings(session.segment))
             return _adopt(session, options, snapshot, store)
         options = replace(options, if_exists="replace", keep=True)
-        del session  # which would keep the old arena's memory
+        del session  # or it would keep the old arena's memory in use
     if store:
         store.choose_point()
         if store.point:
@@ -265,7 +265,7 @@ def _become_owner(
 
 
 def _may_adopt(kept: Segment, store: StoreOpening | None) -> bool:
-    """False for a kept arena that has to be replaced."""
+    """Returns False if the kept arena has to be replaced, and raises if it must be left alone."""
     if store:
         return store.may_adopt(kept)
     if note := kept.store:
@@ -298,7 +298,7 @@ def _create(
     store: StoreOpening | None,
     upgrade: Upgrade | None = None,
 ) -> Arena:
-    """Makes a new arena, which gets its name only once it is whole."""
+    """Makes a new arena. It gets its name last, so no peer can attach before it is complete."""
     old = Predecessor.at(address) if options.if_exists == "replace" else None
     if not (old or upgrade):
         free_name(address)
@@ -317,7 +317,7 @@ def _create(
                 )
                 session = Session(made.segment)
                 ref = drafting.enter_context(closed_on_failure(ArenaRef.of(session)))
-                session.lock_as_owner()  # or a draft with a name could be collected
+                session.lock_as_owner()  # or another allocator could take the draft for dead
                 made.reserve()
                 session.join()
                 session.become_owner()

@@ -35,7 +35,10 @@ class FailedWorkers:
         self._check_zombies()
 
     def _check_zombies(self) -> None:
-        """Counts children of `subprocess` or `os.fork`. A program that reaps them knows itself."""
+        """Counts failed children of `subprocess` or `os.fork` that nobody has waited for.
+
+        A program that does wait for its children learns of their failure by itself.
+        """
         before, self._zombies = self._zombies, _failed_zombies()
         lasting = before & self._zombies  # the guard's supervisor reaps it within a round
         new, self._settled_zombies = lasting - self._settled_zombies, lasting
@@ -44,8 +47,8 @@ class FailedWorkers:
             self._segment.control.add(FAILED_WORKERS, len(new))
 
     def _check_processes(self) -> None:
-        # Asking for an exit code reaps the child. These ended a round ago, so that by now no other
-        # thread is in the middle of a `join` that this would upset.
+        # Asking for an exit code reaps the child, which could upset another thread's `join` on it.
+        # These children ended a round ago, so any such `join` has returned by now.
         for child in self._ended:
             with contextlib.suppress(ValueError):  # the user has closed it
                 # SIGTERM is the parent's own `terminate`, as at the end of `with Pool()`.

@@ -22,11 +22,12 @@ _ROUND_SECONDS = 0.2
 
 
 class LossWatch:
-    """Says once why rows or rollouts are being lost, and what cures it."""
+    """Logs a warning with the remedy, once for each cause, when a buffer loses much of its data."""
 
     def __init__(self, session: Session) -> None:
         self._name = session.segment.address.name
-        # Made now, so that they close after this watch, whose last look is at closing.
+        # A session closes its parts in reverse order. Making the states now keeps them open for
+        # this watch's last check, which happens while the arena closes.
         self._states = all_states(session)
         self._told: set[tuple[str, str]] = set()
         self._next_check = Deadline(0)
@@ -56,7 +57,8 @@ class MaintenanceThread:
         ]
         if guarded:
             self._chores.append(self._supervisor.restart_if_dead)
-        self._running = threading.Lock()  # held until closing; unlike an Event it suits Ctrl-C
+        # Held until the arena closes. Unlike an Event, a bare lock is safe under Ctrl-C.
+        self._running = threading.Lock()
         self._running.acquire()
         # Ctrl-C inside `start` can leave the thread referenced for good, so it refers to the arena
         # only through the list of chores, which closing empties.

@@ -33,10 +33,12 @@ from shmbuf.support.text import format_bytes, printable
 
 _log = logging.getLogger("shmbuf")
 
-# The shares of a limit below which shrinking headroom is worth a warning: always, and if fast.
+# Shrinking headroom is worth a warning below LOW_SHARE of its limit, or below FALLING_SHARE if it
+# is shrinking fast.
 LOW_SHARE, FALLING_SHARE = 0.10, 0.25
 _SOON_SECONDS, _TREND_SECONDS, _QUIET_SECONDS = 60.0, 10.0, 300.0
-# Looking for limits takes at most this share of a core, within these bounds on its pause.
+# The search for new limits may use this share of a core. The pause between searches is chosen to
+# that end, within these bounds.
 _SEARCH_SHARE, _SEARCH_PAUSE_SECONDS = 0.001, (2.0, 60.0)
 _FLOOR_DIVISOR = 10
 
@@ -44,7 +46,7 @@ _Level = tuple[int, int, int, int]
 
 
 class MonitoredLimits:
-    """Every limit whose headroom can change. ``fixed_bytes`` is as for `native_reader`."""
+    """The limits that the monitor watches. ``fixed_bytes`` is as for `native_reader`."""
 
     def __init__(
         self,
@@ -60,14 +62,17 @@ class MonitoredLimits:
         self._declared = next((x.limit_bytes for x in declared_limit(memory_limit)), None)
         self._first_pretended = pretended_sources(self._declared)
         self._found: dict[int, LimitSource] = {}
-        self._cgroups: tuple[str, ...] = ()  # that those were found in
+        self._cgroups: tuple[str, ...] = ()  # the cgroup levels in which `_found` was found
         self._current: list[LimitSource] | None = None
         self._by_id: dict[int, LimitSource] = {}
         self._heaps: _native.HeapMeter | None = None
         self._next_search = 0.0
 
     def new_reader(self) -> _native.LimitReader | None:
-        """Returns a reader at first and whenever the limits change, as by a move to a cgroup."""
+        """Returns a new reader at the first call and when the set of limits changes, else None.
+
+        The set changes, for example, when the process is moved to another cgroup.
+        """
         if (now := time.monotonic()) >= self._next_search:
             started, (least, most) = time.thread_time(), _SEARCH_PAUSE_SECONDS
             self._next_search = now + least
@@ -91,7 +96,7 @@ class MonitoredLimits:
         return bounds_growth(limit, self._on_mount) or (limit.kind == "memory" and not self._grows)
 
     def _search(self) -> None:
-        """A limit that is not found again stays, since a file may only have failed to open."""
+        """Looks for limits. One that has vanished stays: its file may just have failed to open."""
         machine = Machine(self._directory, self._on_mount)
         sources = machine.kernel_sources()
         if all(source.limit.kind != "memory" for source in self._first_pretended):
@@ -110,13 +115,19 @@ def _grows(buffer: BufferLayout) -> bool:
 
 
 def _has_floor(buffer: BufferLayout) -> bool:
-    """A cache needs none, since it loses no rows."""
+    """Whether the buffer gets the default floor, below which it does not shrink.
+
+    A buffer with ``min_capacity`` has its own floor. A store's cache needs none: it loses no rows.
+    """
     spec, drops_rows = buffer.spec, buffer.yields and not buffer.cache
     return drops_rows and isinstance(spec, ReplaySpec) and spec.min_capacity is None
 
 
 class MemoryMonitor:
-    """``planned`` has the limits as the plan saw them. An adopted arena has no plan."""
+    """Starts the native monitor for an owner, and reports what it does.
+
+    ``planned`` has the limits as the plan saw them. It is None for an adopted arena.
+    """
 
     def __init__(
         self,
@@ -166,7 +177,7 @@ class MemoryMonitor:
         threading.Thread(target=self._run, name="shmbuf-memory", daemon=True).start()
 
     def close(self, forked: bool) -> None:
-        """It does not wait for a callback, which may itself be waiting for the closing thread."""
+        """Stops the monitor. It does not wait for ``on_low_memory``, since that could deadlock."""
         self._entry = None
         self.native.stop()
 
@@ -239,10 +250,10 @@ class MemoryMonitor:
 
 
 class Trend:
-    """One limit's headroom over time.
+    """Follows one limit's headroom over time, and decides when to warn.
 
-    Only headroom that has halved is worth a warning. So a run that starts tight and stays so hears
-    nothing, and a leak is told of again each time that it has taken half of what was left.
+    It warns only once the headroom has halved. So a run that is tight from its start gets no
+    warning, and a leak gets one each time that it has taken half of what was left.
     """
 
     def __init__(self) -> None:
@@ -255,7 +266,8 @@ class Trend:
         self._recent.append((now, left))
         while len(self._recent) > 2 and self._recent[1][0] <= now - _TREND_SECONDS:
             self._recent.popleft()
-        if now - self._warned_at > _QUIET_SECONDS:  # or memory that comes and goes would nag
+        # So that fluctuations do not warn again and again.
+        if now - self._warned_at > _QUIET_SECONDS:
             self._reference = max(self._reference, left)
         then, before = self._recent[0]
         seconds_left = left * (now - then) / (before - left) if before > left else math.inf

@@ -57,7 +57,7 @@ class CheckedOptions:
     max_disk: int | str | None
 
     def remembering(self, guard: Guard | None) -> CheckedOptions:
-        """Takes the guard that a saved or kept arena had, unless the caller has chosen."""
+        """Returns these options with a saved or kept arena's guard, unless ``guard=`` was given."""
         if guard is None or self.guard_was_given:
             return self
         if guard.dump_dir and not _can_write_in(Path(guard.dump_dir)):
@@ -82,7 +82,7 @@ def checked_resume(resume: object) -> int | Literal["latest"] | None:
     if isinstance(resume, str) and resume == "latest":
         return "latest"
     try:
-        # A number that was kept in a state dict can come back with an axis.
+        # A number that was saved in a state dict can come back as an array of one element.
         return whole_number("resume", getattr(resume, "item", lambda: resume)())
     except (ValueError, RuntimeError):
         raise SchemaError(

@@ -1,4 +1,4 @@
-"""``if_exists="replace"``: giving up an old arena for a new one, as late as the budget allows."""
+"""``if_exists="replace"``: removes the old arena for a new one, as late as the budget allows."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from shmbuf.support.deadline import poll
 if TYPE_CHECKING:
     from shmbuf.persistence.loading import Snapshot
 
-# For the old arena's other peers to notice and leave, since its memory goes with the last.
+# How long to wait for the old arena's other peers to leave. Its memory is freed only then.
 _PEERS_SECONDS = 5.0
 
 
@@ -41,7 +41,10 @@ class Predecessor:
 
     @classmethod
     def at(cls, address: Address) -> Predecessor | None:
-        """Returns None if the name has neither. Raises `NameTaken` for a kept one with peers."""
+        """Returns the arena of that name, or None if there is none that may be replaced.
+
+        Raises `NameTaken` for a kept arena that still has peers.
+        """
         with contextlib.suppress(NotFound, CorruptSegment), address.opened() as descriptor:
             is_own = is_locked_here(descriptor, OWNER_BYTE)
             if not is_own:
@@ -65,10 +68,10 @@ class Predecessor:
     def admit_successor(
         self, admit: Callable[..., Admission], snapshot: Snapshot | None
     ) -> Admission:
-        """Returns the new arena's admission, and removes this one if that needs its memory.
+        """Checks the new arena's budget, and removes the old arena now if its memory is needed.
 
-        Where both fit with ease this one stays for now, so that a later failure cannot cost it.
-        Otherwise it goes only once all of the successor's ``snapshot`` has been found sound.
+        If both fit with ease, the old one stays for now, so that a later failure does not lose it.
+        Otherwise it is removed, but only after the new arena's ``snapshot`` has been verified.
         """
         old = f"The old arena {self.address.name!r}"
         with _noting(f"{old} was not replaced, and is as it was. Its memory counts as free above."):

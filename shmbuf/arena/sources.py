@@ -1,7 +1,7 @@
 """Opens what `restore` reads: a snapshot, or a store.
 
-A store's rows are read through an arena of their own, which has only their index and never gets a
-name. So there is one reader of a store's bytes.
+A store is read through a temporary arena, which holds only the index of its rows and never gets a
+name. That way `restore` reads the rows on disk with the same code as sampling does.
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ from shmbuf.spec.fields import Field
 from shmbuf.spec.specs import ReplaySpec, Spec, Specs, WeightsSpec, least_rows
 from shmbuf.support.text import printable
 
-_PLACEHOLDER = WeightsSpec({"unused": Field()})  # so that each replay buffer keeps its index
+# Stands in for the other kinds of buffer, so that each replay buffer keeps its number in the arena.
+_PLACEHOLDER = WeightsSpec({"unused": Field()})
 
 
 def stored_specs(path: str) -> Specs | None:
@@ -108,7 +109,7 @@ def _reading_arena(
     with draft(Address(options.directory, unique_name()), False, admission) as made:
         session = Session(made.segment)
         with contextlib.closing(ArenaRef.of(session)):
-            session.lock_as_owner()  # or a draft with a name could be collected
+            session.lock_as_owner()  # or another allocator could take the draft for dead
             made.reserve()
             session.join()
             note = StoreNote(path, manifest.id, manifest.epoch)

@@ -73,14 +73,14 @@ def _resumed_as(stored: Spec, wanted: Spec | None) -> Spec:
 
 
 class StoreOpening:
-    """One allocation's hold on its store, until the arena's own thread takes that over.
+    """Holds the store during one `allocate`, until the new arena's checkpoint thread takes over.
 
-    After `open`, a kept arena goes through `may_adopt` and `adopt`. A new one goes through
-    `choose_point`, `own`, `bind`, `fill` and `start`.
+    Call `open` first. To adopt a kept arena, then call `may_adopt` and `adopt`. For a new arena,
+    call `choose_point`, `own`, `bind`, `fill` and `start`, in that order.
 
     Attributes:
-        specs: Those given, with the buffers and fields in the store's order.
-        point: What is resumed, or None if the store starts anew.
+        specs: The specs given, with the buffers and fields in the store's order.
+        point: The state that is resumed, or None if the store starts empty.
     """
 
     def __init__(
@@ -109,7 +109,10 @@ class StoreOpening:
             self._directory.close()
 
     def open(self) -> None:
-        """Makes nothing, and takes the lock unless the arena that is to be replaced has it."""
+        """Opens and locks an existing store, and creates nothing.
+
+        If the arena that is being replaced holds the lock, the store is only read for now.
+        """
         if not is_store(self.path):
             peek(self.path)  # which refuses a directory of other files
             return
@@ -126,7 +129,7 @@ class StoreOpening:
         self._is_owned, self._is_disposable = True, not self._directory.manifest
 
     def choose_point(self) -> None:
-        """Raises unless ``resume`` and the specs suit the store."""
+        """Chooses the state to resume. Raises if ``resume`` or the specs do not suit the store."""
         directory, path, resume = self._directory, printable(self.path), self._options.resume
         if directory and not self._source:
             check_whole(directory)
@@ -201,7 +204,8 @@ class StoreOpening:
         assert disk
         limits = Machine(options.directory).limits(options.memory_limit, None)
         arguments = session, plan_disk(segment.layout.specs, disk, limits), read_settings(segment)
-        # Its last owner may have taken marks for a checkpoint that it never finished.
+        # The last owner may have cleared the marks of changed rows for a checkpoint that it never
+        # finished. Empty notes make the next checkpoint save everything.
         self._keep(session, functools.partial(Keeper.adopt, self._owned(), *arguments), {})
         self._hand_over()
 
@@ -250,7 +254,10 @@ class StoreOpening:
         return losses
 
     def start(self, session: Session, admission: Admission) -> None:
-        """Forgets what came after the point. Call it once the new arena has its name."""
+        """Cuts the store back to the resumed state, and starts writing to it.
+
+        Call it once the new arena has its name.
+        """
         assert admission.disk
         if point := self.point:
             segment = session.segment

@@ -41,7 +41,11 @@ class Admission:
         self._at_own_risk = at_own_risk
 
     def _refuses(self, limit: Limit, reserved_bytes: int = 0) -> bool:
-        """Only memory can be risked: past any other limit the reservation is sure to fail."""
+        """Whether the limit rules the arena out.
+
+        ``over_budget="warn"`` overrides only memory limits. Past any other, reserving is sure to
+        fail.
+        """
         if self._at_own_risk and limit.kind == "memory":
             return False
         return self._footprint.exceeds(limit, reserved_bytes=reserved_bytes)
@@ -56,7 +60,7 @@ class Admission:
                 raise self._failure(limits, reserved_bytes, "something else took the room")
 
     def refusal(self, error: OSError, reserved_bytes: int = 0) -> BudgetExceeded:
-        """The report for an error of ``fallocate`` or ``mmap``, with that much still held."""
+        """Builds the error for a failed ``fallocate`` or ``mmap``, after that much was reserved."""
         cause = _CAUSES.get(error.errno or 0, "the kernel refused")
         limits = self._machine.moving_limits()
         return self._failure(limits, reserved_bytes, f"{cause} ({error.strerror})")
@@ -91,9 +95,9 @@ def admit(
     max_disk: Size | None = None,
     resumed_rows: Mapping[str, int] | None = None,
 ) -> Admission:
-    """Plans, then raises `BudgetExceeded`, or lets the arena through with at most one warning.
+    """Makes the plan, and raises `BudgetExceeded` or admits the arena with at most one warning.
 
-    With ``freeing`` it judges as if an arena that holds so much were gone.
+    ``freeing`` is the memory of an arena that is about to be removed, which counts as free.
     """
     at_own_risk = checked_policy(over_budget) == "warn"
     if (disk := disk_of(store, max_disk)) and resumed_rows:

@@ -22,8 +22,9 @@ _ENOUGH_OF_HEADROOM = 0.4
 class Backed(NamedTuple):
     footprint: Footprint
     limits: list[Limit]
-    auto_would_fit: bool = False  # where the mount refuses
-    small_mount: Limit | None = None  # which "auto" has left, since it cannot hold what is reserved
+    auto_would_fit: bool = False  # the mount is too small, and anonymous memory would do
+    # The mount, if "auto" chose anonymous memory because the mount cannot hold what is reserved.
+    small_mount: Limit | None = None
 
 
 def checked_backing(backing: object, directory: object = None) -> str:
@@ -40,7 +41,7 @@ def choose_backing(
     limits: list[Limit],
     off_the_mount: Callable[[list[Limit]], list[Limit]],
 ) -> Backed:
-    """Returns the footprint on the backing that ``backing`` comes to, and the limits on it.
+    """Resolves ``backing``, and returns the footprint on that backing with the limits on it.
 
     ``off_the_mount`` gives the limits on anonymous memory. It is called only if that may be needed,
     since a sandbox can kill a process for asking about System V.

@@ -30,7 +30,7 @@ from shmbuf.support.text import listing, suggestion
 DEFAULT_SHARE = 0.75
 # An estimate of the heaps can be wrong, so it never squeezes the arena out altogether.
 _MOST_FOR_HEAPS = 0.75
-# More than these take too long to lay out for each value that is tried.
+# With more buffers than this, laying them all out for each value that is tried takes too long.
 MANY_BUFFERS = 32
 _ROUNDING_BYTES = 2 << 20  # by which the parts of an arena may fall short of the whole
 
@@ -53,10 +53,10 @@ def variable_for(
 
 
 def _capacity_variable(specs: Specs, buffer: str | None, on_disk: bool) -> SearchVariable:
-    """The capacity of the named replay buffer, or else of the largest.
+    """Varies the capacity of the named replay buffer, or else of the largest.
 
-    An elastic buffer's costs next to nothing, so for one it is ``min_capacity``. But ``on_disk``,
-    in a store, every capacity that is stated needs its room.
+    An elastic buffer's capacity costs almost nothing, so its ``min_capacity`` is varied instead.
+    The exception is a store (``on_disk``), in which every stated capacity needs its room.
     """
 
     def by_minimum(spec: ReplaySpec) -> bool:
@@ -85,7 +85,7 @@ def _capacity_variable(specs: Specs, buffer: str | None, on_disk: bool) -> Searc
 
 
 def _envs_variable(specs: Specs, buffer: str | None) -> SearchVariable:
-    """The envs of one buffer. Every other follows in proportion, and steps per env stay."""
+    """Varies one buffer's envs, and the others' in proportion. The steps for each env stay."""
     counts = {key: envs for key, spec in specs.items() if (envs := envs_of(spec))}
     if not counts:
         raise SchemaError("no buffer has envs to vary; give envs= to the RingSpec")
@@ -144,9 +144,11 @@ class Found(NamedTuple):
 
 
 def search(variable: SearchVariable, usage: Usage, limits: Sequence[Limit], share: float) -> Found:
-    """Specs may be invalid below some value and above another; between, they grow with it.
+    """Finds by bisection the largest value whose specs take at most ``share`` of each headroom.
 
-    A pool's size wavers by a block, so for one the answer fits, and may be that much too low.
+    The specs may be invalid below some value and above another. In between, their size must grow
+    with the value. A pool's size does so only to within a block, so the answer always fits, but may
+    be up to a block too low.
     """
     errors: list[SchemaError] = []
     rest = [0] * len(limits)  # what the buffers that are not laid out each time need of each limit

@@ -34,8 +34,8 @@ _MARGIN_BYTES = 2 * MIB  # the owner's objects and thread, and the kernel's lagg
 DRIFT_BYTES = _MARGIN_BYTES // 2
 # Attaching, adding and sampling make a forked worker copy 2.1 MiB of its parent's pages.
 _MARGIN_BYTES_PER_WORKER = 9 * MIB // 4
-_SAVING_BYTES = 2 * MIB  # beside its staging: its modules, and the least unwritten cache
-# A buffer can follow a limit that is raised, up to this many times what it was.
+_SAVING_BYTES = 2 * MIB  # besides its staging buffer: imports, and a little dirty page cache
+# A buffer maps enough addresses to grow on if its limit is raised, up to this many times.
 _RAISED = 4
 _MOST_LAYOUTS = 4
 
@@ -59,7 +59,7 @@ class Usage:
     cushion: Cushion = DEFAULT_CUSHION
     room_bytes: int = MOST_ROOM_BYTES
     disk: Disk | None = None  # of the store
-    limits: tuple[Limit, ...] = ()  # by which the memory for a store's rows is sized
+    limits: tuple[Limit, ...] = ()  # from which a store's index and cache are sized
 
     @classmethod
     def checked(
@@ -130,7 +130,7 @@ class Footprint:
         return limit.name == COMMIT and self.usage.backing == "anonymous"
 
     def within(self, limits: Sequence[Limit]) -> Footprint:
-        """The same, with the buffers that grow laid out for no more than the limits could give."""
+        """Returns this footprint, with growing buffers laid out only as far as the limits allow."""
         if not (growing := self._growing):
             return self
         mappings = sum(
@@ -141,7 +141,7 @@ class Footprint:
             if limit.limit_bytes and limit.kind == "memory" and not self._is_committed_whole(limit):
                 room = min(room, limit.limit_bytes * (1 if limit.name == "host" else _RAISED))
             elif limit.headroom_bytes and limit.kind not in ("mount", "disk"):
-                addresses = min(addresses, limit.headroom_bytes // 2)  # it counts mappings whole
+                addresses = min(addresses, limit.headroom_bytes // 2)  # holes count too
         room = min(room, addresses // mappings)
         for _ in range(_MOST_LAYOUTS):  # the room is for rows, and updates and priorities add to it
             usage = replace(self.usage, room_bytes=room, limits=tuple(limits))
@@ -178,7 +178,7 @@ class Footprint:
         )
 
     def needed(self, limit: Limit, reserved_bytes: int = 0) -> int:
-        """What is still to come out of the limit's headroom, with that much already reserved."""
+        """Returns what the arena still needs of the headroom, once that much is reserved."""
         match limit.kind:
             case "memory":
                 again = (self._copies(limit) - 1) * self.file_bytes
@@ -216,13 +216,13 @@ class Footprint:
         return CLEANUP_BYTES + reserved_bytes + page_index_bytes(reserved_bytes) + tables
 
     def _copies(self, limit: Limit) -> int:
-        """Returns how often the limit counts the arena. A sum of RSS does so for each reader."""
+        """Returns how often the limit counts the arena. Summed RSS counts it for each reader."""
         if limit.name == RSS_SUM:  # each learner, the guard, and the writers between them
             return min(self._learners + 1, self.processes) + self.usage.guard
         return self.processes + self.usage.guard if limit.name == RSS_SUM_AT_WORST else 1
 
     def estimated(self, limit: Limit) -> int:
-        """Returns what the heaps may take of the limit's headroom besides."""
+        """Returns the heaps' estimated growth under that limit, beyond what `needed` counts."""
         if not (heaps := self.usage.heaps) or limit.kind != "memory":
             return 0
         by_rss = limit.name in (RSS_SUM, RSS_SUM_AT_WORST)
@@ -232,7 +232,7 @@ class Footprint:
         return self.needed(limit) + self.estimated(limit)
 
     def strains(self, limit: Limit, share: float) -> bool:
-        """As `exceeds`, but with the estimate, so that it is no ground for a refusal."""
+        """As `exceeds`, but with the estimate of the heaps. It can justify only a warning."""
         headroom = limit.headroom_bytes
         return headroom is not None and self.expected(limit) > share * headroom
 

@@ -45,14 +45,14 @@ class Cushion(NamedTuple):
         return cls(size, 0.0)
 
     def under(self, limit: Limit, limits: Iterable[Limit]) -> int:
-        """Its bytes under one of the ``limits``."""
+        """Returns the cushion's size in bytes under ``limit``, which is one of ``limits``."""
         caps = (each.limit_bytes for each in limits if each.kind == "memory")
         is_mount = limit.kind != "memory"
         cap = limit.limit_bytes or 0 if is_mount else min(filter(None, caps), default=0)
         return _native.cushion_bytes(self, cap, is_mount)
 
 
-# Under a small limit, one ordinary tensor can take 30%, in less time than giving it back takes.
+# Under a small limit, one ordinary tensor can take 30% of it, faster than a buffer can free memory.
 DEFAULT_CUSHION = Cushion(0, 0.1, 0.3)
 
 

@@ -35,7 +35,7 @@ _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd")
 
 
 class _Framework(NamedTuple):
-    """The heap that its CPU build takes, beyond Python's and NumPy's."""
+    """The heap that a framework's CPU build takes, beyond that of Python and NumPy."""
 
     import_bytes: int
     first_use_bytes: int = 0
@@ -55,7 +55,7 @@ class Heaps(NamedTuple):
 
     size_bytes: int = 0
     basis: tuple[str, ...] = ()
-    # The same by Slurm's count, in which a forked worker has all that it shares.
+    # The estimate as summed RSS, in which a forked worker also counts the pages that it shares.
     resident_bytes: int = 0
     # The part of both that is certain, and so can refuse a plan.
     least_bytes: int = 0
@@ -98,9 +98,9 @@ def this_program() -> Program:
 
 
 def typical_program(installed: bool = False) -> Program:
-    """Stands in for a trainer that cannot be measured, by the largest framework that is loaded.
+    """Guesses at a trainer that cannot be measured, from the largest framework that is loaded.
 
-    With ``installed``, one that could be loaded will do.
+    With ``installed``, a framework counts if it could be imported.
     """
     is_there = importlib.util.find_spec if installed else sys.modules.get
     name = next(filter(is_there, _FRAMEWORKS), None)
@@ -124,7 +124,11 @@ def _chosen_start_method() -> str | None:
 
 
 def _start_method() -> tuple[str, tuple[str, ...]]:
-    """Goes by what has been used, since starting any context's process can set the default."""
+    """Returns the start method that workers will probably use, and any note for the report.
+
+    It goes first by the methods that have been used, since starting any process can set the
+    default.
+    """
     for method, module in (("forkserver", "popen_forkserver"), ("spawn", "popen_spawn_posix")):
         if f"multiprocessing.{module}" in sys.modules:
             return method, ()
@@ -152,9 +156,10 @@ def _preloads(frameworks: dict[str, _Framework]) -> bool:
 
 
 def estimate_heaps(program: Program, processes: int, weights_bytes: int, elsewhere: bool) -> Heaps:
-    """Counts the learner's growth and each worker that has not started.
+    """Adds up the learner's growth and the heaps of the workers that have not started yet.
 
-    On another machine none has, and the limit's usage has a bare interpreter for each process.
+    With ``elsewhere``, no worker has started. The limit's usage then already counts a bare
+    interpreter for each process, so those are subtracted.
     """
     least = _least_bytes(program, processes)
     if pretended_limits():
@@ -183,7 +188,10 @@ def estimate_heaps(program: Program, processes: int, weights_bytes: int, elsewhe
 
 
 def _least_bytes(program: Program, processes: int) -> int:
-    """What the workers to come are certain to take. Any process of the job may be one of them."""
+    """Returns a lower bound on what the workers that have not started yet will take.
+
+    To be safe, every process that the job has now counts as a worker that has started.
+    """
     if not program.must_spawn:
         return 0
     is_pretended = any(limit.kind == "memory" for limit in pretended_limits())

@@ -77,7 +77,7 @@ class Plan:
 
     __module__ = "shmbuf"
 
-    # For the pickles that lack them.
+    # Defaults for the attributes that old pickles lack.
     _held: tuple[tuple[str | None, int], ...] = ()
     _auto_would_fit = False
     _small_mount: Limit | None = None
@@ -281,7 +281,10 @@ def footprint_of(
     disk: Disk | None = None,
     elsewhere: bool = False,
 ) -> Footprint:
-    """Estimates the heaps unless ``reserve`` is a size: for that `Program`, or else this one."""
+    """Returns the specs' footprint. Unless ``reserve`` is a size, it estimates the heaps.
+
+    The estimate is for ``reserve`` if that is a `Program`, and otherwise for this program.
+    """
     specs = checked_specs(specs)
     guarded = choose_guard(guard, specs) is not None
     if not isinstance(reserve, Program | None):
@@ -301,7 +304,7 @@ def plan_here(
     shm_size: Size | None,
     backing: str,
 ) -> Plan:
-    """Afterwards ``machine`` reads the limits on the backing that was chosen."""
+    """Plans for this machine. It also sets ``machine`` to read the chosen backing's limits."""
     limits = machine.limits(memory_limit, shm_size)
     limits += [footprint.usage.disk.limit] if footprint.usage.disk else []
     backed = choose_backing(backing, footprint, limits, machine.off_the_mount)

@@ -16,7 +16,7 @@ _EXTENT_ROWS = 1 << 18
 
 
 def _largest_row(spec: ReplaySpec) -> int:
-    """With its final, and a key for each compressed value."""
+    """Returns the size of a row with its final observation, and a key for each compressed value."""
     form = row_format(spec.fields, spec.episodes)
     return form.row_bytes + sum(worst_log_bytes(form)) * (2 if form.compressed else 1)
 
@@ -40,7 +40,7 @@ def writing_bytes(spec: ReplaySpec) -> int:
 
 
 def scratch_bytes(specs: Specs) -> int:
-    """For the flusher, for one call of each buffer's sampler, and for each double buffer."""
+    """Adds up the scratch memory of the flushers, the samplers and the double buffers."""
     total = 0
     for spec in specs.values():
         if isinstance(spec, ReplaySpec):

@@ -1,1 +1,1 @@
-"""The four buffers. Each has an end, which is one process's state, and handles onto that."""
+"""The kinds of buffer. Each has a state, one for each process, and handles that users call."""

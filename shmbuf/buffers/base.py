@@ -18,7 +18,7 @@ from shmbuf.support.locks import importing
 Side = Literal["writers", "readers"]
 _Spec = TypeVar("_Spec", bound=Spec)
 
-# Called by a reader that has met a bad value, before it lets go of it. This starts the dump.
+# A reader that finds a bad value calls these while it still holds the value. They start the dump.
 finding_listeners: list[Callable[[BufferState[Any]], None]] = []
 
 _SIGNALS = {"writers": words.ROOM_SIGNAL, "readers": words.DATA_SIGNAL}
@@ -46,7 +46,8 @@ class BufferState(Generic[_Spec]):
             for side in ("writers", "readers")
             if side in self.layout.regions
         }
-        # The writers of a spec that counts them are actors. Any other side is the learner's.
+        # If the spec says how many writers there are, they are actors, and that many are expected.
+        # Any other side is taken to be the learner.
         counted = getattr(self.spec, self.side_names["writers"], None)
         actors = {"writers": counted, "readers": None}
         self._newcomers = {
@@ -74,14 +75,14 @@ class BufferState(Generic[_Spec]):
         raise NotImplementedError
 
     def scan_ahead(self, on_bad: Callable[[], object]) -> int:
-        """Scans the next data for the guard, and returns how much.
+        """Scans data that the guard has not seen yet, and returns how much it scanned.
 
-        ``on_bad`` is called before a bad value can be overwritten, to make the dump.
+        It calls ``on_bad``, which makes the dump, before a bad value can be overwritten.
         """
         return 0
 
     def losses(self) -> Iterator[tuple[str, str]]:
-        """Yields the cause of each large loss of data, and a message with its cure, to log."""
+        """Yields a key for each cause of a large loss of data, and a message with its remedy."""
         return iter(())
 
     def tell_of_findings(self) -> None:
@@ -91,7 +92,7 @@ class BufferState(Generic[_Spec]):
                 listener(self)
 
     def serve_as(self, side: Side) -> int:
-        """Enters this peer in that side's table at first use, and returns its number there."""
+        """Registers this peer as a writer or a reader, once. Returns its entry in that table."""
         if side not in self._entries:
             if (entry := self.session.take_role(self.role_tables[side], self.layout.index)) is None:
                 raise ShmbufError(self.no_room_message(side))
@@ -143,7 +144,7 @@ class BufferState(Generic[_Spec]):
         self.check_newcomers(side, status)
 
     def check_newcomers(self, side: Side, status: PeerStatus) -> None:
-        """Raises `PeerDied` if those who were to serve on that side died before they began."""
+        """Raises `PeerDied` if the processes meant for that side died before their first call."""
         table, newcomers = self.role_tables[side], self._newcomers[side]
         if (
             status is PeerStatus.NOBODY_YET

@@ -14,9 +14,11 @@ from shmbuf.spec.fields import FLOAT_DTYPES, Field, is_scanned, storage_dtype
 
 
 class Placed(NamedTuple):
-    """A field at its offset in a record. Each of its ``parts``, such as envs, gets a finding.
+    """A field and its offset in a record, for the scan.
 
-    With ``bit``, the record has a reference to the value, which has that bit set if it is bad.
+    The field is split into ``parts`` equal parts, such as envs, each of which can give one finding.
+    If ``bit`` is set, the record has only a reference to a compressed value. That bit of the
+    reference says whether the value is bad.
     """
 
     number: int
@@ -53,7 +55,7 @@ def _test(field: Field) -> tuple[int, int, int] | None:
 
 
 def _largest_float_bits(dtype: str, bound: float) -> int:
-    """Returns the bound's bits, rounded as a stored value is, so that one clipped to it passes."""
+    """Returns the bits of the bound, rounded to the dtype so that a value clipped to it passes."""
     if dtype == "bfloat16":
         return min((_largest_float_bits("float32", bound) + 0x8000) >> 16, 0x7F7F)
     largest = np.array(min(bound, float(np.finfo(dtype).max)), dtype)

@@ -1,4 +1,4 @@
-"""Decodes the arena's log of bad values into `GuardEvent`s, and tells how far their dump is."""
+"""Decodes the arena's log of bad values into `GuardEvent`s, and tells if a dump is pending."""
 
 from __future__ import annotations
 

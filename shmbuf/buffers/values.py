@@ -65,7 +65,7 @@ def by_place(parts: Sequence[Any]) -> dict[str, Any]:
 
 
 def as_dict(given: object) -> dict[Any, Any] | None:
-    """A group's members, for the native code. None leaves the values to `matched`."""
+    """Returns a group's members as a dict, for the native code, or None if Python must do it."""
     parts = to_mapping(given)
     if parts is None and isinstance(given, tuple | list):
         return by_place(given)
@@ -73,7 +73,10 @@ def as_dict(given: object) -> dict[Any, Any] | None:
 
 
 def nesting(fields: Field | Fields, key: str = "") -> tuple[tuple[str, int], ...]:
-    """Each key with its number of members. Interned, a key is found by identity in most dicts."""
+    """Flattens the tree of fields for the native code, as each key with its number of members.
+
+    The keys are interned, so that looking one up in the user's dict mostly compares only pointers.
+    """
     members = {} if isinstance(fields, Field) else fields
     below = (node for name, member in members.items() for node in nesting(member, name))
     return (sys.intern(key), len(members)), *below

@@ -74,7 +74,7 @@ def write_dump(
         staged = file.finish()
         while not _take_name(staged, path := folder / _name(now, evidence.step)):
             now += 1
-    # The dump is of use without these two, and some file systems have no links.
+    # The model's copy and the link to the latest dump are optional, so errors are ignored.
     if model_file and os.path.isfile(model_file):
         with (
             contextlib.suppress(OSError),
@@ -114,7 +114,10 @@ def _write_npz(file: BinaryIO, arrays: Mapping[str, Any]) -> None:
 
 
 def _take_name(staged: Path, path: Path) -> bool:
-    """The ranks of one job may share a directory, and diverge in the same second and step."""
+    """Gives the dump that name, unless it is taken.
+
+    The ranks of one job may share a directory, and fail in the same second and at the same step.
+    """
     try:
         os.link(staged, path)
     except OSError:  # the name is taken, or the file system has no hard links

@@ -22,14 +22,14 @@ _FEW_LOG_BLOCKS, _MOST_LOG_BLOCKS = 1 << 14, 1 << 16
 _COMPRESSED_BLOCK_BYTES = 1 << 19
 _WORTHWHILE_BLOCK_BYTES = 64 << 10
 _TABLE_ENTRY_BYTES = 4
-_TABLE_GROWTH = (
-    36  # a writer has about 24 * sqrt(blocks) bytes of tables, and this is (24 / 4) ** 2
-)
-MOST_ROOM_BYTES = 1 << 42  # that a buffer maps to grow into, where no limit is known
-_CACHE_BLOCK_BYTES = 1 << 20  # where that costs little, since a small table is quick to look in
+# A writer has about 24 * sqrt(blocks) bytes of tables, and this is (24 / 4) ** 2.
+_TABLE_GROWTH = 36
+MOST_ROOM_BYTES = 1 << 42  # the addresses that a buffer maps if no limit is known
+_CACHE_BLOCK_BYTES = 1 << 20  # preferred, since fewer blocks make lookups faster
 _CACHE_SPARE_DIVISOR = 8  # of the room for unwritten rows
 _MOST_PIECE_ROWS = 4096  # as in _native/replay/append.c
-# Each of these has an equal part for each block of rows. With a store, the first are in the cache.
+# The regions that have an equal part for each block of rows. With a store, those in BY_CACHED_ROW
+# belong to the cache, and the others to the index.
 BY_CACHED_ROW = "final_offsets", "rows"
 BY_ROW = (
     *BY_CACHED_ROW,
@@ -38,9 +38,10 @@ BY_ROW = (
 
 
 class Geometry(NamedTuple):
-    """An arena stores these, so a later release may choose others for the same spec.
+    """The number and size of a replay buffer's blocks, and of its log's blocks.
 
-    The ``least`` blocks always have memory, and the others get it as the buffer grows.
+    The first ``least_blocks`` always have memory, and the others get it as the buffer grows. An
+    arena stores these figures, so a later release may choose others for the same spec.
     """
 
     lane_rows: int  # the most that one lane holds
@@ -65,7 +66,7 @@ class Geometry(NamedTuple):
 class Stored(NamedTuple):
     """What the plan has chosen for a replay buffer whose rows go to a store."""
 
-    rows: int  # that it holds, if its spec has no capacity
+    rows: int  # the capacity to use if the spec has none
     unwritten_bytes: int  # the room in memory for rows that are not on disk yet
 
 
@@ -86,14 +87,17 @@ def tables_bytes(spec: ReplaySpec, geometry: Geometry) -> int:
 
 
 def geometry_of(spec: ReplaySpec, form: RowFormat, room_bytes: int = MOST_ROOM_BYTES) -> Geometry:
-    """``room_bytes`` is more than the buffer could ever grow to on this machine."""
+    """Chooses the blocks of a buffer with no store. ``room_bytes`` bounds how far it can grow."""
     room_bytes = min(room_bytes, int(spec.max_bytes or room_bytes))
     geometry = _row_blocks(spec, form, room_bytes)
     return _with_its_log(geometry, spec, form, room_bytes, least_rows(spec))
 
 
 def index_of(spec: ReplaySpec, form: RowFormat, stored: Stored) -> Geometry:
-    """With a capacity, it has the blocks that plain storage has, and so holds the same rows."""
+    """Chooses the blocks of the index of a buffer with a store.
+
+    With a capacity, they match those of a buffer with no store, so that both hold the same rows.
+    """
     envs, grows = spec.envs_per_writer, spec.capacity is None
     steps = least_steps = -(-(spec.capacity or max(stored.rows, least_rows(spec))) // envs)
     if grows:
@@ -103,7 +107,11 @@ def index_of(spec: ReplaySpec, form: RowFormat, stored: Stored) -> Geometry:
 
 
 def cache_of(spec: ReplaySpec, form: RowFormat, stored: Stored, room_bytes: int) -> Cache:
-    """Its minimum has room for the unwritten rows, or for ``min_capacity`` if that is more."""
+    """Chooses the blocks of the cache of a buffer with a store.
+
+    Its minimum has room for the rows that are not on disk yet, or for ``min_capacity`` if that is
+    more.
+    """
     room_bytes = min(room_bytes, int(spec.max_bytes or room_bytes))
     envs, writers, (row, final) = spec.envs_per_writer, spec.writers, worst_log_bytes(form)
     step_bytes, held = envs * _cached_bytes(form), index_of(spec, form, stored).lane_rows // envs
@@ -116,7 +124,8 @@ def cache_of(spec: ReplaySpec, form: RowFormat, stored: Stored, room_bytes: int)
     geometry = _blocks_for(spec, steps, least_steps, size, spares=2 * writers)
     geometry = _with_its_log(geometry, spec, form, room_bytes, least_steps * envs)
     if geometry.log_blocks:
-        # Nothing of a piece can be written before all of it is in the log, keys included.
+        # `add` appends rows a piece at a time. The flusher cannot write any of a piece until all of
+        # it is in the log, keys included, so the log needs room for one more piece.
         rows = min(geometry.block_rows, _MOST_PIECE_ROWS)
         if plain := sum(c.field.nbytes for c in form.compressed if c.in_row):
             rows = min(rows, geometry.log_block_bytes // plain)
@@ -164,7 +173,11 @@ def _row_blocks(spec: ReplaySpec, form: RowFormat, room_bytes: int) -> Geometry:
 
 
 def _steps_in(room_bytes: int, step_bytes: int, spec: ReplaySpec, form: RowFormat) -> int:
-    """No value shrinks to less than its head, nor by much more than LZ4's limit of 255 times."""
+    """Returns the most steps that could fit into ``room_bytes``, with the best compression.
+
+    A compressed value takes at least its entry's head, and LZ4 shrinks it by at most about 255
+    times.
+    """
     logged = sum(entry_bytes(c.field.nbytes // 256) for c in form.compressed if c.in_row)
     return room_bytes // (step_bytes + spec.envs_per_writer * logged)
 
@@ -174,8 +187,9 @@ def _blocks_for(
 ) -> Geometry:
     """Returns blocks of ``size`` steps, for that many steps at most and at least."""
     envs, sharers = spec.envs_per_writer, spec.writers if spec.pooled else 1
-    # A writer's newest block is part empty. So is its oldest, if it was idle for so long that
-    # another writer took its block, which cannot have happened to all of them.
+    # Spare blocks keep the capacity exact. Each writer's newest block is partly empty. So is its
+    # oldest, if it was idle for so long that another writer took its open block. That cannot have
+    # happened to all the writers at once, hence one less.
     spares = spares or (sharers if size == 1 else 2 * sharers - 1)
     pools = spec.writers // sharers
     blocks, least = (pools * (-(-count // size) + spares) for count in (steps, least_steps))
@@ -202,7 +216,7 @@ def _block_steps(steps: int, step_bytes: int, writers: int, elastic: bool, ample
 
 
 def _cached_bytes(form: RowFormat) -> int:
-    """A row with its final's offset."""
+    """Returns the size of a row, with the offset of its final observation in the log."""
     return form.row_bytes + 8 * bool(form.final_bytes)
 
 
@@ -230,7 +244,10 @@ def _with_its_log(
 def _with_log(
     geometry: Geometry, block_bytes: int, least: int, most: int, writers: int
 ) -> Geometry:
-    """Each lane's oldest and newest blocks are part empty, and a failed add can leave a third."""
+    """Adds a log with spare blocks.
+
+    Each lane's oldest and newest log blocks are partly empty, and a failed add can leave a third.
+    """
     least, most = least + (3 if least >= most else 2) * writers, max(least, most) + 3 * writers
     return geometry._replace(log_block_bytes=block_bytes, log_blocks=most, least_log_blocks=least)
 
@@ -238,7 +255,7 @@ def _with_log(
 def _with_compressed_log(
     geometry: Geometry, spec: ReplaySpec, form: RowFormat, room_bytes: int, rows: int
 ) -> Geometry:
-    """The minimum has room for that many rows, as if none of their values shrank."""
+    """Adds a log for compressed values, whose minimum holds ``rows`` even if none compresses."""
     (row, final), writers, envs = worst_log_bytes(form), spec.writers, spec.envs_per_writer
     # Each block repeats every env's keys, and wastes what the next value does not fit into.
     steps = min(
@@ -257,7 +274,10 @@ def _with_compressed_log(
 def _with_log_of_finals(
     geometry: Geometry, spec: ReplaySpec, form: RowFormat, room_bytes: int
 ) -> Geometry:
-    """The minimum has room for episodes of ``mean_length``, and the most for all rows."""
+    """Adds a log for final observations.
+
+    Its minimum is enough for episodes of ``mean_length``. It can grow until every row has a final.
+    """
     assert spec.episodes
     size, envs = (
         round_up(form.final_bytes, words.LOG_ALIGNMENT),

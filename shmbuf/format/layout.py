@@ -78,7 +78,8 @@ LARGEST_PAGE = 64 << 10
 
 Backing = Literal["shm", "anonymous"]
 
-_PAGES_SHARED_BYTES = 32 << 10  # by which the place of a buffer can change its holes
+# Slack for the pages that a buffer's holes lose to alignment, which depends on where it is placed.
+_PAGES_SHARED_BYTES = 32 << 10
 _ROWS_RECORD_BYTES = 4 << 20
 _ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices that saving works with
 _CACHE_REGIONS = {
@@ -102,7 +103,7 @@ class BufferLayout:
     regions: Mapping[str, Region]
     payload_bytes: int  # the fields' data alone
     segment_bytes: int  # with its counters, flags, tree and padding
-    private_bytes: int  # heap that each process using it holds besides
+    private_bytes: int  # the heap that each process which uses it needs
     geometry: Geometry | None = None  # of a replay buffer; with a store, of its index
     cache: Cache | None = None  # with a store
 
@@ -147,7 +148,7 @@ class BufferLayout:
 
     @property
     def index_bytes(self) -> tuple[int, int]:
-        """With a store, the least and the most that is not cache. ``max_bytes`` leaves it out."""
+        """With a store, the least and the most that the index takes. ``max_bytes`` excludes it."""
         if not self.cache:
             return 0, 0
         cached = [region for name, region in self.regions.items() if name in _CACHE_REGIONS]
@@ -230,7 +231,7 @@ def _needs_within(spec: Spec, specs: Specs, room_bytes: int, stored: Stored | No
             "leave pooled out, or give each writer a buffer of its own"
         )
     form, tried = row_format(spec.fields, spec.episodes), spec
-    while True:  # a larger max_bytes has larger tables, so advice takes a few rounds
+    while True:  # a larger max_bytes needs larger tables, so repeat until one suffices
         if stored:
             cache = cache_of(tried, form, stored, room_bytes)
             needs = _replay_needs(tried, specs, index_of(tried, form, stored), cache)
@@ -446,7 +447,11 @@ def _store_sizes(spec: ReplaySpec, form: RowFormat, rows: int, cache: Geometry) 
 
 
 def _writers_heap(spec: ReplaySpec, form: RowFormat) -> int:
-    """Its last step's next values and, for compression, each env's keys and some scratch."""
+    """Returns the private memory of one writer.
+
+    That is its last step's next observations and, with compression, each env's keys and some
+    scratch.
+    """
     expected = sum(
         column.field.nbytes for column in form.columns if column.compared and column.in_row
     )

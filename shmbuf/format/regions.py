@@ -27,7 +27,7 @@ class Needs(NamedTuple):
     contents: tuple[int, str]  # such as (4, "slots")
     writers: int = 0  # processes
     private_bytes: int = 0
-    private_to: Literal["one", "writers"] = "one"  # who holds those
+    private_to: Literal["one", "writers"] = "one"  # who holds the private bytes
     record_bytes: int = 0  # the most that saving holds at once
     geometry: Geometry | None = None
     learners: int = 1  # processes

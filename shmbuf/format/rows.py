@@ -23,7 +23,7 @@ class Column(NamedTuple):
     source: int  # the column that a NEXT column follows; otherwise its own index
     stack: int  # frames in a sample, or 0 for no stack axis
     compressed: bool = False  # if so, what lies at `offset` is a reference into the log
-    compared: bool = False  # with its source in the following row, when that is added
+    compared: bool = False  # whether `add` checks it against the next row's observation
 
     @property
     def name(self) -> str:
@@ -107,7 +107,7 @@ def entry_bytes(size: int) -> int:
 
 
 def worst_log_bytes(form: RowFormat) -> tuple[int, int]:
-    """The most that a row, and that a final, take in the log."""
+    """Returns the most that one row takes in the log, and the most that one final does."""
     sizes = [(column.in_row, entry_bytes(column.field.nbytes)) for column in form.compressed]
     final = round_up(form.final_bytes, LOG_ALIGNMENT)
     return sum(n for in_row, n in sizes if in_row), final + sum(

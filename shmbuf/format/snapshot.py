@@ -36,7 +36,7 @@ from shmbuf.support.linux import MADV_NOHUGEPAGE
 MAGIC = b"\x89shmsnap"
 STAGING_BYTES = 1 << 20  # what is read at once
 _SKIPPED_TOGETHER = 256 << 10
-# A save stages one record at a time, and a larger one in parts.
+# A save copies one record at a time into a private staging buffer, and a larger record in parts.
 _MOST_STAGING_BYTES = 8 << 20
 _STAGED_SHARE_OF_REPLAY = 512
 
@@ -48,7 +48,7 @@ _SEALED_RECORD = struct.Struct(f"<I{_RECORD.size}sI")  # one without data, betwe
 
 
 class Kind(IntEnum):
-    """The comments name a record's numbers."""
+    """The kinds of record. Each comment says what that record's four numbers mean."""
 
     END = 0  # the file's size
     ROWS = 1  # lane, first position, count, the age of their first block
@@ -104,7 +104,11 @@ def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def saving_bytes(specs: Specs) -> int:
-    """Returns what a save stages. A replay needs less: it halves a record that a writer laps."""
+    """Returns the size of a save's staging buffer.
+
+    A replay buffer can do with less than a record, since it retries with half the rows if a writer
+    overwrites them during the copy.
+    """
     sizes = [STAGING_BYTES]
     for spec in specs.values():
         needs = needs_of(spec, specs)
@@ -142,9 +146,11 @@ class RecordWriter:
         parts: Iterable[NDArray[Any]] = (),
         still_whole: Callable[[], bool] = lambda: True,
     ) -> bool:
-        """Copies ``parts`` out of shared memory, and takes the record back unless ``still_whole``.
+        """Writes one record, whose data is ``parts``. Returns False if it had to be taken back.
 
-        One that fits the staging is asked about before any system call, when it is likeliest to be.
+        The parts may be shared memory that peers overwrite. So ``still_whole`` is called after they
+        have been copied, and the record stays only if that is true. For a record that fits the
+        staging buffer, the call comes before any slow system call, when it is likeliest to succeed.
         """
         start, checksum = self._file.tell(), self._checksum
         self._put(_RECORD.pack(*record))

@@ -40,7 +40,10 @@ def samplers_of(spec: ReplaySpec) -> int:
 
 
 def log_entries(rows: int) -> int:
-    """Of each sampler's log. Following more than this would cost as much as starting anew."""
+    """Returns the length of each sampler's log of changed ids.
+
+    For a sampler that is further behind, rebuilding its tree costs no more than following the log.
+    """
     return min(max(_LEAST_LOG_ENTRIES, 1 << (rows // 4).bit_length()), _MOST_LOG_ENTRIES)
 
 

@@ -1,8 +1,9 @@
-"""One dump for each run, made by whichever peer comes to the first finding first.
+"""Writes the one dump of a run. Whichever peer first notices the first finding does it.
 
-A peer takes two turns. DUMP_HOLDER is the turn to copy the evidence, which passes on if its holder
-dies or is stopped. DUMP_WRITER is the turn to write the file, which passes on only at a death, so
-that there is one file. A reader leaves both to a thread, since its call has a timeout.
+That peer takes two locks, each a word with its ticket. DUMP_HOLDER lets it copy the evidence, and
+passes to another peer if the holder dies or is stopped. DUMP_WRITER lets it write the file, and
+passes on only if the holder dies, so that there is one file. A reader does both on a thread, since
+its own call has a timeout.
 """
 
 from __future__ import annotations
@@ -71,7 +72,8 @@ class _Dumper:
 
     def __init__(self, session: Session) -> None:
         self._session, self._segment = session, session.segment
-        # Keeps the session's threads apart, as its ticket cannot.
+        # The shared locks hold a ticket, which all of a session's threads have in common. This
+        # excludes the other threads.
         self.mutex = Mutex()
         self._dumping = False
         self._in_background = False

@@ -140,7 +140,7 @@ def keep_running() -> None:
 
 
 def _leave_to_parent() -> None:
-    """A child that held the socket would hide its parent's death."""
+    """Closes the socket in a forked child, where it would hide the parent's death."""
     global _process
     _process.disconnect()
     _process = _CleanupProcess()

@@ -38,10 +38,11 @@ _DRAFT_UNLOCKED_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class ArenaFile:
-    """``orphaned`` has peers but no owner; ``foreign`` is another user's, or not a known format.
+    """An arena's file, as ``shmbuf ls`` lists it.
 
-    ``size`` is the file's, or an anonymous arena's whole size unless it is dead, when only the file
-    is left.
+    The state ``orphaned`` has peers but no owner. ``foreign`` is another user's file, or not a
+    known format. ``size`` is the memory that it holds, with an anonymous arena's segment unless it
+    is dead.
     """
 
     name: str
@@ -149,7 +150,7 @@ def _collect_pending(address: Address, other_users: bool) -> None:
         contextlib.suppress(OSError, CorruptSegment),
         address.opened(other_users=other_users) as descriptor,
     ):
-        if not has_magic(descriptor):  # its maker locks it, then writes that, then makes a segment
+        if not has_magic(descriptor):  # no header yet, so no segment has been made
             _collect_draft(address)
         elif not is_locked(descriptor, PENDING_BYTE):
             unpublished = has_only_this_name(address, descriptor)
@@ -227,7 +228,8 @@ def remove_if_unused(address: Address, *, other_users: bool = False) -> None:
         _check_magic(address, descriptor)
         with contextlib.closing(LockHolder(descriptor)) as holder:
             check_unused(address, descriptor)
-            # So that nobody adopts it in mid-removal. Any other would look alive again.
+            # Take the owner's lock, so that nobody adopts the arena while it is being removed. Only
+            # for a kept one: with that lock, a dead arena would look alive again.
             header = _header_if_whole(descriptor)
             if header and header.kept and not holder.take(OWNER_BYTE):
                 raise NameTaken(f"{address.path} has a live owner, who adopted it just now")
@@ -256,7 +258,7 @@ def _header_if_whole(descriptor: int) -> Header | None:
 
 
 def remove_arena(address: Address, descriptor: int) -> None:
-    """Removes the name, after any segment: a kill in between then leaves a dead file, no leak."""
+    """Removes any System V segment, and then the name. A kill in between leaks no memory."""
     header = _header_if_whole(descriptor)
     may_remove = os.access(address.directory, os.W_OK, effective_ids=True)
     reached = not (header and may_remove) or system_v.remove(descriptor, header)

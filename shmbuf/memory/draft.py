@@ -81,7 +81,11 @@ class Draft:
 def draft(
     address: Address, keep: bool, admission: Admission, continued: Header | None = None
 ) -> Iterator[Draft]:
-    """An arena that takes over from ``continued`` keeps its identity, so that cursors go on."""
+    """Yields a new arena that has no name yet. After a failure its memory is freed at once.
+
+    If it replaces the arena with the header ``continued``, it keeps that one's UUID, so that
+    cursors stay valid.
+    """
     layout = admission.layout
     header = Header(keep, layout.file_bytes, time.time_ns(), os.urandom(16), layout.description)
     if continued:

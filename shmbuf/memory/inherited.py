@@ -18,7 +18,8 @@ class InheritedSegment:
     def __init__(self, segment: Segment, parent: int) -> None:
         self._address, self._header, self._layout = segment.address, segment.header, segment.layout
         self._parent, self._parents_descriptor = parent, segment.descriptor
-        # Dropping it would not do: the parent's other threads refer to it for ever in the child.
+        # Dropping the reference would not unmap it. The frames of the parent's other threads still
+        # refer to it, and the child never frees those.
         self._vacated = segment.mapping
         self._vacated.vacate()
 

@@ -1,7 +1,8 @@
-"""Liveness, by open-file-description locks on single bytes of an arena's file.
+"""Liveness, by open-file-description (OFD) locks on single bytes of an arena's file.
 
-The kernel drops such a lock when its holder dies, in any PID namespace, and before it is reaped.
-Byte ``n`` is the peer with ticket ``n``; the offices come after all tickets.
+The kernel drops such a lock when its holder dies, in any PID namespace, and before the holder is
+reaped. The peer with ticket ``n`` locks byte ``n``. The bytes for the owner, the guard and the name
+come after all the tickets.
 """
 
 from __future__ import annotations
@@ -28,13 +29,13 @@ _open_holders: weakref.WeakSet[LockHolder] = weakref.WeakSet()
 
 
 def is_locked(descriptor: int, byte: int, count: int = 1) -> bool:
-    """Locks held through ``descriptor`` itself do not show."""
+    """Whether anybody locks those bytes. Locks held through ``descriptor`` itself do not show."""
     answer = fcntl.fcntl(descriptor, F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, count, 0))
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
 def is_locked_here(descriptor: int, byte: int) -> bool:
-    """Whether this very process holds the lock, which then does not show to its own holder."""
+    """Whether this process holds the lock. It tests which holder cannot see the lock as taken."""
     status = os.fstat(descriptor)
     with recording_descriptor:
         for holder in list(_open_holders):
@@ -50,13 +51,16 @@ def has_peers(descriptor: int) -> bool:
 
 
 class LockHolder:
-    """A description of its own, which is never mapped: a mapping would outlive `close`."""
+    """Opens the file again, to hold locks on it.
+
+    This open file description is never mapped, since a mapping would keep its locks after `close`.
+    """
 
     # Not a bare descriptor, which Ctrl-C could leak, and with it the arena's memory.
     _file: io.FileIO | None = None
 
     def __init__(self, same_file_as: int, *, shared: bool = False) -> None:
-        """``shared`` locks exclude only the others, and need no right to write."""
+        """``shared`` takes read locks, which exclude only write locks and need no write access."""
         self._kind = fcntl.F_RDLCK if shared else fcntl.F_WRLCK
         with recording_descriptor:
             _open_holders.add(self)
@@ -91,7 +95,7 @@ class LockHolder:
         return has_peers(self._descriptor)
 
     def close(self) -> None:
-        """Closing alone leaves the locks to a child that has not yet closed its own copy."""
+        """Unlocks, then closes. Closing alone would leave the locks to a newly forked child."""
         with recording_descriptor:
             try:
                 if self._descriptor >= 0 and self._fork_depth == fork_depth():

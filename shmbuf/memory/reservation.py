@@ -33,8 +33,9 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EFBIG, errno.EFAULT)
 def allocators_turn(directory: str) -> Iterator[None]:
     """Lets one allocator at a time plan and reserve, so that each sees what the last one took.
 
-    The holder may be stopped, so the wait lasts only while shared memory keeps growing. After it
-    both go on, and the check before each chunk makes one of them roll back.
+    The allocator that has the turn may be stopped, so this waits only while shared memory keeps
+    growing. After that both go on, and if they do not both fit, the check before each chunk makes
+    one of them roll back.
     """
     descriptor = -1
     try:  # not an ExitStack, whose own exit Ctrl-C can skip
@@ -79,8 +80,9 @@ def _try_flock(descriptor: int) -> bool:
 def reserve(segment: Segment, ranges: Sequence[Region], admission: Admission) -> None:
     """Reserves these ranges of a new arena, and rechecks the limits before each chunk.
 
-    They must not overlap, and each must start at a page. A huge page that one covers whole is asked
-    for, and loses what it held. Nothing outside them is given memory.
+    The ranges must not overlap, and each must start at a page. It asks for huge pages wherever a
+    range covers one, which overwrites data, so call it before writing any. Nothing outside the
+    ranges gets memory.
     """
     mapping, file_bytes = segment.mapping, segment.layout.file_bytes
     huge = wants_huge_pages()
@@ -138,7 +140,7 @@ def _fallocate(mapping: _native.Mapping, start: int, length: int) -> None:
             piece = max(1, piece // 2)
         else:
             start += piece
-            piece += piece // 4  # a timer strikes short calls too, so halving alone ends at a page
+            piece += piece // 4  # grow again, or signals would halve it down to one page
 
 
 def _populate(mapping: _native.Mapping, start: int, length: int) -> None:
@@ -172,9 +174,9 @@ def collapse(mapping: _native.Mapping, start: int, length: int, in_file: bool = 
 
 
 def why_pages_stay(segment: Segment) -> str:
-    """Returns why the arena's pages cannot be given back, or nothing if they can.
+    """Returns why the kernel cannot free the arena's pages, or "" if it can.
 
-    It asks for one that is a hole anyway, so no other peer may be growing a buffer yet.
+    It tries to free a page that has no memory yet. So no peer may be growing a buffer at this time.
     """
     holes = (hole for buffer in segment.layout.buffers.values() for hole in buffer.holes)
     try:

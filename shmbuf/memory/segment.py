@@ -53,7 +53,7 @@ class StoreNote(NamedTuple):
 
 
 class Segment:
-    """Mapping it makes nobody a peer; that is `Session`."""
+    """A mapped arena. Mapping it does not make this process a peer: `Session.join` does."""
 
     cleanup_registration: object = None  # in the process that made the arena
 
@@ -127,7 +127,7 @@ class Segment:
         return {**own, **shared, "arena_closed": ended, "read_epoch": epoch}
 
     def write_note(self, name: str, note: Mapping[str, Any]) -> None:
-        """Leaves a little JSON for the other peers."""
+        """Stores a little JSON in the named region, for the other peers to read."""
         text = json.dumps(note).encode()
         encoded = _NOTE_HEAD.pack(len(text), zlib.crc32(text)) + text
         room = self.array(self.layout.regions[name])
@@ -136,7 +136,7 @@ class Segment:
         room[: len(encoded)] = np.frombuffer(encoded, np.uint8)
 
     def read_note(self, name: str) -> dict[str, Any]:
-        """Empty if there is none, or it is half written."""
+        """Reads a note. Returns an empty dict if there is none, or if it is half written."""
         room = self.array(self.layout.regions[name])
         length, checksum = _NOTE_HEAD.unpack(room[: _NOTE_HEAD.size].tobytes())
         text = room[_NOTE_HEAD.size :][:length].tobytes()

@@ -37,7 +37,10 @@ def publish_limits(entry: _native.Words, limits: Sequence[Limit]) -> None:
 
 
 def owners_limits(segment: Segment) -> list[Limit]:
-    """The job's own view. Another terminal may be in another cgroup, and knows no declared cap."""
+    """Returns the limits as the owner sees them.
+
+    A process in another terminal may be in another cgroup, and does not know of a declared limit.
+    """
     owner = segment.control[words.OWNER_TICKET]
     if (entry := peer_table.by_ticket(segment).get(owner)) is None or not segment.is_alive(owner):
         return []
@@ -55,7 +58,10 @@ def room_for_dirty_cache() -> int:
 
 
 def room_for_snapshot(path: Path, written_bytes: int) -> float:
-    """It leaves the cushion alone, or elastic buffers would drop the rows that are being saved."""
+    """Returns how large a snapshot may get, which is limited only on a tmpfs.
+
+    It must not take the cushion, or elastic buffers would drop the very rows that are being saved.
+    """
     return _room_for_file(path, written_bytes, 0.05, keeps_cushion=True)
 
 

@@ -1,4 +1,4 @@
-"""The table of the peers' pids, figures and interests. Only the locks tell who is alive."""
+"""The table of peers, with their pids, figures and buffers. Only the locks tell who is alive."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def is_stopped(segment: Segment, ticket: int) -> bool:
 
 
 def shows_stop(entry: _native.Words | None) -> bool:
-    """The same for the peer in that entry."""
+    """As `is_stopped`, for the peer in that entry of the table."""
     if entry is not None and entry[words.PEER_PID_NAMESPACE] == pid_namespace():
         path = f"/proc/{entry[words.PEER_PID]}/stat"
         with contextlib.suppress(OSError), open(path, "rb") as file:

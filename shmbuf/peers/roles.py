@@ -87,14 +87,15 @@ class RoleTable:
         return any(map(self._segment.is_alive, set((released >> ROLE_BITS).tolist())))
 
     def status(self) -> PeerStatus:
-        """Whether any holder lives. DIED turns to NOBODY_YET at `acknowledge_deaths`."""
+        """Tells whether any holder is alive. `acknowledge_deaths` turns DIED into NOBODY_YET."""
         while True:
             before = self._relaxed_view.tobytes()
             tickets = set(self.holders().values())
             if alive := next(filter(self._segment.is_alive, tickets - self._acknowledged), 0):
                 self.seen_alive = alive
                 return PeerStatus.PRESENT
-            # A peer that left in order, or came, since its entry was read has not died.
+            # If the table changed meanwhile, a peer may have left normally or just joined, so look
+            # again.
             if self._relaxed_view.tobytes() == before:
                 break
         if not tickets:

@@ -168,7 +168,8 @@ class Session:
             del self._parts_to_close[-1]
         if self.liveness_lock:
             self._leave(by_error)
-        # Each of two peers that leave at once has unlocked by now, so one of them sees nobody.
+        # The last peer removes the name. If two leave at once, each has unlocked before it looks,
+        # so at least one of them sees no peer.
         segment = self.segment
         if self.ticket and not (segment.header.kept or has_peers(segment.descriptor)):
             segment.address.remove(segment.descriptor)
@@ -193,7 +194,8 @@ class Session:
                 self.entry.compare_exchange(words.PEER_TICKET, self.ticket, 0)
         if self.liveness_lock:
             self.liveness_lock.release(words.OWNER_BYTE)
-        # Not closed but dropped: a lease that is still running keeps this peer's ticket alive.
+        # Drop the lock without closing it. A slot that is still leased refers to it, and keeps this
+        # peer alive until the lease ends.
         self.liveness_lock = None
 
     def forget(self) -> None:

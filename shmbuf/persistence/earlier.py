@@ -1,8 +1,9 @@
 """Keeps the snapshot that a save would replace, if the new one has lost most of its rows.
 
-The counts in the files decide this, so it holds whatever took the rows: a shrink, or a restore into
-less room. Each snapshot carries the peak count of those that it replaced, so a slow loss over many
-saves is noticed too. A new run that has yet to add as many rows has lost none.
+The decision uses only the row counts in the files. So it does not matter how the rows were lost,
+whether by shrinking or by a restore into less room. Each snapshot also records the peak count of
+those that it replaced, so a slow loss over many saves is noticed too. A new run that has not yet
+added that many rows does not count as having lost any.
 """
 
 from __future__ import annotations

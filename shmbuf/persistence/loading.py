@@ -151,10 +151,10 @@ class Snapshot:
         return specs
 
     def _check_left_out(self) -> None:
-        """Refuses to lose a saved buffer's data by mistake.
+        """Raises if ``specs`` leaves out a saved buffer with data, and ``drop`` does not name it.
 
-        Rollouts and weights come again, so they may be left out, unless a new buffer of their kind
-        suggests that a key is misspelt.
+        Rollouts and weights will be produced again, so they may be left out. But not if ``specs``
+        has a new buffer of their kind, which suggests a misspelt key.
         """
         for key, spec in self._saved.items():
             if key in self.specs or key in self._dropped or key not in self._indexes:
@@ -265,7 +265,7 @@ class Snapshot:
         return [f"restored from {self._path}, {loss}" for loss in losses]
 
     def _convert(self, states: dict[str, Any]) -> None:
-        """Buffers take turns by bytes, so that elastic ones get equal shares of the memory."""
+        """Loads the buffers in turns of equal bytes, so that elastic ones share memory fairly."""
         turns = [
             zip(conversion.load(states[key]), itertools.repeat(key))
             for key, conversion in self._conversions.items()

@@ -1,4 +1,4 @@
-"""Writes a snapshot. It reads as any reader does, so that no writer waits for it."""
+"""Writes a snapshot. It reads the buffers without locks, so no writer waits for it."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _SAVED_TOGETHER = 1 << 20
 
 
 def save_ring(writer: RecordWriter, ring: RingState, timeout: float | None) -> None:
-    """A rollout that is recycled or masked meanwhile was read or dropped, and is left out."""
+    """Saves the unread rollouts. One that is read or dropped during its copy is left out."""
     for status in ring.slots.filled():
         if status.published:
             record = Record(Kind.SLOT, ring.layout.index, status.version, status.writer)

@@ -32,8 +32,8 @@ class Source(Protocol):
     specs: Specs
     guard: Guard | None
     size: int
-    number: int | None  # of the store's checkpoint that it is
-    next_number: int  # that its store would have given
+    number: int | None  # the checkpoint's number, if the source is a store's checkpoint
+    next_number: int  # the number that its store would give the next checkpoint
 
     def row_counts(self) -> dict[str, RowCounts] | None: ...
     def indexes(self, specs: Specs) -> dict[str, Index]: ...

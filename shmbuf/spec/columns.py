@@ -1,4 +1,4 @@
-"""The part that each of a replay buffer's fields plays in a sample, as `Episodes` gives it."""
+"""Works out from `Episodes` which step of a window each of a replay buffer's fields comes from."""
 
 from __future__ import annotations
 
@@ -33,11 +33,11 @@ class Role(IntEnum):
 
 
 class Parts(NamedTuple):
-    """By the number of a field, in the order declared."""
+    """The role of each field. Fields are identified by their index, in the order declared."""
 
-    roles: dict[int, Role]  # where not FIRST
-    sources: dict[int, int]  # the field that each NEXT one follows
-    stacks: dict[int, int]  # frames in a sample
+    roles: dict[int, Role]  # only for the fields whose role is not FIRST
+    sources: dict[int, int]  # for each NEXT field, the field whose next value it is
+    stacks: dict[int, int]  # for each stacked field, the frames in a sample
     stored_once: list[int]
     compared: list[int]  # NEXT fields that a writer compares with the following row
 
@@ -45,11 +45,11 @@ class Parts(NamedTuple):
 class UnclearFields(NamedTuple):
     """Fields whose names leave open which step of a window they should come from."""
 
-    pairs: dict[str, str]  # that may belong in ``next_of``
+    pairs: dict[str, str]  # pairs that may belong in ``next_of``
     sure_pairs: dict[str, str]
     last_step: list[str]
     sure_last_step: list[str]
-    rewards: list[str]  # that may have to be summed too
+    rewards: list[str]  # further rewards, which may have to be summed too
 
 
 def resolve_parts(fields: Fields, episodes: Episodes | None) -> Parts:
@@ -74,7 +74,11 @@ def _resolved(declared: Sequence[tuple[Path, Field]], episodes: Episodes) -> Par
 
 
 def find_unclear_fields(fields: Fields, episodes: Episodes, *, n_step: bool) -> UnclearFields:
-    """For n-step rows or else for sequences, which need a pair only to check their steps."""
+    """Finds the fields that the user must explain before windows can be sampled.
+
+    ``n_step`` is true for n-step rows, and false for sequences. Sequences need the pairs of
+    observations only to check that their steps join up.
+    """
     finder, parts = _Finder(tuple(leaves(fields)), episodes), resolve_parts(fields, episodes)
     last = [index for index, role in sorted(parts.roles.items()) if role is Role.LAST]
     sure, pairs = finder.pairs

@@ -51,7 +51,7 @@ def check_sampling(
 
 
 def _check_names(spec: ReplaySpec, n_step: bool) -> None:
-    """Refuses windows that would be wrong if a field with an unclear name is of the next step."""
+    """Raises if a field's name leaves it unclear which step of a window it should come from."""
     assert spec.episodes
     unclear, questions = find_unclear_fields(spec.fields, spec.episodes, n_step=n_step), []
     if unclear.pairs:
@@ -90,7 +90,7 @@ def check_full(spec: ReplaySpec, steps: int) -> None:
 
 
 def checked_specs(specs: object) -> dict[str, Spec]:
-    """The buffers of one arena, checked against each other."""
+    """Checks the specs of one arena against each other, and returns them as a dict."""
     if not isinstance(specs, Mapping) or not 0 < len(specs) <= MAX_BUFFERS:
         raise SchemaError(
             f"specs must be a dict of 1 to {MAX_BUFFERS} specs, such as "

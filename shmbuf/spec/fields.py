@@ -244,7 +244,7 @@ def field_names(names: object, option: str = "fields") -> tuple[str, ...]:
 
 
 def picked(fields: Fields, names: Iterable[str] | None) -> list[int]:
-    """The numbers of the fields that those names, of fields or of groups, pick. None picks all."""
+    """Returns the indices of the fields that ``names`` selects, by field or group. None is all."""
     paths = [path for path, _ in leaves(fields)]
     if names is None:
         return list(range(len(paths)))
@@ -281,7 +281,7 @@ def picked_along(fields: Fields, names: Iterable[str] | None, along: Iterable[st
 
 
 def for_each_step(field: Field, steps: int) -> Field:
-    """The field as a row of a sample has it, if ``along`` names it."""
+    """Returns the field with a leading axis of steps, as a sample has it if ``along`` names it."""
     return Field((steps, *field.shape), field.dtype)
 
 

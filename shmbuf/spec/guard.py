@@ -13,7 +13,8 @@ from shmbuf.spec.specs import RingSpec, Spec, Specs, declared_fields
 from shmbuf.support.arguments import one_of, settle, whole_number
 
 MODES = ("observe", "quarantine", "halt")
-_LONGEST_PATH = 8000  # as JSON. Two of them fit in the arena's note of the settings.
+# In characters of JSON. The arena's note of the settings must hold two such paths.
+_LONGEST_PATH = 8000
 
 
 @dataclass(frozen=True, kw_only=True)

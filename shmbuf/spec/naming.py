@@ -13,7 +13,8 @@ Words = tuple[str, ...]
 
 _WORD = re.compile(r"[Nn]ext|tp1|tm1|t1|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[_']$|[^\W_]+")
 _OBSERVATIONS = {"o", "ob", "observation", "s", "state"}
-_ABBREVIATIONS = {"ns", "sp", "nob", "nstate", "obsp", "statep"}  # "next" is the n, or the p
+# Short names of a next observation, in which "n" stands for next and "p" for prime.
+_ABBREVIATIONS = {"ns", "sp", "nob", "nstate", "obsp", "statep"}
 _PREDICTIONS = {"a", "act", "action", "value", "prob", "logprob", "logp", "logit", "q", "reward"}
 _ENDS = {"d", "done", "terminal", "terminated", "termination", "truncated", "truncation", "timeout"}
 _ENDS |= {"term", "trunc", "notdone", "nonterminal"}
@@ -30,14 +31,14 @@ class Time(Enum):
 
     NEXT = "next", "nxt", "tp1"
     LIKELY_NEXT = "new", "prime", "successor", "after", "t1"
-    SECOND = "2", "_", "'"  # the next one, or just another
+    SECOND = "2", "_", "'"  # may mean the next observation, or just a second one
     FIRST = "0", "1"
     PREVIOUS = "prev", "previous", "last", "old", "before", "tm1"
     PRESENT = "t", "cur", "curr", "current"
 
 
 class Name(NamedTuple):
-    """A field's or a group's name, as its time and the rest of its words."""
+    """A field's or a group's name, split into its word for time and its remaining words."""
 
     time: Time
     stem: Words
@@ -52,13 +53,13 @@ class Name(NamedTuple):
 
     @property
     def loose_stem(self) -> Words:
-        """The same for "obs", "observation" and "state"."""
+        """The stem, with "obs", "observation" and "state" all spelled alike."""
         return tuple("ob" if word in _OBSERVATIONS else word for word in self.stem)
 
 
 @functools.lru_cache(4096)
 def _words(text: str) -> Words:
-    """In lower case and the singular."""
+    """Splits a name into its words, in lower case and in the singular."""
     words = (word.lower() for word in _WORD.findall(text))
     return tuple(w if w in ("s", "ns", "is", "previous") else w.removesuffix("s") for w in words)
 
@@ -76,7 +77,7 @@ def parse_name(path: Path) -> Name:
 
 
 def is_end_flag(path: Path) -> bool:
-    """Such as "done", "not_dones" or "TimeLimit.truncated"."""
+    """Whether the name is an end flag's, such as "done", "not_dones" or "TimeLimit.truncated"."""
     words = _words(path[-1])
     if words in (("is", "last"), ("time", "out")):
         return True
@@ -84,18 +85,27 @@ def is_end_flag(path: Path) -> bool:
 
 
 def may_be_end_flag(path: Path) -> bool:
-    """Such as "masks", which is 1 - terminated in some trainers and marks padding in others."""
+    """Whether the name could be that of an end flag.
+
+    An example is "masks", which is 1 - terminated in some trainers and marks padding in others.
+    """
     words = set(_words(path[-1]))
     return bool(words & _PERHAPS_ENDS) and words <= _PERHAPS_ENDS | _AROUND_ENDS | {"bad"}
 
 
 def is_further_reward(path: Path) -> bool:
-    """Such as "intrinsic_reward", but not "prev_reward" or "reward_to_go"."""
+    """Whether the name is a reward's, such as "intrinsic_reward".
+
+    "prev_reward" and "reward_to_go" are not rewards of the step itself.
+    """
     words = set(_words(path[-1]))
     return bool(words & _REWARDS) and words <= _REWARDS | _KINDS_OF_REWARD
 
 
 def is_not_observed(path: Path) -> bool:
-    """Such as "next_action" or "next_value", which need not be what the following row has."""
+    """Whether the name is that of something other than an observation.
+
+    Examples are "next_action" and "next_value". They need not equal what the following row has.
+    """
     stem = parse_name(path[-1:]).stem
     return not _PREDICTIONS.isdisjoint(stem[-1:]) or is_end_flag(("_".join(stem),))

@@ -24,7 +24,7 @@ class FieldTable:
                 self.groups[name][path[depth:]] = index
 
     def indices(self, names: Iterable[str | None]) -> set[int]:
-        """Passes over None, and over names that it does not have."""
+        """Returns the indices of the fields under those names, ignoring None and unknown names."""
         return {index for name in names for index in self.groups.get(name or "", {}).values()}
 
     def form(self, name: str) -> frozenset[tuple[object, ...]]:
@@ -36,7 +36,7 @@ class FieldTable:
         return any(self.names[path_name(path[:n])].is_observation for n in range(1, len(path)))
 
     def is_observed(self, index: int) -> bool:
-        """A member of an observation is part of it, even if it is an action."""
+        """Whether the field is an observation. Every member of an observation's group counts."""
         return self.is_in_observation(index) or not is_not_observed(self.paths[index])
 
 
@@ -48,7 +48,10 @@ class Pairs(NamedTuple):
 
 
 def guess_pairs(table: FieldTable, reserved: Iterable[str | None]) -> Pairs:
-    """``reserved`` names the fields that have another part, such as the reward."""
+    """Pairs each next observation with its observation, by their names.
+
+    ``reserved`` names the fields that have another role, such as the reward, and are never paired.
+    """
     prefixed = {path[0] for path in table.paths if path[0].startswith("next_")}
     pairs = Pairs({name: name[5:] for name in sorted(prefixed) if name[5:] in table.groups}, {})
     taken = table.indices([*pairs.sure, *pairs.sure.values(), *reserved])
@@ -70,14 +73,15 @@ def guess_pairs(table: FieldTable, reserved: Iterable[str | None]) -> Pairs:
         if sure and is_free and table.form(later) == table.form(found[0]):
             pairs.sure[later] = found[0]
             taken |= own | earlier
-        elif parsed.time is not Time.NEXT:  # which is the last step's even without a pair
+        # A "next" name needs no pair: it comes from the last step.
+        elif parsed.time is not Time.NEXT:
             pairs.unclear[later] = found[0]
             taken |= own
     return pairs
 
 
 def _candidates(later: Name, kin: dict[str, Name], has_third: bool) -> tuple[list[str], bool]:
-    """Which of the fields with a like name this one may follow, and whether its name is clear."""
+    """Returns the similarly named fields that ``later`` may follow, and whether that is certain."""
 
     def at(*times: Time) -> list[str]:
         found = [name for name, other in kin.items() if other.time in times]
@@ -100,9 +104,9 @@ def _candidates(later: Name, kin: dict[str, Name], has_third: bool) -> tuple[lis
 
 
 def lookalike_pair(table: FieldTable) -> dict[str, str]:
-    """For a buffer that seems to have no next observation: two fields that could be one's pair.
+    """Finds two fields that could be an observation and its next, if no name says so.
 
-    They have the same shapes and dtypes, and either like names or those of observations.
+    They have the same shapes and dtypes, and either similar names or the names of observations.
     """
     first: dict[tuple[object, ...], str] = {}
     for name, parsed in table.names.items():

@@ -16,7 +16,7 @@ _SUM_TOLERANCE = 1e-6  # enough for shares that were float32
 
 
 class Shares(FrozenMap[float]):
-    """Shares in another order differ, since ``Batch.sources`` counts in that order."""
+    """Shares by key. Their order matters for equality, since `Batch.sources` counts in it."""
 
     def __eq__(self, other: object) -> bool:
         same_order = not isinstance(other, Shares) or list(self) == list(other)
@@ -48,7 +48,7 @@ def checked_shares(given: object) -> Mapping[str, float]:
 def check_sources_agree(
     key: str, sources: Mapping[str, tuple[Fields, Episodes | None]], names: Iterable[str] | None
 ) -> None:
-    """Refuses sources whose samples differ. How each stores its fields is its own affair."""
+    """Raises unless the sources' samples have the same fields. Their storage may differ."""
     (first, expected), *others = ((name, _sampled(*form, names)) for name, form in sources.items())
     for other, found in others:
         for path in expected | found:

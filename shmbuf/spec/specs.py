@@ -173,7 +173,8 @@ class ReplaySpec(Spec, kind="replay"):
             )
         if not isinstance(self.max_bytes, int):
             return
-        # Only the layout knows the exact size. These bound it from below and from above.
+        # Only the layout knows the exact size. Here a lower bound decides whether to refuse, and an
+        # upper bound gives a size to recommend.
         once, fields = resolve_parts(self.fields, self.episodes).stored_once, leaves(self.fields)
         stored = sum(field.nbytes for index, (_, field) in enumerate(fields) if index not in once)
         rows = least_rows(self)
@@ -419,7 +420,10 @@ def kind_of(spec: Spec) -> str:
 
 
 def field_arguments(kind: type) -> list[str]:
-    """The arguments that declare fields. A double buffer's ``fields`` only picks among others'."""
+    """Names the arguments of a kind of spec that declare fields.
+
+    The ``fields`` of a `BatchSpec` is not one, since it only selects among a replay buffer's.
+    """
     if issubclass(kind, ExchangeSpec):
         return ["request", "reply"]
     declares = "fields" in getattr(kind, "__dataclass_fields__", ())
@@ -427,7 +431,7 @@ def field_arguments(kind: type) -> list[str]:
 
 
 def declared_fields(spec: Spec) -> Fields:
-    """An exchange's are in two groups, ``request`` and ``reply``."""
+    """Returns all of a spec's fields. An exchange has the groups ``request`` and ``reply``."""
     groups = {name: getattr(spec, name) for name in field_arguments(type(spec))}
     fields: Fields = groups.get("fields", groups)
     return fields

@@ -125,7 +125,7 @@ def settle(frozen: object, **values: object) -> None:
 
 
 class FrozenMap(Mapping[str, _Value]):
-    """A dict that cannot change, so that a spec can be hashed, pickled and trusted."""
+    """An immutable dict, so that a spec can be hashed and cannot change after its checks."""
 
     def __init__(self, items: Mapping[str, _Value]) -> None:
         self._items = dict(items)

@@ -53,7 +53,8 @@ def _loggings_lock() -> threading.RLock | None:
     return getattr(sys.modules.get("logging"), "_lock", None) if _LOGGINGS_HOOK_RUNS_FIRST else None
 
 
-# Held from opening a file that will carry locks until it is recorded, for a child to close.
+# Held from opening a file that will carry locks until that file is recorded. A fork waits for it,
+# so a child always knows every such file that it must close.
 recording_descriptor = _fork_excluding_lock()
 # Held around every import inside a function. A child would wait for ever for a module that another
 # thread of its parent was importing.

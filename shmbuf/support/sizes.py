@@ -93,11 +93,11 @@ def parse_count(text: str, name: str, least: int = 1) -> int:
 
 
 def _refuse_ambiguous(text: str, name: str, grouped_units: str) -> None:
-    """A point or a comma before three digits marks thousands in some countries, and decimals in
-    others.
+    """Raises for a number such as ``1,500``, whose separator could mark thousands or decimals.
 
-    People write thousands of no unit, or of the ``grouped_units``, and decimals of the larger ones.
-    A text is refused unless its English reading is that likely one.
+    With no unit, or one of the ``grouped_units``, people most likely mean thousands. With a larger
+    unit they most likely mean decimals. A text passes only if its English reading is the likely
+    one.
     """
     _refuse_decimal_comma(text, name)
     found = re.fullmatch(r"(?ai)\+?([1-9]\d{0,2})([.,])(\d{3})\s?([a-df-z][a-z]*)?", text.strip())

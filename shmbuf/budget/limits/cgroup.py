@@ -117,7 +117,7 @@ class Cgroup:
             read += () if "memsw" in usage_file else figures(Term.SWAP, stat, "total_swap")
         dead = self._dead_among(read_table(stat).get(files.shared, 0)) if self.dead_arenas else 0
         source = LimitSource(limit, read, extra_bytes=-dead)
-        if self.protected_bytes(directory, 0):  # which is the most that it can be
+        if self.protected_bytes(directory, 0):  # an upper bound, to skip the next read
             spare = read_limits([source])[0].headroom_bytes
             if kept := self.protected_bytes(directory, UNLIMITED if spare is None else spare):
                 # It keeps the kernel's own caches too, so those are left out.
@@ -127,7 +127,10 @@ class Cgroup:
         return source._replace(figures=read + slab) if self.version == 2 else source
 
     def _dead_among(self, shared_bytes: int) -> int:
-        """Returns the dead arenas' part of a level's shared memory. One level has all of each."""
+        """Returns how much of a level's shared memory belongs to dead arenas.
+
+        Each arena is taken to be charged to one level as a whole.
+        """
         dead = 0
         for size in sorted(self.dead_arenas, reverse=True):
             dead += size if dead + size <= shared_bytes + COUNTERS_LAG_BYTES else 0
@@ -255,7 +258,10 @@ def _search(point: str, depth: int, path: list[str]) -> list[str] | None:
 
 
 def _has_parent(version: int, mount: Mount) -> bool:
-    """Tells a mount from the true root, which has no memory.max on v2, a release_agent on v1."""
+    """Whether cgroups are hidden above this mount, as in a container.
+
+    The true root has no memory.max under v2, and is the only level with a release_agent under v1.
+    """
     if version == 2:
         return not is_absent(f"{mount.point}/memory.max")
     return is_absent(f"{mount.point}/release_agent")

@@ -74,7 +74,10 @@ def pretended_limits() -> list[Limit]:
 
 
 def pretended_sources(memory_limit: Size | None) -> list[LimitSource]:
-    """Beside what is pretended to be in use, only the arena counts, under a declared limit too."""
+    """Returns the pretended limits, whose usage is the pretended figure plus the arena itself.
+
+    While memory is pretended, a declared limit gets that same usage.
+    """
     limits = pretended_limits()
     if limits and limits[0].kind == "memory":
         used = limits[0].used_bytes

@@ -56,7 +56,7 @@ def _with_descendants(members: list[int], parents: dict[int, int]) -> list[int]:
     children: dict[int, list[int]] = {}
     for pid, parent in parents.items():
         children.setdefault(parent, []).append(pid)
-    for pid in members:  # which grows meanwhile
+    for pid in members:  # the loop also visits the children that it appends
         members += children.pop(pid, [])
     return sorted(set(members))
 

@@ -67,7 +67,7 @@ class Machine:
 
     def __init__(self, directory: str | os.PathLike[str] | None, on_mount: bool = True) -> None:
         mounts = read_mounts()
-        self.on_mount = on_mount  # whether the arena's buffers are
+        self.on_mount = on_mount  # False for an anonymous arena
         self.directory = resolve_directory(directory)
         self.cgroup = find_cgroup(mounts)
         self.mount = mount_of(self.directory, mounts)
@@ -94,7 +94,7 @@ class Machine:
 
     @property
     def parents_hidden(self) -> bool:
-        """Whether a limit above the container could be missed. cgroup v1 gives those away."""
+        """Whether a limit above the container could be missed. cgroup v1 does show those limits."""
         cgroup = self.cgroup
         return isinstance(cgroup, Cgroup) and cgroup.version == 2 and cgroup.parents_hidden
 
@@ -124,10 +124,11 @@ class Machine:
         return sources + self._slurm_sources()
 
     def _slurm_requests(self) -> tuple[list[Request], int | None]:
-        """Returns the readings of the job's request, and the cgroup's cap if that enforces it.
+        """Returns each reading of the job's request, and the cap of a cgroup that enforces it.
 
-        A site may allow some more than the request. A cap that is further off shows a variable to
-        be wrong if Slurm has set it, and is the node's if it is a container's.
+        A site may set the cap somewhat above the request. If the cap is far from every reading and
+        Slurm made the cgroup, the variables are wrong and the cap counts. If it is a container's
+        cgroup, such a cap is taken to be the whole node's.
         """
         requests, cgroup = slurm_requests(), self.cgroup
         if not (requests and isinstance(cgroup, Cgroup) and cgroup.job_level):
@@ -142,7 +143,7 @@ class Machine:
         return requests, least if 0 < least <= 2 * (requests[-1].size_bytes or 0) else None
 
     def _slurm_sources(self) -> list[LimitSource]:
-        """Only the largest reading of the request is certain not to be too low."""
+        """Returns Slurm's limits, by the largest reading, so that no job is wrongly refused."""
         requests, enforced = self._slurm_requests()
         if not requests or (size := requests[-1].size_bytes) == 0:  # which asks for the whole node
             return []
@@ -163,7 +164,7 @@ class Machine:
         return sources
 
     def moving_limits(self) -> list[Limit]:
-        """Reads `kernel_sources`."""
+        """Reads the kernel's limits, whose headroom other processes can take at any time."""
         *memory, mount = read_limits(self.kernel_sources(), self.directory)
         return [
             *cgroup_limits(self.cgroup, filter(is_of_cgroup, memory)),
@@ -269,7 +270,11 @@ def writers_reader(directory: str, *, on_mount: bool) -> _native.LimitReader:
 
 
 def bounds_growth(limit: Limit, on_mount: bool) -> bool:
-    """An anonymous arena is committed whole, so its growth takes nothing of the commit limit."""
+    """Whether the limit restricts how far the arena can grow.
+
+    An anonymous arena is not on the mount, and counts against the commit limit in full from the
+    start.
+    """
     return on_mount or (limit.kind != "mount" and limit.name != COMMIT)
 
 

@@ -25,11 +25,12 @@ from shmbuf.support.locks import Mutex
 from shmbuf.support.text import format_bytes
 
 _all_blocks: weakref.WeakSet[Blocks] = weakref.WeakSet()
-# Held across a fork, so that no step is lent between the copying for the child and the fork itself.
+# Held across a fork. Otherwise the user could get a step after the kept steps were copied for the
+# child, and before the fork itself.
 _lending = Mutex()
 _HARMLESS_BYTES = 32 << 20
 _BYTES_PER_LOOK, _MOST_STEPS_PER_LOOK = 8 << 20, 256
-_MOST_SHARE = 0.8  # of the memory that would be free without them
+_MOST_SHARE = 0.8  # of the memory that would be free without the kept steps
 
 
 class _Room:
@@ -46,15 +47,16 @@ class _Room:
 
 
 class Blocks:
-    """Hands out memory that nothing views. The packer takes blocks, and the learner lends them.
+    """Hands out memory that no array views.
 
-    Besides what the user keeps, it holds at most one step of private memory, the spare.
+    The packer thread takes a block to fill, and the learner's thread lends it to the user. Apart
+    from the steps that the user keeps, there is at most one step of private memory, the spare.
     """
 
     def __init__(
         self, mapping: _native.Mapping, slots: Region, on_release: Callable[[Any], None]
     ) -> None:
-        """``on_release`` must be native code, since Python's would swallow a Ctrl-C."""
+        """``on_release`` must be native: Ctrl-C is lost if it strikes a Python weakref callback."""
         self._size = size = slots.size // 2
         self._on_release = on_release
         self._slots = [_Room(_native.Alias(mapping, slots.offset + at, size)) for at in (0, size)]
@@ -80,7 +82,7 @@ class Blocks:
         return self._new_block(spare) if spare and spare_is_free else None
 
     def take_new_spare(self) -> NDArray[np.uint8]:
-        """Returns a block in new private memory. The old spare is left to those who view it."""
+        """Returns a block in new private memory. The old spare lives on while arrays view it."""
         self._kept.check_room_for_another()
         if old := self._spare:
             self._kept.add(old.block)
@@ -125,7 +127,10 @@ class Blocks:
 
 
 def _copy_for_child() -> None:
-    """The child cannot do this itself, since the parent may refill a slot before the child runs."""
+    """Copies the slots that the user keeps, just before a fork.
+
+    The child cannot do this itself, since the parent may refill a slot before the child runs.
+    """
     _lending.acquire()
     for blocks in list(_all_blocks):
         for slot in filter(_Room.is_kept_by_user, blocks._slots):
@@ -153,10 +158,11 @@ os.register_at_fork(
 
 
 class KeptSteps:
-    """The steps in private memory that only the learner still refers to.
+    """Counts the steps in private memory that the user still refers to, and refuses too many.
 
-    One small array keeps its whole step. A list of such arrays looks harmless, and would grow until
-    the kernel kills the job without a word, so filling is refused once they take most of memory.
+    One small array keeps its whole step alive. A list of such arrays looks harmless, but would grow
+    until the kernel kills the job without a message. So filling raises once they take most of the
+    memory.
     """
 
     def __init__(self, step_bytes: int) -> None:

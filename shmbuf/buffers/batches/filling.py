@@ -24,9 +24,10 @@ from shmbuf.support.text import listing, suggestion
 
 Counts = tuple[int, ...]
 
-# The parts of a row. Round shares are whole numbers of them, so their deals repeat.
+# Fractions of a row are counted in units of 1 / _PARTS. Common shares are exact in these units, so
+# the pattern of counts repeats, and its plans can be cached.
 _PARTS = 10**6 * 9 * 7 * 11 * 13
-_WHOLE_WITHIN = 1e-7  # of a share, which may have been a float32
+_WHOLE_WITHIN = 1e-7  # the rounding error allowed in a share, which may have been a float32
 UPKEEP_SECONDS = 0.1
 _ONE = struct.pack("=f", 1)
 # Planning a slot of small rows can take a fifth as long as filling it.
@@ -34,7 +35,7 @@ _PLANS_REMEMBERED, _SEGMENTS_REMEMBERED = 128, 1 << 13
 
 
 class Quotas:
-    """Each source's rows in a minibatch: a whole part, and a fraction that builds up."""
+    """Divides each minibatch's rows among the sources. Fractions of a row carry over."""
 
     def __init__(self, shares: Collection[float], batch_size: int) -> None:
         total = math.fsum(shares)
@@ -48,9 +49,10 @@ class Quotas:
         self._spare = batch_size - sum(self._whole)
 
     def deal(self, minibatches: int, owed: Counts) -> tuple[tuple[Counts, ...], Counts]:
-        """Returns the counts of the next minibatches, and the parts of a row then owed to each.
+        """Returns each source's rows in the next minibatches, and the fractions then owed to each.
 
-        A minibatch's spare rows go to the sources that are owed the most, one each.
+        The rows that are left after rounding down go to the sources that are owed the most, one
+        each.
         """
         if not self._spare:
             return (self._whole,) * minibatches, owed
@@ -73,7 +75,7 @@ class Source:
         self.replay, self._spec = replay, spec
         self.prioritized = replay.spec.priority is not None
         self.offsets = [form.offsets.get(c.path, 0) for c in replay.storage.form.columns]
-        self.upkeep = Deadline(0)  # until which draws go ahead without a look at the peers
+        self.upkeep = Deadline(0)  # until it expires, draws skip the check of the peers
         self.options = self.options_with(spec.beta if self.prioritized else None)
 
     def options_with(self, beta: float | None) -> Options:
@@ -96,7 +98,7 @@ class _Part(NamedTuple):
     """One source's rows in a slot."""
 
     source: Source
-    segments: NDArray[np.int64]  # for each minibatch that it has rows in, the first and how many
+    segments: NDArray[np.int64]  # pairs of a first row and a count, one for each minibatch
     rows: int
 
 
@@ -129,7 +131,10 @@ def _source_numbers(counts: Counts) -> bytes:
 
 @dataclass
 class _Job:
-    """A slot that is being filled. After an error it goes on, so no paced row is paid for twice."""
+    """A slot that is being filled.
+
+    After an error, filling goes on from here. Starting again would count rows twice under pacing.
+    """
 
     parts: list[_Part]  # still to draw
     owed: Counts
@@ -142,10 +147,10 @@ class _ShareWithdrawn(Exception):
 
 
 class Filler:
-    """The packer's work. The learner's thread may replace the shares and options meanwhile.
+    """Fills slots, on the packer thread. The learner may change the shares and options meanwhile.
 
-    Arrays are made and copied through bytes, since NumPy would release the GIL, and getting it back
-    from a busy learner takes milliseconds.
+    It makes and copies arrays through plain bytes. NumPy would release the GIL, and getting that
+    back from a busy learner takes milliseconds.
     """
 
     def __init__(self, spec: BatchSpec, form: BatchFormat, sources: Sequence[Source]) -> None:
@@ -164,7 +169,7 @@ class Filler:
         self.starved_because = ""
 
     def set_shares(self, given: object) -> None:
-        """A source that is left out gets none."""
+        """Checks and sets new shares. A source that is left out gets 0."""
         shares, keys = checked_shares(given), list(shares_of(self._spec))
         for key in shares:
             if key not in keys:

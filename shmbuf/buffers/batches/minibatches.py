@@ -31,7 +31,7 @@ class Minibatches(Sequence[Batch]):
 
     __module__ = "shmbuf"
 
-    _is_nested = True  # False only saves time
+    _is_nested = True  # True is always safe, and False is faster
     _slot: int | None = None  # the number of the slot that the block is in, unless it is private
 
     def __init__(
@@ -101,7 +101,11 @@ def _strides(shape: tuple[int, ...], item_bytes: int) -> tuple[int, ...]:
 
 
 class StepViews:
-    """Makes each step's arrays anew, so that its block lives for as long as one of them does."""
+    """Wraps filled blocks as steps.
+
+    Each step gets new arrays that are based on its block, so the block lives as long as any of
+    them.
+    """
 
     def __init__(self, spec: BatchSpec, form: BatchFormat, weighted: bool, episodic: bool) -> None:
         leading = (form.rows, form.steps_per_row) if spec.length else (form.rows,)

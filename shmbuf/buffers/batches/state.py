@@ -1,9 +1,9 @@
 """The double buffer: a packer thread samples the next step while the learner uses the last.
 
-Both are in one process, so the hand-over is three counters that only grow, each with one writer.
-The packer fills a step while ``filled - finished < 2``, and the learner takes one while
-``taken < filled``. It has finished a step when it asks for the next. No interrupt can leave those
-in a state that blocks.
+Both are in one process, and share three counters that only grow and each have one writer. The
+packer fills a step while ``filled - finished < 2``, and the learner takes one while
+``taken < filled``. The learner has finished a step when it asks for the next. Wherever Ctrl-C
+strikes, the counters cannot be left in a state in which both sides wait.
 """
 
 from __future__ import annotations
@@ -32,8 +32,9 @@ from shmbuf.support.deadline import Deadline
 from shmbuf.support.locks import Mutex
 
 _IDLE_SECONDS = 0.1
-# A loop's variables let go of a step just after they get the next, and the packer waits for that.
-# If it takes longer than this several times in a row, the packer fills private memory instead.
+# A `for` loop drops a step just after it gets the next one, so the packer waits this long for that
+# step's slot. If the slot comes later several times in a row, the packer fills private memory
+# instead.
 _RELEASE_SECONDS, _MOST_LATE_RELEASES = 0.002, 3
 
 
@@ -58,7 +59,8 @@ class BatchesState(BufferState[BatchSpec]):
         self._blocks: Blocks | None = None  # until this process is the learner
         self._being_filled: NDArray[np.uint8] | None = None
         self._late_releases = 0
-        # What wakes the packer. A queue, since a weak reference's callback may put to one.
+        # Wakes the packer. It is a SimpleQueue because a weak reference's callback may safely put
+        # to one.
         self._news: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._steps: dict[int, Minibatches] = {}  # filled and not yet taken, by number modulo 2
         self._filled = self._taken = self._finished = 0
@@ -76,12 +78,12 @@ class BatchesState(BufferState[BatchSpec]):
         return f"another live peer reads {self.key!r}; give each learner a BatchSpec of its own"
 
     def set_seed(self, seed: int | None) -> None:
-        """All handles share one stream of steps, which the same seed must not start over."""
+        """Seeds the stream of steps that all handles share. The same seed again does nothing."""
         if seed not in (None, self._seed):
             self._seed, self.seeds = seed, seeds(seed)
 
     def set_beta(self, beta: float | None) -> None:
-        # If no source has priorities, the first one says so.
+        # If no source has priorities, trying the first one raises the right error.
         for source in [s for s in self.sources if s.prioritized] or self.sources:
             source.options = source.options_with(beta)
 
@@ -147,10 +149,12 @@ class BatchesState(BufferState[BatchSpec]):
         blocks, late = self._blocks, False
         assert blocks
         while not self.session.closed:
-            # Old news must not pile up while the packer never has to wait.
+            # Empty the queue, or wake-ups would pile up in a packer that never has to wait.
             while not self._news.empty():
                 self._news.get()
-            # Read first: the learner may let go of a slot, and then ask for a step.
+            # Read the counters before looking for a free slot. In the other order, the learner
+            # could free a slot and ask for a step in between, and private memory would be filled
+            # for no reason.
             all_taken, awaited = self._taken == self._filled, self._finished == self._filled
             if (block := blocks.take_unviewed()) is not None:
                 self._late_releases = self._late_releases + 1 if late else 0

@@ -81,9 +81,10 @@ class Exchange(Handle, _native.Exchanger):
     def _check_servers(
         self, client: int, number: int, timeout: float | None, expired: bool
     ) -> None:
-        """Raises if the reply to that request has not come, and is not to be waited for."""
+        """Raises if a client should stop waiting for the reply to request ``number``."""
         state = self._state()
-        # A server that is gone has sent all it will, so look once more, then tell.
+        # Read the server's status first, and look for the reply afterwards. A server may have
+        # replied just before it ended.
         status = state.role_tables["readers"].status()
         if state.is_answered(client, number):
             return
@@ -99,7 +100,7 @@ class Exchange(Handle, _native.Exchanger):
     def _join_as_server(
         self, at_least: int, timeout: float | None, seconds: float
     ) -> tuple[_native.Exchange, int]:
-        """Waits for the turn to serve, and also returns how many clients not to wait for."""
+        """Waits until this process is the server. Also returns how many clients are absent."""
         state = self._state()
         state.serve_as("readers")
         if not state.wait_to_serve(Deadline(seconds)):
@@ -109,7 +110,7 @@ class Exchange(Handle, _native.Exchanger):
         return state.core, state.count_absent() if at_least > 1 else 0
 
     def _check_clients(self, timeout: float | None, expired: bool) -> None:
-        """Raises if no request is waiting, and none is to be waited for."""
+        """Raises if no request is waiting, and the server should stop waiting for one."""
         state = self._state()
         status = state.role_tables["writers"].status()
         if state.core.waiting():

@@ -35,16 +35,16 @@ from shmbuf.support.locks import Mutex
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-# A client that has been silent for less is waited for, with no look at its process.
+# Only once a client has been silent for this long is its process checked for being dead or stopped.
 _SUSPECT_SECONDS = 0.5
 _STANDBY_SECONDS = 0.1
 
 
 class Requests(_native.Taken, Mapping[str, Any]):
-    """What `Exchange.gather` has taken: an array for each field, with a row for each env.
+    """The requests that one `Exchange.gather` has taken, for a ``with`` block that calls `reply`.
 
-    ``envs`` has each row's env. ``fresh`` is true where its recurrent state must be reset. All the
-    arrays are the caller's to keep.
+    It maps each field of the request to a contiguous array, with a row for each env of the clients
+    that asked. The arrays are yours to keep.
     """
 
     __slots__ = ()
@@ -119,7 +119,8 @@ class ExchangeState(BufferState[ExchangeSpec]):
     def place_for(self, handle: object, client: int | None) -> int:
         """Returns the handle's place, which it takes at first use.
 
-        A new handle goes on from one that is gone, as in a loop of ``arena.exchange().ask(rows)``.
+        A new handle reuses the place of one that was dropped, so that a loop of
+        ``arena.exchange().ask(rows)`` stays one client.
         """
         with self._mutex:
             if handle not in self._handles:
@@ -137,7 +138,8 @@ class ExchangeState(BufferState[ExchangeSpec]):
     def _take_place(self, client: int | None) -> int:
         table, ticket = self.role_tables["writers"], self.session.ticket
         holders = table.holders()
-        # First one that an interrupted call took, and last those of the dead, who may come back.
+        # Prefer a place that an interrupted call of ours has taken. Dead clients' places come last,
+        # since those clients may be restarted.
         others = sorted(
             (each for each in range(self.spec.clients) if each not in self._threads),
             key=lambda each: (holders.get(each) != ticket, each in holders),
@@ -160,7 +162,7 @@ class ExchangeState(BufferState[ExchangeSpec]):
         return 0 < number == int(self._answered[client])
 
     def report(self, number: int, flat_index: int, bits: int, deadline: Deadline) -> None:
-        """Has a client's bad request or reply dumped, and raises unless the guard only observes."""
+        """Waits for the dump of a bad request or reply, and raises if the guard withholds it."""
         withheld = self.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE
         self.control.add(words.QUARANTINED, withheld)
         self._evidence_wait.until_over(self, deadline)  # the next request overwrites the evidence
@@ -200,7 +202,7 @@ class ExchangeState(BufferState[ExchangeSpec]):
         """Counts the clients that have asked before, and are now dead, stopped or gone."""
         silences = self._silences()
         silent = np.flatnonzero(silences > _SUSPECT_SECONDS).tolist()
-        if not (silent and (silences <= _SUSPECT_SECONDS).any()):  # or nobody is being held up
+        if not (silent and (silences <= _SUSPECT_SECONDS).any()):  # no active client is waiting
             return 0
         holders, entries = self.role_tables["writers"].holders(), peer_table.by_ticket(self.segment)
         return sum(

@@ -24,8 +24,10 @@ LINK_CHECKED, LINK_NO_NEXT, LINK_EXACT = 16, 32, 128  # as in append.h
 
 
 def forget_jumps(flags: NDArray[np.uint8], old: Episodes | None, target: ReplaySpec) -> None:
-    """For rows that move to a buffer in which the user has turned the check off: lets its windows
-    go on across the jumps that the check found, as if the rows had been added there."""
+    """Clears the flags that the continuity check set, if the target buffer has that check off.
+
+    Windows there then go on across the jumps, as if the rows had been added there directly.
+    """
     new = target.episodes
     if old and new and old.check_continuity and not (new.check_continuity or new.store_once):
         flags[flags & words.ROW_JUMPS != 0] &= 0xFF ^ LINK_FLAGS
@@ -53,7 +55,10 @@ class ExportedBatch(Batch):
 
 
 def rows_of(chunk: ExportedBatch, spec: ReplaySpec) -> dict[str, Any]:
-    """Its fields as that buffer takes them: of a stack, the newest frame if it stores frames."""
+    """Returns the chunk's fields for adding to that buffer.
+
+    A stack is cut down to its newest frame if the buffer's field is a single frame.
+    """
     shapes = {path: field.shape for path, field in leaves(spec.fields)}
     framed = {
         path
@@ -76,7 +81,7 @@ def first_step(chunk: ExportedBatch) -> Step:
 
 
 def step_after(chunk: ExportedBatch) -> Step:
-    """A chunk that starts with this step goes on from that one, whichever export it is from."""
+    """Returns the step after the chunk's last. A chunk that starts there continues this one."""
     return _step_of(chunk, -1, 1)
 
 
@@ -87,10 +92,10 @@ def _step_of(chunk: ExportedBatch, row: int, later: int) -> Step:
 
 
 class Arrangement(NamedTuple):
-    """How to add an exported chunk: for each row to write, which of the chunk's it is."""
+    """How to add an exported chunk. ``source`` has the chunk's row for each row to be written."""
 
     source: NDArray[np.intp]
-    valid: NDArray[np.bool_]  # false where a row only fills a step up
+    valid: NDArray[np.bool_]  # false for the rows that only pad a step
     links: NDArray[np.uint8]
 
     def of(self, rows: dict[str, Any]) -> dict[str, Any]:
@@ -98,8 +103,11 @@ class Arrangement(NamedTuple):
 
 
 def arrange(chunk: ExportedBatch, spec: ReplaySpec, continues: bool) -> Arrangement:
-    """Lays the chunk out for a lane of that buffer. It ``continues`` if it follows the chunk that
-    was added last."""
+    """Lays out the chunk's rows as whole steps of a lane of that buffer.
+
+    ``continues`` says that the chunk directly follows the one that was added last. A seam is a
+    place where the rows before and after are not consecutive in time, so windows must stop there.
+    """
     export, count, envs = chunk._export, len(chunk.ids), chunk._export.envs
     step, env = np.divmod(positions_of(chunk.ids, export.lanes), export.envs)
     order = np.arange(count)
@@ -117,8 +125,9 @@ def arrange(chunk: ExportedBatch, spec: ReplaySpec, continues: bool) -> Arrangem
         # Each env's steps get a stretch of time of their own.
         advance = np.diff((step + env * (step[-1] - step[0] + 2))[order], prepend=step[0] - 2)
         env, envs = np.zeros_like(env), 1
-    # A stack is padded at a cut, which at a seam would invent frames. After an invalid step, the
-    # first rows only lend theirs.
+    # If a seam were only marked as a cut, stacks after it would be padded as at an episode's start,
+    # which invents frames. So an invalid step is put in between. The first rows after it are then
+    # not sampled themselves, and only supply frames to later rows.
     spaced = bool(spec.episodes and spec.episodes.stack)
     new_step = np.cumsum(np.minimum(advance, 1 + spaced)) - 1
     places, size = new_step * envs + env, (int(new_step[-1]) + 1) * envs
@@ -134,7 +143,7 @@ def arrange(chunk: ExportedBatch, spec: ReplaySpec, continues: bool) -> Arrangem
 
 
 def _mark_seams(links: NDArray[np.uint8], places: NDArray[np.intp]) -> None:
-    """Whole episodes go on across a normaliser's jumps, so a seam must not look like one."""
+    """Marks those rows as cut, and not as jumps, since `sample_episodes` goes on across jumps."""
     seams = links[places]
     links[places] = np.where(seams & words.ROW_JUMPS, 0, seams) | words.ROW_CUT
 

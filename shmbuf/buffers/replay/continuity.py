@@ -28,7 +28,9 @@ class _Evidence(NamedTuple):
     """What the newest rows of one lane show."""
 
     column: Column  # the next observation that differs most often
-    distance: int | None  # in rows, to where it most often turns up, if it mostly does
+    # How many rows later that value most often appears as an observation. None if it mostly never
+    # does.
+    distance: int | None
 
 
 def disjoint_error(storage: ReplayStorage, key: str, jumps: int, steps: int) -> SchemaError:
@@ -60,7 +62,7 @@ def disjoint_error(storage: ReplayStorage, key: str, jumps: int, steps: int) -> 
 
 
 def interleaves_trajectories(storage: ReplayStorage) -> bool:
-    """For a buffer with mostly jumps: whether they are known not to be a normaliser's."""
+    """Whether a buffer's many jumps come from mixing trajectories, and not from a normaliser."""
     if not any(column.compared for column in storage.form.columns):
         return True
     evidence = _examine(storage)

@@ -15,10 +15,11 @@ _VERSION = 1
 
 
 class Mark(NamedTuple):
-    """A place in one lane. Every valid row before it has been given or counted as missed."""
+    """A position in one lane. Every valid row before it has been exported or counted as missed."""
 
     position: int
-    valid_before: int  # which makes the count of missed rows exact, however long they are gone
+    # The valid rows before it. With this, missed rows can be counted long after they are gone.
+    valid_before: int
     given: int = 0  # bit i: the row at ``position + i`` has been given too
 
 
@@ -114,7 +115,10 @@ def checked_marks(
 
 
 def _after_resumes(marks: list[Mark], store: str, key: str, epochs: slice) -> list[Mark]:
-    """Carries marks across resumes. Each gave the positions from the lanes' ends to new rows."""
+    """Updates a cursor's marks for the resumes that its store has had since.
+
+    A resume cuts each lane back, and gives the positions after the cut to new rows.
+    """
     with importing:
         from shmbuf.format.store import MANIFEST, decode_manifest
         from shmbuf.support.disk_errors import explaining

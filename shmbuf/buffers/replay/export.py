@@ -28,13 +28,13 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _CHUNK_BYTES = 16 << 20
-_BYTES_PER_ROW = 48  # more than its id, which bounds the few bytes of scratch that each row takes
+_BYTES_PER_ROW = 48  # counted for each row besides its data: its id and scratch memory
 _IDS_AT_ONCE = 1 << 13
 _SETTLED_FLAGS = words.ROW_ENDS | words.ROW_BREAKS | words.ROW_INVALID
 
 
 class _Progress(NamedTuple):
-    """An export's way through one lane. It is replaced whole, so Ctrl-C cannot leave half of it."""
+    """How far an export has read one lane. It is immutable, so Ctrl-C cannot half update it."""
 
     mark: Mark
     missed: int
@@ -47,7 +47,11 @@ class _Progress(NamedTuple):
         return self.moved_to(oldest_mark(lane), 0) if lane.oldest > self.mark.position else self
 
     def moved_to(self, mark: Mark, given: int) -> _Progress:
-        """``given`` is how many more rows than its mark knows of were given, on either side."""
+        """Moves the mark forward, and counts the valid rows passed and not exported as missed.
+
+        ``given`` is the number of rows that were just exported, whether before or after the new
+        mark.
+        """
         ahead = self.mark.given >> (mark.position - self.mark.position) | mark.given
         given += self.mark.given.bit_count() - ahead.bit_count()
         return self._replace(
@@ -71,7 +75,7 @@ class Export(Iterator[Batch]):
         since: Cursor | None,
         fields: object,
     ) -> None:
-        """``state`` is asked for each chunk, since the arena may be closed."""
+        """``state`` is called again for each chunk, which raises if the arena has been closed."""
         self._state, now = state, state()
         storage, lanes = now.storage, now.storage.lanes()
         self._origin = origin_of(now.segment, now.key)
@@ -85,7 +89,8 @@ class Export(Iterator[Batch]):
             marks = checked_marks(since, now.segment, now.key, lanes)
         self._lane, self._lanes = 0, []
         for mark, lane, settled in zip(marks, lanes, _settled_ends(storage, lanes), strict=True):
-            # Since a cursor a step comes whole, so that a copy's windows go on from it.
+            # An export from a cursor stops before a step that is still incomplete. The next export
+            # then has that step whole, so windows in a copy can go on across it.
             stop = lane.end if since is None else settled
             self._lanes.append(_Progress(mark, 0, mark.position, stop, settled).past_lost(lane))
 
@@ -154,9 +159,9 @@ def _chunk_size(storage: ReplayStorage, picked: bytes | None, chunk_rows: int | 
 
 
 def _settled_ends(storage: ReplayStorage, lanes: list[LaneState]) -> Iterator[int]:
-    """Each lane's end, less its last step if a row of that may yet get its next observation.
+    """Yields each lane's end, without its last step if that still waits for next observations.
 
-    It does so from its writer or, if that has died, from the lane's next one.
+    Those come from the lane's writer or, if that has died, from the lane's next writer.
     """
     for number, lane in enumerate(lanes):
         last = RowRange(storage, number, max(lane.oldest, lane.end - storage.envs), lane.end)
@@ -174,7 +179,11 @@ def _after(
     found: NDArray[np.bool_],
     lane: LaneState,
 ) -> _Progress:
-    """Moves past a run. ``lane`` was read after it, so the flags of the rows it holds are true."""
+    """Returns the progress after a run of rows has been read.
+
+    ``lane`` must be read after the run. The flags of the rows that it still holds are then
+    reliable.
+    """
     known = max(progress.mark, oldest_mark(lane))
     position = max(known.position, min(run.stop, progress.settled))
     counted = flags[max(0, known.position - run.start) : max(0, position - run.start)]

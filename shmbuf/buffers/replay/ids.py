@@ -14,7 +14,8 @@ from shmbuf.errors import SchemaError
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-# A mixed batch's ids start here once they are cut to 32 bits, and others wrap at twice this.
+# JAX cuts ids to 32 bits. A mixed batch's ids then lie between this and twice this, and plain ids
+# wrap around at twice this.
 _CUT_IDS_FROM = 1 << 30
 
 

@@ -13,8 +13,8 @@ from shmbuf.format import words
 from shmbuf.spec.specs import usable_rows
 from shmbuf.support.disk_errors import disk_problem
 
-# Shares of the capacity from which a loss is worth a warning. The second is for what a run brings
-# about on purpose, or in the ordinary course of things.
+# A loss is worth a warning once it passes one of these shares of the capacity. _LARGE is for losses
+# that are normal in small amounts, such as invalid rows.
 _MARKED, _LARGE = 0.1, 0.25
 _FINALS_ADVICE = "its final observations need memory that it could not get. Give the job more"
 
@@ -110,7 +110,7 @@ def _capacity_setting(storage: ReplayStorage) -> str:
 
 
 def shortfall_hint(storage: ReplayStorage) -> str:
-    """What keeps the buffer from filling, as the end of a sentence. Empty if only time does."""
+    """Says why the buffer does not fill, to end a message. Empty if it only needs more time."""
     lanes, hints = storage.lanes(), [""]
     if not storage.spec.pooled and (idle := sum(not lane.end for lane in lanes)):
         hints.append(f"{idle} of its {len(lanes)} lanes have had no row")
@@ -123,9 +123,9 @@ def shortfall_hint(storage: ReplayStorage) -> str:
 
 
 def explain_losses(storage: ReplayStorage, lanes: Sequence[LaneState]) -> Iterator[tuple[str, str]]:
-    """Yields the cause of each marked loss, and a sentence with its cure."""
+    """Yields a key for each cause of a large loss, and a sentence with its remedy."""
     capacity, added = _room(storage), sum(lane.end for lane in lanes)
-    # Under compression it is the log that the limits bound, which `explain_ceiling` tells.
+    # A compressed buffer always runs out of log first, and `explain_ceiling` reports that.
     if (
         early := _evicted_early(storage, lanes)
     ) > _MARKED * capacity and not storage.form.compressed:

@@ -16,11 +16,12 @@ _PLACE_KEPT_NS = 200_000_000
 
 
 class Pacer:
-    """Holds the rows sampled to the rows added.
+    """Keeps the rows sampled in proportion to the rows added.
 
-    The sampler that has waited longest announces its rows, and the others leave it that credit, or
-    small samples would take all of it as it comes. The announcement is advice: a wrong or lost one
-    changes who goes first, and never the ratio.
+    Adding rows earns credit, and sampling spends it. The sampler that has waited longest announces
+    how many rows it wants, and the others leave it that much credit. Otherwise small samples would
+    use up all credit as it comes. A wrong or lost announcement changes only who goes first, and
+    never the ratio.
     """
 
     def __init__(self, pacing: Pacing, storage: ReplayStorage, control: _native.Words) -> None:
@@ -33,7 +34,7 @@ class Pacer:
         return added * self._pacing.samples_per_insert - self._control[words.DELIVERED]
 
     def writer_wait_reason(self) -> str:
-        """Empty if one more step is within the tolerance, or a starved sampler has asked for it."""
+        """Says why a writer must wait, or returns "" if it may add one more step."""
         step = self._storage.envs * self._pacing.samples_per_insert
         excess = self._credit() + step - self._pacing.tolerance
         if excess <= 0 or self._control.compare_exchange(words.GRANT, 1, 0):
@@ -41,11 +42,14 @@ class Pacer:
         return f"pacing holds writers back until {math.ceil(excess):,} more rows are sampled"
 
     def grant_a_step(self) -> bool:
-        """Lets one step through, for a sampler that only more rows can help. False if one waits."""
+        """Lets writers add one step beyond the tolerance, for a sampler that cannot go on without.
+
+        Returns False if the last such grant is still unused.
+        """
         return self._control.compare_exchange(words.GRANT, 0, 1)
 
     def reader_wait_reason(self, rows: int, *, take_turns: bool) -> str:
-        """Empty if the caller may sample that many rows now."""
+        """Says why a sampler must wait, or returns "" if it may sample that many rows now."""
         wanted = rows + (self._rows_ahead() if take_turns else 0)
         if (short := wanted - self._credit() - self._pacing.tolerance) <= 0:
             return ""
@@ -72,7 +76,10 @@ class Pacer:
             self._control[words.QUEUE_SINCE] = self._waiting_since
 
     def leave_queue(self, *, served: bool) -> bool:
-        """Returns whether the caller was first. Unserved, it keeps its seniority for a retry."""
+        """Gives up the first place in the queue, and returns whether the caller had it.
+
+        A caller that was not ``served`` keeps the time at which it began to wait, for its next try.
+        """
         since = self._waiting_since
         if served:
             self._thread.since = 0

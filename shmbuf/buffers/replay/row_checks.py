@@ -19,7 +19,10 @@ def _stricter_than_source(form: RowFormat, column: Column) -> bool:
 
 
 def _check_bit(form: RowFormat, column: Column) -> int:
-    """Its check's bit in a reference. A source's value is also held to its next columns' checks."""
+    """Returns the bit, in the reference to a compressed value, that says it fails this column.
+
+    An observation also serves as a next observation, so it has a bit for each such column too.
+    """
     if column.role != Role.NEXT:
         return 0
     alike = [c for c in form.columns if c.role == Role.NEXT and c.source == column.source]
@@ -35,7 +38,10 @@ def value_checks(form: RowFormat, number: int) -> tuple[object, int]:
 
 
 def checklists(form: RowFormat) -> dict[str, Any]:
-    """The checks of a row, of a final, and of next observations that the following row lends."""
+    """Returns the checks for rows, for final observations, and for borrowed next observations.
+
+    With ``store_once``, a row borrows its next observation from the following row.
+    """
 
     def placed(number: int, stored_as: Column) -> tuple[Column, Placed]:
         column = form.columns[number]

@@ -17,17 +17,19 @@ from shmbuf.support.deadline import Deadline
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-# What the native raw read takes in place of a column.
+# Passed to the native `read_raw` in place of a column, for a row's verdict, its flags, the whole
+# row, or its final observation.
 _BAD, _FLAGS, _ROW, _FINAL = -1, -2, -3, -4
-# Rows keep their order of age to within this many bytes, and this fraction of the buffer.
+# A copy keeps the rows' order of age to within this many bytes, or 1/256 of the buffer if less.
 _SAME_AGE_BYTES, _SAME_AGE_DIVISOR = 512 << 10, 256
 _LARGEST_LEAF = 1e26  # as in storage.h
 
 
 class RowRange:
-    """Consecutive rows of one lane, read while its writer goes on.
+    """Consecutive rows of one lane, which can be read while its writer goes on.
 
-    Copy what you need in any of these forms, and then ask `lost`: the rest was copied whole.
+    Copy what you need with any of the methods, and call `lost` afterwards. That many of the first
+    rows may have been overwritten during the copy. The others are intact.
     """
 
     def __init__(self, storage: ReplayStorage, lane: int, start: int, stop: int) -> None:
@@ -41,7 +43,7 @@ class RowRange:
         return min(max(0, self.storage.lane(self.lane).oldest - self.start), len(self))
 
     def age(self) -> int:
-        """Orders ranges as their first blocks were taken. It is 0 where lanes share no blocks."""
+        """Returns a number that sorts ranges oldest first. It is 0 with ``pooled=False``."""
         return self.storage.native.age(self.lane, self.start)
 
     def ids(self) -> NDArray[np.int64]:
@@ -49,11 +51,11 @@ class RowRange:
         return np.arange(self.start * lanes + self.lane, self.stop * lanes, lanes, dtype=np.int64)
 
     def places(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Which of its rows have those ids."""
+        """Returns the offsets, within this range, of the rows with those ids."""
         return positions_of(ids, self.storage.spec.writers) - self.start
 
     def flags(self) -> NDArray[np.uint8]:
-        """Those of rows that are gone may be anything."""
+        """Returns each row's flags. Those of overwritten rows are arbitrary."""
         return self.stored("flags", np.uint8)
 
     def sampled(self, picked: bytes | None = None) -> Batch:
@@ -73,7 +75,10 @@ class RowRange:
         return np.where(latest >= 0, latest, np.where(given >= 0, given, top)).astype(np.float32)
 
     def raw(self, column: int, places: NDArray[np.int64], part: slice) -> NDArray[np.uint8]:
-        """Some bytes of a field in those rows, good or bad, with stored-once values rebuilt."""
+        """Returns some bytes of a field for the rows at ``places``, even if they are in quarantine.
+
+        A stored-once value is taken from wherever it lies.
+        """
         out = np.empty((places.size, part.stop - part.start), np.uint8)
         positions = (places + self.start).reshape(-1)
         while not self.storage.native.read_raw(self.lane, positions, column, part.start, out):
@@ -87,19 +92,19 @@ class RowRange:
         return np.asarray(self.raw(_FLAGS, places, slice(0, 1))[..., 0] & words.ROW_INVALID == 0)
 
     def stored(self, region: str, dtype: type[np.generic]) -> NDArray[Any]:
-        """What its rows have in a region with one number for each."""
+        """Returns the rows' entries in a region that has one number for each row."""
         out, storage = np.empty(len(self), dtype), self.storage
         storage.native.read_cells(self.lane, self.start, storage.regions[region], out)
         return out
 
     def packed(self, most_bytes: int, deadline: Deadline) -> Iterator[NDArray[np.uint8]]:
-        """Yields its rows as stored and last updated, in pieces that share their memory."""
+        """Yields the packed rows, with their updates, in pieces. Each overwrites the one before."""
         return self._pieces(_ROW, None, self.storage.form.row_bytes, most_bytes, deadline)
 
     def finals(
         self, has_final: NDArray[np.bool_], most_bytes: int, deadline: Deadline
     ) -> Iterator[NDArray[np.uint8]]:
-        """Yields the finals of those rows likewise."""
+        """Yields the final observations of the rows that have one, in pieces as `packed` does."""
         positions = np.flatnonzero(has_final)
         positions += self.start
         return self._pieces(_FINAL, positions, self.storage.form.final_bytes, most_bytes, deadline)
@@ -107,7 +112,11 @@ class RowRange:
     def entries(
         self, has_final: NDArray[np.bool_], rows: NDArray[np.uint8], finals: NDArray[np.uint8]
     ) -> NDArray[np.uint8]:
-        """A log with its compressed values. It points those copies of its records at that log."""
+        """Returns a private log with the range's compressed values.
+
+        It rewrites the references in ``rows`` and ``finals``, which are copies, to point into that
+        log.
+        """
         arguments = self.lane, self.start, has_final, rows, finals
         while (log := self.storage.native.read_entries(*arguments)) is None:
             pass
@@ -137,7 +146,7 @@ class RowRange:
 
 
 def priorities_of(priority: Priority | None, leaves: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The priorities that give those leaves, and -1 where a leaf does not tell."""
+    """Turns leaves of the sum tree back into priorities, with -1 where that is impossible."""
     if not (priority and priority.alpha):
         return np.full_like(leaves, -1)
     with np.errstate(all="ignore"):

@@ -26,11 +26,12 @@ from shmbuf.support.locks import Mutex, importing
 
 _Result = TypeVar("_Result")
 
-# A writer's nudge can be missed, so a starved sampler looks again this often.
+# A wake-up from a writer can be missed, so a sampler that waits for rows looks again this often.
 _STARVED_POLL_SECONDS = 0.02
-# Long enough for good rows to follow a bad first one.
+# How long a sampler that finds only bad rows waits for good ones, before it raises `BadValue`.
 _ALL_BAD_PATIENCE_SECONDS = 1.0
-_DRIFT_TRUSTED_SECONDS = 1.0  # since telling drift from mixed envs takes milliseconds
+# How long to trust a finding that the jumps come from a normaliser. Checking takes milliseconds.
+_DRIFT_TRUSTED_SECONDS = 1.0
 _SMALL_SEED_BITS = 62
 
 WAIT_REASONS = {
@@ -63,7 +64,7 @@ class Options(NamedTuple):
     along: bytes | None  # a bool for each column, or None if no column comes for every step
 
     def why_starved(self) -> str:
-        """What these options add to the reasons for which no row can be sampled."""
+        """Returns the further reasons, due to these options, why no row may be sampleable."""
         steps = self.burn_in + self.length
         return self.full * f"; full=True needs {steps:,} steps of one episode" + (
             self.stride > 1
@@ -117,7 +118,7 @@ class Sampler:
             self._owns_priorities = True
 
     def _holder_words(self) -> tuple[_native.Words, range]:
-        """Words, and which of them have the tickets of the samplers."""
+        """Returns a table of words, and the indices in it of the samplers' tickets."""
         state, samplers = self._state, samplers_of(self._spec)
         if samplers <= 1:
             return state.control, range(words.HOLDER, words.HOLDER + samplers)
@@ -199,7 +200,7 @@ class Sampler:
             self._kinds_checked.add(kind)
 
     def check_writers(self) -> PeerStatus:
-        """Raises what any reader must hear of, starved or not."""
+        """Returns the writers' status, and raises the errors that apply even if there are rows."""
         state = self._state
         state.session.check_open()
         state.check_not_halted()
@@ -210,8 +211,8 @@ class Sampler:
     def check_continuity(self, *, whole_episodes: bool = False) -> None:
         """Raises if most of the steps held do not join up.
 
-        Whole episodes go on across a normaliser's jumps, so for them it takes a sign that the steps
-        are those of several trajectories.
+        `sample_episodes` accepts the jumps that a normaliser causes. So with ``whole_episodes``,
+        this raises only if the rows seem to mix several trajectories.
         """
         if not (counts := self._storage.native.count_jumps()):
             return
@@ -227,7 +228,7 @@ class Sampler:
         raise disjoint_error(self._storage, self._state.key, *counts)
 
     def draw_at_once(self, attempt: Callable[[bool], _Result | int], rows: int) -> _Result | None:
-        """One attempt, if neither pacing nor a look at the peers is due."""
+        """Makes one attempt without waiting. Returns None if the caller must go through `draw`."""
         pacer = self._pacer
         if pacer and pacer.reader_wait_reason(rows, take_turns=True):
             return None
@@ -247,7 +248,7 @@ class Sampler:
         on_starved: Callable[[str], None] = lambda reason: None,
         options: Options | None = None,
     ) -> _Result:
-        """Calls ``attempt`` until it gives a result and not a native outcome."""
+        """Calls ``attempt`` until it gives a result, and not an int that says why it could not."""
         self._state.serve_as("readers")
         if self._pacer is None:
             return self._draw(attempt, rows, deadline, on_starved, options)
@@ -279,7 +280,7 @@ class Sampler:
                 self._storage.raise_if_broken(outcome := result)
                 if outcome == _native.DISJOINT:
                     self.check_continuity()
-                    continue  # rows that have come since do join up
+                    continue  # it did not raise, so enough good rows have come meanwhile
                 reason = WAIT_REASONS.get(outcome, WAIT_REASONS[_native.STARVED])
                 reason += options.why_starved() if options and outcome == _native.STARVED else ""
             if outcome == _native.ALL_BAD:
@@ -312,7 +313,8 @@ class Sampler:
     def _raise_if_no_writer(self, status: PeerStatus, paced: bool, deadline: Deadline) -> None:
         self._state.session.check_owner()
         self._state.check_newcomers("writers", status)
-        # Short-lived writers may come one after another, so a bounded wait for rows runs its time.
+        # Another writer may come after the last has left. So a call with a timeout goes on waiting,
+        # unless it is pacing that holds it back.
         if status is PeerStatus.LEFT and (paced or deadline.timeout == math.inf):
             raise self._state.departure_of("writers")
         if self._pacer and not paced and self._pacer.grant_a_step():

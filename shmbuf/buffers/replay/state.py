@@ -43,7 +43,7 @@ class ReplayState(BufferState[ReplaySpec]):
     def close(self, forked: bool) -> None:
         if not forked:
             for writer in list(self._writers.values()):
-                with contextlib.suppress(Closed):  # when closing starts over
+                with contextlib.suppress(Closed):  # if Ctrl-C has made closing start again
                     writer.native.cut()  # so that the last stored-once step can be sampled
         self.storage.native.close(forked)
         if self.session.ticket and not forked:
@@ -99,7 +99,10 @@ class ReplayState(BufferState[ReplaySpec]):
                 yield from explain_ceiling(self.storage, lanes, stats["limited_by"])
 
     def writer(self, lane: int | None) -> LaneWriter:
-        """Claims a lane. With none named, one that this peer already holds will do."""
+        """Returns the writer of a lane, and takes the lane if need be.
+
+        If ``lane`` is None, any lane will do, and one that this peer already holds comes first.
+        """
         if lane is not None:
             lane = whole_number("lane", lane, 0, self.spec.writers - 1)
         with self._mutex:
@@ -150,7 +153,7 @@ class ReplayState(BufferState[ReplaySpec]):
             self.wait("writers", seen, deadline.left)
 
     def _next_learner_is_overdue(self) -> bool:
-        """A kept arena's writers outlive its learner, but do not wait for another for ever."""
+        """Whether a kept arena's writers have waited too long for a new learner under pacing."""
         sampled = self.control[words.DELIVERED]
         if self._stalled is None or self._stalled[0] != sampled:
             self._stalled = sampled, Deadline(newcomers.LONG_SECONDS)

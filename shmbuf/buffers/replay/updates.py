@@ -49,7 +49,8 @@ def update_rows(state: ReplayState, ids: object, given: object) -> int:
         )
 
     parts = _parts(checked.shape, columns, arrays)
-    # Of the reasons to refuse a piece, only a value's range can spare the first.
+    # Writing goes piece by piece, but an error must change nothing. A wrong dtype or shape shows in
+    # the first piece. A value that is out of range may not, so check the other pieces now.
     for column, array in zip(columns, arrays, strict=True):
         if array is not None and array.dtype != storage_dtype(column.field):
             for part in parts[1:]:
@@ -89,7 +90,7 @@ def _write(state: ReplayState, ids: NDArray[np.int64], arrays: _Arrays) -> int:
 
 
 def _checked_values(state: ReplayState, given: object, leading: tuple[int, ...]) -> _Arrays:
-    """Each has the right shape, and is not yet converted."""
+    """Checks the names and shapes, and returns an array or None for each column, not yet cast."""
     columns = state.storage.form.columns
     if not (mutable := {column.name: column for column in columns if column.field.mutable}):
         raise SchemaError(

@@ -94,7 +94,7 @@ class LaneWriter:
     def add(
         self, addition: Addition, handle: _native.Adder, timeout: float
     ) -> tuple[int, int, int] | int:
-        """Returns the ids written, as the first, the step and the count, or a native outcome."""
+        """Returns the new ids as (first, stride, count), or else the native code's outcome."""
         if (chunk := addition.chunk) is not None:
             addition.put_in_place(chunk, self._spec, first_step(chunk) == self._awaited_step)
         elif self._awaited_step:
@@ -116,9 +116,11 @@ class LaneWriter:
         self.native.release()
 
     def _author(self, handle: _native.Adder) -> int:
-        """A number that differs between handles that may be stepping different envs.
+        """Returns the handle's author number, by which the lane tells one handle from another.
 
-        A new handle goes on from one that is gone, as in a loop of ``arena.replay().add(rows)``.
+        Two handles may be stepping different envs. So with no next observation to compare, windows
+        stop wherever the author changes. A new handle gets the number of one that was dropped, so
+        that a loop of ``arena.replay().add(rows)`` counts as one author.
         """
         if not handle._author:
             succeeds = self._newest_handle is not None and self._newest_handle() is None
@@ -128,7 +130,7 @@ class LaneWriter:
 
 
 def _as_dict(given: object) -> dict[Any, Any] | None:
-    """A group's members, for the native code. None leaves the rows to `Addition`."""
+    """Returns a group's members as a dict, for the native code, or None if `Addition` must."""
     if type(given) is Batch:
         return given._fields
     if ExportedBatch in type(given).__mro__:  # isinstance is slow for an abstract class

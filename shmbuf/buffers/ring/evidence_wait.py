@@ -26,7 +26,7 @@ class EvidenceWait:
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
         self._progress: tuple[int, int] | None = None
-        self._stall = Deadline(0)  # runs on over calls, whose timeouts may all be short
+        self._stall = Deadline(0)  # spans several calls, since each may have a short timeout
 
     def until_copied(self, ring: BufferState[RingSpec], slot: Slot, deadline: Deadline) -> bool:
         """Starts the dump, and returns whether the slot may be changed by the deadline."""
@@ -35,7 +35,7 @@ class EvidenceWait:
         return self.until_over(ring, deadline)
 
     def until_over(self, state: BufferState[Any], deadline: Deadline) -> bool:
-        """The same for a peer that has logged the finding itself."""
+        """As `until_copied`, for a peer that has logged the finding itself."""
         state.tell_of_findings()
         return poll(lambda: state.session.closed or self._is_over(), deadline.left)
 

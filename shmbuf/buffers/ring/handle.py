@@ -94,7 +94,8 @@ class Ring(Handle, _native.Leaser):
             if slot is None:
                 state.session.check_open()
                 state.check_not_halted()
-                # Writers that are gone have published all they will, so look once more, then tell.
+                # Read the writers' status first, and look for a rollout afterwards. A writer may
+                # have published just before it ended.
                 status = state.role_tables["writers"].status()
                 if (slot := core.read(self, min_version, 0.0)) is None:
                     state.raise_for("writers", status)
@@ -115,7 +116,7 @@ class Ring(Handle, _native.Leaser):
 
 
 def _passes(state: RingState, slot: Slot, deadline: Deadline) -> bool:
-    """Whether the rollout is to be delivered, masked if need be. If not, its lease has ended."""
+    """Returns whether to deliver the rollout, after any masking. If not, it releases the slot."""
     if not slot._bad:
         return True
     quarantining = state.segment.findings[words.GUARD_MODE] >= words.GUARD_QUARANTINE

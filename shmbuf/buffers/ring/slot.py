@@ -111,7 +111,7 @@ class _GroupBeingWritten(dict[str, Any]):
 
 
 class SlotStatus(NamedTuple):
-    """A slot seen without a lease. A copy is whole if `Slots.still_holds` says so afterwards."""
+    """A slot's state, read without a lease. Validate a copy with `Slots.still_holds` afterwards."""
 
     slot: int
     phase: int

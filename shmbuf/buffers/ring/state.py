@@ -26,9 +26,11 @@ _PATIENCE_BYTES_PER_SECOND = 100e6
 
 
 class Unblocker:
-    """A reader's thread that frees the slots which its kept views withhold from waiting writers.
+    """A thread in a reader that frees slots for waiting writers.
 
-    The reader may be waiting for those writers, as at a barrier, and so never drop its views.
+    A slot stays withheld while the reader keeps arrays that view it. The reader may itself be
+    waiting for the writers, as at a barrier, and so never drop those arrays. This thread then moves
+    the arrays to private memory.
     """
 
     def __init__(self, core: _native.Ring[Any], slot_bytes: int) -> None:

@@ -101,7 +101,7 @@ class Selection:
 
 
 def _without_unpicked(given: Any, fields: Any, wanted: Any) -> object:
-    """Leaves in names that are no field at all, so that they are reported."""
+    """Drops the entries for fields that are not picked. Unknown names stay, to be reported."""
     if isinstance(fields, Field):
         return given
     members = to_mapping(given)

@@ -68,7 +68,7 @@ class WeightsState(BufferState[WeightsSpec]):
         while True:
             seen = self.signal("writers")
             spare_readers = patience is None or not patience.expired
-            with self._publishing:  # threads share a ticket, so the native turn cannot part them
+            with self._publishing:  # the native lock is per process, so it admits all its threads
                 outcome, version, detail = self.native.publish(tuple(arrays), spare_readers)
             if outcome == _native.DONE:
                 return version
@@ -80,7 +80,7 @@ class WeightsState(BufferState[WeightsSpec]):
                 if deadline.expired:
                     raise self.timed_out(deadline, "another peer is in the midst of publishing")
                 self.wait("writers", seen, deadline.left)
-            elif outcome == _native.NEEDS_CONVERSION:  # a value may overflow; this decides
+            elif outcome == _native.NEEDS_CONVERSION:  # Python checks for an overflow
                 path, field = self.fields[detail]
                 arrays[detail] = values.converted(path, field, arrays[detail], (), self.guarded)
             elif outcome == _native.ALL_BAD:

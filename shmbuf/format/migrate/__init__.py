@@ -49,8 +49,11 @@ def _upgrade_spec(described: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _old_elasticity(described: Mapping[str, Any]) -> dict[str, Any]:
-    """A compressed field used to make a buffer elastic, and its capacity could be far too large to
-    reserve. Today's descriptions have every argument."""
+    """Keeps an old spec with a compressed field elastic, as it was in its own release.
+
+    Its capacity could be far too large to reserve. Today's descriptions have every argument, and so
+    are left alone.
+    """
     if "min_capacity" in described or "max_bytes" in described:
         return {}
     return {"min_capacity": described["min_size"], "pooled": True}
@@ -61,8 +64,11 @@ def _is_old(episodes: Mapping[str, Any]) -> bool:
 
 
 def _old_pairs(next_of: Mapping[str, str] | None, paths: list[Path]) -> Mapping[str, str] | None:
-    """Earlier releases paired only a top-level ``next_x`` with its ``x``. This spells those pairs
-    out wherever another field's name could be paired today."""
+    """Returns a ``next_of`` that keeps the pairs of an old spec as they were.
+
+    Earlier releases paired only a top-level ``next_x`` with its ``x``. If today's rules could pair
+    any other field, the old pairs are spelled out.
+    """
     names = sorted({path[0] for path in paths})
     pairs = {name: name[5:] for name in names if name.startswith("next_") and name[5:] in names}
     others = (path[:n] for path in paths if path[0] not in pairs for n in range(1, len(path) + 1))
@@ -72,9 +78,9 @@ def _old_pairs(next_of: Mapping[str, str] | None, paths: list[Path]) -> Mapping[
 
 
 def with_later_arguments(held: Specs, given: Specs) -> Specs:
-    """Gives an old arena's specs those of the given arguments that adoption may change.
+    """Returns an old arena's specs, updated with those given arguments that adoption may change.
 
-    They are the ones whose default or meaning has changed since, and that cost no row.
+    These are the arguments whose default or meaning has changed since, and that lose no row.
     """
     specs = dict(held)
     for key, old in held.items():

@@ -1,7 +1,8 @@
-"""Copies the steps that led to a finding out of the buffer, which is its own history.
+"""Copies the steps that led to a finding straight out of the buffer, for the dump.
 
-Writers go on meanwhile, so this copies a short run of steps and then asks what was overwritten. It
-goes from the bad step back until it meets the writer, which leaves no gap however slow it is.
+Writers go on meanwhile, so this copies a short run of steps, and then checks which of them were
+overwritten. It goes backwards from the bad step until it meets overwritten steps. So the history
+has no gap, however slow the copy is.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Copies the steps that led to a bad row out of its lane, which is its own history."""
+"""Copies the steps that led to a bad row out of that row's lane."""
 
 from __future__ import annotations
 
@@ -70,7 +70,10 @@ def lane_evidence(
 def _put_in_bad_value(
     step: NDArray[np.uint8], envs: Envs, part: slice, event: GuardEvent, field: Field
 ) -> None:
-    """The row lacks it if quarantine turned the update down, or if a later one has replaced it."""
+    """Writes the event's bad value into the copy of a mutable field.
+
+    The stored row lacks it if quarantine refused the update, or if a later update has replaced it.
+    """
     value = np.array([event.value])
     if field.dtype in FLOAT_DTYPES:
         value = converted((), Field(1, field.dtype), value, (), guarded=True)
@@ -83,10 +86,11 @@ def _put_in_bad_value(
 
 
 def _onset(is_bad: Callable[[int], bool], found: int, oldest: int) -> int:
-    """A bad step at or before ``found`` that follows a good one, or is the oldest.
+    """Finds where the fault began: a bad step at or before ``found`` that follows a good one.
 
-    A simulator that has diverged stays so, and a reader ahead of the guard meets any of its rows.
-    Through millions of them the stride doubles, and the last stride is then bisected.
+    If there is none, it returns the oldest step. A simulator that has diverged stays bad, and a
+    reader may have found any of its rows, so there can be millions. The search therefore goes back
+    in doubling strides, and bisects the last one.
     """
     bad, stride = found, 1
     while (good := max(bad - stride, oldest - 1)) >= oldest and is_bad(good):

@@ -1,8 +1,8 @@
 """What a checkpoint holds besides the rows: a few notes, and some files for each buffer.
 
-A ring or weights have one file of a snapshot's records. A replay buffer has a chain of files: a
-base with every leaf, update and verdict, and then deltas with those that changed. A checkpoint
-shares with the one before it the files that still hold.
+A ring or weights have one file of a snapshot's records. A replay buffer has a chain of files. The
+first is a base, with every row's priority leaf, update and guard verdict. The others are deltas,
+with those that changed. A checkpoint reuses the files of the one before it that are still valid.
 """
 
 from __future__ import annotations
@@ -46,7 +46,8 @@ def write_contents(
 ) -> Notes:
     """Writes the new files, and returns the checkpoint's notes. Cut the logs afterwards.
 
-    ``last`` has the notes of the checkpoint that the marks count from, and is empty if none does.
+    ``last`` has the notes of the previous checkpoint, since which the changed rows have been
+    marked. If it is empty, everything is written.
     """
     buffers = {}
     for state in states:

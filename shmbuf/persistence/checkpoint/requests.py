@@ -1,10 +1,11 @@
 """How any thread of any peer asks the owner's thread for a checkpoint, and gets its number.
 
-A caller only counts a word up and waits. So it may be a signal handler, and its timeout holds even
-while the disk hangs. One checkpoint answers all who had asked before it began.
+A caller only increments a shared word and waits. So it may be a signal handler, and its timeout
+holds even while the disk hangs. One checkpoint answers all who had asked before it began.
 
-The owner *offers* the number, and a caller *takes* it. A checkpoint that nobody took, since its
-caller had timed out, cannot be named in a model's file. It must not displace one that can.
+The owner offers the number, and a caller marks it as taken. If the caller timed out, nobody takes
+the number, so no model's file can name it. Such a checkpoint must not displace an older one, which
+a model's file may name.
 """
 
 from __future__ import annotations
@@ -95,7 +96,7 @@ class Requests:
         self._control.notify(words.CHECKPOINT_ASK_SIGNAL)
 
     def are_waiting(self) -> bool:
-        """The next answer goes to those that are waiting now."""
+        """Whether any request is unanswered. The next answer goes to all those made up to now."""
         self._latest = self._control[words.CHECKPOINTS_ASKED]
         return self._latest != self._answered
 

@@ -64,11 +64,13 @@ class ReplayConversion:
         self.needs_nexts = bool(rebuilt)
         # Only a buffer that stores them once can hold a row whose next values never came.
         self.rows_can_wait = not any(column.in_row for column in rebuilt)
-        # A snapshot has mutable values as updated, and what counts is how they were added.
+        # Skip the continuity check where the saved flags already have its result. It must not run
+        # again, since mutable fields may have been updated after they were added.
         self.is_checked = not form.final_bytes and _compared(form) <= _compared(saved.form)
         self._older_frames = max(1, *(column.stack for column in form.columns)) - 1
-        # A stack is padded at a cut, which at a seam would invent frames. After an invalid step,
-        # a piece's first rows only lend theirs.
+        # If a seam between two pieces were only marked as a cut, stacks after it would be padded as
+        # at an episode's start, which invents frames. So an invalid step is put in between. A
+        # piece's first rows then only supply frames to later rows.
         self.spaces_pieces = self._older_frames > 0
         row_bytes = saved.form.row_bytes + saved.form.final_bytes + _BYTES_PER_ROW
         step_bytes = row_bytes * spec.envs_per_writer
@@ -151,8 +153,10 @@ class ReplayConversion:
         return Placement(self.saved.ages(), self.saved.envs, room, own_steps)
 
     def _start_lanes(self, storage: ReplayStorage, placement: Placement) -> None:
-        """Starts each lane where `Replay.added` goes on counting. One that has only its own rows
-        keeps their positions, and so their ids."""
+        """Sets each lane's first position, so that `Replay.added` goes on from the saved count.
+
+        A lane that gets only its own saved rows keeps their positions, and so their ids.
+        """
         saved, plans, envs = self.saved, placement.lanes, storage.envs
         gone = [
             lane.added - saved.valid_rows(number, placement.starts[number])
@@ -287,10 +291,11 @@ class _LaneLoader:
                     self._mark_seam(piece, part.flags, first - piece.to_step)
 
     def _mark_seam(self, piece: Piece, flags: NDArray[np.uint8], first: int) -> None:
-        """Parts the piece, whose ``flags`` are from its step ``first`` on, from what is before it.
+        """Marks the start of a piece, so that no window or episode joins it to the rows before it.
 
-        Jumps in a row are a normaliser's drift and split no episode, so one at the seam must
-        neither join two pieces nor leave the next to pass for a reset.
+        ``flags`` starts at the piece's step ``first``. Consecutive jumps count as a normaliser's
+        drift, and a lone jump as a reset. So a jump at the seam is cleared, and a jump in the next
+        step must not then look like a lone one.
         """
         saved = self._conversion.saved.step_flags(piece.lane, piece.start)
         jumped = saved[piece.env : piece.env + piece.width] & words.ROW_JUMPS != 0

@@ -12,9 +12,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# Envs side by side are made level with invalid rows up to this share, and beyond it by cutting.
+# The envs of a lane must have equally many steps. Shorter ones are padded with invalid rows, up to
+# this share of all rows. Beyond that, pieces are cut to even them out.
 _MOST_PADDING = 0.125
-# No piece is cut shorter than this only to be level, since every cut ends the windows before it.
+# Evening out cuts no piece shorter than this, since windows stop at every cut.
 _LEAST_STEPS = 256
 _BISECTIONS = 60
 
@@ -88,10 +89,11 @@ class _Vacancy(NamedTuple):
 
 
 class Placement:
-    """``starts`` has each saved lane's first step that is kept, and ``lanes`` each new one's plan.
+    """Decides which saved steps are kept, and where each goes.
 
-    If there are as many lanes and envs as before, each lane has the first claim to its own room,
-    and keeps ``own_steps`` however old they are.
+    ``starts`` has the first step that is kept of each saved lane, and ``lanes`` has the plan of
+    each new lane. If there are as many lanes and envs as before, each lane's rows go first to that
+    same lane, and it keeps ``own_steps`` of them however old they are.
     """
 
     def __init__(self, ages: Sequence[LaneAges], envs: int, room: Room, own_steps: int) -> None:

@@ -1,8 +1,14 @@
 """A replay buffer's rows as a snapshot has them: an index of its records, and reading any of them.
 
-A ROWS record holds these arrays, each with an item for every row: the flags, the packed rows, with
-priorities the first priorities and the leaves, and stored once four unused bytes. The finals of the
-rows that have one follow, in the order of the rows, and last the entries of compressed values.
+A ROWS record holds these arrays, each with an item for every row:
+
+- the flags;
+- the packed rows;
+- with priorities, the first priorities and then the leaves;
+- with ``store_once``, four unused bytes.
+
+Then come the final observations of the rows that have one, in the order of the rows, and last the
+entries of compressed values.
 
 A PENDING record has the next values of a lane's last step, uncompressed, by field and then by env.
 """
@@ -77,7 +83,7 @@ class Steps(NamedTuple):
         return Steps._make(array[steps, envs] for array in self)
 
     def invalidate(self) -> None:
-        """Rows that are not read into afterwards are a seam, and so cut."""
+        """Marks all rows as invalid and cut, which is right for those that nothing is read into."""
         self.flags.fill(words.ROW_INVALID | words.ROW_CUT)
         self.has_next.fill(True)
         self.priorities.fill(-1)
@@ -93,7 +99,7 @@ def _keeps_final(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
 
 
 def _ages_by_block(lane: SavedLane, ages: list[int]) -> LaneAges:
-    """A block starts at its place among the ``ages`` of all the pool's blocks."""
+    """Estimates when a lane's steps were added, from its blocks' ranks among all ``ages``."""
     steps, times = (
         [lane.oldest],
         [bisect_left(ages, lane.runs[0].age) / len(ages)] if lane.runs else [0.0],

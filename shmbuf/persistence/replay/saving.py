@@ -30,7 +30,8 @@ _PIECE_BYTES = 128 << 10
 
 def save_replay(writer: RecordWriter, state: ReplayState, timeout: float | None) -> None:
     storage = state.storage
-    # Read before the lanes, so that under pacing a restored run owes no samples it never earned.
+    # Read the counters before the lanes. Otherwise, under pacing, the snapshot could count samples
+    # of rows that it does not have.
     writer.write(replay_record(state))
     of_one_age = rows_of_one_age(storage, storage.native.totals()[0])
     for lane in range(state.spec.writers):
@@ -52,8 +53,11 @@ def _save_lane(
     of_one_age: int,
     deadline: Deadline,
 ) -> bool:
-    """Saves from the newest rows back until it meets the writer, which leaves no gap however fast
-    that is. False if the writer had lapped even the newest."""
+    """Saves one lane, from its newest rows back until it comes to overwritten ones.
+
+    In that order the saved rows have no gap, however fast the writer is. Returns False if even the
+    newest rows were overwritten before they were copied.
+    """
 
     def save(rows: RowRange) -> bool:
         record = Record(Kind.ROWS, index, lane, rows.start, len(rows), rows.age())

@@ -84,8 +84,11 @@ class StoreLock:
             ) from None
 
     def sign(self, arena: str) -> None:
-        """Notes who the owner is. Only a manifest shows that a torn note is the store's own file,
-        so there must be one."""
+        """Writes the owner's name into the lock file, for error messages.
+
+        Call it only once there is a manifest. After a torn write, only that shows the file to be a
+        store's.
+        """
         note = json.dumps({"shmbuf_store_owner": [arena, os.getpid(), os.uname().nodename]})
         with (
             contextlib.suppress(OSError),  # it only improves a message
@@ -94,7 +97,7 @@ class StoreLock:
             written.write(note + "\n")
 
     def take_as_reader(self) -> None:
-        """Takes nothing where no owner could have a lock either, as in a copy without the file."""
+        """Takes the shared lock, unless the lock file is missing or locks do not work here."""
         try:
             file = self._open(os.O_RDONLY)
             self._wait(
