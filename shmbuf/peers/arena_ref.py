@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -144,8 +145,15 @@ class ArenaRef:
             self._leaving = None
 
     def __del__(self) -> None:
-        if self._session or self._leaving:
-            self.close(by_error=program_failed())
+        if not (self._session or self._leaving):
+            return
+        close = functools.partial(self.close, by_error=program_failed())
+        # The garbage collector can run on any thread. Closing needs those of shmbuf to go on.
+        if threading.current_thread().name.startswith("shmbuf-"):
+            with contextlib.suppress(RuntimeError):  # no more threads can be started
+                threading.Thread(target=close, name="shmbuf-exit", daemon=False).start()
+                return
+        close()
 
     def _forget(self) -> None:
         """In a forked child, lets go of the parent's session and of the arena's memory."""

@@ -34,6 +34,7 @@ from store_kit import (
 import shmbuf
 from shmbuf import Field, NameTaken, NotFound, ReplaySpec, SchemaError
 from shmbuf.budget import disk
+from shmbuf.format import words
 from shmbuf.memory.draft import Draft
 from shmbuf.persistence.checkpoint.maker import CheckpointMaker
 from shmbuf.persistence.store.directory import StoreDirectory
@@ -120,6 +121,29 @@ def test_every_orderly_end_saves_everything(tmp_path, end):
     end(tmp_path)
     with opened(EVERYTHING, tmp_path, "latest") as arena:
         assert state_of(arena) == expected
+
+
+@pytest.mark.parametrize("step_of_it", ["_look", "_cut"])
+def test_the_garbage_collector_may_drop_the_arena_on_the_stores_own_threads(tmp_path, step_of_it):
+    def run():
+        step(last := opened(EVERYTHING, tmp_path), 0)
+        segment, handles = last._ref.session().segment, [last]
+        del last
+        usual = getattr(Keeper, step_of_it)
+
+        def collecting(keeper, *arguments):
+            with keeper._mutex:
+                handles.clear()
+            return usual(keeper, *arguments)
+
+        with mock.patch.object(Keeper, step_of_it, collecting):
+            segment.control.add(words.CHECKPOINTS_ASKED, step_of_it == "_cut")
+            segment.control.notify(words.CHECKPOINT_ASK_SIGNAL)
+            eventually(lambda: not handles and threading.active_count() == 1)
+
+    run_to_end(run)
+    with opened(EVERYTHING, tmp_path, "latest") as arena:
+        assert len(arena.replay()) == 40 and arena.weights().version == 1
 
 
 def test_ctrl_c_during_close_loses_nothing(tmp_path):
