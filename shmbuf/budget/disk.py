@@ -26,9 +26,13 @@ _MOST_UNWRITTEN_BYTES = 64 * MIB
 _UNWRITTEN_DIVISORS = {"memory": 32, "mount": 4, "disk": 32}  # of each headroom
 _INDEX_DIVISOR = 10  # of the memory headroom, for the buffers with no capacity
 _RESUMED_INDEX_DIVISOR = 2  # so that a resume with less headroom still has all its rows
-_SEGMENTS, _SPARE_SEGMENTS = 64, 2  # the oldest and the newest are part empty
+_SEGMENTS = 64
+_SPARE_SEGMENTS = 3  # the oldest and the newest are part empty, and the sizes are estimates
 _LEAST_SEGMENT_BYTES, _MOST_SEGMENT_BYTES = MIB, GIB
 _GROUP_FRAMING_BYTES, _LEAST_GROUP_BYTES = 40, 1 << 10
+# An extent's own framing, which is shared by eight steps if a writer adds ten in a second.
+_STEP_FRAMING_BYTES = 12
+_RESERVE_FACTOR = 9 / 8  # for framing, and for the blocks that writers have begun
 _FLAG_BYTES, _PRIORITY_BYTES, _LOCATION_BYTES, _SHARED_LEAF_BYTES = 1, 4, 8, 8
 _TREE_BYTES = 4.5  # a leaf, and its share of the sums
 _BEST_COMPRESSION = 256
@@ -69,6 +73,20 @@ class DiskPlan(NamedTuple):
         )
 
 
+def _step_bytes(spec: ReplaySpec) -> int:
+    """One step of every writer."""
+    return field_bytes(spec.fields) * spec.writers * spec.envs_per_writer
+
+
+def _tails_bytes(spec: ReplaySpec) -> int:
+    return _step_bytes(spec) if spec.episodes and spec.episodes.store_once else 0
+
+
+def reserved_bytes(spec: ReplaySpec, unwritten_bytes: int) -> int:
+    """What may still have to be written once `add` is refused."""
+    return int((unwritten_bytes + _step_bytes(spec)) * _RESERVE_FACTOR)
+
+
 class _Sizer:
     """What one replay buffer takes on disk and in its index, for any number of rows."""
 
@@ -97,18 +115,21 @@ class _Sizer:
 
     def holding(self, rows: int, spare_bytes: float = 0) -> BufferOnDisk:
         """The buffer with that capacity, if it may take that much more than it needs."""
-        step = self._uncompressed * self._spec.envs_per_writer
-        unwritten = self._unwritten_bytes
-        if self._spec.capacity:
+        spec, unwritten = self._spec, self._unwritten_bytes
+        step = self._uncompressed * spec.envs_per_writer
+        if spec.capacity:
             unwritten = min(unwritten, int(rows * self._uncompressed))
+        working = reserved_bytes(spec, unwritten) + 2 * _tails_bytes(spec)  # a head, and its draft
+        working += self.promised_rows // spec.envs_per_writer * _STEP_FRAMING_BYTES
+        if spec.writers > 1:  # one's rows can overtake another's, and then keep those on disk
+            working += unwritten + int(step * spec.writers)
 
         def segment_bytes(log_bytes: float) -> int:
             size = max(log_bytes / _SEGMENTS, self._least_segment_bytes, step)
             return int(min(size, _MOST_SEGMENT_BYTES))
 
         def with_working_room(log_bytes: float) -> int:
-            waiting = max(unwritten, step * self._spec.writers)
-            return int(log_bytes + waiting + _SPARE_SEGMENTS * segment_bytes(log_bytes))
+            return int(log_bytes + working + _SPARE_SEGMENTS * segment_bytes(log_bytes))
 
         needed = with_working_room(self.promised_rows * self._compressed)
         full, most = with_working_room(rows * self._uncompressed), needed + int(spare_bytes)
@@ -120,16 +141,20 @@ class _Sizer:
     ) -> tuple[BufferOnDisk, int]:
         """The buffer with no capacity, and what its checkpoints take of the spare bytes.
 
-        Compressed rows get as long an index as could be of use, and then fill the disk.
+        Compressed rows get as long an index as could be of use, and then fill the disk. Rows that
+        are resumed are on the disk already, so only the memory bounds them.
         """
         usable = spare_bytes * (1 - _SPARE_SEGMENTS / _SEGMENTS)
         indexed = headroom_bytes / self._in_index
-        rows = max(indexed / _INDEX_DIVISOR, min(resumed_rows, indexed / _RESUMED_INDEX_DIVISOR))
-        most = max(0, rows - self.promised_rows)
-        more = int(min(most, usable / (self._compressed + self._in_checkpoints)))
+        fitting = self.promised_rows + usable / (self._compressed + self._in_checkpoints)
+        resumed = min(resumed_rows, indexed / _RESUMED_INDEX_DIVISOR)
+        more = max(
+            0, int(max(resumed, min(fitting, indexed / _INDEX_DIVISOR))) - self.promised_rows
+        )
         saved = self.checkpoint_bytes(more)
         envs = self._spec.envs_per_writer
-        return self.holding((self.promised_rows + more) // envs * envs, spare_bytes - saved), saved
+        rows = (self.promised_rows + more) // envs * envs
+        return self.holding(rows, max(0, spare_bytes - saved)), saved
 
 
 def _with_framing(row_bytes: float) -> float:
@@ -153,8 +178,8 @@ def _fixed_checkpoint_bytes(specs: Specs) -> int:
     for spec in specs.values():
         if isinstance(spec, RingSpec | WeightsSpec):
             total += field_bytes(spec.fields) * (spec.slots if isinstance(spec, RingSpec) else 1)
-        elif isinstance(spec, ReplaySpec) and spec.episodes and spec.episodes.store_once:
-            total += field_bytes(spec.fields) * spec.writers * spec.envs_per_writer
+        elif isinstance(spec, ReplaySpec):
+            total += _tails_bytes(spec)
     return total * _CHECKPOINTS_AT_ONCE + _SMALL_FILES_BYTES * len(specs)
 
 

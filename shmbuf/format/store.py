@@ -248,16 +248,15 @@ class Head(NamedTuple):
         return sum(lane.end - lane.floor for lane in self.lanes)
 
     @property
-    def segments(self) -> set[int]:
-        """The segments that it needs."""
-        needed = {self.place.segment} if self.place.index_bytes else set()
-        for first, last in {
-            (lane.first_segment, lane.last_segment)
-            for lane in self.lanes
-            if lane.floor < lane.written
-        }:
-            needed.update(range(first, last + 1))
-        return needed
+    def segments(self) -> range:
+        """The segments that it needs.
+
+        Some may have no row that is held. Those must stay too, since a lane whose rows lie before
+        them may yet add rows after them.
+        """
+        firsts = (lane.first_segment for lane in self.lanes if lane.floor < lane.written)
+        end = self.place.segment + bool(self.place.index_bytes)
+        return range(min(firsts, default=self.place.segment), end)
 
 
 def head_bytes(spec: ReplaySpec) -> int:
@@ -316,11 +315,13 @@ def decode_head(data: bytes, store_id: str, index: int, spec: ReplaySpec) -> Hea
 
 
 def _makes_sense(lane: LaneHead, place: Place, envs: int) -> bool:
-    segments = lane.last_segment - lane.first_segment
+    are_in_reach = lane.first_segment <= lane.last_segment and (
+        place.segment - lane.first_segment < _MOST_SEGMENTS_HELD
+    )
     return (
         max(lane.floor, lane.invalid_ever) <= lane.end < POSITION_LIMIT
         and lane.end - lane.written in (0, envs)
         and lane.floor % envs == lane.end % envs == 0
-        and (lane.floor >= lane.written or 0 <= segments < _MOST_SEGMENTS_HELD)
+        and (lane.floor >= lane.written or are_in_reach)
         and lane.last_segment <= place.segment
     )

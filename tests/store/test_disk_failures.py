@@ -122,16 +122,33 @@ def run_into_a_quota(folder):
     with opened({"replay": ReplaySpec(FIELDS)}, Path(folder, "store"), **SMALL) as arena:
         (replay := arena.replay()).add(rows(0, 5000))
         arena.checkpoint()
-        shim.fail(errno.EDQUOT, Call.WRITE, suffix=".rows", times=2)
+        shim.fail(errno.EDQUOT, Call.WRITE)  # others have gone far beyond a quota that is shared
         replay.add(rows(5000, 5100))
+        for _ in range(3):
+            with pytest.raises(OSError, match="quota"):
+                keeper_of(arena).flush(Deadline(60))
+        shim.mend()
         arena.checkpoint()
-        assert 2500 < len(replay) < 5000
+        assert 3900 < len(replay) < 5000  # a segment has about 1,000
         assert numbers(replay) == list(range(5100 - len(replay), 5100))
 
 
-@pytest.mark.exhaustive
-def test_a_buffer_with_no_capacity_drops_rows_when_a_write_finds_no_space(shim, tmp_path):
+def test_a_buffer_with_no_capacity_drops_only_what_a_failed_write_needs(shim, tmp_path):
     run_with_shim(shim, run_into_a_quota, tmp_path)
+
+
+def fail_to_write_the_manifest(folder):
+    shim = Shim.watch(folder)
+    with opened(SPECS, store := Path(folder, "store"), **SMALL) as arena:
+        shim.fail(errno.ENOSPC, Call.WRITE, suffix="manifest.new")
+        with pytest.raises(OSError, match="full"):
+            arena.checkpoint()
+        assert not os.listdir(store / "checkpoints")
+        shim.mend()
+
+
+def test_a_checkpoint_that_found_no_space_takes_none(shim, tmp_path):
+    run_with_shim(shim, fail_to_write_the_manifest, tmp_path)
 
 
 def stall(folder):

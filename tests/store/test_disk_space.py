@@ -1,5 +1,6 @@
 """A store stays within max_disk, leaves a tenth of its disk free, and deletes old segments."""
 
+import bisect
 import contextlib
 import ctypes
 import errno
@@ -101,20 +102,61 @@ def test_an_idle_lane_pins_only_its_own_segments(tmp_path):
         assert size_of(tmp_path) < 1.3 * 200 * ROW_BYTES
 
 
+def test_a_lane_that_goes_on_after_a_pause_needs_no_deleted_segment(tmp_path, monkeypatch):
+    """Its first rows overtake the other lane's backlog, and so outlive the segments after them."""
+    monkeypatch.setattr("shmbuf.budget.disk._LEAST_SEGMENT_BYTES", 0)
+    specs = {"replay": ReplaySpec(FIELDS, 200, writers=2)}
+    with opened(specs, tmp_path, max_disk="8MiB") as arena:
+        slow, fast = arena.replay(lane=0), arena.replay(lane=1)
+        log = (keeper := keeper_of(arena))._logs[0]
+        with keeper._mutex:
+            log.allow(0, 0)
+            add(fast, 50)
+            slow.add({"x": np.full((1, ROW_BYTES // 8), -1)})
+        add(fast, 180)
+        settle(arena)
+        slow.add({"x": np.full((1, ROW_BYTES // 8), -2)})
+        number, expected = arena.checkpoint(), sorted(held(fast))
+        assert expected[:2] == [-2, -1]
+    with opened(specs, tmp_path, number, max_disk="8MiB") as arena:
+        assert sorted(held(arena.replay())) == expected
+
+
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::shmbuf.BudgetWarning")
-def test_the_least_max_disk_that_the_plan_accepts_is_enough(tmp_path):
-    specs = {"replay": ReplaySpec(FIELDS, 200)}
-    least = next(
-        size
-        for size in range(200 * ROW_BYTES, 2 * MIB, 8192)
-        if shmbuf.plan(specs, store=tmp_path, max_disk=size).verdict != "refuse"
-    )
-    with opened(specs, tmp_path, max_disk=least) as arena:
-        for _ in range(50):
-            add(arena.replay(), 10)
-            assert size_of(tmp_path) <= least
-        assert held(arena.replay()) == list(range(300, 500))
+@pytest.mark.parametrize(
+    ("row_bytes", "capacity", "writers", "envs", "steps", "store_once"),
+    [
+        (4096, 200, 1, 1, 10, False),
+        (4096, 2000, 64, 1, 1, False),
+        (4096, 2048, 4, 64, 1, False),
+        (4096, 1024, 8, 32, 1, True),
+        (172, 2000, 1, 1, 8, False),
+    ],
+)
+def test_the_least_max_disk_that_the_plan_accepts_is_enough(
+    tmp_path, row_bytes, capacity, writers, envs, steps, store_once
+):
+    added = {"obs": np.zeros((steps * envs, row_bytes), np.uint8)}
+    fields, episodes = {"obs": Field(row_bytes, "uint8")}, None
+    if store_once:
+        flags = np.zeros(steps * envs, bool)
+        added |= {"next_obs": added["obs"], "reward": flags, "done": flags}
+        fields |= {"next_obs": fields["obs"], "reward": Field(), "done": Field(dtype="bool")}
+        episodes = shmbuf.Episodes(terminated="done", truncated=None, store_once=True)
+    spec = ReplaySpec(fields, capacity, writers=writers, envs_per_writer=envs, episodes=episodes)
+
+    def is_admitted(size):
+        return shmbuf.plan({"r": spec}, store=tmp_path, max_disk=size).verdict != "refuse"
+
+    least, rng = bisect.bisect(range(1 << 26), False, 1, key=is_admitted), np.random.default_rng(0)
+    with opened({"r": spec}, tmp_path, max_disk=least) as arena:
+        lanes = [arena.replay(lane=lane) for lane in range(writers)]
+        while lanes[0].added < 1.3 * capacity:
+            lanes[rng.integers(writers) * rng.integers(2)].add(added)
+            if writers == 1:  # a slow writer's rows are flushed a few at a time
+                keeper_of(arena).flush(Deadline(60))
+        assert len(lanes[0]) >= capacity and size_of(tmp_path) <= least
 
 
 def test_a_stated_capacity_makes_add_raise_until_checkpoints_release_their_rows(tmp_path):
@@ -157,6 +199,29 @@ def test_with_no_capacity_the_oldest_rows_go_and_a_resume_says_so(tmp_path, capl
         add(arena.replay(), 20)
     assert sorted(read_rows(tmp_path, "replay")) == [(0, at) for at in range(300, 320)]
     assert not inspect_store(str(tmp_path)).problems
+
+
+def test_a_resume_finishes_dropping_a_segment(tmp_path):
+    specs = {"replay": ReplaySpec(FIELDS)}
+    with opened(specs, tmp_path, max_disk="2MiB") as arena:
+        add(arena.replay(), 300)
+        arena.checkpoint()
+    (marker := tmp_path / "0" / "0.dropped").hardlink_to(tmp_path / "0" / "0.rows")
+    (tmp_path / "0" / "0.rows").unlink()  # as if its owner was killed just after the rename
+    with opened(specs, tmp_path, "latest", max_disk="2MiB") as arena:
+        assert not marker.stat().st_size
+        add(replay := arena.replay(), 300)
+        assert held(replay) == list(range(600 - len(replay), 600))
+
+
+def test_a_resume_keeps_the_rows_that_the_disk_already_has(tmp_path, disk):
+    specs = {"demos": ReplaySpec(FIELDS), "replay": ReplaySpec(FIELDS)}
+    with opened(specs, tmp_path) as arena:
+        add(arena.replay("replay"), 1000)
+        number = arena.checkpoint()
+    disk.taken = 31 * MIB
+    with opened(specs, tmp_path, number) as arena:
+        assert held(arena.replay("replay")) == list(range(1000))
 
 
 def test_rows_go_to_leave_a_tenth_free_when_others_fill_the_disk(tmp_path, disk):

@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import struct
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -16,6 +17,8 @@ import shmbuf
 from shmbuf.cli import _shmbuf
 from shmbuf.format import words
 from shmbuf.persistence.store.directory import StoreDirectory
+from shmbuf.persistence.store.keeper import Keeper
+from shmbuf.support.atomic_write import UncachedFile
 
 
 def made(store, count=30):
@@ -176,6 +179,26 @@ def test_no_checkpoint_rests_on_a_deleted_segment(tmp_path):
         (tmp_path / "0" / "0.rows").unlink()
         with pytest.raises(shmbuf.CorruptSegment, match=r"0\.rows.*missing"):
             arena.checkpoint()
+
+
+@pytest.mark.parametrize("name", ["manifest", "0/head"])
+def test_a_crash_between_the_two_halves_of_a_rename_on_nfs_loses_nothing(tmp_path, name):
+    """NFS first moves a file that is open out of the way, and then renames the new one."""
+    made(tmp_path)
+    (tmp_path / name).rename(tmp_path / f"{name}.new")
+    assert "found no damage" in inspect(tmp_path)
+    with (
+        mock.patch.object(UncachedFile, "sync", side_effect=OSError(errno.EIO, "")),
+        pytest.raises(OSError, match="Check its disk"),
+    ):
+        opened(PLAIN, tmp_path, "latest")
+    assert (tmp_path / "manifest").exists()
+    with (
+        mock.patch.object(Keeper, "_look", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        opened(PLAIN, tmp_path, "latest")
+    assert resumed_numbers(tmp_path) == list(range(30))
 
 
 def test_a_newer_format_and_an_unknown_checkpoint_are_refused(tmp_path):

@@ -152,6 +152,7 @@ class StoreDirectory:
                 store._lock.take_as_owner()
                 store.manifest = _read_manifest(store.root)
                 if store.manifest:
+                    store.root.finish_replacing(MANIFEST)
                     store._lock.sign(arena)
         return store
 
@@ -246,9 +247,10 @@ class StoreDirectory:
         return file
 
     def write_manifest(self, manifest: Manifest) -> None:
-        self.unsettled.append(manifest)
         with explaining(self.path):
-            self.root.replace(MANIFEST, [encode_manifest(manifest)])
+            self.root.write_draft(MANIFEST, [encode_manifest(manifest)])
+            self.unsettled.append(manifest)
+            self.root.put_in_place(MANIFEST)
         self.manifest = manifest
         self.unsettled.clear()
 

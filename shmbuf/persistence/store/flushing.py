@@ -7,7 +7,7 @@ from collections.abc import Set as AbstractSet
 from typing import BinaryIO, NamedTuple
 
 from shmbuf import _native
-from shmbuf.budget.disk import BufferOnDisk
+from shmbuf.budget.disk import BufferOnDisk, reserved_bytes
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.format import words
 from shmbuf.format.store import HEAD, Head, Place, head_bytes, tail_bytes
@@ -16,7 +16,6 @@ from shmbuf.spec.specs import field_bytes, least_rows
 
 # A round's bytes are dirty in the page cache until it ends.
 _MOST_ROUND_BYTES = 16 << 20
-_FRAMING_SHARE = 1 / 16
 _BLOCK_BYTES = 4096
 
 
@@ -46,11 +45,9 @@ class Flushing:
         self.log, self.state, self.plan, self.head = log, state, plan, head
         assert state.layout.cache
         spec, room = state.spec, state.layout.cache.unwritten_bytes
-        step = spec.envs_per_writer * field_bytes(spec.fields)
-        # What the flusher may still have to write once `add` is refused.
-        self.reserved_bytes = int(max(room, step * spec.writers) * (1 + _FRAMING_SHARE))
+        self.reserved_bytes = reserved_bytes(spec, room)
+        self._round_bytes = max(1, min(room // 2, _MOST_ROUND_BYTES))
         self.may_drop = spec.capacity is None
-        self.failures_seen = 0  # the last commit that found no space, and was answered
         self.allowed_bytes = 0
         tails = spec.writers * tail_bytes(spec) * bool(state.storage.form.final_bytes)
         self._heads_bytes = 2 * (head_bytes(spec) + tails)
@@ -59,7 +56,7 @@ class Flushing:
         self._complete = end.segment
         self.flusher = _native.Flusher(
             *(state.storage.native, log.folder.descriptor, end, bytes.fromhex(log.store_id)),
-            *(log.salt, plan.segment_bytes, max(1, min(room // 2, _MOST_ROUND_BYTES))),
+            *(log.salt, plan.segment_bytes, self._round_bytes),
         )
         self.status = Status(*self.flusher.status())
 
@@ -84,6 +81,13 @@ class Flushing:
     @property
     def disk_bytes(self) -> int:
         return sum(self._sizes.values()) + sum(self.status.place[1:]) + self._heads_bytes
+
+    @property
+    def next_round_bytes(self) -> int:
+        """About the room that the flusher needs to get any further."""
+        spec, storage = self.state.spec, self.state.storage
+        rows = sum(lane.end - max(lane.oldest, lane.written) for lane in storage.lanes())
+        return min(rows * field_bytes(spec.fields), self._round_bytes) + self._heads_bytes
 
     def _old_segments(self) -> list[int]:
         """Those that the durable head has left behind, oldest first."""
@@ -129,7 +133,7 @@ class Flushing:
     def missing_segment(self, head: Head) -> str | None:
         """The name of a file that the head needs, if somebody has deleted one."""
         names = set(self.log.folder.names())
-        needed = (n for n in sorted(head.segments) if n in self._sizes or n >= self._complete)
+        needed = (n for n in head.segments if n in self._sizes or n >= self._complete)
         files = (f"{segment}.{suffix}" for segment in needed for suffix in ("rows", "index"))
         return next((name for name in files if name not in names), None)
 

@@ -92,11 +92,13 @@ class Folder:
         return os.open(name, flags | os.O_NONBLOCK, 0o600, dir_fd=self.descriptor)
 
     def read(self, name: str) -> BinaryIO:
-        """Opens a file that must be there."""
-        try:
-            descriptor = self.open(name, os.O_RDONLY)
-        except FileNotFoundError:
-            raise damaged(self.path_of(name), "it is missing") from None
+        """Opens a file that must be there, or else its draft. See `finish_replacing`."""
+        for each in (name, name + DRAFT_SUFFIX):
+            with contextlib.suppress(FileNotFoundError):
+                descriptor = self.open(each, os.O_RDONLY)
+                break
+        else:
+            raise damaged(self.path_of(name), "it is missing")
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise damaged(self.path_of(name), "it is not a regular file")
@@ -119,12 +121,26 @@ class Folder:
 
     def replace(self, name: str, contents: Iterable[bytes]) -> None:
         """Replaces a file durably. After a crash it has the old contents or all of the new."""
+        self.write_draft(name, contents)
+        self.put_in_place(name)
+
+    def write_draft(self, name: str, contents: Iterable[bytes]) -> None:
         with UncachedFile(self.create(name + DRAFT_SUFFIX)) as file:
             for piece in contents:
                 file.write(piece)
             file.sync()
+
+    def put_in_place(self, name: str) -> None:
         self.rename(name + DRAFT_SUFFIX, name)
         self.sync()
+
+    def finish_replacing(self, name: str) -> None:
+        """Call this for a file that has been read and verified, before it is replaced again.
+
+        NFS renames over an open file in two steps, so a crash can leave only the finished draft.
+        """
+        if self.size(name) is None:
+            self.put_in_place(name)
 
     def shorten(self, name: str, size: int) -> None:
         """Readies a file to be appended to from that size on, without changing a backup that is
@@ -132,11 +148,13 @@ class Folder:
         with self.read(name) as file:
             status = os.fstat(file.fileno())
             if status.st_nlink > 1:
-                self.replace(name, pieces(file, 0, size))
-            elif status.st_size != size:
-                with open(self.open(name, os.O_WRONLY), "wb") as written:
-                    written.truncate(size)
-                    os.fdatasync(written.fileno())
+                self.write_draft(name, pieces(file, 0, size))
+        if status.st_nlink > 1:
+            self.put_in_place(name)
+        elif status.st_size != size:
+            with open(self.open(name, os.O_WRONLY), "wb") as written:
+                written.truncate(size)
+                os.fdatasync(written.fileno())
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -128,7 +128,7 @@ class _Verifier:
 
     def _verify_log(self, log: Log, head: Head) -> Problems:
         problems = {}
-        for number in sorted(head.segments):
+        for number in head.segments:
             what = log.key, head.place if number == head.place.segment else number
             problems.update(self._once(what, self._verify_segment, log, number, head.place))
         if not problems:

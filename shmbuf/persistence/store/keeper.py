@@ -43,9 +43,8 @@ class Keeper:
         self._directory, self._control = directory, session.segment.control
         self._mutex = Mutex()  # for the logs, the pins and the manifest
         self._logs: list[Flushing] = []
-        self._pins: dict[
-            str, tuple[str, set[int]]
-        ] = {}  # by a head's file: its buffer, its segments
+        # By the name of a checkpoint's head: its buffer, and its segments.
+        self._pins: dict[str, tuple[str, Collection[int]]] = {}
         self._drafts: dict[str, CheckpointFile] = {}
         self._closed, self._other_bytes = False, 0
         self._thread = threading.Thread(target=self._run, name="shmbuf-store", daemon=True)
@@ -180,7 +179,7 @@ class Keeper:
             self._other_bytes = sum(sizes.values()) + 2 * (directory.root.size(MANIFEST) or 0)
             directory.remove_unnamed_files()
 
-    def _pinned_by(self, key: str, head: StoredFile) -> set[int]:
+    def _pinned_by(self, key: str, head: StoredFile) -> Collection[int]:
         log, folder = self._directory.log(key), self._directory.checkpoints
         try:
             with folder.read(head.name) as file:

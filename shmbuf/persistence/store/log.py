@@ -109,7 +109,7 @@ class Log:
         }
         for number in cut_short:
             lanes[number] = lanes[number]._replace(floor=lanes[number].written)
-        for segment in sorted(each for each in head.segments if each >= first):
+        for segment in range(max(first, head.segments.start), head.segments.stop):
             cut_short = {number for number in cut_short if lanes[number].last_segment >= segment}
             for number, start, _ in self.segment(segment, head.place).spans() if cut_short else ():
                 if number in cut_short:
@@ -158,7 +158,7 @@ class Log:
         It raises if any lane's rows have a gap.
         """
         expected = [min(lane.floor, lane.written) for lane in head.lanes]
-        for number in sorted(head.segments):
+        for number in head.segments:
             segment, offset = self.segment(number, head.place), 0
             runs: list[Run] = []
             for lane, start, stop in segment.spans():
@@ -210,13 +210,16 @@ class Log:
             self.folder.replace(HEAD, itertools.chain([fixed], pieces(file, len(fixed))))
 
     def cut_off(self, end: Place) -> None:
-        """Removes all that lies beyond the log's end."""
+        """Removes all that lies beyond the log's end, and finishes what a crash interrupted."""
+        self.folder.finish_replacing(HEAD)
         self.folder.sync()  # a killed owner's last head may not have been durable
         for name in self.folder.names():
             if name.endswith(DRAFT_SUFFIX) and is_log_file(name):
                 self.folder.remove(name)
+        if first := self.first_kept():
+            self.folder.empty(f"{first - 1}.dropped")
         for segment in self.segments():
-            if Place(segment) >= end:
+            if segment < first or Place(segment) >= end:
                 self.remove(segment)
         for suffix, size in (("rows", end.rows_bytes), ("index", end.index_bytes)):
             if end.index_bytes:

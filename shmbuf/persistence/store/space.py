@@ -53,6 +53,8 @@ class Space:
         self._reserved_bytes = sum(log.reserved_bytes for log in logs)
         self._left_free_bytes = plan.left_free_bytes + self._reserved_bytes
         self._appended = dict.fromkeys(logs, 0)
+        self._failures_seen = dict.fromkeys(logs, 0)  # the last commit that found no space
+        self._dropped_bytes = dict.fromkeys(logs, 0)  # for failed writes, since one succeeded
         self._warned: set[Flushing] = set()
 
     def _room(self, other_bytes: int) -> Room:
@@ -75,6 +77,8 @@ class Space:
             room = self._make_room(room, [*busy, *waiting])
         for log in self._logs:
             status, cause = log.status, trouble or log.status.error
+            if log in busy or not (status.error or status.is_held):
+                self._dropped_bytes[log] = 0
             if status.found_no_space and not trouble:
                 cause = self._after_no_space(log)
             elif not cause and log in waiting and room.for_new_rows <= 0:
@@ -103,14 +107,19 @@ class Space:
         return Room(room.for_new_rows + freed, room.for_added_rows + freed, room.cause)
 
     def _after_no_space(self, log: Flushing) -> int:
-        """A quota, or a disk that filled at once, shows only when a write fails."""
-        if log.failures_seen != log.status.commits:
-            log.failures_seen = log.status.commits
-            if not self._drop(log):
-                return log.status.error
-            log.flusher.request()
-            return 0
-        return log.refusal
+        """A quota, or a disk that filled at once, shows only when a write fails.
+
+        It drops only as much as that write needed. If that does not help, others have gone further
+        beyond the limit, and all the rows might go in vain.
+        """
+        if self._failures_seen[log] == log.status.commits:
+            return log.refusal
+        self._failures_seen[log], before = log.status.commits, log.disk_bytes
+        if self._dropped_bytes[log] >= log.next_round_bytes or not self._drop(log):
+            return log.status.error
+        self._dropped_bytes[log] += before - log.disk_bytes
+        log.flusher.request()
+        return 0
 
     def _drop(self, log: Flushing) -> bool:
         if not log.drop_oldest():
