@@ -161,10 +161,17 @@ def train(backing, outcome, context=FORK):
     for worker in workers:
         worker.start()
     wait_for_workers()
+    refusals = []
     for rows in candidates():
         specs = specs_for(rows)
         outcome.send({"bytes": shmbuf.plan(specs).segment_bytes, "admitted": False})
-        with contextlib.suppress(shmbuf.BudgetExceeded), shmbuf.allocate("case", specs) as arena:
+        try:
+            arena = shmbuf.allocate("case", specs)
+        except shmbuf.BudgetExceeded as error:
+            refusals.append(str(error).splitlines()[0])
+            outcome.send({"refusals": refusals})
+            continue
+        with arena:
             assert arena.backing == backing
             outcome.send({"admitted": True})
             tell(rows // WORKERS)
