@@ -35,6 +35,14 @@ def refusal(replay):
     return replay._state().control[words.DISK_ERROR]
 
 
+def add_before_failure(shim, replay, batch, *failure, **options):
+    """The flusher waits meanwhile, or it could fail in time to have some of the rows refused."""
+    shim.stall_only(Call.WRITE, "")
+    replay.add(batch, timeout=30)
+    shim.fail(*failure, **options)
+    shim.stalling = 0
+
+
 def after_power_loss(root, journal, folder):
     """The store as it is on the disk itself, whatever the page cache says."""
     disk = Disk(root)
@@ -59,8 +67,9 @@ def fail_each_call_once(folder, stride):
         with opened(SPECS, root / "store", **SMALL) as arena:
             (replay := arena.replay()).add(rows(0, 100))
             made = {arena.checkpoint(): 100}
-            shim.fail(errno.EIO, *Call, after=count, times=1)
-            replay.add(rows(100, 1400))
+            add_before_failure(
+                shim, replay, rows(100, 1400), errno.EIO, *Call, after=count, times=1
+            )
             try:
                 made[arena.checkpoint()] = 1400
             except OSError as error:
@@ -98,8 +107,7 @@ def fail_for_a_while(folder):
     with opened(SPECS, store := Path(folder, "store"), **SMALL) as arena:
         replay = arena.replay()
         for (code, call), words_of_it in causes.items():
-            shim.fail(code, call)
-            replay.add(rows(added, added := added + 500))
+            add_before_failure(shim, replay, rows(added, added := added + 500), code, call)
             with pytest.raises(shmbuf.ShmbufError, match=words_of_it) as caught:
                 keeper_of(arena).flush(Deadline(60))
             assert caught.value.errno == code and str(store) in str(caught.value)
@@ -114,6 +122,18 @@ def fail_for_a_while(folder):
 
 def test_add_raises_while_the_disk_fails_and_goes_on_afterwards(shim, tmp_path):
     run_with_shim(shim, fail_for_a_while, tmp_path)
+
+
+def test_a_checkpoint_raises_when_the_disk_cannot_even_be_read(tmp_path, monkeypatch):
+    def unreadable(*arguments):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with opened(SPECS, tmp_path / "store") as arena:
+        arena.checkpoint()
+        monkeypatch.setattr("shmbuf.persistence.store.log.Log.decode_head", unreadable)
+        shutil.rmtree(tmp_path / "store" / "0")
+        with pytest.raises(OSError, match="Input/output error"):
+            keeper_of(arena).flush(Deadline(60))
 
 
 def run_into_a_quota(folder):

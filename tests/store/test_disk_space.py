@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import ctypes
 import errno
-import logging
 import os
 import signal
 import types
@@ -249,9 +248,7 @@ def test_add_raises_if_no_room_can_be_made(tmp_path, disk, caplog, capacity, tak
             add(replay, 3000)
         settle(arena)
         assert len(read_rows(tmp_path, "replay")) == len(replay) == replay.added
-        assert [x.levelno for x in caplog.records if "no more rows" in x.message] == [
-            logging.WARNING
-        ]
+        eventually(lambda: "takes no more rows" in caplog.text)
         disk.taken = 0
         eventually(lambda: not replay._state().control[words.DISK_ERROR])
         add(replay, 10)

@@ -48,7 +48,6 @@ class Flushing:
         self.reserved_bytes = reserved_bytes(spec, room)
         self._round_bytes = max(1, min(room // 2, _MOST_ROUND_BYTES))
         self.may_drop = spec.capacity is None
-        self.allowed_bytes = 0
         tails = spec.writers * tail_bytes(spec) * bool(state.storage.form.final_bytes)
         self._heads_bytes = 2 * (head_bytes(spec) + tails)
         # Of the segments that are complete.
@@ -148,5 +147,4 @@ class Flushing:
             self.state.control.notify(words.ROOM_SIGNAL)
 
     def allow(self, more_bytes: int, left_free_bytes: int) -> None:
-        self.allowed_bytes = self.status.appended + more_bytes
-        self.flusher.allow(self.allowed_bytes, left_free_bytes)
+        self.flusher.allow(self.status.appended + more_bytes, left_free_bytes)

@@ -190,6 +190,7 @@ class Keeper:
     def flush(self, deadline: Deadline) -> None:
         """Waits until all the rows that have been added so far are durable."""
         requests = {log: log.flusher.request() for log in self._logs}
+        refused_at: dict[Flushing, int] = {}
         seen = 0
         while requests:
             for log, request in list(requests.items()):
@@ -198,9 +199,11 @@ class Keeper:
                 elif status.tried >= request:
                     with self._mutex:
                         self._look()
-                        is_stuck = log.status.error or log.allowed_bytes <= log.status.appended
-                        if log.refusal and is_stuck and log.status.served < request:
+                        # A refusal frees the reserve, so go on as long as rows get written.
+                        if log.refusal and (status.error or refused_at.get(log) == status.appended):
                             raise disk_error(log.refusal, self._directory.path)
+                        if log.refusal:
+                            refused_at[log] = status.appended
                     requests[log] = log.flusher.request()
             if requests and deadline.expired:
                 key = next(iter(requests)).log.key
