@@ -39,6 +39,10 @@ class Timeout(ShmbufError, TimeoutError):
     """A wait ran out of time. The message says what it was waiting for."""
 
 
+class SlowRead(Timeout):
+    """There were rows to sample, but the store's disk did not give them in time."""
+
+
 class PeerDied(ShmbufError):
     """The process at the other end was killed or crashed."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import click
 
@@ -46,6 +46,7 @@ class _Row:
     owner_pid: int | None = None
     owner_in_other_namespace: bool = False
     in_other_ipc_namespace: bool = False
+    store: str | None = None
 
 
 def _row(directory: str, file: ArenaFile, other_users: bool) -> _Row:
@@ -59,10 +60,12 @@ def _row(directory: str, file: ArenaFile, other_users: bool) -> _Row:
         entries = peer_table.by_ticket(segment)
         live = {ticket: entry for ticket, entry in entries.items() if segment.is_alive(ticket)}
         owner = live.get(segment.control[words.OWNER_TICKET]) if file.state == "live" else None
+        store = note.path if (note := segment.store) else None
+        row = _Row(*known, segment.header.kept, len(live), store=store)
         if owner is None:
-            return _Row(*known, segment.header.kept, len(live))
+            return row
         elsewhere = owner[words.PEER_PID_NAMESPACE] != peer_table.pid_namespace()
-        return _Row(*known, segment.header.kept, len(live), owner[words.PEER_PID], elsewhere)
+        return replace(row, owner_pid=owner[words.PEER_PID], owner_in_other_namespace=elsewhere)
     apart = header.anonymous is not None and not system_v.is_here(header.anonymous)
     peers = 0 if file.state == "dead" else None
     return _Row(*known, header.kept, peers, in_other_ipc_namespace=apart)
@@ -79,6 +82,7 @@ def _cells(row: _Row) -> tuple[str, ...]:
         printable(row.user),
         "-" if row.peers is None else str(row.peers),
         owner + (" of another PID namespace" if row.owner_in_other_namespace else ""),
+        printable(row.store or "-"),
     )
 
 
@@ -87,7 +91,7 @@ def _cells(row: _Row) -> tuple[str, ...]:
 @json_option
 @directory_option
 def command(other_users: bool, as_json: bool, directory: str | None) -> None:
-    """List arenas, with their state, size, live peers and owner."""
+    """List arenas, with their state, size, live peers, owner and store."""
     directory = existing_directory(directory)
     rows = [_row(directory, f, other_users) for f in survey(directory, other_users=other_users)]
     if as_json:
@@ -95,8 +99,10 @@ def command(other_users: bool, as_json: bool, directory: str | None) -> None:
     elif not rows:
         click.echo(f"No arenas in {printable(directory)}.")
     else:
-        table = [("NAME", "STATE", "SIZE", "USER", "PEERS", "OWNER"), *map(_cells, rows)]
-        click.echo("\n".join(aligned(table, "<" * 6)))
+        table = [("NAME", "STATE", "SIZE", "USER", "PEERS", "OWNER", "STORE"), *map(_cells, rows)]
+        if not any(row.store for row in rows):
+            table = [cells[:-1] for cells in table]
+        click.echo("\n".join(aligned(table, "<" * len(table[0]))))
         states = {row.state for row in rows}
         if advice := [text for state, text in _ADVICE.items() if state in states]:
             click.echo("\n" + "\n".join(advice))

@@ -30,6 +30,18 @@ def one_of_each(shm_dir):
         yield
 
 
+def test_ls_shows_an_arenas_store(tmp_path):
+    with shmbuf.allocate("plain", SPECS), shmbuf.allocate("stored", SPECS, store=tmp_path):
+        arenas = json.loads(run("ls", "--json"))["arenas"]
+        assert [arena["store"] for arena in arenas] == [None, str(tmp_path)]
+        assert [line.split()[-1] for line in run("ls").splitlines()] == [
+            "STORE",
+            "-",
+            str(tmp_path),
+        ]
+        assert "shmbuf.stored" in run("doctor")
+
+
 def test_ls_shows_each_state_with_size_owner_and_peers(one_of_each):
     size = shmbuf.plan(SPECS).segment_bytes
     arenas = json.loads(run("ls", "--json"))["arenas"]

@@ -41,7 +41,7 @@ PyObject *raise_failure(Store *self, enum outcome outcome) {
         return raise_bad_file(disk_bad_file(&self->store));
     }
     if (outcome == DISK_BEHIND) {
-        return raise_shmbuf_error("Timeout",
+        return raise_shmbuf_error("SlowRead",
                                   "the store's disk did not give the rows in time; raise "
                                   "timeout, or ask for fewer rows at once");
     }

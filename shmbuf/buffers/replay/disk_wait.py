@@ -37,7 +37,7 @@ class DiskWait:
                 from shmbuf.support.disk_errors import DiskError, disk_error
 
             error = disk_error(cause, segment.store.path if segment.store else "")
-            raise DiskError(error.errno, f"{error.strerror}. {outcome}")
+            raise _after(added, DiskError(error.errno, f"{error.strerror}. {outcome}"))
         if waited >= timeout:
             reason = (
                 "rows are added faster than the store's disk takes them"
@@ -45,4 +45,15 @@ class DiskWait:
                 else "the arena has no owner to write its rows to the store, and memory has no "
                 "room for more of them. Start its owner again"
             )
-            raise Timeout(f"waited {round(waited, 2):g} s on {self._key!r}: {reason}. {outcome}")
+            message = f"waited {round(waited, 2):g} s on {self._key!r}: {reason}. {outcome}"
+            raise _after(added, Timeout(message))
+
+
+def _after(added: int, error: Exception) -> Exception:
+    vars(error)["_rows_added"] = added
+    return error
+
+
+def rows_added_before(error: BaseException) -> int:
+    """Returns how many of its rows an `add` had taken when the disk made it raise that."""
+    return int(vars(error).get("_rows_added", 0))

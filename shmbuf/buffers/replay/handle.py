@@ -140,12 +140,18 @@ class Replay(Handle, _native.Adder):
         self._add_slow(row, [valid], priority, True, timeout)
 
     def _add_slow(
-        self, rows: object, valid: object, priority: object, single: bool, timeout: float | None
+        self,
+        rows: object,
+        valid: object,
+        priority: object,
+        single: bool,
+        timeout: float | None,
+        outlasts_disk: bool = False,
     ) -> None:
         state = self._state()
         addition = Addition(state, rows, valid, priority, single)
         state.session.check_owner()
-        deadline = Deadline(timeout)
+        deadline = Deadline(None if outlasts_disk else timeout)
         while True:
             writer = state.writer(self._named_lane)
             state.wait_to_add(timeout)

@@ -30,6 +30,10 @@ class CheckpointMaker:
     Args:
         last: The notes of the checkpoint that the arena was loaded from, or else empty.
         read_guard: Returns the guard's present settings.
+
+    Attributes:
+        next_number: That of the next checkpoint. It may be raised, to keep several stores in step.
+        kept_number: The checkpoint that stays beside a new one. By default it is the one before.
     """
 
     def __init__(
@@ -45,7 +49,8 @@ class CheckpointMaker:
         self._requests = Requests(session.segment)
         self._last = last
         self._untaken: int | None = None
-        self._next_number = directory.current.next_number
+        self.next_number = directory.current.next_number
+        self.kept_number: int | None = None
         self._thread = threading.Thread(target=self._serve, name="shmbuf-checkpoint", daemon=True)
         self._started = self._closing = self._busy = self._ended = False
         self._failure_at_close: Exception | None = None
@@ -57,7 +62,7 @@ class CheckpointMaker:
 
     def make(self, number: int | None) -> None:
         """Makes a checkpoint on the calling thread. One without a number displaces none."""
-        self._next_number = max(self._next_number, (number or 0) + 1)
+        self.next_number = max(self.next_number, (number or 0) + 1)
         # Writing takes the marks away, so after a failure the next checkpoint saves everything.
         last, self._last = self._last, {}
         try:
@@ -73,7 +78,8 @@ class CheckpointMaker:
             return
         if number is not None:
             self._untaken = self._requests.withdraw_offer() or self._untaken
-            kept = [each for each in kept if each != self._untaken][-1:]
+            chosen = [each for each in kept if each == self.kept_number]
+            kept = chosen or [each for each in kept if each != self._untaken][-1:]
         self._keeper.commit(number, files_of(notes), notes, kept, Deadline(None))
         self._last = notes
 
@@ -102,7 +108,7 @@ class CheckpointMaker:
             self._ended = True
 
     def _answer(self) -> None:
-        self._busy, number = True, self._next_number
+        self._busy, number = True, self.next_number
         try:
             self.make(number)
         except Exception as error:
