@@ -18,7 +18,10 @@ _SEQUENCES = f"set 'replay_sequence_length' and 'replay_burn_in' in {SECTION}"
 _UNUSED_OUTSIDE = {
     "training_intensity": (None, _PACING),
     "training_ratio": (None, _PACING),
-    "store_buffer_in_checkpoints": (False, "call arena.save(path) with each checkpoint"),
+    "store_buffer_in_checkpoints": (
+        False,
+        "call arena.save(path), or with a store arena.checkpoint()",
+    ),
     "burn_in_len": (0, _SEQUENCES),
 }
 _UNUSED_INSIDE = {

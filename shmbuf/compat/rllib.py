@@ -26,6 +26,7 @@ from shmbuf.adapter import (
 )
 from shmbuf.compat._rllib_config import specs_from_config, validate_buffer_config
 from shmbuf.integrations._common import quoted, tightest
+from shmbuf.integrations._internals import finish_draw
 from shmbuf.testing import always_sample
 
 __all__ = [
@@ -75,7 +76,8 @@ def warn_replay_buffer_capacity(*, item: Any, capacity: float) -> None:
         message += f" ({limit.source})"
     if size > room:
         raise SchemaError(
-            f"{message}; lower capacity below {room // each:,.0f}, or raise the limit"
+            f"{message}; lower capacity below {room // each:,.0f}, or raise the limit. A buffer "
+            "that is allocated with store= can be larger than memory, and needs no such check"
         )
     _cleared_bytes[pretended] = min(2 * size, room)
     _log.log(logging.WARNING if size > _WARN_SHARE * room else logging.INFO, "%s", message)
@@ -183,17 +185,21 @@ def _joined(replay: Replay, batches: Sequence[Batch]) -> Batch:
 def _at_least(replay: Replay, steps: int, length: int | None) -> Batch | None:
     if len(replay) < replay.spec.min_size:
         return None
+
+    def drawn(sample: Any, *arguments: int) -> Any:
+        return finish_draw(lambda wait: sample(*arguments, timeout=wait), _RETRY_SECONDS)
+
     try:
         if length is not None:
             batches = []
             while steps > 0:
                 count = math.ceil(steps / whole_number("length", length))
-                batches.append(replay.sample_sequences(count, length, timeout=_RETRY_SECONDS))
+                batches.append(drawn(replay.sample_sequences, count, length))
                 steps -= np.asarray(batches[-1].mask).sum()
             return _joined(replay, batches)
         if replay.spec.episodes:
-            return _joined(replay, replay.sample_episodes(steps, timeout=_RETRY_SECONDS))
-        return replay.sample(steps, timeout=_RETRY_SECONDS)
+            return _joined(replay, drawn(replay.sample_episodes, steps))
+        return finish_draw(lambda wait: replay.sample(steps, timeout=wait), _RETRY_SECONDS)
     except Timeout:  # as when no episode has ended yet
         return None
 

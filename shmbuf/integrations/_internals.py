@@ -1,6 +1,6 @@
 """What the adapters need from inside shmbuf, beyond `shmbuf.adapter`.
 
-No other module of an adapter may import shmbuf's inner packages.
+Apart from `_store_internals`, no other module of an adapter may import shmbuf's inner packages.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
@@ -17,20 +17,27 @@ import numpy as np
 
 from shmbuf import _native
 from shmbuf.adapter import origin
+from shmbuf.arena.handle import Arena
+from shmbuf.budget.limits.limit import memory_limits
+from shmbuf.budget.limits.machine import Machine
 from shmbuf.buffers.batches.handle import Batches
 from shmbuf.buffers.batches.minibatches import Minibatches
+from shmbuf.buffers.replay.disk_wait import rows_added_before as rows_added_before
 from shmbuf.buffers.replay.handle import Replay
-from shmbuf.buffers.replay.row_range import leaf_bits, priorities_of
+from shmbuf.buffers.replay.row_range import leaf_bits, priorities_of, ranges_by_age
 from shmbuf.buffers.replay.sampler import Unfinished
 from shmbuf.buffers.ring.slot import Slot
-from shmbuf.errors import ShmbufError, Timeout
+from shmbuf.errors import BudgetExceeded, ShmbufError, SlowRead, Timeout
 from shmbuf.format import words
-from shmbuf.peers.job_limits import room_for_snapshot
+from shmbuf.guard.settings import read_settings
+from shmbuf.peers.job_limits import owners_limits, room_for_snapshot
 from shmbuf.spec.fields import storage_dtype as storage_dtype
+from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import check_pacing
 from shmbuf.support.arguments import real_number
 from shmbuf.support.atomic_write import MOST_DIRTY_BYTES
 from shmbuf.support.deadline import Deadline
+from shmbuf.support.disk_errors import DiskError as DiskError
 from shmbuf.support.text import format_bytes
 from shmbuf.support.text import suggestion as suggestion
 
@@ -38,6 +45,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _Drawn = TypeVar("_Drawn")
+_FEWEST_ROWS_LISTED, _MOST_ROWS_LISTED = 256, 1 << 16  # at once
+_UNCHECKED_COPY_BYTES = 8 << 20  # reading the limits would take longer than such a copy
 
 
 def row_reader(
@@ -78,15 +87,95 @@ def count_as_sampled(replay: Replay, rows: int) -> None:
         state.wake("writers")
 
 
-def finish_draw(draw: Callable[[], _Drawn]) -> _Drawn:
-    """Calls ``draw`` again for as long as its timeout cuts its work short.
+def finish_draw(draw: Callable[[float | None], _Drawn], timeout: float | None = 0) -> _Drawn:
+    """Calls ``draw(timeout)`` again for as long as the timeout cuts its work short.
 
-    A first draw from millions of rows has to give them their priorities, for example. With this,
-    ``timeout=0`` raises only if there is something to wait for.
+    A first draw from millions of rows has to give them their priorities, for example, and a store's
+    disk may be slow. With this, ``timeout=0`` raises only if there is something to wait for.
     """
     while True:
-        with suppress(Unfinished):
-            return draw()
+        try:
+            return draw(timeout)
+        except Unfinished:
+            pass
+        except SlowRead:
+            timeout = None
+
+
+def add_under_pacing(
+    replay: Replay,
+    rows: Mapping[str, Any],
+    timeout: float | None,
+    valid: object = None,
+    priority: object = None,
+) -> NDArray[np.int64]:
+    """As `add_rows`, but only pacing can time out, so a slow disk never leaves half a batch."""
+    replay._add_slow(rows, valid, priority, False, timeout, outlasts_disk=True)
+    return replay.last_ids
+
+
+def store_of(arena: Arena) -> str | None:
+    """The path of the arena's store, if it has one."""
+    note = arena._ref.session().segment.store
+    return note.path if note else None
+
+
+def guard_of(arena: Arena) -> Guard | None:
+    return read_settings(arena._ref.session().segment)
+
+
+def first_lane_span(replay: Replay) -> tuple[int, int]:
+    """The positions that lane 0 holds, as a start and a stop."""
+    lane = replay._state().storage.lane(0)
+    return lane.oldest, lane.end
+
+
+def held_ids(
+    replay: Replay, enough: int | None = None, *, newest: bool = False
+) -> NDArray[np.int64]:
+    """Lists the rows that can be sampled, in the order of `read_runs`.
+
+    Args:
+        replay: The buffer.
+        enough: It may stop at so many, and then reads no others from a store's disk.
+        newest: Whether those are the last rows, and not the first.
+
+    Returns:
+        Their ids, oldest first.
+    """
+    storage, order = replay._state().storage, -1 if newest else 1
+    no_fields, found = bytes(len(storage.form.columns)), [np.empty(0, np.int64)]
+    most = max(1, _MOST_ROWS_LISTED // storage.envs) * storage.envs
+    wanted = math.inf if enough is None else enough
+    for rows in list(ranges_by_age(storage, most))[::order]:
+        ids = rows.ids()[::order]
+        while len(ids) and wanted > 0:
+            part, ids = np.split(ids, [int(min(max(wanted, _FEWEST_ROWS_LISTED), most))])
+            found.append(storage.fetch(part[::order].copy(), no_fields).ids)
+            wanted -= len(found[-1])
+        if wanted <= 0:
+            break
+    return np.concatenate(found[::order])
+
+
+def check_room_to_copy(replay: Replay, rows: int, remedy: str) -> None:
+    """Refuses to copy more of a store's rows than memory could hold, even with no cache.
+
+    Raises:
+        BudgetExceeded: They do not fit. The message ends in ``remedy``.
+    """
+    state = replay._state()
+    size = rows * sum(column.sampled.nbytes for column in state.storage.form.columns)
+    if size <= _UNCHECKED_COPY_BYTES or not state.storage.cache:
+        return
+    declared = (x.limit_bytes for x in owners_limits(state.segment) if x.name == "declared")
+    limits = memory_limits(Machine(None).limits(next(declared, None)))
+    room = min((limit.headroom_bytes or 0 for limit in limits), default=size)
+    if size > room + state.storage.native.reserved()[0]:
+        raise BudgetExceeded(
+            f"a copy of {rows:,} rows takes {format_bytes(size)}, and this job has "
+            f"{format_bytes(room)} of memory free. {remedy}"
+        )
 
 
 def expect_rows(replay: Replay, rows: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -14,10 +15,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, Unpack
 import numpy as np
 import ray
 
-from shmbuf import Batch, Closed, Field, PeerDied, ReplaySpec, SchemaError, Timeout, WeightsSpec
+from shmbuf import (
+    Batch,
+    Closed,
+    Field,
+    PeerDied,
+    ReplaySpec,
+    SchemaError,
+    ShmbufError,
+    Timeout,
+    WeightsSpec,
+)
 from shmbuf.adapter import Deadline, as_array, as_fields, leaves, nest, whole_number
-from shmbuf.integrations._common import quoted
-from shmbuf.integrations._ray_node import Node, State, pinned_to
+from shmbuf.integrations._common import quoted, warn_caller
+from shmbuf.integrations._ray_node import Node, NodeWarning, State, pinned_to
 from shmbuf.integrations._ray_shard import Reply
 from shmbuf.integrations._sampling import SampleOptions, Sampling
 
@@ -26,6 +37,7 @@ if TYPE_CHECKING:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _EMPTY_POLL_SECONDS = 0.02
+_CLOSING_SECONDS = 300  # for a node to write all that its store lacks
 _MIXED_IDS_FROM = 1 << 52  # ids this large are a mixed batch's, so no pool gave them out
 _KINDS = {"replay": ReplaySpec, "weights": WeightsSpec}
 
@@ -75,9 +87,11 @@ class Pool:
         nodes: list[Node],
         patience: float,
         random: np.random.Generator,
+        has_store: bool,
     ) -> None:
         self._specs, self._nodes, self._patience = specs, nodes, patience
-        self._random = random
+        self._random, self._has_store = random, has_store
+        self._last_checkpoint: int | None = None  # that all nodes have
         self._closed = False
         self._highest_ids: dict[str, int] = {}  # that were given out, by key
         self._reported_deaths: dict[str, list[int | None]] = {}
@@ -285,6 +299,65 @@ class Pool:
                 if node.state == "silent":
                     node.owed_weights[key] = stored
 
+    def checkpoint(self, timeout: float | None = None) -> int:
+        """Makes every node's present state durable in its store, while writers go on.
+
+        If it raises, the last number that it returned is still good, however often that happens.
+
+        Args:
+            timeout: The most seconds to wait for the nodes and their disks.
+
+        Returns:
+            Its number. Save that with the model, and pass it to `allocate` as ``resume``.
+
+        Raises:
+            SchemaError: The pool has no store.
+            OSError: A node's store cannot be written. The error is also a `ShmbufError`.
+            Timeout: It took longer than ``timeout``, or a node is silent.
+            PeerDied: A node is lost.
+        """
+        deadline = Deadline(timeout)
+        if not self._has_store:
+            raise SchemaError(
+                "this pool has no store to make a checkpoint in; pass allocate store="
+            )
+        self._upkeep()
+        brief = Deadline(min(deadline.left, self._patience))
+        replies = self._ask_all(brief, "keep_checkpoint", self._last_checkpoint)
+        number = max(reply.checkpoint for reply in replies)
+        replies = self._ask_all(deadline, "checkpoint", number, timeout)
+        if any(reply.checkpoint != number for reply in replies):
+            raise ShmbufError(
+                "a node made a checkpoint of its own meanwhile. Call pool.checkpoint() again, and "
+                "let no actor call checkpoint() on its arena"
+            )
+        stand_on(self, number)
+        return number
+
+    def _ask_all(self, deadline: Deadline, method: str, *arguments: Any) -> list[Reply]:
+        """One step of a checkpoint, which needs an answer from every node."""
+        self._refuse_if_lost()
+        calls = [node.call(method, *arguments) for node in self._nodes]
+        concurrent.futures.wait(calls, seconds_left(deadline))
+        replies = []
+        for node, call in zip(self._nodes, calls, strict=True):
+            if not call.done() or (reply := node.answer(call)) is None:
+                self._refuse_if_lost()
+                raise Timeout(
+                    f"there is no new checkpoint, since {node} did not answer in time. The last "
+                    "one still stands; call again, or allow more time"
+                )
+            replies.append(reply)
+        return replies
+
+    def _refuse_if_lost(self) -> None:
+        if lost := [node for node in self._nodes if node.state == "lost"]:
+            raise PeerDied(
+                f"there is no new checkpoint, since {lost[0]} is lost. The last one still stands. "
+                "Close this pool, replace that node, and allocate again with that checkpoint's "
+                'number as resume, or with resume="latest"'
+            )
+
     def _await(self, calls: list[tuple[Node, Future[Reply]]]) -> list[Reply | None]:
         concurrent.futures.wait([call for _, call in calls], self._patience)
         replies = []
@@ -324,15 +397,25 @@ class Pool:
         return key
 
     def close(self) -> None:
-        """Closes every node's arena, so that its writers get `Closed`."""
+        """Closes every node's arena, so that its writers get `Closed`.
+
+        A node with a store first writes all that the store lacks, for ``resume="latest"``.
+        """
         if self._closed:
             return
         self._closed = True
         if not ray.is_initialized():
             return
         try:
-            calls = [node.call("close") for node in self._nodes if node.state == "up"]
-            concurrent.futures.wait(calls, self._patience)
+            calls = {node: node.call("close") for node in self._nodes if node.state != "lost"}
+            up = [call for node, call in calls.items() if node.state == "up"]
+            concurrent.futures.wait(up, _CLOSING_SECONDS if self._has_store else self._patience)
+            if self._has_store:
+                concurrent.futures.wait(calls.values(), self._patience)
+                for node, call in calls.items():
+                    if not call.done() or call.exception():
+                        problem = "did not close in order, so its store may lack the last rows"
+                        warn_caller(f"{node}: {problem}", NodeWarning)
         finally:
             for node in self._nodes:
                 ray.kill(node.server)
@@ -345,6 +428,17 @@ class Pool:
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Pool stays with its learner; give actors its name, to pass to attach")
+
+
+def stand_on(pool: Pool, number: int) -> None:
+    """Makes that the pool's last checkpoint, which no failed one displaces. All nodes have it."""
+    pool._last_checkpoint = number
+    for node in pool._nodes:
+        node.call("keep_checkpoint", number)
+
+
+def seconds_left(deadline: Deadline) -> float:
+    return min(deadline.left, threading.TIMEOUT_MAX)
 
 
 def _of_a_pool(ids: NDArray[np.int64]) -> NDArray[np.bool_]:

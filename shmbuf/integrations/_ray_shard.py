@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ray
@@ -28,7 +28,10 @@ from shmbuf import (
     plan,
 )
 from shmbuf.adapter import format_bytes, parse_size
+from shmbuf.integrations._internals import finish_draw, store_of
+from shmbuf.integrations._ray_stores import Found, find_stores, remove_empty_stores
 from shmbuf.integrations._sampling import Sampling
+from shmbuf.integrations._store_internals import keep_checkpoint, next_checkpoint
 
 
 class Reply(NamedTuple):
@@ -40,6 +43,8 @@ class Reply(NamedTuple):
     obstacle: str = ""  # why there is no batch
     news: tuple[Warning | str, ...] = ()  # for the learner to be warned of
     late: int = 0  # the rows that an update came too late for
+    checkpoint: int = 0  # the number that was made, or that comes next
+    stores: Mapping[str, Found] | None = None
 
 
 def arena_name(name: str, node_id: str) -> str:
@@ -54,21 +59,33 @@ class ShardServer:
         self._deaths: dict[str, tuple[int, int]] = {}  # the last one's number, and the rows by then
         self._death_numbers = itertools.count(1)
 
+    def find_stores(self, name: str, options: dict[str, Any]) -> Reply:
+        kept = None
+        if options.get("if_exists") == "adopt":
+            directory = options.get("directory")
+            with contextlib.suppress(NotFound), attach(name, directory=directory) as arena:
+                kept = store_of(arena)
+        return Reply({}, {}, stores=find_stores(options["store"], kept))
+
+    def remove_empty_stores(self, root: str, names: Sequence[str]) -> Reply:
+        remove_empty_stores(root, names)
+        return Reply({}, {})
+
     def open(
         self,
         name: str,
         specs: Mapping[str, Any],
-        store_bytes: int,
+        object_store_bytes: int,
         seed: int | None,
         options: dict[str, Any],
     ) -> Reply:
-        reserve = parse_size(options.get("reserve") or 0, "reserve") + store_bytes
+        reserve = parse_size(options.get("reserve") or 0, "reserve") + object_store_bytes
         options = {**options, "reserve": reserve}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             # A kept arena that is about to be adopted has its room already.
             if options.get("if_exists") != "adopt" or not _exists(name, options):
-                options |= _backing_beside_store(specs, store_bytes, options)
+                options |= _backing_beside_object_store(specs, object_store_bytes, options)
             self._arena = allocate(name, specs, **options)
         for key, spec in specs.items():
             if isinstance(spec, ReplaySpec):
@@ -99,7 +116,7 @@ class ShardServer:
         replay = self._replays[key]
         news: tuple[str, ...] = ()
         try:
-            batch = sampling.draw(replay, count, timeout=0)
+            batch = finish_draw(lambda wait: sampling.draw(replay, count, timeout=wait))
         except PeerDied as error:
             obstacle, news = str(error), (f"its last writer of {key!r} died; the rows stay",)
         except BadValue as error:
@@ -126,6 +143,16 @@ class ShardServer:
         late = self._replays[key].update(ids, values)
         return self.count()._replace(late=late)
 
+    def keep_checkpoint(self, number: int | None) -> Reply:
+        """Keeps the last one that all nodes made, and tells the number that comes next."""
+        keep_checkpoint(self._arena, number)
+        return self.count()._replace(checkpoint=next_checkpoint(self._arena))
+
+    def checkpoint(self, number: int, timeout: float | None) -> Reply:
+        next_checkpoint(self._arena, number)
+        made = self._arena.checkpoint(timeout)
+        return self.count()._replace(checkpoint=made)
+
     def close(self) -> None:
         if hasattr(self, "_arena"):
             self._arena.close()
@@ -139,15 +166,17 @@ def _exists(name: str, options: dict[str, Any]) -> bool:
     return True
 
 
-def _backing_beside_store(
-    specs: Mapping[str, Any], store_bytes: int, options: dict[str, Any]
+def _backing_beside_object_store(
+    specs: Mapping[str, Any], object_store_bytes: int, options: dict[str, Any]
 ) -> dict[str, str]:
     """Returns the ``backing`` option, if the arena must leave the mount to Ray's object store.
 
     Ray reserves no pages, so its workers would get SIGBUS on a mount that the arena filled.
     """
     names = ("processes", "reserve", "guard", "directory", "memory_limit", "backing")
-    plan_options = {name: options[name] for name in names if name in options}
+    plan_options = {
+        name: options[name] for name in (*names, "store", "max_disk") if name in options
+    }
     alone = plan(specs, **plan_options)
     directory = alone.to_dict()["directory"]
     shared = os.path.isdir(directory) and os.stat(directory).st_dev == _object_store_device()
@@ -156,14 +185,14 @@ def _backing_beside_store(
     mount = next(limit for limit in alone.limits if limit.name == "mount")
     if mount.headroom_bytes is None:
         return {}
-    room = mount.headroom_bytes - store_bytes
+    room = mount.headroom_bytes - object_store_bytes
     beside = plan(specs, shm_size=max(1, room), **plan_options)
     if beside.to_dict()["backing"] == "anonymous":
         return {"backing": "anonymous"}
     if alone.segment_bytes > room:
         raise BudgetExceeded(
-            f"The object store will take {format_bytes(store_bytes)} of the same mount, which "
-            f"leaves the declared mount below.\n\n{beside}",
+            f"The object store will take {format_bytes(object_store_bytes)} of the same mount, "
+            f"which leaves the declared mount below.\n\n{beside}",
             beside,
         )
     return {}

@@ -24,6 +24,7 @@ from shmbuf.integrations._autoreset import Autoreset
 from shmbuf.integrations._common import quoted, warn_caller
 from shmbuf.integrations._env_frames import EnvFrames
 from shmbuf.integrations._env_spaces import copied, fields_at, fields_of, values_of
+from shmbuf.integrations._internals import DiskError, rows_added_before
 from shmbuf.integrations._vector_envs import as_vector_env, reward_shape, single_space
 
 if TYPE_CHECKING:
@@ -149,7 +150,8 @@ class Recorder(VectorWrapper):
     def step(self, actions: Any, extra: Mapping[str, Any] | None = None) -> _Result:
         """Steps the envs, and adds a row for each.
 
-        After `Timeout` or `PeerDied`, the next call finishes that step, and ignores its arguments.
+        After `Timeout`, `PeerDied` or an `OSError` of the store, the next call finishes that step,
+        and ignores its arguments.
 
         Args:
             actions: Passed on to the envs.
@@ -235,15 +237,16 @@ class Recorder(VectorWrapper):
 
     def _add_held_back(self) -> _Result:
         assert self._held_back
-        held_back, self._held_back = self._held_back, None
-        rows, valid, result = held_back
+        (rows, valid, result), self._held_back = self._held_back, None
         if self._broken:
             self._replay.break_episodes()
         self._broken = True  # stays so if these rows are lost, so that no window spans the gap
         try:
             self._replay.add(rows, valid=valid, timeout=self._timeout)
-        except (Timeout, PeerDied):
-            self._held_back, self._broken = held_back, False
+        except (Timeout, PeerDied, DiskError) as error:
+            rest = slice(rows_added_before(error), None)
+            rows = nest((path, array[rest]) for path, array in leaves(rows))
+            self._held_back, self._broken = (rows, valid[rest], result), False
             raise
         self._broken = False
         return result

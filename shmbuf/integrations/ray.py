@@ -5,10 +5,9 @@ from __future__ import annotations
 import concurrent.futures
 import inspect
 import os
-import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import ray
@@ -16,10 +15,12 @@ import ray
 import shmbuf
 from shmbuf import Arena, BudgetExceeded, NotFound, PeerDied, SchemaError, ShmbufError, Timeout
 from shmbuf.adapter import Deadline, format_bytes, real_number, whole_number
-from shmbuf.integrations._common import check_specs, quoted, refuse_keywords
+from shmbuf.integrations._common import check_specs, quoted, refuse_keywords, warn_caller
 from shmbuf.integrations._ray_node import Node, NodeWarning
-from shmbuf.integrations._ray_pool import Pool, Shard
+from shmbuf.integrations._ray_pool import Pool, Shard, seconds_left, stand_on
 from shmbuf.integrations._ray_shard import Reply, arena_name
+from shmbuf.integrations._ray_stores import Placement, has_data, new_stores, resumed_stores
+from shmbuf.integrations._store_internals import checked_resume, is_refused_for_disk, store_path
 
 __all__ = ["NodeWarning", "Pool", "Shard", "allocate", "attach"]
 
@@ -36,9 +37,27 @@ def allocate(
 ) -> Pool:
     """Allocates ``specs`` on each node, within that node's own limits, or else on none.
 
-    ``nodes`` are Ray's node ids, by default those of all live nodes that have CPUs. Each node's
-    whole object store is added to ``reserve``. A node that does not answer a call in ``patience``
-    seconds is left out until it does. The other options are those of `shmbuf.allocate`.
+    Args:
+        name: The name by which actors `attach`.
+        specs: The buffers that each node gets.
+        nodes: Ray's node ids. The default is all live nodes that have CPUs.
+        patience: A node that does not answer a call in so many seconds is left out until it does.
+        seed: Makes the sampling repeatable.
+        timeout: The most seconds to wait for the nodes to allocate.
+        **options: Those of `shmbuf.allocate`. Each node's whole object store is added to
+            ``reserve``. Each node has a store of its own inside the directory ``store``, and
+            ``resume`` is ``"latest"`` or a number from `Pool.checkpoint`.
+
+    Returns:
+        The pool.
+
+    Raises:
+        BudgetExceeded: The arena or its store does not fit on some node.
+        SchemaError: An argument is invalid, or the store was made by another number of nodes.
+        NameTaken: As for `shmbuf.allocate`.
+        NotFound: No node has one of the stores to resume, or one of them lacks the checkpoint.
+        Timeout: A node took longer than ``timeout``.
+        PeerDied: A node was lost meanwhile.
     """
     own = ("nodes", "patience", "seed", "timeout")
     refuse_keywords("allocate", options, [*own, *inspect.signature(shmbuf.allocate).parameters])
@@ -48,45 +67,104 @@ def allocate(
     patience = real_number("patience", patience, above=True)
     if not isinstance(name, str):
         raise SchemaError(f"a pool needs a name, by which its actors attach; got {name!r:.200}")
+    resume = checked_resume(options.get("resume"))
+    if has_store := options.get("store") is not None:
+        options["store"] = _root_of_stores(options["store"])
     chosen = _chosen_nodes(nodes)
     members = [Node(info["NodeID"], info["NodeManagerHostname"]) for info in chosen]
+    object_store_bytes = {
+        node: int(info["Resources"].get("object_store_memory", 0))
+        for node, info in zip(members, chosen, strict=True)
+    }
     random = np.random.default_rng(seed)
-    pool = Pool(specs, members, patience, random)
+    pool = Pool(specs, members, patience, random, has_store)
     try:
-        openings = []
-        for node, info in zip(members, chosen, strict=True):
-            store_bytes = int(info["Resources"].get("object_store_memory", 0))
+        placements, last = _place_stores(name, members, options, resume, deadline)
+        # A row's id has its node's place in the pool, which therefore goes with the store.
+        members[:] = [members[each.node] for each in placements]
+        calls = {}
+        for node, placement in zip(members, placements, strict=True):
             own_seed = None if seed is None else int(random.integers(1 << 62))
-            arguments = arena_name(name, node.node_id), specs, store_bytes, own_seed, options
-            openings.append((node, store_bytes, node.call("open", *arguments)))
-        # All of them, so that none is still allocating when a refusal closes the pool.
-        concurrent.futures.wait([call for *_, call in openings], _seconds(deadline))
-        for node, store_bytes, call in openings:
-            _check_opened(node, store_bytes, call, deadline)
+            own_options = dict(options)
+            if has_store:
+                own_store = os.path.join(options["store"], placement.name)
+                own_options.update(store=own_store, resume=placement.resume)
+            arguments = specs, object_store_bytes[node], own_seed, own_options
+            calls[node] = node.call("open", arena_name(name, node.node_id), *arguments)
+        _answers(calls, deadline, object_store_bytes)
+        empty = [node for node, each in zip(members, placements, strict=True) if each.is_empty]
+        for node in empty:
+            warn_caller(f"{node}: its store has no data, so it starts empty", NodeWarning)
+        if last:  # an empty store gets that checkpoint too, so that the pool can go back there
+            _answers({node: node.call("checkpoint", last, None) for node in empty}, deadline)
+            stand_on(pool, last)
     except BaseException:
         pool.close()
         raise
     return pool
 
 
-def _seconds(deadline: Deadline) -> float:
-    return min(deadline.left, threading.TIMEOUT_MAX)
+def _root_of_stores(store: Any) -> str:
+    """A worker may have another working directory. Its links and its home are its own."""
+    store_path(store)
+    path = os.fsdecode(store)
+    return path if path.startswith("~") else os.path.abspath(path)
 
 
-def _check_opened(node: Node, store_bytes: int, call: Future[Reply], deadline: Deadline) -> None:
-    if not call.done():
-        raise Timeout(f"waited {deadline.timeout:g} s for {node} to allocate; raise timeout")
-    try:
-        reply = node.answer(call)
-    except BudgetExceeded as error:
-        raise BudgetExceeded(
-            f"{node} has no room for the arena beside Ray's object store of "
-            f"{format_bytes(store_bytes)}, which counts as reserve. Follow a remedy below, or "
-            f"start the node with a smaller --object-store-memory.\n\n{error}",
-            error.plan,
-        ) from None
-    if reply is None:
-        raise PeerDied(f"{node} was lost while it allocated: {node.problem}")
+def _place_stores(
+    name: str,
+    nodes: Sequence[Node],
+    options: dict[str, Any],
+    resume: int | Literal["latest"] | None,
+    deadline: Deadline,
+) -> tuple[list[Placement], int | None]:
+    """Returns what each node opens, and the last checkpoint. It changes no store that has data."""
+    if (root := options.get("store")) is None:
+        return [Placement(place, "") for place in range(len(nodes))], None
+    calls = {x: x.call("find_stores", arena_name(name, x.node_id), options) for x in nodes}
+    seen = [reply.stores or {} for reply in _answers(calls, deadline)]
+    if has_data(seen):
+        return resumed_stores(root, list(map(str, nodes)), seen, resume)
+    placements = new_stores(root, len(nodes), resume)
+    # Those of a run that never got a row. Where nodes share a directory, one of them removes it.
+    removers = {store: node for node, found in zip(nodes, seen, strict=True) for store in found}
+    for node in set(removers.values()):
+        names = [store for store, remover in removers.items() if remover is node]
+        _answers({node: node.call("remove_empty_stores", root, names)}, deadline)
+    return placements, None
+
+
+def _answers(
+    calls: Mapping[Node, Future[Reply]],
+    deadline: Deadline,
+    object_store_bytes: Mapping[Node, int] | None = None,
+) -> list[Reply]:
+    # All of them, so that none is still allocating when a refusal closes the pool.
+    concurrent.futures.wait(calls.values(), seconds_left(deadline))
+    replies = []
+    for node, call in calls.items():
+        if not call.done():
+            node.set_aside(deadline.timeout or 0)
+            raise Timeout(f"waited {deadline.timeout:g} s for {node} to allocate; raise timeout")
+        try:
+            reply = node.answer(call)
+        except BudgetExceeded as error:
+            raise _refusal(node, error, (object_store_bytes or {}).get(node, 0)) from None
+        if reply is None:
+            raise PeerDied(f"{node} was lost while it allocated: {node.problem}")
+        replies.append(reply)
+    return replies
+
+
+def _refusal(node: Node, error: BudgetExceeded, object_store_bytes: int) -> BudgetExceeded:
+    if is_refused_for_disk(error):
+        return BudgetExceeded(f"{node} has no room for its store.\n\n{error}", error.plan)
+    return BudgetExceeded(
+        f"{node} has no room for the arena beside Ray's object store of "
+        f"{format_bytes(object_store_bytes)}, which counts as reserve. Follow a remedy below, or "
+        f"start the node with a smaller --object-store-memory.\n\n{error}",
+        error.plan,
+    )
 
 
 def _require_ray() -> None:

@@ -9,6 +9,7 @@ import pickle
 import re
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -322,6 +323,33 @@ def test_a_compressed_field_comes_from_a_node_as_a_plain_one_does(node_ids):
         assert len(seen["plain"]) == 20 and np.array_equal(seen["packed"], seen["plain"])
         with shmbuf.attach(f"packed-{pool.shards[0].node_id[:8]}") as arena:
             assert arena.stats()["packed"].compression_ratio > 5
+
+
+def test_each_node_resumes_a_store_from_the_pools_checkpoint(node_ids):
+    specs = {"replay": ReplaySpec(FIELDS, 6000, max_bytes="1MiB"), "policy": SPECS["policy"]}
+    with tempfile.TemporaryDirectory(dir="/tmp") as store:
+        with shmbuf_ray.allocate("stored", specs, nodes=node_ids, store=store) as pool:
+            arenas = [shmbuf.attach(f"stored-{node_id[:8]}") for node_id in node_ids]
+            for arena, first in zip(arenas, (0, SECOND), strict=True):
+                arena.replay().add(rows(range(first, first + 5000)))
+            pool.publish({"w": np.full(50_000, 3.0)})
+            number = pool.checkpoint(timeout=60)
+            assert all(arena.stats()["replay"].rows_in_memory < 2000 for arena in arenas)
+            arenas[0].replay().add(rows([5000]))
+            pool.publish({"w": np.full(50_000, 4.0)})
+        options = {"nodes": node_ids[::-1], "store": store, "resume": number}
+        with shmbuf_ray.allocate("resumed", specs, **options) as pool:
+            assert [shard.rows["replay"] for shard in pool.shards] == [5000, 5000]
+            batch = next(pool.batches(2000, timeout=60))
+            assert (batch["seen"]["wide"] == batch["x"][:, None]).all()
+            assert (batch.ids == batch["x"] % SECOND * 2 + batch["x"] // SECOND).all()
+            with shmbuf_ray.attach("resumed") as arena:
+                assert arena.weights().read(timeout=0)[1]["w"][-1] == 3
+            assert pool.checkpoint(timeout=60) == number + 1
+        with pytest.raises(shmbuf.BudgetExceeded, match="no room for its store"):
+            shmbuf_ray.allocate(
+                "small", specs, nodes=node_ids[0], store=f"{store}/2", max_disk="2MiB"
+            )
 
 
 def test_the_manuals_example_runs(cluster):

@@ -18,7 +18,7 @@ ADAPTERS = sorted(
     path
     for top in ("integrations", "compat")
     for path in PACKAGE.glob(f"{top}/**/*.py")
-    if path.name != "_internals.py"
+    if not path.name.endswith("_internals.py")
 )
 PUBLIC = {"shmbuf": shmbuf.__all__, "shmbuf.adapter": adapter.__all__}
 # The private names of other libraries that the adapters rely on.

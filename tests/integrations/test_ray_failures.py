@@ -5,8 +5,6 @@ The shards are real, but run in this process. Their calls fail with Ray's own ex
 
 import os
 import signal
-import types
-from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -16,10 +14,10 @@ pytest.importorskip("ray")
 import ray
 from processes import eventually
 from ray import exceptions
+from ray_stand_ins import stand_in_for_ray
 
 import shmbuf
 from shmbuf import Field, ReplaySpec, WeightsSpec
-from shmbuf.integrations import _ray_shard
 from shmbuf.integrations import ray as shmbuf_ray
 from shmbuf.integrations.ray import NodeWarning
 
@@ -33,45 +31,9 @@ SPECS = {
 UNAVAILABLE = exceptions.ActorUnavailableError("the connection dropped", None)
 
 
-class Actor:
-    """``errors`` has the exception that each method fails with, or under None, that all do."""
-
-    def __init__(self, kind):
-        self.server, self.errors = kind(), {}
-
-    def __getattr__(self, method):
-        def remote(*arguments):
-            future = Future()
-            if error := self.errors.get(method, self.errors.get(None)):
-                future.set_exception(error)
-            else:
-                future.set_result(getattr(self.server, method)(*arguments))
-            return types.SimpleNamespace(future=lambda: future)
-
-        return types.SimpleNamespace(remote=remote)
-
-
 @pytest.fixture
 def actors(monkeypatch, shm_dir):
-    made, holder = [], types.SimpleNamespace
-
-    def start(kind):
-        made.append(Actor(kind))
-        return made[-1]
-
-    resources = {"CPU": 1, "object_store_memory": 8 << 20}
-    node = {"NodeManagerHostname": "here", "Alive": True, "Resources": resources}
-    stand_ins = {
-        "is_initialized": lambda: True,
-        "put": lambda value: value,
-        "kill": lambda actor: actor.server.close(),
-        "nodes": lambda: [{"NodeID": node_id, **node} for node_id in NODE_IDS],
-        "remote": lambda kind: holder(options=lambda **_: holder(remote=lambda: start(kind))),
-    }
-    for name, stand_in in stand_ins.items():
-        monkeypatch.setattr(ray, name, stand_in)
-    monkeypatch.setattr(_ray_shard, "_object_store_device", lambda: os.stat(shm_dir).st_dev)
-    return made
+    return stand_in_for_ray(monkeypatch, shm_dir, NODE_IDS)
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ from shmbuf import BatchSpec, CorruptSegment, Field
 from shmbuf.budget.scratch import reading_bytes
 from shmbuf.format import words
 from shmbuf.guard.settings import write_settings
+from shmbuf.integrations._internals import finish_draw
 
 MUTABLE = {"hidden": Field(mutable=True), "value": Field(mutable=True)}
 WIDE = spec_of(1500, width=1024)  # several segments
@@ -207,6 +208,12 @@ def run_out_of_time(store):
             assert_true_rows(WIDE, replay.sample(3, timeout=600))
 
 
+def outlast_a_timeout_that_is_for_waiting(store):
+    """Adapters pass a timeout of 0, so as not to wait for rows."""
+    with on_disk(store, WIDE, 1500) as arena, slow_disk(microseconds=50_000):
+        assert_true_rows(WIDE, finish_draw(lambda wait: arena.replay().sample(40, timeout=wait)))
+
+
 def interrupt(store):
     def press_ctrl_c():
         eventually(lambda: disk.reads)
@@ -247,7 +254,7 @@ def library(tmp_path_factory):
         stall_and_lose_the_segment,
         *(
             pytest.param(s, marks=pytest.mark.exhaustive)
-            for s in (run_out_of_time, interrupt, fail)
+            for s in (run_out_of_time, outlast_a_timeout_that_is_for_waiting, interrupt, fail)
         ),
     ],
 )

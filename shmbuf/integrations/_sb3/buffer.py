@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex
 
 import numpy as np
 import torch
@@ -19,11 +20,18 @@ from shmbuf.adapter import as_array, whole_number
 from shmbuf.integrations._common import refuse_keywords
 from shmbuf.integrations._internals import count_as_sampled
 from shmbuf.integrations._sb3.arrays import READ_ONLY, StockArray, StockArrays
-from shmbuf.integrations._sb3.model import is_being_loaded, model_making_buffer, return_settings
+from shmbuf.integrations._sb3.home import Home
+from shmbuf.integrations._sb3.model import (
+    forget_checkpoint,
+    is_being_loaded,
+    model_making_buffer,
+    return_settings,
+)
 from shmbuf.integrations._sb3.options import Options
 from shmbuf.integrations._sb3.pickling import reduced
 from shmbuf.integrations._sb3.steps import Steps, ends
 from shmbuf.integrations._sb3.values import end_flags
+from shmbuf.integrations._store_internals import store_path
 from shmbuf.integrations.gymnasium import values_of
 
 if TYPE_CHECKING:
@@ -56,6 +64,16 @@ def _stock_array(name: str) -> Any:
     return property(lambda buffer: buffer._stock_array(name), refuse)
 
 
+def _known_once_resumed(name: str) -> Any:
+    """An attribute that a buffer with ``resume`` gets from its store, when it is first needed."""
+
+    def read(buffer: ShmReplayBuffer) -> Any:
+        buffer._resume()
+        return vars(buffer)[name]
+
+    return functools.cached_property(read)
+
+
 class ShmReplayBuffer(ReplayBuffer):
     """A ``replay_buffer_class`` for SAC, TD3, DDPG and DQN, with plain or Dict observations.
 
@@ -73,8 +91,12 @@ class ShmReplayBuffer(ReplayBuffer):
         channels_order: The axis of the frames, if the first step does not show it.
         mean_length: As for `Episodes`.
         compress: Compresses the observations.
-        min_capacity: Makes the buffer elastic, with ``buffer_size`` as its capacity.
+        min_capacity: Makes the buffer elastic, with ``buffer_size`` as its capacity. With a
+            ``store``, it bounds the rows in memory, and none is dropped.
         max_bytes: Likewise.
+        store: A directory on a disk for the rows, so that ``buffer_size`` may exceed memory.
+        resume: ``"latest"`` goes on from the store's rows, and a number from that checkpoint of
+            ``buffer.arena``. The store is opened when the buffer is first used.
         threads: How many threads share the reading of a sample's observations.
         guard: As for `allocate`, and so are the remaining keywords.
 
@@ -90,6 +112,9 @@ class ShmReplayBuffer(ReplayBuffer):
     rewards = _stock_array("reward")
     dones = _stock_array("dones")
     timeouts = _stock_array("timeouts")
+    pos = _known_once_resumed("pos")
+    full = _known_once_resumed("full")
+    _cursor = _known_once_resumed("_cursor")  # those two, as this class last left them
 
     def __init__(
         self,
@@ -119,6 +144,9 @@ class ShmReplayBuffer(ReplayBuffer):
         backing: Literal["shm", "anonymous", "auto"] | None = None,
         cushion: int | str | None = None,
         on_low_memory: Callable[[Limit], object] | None = None,
+        store: str | os.PathLike[str] | None = None,
+        resume: SupportsIndex | Literal["latest"] | None = None,
+        max_disk: int | str | None = None,
         **unknown: object,
     ) -> None:
         refuse_keywords("ShmReplayBuffer", unknown, inspect.signature(ShmReplayBuffer).parameters)
@@ -153,17 +181,35 @@ class ShmReplayBuffer(ReplayBuffer):
             backing=backing,
             cushion=cushion,
             on_low_memory=on_low_memory,
+            store=None if store is None else store_path(store),
+            max_disk=max_disk,
         )
-        self._steps = Steps(self, options, from_file=is_being_loaded(model))
-        self._cursor = self.pos, self.full  # as this class last left them
+        home = Home(options.store, resume)
+        self._steps = Steps(self, options, home, from_file=is_being_loaded(model))
+        self._cursor = self.pos, self.full
+        if home.resume:
+            del self.pos, self.full, self._cursor
+            forget_checkpoint(model)
+
+    def _resume(self) -> None:
+        if "_cursor" not in vars(self):
+            held = self._steps.resume()
+            full = held >= self.buffer_size
+            self._cursor = self._steps.count % self.buffer_size if full else held, full
+            vars(self).setdefault("pos", self._cursor[0])
+            vars(self).setdefault("full", full)
 
     @property
     def arena(self) -> Arena:
         """Allocates it, if that has not yet happened. Its replay buffer's key is ``"replay"``."""
+        self._resume()
         return self._steps.arena
 
     def reset(self) -> None:
-        """Empties the buffer and gives its memory back."""
+        """Empties the buffer, and gives its memory back.
+
+        A store is let go of with its rows. The next `add` renames it, and starts a new one.
+        """
         super().reset()
         self._cursor = self.pos, self.full
         self._steps.clear()
@@ -177,7 +223,7 @@ class ShmReplayBuffer(ReplayBuffer):
                 "buffer_size and n_envs cannot be assigned, and have been put back. Make a new "
                 "ShmReplayBuffer, and add the steps to it"
             )
-        if (self.pos, self.full) == self._cursor:
+        if self._cursor == (self.pos, self.full):
             return
         if self.size():
             self.pos, self.full = self._cursor
@@ -199,7 +245,9 @@ class ShmReplayBuffer(ReplayBuffer):
         """Adds one step of all envs, with the arguments of SB3's ``ReplayBuffer.add``.
 
         Raises:
-            BudgetExceeded: The buffer does not fit in memory.
+            BudgetExceeded: The buffer does not fit in memory, or its store on the disk.
+            NameTaken: The store is in use, or has rows and there is no ``resume``.
+            OSError: The store cannot be written, as when its disk is full. No row is lost.
             SchemaError: A value has the wrong shape, or does not fit its space's dtype.
         """
         self._follow_assignments()
@@ -272,14 +320,14 @@ class ShmReplayBuffer(ReplayBuffer):
 
     def _steps_at(self, places: NDArray[Any]) -> NDArray[np.int64]:
         """Returns the steps that the stock buffer would hold there, negative where it has none."""
-        length = self.buffer_size
+        length, pos = self.buffer_size, int(self.pos)
         if places.ndim != 1 or places.dtype.kind not in "iu":
             raise SchemaError(f"expected a vector of indices, got {places!r:.200}")
         if len(places) and (  # `max` and `min` take several times as long
             places.item(places.argmax()) >= length or places.item(places.argmin()) < -length
         ):
             raise IndexError(f"an index is out of bounds for a buffer of {length} steps")
-        return self._steps.count - 1 - (self.pos - 1 - places.astype(np.int64, copy=False)) % length
+        return self._steps.count - 1 - (pos - 1 - places.astype(np.int64, copy=False)) % length
 
     def _transitions(
         self, ids: NDArray[np.int64], env: VecNormalize | None

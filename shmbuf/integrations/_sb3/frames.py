@@ -70,15 +70,23 @@ class FrameStack:
                     self.axes[path] = axis
                     break
 
+    def take_axes(self, stacked: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
+        """Chooses the axes by the fields of a store, which `fields` gave for these stacks."""
+        stacks, frames = dict(leaves(stacked)), dict(leaves(stored))
+        for path in self.axes:
+            whole, frame = stacks["obs", *path], frames.get(("obs", *path))
+            for axis in self._possible_axes(whole.shape):
+                if frame and frame.shape == self._one_frame(whole, axis).shape:
+                    self.axes[path] = axis
+
+    def _one_frame(self, field: Field, axis: int) -> Field:
+        shape = list(field.shape)
+        shape[axis] //= self.depth
+        return Field(shape, field.dtype)
+
     def fields(self, stacked: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the fields to store, with one frame for each stack."""
-
-        def one_frame(field: Field, axis: int) -> Field:
-            shape = list(field.shape)
-            shape[axis] //= self.depth
-            return Field(shape, field.dtype)
-
-        return self._each_stack(one_frame, stacked) | PADDING_FIELDS
+        return self._each_stack(self._one_frame, stacked) | PADDING_FIELDS
 
     def _each_stack(self, change: Any, rows: Mapping[str, Any]) -> dict[str, Any]:
         return nest(

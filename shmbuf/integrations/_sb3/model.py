@@ -51,6 +51,15 @@ def is_being_loaded(model: OffPolicyAlgorithm | None) -> bool:
     return model is not None and type(model) in _callers("load", "cls")
 
 
+def forget_checkpoint(model: OffPolicyAlgorithm | None) -> None:
+    """A saved model must not name the checkpoint that this run began at.
+
+    Loading it would go back there, and forget all the rows that have come since.
+    """
+    if model is not None and model.replay_buffer_kwargs.get("resume") is not None:
+        model.replay_buffer_kwargs = {**model.replay_buffer_kwargs, "resume": "latest"}
+
+
 def return_settings(
     model: OffPolicyAlgorithm | None, n_steps: int | None, gamma: float | None
 ) -> tuple[int, float]:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from shmbuf import BatchSpec, Episodes, Field, Guard, Limit
-from shmbuf.adapter import whole_number
+from shmbuf import BatchSpec, Episodes, Field, Guard, Limit, SchemaError
+from shmbuf.adapter import parse_size, whole_number
 from shmbuf.integrations._common import warn_caller
+from shmbuf.integrations._store_internals import store_path
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -33,6 +34,8 @@ class Options:
     backing: Literal["shm", "anonymous", "auto"] | None = None
     cushion: int | str | None = None
     on_low_memory: Callable[[Limit], object] | None = None
+    store: str | None = None
+    max_disk: int | str | None = None
 
     def __post_init__(self) -> None:
         episodes = Episodes(store_once=self.store_once, mean_length=self.mean_length)
@@ -41,9 +44,14 @@ class Options:
         self.mean_length = episodes.mean_length
         self.compress = Field(compress=self.compress).compress
         self.threads = BatchSpec("replay", 1, threads=self.threads).threads
+        self.store = None if self.store is None else store_path(self.store)
+        if self.max_disk is not None:
+            parse_size(self.max_disk, "max_disk")
+            if self.store is None:
+                raise SchemaError("max_disk= applies to a store, so pass store= too")
 
     def for_plan(self) -> dict[str, Any]:
-        names = ("guard", "reserve", "memory_limit", "directory", "backing")
+        names = ("guard", "reserve", "memory_limit", "directory", "backing", "store", "max_disk")
         return {"processes": 1, **{name: getattr(self, name) for name in names}}
 
     def for_allocate(self) -> dict[str, Any]:
@@ -55,6 +63,9 @@ class Options:
         changes = {name: value for name, value in keywords.items() if name in vars(self)}
         if changes.get("guard") is None:  # as for `restore`, only False turns a saved guard off
             changes.pop("guard", None)
+        if self.store and changes.get("store", self.store) is None:
+            # They bounded a cache, and would now drop rows.
+            changes = dict.fromkeys(("min_capacity", "max_bytes", "max_disk")) | changes
         if self.frame_stack > 1:  # the file has single frames
             changes |= {"frame_stack": self.frame_stack, "channels_order": self.channels_order}
         return dataclasses.replace(self, **changes)

@@ -7,6 +7,7 @@ pass through them. That would double the memory of a buffer that was sized to fi
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from shmbuf import CorruptSegment, Field, ReplaySpec
 from shmbuf.adapter import leaves, nest
 from shmbuf.integrations._internals import within_memory_limit
 from shmbuf.integrations._row_stream import RunReader, SavedRun, records
+from shmbuf.integrations._sb3.home import Home
 from shmbuf.integrations._sb3.model import file_being_saved, model_loading_buffer, return_settings
 from shmbuf.integrations._sb3.options import Options
 from shmbuf.integrations._sb3.steps import Steps, continues
@@ -69,19 +71,27 @@ class _Loader:
         options = Options(**state["options"])
         saved = self._new_steps(options)
         spec = saved.spec() if version == _VERSION else _old_spec(saved.spec(), buffer.n_steps)
-        self._steps = self._new_steps(options.overridden_by(_follow_model(buffer)))
+        asked = _follow_model(buffer)
+        self._steps = self._new_steps(options.overridden_by(asked), bool(asked.get("store")))
+        # A store must not keep the first part of a file that turns out to be cut short.
+        self._give_up = weakref.finalize(self, self._steps.discard)
         self._takes_apart = bool(self._steps.stack and not saved.stack)
         self._previous: dict[str, Any] | None = None
         self._reader = RunReader(spec, self._take)
 
-    def _new_steps(self, options: Options) -> Steps:
-        steps = Steps(self.buffer, options, from_file=True)
+    def _new_steps(self, options: Options, takes_store: bool = False) -> Steps:
+        home = Home(options.store, claim="loading" if takes_store else "copy")
+        steps = Steps(self.buffer, options, home, from_file=True)
         if steps.stack and self._state["axes"]:
             steps.stack.axes = dict(self._state["axes"])
         return steps
 
     def append(self, piece: int) -> None:
-        self._reader.feed(piece.to_bytes((piece.bit_length() + 7) // 8)[1:])
+        try:
+            self._reader.feed(piece.to_bytes((piece.bit_length() + 7) // 8)[1:])
+        except BaseException:
+            self._give_up()  # now, since a traceback may keep this loader
+            raise
 
     def extend(self, pieces: Iterable[int]) -> None:
         for piece in pieces:
@@ -95,7 +105,7 @@ class _Loader:
             return
         for start in range(0, len(run.valid), steps.n_envs):
             step = slice(start, start + steps.n_envs)
-            steps.add(_sliced(run.rows, step), run.valid[step])
+            steps.add(_sliced(run.rows, step), run.valid[step], loading=True)
 
     def _upgraded_rows(self, run: SavedRun) -> dict[str, Any]:
         """Rows of versions 1 and 2 lack ``follows``, and their stacks are padded with zeros."""
@@ -115,8 +125,9 @@ class _Loader:
         if self._state["has_rows"]:
             self._reader.finish()
             steps.newest = self._state["newest"]
-        if steps.count and steps.newest is None and steps.options.store_once:
-            steps.replay.break_episodes()  # or the last step would wait for its successor
+        replaced = getattr(model_loading_buffer(), "replay_buffer", None)
+        steps.finish_loading(getattr(replaced, "_steps", None))
+        self._give_up.detach()
         vars(self.buffer).update(_steps=steps, _cursor=(self.buffer.pos, self.buffer.full))
         return self.buffer
 

@@ -7,6 +7,7 @@ A step has one row for each env. The arena has one writer, so a row's id is
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import gc
 import pickle
@@ -25,16 +26,17 @@ from shmbuf import (
     Field,
     Replay,
     ReplaySpec,
-    SchemaError,
+    ShmbufError,
     Timeout,
-    allocate,
     largest_fit,
 )
 from shmbuf.adapter import Run, leaves, nest, read_runs
-from shmbuf.integrations._internals import finish_draw, row_reader
+from shmbuf.integrations._internals import finish_draw, first_lane_span, guard_of, row_reader
 from shmbuf.integrations._sb3.frames import PADDING_FIELDS, FrameStack
+from shmbuf.integrations._sb3.home import Home, Opened
 from shmbuf.integrations._sb3.options import Options
 from shmbuf.integrations._sb3.values import cast_copies, shaped
+from shmbuf.integrations._store_internals import is_refused_for_disk, look_at_store
 from shmbuf.integrations.gymnasium import fields_of
 
 if TYPE_CHECKING:
@@ -51,9 +53,12 @@ class Steps:
     its env's previous row. ``newest`` is a copy of the last step, with its stacks whole.
     """
 
-    def __init__(self, buffer: ReplayBuffer, options: Options, *, from_file: bool) -> None:
+    def __init__(
+        self, buffer: ReplayBuffer, options: Options, home: Home, *, from_file: bool
+    ) -> None:
         self.length, self.n_envs, self.options = buffer.buffer_size, buffer.n_envs, options
-        self._from_file = from_file
+        self.home, self._from_file = home, from_file
+        self._replaced: weakref.ref[Steps] | None = None  # which may still hold the store
         obs, flag = fields_of(buffer.observation_space), Field(dtype="bool")
         dtype = buffer.action_space.dtype
         action = Field(buffer.action_dim, "float32" if dtype in (None, "float64") else dtype)
@@ -65,7 +70,7 @@ class Steps:
             self.stack = FrameStack(space, options.frame_stack, options.channels_order)
         self.count = 0
         self.newest: dict[str, Any] | None = None
-        self._opened: tuple[Arena, Replay] | None = None
+        self._opened: tuple[Opened, Replay] | None = None
         self._readers: dict[tuple[str, ...], Callable[..., Any]] = {}  # by their fields
         self.spec()  # refuses bad options now
 
@@ -97,53 +102,142 @@ class Steps:
 
     @property
     def arena(self) -> Arena:
-        return (self._opened or self._open())[0]
+        self._move_home()  # or a checkpoint would not be in the store
+        return (self._opened or self._open())[0].arena
 
     @property
     def replay(self) -> Replay:
         return (self._opened or self._open())[1]
 
-    def _open(self) -> tuple[Arena, Replay]:
-        if _with_arenas:
-            gc.collect()  # a finished model is in a cycle, and holds its arena until then
+    def _open(self) -> tuple[Opened, Replay]:
+        _free_finished_models()
         if self._from_file:
             self.options = self.options.without_lost_paths()
         try:
-            arena = allocate(None, {"replay": self.spec()}, **self.options.for_allocate())
+            opened = self.home.open(self.spec(), self.options)
         except BudgetExceeded as error:
-            raise BudgetExceeded(f"{self._refusal()}\n\n{error}", error.plan) from None
+            raise BudgetExceeded(f"{self._refusal(error)}\n\n{error}", error.plan) from None
         # The model has seeded NumPy's global generator. A draw from it would change the run.
         seed = zlib.crc32(pickle.dumps(np.random.get_state()))
-        self._opened = arena, arena.replay(seed=seed)
+        self._opened = opened, opened.arena.replay(seed=seed)
         _with_arenas.add(self)
         return self._opened
 
-    def _refusal(self) -> str:
-        if self.options.min_capacity is not None or self.options.max_bytes is not None:
+    def _refusal(self, error: BudgetExceeded) -> str:
+        options, size, smaller = self.options, self.length * self.n_envs, ""
+        if not options.store and (options.min_capacity or options.max_bytes):
             return "The elastic replay buffer does not fit, even at its min_capacity."
-        advice = ""
-        with contextlib.suppress(BudgetExceeded, SchemaError):
+        with contextlib.suppress(ShmbufError):
             rows = largest_fit(
                 lambda rows: {"replay": self.spec(rows)},
                 multiple_of=self.n_envs,
-                **self.options.for_plan(),
+                **options.for_plan(),
             )
-            advice = f"; buffer_size={rows} would"
-        return f"A replay buffer of buffer_size={self.length * self.n_envs} does not fit{advice}."
+            smaller = f"; buffer_size={rows} would" * (rows < size)
+        if is_refused_for_disk(error):
+            return (
+                f"A replay buffer of buffer_size={size} cannot go into its store{smaller}. "
+                "Give store and max_disk in replay_buffer_kwargs."
+            )
+        refusal = f"A replay buffer of buffer_size={size} does not fit{smaller}."
+        if options.store and self.home.uses(options.store):
+            return refusal
+        return (
+            f"{refusal} To keep its size, with the older rows on disk, give the model "
+            "replay_buffer_kwargs={'store': 'a/directory/on/a/disk'}."
+        )
 
-    def clear(self) -> None:
-        """Drops every step, and frees the memory."""
-        opened, self._opened, self.count, self.newest = self._opened, None, 0, None
-        self._readers.clear()
+    def resume(self) -> int:
+        """Takes up the steps that the store has. Returns how many of them can be read."""
+        assert self.home.path
+        _free_finished_models()
+        found = look_at_store(self.home.path)
+        if self.home.resume == "latest" and not (found and (found.has_data or found.in_use)):
+            self.home.resume = None  # the first step may yet have to show the frames' axes
+            return 0
+        if self.stack and found and isinstance(stored := found.specs.get("replay"), ReplaySpec):
+            self.stack.take_axes(self.given, stored.fields)
+        oldest, self.count = (end // self.n_envs for end in first_lane_span(self.replay))
+        self.options.guard = guard_of(self.arena) or self.options.guard
+        last = np.arange(self.n_envs) + (self.count - 1) * self.n_envs
+        rows, missing = self.read(last, (*self.given, "follows"))
+        self.newest = None if len(missing) else rows
+        return max(0, self.count - oldest - (self.options.frame_stack - 1) * (oldest > 0))
+
+    def finish_loading(self, replaced: Steps | None) -> None:
+        """``replaced`` belongs to the buffer that the loading model had."""
+        self._end_last_step()
+        if self.home.claim == "loading":
+            self.home.claim = "replacing"
+            if replaced:
+                self._replaced = replaced._replaced or weakref.ref(replaced)
+
+    def _end_last_step(self) -> None:
+        if self.count and self.newest is None and self.options.store_once:
+            self.replay.break_episodes()  # or it would wait for its successor
+
+    def _move_home(self) -> None:
+        """Takes over the store, after a reset or a load. If that fails, nothing has changed."""
+        self.home.warn_if_copy()
+        if self.home.claim != "replacing":
+            return
+        _free_finished_models()
+        holder = self._replaced() if self._replaced else None
+        if holder and holder._opened and holder.home.uses(self.home.path):
+            holder._close()
+            holder.home.resume = "latest"
+        old = copy.copy(self)
+        with self.home.vacated() as aside:
+            self._opened, self._readers, self.count = None, {}, 0
+            try:
+                self._open()
+                for run in old.runs() if old.count else ():
+                    self.append(run.rows, run.valid, after_break=run.after_break)
+                self._end_last_step()
+            except BaseException:
+                try:
+                    self.discard()
+                finally:
+                    vars(self).update(vars(old))
+                    _with_arenas.add(self)
+                raise
+        if aside and holder and holder.home.uses(self.home.path):
+            holder.home.path = aside  # whoever still has that buffer finds its rows
+        self._replaced = None
+        old._close()
+
+    def _close(self) -> None:
+        opened, self._opened, self._readers = self._opened, None, {}
         _with_arenas.discard(self)
         if opened:
             opened[0].close()
 
-    def add(self, values: Mapping[str, Any], valid: NDArray[np.bool_] | None = None) -> None:
+    def clear(self) -> None:
+        """Drops every step, frees the memory, and lets go of the store."""
+        self.count, self.newest = 0, None
+        self.home.leave()
+        self._close()
+
+    def discard(self) -> None:
+        """Gives up an arena that was only partly filled, and its store."""
+        opened = self._opened
+        self._close()
+        if opened:
+            opened[0].discard()
+
+    def add(
+        self,
+        values: Mapping[str, Any],
+        valid: NDArray[np.bool_] | None = None,
+        *,
+        loading: bool = False,
+    ) -> None:
         """Adds one step, as the envs gave it."""
         rows = shaped(self.given, values, self.n_envs)
         if self.stack and not self._opened:
             self.stack.find_axes(rows)
+        if self.home.claim != "own" and not loading:
+            self._move_home()
         rows = cast_copies(self.given, rows, self.replay)
         starts = follows = np.zeros(self.n_envs, bool)
         if self.newest is not None:
@@ -234,9 +328,11 @@ class Steps:
         return held
 
     def draw_held(self, count: int) -> NDArray[np.int64]:
-        """Draws steps that have a row in memory and out of quarantine."""
+        """Draws steps that have a row which is held, and out of quarantine."""
         try:
-            batch = finish_draw(lambda: self.replay.sample(count, fields=["follows"], timeout=0))
+            batch = finish_draw(
+                lambda wait: self.replay.sample(count, fields=["follows"], timeout=wait)
+            )
         except Timeout:
             return np.full(count, self.count - 1)
         return batch.ids // self.n_envs
@@ -251,6 +347,11 @@ class Steps:
                     array[-self.n_envs :] = stored[path]
                 run.valid[-self.n_envs :] = True
             yield run
+
+
+def _free_finished_models() -> None:
+    if _with_arenas:
+        gc.collect()  # a finished model is in a cycle, and holds its arena and store until then
 
 
 def ends(rows: Mapping[str, Any]) -> NDArray[np.bool_]:

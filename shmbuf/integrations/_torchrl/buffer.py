@@ -25,8 +25,9 @@ class ShmReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
     """A TensorDictReplayBuffer on a `ShmStorage` and a `ShmWriter`.
 
     Args:
-        replay: The buffer, from `Arena.replay`.
+        replay: The buffer, from `Arena.replay`. With a store, it can be larger than memory.
         timeout: How many seconds pacing may hold a sample or an add back. None waits without limit.
+            A store's disk is always waited for.
         **options: Those of `Replay.sample` or of `Replay.sample_sequences`, which are ``n_step``,
             ``gamma``, ``along``, ``beta``, ``length``, ``burn_in``, ``stride``, ``full``,
             ``fields``, ``uniform`` and ``threads``. Any others, such as ``batch_size``, are

@@ -11,7 +11,7 @@ from torchrl.data.replay_buffers.checkpointers import StorageCheckpointerBase  #
 
 from shmbuf import NotFound, Replay, SchemaError, attach
 from shmbuf.adapter import atomic_write, origin, read_runs
-from shmbuf.integrations._internals import highest_priority, raise_highest_priority
+from shmbuf.integrations._internals import highest_priority, raise_highest_priority, store_of
 from shmbuf.integrations._row_stream import RunReader, add_run, records
 
 _ROWS_FILE = "rows.shmbuf"
@@ -73,9 +73,15 @@ def saved_records(replay: Replay) -> Iterator[bytes]:
 def load_records(replay: Replay, pieces: Callable[[], Iterable[bytes]]) -> None:
     """Adds the saved rows to an empty buffer. ``pieces`` gives their bytes, and is called twice."""
     _check_can_be_saved(replay)
+    spec, (shared, key) = replay.spec, origin(replay)
+    if replay.added and (store := store_of(shared)):
+        raise SchemaError(
+            f"this buffer already has the rows and priorities of its store {store!r}. To go on "
+            "from those, load only buffer.sampler and buffer.transform. To use this checkpoint's "
+            "rows, allocate a new arena with a new store="
+        )
     if replay.added:
         raise SchemaError("a checkpoint loads only into a new arena, before its writers start")
-    spec, (shared, key) = replay.spec, origin(replay)
     # As a peer of its own, whose leaving frees the lanes for the writers.
     with attach(shared.name, directory=shared.directory) as arena:
         lanes = [arena.replay(key, lane=lane) for lane in range(spec.writers)]
@@ -94,5 +100,5 @@ def _check_can_be_saved(replay: Replay) -> None:
     if spec.pacing or (spec.episodes and spec.episodes.stack):
         raise SchemaError(
             "a buffer with pacing or frame stacks cannot go into a TorchRL checkpoint; use "
-            "arena.save(path) and shmbuf.restore"
+            "arena.save(path) and shmbuf.restore, or a store and arena.checkpoint()"
         )

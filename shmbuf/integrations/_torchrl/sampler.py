@@ -69,7 +69,7 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
 
     def sample(self, storage: Any, batch_size: int) -> tuple[torch.Tensor, dict[str, Any]]:
         replay = storage._seeded_replay()
-        batch, steps = finish_draw(lambda: self._draw(replay, batch_size))
+        batch, steps = finish_draw(lambda wait: self._draw(replay, batch_size, wait), self._timeout)
         ids, weights = batch.ids, batch.weights
         if self.options.along:
             batch = samples.with_mask_as_field(batch)
@@ -84,10 +84,10 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
         storage._hold(index, rows)
         return index, {} if weights is None else {"priority_weight": torch.from_numpy(weights)}
 
-    def _draw(self, replay: Replay, batch_size: int) -> tuple[Batch, Any]:
+    def _draw(self, replay: Replay, batch_size: int, timeout: float | None) -> tuple[Batch, Any]:
         """Returns the batch and, for n-step rows, how many steps each has."""
         options = self.options
-        keywords: dict[str, Any] = {"beta": self.beta, "timeout": self._timeout}
+        keywords: dict[str, Any] = {"beta": self.beta, "timeout": timeout}
         if not self._sums_windows:
             batch = self._sampling.draw(replay, batch_size, **keywords)
             return batch, samples.steps_summed(batch, options)

@@ -24,7 +24,7 @@ from torchrl.data.replay_buffers.sample_units import Transition  # type: ignore[
 
 from shmbuf import Batch, Replay, SchemaError
 from shmbuf.adapter import Deadline, leaves, read_runs
-from shmbuf.integrations._internals import expect_rows
+from shmbuf.integrations._internals import check_room_to_copy, expect_rows
 from shmbuf.integrations._torchrl.groups import as_path
 from shmbuf.integrations._torchrl.order import END_FLAGS, Timeline
 from shmbuf.integrations._torchrl.sampler import ShmSampler
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 POLL_SECONDS = 0.02
+READ_IN_PARTS = "Take a smaller slice, such as buffer[-1000:], or read replay.export() in chunks"
 _NUMBER = "_shmbuf_trajectory"
 
 
@@ -124,6 +125,7 @@ def _query(buffer: Any, predicate: Any = None, *, trajectory_key: Any = None) ->
         )
     if not len(replay):
         return []
+    check_room_to_copy(replay, len(replay), READ_IN_PARTS)
     batch, starts = _env_by_env(replay)
     rows = buffer.storage._tensordict(batch)
     keys = [key for key in stock._DEFAULT_TRAJECTORY_KEYS if key in rows.keys(True)]

@@ -21,7 +21,7 @@ from torchrl.data import ReplayBuffer, Storage  # type: ignore[import-untyped]
 
 from shmbuf import Batch, Replay, ReplaySpec, SchemaError, ShmbufError
 from shmbuf.adapter import origin, read_runs
-from shmbuf.integrations._internals import finish_draw
+from shmbuf.integrations._internals import check_room_to_copy, finish_draw, held_ids, store_of
 from shmbuf.integrations._torchrl import stock_buffers
 from shmbuf.integrations._torchrl.checkpoint import Checkpointer, load_records, saved_records
 from shmbuf.integrations._torchrl.groups import guess_group_shapes
@@ -121,7 +121,7 @@ class ShmStorage(Storage):  # type: ignore[misc]
     def _rand_given_ndim(self, batch_size: int) -> torch.Tensor:
         """What TorchRL's default sampler calls."""
         replay = self._seeded_replay()
-        batch = finish_draw(lambda: replay.sample(batch_size, uniform=True, timeout=0))
+        batch = finish_draw(lambda wait: replay.sample(batch_size, uniform=True, timeout=wait))
         self._hold(index := torch.from_numpy(batch.ids), self._tensordict(batch))
         return index
 
@@ -136,9 +136,15 @@ class ShmStorage(Storage):  # type: ignore[misc]
                 group.batch_size = (*size, *shape)
         return rows
 
-    def _held_ids(self) -> Any:
-        held = [run.ids[run.valid] for run in read_runs(self.replay)]
-        return np.concatenate([np.empty(0, np.int64), *held])
+    def _ids_at(self, places: Any) -> Any:
+        """A slice that counts from one end needs no pass over all the rows."""
+        if isinstance(places, slice) and places.step in (None, 1):
+            start, stop = places.start or 0, places.stop
+            if start < 0 and (stop is None or stop < 0):
+                return held_ids(self.replay, -int(start), newest=True)[places]
+            if start >= 0 and stop is not None and stop >= 0:
+                return held_ids(self.replay, int(stop))[places]
+        return held_ids(self.replay)[places]
 
     def get(self, index: Any) -> Any:
         if isinstance(index, torch.Tensor) and (drawn := self._draws.take(index)) is not None:
@@ -149,7 +155,9 @@ class ShmStorage(Storage):  # type: ignore[misc]
         if isinstance(index, str | tuple):
             return self.get(slice(None))[index]
         if isinstance(index, slice) or index is ... or np.asarray(index).dtype == bool:
-            return self._tensordict(self.replay.get(self._held_ids()[index]))
+            ids = self._ids_at(index)
+            check_room_to_copy(self.replay, len(ids), stock_buffers.READ_IN_PARTS)
+            return self._tensordict(self.replay.get(ids))
         ids = np.asarray(index, None if np.size(index) else np.int64)
         batch = self.replay.get(ids.reshape(-1)) if (ids >= 0).all() else None
         if batch is None or len(batch.ids) < ids.size:
@@ -166,7 +174,7 @@ class ShmStorage(Storage):  # type: ignore[misc]
 
     def as_dataset(self) -> Subset[Any]:
         """The rows now held, oldest first. Reading one that has since been overwritten raises."""
-        return Subset(super().as_dataset(), self._held_ids().tolist())
+        return Subset(super().as_dataset(), held_ids(self.replay).tolist())
 
     def contains(self, item: Any) -> Any:
         ids = np.asarray(item)
@@ -182,7 +190,10 @@ class ShmStorage(Storage):  # type: ignore[misc]
 
     def _empty(self) -> None:
         if len(self):
-            raise ShmbufError("rows that processes share cannot be emptied; allocate a new arena")
+            remedy = ", with a new store=" if store_of(origin(self.replay)[0]) else ""
+            raise ShmbufError(
+                f"rows that processes share cannot be emptied; allocate a new arena{remedy}"
+            )
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         raise SchemaError(
@@ -194,6 +205,8 @@ class ShmStorage(Storage):  # type: ignore[misc]
         self.checkpointer.loads(self, path)
 
     def state_dict(self) -> dict[str, Any]:
+        remedy = "Call arena.checkpoint(), or stream the rows to a file with dumps"
+        check_room_to_copy(self.replay, len(self), remedy)
         stream = map(bytearray, saved_records(self.replay))
         return {"rows": [torch.frombuffer(record, dtype=torch.uint8) for record in stream]}
 

@@ -14,7 +14,8 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.data import Storage, Writer  # type: ignore[import-untyped]
 
 from shmbuf import Replay, ReplaySpec, SchemaError
-from shmbuf.adapter import Deadline, add_rows, as_array, as_fields, leaves, nest
+from shmbuf.adapter import Deadline, as_array, as_fields, leaves, nest
+from shmbuf.integrations._internals import add_under_pacing
 from shmbuf.integrations._torchrl.groups import group_shapes
 from shmbuf.integrations._torchrl.order import Timeline
 from shmbuf.integrations._torchrl.samples import LOSS_MASK, STEPS
@@ -33,7 +34,8 @@ class ShmWriter(Writer):  # type: ignore[misc]
     one, whose order it reads off the rows.
 
     Args:
-        timeout: How many seconds pacing may hold an add back. None waits without limit.
+        timeout: How many seconds pacing may hold an add back. None waits without limit. A store's
+            disk is always waited for.
     """
 
     def __init__(self, *, timeout: float | None = None) -> None:
@@ -80,7 +82,7 @@ class ShmWriter(Writer):  # type: ignore[misc]
                 replay.break_episodes()
             piece = nest((path, array[start:stop]) for path, array in leaves(rows))
             options = {name: a[start:stop] for name, a in per_row.items() if a is not None}
-            ids[order[start:stop]] = add_rows(replay, piece, timeout=self._timeout, **options)
+            ids[order[start:stop]] = add_under_pacing(replay, piece, self._timeout, **options)
         if self._timeline is None:
             self._storage._group_shapes = group_shapes(spec, flat)
         self._timeline = timeline
