@@ -225,8 +225,9 @@ class MemoryMonitor:
 
     def _log_shrinking(self, limit: Limit) -> None:
         _log.warning(
-            "arena %r is giving back its oldest rows' memory, since only %s was left under the %s "
-            "limit of %s. It grows again when there is room; stats() has the amounts",
+            "arena %r is giving back the memory of its oldest rows, since only %s was left under "
+            "the %s limit of %s. Those rows are dropped, unless a store has them on disk. It grows "
+            "again when there is room; stats() has the amounts",
             self._name,
             format_bytes(limit.headroom_bytes or 0),
             limit.name,
@@ -236,7 +237,7 @@ class MemoryMonitor:
     def _raise_alarm(self, limit: Limit, cushion: int) -> None:
         _log.warning(
             "memory is low: %s of a cushion of %s is left under the %s limit, and arena %r has "
-            "nothing more to give back",
+            "no more rows that it can drop to free some",
             format_bytes(limit.headroom_bytes or 0),
             format_bytes(cushion),
             limit.name,

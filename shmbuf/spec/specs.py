@@ -471,9 +471,9 @@ def least_rows(spec: ReplaySpec) -> int:
 
 def max_bytes_problem(spec: ReplaySpec, enough_bytes: int) -> str:
     return (
-        f"max_bytes={spec.max_bytes:,} is less than the {least_rows(spec):,} rows of the minimum "
-        f"take; pass max_bytes='{-(-enough_bytes // MIB)}MiB' or more, or lower "
-        f"{'min_capacity' if spec.min_capacity else 'min_size'}"
+        f"max_bytes={spec.max_bytes:,} is too little for the buffer's minimum of "
+        f"{least_rows(spec):,} rows; pass max_bytes='{-(-enough_bytes // MIB)}MiB' or more, or "
+        f"lower {'min_capacity' if spec.min_capacity else 'min_size'}"
     )
 
 

@@ -16,7 +16,10 @@ from shmbuf.support.disk_errors import disk_problem
 # A loss is worth a warning once it passes one of these shares of the capacity. _LARGE is for losses
 # that are normal in small amounts, such as invalid rows.
 _MARKED, _LARGE = 0.1, 0.25
-_FINALS_ADVICE = "its final observations need memory that it could not get. Give the job more"
+_FINALS_ADVICE = (
+    "it dropped old rows early, since it could not get the memory for the final observations of "
+    "episodes. Give the job more memory"
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -218,7 +218,8 @@ class ReplayConversion:
         if rows := sum(piece.width * min(piece.steps, self._older_frames) for piece in cut):
             yield (
                 f"cannot sample up to {rows:,} rows, whose stacks were cut between lanes or envs. "
-                "With the saved writers and envs_per_writer, and room for each lane, none is"
+                "To avoid that, keep the saved writers and envs_per_writer, and give each lane "
+                "room for all its rows"
             )
 
 
