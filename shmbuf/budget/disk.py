@@ -114,7 +114,7 @@ class _Sizer:
         return rows * self._in_checkpoints
 
     def holding(self, rows: int, spare_bytes: float = 0) -> BufferOnDisk:
-        """The buffer with that capacity, if it may take that much more than it needs."""
+        """Sizes the buffer for that many rows. It may take ``spare_bytes`` more than it needs."""
         spec, unwritten = self._spec, self._unwritten_bytes
         step = self._uncompressed * spec.envs_per_writer
         if spec.capacity:

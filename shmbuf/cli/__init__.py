@@ -32,7 +32,8 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except (ShmbufError, OSError) as error:
-            # Only a refusal has lines of its own. Any other line break came with a name.
+            # Only a BudgetExceeded is meant to have several lines. In any other message, a line
+            # break is part of a name, and is escaped.
             lines = str(error).split("\n") if isinstance(error, BudgetExceeded) else [error]
             raise click.ClickException("\n".join(map(printable, lines))) from error
 

@@ -1,6 +1,7 @@
-"""Reads a TOML, YAML or JSON file as plain data, within stated bounds. Nothing in it is run.
+"""Reads a TOML, YAML or JSON file as plain data, of a bounded size. Nothing in it is run.
 
-A number with a point stays the text that was typed, since 100.000 may not mean 100.
+A number with a decimal point is kept as the text that was typed. In some countries 100.000 means a
+hundred thousand, so the caller must be able to refuse it as ambiguous.
 """
 
 from __future__ import annotations
@@ -87,7 +88,7 @@ def _guessed_form(text: str) -> str:
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """JSON and YAML readers would keep the last of two, and a buffer would vanish unseen."""
+    """Makes a dict, and refuses a repeated key. JSON and YAML parsers silently keep the last."""
     table = {}
     for key, value in pairs:
         if key in table:
@@ -100,7 +101,7 @@ def _toml(text: str) -> object:
     if text.count(".") > MAX_VALUES:  # each dot in a key makes a table, which costs a kilobyte
         raise SchemaError(_TOO_MANY)
     headers = (line for line in text.split("\n") if line.lstrip().startswith("["))
-    if any(header.count(".") > 100 for header in headers):  # each key walks its header
+    if any(header.count(".") > 100 for header in headers):  # the parser walks them for each key
         raise SchemaError(_TOO_DEEP)
     try:
         return tomli.loads(text, parse_float=Decimal)
@@ -128,7 +129,7 @@ class _JsonDecoder(rapidjson.Decoder):
 
 
 def _json(text: str) -> object:
-    """Comments and trailing commas pass, as in editors' settings."""
+    """Parses JSON, and allows comments and trailing commas."""
     decode = _JsonDecoder(
         number_mode=rapidjson.NM_DECIMAL | rapidjson.NM_NAN,
         parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS,
@@ -170,7 +171,10 @@ def _yaml_document(text: str) -> object:
 
 
 class _YamlData:
-    """Keeps scalars as typed, since YAML 1.1 reads 010 as eight and a field ``on`` as True."""
+    """Turns YAML nodes into plain data, in which each scalar stays the text that was typed.
+
+    YAML 1.1 would read 010 as eight, and a field called ``on`` as True.
+    """
 
     def __init__(self) -> None:
         self._values = self._characters = 0

@@ -1,4 +1,4 @@
-"""``shmbuf gc``"""
+"""``shmbuf gc``: frees dead arenas."""
 
 from __future__ import annotations
 

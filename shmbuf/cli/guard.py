@@ -1,4 +1,4 @@
-"""``shmbuf guard``"""
+"""``shmbuf guard``: the guard process, whether an owner or a user starts it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from shmbuf.peers.session import Session
 from shmbuf.spec.guard import MODES, Guard
 from shmbuf.support.arguments import resolve_directory
 
-# Readers scan what the guard has not reached, so it gives way when cores are short.
+# The guard runs at a low priority. That is safe, since readers scan whatever it has not reached.
 _NICENESS = 10
 
 

@@ -1,4 +1,4 @@
-"""``shmbuf inspect``"""
+"""``shmbuf inspect``: explains a NaN dump, or verifies a store."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ def _parse_share(text: str, name: str) -> float:
 
 
 def _as_typed(text: str, name: str) -> str:
-    """Checks a limit and keeps its spelling, since the plan says how it read the unit."""
+    """Checks a limit but returns its text, so that the plan can say how it read the unit."""
     cap_bytes(text, name)
     return text
 

@@ -1,4 +1,4 @@
-"""``shmbuf rm``"""
+"""``shmbuf rm``: removes arenas by name."""
 
 from __future__ import annotations
 

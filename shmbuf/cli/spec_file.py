@@ -32,7 +32,7 @@ _FLAGS = {
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
 _OFTEN_THOUSANDS = ("bound", "tolerance")
-# TOML has no null.
+# The words that stand for None, since TOML has no null.
 _NOTHING = ("", "none", "null")
 
 
@@ -104,7 +104,10 @@ def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]
 
 
 def _call(function: Callable[..., Any], described: object, also: Iterable[str] = ()) -> Any:
-    """Reads each value by its parameter's annotation, so that a new option needs nothing here."""
+    """Calls a spec's constructor with a table from the file as its arguments.
+
+    Each value is parsed by its parameter's annotation, so a new option needs no change here.
+    """
     table, parameters = _table(described), _parameters(function)
     _check_keys(table, (*parameters, *also))
     required = [name for name, p in parameters.items() if p.default is p.empty]

@@ -1,4 +1,4 @@
-"""Other tools' names, arguments and results on top of shmbuf: ``unilab``, ``rllib``, ``green``.
+"""Drop-in versions of other tools' functions, with those tools' names, arguments and results.
 
-None of them needs the tool that it stands in for.
+The modules are ``unilab``, ``rllib`` and ``green``. None of them imports the tool that it replaces.
 """

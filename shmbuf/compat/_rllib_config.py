@@ -75,7 +75,7 @@ def _one_of(what: str, value: object, known: Collection[str]) -> str:
 
 
 def _type_name(section: Mapping[str, Any]) -> str:
-    """A class counts as the nearest of RLlib's that it derives from."""
+    """Returns the name of the buffer's type. A subclass counts as its nearest RLlib base class."""
     known = (*_UNIFORM, *_PRIORITIZED)
     if (kind := section.get("type")) is None:
         raise SchemaError(f"{_SECTION} needs a 'type', such as 'MultiAgentReplayBuffer'")
@@ -86,7 +86,7 @@ def _type_name(section: Mapping[str, Any]) -> str:
 
 
 def _settings(config: Any) -> Mapping[str, Any]:
-    """An AlgorithmConfig as a dict. Reading some of its keys directly raises."""
+    """Returns the config as a dict, since an AlgorithmConfig raises when some keys are read."""
     return config if isinstance(config, Mapping) else dict(config.to_dict())
 
 
@@ -136,7 +136,17 @@ def _section(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def validate_buffer_config(config: MutableMapping[str, Any]) -> None:
-    """Moves retired keys under ``replay_buffer_config``, or raises `ValueError` and moves none."""
+    """Checks an RLlib config's replay settings, and copies retired keys to their new place.
+
+    The new place is ``replay_buffer_config``. Retired, misplaced and misspelt keys are logged.
+
+    Args:
+        config: The config, which is changed in place.
+
+    Raises:
+        SchemaError: The settings are invalid, and ``config`` is left unchanged. This error is a
+            `ValueError`, as RLlib's is.
+    """
     section = _section(_settings(config))
     if isinstance(config.get(_SECTION), MutableMapping):
         config[_SECTION].update(section)
@@ -145,7 +155,7 @@ def validate_buffer_config(config: MutableMapping[str, Any]) -> None:
 
 
 def _episodes(fields: Mapping[str, Any]) -> Episodes:
-    """By RLlib's column names, or by shmbuf's."""
+    """Finds the reward and the end flags among the fields, by RLlib's names or by shmbuf's."""
 
     def column(*names: str) -> str | None:
         return next((name for name in names if name in fields), None)
@@ -174,7 +184,10 @@ def _priority(section: Mapping[str, Any]) -> Priority:
 
 
 def _n_step(config: Mapping[str, Any]) -> int | None:
-    """None for a range. RLlib draws each row's n from a pair, without its upper end."""
+    """Returns the config's ``n_step``, or None if it is a range of several values.
+
+    Given a pair, RLlib draws each row's n from that range, without its upper end.
+    """
     n_step = _first_set(config, "n_step", default=1)
     if not isinstance(n_step, Sequence) or isinstance(n_step, str) or len(n_step) != 2:
         return whole_number("n_step", n_step)
@@ -201,11 +214,29 @@ def specs_from_config(
     episodes: Episodes | None = None,
     policies: Iterable[str] | None = None,
 ) -> dict[str, Any]:
-    """``"replay"`` and, if the config has a batch size, ``"batches"``. The config is not changed.
+    """Makes the specs that an RLlib config describes.
 
-    With ``policies``, each gets a buffer under its own id, and ``"<id>_batches"``. With several
-    ``writers``, ``pooled`` makes the capacity what it is in RLlib: the newest rows of them all.
-    ``min_capacity`` and ``max_bytes`` make each buffer elastic.
+    Settings that no spec can follow are logged, with what to do in their place.
+
+    Args:
+        config: A dict or an ``AlgorithmConfig``. It is not changed.
+        fields: The fields of one row, as for `ReplaySpec`.
+        writers: As for `ReplaySpec`.
+        pooled: As for `ReplaySpec`. With True, the capacity means what it does in RLlib, which
+            keeps the newest rows of all the writers together.
+        min_capacity: As for `ReplaySpec`. It makes each buffer elastic.
+        max_bytes: As for `ReplaySpec`. It makes each buffer elastic.
+        envs_per_writer: As for `ReplaySpec`.
+        episodes: As for `ReplaySpec`. If the config needs episodes, the default finds the fields by
+            their usual names, such as ``rewards`` and ``terminateds``.
+        policies: Policy ids. Each then gets a buffer of its own.
+
+    Returns:
+        Specs for `allocate`, under ``"replay"`` and, if the config has a batch size, ``"batches"``.
+        With ``policies``, the keys are each id and ``"<id>_batches"``.
+
+    Raises:
+        SchemaError: The config is invalid, or asks for a type of buffer that shmbuf does not have.
     """
     config = _settings(config)
     section = _section(config)

@@ -1,6 +1,7 @@
-"""UniLab's ``ipc.memory_budget`` and ``utils.nan_guard``. "MB" is 2**20 bytes, as it is there.
+"""Drop-in versions of UniLab's ``ipc.memory_budget`` and ``utils.nan_guard``.
 
-The calls are those of its commit 08f4282, which include those of the revisions before it.
+The calls match UniLab's commit 08f4282 and the revisions before it. As in UniLab, "MB" in a message
+means 2**20 bytes.
 """
 
 from __future__ import annotations
@@ -68,9 +69,25 @@ def estimate_offpolicy_bytes(
     updates_per_step: int,
     critic_graph_staging_width: int = 0,
 ) -> dict[str, Any]:
-    """``replay_buffer``, ``double_buffer_slots`` and ``total`` in bytes, and a ``breakdown``.
+    """Works out the shared memory that an off-policy trainer's data takes.
 
-    ``critic_graph_staging_slots`` are two more slots, of float32 rows of that width.
+    Args:
+        num_envs: The number of envs.
+        replay_buffer_n: How many steps of each env the replay buffer holds.
+        obs_dim: The size of an observation.
+        action_dim: The size of an action.
+        critic_dim: The size of the critic's own observation, or 0.
+        batch_size: The rows in one minibatch.
+        updates_per_step: The minibatches that the learner gets at a time.
+        critic_graph_staging_width: If it is not 0, two more slots are counted, whose rows have this
+            many float32 values.
+
+    Returns:
+        A dict with the bytes of ``replay_buffer``, ``double_buffer_slots`` and
+        ``critic_graph_staging_slots``, their ``total``, and a ``breakdown`` as text.
+
+    Raises:
+        SchemaError: An argument is not a whole number, or is out of range.
     """
     specs = offpolicy(
         num_envs, replay_buffer_n, obs_dim, action_dim, critic_dim, batch_size, updates_per_step
@@ -102,7 +119,23 @@ def estimate_appo_bytes(
     critic_dim: int,
     num_slots: int = 4,
 ) -> dict[str, Any]:
-    """``ring_buffer`` and ``total`` in bytes, and a ``breakdown``."""
+    """Works out the shared memory that an APPO trainer's ring of rollouts takes.
+
+    Args:
+        num_envs: The number of envs in one rollout.
+        steps_per_env: The number of steps in one rollout.
+        obs_dim: The size of an observation.
+        action_dim: The size of an action.
+        critic_dim: The size of the critic's own observation, or 0.
+        num_slots: How many rollouts the ring has room for.
+
+    Returns:
+        A dict with the bytes of ``ring_buffer``, the same as ``total``, and a ``breakdown`` as
+        text.
+
+    Raises:
+        SchemaError: An argument is not a whole number, or is out of range.
+    """
     specs = appo(num_envs, steps_per_env, obs_dim, action_dim, critic_dim, num_slots)
     ring = _payload_bytes(specs)
     line = _product("ring buffer", ring, {"slots": num_slots, "envs": num_envs})
@@ -111,7 +144,12 @@ def estimate_appo_bytes(
 
 
 def get_available_memory_bytes() -> int | None:
-    """The least headroom under the host's, the cgroups' and the stated limits."""
+    """Finds out how much more memory this job can take.
+
+    Returns:
+        The bytes left under the tightest limit, whether that is the host's, a cgroup's or one that
+        you stated. None if no limit can be read.
+    """
     if limit := tightest(current_limits(), "memory"):
         return limit.headroom_bytes
     import psutil
@@ -123,7 +161,14 @@ def get_available_memory_bytes() -> int | None:
 
 
 def get_shared_memory_available_bytes(path: str | os.PathLike[str] = "/dev/shm") -> int | None:
-    """The mount's free bytes, or None if it is not there or has no size."""
+    """Finds out how much room a shared memory mount has.
+
+    Args:
+        path: The mount.
+
+    Returns:
+        Its free bytes, or None if it does not exist or has no size limit.
+    """
     mount = tightest(current_limits(path), "mount")
     return mount.headroom_bytes if mount else None
 
@@ -131,7 +176,7 @@ def get_shared_memory_available_bytes(path: str | os.PathLike[str] = "/dev/shm")
 def _excess(
     estimated: Mapping[str, Any], label: str, threshold: float, room: int | None, where: str
 ) -> list[str]:
-    """The lines of a complaint, if the ``total`` is above that share of the room."""
+    """Returns the lines of a complaint if ``total`` is above that share of the room."""
     total, threshold = (
         whole_number("total", estimated["total"], 0),
         real_number("threshold", threshold),
@@ -151,7 +196,18 @@ def _excess(
 
 
 def warn_if_over_budget(estimated: Mapping[str, Any], label: str, threshold: float = 0.8) -> None:
-    """Writes to stderr if the ``total`` is above that share of the memory, or of /dev/shm."""
+    """Writes a warning to stderr if an estimate takes too much of the memory, or of /dev/shm.
+
+    Setting ``UNILAB_SKIP_MEMORY_CHECK`` turns the check off.
+
+    Args:
+        estimated: The result of `estimate_offpolicy_bytes` or `estimate_appo_bytes`.
+        label: What the warning calls the trainer.
+        threshold: The share of the free room above which to warn.
+
+    Raises:
+        SchemaError: ``threshold``, or the estimate's ``total``, is invalid.
+    """
     if os.environ.get(_SKIP_VARIABLE):
         return
     rooms = {
@@ -176,7 +232,18 @@ def raise_if_shared_memory_over_budget(
     threshold: float = 0.8,
     path: str | os.PathLike[str] = "/dev/shm",
 ) -> None:
-    """Raises `MemoryError` if the ``total`` is above that share of the mount's free bytes."""
+    """Refuses an estimate that takes too much of a shared memory mount.
+
+    Args:
+        estimated: The result of `estimate_offpolicy_bytes` or `estimate_appo_bytes`.
+        label: What the error calls the trainer.
+        threshold: The share of the mount's free bytes above which to refuse.
+        path: The mount. If it does not exist or has no size limit, nothing is refused.
+
+    Raises:
+        MemoryError: The estimate's ``total`` is above that share.
+        SchemaError: ``threshold``, or the estimate's ``total``, is invalid.
+    """
     room = get_shared_memory_available_bytes(path)
     if lines := _excess(estimated, label, threshold, room, f"free in {os.fspath(path)}"):
         raise MemoryError("\n".join(lines))
@@ -184,7 +251,14 @@ def raise_if_shared_memory_over_budget(
 
 @dataclass
 class NanGuardCfg:
-    """Without an ``output_dir``, the dump goes to a new private temporary directory."""
+    """The settings of a `NanGuard`.
+
+    Args:
+        enabled: Whether the guard captures and checks anything.
+        buffer_size: How many of the latest physics states a dump has.
+        max_envs_to_dump: The most envs whose values a dump has.
+        output_dir: Where the dump goes. The default is a new private temporary directory.
+    """
 
     enabled: bool = False
     buffer_size: int = 100
@@ -193,7 +267,19 @@ class NanGuardCfg:
 
 
 class NanGuard:
-    """A guard inside the simulator's own process, for data that is not in an arena."""
+    """Looks for NaN and Inf inside the simulator's own process, and dumps the steps before them.
+
+    It is for data that is not in an arena. For data that is, use `shmbuf.Guard`.
+
+    Args:
+        cfg: The settings.
+        num_envs: The number of envs. Every array that it is given has them along axis 0.
+        supports_state_playback: Whether the simulator can replay the captured states. The dump
+            records this.
+
+    Raises:
+        SchemaError: ``num_envs``, or a count in ``cfg``, is invalid.
+    """
 
     def __init__(self, cfg: NanGuardCfg, num_envs: int, supports_state_playback: bool) -> None:
         self.cfg = cfg
@@ -215,7 +301,16 @@ class NanGuard:
         return array
 
     def capture(self, physics_state: ArrayLike | None) -> None:
-        """Keeps a copy, so the simulator may reuse its array. A new shape starts a new history."""
+        """Remembers one step's physics state for the dump.
+
+        Args:
+            physics_state: The state of all envs. It is copied, so the simulator may reuse its
+                array. None and an empty array are ignored. A state of a new shape makes the guard
+                forget the earlier ones.
+
+        Raises:
+            SchemaError: The state is not an array of real numbers with the envs along axis 0.
+        """
         if physics_state is None or not self.cfg.enabled or self._dumped:
             return
         if not (state := as_array("physics_state", physics_state)).size:
@@ -228,11 +323,37 @@ class NanGuard:
     def check(
         self, obs: Mapping[str, Any], reward: ArrayLike, step: int = 0
     ) -> NDArray[np.int32] | None:
-        """The sorted ids of the envs with a NaN or an Inf. It goes on checking after the dump."""
+        """Looks for NaN and Inf in one step's observations and rewards, and logs what it finds.
+
+        It goes on checking after the dump has been written.
+
+        Args:
+            obs: The observations, as a dict of arrays that may be nested.
+            reward: The rewards.
+            step: The step's number, for the log.
+
+        Returns:
+            The sorted ids of the envs that have such a value. None if no env has, or if the guard
+            is not enabled.
+
+        Raises:
+            SchemaError: A value is not an array of real numbers with the envs along axis 0.
+        """
         return self._check({"obs": obs, "reward": reward}, step)
 
     def check_ctrl(self, ctrl: ArrayLike, step: int = 0) -> NDArray[np.int32] | None:
-        """`check` for the controls."""
+        """Looks for NaN and Inf in one step's controls, and logs what it finds.
+
+        Args:
+            ctrl: The controls of all envs.
+            step: The step's number, for the log.
+
+        Returns:
+            The same as `check`.
+
+        Raises:
+            SchemaError: ``ctrl`` is not an array of real numbers with the envs along axis 0.
+        """
         return self._check({"ctrl": ctrl}, step)
 
     def _check(self, values: Mapping[str, Any], step: int) -> NDArray[np.int32] | None:
@@ -260,7 +381,21 @@ class NanGuard:
     def dump(
         self, nan_env_ids: ArrayLike, model_file: str | os.PathLike[str] | None, step: int
     ) -> str | None:
-        """Writes the first dump and returns its path. A failure is logged, and not raised."""
+        """Writes the captured states and the last bad values to a file, for ``shmbuf inspect``.
+
+        Only the first call writes. A failure to write is logged, and not raised.
+
+        Args:
+            nan_env_ids: The envs that went bad, as `check` returned them.
+            model_file: A file to copy beside the dump, such as the robot's model, or None.
+            step: The number of the step that went bad.
+
+        Returns:
+            The path of the dump, or None if this call wrote none.
+
+        Raises:
+            SchemaError: An env id or ``step`` is out of range.
+        """
         if self._dumped:
             return None
         last = self.num_envs - 1

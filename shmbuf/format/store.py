@@ -39,7 +39,7 @@ _HEAD = struct.Struct("<8s16sII7Q")
 _LANE = struct.Struct("<6Q")
 _CHECKSUM = struct.Struct("<I")
 _ID_BYTES = 16
-_MOST_SEGMENTS_HELD = 1 << 20  # a location tells no more apart
+_MOST_SEGMENTS_HELD = 1 << 20  # a row's location can tell only this many segments apart
 
 
 def is_log_file(name: str) -> bool:
@@ -77,7 +77,7 @@ class Checkpoint(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """A resume, after which positions from the lanes' ends on are used anew."""
+    """A record of one resume. The positions from the lanes' ends on were then given to new rows."""
 
     checkpoint: int | None  # None for "latest"
     lanes: Mapping[str, tuple[tuple[int, int], ...]]  # each one's end, and its invalid rows ever
@@ -214,8 +214,12 @@ def _manifest(plain: Mapping[str, Any]) -> Manifest:
 
 
 class LaneHead(NamedTuple):
-    """A lane holds the positions from ``floor`` to below ``end``. Those from ``written`` on are
-    its tail, and the others lie in the segments from ``first_segment`` to ``last_segment``."""
+    """One lane's counters in a head.
+
+    The lane holds the positions from ``floor`` up to ``end``. Those below ``written`` lie in the
+    segments from ``first_segment`` to ``last_segment``. The others are its tail, which is the
+    newest step and is stored in the head's own file.
+    """
 
     floor: int = 0
     written: int = 0

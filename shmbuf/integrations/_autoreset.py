@@ -158,7 +158,10 @@ def _equal(left: list[NDArray[Any]], right: list[NDArray[Any]]) -> bool:
 
 
 def _declared_mode(envs: VectorEnv, given: AutoresetMode | str | None) -> AutoresetMode | None:
-    """Envs share metadata dicts, above all their base class's, so an attribute comes first."""
+    """Returns the autoreset mode that was given, or that the envs declare, or None.
+
+    An env's attribute counts before its metadata, since unrelated envs can share a metadata dict.
+    """
     base, metadata = layers(envs)[-1], envs.metadata
     is_shared = metadata is VectorEnv.metadata or metadata is gym.Env.metadata
     mode = given or getattr(base, "autoreset_mode", None)
@@ -176,7 +179,10 @@ def _declared_mode(envs: VectorEnv, given: AutoresetMode | str | None) -> Autore
 
 
 def _final_observation(info: Any, env: int) -> tuple[Any, int | None] | None:
-    """One env's final observation and None, or a batch of them and the env's row in it."""
+    """Finds an env's final observation in ``info``, or returns None.
+
+    The result is that observation and None, or a batch of them and the env's row in the batch.
+    """
     source = info[env] if isinstance(info, list | tuple) else info
     if (key := next((key for key in _FINAL_KEYS if source.get(key) is not None), None)) is None:
         return None
@@ -191,7 +197,7 @@ def _final_observation(info: Any, env: int) -> tuple[Any, int | None] | None:
 
 
 def _skips_final_observations(wrapper: object) -> bool:
-    """Gymnasium's base classes for observation wrappers leave ``info`` as it is."""
+    """Whether it has the ``step`` of Gymnasium's observation wrappers, which ignores ``info``."""
     stock_steps = (VectorObservationWrapper.step, gym.ObservationWrapper.step)
     return getattr(type(wrapper), "step", None) in stock_steps
 

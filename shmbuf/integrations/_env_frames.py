@@ -13,7 +13,8 @@ from shmbuf.adapter import leaves, nest
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-# An observation is a stack if it shifts along its first axis in this many steps out of as many.
+# An observation is taken for a stack of frames once this many steps have shifted it along its first
+# axis, and no step has done anything else.
 _SHIFTS_OF_A_STACK = 16
 
 
@@ -40,7 +41,10 @@ class EnvFrames:
                 self._suspects[path] = 0
 
     def refuse_stacks_of_stacks(self, rows: Mapping[str, Any], valid: NDArray[np.bool_]) -> None:
-        """The shape alone cannot tell three frames from three colours, but the steps can."""
+        """Raises if the env gives stacks of frames that the buffer would stack again.
+
+        The shape cannot tell three frames from three colours, so this watches how steps change it.
+        """
         for path in list(self._suspects):
             arrays = dict(leaves(rows))
             obs, later = arrays[path][valid], arrays["next_obs", *path[1:]][valid]

@@ -15,9 +15,19 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 
 def fields_of(space: Space[Any]) -> Field | dict[str, Any]:
-    """A Field with the space's shape and dtype or, for a Dict or Tuple, a nested dict of them.
+    """Describes a Gymnasium space as fields.
 
-    The parts of a Tuple are called ``"0"``, ``"1"`` and so on. An empty Dict in a Dict is left out.
+    Args:
+        space: A Box, Discrete, MultiDiscrete or MultiBinary space, or a Dict or Tuple of such
+            spaces.
+
+    Returns:
+        A `Field` with the space's shape and dtype, or for a Dict or Tuple a nested dict of them.
+        The parts of a Tuple are called ``"0"``, ``"1"`` and so on. An empty Dict inside a Dict is
+        left out.
+
+    Raises:
+        SchemaError: The space has no fixed size, or two keys of a Dict are the same as strings.
     """
     return fields_at(space, ())
 
@@ -46,7 +56,19 @@ def _parts(space: object) -> Mapping[Any, Space[Any]]:
 
 
 def values_of(space: Space[Any], value: Any) -> Any:
-    """A member of the space, or a batch of them, nested as `fields_of` is. Nothing is copied."""
+    """Arranges an observation or an action as `fields_of` arranges its space.
+
+    Args:
+        space: The space of one env.
+        value: A member of the space, or a batch of them.
+
+    Returns:
+        The value itself, or for a Dict or Tuple space a nested dict of its parts. Nothing is
+        copied.
+
+    Raises:
+        SchemaError: The value lacks a part that the space has.
+    """
     if not (parts := _parts(space)):
         return value
     return {str(key): values_of(part, _part(value, key, space)) for key, part in parts.items()}

@@ -1,4 +1,4 @@
-"""The learner's line to one node: calls to its shard, and what their answers say of it."""
+"""The learner's connection to one node, and what it knows of that node's state."""
 
 from __future__ import annotations
 
@@ -34,7 +34,11 @@ def pinned_to(node_id: str) -> NodeAffinitySchedulingStrategy:
 
 
 class Node:
-    """One that is silent or lost counts as empty. A silent one has a probe out until it answers."""
+    """Calls one node's `ShardServer`, and follows whether the node is up, silent or lost.
+
+    A node that is silent or lost counts as having no rows. A silent node always has one small call
+    outstanding, the probe, whose answer shows that it is back.
+    """
 
     def __init__(self, node_id: str, host: str) -> None:
         self.node_id, self.host = node_id, host
@@ -68,7 +72,11 @@ class Node:
             self._warn("answers again, and is back in the pool")
 
     def answer(self, future: Future[Reply], *, is_probe: bool = False) -> Reply | None:
-        """Takes a finished call. The shard's own errors are raised; its loss is only reported."""
+        """Reads a finished call's reply, and updates what is known of the node.
+
+        An error in the shard's own code is raised. If the node is lost or cannot be reached, this
+        warns and returns None.
+        """
         try:
             reply = future.result()
         except RayTaskError as error:
@@ -99,7 +107,7 @@ class Node:
         self._leave_out(f"no answer in {waited:g} s", f"gave no answer in {waited:g} s")
 
     def _leave_out(self, problem: str, event: str) -> None:
-        """The probe finds out whether the node comes back or is gone."""
+        """Marks the node as silent, and sends a probe to learn whether it comes back or is gone."""
         if self.state == "up":
             self.state, self.rows, self.problem = "silent", {}, problem
             self.send_probe()

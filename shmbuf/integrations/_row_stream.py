@@ -5,7 +5,8 @@ few megabytes at a time, and is added back to a buffer that already exists.
 
 Each record is its length, its CRC-32 and a body. The first body is the version and the spec, each
 later one a run of whole steps from one lane, and the last one is empty. Version 2 is for a buffer
-with priorities, which follow each run's rows. It has the highest so far before its spec.
+with priorities, which follow each run's rows. Its first body also has the highest priority so
+far, before the spec.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def weights_spec(module: torch.nn.Module) -> WeightsSpec:
-    """A field for each tensor in the module's ``state_dict``, under the same name.
+    """Makes a spec with a field for each tensor in a module's ``state_dict``, under the same name.
 
     The names leave out what ``torch.compile`` and ``DistributedDataParallel`` add, so learner and
     actors may each wrap the module, or any part of it, in their own way. A buffer that holds
@@ -96,7 +96,7 @@ def read_into_module(
     dtypes = {name: _dtype_to_read(fields[name], tensor) for name, tensor in tensors.items()}
     ties = _ties({name: state[key] for name, key in keys.items()})
     in_place = all(_can_fill(tensor, dtypes[name]) for name, tensor in tensors.items())
-    # Only in this mode can a tensor be written that was made in it.
+    # A tensor that was made in inference mode can be written only in inference mode.
     with torch.inference_mode(any(tensor.is_inference() for tensor in tensors.values())):
         host = tensors | {
             name: torch.empty(tensors[name].shape, dtype=dtypes[name], device="cpu")
@@ -115,7 +115,7 @@ def read_into_module(
 
 
 def _ties(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """For each tensor that has come before under another name, that name."""
+    """Finds tied weights. It maps each later name of a tensor to that tensor's first name."""
     first: dict[int, str] = {}
     pairs = ((name, first.setdefault(id(tensor), name)) for name, tensor in tensors.items())
     return {name: earlier for name, earlier in pairs if name != earlier}
@@ -147,7 +147,7 @@ def _state_of(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def _tensors_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """All but the empty ones, which have nothing to send."""
+    """Checks that the state has only dense tensors, and returns those that are not empty."""
     for name, value in state.items():
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
             raise SchemaError(

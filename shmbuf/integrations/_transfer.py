@@ -52,7 +52,10 @@ class Transfers:
     def start(
         self, owner: Minibatches | Slot, block: NDArray[np.uint8], device: torch.device
     ) -> torch.Tensor:
-        """The block on the device, for the current stream. It must not change until `finish`."""
+        """Starts to copy the block to the device, and returns a tensor for the current stream.
+
+        The block must not change until `finish`.
+        """
         if device.type != "cuda" or self._pinned is None or (slot := slot_number(owner)) is None:
             return torch.from_numpy(block).to(device)
         source = torch.from_numpy(self._pinned[slot])

@@ -45,11 +45,20 @@ _EXTRAS = ("weights", "discounts", "mask")
 
 
 class TensorBatch(dict[str, Any]):
-    """Tensors by field, with the attributes of a `Batch`. Those that do not apply are None.
+    """A dict of tensors by field, with the attributes of a `Batch`. `as_tensors` returns it.
 
-    ``ids``, ``step_ids`` and ``sources`` stay NumPy arrays, ready for `Replay.update_priorities`
-    and `Replay.update`. A NumPy mask such as ``sources == 0`` also indexes a tensor on any device.
-    ``valid`` is a slot's.
+    An attribute that does not apply is None. ``ids``, ``step_ids`` and ``sources`` stay NumPy
+    arrays, ready for `Replay.update_priorities` and `Replay.update`. A NumPy mask such as
+    ``sources == 0`` can index a tensor on any device.
+
+    Attributes:
+        ids: As for `Batch`.
+        step_ids: As for `Batch`.
+        sources: As for `Batch`.
+        weights: As for `Batch`, as a tensor.
+        discounts: As for `Batch`, as a tensor.
+        mask: As for `Batch`, as a tensor.
+        valid: As for `Slot`, as a tensor.
     """
 
     ids: NDArray[np.int64] | None = None
@@ -61,11 +70,23 @@ class TensorBatch(dict[str, Any]):
     valid: torch.Tensor | None = None
 
     def to(self, device: torch.device | str, *, non_blocking: bool = False) -> TensorBatch:
-        """Moves every tensor. Those that are already there are not copied."""
+        """Moves every tensor to a device. Those that are already there are not copied.
+
+        Args:
+            device: Where the tensors go.
+            non_blocking: As for ``torch.Tensor.to``.
+
+        Returns:
+            A new batch. This one is not changed.
+        """
         return _mapped(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> TensorBatch:
-        """What a DataLoader with ``pin_memory=True`` calls."""
+        """Copies every tensor to pinned memory. A DataLoader with ``pin_memory=True`` calls this.
+
+        Returns:
+            A new batch. This one is not changed.
+        """
         return _mapped(self, torch.Tensor.pin_memory)
 
 
@@ -89,7 +110,7 @@ def as_tensors(
     fields: Fields | None = None,
     copy: bool = False,
 ) -> TensorBatch:
-    """A batch, a slot or a dict of arrays as tensors, which on the CPU share its memory.
+    """Turns a batch, a slot or a dict of arrays into tensors, which on the CPU share its memory.
 
     The tensors of a slot that is being read keep their values after its ``with`` block. Torch has
     no read-only tensors, so do not write to them. A batch's tensors are always contiguous, for
@@ -134,7 +155,7 @@ def _moved(tensor: torch.Tensor, device: torch.device, copy: bool) -> torch.Tens
 
 
 class _Writable:
-    """A read-only array without that flag, which torch cannot honour and so warns about."""
+    """Hides an array's read-only flag, since torch cannot honour the flag and warns about it."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self.owner = array
@@ -147,12 +168,13 @@ def _shared(value: object) -> torch.Tensor:
         return _shared(array.view(np.int16)).view(torch.bfloat16)
     if not array.size:  # it has no address to share
         array = np.empty(array.shape, array.dtype)
-    # A slot tells a view from its own array, and stops a writer's from writing after its block.
+    # Torch gets a view, not the array itself. By that a slot sees that its memory is still in use,
+    # and keeps a writer's tensor from changing it after the `with` block.
     return torch.from_numpy(array.view() if array.flags.writeable else np.asarray(_Writable(array)))
 
 
 def _views(arrays: Mapping[str, Any], block: NDArray[np.uint8], moved: torch.Tensor) -> TensorBatch:
-    """What the arrays are to the block, the result is to the tensor that the block has become."""
+    """Cuts ``moved``, which is ``block`` as a tensor, into the views that ``arrays`` are of it."""
     start = address(block)
 
     def view(array: NDArray[Any]) -> torch.Tensor:
@@ -179,7 +201,7 @@ class TensorSteps(Iterator[list[TensorBatch]]):
     """The steps of a double buffer, each a list of minibatches on ``device``.
 
     The tensors are contiguous, and never change, however long they are kept. For CUDA, both slots
-    are pinned and one asynchronous copy moves a step. Its fields are then parted on the device.
+    are pinned and one asynchronous copy moves a step. It is split into fields on the device.
 
     Args:
         batches: The result of `Arena.batches`.
@@ -226,10 +248,21 @@ class TensorSteps(Iterator[list[TensorBatch]]):
 
 
 class ReplayDataset(IterableDataset[TensorBatch]):
-    """Batches from a replay buffer, without end. Give its DataLoader ``batch_size=None``.
+    """A dataset that samples a replay buffer without end, and gives each batch as a `TensorBatch`.
 
-    The options are those of `BatchSpec`, with the ``uniform`` of `Replay.sample`, and ``timeout``
-    is for each batch. Every worker joins as a peer and draws rows of its own.
+    Give its DataLoader ``batch_size=None``. Each worker attaches to the arena, and draws its own
+    rows. Getting a batch can raise the errors of `Replay.sample`.
+
+    Args:
+        replay: The buffer, from `Arena.replay`.
+        batch_size: The rows, or the sequences, in one batch.
+        timeout: The most seconds to wait for each batch.
+        **options: The sampling options of `BatchSpec`, such as ``n_step`` and ``length``, and the
+            ``uniform`` of `Replay.sample`.
+
+    Raises:
+        SchemaError: ``replay`` is not a replay buffer, or an option is invalid or does not suit it.
+        TypeError: An option is unknown.
     """
 
     def __init__(

@@ -59,7 +59,7 @@ class ArenaRef:
     """
 
     _session: Session | None = None
-    _leaving: Session | None = None  # until its closing is through, so that one can close again
+    _leaving: Session | None = None  # kept until it has closed, so that closing can be retried
 
     def __init__(self, address: Address, uuid: bytes, other_users: bool = False) -> None:
         self.address = address

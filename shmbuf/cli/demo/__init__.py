@@ -1,4 +1,4 @@
-"""``shmbuf demo``"""
+"""``shmbuf demo``: runs small jobs, and narrates them."""
 
 from __future__ import annotations
 

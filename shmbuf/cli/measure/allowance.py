@@ -18,7 +18,7 @@ class Allowance:
     @property
     def balance(self) -> float:
         now = time.monotonic()
-        # Work that costs more than a burst can be saved up for too.
+        # The bucket holds at least twice the last cost, so that costly work can be saved up for.
         most = max(self._most, 2 * self.last_cost)
         self._balance, self._at = min(most, self._balance + self._share * (now - self._at)), now
         return self._balance

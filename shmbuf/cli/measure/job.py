@@ -25,7 +25,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class CannotStart(ShmbufError):
-    """``exit_status`` is a shell's: 127 for a missing command, and 126 for any other failure."""
+    """The command could not be run. As in a shell, ``exit_status`` is 127 if missing, or 126."""
 
     def __init__(self, program: str, error: OSError) -> None:
         missing = not program or (error.errno == errno.ENOENT and not shutil.which(program))
@@ -54,7 +54,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _die_with_parent() -> None:
-    """SIGKILL cannot be caught and passed on, so the kernel is asked to do that."""
+    """Has the kernel kill this child when its parent dies, as by a SIGKILL that it cannot relay."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -94,12 +94,15 @@ class Job(contextlib.ExitStack):
 
     @property
     def exit_status(self) -> int:
-        """The command's, as a shell gives it."""
+        """The command's exit status, which as in a shell is 128 plus the signal that killed it."""
         assert self.return_code is not None
         return self.return_code if self.return_code >= 0 else 128 - self.return_code
 
     def follow(self, on_waiting: Callable[[int], None]) -> None:
-        """Samples to the end. ``on_waiting`` is told, once, how many orphans it is waiting for."""
+        """Samples until the command and its orphans have ended.
+
+        If orphans outlast the command, ``on_waiting`` is called once with their number.
+        """
         sample_at, tell_at = 0.0, math.inf
         while True:
             if self._reap():
@@ -126,8 +129,8 @@ class Job(contextlib.ExitStack):
         with contextlib.suppress(ChildProcessError):
             while (reaped := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = reaped
-                # A child starts out with this process's high-water mark.
-                # Our own ru_maxrss would have our parent's in it likewise.
+                # A child inherits this process's peak RSS, so only a higher peak is the child's
+                # own. Ours is read from /proc, since our ru_maxrss includes our parent's.
                 if usage.ru_maxrss << 10 > read_table("/proc/self/status").get("VmHWM", 0):
                     self.meter.note_end(pid, usage.ru_maxrss << 10, os.WIFSIGNALED(status))
                 if pid == self._child.pid:

@@ -80,7 +80,8 @@ class Meter:
     """Measures the descendants that this process starts from now on."""
 
     def __init__(self) -> None:
-        # Bursts are parts of what starting Python has cost, so a slow machine gets as many samples.
+        # The bursts scale with the CPU time that starting Python took, so that a slow machine gets
+        # as many samples as a fast one.
         start_up = time.thread_time()
         self._sampling = Allowance(_SAMPLE_SHARE, 0.1 * start_up)
         self._walking = Allowance(_WALK_SHARE, 0.25 * start_up)
@@ -93,7 +94,7 @@ class Meter:
         self.overcounts = False
         self._settled = True  # whether the last reading added next to nothing to what is missing
         self._started = self._walked_at = time.monotonic()
-        self._grew_at = 0.0  # when the process started that made them the most so far
+        self._grew_at = 0.0  # when the number of processes last reached a new high
         self._cpu_at_start = self._cpu_charged = start_up
         self._highest_water = self._most_file_data = self._most_processes = 0
         self.unwalked_at_peak = 0
@@ -139,15 +140,16 @@ class Meter:
     def _pause_after(self, last: Moment, moment: Moment) -> float:
         marked = max(_MARKED_BYTES, _MARKED_SHARE * _total(self.peak))
         rising = _total(moment) > max(_total(last) + marked, _total(self.peak) - marked)
-        # An ordinary machine keeps to its share within this. An emulated one would miss peaks.
+        # The longest pause between samples. On an ordinary machine, the allowance never asks for
+        # more. On an emulated one it would, and peaks would be missed.
         longest = 0.2 + 0.03 * len(self.tree.processes) + 0.001 * self.tree.pids_on_host
         in_debt = min(longest, self._sampling.seconds_in_debt())
         return max(_RISING_SECONDS if rising else _STEADY_SECONDS, in_debt)
 
     def note_end(self, pid: int, most_resident_bytes: int, killed: bool) -> None:
-        """Takes the kernel's high-water mark for a child that ended, and those that it waited for.
+        """Counts the kernel's peak RSS for a child that ended, and the children that it reaped.
 
-        It shows what they took after the last sample, as a process does on its way to an OOM kill.
+        That shows what they took after the last sample, as on the way to an OOM kill.
         """
         process = self.tree.processes.get(pid)
         if process and most_resident_bytes > self._highest_water:
@@ -188,7 +190,7 @@ class Meter:
     def _moment(self) -> Moment:
         processes = self.tree.processes.values()
         heaps = dict(self._own_bytes)
-        # Together they hold at least all that the largest has, however it was divided.
+        # However forked processes share pages, together they hold at least what the largest does.
         if largest := max(processes, key=lambda process: process.now.anonymous, default=None):
             heaps[largest] += max(0, largest.now.anonymous - sum(heaps.values()))
         sizes = {each: each.size_bytes or 0 for each in self._shared.objects.values()}
@@ -223,7 +225,11 @@ class Meter:
             self._record(around.with_heap(process, own))
 
     def _is_walk_due(self, total: int) -> bool:
-        """Saves the allowance for when a walk could raise the peak, and best for after a rise."""
+        """Whether to walk the page tables now, which shows how much memory forks still share.
+
+        A walk is costly. So the allowance is saved for when its result could raise the peak, and if
+        possible for when the memory has stopped rising.
+        """
         forks = self._missing_bytes or any(p.stat.forked for p in self.tree.processes.values())
         if not forks or (balance := self._walking.balance) <= 0:
             return False

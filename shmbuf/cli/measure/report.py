@@ -112,7 +112,7 @@ def _reserve_bytes(meter: Meter) -> int | None:
 
 
 def _room(meter: Meter) -> Room:
-    """Sizes under which the job's plan passes, which also counts a dump that may never come."""
+    """Returns the limits that the job needs, with the room that its plan keeps for a NaN dump."""
     with_arena = [each.directory for each in meter.peak.shared_bytes if each.arena]
     directory = next(filter(None, with_arena), DEFAULT_DIRECTORY)
     memory = meter.peak.usage.total_bytes

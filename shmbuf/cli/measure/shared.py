@@ -158,7 +158,8 @@ class SharedMemory:
                 each.size_bytes = segments[key[1]][1] if key[1] in segments else None
             else:
                 each.size_bytes = _file_bytes(each)
-            # A descriptor that no longer leads to it was closed, as a rule with the mapping.
+            # Only a holder with no descriptor counts. One whose descriptor no longer leads here has
+            # closed it, and as a rule has unmapped the object too.
             held = not key[2] and each.mapped_bytes and None in each.holders.values()
             if each.size_bytes is None and not held:
                 del self.objects[key]

@@ -95,7 +95,8 @@ class Process:
     def read(self) -> bool:
         """Returns whether it is still running."""
         status = read_proc(f"{self.pid}/status", 1 << 16)
-        # After the counters: those of a process that had not called exec by now are a fork's.
+        # Read this after the counters. If the process has still not called exec, they are certainly
+        # those of a fork.
         stat = _read_stat(self.pid) if self.stat.forked else self.stat
         if stat and self.stat.forked and not stat.forked:
             status, self._name = read_proc(f"{self.pid}/status", 1 << 16), b""
@@ -149,7 +150,10 @@ class ProcessTree:
                 del self.processes[process.pid]
 
     def has_newcomers(self) -> bool:
-        """Looks again for certain. A process may have forked and ended since the last listing."""
+        """Lists /proc afresh, and returns whether the job still has a process.
+
+        One may have forked and ended since the last listing.
+        """
         self._last_pid = b""
         self._discover()
         return bool(self.processes)

@@ -67,7 +67,7 @@ def _reports(watcher: Watcher, interval: float) -> Iterator[Report]:
 
 
 def _show(reports: Iterator[Report], live: bool) -> None:
-    """Into a pipe or a file, the reports follow one another."""
+    """Draws the reports in place on a terminal, or one after the other into a pipe or a file."""
     from rich.console import Console
     from rich.live import Live
 

@@ -85,7 +85,7 @@ class Report:
 
 
 def find_bottleneck(buffers: Mapping[str, BufferReport]) -> Bottleneck:
-    """The side that the other waits for most, or whose slowness loses the most rollouts."""
+    """Finds the side that the other waits for most, or whose slowness loses the most rollouts."""
     signs = [sign for key in buffers for sign in _signs(key, buffers)]
     if signs and (strongest := max(signs, key=lambda sign: sign[0]))[0] >= _NOTABLE_SHARE:
         return strongest[1]

@@ -21,7 +21,10 @@ _FETCH_ROWS = 256
 
 
 class StockArray(np.lib.mixins.NDArrayOperatorsMixin):
-    """Shaped (buffer_size, n_envs, ...). ``fetch`` gives the rows of steps below ``filled()``."""
+    """One array of the stock buffer, shaped (buffer_size, n_envs, ...).
+
+    Indexing it calls ``fetch`` for the steps that are wanted, of which ``filled()`` are held.
+    """
 
     def __init__(
         self,

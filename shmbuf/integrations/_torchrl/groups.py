@@ -17,13 +17,13 @@ def as_path(key: str | Path) -> Path:
 
 
 def group_shapes(spec: ReplaySpec, rows: TensorDictBase) -> GroupShapes:
-    """Reads them off rows that are being added."""
+    """Reads the groups' batch sizes from rows that are being added."""
     groups = ((key, value) for key, value in rows.items(True) if hasattr(value, "batch_size"))
     return _that_fit(spec, {as_path(key): tuple(g.batch_size[rows.ndim :]) for key, g in groups})
 
 
 def guess_group_shapes(spec: ReplaySpec) -> GroupShapes:
-    """For a process that adds no rows.
+    """Guesses the groups' batch sizes from the spec, in a process that adds no rows.
 
     By TorchRL's convention, a group of agents has a reward or an end flag for each agent, or is
     called "agents". It has the same axes under "next".
@@ -38,7 +38,10 @@ def guess_group_shapes(spec: ReplaySpec) -> GroupShapes:
 
 
 def _that_fit(spec: ReplaySpec, shapes: GroupShapes) -> GroupShapes:
-    """Those that every member begins with when it is sampled. A stack has its frames first."""
+    """Keeps the batch sizes that the shapes of all of a group's fields begin with when sampled.
+
+    A stacked field is sampled with its frames as the first axis.
+    """
     stacks = (spec.episodes and spec.episodes.stack) or {}
     stacked = [f"{name.removeprefix('next/')}/" for name in stacks]
 

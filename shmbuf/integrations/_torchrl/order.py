@@ -33,7 +33,8 @@ class Timeline:
         self._next_of = (spec.episodes and spec.episodes.next_of) or {}
         self._last: dict[Path, NDArray[Any]] = {}
         self._last_goes_on = np.zeros(self._envs, bool)
-        # By clue: how many more links have held than broken. Made-up data has none that hold.
+        # For each clue, how many more links between steps have held than broken. A link holds if
+        # the clue's two keys are equal in the two rows. In made-up data, none holds.
         self._trust: dict[Path, int] = {}
 
     def order(
@@ -144,7 +145,7 @@ class Timeline:
 
 
 def _same(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each row. A NaN equals a NaN."""
+    """Returns whether the two arrays are equal in each row. A NaN equals a NaN."""
     if first.shape != second.shape:
         return np.zeros(len(second), bool)
     equal = (first == second) | ((first != first) & (second != second))

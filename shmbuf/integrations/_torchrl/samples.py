@@ -52,7 +52,7 @@ def _is_end_flag(path: Path) -> bool:
 
 
 def _unnamed_end_flags(spec: ReplaySpec) -> list[str]:
-    """Those that may be set where no flag that `Episodes` names is."""
+    """Lists the end flags that can end an episode although `Episodes` does not name them."""
     assert spec.episodes
     named = {spec.episodes.terminated, spec.episodes.truncated}
     if "next/done" in named or named == {"next/terminated", "next/truncated"}:
@@ -70,7 +70,7 @@ def _is_picked(path: Path, options: BatchSpec) -> bool:
 
 
 def _is_reward(spec: ReplaySpec, path: Path) -> bool:
-    """Each group of agents has a reward of its own, and `Episodes` can name only one."""
+    """Whether the field is a reward. Each group of agents has one, but `Episodes` names one."""
     assert spec.episodes
     if _is_in(path, spec.episodes.reward):
         return True
@@ -138,12 +138,12 @@ def sum_windows(
 
 
 def with_mask_as_field(rows: Batch) -> Batch:
-    """A TensorDict has nothing but its keys, and one of n-step rows has no time axis."""
+    """Makes the mask a field, since a TensorDict of n-step rows has no other place for it."""
     return Batch({**rows, "mask": rows.mask}, rows.ids, rows.weights)
 
 
 def groups_with_time_axes(spec: ReplaySpec, options: BatchSpec) -> set[Path]:
-    """Those with a member that ``along`` names, whose steps come before the group's own axes."""
+    """Finds the groups with a member in ``along``. Its time axis comes before the group's axes."""
     paths = (path for path, _ in leaves(spec.fields) if _is_in(path, *(options.along or ())))
     return {path[:depth] for path in paths for depth in range(1, len(path))}
 
@@ -181,5 +181,5 @@ def marked_slices(spec: ReplaySpec, slices: Batch, *, with_ids: bool) -> Batch:
 
 
 def _like(marks: NDArray[np.bool_], array: Any) -> NDArray[np.bool_]:
-    """With as many axes as the array, so that it broadcasts over each step's values."""
+    """Adds axes to ``marks``, so that it broadcasts over each step's values in ``array``."""
     return marks.reshape(*marks.shape, *[1] * (array.ndim - marks.ndim))

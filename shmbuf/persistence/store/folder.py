@@ -105,7 +105,10 @@ class Folder:
         return open(descriptor, "rb")
 
     def create(self, name: str) -> int:
-        """Returns the descriptor of a new file. An old one's pages may have failed to sync."""
+        """Returns the descriptor of a new file.
+
+        It removes any old file of that name first, since that one's pages may have failed to sync.
+        """
         self.remove(name)
         return self.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
 
@@ -143,8 +146,11 @@ class Folder:
             self.put_in_place(name)
 
     def shorten(self, name: str, size: int) -> None:
-        """Readies a file to be appended to from that size on, without changing a backup that is
-        a hard link to it."""
+        """Truncates a file, so that it can be appended to from that size on.
+
+        If a backup has a hard link to the file, it is copied instead, so that the backup does not
+        change.
+        """
         with self.read(name) as file:
             status = os.fstat(file.fileno())
             if status.st_nlink > 1:
