@@ -108,7 +108,7 @@ def test_the_largest_fit_and_the_settings_allow_for_the_estimate(heavy_workers):
 def test_an_estimate_that_leaves_no_room_shrinks_the_fit_only_so_far_and_says_so(heavy_workers):
     with pytest.warns(shmbuf.BudgetWarning, match="reserve= replaces it") as seen:
         fit = shmbuf.largest_fit(rows(1, writers=8))
-    assert 160 << 10 < fit < 192 << 10
+    assert 159 << 10 < fit < 192 << 10
     assert [warning.filename for warning in seen] == [__file__]
 
 

@@ -4,6 +4,8 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -27,9 +29,16 @@ long syscall(long number, ...) {
     return real(number, given[0], given[1], given[2], given[3], given[4], given[5]);
 }
 
+/* A writer that grows its buffer reads the kernel's limits by pread too, and must go on. */
+static int is_rows_file(int descriptor) {
+    char link[32], path[4096] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
+    return readlink(link, path, sizeof path - 1) > 0 && strstr(path, ".rows");
+}
+
 /* Python itself calls pread64, which is left alone. */
 ssize_t pread(int descriptor, void *to, size_t size, off_t offset) {
-    if (slow_disk.on) {
+    if (slow_disk.on && is_rows_file(descriptor)) {
         slow_disk.reads++;
         do {
             usleep(slow_disk.microseconds);
