@@ -1,4 +1,4 @@
-"""Every error that shmbuf raises on purpose, each also the built-in that a caller would catch."""
+"""The errors that shmbuf raises. Where a built-in error fits, they derive from that too."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from typing import Any
 
 
 class ShmbufError(Exception):
-    """The base of all shmbuf's errors."""
+    """The base class of all shmbuf's errors."""
 
 
 class BudgetExceeded(ShmbufError, MemoryError):
-    """The arena does not fit. ``plan`` holds the sizes, the limits and the remedies.
+    """The arena does not fit into the memory or onto the disk, or memory has run out since.
 
-    It is None where `Replay.add` raises this, since the buffer could not grow to its capacity.
+    Attributes:
+        plan: The `Plan` that was refused, with its sizes, limits and remedies. It is None if memory
+            ran out after the arena was allocated, as in `Replay.add`.
     """
 
     def __init__(self, message: str, plan: Any = None) -> None:
@@ -24,15 +26,19 @@ class BudgetExceeded(ShmbufError, MemoryError):
 
 
 class SchemaError(ShmbufError, ValueError):
-    """A spec, an argument or the data given does not have the form that it must."""
+    """A spec, an argument or the data has a wrong name, type, shape or value."""
 
 
 class NameTaken(ShmbufError, FileExistsError):
-    """The name belongs to a live or kept arena, or to a file that is not ours."""
+    """The arena's name or its store is not free.
+
+    The name may belong to a live or kept arena, or to another program's file. The store may be in
+    use, have other files in it, or have data although no ``resume`` was given.
+    """
 
 
 class NotFound(ShmbufError, FileNotFoundError):
-    """No live arena has that name, or a directory or file is missing."""
+    """There is no such arena, directory, snapshot, store or checkpoint."""
 
 
 class Timeout(ShmbufError, TimeoutError):
@@ -44,24 +50,31 @@ class SlowRead(Timeout):
 
 
 class PeerDied(ShmbufError):
-    """The process at the other end was killed or crashed."""
+    """A process that this call depends on was killed, or ended with an exception.
+
+    That process is the arena's owner, or the last one at the buffer's other end, such as a reader's
+    last writer. In the second case you can start another process and call again.
+    """
 
 
 class Closed(ShmbufError):
-    """This handle was closed, or the other end left in order."""
+    """The arena has been closed, or the processes at the buffer's other end have left normally."""
 
 
 class BadValue(ShmbufError):
-    """A NaN, an Inf or an out-of-bound value stops this call."""
+    """The guard has stopped this call because of a NaN, an Inf or a value beyond its bound."""
 
 
 class CorruptSegment(ShmbufError):
-    """An arena, a snapshot or a store is truncated, damaged, foreign or of a newer format."""
+    """An arena, a snapshot or a store is damaged, is not shmbuf's, or needs a newer release."""
 
 
 class NoFreeLane(ShmbufError):
-    """Every lane or exchange's place, or the one asked for, has a live writer or client."""
+    """Live processes hold all the lanes of a replay buffer, or all the places of an exchange.
+
+    It is also raised if a live process holds the one that ``lane=`` or ``client=`` asks for.
+    """
 
 
 class BudgetWarning(UserWarning):
-    """Memory is tight, or over budget at the caller's own risk."""
+    """An arena is allocated although memory is tight, or not quite in the way that was asked."""

@@ -139,10 +139,10 @@ class _Sizer:
     def filling(
         self, spare_bytes: float, headroom_bytes: float, resumed_rows: int
     ) -> tuple[BufferOnDisk, int]:
-        """The buffer with no capacity, and what its checkpoints take of the spare bytes.
+        """Sizes a buffer with no capacity. Also returns the spare bytes that its checkpoints take.
 
-        Compressed rows get as long an index as could be of use, and then fill the disk. Rows that
-        are resumed are on the disk already, so only the memory bounds them.
+        With compression, the index is sized for the best ratio, and the disk then limits the rows.
+        Rows that are resumed are on the disk already, so only the memory limits them.
         """
         usable = spare_bytes * (1 - _SPARE_SEGMENTS / _SEGMENTS)
         indexed = headroom_bytes / self._in_index

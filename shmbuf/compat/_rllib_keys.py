@@ -14,7 +14,8 @@ _log = logging.getLogger("shmbuf")
 _PRIORITY_KEYS = ("alpha", "beta", *(f"prioritized_replay_{x}" for x in ("alpha", "beta", "eps")))
 _PACING = "pace the writers with ReplaySpec(pacing=shmbuf.Pacing(...))"
 _SEQUENCES = f"set 'replay_sequence_length' and 'replay_burn_in' in {SECTION}"
-# Each with the value at which it changes nothing, and what to do in its place.
+# Keys that no spec follows, outside and inside the section. Each has the value at which it would
+# change nothing, and the advice to give for any other value.
 _UNUSED_OUTSIDE = {
     "training_intensity": (None, _PACING),
     "training_ratio": (None, _PACING),
@@ -48,7 +49,11 @@ _INSIDE = (
 def name_unknown_keys(
     config: Mapping[str, Any], section: Mapping[str, Any], retired: Collection[str]
 ) -> None:
-    """A config has hundreds of keys for other things, so outside only a near miss is named."""
+    """Logs the keys that are unknown or in the wrong place.
+
+    Outside the section, a config has hundreds of keys for other things. An unknown key there is
+    logged only if it looks like a misspelling of one that matters to the buffer.
+    """
     for key in section:
         if key not in (*_INSIDE, *retired):
             outside = f" It belongs outside {SECTION}." if key in _OUTSIDE else ""

@@ -1,6 +1,6 @@
-"""RLlib's ``utils.replay_buffers.utils``, for shmbuf's buffers. It does not need Ray.
+"""Drop-in versions of RLlib's ``utils.replay_buffers.utils``, for shmbuf's buffers.
 
-A ``replay_buffer`` is a `shmbuf.Replay`, or a dict of them by policy id.
+Ray need not be installed. A ``replay_buffer`` is a `shmbuf.Replay`, or a dict of them by policy id.
 """
 
 from __future__ import annotations
@@ -42,8 +42,9 @@ _log = logging.getLogger("shmbuf")
 _WARN_SHARE = 0.2
 _RETRY_SECONDS = 0.05  # for a draw that a writer overtakes
 
-# The size up to which a check stands, by the limits being pretended. RLlib calls at every add, with
-# items of varying size, and a filling buffer must not be held against what it has itself left over.
+# The buffer size up to which no new check is needed, for each set of limits that a test pretends.
+# RLlib checks at every add. By then the buffer has taken part of the free memory itself, so a new
+# check could refuse a buffer that fits.
 _cleared_bytes: dict[tuple[Limit, ...], float] = {}
 
 
@@ -59,10 +60,19 @@ def _item_bytes(item: Any) -> int:
 
 
 def warn_replay_buffer_capacity(*, item: Any, capacity: float) -> None:
-    """Holds ``capacity`` such items against the least headroom under any memory limit.
+    """Checks that a full replay buffer would fit into the memory that the job has left.
 
-    Above it, `ValueError`; above a fifth, a warning; otherwise an info line. It logs once, and
-    again only for a buffer of over twice the size.
+    It logs a warning if the buffer takes over a fifth of that memory, and otherwise an info line.
+    You can call it at every add, since it checks again only for a buffer that is over twice as
+    large, or larger than the room that it found.
+
+    Args:
+        item: One item of the buffer, as an RLlib batch or a dict of arrays.
+        capacity: How many such items the buffer will hold.
+
+    Raises:
+        SchemaError: The buffer would not fit, or an argument is invalid. This error is a
+            `ValueError`, as RLlib's is.
     """
     capacity, each = math.ceil(real_number("capacity", capacity, above=True)), _item_bytes(item)
     size, pretended = capacity * each, current_limits(only_pretended=True)
@@ -107,7 +117,10 @@ def _batch_of(train_batch: Any, policy: str) -> Any:
 
 
 def _one_id_each(batch: Any, count: int, length: int | None) -> NDArray[Any] | None:
-    """Where a batch has an index for each step of a sequence, the first stands for it."""
+    """Returns one row id for each of ``count`` TD errors, or None if the batch has no ids.
+
+    If the batch has an id for each step of a sequence, the first step's id stands for the sequence.
+    """
     if isinstance(batch, Batch):
         return batch.ids
     if batch is None or batch.get("batch_indexes") is None:
@@ -135,10 +148,22 @@ def update_priorities_in_replay_buffer(
     train_batch: Any,
     train_results: Mapping[str, Any],
 ) -> None:
-    """Each policy's absolute ``td_error`` becomes the priority of the rows that it trained on.
+    """Sets the priorities of the rows that each policy trained on to its absolute TD errors.
 
-    ``train_batch`` is a sampled batch, or a dict of them by policy id, or RLlib's with the ids in
-    ``batch_indexes``. A buffer without priorities ignores the call.
+    A buffer without priorities ignores the call. A policy that has no buffer, no TD errors or no
+    ids is skipped, with one warning in the log.
+
+    Args:
+        replay_buffer: The buffer, or a dict of them by policy id.
+        config: RLlib's config, or None. Only the ``replay_sequence_length`` in its
+            ``replay_buffer_config`` is read.
+        train_batch: A sampled `Batch`, a dict of them by policy id, or an RLlib batch that has the
+            ids in ``batch_indexes``.
+        train_results: A dict by policy id. Each value has ``td_error``, directly or in its
+            ``learner_stats``.
+
+    Raises:
+        SchemaError: An argument has another form, or the TD errors do not match the ids in number.
     """
     if not any(replay.spec.priority for replay in _replays(replay_buffer)):
         return
@@ -211,11 +236,23 @@ def sample_min_n_steps_from_buffer(
     *,
     length: int | None = None,
 ) -> Batch | dict[str, Batch] | None:
-    """Whole episodes end to end, or sequences of ``length``, until they hold ``min_steps``.
+    """Samples until the batch has at least ``min_steps`` steps. It does not wait for writers.
 
-    A buffer without `Episodes` gives single rows. A dict of buffers gives a dict of batches:
-    counted by agent they reach ``min_steps`` together, and otherwise each does. The result is None
-    when there is nothing to draw yet.
+    A buffer with `Episodes` gives whole episodes, one after the other. Any other gives single rows.
+
+    Args:
+        replay_buffer: The buffer, or a dict of them by policy id.
+        min_steps: The fewest steps to return.
+        count_by_agent_steps: For a dict of buffers, whether their batches reach ``min_steps``
+            together. Otherwise each batch reaches it alone.
+        length: Samples sequences of this many steps instead. Their padding does not count.
+
+    Returns:
+        A batch, or for a dict of buffers a dict of batches, without the policies that have nothing
+        to sample yet. None if no buffer has anything to sample yet.
+
+    Raises:
+        SchemaError: An argument is invalid. Also any error of `Replay.sample` except `Timeout`.
     """
     replays, steps = _replays(replay_buffer), whole_number("min_steps", min_steps)
     if not isinstance(replay_buffer, Mapping):
@@ -232,5 +269,13 @@ def sample_min_n_steps_from_buffer(
 
 
 def patch_buffer_with_fake_sampling_method(buffer: Replay, fake_sample_output: Any) -> None:
-    """`shmbuf.testing.always_sample` under RLlib's name."""
+    """Makes a buffer's ``sample`` return a fixed batch, as `shmbuf.testing.always_sample` does.
+
+    Args:
+        buffer: The handle to change, from `Arena.replay`.
+        fake_sample_output: What ``sample`` returns from now on.
+
+    Raises:
+        SchemaError: ``buffer`` is not a replay buffer.
+    """
     always_sample(buffer, fake_sample_output)

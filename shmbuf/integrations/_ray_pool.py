@@ -44,10 +44,16 @@ _KINDS = {"replay": ReplaySpec, "weights": WeightsSpec}
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
-    """One node's arena, as the learner last heard of it.
+    """One node's arena, as the learner last heard of it. `Pool.shards` lists them.
 
-    ``rows`` is what each replay buffer offers: 0 below its ``min_size``. ``state`` is ``"up"``,
-    ``"silent"`` or ``"lost"``, and ``problem`` says why it gives no rows, if that is known.
+    Attributes:
+        node_id: Ray's id of the node.
+        host: The node's host name.
+        state: ``"up"``, ``"silent"`` while the node does not answer, or ``"lost"`` once it is gone
+            for good. Only a node that is up is sampled.
+        rows: For each replay buffer, how many rows can be sampled from this node. It is 0 while the
+            buffer has fewer than its ``min_size``.
+        problem: Why the node gives no rows, if that is known. Otherwise it is empty.
     """
 
     node_id: str
@@ -58,7 +64,7 @@ class Shard:
 
     @property
     def scheduling_strategy(self) -> NodeAffinitySchedulingStrategy:
-        """For ``Actor.options(scheduling_strategy=...)``, to start a writer on this node."""
+        """What to pass to ``Actor.options(scheduling_strategy=...)``, to start on this node."""
         return pinned_to(self.node_id)
 
 
@@ -79,7 +85,14 @@ class _Draw:
 
 
 class Pool:
-    """The arenas from `allocate`. It belongs to the process that made it, and to one thread."""
+    """The arenas on all the nodes, which a learner samples as if they were one.
+
+    Get it from `allocate`, and use it in a ``with`` block or call `close`. Only the process that
+    made it may use it, from one thread. Actors call `attach` instead.
+
+    When a node is lost or stops answering, the pool gives a `NodeWarning` and goes on without it.
+    Its calls raise `PeerDied` once every node is lost, and `Closed` after `close`.
+    """
 
     def __init__(
         self,
@@ -98,7 +111,7 @@ class Pool:
 
     @property
     def shards(self) -> list[Shard]:
-        """Asks every node that is up. Lost ones stay in the list."""
+        """The state of each node, lost ones included. Reading it asks every node that is up."""
         self._upkeep()
         self._await([(node, node.call("count")) for node in self._nodes if node.state == "up"])
         keys = [key for key, spec in self._specs.items() if isinstance(spec, ReplaySpec)]
@@ -122,11 +135,24 @@ class Pool:
         timeout: float | None = None,
         **options: Unpack[SampleOptions],
     ) -> Iterator[Batch]:
-        """Endless batches, drawn from the nodes in proportion to the rows that they hold.
+        """Samples without end, from each node in proportion to the rows that it holds.
 
-        ``prefetch`` more are on their way while the caller works on one. ``timeout`` is for each
-        batch, and the iterator can go on after it. The other options are those of `BatchSpec`,
-        with the ``uniform`` of `Replay.sample`.
+        Args:
+            batch_size: The rows, or the sequences, in one batch.
+            key: The key of the replay buffer. It is needed only if there are several.
+            prefetch: How many more batches to fetch while you work on one.
+            timeout: The most seconds to wait for each batch.
+            **options: The sampling options of `BatchSpec`, such as ``n_step`` and ``length``, and
+                the ``uniform`` of `Replay.sample`.
+
+        Returns:
+            An iterator over batches. Getting a batch raises `Timeout` after ``timeout``, and
+            `PeerDied` if every node's writers died before it had ``min_size`` rows. The iterator
+            can be used again after either.
+
+        Raises:
+            SchemaError: The key is unknown, or an option is invalid or does not suit the buffer.
+            TypeError: An option is unknown.
         """
         key = self._key("replay", key)
         sampling = Sampling("batches", self._specs[key], options, batch_size)
@@ -187,7 +213,7 @@ class Pool:
                 draw.calls.append(_Call(number, rows, future, Deadline(self._patience)))
                 draw.unasked -= rows
             else:
-                node.send_probe()  # or its size would never be heard of again
+                node.send_probe()  # a node that is asked for nothing would never report new rows
 
     def _gather(self, draw: _Draw) -> None:
         """What a node fails to bring goes back to ``unasked``, for the others to make up."""
@@ -248,7 +274,20 @@ class Pool:
     def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, key: str | None = None
     ) -> None:
-        """Sends each priority to the node that its row came from, and does not wait."""
+        """Sends each priority to the node that its row came from, and does not wait.
+
+        Priorities for a node that is silent or lost are dropped.
+
+        Args:
+            ids: The ``ids`` of a batch from `batches`.
+            priorities: One finite number for each id, or one for all, as for
+                `Replay.update_priorities`.
+            key: The key of the replay buffer. It is needed only if there are several.
+
+        Raises:
+            SchemaError: The buffer has no priorities, or an argument is invalid. Nothing is
+                changed.
+        """
         key = self._key("replay", key)
         if self._specs[key].priority is None:
             raise SchemaError(f"{key!r} has no priorities: pass priority=Priority() to its spec")
@@ -260,9 +299,21 @@ class Pool:
                 node.server.update_priorities.remote(key, local_ids[own], checked[own])
 
     def update(self, ids: ArrayLike, values: Mapping[str, Any], *, key: str | None = None) -> int:
-        """`Replay.update` on the nodes that the rows came from. It waits for those that are up.
+        """Overwrites mutable fields of sampled rows on their nodes, as `Replay.update` does.
 
-        Returns how many name no row that can be read, or are on a node that is silent or lost.
+        It waits for the nodes that are up.
+
+        Args:
+            ids: The ``ids`` or ``step_ids`` of a batch from `batches`.
+            values: The new values of fields that have ``mutable=True``, with one row for each id.
+            key: The key of the replay buffer. It is needed only if there are several.
+
+        Returns:
+            How many of the rows were not updated, because they can no longer be read, or because
+            their node is silent or lost.
+
+        Raises:
+            SchemaError: A field is not mutable, or an argument is invalid. Nothing is changed.
         """
         key = self._key("replay", key)
         ids, checked = _checked_update(self._specs[key], self._uncut(ids, key), values)
@@ -280,9 +331,18 @@ class Pool:
         )
 
     def publish(self, arrays: Mapping[str, Any], *, key: str | None = None) -> None:
-        """Returns when every node that is up has the weights. A silent one gets them on its return.
+        """Publishes weights on every node, and waits until those that are up have them.
 
-        They cross the network once for each node, whatever the number of its actors.
+        A silent node gets them when it answers again. They cross the network once for each node,
+        however many actors it has.
+
+        Args:
+            arrays: A value for each field of the `WeightsSpec`.
+            key: The key of the weights. It is needed only if there are several.
+
+        Raises:
+            SchemaError: The key is unknown, or the arrays do not match the spec. Also any error of
+                `Weights.publish` on a node.
         """
         key = self._key("weights", key)
         checked = as_fields(self._specs[key].fields, arrays)
@@ -431,7 +491,10 @@ class Pool:
 
 
 def stand_on(pool: Pool, number: int) -> None:
-    """Makes that the pool's last checkpoint, which no failed one displaces. All nodes have it."""
+    """Records that every node has this checkpoint, and tells the nodes to keep it.
+
+    They keep it however many later checkpoints are made on only some of the nodes.
+    """
     pool._last_checkpoint = number
     for node in pool._nodes:
         node.call("keep_checkpoint", number)
@@ -462,7 +525,7 @@ def _checked_priorities(ids: ArrayLike, priorities: ArrayLike) -> tuple[NDArray[
 def _checked_update(
     spec: ReplaySpec, ids: ArrayLike, values: object
 ) -> tuple[NDArray[Any], dict[str, Any]]:
-    """Raises here for what a node would refuse, so that no node is updated if any would not be."""
+    """Raises here what a node would raise, so that bad input updates no node at all."""
     mutable = {"/".join(path): field for path, field in leaves(spec.fields) if field.mutable}
     given = leaves(values) if isinstance(values, Mapping) else ()
     named = {"/".join(map(str, path)): value for path, value in given}

@@ -48,7 +48,7 @@ class Reply(NamedTuple):
 
 
 def arena_name(name: str, node_id: str) -> str:
-    """Several nodes can share a host, and with it a /dev/shm."""
+    """Adds the node's id to the pool's name, since nodes on one host share a /dev/shm."""
     return f"{name}-{node_id[:8]}"
 
 
@@ -103,7 +103,10 @@ class ShardServer:
         return Reply(rows, deaths)
 
     def _writer_death(self, key: str, replay: Replay) -> int:
-        """The learner asks for no rows below min_size, so no sample of its would notice a death."""
+        """Returns a number for the death of the buffer's last writer, or 0 if there was none.
+
+        The learner does not sample a buffer below ``min_size``, so no sample would tell it of that.
+        """
         try:
             with contextlib.suppress(Timeout, Closed, BadValue, SchemaError):
                 replay.sample(1, uniform=True, timeout=0)

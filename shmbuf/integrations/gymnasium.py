@@ -38,7 +38,7 @@ _Result: TypeAlias = tuple[Any, Any, Any, Any, Any]
 def transition_fields(
     env: Env[Any, Any] | VectorEnv, *, single_frame: bool = False
 ) -> dict[str, Any]:
-    """The fields that `Recorder` writes, named as `Episodes` expects them.
+    """Makes the fields that `Recorder` writes for an env, named as `Episodes` expects them.
 
     Args:
         env: One env, or a batch of them. The fields are those of one env's step. An env with a
@@ -107,17 +107,22 @@ class Recorder(VectorWrapper):
         self._frames = EnvFrames(replay.spec, transition_fields(envs))
         self._extra_fields = _extra_fields(envs, replay, self._frames)
         self._reward_shape = dict(leaves(replay.spec.fields))["reward",].shape
-        self._stacked = np.zeros(envs.num_envs, bool)  # the buffer holds its earlier frames
+        self._stacked = np.zeros(envs.num_envs, bool)  # envs whose earlier frames are stored
         self._obs: Any = None
-        self._ended = np.zeros(envs.num_envs, bool)  # and not yet reset
-        self._under_way = np.zeros(envs.num_envs, bool)  # has rows that no end flag has closed
-        self._broken = True  # the lane's last step may be another Recorder's
+        self._ended = np.zeros(envs.num_envs, bool)  # envs that have ended and await a reset
+        self._under_way = np.zeros(envs.num_envs, bool)  # envs in the middle of an episode
+        # Whether to break the episodes before the next row. At first that is needed, since the
+        # lane's last step may be another Recorder's.
+        self._broken = True
         self._held_back: tuple[dict[str, Any], NDArray[np.bool_], _Result] | None = None
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Resets the envs. In the midst of an episode, that is a break in time for all of them.
+        """Resets the envs.
+
+        If that cuts an episode short, `Replay.break_episodes` is called before the next row is
+        added, so that no n-step return or sequence of any env spans the reset.
 
         Args:
             seed: Passed on to the envs.
@@ -253,7 +258,7 @@ class Recorder(VectorWrapper):
 
 
 def _extra_fields(envs: VectorEnv, replay: Replay, frames: EnvFrames) -> dict[str, Any]:
-    """The buffer's other fields, once it is known to fit these envs."""
+    """Checks that the buffer fits these envs, and returns its fields that they do not fill."""
     spec, wanted = replay.spec, transition_fields(envs)
     if spec.envs_per_writer != envs.num_envs and (
         spec.episodes or envs.num_envs % spec.envs_per_writer

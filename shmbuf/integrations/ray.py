@@ -105,7 +105,10 @@ def allocate(
 
 
 def _root_of_stores(store: Any) -> str:
-    """A worker may have another working directory. Its links and its home are its own."""
+    """Makes the path absolute, since a worker may have another working directory.
+
+    Symbolic links and ``~`` are left for each node to resolve.
+    """
     store_path(store)
     path = os.fsdecode(store)
     return path if path.startswith("~") else os.path.abspath(path)
@@ -126,7 +129,8 @@ def _place_stores(
     if has_data(seen):
         return resumed_stores(root, list(map(str, nodes)), seen, resume)
     placements = new_stores(root, len(nodes), resume)
-    # Those of a run that never got a row. Where nodes share a directory, one of them removes it.
+    # Any stores that were found are empty ones of an earlier run, and are removed. Where several
+    # nodes see the same store, only one of them removes it.
     removers = {store: node for node, found in zip(nodes, seen, strict=True) for store in found}
     for node in set(removers.values()):
         names = [store for store, remover in removers.items() if remover is node]
@@ -139,7 +143,7 @@ def _answers(
     deadline: Deadline,
     object_store_bytes: Mapping[Node, int] | None = None,
 ) -> list[Reply]:
-    # All of them, so that none is still allocating when a refusal closes the pool.
+    # Wait for every node first, so that none is still allocating when an error closes the pool.
     concurrent.futures.wait(calls.values(), seconds_left(deadline))
     replies = []
     for node, call in calls.items():
@@ -189,7 +193,20 @@ def _chosen_nodes(node_ids: Iterable[str] | None) -> list[dict[str, Any]]:
 def attach(
     name: str, *, timeout: float | None = 0, directory: str | os.PathLike[str] | None = None
 ) -> Arena:
-    """Joins the pool's arena on the node where this Ray actor, task or driver runs."""
+    """Joins the pool's arena on the node where this Ray actor, task or driver runs.
+
+    Args:
+        name: The name that `allocate` was given.
+        timeout: The most seconds to wait for the arena to appear. None waits without limit.
+        directory: The ``directory`` that `allocate` was given, if any.
+
+    Returns:
+        This node's arena, to be used like one from `shmbuf.attach`.
+
+    Raises:
+        NotFound: This node has no arena of that pool.
+        ShmbufError: This process is not connected to Ray. Also any error of `shmbuf.attach`.
+    """
     _require_ray()
     node_id = ray.get_runtime_context().get_node_id()
     try:

@@ -1,4 +1,4 @@
-"""What a writer does while it waits for the disk: it looks after its peers, and gives up."""
+"""The checks that a writer makes while `add` waits for the store's disk."""
 
 from __future__ import annotations
 

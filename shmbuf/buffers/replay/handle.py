@@ -37,7 +37,12 @@ _CONSTANTS = {int, float, bool, str, tuple, frozenset, type(None)}
 
 
 class Replay(Handle, _native.Adder):
-    """A replay buffer, from `Arena.replay`. Its first `add` claims a lane."""
+    """A handle of a replay buffer, from `Arena.replay`.
+
+    Actors `add` rows, and learners `sample` them. A process takes a lane at its first `add`, and
+    keeps it until it closes the arena or calls `release_lane`. ``len(replay)`` is the number of
+    valid rows held.
+    """
 
     __module__ = "shmbuf"
 
@@ -45,13 +50,13 @@ class Replay(Handle, _native.Adder):
         super().__init__(ref, key)
         self._named_lane = lane
         self._seeds = seeds(seed)
-        # The native objects, once calls may go straight to them. They refuse when they need
-        # attention: after a fork, after closing, and ten times a second.
+        # Once these are set, `add` and `sample` call the native code directly. It declines a call
+        # when Python has checks to make: after a fork, after closing, and ten times a second.
         self._writer = None
         self._store: _native.Store | None = None
-        self._last_size = 0  # of a sample that has passed every check
+        self._last_size = 0  # the last batch size that passed every check
         self._known_options: dict[tuple[Any, ...], Options] = {}  # by the arguments given
-        # Where the rows of an exported chunk were rearranged: the first id, and each row's place.
+        # Set if the last `add` rearranged an exported chunk: the first id, and each row's place.
         self._last_places: tuple[int, NDArray[np.intp]] | None = None
         self._seeded_in = _native.fork_depth()
 
@@ -75,10 +80,11 @@ class Replay(Handle, _native.Adder):
 
     @property
     def spec(self) -> ReplaySpec:
+        """The `ReplaySpec` that the buffer was allocated with."""
         return self._state().spec
 
     def __len__(self) -> int:
-        """The valid rows held."""
+        """Returns the number of valid rows held, including any that are in quarantine."""
         return self._observing().storage.native.totals()[0]
 
     def __bool__(self) -> bool:
@@ -86,7 +92,7 @@ class Replay(Handle, _native.Adder):
 
     @property
     def added(self) -> int:
-        """The valid rows ever added, by all writers."""
+        """The number of valid rows that were ever added, by all the writers."""
         return self._observing().storage.native.totals()[1]
 
     @property
@@ -107,23 +113,41 @@ class Replay(Handle, _native.Adder):
         priority: ArrayLike | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Adds one or more whole steps.
+        """Adds one or more whole steps. Once the buffer is full, they replace its oldest rows.
 
         Args:
-            rows: A value for each field, with rows along axis 0. Step ``t`` of env ``e`` is at
-                ``t * envs_per_writer + e``.
-            valid: A bool for each row. A row that is not valid takes room, and is never sampled.
-            priority: A number for each row. By default a row gets the highest so far.
-            timeout: The most seconds to wait. Only pacing, or a store's disk, makes this wait.
+            rows: An array, a tensor or a list for every field, nested as the fields are, with the
+                rows along axis 0. Step ``t`` of env ``e`` is row ``t * envs_per_writer + e``.
+                Values are cast to their field's dtype, but floats are never cast to integers, and
+                nothing is broadcast.
+            valid: A bool for each row. Pass False for a row that must never be sampled, such as the
+                one that follows an autoreset. It still takes up room.
+            priority: A number for each row, if the buffer has priorities. By default a row gets the
+                highest priority so far.
+            timeout: The most seconds to wait. Only pacing, or a store's disk, makes this call wait.
 
         Raises:
-            SchemaError: A name or a shape is wrong, or a value does not fit its field.
-            NoFreeLane: Other live processes hold all the lanes.
+            SchemaError: A name or a shape is wrong, or a value does not fit its field's dtype.
+                Nothing was added.
+            NoFreeLane: Other live processes hold all the lanes, or the one that was asked for.
             BudgetExceeded: There is no memory for compressed values or final observations, and the
                 buffer is not elastic. The message says how many of the rows were added.
-            Timeout: Pacing or a slow disk held the rows back for that long.
-            OSError: The store cannot be written, as when its disk is full. No row is lost.
-            Closed: The arena has been closed.
+            Timeout: Pacing or a slow disk held the rows back for all of ``timeout``.
+            OSError: The store cannot be written, as when its disk is full. No earlier row is lost,
+                and the message says how many of these rows were added.
+            PeerDied: The arena's owner has died, or pacing waits for a learner that has died.
+            Closed: The arena has been closed, or pacing waits for a learner that has left.
+
+        Example:
+            One step of four envs:
+
+            >>> fields = {"obs": shmbuf.Field(17), "reward": shmbuf.Field()}
+            >>> specs = {"replay": shmbuf.ReplaySpec(fields, 10_000, envs_per_writer=4)}
+            >>> with shmbuf.allocate(None, specs) as arena:
+            ...     replay = arena.replay()
+            ...     replay.add({"obs": np.zeros((4, 17)), "reward": [0.0, 1.0, 0.0, 0.5]})
+            ...     len(replay)
+            4
         """
         self._add_slow(rows, valid, priority, False, timeout)
 
@@ -136,7 +160,17 @@ class Replay(Handle, _native.Adder):
         priority: float | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Adds one row, whose values have no leading axis. Otherwise it is as `add`."""
+        """Adds one row, to a buffer with ``envs_per_writer=1``.
+
+        Args:
+            row: A value for every field, with that field's own shape and no axis of rows.
+            valid: False if the row must never be sampled.
+            priority: The row's priority, as for `add`.
+            timeout: The most seconds to wait, as for `add`.
+
+        Raises:
+            ShmbufError: The same errors as `add`.
+        """
         self._add_slow(row, [valid], priority, True, timeout)
 
     def _add_slow(
@@ -169,17 +203,26 @@ class Replay(Handle, _native.Adder):
         self._last_places = None if addition.places is None else (outcome[0], addition.places)
         if state.spec.pacing:
             state.wake("readers")
-        # Rows that follow an exported chunk must come here too, to be cut off from it.
+        # After an exported chunk the next `add` must take this path too, which puts a break between
+        # them.
         self._writer = writer.native if addition.chunk is None else None
 
     def break_episodes(self) -> None:
-        """Says that this writer's envs were reset without an end flag. No window will span that."""
+        """Tells the buffer that all of this writer's envs were reset without an end flag.
+
+        No n-step return, sequence or frame stack will then join the rows before this call to those
+        after it.
+
+        Raises:
+            NoFreeLane: This process has no lane yet, and other live processes hold them all.
+        """
         self._state().writer(self._named_lane).native.cut()
 
     def release_lane(self) -> None:
-        """Lets another process write this handle's lane, whose rows stay.
+        """Gives up this handle's lane, so that another process can write to it. Its rows stay.
 
-        It is a break in time, as at `break_episodes`. The next `add` claims a lane again.
+        Call it at the end of each task in a pool of workers. It breaks the episodes, as
+        `break_episodes` does. The next `add` takes a lane again.
         """
         self._state().release_lane(self._named_lane)
 
@@ -197,34 +240,53 @@ class Replay(Handle, _native.Adder):
         out: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Batch:
-        """Draws rows with replacement, once the buffer holds ``min_size``.
+        """Draws random rows, with replacement. It waits until the buffer holds ``min_size`` rows.
+
+        Rows are drawn uniformly from all the lanes, or by priority if the buffer has priorities.
 
         Args:
             batch_size: The number of rows.
-            n_step: The most steps in each row's window. The reward is their discounted sum. The
-                next observation and the end flags are the last step's, and all else the first's.
-            gamma: The discount in that sum.
-            along: Fields, or groups, to give for every step of the window, shaped
-                ``(batch_size, n_step, ...)``. Where a window is cut short they are padded with
-                zeros, and ``batch.mask`` is false. A reward that is named here is not summed.
-            beta: The exponent of the importance weights. The default is that of the `Priority`.
-            fields: The only fields, or groups, to copy.
-            uniform: Whether to ignore the priorities.
-            threads: How many threads share the copying. They change no result.
-            out: Arrays to fill, such as an earlier batch.
+            n_step: Makes each row an n-step transition, over at most this many steps. Its reward is
+                their discounted sum. Its next observation and end flags are the last step's, and
+                its other fields the first step's. It has fewer steps at the end of an episode, or
+                among an env's newest rows, and ``batch.discounts`` allows for that. The spec must
+                have ``episodes``.
+            gamma: The discount in that sum, from 0 to 1.
+            along: The names of fields or groups to give for each of the ``n_step`` steps, as for
+                action chunks. They are shaped ``(batch_size, n_step, ...)``. Missing steps are
+                zero, and False in ``batch.mask``. A reward that is named here is not summed.
+            beta: The exponent of the importance weights. The default is that of the spec's
+                `Priority`.
+            fields: The names of the only fields or groups to copy. The default is all.
+            uniform: Whether to ignore the priorities, as an evaluator may want to.
+            threads: How many threads share the copying of a large sample. A seed gives the same
+                rows for any number.
+            out: Arrays to fill in place of new ones, by field. If it is an earlier batch, its
+                ``ids`` and other attributes are replaced too.
             timeout: The most seconds to wait for rows.
 
         Returns:
-            The rows, which are the caller's to keep.
+            The rows, as C-contiguous arrays that are yours to keep.
 
         Raises:
-            SchemaError: An option is invalid or does not suit the spec, or most of the buffer's
-                steps do not join up into windows.
-            Timeout: No rows could be sampled for that long.
-            CorruptSegment: A file of the store is damaged or missing.
-            PeerDied: The last writer has died.
+            SchemaError: An option is invalid or does not suit the spec. Or windows are needed, and
+                in most steps the observation is not the previous step's next observation.
+            Timeout: No rows could be sampled in time. The message says why.
+            PeerDied: The last writer has died, or the owner has died while this waits for rows.
             BadValue: The guard has halted the run, or every row is in quarantine.
-            Closed: The arena has been closed, or its writers have left while this waits for rows.
+            CorruptSegment: A file of the store is damaged or missing.
+            Closed: The arena has been closed, or its writers have all left while this waits for
+                rows.
+            ShmbufError: More processes sample by priority than ``Priority(samplers=)`` allows.
+
+        Example:
+            >>> fields = {"obs": shmbuf.Field(17), "reward": shmbuf.Field()}
+            >>> with shmbuf.allocate(None, {"replay": shmbuf.ReplaySpec(fields, 10_000)}) as arena:
+            ...     replay = arena.replay(seed=0)
+            ...     replay.add({"obs": np.zeros((100, 17)), "reward": np.ones(100)})
+            ...     batch = replay.sample(256)
+            >>> batch["obs"].shape, batch["reward"].shape, batch.ids.shape
+            ((256, 17), (256,), (256,))
         """
         names = fields if fields is None else _names(fields)
         along_names = along if along is None else _names(along)
@@ -261,12 +323,32 @@ class Replay(Handle, _native.Adder):
         out: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Batch:
-        """Draws runs of one env's steps, shaped ``(batch_size, burn_in + length, ...)``.
+        """Draws random sequences of one env's consecutive steps, as for a recurrent policy.
 
-        The drawn row, which ``ids`` names, is at index ``burn_in``. Steps outside its episode are
-        zero, false in ``mask`` and -1 in ``step_ids``; ``full`` draws only runs with none. With
-        ``stride``, the drawn row is step 0, ``stride``, ``2 * stride`` and so on of its episode.
-        The other options are those of `sample`.
+        One row is drawn for each sequence, as in `sample`, and its neighbours come with it. A
+        sequence never crosses the start or the end of an episode. The spec must have ``episodes``.
+
+        Args:
+            batch_size: The number of sequences.
+            length: The number of steps from the drawn row on, including that row.
+            burn_in: The number of further steps before the drawn row.
+            stride: Draws only rows that are step 0, ``stride``, ``2 * stride`` and so on of their
+                episode.
+            full: Whether to draw only sequences that need no padding, in the burn-in either.
+            beta: As for `sample`.
+            fields: As for `sample`.
+            uniform: As for `sample`.
+            threads: As for `sample`.
+            out: As for `sample`.
+            timeout: The most seconds to wait for rows.
+
+        Returns:
+            A batch whose arrays are shaped ``(batch_size, burn_in + length, ...)``. The drawn row,
+            which ``ids`` names, is at index ``burn_in``. Missing steps are padded with zeros. They
+            are False in ``mask``, and -1 in ``step_ids``.
+
+        Raises:
+            ShmbufError: The same errors as `sample`.
         """
         names = fields if fields is None else _names(fields)
         length = length if type(length) is int else whole_number("length", length)
@@ -349,7 +431,7 @@ class Replay(Handle, _native.Adder):
         return Batch(*drawn)
 
     def _remember(self, given: tuple[Any, ...], options: Options) -> None:
-        """Spares later calls with those arguments their checks."""
+        """Caches checked options, so that later calls with the same arguments skip the checks."""
         if len(self._known_options) >= _MOST_KNOWN_OPTIONS:
             self._known_options.clear()
         if all(type(part) in _CONSTANTS or isinstance(part, np.number) for part in given):
@@ -369,7 +451,21 @@ class Replay(Handle, _native.Adder):
             state.tell_of_findings()
 
     def sample_episodes(self, min_steps: int, *, timeout: float | None = None) -> list[Batch]:
-        """Draws whole episodes, each as likely as any other, until they hold ``min_steps``."""
+        """Draws whole episodes, with replacement, until they have enough steps together.
+
+        Each episode that the buffer holds from its start to its end is equally likely, whatever its
+        length and its priorities. The spec must have ``episodes``.
+
+        Args:
+            min_steps: The least number of steps that the episodes must have together.
+            timeout: The most seconds to wait for a complete episode.
+
+        Returns:
+            A batch for each episode, with its steps in order along axis 0.
+
+        Raises:
+            ShmbufError: The same errors as `sample`.
+        """
         state, min_steps = self._state(), whole_number("min_steps", min_steps)
         state.sampler.check_sampling(n_step=1, sequences=True, beta=None)
         check_pacing(state.spec, min_steps)
@@ -385,7 +481,7 @@ class Replay(Handle, _native.Adder):
                 )
                 if isinstance(chosen, int):
                     return chosen
-                for _ in chosen[1:]:  # each has used a seed
+                for _ in chosen[1:]:  # the native call has used one seed for each episode
                     next(self._seeds)
                 for first_id, length in chosen:
                     episode = storage.fetch(storage.episode_ids(first_id, length), None, deadline)
@@ -403,17 +499,19 @@ class Replay(Handle, _native.Adder):
         """Sets the priorities of rows.
 
         Args:
-            ids: A vector of ids, such as a batch's. Those of a mixed batch that belong to another
-                buffer are passed over.
-            priorities: One number for each id, such as a TD error. Its magnitude is used.
+            ids: A vector of ids, such as ``batch.ids``. In a batch that mixes several buffers, the
+                ids of the other buffers' rows are ignored.
+            priorities: One number for each id, such as a TD error. Its absolute value is used.
 
         Returns:
-            How many of this buffer's ids name a row that can never be sampled, because it has been
-            overwritten, is invalid or in quarantine, or has lost the frames of its stack.
+            How many of the updates came too late, because their row can never be sampled again.
+            Such a row has been overwritten, is invalid or in quarantine, or has lost the frames of
+            its stack.
 
         Raises:
-            SchemaError: The buffer has no priorities, a priority is not finite, or the ids are not
-                a batch's. Nothing is changed.
+            SchemaError: The buffer has no priorities, a priority is not finite, or the ids cannot
+                be a batch's. Nothing is changed.
+            ShmbufError: More processes use the priorities than ``Priority(samplers=)`` allows.
         """
         store = self._store
         late = None if store is None else store.update_priorities(ids, priorities)
@@ -421,33 +519,37 @@ class Replay(Handle, _native.Adder):
             ids = id_vector(ids, self._storage)
             priorities = values.priorities("priorities", priorities, len(ids))
             late = None if store is None else store.update_priorities(ids, priorities)
-        while late is None or late < 0:  # it is no sampler yet, or the tree is still catching up
+        while late is None or late < 0:  # not yet a sampler, or the sum tree is behind
             state = self._state()
             require_priorities(state.spec)
             state.sampler.own_priorities()
             late = state.storage.native.update_priorities(ids, priorities)
-        if late and late == np.size(ids):  # nothing was changed, and the ids may have been cut
+        if late and late == np.size(ids):  # no id matched: raise if JAX cut them to 32 bits
             id_vector(ids, self._storage)
         return late
 
     def update(self, ids: ArrayLike, values: Mapping[str, Any]) -> int:
-        """Gives rows new values for some or all of their mutable fields.
+        """Gives rows new values for some or all of their mutable fields, such as recurrent states.
 
-        Under quarantine a row keeps its old values if a new one is bad.
+        A reader gets a row's old values or its new ones, and never a mix. Under the guard's
+        quarantine, a row keeps its old values if a new one is bad.
 
         Args:
-            ids: Ids of any shape, such as a batch's ``step_ids``. An id of -1 is passed over, and
-                so are those of a mixed batch that belong to another buffer.
-            values: Arrays by field, each with the shape of ``ids`` before its field's.
+            ids: Ids of any shape, such as ``batch.ids`` or ``batch.step_ids``. An id of -1 is
+                ignored. So are the ids of the other buffers' rows, in a batch that mixes several
+                buffers.
+            values: An array for each field to change, shaped ``(*ids.shape, *field.shape)``.
 
         Returns:
-            How many of this buffer's ids name a row that can never be read, because it has been
-            overwritten, is invalid or in quarantine, or has lost the frames of its stack.
+            How many of the updates came too late, because their row can never be read again. Such a
+            row has been overwritten, is invalid or in quarantine, or has lost the frames of its
+            stack.
 
         Raises:
-            SchemaError: A field is not mutable, a value does not fit it, or the ids are not a
+            SchemaError: A field is not mutable, a value does not fit it, or the ids cannot be a
                 batch's. Nothing is changed.
-            Timeout: Too many other peers are stopped inside `update`.
+            Timeout: This call waited 10 s, because too many other processes are stopped inside
+                `update`.
         """
         with importing:
             from shmbuf.buffers.replay.updates import update_rows
@@ -461,16 +563,18 @@ class Replay(Handle, _native.Adder):
         """Reads rows by their ids.
 
         Args:
-            ids: A vector of ids. Those of a mixed batch that belong to another buffer are passed
-                over.
-            fields: The only fields, or groups, to copy.
+            ids: A vector of ids, such as ``batch.ids``. In a batch that mixes several buffers, the
+                ids of the other buffers' rows are ignored.
+            fields: The names of the only fields or groups to copy. The default is all.
 
         Returns:
-            Those of the rows that can still be sampled. Its ``ids`` tell which.
+            A batch with those of the rows that can still be sampled, so it may be shorter than
+            ``ids``. Its own ``ids`` tell which rows it has.
 
         Raises:
-            SchemaError: The ids are not a batch's, or a field is unknown.
+            SchemaError: The ids cannot be a batch's, or a field is unknown.
             BadValue: The guard has halted the run.
+            CorruptSegment: A file of the store is damaged or missing.
         """
         state = self._state()
         state.check_not_halted()
@@ -480,7 +584,11 @@ class Replay(Handle, _native.Adder):
         return batch
 
     def cursor(self) -> Cursor:
-        """The place after the rows added so far, for ``export(since=)``. It can be pickled."""
+        """Marks the position after the rows added so far.
+
+        Returns:
+            A cursor to pass to `export` as ``since``. It can be pickled, and used in any process.
+        """
         with importing:
             from shmbuf.buffers.replay.export import cursor_at_end
 
@@ -493,11 +601,26 @@ class Replay(Handle, _native.Adder):
         since: Cursor | None = None,
         fields: Collection[str] | None = None,
     ) -> Export:
-        """The rows that can be sampled, lane by lane and oldest first, in chunks of up to 16 MiB.
+        """Reads every row that can be sampled, one lane after another and oldest first.
 
-        With ``since``, only those added after that cursor. The iterator's ``cursor`` is where to
-        go on, and its ``missed`` counts the valid rows that it had to leave out, such as those that
-        aged out unread. `add` takes a chunk as it is, and keeps each env's steps in order.
+        To copy rows to another buffer, pass each chunk itself to that buffer's `add`, which keeps
+        each env's steps in order. Writers may go on during an export.
+
+        Args:
+            chunk_rows: The most rows in one chunk. The default is about 16 MiB of rows. With
+                episodes, it is rounded down to whole steps.
+            since: A cursor. If you give one, only the rows that were added after it are read.
+            fields: The names of the only fields or groups to copy. The default is all.
+
+        Returns:
+            An iterator that gives each chunk as a `Batch`. Its ``cursor`` is the position to go on
+            from next time. Its ``missed`` counts the valid rows that it had to leave out, such as
+            those that were overwritten before it came to them.
+
+        Raises:
+            SchemaError: A field is unknown, or the cursor is not from this buffer of this arena or
+                store.
+            CorruptSegment: While iterating, if a file of the store is damaged or missing.
         """
         with importing:
             from shmbuf.buffers.replay.export import Export
@@ -506,7 +629,7 @@ class Replay(Handle, _native.Adder):
 
 
 def _names(fields: object) -> object:
-    """A list of names in a form that cannot change, which is checked when it is first seen."""
+    """Turns a list of names into a tuple, so that it can be a key of the cache of options."""
     return tuple(fields) if type(fields) is list and fields else fields
 
 

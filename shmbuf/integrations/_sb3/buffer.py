@@ -61,13 +61,15 @@ def _stock_array(name: str) -> Any:
     def refuse(buffer: ShmReplayBuffer, value: object) -> None:
         raise SchemaError(READ_ONLY)
 
-    return property(lambda buffer: buffer._stock_array(name), refuse)
+    doc = "A read-only view of SB3's array of this name. Indexing it copies the chosen steps."
+    return property(lambda buffer: buffer._stock_array(name), refuse, doc=doc)
 
 
 def _known_once_resumed(name: str) -> Any:
     """An attribute that a buffer with ``resume`` gets from its store, when it is first needed."""
 
     def read(buffer: ShmReplayBuffer) -> Any:
+        """As in SB3's buffer. With ``resume``, the first use opens the store."""
         buffer._resume()
         return vars(buffer)[name]
 
@@ -82,9 +84,16 @@ class ShmReplayBuffer(ReplayBuffer):
     arguments up to ``optimize_memory_usage``. Give the others as ``replay_buffer_kwargs``.
 
     Args:
-        handle_timeout_termination: Whether a time limit is told from a termination.
-        n_steps: The length of the returns. The default is the model's.
-        gamma: Their discount. The default is the model's.
+        buffer_size: The most transitions to hold, over all the envs.
+        observation_space: The space of one env's observations.
+        action_space: The space of one env's actions.
+        device: Where the tensors of a sample go.
+        n_envs: The number of envs.
+        optimize_memory_usage: Must be False. Use ``store_once``, which saves as much.
+        handle_timeout_termination: Whether an episode that a time limit ends counts as truncated,
+            so that its last value is bootstrapped. Otherwise it counts as terminated.
+        n_steps: The n of n-step returns. The default is the model's.
+        gamma: The discount of those returns. The default is the model's.
         store_once: Keeps each observation once, in place of ``optimize_memory_usage``.
         frame_stack: The depth of the envs' ``VecFrameStack`` or ``FrameStackObservation``. Each
             frame is then kept once.
@@ -93,12 +102,22 @@ class ShmReplayBuffer(ReplayBuffer):
         compress: Compresses the observations.
         min_capacity: Makes the buffer elastic, with ``buffer_size`` as its capacity. With a
             ``store``, it bounds the rows in memory, and none is dropped.
-        max_bytes: Likewise.
+        max_bytes: Makes the buffer elastic, and bounds its memory. With a ``store``, no row is
+            dropped for that.
         store: A directory on a disk for the rows, so that ``buffer_size`` may exceed memory.
         resume: ``"latest"`` goes on from the store's rows, and a number from that checkpoint of
             ``buffer.arena``. The store is opened when the buffer is first used.
         threads: How many threads share the reading of a sample's observations.
-        guard: As for `allocate`, and so are the remaining keywords.
+        guard: As for `allocate`.
+        over_budget: As for `allocate`.
+        reserve: As for `allocate`.
+        memory_limit: As for `allocate`.
+        directory: As for `allocate`.
+        backing: As for `allocate`.
+        cushion: As for `allocate`.
+        on_low_memory: As for `allocate`.
+        max_disk: As for `allocate`.
+        **unknown: Refused, with a hint at the keyword that was probably meant.
 
     Raises:
         SchemaError: An argument is invalid or contradicts the model, or a buffer with ``n_steps``
@@ -114,7 +133,7 @@ class ShmReplayBuffer(ReplayBuffer):
     timeouts = _stock_array("timeouts")
     pos = _known_once_resumed("pos")
     full = _known_once_resumed("full")
-    _cursor = _known_once_resumed("_cursor")  # those two, as this class last left them
+    _cursor = _known_once_resumed("_cursor")  # pos and full, as this class last set them
 
     def __init__(
         self,
@@ -201,21 +220,24 @@ class ShmReplayBuffer(ReplayBuffer):
 
     @property
     def arena(self) -> Arena:
-        """Allocates it, if that has not yet happened. Its replay buffer's key is ``"replay"``."""
+        """The arena, allocated now if need be. Its replay buffer has the key ``"replay"``."""
         self._resume()
         return self._steps.arena
 
     def reset(self) -> None:
         """Empties the buffer, and gives its memory back.
 
-        A store is let go of with its rows. The next `add` renames it, and starts a new one.
+        A store's rows are not deleted. The next `add` renames the store, and starts a new one.
         """
         super().reset()
         self._cursor = self.pos, self.full
         self._steps.clear()
 
     def _follow_assignments(self) -> None:
-        """Callbacks empty the stock buffer, rewind it or resize it by assigning attributes."""
+        """Reacts if someone has assigned ``pos``, ``full``, ``buffer_size`` or ``n_envs``.
+
+        Callbacks do that to empty, rewind or resize the stock buffer. Only emptying works here.
+        """
         shape = self._steps.length, self._steps.n_envs
         if (self.buffer_size, self.n_envs) != shape:
             self.buffer_size, self.n_envs = shape
@@ -243,6 +265,14 @@ class ShmReplayBuffer(ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Adds one step of all envs, with the arguments of SB3's ``ReplayBuffer.add``.
+
+        Args:
+            obs: The observations before the step.
+            next_obs: The observations after it.
+            action: The actions.
+            reward: The rewards.
+            done: Whether each env's episode has ended.
+            infos: A dict for each env, whose ``TimeLimit.truncated`` marks an end by a time limit.
 
         Raises:
             BudgetExceeded: The buffer does not fit in memory, or its store on the disk.

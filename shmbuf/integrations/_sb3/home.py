@@ -25,8 +25,8 @@ from shmbuf.integrations._store_internals import (
     set_store_aside,
 )
 
-# "own" uses the store, and "copy" never does. "loading" uses it if it is empty, and "replacing"
-# will set its rows aside.
+# A buffer's right to the store that it names. "own" uses the store, and "copy" never does.
+# "loading" uses it only if it is empty. "replacing" will rename it, and start a new one.
 Claim = Literal["own", "copy", "loading", "replacing"]
 
 _log = logging.getLogger("shmbuf")
@@ -134,7 +134,7 @@ class Home:
         return self.claim == "own" and self.path == path
 
     def leave(self) -> None:
-        """For a buffer that is emptied. It may replace only rows that were its own."""
+        """Notes that the buffer was emptied. It may replace only rows that were its own."""
         if self.path and self.claim == "own" and (self._was_used or self.resume):
             self.claim, self.resume = "replacing", None
 

@@ -174,7 +174,7 @@ class Steps:
 
     def _end_last_step(self) -> None:
         if self.count and self.newest is None and self.options.store_once:
-            self.replay.break_episodes()  # or it would wait for its successor
+            self.replay.break_episodes()  # or the last step could not be read until the next one
 
     def _move_home(self) -> None:
         """Takes over the store, after a reset or a load. If that fails, nothing has changed."""
@@ -294,7 +294,10 @@ class Steps:
         return nest(whole), np.flatnonzero(~(held | waiting))
 
     def _waiting_ids(self) -> NDArray[np.int64]:
-        """Returns the rows to read from `newest`. Stored once, a step waits for its successor."""
+        """Returns the ids of the rows that must be read from `newest`, and not from the arena.
+
+        With ``store_once``, the arena cannot give a step until the next one has its ``next_obs``.
+        """
         usable, guard = np.full(self.n_envs, self.options.store_once), self.options.guard
         if self.newest is None:
             usable[:] = False

@@ -89,7 +89,7 @@ def _check_options(buffer: Any) -> None:
 
 
 def _can_sample(buffer: Any, batch_size: int | None = None) -> bool:
-    """TorchRL's default sampler knows nothing of ``min_size`` or pacing."""
+    """TorchRL's ``can_sample``, with the checks of ``min_size`` and pacing that it lacks."""
     has_rows = ReplayBuffer.can_sample(buffer, batch_size)
     return bool(has_rows and buffer.storage._can_sample(batch_size or buffer.batch_size))
 
@@ -100,7 +100,7 @@ def _wait_until_sampleable(
     timeout: float | None = None,
     cancel_event: Any = None,
 ) -> bool:
-    """TorchRL sleeps until its own writer wakes it, which one in another process never does."""
+    """Polls for rows. TorchRL would sleep until a writer in this same process woke it."""
     deadline, storage = Deadline(timeout), buffer.storage
     while True:
         is_ready = ReplayBuffer.wait_until_sampleable(buffer, min_items, 0, cancel_event)

@@ -43,7 +43,10 @@ class _Draws(threading.local):
         return _Draws, ()
 
     def take(self, index: torch.Tensor) -> TensorDict | None:
-        """An ensemble copies a draw's index, and may ask for it in several parts."""
+        """Returns the rows that were drawn for this index, or None.
+
+        An ensemble copies a draw's index, and may ask for it in several parts.
+        """
         for place in reversed(range(len(self.held))):
             drawn, rows = self.held[place]
             if index is drawn or (index.ndim and index.equal(drawn[: len(index)])):
@@ -137,7 +140,10 @@ class ShmStorage(Storage):  # type: ignore[misc]
         return rows
 
     def _ids_at(self, places: Any) -> Any:
-        """A slice that counts from one end needs no pass over all the rows."""
+        """Turns places among the rows now held into ids.
+
+        For a slice that counts from one end, only the rows at that end are listed.
+        """
         if isinstance(places, slice) and places.step in (None, 1):
             start, stop = places.start or 0, places.stop
             if start < 0 and (stop is None or stop < 0):
@@ -173,7 +179,11 @@ class ShmStorage(Storage):  # type: ignore[misc]
             yield from self._tensordict(self.replay.get(run.ids[run.valid])).unbind(0)
 
     def as_dataset(self) -> Subset[Any]:
-        """The rows now held, oldest first. Reading one that has since been overwritten raises."""
+        """Makes a dataset of the rows now held, oldest first.
+
+        Returns:
+            The dataset. Reading a row that has since been overwritten raises.
+        """
         return Subset(super().as_dataset(), held_ids(self.replay).tolist())
 
     def contains(self, item: Any) -> Any:

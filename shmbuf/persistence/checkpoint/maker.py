@@ -61,7 +61,10 @@ class CheckpointMaker:
         self._started = True
 
     def make(self, number: int | None) -> None:
-        """Makes a checkpoint on the calling thread. One without a number displaces none."""
+        """Makes a checkpoint on the calling thread.
+
+        With None, it makes the unnumbered one for `close`, which keeps both numbered checkpoints.
+        """
         self.next_number = max(self.next_number, (number or 0) + 1)
         # Writing takes the marks away, so after a failure the next checkpoint saves everything.
         last, self._last = self._last, {}
