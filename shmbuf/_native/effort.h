@@ -1,9 +1,9 @@
-/* The work that one call has spent on anything but what it returns: rejected draws, searches and
- * the upkeep of priorities. A call stops when its share is gone, and a later one goes on from
- * there, so that the caller can keep its timeout and hear Ctrl-C.
+/* Limits the overhead of one call: rejected draws, searches and the upkeep of priorities. Copying
+ * the rows that it returns does not count. A call stops at EFFORT_MOST, and a later call goes on
+ * from there. In between, Python can check the timeout and handle Ctrl-C.
  *
- * Work is counted in nominal nanoseconds and not read off a clock, so that a seed gives the same
- * rows on a busy machine. */
+ * The limit is on operations, each with a nominal cost in nanoseconds, and not on the clock. So a
+ * seed gives the same rows however busy the machine is. */
 #pragma once
 
 #include "shared.h"

@@ -7,7 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#ifndef F_OFD_GETLK /* conda's compilers come with headers from before it */
+#ifndef F_OFD_GETLK /* conda's compilers have older headers, which lack it */
 #define F_OFD_GETLK 36
 #endif
 
@@ -15,7 +15,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the futex is a signal
 
 /* About the cost of sleeping and being woken, so that spinning at most doubles it. */
 #define SPIN_NS 20000
-/* A yield that is over sooner found nobody else who wanted the core. */
+/* A yield that returns faster than this means that no other thread wanted the core. */
 #define IDLE_YIELD_NS 1500
 #define PAUSING_NS 5000
 /* A yield that takes longer gave a whole time slice to a busy thread, such as a learner's. Other

@@ -18,8 +18,9 @@ static inline uint64_t signal_read(word *signal) {
     return load_acquire(signal); /* [signal] */
 }
 
-/* A test of shared memory, for a waiter to spin on. Whoever makes it true need not change the
- * signal, which saves both a cache miss: `fence_before_nudging` and `signal_nudge` are enough. */
+/* A condition on shared memory, for a waiter to spin on. The peer that makes it true need only call
+ * `fence_before_nudging` and `signal_nudge`. It leaves the signal's word alone unless somebody
+ * sleeps, which saves each of them a cache miss. */
 struct condition {
     bool (*holds)(void *context);
     void *context;
@@ -34,7 +35,7 @@ static inline uint64_t signal_wait(word *signal, uint64_t seen, uint64_t most_ns
     return signal_wait_for(signal, seen, (struct condition){0}, most_ns);
 }
 
-/* The same without spinning first, for one that is seldom woken. */
+/* The same without spinning first, for a thread that is seldom woken. */
 void signal_sleep(word *signal, uint64_t seen, uint64_t most_ns);
 
 void signal_notify(word *signal);

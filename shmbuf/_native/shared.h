@@ -82,6 +82,23 @@ typedef _Atomic uint64_t word;
 #define AS_ENUMERATOR(name, value) name = value,
 enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
 
+/* How a native call has ended. Python decides whether to convert, wait, retry or raise.
+ *
+ * DONE: it succeeded.
+ * NEEDS_UPKEEP: Python must first check the peers, or the handle is closed or forked.
+ * NEEDS_CONVERSION: Python must convert the caller's arrays, or explain what is wrong with them.
+ * STARVED: what the call needs is not there yet, such as a row that can be sampled.
+ * ALL_BAD: all that it could give has a bad value.
+ * OVERTAKEN: a writer overwrote the data while it was being read.
+ * CORRUPT: the shared words make no sense.
+ * NO_MEMORY: malloc failed.
+ * UNFINISHED: it has done as much work as one call may (effort.h), and can be called again.
+ * CONTENDED: concurrent updates kept spoiling the copy, or another thread's add is under way.
+ * DISJOINT: most steps do not join up, so windows are refused (replay/continuity.h).
+ * NO_ROOM: the limits do not let the log grow.
+ * DISK_BEHIND: a writer must wait for the flusher, or a read from disk has passed its timeout.
+ * DISK_FAILED: the store cannot be written.
+ * BAD_FILE: a file of the store cannot be read, or is damaged. */
 #define OUTCOMES(X)                                                                                \
     X(DONE, 0)                                                                                     \
     X(NEEDS_UPKEEP, 1)                                                                             \

@@ -66,8 +66,9 @@ struct transfer {
     struct finding finding; /* with ALL_BAD */
 };
 
-/* Fills the arrays with the newest version. With ALL_BAD they are untouched. So they are with
- * NEEDS_CONVERSION, unless `version` is set: then that version came in the middle of the call. */
+/* Fills the arrays with the newest version. After ALL_BAD they are untouched. After
+ * NEEDS_CONVERSION they are untouched too, unless `version` is set. That version then appeared
+ * during the call, and was read with 0 in place of the values that are too large. */
 enum outcome weights_read(const struct weights *weights, struct transfer *transfer);
 
 /* Publishes the arrays. STARVED: another publisher has the turn. UNFINISHED: both spare copies are

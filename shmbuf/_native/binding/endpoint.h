@@ -6,8 +6,9 @@
 #include "../effort.h"
 #include "../futex.h"
 
-/* Grows in the child at each fork, before any Python code runs there. CPython drops the other
- * threads' objects before it calls its own hooks, so those are too late for a lease. */
+/* Incremented in the child at each fork, before any Python code runs there. Python's own fork hooks
+ * would be too late: CPython frees the other threads' objects before it calls them, and a lease
+ * that is freed there must know that it belongs to the parent. */
 extern unsigned fork_depth;
 
 /* One process's native access to one buffer. Only a thread that holds the GIL touches it. */

@@ -45,7 +45,7 @@ bool may_wait_again(Exchange *core, struct patience *patience);
 /* Takes over the result of a call into Python. False if that raised, or the arena is now closed. */
 bool may_go_on(Exchange *core, PyObject *result);
 
-/* Whether a call may begin without a word to Python. */
+/* Whether a call may begin without Python's check of the peers. */
 bool goes_straight(Exchange *core, uint64_t *due_ns);
 
 /* Sets a route from what `_join_as_client` or `_join_as_server` returned: a core and a number. */

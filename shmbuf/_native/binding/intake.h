@@ -9,7 +9,7 @@
 #define COLUMNS_ON_STACK 32
 #define ROOM_ON_STACK 4096
 
-/* Python's functions for what NumPy did not make. They are NULL until it has given them. */
+/* Python functions that convert other libraries' containers and arrays. NULL until they are set. */
 struct converters {
     PyObject *to_dict;  /* a group's members, or None */
     PyObject *to_array; /* an exact ndarray */

@@ -19,7 +19,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Newer Pythons' headers return these without a reference, which a wheel for 3.11 must not. */
+/* In newer Pythons' headers these macros add no reference, as the objects are immortal there. The
+ * wheel must also run on 3.11, where they are not. */
 #undef Py_RETURN_NONE
 #undef Py_RETURN_TRUE
 #undef Py_RETURN_FALSE

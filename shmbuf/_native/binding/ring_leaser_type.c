@@ -1,7 +1,7 @@
 /* Leaser, the native base of a ring's handle: `write` and `read` with no Python frame.
  *
- * A hand-over runs cold after a sleep, when a frame costs a microsecond. Whatever is unusual goes
- * to the subclass's `_write` or `_read`. */
+ * After a sleep the processor's caches are cold, and a Python frame then costs a microsecond.
+ * Whatever is unusual goes to the subclass's `_write` or `_read`. */
 #include "exports.h"
 
 #include "ring_type.h"
@@ -10,9 +10,9 @@
 
 typedef struct {
     PyObject ob_base;
-    Ring *writing, *reading; /* to go straight to; each refuses a call that must not */
+    Ring *writing, *reading; /* for the fast path; each declines a call that needs Python */
     unsigned long long writer_number;
-    Py_ssize_t bad_streak; /* over calls, since one bad rollout before a timeout proves nothing */
+    Py_ssize_t bad_streak; /* bad rollouts in a row, counted across calls */
 } Leaser;
 
 /* The keywords of both calls. A version or `clear` that was not given is NULL. */

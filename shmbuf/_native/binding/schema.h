@@ -14,7 +14,7 @@ struct form {
     bool stacked;
     /* Memory for large arrays. Two, since a loop holds its last batch while it gets the next. */
     PyObject *blocks[2];
-    PyObject *arrays[2]; /* the last small ones, whose making costs as much as filling them */
+    PyObject *arrays[2]; /* small arrays to reuse, since making one costs as much as filling it */
 };
 
 /* A field, or a group of fields. */

@@ -116,7 +116,7 @@ static PyObject *count_in_vain(Store *self, const int64_t *ids, size_t count, si
                                   : raise_damaged_lane();
 }
 
-/* (ids, priorities) -> how many were in vain, -1 to be called again, or None for Python to look at
+/* (ids, priorities) -> how many came too late, -1 to be called again, or None if Python must check
  * the arguments and the handle. */
 PyObject *store_update_priorities(Store *self, PyObject *const *args, Py_ssize_t given) {
     if (!has_arguments(given, 2)) {
@@ -163,8 +163,8 @@ static PyObject *write_hearing_signals(Store *self, const int64_t *ids, size_t c
     }
 }
 
-/* (ids, an array or None for each column) -> how many were in vain, or None if no journal is free.
- */
+/* (ids, an array or None for each column) -> how many came too late, or None if no journal is
+ * free. */
 PyObject *store_update(Store *self, PyObject *args) {
     struct store *store = &self->store;
     PyObject *id_array, *arrays;

@@ -7,7 +7,8 @@
 #include <stdio.h>
 
 #define FIRST_SLEEP_NS 1000000
-/* After that a break's next values stay pending, and the next add gives them their finals. */
+/* The longest that a break waits for the disk. After that its next values stay pending, and the
+ * next add turns them into finals. */
 #define LONGEST_BREAK_SECONDS 2
 
 PyTypeObject *writer_type;
@@ -22,7 +23,8 @@ typedef struct {
     double samples_per_insert, tolerance, min_size;
     uint64_t due_ns;
     bool released; /* its lane may be another process's */
-    /* The GIL keeps threads apart, until one goes without it. Then all take the mutex. */
+    /* The GIL excludes other threads, unless one of them has released it during an add. While any
+     * has, all take the mutex. */
     int threads_without_gil;
     pthread_mutex_t mutex;
     /* With a store. */
@@ -144,8 +146,9 @@ static enum outcome wait_for_disk(Writer *self, struct task *task, enum outcome 
     return outcome;
 }
 
-/* Whether the owner may have written its last rows before these came. Python then raises, unless
- * the arena is kept. The owner's system calls order its two steps, far apart. */
+/* Whether the arena was closed during this add, so that its rows may have missed the owner's last
+ * write to the store. Python then raises, unless the arena is kept. No fence is needed: the owner
+ * makes system calls between announcing the end and that write. */
 static bool may_have_missed_the_end(const Writer *self) {
     const struct endpoint *endpoint = &self->owner->endpoint;
     return endpoint_is_usable(endpoint) && load_relaxed(endpoint->arena_closed);

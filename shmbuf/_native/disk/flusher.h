@@ -12,8 +12,8 @@
 #include <pthread.h>
 
 struct flusher_status {
-    uint64_t tried, served; /* the latest request that a commit has taken up, and has fulfilled */
-    uint64_t commits;       /* that have ended, in whatever way, and had anything to do */
+    uint64_t tried, served; /* the latest request that a commit has begun, and that one has met */
+    uint64_t commits;       /* those that had work and have ended, even in failure */
     uint64_t appended;      /* bytes, which are synced and end at `place` */
     struct log_place place;
     int error;    /* of the last commit */

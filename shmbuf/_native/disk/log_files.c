@@ -92,7 +92,7 @@ int log_files_append_rows(struct log_files *files, const char *bytes, size_t siz
     files->end.rows_bytes += size;
     uint64_t from = start / WRITEBACK_BYTES, to = files->end.rows_bytes / WRITEBACK_BYTES;
     if (!error && to > from) {
-        /* It does not wait, so it takes no error away from the sync. */
+        /* This only starts the writeback, so the later sync still reports any error. */
         sync_file_range(descriptor, (off_t)(from * WRITEBACK_BYTES),
                         (off_t)((to - from) * WRITEBACK_BYTES), SYNC_FILE_RANGE_WRITE);
     }

@@ -68,7 +68,7 @@ struct exchange {
 struct request_id {
     uint64_t number;
     uint32_t client;
-    bool fresh; /* for the server: its recurrent state for this client is not the right one */
+    bool fresh; /* the server must reset its recurrent state for this client */
 };
 
 static inline struct place *place_of(const struct exchange *exchange, size_t client) {

@@ -1,8 +1,9 @@
-/* How much of the limits' headroom a buffer may take. Writers and the monitor agree on it.
+/* How much of the limits' headroom a buffer may take. Writers and the monitor use the same rule.
  *
- * A buffer leaves the cushion free, and a share of its own size besides. So a large buffer gives
- * way where a small one may still grow, and buffers under one limit come to equal sizes without
- * knowing of each other. It grows only with somewhat more than that to spare, so as not to flap. */
+ * A buffer leaves free the cushion, plus 1/40 of its own size. So a large buffer has to shrink
+ * while a small one may still grow, and buffers under one limit come to equal sizes without knowing
+ * of each other. A buffer grows only if it has somewhat more than that to spare, so that it does
+ * not keep growing and shrinking. */
 #pragma once
 
 #include "limit_reader.h"
@@ -29,7 +30,7 @@ static inline uint64_t cushion_bytes(struct cushion_rule rule, uint64_t limit, b
     return is_mount ? MIN(bytes, limit / 10) : bytes;
 }
 
-/* What is left free by a buffer that grows to keep a promise, or to reach its floor. */
+/* The smaller cushions for a buffer that must grow, to keep its capacity or to reach its floor. */
 static inline struct cushions least_cushions(struct cushions cushions) {
     return (struct cushions){cushions.memory / 4, cushions.mount / 4};
 }
@@ -43,13 +44,14 @@ static inline int64_t spare_under(const struct level *level, struct cushions cus
     return level->headroom - (int64_t)cushion_under(level, cushions);
 }
 
-/* Negative: how much a buffer of that size must give back. */
+/* What a buffer of that size has to spare. If it is negative, the buffer must free that much. */
 static inline int64_t room_to_stay(int64_t spare, uint64_t size) {
     return spare - (int64_t)(size / FAIRNESS_DIVISOR);
 }
 
-/* What is swapped out may be the buffer itself. That is no room to grow into, or the buffer would
- * go on until the swap was full. It is no reason to drop rows either. */
+/* The bytes by which a buffer may grow. Memory that was swapped out may be the buffer's own, so it
+ * does not count as room, or the buffer would grow until the swap was full. It is no reason to drop
+ * rows either, so `room_to_stay` ignores it. */
 static inline int64_t room_to_grow(const struct level *level, struct cushions cushions,
                                    uint64_t size) {
     uint64_t cushion = cushion_under(level, cushions);

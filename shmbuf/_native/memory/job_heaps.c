@@ -1,8 +1,9 @@
 /* statm is quick, but counts a page once for each process that shares it. Pss_Anon counts it once,
  * but is too slow for the monitor to wait for. So the heaps are the sum of statm less `duplicates`,
- * which a thread of its own measures whenever that figure may be far enough off. In between, a fork
- * adds to the duplicates what the child starts with, and a heap that shrinks is taken to have lost
- * shared pages first. Neither then looks like growth, nor like room that is not there. */
+ * which a separate thread measures whenever that figure may be far enough off. Between
+ * measurements, `duplicates` is estimated. A fork adds what the child starts with, so that it does
+ * not look like growth. A heap that shrinks is taken to have lost shared pages first, so that it
+ * does not show room that is not there. */
 #include "job_heaps.h"
 
 #include "../futex.h"

@@ -127,7 +127,7 @@ bool limit_reader_add_figure(struct limit_reader *reader, enum term term, const 
         if (!copy) {
             return false;
         }
-        /* An open arena could not be freed. */
+        /* An arena's file is not kept open, since that would keep its memory from being freed. */
         int descriptor =
             term >= TERM_ARENA_FILE ? -1 : open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
         reader->files[reader->file_count++] = (struct file){copy, descriptor, term, 0};

@@ -43,8 +43,8 @@ struct limit_source {
     uint64_t stated_bytes; /* UNKNOWN if a file has the limit */
     int64_t extra_bytes;   /* usage that no figure shows, or less for memory about to be freed */
     enum usage usage;
-    bool is_mount;  /* its filling up kills nobody */
-    bool is_stated; /* by the owner's user, so other peers do not know of it */
+    bool is_mount;  /* a limit on the mount, which kills no process when it is full */
+    bool is_stated; /* declared to the owner, so other peers do not know of it */
 };
 
 /* One limit as it is now. If a figure cannot be read, `used` is UNKNOWN and there is no headroom.

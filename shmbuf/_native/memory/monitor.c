@@ -59,7 +59,8 @@ static uint64_t floor_of_each(const struct monitor *monitor) {
     }
 }
 
-/* Such a monitor is in no hurry, and is not worth the user's file descriptors. */
+/* Whether it has no buffer to manage and no callback. It then has no reason to look often, or to
+ * keep files open. */
 static bool only_warns(const struct monitor *monitor) {
     return !monitor->buffer_count && !monitor->has_callback;
 }
@@ -226,8 +227,9 @@ static bool cache_is_short(const struct monitor *monitor, const struct monitored
            room_for(buffer, now, now->cushions, false) < (int64_t)needed;
 }
 
-/* A cache loses nothing by giving way, so the largest makes room for the smallest that is short,
- * whether or not it is still written. It gives a little at a time, as the other takes it up. */
+/* Evens out the caches' sizes. A cache loses no rows by shrinking, so the largest shrinks for the
+ * smallest that is short of room, even if it is still being written. It frees a little at a time,
+ * as the other grows into that. */
 static void share_among_caches(struct monitor *monitor, const struct situation *now) {
     struct monitored *giver = NULL, *taker = NULL;
     FOR_EACH (buffer, monitor->buffers, monitor->buffer_count) {
@@ -261,14 +263,16 @@ static void make_room_for_log(struct monitor *monitor, struct monitored *buffer)
     buffer->shortage_seen = shortage;
 }
 
-/* Other runs under the limit wait for the retired memory too. */
+/* Whether readers have held up the sweep for too long. Other jobs under the same limit may be
+ * waiting for the retired memory too. */
 static bool is_overdue(const struct monitor *monitor) {
     return monitor->held_up_ns && clock_ns() - monitor->held_up_ns > LONGEST_HOLD_UP_NS;
 }
 
-/* Readers get as long as the job can spare. One that takes longer is stopped, as a rule. It is
- * waited for until a limit is near or it is overdue, and what it then touches is swept up later.
- * Returns false if the kernel refuses to take memory back. */
+/* Frees the retired blocks once the reads in flight have ended. A reader that takes long is usually
+ * stopped. It is waited for only until a limit is near or the wait is overdue, and any page that it
+ * touches after that is freed by a later sweep. Returns false if the kernel refuses to free
+ * memory. */
 static bool sweep(struct monitor *monitor, const struct situation *now, bool retired_now) {
     bool urgent = spare_of(now, now->tightest) <= 0, waited = false, drained = false, freed = true;
     FOR_EACH (buffer, monitor->buffers, monitor->buffer_count) {

@@ -7,7 +7,7 @@
 
 struct monitored {
     struct store *store;
-    bool yields;    /* false if its capacity is a promise, for which the others make room */
+    bool yields;    /* it may be shrunk; if not, the others shrink to make room for it */
     bool has_floor; /* it has a share of the monitor's `floor_bytes` */
     bool may_grow;
 
@@ -23,7 +23,7 @@ struct monitored {
 /* The counts only grow. An alarm says that memory is short with nothing left to give back. */
 struct report {
     uint64_t shrinks, alarms;
-    struct level shrink_cause, alarm_cause; /* the first of the one, and the latest of the other */
+    struct level shrink_cause, alarm_cause; /* at the first shrink, and at the latest alarm */
     uint64_t cushion;
     bool punch_failed;
     size_t level_count;

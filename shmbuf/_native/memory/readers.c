@@ -6,7 +6,7 @@
 #include <time.h>
 
 #define PAUSE_NS 100000
-/* A read that starts afresh sees which rows are gone, so this many in vain mean damage. */
+/* Retry limit. A restarted read skips the rows that are gone, so reaching it means corruption. */
 #define MOST_ATTEMPTS 16
 
 /* Returns what to pass to `read_end`. */

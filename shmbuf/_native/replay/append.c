@@ -69,8 +69,9 @@ static size_t most_piece_rows(const struct store *store) {
     return MAX(MIN(most, MOST_PIECE_ROWS) / store->envs, 1) * store->envs;
 }
 
-/* Stored once, the links decide which finals a piece needs, so they come before its rows. A
- * compressed value is not in its row. */
+/* Whether the continuity check must read the caller's arrays before the rows are packed. Stored
+ * once, its result decides which finals the piece needs. And a compressed value is not in the
+ * packed row, so packing cannot compare it. */
 static bool compares_before_packing(const struct store *store) {
     return store->final_bytes || store->largest_compressed;
 }
@@ -196,8 +197,8 @@ static void mark_ends(const struct store *store, const struct addition *addition
     }
 }
 
-/* What the addition's row `index` or, without an addition, that env's last row said would follow.
- */
+/* The next observation of the addition's row `index`. Without an addition, `index` is an env, and
+ * this is the next observation of that env's last committed row. */
 static const char *next_value(const struct pair *pair, const struct addition *addition,
                               size_t index) {
     return addition ? value_at(addition, pair->later, index) : pair->expected + index * pair->size;
@@ -227,7 +228,8 @@ static bool awaits_successor(uint8_t flags) {
     return !(flags & (ROW_ENDS | ROW_INVALID));
 }
 
-/* For a row whose env's last row awaits it. With nothing to compare, only another author tells. */
+/* Whether a row that should continue its env's episode does not. If there are no observations to
+ * compare, it jumps only if another handle added the previous step. */
 static inline bool jumps(const struct store *store, const struct appender *appender,
                          const struct addition *addition, const struct piece *piece, size_t index) {
     if (appender->packing.comparison) {
@@ -238,8 +240,9 @@ static inline bool jumps(const struct store *store, const struct appender *appen
                            : row < store->envs && addition->author != appender->author;
 }
 
-/* Flags how one step follows from the one before. Stored once, a row that nothing follows from,
- * as after a reset without an end flag or under a running normaliser, must keep a final. */
+/* Sets the flags that say how one step follows from the one before. Stored once, a row needs a
+ * final if the next row does not continue it, as after a reset without an end flag or under a
+ * running normaliser. This counts those finals too. */
 static inline void link_step(const struct store *store, struct appender *appender,
                              const struct addition *addition, struct piece *piece, size_t start) {
     uint8_t *flags = appender->flags + start;
@@ -314,7 +317,7 @@ static void link_piece(const struct store *store, struct appender *appender,
     }
 }
 
-/* Works out the piece's flags, but for links that wait for packing to compare the rows. */
+/* Works out the piece's flags. If packing compares the rows, the links are added after that. */
 static void flag_piece(const struct store *store, struct appender *appender,
                        const struct addition *addition, struct piece *piece) {
     uint8_t *flags = appender->flags;
@@ -335,7 +338,8 @@ static void flag_piece(const struct store *store, struct appender *appender,
     }
 }
 
-/* Stored once, the values that the next step is compared with lie in the arena. */
+/* Points the comparison at a `struct pending`. Stored once, the next observations that the
+ * following step is compared with lie there, in the arena. */
 static void expect_pending(struct comparison *comparison, struct pending *pending) {
     char *values = pending->values;
     for (size_t i = 0; i < comparison->pair_count; i++) {
@@ -344,7 +348,8 @@ static void expect_pending(struct comparison *comparison, struct pending *pendin
     }
 }
 
-/* Call it before the piece is committed. */
+/* Keeps the next observations of the piece's last step, for comparing with the following step. Call
+ * it before the piece is committed. */
 static void remember_last_step(const struct store *store, struct comparison *comparison,
                                const struct addition *addition, const struct piece *piece) {
     struct pending *pending = NULL;
@@ -535,7 +540,8 @@ static bool settle_last_step(struct store *store, struct appender *appender, con
     bool first_in_use = pending == pending_at(store, next.lane, 0);
     store_relaxed(&pending_at(store, next.lane, first_in_use)->end, 0);
     store_release(&pending->end, 0); /* [pending] */
-    /* The guard has passed these rows, and no successor may come to send it back. */
+    /* The guard has passed these rows already, and would scan their new finals only when a later
+     * step comes. None may come, so they are scanned here. */
     if (guard_is_on(store->findings)) {
         scan_last_step(store, step_before(store, next));
     }

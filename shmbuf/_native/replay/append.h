@@ -6,19 +6,20 @@
 #include "elastic.h"
 #include "encoder.h"
 
-/* Besides ROW_CUT, ROW_STARTS and ROW_JUMPS, a link may have these. */
-#define LINK_CHECKED 16 /* its flags are known to agree with its observation as that was added */
-#define LINK_NO_NEXT                                                                               \
-    32                 /* the env's last row never had a next observation, so it keeps no final    \
-                        */
-#define LINK_EXACT 128 /* the row is cut only if its link says so, or its observation jumps */
+/* A row's "link" is a byte that says how the row follows from its env's previous row. Restored and
+ * exported rows bring their links, and an ordinary add works them out. A link has ROW_CUT,
+ * ROW_STARTS and ROW_JUMPS, and may have the bits below. */
+#define LINK_CHECKED 16 /* skip the continuity check: the flags already have its result */
+#define LINK_NO_NEXT 32 /* the env's previous row has no next observation, so it gets no final */
+#define LINK_EXACT 128  /* the previous row's flags do not cut this row; its link or a jump may */
 
 struct addition {
     size_t count; /* a multiple of the envs */
     const struct source *sources;
     const struct casting *castings; /* or NULL; only for columns that are only packed */
     const uint8_t *valid;           /* or NULL */
-    const float *priorities;        /* or NULL; with links, a negative one is none */
+    /* Or NULL; with links, a negative one means that none was given. */
+    const float *priorities;
     const uint8_t *links; /* or NULL: flags that say how each row follows from its env's last */
     uint64_t author;      /* differs between handles that may be stepping different envs */
 };
@@ -35,7 +36,7 @@ struct appender {
     struct packing packing;
     struct places next;  /* where the last piece ended */
     bool cut;            /* the next step does not follow from the last */
-    bool failed;         /* the last piece, its own or a predecessor's, may have left a block */
+    bool failed;         /* this or an earlier writer may have taken a block and not used it */
     uint8_t *flags;      /* of the piece being written */
     uint8_t *last_flags; /* of the last step, whose cells may be another lane's by now */
     uint64_t author;     /* of the last step */
@@ -48,7 +49,8 @@ struct appender {
     struct source *sources;
 };
 
-/* Whether an addition's values of that column are read for nothing but to go into their rows. */
+/* Whether an add only copies that column into the rows, and never compares, compresses or tests
+ * it. */
 bool is_only_packed(const struct store *store, size_t column);
 
 /* `limits` may be NULL, unless the buffer can grow. */

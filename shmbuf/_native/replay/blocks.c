@@ -2,12 +2,14 @@
 
 #include "unwritten.h"
 
-/* Only a floor that moves spoils an attempt, so this many in a row mean damage. */
+/* Retry limit. Only a moving floor causes a retry, so reaching it means that the lane is
+ * corrupt. */
 #define MOST_ATTEMPTS 100000
 
-/* A failed add or a dead writer may have left a block unused. Rows in an old one would go too soon,
- * but to leave every one unused would cost a buffer the capacity that it promises. An elastic pool
- * promises none, and its log evicts by the blocks' ages, so it goes back only to the newest. */
+/* How far back to look for a block that a failed add or a dead writer took and never used. New rows
+ * in an old block would be evicted too soon, but leaving all such blocks unused would cost the
+ * buffer its promised capacity. An elastic pool promises none, and its log evicts by the blocks'
+ * ages, so it looks only at the newest turn. */
 static uint64_t most_turns_back(const struct store *store, const struct pool *pool) {
     return store->elastic && pool == store->row_pool ? 1 : pool->count / 2;
 }
@@ -137,7 +139,8 @@ static enum outcome count_in_oldest_block(void *context) {
     return row_is_intact(store, oldest.lane, oldest.position) ? DONE : OVERTAKEN;
 }
 
-/* Any peer may raise a floor, so no tally can move with it. The oldest row's block has one. */
+/* Counts the invalid rows that have aged out. Any peer may raise a floor, so no count can be kept
+ * beside it. The oldest row's block has the count up to its own start instead. */
 static bool count_invalid_gone(const struct store *store, size_t lane, struct lane_counts *counts) {
     struct span span = counts->span;
     if (span.oldest == span.end || load_relaxed(&store->lanes[lane].invalid_end) <= span.oldest) {

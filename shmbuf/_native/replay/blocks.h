@@ -3,7 +3,7 @@
 
 #include "locate.h"
 
-/* A row in one of the pools, and its block there. A writer keeps it, which spares divisions. */
+/* A row in one of the pools, and its block there. A writer keeps it, to avoid dividing again. */
 struct row_place {
     struct row row;
     size_t block;

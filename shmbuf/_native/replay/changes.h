@@ -3,7 +3,7 @@
 
 #include "change_marks.h"
 
-/* One checkpoint's way through the cells. */
+/* How far one checkpoint has come through the cells. */
 struct changes_pass {
     bool everything;   /* also what earlier checkpoints have saved */
     size_t cell, stop; /* the cells in between have lost their mark, and are still to be read */

@@ -10,9 +10,10 @@
 #define REJECTION_COST 64
 #define DROP_COST 500
 #define PREFETCHED_TOGETHER 16
-/* Each pick that is made pays for this much of the rejections, so large samples get more. */
+/* Each accepted pick refunds this much effort, so a larger sample may reject more rows. */
 #define PICK_CREDIT (16 * REJECTION_COST)
-/* Dropping a leaf mends the sums above it, so this many empty rounds mean damage. */
+/* Retry limit. Each empty round repairs some sums, so reaching it means that the tree is
+ * corrupt. */
 #define MOST_EMPTY_ROUNDS 1000
 
 enum fit { UNUSABLE, UNSUITED, ACCEPTED };
@@ -61,9 +62,9 @@ static inline void pick_uniform(const struct reading *reading, const uint64_t *r
     pick_place(store, pick);
 }
 
-/* Memory is the limit of a sample, so it is put to work while the rest are drawn. But drawing has
- * only one thread, which would wait for rows that others are to copy. And an n-step window that is
- * contiguous comes faster when the copy prefetches all of it at once. */
+/* Memory latency limits a sample, so rows are prefetched while the rest are drawn. There are two
+ * exceptions. With several threads, the drawing thread would stall on rows that others copy. And a
+ * contiguous n-step window is faster if the copy prefetches all of it at once. */
 static bool prefetches_while_drawing(const struct reading *reading) {
     return reading->threads == 1 && (reading->request->n_step == 1 || reading->store->envs > 1);
 }
@@ -140,7 +141,7 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
     size_t made = 0;
     const struct extent extent = extent_of(reading);
     const struct view *views = reading->views;
-    /* With no effort to refund, a window that is plainly whole needs no more judging. */
+    /* In these cases a window whose flags are all clear can be accepted with no further checks. */
     bool quick =
         resolve && !reading->request->whole_episodes && !request_is_choosy(reading->request);
     while (made < count && !searching) {

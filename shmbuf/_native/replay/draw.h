@@ -14,8 +14,8 @@ struct drawing {
     struct search *search; /* its candidates are drawn from, once rejection sampling has failed */
 };
 
-/* Refreshes the views and makes up to MOST_PICKS picks; with priorities, it gives their `leaves`.
- * Without `resolve` the rows are taken alone, and those without a verdict are still to be scanned.
- */
+/* Refreshes the views and draws up to MOST_PICKS rows. With priorities, it also gives their
+ * `leaves`. With `resolve` it works out each row's window. Without, each pick is the row alone, and
+ * the caller must scan those that have no verdict yet. */
 enum outcome draw_picks(struct drawing *drawing, struct pick *picks, float *leaves, size_t count,
                         bool resolve);

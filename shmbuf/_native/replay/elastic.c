@@ -14,7 +14,8 @@ struct array {
     size_t unit_bytes;
 };
 
-/* The headers and the tree's sums are not among them, since those are never given back. */
+/* Lists the arrays that have a part for each of the pool's units. The headers and the tree's sums
+ * are left out, since their memory is never freed. */
 static size_t arrays_of(const struct store *store, const struct pool *pool, struct array *arrays) {
     if (pool == &store->log_pool) {
         arrays[0] = (struct array){store->log, store->log_block_bytes};
@@ -109,7 +110,8 @@ static uint64_t ceiling_for(const struct grower *grower, const struct pool *pool
     const struct store *store = grower->store;
     uint64_t ceiling = load_relaxed(&store->control[insists ? HARD_CEILING : CEILING]);
     if (!ceiling && !insists && store->cached && !cache_has_owner(store)) {
-        ceiling = load_relaxed(&store->control[HARD_CEILING]); /* nobody will end its pause */
+        /* No monitor will raise CEILING again. */
+        ceiling = load_relaxed(&store->control[HARD_CEILING]);
     }
     ceiling = insists && !ceiling ? UINT64_MAX : ceiling;
     return pool->kind == POOL_INDEX
@@ -231,7 +233,8 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
         room = room_after_growing(grower, pool);
     }
     if (pool == &store->log_pool && store->largest_compressed && store->elastic) {
-        /* Reusing a block of rows evicts many blocks of the log, so rows get the last room. */
+        /* Reusing one block of rows would evict many blocks of the log, so the last room is kept
+         * for rows. */
         room -= (int64_t)MIN(2 * unit_bytes(store, store->row_pool), store->log_block_bytes);
     }
     bool grown = room >= 0 && reserve(store, pool, index, room >= 2 * (int64_t)HUGE_PAGE_BYTES);
@@ -340,8 +343,9 @@ struct sweeper {
     size_t cells[MOST_JOURNALS], cell_count; /* that updaters are using */
 };
 
-/* A punch would wipe the state that keeps others off a cell which a stopped updater is copying to.
- * So this goes round the sweeper's cells, from number `next` on. */
+/* Punches a hole around the cells that updaters are using, from the sweeper's number `next` on.
+ * Punching such a cell would wipe the state word that keeps others off it while a stopped updater
+ * is still copying. */
 static bool punch(struct sweeper *sweeper, char *start, char *end, size_t next) {
     for (size_t size = sweeper->store->update_bytes; next < sweeper->cell_count; next++) {
         char *used = (char *)update_at(sweeper->store, sweeper->cells[next]);

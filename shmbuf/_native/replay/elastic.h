@@ -1,9 +1,10 @@
-/* A buffer's memory beyond its minimum: writers reserve it block by block, and if the buffer is
- * elastic the owner's monitor gives it back.
+/* A buffer's memory beyond its minimum. Writers reserve it block by block. If the buffer is
+ * elastic, the owner's monitor frees it again.
  *
- * To give a block back, the monitor takes it as a writer would and marks it as having no memory. It
- * then waits for the readers in flight, and punches out whatever blocks still have that mark, while
- * it holds their locks. So a late punch never meets a block that has grown again. */
+ * The monitor frees a block in two steps. To "retire" it, it evicts the block's rows as a writer
+ * would, and marks it as having no memory. It then waits for the reads in flight. To "sweep", it
+ * locks each block that still has that mark, and punches a hole in its place. So a late sweep never
+ * frees a block that a writer has reserved again. */
 #pragma once
 
 #include "log.h"
@@ -14,10 +15,10 @@ void grower_init(struct grower *grower, struct store *store, size_t lane, uint64
 /* What the buffer has reserved, and its writers are reserving. */
 uint64_t elastic_bytes(const struct store *store);
 
-/* The part of that which it never gives back: its minimum and, with a store, its index. */
+/* The part of those bytes that it never frees: its minimum and, with a store, its index. */
 uint64_t elastic_least_bytes(const struct store *store);
 
-/* How many of the pool's units that is. */
+/* How many of the pool's units are reserved. */
 size_t elastic_units(const struct pool *pool);
 
 /* The rows that were ever added. */

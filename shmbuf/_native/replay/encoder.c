@@ -88,7 +88,8 @@ static struct encoded alone(const char *value, size_t size, char *scratch) {
                     : (struct encoded){.bytes = value, .size = size};
 }
 
-/* A difference is kept to half the value, so that with its key it never takes more than raw. */
+/* Compresses the XOR of a value with its key. The result must be at most half the value's size, so
+ * that with its key it never takes more than the raw value. */
 static size_t squeeze_difference(struct encoder *encoder, const char *value, const char *key,
                                  size_t size, char *to) {
     xor_bytes(encoder->scratch[0], value, key, size);
@@ -117,7 +118,7 @@ static void review_key(struct encoder *encoder, struct series *series, const cha
                        size_t size, struct encoded *difference) {
     char *candidate = encoder->scratch[2];
     keep_steady_bytes(candidate, value, series->earlier, series->key, size);
-    /* The earlier value has served, so its room can hold the trial. */
+    /* The earlier value is not needed any more, so its memory can hold the trial. */
     size_t tried = squeeze_difference(encoder, value, candidate, size, series->earlier);
     if (tried && tried < difference->size &&
         (difference->size - tried) * KEY_PAYBACK > series->key_size) {
@@ -177,7 +178,7 @@ static struct encoded encode_next(struct encoder *encoder, struct series *series
     return new_scene ? as_new_key(series, value, size) : difference;
 }
 
-/* A final is the last of its kind, so it teaches the series nothing. */
+/* A final ends its episode, so it uses the series' key and does not update it. */
 static struct encoded encode_final_obs(struct encoder *encoder, const struct series *series,
                                        const char *value, size_t size) {
     struct encoded difference = {encoder->scratch[1], .keyed = true};

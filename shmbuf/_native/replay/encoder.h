@@ -7,7 +7,7 @@
 
 #include "log.h"
 
-/* Doubles whenever a way of storing has been tried in vain. */
+/* A back-off, counted in values. It doubles each time that a way of compressing does not pay. */
 struct pause {
     uint32_t left, length;
 };

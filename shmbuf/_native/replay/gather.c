@@ -19,7 +19,7 @@
 #define LEAST_STREAMED_BYTES ((size_t)1 << 20)
 #define MOST_STREAMS 32
 #define WINDOWS_AHEAD 4
-/* Less than this is copied before another thread has heard of it. */
+/* Copying less than this takes no longer than waking another thread. */
 #define LEAST_TASK_BYTES ((size_t)32 << 10)
 #define TASKS_PER_THREAD 2
 #define DISK_WORK_BYTES 8192 /* a copy that takes as long as a system call */
@@ -52,7 +52,8 @@ static inline struct row last_step(const struct store *store, const struct pick 
     return row_plus(store, pick->row, (pick->ahead - 1) * store->envs);
 }
 
-/* A few steps of one env in small rows are few lines more than their first and last. */
+/* With one env and small rows, the steps of a short window take few cache lines besides those of
+ * its first and last. */
 static inline void prefetch_steps(const struct reading *reading, const struct pick *pick,
                                   const char *first) {
     const struct store *store = reading->store;
@@ -208,7 +209,8 @@ static bool copy_columns(struct reading *reading, struct pick *picks, size_t ind
     return true;
 }
 
-/* A stopped reader must not take back the pages that were given up meanwhile. */
+/* Whether the window's memory has been freed, as while this reader was stopped. Touching it would
+ * allocate those pages again. */
 static bool window_was_retired(const struct reading *reading, const struct pick *pick) {
     if (!view_is_stale(reading)) {
         return false;

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-/* A read that may hold up the giving back of memory is kept short. */
+/* The monitor waits for reads in flight before it frees memory, so each read is kept short. */
 #define ROWS_PER_READ 4096
 
 void ids_add_tag(const struct store *store, int64_t *ids, size_t count) {

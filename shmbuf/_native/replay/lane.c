@@ -1,6 +1,6 @@
 #include "lane.h"
 
-/* Only a writer that moves on spoils an attempt, so this many in a row mean damage. */
+/* Retry limit. Only the writer's progress causes a retry, so reaching it means a corrupt lane. */
 #define MOST_ATTEMPTS 1000000
 #define NO_POSITION UINT64_MAX
 

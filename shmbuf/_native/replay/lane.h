@@ -1,15 +1,17 @@
-/* A lane: the rows of one writer, numbered by position. Its readers write nothing.
+/* A lane: the rows of one writer, numbered by position. It works as a seqlock does, so readers
+ * write nothing.
  *
- * Two words only grow. `committed` moves after rows are written. `floor` moves before their memory
- * is reused, and any peer may raise it. A reader copies first and asks afterwards: if its copy saw
- * any byte of a later row, then by [claim] it also sees the floor that was raised before that byte
- * was written, which puts its position out of range.
+ * Two words only grow. `committed` is the end of the rows, and moves after they are written.
+ * `floor` is the oldest intact row. It moves before that row's memory is reused, and any peer may
+ * raise it. A reader copies first, and reads the floor afterwards. If its copy saw any byte of a
+ * later row, then by [claim] it also sees the floor that was raised before that byte was written.
+ * Its row is then below the floor, and it discards the copy.
  *
- * A lane holds its newest `most_rows` at most. Older rows count as gone while they are still whole,
- * which is how a buffer holds exactly its capacity though memory is reused a block at a time.
+ * A lane holds its newest `most_rows` at most. Older rows count as gone even while they are intact.
+ * That is how a buffer holds exactly its capacity, though memory is reused a block at a time.
  *
- * The bits above the floor count the times that a writer has cleared up after a dead one, so that a
- * raise which was meant for the dead writer's rows fails.
+ * The high bits of the floor's word count how often a writer has cleaned up after a dead one. So a
+ * raise that was meant for the dead writer's rows fails.
  *
  * With a store, `floor` guards only the index, and `cache_floor` guards the rows' bytes in the same
  * way. See cache.h. */
@@ -36,7 +38,7 @@ struct lane {
     _Alignas(CACHE_LINE) word floor;
     word early_floor; /* rows below went early, because the log had no room */
     word reserving;   /* the bytes by which its writer is growing the buffer */
-    word named_end;   /* no block of the log names a row from here on */
+    word named_end;   /* no block of the log is recorded as serving a row from here on */
     word cache_floor; /* with a store: rows below are read from disk */
     word written;     /* the flusher's: rows below are on disk, and have their location */
     _Alignas(CACHE_LINE) struct counter committed; /* counts all invalid rows */

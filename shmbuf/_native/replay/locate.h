@@ -23,7 +23,8 @@ static inline size_t block_of(const struct store *store, struct row row) {
     return block_number(store, row.cell);
 }
 
-/* Where the pool lacks that position of the lane, this is some other row's cell. */
+/* Finds a lane's row in a pool. If the pool does not hold it, the result is some other row's
+ * cell. */
 static inline struct row locate_in(const struct pool *pool, size_t lane, uint64_t position) {
     uint64_t number = unit_number(pool, position);
     size_t offset = position - number * pool->unit_rows;
@@ -56,7 +57,7 @@ static inline const struct loaded_row *loaded_row(const struct store *store, str
                : NULL;
 }
 
-/* The same for rows whose bytes lie side by side too. */
+/* As `contiguous_rows`, but the rows' bytes must lie side by side too. */
 static inline size_t contiguous_bytes(const struct store *store, struct row row) {
     size_t rows = store->scratch ? 1 : contiguous_rows(store, row);
     return store->cached ? MIN(rows, store->cache_pool.unit_rows - cached_row(store, row).offset)
@@ -151,8 +152,8 @@ static inline uint64_t oldest_readable(const struct store *store, size_t lane) {
                          : lane_oldest_intact(&store->lanes[lane]);
 }
 
-/* Whether the bytes just read of that many steps were theirs. For what cannot wait until the copy
- * is known to count, such as a report. */
+/* Whether that many steps were intact when their bytes were read just now. It is for actions that
+ * cannot wait for the check of the whole copy, such as reporting a bad value. */
 static inline bool steps_are_whole(const struct store *store, struct row row, size_t count) {
     bool whole = row.position >= oldest_readable(store, row.lane);
     for (; count && loaded_row(store, row); count--) {
@@ -170,7 +171,7 @@ static inline struct pending *pending_at(const struct store *store, size_t lane,
     return (struct pending *)(store->pending + (2 * lane + second) * pending_bytes(store));
 }
 
-/* Those of the step that ends at `end`, or NULL if the lane has none. */
+/* The pending next values of the step that ends at `end`, or NULL if the lane has none. */
 static inline struct pending *pending_of(const struct store *store, size_t lane, uint64_t end) {
     for (int second = 0; end && store->final_bytes && second < 2; second++) {
         if (load_acquire(&pending_at(store, lane, second)->end) == end) { /* [pending] */
@@ -180,7 +181,8 @@ static inline struct pending *pending_of(const struct store *store, size_t lane,
     return NULL;
 }
 
-/* For a writer, between a claim and the copying. No memcpy uses streaming stores for a page. */
+/* A writer calls this between raising the floor and copying. memcpy may use streaming stores for
+ * large values, and a release does not order those. No memcpy does so for a page or less. */
 static inline void fence_for_large_values(const struct store *store) {
     if (MAX(store->plain_row_bytes, store->plain_final_bytes) > 4096) {
         atomic_thread_fence(memory_order_seq_cst); /* [claim] */
@@ -213,15 +215,16 @@ static inline const char *log_of_row(const struct store *store, struct row row, 
                   : log_at(store, offset, size);
 }
 
-/* For a row that flags have led to. If those were torn, it can be one that nobody has read from
- * disk, or one beyond its lane's end. Its place in the pool may then have no memory. */
+/* Whether the row's place in the pool has no memory, so that it must not be touched. Flags that
+ * were being overwritten can lead to such a row: one that nobody has read from disk, or one beyond
+ * its lane's end. */
 static inline bool lacks_memory(const struct store *store, struct row row) {
     struct row cached = cached_row(store, row);
     return (cached.offset < store->envs || store->scratch) && !loaded_row(store, row) &&
            !pool_has_memory(store->row_pool, unit_number(store->row_pool, cached.cell));
 }
 
-/* Call it once the row's flags have shown that it has one. */
+/* The row's final observation. Call it only once the row's flags have shown that it has one. */
 static inline const char *final_obs_of(const struct store *store, struct row row) {
     __atomic_load_n(&store->flags[row.cell], __ATOMIC_ACQUIRE); /* [break] */
     const struct loaded_row *loaded = loaded_row(store, row);

@@ -5,7 +5,7 @@
 
 #include <time.h>
 
-/* Only other writers' progress spoils an attempt, so this many in a row mean damage. */
+/* Retry limit. Only other writers cause retries, so reaching it means that the log is corrupt. */
 #define MOST_ATTEMPTS 100000
 #define ATTEMPTS_BEFORE_WAITING 4
 #define NEVER (~(unsigned __int128)0) /* the age of a block that must stay */
@@ -125,7 +125,8 @@ void wait_for_room(struct store *store, uint64_t bytes) {
     }
 }
 
-/* Where only tails and unfinished pieces fill the log, the flusher cannot help. */
+/* If the flusher has rows to write, the writer waits for it. Otherwise the log holds only newest
+ * steps and unfinished pieces, which cannot be written yet, so it has to grow. */
 static bool grow_or_await_flusher(struct store *store, struct grower *grower, size_t *block) {
     grower->insists = !cache_unwritten_bytes(store);
     bool grown = grower->insists && lock_grown(store, &grower->taker, block);

@@ -12,7 +12,7 @@
 #include "../memory/limit_reader.h"
 #include "locate.h"
 
-/* Each array's pages may reach beyond its blocks. */
+/* Slack for rounding, since each of a block's arrays is reserved in whole pages. */
 #define ROUNDING_BYTES ((uint64_t)64 << 10)
 
 /* What a writer needs to take blocks, and to grow a pool. */
@@ -24,7 +24,7 @@ struct grower {
     /* The sum of the floors, plus 1, when it last found no unused block in the log. */
     uint64_t floors_searched;
     enum outcome failure; /* NO_ROOM or DISK_BEHIND, if that is why the log failed to open */
-    bool insists;         /* on growing now, so it may take most of the cushion */
+    bool insists;         /* it must grow now, so it may take most of the cushion */
 };
 
 /* A locked block, with room at its end. */
@@ -53,8 +53,8 @@ static inline void log_close(const struct store *store, const struct log_place *
  * committed. Those rows will not be written, so nobody else could evict them. */
 void log_free_uncommitted(const struct store *store, uint64_t ticket, size_t lane);
 
-/* For a writer that must grow to keep a promise. Asks the monitor for that much room, and returns
- * once elastic buffers have given what they can, or after two seconds without an answer. */
+/* For a writer that must grow to keep a stated capacity. Asks the monitor for that much room, and
+ * returns once elastic buffers have freed what they can, or after two seconds without an answer. */
 void wait_for_room(struct store *store, uint64_t bytes);
 
 /* Locks the block whose rows are the oldest, and evicts them. */

@@ -3,7 +3,7 @@
 #include "../futex.h"
 
 #define TICKET_MASK ((UINT64_C(1) << LOCK_TICKET_BITS) - 1)
-/* Only another writer's progress spoils a whole lap, so this many offers in vain mean damage. */
+/* Retry limit. Only other writers cause retries, so reaching it means that the pool is corrupt. */
 #define MOST_OFFERS 1000000
 
 static bool has_holder(uint64_t lock) {
@@ -114,7 +114,8 @@ static uint64_t lap_of(const struct pool *pool, uint64_t turn) {
     return (turn / pool->count + 1) << LOCK_TICKET_BITS;
 }
 
-/* A stopped writer's rows age out too. */
+/* For a block that a live writer has locked. It cannot be reused, but its rows must still age out,
+ * as that writer may be stopped. */
 static void evict_held_block(const struct pool *pool, size_t index, struct owner owner) {
     uint64_t end = end_of_block(pool, index, owner);
     if (may_evict_below(pool, owner.lane, end)) {
@@ -122,7 +123,8 @@ static void evict_held_block(const struct pool *pool, size_t index, struct owner
     }
 }
 
-/* An index's cursor stays at a unit with unwritten rows. False if it is there. */
+/* Takes the cursor's next turn. An index's cursor does not pass a unit with unwritten rows, and the
+ * result is then false. */
 static bool take_turn(const struct pool *pool, uint64_t *turn) {
     if (pool->kind != POOL_INDEX) {
         *turn = count_up(pool->cursor, 1);
@@ -234,8 +236,8 @@ bool pool_lock_bare(const struct pool *pool, uint64_t ticket, size_t index) {
     return !pool_has_memory(pool, index) && lock_out_of_turn(pool, ticket, index, true);
 }
 
-/* With its name still there, the last owner would resume the unit if the taker died, and would find
- * in it whatever the taker had written. */
+/* Evicts the unit's rows, and removes its owner's name. If the name stayed and the taker died, the
+ * old owner would resume the unit, and find in it whatever the taker had written. */
 void pool_evict(const struct pool *pool, size_t index) {
     struct owner last;
     while (pool_owner(pool, index, &last) && !evict(pool, index, last)) {

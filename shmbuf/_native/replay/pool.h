@@ -36,14 +36,14 @@ struct unit {
 enum pool_kind { POOL_PLAIN, POOL_INDEX, POOL_CACHE };
 
 struct pool {
-    word *cursor; /* the units ever offered; NULL where they are chosen otherwise */
+    word *cursor; /* counts the turns so far; NULL if units are not taken in turn */
     char *units;
     size_t count, stride;
-    /* A unit serves the rows from its owner's position up to the next multiple of this. */
+    /* A unit holds data for the rows from its owner's position up to the next multiple of this. */
     uint64_t unit_rows;
     uint64_t unit_reciprocal; /* UINT64_MAX / unit_rows */
     enum pool_kind kind;
-    size_t tail_rows; /* that an index may evict from a lane's end, though they are unwritten */
+    size_t tail_rows; /* the newest rows of a lane that an index may evict unwritten */
     /* Whether it also serves rows that are not committed yet, once its lock is given up. */
     bool serves_uncommitted;
     /* Otherwise it serves rows only while its owner's table leads to it. */
@@ -53,7 +53,7 @@ struct pool {
     int probe_descriptor; /* tells whether a ticket's holder lives */
     /* A bit for each unit, which is set from before it is reserved until it is retired. */
     word *reserved;
-    size_t least_count; /* that keep their memory */
+    size_t least_count; /* the units that always have memory */
     struct open_units open;
 };
 

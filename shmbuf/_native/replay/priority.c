@@ -127,9 +127,10 @@ static void give_leaves(struct store *store, struct catch_up *pass, struct row f
     effort_spend(pass->effort, cost);
 }
 
-/* A stored-once row that lacks a final waits for its successor, so that a row with a leaf which
- * cannot be sampled never can be, and may lose the leaf. So `synced` stays a step behind, and that
- * step's leaves are provisional. */
+/* Gives leaves to a lane's new rows. Stored once, a row without a final gets its leaf only when the
+ * next row has come. Then a row that has a leaf and cannot be sampled never will be, and a draw may
+ * safely drop its leaf. So `synced` stays one step behind, and that step's leaves are
+ * provisional. */
 static enum outcome catch_up_lane(struct store *store, struct catch_up *pass, size_t index) {
     struct lane *lane = &store->lanes[index];
     struct leaf_cursor *cursor = &store->leaf_cursors[index];
@@ -223,7 +224,8 @@ static void clear_retired_blocks(struct store *store) {
     store->retirements_seen = retirements + 1;
 }
 
-/* Its goals are fixed when it begins, so that it ends however fast the writers are. */
+/* Gives leaves to the new rows of all lanes. It fixes where to stop when it begins, so that it ends
+ * however fast the writers are. */
 static enum outcome catch_up(struct store *store, struct effort *effort, bool to_draw) {
     if (store->elastic && !store->cached) {
         clear_retired_blocks(store);

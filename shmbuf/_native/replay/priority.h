@@ -5,8 +5,8 @@
 #include "../effort.h"
 #include "locate.h"
 
-/* Takes the tree from this process's other threads, and brings it up to date. Unless the outcome is
- * DONE, it has given the tree back. */
+/* Locks the tree against this process's other threads, and brings it up to date. Unless the outcome
+ * is DONE, it has unlocked the tree again. */
 enum outcome priority_lock(struct store *store, struct effort *effort);
 void priority_unlock(struct store *store);
 

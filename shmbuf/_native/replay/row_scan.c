@@ -9,8 +9,8 @@
 #define BLOCK_BYTES 65536
 #define DISK_BLOCK_BYTES (1 << 20)
 
-/* The mark lands on whichever row is in the cell by now. If that is a later one, the guard may have
- * passed over it in silence, so this takes the mark back and scans that row itself. */
+/* Undoes a ROW_REPORTED that landed on a later row in the same cell. The guard may have skipped
+ * that row because of the mark, so this scans it too. */
 static void unmark_successor(struct store *store, struct row marked) {
     __atomic_fetch_and(&store->flags[marked.cell], (uint8_t)~ROW_REPORTED,
                        __ATOMIC_ACQ_REL); /* [mark] */
@@ -193,7 +193,8 @@ void report_computed(struct store *store, struct row row, struct finding found) 
     }
 }
 
-/* A row settles where its predecessor's next observation is, so that is scanned with it. */
+/* Stored once, a row decides where its predecessor's next observation lies. This tells whether that
+ * observation needs a scan of its own, together with this row. */
 static inline bool settles_predecessor(const struct store *store, uint64_t position, uint8_t flags,
                                        struct span span) {
     return store->final_bytes && position >= span.oldest + store->envs &&

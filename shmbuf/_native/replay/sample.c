@@ -78,7 +78,7 @@ static void drawing_close(struct drawing *drawing) {
     free(drawing->search);
 }
 
-/* For a pick that is intact. */
+/* The outcome of copying a pick whose rows were not overwritten. */
 static enum outcome outcome_of(const struct reading *reading, const struct pick *pick) {
     if (pick->contended) {
         return CONTENDED;
@@ -94,8 +94,8 @@ static enum outcome outcome_of(const struct reading *reading, const struct pick 
     return CORRUPT;
 }
 
-/* Each lane's floor is read once, however many picks it has. Returns
- * whether all are good. */
+/* Makes `good` false for the picks that were overwritten, and returns whether all are good. It
+ * reads each lane's floor once, however many picks that lane has. */
 static bool keep_intact(struct reading *reading, const struct pick *picks, size_t count,
                         bool *restrict good) {
     const struct store *store = reading->store;
@@ -322,7 +322,7 @@ static enum outcome fetch_some(void *context) {
     struct fetching *fetching = context;
     struct reading *reading = fetching->reading;
     const struct request *request = reading->request;
-    /* A read that may hold up the giving back of memory is kept short. */
+    /* The monitor waits for reads in flight before it frees memory, so each read is kept short. */
     size_t per_read = reading->store->elastic ? 16 * MOST_PICKS : request->count;
     size_t end = MIN(fetching->next + per_read, request->count);
     size_t together = reading->threads > 1 || reading->store->cached

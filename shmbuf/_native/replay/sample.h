@@ -1,4 +1,5 @@
-/* Reading rows: draw, copy, check that the writer has not come by, and redo those where it has. */
+/* Reading rows: draw them, copy them, check that none was overwritten meanwhile, and draw again for
+ * those that were. */
 #pragma once
 
 #include "search.h"

@@ -51,7 +51,8 @@ bool shared_leaves_join(struct store *store, size_t sampler) {
     store->cleared = (word *)(store->followed + store->sampler_count);
     store->own_sampler = sampler;
     store->tree = tree_of_sampler(store, sampler);
-    /* Whatever its last holder had yet to swap, it never will. */
+    /* The last process in this sampler's place is gone, so its unfinished entries count as
+     * settled. */
     struct sampler *own = &store->samplers[sampler];
     store_release(&own->settled, load_relaxed(&own->listed)); /* [settled] */
     start_anew(store);
@@ -62,8 +63,9 @@ bool shared_leaf_load(const struct store *store, struct row row, float *leaf) {
     return leaf_in(store, row, load_relaxed(&store->shared_leaves[row.cell]), leaf);
 }
 
-/* A successor's leaf was either read in `seen`, which fails the look at the floor, or fails the
- * swap. Returns false if it must be tried again. */
+/* Stores the row's leaf, unless the row has been overwritten. If `seen` has the leaf of a later row
+ * in that cell, the check of the floor fails. If such a leaf came after `seen`, the swap fails.
+ * Returns false if it must be tried again. */
 static bool swap_unless_gone(struct store *store, struct row row, uint64_t *seen, float leaf) {
     if (!row_is_intact(store, row.lane, row.position)) {
         return true;

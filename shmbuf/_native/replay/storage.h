@@ -1,8 +1,10 @@
 /* A replay buffer as one process sees it: private geometry, and pointers into shared memory.
  *
  * Every buffer is a pool of blocks of rows, with one log for final observations and compressed
- * values. A lane is a chain of blocks, which it finds through its table. With a store, the rows'
- * bytes lie in a second pool; see cache.h. */
+ * values. A lane is a chain of blocks, which it finds through its table.
+ *
+ * `struct store` is the buffer's memory. A buffer "with a store" is something else: one whose rows
+ * also go to disk, which is `cached` here. Its rows' bytes lie in a second pool; see cache.h. */
 #pragma once
 
 #include "../events.h"
@@ -29,7 +31,7 @@ enum { ROW_FLAGS(AS_ENUMERATOR) };
 
 enum role { ROLE_FIRST, ROLE_LAST, ROLE_REWARD, ROLE_END_FLAG, ROLE_NEXT };
 
-/* See Column in spec/rows.py. */
+/* See Column in format/rows.py. */
 struct column {
     size_t size, width; /* bytes of one frame, and of one element */
     size_t offset, source;
@@ -41,8 +43,7 @@ struct column {
     size_t series; /* counts the compressed columns; a final has its source's */
     const struct checklist *value_checks; /* of one value, if it or its source is compressed */
     unsigned check_bit;                   /* where a reference says that those fail */
-    bool
-        compared; /* with its source in the env's following row; true of all that are stored once */
+    bool compared; /* by the continuity check; true of all that are stored once */
     bool mutable;
     size_t update_offset; /* among the values of an update's record */
 };
@@ -140,7 +141,7 @@ struct store {
     const struct checklist *row_checks, *final_checks;
     /* The stored-once columns' checks, placed where the next row has their values. */
     const struct checklist *borrowed_checks;
-    bool borrowed_checks_differ; /* so a clean next row proves nothing */
+    bool borrowed_checks_differ; /* from the row's own, so they must be run too */
     uint64_t buffer_index;
     uint64_t ticket; /* this peer's, or 0 for an observer */
 

@@ -9,7 +9,8 @@
 
 enum lane_starts { NOT_LOOKED, SOME_START, NO_START };
 
-/* A pass over a lane asks for one row after another, and each then costs a single step. */
+/* Remembers the episode starts found lately. A pass over a lane asks about one row after another,
+ * and each answer then costs only one step back. */
 struct stride_memory {
     uint8_t *lanes;
     size_t count;

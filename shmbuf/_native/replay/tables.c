@@ -1,6 +1,7 @@
 #include "tables.h"
 
-/* Only other writers' progress spoils a search, so this many in a row mean damage. */
+/* Retry limit. Only other writers cause retries, so reaching it means that the tables are
+ * corrupt. */
 #define MOST_SEARCHES 1000
 
 /* As `tables_bytes` in format/geometry.py. */

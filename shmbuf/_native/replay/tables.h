@@ -1,14 +1,15 @@
-/* The tables that lead from a lane's nth block to that block's place in the pool.
+/* The tables that map a lane's nth block to that block's place in the pool.
  *
- * Each lane has a directory, which is a circle. Where that takes little memory, it has an entry for
- * every block. But though any one lane may hold every block, together they hold each only once. So
- * many lanes share pages of entries instead, and a directory lists only its lane's pages.
+ * Each lane has a directory, which is a circular array. If that takes little memory, it has an
+ * entry for every block of the pool, since one lane may come to hold them all. With many lanes most
+ * of those entries would be unused. The lanes then share pages of entries instead, and a directory
+ * lists only its lane's pages.
  *
  * A lane takes a page by writing its name there in one swap. The page is free again once the lane's
  * floor has passed all its rows. By then its writer has gone on to a later page, so a stopped
- * writer can harm nobody, and no lock is needed. A lane has at most two pages that are part empty,
- * so with two spare ones for each lane there is always one to take. tests/model/tables.pml checks
- * this. */
+ * writer can harm nobody, and no lock is needed. A lane has at most two pages that are partly
+ * empty, so with two spare ones for each lane there is always one to take. tests/model/tables.pml
+ * checks this. */
 #pragma once
 
 #include "lane.h"

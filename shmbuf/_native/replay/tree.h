@@ -26,6 +26,6 @@ void tree_refresh_each(struct tree *tree, size_t *leaves, size_t count);
 /* Sets to zero the sums of the groups of leaves in [first, end), without touching the leaves. */
 void tree_clear_groups(struct tree *tree, size_t first, size_t end);
 
-/* Finds the leaf at each of the `masses` along the total, and uses those up. They are doubles,
- * since a float has too few bits to tell the leaves of a large tree apart. */
+/* Finds the leaf at which the running sum reaches each of the `masses`, and overwrites those. They
+ * are doubles, since a float has too few bits to tell the leaves of a large tree apart. */
 void tree_find(const struct tree *tree, double *masses, size_t *leaves, size_t count);

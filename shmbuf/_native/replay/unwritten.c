@@ -60,7 +60,8 @@ void cache_charge_block(const struct store *store, const struct pool *pool) {
     count_up(&store->control[UNWRITTEN_CREDIT], -bytes);
 }
 
-/* The credit only spares writers this count, so a death or a race cannot spoil it for long. With no
+/* Counts the unwritten bytes, and renews the writers' credit. The credit only saves them from
+ * counting at every add, so an error in it, as from a death or a race, is corrected here. With no
  * owner there is no flusher to wait for, and no monitor to keep memory ready for. */
 enum outcome cache_count_and_admit(const struct store *store) {
     uint64_t room = store->unwritten_bytes, rows = unwritten_rows(store);

@@ -4,7 +4,7 @@
 
 #include "locate.h"
 
-/* Without one, there is no flusher and no monitor. */
+/* Whether the arena has a live owner. Without one, there is no flusher and no monitor. */
 bool cache_has_owner(const struct store *store);
 
 /* The rows that the flusher may write now, in whole steps. They are whole if the first is still

@@ -309,7 +309,8 @@ static enum outcome copy_originals(void *context, struct store *store, size_t it
     return DONE;
 }
 
-/* They are read beforehand, so that no update waits for the disk while others wait for it. */
+/* Reads the rows' mutable values as they were added. That comes before the updates, so that no
+ * update waits for the disk while others wait for it. */
 static enum outcome read_originals(struct updater *updater, size_t first, size_t end) {
     struct store *store = updater->store;
     updater->first = first;

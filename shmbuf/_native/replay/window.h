@@ -66,7 +66,7 @@ struct pick {
     const char *bytes;
 };
 
-/* Finds its bytes once, since with a store each search costs a division. */
+/* Caches the address of the pick's bytes, since with a store each lookup costs a division. */
 static inline void pick_place(const struct store *store, struct pick *pick) {
     if (store->scratch) {
         pick->bytes = row_at(store, pick->row);
@@ -109,7 +109,7 @@ static inline bool request_is_plain(const struct store *store, const struct requ
            store->most_frames == 1 && !store->final_bytes && !store->largest_compressed;
 }
 
-/* Whether it turns down rows that another request could have. */
+/* Whether `stride` or `full` rules out rows that could otherwise be sampled. */
 static inline bool request_is_choosy(const struct request *request) {
     return request->stride > 1 || request->full;
 }
@@ -164,8 +164,8 @@ static inline struct extent extent_of(const struct reading *reading) {
                            (uint32_t)ahead};
 }
 
-/* Most windows lie in one episode, which a look at their flags shows. False says nothing about the
- * pick. */
+/* The fast path: most windows lie inside one episode, and all their rows' flags are 0. If it
+ * returns false, the pick may still be usable, and `window_resolve_by_steps` decides. */
 static inline bool window_resolve_by_flags(const struct extent *extent, struct span clean,
                                            struct pick *pick) {
     struct row row = pick->row;

@@ -2,7 +2,8 @@
 
 #include "../futex.h"
 
-/* Only another peer's progress spoils an attempt; after this many the caller waits and retries. */
+/* Retry limit. Only other peers cause retries. After this many, the caller waits and tries
+ * again. */
 #define MOST_ATTEMPTS 10000
 
 static uint64_t holder_of(uint64_t state) {
