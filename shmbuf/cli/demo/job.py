@@ -123,7 +123,10 @@ def running_actors(work: Callable[..., None], arena: shmbuf.Arena, job: Job) -> 
 
 
 def _until_all_have_left(actors: list[Any], learn_once: Callable[[], None]) -> None:
-    """One actor can be done before another has begun, which looks like the end and is not."""
+    """Learns until every actor has ended.
+
+    If one actor is done before another has begun, the buffer seems closed although more will come.
+    """
     while True:
         try:
             learn_once()

@@ -92,7 +92,7 @@ class Progress:
 
 
 def counted_bytes(directory: str) -> int:
-    """Returns what a declared limit counts as used: a container counts whole."""
+    """Returns the memory that a stated limit counts as used, which includes a whole container."""
     machine = Machine(directory)
     machine.discount_dead_arenas()
     return next(x.used_bytes or 0 for x in machine.limits(1 << 50) if x.name == "declared")

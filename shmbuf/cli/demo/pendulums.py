@@ -17,7 +17,8 @@ _EPISODE_STEPS = 200
 class Pendulums:
     """Rods of one metre and one kilogram, stepped as a Gymnasium vector environment is.
 
-    That includes its autoreset: the step after an episode's last ignores the action, and is bogus.
+    That includes its autoreset. The step after an episode's last ignores the action and only
+    resets the env, so it is no real transition.
     """
 
     def __init__(self, count: int) -> None:

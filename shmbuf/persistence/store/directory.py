@@ -50,7 +50,8 @@ class Point(NamedTuple):
     """A state that a run can go on from."""
 
     number: int | None  # None for the latest
-    checkpoint: Checkpoint | None  # with all but the rows. The latest rows may be newer than it.
+    # The checkpoint that has everything but the replay rows, which may be newer than it.
+    checkpoint: Checkpoint | None
     cuts: Mapping[str, Cut]
 
 

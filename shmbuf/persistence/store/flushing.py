@@ -36,7 +36,10 @@ class Status(NamedTuple):
 
 
 class Flushing:
-    """Its caller lets one thread at a time use it, except for `flusher`."""
+    """Owns one buffer's native flusher, and keeps track of the segments that it has written.
+
+    Only one thread at a time may use it. `flusher` itself may be used by any.
+    """
 
     def __init__(
         self, log: Log, state: ReplayState, plan: BufferOnDisk, head: Head, end: Place
@@ -50,7 +53,7 @@ class Flushing:
         self.may_drop = spec.capacity is None
         tails = spec.writers * tail_bytes(spec) * bool(state.storage.form.final_bytes)
         self._heads_bytes = 2 * (head_bytes(spec) + tails)
-        # Of the segments that are complete.
+        # The size on disk of each segment that is complete.
         self._sizes = {n: self._size(n) for n in log.segments() if n < end.segment}
         self._complete = end.segment
         self.flusher = _native.Flusher(
@@ -60,7 +63,7 @@ class Flushing:
         self.status = Status(*self.flusher.status())
 
     def _size(self, segment: int) -> int:
-        """Its two files end in blocks that are part empty, which counts unless they are tiny."""
+        """A segment's disk space, with an allowance for its files' partly empty last blocks."""
         return self.log.segment_bytes(segment) + min(_BLOCK_BYTES, self.plan.segment_bytes // 256)
 
     def open_head(self) -> BinaryIO | None:

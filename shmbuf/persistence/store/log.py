@@ -204,7 +204,7 @@ class Log:
         self.folder.replace(HEAD, [encode_head(head, self.store_id, self.index)])
 
     def make_head(self, cut: Cut) -> None:
-        """Makes that cut the log's own."""
+        """Makes a copy of that cut's head the log's current head."""
         with cut.folder.read(cut.name) as file:
             fixed = encode_head(cut.head, self.store_id, self.index)
             self.folder.replace(HEAD, itertools.chain([fixed], pieces(file, len(fixed))))

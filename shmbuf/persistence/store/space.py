@@ -23,15 +23,23 @@ _NO_LIMIT = 1 << 62
 
 
 class Room(NamedTuple):
-    """The bytes by which the logs may grow. Either is negative when they have too many."""
+    """The bytes by which the logs may still grow. A figure is negative if they are too large.
+
+    ``for_new_rows`` leaves alone the room that is set aside for rows that were added but are not
+    yet written. ``for_added_rows`` includes that room, and applies once `add` is refused.
+    """
 
     for_new_rows: int
     for_added_rows: int
-    cause: int  # of a shortage
+    cause: int  # the error to report if the room runs out
 
 
 def room_of(plan: DiskPlan, held: int, checkpoints: int, reserved: int, free: float) -> Room:
-    """``held`` is all that the store takes, and ``checkpoints`` their own files' part of it."""
+    """Works out the room under ``max_disk`` and on the file system, whichever is less.
+
+    ``held`` is all the bytes that the store takes, and ``checkpoints`` is the part of that in the
+    checkpoints' own files. ``reserved`` is set aside for rows that are not yet written.
+    """
     planned = plan.checkpoint_bytes
     for_checkpoints = max(planned - checkpoints, planned // _CHECKPOINTS_PLANNED)
     by_cap = (plan.max_disk or _NO_LIMIT) - held - for_checkpoints
@@ -54,7 +62,7 @@ class Space:
         self._left_free_bytes = plan.left_free_bytes + self._reserved_bytes
         self._appended = dict.fromkeys(logs, 0)
         self._failures_seen = dict.fromkeys(logs, 0)  # the last commit that found no space
-        self._dropped_bytes = dict.fromkeys(logs, 0)  # for failed writes, since one succeeded
+        self._dropped_bytes = dict.fromkeys(logs, 0)  # since the last write that succeeded
         self._warned: set[Flushing] = set()
 
     def _room(self, other_bytes: int) -> Room:
@@ -88,10 +96,11 @@ class Space:
             log.allow(-(-share // len(self._logs)), 0 if cause else self._left_free_bytes)
 
     def _make_room(self, room: Room, writing: Sequence[Flushing]) -> Room:
-        """Drops the oldest rows of buffers with no capacity, a segment before they are held up.
+        """Drops the oldest rows of buffers with no capacity, to keep room for one more segment.
 
-        One that is not being written yields only what it has beyond its share. None loses rows in
-        vain, when others have filled the disk so far that all of them would not make room.
+        A buffer that is not being written drops rows only while it has more than its share. If
+        other files have filled the disk so far that dropping all it may would not help, nothing is
+        dropped.
         """
         wanted, freed = max(log.plan.segment_bytes for log in writing) - room.for_new_rows, 0
         logs = [log for log in self._logs if log in writing or log.disk_bytes > log.plan.max_bytes]
@@ -107,10 +116,11 @@ class Space:
         return Room(room.for_new_rows + freed, room.for_added_rows + freed, room.cause)
 
     def _after_no_space(self, log: Flushing) -> int:
-        """A quota, or a disk that filled at once, shows only when a write fails.
+        """Reacts to a write that found no space. Returns the cause to refuse `add` for, or 0.
 
-        It drops only as much as that write needed. If that does not help, others have gone further
-        beyond the limit, and all the rows might go in vain.
+        A quota, or a disk that filled suddenly, shows only in this way. This drops only as much as
+        the write needed, and has it tried again. If it fails again, others have gone further beyond
+        the limit, and dropping more might lose all the rows for nothing.
         """
         if self._failures_seen[log] == log.status.commits:
             return log.refusal
