@@ -12,9 +12,11 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from cache_kit import Stream, wait_until_written
 from disk_kit import (
     add_steps,
     assert_true_rows,
@@ -27,10 +29,12 @@ from disk_kit import (
     storage_of,
 )
 from disk_shim import run_with_shim
+from elastic_kit import look, vise
 from processes import eventually, run_to_end
 
 import shmbuf
 from shmbuf import BatchSpec, CorruptSegment, Field
+from shmbuf.budget import disk as disk_budget
 from shmbuf.budget.scratch import reading_bytes
 from shmbuf.format import words
 from shmbuf.guard.settings import write_settings
@@ -161,7 +165,8 @@ def test_deleted_segments_keep_neither_space_nor_descriptors(tmp_path):
 
 class SlowDisk(ctypes.Structure):
     _fields_ = [
-        (name, ctypes.c_int) for name in ("on", "error", "microseconds", "stalling", "reads")
+        (name, ctypes.c_int)
+        for name in ("on", "error", "microseconds", "stalling", "reads", "says_end")
     ]
 
 
@@ -195,6 +200,36 @@ def stall_and_lose_the_segment(store):
             eventually(lambda: not any(path.exists() for path in old[:-1]))
         assert_true_rows(WIDE, drawn.result())
         assert drawn.result().ids.min() >= 1700
+
+
+def take_a_miss_for_the_end(store):
+    with on_disk(store, spec_of(), 600) as arena, slow_disk(says_end=1):
+        assert_true_rows(spec_of(), arena.replay().sample(5))
+
+
+def stall_while_the_flags_change(store):
+    """Each row had a final when it was located, and its cell says that it has none by the copy."""
+    ending, endless = (Stream("once", width=8192, episode=steps) for steps in (1, 10**9))
+    with (
+        vise(stepped=True) as limit,
+        mock.patch.object(disk_budget, "_MOST_UNWRITTEN_BYTES", 256 << 10),
+        shmbuf.allocate(
+            None, {"replay": ending.spec(600)}, store=store, cushion=0, backing="shm"
+        ) as arena,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        replay, descriptor = arena.replay(), arena._ref.session().segment.descriptor
+        ending.add(replay, 0, 600)
+        wait_until_written(replay)
+        limit.set(0)
+        look(arena)
+        with slow_disk(stalling=1) as disk:
+            got = thread.submit(replay.get, np.arange(10, 200, 20))
+            eventually(lambda: disk.reads)
+            endless.add(replay, 0, 250)
+            before = os.fstat(descriptor).st_blocks
+        assert len(got.result().ids) == 0
+        assert os.fstat(descriptor).st_blocks == before  # on a full mount, a touch is SIGBUS
 
 
 def run_out_of_time(store):
@@ -252,9 +287,16 @@ def library(tmp_path_factory):
     "scene",
     [
         stall_and_lose_the_segment,
+        take_a_miss_for_the_end,
         *(
             pytest.param(s, marks=pytest.mark.exhaustive)
-            for s in (run_out_of_time, outlast_a_timeout_that_is_for_waiting, interrupt, fail)
+            for s in (
+                stall_while_the_flags_change,
+                run_out_of_time,
+                outlast_a_timeout_that_is_for_waiting,
+                interrupt,
+                fail,
+            )
         ),
     ],
 )
