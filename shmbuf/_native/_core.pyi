@@ -107,7 +107,7 @@ class Store:
         envs: int,
         geometry: tuple[int, ...],
         cache: tuple[tuple[int, ...], int] | None,
-        files: tuple[bytes, int],
+        files: tuple[bytes, int, bytes],
         pooled: bool,
         memory: tuple[bool, int, int, bool, bool],
         row_bytes: int,

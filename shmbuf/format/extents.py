@@ -59,6 +59,11 @@ def log_salt(store_id: str, buffer_index: int) -> int:
     return zlib.crc32(f"{store_id}/{buffer_index}".encode())
 
 
+def manifest_opening(store_id: str, epoch: int) -> bytes:
+    """How the JSON of the store's manifest begins, until the store is resumed again."""
+    return f'{{"epoch":{epoch},"id":"{store_id}"'.encode()
+
+
 def read_index(data: bytes, salt: int, segment: int, envs: int) -> Extents:
     """The entries of a segment's N.index, up to the first that is torn or damaged."""
     require_crc32()

@@ -122,6 +122,7 @@ class Manifest:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     plain = {
+        "epoch": manifest.epoch,  # see `manifest_opening` in extents.py
         **vars(manifest),
         "specs": plain_specs(manifest.specs),
         "guard": manifest.guard and dataclasses.asdict(manifest.guard),

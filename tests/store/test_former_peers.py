@@ -1,8 +1,32 @@
 """What a dead writer or an earlier run has left never passes for the present run's rows."""
 
 import numpy as np
+import pytest
 from cache_kit import Stream
-from store_kit import opened
+from store_kit import PLAIN, opened, rows
+
+import shmbuf
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("added", [0, 10], ids=["cut off", "overwritten"])
+def test_a_peer_that_outlives_its_owner_never_reads_the_next_runs_rows(tmp_path, keep, added):
+    with opened(PLAIN, tmp_path, keep=keep) as arena:
+        arena.replay().add(rows(0, 10))
+        number = arena.checkpoint()
+        arena.replay().add(rows(10, 20))
+        arena.checkpoint()
+        arena.replay()._storage().native.evict_below(0, 20)
+        peer = shmbuf.attach("run")
+    with peer:
+        assert peer.replay().get([15])["reward"] == 15
+        with shmbuf.allocate("next", PLAIN, store=tmp_path, resume=number) as arena:
+            arena.replay().add(rows(100, 100 + added))
+        for read in (lambda replay: replay.get([15]), lambda replay: replay.sample(50)):
+            with pytest.raises(shmbuf.Closed, match="resumed by another run"):
+                read(peer.replay())
+    if keep:
+        shmbuf.unlink("run")
 
 
 def test_next_values_that_a_dead_writer_never_committed_are_not_resumed(tmp_path):

@@ -7,6 +7,11 @@
 #include <stdio.h>
 
 static PyObject *raise_bad_file(struct bad_file bad) {
+    if (bad.error == STORE_HAS_MOVED_ON) {
+        return raise_shmbuf_error(
+            "Closed", "this arena has no owner, and its store has since been resumed by another "
+                      "run, moved or deleted. Its rows on disk are gone; attach to the new run");
+    }
     char name[PATH_MAX + 32];
     snprintf(name, sizeof name, "%s/%" PRIu64 ".rows", bad.directory, bad.segment);
     if (bad.error == EMFILE || bad.error == ENFILE || bad.error == EACCES || bad.error == ENOMEM) {

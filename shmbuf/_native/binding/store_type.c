@@ -3,8 +3,8 @@
 
 #include "checklist.h"
 #include "store_cache.h"
-#include "store_reading.h"
 #include "store_changes.h"
+#include "store_reading.h"
 #include "store_sampling.h"
 #include "store_updates.h"
 
@@ -215,12 +215,16 @@ static bool parse_pools(struct store *store, const Mapping *mapping, PyObject *p
     return true;
 }
 
-/* `files` is (the directory of its log, as bytes, and that log's salt). */
+/* `files` is (the directory of its log, that log's salt, the opening of the store's manifest). */
 static bool open_files(struct store *store, PyObject *files) {
-    const char *directory;
+    const char *directory, *opening;
     uint32_t salt;
-    return PyArg_Parse(files, "(yI)", &directory, &salt) &&
-           (disk_open(store, directory, salt) || PyErr_NoMemory());
+    if (!PyArg_Parse(files, "(yIy)", &directory, &salt, &opening)) {
+        return false;
+    }
+    struct manifest_opening manifest = {.size = strnlen(opening, sizeof manifest.bytes)};
+    memcpy(manifest.bytes, opening, manifest.size);
+    return disk_open(store, directory, salt, manifest) || PyErr_NoMemory();
 }
 
 static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {

@@ -1,6 +1,7 @@
 #include "disk_read.h"
 
 #include "../replay/compressed.h"
+#include "../replay/unwritten.h"
 #include "descriptors.h"
 
 #include <errno.h>
@@ -34,11 +35,13 @@ struct disk_files {
     struct store copy; /* from before any thread could change it */
     struct log_directory directory;
     uint32_t salt;
+    struct manifest_opening manifest;
     word bad_file; /* its segment, above its error */
     struct loader *_Atomic kept[KEPT_LOADERS];
 };
 
-bool disk_open(struct store *store, const char *directory, uint32_t salt) {
+bool disk_open(struct store *store, const char *directory, uint32_t salt,
+               struct manifest_opening manifest) {
     struct disk_files *files = store->files = calloc(1, sizeof *files);
     if (!files) {
         return false;
@@ -47,6 +50,7 @@ bool disk_open(struct store *store, const char *directory, uint32_t salt) {
     files->store = store;
     files->copy = *store;
     files->salt = salt;
+    files->manifest = manifest;
     return (files->directory.path = strdup(directory));
 }
 
@@ -380,6 +384,18 @@ static enum outcome read_piece(struct progress *piece) {
     return piece->effort->failure = CORRUPT;
 }
 
+/* Ask after reading. An arena's owner holds the store. Without one, another run may have resumed
+ * it, and written other rows to the same places. Those pass every check. */
+static bool files_are_still_ours(const struct store *store) {
+    struct disk_files *files = store->files;
+    int error =
+        cache_has_owner(store) ? 0 : manifest_check(files->directory.path, &files->manifest);
+    if (error) {
+        store_relaxed(&files->bad_file, (uint64_t)error);
+    }
+    return !error;
+}
+
 enum outcome disk_read(const struct store *store, const struct row_task *task,
                        struct effort *effort) {
     if (!store->cached) {
@@ -393,6 +409,9 @@ enum outcome disk_read(const struct store *store, const struct row_task *task,
     enum outcome outcome = effort->failure;
     for (; outcome == DONE && piece.first < task->count; piece.first = piece.end) {
         outcome = read_piece(&piece);
+    }
+    if (piece.loader && !files_are_still_ours(store)) {
+        outcome = effort->failure = BAD_FILE;
     }
     loader_put_aside(store->files, piece.loader);
     return outcome;

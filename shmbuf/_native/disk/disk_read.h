@@ -12,6 +12,7 @@
 
 #include "../effort.h"
 #include "../replay/locate.h"
+#include "manifest.h"
 
 /* Consecutive steps of one env. They must be committed, and may be none. */
 struct steps {
@@ -37,13 +38,14 @@ enum outcome disk_read(const struct store *store, const struct row_task *task,
 void disk_prefetch(const struct store *store, struct steps steps, struct effort *effort);
 
 /* Lets a store that has a cache read its log, which lies in that directory. Call it last. */
-bool disk_open(struct store *store, const char *directory, uint32_t salt);
+bool disk_open(struct store *store, const char *directory, uint32_t salt,
+               struct manifest_opening manifest);
 void disk_close(struct store *store);
 
 /* Gives up the descriptors and the scratch memory that it keeps between calls. */
 void disk_release(const struct store *store);
 
-/* Besides an errno. */
+/* Besides an errno and STORE_HAS_MOVED_ON. */
 enum { FILE_IS_DAMAGED = 0, FILE_IS_SHORT = 4095 };
 
 /* What the latest BAD_FILE was about. */

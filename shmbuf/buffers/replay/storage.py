@@ -20,7 +20,7 @@ from shmbuf.buffers.replay.row_checks import checklists, value_checks
 from shmbuf.buffers.values import nesting
 from shmbuf.errors import CorruptSegment, ShmbufError, Timeout
 from shmbuf.format import words
-from shmbuf.format.extents import log_salt, require_crc32
+from shmbuf.format.extents import log_salt, manifest_opening, require_crc32
 from shmbuf.format.layout import BufferLayout
 from shmbuf.format.rows import RowFormat, row_format
 from shmbuf.format.updates import log_entries, update_format
@@ -74,11 +74,12 @@ def _sampled_fields(form: RowFormat, picking: bytes | None) -> Fields:
     return nest((column.path, column.sampled) for column in columns)
 
 
-def _files_of(segment: Segment, layout: BufferLayout) -> tuple[bytes, int]:
-    """The directory of the buffer's log in the store, and that log's salt."""
+def _files_of(segment: Segment, layout: BufferLayout) -> tuple[bytes, int, bytes]:
+    """The directory of the buffer's log, that log's salt, and how the store's manifest begins."""
     if not (layout.cache and (store := segment.store)):
-        return b"", 0
-    return os.fsencode(f"{store.path}/{layout.index}"), log_salt(store.id, layout.index)
+        return b"", 0, b""
+    directory, salt = os.fsencode(f"{store.path}/{layout.index}"), log_salt(store.id, layout.index)
+    return directory, salt, manifest_opening(store.id, store.epoch)
 
 
 def require_lz4() -> None:
