@@ -52,6 +52,14 @@ def open_live(address: Address, timeout: float | None, other_users: bool) -> Seg
         time.sleep(min(_RETRY_SECONDS, deadline.left))
 
 
+class ClosingNeedsThread(threading.Thread):
+    """A thread that has work to do while its arena closes.
+
+    The garbage collector can run a finaliser on it at any point. If that closes an arena, the
+    closing moves to a new thread.
+    """
+
+
 class ArenaRef:
     """Leads to this process's session, and joins at first use after a fork or unpickling.
 
@@ -136,6 +144,10 @@ class ArenaRef:
         # A forked child finalises the other threads' locals before it runs the fork hooks.
         if self._fork_depth != fork_depth():
             self._forget()
+        elif isinstance(threading.current_thread(), ClosingNeedsThread):
+            close = functools.partial(self.close, by_error=by_error)
+            threading.Thread(target=close, name="shmbuf-exit", daemon=False).start()
+            return
         with self._mutex:
             self.closed = True
             session = self._leaving = self._session or self._leaving
@@ -145,15 +157,8 @@ class ArenaRef:
             self._leaving = None
 
     def __del__(self) -> None:
-        if not (self._session or self._leaving):
-            return
-        close = functools.partial(self.close, by_error=program_failed())
-        # The garbage collector can run on any thread. Closing needs those of shmbuf to go on.
-        if threading.current_thread().name.startswith("shmbuf-"):
-            with contextlib.suppress(RuntimeError):  # no more threads can be started
-                threading.Thread(target=close, name="shmbuf-exit", daemon=False).start()
-                return
-        close()
+        if self._session or self._leaving:
+            self.close(by_error=program_failed())
 
     def _forget(self) -> None:
         """In a forked child, lets go of the parent's session and of the arena's memory."""

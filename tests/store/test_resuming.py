@@ -123,8 +123,8 @@ def test_every_orderly_end_saves_everything(tmp_path, end):
         assert state_of(arena) == expected
 
 
-@pytest.mark.parametrize("step_of_it", ["_look", "_cut"])
-def test_the_garbage_collector_may_drop_the_arena_on_the_stores_own_threads(tmp_path, step_of_it):
+@pytest.mark.parametrize(("step_of_it", "closes"), [("_look", True), ("_cut", False)])
+def test_a_finaliser_may_end_the_arena_on_the_stores_own_threads(tmp_path, step_of_it, closes):
     def run():
         step(last := opened(EVERYTHING, tmp_path), 0)
         segment, handles = last._ref.session().segment, [last]
@@ -133,6 +133,8 @@ def test_the_garbage_collector_may_drop_the_arena_on_the_stores_own_threads(tmp_
 
         def collecting(keeper, *arguments):
             with keeper._mutex:
+                if handles and closes:
+                    handles[0].close()
                 handles.clear()
             return usual(keeper, *arguments)
 

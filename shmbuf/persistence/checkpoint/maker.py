@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
 from collections.abc import Callable
 
 from shmbuf.buffers.kinds import all_states
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.errors import ShmbufError
+from shmbuf.peers.arena_ref import ClosingNeedsThread
 from shmbuf.peers.session import Session
 from shmbuf.persistence.checkpoint.contents import Notes, files_of, write_contents
 from shmbuf.persistence.checkpoint.requests import Requests
@@ -51,8 +51,8 @@ class CheckpointMaker:
         self._untaken: int | None = None
         self.next_number = directory.current.next_number
         self.kept_number: int | None = None
-        self._thread = threading.Thread(target=self._serve, name="shmbuf-checkpoint", daemon=True)
-        self._started = self._closing = self._busy = self._ended = False
+        self._thread = ClosingNeedsThread(target=self._serve, name="shmbuf-checkpoint", daemon=True)
+        self._started = self._closing = self._ended = False
         self._failure_at_close: Exception | None = None
         self._keeper = start_keeper()
 
@@ -111,7 +111,7 @@ class CheckpointMaker:
             self._ended = True
 
     def _answer(self) -> None:
-        self._busy, number = True, self.next_number
+        number = self.next_number
         try:
             self.make(number)
         except Exception as error:
@@ -120,7 +120,6 @@ class CheckpointMaker:
                 logger().exception("a checkpoint failed")
         else:
             self._requests.offer(number)
-        self._busy = False
 
     def _make_last(self) -> None:
         if not self._started:
@@ -152,12 +151,7 @@ class CheckpointMaker:
         self._session.tell_peers_of_end()  # so that no row comes after the last cut
         self._closing = True
         self._requests.wake()
-        if self._thread is not threading.current_thread():
-            if self._thread.is_alive():
-                self._thread.join()
-            # After Ctrl-C inside `join`, Python 3.11 takes the thread for dead.
-            poll(lambda: self._ended or not self._started, math.inf)
-        elif self._busy:  # the garbage collector has dropped the last handle
-            self._keeper.flush(Deadline(None))
-        else:
-            self._make_last()
+        if self._thread.is_alive():
+            self._thread.join()
+        # After Ctrl-C inside `join`, Python 3.11 takes the thread for dead.
+        poll(lambda: self._ended or not self._started, math.inf)

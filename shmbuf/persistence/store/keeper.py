@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-import threading
 import time
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, BinaryIO, Self
@@ -15,6 +14,7 @@ from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.errors import Closed, CorruptSegment, ShmbufError, Timeout
 from shmbuf.format import words
 from shmbuf.format.store import CHECKPOINT_FILE, HEAD, MANIFEST, Checkpoint, StoredFile
+from shmbuf.peers.arena_ref import ClosingNeedsThread
 from shmbuf.peers.session import Session
 from shmbuf.persistence.store.checkpoint_file import CheckpointFile
 from shmbuf.persistence.store.directory import Point, StoreDirectory
@@ -47,7 +47,7 @@ class Keeper:
         self._pins: dict[str, tuple[str, Collection[int]]] = {}
         self._drafts: dict[str, CheckpointFile] = {}
         self._closed, self._other_bytes = False, 0
-        self._thread = threading.Thread(target=self._run, name="shmbuf-store", daemon=True)
+        self._thread = ClosingNeedsThread(target=self._run, name="shmbuf-store", daemon=True)
         try:
             with explaining(directory.path):
                 self._start(session, plan)
@@ -122,7 +122,7 @@ class Keeper:
         with self._mutex:
             for log in self._logs:
                 log.flusher.stop()
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread.is_alive():
             self._thread.join()
         self._logs.clear()
 
