@@ -19,7 +19,7 @@
 #define ADVISED_BYTES ((size_t)32 << 20)
 /* The kernel cuts one piece of advice down to the device's readahead, and this is the default. */
 #define ADVICE_BYTES ((size_t)128 << 10)
-/* Each time, a row must have been written and evicted during one copy. */
+/* Retry limit. Each retry needs a row to have been written and evicted during one copy. */
 #define MOST_ATTEMPTS 64
 #define ERROR_BITS 12
 #define READ_IF_CACHED 8L /* RWF_NOWAIT, which older headers lack */
@@ -287,7 +287,8 @@ static enum outcome bad_file(const struct store *store, const struct file_read *
     return BAD_FILE;
 }
 
-/* A segment is deleted only once its rows have aged out, so a row that is held has no excuse. */
+/* Finds each row's bytes in the scratch memory. A segment is deleted only once its rows have aged
+ * out, so if a row that is still held has none, its file is damaged. */
 static enum outcome place_rows(const struct store *store, const struct scratch *scratch) {
     size_t count;
     struct loaded_row *rows = scratch_rows(scratch, &count);

@@ -1,7 +1,8 @@
 """A replay buffer's memory, as one process sees it.
 
-A row's position counts the rows that its lane has ever had. Only the native `locate` knows where a
-position lies. row_range.py reads rows out.
+A row's position is the number of rows that were added to its lane before it. Its id is
+``position * lanes + lane``. Only _native/replay/locate.h knows where in memory a position lies.
+row_range.py reads rows out.
 """
 
 from __future__ import annotations
@@ -50,7 +51,10 @@ CONTENDED_REASON = "its rows are updated faster than they can be copied; update 
 
 
 class LaneState(NamedTuple):
-    """A lane's counters. Rows from ``oldest`` on that were copied before reading them are whole."""
+    """A lane's counters, all read at one moment.
+
+    To validate a copy, read these after it. The copied rows from ``oldest`` on are intact.
+    """
 
     oldest: int
     end: int
@@ -58,7 +62,7 @@ class LaneState(NamedTuple):
     scanned_end: int
     synced: int
     invalid_held: int
-    evicted_early: int  # 1 if its last rows to go went because the log had no room
+    evicted_early: int  # 1 if its latest eviction was for lack of room in the log
     breaks: int
     cache_floor: int  # with a store: rows below are read from disk
     written: int  # with a store: rows below are on disk
@@ -155,9 +159,10 @@ class ReplayStorage:
         )
 
     def writer(self, lane: int, session: Session | None = None) -> _native.Writer:
-        """For a lane that this peer holds. A buffer grows under its writer's limits.
+        """Makes the native writer for a lane that this peer holds.
 
-        A wait for the disk ends when the ``session`` is closed or has lost its owner.
+        When that writer grows the buffer, it checks this process's own limits. Its waits for the
+        disk end if ``session`` is closed or loses its owner.
         """
         on_wait = DiskWait(self._segment, self._key, session)
         if not self._can_grow:
@@ -170,7 +175,7 @@ class ReplayStorage:
         return _native.Writer(self.native, lane, self._ticket, on_wait, self._limits)
 
     def compression_ratio(self) -> float:
-        """What the held rows' compressed fields would take, over what the log has for them."""
+        """The plain size of the held rows' compressed fields, divided by their size in the log."""
         blocks = self.region("log_blocks", "uint64").reshape(-1, words.BLOCK_BYTES // 8)
         least = (self.cache.geometry if self.cache else self.geometry).least_log_blocks
         opened = self._segment.words(self.regions["control"])[words.OPEN_LOG_BLOCKS]
@@ -188,13 +193,13 @@ class ReplayStorage:
         return size * rows / stored if stored and rows > 0 else 1.0
 
     def rows_with_memory(self) -> int:
-        """The rows whose bytes it has room for now."""
+        """Returns how many rows fit into the blocks that have memory now."""
         geometry = self.cache.geometry if self.cache else self.geometry
         return self.native.reserved()[1] * geometry.block_rows
 
     @property
     def most_rows(self) -> int:
-        """Its capacity. With none, that is huge, unless the plan has chosen one for a store."""
+        """The capacity. If none was given it is huge, or with a store what the plan chose."""
         return self.geometry.lane_rows if self.cache else usable_rows(self.spec)
 
     def lane(self, index: int) -> LaneState:
@@ -232,14 +237,15 @@ class ReplayStorage:
         if found == len(ids):
             return Batch(fields, ids)
         if 2 * found < len(ids):
-            # A view would keep the room of all that were asked for, and a copy would add to it.
+            # Most rows are gone. A slice would keep all the memory alive, and a copy would need
+            # more for a moment, so read the remaining rows again.
             del fields, result
             return self.fetch(ids[:found].copy(), picked, deadline, threads)
         fields = nest((path, array[:found]) for path, array in leaves(fields))
         return Batch(fields, ids[:found])
 
     def region(self, name: str, dtype: str = "uint8") -> NDArray[Any]:
-        """A view of a region. Rows can lose their memory at any time, so `RowRange` reads those."""
+        """Views a region. Do not use it for rows, whose memory can be freed: use `RowRange`."""
         return self._segment.array(self.regions[name], dtype)
 
     def top_leaf(self) -> float:
@@ -248,7 +254,7 @@ class ReplayStorage:
         return float(np.uint32(bits).view(np.float32)) or 1.0
 
     def raise_if_expired(self, deadline: Deadline) -> None:
-        """For a read that has to be repeated because updates kept changing its rows."""
+        """Raises `Timeout` if a read that concurrent updates keep spoiling has run out of time."""
         if deadline.expired:
             raise Timeout(f"waited {deadline.timeout:g} s on {self._key!r}: {CONTENDED_REASON}")
 
