@@ -95,7 +95,7 @@ class Checklist:
     def find(self, record: Buffer | NDArray[Any], most: int, /) -> list[tuple[int, int, int]]: ...
 
 @final
-class Store:
+class Storage:
     def __new__(
         cls,
         mapping: Mapping,
@@ -208,7 +208,7 @@ class MemoryMonitor:
     def __new__(
         cls,
         reader: LimitReader,
-        buffers: list[tuple[Store, bool, bool]],
+        buffers: list[tuple[Storage, bool, bool]],
         ticket: int,
         cushion: tuple[int, float, float],
         floor_bytes: int,
@@ -226,7 +226,7 @@ class MemoryMonitor:
 class Flusher:
     def __new__(
         cls,
-        store: Store,
+        storage: Storage,
         folder: int,
         end: tuple[int, int, int],
         store_id: bytes,
@@ -246,7 +246,7 @@ class Flusher:
 class Writer:
     def __new__(
         cls,
-        store: Store,
+        storage: Storage,
         lane: int,
         ticket: int,
         on_wait: Callable[[int, int, float, float], object],

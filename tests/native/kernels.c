@@ -99,42 +99,42 @@ void packed_rows_match_plain_loops(void) {
     for (size_t trial = 0; trial < COUNT_OF(longest) * CACHE_LINE; trial++) {
         struct column columns[MOST_COLUMNS];
         struct source sources[MOST_COLUMNS];
-        struct store store = {.columns = columns, .column_count = 1 + below(MOST_COLUMNS)};
-        for (size_t i = 0, turn = below(MOST_COLUMNS); i < store.column_count; i++) {
-            struct column *column = &columns[(i + turn) % store.column_count];
+        struct storage storage = {.columns = columns, .column_count = 1 + below(MOST_COLUMNS)};
+        for (size_t i = 0, turn = below(MOST_COLUMNS); i < storage.column_count; i++) {
+            struct column *column = &columns[(i + turn) % storage.column_count];
             *column = (struct column){.size = 1 + below(longest[trial % COUNT_OF(longest)]),
-                                      .offset = store.row_bytes,
+                                      .offset = storage.row_bytes,
                                       .in_row = !i || below(5)};
-            store.row_bytes += column->in_row ? column->size : 0;
+            storage.row_bytes += column->in_row ? column->size : 0;
         }
-        store.row_bytes += below(2) * below(8);
+        storage.row_bytes += below(2) * below(8);
         /* Most trials have enough rows to be streamed. */
-        size_t count = 1 + (below(8) ? 300000 : below(20000)) / store.row_bytes;
+        size_t count = 1 + (below(8) ? 300000 : below(20000)) / storage.row_bytes;
         size_t first = below(3), lead = trial % CACHE_LINE;
         memcpy(wanted, around, FENCED_BYTES / 2);
-        memset(wanted + lead, 0, count * store.row_bytes);
+        memset(wanted + lead, 0, count * storage.row_bytes);
         memcpy(got, wanted, FENCED_BYTES / 2);
-        for (size_t c = 0; c < store.column_count; c++) {
+        for (size_t c = 0; c < storage.column_count; c++) {
             sources[c] = columns[c].in_row ? source_in(from, columns[c].size, first + count)
                                            : (struct source){0};
             for (size_t i = 0; columns[c].in_row && i < count; i++) {
-                memcpy(wanted + lead + i * store.row_bytes + columns[c].offset,
+                memcpy(wanted + lead + i * storage.row_bytes + columns[c].offset,
                        sources[c].data + (ptrdiff_t)(first + i) * sources[c].stride,
                        columns[c].size);
             }
         }
         struct packing packing;
-        struct placement *placements = malloc(store.column_count * sizeof *placements);
+        struct placement *placements = malloc(storage.column_count * sizeof *placements);
         size_t placed = 0;
-        for (size_t c = 0; c < store.column_count; c++) {
+        for (size_t c = 0; c < storage.column_count; c++) {
             if (columns[c].in_row) {
                 placements[placed++] =
                     (struct placement){c, columns[c].offset, columns[c].size, NULL};
             }
         }
-        packing_init(&packing, placements, placed, store.row_bytes);
+        packing_init(&packing, placements, placed, storage.row_bytes);
         struct casting castings[MOST_COLUMNS];
-        for (size_t c = 0; c < store.column_count; c++) {
+        for (size_t c = 0; c < storage.column_count; c++) {
             const struct cast *bytes = cast_between(NUMBER_UINT8, NUMBER_UINT8);
             castings[c] = (struct casting){below(2) ? bytes : NULL, 1, columns[c].size};
         }

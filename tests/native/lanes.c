@@ -18,7 +18,7 @@ struct record {
 };
 
 struct bench {
-    struct store store;
+    struct storage storage;
     struct column columns[3];
     struct check checks[2];
     struct checklist row_checks, final_checks;
@@ -87,7 +87,7 @@ static struct bench *new_bench(size_t lanes, size_t lane_rows, size_t block_rows
     bench->checks[1] = (struct check)FINITE_FLOATS(0, WORDS);
     bench->row_checks = (struct checklist){1, 1, &bench->checks[0], &bench->checks[0]};
     bench->final_checks = (struct checklist){1, 1, &bench->checks[1], &bench->checks[1]};
-    bench->store = (struct store){
+    bench->storage = (struct storage){
         .lane_count = lanes,
         .envs = 1,
         .row_bytes = row_bytes,
@@ -119,30 +119,30 @@ static struct bench *new_bench(size_t lanes, size_t lane_rows, size_t block_rows
         .alpha = 1,
         .tree_mutex = PTHREAD_MUTEX_INITIALIZER,
     };
-    tree_init(&bench->store.tree, scratch((2 * capacity + 32) * sizeof(float)), capacity);
-    store_relaxed(&bench->store.findings->words[GUARD_MODE], GUARD_QUARANTINE);
-    store_set_geometry(
-        &bench->store,
+    tree_init(&bench->storage.tree, scratch((2 * capacity + 32) * sizeof(float)), capacity);
+    store_relaxed(&bench->storage.findings->words[GUARD_MODE], GUARD_QUARANTINE);
+    storage_set_geometry(
+        &bench->storage,
         &(struct geometry){lane_rows, block_rows, blocks, blocks, FINAL_ROOM, finals, finals, 1},
         NULL, true);
-    reserve_all(&bench->store.block_pool);
-    reserve_all(&bench->store.log_pool);
-    struct pool *pool = &bench->store.block_pool;
+    reserve_all(&bench->storage.block_pool);
+    reserve_all(&bench->storage.log_pool);
+    struct pool *pool = &bench->storage.block_pool;
     pool->units = scratch(blocks * sizeof(struct block));
     tables_open(&pool->tables, scratch(pool->tables.bytes));
-    store_open_pools(&bench->store, -1); /* so every holder counts as alive */
-    for (size_t lane = 0; lane < bench->store.lane_count; lane++) {
+    storage_open_pools(&bench->storage, -1); /* so every holder counts as alive */
+    for (size_t lane = 0; lane < bench->storage.lane_count; lane++) {
         struct writer *writer = &bench->writers[lane];
         writer->bench = bench;
         writer->rows = scratch(MOST_ADDED * sizeof(struct record));
         writer->valid = scratch(MOST_ADDED);
-        CHECK(appender_init(&writer->appender, &bench->store, lane, lane + 1, NULL));
+        CHECK(appender_init(&writer->appender, &bench->storage, lane, lane + 1, NULL));
     }
     return bench;
 }
 
 static void free_bench(struct bench *bench) {
-    for (size_t lane = 0; lane < bench->store.lane_count; lane++) {
+    for (size_t lane = 0; lane < bench->storage.lane_count; lane++) {
         appender_free(&bench->writers[lane].appender);
     }
 }
@@ -158,7 +158,7 @@ static void add(struct writer *writer, size_t count) {
                                {(char *)&rows->ends, sizeof *rows}};
     struct addition addition = {.count = count, .sources = sources, .valid = writer->valid};
     size_t added = 0;
-    CHECK(append_rows(&writer->bench->store, &writer->appender, &addition, &added) == DONE);
+    CHECK(append_rows(&writer->bench->storage, &writer->appender, &addition, &added) == DONE);
 }
 
 static bool sample_and_check(struct bench *bench, uint64_t seed) {
@@ -170,11 +170,11 @@ static bool sample_and_check(struct bench *bench, uint64_t seed) {
                                {(char *)&rows->ends, sizeof *rows, false}};
     struct request request = {.count = SAMPLED, .n_step = 1, .targets = targets, .ids = ids};
     request.weights = bench->prioritized ? weights : NULL;
-    enum outcome outcome = sample_rows(&bench->store, &request, &(struct segment){0, SAMPLED}, 1,
+    enum outcome outcome = sample_rows(&bench->storage, &request, &(struct segment){0, SAMPLED}, 1,
                                        seed, &(struct effort){0});
     CHECK(outcome != CORRUPT);
     for (size_t i = 0; outcome == DONE && i < SAMPLED; i++) {
-        uint64_t position = (uint64_t)ids[i] / bench->store.lane_count;
+        uint64_t position = (uint64_t)ids[i] / bench->storage.lane_count;
         struct record wanted = row_for(position);
         CHECK(memcmp(&rows[i], &wanted, sizeof wanted) == 0);
         CHECK(is_valid(position) && !is_poisoned(position) && !is_poisoned(position + 1));
@@ -185,7 +185,7 @@ static bool sample_and_check(struct bench *bench, uint64_t seed) {
 static struct span checked_counts(struct bench *bench) {
     struct lane_counts counts;
     uint64_t invalid = 0;
-    CHECK(count_lane(&bench->store, 0, &counts));
+    CHECK(count_lane(&bench->storage, 0, &counts));
     for (uint64_t position = counts.span.oldest; position < counts.span.end; position++) {
         invalid += !is_valid(position);
     }
@@ -202,7 +202,7 @@ void lane_counts_match_its_rows(void) {
         CHECK(span.end == bench->writers->end && span.end - span.oldest == MIN(span.end, 20001));
         for (uint64_t position = span.end - 8; position < span.end; position++) {
             struct record wanted = row_for(position);
-            CHECK(!memcmp(row_at(&bench->store, locate(&bench->store, 0, position)), &wanted,
+            CHECK(!memcmp(row_at(&bench->storage, locate(&bench->storage, 0, position)), &wanted,
                           sizeof wanted));
         }
         CHECK(sample_and_check(bench, round));
@@ -243,7 +243,7 @@ static void *read_until_finished(void *argument) {
 static void *guard_until_finished(void *argument) {
     struct bench *bench = argument;
     for (size_t scanned; !load_relaxed(&bench->finished); sched_yield()) {
-        CHECK(scan_ahead(&bench->store, 4096, &scanned) == DONE);
+        CHECK(scan_ahead(&bench->storage, 4096, &scanned) == DONE);
     }
     return NULL;
 }
@@ -288,7 +288,7 @@ static void *lap_lane(void *argument) {
 }
 
 static void write_many_laps(struct bench *bench) {
-    if (bench->store.lane_count == 1) {
+    if (bench->storage.lane_count == 1) {
         lap_lane(bench->writers);
         return;
     }

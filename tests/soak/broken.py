@@ -149,7 +149,7 @@ BREAKAGES = {
         *_campaign("wrong or missing in snapshots", "aimed=False snapshots=True ring=dropping"),
     ),
     "an update is taken whatever its stamp": Breakage(
-        "(stamp & ~UPDATE_IS_BAD) == update_stamp(store, row) &&",
+        "(stamp & ~UPDATE_IS_BAD) == update_stamp(storage, row) &&",
         "stamp &&",
         *_campaign("torn", "mutable=64"),
     ),
@@ -164,8 +164,8 @@ BREAKAGES = {
         *_campaign("reads past a halt", "guard=halt"),
     ),
     "a final's offset is not bounded": Breakage(
-        "return present ? store->log + offset : NULL;",
-        "return (void)present, store->log + offset;",
+        "return present ? storage->log + offset : NULL;",
+        "return (void)present, storage->log + offset;",
         ("-Pm", "pytest", "-qx", "tests/fuzz", "-k", "live_arena and finals"),
         r"ended with status -11",
     ),

@@ -4,7 +4,7 @@
 #include "python.h"
 
 extern PyType_Spec adder_spec, alias_spec, exchanger_spec, flusher_spec, lease_spec, leaser_spec,
-    monitor_spec, ring_spec, store_spec, weights_spec, weights_pin_spec, words_spec;
+    monitor_spec, ring_spec, storage_spec, weights_spec, weights_pin_spec, words_spec;
 extern PyTypeObject *adder_type, *weights_type;
 
 /* Decorates Replay.add or Replay.add_one. The method that it returns takes ordinary calls itself,

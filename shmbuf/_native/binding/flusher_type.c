@@ -1,7 +1,7 @@
 /* Flusher: starts, stops and listens to the thread in disk/flusher.c. */
 #include "exports.h"
 
-#include "store_object.h"
+#include "storage_object.h"
 
 #include "../disk/flusher.h"
 
@@ -16,32 +16,32 @@ typedef struct {
     bool running;
 } Flusher;
 
-/* (store, the log's directory, its end, the store's id, salt, segment bytes, round bytes) */
+/* (storage, the log's directory, its end, the store's id, salt, segment bytes, round bytes) */
 static PyObject *flusher_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Flusher *self = (Flusher *)PyType_GenericAlloc(type, 0);
     if (!self) {
         return NULL;
     }
     struct flusher *flusher = &self->flusher;
-    Store *store;
+    Storage *storage;
     int folder;
     struct log_place end;
     const char *store_id;
     Py_ssize_t id_bytes;
     self->fork_depth = fork_depth;
-    if (!PyArg_ParseTuple(args, "O!i(KKK)y#IKK", store_type, &store, &folder, &end.segment,
+    if (!PyArg_ParseTuple(args, "O!i(KKK)y#IKK", storage_type, &storage, &folder, &end.segment,
                           &end.rows_bytes, &end.index_bytes, &store_id, &id_bytes, &flusher->salt,
                           &flusher->segment_bytes, &flusher->round_bytes) ||
-        !endpoint_is_open(&store->endpoint)) {
-    } else if (id_bytes != STORE_ID_BYTES || !store->store.locations || !flusher->segment_bytes ||
-               !flusher->round_bytes) {
+        !endpoint_is_open(&storage->endpoint)) {
+    } else if (id_bytes != STORE_ID_BYTES || !storage->storage.locations ||
+               !flusher->segment_bytes || !flusher->round_bytes) {
         PyErr_SetString(PyExc_ValueError, "no flusher can be made with these arguments");
     } else if ((folder = fcntl(folder, F_DUPFD_CLOEXEC, 0)) < 0) {
         raise_from("fcntl");
-    } else if (!(self->held = Py_BuildValue("OO", store, store->endpoint.mapping))) {
+    } else if (!(self->held = Py_BuildValue("OO", storage, storage->endpoint.mapping))) {
         close(folder);
     } else {
-        flusher->store = &store->store;
+        flusher->storage = &storage->storage;
         if (flusher_init(flusher, folder, end, store_id)) {
             return (PyObject *)self;
         }
@@ -107,7 +107,7 @@ static PyObject *py_allow(Flusher *self, PyObject *args) {
     bool is_held = flusher->status.is_held;
     pthread_mutex_unlock(&flusher->mutex);
     if (is_held) {
-        signal_notify(&flusher->store->control[FLUSH_SIGNAL]);
+        signal_notify(&flusher->storage->control[FLUSH_SIGNAL]);
     }
     return Py_NewRef(Py_None);
 }

@@ -193,10 +193,10 @@ static enum number stored_number(const struct intake *intake, size_t index) {
  * spares a large copy. */
 static bool take_cast(struct intake *intake, size_t index, const struct cast *cast,
                       const struct grid *grid) {
-    const struct store *store = intake->store;
+    const struct storage *storage = intake->storage;
     size_t size = intake->schema.forms[index].row_bytes, bytes = size * grid->rows;
-    bool later = bytes > ROOM_ON_STACK - intake->room_used && grid->elements > 1 && store &&
-                 is_only_packed(store, index);
+    bool later = bytes > ROOM_ON_STACK - intake->room_used && grid->elements > 1 && storage &&
+                 is_only_packed(storage, index);
     char *room = later ? NULL : room_for(intake, bytes);
     if (!later && !room) {
         return false;
@@ -213,7 +213,7 @@ static bool take_cast(struct intake *intake, size_t index, const struct cast *ca
         return fits;
     }
     if (!intake->any_casting) {
-        memset(intake->castings, 0, store->column_count * sizeof *intake->castings);
+        memset(intake->castings, 0, storage->column_count * sizeof *intake->castings);
         intake->any_casting = true;
     }
     intake->sources[index] = (struct source){grid->data, grid->stride};
@@ -378,11 +378,11 @@ static const struct node *take_group(struct intake *intake, const struct node *g
     return next;
 }
 
-bool intake_open(struct intake *intake, struct schema schema, const struct store *store,
+bool intake_open(struct intake *intake, struct schema schema, const struct storage *storage,
                  const struct converters *converters, PyObject *rows, bool single) {
     size_t columns = schema.field_count;
     intake->schema = schema;
-    intake->store = store;
+    intake->storage = storage;
     intake->converters = converters;
     intake->single = single;
     intake->rows = single ? 1 : -1;

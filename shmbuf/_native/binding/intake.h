@@ -20,7 +20,8 @@ struct converters {
 
 struct intake {
     struct schema schema;
-    const struct store *store; /* that will pack the rows, and can cast them meanwhile; or NULL */
+    const struct storage
+        *storage; /* that will pack the rows, and can cast them meanwhile; or NULL */
     const struct converters *converters;
     bool single;
     npy_intp rows; /* -1 until the first array tells */
@@ -41,7 +42,7 @@ enum number number_of(int type);
 
 /* Finds the data of each column. False if it declines, or with an error set. `intake_close` follows
  * in either case. It may run Python code, and so may the next two. */
-bool intake_open(struct intake *intake, struct schema schema, const struct store *store,
+bool intake_open(struct intake *intake, struct schema schema, const struct storage *storage,
                  const struct converters *converters, PyObject *rows, bool single);
 
 /* One for each row, from a scalar, a vector or a column. NULL if it declines, or with an error. */

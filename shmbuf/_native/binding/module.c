@@ -9,7 +9,7 @@
 #include "intake.h"
 #include "limit_types.h"
 #include "ring_type.h"
-#include "store_object.h"
+#include "storage_object.h"
 #include "taken_type.h"
 #include "writer_type.h"
 
@@ -91,7 +91,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &heap_meter_spec, &heap_meter_type) &&
         add_type(module, &limit_reader_spec, &limit_reader_type) &&
         add_type(module, &checklist_spec, &checklist_type) &&
-        add_type(module, &store_spec, &store_type) &&
+        add_type(module, &storage_spec, &storage_type) &&
         add_type(module, &writer_spec, &writer_type) &&
         add_type(module, &adder_spec, &adder_type) &&
         add_type(module, &weights_spec, &weights_type) &&

@@ -2,7 +2,7 @@
 #include "exports.h"
 
 #include "limit_types.h"
-#include "store_object.h"
+#include "storage_object.h"
 
 #include "../memory/monitor.h"
 
@@ -16,25 +16,26 @@ typedef struct {
 
 /* `item` is (a store that can grow, whether it yields, whether it has a share of the floor). */
 static bool add_buffer(Monitor *self, PyObject *item, bool may_grow) {
-    Store *store;
+    Storage *storage;
     int yields, has_floor;
-    if (!PyArg_Parse(item, "(O!pp)", store_type, &store, &yields, &has_floor)) {
+    if (!PyArg_Parse(item, "(O!pp)", storage_type, &storage, &yields, &has_floor)) {
         return false;
     }
-    if (!endpoint_is_open(&store->endpoint) || PyList_Append(self->held, (PyObject *)store) < 0 ||
-        PyList_Append(self->held, (PyObject *)store->endpoint.mapping) < 0) {
+    if (!endpoint_is_open(&storage->endpoint) ||
+        PyList_Append(self->held, (PyObject *)storage) < 0 ||
+        PyList_Append(self->held, (PyObject *)storage->endpoint.mapping) < 0) {
         return false;
     }
     /* The last owner may have died before it had punched out all that it had retired. */
     self->monitor.buffers[self->monitor.buffer_count++] = (struct monitored){
-        .store = &store->store,
+        .storage = &storage->storage,
         .yields = yields,
         .has_floor = has_floor,
         .may_grow = may_grow || !yields,
-        .rows_added = elastic_rows_added(&store->store),
-        .shortage_seen = load_relaxed(&store->store.control[LOG_SHORTAGE]),
-        .needs_sweep = yields && may_grow && load_relaxed(&store->store.control[NEXT_BLOCK])};
-    count_up(&store->store.control[RETIREMENTS], 1);
+        .rows_added = elastic_rows_added(&storage->storage),
+        .shortage_seen = load_relaxed(&storage->storage.control[LOG_SHORTAGE]),
+        .needs_sweep = yields && may_grow && load_relaxed(&storage->storage.control[NEXT_BLOCK])};
+    count_up(&storage->storage.control[RETIREMENTS], 1);
     return true;
 }
 

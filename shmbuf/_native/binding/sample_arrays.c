@@ -5,7 +5,7 @@ struct shape {
     npy_intp sizes[MOST_DIMENSIONS + 3];
 };
 
-static void shape_of(Store *self, size_t index, const struct request *request, bool along,
+static void shape_of(Storage *self, size_t index, const struct request *request, bool along,
                      struct shape *shape) {
     const struct form *form = &self->forms[index];
     shape->dimensions = 0;
@@ -16,7 +16,7 @@ static void shape_of(Store *self, size_t index, const struct request *request, b
         shape->sizes[shape->dimensions++] = (npy_intp)request->n_step;
     }
     if (form->stacked) {
-        shape->sizes[shape->dimensions++] = (npy_intp)self->store.columns[index].frames;
+        shape->sizes[shape->dimensions++] = (npy_intp)self->storage.columns[index].frames;
     }
     for (int axis = 0; axis < form->dimensions; axis++) {
         shape->sizes[shape->dimensions++] = form->shape[axis];
@@ -67,10 +67,10 @@ struct building {
     size_t column;
 };
 
-static PyObject *build_column(Store *self, struct building *building, PyObject *given) {
+static PyObject *build_column(Storage *self, struct building *building, PyObject *given) {
     const struct request *request = building->request;
     size_t index = building->column++;
-    const struct column *column = &self->store.columns[index];
+    const struct column *column = &self->storage.columns[index];
     bool along = is_along(building->selection, index);
     size_t item = column->size * column->frames * (along ? request->n_step : 1);
     struct shape shape;
@@ -106,7 +106,7 @@ static bool skip_unpicked(struct building *building) {
     return true;
 }
 
-static PyObject *build_node(Store *self, struct building *building, PyObject *given) {
+static PyObject *build_node(Storage *self, struct building *building, PyObject *given) {
     Py_ssize_t members = building->node++->members;
     if (!members) {
         return build_column(self, building, given);
@@ -131,7 +131,7 @@ static PyObject *build_node(Store *self, struct building *building, PyObject *gi
     return built;
 }
 
-PyObject *sample_fields(Store *self, const struct request *request, struct selection selection,
+PyObject *sample_fields(Storage *self, const struct request *request, struct selection selection,
                         PyObject *out, struct target *targets) {
     return build_node(self, &(struct building){request, selection, targets, self->nodes, 0},
                       out == Py_None ? NULL : out);

@@ -1,7 +1,7 @@
 /* The arrays of a sample: new ones, or the caller's, nested as the fields are. */
 #pragma once
 
-#include "store_object.h"
+#include "storage_object.h"
 
 #include "../replay/window.h"
 
@@ -26,5 +26,5 @@ static inline bool is_along(struct selection selection, size_t column) {
 /* Builds the dict of the picked columns, and aims the targets at them. `out` is None, or nested
  * dicts. Where those do not hold exactly the arrays that fit, it returns NULL without an error.
  * Only a request for given rows has its ids by now. */
-PyObject *sample_fields(Store *self, const struct request *request, struct selection selection,
+PyObject *sample_fields(Storage *self, const struct request *request, struct selection selection,
                         PyObject *out, struct target *targets);

@@ -2,7 +2,7 @@
 
 #include "intake.h"
 #include "limit_types.h"
-#include "store_object.h"
+#include "storage_object.h"
 
 #include <stdio.h>
 
@@ -15,7 +15,7 @@ PyTypeObject *writer_type;
 
 typedef struct {
     PyObject ob_base;
-    Store *owner;
+    Storage *owner;
     PyObject *limits;
     struct appender appender;
     struct converters converters;
@@ -43,10 +43,10 @@ struct task {
 };
 
 static inline enum outcome append(Writer *self, struct task *task) {
-    struct store *store = &self->owner->store;
-    enum outcome outcome = append_rows(store, &self->appender, task->addition, &task->added);
-    int64_t step = (int64_t)store->lane_count, count = (int64_t)task->added;
-    *task->ids = (struct id_range){id_of(store, self->appender.next.indexed.row) - count * step,
+    struct storage *storage = &self->owner->storage;
+    enum outcome outcome = append_rows(storage, &self->appender, task->addition, &task->added);
+    int64_t step = (int64_t)storage->lane_count, count = (int64_t)task->added;
+    *task->ids = (struct id_range){id_of(storage, self->appender.next.indexed.row) - count * step,
                                    step, count};
     return outcome;
 }
@@ -64,7 +64,7 @@ static enum outcome attempt(Writer *self, struct task *task) {
     }
     if (!task->addition) {
         self->released = task->release;
-        return append_break(&self->owner->store, &self->appender, task->with_next);
+        return append_break(&self->owner->storage, &self->appender, task->with_next);
     }
     enum outcome outcome = append(self, task);
     if (outcome == DISK_BEHIND && task->added) {
@@ -76,7 +76,7 @@ static enum outcome attempt(Writer *self, struct task *task) {
 
 /* If it must wait, it wakes the flusher and sleeps for `sleep_ns` at most. */
 static enum outcome attempt_and_sleep(Writer *self, struct task *task, uint64_t sleep_ns) {
-    word *control = self->owner->store.control;
+    word *control = self->owner->storage.control;
     uint64_t seen = signal_read(&control[ROOM_SIGNAL]);
     pthread_mutex_lock(&self->mutex);
     enum outcome outcome = attempt(self, task);
@@ -116,7 +116,7 @@ static bool must_wait(enum outcome outcome) {
  * that is `optional` raises nothing for the disk, and gives up instead. */
 static enum outcome wait_for_disk(Writer *self, struct task *task, enum outcome outcome,
                                   double timeout, bool optional) {
-    word *control = self->owner->store.control;
+    word *control = self->owner->storage.control;
     if (outcome == CONTENDED && pthread_equal(self->waiter, pthread_self())) {
         raise_shmbuf_error("ShmbufError", "a signal handler called add while the add that it "
                                           "interrupted was waiting for the disk; add later");
@@ -167,35 +167,35 @@ static PyObject *raise_no_room(int64_t added) {
 
 /* Whether one more step is within the tolerance. If not, Python finds out how long to wait. */
 static bool pacing_admits(const Writer *self) {
-    const struct store *store = &self->owner->store;
+    const struct storage *storage = &self->owner->storage;
     uint64_t added = 0;
-    for (size_t lane = 0; lane < store->lane_count; lane++) {
+    for (size_t lane = 0; lane < storage->lane_count; lane++) {
         uint64_t end, invalid;
-        if (!lane_committed(&store->lanes[lane], &end, &invalid) || invalid > end ||
+        if (!lane_committed(&storage->lanes[lane], &end, &invalid) || invalid > end ||
             end >= POSITION_LIMIT) {
             return false;
         }
         added += end - invalid;
     }
     double credit = ((double)added - self->min_size) * self->samples_per_insert -
-                    (double)load_relaxed(&store->control[DELIVERED]);
-    return credit + (double)store->envs * self->samples_per_insert - self->tolerance <= 0;
+                    (double)load_relaxed(&storage->control[DELIVERED]);
+    return credit + (double)storage->envs * self->samples_per_insert - self->tolerance <= 0;
 }
 
 static enum outcome add_taken(Writer *self, struct intake *intake, PyObject *valid,
                               PyObject *priorities, PyObject *links, bool checked_peers,
                               uint64_t author, double timeout, struct id_range *ids) {
-    struct store *store = &self->owner->store;
+    struct storage *storage = &self->owner->storage;
     npy_intp rows = intake->rows;
     struct addition addition = {.count = (size_t)rows,
                                 .sources = intake->sources,
                                 .castings = intake->any_casting ? intake->castings : NULL,
                                 .author = author};
-    if ((store->envs > 1 && addition.count % store->envs) ||
+    if ((storage->envs > 1 && addition.count % storage->envs) ||
         (valid != Py_None && !(addition.valid = intake_valid(intake, valid))) ||
         (links != Py_None && !(addition.links = vector_data(links, NPY_UINT8, rows))) ||
         (priorities != Py_None &&
-         !(store->first_priorities &&
+         !(storage->first_priorities &&
            (addition.priorities = intake_priorities(intake, priorities))))) {
         return NEEDS_CONVERSION;
     }
@@ -206,7 +206,7 @@ static enum outcome add_taken(Writer *self, struct intake *intake, PyObject *val
     struct task task = {.addition = &addition, .ids = ids};
     enum outcome outcome =
         self->threads_without_gil || self->released || load_relaxed(&self->halfway) ||
-                work_of(store, addition.count * store->plain_row_bytes) >= GIL_FREE_BYTES
+                work_of(storage, addition.count * storage->plain_row_bytes) >= GIL_FREE_BYTES
             ? attempt_without_gil(self, &task, 0)
             : append(self, &task);
     if (must_wait(outcome)) {
@@ -216,7 +216,7 @@ static enum outcome add_taken(Writer *self, struct intake *intake, PyObject *val
         }
         outcome = wait_for_disk(self, &task, outcome, timeout, false);
     }
-    if (store->cached && outcome == DONE && may_have_missed_the_end(self) &&
+    if (storage->cached && outcome == DONE && may_have_missed_the_end(self) &&
         !may_wait(self, &task, 0, 0, INFINITY)) {
         return NEEDS_UPKEEP;
     }
@@ -224,7 +224,7 @@ static enum outcome add_taken(Writer *self, struct intake *intake, PyObject *val
         raise_no_room(ids->count);
     }
     if (paced && outcome == DONE && endpoint_is_usable(&self->owner->endpoint)) {
-        signal_notify(&store->control[DATA_SIGNAL]);
+        signal_notify(&storage->control[DATA_SIGNAL]);
     }
     return outcome;
 }
@@ -236,10 +236,10 @@ enum outcome writer_add_rows(PyObject *writer, PyObject *rows, PyObject *valid,
     if (!endpoint_admits(&self->owner->endpoint, &self->due_ns, checked_peers)) {
         return NEEDS_UPKEEP;
     }
-    const struct store *store = &self->owner->store;
-    struct schema schema = {self->owner->forms, store->column_count, self->owner->nodes};
+    const struct storage *storage = &self->owner->storage;
+    struct schema schema = {self->owner->forms, storage->column_count, self->owner->nodes};
     struct intake intake;
-    enum outcome outcome = intake_open(&intake, schema, store, &self->converters, rows, single)
+    enum outcome outcome = intake_open(&intake, schema, storage, &self->converters, rows, single)
                                ? add_taken(self, &intake, valid, priorities, links, checked_peers,
                                            author, timeout, ids)
                                : NEEDS_CONVERSION;
@@ -291,7 +291,7 @@ static PyObject *writer_cut(Writer *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "|O", &given)) {
         return NULL;
     }
-    if (given && !(with_next = vector_data(given, NPY_BOOL, (npy_intp)self->owner->store.envs))) {
+    if (given && !(with_next = vector_data(given, NPY_BOOL, (npy_intp)self->owner->storage.envs))) {
         return PyErr_Format(PyExc_TypeError, "expected a bool for each env");
     }
     return cut(self, with_next);
@@ -328,27 +328,27 @@ static PyObject *writer_pace(Writer *self, PyObject *args) {
 }
 
 static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    Store *owner;
+    Storage *owner;
     size_t lane;
     unsigned long long ticket;
     PyObject *on_wait, *limits = NULL;
-    if (!PyArg_ParseTuple(args, "O!nKO|O!", store_type, &owner, &lane, &ticket, &on_wait,
+    if (!PyArg_ParseTuple(args, "O!nKO|O!", storage_type, &owner, &lane, &ticket, &on_wait,
                           limit_reader_type, &limits) ||
         !endpoint_is_open(&owner->endpoint)) {
         return NULL;
     }
-    if (lane >= owner->store.lane_count) {
+    if (lane >= owner->storage.lane_count) {
         return PyErr_Format(PyExc_IndexError, "no such lane");
     }
     Writer *self = (Writer *)PyType_GenericAlloc(type, 0);
     if (!self) {
         return NULL;
     }
-    self->owner = (Store *)Py_NewRef((PyObject *)owner);
+    self->owner = (Storage *)Py_NewRef((PyObject *)owner);
     self->on_wait = Py_NewRef(on_wait);
     self->limits = Py_XNewRef(limits);
     pthread_mutex_init(&self->mutex, NULL);
-    if (!appender_init(&self->appender, &owner->store, lane, ticket,
+    if (!appender_init(&self->appender, &owner->storage, lane, ticket,
                        limits ? limit_reader_of(limits) : NULL)) {
         Py_DECREF(self);
         return PyErr_NoMemory();

@@ -24,15 +24,15 @@
 #define ERROR_BITS 12
 #define READ_IF_CACHED 8L /* RWF_NOWAIT, which older headers lack */
 
-/* A copy of the store that finds rows in its scratch memory first. */
+/* A copy of the storage that finds rows in its scratch memory first. */
 struct loader {
-    struct store store;
+    struct storage storage;
     struct scratch scratch;
 };
 
 struct disk_files {
-    struct store *store;
-    struct store copy; /* from before any thread could change it */
+    struct storage *storage;
+    struct storage copy; /* from before any thread could change it */
     struct log_directory directory;
     uint32_t salt;
     struct manifest_opening manifest;
@@ -40,15 +40,15 @@ struct disk_files {
     struct loader *_Atomic kept[KEPT_LOADERS];
 };
 
-bool disk_open(struct store *store, const char *directory, uint32_t salt,
+bool disk_open(struct storage *storage, const char *directory, uint32_t salt,
                struct manifest_opening manifest) {
-    struct disk_files *files = store->files = calloc(1, sizeof *files);
+    struct disk_files *files = storage->files = calloc(1, sizeof *files);
     if (!files) {
         return false;
     }
-    store->readers.only_for_cache = true;
-    files->store = store;
-    files->copy = *store;
+    storage->readers.only_for_cache = true;
+    files->storage = storage;
+    files->copy = *storage;
     files->salt = salt;
     files->manifest = manifest;
     return (files->directory.path = strdup(directory));
@@ -66,26 +66,26 @@ static struct loader *swap_kept(struct disk_files *files, size_t index, struct l
                                     memory_order_acq_rel); /* [loader] */
 }
 
-void disk_release(const struct store *store) {
-    if (store->files) {
-        descriptors_forget(&store->files->directory);
+void disk_release(const struct storage *storage) {
+    if (storage->files) {
+        descriptors_forget(&storage->files->directory);
         for (size_t index = 0; index < KEPT_LOADERS; index++) {
-            loader_free(swap_kept(store->files, index, NULL));
+            loader_free(swap_kept(storage->files, index, NULL));
         }
     }
 }
 
-void disk_close(struct store *store) {
-    if (store->files) {
-        disk_release(store);
-        free(store->files->directory.path);
-        free(store->files);
+void disk_close(struct storage *storage) {
+    if (storage->files) {
+        disk_release(storage);
+        free(storage->files->directory.path);
+        free(storage->files);
     }
 }
 
-struct bad_file disk_bad_file(const struct store *store) {
-    uint64_t both = load_relaxed(&store->files->bad_file);
-    return (struct bad_file){store->files->directory.path, both >> ERROR_BITS,
+struct bad_file disk_bad_file(const struct storage *storage) {
+    uint64_t both = load_relaxed(&storage->files->bad_file);
+    return (struct bad_file){storage->files->directory.path, both >> ERROR_BITS,
                              (int)(both % (1 << ERROR_BITS))};
 }
 
@@ -95,11 +95,11 @@ static struct loader *loader_take(struct disk_files *files) {
         loader = swap_kept(files, index, NULL);
     }
     if (!loader && (loader = malloc(sizeof *loader))) {
-        const struct store *store = &files->copy;
-        *loader = (struct loader){*store,
-                                  {store->envs, store->row_bytes, store->final_bytes,
-                                   .has_keys = store->largest_compressed}};
-        loader->store.scratch = &loader->scratch;
+        const struct storage *storage = &files->copy;
+        *loader = (struct loader){*storage,
+                                  {storage->envs, storage->row_bytes, storage->final_bytes,
+                                   .has_keys = storage->largest_compressed}};
+        loader->storage.scratch = &loader->scratch;
     }
     if (loader) {
         scratch_clear(&loader->scratch);
@@ -117,21 +117,21 @@ static void loader_put_aside(struct disk_files *files, struct loader *loader) {
     loader_free(loader);
 }
 
-static uint64_t segment_of(const struct store *store, uint64_t location) {
-    return location_segment(location, load_relaxed(&store->control[NEWEST_SEGMENT]));
+static uint64_t segment_of(const struct storage *storage, uint64_t location) {
+    return location_segment(location, load_relaxed(&storage->control[NEWEST_SEGMENT]));
 }
 
 /* 0 if the row is gone. */
-static uint64_t location_if_intact(const struct store *store, struct row row) {
-    uint64_t location = location_of(store, row);
-    return row_is_intact(store, row.lane, row.position) ? location : 0;
+static uint64_t location_if_intact(const struct storage *storage, struct row row) {
+    uint64_t location = location_of(storage, row);
+    return row_is_intact(storage, row.lane, row.position) ? location : 0;
 }
 
 /* Returns the read's size. It is only advice, so failures are left for the read to find. */
-static size_t advise(const struct store *store, const struct file_read *read) {
+static size_t advise(const struct storage *storage, const struct file_read *read) {
     if (read->size) {
         struct descriptor file =
-            descriptor_borrow(&store->files->directory, segment_of(store, read->location));
+            descriptor_borrow(&storage->files->directory, segment_of(storage, read->location));
         for (size_t done = 0; file.number >= 0 && done < read->size; done += ADVICE_BYTES) {
             posix_fadvise(file.number, (off_t)(location_offset(read->location) + done),
                           (off_t)MIN(read->size - done, ADVICE_BYTES), POSIX_FADV_WILLNEED);
@@ -143,33 +143,33 @@ static size_t advise(const struct store *store, const struct file_read *read) {
 
 /* Adds the steps that are on disk to the `pending` advice, and gives that wherever they do not
  * follow from it. Returns the bytes that it has given advice on. */
-static size_t advise_steps(const struct store *store, struct steps steps,
+static size_t advise_steps(const struct storage *storage, struct steps steps,
                            struct file_read *pending) {
     size_t bytes = 0;
     for (struct row row = steps.first;
-         steps.count-- && !row_is_cached(store, row.lane, row.position);
-         row = step_after(store, row)) {
-        uint64_t location = location_if_intact(store, row);
+         steps.count-- && !row_is_cached(storage, row.lane, row.position);
+         row = step_after(storage, row)) {
+        uint64_t location = location_if_intact(storage, row);
         if (location && (pending->size >= PIECE_BYTES || !read_takes(pending, location))) {
-            bytes += advise(store, pending);
+            bytes += advise(storage, pending);
             *pending = (struct file_read){location, .size = location_bytes(location)};
         }
     }
     return bytes;
 }
 
-void disk_prefetch(const struct store *store, struct steps steps, struct effort *effort) {
+void disk_prefetch(const struct storage *storage, struct steps steps, struct effort *effort) {
     struct file_read pending = {0};
-    if (!row_is_cached(store, steps.first.lane, steps.first.position) &&
+    if (!row_is_cached(storage, steps.first.lane, steps.first.position) &&
         effort_may_use_disk(effort)) {
-        advise_steps(store, steps, &pending);
-        advise(store, &pending);
+        advise_steps(storage, steps, &pending);
+        advise(storage, &pending);
     }
 }
 
 /* One call of `disk_read`, which has come to the items from `first` up to `end`. */
 struct progress {
-    struct store *store;
+    struct storage *storage;
     const struct row_task *task;
     struct effort *effort;
     struct loader *loader;
@@ -182,35 +182,35 @@ struct progress {
 };
 
 /* Each compressed value may need a key, whose size is not known until the value has been read. */
-static bool is_full(const struct store *store, const struct scratch *scratch) {
+static bool is_full(const struct storage *storage, const struct scratch *scratch) {
     size_t rows;
     scratch_rows(scratch, &rows);
     return scratch->memory.size >= PIECE_BYTES ||
-           (scratch->has_keys && rows * store->plain_row_bytes >= KEYS_BYTES);
+           (scratch->has_keys && rows * storage->plain_row_bytes >= KEYS_BYTES);
 }
 
 /* Takes the next items, and asks the scratch memory for their rows that are on disk. With `written`
  * those are all that the files have. False without memory. */
 static bool choose_piece(struct progress *piece, bool written) {
-    struct store *store = piece->store;
+    struct storage *storage = piece->storage;
     struct scratch *scratch = NULL;
     size_t most = MIN(piece->first + PIECE_ITEMS, piece->task->count);
     piece->cached_count = 0;
-    for (piece->end = piece->first; piece->end < most && !(scratch && is_full(store, scratch));
+    for (piece->end = piece->first; piece->end < most && !(scratch && is_full(storage, scratch));
          piece->end++) {
         struct steps steps = piece->task->steps_of(piece->task->context, piece->end);
-        struct lane *lane = &store->lanes[steps.first.lane];
+        struct lane *lane = &storage->lanes[steps.first.lane];
         uint64_t boundary = MAX(lane_oldest_cached(lane), written ? lane_written(lane) : 0);
         struct row row = steps.first;
         if (steps.count && row.position < boundary && !scratch) {
-            if (!piece->loader && !(piece->loader = loader_take(store->files))) {
+            if (!piece->loader && !(piece->loader = loader_take(storage->files))) {
                 return false;
             }
             scratch_clear(scratch = &piece->loader->scratch);
         }
         for (; steps.count && row.position < boundary;
-             steps.count--, row = step_after(store, row)) {
-            scratch_want_row(scratch, row.lane, row.position, location_if_intact(store, row));
+             steps.count--, row = step_after(storage, row)) {
+            scratch_want_row(scratch, row.lane, row.position, location_if_intact(storage, row));
         }
         if (steps.count) {
             piece->cached[piece->cached_count++] = row;
@@ -227,16 +227,16 @@ static void advise_later_items(struct progress *piece) {
     while (piece->advised_end < task->count && piece->advised_bytes < ADVISED_BYTES &&
            effort_may_use_disk(piece->effort)) {
         struct steps steps = task->steps_of(task->context, piece->advised_end++);
-        piece->advised_bytes += advise_steps(piece->store, steps, &pending);
+        piece->advised_bytes += advise_steps(piece->storage, steps, &pending);
     }
-    piece->advised_bytes += advise(piece->store, &pending);
+    piece->advised_bytes += advise(piece->storage, &pending);
 }
 
 /* Unless it may `wait`, it gives up where the page cache lacks anything, and returns false. Linux
  * 5.9 and 5.10 can report that as the end of the file, so only a read that waits finds the end. */
-static bool fill(const struct store *store, struct file_read *read, char *memory, bool wait) {
+static bool fill(const struct storage *storage, struct file_read *read, char *memory, bool wait) {
     struct descriptor file =
-        descriptor_borrow(&store->files->directory, segment_of(store, read->location));
+        descriptor_borrow(&storage->files->directory, segment_of(storage, read->location));
     for (read->error = file.error; !read->error && read->filled < read->size;) {
         struct iovec rest = {memory + read->start + read->filled, read->size - read->filled};
         off_t offset = (off_t)(location_offset(read->location) + read->filled);
@@ -255,48 +255,48 @@ static bool fill(const struct store *store, struct file_read *read, char *memory
 
 /* Fills and checks the reads that are new. The kernel may have been `told` of them. */
 static bool fill_reads(struct progress *piece, bool told) {
-    const struct store *store = piece->store;
+    const struct storage *storage = piece->storage;
     struct scratch *scratch = &piece->loader->scratch;
     size_t count, next = scratch->checked_reads;
     struct file_read *reads = scratch_reads(scratch, &count);
     while (!told && next < count && effort_may_use_disk(piece->effort) &&
-           fill(store, &reads[next], scratch->memory.bytes, false)) {
+           fill(storage, &reads[next], scratch->memory.bytes, false)) {
         next++;
     }
     for (size_t i = next; !told && i < count && effort_may_use_disk(piece->effort); i++) {
-        advise(store, &reads[i]);
+        advise(storage, &reads[i]);
     }
     if ((piece->waits |= next < count)) {
         advise_later_items(piece);
     }
     for (; next < count && effort_may_use_disk(piece->effort); next++) {
-        fill(store, &reads[next], scratch->memory.bytes, true);
+        fill(storage, &reads[next], scratch->memory.bytes, true);
     }
-    scratch_check(scratch, store->files->salt, load_relaxed(&store->control[NEWEST_SEGMENT]));
+    scratch_check(scratch, storage->files->salt, load_relaxed(&storage->control[NEWEST_SEGMENT]));
     return next == count;
 }
 
-static enum outcome bad_file(const struct store *store, const struct file_read *read) {
+static enum outcome bad_file(const struct storage *storage, const struct file_read *read) {
     size_t overshoot = read->size >> LOCATION_DIGIT_BITS;
     int error = read->error                             ? read->error
                 : read->filled + overshoot < read->size ? FILE_IS_SHORT
                                                         : FILE_IS_DAMAGED;
-    store_relaxed(&store->files->bad_file,
-                  segment_of(store, read->location) << ERROR_BITS | (uint64_t)error);
-    descriptors_forget(&store->files->directory); /* the file may be replaced by a good copy */
+    store_relaxed(&storage->files->bad_file,
+                  segment_of(storage, read->location) << ERROR_BITS | (uint64_t)error);
+    descriptors_forget(&storage->files->directory); /* the file may be replaced by a good copy */
     return BAD_FILE;
 }
 
 /* Finds each row's bytes in the scratch memory. A segment is deleted only once its rows have aged
  * out, so if a row that is still held has none, its file is damaged. */
-static enum outcome place_rows(const struct store *store, const struct scratch *scratch) {
+static enum outcome place_rows(const struct storage *storage, const struct scratch *scratch) {
     size_t count;
     struct loaded_row *rows = scratch_rows(scratch, &count);
     for (size_t i = 0; i < count; i++) {
         const struct file_read *failed =
             rows[i].group == NO_GROUP ? NULL : scratch_place(scratch, &rows[i]);
-        if (!rows[i].bytes && row_is_held(store, rows[i].lane, rows[i].position)) {
-            return failed ? bad_file(store, failed) : CORRUPT;
+        if (!rows[i].bytes && row_is_held(storage, rows[i].lane, rows[i].position)) {
+            return failed ? bad_file(storage, failed) : CORRUPT;
         }
     }
     return DONE;
@@ -314,13 +314,13 @@ static void want_key(struct scratch *scratch, struct loaded_row *row, const stru
     }
 }
 
-static void want_keys(const struct store *store, struct scratch *scratch) {
+static void want_keys(const struct storage *storage, struct scratch *scratch) {
     size_t count;
     struct loaded_row *rows = scratch_rows(scratch, &count);
     for (size_t i = 0; i < count; i++) {
-        for (size_t c = 0; rows[i].group != NO_GROUP && c < store->column_count; c++) {
-            if (store->columns[c].compressed && !scratch->out_of_memory) {
-                want_key(scratch, &rows[i], &store->columns[c]);
+        for (size_t c = 0; rows[i].group != NO_GROUP && c < storage->column_count; c++) {
+            if (storage->columns[c].compressed && !scratch->out_of_memory) {
+                want_key(scratch, &rows[i], &storage->columns[c]);
             }
         }
     }
@@ -339,7 +339,7 @@ static enum outcome load_piece(struct progress *piece) {
     }
     CRASH_POINT("disk.read");
     if (scratch->has_keys) {
-        want_keys(piece->store, scratch);
+        want_keys(piece->storage, scratch);
         if (scratch->out_of_memory) {
             return NO_MEMORY;
         }
@@ -347,13 +347,13 @@ static enum outcome load_piece(struct progress *piece) {
             return piece->effort->failure;
         }
     }
-    return place_rows(piece->store, scratch);
+    return place_rows(piece->storage, scratch);
 }
 
 static bool cache_has_the_rest(const struct progress *piece) {
     bool all = true;
     for (const struct row *row = piece->cached; row < piece->cached + piece->cached_count; row++) {
-        all &= row_is_cached(piece->store, row->lane, row->position);
+        all &= row_is_cached(piece->storage, row->lane, row->position);
     }
     return all;
 }
@@ -365,7 +365,7 @@ static enum outcome run_piece(void *context) {
     }
     CRASH_POINT("disk.using");
     return piece->task->run(piece->task->context,
-                            piece->on_disk ? &piece->loader->store : piece->store, piece->first,
+                            piece->on_disk ? &piece->loader->storage : piece->storage, piece->first,
                             piece->end);
 }
 
@@ -377,7 +377,7 @@ static enum outcome read_piece(struct progress *piece) {
         if (outcome != DONE) {
             return piece->effort->failure = outcome;
         }
-        outcome = readers_run_counted(&piece->store->readers, run_piece, piece);
+        outcome = readers_run_counted(&piece->storage->readers, run_piece, piece);
         if (cache_has_the_rest(piece)) {
             return outcome;
         }
@@ -387,33 +387,33 @@ static enum outcome read_piece(struct progress *piece) {
 
 /* Ask after reading. An arena's owner holds the store. Without one, another run may have resumed
  * it, and written other rows to the same places. Those pass every check. */
-static bool files_are_still_ours(const struct store *store) {
-    struct disk_files *files = store->files;
+static bool files_are_still_ours(const struct storage *storage) {
+    struct disk_files *files = storage->files;
     int error =
-        cache_has_owner(store) ? 0 : manifest_check(files->directory.path, &files->manifest);
+        cache_has_owner(storage) ? 0 : manifest_check(files->directory.path, &files->manifest);
     if (error) {
         store_relaxed(&files->bad_file, (uint64_t)error);
     }
     return !error;
 }
 
-enum outcome disk_read(const struct store *store, const struct row_task *task,
+enum outcome disk_read(const struct storage *storage, const struct row_task *task,
                        struct effort *effort) {
-    if (!store->cached) {
-        return task->run(task->context, (struct store *)store, 0, task->count);
+    if (!storage->cached) {
+        return task->run(task->context, (struct storage *)storage, 0, task->count);
     }
     struct progress piece; /* its array is too large to clear */
     memset(&piece, 0, offsetof(struct progress, cached));
-    piece.store = store->files->store;
+    piece.storage = storage->files->storage;
     piece.task = task;
     piece.effort = effort;
     enum outcome outcome = effort->failure;
     for (; outcome == DONE && piece.first < task->count; piece.first = piece.end) {
         outcome = read_piece(&piece);
     }
-    if (piece.loader && !files_are_still_ours(store)) {
+    if (piece.loader && !files_are_still_ours(storage)) {
         outcome = effort->failure = BAD_FILE;
     }
-    loader_put_aside(store->files, piece.loader);
+    loader_put_aside(storage->files, piece.loader);
     return outcome;
 }

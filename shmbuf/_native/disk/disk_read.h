@@ -1,7 +1,7 @@
 /* Reading rows wherever they are. With a store, only this looks at the cache's floor.
  *
  * Rows below that floor are read from disk into scratch memory, and checked. The caller then gets a
- * copy of the store through which locate.h finds them there, and all others in the cache. So the
+ * copy of the storage through which locate.h finds them there, and all others in the cache. So the
  * same code serves both, and a window may lie in both. If the floor has passed a row meanwhile, it
  * is read again from disk.
  *
@@ -25,25 +25,25 @@ struct row_task {
     struct steps (*steps_of)(void *context, size_t item);
     /* Works on some of the items. It may be abandoned, or see bytes that are being overwritten, and
      * is then called again. A row that has aged out may read as zeros: see `oldest_readable`. */
-    enum outcome (*run)(void *context, struct store *store, size_t first, size_t end);
+    enum outcome (*run)(void *context, struct storage *storage, size_t first, size_t end);
     void *context;
 };
 
 /* Runs all the items, in order. A failure to read, such as BAD_FILE, also stays in the effort.
  * Without a store it is just one call of `run`, so it too belongs inside `readers_run`. */
-enum outcome disk_read(const struct store *store, const struct row_task *task,
+enum outcome disk_read(const struct storage *storage, const struct row_task *task,
                        struct effort *effort);
 
 /* Asks the kernel for those that are on disk, since they will be read one by one. */
-void disk_prefetch(const struct store *store, struct steps steps, struct effort *effort);
+void disk_prefetch(const struct storage *storage, struct steps steps, struct effort *effort);
 
 /* Lets a store that has a cache read its log, which lies in that directory. Call it last. */
-bool disk_open(struct store *store, const char *directory, uint32_t salt,
+bool disk_open(struct storage *storage, const char *directory, uint32_t salt,
                struct manifest_opening manifest);
-void disk_close(struct store *store);
+void disk_close(struct storage *storage);
 
 /* Gives up the descriptors and the scratch memory that it keeps between calls. */
-void disk_release(const struct store *store);
+void disk_release(const struct storage *storage);
 
 /* Besides an errno and STORE_HAS_MOVED_ON. */
 enum { FILE_IS_DAMAGED = 0, FILE_IS_SHORT = 4095 };
@@ -55,4 +55,4 @@ struct bad_file {
     int error;
 };
 
-struct bad_file disk_bad_file(const struct store *store);
+struct bad_file disk_bad_file(const struct storage *storage);

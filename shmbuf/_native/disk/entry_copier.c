@@ -6,10 +6,10 @@
  * since it is encoded after the other rows of its add, by a later key than theirs. */
 enum { KEY_OF_ROW, KEY_OF_FINAL, ROW_WITHOUT_KEY, KEYS_PER_SERIES };
 
-bool entry_copier_init(struct entry_copier *copier, const struct store *store, size_t envs) {
+bool entry_copier_init(struct entry_copier *copier, const struct storage *storage, size_t envs) {
     *copier = (struct entry_copier){.epoch = 1};
-    for (size_t c = 0; c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
+    for (size_t c = 0; c < storage->column_count; c++) {
+        const struct column *column = &storage->columns[c];
         copier->keys_per_env += column->compressed && column->in_row ? KEYS_PER_SERIES : 0;
     }
     return (copier->keys = calloc(envs * copier->keys_per_env + 1, sizeof *copier->keys));
@@ -53,15 +53,15 @@ static struct copied_key copy_key(struct entry_copier *copier, const struct copi
     return append_entry(copier, offset, head, bytes);
 }
 
-uint64_t copy_entry(struct entry_copier *copier, const struct store *store, size_t env,
+uint64_t copy_entry(struct entry_copier *copier, const struct storage *storage, size_t env,
                     struct row row, const struct column *column, uint64_t reference) {
     struct copied_key *known = copied_keys(copier, env) + column->series * KEYS_PER_SERIES;
     uint64_t offset = reference & REFERENCE_OFFSET_MASK;
     struct entry_head head, key_head;
-    const char *bytes = find_entry(store, row, offset, column->size, &head);
+    const char *bytes = find_entry(storage, row, offset, column->size, &head);
     if (bytes && head.key_distance) {
         uint64_t key_offset = offset - head.key_distance;
-        const char *key_bytes = find_entry(store, row, key_offset, column->size, &key_head);
+        const char *key_bytes = find_entry(storage, row, key_offset, column->size, &key_head);
         if (key_bytes) {
             struct copied_key *key = &known[column->in_row ? KEY_OF_ROW : KEY_OF_FINAL];
             *key = copy_key(copier, known, key_offset, key_head, key_bytes);

@@ -23,7 +23,7 @@ struct entry_copier {
 };
 
 /* For that many envs in all. Free it even if this fails. */
-bool entry_copier_init(struct entry_copier *copier, const struct store *store, size_t envs);
+bool entry_copier_init(struct entry_copier *copier, const struct storage *storage, size_t envs);
 void entry_copier_free(struct entry_copier *copier);
 
 static inline struct copied_key *copied_keys(const struct entry_copier *copier, size_t env) {
@@ -35,5 +35,5 @@ static inline uint64_t copier_end(const struct entry_copier *copier) {
 }
 
 /* Copies the row's value of that column, and returns its new reference. `env` counts as above. */
-uint64_t copy_entry(struct entry_copier *copier, const struct store *store, size_t env,
+uint64_t copy_entry(struct entry_copier *copier, const struct storage *storage, size_t env,
                     struct row row, const struct column *column, uint64_t reference);

@@ -14,7 +14,7 @@
 #define MOST_EXTENT_ROWS ((size_t)1 << 18)
 
 struct extent_encoder {
-    struct store *store;
+    struct storage *storage;
     struct entry_copier copier; /* its log is the chunk of N.rows that is being encoded */
     bool published;
     struct row start;
@@ -23,11 +23,11 @@ struct extent_encoder {
     struct growing shapes, flags, priorities, index_entry;
 };
 
-struct extent_encoder *extent_encoder_new(struct store *store, uint32_t salt) {
+struct extent_encoder *extent_encoder_new(struct storage *storage, uint32_t salt) {
     struct extent_encoder *encoder = malloc(sizeof *encoder);
     if (encoder) {
-        *encoder = (struct extent_encoder){store, .place.salt = salt};
-        if (!entry_copier_init(&encoder->copier, store, store->lane_count * store->envs)) {
+        *encoder = (struct extent_encoder){storage, .place.salt = salt};
+        if (!entry_copier_init(&encoder->copier, storage, storage->lane_count * storage->envs)) {
             extent_encoder_free(encoder);
             return NULL;
         }
@@ -46,22 +46,22 @@ void extent_encoder_free(struct extent_encoder *encoder) {
     }
 }
 
-static bool keeps_final(const struct store *store, struct row row) {
-    return store->final_bytes && has_final_obs(flags_at(store, row.cell));
+static bool keeps_final(const struct storage *storage, struct row row) {
+    return storage->final_bytes && has_final_obs(flags_at(storage, row.cell));
 }
 
 /* About what the row takes in a group, without any key. */
-static size_t weight_of(const struct store *store, struct row row) {
-    bool has_final = keeps_final(store, row);
-    size_t bytes = store->row_bytes + has_final * store->final_bytes;
-    for (size_t c = 0; store->largest_compressed && c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
+static size_t weight_of(const struct storage *storage, struct row row) {
+    bool has_final = keeps_final(storage, row);
+    size_t bytes = storage->row_bytes + has_final * storage->final_bytes;
+    for (size_t c = 0; storage->largest_compressed && c < storage->column_count; c++) {
+        const struct column *column = &storage->columns[c];
         struct entry_head head;
         if (column->compressed && (column->in_row || has_final)) {
-            const char *record = column->in_row ? row_at(store, row) : final_obs_of(store, row);
+            const char *record = column->in_row ? row_at(storage, row) : final_obs_of(storage, row);
             uint64_t offset = reference_in(record, column) & REFERENCE_OFFSET_MASK;
             bytes +=
-                find_entry(store, row, offset, column->size, &head) ? entry_bytes(head.size) : 0;
+                find_entry(storage, row, offset, column->size, &head) ? entry_bytes(head.size) : 0;
         }
     }
     return bytes;
@@ -69,15 +69,15 @@ static size_t weight_of(const struct store *store, struct row row) {
 
 /* Goes through up to `*count` rows that lie `stride` apart, until they weigh `enough`. Returns
  * their weight, and counts them. */
-static size_t weigh(const struct store *store, struct row row, size_t stride, size_t *count,
+static size_t weigh(const struct storage *storage, struct row row, size_t stride, size_t *count,
                     size_t enough) {
-    if (!store->final_bytes && !store->largest_compressed) {
-        *count = MIN(*count, (enough - 1) / store->row_bytes + 1);
-        return *count * store->row_bytes;
+    if (!storage->final_bytes && !storage->largest_compressed) {
+        *count = MIN(*count, (enough - 1) / storage->row_bytes + 1);
+        return *count * storage->row_bytes;
     }
     size_t bytes = 0, rows = 0;
-    for (; rows < *count && bytes < enough; rows++, row = row_plus(store, row, stride)) {
-        bytes += weight_of(store, row);
+    for (; rows < *count && bytes < enough; rows++, row = row_plus(storage, row, stride)) {
+        bytes += weight_of(storage, row);
     }
     *count = rows;
     return bytes;
@@ -85,7 +85,7 @@ static size_t weigh(const struct store *store, struct row row, size_t stride, si
 
 uint64_t extent_begin(struct extent_encoder *encoder, size_t lane, uint64_t start, uint64_t stop,
                       size_t most_bytes, uint64_t segment, uint64_t offset) {
-    const struct store *store = encoder->store;
+    const struct storage *storage = encoder->storage;
     struct entry_copier *copier = &encoder->copier;
     /* Only what was published, and is followed by this extent, is sure to be in the segment. */
     copier->epoch +=
@@ -93,14 +93,14 @@ uint64_t extent_begin(struct extent_encoder *encoder, size_t lane, uint64_t star
     copier->log_offset = offset;
     encoder->published = copier->damaged = false;
     encoder->place = (struct disk_place){encoder->place.salt, (uint32_t)lane, segment, offset};
-    encoder->start = locate(store, lane, start);
+    encoder->start = locate(storage, lane, start);
     size_t rows = MIN(stop - start, MOST_EXTENT_ROWS);
-    weigh(store, encoder->start, 1, &rows, MAX(most_bytes, 1u));
-    encoder->steps = MAX(rows / store->envs, 1u);
+    weigh(storage, encoder->start, 1, &rows, MAX(most_bytes, 1u));
+    encoder->steps = MAX(rows / storage->envs, 1u);
     encoder->step = encoder->env = 0;
     growing_clear(&encoder->copier.log);
     growing_clear(&encoder->shapes);
-    return start + encoder->steps * store->envs;
+    return start + encoder->steps * storage->envs;
 }
 
 /* The group that is being written. `start` and `first_final` count in the chunk. */
@@ -111,57 +111,58 @@ struct group {
 };
 
 static struct group next_group(const struct extent_encoder *encoder) {
-    const struct store *store = encoder->store;
-    struct row first = row_plus(store, encoder->start, encoder->step * store->envs + encoder->env);
+    const struct storage *storage = encoder->storage;
+    struct row first =
+        row_plus(storage, encoder->start, encoder->step * storage->envs + encoder->env);
     size_t steps = encoder->steps - encoder->step, envs = 1;
-    size_t bytes = weigh(store, first, store->envs, &steps, GROUP_BYTES);
-    while (steps == encoder->steps && bytes < GROUP_BYTES && encoder->env + envs < store->envs) {
+    size_t bytes = weigh(storage, first, storage->envs, &steps, GROUP_BYTES);
+    while (steps == encoder->steps && bytes < GROUP_BYTES && encoder->env + envs < storage->envs) {
         size_t all = steps;
-        bytes += weigh(store, row_plus(store, first, envs), store->envs, &all, GROUP_BYTES);
+        bytes += weigh(storage, row_plus(storage, first, envs), storage->envs, &all, GROUP_BYTES);
         if (all < steps) {
             break;
         }
         envs++;
     }
-    return (struct group){first, first.lane * store->envs + encoder->env, encoder->copier.log.size,
-                          .shape = {0, (uint16_t)steps, (uint16_t)envs}};
+    return (struct group){first, first.lane * storage->envs + encoder->env,
+                          encoder->copier.log.size, .shape = {0, (uint16_t)steps, (uint16_t)envs}};
 }
 
 static size_t rows_in(const struct group *group) {
     return (size_t)group->shape.steps * group->shape.envs;
 }
 
-static struct row row_in(const struct store *store, const struct group *group, size_t number) {
+static struct row row_in(const struct storage *storage, const struct group *group, size_t number) {
     size_t steps = group->shape.steps;
-    return row_plus(store, group->first, number % steps * store->envs + number / steps);
+    return row_plus(storage, group->first, number % steps * storage->envs + number / steps);
 }
 
 static void append_rows(struct extent_encoder *encoder, const struct group *group) {
-    const struct store *store = encoder->store;
-    char *to = growing_extend_padded(&encoder->copier.log, rows_in(group) * store->row_bytes);
+    const struct storage *storage = encoder->storage;
+    char *to = growing_extend_padded(&encoder->copier.log, rows_in(group) * storage->row_bytes);
     for (size_t env = 0; to && env < group->shape.envs; env++) {
-        struct row row = row_plus(store, group->first, env);
-        for (size_t step = 0; step < group->shape.steps; step++, to += store->row_bytes) {
-            copy_one(to, row_at(store, row), store->row_bytes);
-            row = step_after(store, row);
+        struct row row = row_plus(storage, group->first, env);
+        for (size_t step = 0; step < group->shape.steps; step++, to += storage->row_bytes) {
+            copy_one(to, row_at(storage, row), storage->row_bytes);
+            row = step_after(storage, row);
         }
     }
 }
 
 /* `list` gets their count, and the number of each one's row. */
 static void append_finals(struct extent_encoder *encoder, struct group *group, uint16_t *list) {
-    const struct store *store = encoder->store;
+    const struct storage *storage = encoder->storage;
     struct growing *chunk = &encoder->copier.log;
     for (size_t number = 0; number < rows_in(group); number++) {
-        if (keeps_final(store, row_in(store, group, number))) {
+        if (keeps_final(storage, row_in(storage, group, number))) {
             list[++list[0]] = (uint16_t)number;
         }
     }
     growing_append(chunk, list, (1u + list[0]) * sizeof *list);
     group->first_final = chunk->size;
     for (size_t i = 1; i <= list[0]; i++) {
-        growing_append(chunk, final_obs_of(store, row_in(store, group, list[i])),
-                       store->final_bytes);
+        growing_append(chunk, final_obs_of(storage, row_in(storage, group, list[i])),
+                       storage->final_bytes);
     }
 }
 
@@ -169,14 +170,15 @@ static void append_finals(struct extent_encoder *encoder, struct group *group, u
  */
 static void append_entries(struct extent_encoder *encoder, const struct group *group, size_t number,
                            size_t record, bool is_row) {
-    const struct store *store = encoder->store;
+    const struct storage *storage = encoder->storage;
     struct growing *chunk = &encoder->copier.log;
-    for (size_t c = 0; c < store->column_count && !chunk->failed; c++) {
-        const struct column *column = &store->columns[c];
+    for (size_t c = 0; c < storage->column_count && !chunk->failed; c++) {
+        const struct column *column = &storage->columns[c];
         if (column->compressed && column->in_row == is_row) {
-            uint64_t reference = copy_entry(
-                &encoder->copier, store, group->env + number / group->shape.steps,
-                row_in(store, group, number), column, reference_in(chunk->bytes + record, column));
+            uint64_t reference =
+                copy_entry(&encoder->copier, storage, group->env + number / group->shape.steps,
+                           row_in(storage, group, number), column,
+                           reference_in(chunk->bytes + record, column));
             memcpy(chunk->bytes + record + column->offset, &reference, sizeof reference);
         }
     }
@@ -184,14 +186,14 @@ static void append_entries(struct extent_encoder *encoder, const struct group *g
 
 static void append_log(struct extent_encoder *encoder, const struct group *group,
                        const uint16_t *list) {
-    const struct store *store = encoder->store;
+    const struct storage *storage = encoder->storage;
     struct growing *chunk = &encoder->copier.log, *key_groups = &encoder->copier.key_groups;
     size_t record = group->start + sizeof(struct group_head);
     growing_clear(key_groups);
     for (size_t number = 0, finals = 0; number < rows_in(group); number++) {
-        append_entries(encoder, group, number, record + number * store->row_bytes, true);
+        append_entries(encoder, group, number, record + number * storage->row_bytes, true);
         if (finals < list[0] && list[finals + 1] == number) {
-            size_t final = group->first_final + finals++ * group_padded(store->final_bytes);
+            size_t final = group->first_final + finals++ * group_padded(storage->final_bytes);
             append_entries(encoder, group, number, final, false);
         }
     }
@@ -226,10 +228,10 @@ static void close_group(struct extent_encoder *encoder, struct group *group) {
 }
 
 enum outcome extent_next_bytes(struct extent_encoder *encoder, struct encoded_bytes *bytes) {
-    const struct store *store = encoder->store;
+    const struct storage *storage = encoder->storage;
     encoder->copier.log_offset += encoder->copier.log.size;
     growing_clear(&encoder->copier.log);
-    while (encoder->env < store->envs && encoder->copier.log.size < CHUNK_BYTES) {
+    while (encoder->env < storage->envs && encoder->copier.log.size < CHUNK_BYTES) {
         if (copier_end(&encoder->copier) >= MOST_SEGMENT_BYTES) {
             return NO_ROOM;
         }
@@ -238,10 +240,10 @@ enum outcome extent_next_bytes(struct extent_encoder *encoder, struct encoded_by
         append_rows(encoder, &group);
         uint16_t finals[1 + MOST_GROUP_ROWS];
         finals[0] = 0;
-        if (store->final_bytes) {
+        if (storage->final_bytes) {
             append_finals(encoder, &group, finals);
         }
-        if (store->largest_compressed) {
+        if (storage->largest_compressed) {
             append_log(encoder, &group, finals);
         }
         if (encoder->copier.log.failed || encoder->copier.damaged) {
@@ -254,25 +256,26 @@ enum outcome extent_next_bytes(struct extent_encoder *encoder, struct encoded_by
 }
 
 bool extent_index_entry(struct extent_encoder *encoder, struct encoded_bytes *bytes) {
-    const struct store *store = encoder->store;
-    size_t rows = encoder->steps * store->envs;
+    const struct storage *storage = encoder->storage;
+    size_t rows = encoder->steps * storage->envs;
     size_t groups = encoder->shapes.size / sizeof(struct group_shape);
     growing_clear(&encoder->flags);
     growing_clear(&encoder->priorities);
     growing_clear(&encoder->index_entry);
     uint8_t *flags = (uint8_t *)growing_extend(&encoder->flags, rows);
-    float *priorities = store->first_priorities ? (float *)growing_extend(&encoder->priorities,
-                                                                          rows * sizeof *priorities)
-                                                : NULL;
+    float *priorities =
+        storage->first_priorities
+            ? (float *)growing_extend(&encoder->priorities, rows * sizeof *priorities)
+            : NULL;
     char *to = growing_extend(&encoder->index_entry, index_entry_most_bytes(rows, groups));
     if (!flags || !to || encoder->priorities.failed) {
         return false;
     }
     struct row row = encoder->start;
-    for (size_t i = 0; i < rows; i++, row = row_plus(store, row, 1)) {
-        flags[i] = flags_at(store, row.cell) & ~ROW_REPORTED;
+    for (size_t i = 0; i < rows; i++, row = row_plus(storage, row, 1)) {
+        flags[i] = flags_at(storage, row.cell) & ~ROW_REPORTED;
         if (priorities) {
-            priorities[i] = store->first_priorities[row.cell];
+            priorities[i] = storage->first_priorities[row.cell];
         }
     }
     struct index_entry entry = {encoder->place,
@@ -287,19 +290,19 @@ bool extent_index_entry(struct extent_encoder *encoder, struct encoded_bytes *by
 }
 
 void extent_publish(struct extent_encoder *encoder) {
-    const struct store *store = encoder->store;
-    struct group_walk walk = {encoder->shapes.bytes, encoder->steps, store->envs,
+    const struct storage *storage = encoder->storage;
+    struct group_walk walk = {encoder->shapes.bytes, encoder->steps, storage->envs,
                               .offset = encoder->place.offset};
     for (; walk.env < walk.envs; walk_leave_group(&walk)) {
         walk_enter_group(&walk);
         uint64_t location = location_at(encoder->place.segment, walk.offset, walk.shape.words);
         for (size_t env = walk.env; env < walk.env + walk.shape.envs; env++) {
-            struct row row = row_plus(store, encoder->start, walk.step * store->envs + env);
-            for (size_t step = 0; step < walk.shape.steps; step++, row = step_after(store, row)) {
-                cache_set_location(store, row, location);
+            struct row row = row_plus(storage, encoder->start, walk.step * storage->envs + env);
+            for (size_t step = 0; step < walk.shape.steps; step++, row = step_after(storage, row)) {
+                cache_set_location(storage, row, location);
             }
         }
     }
-    store_relaxed(&store->control[NEWEST_SEGMENT], encoder->place.segment);
+    store_relaxed(&storage->control[NEWEST_SEGMENT], encoder->place.segment);
     encoder->published = true;
 }

@@ -17,7 +17,7 @@ struct encoded_bytes {
 };
 
 /* NULL without memory. */
-struct extent_encoder *extent_encoder_new(struct store *store, uint32_t salt);
+struct extent_encoder *extent_encoder_new(struct storage *storage, uint32_t salt);
 void extent_encoder_free(struct extent_encoder *encoder);
 
 /* Takes whole steps from `start`, which is the lane's `written`, up to `stop` at most. Those rows

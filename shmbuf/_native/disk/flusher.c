@@ -22,14 +22,14 @@ word flusher_news;
 
 enum progress { REACHED, ROUND_IS_FULL, HELD };
 
-static uint64_t written_of(const struct store *store, size_t lane) {
-    return load_relaxed(&store->lanes[lane].written);
+static uint64_t written_of(const struct storage *storage, size_t lane) {
+    return load_relaxed(&storage->lanes[lane].written);
 }
 
 /* An idle lane's last step can age out before it is final, and is then never written. */
 static void skip_evicted(struct flusher *flusher, size_t lane) {
     struct lane_progress *progress = &flusher->lanes[lane];
-    uint64_t floor = MIN(lane_oldest_intact(&flusher->store->lanes[lane]), progress->goal);
+    uint64_t floor = MIN(lane_oldest_intact(&flusher->storage->lanes[lane]), progress->goal);
     if (floor > progress->appended) {
         progress->appended = progress->gap_end = floor;
     }
@@ -38,17 +38,17 @@ static void skip_evicted(struct flusher *flusher, size_t lane) {
 /* Reads a lane's end, and sets its goal. A step with pending next values can still be given
  * finals, so it must wait. */
 static int aim(struct flusher *flusher, size_t lane, uint64_t *end, uint64_t *invalid_ever) {
-    const struct store *store = flusher->store;
+    const struct storage *storage = flusher->storage;
     enum outcome pending;
     do {
-        if (!lane_committed(&store->lanes[lane], end, invalid_ever) || *end >= POSITION_LIMIT ||
-            *end < written_of(store, lane)) {
+        if (!lane_committed(&storage->lanes[lane], end, invalid_ever) || *end >= POSITION_LIMIT ||
+            *end < written_of(storage, lane)) {
             return EBADMSG;
         }
-        pending = raw_read_pending(store, lane, *end, NULL);
+        pending = raw_read_pending(storage, lane, *end, NULL);
     } while (pending == OVERTAKEN);
     flusher->lanes[lane].goal =
-        MAX(*end - (pending == DONE ? store->envs : 0), written_of(store, lane));
+        MAX(*end - (pending == DONE ? storage->envs : 0), written_of(storage, lane));
     return 0;
 }
 
@@ -65,7 +65,7 @@ static enum outcome encode_piece(void *context) {
     struct encoding *encoding = context;
     struct flusher *flusher = encoding->flusher;
     const struct lane_progress *progress = &flusher->lanes[encoding->lane];
-    if (!row_is_intact(flusher->store, encoding->lane, progress->appended)) {
+    if (!row_is_intact(flusher->storage, encoding->lane, progress->appended)) {
         return OVERTAKEN;
     }
     if (!encoding->reached) {
@@ -88,7 +88,7 @@ static int append_extent(struct flusher *flusher, size_t lane, uint64_t most_byt
     most_bytes = MIN(most_bytes, flusher->segment_bytes - files->end.rows_bytes);
     struct encoding encoding = {flusher, lane, .most_bytes = most_bytes};
     enum outcome outcome;
-    while ((outcome = readers_run_counted(&flusher->store->readers, encode_piece, &encoding)) ==
+    while ((outcome = readers_run_counted(&flusher->storage->readers, encode_piece, &encoding)) ==
                DONE &&
            encoding.piece.size) {
         if ((error = log_files_append_rows(files, encoding.piece.start, encoding.piece.size))) {
@@ -100,7 +100,7 @@ static int append_extent(struct flusher *flusher, size_t lane, uint64_t most_byt
     if (outcome == DONE && !extent_index_entry(flusher->encoder, &entry)) {
         outcome = NO_MEMORY;
     }
-    if (!row_is_intact(flusher->store, lane, progress->appended)) {
+    if (!row_is_intact(flusher->storage, lane, progress->appended)) {
         return ROWS_WERE_EVICTED;
     }
     if (outcome != DONE) {
@@ -130,7 +130,7 @@ static uint64_t room_left(struct flusher *flusher) {
 
 /* Appends an extent of each lane in turn, so that the log is in about the order of age. */
 static int append_round(struct flusher *flusher, uint64_t *bytes, enum progress *progress) {
-    size_t lane_count = flusher->store->lane_count;
+    size_t lane_count = flusher->storage->lane_count;
     uint64_t room = 0;
     for (size_t idle = 0; idle < lane_count; idle++) {
         size_t lane = flusher->next_lane;
@@ -158,8 +158,8 @@ static int append_round(struct flusher *flusher, uint64_t *bytes, enum progress 
 
 /* Forgets the round that failed. The encoder goes too, since it remembers keys in the files. */
 static void give_up_round(struct flusher *flusher) {
-    for (size_t lane = 0; lane < flusher->store->lane_count; lane++) {
-        flusher->lanes[lane].appended = written_of(flusher->store, lane);
+    for (size_t lane = 0; lane < flusher->storage->lane_count; lane++) {
+        flusher->lanes[lane].appended = written_of(flusher->storage, lane);
         flusher->lanes[lane].last_segment = flusher->lanes[lane].last_synced_segment;
     }
     extent_encoder_free(flusher->encoder);
@@ -169,14 +169,14 @@ static void give_up_round(struct flusher *flusher) {
 
 static int recover(struct flusher *flusher) {
     int error = log_files_rewind(&flusher->files);
-    if (!error && !(flusher->encoder = extent_encoder_new(flusher->store, flusher->salt))) {
+    if (!error && !(flusher->encoder = extent_encoder_new(flusher->storage, flusher->salt))) {
         return ENOMEM;
     }
     return error;
 }
 
 static int run_round(struct flusher *flusher, enum progress *progress) {
-    struct store *store = flusher->store;
+    struct storage *storage = flusher->storage;
     uint64_t bytes = 0;
     int error = flusher->encoder ? 0 : recover(flusher);
     if (error) {
@@ -188,11 +188,11 @@ static int run_round(struct flusher *flusher, enum progress *progress) {
         *progress = ROUND_IS_FULL;
         return error == ROWS_WERE_EVICTED ? 0 : error;
     }
-    for (size_t lane = 0; lane < store->lane_count; lane++) {
+    for (size_t lane = 0; lane < storage->lane_count; lane++) {
         struct lane_progress *reached = &flusher->lanes[lane];
         reached->last_synced_segment = reached->last_segment;
-        if (reached->appended != written_of(store, lane)) {
-            cache_publish_written(store, lane, reached->appended);
+        if (reached->appended != written_of(storage, lane)) {
+            cache_publish_written(storage, lane, reached->appended);
         }
     }
     pthread_mutex_lock(&flusher->mutex);
@@ -206,32 +206,32 @@ static int run_round(struct flusher *flusher, enum progress *progress) {
 /* False if the row has left the index. */
 static bool segment_of(const struct flusher *flusher, size_t lane, uint64_t position,
                        uint64_t *segment) {
-    const struct store *store = flusher->store;
-    uint64_t location = location_of(store, locate(store, lane, position));
+    const struct storage *storage = flusher->storage;
+    uint64_t location = location_of(storage, locate(storage, lane, position));
     *segment = location_segment(location, flusher->files.synced.segment);
-    return row_is_intact(store, lane, position);
+    return row_is_intact(storage, lane, position);
 }
 
 /* Fills the head with the state that this commit aims at. */
 static int take_aim(struct flusher *flusher) {
-    const struct store *store = flusher->store;
+    const struct storage *storage = flusher->storage;
     struct head *head = flusher->head;
     /* These come first, so that under pacing a resumed run owes no samples that it never earned. */
-    head->sampled = load_acquire(&store->control[DELIVERED]); /* [commit] */
-    head->late_updates = load_relaxed(&store->control[LATE_UPDATES]);
-    head->top_leaf = load_relaxed(&store->control[TOP_LEAF]);
-    for (size_t number = 0; number < store->lane_count; number++) {
+    head->sampled = load_acquire(&storage->control[DELIVERED]); /* [commit] */
+    head->late_updates = load_relaxed(&storage->control[LATE_UPDATES]);
+    head->top_leaf = load_relaxed(&storage->control[TOP_LEAF]);
+    for (size_t number = 0; number < storage->lane_count; number++) {
         struct lane_head *lane = &head->lanes[number];
         int error = aim(flusher, number, &lane->end, &lane->invalid_ever);
         if (error) {
             return error;
         }
         do {
-            lane->floor = MIN(
-                oldest_held(lane_oldest_intact(&store->lanes[number]), lane->end, store->lane_rows),
-                lane->end);
+            lane->floor = MIN(oldest_held(lane_oldest_intact(&storage->lanes[number]), lane->end,
+                                          storage->lane_rows),
+                              lane->end);
             lane->first_segment = flusher->files.synced.segment;
-        } while (lane->floor < written_of(store, number) &&
+        } while (lane->floor < written_of(storage, number) &&
                  !segment_of(flusher, number, lane->floor, &lane->first_segment));
     }
     return 0;
@@ -239,16 +239,16 @@ static int take_aim(struct flusher *flusher) {
 
 /* Makes the head say what was reached. A lane that fell short of its goal ends earlier. */
 static void settle_head(struct flusher *flusher) {
-    const struct store *store = flusher->store;
+    const struct storage *storage = flusher->storage;
     flusher->head->place = flusher->files.synced;
-    for (size_t number = 0; number < store->lane_count; number++) {
+    for (size_t number = 0; number < storage->lane_count; number++) {
         struct lane_head *lane = &flusher->head->lanes[number];
-        lane->written = written_of(store, number);
+        lane->written = written_of(storage, number);
         lane->last_segment = flusher->lanes[number].last_synced_segment;
-        for (uint64_t end = lane->written + (store->final_bytes ? store->envs : 0);
+        for (uint64_t end = lane->written + (storage->final_bytes ? storage->envs : 0);
              lane->end > end;) {
             lane->invalid_ever -=
-                flags_at(store, locate(store, number, --lane->end).cell) & ROW_INVALID;
+                flags_at(storage, locate(storage, number, --lane->end).cell) & ROW_INVALID;
         }
         lane->floor = MIN(MAX(lane->floor, flusher->lanes[number].gap_end), lane->end);
         lane->written = MAX(lane->written, lane->floor);
@@ -260,11 +260,11 @@ static void settle_head(struct flusher *flusher) {
 
 static int write_head(struct flusher *flusher) {
     int descriptor;
-    int error = head_write(flusher->head, flusher->store, flusher->files.folder, &descriptor);
+    int error = head_write(flusher->head, flusher->storage, flusher->files.folder, &descriptor);
     if (error) {
         return error;
     }
-    memcpy(flusher->last_head, flusher->head, head_size(flusher->store->lane_count));
+    memcpy(flusher->last_head, flusher->head, head_size(flusher->storage->lane_count));
     pthread_mutex_lock(&flusher->mutex);
     int old = flusher->head_descriptor;
     flusher->head_descriptor = descriptor;
@@ -273,10 +273,10 @@ static int write_head(struct flusher *flusher) {
         close(old);
     }
     uint64_t rows = 0;
-    for (size_t lane = 0; lane < flusher->store->lane_count; lane++) {
+    for (size_t lane = 0; lane < flusher->storage->lane_count; lane++) {
         rows += flusher->head->lanes[lane].end;
     }
-    store_relaxed(&flusher->store->control[DISK_DURABLE_ROWS], rows);
+    store_relaxed(&flusher->storage->control[DISK_DURABLE_ROWS], rows);
     return 0;
 }
 
@@ -294,13 +294,13 @@ static void commit(struct flusher *flusher, uint64_t started_ns) {
         settle_head(flusher);
         has_news |=
             error || progress != REACHED ||
-            memcmp(flusher->head, flusher->last_head, head_size(flusher->store->lane_count));
+            memcmp(flusher->head, flusher->last_head, head_size(flusher->storage->lane_count));
         int head_error = has_news ? write_head(flusher) : 0;
         error = error ? error : head_error;
     }
     bool is_whole = !error && progress == REACHED;
     if (is_whole) {
-        store_relaxed(&flusher->store->control[DISK_DURABLE_NS], started_ns);
+        store_relaxed(&flusher->storage->control[DISK_DURABLE_NS], started_ns);
     }
     if (has_news) {
         pthread_mutex_lock(&flusher->mutex);
@@ -317,7 +317,7 @@ static void commit(struct flusher *flusher, uint64_t started_ns) {
 /* A round between commits, for writers that are running out of room. */
 static enum progress make_room(struct flusher *flusher) {
     enum progress progress;
-    for (size_t lane = 0; lane < flusher->store->lane_count; lane++) {
+    for (size_t lane = 0; lane < flusher->storage->lane_count; lane++) {
         uint64_t end, invalid_ever;
         if (aim(flusher, lane, &end, &invalid_ever)) {
             return HELD;
@@ -329,7 +329,7 @@ static enum progress make_room(struct flusher *flusher) {
 static void *run(void *argument) {
     struct flusher *flusher = argument;
     const struct flusher_status *status = &flusher->status;
-    word *signal = &flusher->store->control[FLUSH_SIGNAL];
+    word *signal = &flusher->storage->control[FLUSH_SIGNAL];
     pthread_setname_np(pthread_self(), "shmbuf-flusher");
     enum progress progress = REACHED;
     for (uint64_t due_ns = 0, answered = 0;;) {
@@ -355,18 +355,18 @@ static void *run(void *argument) {
 }
 
 bool flusher_init(struct flusher *flusher, int folder, struct log_place end, const char *store_id) {
-    struct store *store = flusher->store;
+    struct storage *storage = flusher->storage;
     pthread_mutex_init(&flusher->mutex, NULL);
     flusher->head_descriptor = -1;
     flusher->files = log_files_at(folder, end);
     flusher->status.place = end;
-    flusher->encoder = extent_encoder_new(store, flusher->salt);
-    flusher->lanes = calloc(store->lane_count, sizeof *flusher->lanes);
-    flusher->head = head_new(store, store_id);
-    flusher->last_head = calloc(1, head_size(store->lane_count));
-    for (size_t lane = 0; flusher->lanes && lane < store->lane_count; lane++) {
+    flusher->encoder = extent_encoder_new(storage, flusher->salt);
+    flusher->lanes = calloc(storage->lane_count, sizeof *flusher->lanes);
+    flusher->head = head_new(storage, store_id);
+    flusher->last_head = calloc(1, head_size(storage->lane_count));
+    for (size_t lane = 0; flusher->lanes && lane < storage->lane_count; lane++) {
         struct lane_progress *progress = &flusher->lanes[lane];
-        progress->appended = written_of(store, lane);
+        progress->appended = written_of(storage, lane);
         if (!progress->appended ||
             !segment_of(flusher, lane, progress->appended - 1, &progress->last_segment)) {
             progress->last_segment = end.segment;
@@ -396,13 +396,13 @@ int flusher_start(struct flusher *flusher) {
 
 void flusher_stop(struct flusher *flusher) {
     store_relaxed(&flusher->stopping, 1);
-    signal_notify(&flusher->store->control[FLUSH_SIGNAL]);
+    signal_notify(&flusher->storage->control[FLUSH_SIGNAL]);
     pthread_join(flusher->thread, NULL);
     signal_notify(&flusher_news);
 }
 
 uint64_t flusher_request(struct flusher *flusher) {
     uint64_t request = atomic_fetch_add(&flusher->requested, 1) + 1; /* [request] */
-    signal_notify(&flusher->store->control[FLUSH_SIGNAL]);
+    signal_notify(&flusher->storage->control[FLUSH_SIGNAL]);
     return request;
 }

@@ -26,7 +26,7 @@ struct lane_progress {
 };
 
 struct flusher {
-    struct store *store;
+    struct storage *storage;
     uint32_t salt;
     uint64_t segment_bytes, round_bytes;
     word requested; /* counts requests for a commit */

@@ -12,13 +12,13 @@
 #define HEAD_NAME "head"
 #define DRAFT_NAME "head.new"
 
-struct head *head_new(const struct store *store, const char *store_id) {
-    struct head *head = calloc(1, head_size(store->lane_count));
+struct head *head_new(const struct storage *storage, const char *store_id) {
+    struct head *head = calloc(1, head_size(storage->lane_count));
     if (head) {
         memcpy(head->magic, "\x89shmhead", sizeof head->magic);
         memcpy(head->store_id, store_id, STORE_ID_BYTES);
-        head->buffer_index = (uint32_t)store->buffer_index;
-        head->lane_count = (uint32_t)store->lane_count;
+        head->buffer_index = (uint32_t)storage->buffer_index;
+        head->lane_count = (uint32_t)storage->lane_count;
     }
     return head;
 }
@@ -30,14 +30,14 @@ struct tail {
     size_t size;
 };
 
-static bool tail_init(struct tail *tail, const struct store *store) {
-    size_t row = 1 + (store->first_priorities ? sizeof(float) : 0);
-    for (size_t i = 0; i < store->column_count; i++) {
-        row += store->columns[i].size;
+static bool tail_init(struct tail *tail, const struct storage *storage) {
+    size_t row = 1 + (storage->first_priorities ? sizeof(float) : 0);
+    for (size_t i = 0; i < storage->column_count; i++) {
+        row += storage->columns[i].size;
     }
-    tail->size = store->envs * row;
-    tail->positions = calloc(store->envs, sizeof *tail->positions);
-    tail->pending = malloc(store->envs * store->plain_final_bytes + 1);
+    tail->size = storage->envs * row;
+    tail->positions = calloc(storage->envs, sizeof *tail->positions);
+    tail->pending = malloc(storage->envs * storage->plain_final_bytes + 1);
     tail->bytes = malloc(tail->size);
     return tail->positions && tail->pending && tail->bytes;
 }
@@ -48,26 +48,26 @@ static void tail_free(struct tail *tail) {
     free(tail->bytes);
 }
 
-static enum outcome read_tail(struct tail *tail, const struct store *store, size_t lane,
+static enum outcome read_tail(struct tail *tail, const struct storage *storage, size_t lane,
                               uint64_t start) {
-    size_t envs = store->envs;
+    size_t envs = storage->envs;
     char *to = tail->bytes + envs;
     for (size_t env = 0; env < envs; env++) {
-        size_t cell = locate(store, lane, start + env).cell;
+        size_t cell = locate(storage, lane, start + env).cell;
         tail->positions[env] = (int64_t)(start + env);
-        tail->bytes[env] = (char)flags_at(store, cell);
-        if (store->first_priorities) {
-            memcpy(to, &store->first_priorities[cell], sizeof(float));
+        tail->bytes[env] = (char)flags_at(storage, cell);
+        if (storage->first_priorities) {
+            memcpy(to, &storage->first_priorities[cell], sizeof(float));
             to += sizeof(float);
         }
     }
     /* Once they are no longer pending, the next values are finals or lie in the following step. */
-    bool is_pending = raw_read_pending(store, lane, start + envs, tail->pending) == DONE;
+    bool is_pending = raw_read_pending(storage, lane, start + envs, tail->pending) == DONE;
     const char *pending = tail->pending;
     enum outcome outcome = DONE;
-    for (size_t i = 0; outcome == DONE && i < store->column_count; i++) {
-        const struct column *column = &store->columns[i];
-        struct raw_rows rows = {.store = store,
+    for (size_t i = 0; outcome == DONE && i < storage->column_count; i++) {
+        const struct column *column = &storage->columns[i];
+        struct raw_rows rows = {.storage = storage,
                                 .lane = lane,
                                 .positions = tail->positions,
                                 .count = envs,
@@ -88,19 +88,19 @@ static enum outcome read_tail(struct tail *tail, const struct store *store, size
     return outcome;
 }
 
-static int write_tails(struct head *head, const struct store *store, int descriptor) {
+static int write_tails(struct head *head, const struct storage *storage, int descriptor) {
     struct tail tail = {0};
-    uint64_t offset = head_size(store->lane_count) + sizeof(uint32_t);
+    uint64_t offset = head_size(storage->lane_count) + sizeof(uint32_t);
     uint32_t checksum = 0;
     int error = 0;
-    for (size_t lane = 0; !error && lane < store->lane_count; lane++) {
+    for (size_t lane = 0; !error && lane < storage->lane_count; lane++) {
         if (head->lanes[lane].end == head->lanes[lane].written) {
             continue;
         }
-        enum outcome outcome = tail.size || tail_init(&tail, store)
-                                   ? read_tail(&tail, store, lane, head->lanes[lane].written)
+        enum outcome outcome = tail.size || tail_init(&tail, storage)
+                                   ? read_tail(&tail, storage, lane, head->lanes[lane].written)
                                    : NO_MEMORY;
-        if (!row_is_intact(store, lane, head->lanes[lane].written)) { /* it has just aged out */
+        if (!row_is_intact(storage, lane, head->lanes[lane].written)) { /* it has just aged out */
             head->lanes[lane].floor = head->lanes[lane].written = head->lanes[lane].end;
         } else if (outcome == DONE) {
             checksum = crc32_of(checksum, tail.bytes, tail.size);
@@ -115,21 +115,21 @@ static int write_tails(struct head *head, const struct store *store, int descrip
     return error;
 }
 
-static int write_draft(struct head *head, const struct store *store, int descriptor) {
-    size_t size = head_size(store->lane_count);
-    int error = write_tails(head, store, descriptor);
+static int write_draft(struct head *head, const struct storage *storage, int descriptor) {
+    size_t size = head_size(storage->lane_count);
+    int error = write_tails(head, storage, descriptor);
     uint32_t checksum = crc32_of(0, head, size);
     error = error ? error : write_at(descriptor, head, size, 0);
     error = error ? error : write_at(descriptor, &checksum, sizeof checksum, size);
     return error ? error : fdatasync(descriptor) != 0 ? errno : 0;
 }
 
-int head_write(struct head *head, const struct store *store, int folder, int *descriptor) {
+int head_write(struct head *head, const struct storage *storage, int folder, int *descriptor) {
     int error = create_file(folder, DRAFT_NAME, descriptor);
     if (error) {
         return error;
     }
-    error = write_draft(head, store, *descriptor);
+    error = write_draft(head, storage, *descriptor);
     if (!error) {
         error = renameat(folder, DRAFT_NAME, folder, HEAD_NAME) != 0 ? errno : sync_folder(folder);
     }

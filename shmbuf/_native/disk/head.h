@@ -29,8 +29,8 @@ static inline size_t head_size(size_t lane_count) {
 }
 
 /* NULL without memory. */
-struct head *head_new(const struct store *store, const char *store_id);
+struct head *head_new(const struct storage *storage, const char *store_id);
 
 /* Replaces the file durably, and gives a descriptor of the new one. The tails are read from memory.
  * Returns an error number. */
-int head_write(struct head *head, const struct store *store, int folder, int *descriptor);
+int head_write(struct head *head, const struct storage *storage, int folder, int *descriptor);

@@ -8,14 +8,14 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define DEFINE_STREAM_LINES(name, target, vector, load, store)                                     \
+#define DEFINE_STREAM_LINES(name, target, vector, load, storage)                                   \
     target static void name(char *to, const char *from, size_t size, const char *later) {          \
         for (size_t line = 0; line < size; line += CACHE_LINE) {                                   \
             if (later) {                                                                           \
                 prefetch_line(later + line);                                                       \
             }                                                                                      \
             for (size_t at = line; at < line + CACHE_LINE; at += sizeof(vector)) {                 \
-                store((vector *)(to + at), load((const vector *)(from + at)));                     \
+                storage((vector *)(to + at), load((const vector *)(from + at)));                   \
             }                                                                                      \
         }                                                                                          \
     }

@@ -70,9 +70,9 @@ static void read_situation(struct monitor *monitor, struct situation *now) {
     uint64_t bytes = 0, memory = UNKNOWN, mount = UNKNOWN;
     now->time_ns = clock_ns();
     FOR_EACH (buffer, monitor->buffers, monitor->buffer_count) {
-        buffer->size = elastic_bytes(buffer->store);
+        buffer->size = elastic_bytes(buffer->storage);
         bytes += buffer->size + buffer->unswept_bytes + buffer->kept_bytes;
-        uint64_t added = elastic_rows_added(buffer->store);
+        uint64_t added = elastic_rows_added(buffer->storage);
         if (added != buffer->rows_added) {
             buffer->rows_added = added;
             buffer->last_written_ns = now->time_ns;
@@ -119,9 +119,9 @@ static int64_t room_for(const struct monitored *buffer, const struct situation *
 }
 
 static uint64_t can_give(const struct monitored *buffer, const struct situation *now) {
-    uint64_t floor = buffer->has_floor ? now->floor_each + elastic_step_bytes(buffer->store) : 0;
-    uint64_t least = MAX(elastic_least_bytes(buffer->store), floor);
-    return buffer->yields ? minus(elastic_bytes(buffer->store), least) : 0;
+    uint64_t floor = buffer->has_floor ? now->floor_each + elastic_step_bytes(buffer->storage) : 0;
+    uint64_t least = MAX(elastic_least_bytes(buffer->storage), floor);
+    return buffer->yields ? minus(elastic_bytes(buffer->storage), least) : 0;
 }
 
 /* A buffer that has to shrink again soon after growing back waits twice as long the next time. */
@@ -131,8 +131,8 @@ static void pause_growth(struct monitored *buffer, uint64_t size_before) {
     bool regrew = size_before > buffer->size_after_shrinking;
     buffer->pause_ns = recent ? MIN(buffer->pause_ns * (1 + regrew), MOST_PAUSE_NS) : SECOND_NS;
     buffer->shrank_ns = now;
-    buffer->size_after_shrinking = elastic_bytes(buffer->store);
-    store_relaxed(&buffer->store->control[CEILING], 0);
+    buffer->size_after_shrinking = elastic_bytes(buffer->storage);
+    store_relaxed(&buffer->storage->control[CEILING], 0);
 }
 
 static void note_retired(struct monitored *buffer, uint64_t bytes) {
@@ -151,7 +151,7 @@ static uint64_t shrink_written_since(struct monitor *monitor, const struct situa
     for (uint64_t before = UINT64_MAX; available && before != total;) {
         int64_t spare_in_round = spare + (int64_t)(before = total);
         FOR_EACH (buffer, monitor->buffers, monitor->buffer_count) {
-            uint64_t size = elastic_bytes(buffer->store), most = can_give(buffer, now);
+            uint64_t size = elastic_bytes(buffer->storage), most = can_give(buffer, now);
             int64_t missing = -room_to_stay(spare_in_round, size);
             if (missing <= 0 || !most || buffer->last_written_ns < since_ns) {
                 continue;
@@ -159,7 +159,7 @@ static uint64_t shrink_written_since(struct monitor *monitor, const struct situa
             double share = MIN((double)most / (double)available, 1.0);
             uint64_t due =
                 (uint64_t)((double)missing * share * FAIRNESS_DIVISOR / (FAIRNESS_DIVISOR + 1)) + 1;
-            uint64_t retired = elastic_retire(buffer->store, monitor->ticket, MIN(due, most));
+            uint64_t retired = elastic_retire(buffer->storage, monitor->ticket, MIN(due, most));
             if (retired) {
                 pause_growth(buffer, size);
             }
@@ -190,7 +190,7 @@ static bool shrink(struct monitor *monitor, const struct situation *now) {
     int64_t spare = spare_of(now, now->tightest), unswept = 0;
     bool is_asked = false;
     FOR_EACH (buffer, monitor->buffers, monitor->buffer_count) {
-        uint64_t wanted = MIN(load_relaxed(&buffer->store->control[ROOM_WANTED]), UNLIMITED / 2);
+        uint64_t wanted = MIN(load_relaxed(&buffer->storage->control[ROOM_WANTED]), UNLIMITED / 2);
         int64_t left = wanted ? room_for(buffer, now, least_cushions(now->cushions), false) : 0;
         if (left < (int64_t)wanted) {
             spare = MIN(spare, left - (int64_t)wanted);
@@ -215,14 +215,14 @@ static bool shrink(struct monitor *monitor, const struct situation *now) {
 /* Whether it is being written, has rows only on disk, and has no room to grow. */
 static bool cache_is_short(const struct monitor *monitor, const struct monitored *buffer,
                            const struct situation *now) {
-    const struct store *store = buffer->store;
+    const struct storage *storage = buffer->storage;
     bool has_rows_on_disk = false;
-    for (size_t index = 0; store->cached && index < store->lane_count; index++) {
-        struct lane *lane = &store->lanes[index];
-        has_rows_on_disk |= lane_oldest_cached(lane) > lane_oldest_held(lane, store->lane_rows);
+    for (size_t index = 0; storage->cached && index < storage->lane_count; index++) {
+        struct lane *lane = &storage->lanes[index];
+        has_rows_on_disk |= lane_oldest_cached(lane) > lane_oldest_held(lane, storage->lane_rows);
     }
     /* Until the next look, each buffer may take only its share of the room. */
-    uint64_t needed = (monitor->buffer_count + 1) * (elastic_step_bytes(store) + ROUNDING_BYTES);
+    uint64_t needed = (monitor->buffer_count + 1) * (elastic_step_bytes(storage) + ROUNDING_BYTES);
     return has_rows_on_disk && buffer->may_grow && buffer->last_written_ns == now->time_ns &&
            room_for(buffer, now, now->cushions, false) < (int64_t)needed;
 }
@@ -237,7 +237,7 @@ static void share_among_caches(struct monitor *monitor, const struct situation *
         if (buffer->unswept_bytes) {
             return;
         }
-        if (buffer->store->cached && (!giver || bytes > can_give(giver, now))) {
+        if (buffer->storage->cached && (!giver || bytes > can_give(giver, now))) {
             giver = buffer;
         }
         if ((!taker || bytes < can_give(taker, now)) && cache_is_short(monitor, buffer, now)) {
@@ -248,17 +248,17 @@ static void share_among_caches(struct monitor *monitor, const struct situation *
         return;
     }
     uint64_t lead = minus(can_give(giver, now), can_give(taker, now));
-    if (lead > 4 * MAX(elastic_step_bytes(giver->store), elastic_step_bytes(taker->store))) {
-        note_retired(giver, elastic_retire(giver->store, monitor->ticket, lead / 8));
+    if (lead > 4 * MAX(elastic_step_bytes(giver->storage), elastic_step_bytes(taker->storage))) {
+        note_retired(giver, elastic_retire(giver->storage, monitor->ticket, lead / 8));
         pause_growth(giver, giver->size);
     }
 }
 
 /* Where the log has had to evict rows, their empty blocks are better given to it. */
 static void make_room_for_log(struct monitor *monitor, struct monitored *buffer) {
-    uint64_t shortage = load_relaxed(&buffer->store->control[LOG_SHORTAGE]);
+    uint64_t shortage = load_relaxed(&buffer->storage->control[LOG_SHORTAGE]);
     if (shortage != buffer->shortage_seen && buffer->may_grow && buffer->yields) {
-        note_retired(buffer, elastic_retire_empty_rows(buffer->store, monitor->ticket));
+        note_retired(buffer, elastic_retire_empty_rows(buffer->storage, monitor->ticket));
     }
     buffer->shortage_seen = shortage;
 }
@@ -282,7 +282,7 @@ static bool sweep(struct monitor *monitor, const struct situation *now, bool ret
         if (!waited) {
             bool patient = retired_now || (urgent && buffer->unswept_bytes);
             uint64_t most_ns = patient ? time_to_use(now->tightest_memory, 4) : SHORTEST_LOOK_NS;
-            drained = readers_drain(&buffer->store->readers, most_ns);
+            drained = readers_drain(&buffer->storage->readers, most_ns);
             waited = true;
             if (drained || !monitor->held_up_ns) {
                 monitor->held_up_ns = drained ? 0 : clock_ns();
@@ -292,10 +292,10 @@ static bool sweep(struct monitor *monitor, const struct situation *now, bool ret
             continue;
         }
         uint64_t retired = buffer->unswept_bytes + buffer->kept_bytes, kept = 0;
-        bool punched = elastic_sweep(buffer->store, monitor->ticket, &kept);
+        bool punched = elastic_sweep(buffer->storage, monitor->ticket, &kept);
         buffer->kept_bytes = MIN(kept, retired);
         if (punched) {
-            count_up(&buffer->store->control[GIVEN_BACK], retired - buffer->kept_bytes);
+            count_up(&buffer->storage->control[GIVEN_BACK], retired - buffer->kept_bytes);
         } else if (buffer->may_grow) {
             freed = buffer->may_grow = false;
         }
@@ -309,7 +309,7 @@ static bool sweep(struct monitor *monitor, const struct situation *now, bool ret
  */
 static void publish(const struct monitor *monitor, const struct monitored *buffer,
                     const struct situation *now, bool is_exhausted) {
-    word *control = buffer->store->control;
+    word *control = buffer->storage->control;
     bool needs_floor =
         buffer->has_floor && is_exhausted && buffer->size < now->floor_each &&
         room_for(buffer, now, now->cushions, false) < (int64_t)(now->floor_each - buffer->size);
@@ -359,7 +359,7 @@ static void report(struct monitor *monitor, const struct situation *now, bool sh
 uint64_t monitor_look(struct monitor *monitor) {
     uint64_t wanted[monitor->buffer_count + 1];
     FOR_EACH (buffer, monitor->buffers, monitor->buffer_count) {
-        wanted[buffer - monitor->buffers] = load_relaxed(&buffer->store->control[ROOM_WANTED]);
+        wanted[buffer - monitor->buffers] = load_relaxed(&buffer->storage->control[ROOM_WANTED]);
     }
     struct situation now;
     read_situation(monitor, &now);
@@ -376,7 +376,7 @@ uint64_t monitor_look(struct monitor *monitor) {
         publish(monitor, buffer, &now, is_exhausted);
         uint64_t *answered = &wanted[buffer - monitor->buffers];
         if (*answered && !is_giving) {
-            atomic_compare_exchange_strong(&buffer->store->control[ROOM_WANTED], answered, 0);
+            atomic_compare_exchange_strong(&buffer->storage->control[ROOM_WANTED], answered, 0);
         }
     }
     const struct level *memory = now.tightest_memory;

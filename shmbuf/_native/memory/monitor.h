@@ -6,7 +6,7 @@
 #include "cushion.h"
 
 struct monitored {
-    struct store *store;
+    struct storage *storage;
     bool yields;    /* it may be shrunk; if not, the others shrink to make room for it */
     bool has_floor; /* it has a share of the monitor's `floor_bytes` */
     bool may_grow;

@@ -21,84 +21,86 @@ struct piece {
     size_t late_breaks;    /* rows of the step before it that now need a final */
 };
 
-static struct places places_of(const struct store *store, size_t lane, uint64_t position) {
-    return (struct places){place_in(&store->block_pool, lane, position),
-                           place_in(store->row_pool, lane, position)};
+static struct places places_of(const struct storage *storage, size_t lane, uint64_t position) {
+    return (struct places){place_in(&storage->block_pool, lane, position),
+                           place_in(storage->row_pool, lane, position)};
 }
 
 /* The next three lock and unlock a row's block in each pool that the buffer has. */
-static bool resume_blocks(const struct store *store, uint64_t ticket, const struct places *places) {
-    if (!block_resume(&store->block_pool, ticket, &places->indexed)) {
+static bool resume_blocks(const struct storage *storage, uint64_t ticket,
+                          const struct places *places) {
+    if (!block_resume(&storage->block_pool, ticket, &places->indexed)) {
         return false;
     }
-    if (store->cached && !block_resume(&store->cache_pool, ticket, &places->cached)) {
-        block_unlock(&store->block_pool, &places->indexed);
+    if (storage->cached && !block_resume(&storage->cache_pool, ticket, &places->cached)) {
+        block_unlock(&storage->block_pool, &places->indexed);
         return false;
     }
     return true;
 }
 
-static inline enum outcome hold_blocks(struct store *store, struct appender *appender) {
+static inline enum outcome hold_blocks(struct storage *storage, struct appender *appender) {
     const struct taker *taker = &appender->grower.taker;
     struct places *next = &appender->next;
     enum outcome outcome =
-        block_hold(store, &store->block_pool, taker, &next->indexed, appender->failed);
-    if (outcome == DONE && store->cached) {
+        block_hold(storage, &storage->block_pool, taker, &next->indexed, appender->failed);
+    if (outcome == DONE && storage->cached) {
         CRASH_POINT("block.index_held");
-        outcome = block_hold(store, &store->cache_pool, taker, &next->cached, appender->failed);
+        outcome = block_hold(storage, &storage->cache_pool, taker, &next->cached, appender->failed);
         if (outcome != DONE) {
-            block_unlock(&store->block_pool, &next->indexed);
+            block_unlock(&storage->block_pool, &next->indexed);
         }
     }
     return outcome;
 }
 
-static inline void unlock_blocks(const struct store *store, const struct places *places) {
-    if (store->cached) {
-        block_unlock(&store->cache_pool, &places->cached);
+static inline void unlock_blocks(const struct storage *storage, const struct places *places) {
+    if (storage->cached) {
+        block_unlock(&storage->cache_pool, &places->cached);
         CRASH_POINT("block.cache_unlocked");
     }
-    block_unlock(&store->block_pool, &places->indexed);
+    block_unlock(&storage->block_pool, &places->indexed);
 }
 
-static size_t most_piece_rows(const struct store *store) {
-    size_t most = store->block_rows;
-    if (store->largest_compressed) { /* its values must not push each other out of the log */
-        most = MIN(most, store->log_block_bytes / store->plain_row_bytes);
+static size_t most_piece_rows(const struct storage *storage) {
+    size_t most = storage->block_rows;
+    if (storage->largest_compressed) { /* its values must not push each other out of the log */
+        most = MIN(most, storage->log_block_bytes / storage->plain_row_bytes);
     }
-    return MAX(MIN(most, MOST_PIECE_ROWS) / store->envs, 1) * store->envs;
+    return MAX(MIN(most, MOST_PIECE_ROWS) / storage->envs, 1) * storage->envs;
 }
 
 /* Whether the continuity check must read the caller's arrays before the rows are packed. Stored
  * once, its result decides which finals the piece needs. And a compressed value is not in the
  * packed row, so packing cannot compare it. */
-static bool compares_before_packing(const struct store *store) {
-    return store->final_bytes || store->largest_compressed;
+static bool compares_before_packing(const struct storage *storage) {
+    return storage->final_bytes || storage->largest_compressed;
 }
 
-bool is_only_packed(const struct store *store, size_t column) {
-    for (size_t c = 0; compares_before_packing(store) && c < store->column_count; c++) {
-        if (store->columns[c].compared && (c == column || store->columns[c].source == column)) {
+bool is_only_packed(const struct storage *storage, size_t column) {
+    for (size_t c = 0; compares_before_packing(storage) && c < storage->column_count; c++) {
+        if (storage->columns[c].compared && (c == column || storage->columns[c].source == column)) {
             return false;
         }
     }
-    const struct column *own = &store->columns[column];
+    const struct column *own = &storage->columns[column];
     return own->in_row && !own->compressed && own->role != ROLE_END_FLAG;
 }
 
-static bool comparison_init(struct comparison *comparison, const struct store *store, size_t rows) {
-    *comparison = (struct comparison){malloc(store->column_count * sizeof(struct pair)), 0,
-                                      store->envs, malloc(rows)};
+static bool comparison_init(struct comparison *comparison, const struct storage *storage,
+                            size_t rows) {
+    *comparison = (struct comparison){malloc(storage->column_count * sizeof(struct pair)), 0,
+                                      storage->envs, malloc(rows)};
     bool made = comparison->pairs && comparison->differs;
-    for (size_t c = 0; made && c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
+    for (size_t c = 0; made && c < storage->column_count; c++) {
+        const struct column *column = &storage->columns[c];
         if (column->compared) {
-            size_t bytes = (store->envs * column->size / CACHE_LINE + 1) * CACHE_LINE;
-            char *expected = store->final_bytes ? NULL : aligned_alloc(CACHE_LINE, bytes);
+            size_t bytes = (storage->envs * column->size / CACHE_LINE + 1) * CACHE_LINE;
+            char *expected = storage->final_bytes ? NULL : aligned_alloc(CACHE_LINE, bytes);
             comparison->pairs[comparison->pair_count++] = (struct pair){
-                column->source, c,       store->columns[column->source].offset, column->offset,
+                column->source, c,       storage->columns[column->source].offset, column->offset,
                 column->size,   expected};
-            made = store->final_bytes || (expected && memset(expected, 0, bytes));
+            made = storage->final_bytes || (expected && memset(expected, 0, bytes));
         }
     }
     return made;
@@ -112,23 +114,23 @@ static void comparison_free(struct comparison *comparison, bool owns_values) {
     free(comparison->differs);
 }
 
-bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
+bool appender_init(struct appender *appender, struct storage *storage, size_t lane, uint64_t ticket,
                    struct limit_reader *limits) {
-    *appender = (struct appender){.next = places_of(store, lane, 0), .cut = true, .failed = true};
-    grower_init(&appender->grower, store, lane, ticket, limits);
-    appender->piece_rows = most_piece_rows(store);
+    *appender = (struct appender){.next = places_of(storage, lane, 0), .cut = true, .failed = true};
+    grower_init(&appender->grower, storage, lane, ticket, limits);
+    appender->piece_rows = most_piece_rows(storage);
     appender->flags = malloc(appender->piece_rows);
-    appender->last_flags = malloc(store->envs);
-    appender->last_breaks = malloc(store->envs);
-    if (!comparison_init(&appender->comparison, store, appender->piece_rows)) {
+    appender->last_flags = malloc(storage->envs);
+    appender->last_breaks = malloc(storage->envs);
+    if (!comparison_init(&appender->comparison, storage, appender->piece_rows)) {
         return false;
     }
-    bool packing_compares = store->compares && !compares_before_packing(store);
+    bool packing_compares = storage->compares && !compares_before_packing(storage);
     const struct pair *pair = appender->comparison.pairs;
-    struct placement *placements = malloc(store->column_count * sizeof *placements);
+    struct placement *placements = malloc(storage->column_count * sizeof *placements);
     size_t count = 0;
-    for (size_t c = 0; placements && c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
+    for (size_t c = 0; placements && c < storage->column_count; c++) {
+        const struct column *column = &storage->columns[c];
         if (column->in_row) {
             placements[count++] = (struct placement){
                 c, column->offset, column->compressed ? sizeof(uint64_t) : column->size,
@@ -136,14 +138,15 @@ bool appender_init(struct appender *appender, struct store *store, size_t lane, 
         }
     }
     if (placements) {
-        packing_init(&appender->packing, placements, count, store->row_bytes);
+        packing_init(&appender->packing, placements, count, storage->row_bytes);
         appender->packing.comparison = packing_compares ? &appender->comparison : NULL;
     }
-    if (store->largest_compressed) {
-        appender->references = calloc(store->column_count * appender->piece_rows, sizeof(uint64_t));
-        appender->sources = calloc(store->column_count, sizeof *appender->sources);
+    if (storage->largest_compressed) {
+        appender->references =
+            calloc(storage->column_count * appender->piece_rows, sizeof(uint64_t));
+        appender->sources = calloc(storage->column_count, sizeof *appender->sources);
         if (!appender->references || !appender->sources ||
-            !encoder_init(&appender->encoder, store)) {
+            !encoder_init(&appender->encoder, storage)) {
             return false;
         }
     }
@@ -154,7 +157,7 @@ void appender_free(struct appender *appender) {
     packing_free(&appender->packing);
     free(appender->flags);
     free(appender->last_flags);
-    comparison_free(&appender->comparison, !appender->grower.store->final_bytes);
+    comparison_free(&appender->comparison, !appender->grower.storage->final_bytes);
     free(appender->last_breaks);
     encoder_free(&appender->encoder);
     free(appender->references);
@@ -175,10 +178,10 @@ static inline void mark_nonzero(uint8_t *restrict flags, struct source source, s
     }
 }
 
-static void mark_ends(const struct store *store, const struct addition *addition, size_t first,
+static void mark_ends(const struct storage *storage, const struct addition *addition, size_t first,
                       size_t count, uint8_t *flags) {
-    for (size_t c = 0; c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
+    for (size_t c = 0; c < storage->column_count; c++) {
+        const struct column *column = &storage->columns[c];
         if (column->role != ROLE_END_FLAG) {
             continue;
         }
@@ -230,24 +233,24 @@ static bool awaits_successor(uint8_t flags) {
 
 /* Whether a row that should continue its env's episode does not. If there are no observations to
  * compare, it jumps only if another handle added the previous step. */
-static inline bool jumps(const struct store *store, const struct appender *appender,
+static inline bool jumps(const struct storage *storage, const struct appender *appender,
                          const struct addition *addition, const struct piece *piece, size_t index) {
     if (appender->packing.comparison) {
         return appender->comparison.differs[index];
     }
     size_t row = piece->first + index;
-    return store->compares ? !continues(&appender->comparison, addition, row)
-                           : row < store->envs && addition->author != appender->author;
+    return storage->compares ? !continues(&appender->comparison, addition, row)
+                             : row < storage->envs && addition->author != appender->author;
 }
 
 /* Sets the flags that say how one step follows from the one before. Stored once, a row needs a
  * final if the next row does not continue it, as after a reset without an end flag or under a
  * running normaliser. This counts those finals too. */
-static inline void link_step(const struct store *store, struct appender *appender,
+static inline void link_step(const struct storage *storage, struct appender *appender,
                              const struct addition *addition, struct piece *piece, size_t start) {
     uint8_t *flags = appender->flags + start;
-    uint8_t *previous = start ? flags - store->envs : appender->cut ? NULL : appender->last_flags;
-    for (size_t env = 0, row = piece->first + start; env < store->envs; env++, row++) {
+    uint8_t *previous = start ? flags - storage->envs : appender->cut ? NULL : appender->last_flags;
+    for (size_t env = 0, row = piece->first + start; env < storage->envs; env++, row++) {
         uint8_t before = previous ? previous[env] : ROW_ENDS;
         uint8_t link = flags_following(before);
         uint8_t given = addition->links ? addition->links[row] : 0;
@@ -257,10 +260,10 @@ static inline void link_step(const struct store *store, struct appender *appende
                    (given & (ROW_CUT | ROW_STARTS | ROW_JUMPS));
         }
         if (!link && !invalid && awaits_successor(before) && !(given & LINK_CHECKED) &&
-            jumps(store, appender, addition, piece, start + env)) {
+            jumps(storage, appender, addition, piece, start + env)) {
             link = ROW_CUT | ROW_STARTS | ROW_JUMPS;
         }
-        if (store->final_bytes) {
+        if (storage->final_bytes) {
             bool breaks = (link || invalid) && awaits_successor(before) && !(given & LINK_NO_NEXT);
             if (!start) {
                 piece->late_breaks += appender->last_breaks[env] = breaks;
@@ -299,38 +302,38 @@ static bool link_as_given(uint8_t *restrict flags, const uint8_t *restrict links
     return complete;
 }
 
-static void link_piece(const struct store *store, struct appender *appender,
+static void link_piece(const struct storage *storage, struct appender *appender,
                        const struct addition *addition, struct piece *piece) {
-    if (addition->links && !store->final_bytes &&
+    if (addition->links && !storage->final_bytes &&
         link_as_given(appender->flags, addition->links + piece->first, piece->count)) {
         appender->cut = false;
         return;
     }
-    for (size_t start = 0; start < piece->count; start += store->envs) {
+    for (size_t start = 0; start < piece->count; start += storage->envs) {
         if (appender->packing.comparison && !addition->links && !appender->cut) {
             uint8_t *flags = appender->flags + start;
-            link_compared(flags, start ? flags - store->envs : appender->last_flags,
-                          appender->comparison.differs + start, store->envs);
+            link_compared(flags, start ? flags - storage->envs : appender->last_flags,
+                          appender->comparison.differs + start, storage->envs);
         } else {
-            link_step(store, appender, addition, piece, start);
+            link_step(storage, appender, addition, piece, start);
         }
     }
 }
 
 /* Works out the piece's flags. If packing compares the rows, the links are added after that. */
-static void flag_piece(const struct store *store, struct appender *appender,
+static void flag_piece(const struct storage *storage, struct appender *appender,
                        const struct addition *addition, struct piece *piece) {
     uint8_t *flags = appender->flags;
     memset(flags, 0, piece->count);
     for (size_t i = 0; addition->valid && i < piece->count; i++) {
         flags[i] = addition->valid[piece->first + i] ? 0 : ROW_INVALID;
     }
-    if (store->episodic) {
-        mark_ends(store, addition, piece->first, piece->count, flags);
+    if (storage->episodic) {
+        mark_ends(storage, addition, piece->first, piece->count, flags);
         if (appender->packing.comparison) {
             memset(appender->comparison.differs, 0, piece->count);
         } else {
-            link_piece(store, appender, addition, piece);
+            link_piece(storage, appender, addition, piece);
         }
     }
     for (size_t i = 0; addition->valid && i < piece->count; i++) {
@@ -350,16 +353,17 @@ static void expect_pending(struct comparison *comparison, struct pending *pendin
 
 /* Keeps the next observations of the piece's last step, for comparing with the following step. Call
  * it before the piece is committed. */
-static void remember_last_step(const struct store *store, struct comparison *comparison,
+static void remember_last_step(const struct storage *storage, struct comparison *comparison,
                                const struct addition *addition, const struct piece *piece) {
     struct pending *pending = NULL;
-    if (store->final_bytes) {
+    if (storage->final_bytes) {
         struct row start = piece->start;
-        bool first_in_use = load_relaxed(&pending_at(store, start.lane, 0)->end) == start.position;
-        expect_pending(comparison, pending = pending_at(store, start.lane, first_in_use));
+        bool first_in_use =
+            load_relaxed(&pending_at(storage, start.lane, 0)->end) == start.position;
+        expect_pending(comparison, pending = pending_at(storage, start.lane, first_in_use));
         store_release(&pending->end, 0); /* [pending] */
         fence_release();                 /* [pending] */
-        fence_for_large_values(store);
+        fence_for_large_values(storage);
         CRASH_POINT("append.pending_open");
     }
     for (size_t i = 0; i < comparison->pair_count; i++) {
@@ -377,55 +381,55 @@ static uint64_t *references_of(const struct appender *appender, size_t column) {
     return appender->references + column * appender->piece_rows;
 }
 
-static bool write_final_obs(struct store *store, struct appender *appender,
+static bool write_final_obs(struct storage *storage, struct appender *appender,
                             const struct addition *addition, size_t index, struct row row) {
     const struct pair *pairs = appender->comparison.pairs; /* all of them are stored once */
     const struct pair *end = pairs + appender->comparison.pair_count;
-    for (const struct pair *pair = pairs; store->largest_compressed && pair < end; pair++) {
-        const struct column *column = &store->columns[pair->later];
-        if (column->compressed && !encode_value(&appender->encoder, store, &appender->grower,
+    for (const struct pair *pair = pairs; storage->largest_compressed && pair < end; pair++) {
+        const struct column *column = &storage->columns[pair->later];
+        if (column->compressed && !encode_value(&appender->encoder, storage, &appender->grower,
                                                 column, row, next_value(pair, addition, index),
                                                 references_of(appender, pair->later))) {
             return false;
         }
     }
     struct log_place place;
-    if (!log_open(store, &appender->grower, row, store->final_bytes, &place)) {
+    if (!log_open(storage, &appender->grower, row, storage->final_bytes, &place)) {
         return false;
     }
-    uint64_t offset = log_append(store, &place, store->final_bytes);
-    store_relaxed(final_offset_of(store, row), offset);
+    uint64_t offset = log_append(storage, &place, storage->final_bytes);
+    store_relaxed(final_offset_of(storage, row), offset);
     CRASH_POINT("append.final_owned");
-    fence_for_large_values(store);
+    fence_for_large_values(storage);
     for (const struct pair *pair = pairs; pair < end; pair++) {
-        const struct column *column = &store->columns[pair->later];
-        char *to = store->log + offset + column->offset;
+        const struct column *column = &storage->columns[pair->later];
+        char *to = storage->log + offset + column->offset;
         if (column->compressed) {
             memcpy(to, references_of(appender, pair->later), sizeof(uint64_t));
         } else {
             copy_one(to, next_value(pair, addition, index), column->size);
         }
     }
-    log_close(store, &place);
+    log_close(storage, &place);
     return true;
 }
 
 /* Puts the piece's compressed values into the log, and returns the sources of its rows. */
-static const struct source *encode_piece(struct store *store, struct appender *appender,
+static const struct source *encode_piece(struct storage *storage, struct appender *appender,
                                          const struct addition *addition,
                                          const struct piece *piece) {
-    for (size_t c = 0; c < store->column_count; c++) {
+    for (size_t c = 0; c < storage->column_count; c++) {
         appender->sources[c] =
-            store->columns[c].compressed
+            storage->columns[c].compressed
                 ? (struct source){(const char *)references_of(appender, c), sizeof(uint64_t)}
                 : (struct source){value_at(addition, c, piece->first), addition->sources[c].stride};
     }
     for (size_t i = 0; i < piece->count; i++) {
-        for (size_t c = 0; c < store->column_count; c++) {
-            const struct column *column = &store->columns[c];
+        for (size_t c = 0; c < storage->column_count; c++) {
+            const struct column *column = &storage->columns[c];
             if (column->compressed && column->in_row &&
-                !encode_value(&appender->encoder, store, &appender->grower, column,
-                              row_plus(store, piece->start, i),
+                !encode_value(&appender->encoder, storage, &appender->grower, column,
+                              row_plus(storage, piece->start, i),
                               value_at(addition, c, piece->first + i),
                               references_of(appender, c) + i)) {
                 return NULL;
@@ -442,75 +446,76 @@ static void count_breaks(struct lane *lane, size_t breaks) {
 /* Gives finals to those rows of the lane's last step that await a successor and are true in `envs`,
  * or to all if that is NULL. The rows are committed, so each gets its flag only once its final is
  * whole. Their block is locked meanwhile, and if it has been taken they need no finals. */
-static bool write_late_final_obs(struct store *store, struct appender *appender,
+static bool write_late_final_obs(struct storage *storage, struct appender *appender,
                                  const uint8_t *envs) {
-    struct row step = step_before(store, appender->next.indexed.row);
-    struct places places = places_of(store, step.lane, step.position);
-    if (!resume_blocks(store, appender->grower.taker.ticket, &places)) {
+    struct row step = step_before(storage, appender->next.indexed.row);
+    struct places places = places_of(storage, step.lane, step.position);
+    if (!resume_blocks(storage, appender->grower.taker.ticket, &places)) {
         return true;
     }
     size_t env = 0, breaks = 0;
-    for (; env < store->envs; env++) {
-        struct row row = row_plus(store, step, env);
-        uint8_t flags = flags_at(store, row.cell);
+    for (; env < storage->envs; env++) {
+        struct row row = row_plus(storage, step, env);
+        uint8_t flags = flags_at(storage, row.cell);
         if ((envs && !envs[env]) || !awaits_successor(flags) || flags & ROW_BREAKS) {
             continue;
         }
-        if (!write_final_obs(store, appender, NULL, env, row)) {
+        if (!write_final_obs(storage, appender, NULL, env, row)) {
             break;
         }
         CRASH_POINT("append.late_final_written");
-        __atomic_fetch_or(&store->flags[row.cell], ROW_BREAKS, __ATOMIC_RELEASE); /* [break] */
+        __atomic_fetch_or(&storage->flags[row.cell], ROW_BREAKS, __ATOMIC_RELEASE); /* [break] */
         breaks++;
     }
-    count_breaks(&store->lanes[step.lane], breaks);
-    unlock_blocks(store, &places);
-    return env == store->envs;
+    count_breaks(&storage->lanes[step.lane], breaks);
+    unlock_blocks(storage, &places);
+    return env == storage->envs;
 }
 
-static bool write_piece(struct store *store, struct appender *appender,
+static bool write_piece(struct storage *storage, struct appender *appender,
                         const struct addition *addition, struct piece *piece) {
     size_t cell = piece->start.cell;
-    size_t cached_cell = store->cached ? appender->next.cached.row.cell : cell;
+    size_t cached_cell = storage->cached ? appender->next.cached.row.cell : cell;
     const struct source *sources = addition->sources;
-    if (store->largest_compressed && !(sources = encode_piece(store, appender, addition, piece))) {
+    if (storage->largest_compressed &&
+        !(sources = encode_piece(storage, appender, addition, piece))) {
         return false;
     }
-    fence_for_large_values(store);
+    fence_for_large_values(storage);
     pack_rows(&appender->packing, sources, addition->castings,
-              store->largest_compressed ? 0 : piece->first, piece->count,
-              store->rows + cached_cell * store->row_bytes);
+              storage->largest_compressed ? 0 : piece->first, piece->count,
+              storage->rows + cached_cell * storage->row_bytes);
     if (appender->packing.comparison) {
-        link_piece(store, appender, addition, piece);
+        link_piece(storage, appender, addition, piece);
     }
-    copy_one((char *)store->flags + cell, (const char *)appender->flags, piece->count);
-    for (size_t i = 0; store->first_priorities && i < piece->count; i++) {
+    copy_one((char *)storage->flags + cell, (const char *)appender->flags, piece->count);
+    for (size_t i = 0; storage->first_priorities && i < piece->count; i++) {
         float given = addition->priorities ? addition->priorities[piece->first + i] : -1.0f;
-        store->first_priorities[cell + i] =
+        storage->first_priorities[cell + i] =
             addition->links || !addition->priorities ? given : fabsf(given);
     }
     for (size_t i = 0; piece->finals && i < piece->count; i++) {
         uint8_t flags = appender->flags[i];
-        if (has_final_obs(flags) && !write_final_obs(store, appender, addition, piece->first + i,
-                                                     row_plus(store, piece->start, i))) {
+        if (has_final_obs(flags) && !write_final_obs(storage, appender, addition, piece->first + i,
+                                                     row_plus(storage, piece->start, i))) {
             return false;
         }
     }
     if (piece->breaks) {
-        count_breaks(&store->lanes[piece->start.lane], piece->breaks);
+        count_breaks(&storage->lanes[piece->start.lane], piece->breaks);
     }
     return true;
 }
 
 /* Moves the appender to the lane's end. False if that makes no sense. */
-static bool seek(const struct store *store, struct appender *appender) {
+static bool seek(const struct storage *storage, struct appender *appender) {
     size_t lane = appender->grower.lane;
-    uint64_t end = load_acquire(&store->lanes[lane].committed.position); /* [commit] */
+    uint64_t end = load_acquire(&storage->lanes[lane].committed.position); /* [commit] */
     if (end != appender->next.indexed.row.position) {
-        if (end % store->envs || end >= POSITION_LIMIT) {
+        if (end % storage->envs || end >= POSITION_LIMIT) {
             return false;
         }
-        appender->next = places_of(store, lane, end);
+        appender->next = places_of(storage, lane, end);
         appender->cut = appender->failed = true;
     }
     return true;
@@ -520,44 +525,45 @@ static enum outcome failure(struct appender *appender) {
     struct grower *grower = &appender->grower;
     enum outcome outcome = grower->failure;
     grower->failure = DONE;
-    log_free_uncommitted(grower->store, grower->taker.ticket, grower->lane);
+    log_free_uncommitted(grower->storage, grower->taker.ticket, grower->lane);
     return outcome == DONE ? CORRUPT : outcome;
 }
 
 /* Nothing will follow from the last step, which may be a dead writer's. Stored once, its pending
  * next values become finals. */
-static bool settle_last_step(struct store *store, struct appender *appender, const uint8_t *envs) {
+static bool settle_last_step(struct storage *storage, struct appender *appender,
+                             const uint8_t *envs) {
     struct row next = appender->next.indexed.row;
-    struct pending *pending = pending_of(store, next.lane, next.position);
+    struct pending *pending = pending_of(storage, next.lane, next.position);
     if (!pending) {
         return true;
     }
     expect_pending(&appender->comparison, pending);
-    if (!write_late_final_obs(store, appender, envs)) {
+    if (!write_late_final_obs(storage, appender, envs)) {
         return false;
     }
     /* A dead writer may have left the spare one with an end that the lane has yet to reach. */
-    bool first_in_use = pending == pending_at(store, next.lane, 0);
-    store_relaxed(&pending_at(store, next.lane, first_in_use)->end, 0);
+    bool first_in_use = pending == pending_at(storage, next.lane, 0);
+    store_relaxed(&pending_at(storage, next.lane, first_in_use)->end, 0);
     store_release(&pending->end, 0); /* [pending] */
     /* The guard has passed these rows already, and would scan their new finals only when a later
      * step comes. None may come, so they are scanned here. */
-    if (guard_is_on(store->findings)) {
-        scan_last_step(store, step_before(store, next));
+    if (guard_is_on(storage->findings)) {
+        scan_last_step(storage, step_before(storage, next));
     }
-    signal_nudge(&store->control[DATA_SIGNAL]);
+    signal_nudge(&storage->control[DATA_SIGNAL]);
     return true;
 }
 
 /* If it fails, the lane has the rows that it had, and the piece can be tried again. */
-static bool append_piece(struct store *store, struct appender *appender,
+static bool append_piece(struct storage *storage, struct appender *appender,
                          const struct addition *addition, struct piece *piece) {
-    flag_piece(store, appender, addition, piece);
+    flag_piece(storage, appender, addition, piece);
     CRASH_POINT("append.planned");
-    if (piece->late_breaks && !write_late_final_obs(store, appender, appender->last_breaks)) {
+    if (piece->late_breaks && !write_late_final_obs(storage, appender, appender->last_breaks)) {
         return false;
     }
-    enum outcome held = hold_blocks(store, appender);
+    enum outcome held = hold_blocks(storage, appender);
     if (held != DONE) {
         appender->grower.failure = held;
         appender->failed = true;
@@ -565,24 +571,24 @@ static bool append_piece(struct store *store, struct appender *appender,
     }
     piece->start = appender->next.indexed.row;
     CRASH_POINT("append.claimed");
-    bool written = write_piece(store, appender, addition, piece);
-    if (written && compares_before_packing(store)) {
-        remember_last_step(store, &appender->comparison, addition, piece);
+    bool written = write_piece(storage, appender, addition, piece);
+    if (written && compares_before_packing(storage)) {
+        remember_last_step(storage, &appender->comparison, addition, piece);
     }
     CRASH_POINT("append.written");
     if (written) {
-        lane_commit(&store->lanes[piece->start.lane], piece->start.position + piece->count,
+        lane_commit(&storage->lanes[piece->start.lane], piece->start.position + piece->count,
                     piece->invalid);
     }
     CRASH_POINT("append.committed");
-    unlock_blocks(store, &appender->next);
+    unlock_blocks(storage, &appender->next);
     appender->failed = !written;
     return written;
 }
 
-enum outcome append_rows(struct store *store, struct appender *appender,
+enum outcome append_rows(struct storage *storage, struct appender *appender,
                          const struct addition *addition, size_t *added) {
-    if (!seek(store, appender) || (appender->cut && !settle_last_step(store, appender, NULL))) {
+    if (!seek(storage, appender) || (appender->cut && !settle_last_step(storage, appender, NULL))) {
         return failure(appender);
     }
     appender->packing.total_rows = addition->count;
@@ -590,38 +596,38 @@ enum outcome append_rows(struct store *store, struct appender *appender,
     while (*added < addition->count) {
         struct piece piece = {.first = *added};
         piece.count = MIN(MIN(addition->count - *added, appender->piece_rows),
-                          rows_left_in_block(&store->block_pool, &next->indexed));
-        if (store->cached) {
-            enum outcome admitted = cache_admit(store);
+                          rows_left_in_block(&storage->block_pool, &next->indexed));
+        if (storage->cached) {
+            enum outcome admitted = cache_admit(storage);
             if (admitted != DONE) {
                 return admitted;
             }
-            piece.count = MIN(piece.count, rows_left_in_block(&store->cache_pool, &next->cached));
+            piece.count = MIN(piece.count, rows_left_in_block(&storage->cache_pool, &next->cached));
         }
         bool cut = appender->cut;
-        if (!append_piece(store, appender, addition, &piece)) {
+        if (!append_piece(storage, appender, addition, &piece)) {
             appender->cut = cut;
             return failure(appender);
         }
-        if (store->episodic) {
+        if (storage->episodic) {
             copy_one((char *)appender->last_flags,
-                     (const char *)appender->flags + piece.count - store->envs, store->envs);
+                     (const char *)appender->flags + piece.count - storage->envs, storage->envs);
         }
         *added += piece.count;
-        place_advance(&store->block_pool, &next->indexed, piece.count);
-        if (store->cached) {
-            place_advance(&store->cache_pool, &next->cached, piece.count);
+        place_advance(&storage->block_pool, &next->indexed, piece.count);
+        if (storage->cached) {
+            place_advance(&storage->cache_pool, &next->cached, piece.count);
         }
         appender->author = addition->author;
     }
-    signal_nudge(&store->control[DATA_SIGNAL]);
+    signal_nudge(&storage->control[DATA_SIGNAL]);
     return DONE;
 }
 
-enum outcome append_break(struct store *store, struct appender *appender,
+enum outcome append_break(struct storage *storage, struct appender *appender,
                           const uint8_t *with_next) {
     appender->cut = true;
-    return seek(store, appender) && settle_last_step(store, appender, with_next)
+    return seek(storage, appender) && settle_last_step(storage, appender, with_next)
                ? DONE
                : failure(appender);
 }

@@ -51,19 +51,20 @@ struct appender {
 
 /* Whether an add only copies that column into the rows, and never compares, compresses or tests
  * it. */
-bool is_only_packed(const struct store *store, size_t column);
+bool is_only_packed(const struct storage *storage, size_t column);
 
 /* `limits` may be NULL, unless the buffer can grow. */
-bool appender_init(struct appender *appender, struct store *store, size_t lane, uint64_t ticket,
+bool appender_init(struct appender *appender, struct storage *storage, size_t lane, uint64_t ticket,
                    struct limit_reader *limits);
 void appender_free(struct appender *appender);
 
 /* Goes on from row `*added`, and counts there the rows that it commits. NO_ROOM if the log cannot
  * grow. After DISK_BEHIND or DISK_FAILED, call it again once the flusher has moved. */
-enum outcome append_rows(struct store *store, struct appender *appender,
+enum outcome append_rows(struct storage *storage, struct appender *appender,
                          const struct addition *addition, size_t *added);
 
 /* Marks a break in time after the last step. Stored once, its rows keep their next observations, in
  * the envs that are true in `with_next`, or in all if that is NULL. After NO_ROOM or DISK_BEHIND
  * they stay pending, and the next add tries again. */
-enum outcome append_break(struct store *store, struct appender *appender, const uint8_t *with_next);
+enum outcome append_break(struct storage *storage, struct appender *appender,
+                          const uint8_t *with_next);

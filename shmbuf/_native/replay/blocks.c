@@ -10,20 +10,20 @@
  * in an old block would be evicted too soon, but leaving all such blocks unused would cost the
  * buffer its promised capacity. An elastic pool promises none, and its log evicts by the blocks'
  * ages, so it looks only at the newest turn. */
-static uint64_t most_turns_back(const struct store *store, const struct pool *pool) {
-    return store->elastic && pool == store->row_pool ? 1 : pool->count / 2;
+static uint64_t most_turns_back(const struct storage *storage, const struct pool *pool) {
+    return storage->elastic && pool == storage->row_pool ? 1 : pool->count / 2;
 }
 
-static bool is_young(const struct store *store, const struct pool *pool, size_t block) {
-    return load_relaxed(pool->cursor) - pool_age(pool, block) <= most_turns_back(store, pool);
+static bool is_young(const struct storage *storage, const struct pool *pool, size_t block) {
+    return load_relaxed(pool->cursor) - pool_age(pool, block) <= most_turns_back(storage, pool);
 }
 
 /* Looks for a block whose taker died before a table led to it. It must be younger than the lane's
  * other blocks, since evicting a block evicts all of the lane's earlier rows. */
-static bool vacate_abandoned(const struct store *store, const struct pool *pool, uint64_t ticket,
-                             struct row row, size_t *block) {
+static bool vacate_abandoned(const struct storage *storage, const struct pool *pool,
+                             uint64_t ticket, struct row row, size_t *block) {
     uint64_t end = load_relaxed(pool->cursor);
-    uint64_t turn = end - MIN(end, most_turns_back(store, pool));
+    uint64_t turn = end - MIN(end, most_turns_back(storage, pool));
     if (row.position > floor_in(lane_floor_word(pool_floor(pool, row.lane)))) {
         size_t newest = place_in(pool, row.lane, row.position - 1).block;
         turn = MAX(turn, load_relaxed(&block_in(pool, newest)->used_turn));
@@ -43,16 +43,16 @@ static void mark_used(const struct pool *pool, size_t block) {
 }
 
 /* Locks the block that the row is to lie in, and evicts the rows that it had. */
-static enum outcome vacate_block(const struct store *store, const struct pool *pool,
+static enum outcome vacate_block(const struct storage *storage, const struct pool *pool,
                                  const struct taker *taker, struct row row, bool again,
                                  size_t *block) {
-    if (!store->private_blocks) {
-        return again && vacate_abandoned(store, pool, taker->ticket, row, block)
+    if (!storage->private_blocks) {
+        return again && vacate_abandoned(storage, pool, taker->ticket, row, block)
                    ? DONE
                    : pool_vacate_oldest(pool, taker, block);
     }
-    *block =
-        row.lane * store->private_blocks + unit_number(pool, row.position) % store->private_blocks;
+    *block = row.lane * storage->private_blocks +
+             unit_number(pool, row.position) % storage->private_blocks;
     if (!pool_try_lock(pool, taker->ticket, *block)) {
         return CORRUPT;
     }
@@ -62,10 +62,11 @@ static enum outcome vacate_block(const struct store *store, const struct pool *p
 }
 
 /* A private block is always resumed, since evicting it would cost the lane its rows. */
-enum outcome block_take(struct store *store, const struct pool *pool, const struct taker *taker,
+enum outcome block_take(struct storage *storage, const struct pool *pool, const struct taker *taker,
                         struct row_place *place, bool again) {
     struct row *next = &place->row;
-    if ((next->offset || store->private_blocks || (again && is_young(store, pool, place->block))) &&
+    if ((next->offset || storage->private_blocks ||
+         (again && is_young(storage, pool, place->block))) &&
         block_resume(pool, taker->ticket, place)) {
         if (again) {
             mark_used(pool, place->block);
@@ -80,19 +81,19 @@ enum outcome block_take(struct store *store, const struct pool *pool, const stru
     }
     size_t block;
     uint64_t committed, invalid, number = unit_number(pool, next->position);
-    enum outcome outcome = lane_committed(&store->lanes[next->lane], &committed, &invalid)
-                               ? vacate_block(store, pool, taker, *next, again, &block)
+    enum outcome outcome = lane_committed(&storage->lanes[next->lane], &committed, &invalid)
+                               ? vacate_block(storage, pool, taker, *next, again, &block)
                                : CORRUPT;
     if (outcome != DONE) {
         return outcome;
     }
-    if (!tables_make_room(&pool->tables, &pool->open, store->lanes, next->lane, number,
+    if (!tables_make_room(&pool->tables, &pool->open, storage->lanes, next->lane, number,
                           pool->unit_rows, block)) {
         pool_unlock(pool, block);
         return CORRUPT;
     }
-    if (store->cached) {
-        cache_charge_block(store, pool);
+    if (storage->cached) {
+        cache_charge_block(storage, pool);
     }
     /* Before the owner: the table may lead here already, and a successor would resume the block. */
     store_relaxed(&block_in(pool, block)->invalid_before, invalid);
@@ -107,14 +108,14 @@ enum outcome block_take(struct store *store, const struct pool *pool, const stru
     return DONE;
 }
 
-static uint64_t count_invalid(const struct store *store, size_t lane, uint64_t position,
+static uint64_t count_invalid(const struct storage *storage, size_t lane, uint64_t position,
                               uint64_t end) {
     uint64_t invalid = 0;
     while (position < end) {
-        struct row row = locate(store, lane, position);
-        size_t count = MIN(end - position, contiguous_rows(store, row));
+        struct row row = locate(storage, lane, position);
+        size_t count = MIN(end - position, contiguous_rows(storage, row));
         for (size_t i = 0; i < count; i++) {
-            invalid += flags_at(store, row.cell + i) & ROW_INVALID;
+            invalid += flags_at(storage, row.cell + i) & ROW_INVALID;
         }
         position += count;
     }
@@ -122,53 +123,54 @@ static uint64_t count_invalid(const struct store *store, size_t lane, uint64_t p
 }
 
 struct counting {
-    const struct store *store;
+    const struct storage *storage;
     struct row oldest;
     uint64_t block_start, invalid_gone;
 };
 
 static enum outcome count_in_oldest_block(void *context) {
     struct counting *counting = context;
-    const struct store *store = counting->store;
+    const struct storage *storage = counting->storage;
     struct row oldest = counting->oldest;
-    if (row_is_intact(store, oldest.lane, oldest.position)) {
+    if (row_is_intact(storage, oldest.lane, oldest.position)) {
         counting->invalid_gone =
-            load_relaxed(&store->blocks[block_of(store, oldest)].invalid_before) +
-            count_invalid(store, oldest.lane, counting->block_start, oldest.position);
+            load_relaxed(&storage->blocks[block_of(storage, oldest)].invalid_before) +
+            count_invalid(storage, oldest.lane, counting->block_start, oldest.position);
     }
-    return row_is_intact(store, oldest.lane, oldest.position) ? DONE : OVERTAKEN;
+    return row_is_intact(storage, oldest.lane, oldest.position) ? DONE : OVERTAKEN;
 }
 
 /* Counts the invalid rows that have aged out. Any peer may raise a floor, so no count can be kept
  * beside it. The oldest row's block has the count up to its own start instead. */
-static bool count_invalid_gone(const struct store *store, size_t lane, struct lane_counts *counts) {
+static bool count_invalid_gone(const struct storage *storage, size_t lane,
+                               struct lane_counts *counts) {
     struct span span = counts->span;
-    if (span.oldest == span.end || load_relaxed(&store->lanes[lane].invalid_end) <= span.oldest) {
+    if (span.oldest == span.end || load_relaxed(&storage->lanes[lane].invalid_end) <= span.oldest) {
         counts->invalid_gone = counts->invalid_ever;
         return true;
     }
-    struct row oldest = locate(store, lane, span.oldest);
+    struct row oldest = locate(storage, lane, span.oldest);
     struct owner first;
-    if (!pool_owner(&store->block_pool, block_of(store, oldest), &first) ||
+    if (!pool_owner(&storage->block_pool, block_of(storage, oldest), &first) ||
         span.oldest - first.position > oldest.offset) {
         return false;
     }
-    struct counting counting = {store, oldest, first.position, 0};
-    bool counted = readers_run(&store->readers, count_in_oldest_block, &counting) == DONE;
+    struct counting counting = {storage, oldest, first.position, 0};
+    bool counted = readers_run(&storage->readers, count_in_oldest_block, &counting) == DONE;
     counts->invalid_gone = counting.invalid_gone;
     return counted;
 }
 
-bool count_lane(const struct store *store, size_t index, struct lane_counts *counts) {
-    struct lane *lane = &store->lanes[index];
+bool count_lane(const struct storage *storage, size_t index, struct lane_counts *counts) {
+    struct lane *lane = &storage->lanes[index];
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
         if (!lane_committed(lane, &counts->span.end, &counts->invalid_ever)) {
             return false;
         }
         uint64_t end = counts->span.end;
         counts->span.oldest =
-            MIN(oldest_held(lane_oldest_intact(lane), end, store->lane_rows), end);
-        if (count_invalid_gone(store, index, counts)) {
+            MIN(oldest_held(lane_oldest_intact(lane), end, storage->lane_rows), end);
+        if (count_invalid_gone(storage, index, counts)) {
             return counts_make_sense(counts);
         }
     }

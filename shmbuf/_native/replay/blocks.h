@@ -39,15 +39,15 @@ static inline bool block_resume(const struct pool *pool, uint64_t ticket,
 
 /* Locks a block for the lane's next row, and moves `next` into it. DONE, CORRUPT or DISK_BEHIND.
  * `again`: an earlier attempt at that row may have left a block for it. */
-enum outcome block_take(struct store *store, const struct pool *pool, const struct taker *taker,
+enum outcome block_take(struct storage *storage, const struct pool *pool, const struct taker *taker,
                         struct row_place *next, bool again);
 
-static inline enum outcome block_hold(struct store *store, const struct pool *pool,
+static inline enum outcome block_hold(struct storage *storage, const struct pool *pool,
                                       const struct taker *taker, struct row_place *next,
                                       bool again) {
     return next->row.offset && !again && block_resume(pool, taker->ticket, next)
                ? DONE
-               : block_take(store, pool, taker, next, again);
+               : block_take(storage, pool, taker, next, again);
 }
 
 static inline void block_unlock(const struct pool *pool, const struct row_place *place) {
@@ -56,4 +56,4 @@ static inline void block_unlock(const struct pool *pool, const struct row_place 
 }
 
 /* False when the counts make no sense. */
-bool count_lane(const struct store *store, size_t lane, struct lane_counts *counts);
+bool count_lane(const struct storage *storage, size_t lane, struct lane_counts *counts);

@@ -14,15 +14,15 @@
 #include "unwritten.h"
 
 /* For the flusher, which calls these two in this order, and from one thread. */
-static inline void cache_set_location(const struct store *store, struct row row,
+static inline void cache_set_location(const struct storage *storage, struct row row,
                                       uint64_t location) {
-    store_relaxed(&store->locations[row.cell], location);
+    store_relaxed(&storage->locations[row.cell], location);
 }
-void cache_publish_written(const struct store *store, size_t lane, uint64_t end);
+void cache_publish_written(const struct storage *storage, size_t lane, uint64_t end);
 
 /* Both stop at the lane's `written`. The first drops rows for good, when the disk is short. */
-void cache_drop_below(const struct store *store, size_t lane, uint64_t position);
-void cache_evict_below(const struct store *store, size_t lane, uint64_t position);
+void cache_drop_below(const struct storage *storage, size_t lane, uint64_t position);
+void cache_evict_below(const struct storage *storage, size_t lane, uint64_t position);
 
 /* Consecutive steps of a lane that are on disk. The arrays have an item for each row. */
 struct rows_on_disk {
@@ -35,8 +35,8 @@ struct rows_on_disk {
 
 /* Appends them to the index of a lane that has no writer and nothing unwritten. If they do not
  * follow from its rows, those are dropped. */
-enum outcome cache_enter(struct store *store, uint64_t ticket, const struct rows_on_disk *rows);
+enum outcome cache_enter(struct storage *storage, uint64_t ticket, const struct rows_on_disk *rows);
 
 /* Lets a lane go on from a later position, as if all before it had aged out. `invalid` counts the
  * invalid rows among those that it skips. It works with or without a store. */
-void lane_skip_to(const struct store *store, size_t lane, uint64_t position, uint64_t invalid);
+void lane_skip_to(const struct storage *storage, size_t lane, uint64_t position, uint64_t invalid);

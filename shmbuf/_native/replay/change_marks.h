@@ -13,23 +13,23 @@
 #define CHANGE_MARKS(X) X(MARK_SAVED, 1) X(MARK_CHANGED, 2)
 enum { CHANGE_MARKS(AS_ENUMERATOR) };
 
-static inline void changes_mark(const struct store *store, size_t cell) {
-    if (store->changed) {
-        __atomic_store_n(&store->changed[cell / CELLS_PER_MARK], MARK_CHANGED,
+static inline void changes_mark(const struct storage *storage, size_t cell) {
+    if (storage->changed) {
+        __atomic_store_n(&storage->changed[cell / CELLS_PER_MARK], MARK_CHANGED,
                          __ATOMIC_RELEASE); /* [changed] */
     }
 }
 
-static inline void changes_mark_range(const struct store *store, size_t cell, size_t count) {
-    for (size_t at = cell; store->changed && at < cell + count;
+static inline void changes_mark_range(const struct storage *storage, size_t cell, size_t count) {
+    for (size_t at = cell; storage->changed && at < cell + count;
          at += CELLS_PER_MARK - at % CELLS_PER_MARK) {
-        changes_mark(store, at);
+        changes_mark(storage, at);
     }
 }
 
-static inline void changes_mark_update(const struct store *store, size_t cell) {
-    if (store->changed_updates) {
-        __atomic_store_n(&store->changed_updates[cell], 1, __ATOMIC_RELEASE); /* [changed] */
-        changes_mark(store, cell);
+static inline void changes_mark_update(const struct storage *storage, size_t cell) {
+    if (storage->changed_updates) {
+        __atomic_store_n(&storage->changed_updates[cell], 1, __ATOMIC_RELEASE); /* [changed] */
+        changes_mark(storage, cell);
     }
 }

@@ -17,22 +17,22 @@ enum { IS_BAD = 1, IS_REPORTED = 2, IS_UPDATED = 4, UPDATE_FAILS = 8, KNOWN_BITS
 
 #define NO_LEAF (-1.0f)
 
-static size_t leaf_bytes(const struct store *store) {
-    return store->first_priorities ? sizeof(float) : 0;
+static size_t leaf_bytes(const struct storage *storage) {
+    return storage->first_priorities ? sizeof(float) : 0;
 }
 
-static size_t values_bytes(const struct store *store) {
-    return store->updates ? store->update_bytes - sizeof(struct update) : 0;
+static size_t values_bytes(const struct storage *storage) {
+    return storage->updates ? storage->update_bytes - sizeof(struct update) : 0;
 }
 
-static size_t cell_count(const struct store *store) {
-    return store->block_count * store->block_rows;
+static size_t cell_count(const struct storage *storage) {
+    return storage->block_count * storage->block_rows;
 }
 
 /* Moves on to the next group that has to be saved, and takes its mark. False if there is none. */
-static bool take_next_mark(const struct store *store, struct changes_pass *pass) {
-    uint8_t *mark = store->changed + (pass->stop + CELLS_PER_MARK - 1) / CELLS_PER_MARK;
-    uint8_t *end = store->changed + (cell_count(store) + CELLS_PER_MARK - 1) / CELLS_PER_MARK;
+static bool take_next_mark(const struct storage *storage, struct changes_pass *pass) {
+    uint8_t *mark = storage->changed + (pass->stop + CELLS_PER_MARK - 1) / CELLS_PER_MARK;
+    uint8_t *end = storage->changed + (cell_count(storage) + CELLS_PER_MARK - 1) / CELLS_PER_MARK;
     if (pass->everything) {
         while (mark < end && !__atomic_load_n(mark, __ATOMIC_RELAXED)) {
             mark++;
@@ -44,97 +44,97 @@ static bool take_next_mark(const struct store *store, struct changes_pass *pass)
         return false;
     }
     __atomic_exchange_n(mark, MARK_SAVED, __ATOMIC_ACQUIRE); /* [changed] */
-    pass->cell = (size_t)(mark - store->changed) * CELLS_PER_MARK;
-    pass->stop = MIN(pass->cell + CELLS_PER_MARK, cell_count(store));
+    pass->cell = (size_t)(mark - storage->changed) * CELLS_PER_MARK;
+    pass->stop = MIN(pass->cell + CELLS_PER_MARK, cell_count(storage));
     return true;
 }
 
 /* Copies the row's update, if it has one, and adds to its `bits`. False if updates kept coming. */
-static bool copy_update(const struct store *store, struct row row, char *to, uint8_t *bits) {
+static bool copy_update(const struct storage *storage, struct row row, char *to, uint8_t *bits) {
     for (unsigned failures = 1;; failures++) {
-        uint64_t versions = update_versions(store, row, 1);
-        const struct update_record *record = updated_record(store, row);
+        uint64_t versions = update_versions(storage, row, 1);
+        const struct update_record *record = updated_record(storage, row);
         uint8_t found = 0;
         if (record) {
             found = IS_UPDATED | (load_relaxed(&record->stamp) & UPDATE_IS_BAD ? UPDATE_FAILS : 0);
-            memcpy(to, record_values(record), values_bytes(store));
+            memcpy(to, record_values(record), values_bytes(storage));
         }
-        if (!updates_came(store, row, 1, versions)) {
+        if (!updates_came(storage, row, 1, versions)) {
             *bits |= found;
             return true;
         }
-        if (!updates_allow_retry(store, failures, values_bytes(store))) {
+        if (!updates_allow_retry(storage, failures, values_bytes(storage))) {
             return false;
         }
     }
 }
 
-static bool take_update_mark(const struct store *store, size_t cell) {
-    uint8_t *mark = &store->changed_updates[cell];
+static bool take_update_mark(const struct storage *storage, size_t cell) {
+    uint8_t *mark = &storage->changed_updates[cell];
     return __atomic_load_n(mark, __ATOMIC_RELAXED) &&
            __atomic_exchange_n(mark, 0, __ATOMIC_ACQUIRE); /* [changed] */
 }
 
 /* Returns the bytes written, or 0 if updates kept coming. A verdict from `bad_end` on is clean,
  * whatever an earlier row has left in its cell. */
-static size_t write_row(const struct store *store, struct row row, bool everything, char *to) {
-    uint64_t bad_end = load_acquire(&store->lanes[row.lane].bad_end); /* [verdict] */
-    uint8_t bits = (row.position < bad_end && verdict_is_bad(store, row.cell) ? IS_BAD : 0) |
-                   (flags_at(store, row.cell) & ROW_REPORTED ? IS_REPORTED : 0);
-    size_t size = 1 + leaf_bytes(store);
-    if (store->first_priorities) {
+static size_t write_row(const struct storage *storage, struct row row, bool everything, char *to) {
+    uint64_t bad_end = load_acquire(&storage->lanes[row.lane].bad_end); /* [verdict] */
+    uint8_t bits = (row.position < bad_end && verdict_is_bad(storage, row.cell) ? IS_BAD : 0) |
+                   (flags_at(storage, row.cell) & ROW_REPORTED ? IS_REPORTED : 0);
+    size_t size = 1 + leaf_bytes(storage);
+    if (storage->first_priorities) {
         float leaf = NO_LEAF;
-        if (leaves_are_shared(store)) {
-            shared_leaf_load(store, row, &leaf);
+        if (leaves_are_shared(storage)) {
+            shared_leaf_load(storage, row, &leaf);
         } else {
-            leaf = store->first_tree.levels[0][row.cell];
+            leaf = storage->first_tree.levels[0][row.cell];
         }
         memcpy(to + 1, &leaf, sizeof leaf);
     }
-    if (store->updates && (take_update_mark(store, row.cell) || everything) &&
-        !copy_update(store, row, to + size, &bits)) {
-        __atomic_store_n(&store->changed_updates[row.cell], 1, __ATOMIC_RELAXED);
+    if (storage->updates && (take_update_mark(storage, row.cell) || everything) &&
+        !copy_update(storage, row, to + size, &bits)) {
+        __atomic_store_n(&storage->changed_updates[row.cell], 1, __ATOMIC_RELAXED);
         return 0;
     }
     *to = (char)bits;
-    return size + (bits & IS_UPDATED ? values_bytes(store) : 0);
+    return size + (bits & IS_UPDATED ? values_bytes(storage) : 0);
 }
 
 /* Finds the held rows among the first of the pass's cells that lie in one block. It moves the pass
  * on to the first of them, or past those cells if there is none. */
-static size_t held_rows(const struct store *store, struct changes_pass *pass, struct row *row) {
-    size_t block_end = (block_number(store, pass->cell) + 1) * store->block_rows;
+static size_t held_rows(const struct storage *storage, struct changes_pass *pass, struct row *row) {
+    size_t block_end = (block_number(storage, pass->cell) + 1) * storage->block_rows;
     size_t count = MIN(pass->stop, block_end) - pass->cell;
     struct span span;
-    if (!row_in_cell(store, pass->cell, row) ||
-        !lane_span(&store->lanes[row->lane], store->lane_rows, &span) ||
+    if (!row_in_cell(storage, pass->cell, row) ||
+        !lane_span(&storage->lanes[row->lane], storage->lane_rows, &span) ||
         MAX(row->position, span.oldest) >= MIN(row->position + count, span.end)) {
         pass->cell += count;
         return 0;
     }
     uint64_t end = MIN(row->position + count, span.end);
-    *row = row_plus(store, *row, span.oldest - MIN(span.oldest, row->position));
+    *row = row_plus(storage, *row, span.oldest - MIN(span.oldest, row->position));
     pass->cell = row->cell;
     return end - row->position;
 }
 
-enum outcome changes_take(const struct store *store, struct changes_pass *pass, char *to,
+enum outcome changes_take(const struct storage *storage, struct changes_pass *pass, char *to,
                           size_t size, size_t *used) {
-    size_t most = sizeof(struct run_head) + 1 + leaf_bytes(store) + values_bytes(store);
+    size_t most = sizeof(struct run_head) + 1 + leaf_bytes(storage) + values_bytes(storage);
     struct run_head *run = NULL;
     *used = 0;
-    while (pass->cell < pass->stop || take_next_mark(store, pass)) {
+    while (pass->cell < pass->stop || take_next_mark(storage, pass)) {
         struct row row;
-        for (size_t count = held_rows(store, pass, &row); count; count--) {
+        for (size_t count = held_rows(storage, pass, &row); count; count--) {
             if (size - *used < most) {
                 return *used ? UNFINISHED : NO_ROOM;
             }
-            uint64_t id = (uint64_t)id_of(store, row);
-            if (!run || run->first_id + run->rows * store->lane_count != id) {
+            uint64_t id = (uint64_t)id_of(storage, row);
+            if (!run || run->first_id + run->rows * storage->lane_count != id) {
                 *(run = (struct run_head *)(to + *used)) = (struct run_head){id, 0};
                 *used += sizeof *run;
             }
-            size_t written = write_row(store, row, pass->everything, to + *used);
+            size_t written = write_row(storage, row, pass->everything, to + *used);
             if (!written) {
                 return UNFINISHED;
             }
@@ -147,43 +147,43 @@ enum outcome changes_take(const struct store *store, struct changes_pass *pass, 
     return DONE;
 }
 
-static void restore_leaf(struct store *store, struct row row, float leaf) {
-    struct lane *lane = &store->lanes[row.lane];
+static void restore_leaf(struct storage *storage, struct row row, float leaf) {
+    struct lane *lane = &storage->lanes[row.lane];
     if (!(leaf >= 0 && leaf <= LARGEST_LEAF)) {
         return;
     }
-    if (leaves_are_shared(store)) {
-        shared_leaf_restore(store, row, leaf);
+    if (leaves_are_shared(storage)) {
+        shared_leaf_restore(storage, row, leaf);
     } else if (row.position < MAX(load_relaxed(&lane->synced), load_relaxed(&lane->leaves_end))) {
-        store->first_tree.levels[0][row.cell] = leaf;
+        storage->first_tree.levels[0][row.cell] = leaf;
     }
 }
 
-static void restore_row(struct store *store, struct row row, const char *from) {
-    struct lane *lane = &store->lanes[row.lane];
+static void restore_row(struct storage *storage, struct row row, const char *from) {
+    struct lane *lane = &storage->lanes[row.lane];
     uint8_t bits = (uint8_t)*from;
     if (bits & IS_BAD) {
-        store->verdicts[row.cell] = 1;
+        storage->verdicts[row.cell] = 1;
         store_relaxed(&lane->bad_end, MAX(load_relaxed(&lane->bad_end), row.position + 1));
     }
     if (bits & IS_REPORTED) {
-        __atomic_fetch_or(&store->flags[row.cell], ROW_REPORTED, __ATOMIC_RELAXED);
+        __atomic_fetch_or(&storage->flags[row.cell], ROW_REPORTED, __ATOMIC_RELAXED);
     }
-    if (store->first_priorities) {
+    if (storage->first_priorities) {
         float leaf;
         memcpy(&leaf, from + 1, sizeof leaf);
-        restore_leaf(store, row, leaf);
+        restore_leaf(storage, row, leaf);
     }
     if (bits & IS_UPDATED) {
-        struct update_record *record = &update_at(store, row.cell)->record;
+        struct update_record *record = &update_at(storage, row.cell)->record;
         store_relaxed(&record->stamp,
-                      update_stamp(store, row) | (bits & UPDATE_FAILS ? UPDATE_IS_BAD : 0));
-        memcpy(record_values(record), from + 1 + leaf_bytes(store), values_bytes(store));
+                      update_stamp(storage, row) | (bits & UPDATE_FAILS ? UPDATE_IS_BAD : 0));
+        memcpy(record_values(record), from + 1 + leaf_bytes(storage), values_bytes(storage));
     }
-    store->changed[row.cell / CELLS_PER_MARK] = MARK_SAVED;
+    storage->changed[row.cell / CELLS_PER_MARK] = MARK_SAVED;
 }
 
-bool changes_apply(struct store *store, const char *from, size_t size) {
+bool changes_apply(struct storage *storage, const char *from, size_t size) {
     for (const char *end = from + size; from < end;) {
         struct run_head run;
         struct span span;
@@ -192,22 +192,23 @@ bool changes_apply(struct store *store, const char *from, size_t size) {
         }
         memcpy(&run, from, sizeof run);
         from += sizeof run;
-        if (run.first_id / store->lane_count >= POSITION_LIMIT) {
+        if (run.first_id / storage->lane_count >= POSITION_LIMIT) {
             return false;
         }
-        struct row row = row_of_id(store, run.first_id);
-        if (!lane_span(&store->lanes[row.lane], store->lane_rows, &span)) {
+        struct row row = row_of_id(storage, run.first_id);
+        if (!lane_span(&storage->lanes[row.lane], storage->lane_rows, &span)) {
             return false;
         }
-        for (uint32_t i = 0; i < run.rows; i++, row = row_plus(store, row, 1)) {
+        for (uint32_t i = 0; i < run.rows; i++, row = row_plus(storage, row, 1)) {
             uint8_t bits = from < end ? (uint8_t)*from : 0;
-            size_t taken = 1 + leaf_bytes(store) + (bits & IS_UPDATED ? values_bytes(store) : 0);
+            size_t taken =
+                1 + leaf_bytes(storage) + (bits & IS_UPDATED ? values_bytes(storage) : 0);
             if ((size_t)(end - from) < taken || bits > KNOWN_BITS ||
-                (bits & IS_UPDATED && !store->updates)) {
+                (bits & IS_UPDATED && !storage->updates)) {
                 return false;
             }
             if (row.position >= span.oldest && row.position < span.end) {
-                restore_row(store, row, from);
+                restore_row(storage, row, from);
             }
             from += taken;
         }

@@ -11,10 +11,10 @@ struct changes_pass {
 
 /* Writes the next changes, as docs/formats.md describes them, and counts their bytes in `used`.
  * UNFINISHED if it must be called again, and NO_ROOM if not even one row fits. */
-enum outcome changes_take(const struct store *store, struct changes_pass *pass, char *to,
+enum outcome changes_take(const struct storage *storage, struct changes_pass *pass, char *to,
                           size_t size, size_t *used);
 
 /* Puts changes back, in an arena that has no other peer yet. It passes over the rows that are not
  * held, and the leaves that are beyond their lane's `synced` and `leaves_end`. False if the bytes
  * make no sense. */
-bool changes_apply(struct store *store, const char *from, size_t size);
+bool changes_apply(struct storage *storage, const char *from, size_t size);

@@ -21,10 +21,10 @@ struct entry_head {
     uint32_t stamp;        /* of the row, the column and the key, so that no other entry passes */
 };
 
-static inline uint32_t entry_stamp(const struct store *store, struct row row,
+static inline uint32_t entry_stamp(const struct storage *storage, struct row row,
                                    const struct column *column, uint32_t key_checksum) {
-    uint64_t place = (uint64_t)(column - store->columns) << 32 | key_checksum;
-    return (uint32_t)scramble(scramble((uint64_t)id_of(store, row)) ^ place);
+    uint64_t place = (uint64_t)(column - storage->columns) << 32 | key_checksum;
+    return (uint32_t)scramble(scramble((uint64_t)id_of(storage, row)) ^ place);
 }
 
 static inline size_t entry_bytes(size_t size) {
@@ -39,16 +39,16 @@ static inline uint64_t reference_in(const char *record, const struct column *col
 
 /* Copies the head of one of the row's entries or keys, and returns its bytes. NULL if that offset
  * has no entry for a value of that size. */
-static inline const char *find_entry(const struct store *store, struct row row, uint64_t offset,
+static inline const char *find_entry(const struct storage *storage, struct row row, uint64_t offset,
                                      size_t value_bytes, struct entry_head *head) {
-    const char *at = offset % LOG_ALIGNMENT ? NULL : log_of_row(store, row, offset, sizeof *head);
+    const char *at = offset % LOG_ALIGNMENT ? NULL : log_of_row(storage, row, offset, sizeof *head);
     if (!at) {
         return NULL;
     }
     prefetch_row(at, MIN(value_bytes, 8 * CACHE_LINE));
     memcpy(head, at, sizeof *head);
     __asm__("" : "+m"(*head)); /* so that the compiler uses the copy, and never reads again */
-    return head->size <= value_bytes && log_of_row(store, row, offset, sizeof *head + head->size)
+    return head->size <= value_bytes && log_of_row(storage, row, offset, sizeof *head + head->size)
                ? at + sizeof *head
                : NULL;
 }

@@ -30,20 +30,20 @@ void decoder_begin_window(struct decoder *decoder);
 
 /* Decodes what the reference names. If that is not the row's value of that column, `to` is left
  * with anything, and `failed` is set: the row is gone, or else damaged. */
-void decode_value(struct decoder *decoder, const struct store *store, struct stored stored,
+void decode_value(struct decoder *decoder, const struct storage *storage, struct stored stored,
                   char *to);
 
-static inline void read_value(struct decoder *decoder, const struct store *store,
+static inline void read_value(struct decoder *decoder, const struct storage *storage,
                               struct stored stored, char *to) {
     if (stored.column->compressed) {
-        decode_value(decoder, store, stored, to);
+        decode_value(decoder, storage, stored, to);
     } else {
         copy_one(to, stored.at, stored.column->size);
     }
 }
 
 /* For the rare caller with no decoder: returns the value from malloc, or NULL. */
-char *decode_whole(const struct store *store, struct stored stored);
+char *decode_whole(const struct storage *storage, struct stored stored);
 
 /* Decodes an entry's bytes, and applies the key unless that is NULL. */
 bool decode_bytes(const char *bytes, size_t size, const char *key, char *to, size_t value_bytes);

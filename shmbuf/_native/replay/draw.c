@@ -50,23 +50,23 @@ static bool gives_up(struct drawing *drawing, uint64_t rows) {
 
 static inline void pick_uniform(const struct reading *reading, const uint64_t *rows_through,
                                 uint64_t *random, uint64_t total, struct pick *restrict pick) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     uint64_t rank = random_below(random, total);
     size_t lane = 0;
-    for (size_t among = store->lane_count; among > 1; among -= among / 2) {
+    for (size_t among = storage->lane_count; among > 1; among -= among / 2) {
         lane += rows_through[lane + among / 2 - 1] <= rank ? among / 2 : 0;
     }
     const struct view *view = &reading->views[lane];
     uint64_t position = view->span.end - (rows_through[lane] - rank);
-    *pick = (struct pick){locate(store, lane, position), .ahead = 1};
-    pick_place(store, pick);
+    *pick = (struct pick){locate(storage, lane, position), .ahead = 1};
+    pick_place(storage, pick);
 }
 
 /* Memory latency limits a sample, so rows are prefetched while the rest are drawn. There are two
  * exceptions. With several threads, the drawing thread would stall on rows that others copy. And a
  * contiguous n-step window is faster if the copy prefetches all of it at once. */
 static bool prefetches_while_drawing(const struct reading *reading) {
-    return reading->threads == 1 && (reading->request->n_step == 1 || reading->store->envs > 1);
+    return reading->threads == 1 && (reading->request->n_step == 1 || reading->storage->envs > 1);
 }
 
 /* A prefetch that misses the TLB holds up all that follows it, so several are issued together, and
@@ -106,7 +106,7 @@ static enum outcome draw_from_search(struct drawing *drawing, const double *thro
         struct candidate candidate =
             drawing->search->candidates[choose_candidate(drawing, through)];
         struct pick *pick = &picks[made];
-        *pick = (struct pick){row_of_id(reading->store, candidate.id), .ahead = candidate.steps};
+        *pick = (struct pick){row_of_id(reading->storage, candidate.id), .ahead = candidate.steps};
         if (view_has(reading, pick->row) &&
             (reading->request->whole_episodes || fit_of(reading, pick, resolve) == ACCEPTED)) {
             made++;
@@ -123,7 +123,7 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
     struct reading *reading = drawing->reading;
     uint64_t total = 0;
     bool all_usable = true;
-    for (size_t lane = 0; lane < reading->store->lane_count; lane++) {
+    for (size_t lane = 0; lane < reading->storage->lane_count; lane++) {
         const struct view *view = &reading->views[lane];
         total += view->span.end - view->span.oldest;
         all_usable &= MAX(view->invalid_end, view->bad_end) <= view->span.oldest;
@@ -151,7 +151,7 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
         pick_uniformly(reading, drawing->rows_through, drawing->random, total, picks + first,
                        count - first);
         for (size_t i = first; i < count; i++) {
-            __builtin_prefetch(reading->store->flags + picks[i].row.cell);
+            __builtin_prefetch(reading->storage->flags + picks[i].row.cell);
         }
         for (size_t i = first; resolve && may_scan_on_disk(reading) && i < count; i++) {
             window_foresee(reading, picks[i].row);
@@ -178,9 +178,9 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
 }
 
 static float leaf_of(const struct reading *reading, struct row row) {
-    const struct store *store = reading->store;
-    bool has_leaf = view_has(reading, row) && row.position < store->leaf_cursors[row.lane].end;
-    return has_leaf ? store->tree.levels[0][row.cell] : 0;
+    const struct storage *storage = reading->storage;
+    bool has_leaf = view_has(reading, row) && row.position < storage->leaf_cursors[row.lane].end;
+    return has_leaf ? storage->tree.levels[0][row.cell] : 0;
 }
 
 /* For when the rows that suit the request have next to none of the tree's mass. */
@@ -200,7 +200,8 @@ static enum outcome draw_from_search_by_priority(struct drawing *drawing, struct
     struct cleanup cleanup;
     cleanup_push(&cleanup, free, through);
     for (size_t i = 0; i < search->kept; i++) {
-        through[i] = total += leaf_of(reading, row_of_id(reading->store, search->candidates[i].id));
+        through[i] = total +=
+            leaf_of(reading, row_of_id(reading->storage, search->candidates[i].id));
     }
     outcome = total > 0 ? draw_from_search(drawing, through, picks, count, true) : STARVED;
     for (size_t i = 0; outcome == DONE && i < count; i++) {
@@ -213,7 +214,7 @@ static enum outcome draw_from_search_by_priority(struct drawing *drawing, struct
 
 static uint64_t rows_in_view(const struct reading *reading) {
     uint64_t rows = 0;
-    for (size_t lane = 0; lane < reading->store->lane_count; lane++) {
+    for (size_t lane = 0; lane < reading->storage->lane_count; lane++) {
         rows += reading->views[lane].span.end - reading->views[lane].span.oldest;
     }
     return rows;
@@ -222,7 +223,7 @@ static uint64_t rows_in_view(const struct reading *reading) {
 static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks, float *leaves,
                                      size_t count, bool resolve) {
     struct reading *reading = drawing->reading;
-    struct store *store = reading->store;
+    struct storage *storage = reading->storage;
     bool choosy = request_is_choosy(reading->request);
     bool searching = choosy && (drawing->search || search_is_pending(reading));
     uint64_t rows = choosy ? rows_in_view(reading) : 0;
@@ -230,7 +231,7 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
         if (searching) {
             return draw_from_search_by_priority(drawing, picks + made, leaves + made, count - made);
         }
-        double total = tree_total(&store->tree), masses[MOST_PICKS];
+        double total = tree_total(&storage->tree), masses[MOST_PICKS];
         size_t cells[MOST_PICKS], wanted = count - made;
         if (total == 0) {
             return reading->withholding ? search_rows(reading, &drawing->random, NULL) : STARVED;
@@ -241,21 +242,21 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
         for (size_t i = 0; i < wanted; i++) {
             masses[i] = random_fraction(&drawing->random) * total;
         }
-        tree_find(&store->tree, masses, cells, wanted);
+        tree_find(&storage->tree, masses, cells, wanted);
         for (size_t i = 0; resolve && may_scan_on_disk(reading) && i < wanted; i++) {
             struct row row;
-            if (priority_row(store, cells[i], &row)) {
+            if (priority_row(storage, cells[i], &row)) {
                 window_foresee(reading, row);
             }
         }
         for (size_t i = 0; i < wanted && !searching; i++) {
             struct pick *pick = &picks[made];
             *pick = (struct pick){.ahead = 1};
-            leaves[made] = store->tree.levels[0][cells[i]];
+            leaves[made] = storage->tree.levels[0][cells[i]];
             empty_rounds = leaves[made] > 0 ? 0 : empty_rounds;
-            bool held = leaves[made] > 0 && priority_row(store, cells[i], &pick->row) &&
+            bool held = leaves[made] > 0 && priority_row(storage, cells[i], &pick->row) &&
                         view_has(reading, pick->row);
-            pick_place(store, pick);
+            pick_place(storage, pick);
             prefetch_line(pick->bytes + reading->first_byte);
             enum fit fit = held ? fit_of(reading, pick, resolve) : UNUSABLE;
             if (fit != UNUSABLE) {
@@ -264,7 +265,7 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
                 continue;
             }
             /* A block that was given back and has grown again has sums, and no leaves. */
-            empty_rounds = priority_drop(store, cells[i]) ? 0 : empty_rounds;
+            empty_rounds = priority_drop(storage, cells[i]) ? 0 : empty_rounds;
             effort_spend(reading->effort, DROP_COST);
             if (effort_is_spent(reading->effort)) {
                 return UNFINISHED;
@@ -286,11 +287,11 @@ enum outcome draw_picks(struct drawing *drawing, struct pick *picks, float *leav
         outcome = look_at_lanes(reading);
         return outcome == DONE ? draw_uniformly(drawing, picks, count, resolve) : outcome;
     }
-    if ((outcome = priority_lock(reading->store, reading->effort)) == DONE) {
+    if ((outcome = priority_lock(reading->storage, reading->effort)) == DONE) {
         if ((outcome = look_at_lanes(reading)) == DONE) {
             outcome = draw_by_priority(drawing, picks, leaves, count, resolve);
         }
-        priority_unlock(reading->store);
+        priority_unlock(reading->storage);
     }
     return outcome;
 }

@@ -16,50 +16,51 @@ struct array {
 
 /* Lists the arrays that have a part for each of the pool's units. The headers and the tree's sums
  * are left out, since their memory is never freed. */
-static size_t arrays_of(const struct store *store, const struct pool *pool, struct array *arrays) {
-    if (pool == &store->log_pool) {
-        arrays[0] = (struct array){store->log, store->log_block_bytes};
+static size_t arrays_of(const struct storage *storage, const struct pool *pool,
+                        struct array *arrays) {
+    if (pool == &storage->log_pool) {
+        arrays[0] = (struct array){storage->log, storage->log_block_bytes};
         return 1;
     }
     size_t rows = pool->unit_rows, count = 0;
-    if (pool == store->row_pool) {
-        arrays[count++] = (struct array){store->rows, rows * store->row_bytes};
+    if (pool == storage->row_pool) {
+        arrays[count++] = (struct array){storage->rows, rows * storage->row_bytes};
     }
-    if (pool == store->row_pool && store->final_bytes) {
-        arrays[count++] = (struct array){(char *)store->final_offsets, rows * sizeof(word)};
+    if (pool == storage->row_pool && storage->final_bytes) {
+        arrays[count++] = (struct array){(char *)storage->final_offsets, rows * sizeof(word)};
     }
     if (pool->kind == POOL_CACHE) {
         return count;
     }
-    arrays[count++] = (struct array){(char *)store->flags, rows};
-    arrays[count++] = (struct array){(char *)store->verdicts, rows};
-    if (store->first_priorities) {
-        arrays[count++] = (struct array){(char *)store->first_priorities, rows * sizeof(float)};
+    arrays[count++] = (struct array){(char *)storage->flags, rows};
+    arrays[count++] = (struct array){(char *)storage->verdicts, rows};
+    if (storage->first_priorities) {
+        arrays[count++] = (struct array){(char *)storage->first_priorities, rows * sizeof(float)};
     }
-    for (size_t sampler = 0; sampler < store->sampler_count; sampler++) {
-        arrays[count++] =
-            (struct array){(char *)tree_of_sampler(store, sampler).levels[0], rows * sizeof(float)};
+    for (size_t sampler = 0; sampler < storage->sampler_count; sampler++) {
+        arrays[count++] = (struct array){(char *)tree_of_sampler(storage, sampler).levels[0],
+                                         rows * sizeof(float)};
     }
-    if (store->shared_leaves) {
-        arrays[count++] = (struct array){(char *)store->shared_leaves, rows * sizeof(word)};
+    if (storage->shared_leaves) {
+        arrays[count++] = (struct array){(char *)storage->shared_leaves, rows * sizeof(word)};
     }
-    if (store->updates) {
-        arrays[count++] = (struct array){store->updates, rows * store->update_bytes};
+    if (storage->updates) {
+        arrays[count++] = (struct array){storage->updates, rows * storage->update_bytes};
     }
-    if (store->locations) {
-        arrays[count++] = (struct array){(char *)store->locations, rows * sizeof(word)};
+    if (storage->locations) {
+        arrays[count++] = (struct array){(char *)storage->locations, rows * sizeof(word)};
     }
     return count;
 }
 
-static uint64_t unit_bytes(const struct store *store, const struct pool *pool) {
+static uint64_t unit_bytes(const struct storage *storage, const struct pool *pool) {
     struct array arrays[MOST_ARRAYS];
     uint64_t bytes = pool->stride + (pool->tables.page_bits ? sizeof(uint32_t) : 0);
-    for (size_t count = arrays_of(store, pool, arrays); count--;) {
+    for (size_t count = arrays_of(storage, pool, arrays); count--;) {
         bytes += arrays[count].unit_bytes;
     }
-    size_t trees = pool == &store->block_pool ? store->sampler_count : 0;
-    return bytes + trees * store->block_rows * sizeof(float) / (FAN_OUT - 1);
+    size_t trees = pool == &storage->block_pool ? storage->sampler_count : 0;
+    return bytes + trees * storage->block_rows * sizeof(float) / (FAN_OUT - 1);
 }
 
 size_t elastic_units(const struct pool *pool) {
@@ -70,28 +71,29 @@ size_t elastic_units(const struct pool *pool) {
     return units;
 }
 
-static uint64_t grown_bytes(const struct store *store, const struct pool *pool) {
+static uint64_t grown_bytes(const struct storage *storage, const struct pool *pool) {
     return (MAX(elastic_units(pool), pool->least_count) - pool->least_count) *
-           unit_bytes(store, pool);
+           unit_bytes(storage, pool);
 }
 
-uint64_t elastic_least_bytes(const struct store *store) {
-    return store->least_bytes + (store->cached ? grown_bytes(store, &store->block_pool) : 0);
+uint64_t elastic_least_bytes(const struct storage *storage) {
+    return storage->least_bytes +
+           (storage->cached ? grown_bytes(storage, &storage->block_pool) : 0);
 }
 
-uint64_t elastic_bytes(const struct store *store) {
-    return elastic_least_bytes(store) + grown_bytes(store, store->row_pool) +
-           grown_bytes(store, &store->log_pool);
+uint64_t elastic_bytes(const struct storage *storage) {
+    return elastic_least_bytes(storage) + grown_bytes(storage, storage->row_pool) +
+           grown_bytes(storage, &storage->log_pool);
 }
 
-uint64_t elastic_step_bytes(const struct store *store) {
-    return unit_bytes(store, store->row_pool) + unit_bytes(store, &store->log_pool);
+uint64_t elastic_step_bytes(const struct storage *storage) {
+    return unit_bytes(storage, storage->row_pool) + unit_bytes(storage, &storage->log_pool);
 }
 
-uint64_t elastic_rows_added(const struct store *store) {
+uint64_t elastic_rows_added(const struct storage *storage) {
     uint64_t rows = 0;
-    for (size_t lane = 0; lane < store->lane_count; lane++) {
-        rows += load_relaxed(&store->lanes[lane].committed.position);
+    for (size_t lane = 0; lane < storage->lane_count; lane++) {
+        rows += load_relaxed(&storage->lanes[lane].committed.position);
     }
     return rows;
 }
@@ -107,36 +109,37 @@ static void set_reserved(const struct pool *pool, size_t index, bool reserved) {
 
 /* The size that the buffer may grow to in that pool. `most_bytes` does not bound an index. */
 static uint64_t ceiling_for(const struct grower *grower, const struct pool *pool, bool insists) {
-    const struct store *store = grower->store;
-    uint64_t ceiling = load_relaxed(&store->control[insists ? HARD_CEILING : CEILING]);
-    if (!ceiling && !insists && store->cached && !cache_has_owner(store)) {
+    const struct storage *storage = grower->storage;
+    uint64_t ceiling = load_relaxed(&storage->control[insists ? HARD_CEILING : CEILING]);
+    if (!ceiling && !insists && storage->cached && !cache_has_owner(storage)) {
         /* No monitor will raise CEILING again. */
-        ceiling = load_relaxed(&store->control[HARD_CEILING]);
+        ceiling = load_relaxed(&storage->control[HARD_CEILING]);
     }
     ceiling = insists && !ceiling ? UINT64_MAX : ceiling;
     return pool->kind == POOL_INDEX
                ? ceiling
-               : MIN(ceiling, store->most_bytes + elastic_least_bytes(store) - store->least_bytes);
+               : MIN(ceiling,
+                     storage->most_bytes + elastic_least_bytes(storage) - storage->least_bytes);
 }
 
 /* What is left once every writer has reserved what it has announced. Each announces first and then
  * looks, so of two that grow at once one at least counts the other, and neither waits. */
 static int64_t room_after_growing(const struct grower *grower, const struct pool *pool) {
     bool insists = grower->insists || pool->kind == POOL_INDEX;
-    const struct store *store = grower->store;
+    const struct storage *storage = grower->storage;
     atomic_thread_fence(memory_order_seq_cst); /* [announce] */
-    uint64_t size = elastic_bytes(store), pending = 0;
+    uint64_t size = elastic_bytes(storage), pending = 0;
     uint64_t most = ceiling_for(grower, pool, insists);
     int64_t room = (int64_t)MIN(most, (uint64_t)INT64_MAX) - (int64_t)(size + ROUNDING_BYTES);
     if (room < 0 || !grower->limits) {
         return room;
     }
-    for (size_t lane = 0; lane < store->lane_count; lane++) {
-        pending += load_acquire(&store->lanes[lane].reserving); /* [announce] */
+    for (size_t lane = 0; lane < storage->lane_count; lane++) {
+        pending += load_acquire(&storage->lanes[lane].reserving); /* [announce] */
     }
     struct level levels[MOST_LIMITS];
-    struct cushions cushions = {load_relaxed(&store->control[CUSHION]),
-                                load_relaxed(&store->control[MOUNT_CUSHION])};
+    struct cushions cushions = {load_relaxed(&storage->control[CUSHION]),
+                                load_relaxed(&storage->control[MOUNT_CUSHION])};
     cushions = insists ? least_cushions(cushions) : cushions;
     for (size_t count = limit_reader_read(grower->limits, size, levels); count--;) {
         room = MIN(room, room_to_grow(&levels[count], cushions, size) - (int64_t)pending);
@@ -144,12 +147,12 @@ static int64_t room_after_growing(const struct grower *grower, const struct pool
     return room;
 }
 
-static bool reserve_sums(const struct store *store, struct tree tree, size_t block) {
-    size_t first = block * store->block_rows, last = first + store->block_rows - 1;
+static bool reserve_sums(const struct storage *storage, struct tree tree, size_t block) {
+    size_t first = block * storage->block_rows, last = first + storage->block_rows - 1;
     for (size_t level = 1; level < tree.depth; level++) {
         first /= FAN_OUT;
         last /= FAN_OUT;
-        if (!pages_reserve(&store->backing, (char *)(tree.levels[level] + first),
+        if (!pages_reserve(&storage->backing, (char *)(tree.levels[level] + first),
                            (last + 1 - first) * sizeof(float))) {
             return false;
         }
@@ -158,7 +161,7 @@ static bool reserve_sums(const struct store *store, struct tree tree, size_t blo
 }
 
 /* Opens at least the first `wanted` units. Several writers may do so at once. */
-static bool open_units(const struct store *store, const struct pool *pool, size_t wanted) {
+static bool open_units(const struct storage *storage, const struct pool *pool, size_t wanted) {
     size_t first = open_count(&pool->open), end = MIN(wanted + OPENED_TOGETHER, pool->count);
     if (MIN(wanted, end) <= first) {
         return true;
@@ -166,9 +169,9 @@ static bool open_units(const struct store *store, const struct pool *pool, size_
     const struct tables *tables = &pool->tables;
     size_t entry = tables_pages_for(tables, first) << tables->page_bits;
     size_t entries = (tables_pages_for(tables, end) << tables->page_bits) - entry;
-    if (!pages_reserve(&store->backing, (char *)pool_unit(pool, first),
+    if (!pages_reserve(&storage->backing, (char *)pool_unit(pool, first),
                        (end - first) * pool->stride) ||
-        (entries && !pages_reserve(&store->backing, (char *)(tables->entries + entry),
+        (entries && !pages_reserve(&storage->backing, (char *)(tables->entries + entry),
                                    entries * sizeof(uint32_t)))) {
         return false;
     }
@@ -180,29 +183,30 @@ static bool open_units(const struct store *store, const struct pool *pool, size_
     return true;
 }
 
-static bool reserve(const struct store *store, const struct pool *pool, size_t index, bool huge) {
+static bool reserve(const struct storage *storage, const struct pool *pool, size_t index,
+                    bool huge) {
     struct array arrays[MOST_ARRAYS];
-    size_t count = arrays_of(store, pool, arrays);
+    size_t count = arrays_of(storage, pool, arrays);
     /* A huge page reaches into later units, which a sweep can free only if they are open. */
     size_t reach = index + 1 + (huge ? HUGE_PAGE_BYTES / arrays[0].unit_bytes + 1 : 0);
-    if (!open_units(store, pool, reach + pool_open_ahead(pool))) {
+    if (!open_units(storage, pool, reach + pool_open_ahead(pool))) {
         return false;
     }
     for (const struct array *array = arrays; array < arrays + count; array++) {
         char *start = array->base + index * array->unit_bytes;
         /* Only one array may be ahead of its blocks, or `most_bytes` could be passed. */
-        if (huge && array->base == (store->largest_compressed ? store->log : store->rows)) {
-            pages_prefer_huge(&store->backing, start, array->unit_bytes,
+        if (huge && array->base == (storage->largest_compressed ? storage->log : storage->rows)) {
+            pages_prefer_huge(&storage->backing, start, array->unit_bytes,
                               array->base + pool->count * array->unit_bytes);
         }
-        if (!pages_reserve(&store->backing, start, array->unit_bytes)) {
+        if (!pages_reserve(&storage->backing, start, array->unit_bytes)) {
             return false;
         }
         CRASH_POINT("elastic.reserving");
     }
-    for (size_t sampler = 0; pool == &store->block_pool && sampler < store->sampler_count;
+    for (size_t sampler = 0; pool == &storage->block_pool && sampler < storage->sampler_count;
          sampler++) {
-        if (!reserve_sums(store, tree_of_sampler(store, sampler), index)) {
+        if (!reserve_sums(storage, tree_of_sampler(storage, sampler), index)) {
             return false;
         }
     }
@@ -218,26 +222,26 @@ static bool fills_holes_first(const struct pool *pool, size_t block) {
 
 static bool grow(const struct taker *taker, const struct pool *pool, size_t index) {
     const struct grower *grower = (const struct grower *)taker;
-    struct store *store = grower->store;
-    word *reserving = &store->lanes[grower->lane].reserving;
-    if (pool != &store->log_pool && fills_holes_first(pool, index)) {
+    struct storage *storage = grower->storage;
+    word *reserving = &storage->lanes[grower->lane].reserving;
+    if (pool != &storage->log_pool && fills_holes_first(pool, index)) {
         return false;
     }
     set_reserved(pool, index, true);
-    store_relaxed(reserving, unit_bytes(store, pool));
+    store_relaxed(reserving, unit_bytes(storage, pool));
     CRASH_POINT("elastic.announced");
     int64_t room = room_after_growing(grower, pool);
-    if (room < 0 && pool->kind == POOL_INDEX && cache_has_owner(store)) {
+    if (room < 0 && pool->kind == POOL_INDEX && cache_has_owner(storage)) {
         /* The monitor takes that room from the cache. */
-        wait_for_room(store, unit_bytes(store, pool));
+        wait_for_room(storage, unit_bytes(storage, pool));
         room = room_after_growing(grower, pool);
     }
-    if (pool == &store->log_pool && store->largest_compressed && store->elastic) {
+    if (pool == &storage->log_pool && storage->largest_compressed && storage->elastic) {
         /* Reusing one block of rows would evict many blocks of the log, so the last room is kept
          * for rows. */
-        room -= (int64_t)MIN(2 * unit_bytes(store, store->row_pool), store->log_block_bytes);
+        room -= (int64_t)MIN(2 * unit_bytes(storage, storage->row_pool), storage->log_block_bytes);
     }
-    bool grown = room >= 0 && reserve(store, pool, index, room >= 2 * (int64_t)HUGE_PAGE_BYTES);
+    bool grown = room >= 0 && reserve(storage, pool, index, room >= 2 * (int64_t)HUGE_PAGE_BYTES);
     if (grown) {
         store_release(&pool_unit(pool, index)->owner, OWNER_RESERVED); /* [owner] */
         CRASH_POINT("elastic.reserved");
@@ -248,12 +252,12 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
     return grown;
 }
 
-void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
+void grower_init(struct grower *grower, struct storage *storage, size_t lane, uint64_t ticket,
                  struct limit_reader *limits) {
-    *grower = (struct grower){{ticket, grow}, store, lane, limits, 0, DONE, false};
-    store_relaxed(&store->lanes[lane].reserving, 0); /* a dead writer's */
-    log_free_uncommitted(store, ticket, lane);
-    pool_take_back(&store->log_pool, lane);
+    *grower = (struct grower){{ticket, grow}, storage, lane, limits, 0, DONE, false};
+    store_relaxed(&storage->lanes[lane].reserving, 0); /* a dead writer's */
+    log_free_uncommitted(storage, ticket, lane);
+    pool_take_back(&storage->log_pool, lane);
 }
 
 /* Only the monitor takes memory away, so it can rely on this count. */
@@ -273,9 +277,9 @@ static void retire_locked(const struct pool *pool, size_t index) {
     pool_unlock(pool, index);
 }
 
-static uint64_t retire_rows(struct store *store, uint64_t ticket, uint64_t bytes) {
-    const struct pool *pool = store->row_pool;
-    uint64_t retired = 0, each = unit_bytes(store, pool);
+static uint64_t retire_rows(struct storage *storage, uint64_t ticket, uint64_t bytes) {
+    const struct pool *pool = storage->row_pool;
+    uint64_t retired = 0, each = unit_bytes(storage, pool);
     size_t block;
     for (size_t spare = units_above_least(pool);
          spare-- && retired < bytes &&
@@ -284,61 +288,61 @@ static uint64_t retire_rows(struct store *store, uint64_t ticket, uint64_t bytes
         count_up(&block_in(pool, block)->retirements, 1);
         retire_locked(pool, block);
     }
-    atomic_fetch_add_explicit(&store->control[RETIREMENTS], retired > 0,
+    atomic_fetch_add_explicit(&storage->control[RETIREMENTS], retired > 0,
                               memory_order_release); /* [retired] */
     return retired;
 }
 
-static uint64_t retire_unused_log(struct store *store, uint64_t ticket, uint64_t bytes) {
-    const struct pool *pool = &store->log_pool;
+static uint64_t retire_unused_log(struct storage *storage, uint64_t ticket, uint64_t bytes) {
+    const struct pool *pool = &storage->log_pool;
     uint64_t retired = 0;
     size_t block = 0;
     for (size_t spare = units_above_least(pool);
-         spare-- && retired < bytes && log_lock_unused(store, ticket, &block);
-         retired += store->log_block_bytes) {
+         spare-- && retired < bytes && log_lock_unused(storage, ticket, &block);
+         retired += storage->log_block_bytes) {
         retire_locked(pool, block);
     }
     return retired;
 }
 
 /* The emptied blocks are the oldest. Each lane can have two more that are part empty. */
-uint64_t elastic_retire_empty_rows(struct store *store, uint64_t ticket) {
-    uint64_t gone = 0, units = elastic_units(store->row_pool);
-    for (size_t lane = 0; lane < store->lane_count; lane++) {
-        gone += MIN(pool_oldest_needed(store->row_pool, lane),
-                    load_relaxed(&store->lanes[lane].committed.position));
+uint64_t elastic_retire_empty_rows(struct storage *storage, uint64_t ticket) {
+    uint64_t gone = 0, units = elastic_units(storage->row_pool);
+    for (size_t lane = 0; lane < storage->lane_count; lane++) {
+        gone += MIN(pool_oldest_needed(storage->row_pool, lane),
+                    load_relaxed(&storage->lanes[lane].committed.position));
     }
-    uint64_t needed =
-        (elastic_rows_added(store) - gone) / store->row_pool->unit_rows + 2 * store->lane_count;
+    uint64_t needed = (elastic_rows_added(storage) - gone) / storage->row_pool->unit_rows +
+                      2 * storage->lane_count;
     uint64_t empty = units - MIN(units, needed + 1);
-    return retire_rows(store, ticket, empty * unit_bytes(store, store->row_pool));
+    return retire_rows(storage, ticket, empty * unit_bytes(storage, storage->row_pool));
 }
 
-uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes) {
-    uint64_t retired = retire_unused_log(store, ticket, bytes), rows = 1;
+uint64_t elastic_retire(struct storage *storage, uint64_t ticket, uint64_t bytes) {
+    uint64_t retired = retire_unused_log(storage, ticket, bytes), rows = 1;
     while (retired < bytes && rows) {
         /* Rows free their part of the log too, so they go only for their share of the bytes. */
-        double in_rows = (double)grown_bytes(store, store->row_pool);
-        double share = in_rows / (in_rows + (double)grown_bytes(store, &store->log_pool) + 1);
+        double in_rows = (double)grown_bytes(storage, storage->row_pool);
+        double share = in_rows / (in_rows + (double)grown_bytes(storage, &storage->log_pool) + 1);
         uint64_t due = (uint64_t)((double)(bytes - retired) * share) + 1;
         /* A block of compressed rows can hold much of the log, so it goes only if all of it is due.
          */
-        due -= store->largest_compressed ? due % unit_bytes(store, store->row_pool) : 0;
-        rows = retire_rows(store, ticket, due);
+        due -= storage->largest_compressed ? due % unit_bytes(storage, storage->row_pool) : 0;
+        rows = retire_rows(storage, ticket, due);
         retired += rows;
-        retired += retire_unused_log(store, ticket, bytes - MIN(bytes, retired));
+        retired += retire_unused_log(storage, ticket, bytes - MIN(bytes, retired));
     }
     size_t block;
-    for (size_t spare = store->largest_compressed ? units_above_least(&store->log_pool) : 0;
-         spare-- && retired < bytes && log_lock_oldest(store, ticket, &block);
-         retired += store->log_block_bytes) {
-        retire_locked(&store->log_pool, block);
+    for (size_t spare = storage->largest_compressed ? units_above_least(&storage->log_pool) : 0;
+         spare-- && retired < bytes && log_lock_oldest(storage, ticket, &block);
+         retired += storage->log_block_bytes) {
+        retire_locked(&storage->log_pool, block);
     }
-    return retired + retire_rows(store, ticket, bytes - MIN(bytes, retired));
+    return retired + retire_rows(storage, ticket, bytes - MIN(bytes, retired));
 }
 
 struct sweeper {
-    const struct store *store;
+    const struct storage *storage;
     uint64_t ticket, kept_bytes;
     size_t cells[MOST_JOURNALS], cell_count; /* that updaters are using */
 };
@@ -347,8 +351,8 @@ struct sweeper {
  * Punching such a cell would wipe the state word that keeps others off it while a stopped updater
  * is still copying. */
 static bool punch(struct sweeper *sweeper, char *start, char *end, size_t next) {
-    for (size_t size = sweeper->store->update_bytes; next < sweeper->cell_count; next++) {
-        char *used = (char *)update_at(sweeper->store, sweeper->cells[next]);
+    for (size_t size = sweeper->storage->update_bytes; next < sweeper->cell_count; next++) {
+        char *used = (char *)update_at(sweeper->storage, sweeper->cells[next]);
         if (start <= used && used < end) {
             sweeper->kept_bytes += size;
             return punch(sweeper, start, used, next + 1) &
@@ -361,14 +365,14 @@ static bool punch(struct sweeper *sweeper, char *start, char *end, size_t next) 
 /* Neighbours share pages, so whole runs are punched at once. */
 static bool sweep(struct sweeper *sweeper, const struct pool *pool) {
     struct array arrays[MOST_ARRAYS];
-    size_t array_count = arrays_of(sweeper->store, pool, arrays);
+    size_t array_count = arrays_of(sweeper->storage, pool, arrays);
     uint64_t ticket = sweeper->ticket;
     bool freed = true;
     for (size_t first = 0, end, open = open_count(&pool->open); first < open; first = end + 1) {
         for (end = first; end < open && pool_lock_bare(pool, ticket, end); end++) {
         }
         if (end < open && !pool_has_memory(pool, end)) { /* a writer has its lock */
-            sweeper->kept_bytes += unit_bytes(sweeper->store, pool);
+            sweeper->kept_bytes += unit_bytes(sweeper->storage, pool);
         }
         for (const struct array *array = arrays; end > first && array < arrays + array_count;
              array++) {
@@ -386,11 +390,11 @@ static bool sweep(struct sweeper *sweeper, const struct pool *pool) {
     return freed;
 }
 
-bool elastic_sweep(struct store *store, uint64_t ticket, uint64_t *kept_bytes) {
-    struct sweeper sweeper = {.store = store, .ticket = ticket};
-    updates_recover(store);
-    sweeper.cell_count = updates_cells_in_use(store, sweeper.cells);
-    bool freed = sweep(&sweeper, store->row_pool) & sweep(&sweeper, &store->log_pool);
+bool elastic_sweep(struct storage *storage, uint64_t ticket, uint64_t *kept_bytes) {
+    struct sweeper sweeper = {.storage = storage, .ticket = ticket};
+    updates_recover(storage);
+    sweeper.cell_count = updates_cells_in_use(storage, sweeper.cells);
+    bool freed = sweep(&sweeper, storage->row_pool) & sweep(&sweeper, &storage->log_pool);
     *kept_bytes += sweeper.kept_bytes;
     return freed;
 }

@@ -9,29 +9,29 @@
 
 #include "log.h"
 
-void grower_init(struct grower *grower, struct store *store, size_t lane, uint64_t ticket,
+void grower_init(struct grower *grower, struct storage *storage, size_t lane, uint64_t ticket,
                  struct limit_reader *limits);
 
 /* What the buffer has reserved, and its writers are reserving. */
-uint64_t elastic_bytes(const struct store *store);
+uint64_t elastic_bytes(const struct storage *storage);
 
 /* The part of those bytes that it never frees: its minimum and, with a store, its index. */
-uint64_t elastic_least_bytes(const struct store *store);
+uint64_t elastic_least_bytes(const struct storage *storage);
 
 /* How many of the pool's units are reserved. */
 size_t elastic_units(const struct pool *pool);
 
 /* The rows that were ever added. */
-uint64_t elastic_rows_added(const struct store *store);
+uint64_t elastic_rows_added(const struct storage *storage);
 
 /* Evicts the oldest rows until that many bytes are ready to be given back, or the buffer is at its
  * minimum. Returns how many are, which can be up to `elastic_step_bytes` more. */
-uint64_t elastic_retire(struct store *store, uint64_t ticket, uint64_t bytes);
-uint64_t elastic_step_bytes(const struct store *store);
+uint64_t elastic_retire(struct storage *storage, uint64_t ticket, uint64_t bytes);
+uint64_t elastic_step_bytes(const struct storage *storage);
 
 /* The same for blocks whose rows the log has already evicted, so that no row is lost. */
-uint64_t elastic_retire_empty_rows(struct store *store, uint64_t ticket);
+uint64_t elastic_retire_empty_rows(struct storage *storage, uint64_t ticket);
 
 /* Frees the pages of all blocks that are marked as having none. False if the kernel refuses. What
  * another peer is using waits for a later sweep, and is added to `kept_bytes`. */
-bool elastic_sweep(struct store *store, uint64_t ticket, uint64_t *kept_bytes);
+bool elastic_sweep(struct storage *storage, uint64_t ticket, uint64_t *kept_bytes);

@@ -23,39 +23,40 @@ static bool has_series(const struct column *column) {
     return column->compressed && column->in_row;
 }
 
-bool encoder_init(struct encoder *encoder, const struct store *store) {
+bool encoder_init(struct encoder *encoder, const struct storage *storage) {
     size_t step_bytes = 0;
-    for (size_t c = 0; c < store->column_count; c++) {
-        step_bytes += has_series(&store->columns[c]) ? store->envs * store->columns[c].size : 0;
+    for (size_t c = 0; c < storage->column_count; c++) {
+        step_bytes +=
+            has_series(&storage->columns[c]) ? storage->envs * storage->columns[c].size : 0;
     }
     *encoder = (struct encoder){0};
     if (!step_bytes) {
         return true;
     }
     size_t count = 0;
-    for (size_t c = 0; c < store->column_count; c++) {
-        count = has_series(&store->columns[c]) ? store->columns[c].series + 1 : count;
+    for (size_t c = 0; c < storage->column_count; c++) {
+        count = has_series(&storage->columns[c]) ? storage->columns[c].series + 1 : count;
     }
-    encoder->series = calloc(count * store->envs, sizeof *encoder->series);
-    char *next = encoder->memory = malloc(3 * (step_bytes + store->largest_compressed));
-    encoder->borrowers = calloc(store->column_count, sizeof *encoder->borrowers);
+    encoder->series = calloc(count * storage->envs, sizeof *encoder->series);
+    char *next = encoder->memory = malloc(3 * (step_bytes + storage->largest_compressed));
+    encoder->borrowers = calloc(storage->column_count, sizeof *encoder->borrowers);
     if (!next || !encoder->series || !encoder->borrowers) {
         return false;
     }
-    for (size_t c = 0; c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
+    for (size_t c = 0; c < storage->column_count; c++) {
+        const struct column *column = &storage->columns[c];
         if (column->role == ROLE_NEXT && column->source != c) {
             encoder->borrowers[c] = encoder->borrowers[column->source];
             encoder->borrowers[column->source] = column;
         }
     }
-    for (size_t i = 0; i < 3; i++, next += store->largest_compressed) {
+    for (size_t i = 0; i < 3; i++, next += storage->largest_compressed) {
         encoder->scratch[i] = next;
     }
-    for (const struct column *column = store->columns;
-         column < store->columns + store->column_count; column++) {
-        for (size_t env = 0; has_series(column) && env < store->envs; env++) {
-            encoder->series[column->series * store->envs + env] = (struct series){
+    for (const struct column *column = storage->columns;
+         column < storage->columns + storage->column_count; column++) {
+        for (size_t env = 0; has_series(column) && env < storage->envs; env++) {
+            encoder->series[column->series * storage->envs + env] = (struct series){
                 .key = next, .earlier = next + column->size, .stored_key = next + 2 * column->size};
             next += 3 * column->size;
         }
@@ -190,22 +191,22 @@ static struct encoded encode_final_obs(struct encoder *encoder, const struct ser
                             : alone(value, size, encoder->scratch[1]);
 }
 
-static uint64_t put_entry(struct store *store, struct log_place *place, struct entry_head head,
+static uint64_t put_entry(struct storage *storage, struct log_place *place, struct entry_head head,
                           const char *bytes) {
-    uint64_t offset = log_append(store, place, entry_bytes(head.size));
-    fence_for_large_values(store);
-    memcpy(store->log + offset, &head, sizeof head);
-    memcpy(store->log + offset + sizeof head, bytes, head.size);
+    uint64_t offset = log_append(storage, place, entry_bytes(head.size));
+    fence_for_large_values(storage);
+    memcpy(storage->log + offset, &head, sizeof head);
+    memcpy(storage->log + offset + sizeof head, bytes, head.size);
     CRASH_POINT("encode.entry_written");
     return offset;
 }
 
 /* A row's value is also the next value of the row before, and so has that column's checks too. */
-static uint64_t failed_checks(const struct encoder *encoder, const struct store *store,
+static uint64_t failed_checks(const struct encoder *encoder, const struct storage *storage,
                               const struct column *column, const char *value) {
     uint64_t bits = 0;
     for (const struct column *other = column; other;
-         other = column->role == ROLE_NEXT ? NULL : encoder->borrowers[other - store->columns]) {
+         other = column->role == ROLE_NEXT ? NULL : encoder->borrowers[other - storage->columns]) {
         if (other->value_checks && !checklist_passes(other->value_checks, value)) {
             bits |= UINT64_C(1) << (REFERENCE_OFFSET_BITS + other->check_bit);
         }
@@ -213,37 +214,38 @@ static uint64_t failed_checks(const struct encoder *encoder, const struct store 
     return bits;
 }
 
-bool encode_value(struct encoder *encoder, struct store *store, struct grower *grower,
+bool encode_value(struct encoder *encoder, struct storage *storage, struct grower *grower,
                   const struct column *column, struct row row, const char *value,
                   uint64_t *reference) {
     struct series *series =
-        &encoder->series[column->series * store->envs + row.position % store->envs];
+        &encoder->series[column->series * storage->envs + row.position % storage->envs];
     struct encoded encoded = column->in_row
                                  ? encode_next(encoder, series, value, column->size)
                                  : encode_final_obs(encoder, series, value, column->size);
     struct entry_head head = {(uint32_t)encoded.size, 0, checksum(encoded.bytes, encoded.size), 0};
     size_t bytes = entry_bytes(encoded.size);
     struct log_place place;
-    if (!log_open(store, grower, row, bytes, &place)) {
+    if (!log_open(storage, grower, row, bytes, &place)) {
         return false;
     }
     if (encoded.keyed && series->key_tenancy != place.tenancy) {
-        log_close(store, &place);
-        if (!log_open(store, grower, row, bytes + entry_bytes(series->key_size), &place)) {
+        log_close(storage, &place);
+        if (!log_open(storage, grower, row, bytes + entry_bytes(series->key_size), &place)) {
             return false;
         }
         struct entry_head key = {series->key_size, 0, series->key_checksum, 0};
-        series->key_offset = put_entry(store, &place, key, series->stored_key);
+        series->key_offset = put_entry(storage, &place, key, series->stored_key);
         series->key_tenancy = place.tenancy;
     }
-    head.key_distance = encoded.keyed ? (uint32_t)(log_end(store, &place) - series->key_offset) : 0;
-    head.stamp = entry_stamp(store, row, column, encoded.keyed ? series->key_checksum : 0);
-    uint64_t offset = put_entry(store, &place, head, encoded.bytes);
-    log_close(store, &place);
+    head.key_distance =
+        encoded.keyed ? (uint32_t)(log_end(storage, &place) - series->key_offset) : 0;
+    head.stamp = entry_stamp(storage, row, column, encoded.keyed ? series->key_checksum : 0);
+    uint64_t offset = put_entry(storage, &place, head, encoded.bytes);
+    log_close(storage, &place);
     if (encoded.is_key) {
         series->key_offset = offset;
         series->key_tenancy = place.tenancy;
     }
-    *reference = offset | failed_checks(encoder, store, column, value);
+    *reference = offset | failed_checks(encoder, storage, column, value);
     return true;
 }

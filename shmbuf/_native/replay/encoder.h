@@ -31,10 +31,10 @@ struct encoder {
     const struct column **borrowers;
 };
 
-bool encoder_init(struct encoder *encoder, const struct store *store);
+bool encoder_init(struct encoder *encoder, const struct storage *storage);
 void encoder_free(struct encoder *encoder);
 
 /* Stores the row's value of that column, or of its final. False if `log_open` fails. */
-bool encode_value(struct encoder *encoder, struct store *store, struct grower *grower,
+bool encode_value(struct encoder *encoder, struct storage *storage, struct grower *grower,
                   const struct column *column, struct row row, const char *value,
                   uint64_t *reference);

@@ -34,12 +34,13 @@ struct part {
 
 static struct part part_of(const struct reading *reading, size_t number, size_t index,
                            bool packed) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     const struct request *request = reading->request;
-    struct part part = {request->packed, (ptrdiff_t)store->row_bytes, 0, store->row_bytes, false};
+    struct part part = {request->packed, (ptrdiff_t)storage->row_bytes, 0, storage->row_bytes,
+                        false};
     if (!packed) {
         part = (struct part){request->targets[number].data, request->targets[number].stride,
-                             store->columns[number].offset, store->columns[number].size, false};
+                             storage->columns[number].offset, storage->columns[number].size, false};
     }
     part.to += (ptrdiff_t)index * part.stride;
     part.streamed = part.size >= LEAST_STREAMED_PART &&
@@ -48,19 +49,19 @@ static struct part part_of(const struct reading *reading, size_t number, size_t 
     return part;
 }
 
-static inline struct row last_step(const struct store *store, const struct pick *pick) {
-    return row_plus(store, pick->row, (pick->ahead - 1) * store->envs);
+static inline struct row last_step(const struct storage *storage, const struct pick *pick) {
+    return row_plus(storage, pick->row, (pick->ahead - 1) * storage->envs);
 }
 
 /* With one env and small rows, the steps of a short window take few cache lines besides those of
  * its first and last. */
 static inline void prefetch_steps(const struct reading *reading, const struct pick *pick,
                                   const char *first) {
-    const struct store *store = reading->store;
-    if (store->envs == 1 && store->row_bytes <= 4 * CACHE_LINE) {
-        size_t steps = pick->ahead - 1 + (store->final_bytes != 0);
+    const struct storage *storage = reading->storage;
+    if (storage->envs == 1 && storage->row_bytes <= 4 * CACHE_LINE) {
+        size_t steps = pick->ahead - 1 + (storage->final_bytes != 0);
         steps = steps < pick->nearby ? steps : 0;
-        prefetch_row(first + reading->first_byte, steps * store->row_bytes + reading->byte_count);
+        prefetch_row(first + reading->first_byte, steps * storage->row_bytes + reading->byte_count);
     } else {
         window_prefetch(reading, pick);
     }
@@ -96,18 +97,18 @@ static inline void prefetch_picks(struct columns *all, size_t end) {
 
 static void prefetch_every_step(const struct columns *all, const struct column *column,
                                 size_t first, size_t end) {
-    const struct store *store = all->reading->store;
+    const struct storage *storage = all->reading->storage;
     for (const struct pick *pick = all->picks + first; pick < all->picks + end; pick++) {
         for (size_t k = 0; k < pick->ahead; k++) {
-            prefetch_line(pick_step_at(store, pick, k) + column->offset);
+            prefetch_line(pick_step_at(storage, pick, k) + column->offset);
         }
     }
 }
 
 /* Copies one part of the block of rows from `first` on. */
 static inline void copy_part(struct columns *all, size_t number, size_t first) {
-    const struct store *store = all->reading->store;
-    const struct column *column = &store->columns[number];
+    const struct storage *storage = all->reading->storage;
+    const struct column *column = &storage->columns[number];
     size_t block = all->block, rows = MIN(block, all->count - first);
     size_t with_later = all->streaming ? MIN(2 * block, all->count - first) : rows;
     if (all->n_step && all->reading->request->targets[number].along) {
@@ -127,7 +128,7 @@ static inline void copy_part(struct columns *all, size_t number, size_t first) {
         (all->n_step && column->role != ROLE_FIRST ? all->lasts : all->firsts) + first;
     if (!column->in_row) {
         for (size_t i = 0; i < with_later; i++) {
-            nexts[i] = value_of(store, column, last_step(store, &all->picks[first + i])).at;
+            nexts[i] = value_of(storage, column, last_step(storage, &all->picks[first + i])).at;
         }
         from = nexts;
         part.offset = 0;
@@ -156,9 +157,9 @@ static inline void copy_part(struct columns *all, size_t number, size_t first) {
  * stopped because some picks may have lost their memory. */
 static bool copy_columns(struct reading *reading, struct pick *picks, size_t index, size_t count,
                          bool *clean) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     const struct request *request = reading->request;
-    bool plain = request_is_plain(store, request);
+    bool plain = request_is_plain(storage, request);
     struct columns all; /* its arrays are too large to clear */
     all.reading = reading;
     all.picks = picks;
@@ -169,7 +170,7 @@ static bool copy_columns(struct reading *reading, struct pick *picks, size_t ind
     all.sums_finite = true;
     all.streaming = false;
     all.prefetched = 0;
-    size_t parts = all.packed ? 1 : store->column_count, size = reading->byte_count;
+    size_t parts = all.packed ? 1 : storage->column_count, size = reading->byte_count;
     for (size_t p = 0; p < MIN(parts, MOST_STREAMS); p++) {
         all.streaming |= request->targets[p].data && part_of(reading, p, 0, all.packed).streamed;
     }
@@ -178,10 +179,10 @@ static bool copy_columns(struct reading *reading, struct pick *picks, size_t ind
     size_t ahead = MAX(AHEAD_BYTES / (size + CACHE_LINE), block);
     size_t per_part = (block + parts - 1) / parts;
     for (size_t i = 0; i < count; i++) {
-        all.firsts[i] = picks[i].nearby ? picks[i].bytes : row_at(store, picks[i].row);
+        all.firsts[i] = picks[i].nearby ? picks[i].bytes : row_at(storage, picks[i].row);
     }
     for (size_t i = 0; all.n_step && i < count; i++) {
-        all.lasts[i] = pick_step_at(store, &picks[i], picks[i].ahead - 1);
+        all.lasts[i] = pick_step_at(storage, &picks[i], picks[i].ahead - 1);
     }
     prefetch_picks(&all, block);
     for (size_t first = 0; first < count; first += block) {
@@ -216,12 +217,12 @@ static bool window_was_retired(const struct reading *reading, const struct pick 
         return false;
     }
     struct steps steps = window_steps(reading, pick);
-    return !steps_are_whole(reading->store, steps.first, steps.count);
+    return !steps_are_whole(reading->storage, steps.first, steps.count);
 }
 
 static void copy_windows(struct reading *reading, struct pick *picks, size_t index, size_t count,
                          bool *clean) {
-    bool scan = reading->withholding && request_is_plain(reading->store, reading->request);
+    bool scan = reading->withholding && request_is_plain(reading->storage, reading->request);
     for (size_t i = 0, prefetched = 0; i < count; i++) {
         for (; prefetched < MIN(i + WINDOWS_AHEAD, count); prefetched++) {
             window_prefetch(reading, &picks[prefetched]);
@@ -269,14 +270,14 @@ static struct steps steps_of_pick(void *context, size_t item) {
     return window_steps(&task->reading, &task->picks[item]);
 }
 
-static enum outcome copy_some(void *context, struct store *store, size_t first, size_t end) {
+static enum outcome copy_some(void *context, struct storage *storage, size_t first, size_t end) {
     const struct task *all = context;
     struct task some = {all->reading, all->picks + first, all->index + first, end - first,
                         all->clean + first};
-    some.reading.store = store;
+    some.reading.storage = storage;
     for (size_t i = 0; i < some.count; i++) {
         some.clean[i] = true;
-        pick_place(store, &some.picks[i]);
+        pick_place(storage, &some.picks[i]);
     }
     copy_task(&some);
     return DONE;
@@ -286,7 +287,7 @@ static enum outcome copy_some(void *context, struct store *store, size_t first, 
  * thread cannot abandon the others' work, so it leaves its own picks to be drawn again. */
 static void gather_part(void *context, size_t thread, size_t task) {
     struct gathering *all = context;
-    const struct readers *readers = &all->reading->store->readers;
+    const struct readers *readers = &all->reading->storage->readers;
     size_t first = all->count * task / all->tasks, end = all->count * (task + 1) / all->tasks;
     struct task own = {*all->reading, all->picks + first, all->index + first, end - first,
                        all->clean + first};
@@ -295,7 +296,7 @@ static void gather_part(void *context, size_t thread, size_t task) {
     own.reading.has_bytes = true;
     if (all->from_disk) {
         enum outcome outcome = disk_read(
-            own.reading.store, &(struct row_task){own.count, steps_of_pick, copy_some, &own},
+            own.reading.storage, &(struct row_task){own.count, steps_of_pick, copy_some, &own},
             thread ? own.reading.effort : all->reading->effort);
         if (outcome != DONE) {
             store_relaxed(&all->failure, outcome);
@@ -323,8 +324,8 @@ static void share_out(struct gathering *all) {
 
 static bool views_are_cached(const struct reading *reading) {
     bool all = true;
-    for (size_t lane = 0; all && lane < reading->store->lane_count; lane++) {
-        all = row_is_cached(reading->store, lane, reading->views[lane].span.oldest);
+    for (size_t lane = 0; all && lane < reading->storage->lane_count; lane++) {
+        all = row_is_cached(reading->storage, lane, reading->views[lane].span.oldest);
     }
     return all;
 }
@@ -342,27 +343,28 @@ static enum outcome gather_from_cache(void *context) {
 
 void gather_picks(struct reading *reading, struct pick *picks, size_t index, size_t count,
                   bool *clean) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     struct gathering all = {reading, picks, index, count, .clean = clean};
-    if (store->cached && readers_run_counted(&store->readers, gather_from_cache, &all) == DONE) {
+    if (storage->cached &&
+        readers_run_counted(&storage->readers, gather_from_cache, &all) == DONE) {
         return;
     }
-    all.from_disk = store->cached;
+    all.from_disk = storage->cached;
     share_out(&all);
     if (load_relaxed(&all.failure)) {
         reading->effort->failure = (enum outcome)load_relaxed(&all.failure);
     }
 }
 
-static enum outcome copy_pick(void *context, struct store *store, size_t first, size_t end) {
+static enum outcome copy_pick(void *context, struct storage *storage, size_t first, size_t end) {
     struct task *task = context;
-    task->reading.store = store;
+    task->reading.storage = storage;
     window_copy(&task->reading, task->picks, task->index);
     return DONE;
 }
 
 void gather_pick(struct reading *reading, struct pick *pick, size_t index) {
     struct task task = {*reading, pick, .index = index};
-    disk_read(reading->store, &(struct row_task){1, steps_of_pick, copy_pick, &task},
+    disk_read(reading->storage, &(struct row_task){1, steps_of_pick, copy_pick, &task},
               reading->effort);
 }

@@ -18,7 +18,7 @@
 /* What a writer needs to take blocks, and to grow a pool. */
 struct grower {
     struct taker taker;
-    struct store *store;
+    struct storage *storage;
     size_t lane;
     struct limit_reader *limits; /* on this process, to which its pages are charged */
     /* The sum of the floors, plus 1, when it last found no unused block in the log. */
@@ -35,30 +35,30 @@ struct log_place {
 
 /* Locks a block with room for that many bytes of the row. False if the log is damaged, or the
  * grower has a `failure`. */
-bool log_open(struct store *store, struct grower *grower, struct row row, size_t size,
+bool log_open(struct storage *storage, struct grower *grower, struct row row, size_t size,
               struct log_place *place);
 
-static inline uint64_t log_end(const struct store *store, const struct log_place *place) {
-    return place->block * store->log_block_bytes + place->used;
+static inline uint64_t log_end(const struct storage *storage, const struct log_place *place) {
+    return place->block * storage->log_block_bytes + place->used;
 }
 
 /* Takes some of the room, and returns its offset. */
-uint64_t log_append(struct store *store, struct log_place *place, size_t size);
+uint64_t log_append(struct storage *storage, struct log_place *place, size_t size);
 
-static inline void log_close(const struct store *store, const struct log_place *place) {
-    pool_unlock(&store->log_pool, place->block);
+static inline void log_close(const struct storage *storage, const struct log_place *place) {
+    pool_unlock(&storage->log_pool, place->block);
 }
 
 /* With a store, frees the blocks that a failed add or a dead writer took for rows that it never
  * committed. Those rows will not be written, so nobody else could evict them. */
-void log_free_uncommitted(const struct store *store, uint64_t ticket, size_t lane);
+void log_free_uncommitted(const struct storage *storage, uint64_t ticket, size_t lane);
 
 /* For a writer that must grow to keep a stated capacity. Asks the monitor for that much room, and
  * returns once elastic buffers have freed what they can, or after two seconds without an answer. */
-void wait_for_room(struct store *store, uint64_t bytes);
+void wait_for_room(struct storage *storage, uint64_t bytes);
 
 /* Locks the block whose rows are the oldest, and evicts them. */
-bool log_lock_oldest(struct store *store, uint64_t ticket, size_t *block);
+bool log_lock_oldest(struct storage *storage, uint64_t ticket, size_t *block);
 
 /* Locks the first block from `*block` on that has memory, and that no row depends on. */
-bool log_lock_unused(const struct store *store, uint64_t ticket, size_t *block);
+bool log_lock_unused(const struct storage *storage, uint64_t ticket, size_t *block);

@@ -7,20 +7,21 @@
 
 /* Locks the tree against this process's other threads, and brings it up to date. Unless the outcome
  * is DONE, it has unlocked the tree again. */
-enum outcome priority_lock(struct store *store, struct effort *effort);
-void priority_unlock(struct store *store);
+enum outcome priority_lock(struct storage *storage, struct effort *effort);
+void priority_unlock(struct storage *storage);
 
 /* These two need the lock. The first finds the row whose leaf lies in that cell, if any does. */
-bool priority_row(const struct store *store, size_t cell, struct row *row);
+bool priority_row(const struct storage *storage, size_t cell, struct row *row);
 /* Returns whether the sum above the leaf fell. */
-bool priority_drop(struct store *store, size_t cell);
+bool priority_drop(struct storage *storage, size_t cell);
 
 /* Priorities must be finite. Counts in `late` the ids whose rows are gone. */
-enum outcome priority_update(struct store *store, const int64_t *ids, const float *priorities,
+enum outcome priority_update(struct storage *storage, const int64_t *ids, const float *priorities,
                              size_t count, size_t *late, struct effort *effort);
 
 /* With several samplers, the leaves of contiguous rows, and -1 where a row has yet to get one. */
-void priority_read_shared(const struct store *store, struct row first, size_t count, float *leaves);
+void priority_read_shared(const struct storage *storage, struct row first, size_t count,
+                          float *leaves);
 
 /* Turns the leaves of sampled rows into importance weights, the largest of them 1. */
 void priority_weigh(float *leaves, size_t count, float beta);

@@ -9,38 +9,38 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool has_next(const struct store *store, struct row row, uint64_t end) {
-    uint8_t flags = flags_at(store, row.cell);
+static bool has_next(const struct storage *storage, struct row row, uint64_t end) {
+    uint8_t flags = flags_at(storage, row.cell);
     if (has_final_obs(flags)) {
         return true;
     }
-    return row.position + store->envs < end && !(flags & ROW_INVALID) &&
-           !(flags_at(store, step_after(store, row).cell) & (ROW_CUT | ROW_INVALID));
+    return row.position + storage->envs < end && !(flags & ROW_INVALID) &&
+           !(flags_at(storage, step_after(storage, row).cell) & (ROW_CUT | ROW_INVALID));
 }
 
 /* False if updates kept coming. */
-static bool raw_copy(const struct store *store, const struct column *column, struct row row,
+static bool raw_copy(const struct storage *storage, const struct column *column, struct row row,
                      uint64_t end, size_t start, size_t size, char *to) {
     memset(to, 0, size);
-    if (!column->in_row && !has_next(store, row, end)) {
+    if (!column->in_row && !has_next(storage, row, end)) {
         return true;
     }
     for (unsigned failures = 1; column->mutable; failures++) {
-        uint64_t versions = update_versions(store, row, 1);
-        memcpy(to, value_of(store, column, row).at + start, size);
-        if (!updates_came(store, row, 1, versions)) {
+        uint64_t versions = update_versions(storage, row, 1);
+        memcpy(to, value_of(storage, column, row).at + start, size);
+        if (!updates_came(storage, row, 1, versions)) {
             return true;
         }
-        if (!updates_allow_retry(store, failures, size)) {
+        if (!updates_allow_retry(storage, failures, size)) {
             return false;
         }
     }
-    struct stored stored = value_of(store, column, row);
+    struct stored stored = value_of(storage, column, row);
     if (!column->compressed) {
         memcpy(to, stored.at + start, size);
         return true;
     }
-    char *value = decode_whole(store, stored);
+    char *value = decode_whole(storage, stored);
     if (value) {
         memcpy(to, value + start, size);
     }
@@ -48,22 +48,23 @@ static bool raw_copy(const struct store *store, const struct column *column, str
     return true;
 }
 
-static bool raw_is_bad(const struct store *store, struct row row, uint64_t end) {
-    uint8_t flags = flags_at(store, row.cell);
-    if (flags & ROW_INVALID || !checklist_passes(store->row_checks, row_at(store, row))) {
+static bool raw_is_bad(const struct storage *storage, struct row row, uint64_t end) {
+    uint8_t flags = flags_at(storage, row.cell);
+    if (flags & ROW_INVALID || !checklist_passes(storage->row_checks, row_at(storage, row))) {
         return !(flags & ROW_INVALID);
     }
-    const struct update_record *record = store->updates ? updated_record(store, row) : NULL;
+    const struct update_record *record = storage->updates ? updated_record(storage, row) : NULL;
     if (record && load_relaxed(&record->stamp) & UPDATE_IS_BAD) {
         return true;
     }
-    if (!store->final_bytes || !has_next(store, row, end)) {
+    if (!storage->final_bytes || !has_next(storage, row, end)) {
         return false;
     }
-    return has_final_obs(flags) ? !checklist_passes(store->final_checks, final_obs_of(store, row))
-                                : store->borrowed_checks_differ &&
-                                      !checklist_passes(store->borrowed_checks,
-                                                        row_at(store, step_after(store, row)));
+    return has_final_obs(flags)
+               ? !checklist_passes(storage->final_checks, final_obs_of(storage, row))
+               : storage->borrowed_checks_differ &&
+                     !checklist_passes(storage->borrowed_checks,
+                                       row_at(storage, step_after(storage, row)));
 }
 
 struct row_reading {
@@ -72,38 +73,38 @@ struct row_reading {
 };
 
 static struct row row_wanted(const struct raw_rows *rows, size_t item) {
-    return locate(rows->store, rows->lane,
+    return locate(rows->storage, rows->lane,
                   rows->positions ? (uint64_t)rows->positions[item] : rows->position + item);
 }
 
 static bool is_there(const struct row_reading *reading, struct row row) {
     return row.position < reading->end &&
-           row_is_intact(reading->rows->store, row.lane, row.position);
+           row_is_intact(reading->rows->storage, row.lane, row.position);
 }
 
 static struct steps steps_to_read(void *context, size_t item) {
     const struct row_reading *reading = context;
     const struct raw_rows *rows = reading->rows;
-    const struct store *store = rows->store;
+    const struct storage *storage = rows->storage;
     struct row row = row_wanted(rows, item);
     if (rows->part == RAW_FLAGS || !is_there(reading, row)) {
         return (struct steps){row, 0};
     }
     bool borrows = rows->column ? !rows->column->in_row
-                                : rows->part == RAW_IS_BAD && store->borrowed_checks_differ;
-    return (struct steps){row, 1 + (borrows && row.position + store->envs < reading->end)};
+                                : rows->part == RAW_IS_BAD && storage->borrowed_checks_differ;
+    return (struct steps){row, 1 + (borrows && row.position + storage->envs < reading->end)};
 }
 
 /* Copies as many of the `*count` rows from this one on as lie side by side, and counts them. */
-static bool copy_rows(const struct store *store, const struct raw_rows *rows, struct row row,
+static bool copy_rows(const struct storage *storage, const struct raw_rows *rows, struct row row,
                       size_t *count, char *to) {
-    bool whole = rows->size == store->row_bytes;
-    *count = whole && !rows->positions ? MIN(*count, contiguous_bytes(store, row)) : 1;
-    memcpy(to, row_at(store, row) + rows->start, *count * rows->size);
-    return !store->updates || updates_apply(store, row, *count, to);
+    bool whole = rows->size == storage->row_bytes;
+    *count = whole && !rows->positions ? MIN(*count, contiguous_bytes(storage, row)) : 1;
+    memcpy(to, row_at(storage, row) + rows->start, *count * rows->size);
+    return !storage->updates || updates_apply(storage, row, *count, to);
 }
 
-static enum outcome read_rows(void *context, struct store *store, size_t first, size_t end) {
+static enum outcome read_rows(void *context, struct storage *storage, size_t first, size_t end) {
     const struct row_reading *reading = context;
     const struct raw_rows *rows = reading->rows;
     CRASH_POINT("raw.rows_found");
@@ -113,19 +114,20 @@ static enum outcome read_rows(void *context, struct store *store, size_t first, 
         bool settled = true;
         count = 1;
         if (!is_there(reading, row) ||
-            (rows->part == RAW_FINAL && !has_final_obs(flags_at(store, row.cell)))) {
+            (rows->part == RAW_FINAL && !has_final_obs(flags_at(storage, row.cell)))) {
             memset(to, 0, rows->size);
         } else if (rows->part == RAW_IS_BAD) {
-            *to = raw_is_bad(store, row, reading->end);
+            *to = raw_is_bad(storage, row, reading->end);
         } else if (rows->part == RAW_FLAGS) {
-            *to = (char)flags_at(store, row.cell);
+            *to = (char)flags_at(storage, row.cell);
         } else if (rows->part == RAW_FINAL) {
-            memcpy(to, final_obs_of(store, row) + rows->start, rows->size);
+            memcpy(to, final_obs_of(storage, row) + rows->start, rows->size);
         } else if (rows->part == RAW_ROW) {
             count = MIN(end - item, reading->end - row.position);
-            settled = copy_rows(store, rows, row, &count, to);
+            settled = copy_rows(storage, rows, row, &count, to);
         } else {
-            settled = raw_copy(store, rows->column, row, reading->end, rows->start, rows->size, to);
+            settled =
+                raw_copy(storage, rows->column, row, reading->end, rows->start, rows->size, to);
         }
         if (!settled) {
             return CONTENDED;
@@ -136,34 +138,34 @@ static enum outcome read_rows(void *context, struct store *store, size_t first, 
 
 static enum outcome find_and_read_rows(void *context) {
     const struct raw_rows *rows = context;
-    const struct store *store = rows->store;
+    const struct storage *storage = rows->storage;
     struct span span;
-    if (!lane_span(&store->lanes[rows->lane], store->lane_rows, &span)) {
+    if (!lane_span(&storage->lanes[rows->lane], storage->lane_rows, &span)) {
         return CORRUPT;
     }
     struct row_reading reading = {rows, span.end};
-    return disk_read(store, &(struct row_task){rows->count, steps_to_read, read_rows, &reading},
+    return disk_read(storage, &(struct row_task){rows->count, steps_to_read, read_rows, &reading},
                      rows->effort ? rows->effort : &(struct effort){0});
 }
 
 enum outcome raw_read_rows(struct raw_rows *rows) {
-    return readers_run(&rows->store->readers, find_and_read_rows, rows);
+    return readers_run(&rows->storage->readers, find_and_read_rows, rows);
 }
 
 static enum outcome read_cells(void *context) {
     const struct raw_cells *cells = context;
-    const struct store *store = cells->store;
+    const struct storage *storage = cells->storage;
     for (size_t done = 0, count; done < cells->count; done += count) {
-        struct row first = locate(store, cells->lane, cells->position + done);
-        count = MIN(cells->count - done, contiguous_rows(store, first));
+        struct row first = locate(storage, cells->lane, cells->position + done);
+        count = MIN(cells->count - done, contiguous_rows(storage, first));
         char *to = cells->to + done * cells->item_bytes;
-        if (!row_is_intact(store, first.lane, first.position + count - 1)) {
+        if (!row_is_intact(storage, first.lane, first.position + count - 1)) {
             memset(to, 0, count * cells->item_bytes);
             continue;
         }
         CRASH_POINT("raw.cells_found");
-        if (store->shared_leaves && cells->array == (char *)store->first_tree.levels[0]) {
-            priority_read_shared(store, first, count, (float *)to);
+        if (storage->shared_leaves && cells->array == (char *)storage->first_tree.levels[0]) {
+            priority_read_shared(storage, first, count, (float *)to);
         } else {
             memcpy(to, cells->array + first.cell * cells->item_bytes, count * cells->item_bytes);
         }
@@ -172,18 +174,18 @@ static enum outcome read_cells(void *context) {
 }
 
 enum outcome raw_read_cells(struct raw_cells *cells) {
-    return readers_run(&cells->store->readers, read_cells, cells);
+    return readers_run(&cells->storage->readers, read_cells, cells);
 }
 
-enum outcome raw_read_pending(const struct store *store, size_t lane, uint64_t end, char *to) {
-    struct pending *pending = pending_of(store, lane, end);
+enum outcome raw_read_pending(const struct storage *storage, size_t lane, uint64_t end, char *to) {
+    struct pending *pending = pending_of(storage, lane, end);
     if (!pending) {
-        bool went_on = load_relaxed(&store->lanes[lane].committed.position) != end;
-        return store->final_bytes && went_on ? OVERTAKEN : STARVED;
+        bool went_on = load_relaxed(&storage->lanes[lane].committed.position) != end;
+        return storage->final_bytes && went_on ? OVERTAKEN : STARVED;
     }
     CRASH_POINT("raw.pending_found");
     if (to) {
-        memcpy(to, pending->values, store->envs * store->plain_final_bytes);
+        memcpy(to, pending->values, storage->envs * storage->plain_final_bytes);
     }
     fence_acquire(); /* [pending] */
     return load_relaxed(&pending->end) == end ? DONE : OVERTAKEN;
@@ -200,23 +202,23 @@ struct entry_reading {
 
 static struct steps step_of_record(void *context, size_t item) {
     const struct raw_records *records = ((const struct entry_reading *)context)->records;
-    return (struct steps){locate(records->store, records->lane, records->position + item), 1};
+    return (struct steps){locate(records->storage, records->lane, records->position + item), 1};
 }
 
-static void copy_entries(struct entry_copier *copier, const struct store *store, struct row row,
+static void copy_entries(struct entry_copier *copier, const struct storage *storage, struct row row,
                          bool of_row, char *copy) {
-    const char *record = of_row ? row_at(store, row) : final_obs_of(store, row);
-    for (size_t c = 0; c < store->column_count; c++) {
-        const struct column *column = &store->columns[c];
+    const char *record = of_row ? row_at(storage, row) : final_obs_of(storage, row);
+    for (size_t c = 0; c < storage->column_count; c++) {
+        const struct column *column = &storage->columns[c];
         if (column->compressed && column->in_row == of_row) {
-            uint64_t reference = copy_entry(copier, store, row.position % store->envs, row, column,
-                                            reference_in(record, column));
+            uint64_t reference = copy_entry(copier, storage, row.position % storage->envs, row,
+                                            column, reference_in(record, column));
             memcpy(copy + column->offset, &reference, sizeof reference);
         }
     }
 }
 
-static enum outcome read_entries(void *context, struct store *store, size_t first, size_t end) {
+static enum outcome read_entries(void *context, struct storage *storage, size_t first, size_t end) {
     struct entry_reading *reading = context;
     const struct raw_records *records = reading->records;
     struct entry_copier *copier = &reading->copier;
@@ -231,16 +233,16 @@ static enum outcome read_entries(void *context, struct store *store, size_t firs
     CRASH_POINT("raw.entries_found");
     for (size_t item = first; item < end; reading->finals += records->has_final[item++]) {
         struct row row = step_of_record(context, item).first;
-        if (!row_is_intact(store, row.lane, row.position)) {
+        if (!row_is_intact(storage, row.lane, row.position)) {
             continue;
         }
         copier->damaged = false;
-        copy_entries(copier, store, row, true, records->rows + item * store->row_bytes);
+        copy_entries(copier, storage, row, true, records->rows + item * storage->row_bytes);
         if (records->has_final[item]) {
-            copy_entries(copier, store, row, false,
-                         records->finals + reading->finals * store->final_bytes);
+            copy_entries(copier, storage, row, false,
+                         records->finals + reading->finals * storage->final_bytes);
         }
-        if (copier->damaged && row_is_held(store, row.lane, row.position)) {
+        if (copier->damaged && row_is_held(storage, row.lane, row.position)) {
             return CORRUPT;
         }
     }
@@ -250,15 +252,16 @@ static enum outcome read_entries(void *context, struct store *store, size_t firs
 static enum outcome read_all_entries(void *context) {
     const struct entry_reading *reading = context;
     struct row_task task = {reading->records->count, step_of_record, read_entries, context};
-    return disk_read(reading->records->store, &task, reading->effort);
+    return disk_read(reading->records->storage, &task, reading->effort);
 }
 
 enum outcome raw_read_entries(const struct raw_records *records, struct growing *log,
                               struct effort *effort) {
     struct entry_reading reading = {records, .effort = effort};
-    enum outcome outcome = entry_copier_init(&reading.copier, records->store, records->store->envs)
-                               ? readers_run(&records->store->readers, read_all_entries, &reading)
-                               : NO_MEMORY;
+    enum outcome outcome =
+        entry_copier_init(&reading.copier, records->storage, records->storage->envs)
+            ? readers_run(&records->storage->readers, read_all_entries, &reading)
+            : NO_MEMORY;
     *log = reading.copier.log;
     reading.copier.log.bytes = NULL;
     entry_copier_free(&reading.copier);

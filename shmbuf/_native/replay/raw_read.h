@@ -11,7 +11,7 @@
 enum raw_part { RAW_VALUE, RAW_IS_BAD, RAW_FLAGS, RAW_ROW, RAW_FINAL };
 
 struct raw_rows {
-    const struct store *store;
+    const struct storage *storage;
     size_t lane;
     const int64_t *positions; /* or NULL for consecutive ones from `position` on */
     uint64_t position;
@@ -28,7 +28,7 @@ enum outcome raw_read_rows(struct raw_rows *rows);
 
 /* What consecutive rows of a lane have in one of the arrays with an item for each cell. */
 struct raw_cells {
-    const struct store *store;
+    const struct storage *storage;
     size_t lane;
     uint64_t position;
     size_t count;
@@ -41,11 +41,11 @@ enum outcome raw_read_cells(struct raw_cells *cells);
 
 /* Copies the pending next values of the step that ends the lane at `end`. STARVED if it has none,
  * and OVERTAKEN if its writer has gone on. `to` may be NULL. */
-enum outcome raw_read_pending(const struct store *store, size_t lane, uint64_t end, char *to);
+enum outcome raw_read_pending(const struct storage *storage, size_t lane, uint64_t end, char *to);
 
 /* Copies of consecutive rows of a lane, and of the finals of those that are true in `has_final`. */
 struct raw_records {
-    const struct store *store;
+    const struct storage *storage;
     size_t lane;
     uint64_t position;
     size_t count;

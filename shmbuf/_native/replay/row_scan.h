@@ -18,22 +18,22 @@ enum scan_parts {
 
 /* Whether those parts are clean. A bad row is reported once, unless it was being overwritten. The
  * lane's rows are committed up to `end`. */
-bool scan_row(struct store *store, struct row row, uint64_t end, enum scan_parts parts);
+bool scan_row(struct storage *storage, struct row row, uint64_t end, enum scan_parts parts);
 
 /* The same for a row that may be on disk. If that fails, the effort says so. */
-bool read_and_scan_row(struct store *store, struct row row, uint64_t end, enum scan_parts parts,
+bool read_and_scan_row(struct storage *storage, struct row row, uint64_t end, enum scan_parts parts,
                        struct effort *effort);
 
 /* SCAN_NEXT for each row of a lane's last step, unless that has aged out. */
-void scan_last_step(struct store *store, struct row step);
+void scan_last_step(struct storage *storage, struct row step);
 
 /* Reports a value that was computed from the row and those before it. */
-void report_computed(struct store *store, struct row row, struct finding found);
+void report_computed(struct storage *storage, struct row row, struct finding found);
 
-static inline bool verdict_is_bad(const struct store *store, size_t cell) {
-    return __atomic_load_n(&store->verdicts[cell], __ATOMIC_ACQUIRE); /* [verdict] */
+static inline bool verdict_is_bad(const struct storage *storage, size_t cell) {
+    return __atomic_load_n(&storage->verdicts[cell], __ATOMIC_ACQUIRE); /* [verdict] */
 }
 
 /* The guard's step: scans up to `most_bytes` of each lane, and counts the rows in `scanned`. In a
  * lane it stops before rows that the disk cannot give, since readers must not trust those. */
-enum outcome scan_ahead(struct store *store, size_t most_bytes, size_t *scanned);
+enum outcome scan_ahead(struct storage *storage, size_t most_bytes, size_t *scanned);

@@ -22,13 +22,14 @@
 
 /* Works out what the wanted columns need, and returns whether any is compressed. */
 static bool survey_columns(struct reading *reading) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     const struct request *request = reading->request;
-    size_t first = store->row_bytes - 1, end = 0, work = CACHE_LINE;
+    size_t first = storage->row_bytes - 1, end = 0, work = CACHE_LINE;
     bool decodes = false;
     reading->by_column = !request->length;
-    for (size_t c = 0; request->targets && c < store->column_count; c++) {
-        const struct column *column = &store->columns[c], *source = &store->columns[column->source];
+    for (size_t c = 0; request->targets && c < storage->column_count; c++) {
+        const struct column *column = &storage->columns[c],
+                            *source = &storage->columns[column->source];
         if (!request->targets[c].data) {
             continue;
         }
@@ -49,22 +50,22 @@ static bool survey_columns(struct reading *reading) {
     return decodes;
 }
 
-static bool drawing_open(struct drawing *drawing, struct reading *reading, struct store *store,
+static bool drawing_open(struct drawing *drawing, struct reading *reading, struct storage *storage,
                          const struct request *request, uint64_t seed, struct effort *effort) {
-    struct view *views = malloc(store->lane_count * (sizeof *views + sizeof(uint64_t)));
-    *reading = (struct reading){store,
+    struct view *views = malloc(storage->lane_count * (sizeof *views + sizeof(uint64_t)));
+    *reading = (struct reading){storage,
                                 request,
                                 views,
                                 effort,
-                                findings_withhold(store->findings),
-                                .has_bytes = !store->cached,
+                                findings_withhold(storage->findings),
+                                .has_bytes = !storage->cached,
                                 .threads = workers_available(request->threads)};
     *drawing = (struct drawing){.reading = reading, .random = scramble(seed)};
-    drawing->rows_through = views ? (uint64_t *)(views + store->lane_count) : NULL;
+    drawing->rows_through = views ? (uint64_t *)(views + storage->lane_count) : NULL;
     return views &&
            (!survey_columns(reading) ||
             (reading->decoder = calloc(reading->threads, sizeof(struct decoder)))) &&
-           (request->stride <= 1 || (reading->stride_memory = stride_memory_new(store)));
+           (request->stride <= 1 || (reading->stride_memory = stride_memory_new(storage)));
 }
 
 static void drawing_close(struct drawing *drawing) {
@@ -98,14 +99,14 @@ static enum outcome outcome_of(const struct reading *reading, const struct pick 
  * reads each lane's floor once, however many picks that lane has. */
 static bool keep_intact(struct reading *reading, const struct pick *picks, size_t count,
                         bool *restrict good) {
-    const struct store *store = reading->store;
-    for (size_t lane = 0; lane < store->lane_count; lane++) {
-        reading->views[lane].intact = oldest_readable(store, lane);
+    const struct storage *storage = reading->storage;
+    for (size_t lane = 0; lane < storage->lane_count; lane++) {
+        reading->views[lane].intact = oldest_readable(storage, lane);
     }
     const struct view *views = reading->views;
     bool all_good = true;
     for (size_t i = 0; i < count; i++) {
-        if (window_start(store, &picks[i]) < views[picks[i].row.lane].intact) {
+        if (window_start(storage, &picks[i]) < views[picks[i].row.lane].intact) {
             good[i] = false;
         }
         all_good &= good[i];
@@ -125,7 +126,7 @@ static enum outcome redraw(struct drawing *drawing, struct pick *pick, float *le
         if (drawing->reading->effort->failure) {
             return drawing->reading->effort->failure;
         }
-        if (window_is_intact(drawing->reading->store, pick)) {
+        if (window_is_intact(drawing->reading->storage, pick)) {
             return outcome_of(drawing->reading, pick);
         }
     }
@@ -168,7 +169,7 @@ static enum outcome sample_chunk(void *context) {
     const struct request *request = reading->request;
     struct pick picks[MOST_PICKS];
     float leaves[MOST_PICKS];
-    bool good[MOST_PICKS], plain = request_is_plain(reading->store, request);
+    bool good[MOST_PICKS], plain = request_is_plain(reading->storage, request);
     enum outcome outcome = draw_picks(drawing, picks, leaves, count, !plain);
     if (outcome != DONE) {
         return outcome;
@@ -196,7 +197,7 @@ static enum outcome sample_chunk(void *context) {
     }
     int64_t *restrict ids = request->ids + index;
     for (size_t i = 0; i < count; i++) {
-        ids[i] = id_of(reading->store, picks[i].row);
+        ids[i] = id_of(reading->storage, picks[i].row);
     }
     if (request->weights) {
         memcpy(request->weights + index, leaves, count * sizeof *leaves);
@@ -215,18 +216,18 @@ static enum outcome sample_items(struct drawing *drawing, size_t first, size_t e
     enum outcome outcome = DONE;
     for (size_t index = first; outcome == DONE && index < end; index += MOST_PICKS) {
         struct chunk chunk = {drawing, index, MIN(MOST_PICKS, end - index)};
-        outcome = readers_run(&drawing->reading->store->readers, sample_chunk, &chunk);
+        outcome = readers_run(&drawing->reading->storage->readers, sample_chunk, &chunk);
     }
     return outcome;
 }
 
-enum outcome sample_rows(struct store *store, const struct request *request,
+enum outcome sample_rows(struct storage *storage, const struct request *request,
                          const struct segment *segments, size_t count, uint64_t seed,
                          struct effort *effort) {
     struct reading reading;
     struct drawing drawing;
     enum outcome outcome =
-        drawing_open(&drawing, &reading, store, request, seed, effort) ? DONE : NO_MEMORY;
+        drawing_open(&drawing, &reading, storage, request, seed, effort) ? DONE : NO_MEMORY;
     for (size_t i = 0; outcome == DONE && i < count;) {
         size_t first = segments[i].first, end = first;
         for (; i < count && segments[i].first == end; i++) {
@@ -245,14 +246,14 @@ enum outcome sample_rows(struct store *store, const struct request *request,
 
 /* Whether the row with that id can be sampled. If so, the pick has its extent. */
 static inline bool pick_by_id(struct reading *reading, int64_t given, struct pick *pick) {
-    int64_t id = own_id(reading->store, given);
+    int64_t id = own_id(reading->storage, given);
     if (id < 0) {
         return false;
     }
-    *pick = (struct pick){.row = row_of_id(reading->store, (uint64_t)id), .ahead = 1};
-    pick_place(reading->store, pick);
+    *pick = (struct pick){.row = row_of_id(reading->storage, (uint64_t)id), .ahead = 1};
+    pick_place(reading->storage, pick);
     return view_has(reading, pick->row) && !row_was_retired(reading, pick->row) &&
-           (request_is_plain(reading->store, reading->request)
+           (request_is_plain(reading->storage, reading->request)
                 ? row_is_usable(reading, pick->row, true)
                 : window_resolve(reading, pick));
 }
@@ -271,9 +272,9 @@ static bool fetch_together(struct fetching *fetching, size_t count) {
     bool good[MOST_PICKS];
     size_t found = 0;
     for (size_t i = fetching->next, end = i + count; may_scan_on_disk(reading) && i < end; i++) {
-        int64_t id = own_id(reading->store, all_ids[i]);
+        int64_t id = own_id(reading->storage, all_ids[i]);
         if (id >= 0) {
-            window_foresee(reading, row_of_id(reading->store, (uint64_t)id));
+            window_foresee(reading, row_of_id(reading->storage, (uint64_t)id));
         }
     }
     for (size_t i = fetching->next, end = i + count; i < end; i++) {
@@ -310,7 +311,7 @@ static enum outcome fetch_singly(struct fetching *fetching, size_t count) {
         if (reading->effort->failure) {
             return reading->effort->failure;
         }
-        if (found && window_is_intact(reading->store, &pick)) {
+        if (found && window_is_intact(reading->storage, &pick)) {
             outcome = outcome_of(reading, &pick);
             ids[fetching->found++] = ids[fetching->next];
         }
@@ -323,9 +324,9 @@ static enum outcome fetch_some(void *context) {
     struct reading *reading = fetching->reading;
     const struct request *request = reading->request;
     /* The monitor waits for reads in flight before it frees memory, so each read is kept short. */
-    size_t per_read = reading->store->elastic ? 16 * MOST_PICKS : request->count;
+    size_t per_read = reading->storage->elastic ? 16 * MOST_PICKS : request->count;
     size_t end = MIN(fetching->next + per_read, request->count);
-    size_t together = reading->threads > 1 || reading->store->cached
+    size_t together = reading->threads > 1 || reading->storage->cached
                           ? MOST_PICKS
                           : MIN(MOST_PICKS, 1 + FETCHED_TOGETHER_BYTES / reading->work_per_pick);
     enum outcome outcome = view_refresh(reading) ? DONE : CORRUPT;
@@ -336,18 +337,18 @@ static enum outcome fetch_some(void *context) {
     return outcome;
 }
 
-enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found,
+enum outcome fetch_rows(struct storage *storage, const struct request *request, size_t *found,
                         struct effort *effort) {
     struct reading reading;
     struct drawing drawing;
-    if (!drawing_open(&drawing, &reading, store, request, 0, effort)) {
+    if (!drawing_open(&drawing, &reading, storage, request, 0, effort)) {
         drawing_close(&drawing);
         return NO_MEMORY;
     }
     struct fetching fetching = {.reading = &reading};
     enum outcome outcome = DONE;
     while (outcome == DONE && fetching.next < request->count) {
-        outcome = readers_run(&store->readers, fetch_some, &fetching);
+        outcome = readers_run(&storage->readers, fetch_some, &fetching);
     }
     *found = fetching.found;
     /* The caller tries again with the same array, which must name no row twice. */
@@ -365,29 +366,29 @@ struct choosing {
 
 static enum outcome choose_episode(void *context) {
     const struct choosing *choosing = context;
-    const struct store *store = choosing->drawing->reading->store;
+    const struct storage *storage = choosing->drawing->reading->storage;
     struct pick pick;
     enum outcome outcome = draw_picks(choosing->drawing, &pick, NULL, 1, true);
     if (outcome != DONE) {
         return outcome;
     }
-    *choosing->episode = (struct candidate){(uint64_t)id_of(store, pick.row), pick.ahead};
-    return window_is_intact(store, &pick) ? DONE : OVERTAKEN;
+    *choosing->episode = (struct candidate){(uint64_t)id_of(storage, pick.row), pick.ahead};
+    return window_is_intact(storage, &pick) ? DONE : OVERTAKEN;
 }
 
-enum outcome sample_episodes(struct store *store, uint64_t seed, size_t min_steps,
+enum outcome sample_episodes(struct storage *storage, uint64_t seed, size_t min_steps,
                              struct candidate *episodes, size_t *count, struct effort *effort) {
     struct request request = {.count = 1, .n_step = 1, .whole_episodes = true};
     struct reading reading;
     struct drawing drawing;
     enum outcome outcome =
-        drawing_open(&drawing, &reading, store, &request, seed, effort) ? DONE : NO_MEMORY;
+        drawing_open(&drawing, &reading, storage, &request, seed, effort) ? DONE : NO_MEMORY;
     size_t made = 0;
     for (size_t steps = 0; outcome == DONE && made < *count && steps < min_steps; made++) {
         drawing.random = scramble(seed + made);
         drawing.rejected = 0;
         struct choosing choosing = {&drawing, &episodes[made]};
-        outcome = readers_run(&store->readers, choose_episode, &choosing);
+        outcome = readers_run(&storage->readers, choose_episode, &choosing);
         steps += outcome == DONE ? episodes[made].steps : 0;
     }
     drawing_close(&drawing);

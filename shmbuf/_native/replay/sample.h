@@ -10,7 +10,7 @@ struct segment {
 };
 
 /* Fills the segments, which have the request's `count` of rows in all. */
-enum outcome sample_rows(struct store *store, const struct request *request,
+enum outcome sample_rows(struct storage *storage, const struct request *request,
                          const struct segment *segments, size_t count, uint64_t seed,
                          struct effort *effort);
 
@@ -18,10 +18,10 @@ enum outcome sample_rows(struct store *store, const struct request *request,
  * the ids with theirs, and counts them in `found`. After CONTENDED or UNFINISHED, call it again
  * with those ids.
  */
-enum outcome fetch_rows(struct store *store, const struct request *request, size_t *found,
+enum outcome fetch_rows(struct storage *storage, const struct request *request, size_t *found,
                         struct effort *effort);
 
 /* Chooses up to `*count` of the episodes that are held from start to end, each as likely as any
  * other, and stops once they have `min_steps`. Episode i uses `seed + i`. */
-enum outcome sample_episodes(struct store *store, uint64_t seed, size_t min_steps,
+enum outcome sample_episodes(struct storage *storage, uint64_t seed, size_t min_steps,
                              struct candidate *episodes, size_t *count, struct effort *effort);

@@ -10,17 +10,18 @@
 #define SKIPPED_TOGETHER 4096
 #define VISIT_COST 12
 
-_Static_assert(SEARCH_KINDS == sizeof((struct store *)0)->searches / sizeof(void *), "one each");
+_Static_assert(SEARCH_KINDS == sizeof((struct storage *)0)->searches / sizeof(void *), "one each");
 
 /* Moves past the rows that their flags alone rule out, and returns how many. */
 static size_t skip_by_flags(const struct reading *reading, const struct search *search,
                             struct row row) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     uint8_t wanted = reading->request->whole_episodes && search->met_clean ? ROW_STARTS : 0;
     size_t most =
-        MIN(MIN(search->end - row.position, contiguous_rows(store, row)), SKIPPED_TOGETHER);
+        MIN(MIN(search->end - row.position, contiguous_rows(storage, row)), SKIPPED_TOGETHER);
     size_t count = 0;
-    while (count < most && (flags_at(store, row.cell + count) & (ROW_INVALID | wanted)) != wanted) {
+    while (count < most &&
+           (flags_at(storage, row.cell + count) & (ROW_INVALID | wanted)) != wanted) {
         count++;
     }
     return count;
@@ -54,7 +55,8 @@ static bool visit(struct reading *reading, struct search *search, struct row row
             search->met_clean && window_resolve(reading, &pick) && sequence_suits(reading, &pick);
     }
     if (usable) {
-        keep(search, (struct candidate){(uint64_t)id_of(reading->store, row), pick.ahead}, random);
+        keep(search, (struct candidate){(uint64_t)id_of(reading->storage, row), pick.ahead},
+             random);
     }
     search->steps = 0;
     return true;
@@ -62,7 +64,7 @@ static bool visit(struct reading *reading, struct search *search, struct row row
 
 static bool search_lane(struct reading *reading, struct search *search, enum search_kind kind,
                         uint64_t *random) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     struct span span = reading->views[search->lane].span;
     if (!search->end) {
         search->end = span.end;
@@ -72,7 +74,7 @@ static bool search_lane(struct reading *reading, struct search *search, enum sea
         search->steps = 0;
     }
     search->end = MIN(search->end, span.end);
-    struct row row = locate(store, search->lane, search->position);
+    struct row row = locate(storage, search->lane, search->position);
     while ((search->position = row.position) < search->end) {
         if (kind == FOR_ANY_CLEAN_ROW && search->met_clean) {
             break;
@@ -86,26 +88,26 @@ static bool search_lane(struct reading *reading, struct search *search, enum sea
         }
         effort_spend(reading->effort, skipped ? skipped : VISIT_COST);
         search->visited += MAX(skipped, 1);
-        row = row_plus(store, row, MAX(skipped, 1));
+        row = row_plus(storage, row, MAX(skipped, 1));
     }
     return true;
 }
 
-static struct search *swap_pending(struct store *store, enum search_kind kind,
+static struct search *swap_pending(struct storage *storage, enum search_kind kind,
                                    struct search *search) {
-    return atomic_exchange_explicit(&store->searches[kind], search,
+    return atomic_exchange_explicit(&storage->searches[kind], search,
                                     memory_order_acq_rel); /* [search] */
 }
 
 /* Of two threads' searches, the one that has come further stays. */
-static void put_aside(struct store *store, enum search_kind kind, struct search *search) {
+static void put_aside(struct storage *storage, enum search_kind kind, struct search *search) {
     uint64_t visited = search->visited;
-    struct search *other = swap_pending(store, kind, search);
-    free(other && other->visited > visited ? swap_pending(store, kind, other) : other);
+    struct search *other = swap_pending(storage, kind, search);
+    free(other && other->visited > visited ? swap_pending(storage, kind, other) : other);
 }
 
 enum outcome search_rows(struct reading *reading, uint64_t *random, struct search **found) {
-    struct store *store = reading->store;
+    struct storage *storage = reading->storage;
     const struct request *request = reading->request;
     enum search_kind kind = found ? search_kind_of(request) : FOR_ANY_CLEAN_ROW;
     /* Only under `full` does it matter how many steps are asked for. */
@@ -117,7 +119,7 @@ enum outcome search_rows(struct reading *reading, uint64_t *random, struct searc
         least.burn_in = request->full ? request->burn_in : 0;
     }
     struct reading passing = *reading;
-    struct search *search = swap_pending(store, kind, NULL);
+    struct search *search = swap_pending(storage, kind, NULL);
     if (!search || search->length != least.length || search->burn_in != least.burn_in ||
         search->stride != least.stride || search->full != least.full) {
         free(search);
@@ -129,14 +131,14 @@ enum outcome search_rows(struct reading *reading, uint64_t *random, struct searc
     passing.request = &least;
     struct cleanup cleanup;
     cleanup_push(&cleanup, free, search);
-    while (search->lane < store->lane_count && search_lane(&passing, search, kind, random)) {
+    while (search->lane < storage->lane_count && search_lane(&passing, search, kind, random)) {
         search->lane++;
         search->position = search->end = search->steps = 0;
     }
     cleanup_pop(&cleanup);
     search->met_bad |= passing.met_bad;
-    if (search->lane < store->lane_count) {
-        put_aside(store, kind, search);
+    if (search->lane < storage->lane_count) {
+        put_aside(storage, kind, search);
         return UNFINISHED;
     }
     if (search->kept && found) {
@@ -149,8 +151,8 @@ enum outcome search_rows(struct reading *reading, uint64_t *random, struct searc
     return all_bad ? ALL_BAD : STARVED;
 }
 
-void search_forget(struct store *store) {
+void search_forget(struct storage *storage) {
     for (enum search_kind kind = 0; kind < SEARCH_KINDS; kind++) {
-        free(swap_pending(store, kind, NULL));
+        free(swap_pending(storage, kind, NULL));
     }
 }

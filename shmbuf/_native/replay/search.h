@@ -1,5 +1,6 @@
 /* One pass over all rows for those that can be sampled, for when rejection sampling has failed. A
- * pass that outlasts its call's effort stays with the store, and the next call goes on with it. */
+ * pass that outlasts its call's effort stays with the storage, and the next call goes on with it.
+ */
 #pragma once
 
 #include "window.h"
@@ -32,11 +33,11 @@ static inline enum search_kind search_kind_of(const struct request *request) {
 }
 
 static inline bool search_is_pending(const struct reading *reading) {
-    return load_relaxed(&reading->store->searches[search_kind_of(reading->request)]);
+    return load_relaxed(&reading->storage->searches[search_kind_of(reading->request)]);
 }
 
 /* DONE with a search that the caller must free; STARVED or ALL_BAD if there is no candidate. With
  * `found` NULL, it only tells those two apart. */
 enum outcome search_rows(struct reading *reading, uint64_t *random, struct search **found);
 
-void search_forget(struct store *store);
+void search_forget(struct storage *storage);

@@ -15,25 +15,25 @@
 #define MOST_SAMPLERS 64
 #define MOST_LOGGED 256 /* ids at a time */
 
-static inline bool leaves_are_shared(const struct store *store) {
-    return store->sampler_count > 1;
+static inline bool leaves_are_shared(const struct storage *storage) {
+    return storage->sampler_count > 1;
 }
 
 /* For a process that has just become that sampler. False if memory is short. */
-bool shared_leaves_join(struct store *store, size_t sampler);
+bool shared_leaves_join(struct storage *storage, size_t sampler);
 
 /* False unless a sampler has given the row a leaf. */
-bool shared_leaf_load(const struct store *store, struct row row, float *leaf);
+bool shared_leaf_load(const struct storage *storage, struct row row, float *leaf);
 
 /* Gives the row that leaf unless it has one, and returns the one that counts. */
-float shared_leaf_offer(struct store *store, struct row row, float leaf);
+float shared_leaf_offer(struct storage *storage, struct row row, float leaf);
 
 /* For an arena that has no sampler yet. */
-void shared_leaf_restore(struct store *store, struct row row, float leaf);
+void shared_leaf_restore(struct storage *storage, struct row row, float leaf);
 
 /* Sets the leaves of up to MOST_LOGGED rows, for every sampler. A row that is gone keeps none. */
-void shared_leaves_set(struct store *store, const struct row *rows, const float *leaves,
+void shared_leaves_set(struct storage *storage, const struct row *rows, const float *leaves,
                        size_t count);
 
 /* Brings the other samplers' updates into this one's tree, and returns how many there were. */
-size_t shared_leaves_follow(struct store *store);
+size_t shared_leaves_follow(struct storage *storage);

@@ -1,6 +1,6 @@
 #include "storage.h"
 
-static struct pool pool_of_blocks(const struct store *store, const struct geometry *geometry,
+static struct pool pool_of_blocks(const struct storage *storage, const struct geometry *geometry,
                                   enum pool_kind kind) {
     struct pool pool = {.kind = kind,
                         .count = geometry->blocks,
@@ -8,49 +8,49 @@ static struct pool pool_of_blocks(const struct store *store, const struct geomet
                         .unit_rows = geometry->block_rows,
                         .unit_reciprocal = UINT64_MAX / geometry->block_rows,
                         .least_count = geometry->least_blocks};
-    size_t lane_blocks = store->private_blocks ? store->private_blocks : geometry->blocks;
-    tables_set_size(&pool.tables, store->lane_count, geometry->blocks, lane_blocks,
+    size_t lane_blocks = storage->private_blocks ? storage->private_blocks : geometry->blocks;
+    tables_set_size(&pool.tables, storage->lane_count, geometry->blocks, lane_blocks,
                     geometry->page_bits);
     pool.tables.of_cache = kind == POOL_CACHE;
     return pool;
 }
 
-void store_set_geometry(struct store *store, const struct geometry *geometry,
-                        const struct geometry *cache, bool pooled) {
-    store->block_rows = geometry->block_rows;
-    store->block_count = geometry->blocks;
-    store->lane_rows = geometry->lane_rows;
-    store->private_blocks = pooled ? 0 : geometry->blocks / store->lane_count;
-    store->block_pool = pool_of_blocks(store, geometry, cache ? POOL_INDEX : POOL_PLAIN);
-    store->block_pool.tail_rows = store->final_bytes ? store->envs : 0;
-    store->row_pool = &store->block_pool;
-    if ((store->cached = cache)) {
-        store->cache_pool = pool_of_blocks(store, geometry = cache, POOL_CACHE);
-        store->row_pool = &store->cache_pool;
+void storage_set_geometry(struct storage *storage, const struct geometry *geometry,
+                          const struct geometry *cache, bool pooled) {
+    storage->block_rows = geometry->block_rows;
+    storage->block_count = geometry->blocks;
+    storage->lane_rows = geometry->lane_rows;
+    storage->private_blocks = pooled ? 0 : geometry->blocks / storage->lane_count;
+    storage->block_pool = pool_of_blocks(storage, geometry, cache ? POOL_INDEX : POOL_PLAIN);
+    storage->block_pool.tail_rows = storage->final_bytes ? storage->envs : 0;
+    storage->row_pool = &storage->block_pool;
+    if ((storage->cached = cache)) {
+        storage->cache_pool = pool_of_blocks(storage, geometry = cache, POOL_CACHE);
+        storage->row_pool = &storage->cache_pool;
     }
-    store->log_block_bytes = geometry->log_block_bytes;
-    store->log_bytes = geometry->log_block_bytes * geometry->log_blocks;
-    store->log_pool = (struct pool){.kind = store->row_pool->kind,
-                                    .count = geometry->log_blocks,
-                                    .stride = sizeof(struct log_block),
-                                    .unit_rows = store->envs,
-                                    .serves_uncommitted = true,
-                                    .least_count = geometry->least_log_blocks};
+    storage->log_block_bytes = geometry->log_block_bytes;
+    storage->log_bytes = geometry->log_block_bytes * geometry->log_blocks;
+    storage->log_pool = (struct pool){.kind = storage->row_pool->kind,
+                                      .count = geometry->log_blocks,
+                                      .stride = sizeof(struct log_block),
+                                      .unit_rows = storage->envs,
+                                      .serves_uncommitted = true,
+                                      .least_count = geometry->least_log_blocks};
 }
 
-void store_open_pools(struct store *store, int probe_descriptor) {
-    struct pool *pools[] = {&store->block_pool, &store->cache_pool, &store->log_pool};
+void storage_open_pools(struct storage *storage, int probe_descriptor) {
+    struct pool *pools[] = {&storage->block_pool, &storage->cache_pool, &storage->log_pool};
     size_t open[] = {OPEN_BLOCKS, OPEN_CACHE_BLOCKS, OPEN_LOG_BLOCKS};
     for (size_t i = 0; i < sizeof pools / sizeof *pools; i++) {
-        pools[i]->lanes = store->lanes;
-        pools[i]->lane_count = store->lane_count;
-        pools[i]->lane_rows = store->lane_rows;
+        pools[i]->lanes = storage->lanes;
+        pools[i]->lane_count = storage->lane_count;
+        pools[i]->lane_rows = storage->lane_rows;
         pools[i]->probe_descriptor = probe_descriptor;
         size_t least = MIN(pools[i]->least_count + pool_open_ahead(pools[i]), pools[i]->count);
-        pools[i]->open = (struct open_units){&store->control[open[i]], least, pools[i]->count};
+        pools[i]->open = (struct open_units){&storage->control[open[i]], least, pools[i]->count};
     }
-    store->block_pool.cursor = &store->control[NEXT_BLOCK];
-    store->cache_pool.cursor = &store->control[NEXT_CACHE_BLOCK];
-    store->blocks = (struct block *)store->block_pool.units;
-    store->log_pool.units = (char *)store->log_blocks;
+    storage->block_pool.cursor = &storage->control[NEXT_BLOCK];
+    storage->cache_pool.cursor = &storage->control[NEXT_CACHE_BLOCK];
+    storage->blocks = (struct block *)storage->block_pool.units;
+    storage->log_pool.units = (char *)storage->log_blocks;
 }

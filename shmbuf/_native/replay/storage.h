@@ -3,8 +3,7 @@
  * Every buffer is a pool of blocks of rows, with one log for final observations and compressed
  * values. A lane is a chain of blocks, which it finds through its table.
  *
- * `struct store` is the buffer's memory. A buffer "with a store" is something else: one whose rows
- * also go to disk, which is `cached` here. Its rows' bytes lie in a second pool; see cache.h. */
+ * A buffer with a store on disk is `cached`: its rows' bytes lie in a second pool. See cache.h. */
 #pragma once
 
 #include "../events.h"
@@ -122,7 +121,7 @@ struct pending {
     _Alignas(CACHE_LINE) char values[]; /* by column, and then by env */
 };
 
-struct store {
+struct storage {
     size_t lane_count, envs;
     size_t block_rows, block_count;
     size_t lane_rows;      /* the most that one lane holds */
@@ -201,14 +200,14 @@ struct store {
 
 /* Call these in turn: the first once `lane_count`, `envs` and `final_bytes` are set, and the second
  * once the regions are. `cache` is NULL without a store. */
-void store_set_geometry(struct store *store, const struct geometry *geometry,
-                        const struct geometry *cache, bool pooled);
-void store_open_pools(struct store *store, int probe_descriptor);
+void storage_set_geometry(struct storage *storage, const struct geometry *geometry,
+                          const struct geometry *cache, bool pooled);
+void storage_open_pools(struct storage *storage, int probe_descriptor);
 
-static inline struct tree tree_of_sampler(const struct store *store, size_t sampler) {
-    struct tree tree = store->first_tree;
+static inline struct tree tree_of_sampler(const struct storage *storage, size_t sampler) {
+    struct tree tree = storage->first_tree;
     for (size_t level = 0; level < tree.depth; level++) {
-        tree.levels[level] += sampler * store->tree_nodes;
+        tree.levels[level] += sampler * storage->tree_nodes;
     }
     return tree;
 }

@@ -19,10 +19,10 @@ struct stride_memory {
     } envs[];
 };
 
-struct stride_memory *stride_memory_new(const struct store *store) {
-    size_t count = MIN(store->envs, MOST_REMEMBERED);
+struct stride_memory *stride_memory_new(const struct storage *storage) {
+    size_t count = MIN(storage->envs, MOST_REMEMBERED);
     struct stride_memory *memory =
-        calloc(1, sizeof *memory + count * sizeof *memory->envs + store->lane_count);
+        calloc(1, sizeof *memory + count * sizeof *memory->envs + storage->lane_count);
     if (memory) {
         memory->count = count;
         memory->lanes = (uint8_t *)(memory->envs + count);
@@ -30,9 +30,9 @@ struct stride_memory *stride_memory_new(const struct store *store) {
     return memory;
 }
 
-static bool any_of_eight(const struct store *store, size_t cell, uint8_t wanted) {
+static bool any_of_eight(const struct storage *storage, size_t cell, uint8_t wanted) {
     uint64_t flags;
-    memcpy(&flags, store->flags + cell, sizeof flags);
+    memcpy(&flags, storage->flags + cell, sizeof flags);
     return flags & IN_EACH_BYTE * wanted;
 }
 
@@ -41,14 +41,14 @@ static bool any_of_eight(const struct store *store, size_t cell, uint8_t wanted)
 static bool find_behind(struct reading *reading, struct row *at, size_t every, uint64_t least,
                         uint8_t wanted) {
     struct row row = *at;
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     for (;;) {
         size_t most = MIN(row.offset, row.position - least), back = 0;
         while (every == 1 && back + 8 <= most &&
-               !any_of_eight(store, row.cell - back - 7, wanted)) {
+               !any_of_eight(storage, row.cell - back - 7, wanted)) {
             back += 8;
         }
-        while (back <= most && !(flags_at(store, row.cell - back) & wanted)) {
+        while (back <= most && !(flags_at(storage, row.cell - back) & wanted)) {
             back += every;
         }
         effort_spend(reading->effort, back / (every == 1 ? 16 : every));
@@ -59,7 +59,7 @@ static bool find_behind(struct reading *reading, struct row *at, size_t every, u
         if (row.position - least < back) {
             return false;
         }
-        row = locate(store, row.lane, row.position - back);
+        row = locate(storage, row.lane, row.position - back);
     }
 }
 
@@ -67,17 +67,17 @@ static bool find_behind(struct reading *reading, struct row *at, size_t every, u
  * is a seam unless it follows an invalid row, which is a step like any other. */
 static uint64_t episode_start(struct reading *reading, struct row row, uint64_t least,
                               uint64_t otherwise) {
-    const struct store *store = reading->store;
-    while (find_behind(reading, &row, store->envs, least, ROW_STARTS | ROW_CUT)) {
-        if (flags_at(store, row.cell) & ROW_STARTS) {
+    const struct storage *storage = reading->storage;
+    while (find_behind(reading, &row, storage->envs, least, ROW_STARTS | ROW_CUT)) {
+        if (flags_at(storage, row.cell) & ROW_STARTS) {
             /* Otherwise the flags may have been a later lap's. */
-            return row_is_intact(store, row.lane, row.position) ? row.position : START_UNKNOWN;
+            return row_is_intact(storage, row.lane, row.position) ? row.position : START_UNKNOWN;
         }
-        if (row.position < least + store->envs) {
+        if (row.position < least + storage->envs) {
             break;
         }
-        row = step_before(store, row);
-        if (!(flags_at(store, row.cell) & ROW_INVALID)) {
+        row = step_before(storage, row);
+        if (!(flags_at(storage, row.cell) & ROW_INVALID)) {
             return START_UNKNOWN;
         }
     }
@@ -88,7 +88,7 @@ static bool lane_has_start(struct reading *reading, size_t lane) {
     uint8_t *known = &reading->stride_memory->lanes[lane];
     if (*known == NOT_LOOKED) {
         struct span span = reading->views[lane].span;
-        struct row newest = locate(reading->store, lane, span.end - 1);
+        struct row newest = locate(reading->storage, lane, span.end - 1);
         bool some = find_behind(reading, &newest, 1, span.oldest, ROW_STARTS);
         *known = some ? SOME_START : NO_START;
     }
@@ -96,21 +96,21 @@ static bool lane_has_start(struct reading *reading, size_t lane) {
 }
 
 static bool stride_allows(struct reading *reading, struct row row) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     uint64_t start = 0;
     if (lane_has_start(reading, row.lane)) {
         struct stride_memory *memory = reading->stride_memory;
-        struct asked *last = &memory->envs[row.position % store->envs % memory->count];
+        struct asked *last = &memory->envs[row.position % storage->envs % memory->count];
         uint64_t oldest = reading->views[row.lane].span.oldest;
         bool follows = last->lane_after == row.lane + 1 && last->position <= row.position &&
                        last->position >= oldest &&
-                       (row.position - last->position) % store->envs == 0;
+                       (row.position - last->position) % storage->envs == 0;
         start = follows ? episode_start(reading, row, last->position, last->start)
                         : episode_start(reading, row, oldest, START_UNKNOWN);
         *last = (struct asked){row.lane + 1, row.position, start};
     }
     return start != START_UNKNOWN &&
-           (row.position - start) / store->envs % reading->request->stride == 0;
+           (row.position - start) / storage->envs % reading->request->stride == 0;
 }
 
 bool sequence_suits(struct reading *reading, const struct pick *pick) {

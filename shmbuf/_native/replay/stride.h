@@ -9,7 +9,7 @@
 #include "window.h"
 
 /* Returns what one call remembers of its counting, from malloc. */
-struct stride_memory *stride_memory_new(const struct store *store);
+struct stride_memory *stride_memory_new(const struct storage *storage);
 
 /* Whether a resolved sequence is one that `stride` and `full` allow. */
 bool sequence_suits(struct reading *reading, const struct pick *pick);

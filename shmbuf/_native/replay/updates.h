@@ -24,21 +24,21 @@ struct update_progress {
 /* `values` has a contiguous array for each column to change, and otherwise NULL. A negative id is
  * passed over. STARVED if live peers hold every journal. UNFINISHED if other updates of a row kept
  * coming first: call it again with the same `progress`. */
-enum outcome updates_write(struct store *store, const int64_t *ids, size_t count,
+enum outcome updates_write(struct storage *storage, const int64_t *ids, size_t count,
                            const char *const *values, struct update_progress *progress,
                            struct effort *effort);
 
 /* Finishes what dead updaters have begun, and frees their journals. */
-void updates_recover(struct store *store);
+void updates_recover(struct storage *storage);
 
 /* Lists the cells whose updates may still be written to, and so must keep their memory. Call it
  * after their floors were raised. */
-size_t updates_cells_in_use(const struct store *store, size_t *cells);
+size_t updates_cells_in_use(const struct storage *storage, size_t *cells);
 
 /* For a reader whose copy of that many bytes an update has spoiled, `failures` times in a row. It
  * asks an updater to pause, for longer each time. False once the reader should go back to its
  * caller, which has a timeout to keep. */
-bool updates_allow_retry(const struct store *store, unsigned failures, size_t bytes);
+bool updates_allow_retry(const struct storage *storage, unsigned failures, size_t bytes);
 
 /* Puts the latest values into copies of consecutive rows. False if updates kept coming. */
-bool updates_apply(const struct store *store, struct row first, size_t count, char *rows);
+bool updates_apply(const struct storage *storage, struct row first, size_t count, char *rows);

@@ -7,12 +7,12 @@
 #define REPORT_COST 200
 
 bool view_refresh(struct reading *reading) {
-    struct store *store = reading->store;
-    reading->retirements = load_acquire(&store->control[RETIREMENTS]); /* [retired] */
-    for (size_t index = 0; index < store->lane_count; index++) {
-        struct lane *lane = &store->lanes[index];
+    struct storage *storage = reading->storage;
+    reading->retirements = load_acquire(&storage->control[RETIREMENTS]); /* [retired] */
+    for (size_t index = 0; index < storage->lane_count; index++) {
+        struct lane *lane = &storage->lanes[index];
         struct view *view = &reading->views[index];
-        if (!lane_span(lane, store->lane_rows, &view->span)) {
+        if (!lane_span(lane, storage->lane_rows, &view->span)) {
             return false;
         }
         view->invalid_end = load_relaxed(&lane->invalid_end);
@@ -22,7 +22,7 @@ bool view_refresh(struct reading *reading) {
         if (reading->withholding) {
             view->clean.oldest = MAX(view->span.oldest, view->bad_end);
             view->clean.end =
-                store->borrowed_checks_differ ? 0 : MIN(view->span.end, view->scanned_end);
+                storage->borrowed_checks_differ ? 0 : MIN(view->span.end, view->scanned_end);
         }
     }
     return true;
@@ -30,35 +30,36 @@ bool view_refresh(struct reading *reading) {
 
 static bool parts_are_clean(struct reading *reading, struct row row, enum scan_parts parts) {
     uint64_t end = reading->views[row.lane].span.end;
-    return reading->has_bytes ? scan_row(reading->store, row, end, parts)
-                              : read_and_scan_row(reading->store, row, end, parts, reading->effort);
+    return reading->has_bytes
+               ? scan_row(reading->storage, row, end, parts)
+               : read_and_scan_row(reading->storage, row, end, parts, reading->effort);
 }
 
 static bool scan_is_clean(struct reading *reading, struct row row, bool has_verdict) {
-    struct store *store = reading->store;
-    bool reported = flags_at(store, row.cell) & ROW_REPORTED;
+    struct storage *storage = reading->storage;
+    bool reported = flags_at(storage, row.cell) & ROW_REPORTED;
     bool clean = parts_are_clean(reading, row, has_verdict ? SCAN_NEXT : SCAN_ROW | SCAN_NEXT);
-    effort_spend(reading->effort, (has_verdict ? 0 : SCAN_COST + store->row_bytes / 4) +
+    effort_spend(reading->effort, (has_verdict ? 0 : SCAN_COST + storage->row_bytes / 4) +
                                       (clean || reported ? 0 : REPORT_COST));
     return clean;
 }
 
 bool row_is_usable_by_its_marks(struct reading *reading, struct row row, bool scan) {
-    struct store *store = reading->store;
+    struct storage *storage = reading->storage;
     const struct view *view = &reading->views[row.lane];
     if (row_was_retired(reading, row)) {
         return true; /* until the caller finds that it is not intact */
     }
-    if (row.position < view->invalid_end && flags_at(store, row.cell) & ROW_INVALID) {
+    if (row.position < view->invalid_end && flags_at(storage, row.cell) & ROW_INVALID) {
         return false;
     }
     if (!reading->withholding) {
         return true;
     }
     bool has_verdict = row.position < view->scanned_end;
-    bool bad =
-        (has_verdict && row.position < view->bad_end && verdict_is_bad(store, row.cell)) ||
-        (scan && (!has_verdict || store->final_bytes) && !scan_is_clean(reading, row, has_verdict));
+    bool bad = (has_verdict && row.position < view->bad_end && verdict_is_bad(storage, row.cell)) ||
+               (scan && (!has_verdict || storage->final_bytes) &&
+                !scan_is_clean(reading, row, has_verdict));
     reading->met_bad |= bad;
     return !bad;
 }
@@ -66,15 +67,15 @@ bool row_is_usable_by_its_marks(struct reading *reading, struct row row, bool sc
 /* Near the start of an episode a stack is padded. Where its frames have aged out or are bad
  * instead, padding would invent data, so that step is not sampled. */
 static bool resolve_behind(struct reading *reading, struct pick *pick) {
-    const struct store *store = reading->store;
-    size_t stacked = store->most_frames - 1, wanted = stacked + reading->request->burn_in,
+    const struct storage *storage = reading->storage;
+    size_t stacked = storage->most_frames - 1, wanted = stacked + reading->request->burn_in,
            steps = 0;
     struct row row = pick->row;
     uint64_t oldest = reading->views[row.lane].span.oldest;
     bool at_start = false;
-    while (steps < wanted && !(at_start = flags_at(store, row.cell) & ROW_CUT) &&
-           row.position >= oldest + store->envs) {
-        row = step_before(store, row);
+    while (steps < wanted && !(at_start = flags_at(storage, row.cell) & ROW_CUT) &&
+           row.position >= oldest + storage->envs) {
+        row = step_before(storage, row);
         if (!row_is_usable(reading, row, true)) {
             break;
         }
@@ -92,25 +93,25 @@ enum successor {
 };
 
 static enum successor look_ahead(struct reading *reading, struct row row, struct row *next) {
-    const struct store *store = reading->store;
-    uint8_t flags = flags_at(store, row.cell);
+    const struct storage *storage = reading->storage;
+    uint8_t flags = flags_at(storage, row.cell);
     if (flags & ROW_ENDS) {
         return STOPS;
     }
-    if (flags & ROW_BREAKS && store->final_bytes) {
+    if (flags & ROW_BREAKS && storage->final_bytes) {
         /* The final may be younger than the scan that found the row usable. */
         return !reading->withholding || row_is_usable(reading, row, true) ? STOPS : NO_NEXT;
     }
-    *next = step_after(store, row);
+    *next = step_after(storage, row);
     if (next->position >= reading->views[row.lane].span.end ||
-        flags_at(store, next->cell) & (ROW_CUT | ROW_INVALID)) {
-        return store->final_bytes ? NO_NEXT : STOPS;
+        flags_at(storage, next->cell) & (ROW_CUT | ROW_INVALID)) {
+        return storage->final_bytes ? NO_NEXT : STOPS;
     }
     if (row_is_usable(reading, *next, true)) {
         return CONTINUES;
     }
     /* A bad row still lends its observation, if that is not what is wrong with it. */
-    return !store->final_bytes || parts_are_clean(reading, *next, SCAN_LENT) ? STOPS : NO_NEXT;
+    return !storage->final_bytes || parts_are_clean(reading, *next, SCAN_LENT) ? STOPS : NO_NEXT;
 }
 
 static bool resolve_ahead(struct reading *reading, struct pick *pick) {
@@ -119,7 +120,7 @@ static bool resolve_ahead(struct reading *reading, struct pick *pick) {
     struct row row = pick->row;
     enum successor successor = CONTINUES;
     while (successor == CONTINUES && steps < wanted) {
-        bool settled = steps + 1 == wanted && !reading->store->final_bytes;
+        bool settled = steps + 1 == wanted && !reading->storage->final_bytes;
         successor = settled ? STOPS : look_ahead(reading, row, &row);
         steps += successor != NO_NEXT;
     }
@@ -136,53 +137,53 @@ bool window_resolve_by_steps(struct reading *reading, struct pick *pick) {
 }
 
 struct steps window_steps(const struct reading *reading, const struct pick *pick) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     struct steps steps = {pick->row, pick->behind + pick->ahead};
     if (pick->behind) {
-        steps.first = locate(store, pick->row.lane, window_start(store, pick));
+        steps.first = locate(storage, pick->row.lane, window_start(storage, pick));
     }
     if (reading->borrows) {
-        struct row last = row_plus(store, pick->row, (pick->ahead - 1) * store->envs);
-        steps.count += !has_final_obs(flags_at(store, last.cell));
+        struct row last = row_plus(storage, pick->row, (pick->ahead - 1) * storage->envs);
+        steps.count += !has_final_obs(flags_at(storage, last.cell));
     }
     return steps;
 }
 
 void window_foresee(const struct reading *reading, struct row row) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     const struct view *view = &reading->views[row.lane];
     struct extent extent = extent_of(reading);
     if (view_has(reading, row) &&
-        (row.position + extent.after >= view->scanned_end || store->borrowed_checks_differ ||
-         flags_at(store, row.cell) & ROW_BREAKS)) {
-        size_t before = MIN(extent.before, row.position - view->span.oldest) / store->envs;
-        size_t after = MIN(extent.after, view->span.end - 1 - row.position) / store->envs;
-        struct row first = locate(store, row.lane, row.position - before * store->envs);
-        disk_prefetch(store, (struct steps){first, before + 1 + after}, reading->effort);
+        (row.position + extent.after >= view->scanned_end || storage->borrowed_checks_differ ||
+         flags_at(storage, row.cell) & ROW_BREAKS)) {
+        size_t before = MIN(extent.before, row.position - view->span.oldest) / storage->envs;
+        size_t after = MIN(extent.after, view->span.end - 1 - row.position) / storage->envs;
+        struct row first = locate(storage, row.lane, row.position - before * storage->envs);
+        disk_prefetch(storage, (struct steps){first, before + 1 + after}, reading->effort);
     }
 }
 
 /* One jump in an env's observations is a reset. Jumps at step after step are a running normaliser,
  * and split no episode. */
 static bool only_drifts(const struct reading *reading, struct row row) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     struct span span = reading->views[row.lane].span;
-    return store->compares && flags_at(store, row.cell) & ROW_JUMPS &&
-           (row.position < span.oldest + store->envs ||
-            flags_at(store, step_before(store, row).cell) & ROW_JUMPS ||
-            (row.position + store->envs < span.end &&
-             flags_at(store, step_after(store, row).cell) & ROW_JUMPS));
+    return storage->compares && flags_at(storage, row.cell) & ROW_JUMPS &&
+           (row.position < span.oldest + storage->envs ||
+            flags_at(storage, step_before(storage, row).cell) & ROW_JUMPS ||
+            (row.position + storage->envs < span.end &&
+             flags_at(storage, step_after(storage, row).cell) & ROW_JUMPS));
 }
 
 enum episode episode_resolve(struct reading *reading, struct pick *pick) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     if (!pick->ahead &&
-        (!(flags_at(store, pick->row.cell) & ROW_STARTS) || only_drifts(reading, pick->row))) {
+        (!(flags_at(storage, pick->row.cell) & ROW_STARTS) || only_drifts(reading, pick->row))) {
         return EPISODE_NONE;
     }
-    struct row row = row_plus(store, pick->row, pick->ahead * store->envs);
-    for (; view_has(reading, row) && pick->ahead < UINT32_MAX; row = step_after(store, row)) {
-        uint8_t flags = flags_at(store, row.cell);
+    struct row row = row_plus(storage, pick->row, pick->ahead * storage->envs);
+    for (; view_has(reading, row) && pick->ahead < UINT32_MAX; row = step_after(storage, row)) {
+        uint8_t flags = flags_at(storage, row.cell);
         if (effort_is_spent(reading->effort)) {
             return EPISODE_UNDECIDED;
         }
@@ -191,8 +192,8 @@ enum episode episode_resolve(struct reading *reading, struct pick *pick) {
             !row_is_usable(reading, row, true)) {
             return EPISODE_NONE;
         }
-        if (pick->ahead && store->final_bytes && flags & ROW_CUT &&
-            !has_final_obs(flags_at(store, step_before(store, row).cell))) {
+        if (pick->ahead && storage->final_bytes && flags & ROW_CUT &&
+            !has_final_obs(flags_at(storage, step_before(storage, row).cell))) {
             return EPISODE_NONE;
         }
         pick->ahead++;

@@ -38,7 +38,7 @@ struct request {
 };
 
 struct reading {
-    struct store *store;
+    struct storage *storage;
     const struct request *request;
     struct view *views;
     struct effort *effort;
@@ -67,23 +67,23 @@ struct pick {
 };
 
 /* Caches the address of the pick's bytes, since with a store each lookup costs a division. */
-static inline void pick_place(const struct store *store, struct pick *pick) {
-    if (store->scratch) {
-        pick->bytes = row_at(store, pick->row);
+static inline void pick_place(const struct storage *storage, struct pick *pick) {
+    if (storage->scratch) {
+        pick->bytes = row_at(storage, pick->row);
         pick->nearby = 1;
         return;
     }
-    struct row cached = cached_row(store, pick->row);
-    pick->bytes = store->rows + cached.cell * store->row_bytes;
-    pick->nearby = (uint16_t)MIN(store->row_pool->unit_rows - cached.offset, (size_t)UINT16_MAX);
+    struct row cached = cached_row(storage, pick->row);
+    pick->bytes = storage->rows + cached.cell * storage->row_bytes;
+    pick->nearby = (uint16_t)MIN(storage->row_pool->unit_rows - cached.offset, (size_t)UINT16_MAX);
 }
 
 /* The bytes of the row that many steps after the pick's. */
-static inline const char *pick_step_at(const struct store *store, const struct pick *pick,
+static inline const char *pick_step_at(const struct storage *storage, const struct pick *pick,
                                        size_t steps) {
-    size_t rows = steps * store->envs;
-    return rows < pick->nearby ? pick->bytes + rows * store->row_bytes
-                               : row_at(store, row_plus(store, pick->row, rows));
+    size_t rows = steps * storage->envs;
+    return rows < pick->nearby ? pick->bytes + rows * storage->row_bytes
+                               : row_at(storage, row_plus(storage, pick->row, rows));
 }
 
 bool view_refresh(struct reading *reading);
@@ -96,17 +96,18 @@ static inline bool view_has(const struct reading *reading, struct row row) {
 /* Whether memory may have been given back since the views were taken, as from under a stopped
  * reader. A touch would take its pages again, just when the job is short of them. */
 static inline bool view_is_stale(const struct reading *reading) {
-    return load_relaxed(&reading->store->control[RETIREMENTS]) != reading->retirements;
+    return load_relaxed(&reading->storage->control[RETIREMENTS]) != reading->retirements;
 }
 
 static inline bool row_was_retired(const struct reading *reading, struct row row) {
-    return view_is_stale(reading) && reading->has_bytes && !steps_are_whole(reading->store, row, 1);
+    return view_is_stale(reading) && reading->has_bytes &&
+           !steps_are_whole(reading->storage, row, 1);
 }
 
 /* Whether a sample is the row alone, exactly as it is stored. */
-static inline bool request_is_plain(const struct store *store, const struct request *request) {
+static inline bool request_is_plain(const struct storage *storage, const struct request *request) {
     return request->n_step == 1 && !request->length && !request->whole_episodes &&
-           store->most_frames == 1 && !store->final_bytes && !store->largest_compressed;
+           storage->most_frames == 1 && !storage->final_bytes && !storage->largest_compressed;
 }
 
 /* Whether `stride` or `full` rules out rows that could otherwise be sampled. */
@@ -122,7 +123,7 @@ static inline bool row_is_usable(struct reading *reading, struct row row, bool s
     return (row.position >= view->invalid_end &&
             (!reading->withholding ||
              (row.position >= view->bad_end && row.position < view->scanned_end &&
-              !reading->store->final_bytes))) ||
+              !reading->storage->final_bytes))) ||
            row_is_usable_by_its_marks(reading, row, scan);
 }
 
@@ -141,7 +142,7 @@ bool window_resolve_start(struct reading *reading, struct pick *pick);
 
 /* The extent of a request's windows where nothing cuts them short. */
 struct extent {
-    const struct store *store;
+    const struct storage *storage;
     const uint8_t *flags;
     size_t envs, block_rows;
     size_t before, after; /* the rows whose flags matter */
@@ -149,16 +150,16 @@ struct extent {
 };
 
 static inline struct extent extent_of(const struct reading *reading) {
-    const struct store *store = reading->store;
+    const struct storage *storage = reading->storage;
     const struct request *request = reading->request;
-    size_t behind = store->most_frames - 1 + request->burn_in;
+    size_t behind = storage->most_frames - 1 + request->burn_in;
     size_t ahead = request->length ? request->length : request->n_step;
-    return (struct extent){store,
-                           store->flags,
-                           store->envs,
-                           store->block_rows,
-                           behind * store->envs,
-                           (ahead - !store->final_bytes) * store->envs,
+    return (struct extent){storage,
+                           storage->flags,
+                           storage->envs,
+                           storage->block_rows,
+                           behind * storage->envs,
+                           (ahead - !storage->final_bytes) * storage->envs,
                            (uint32_t)behind,
                            (uint32_t)request->burn_in,
                            (uint32_t)ahead};
@@ -176,8 +177,9 @@ static inline bool window_resolve_by_flags(const struct extent *extent, struct s
         row.offset >= extent->before && row.offset + extent->after < extent->block_rows;
     for (size_t at = 0; at <= extent->before + extent->after; at += extent->envs) {
         size_t cell =
-            in_one_block ? row.cell - extent->before + at
-                         : locate(extent->store, row.lane, row.position - extent->before + at).cell;
+            in_one_block
+                ? row.cell - extent->before + at
+                : locate(extent->storage, row.lane, row.position - extent->before + at).cell;
         if (__atomic_load_n(extent->flags + cell, __ATOMIC_RELAXED)) {
             return false;
         }
@@ -200,12 +202,12 @@ enum episode { EPISODE_NONE, EPISODE_WHOLE, EPISODE_UNDECIDED };
  * Undecided, because the effort is spent, it can be called again to go on. */
 enum episode episode_resolve(struct reading *reading, struct pick *pick);
 
-static inline uint64_t window_start(const struct store *store, const struct pick *pick) {
-    return pick->row.position - pick->behind * store->envs;
+static inline uint64_t window_start(const struct storage *storage, const struct pick *pick) {
+    return pick->row.position - pick->behind * storage->envs;
 }
 
-static inline bool window_is_intact(const struct store *store, const struct pick *pick) {
-    return window_start(store, pick) >= oldest_readable(store, pick->row.lane);
+static inline bool window_is_intact(const struct storage *storage, const struct pick *pick) {
+    return window_start(storage, pick) >= oldest_readable(storage, pick->row.lane);
 }
 
 /* All that copying the pick touches, with the row that lends its last step a next observation. */

@@ -53,7 +53,7 @@ class Replay(Handle, _native.Adder):
         # Once these are set, `add` and `sample` call the native code directly. It declines a call
         # when Python has checks to make: after a fork, after closing, and ten times a second.
         self._writer = None
-        self._store: _native.Store | None = None
+        self._native_storage: _native.Storage | None = None
         self._last_size = 0  # the last batch size that passed every check
         self._known_options: dict[tuple[Any, ...], Options] = {}  # by the arguments given
         # Set if the last `add` rearranged an exported chunk: the first id, and each row's place.
@@ -380,10 +380,10 @@ class Replay(Handle, _native.Adder):
         timeout: float | None,
     ) -> Batch:
         # One seed for each call, whichever path it takes, so that timing cannot change the draws.
-        store, stream = self._store, self._seeds
+        storage, stream = self._native_storage, self._seeds
         seed = next(stream)
         arrays = out._fields if type(out) is Batch else out
-        result = store and store.sample(batch_size, seed, options, beta, arrays, False, timeout)
+        result = storage and storage.sample(batch_size, seed, options, beta, arrays, False, timeout)
         if type(result) is tuple:
             batch = Batch(*result)
         else:
@@ -427,7 +427,7 @@ class Replay(Handle, _native.Adder):
         if options.by_priority:
             state.sampler.own_priorities()
         drawn = self._draw(state, attempt, batch_size, deadline, options)
-        self._store, self._last_size = None if state.spec.pacing else native, batch_size
+        self._native_storage, self._last_size = None if state.spec.pacing else native, batch_size
         return Batch(*drawn)
 
     def _remember(self, given: tuple[Any, ...], options: Options) -> None:
@@ -513,12 +513,12 @@ class Replay(Handle, _native.Adder):
                 be a batch's. Nothing is changed.
             ShmbufError: More processes use the priorities than ``Priority(samplers=)`` allows.
         """
-        store = self._store
-        late = None if store is None else store.update_priorities(ids, priorities)
+        storage = self._native_storage
+        late = None if storage is None else storage.update_priorities(ids, priorities)
         if late is None:
             ids = id_vector(ids, self._storage)
             priorities = values.priorities("priorities", priorities, len(ids))
-            late = None if store is None else store.update_priorities(ids, priorities)
+            late = None if storage is None else storage.update_priorities(ids, priorities)
         while late is None or late < 0:  # not yet a sampler, or the sum tree is behind
             state = self._state()
             require_priorities(state.spec)

@@ -124,7 +124,7 @@ class ReplayStorage:
         self.cache, self._can_grow = layout.cache, layout.can_grow
         sizes = layout.least_bytes, int(spec.max_bytes or MAX_BYTES) + layout.index_bytes[0]
         self.updates, priority = update_format(spec, form), spec.priority
-        self.native = _native.Store(
+        self.native = _native.Storage(
             segment.mapping,
             segment.native_regions(layout.regions),
             index=layout.index,

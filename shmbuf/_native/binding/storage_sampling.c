@@ -1,7 +1,7 @@
-#include "store_sampling.h"
+#include "storage_sampling.h"
 
 #include "sample_arrays.h"
-#include "store_failures.h"
+#include "storage_failures.h"
 
 #include "../replay/continuity.h"
 #include "../replay/given_ids.h"
@@ -18,11 +18,11 @@ struct order {
 };
 
 /* Takes None, or a bool for each column. */
-static bool parse_columns(Store *self, PyObject *given, const char **columns) {
+static bool parse_columns(Storage *self, PyObject *given, const char **columns) {
     if (given == Py_None) {
         return true;
     }
-    if (!PyBytes_Check(given) || (size_t)PyBytes_Size(given) != self->store.column_count) {
+    if (!PyBytes_Check(given) || (size_t)PyBytes_Size(given) != self->storage.column_count) {
         PyErr_SetString(PyExc_ValueError, "the picked fields do not agree with the columns");
         return false;
     }
@@ -31,7 +31,7 @@ static bool parse_columns(Store *self, PyObject *given, const char **columns) {
 }
 
 /* See Options in buffers/replay/sampler.py, which has checked them. */
-static bool parse_options(Store *self, PyObject *options, struct order *order) {
+static bool parse_options(Storage *self, PyObject *options, struct order *order) {
     if (!PyTuple_Check(options) || PyTuple_Size(options) != 11) {
         PyErr_SetString(PyExc_TypeError, "expected the options of a sample");
         return false;
@@ -44,7 +44,7 @@ static bool parse_options(Store *self, PyObject *options, struct order *order) {
     request->burn_in = PyLong_AsSize_t(PyTuple_GetItem(options, 4));
     request->stride = PyLong_AsSize_t(PyTuple_GetItem(options, 5));
     request->full = PyTuple_GetItem(options, 6) == Py_True;
-    order->by_priority = PyTuple_GetItem(options, 7) == Py_True && self->store.first_priorities;
+    order->by_priority = PyTuple_GetItem(options, 7) == Py_True && self->storage.first_priorities;
     request->threads = PyLong_AsSize_t(PyTuple_GetItem(options, 8));
     return !PyErr_Occurred() &&
            parse_columns(self, PyTuple_GetItem(options, 9), &order->selection.picked) &&
@@ -58,10 +58,10 @@ static size_t mask_steps(const struct order *order) {
                                     : 0;
 }
 
-static bool count_bytes(Store *self, struct order *order, size_t rows) {
+static bool count_bytes(Storage *self, struct order *order, size_t rows) {
     size_t once = 0, at_every_step = 1; /* the mask's byte */
-    for (size_t c = 0; c < self->store.column_count; c++) {
-        const struct column *column = &self->store.columns[c];
+    for (size_t c = 0; c < self->storage.column_count; c++) {
+        const struct column *column = &self->storage.columns[c];
         size_t size = is_picked(order->selection, c) ? column->size * column->frames : 0;
         if (order->request.length || is_along(order->selection, c)) {
             at_every_step += size;
@@ -78,8 +78,8 @@ static bool count_bytes(Store *self, struct order *order, size_t rows) {
     return true;
 }
 
-static bool is_long(Store *self, const struct order *order, size_t rows) {
-    return work_of(&self->store, order->bytes) + CACHE_LINE * rows >= GIL_FREE_BYTES;
+static bool is_long(Storage *self, const struct order *order, size_t rows) {
+    return work_of(&self->storage, order->bytes) + CACHE_LINE * rows >= GIL_FREE_BYTES;
 }
 
 /* Puts a new array, or None, into the result. */
@@ -92,33 +92,33 @@ static bool add_extra(PyObject *result, Py_ssize_t place, bool wanted, int type,
     return array && PyTuple_SetItem(result, place, array) == 0;
 }
 
-static bool may_sample(Store *self, const struct order *order, bool checked_peers) {
+static bool may_sample(Storage *self, const struct order *order, bool checked_peers) {
     return endpoint_admits(&self->endpoint, &self->sampling_due_ns, checked_peers) &&
-           !findings_halted(self->store.findings) &&
-           (!order->by_priority || self->store.is_sampler);
+           !findings_halted(self->storage.findings) &&
+           (!order->by_priority || self->storage.is_sampler);
 }
 
 /* Closing waits for the GIL, so the mapping is still there after a draw that was DONE. */
-static enum outcome deliver(Store *self, enum outcome outcome, size_t rows) {
+static enum outcome deliver(Storage *self, enum outcome outcome, size_t rows) {
     if (outcome != DONE) {
         return outcome;
     }
-    if (findings_halted(self->store.findings)) {
+    if (findings_halted(self->storage.findings)) {
         return NEEDS_UPKEEP;
     }
-    count_up(&self->store.control[DELIVERED], rows);
+    count_up(&self->storage.control[DELIVERED], rows);
     return DONE;
 }
 
 /* An outcome for Python to act on, or NULL with an error. */
-static PyObject *give_outcome(Store *self, enum outcome outcome) {
+static PyObject *give_outcome(Storage *self, enum outcome outcome) {
     return read_has_failed(outcome) ? raise_failure(self, outcome) : PyLong_FromLong(outcome);
 }
 
-static PyObject *new_sample(Store *self, struct order *order, PyObject *out,
+static PyObject *new_sample(Storage *self, struct order *order, PyObject *out,
                             struct target *targets) {
     struct request *request = &order->request;
-    bool discounted = self->store.episodic && !request->length;
+    bool discounted = self->storage.episodic && !request->length;
     PyObject *result = PyTuple_New(6), *fields;
     request->targets = targets;
     if (result && (fields = sample_fields(self, request, order->selection, out, targets)) &&
@@ -136,7 +136,7 @@ static PyObject *new_sample(Store *self, struct order *order, PyObject *out,
 
 /* (count, seed, options, beta, out, checked_peers, timeout) -> the arguments of a Batch, or an
  * outcome. A beta that is not None replaces that of the options. */
-PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
+PyObject *storage_sample(Storage *self, PyObject *const *args, Py_ssize_t count) {
     struct order order = {0};
     struct request *request = &order.request;
     if (!has_arguments(count, 7) || !parse_options(self, args[2], &order)) {
@@ -145,7 +145,7 @@ PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
     Py_ssize_t rows = PyNumber_AsSsize_t(args[0], PyExc_OverflowError);
     request->beta = args[3] == Py_None ? request->beta : PyFloat_AsDouble(args[3]);
     double timeout =
-        args[6] == Py_None || !self->store.cached ? INFINITY : PyFloat_AsDouble(args[6]);
+        args[6] == Py_None || !self->storage.cached ? INFINITY : PyFloat_AsDouble(args[6]);
     if (PyErr_Occurred() || rows <= 0 || PyBool_Check(args[0]) || PyBool_Check(args[3]) ||
         !(request->beta >= 0 && request->beta <= 1) ||
         !may_sample(self, &order, args[5] == Py_True)) {
@@ -157,14 +157,14 @@ PyObject *store_sample(Store *self, PyObject *const *args, Py_ssize_t count) {
     if (PyErr_Occurred() || !count_bytes(self, &order, request->count)) {
         return NULL;
     }
-    struct target *targets = malloc(self->store.column_count * sizeof *targets);
+    struct target *targets = malloc(self->storage.column_count * sizeof *targets);
     PyObject *result = targets ? new_sample(self, &order, args[4], targets) : PyErr_NoMemory();
     enum outcome outcome = result ? NEEDS_UPKEEP : NEEDS_CONVERSION;
     if (result && endpoint_is_usable(&self->endpoint)) {
         RUN_ENDPOINT(&self->endpoint, is_long(self, &order, request->count), call.timeout = timeout;
                      outcome =
-                         sample_rows(&self->store, request, &(struct segment){0, request->count}, 1,
-                                     seed, &call.effort));
+                         sample_rows(&self->storage, request, &(struct segment){0, request->count},
+                                     1, seed, &call.effort));
         outcome = deliver(self, outcome, request->count);
     }
     free(targets);
@@ -190,15 +190,15 @@ static void *block_region(PyArrayObject *block, PyObject *regions, const char *n
 }
 
 /* Aims the request at a block of that many rows. */
-static bool aim_at_block(Store *self, struct order *order, size_t rows, PyArrayObject *block,
+static bool aim_at_block(Storage *self, struct order *order, size_t rows, PyArrayObject *block,
                          PyObject *regions, PyObject *offsets, size_t step_bytes,
                          struct target *targets) {
     struct request *request = &order->request;
     size_t steps = rows * steps_per_row(request);
     char *records = block_region(block, regions, "steps", steps, step_bytes);
-    bool as_stored = step_bytes == self->store.row_bytes;
-    for (size_t c = 0; records && c < self->store.column_count; c++) {
-        const struct column *column = &self->store.columns[c];
+    bool as_stored = step_bytes == self->storage.row_bytes;
+    for (size_t c = 0; records && c < self->storage.column_count; c++) {
+        const struct column *column = &self->storage.columns[c];
         if (!is_picked(order->selection, c)) {
             targets[c].data = NULL;
             as_stored = false;
@@ -226,13 +226,13 @@ static bool aim_at_block(Store *self, struct order *order, size_t rows, PyArrayO
             (request->discounts = block_region(block, regions, "discounts", rows, 4)));
 }
 
-static void tag_segments(Store *self, const struct request *request, const struct segment *segments,
-                         size_t count) {
+static void tag_segments(Storage *self, const struct request *request,
+                         const struct segment *segments, size_t count) {
     size_t steps = steps_per_row(request);
     for (const struct segment *segment = segments; segment < segments + count; segment++) {
-        ids_add_tag(&self->store, request->ids + segment->first, segment->count);
+        ids_add_tag(&self->storage, request->ids + segment->first, segment->count);
         if (request->step_ids) {
-            ids_add_tag(&self->store, request->step_ids + segment->first * steps,
+            ids_add_tag(&self->storage, request->step_ids + segment->first * steps,
                         segment->count * steps);
         }
     }
@@ -240,7 +240,7 @@ static void tag_segments(Store *self, const struct request *request, const struc
 
 /* (segments, seed, options, block, regions, offsets, step_bytes, step_ids, tagged) -> an outcome.
  * With `tagged`, the ids say that they are this buffer's. */
-PyObject *store_fill(Store *self, PyObject *args) {
+PyObject *storage_fill(Storage *self, PyObject *args) {
     struct order order = {0};
     unsigned long long seed;
     PyObject *array, *options, *regions, *offsets, *step_ids;
@@ -280,15 +280,15 @@ PyObject *store_fill(Store *self, PyObject *args) {
             return PyErr_Format(PyExc_TypeError, "step_ids must be a writable int64 for each step");
         }
     }
-    if (order.by_priority && !self->store.is_sampler) {
+    if (order.by_priority && !self->storage.is_sampler) {
         return PyErr_Format(PyExc_ValueError, "this process is not one of the buffer's samplers");
     }
-    struct target *targets = malloc(self->store.column_count * sizeof *targets);
+    struct target *targets = malloc(self->storage.column_count * sizeof *targets);
     PyObject *result = targets ? NULL : PyErr_NoMemory();
     if (targets && aim_at_block(self, &order, end, block, regions, offsets, step_bytes, targets)) {
         enum outcome outcome;
         RUN_ENDPOINT(&self->endpoint, is_long(self, &order, *rows),
-                     outcome = sample_rows(&self->store, &order.request, segments, count, seed,
+                     outcome = sample_rows(&self->storage, &order.request, segments, count, seed,
                                            &call.effort));
         if (outcome == DONE && tagged) {
             tag_segments(self, &order.request, segments, count);
@@ -301,7 +301,7 @@ PyObject *store_fill(Store *self, PyObject *args) {
 
 /* (ids, picked, threads, timeout) -> (fields, how many rows were found), or an outcome. The found
  * rows' ids replace the first. */
-PyObject *store_fetch(Store *self, PyObject *args) {
+PyObject *storage_fetch(Storage *self, PyObject *args) {
     PyObject *ids, *picked;
     struct order order = {.request.n_step = 1};
     struct request *request = &order.request;
@@ -319,7 +319,7 @@ PyObject *store_fetch(Store *self, PyObject *args) {
     if (!count_bytes(self, &order, request->count)) {
         return NULL;
     }
-    struct target *targets = malloc(self->store.column_count * sizeof *targets);
+    struct target *targets = malloc(self->storage.column_count * sizeof *targets);
     PyObject *fields = targets ? sample_fields(self, request, order.selection, Py_None, targets)
                                : PyErr_NoMemory();
     PyObject *result = NULL;
@@ -328,7 +328,7 @@ PyObject *store_fetch(Store *self, PyObject *args) {
         enum outcome outcome;
         size_t found;
         RUN_ENDPOINT(&self->endpoint, is_long(self, &order, request->count), call.timeout = timeout;
-                     outcome = fetch_rows(&self->store, request, &found, &call.effort));
+                     outcome = fetch_rows(&self->storage, request, &found, &call.effort));
         result = outcome == DONE ? Py_BuildValue("On", fields, found) : give_outcome(self, outcome);
     }
     Py_XDECREF(fields);
@@ -338,7 +338,7 @@ PyObject *store_fetch(Store *self, PyObject *args) {
 
 /* (seed, min_steps, timeout) -> a list of (first id, steps), which may fall short, or an outcome.
  */
-PyObject *store_choose_episodes(Store *self, PyObject *args) {
+PyObject *storage_choose_episodes(Storage *self, PyObject *args) {
     unsigned long long seed;
     size_t min_steps, count = MOST_EPISODES;
     struct candidate episodes[MOST_EPISODES];
@@ -350,7 +350,7 @@ PyObject *store_choose_episodes(Store *self, PyObject *args) {
     }
     RUN_ENDPOINT(
         &self->endpoint, false, call.timeout = timeout;
-        outcome = sample_episodes(&self->store, seed, min_steps, episodes, &count, &call.effort));
+        outcome = sample_episodes(&self->storage, seed, min_steps, episodes, &count, &call.effort));
     PyObject *result =
         outcome == DONE ? PyList_New((Py_ssize_t)count) : give_outcome(self, outcome);
     for (size_t i = 0; outcome == DONE && result && i < count; i++) {
@@ -372,18 +372,18 @@ static enum outcome count_in_view(void *context) {
 }
 
 /* () -> (jumps, steps) if the buffer checks its steps and most of them jump, and otherwise None. */
-PyObject *store_count_jumps(Store *self, PyObject *unused) {
-    struct store *store = &self->store;
+PyObject *storage_count_jumps(Storage *self, PyObject *unused) {
+    struct storage *storage = &self->storage;
     if (!endpoint_is_open(&self->endpoint)) {
         return NULL;
     }
-    struct view *views = malloc(store->lane_count * sizeof *views);
+    struct view *views = malloc(storage->lane_count * sizeof *views);
     if (!views) {
         return PyErr_NoMemory();
     }
-    struct counting counting = {.reading = {.store = store, .views = views}};
-    bool most = store->checks_continuity &&
-                readers_run(&store->readers, count_in_view, &counting) == DISJOINT;
+    struct counting counting = {.reading = {.storage = storage, .views = views}};
+    bool most = storage->checks_continuity &&
+                readers_run(&storage->readers, count_in_view, &counting) == DISJOINT;
     free(views);
     return most ? Py_BuildValue("KK", counting.count.jumps, counting.count.steps)
                 : Py_NewRef(Py_None);

@@ -2,11 +2,11 @@
 #include "exports.h"
 
 #include "checklist.h"
-#include "store_cache.h"
-#include "store_changes.h"
-#include "store_reading.h"
-#include "store_sampling.h"
-#include "store_updates.h"
+#include "storage_cache.h"
+#include "storage_changes.h"
+#include "storage_reading.h"
+#include "storage_sampling.h"
+#include "storage_updates.h"
 
 #include "../disk/disk_read.h"
 #include "../replay/append.h"
@@ -17,10 +17,10 @@
 
 #define PEER_COUNT 1024
 
-PyTypeObject *store_type;
+PyTypeObject *storage_type;
 
-static bool parse_column(Store *self, PyObject *row, size_t index) {
-    struct column *column = &self->store.columns[index];
+static bool parse_column(Storage *self, PyObject *row, size_t index) {
+    struct column *column = &self->storage.columns[index];
     struct form *form = &self->forms[index];
     PyObject *dtype, *shape;
     PyObject *value_checks;
@@ -46,40 +46,40 @@ static bool parse_column(Store *self, PyObject *row, size_t index) {
                               .compressed = compressed,
                               .compared = compared,
                               .check_bit = check_bit % 16};
-    self->store.most_frames = MAX(self->store.most_frames, column->frames);
-    size_t room = in_row ? self->store.row_bytes : self->store.final_bytes;
+    self->storage.most_frames = MAX(self->storage.most_frames, column->frames);
+    size_t room = in_row ? self->storage.row_bytes : self->storage.final_bytes;
     size_t stored = compressed ? sizeof(uint64_t) : column->size;
-    struct store *store = &self->store;
-    store->plain_row_bytes += in_row ? column->size : 0;
-    store->plain_final_bytes += in_row ? 0 : column->size;
-    store->compares |= compared;
+    struct storage *storage = &self->storage;
+    storage->plain_row_bytes += in_row ? column->size : 0;
+    storage->plain_final_bytes += in_row ? 0 : column->size;
+    storage->compares |= compared;
     if (compressed) {
-        store->largest_compressed = MAX(store->largest_compressed, column->size);
+        storage->largest_compressed = MAX(storage->largest_compressed, column->size);
     }
     if (Py_IS_TYPE(value_checks, checklist_type) &&
         ((Checklist *)value_checks)->extent <= column->size) {
         column->value_checks = &((Checklist *)value_checks)->list;
     }
     if (stored > room || column->offset > room - stored ||
-        column->source >= self->store.column_count) {
+        column->source >= self->storage.column_count) {
         PyErr_SetString(PyExc_ValueError, "a column lies outside its row");
     }
     return !PyErr_Occurred();
 }
 
-static bool parse_columns(Store *self, PyObject *rows) {
+static bool parse_columns(Storage *self, PyObject *rows) {
     size_t count = (size_t)PyList_Size(rows);
-    if (!(self->store.columns = new_items(count, sizeof(struct column))) ||
+    if (!(self->storage.columns = new_items(count, sizeof(struct column))) ||
         !(self->forms = new_items(count, sizeof(struct form)))) {
         return false;
     }
-    self->store.column_count = count;
+    self->storage.column_count = count;
     for (size_t index = 0; index < count; index++) {
         if (!parse_column(self, PyList_GetItem(rows, (Py_ssize_t)index), index)) {
             return false;
         }
     }
-    struct column *columns = self->store.columns;
+    struct column *columns = self->storage.columns;
     for (size_t index = 0, series = 0; index < count; index++) {
         columns[index].series = columns[index].compressed && columns[index].in_row ? series++ : 0;
     }
@@ -89,13 +89,13 @@ static bool parse_columns(Store *self, PyObject *rows) {
     return true;
 }
 
-static bool parse_nesting(Store *self, PyObject *nesting) {
+static bool parse_nesting(Storage *self, PyObject *nesting) {
     self->nesting = Py_NewRef(nesting);
-    return nodes_parse(&self->nodes, nesting, self->store.column_count);
+    return nodes_parse(&self->nodes, nesting, self->storage.column_count);
 }
 
 #define FIND(member, name, count, size)                                                            \
-    (store->member = mapping_region(mapping, regions, name, count, size))
+    (storage->member = mapping_region(mapping, regions, name, count, size))
 
 static bool find_blocks(struct pool *pool, Mapping *mapping, PyObject *regions, const char *blocks,
                         const char *tables, const char *reserved) {
@@ -110,45 +110,46 @@ static bool find_blocks(struct pool *pool, Mapping *mapping, PyObject *regions, 
 }
 
 /* Call it once the updates are open. */
-static bool find_store_regions(struct store *store, Mapping *mapping, PyObject *regions) {
-    size_t rows = store->block_count * store->block_rows;
-    return find_blocks(&store->cache_pool, mapping, regions, "cache_blocks", "cache_tables",
+static bool find_store_regions(struct storage *storage, Mapping *mapping, PyObject *regions) {
+    size_t rows = storage->block_count * storage->block_rows;
+    return find_blocks(&storage->cache_pool, mapping, regions, "cache_blocks", "cache_tables",
                        "reserved_cache_blocks") &&
            FIND(locations, "locations", rows, sizeof(word)) &&
            FIND(changed, "changed", (rows + 15) / 16, 1) &&
-           (!store->updates || FIND(changed_updates, "changed_updates", rows, 1));
+           (!storage->updates || FIND(changed_updates, "changed_updates", rows, 1));
 }
 
-static bool find_regions(struct store *store, Mapping *mapping, PyObject *regions) {
-    size_t cached_rows = store->row_pool->count * store->row_pool->unit_rows;
-    size_t rows = store->block_count * store->block_rows, log_blocks = store->log_pool.count;
-    bool once = store->final_bytes;
+static bool find_regions(struct storage *storage, Mapping *mapping, PyObject *regions) {
+    size_t cached_rows = storage->row_pool->count * storage->row_pool->unit_rows;
+    size_t rows = storage->block_count * storage->block_rows, log_blocks = storage->log_pool.count;
+    bool once = storage->final_bytes;
     return FIND(control, "control", CONTROL_WORD_COUNT, sizeof(word)) &&
            FIND(findings, "findings", 1, sizeof(struct findings)) &&
-           FIND(lanes, "lanes", store->lane_count, sizeof(struct lane)) &&
-           find_blocks(&store->block_pool, mapping, regions, "blocks", "tables",
+           FIND(lanes, "lanes", storage->lane_count, sizeof(struct lane)) &&
+           find_blocks(&storage->block_pool, mapping, regions, "blocks", "tables",
                        "reserved_blocks") &&
-           FIND(rows, "rows", cached_rows, store->row_bytes) && FIND(flags, "flags", rows, 1) &&
+           FIND(rows, "rows", cached_rows, storage->row_bytes) && FIND(flags, "flags", rows, 1) &&
            FIND(verdicts, "verdicts", rows, 1) &&
-           FIND(pending, "pending", 2 * store->lane_count * once, pending_bytes(store)) &&
+           FIND(pending, "pending", 2 * storage->lane_count * once, pending_bytes(storage)) &&
            FIND(final_offsets, "final_offsets", cached_rows * once, sizeof(word)) &&
            FIND(log_blocks, "log_blocks", log_blocks, sizeof(struct log_block)) &&
            FIND(log_pool.reserved, "reserved_log_blocks", (log_blocks + 63) / 64, sizeof(word)) &&
-           FIND(log, "log", log_blocks, store->log_block_bytes);
+           FIND(log, "log", log_blocks, storage->log_block_bytes);
 }
 
 /* Lets the monitor wait for this peer's reads before it gives memory back. */
-static bool count_reads(struct store *store, Mapping *mapping, PyObject *regions, bool in_file) {
-    struct readers *readers = &store->readers;
+static bool count_reads(struct storage *storage, Mapping *mapping, PyObject *regions,
+                        bool in_file) {
+    struct readers *readers = &storage->readers;
     if (!FIND(readers.epoch, "read_epoch", 1, sizeof(word)) ||
         !FIND(readers.peers, "peers", PEER_COUNT, PEER_WORD_COUNT * sizeof(word))) {
         return false;
     }
     readers->peer_count = PEER_COUNT;
-    for (size_t index = 0; store->ticket && !readers->own_reads && index < PEER_COUNT; index++) {
+    for (size_t index = 0; storage->ticket && !readers->own_reads && index < PEER_COUNT; index++) {
         word *peer = readers->peers + index * PEER_WORD_COUNT;
         readers->own_reads =
-            load_relaxed(&peer[PEER_TICKET]) == store->ticket ? &peer[PEER_READS] : NULL;
+            load_relaxed(&peer[PEER_TICKET]) == storage->ticket ? &peer[PEER_READS] : NULL;
     }
     readers->probe_descriptor = mapping->descriptor;
     readers->file = in_file ? mapping->base : NULL;
@@ -158,33 +159,33 @@ static bool count_reads(struct store *store, Mapping *mapping, PyObject *regions
 
 /* `options` is (whether it is elastic, its least bytes, its most bytes, whether the buffers are in
  * the file, whether to ask for huge pages). */
-static bool open_memory(struct store *store, Mapping *mapping, PyObject *regions,
+static bool open_memory(struct storage *storage, Mapping *mapping, PyObject *regions,
                         PyObject *options) {
     int elastic, in_file, huge_pages;
-    if (!PyArg_ParseTuple(options, "pKKpp", &elastic, &store->least_bytes, &store->most_bytes,
+    if (!PyArg_ParseTuple(options, "pKKpp", &elastic, &storage->least_bytes, &storage->most_bytes,
                           &in_file, &huge_pages)) {
         return false;
     }
-    size_t largest = store->largest_compressed ? 2 * entry_bytes(store->largest_compressed) : 0;
-    largest = MAX(largest, store->final_bytes);
-    if (largest && (!store->log_pool.count || store->log_block_bytes % LOG_ALIGNMENT ||
-                    store->log_block_bytes < largest)) {
+    size_t largest = storage->largest_compressed ? 2 * entry_bytes(storage->largest_compressed) : 0;
+    largest = MAX(largest, storage->final_bytes);
+    if (largest && (!storage->log_pool.count || storage->log_block_bytes % LOG_ALIGNMENT ||
+                    storage->log_block_bytes < largest)) {
         PyErr_SetString(PyExc_ValueError, "the log's blocks do not hold its largest value");
         return false;
     }
-    if (!(store->nothing = new_items(1, MAX(store->row_bytes, store->final_bytes)))) {
+    if (!(storage->nothing = new_items(1, MAX(storage->row_bytes, storage->final_bytes)))) {
         return false;
     }
-    store->elastic = elastic;
-    store->tree.has_holes = store->first_tree.has_holes =
-        store->cached ? store->block_pool.least_count < store->block_count : elastic;
-    store->backing =
+    storage->elastic = elastic;
+    storage->tree.has_holes = storage->first_tree.has_holes =
+        storage->cached ? storage->block_pool.least_count < storage->block_count : elastic;
+    storage->backing =
         (struct backing){mapping->base, in_file ? mapping->descriptor : -1, huge_pages};
-    return !elastic || count_reads(store, mapping, regions, in_file);
+    return !elastic || count_reads(storage, mapping, regions, in_file);
 }
 
 /* `plain` is a Geometry of format/geometry.py. */
-static bool parse_geometry(const struct store *store, const Mapping *mapping, PyObject *plain,
+static bool parse_geometry(const struct storage *storage, const Mapping *mapping, PyObject *plain,
                            struct geometry *geometry) {
     if (!PyArg_Parse(plain, "(nnnnnnnn)", &geometry->lane_rows, &geometry->block_rows,
                      &geometry->blocks, &geometry->least_blocks, &geometry->log_block_bytes,
@@ -192,9 +193,10 @@ static bool parse_geometry(const struct store *store, const Mapping *mapping, Py
         return false;
     }
     size_t block_rows = geometry->block_rows, blocks = geometry->blocks;
-    if (!store->lane_count || !store->envs || !block_rows || block_rows % store->envs ||
-        blocks < store->lane_count || blocks > UINT32_MAX || block_rows > mapping->size / blocks ||
-        geometry->page_bits > 16 || geometry->lane_rows % store->envs) {
+    if (!storage->lane_count || !storage->envs || !block_rows || block_rows % storage->envs ||
+        blocks < storage->lane_count || blocks > UINT32_MAX ||
+        block_rows > mapping->size / blocks || geometry->page_bits > 16 ||
+        geometry->lane_rows % storage->envs) {
         PyErr_SetString(PyExc_ValueError, "the buffer's blocks do not suit it");
         return false;
     }
@@ -202,21 +204,21 @@ static bool parse_geometry(const struct store *store, const Mapping *mapping, Py
 }
 
 /* `plain_cache` is a Cache of format/geometry.py, or None. */
-static bool parse_pools(struct store *store, const Mapping *mapping, PyObject *plain,
+static bool parse_pools(struct storage *storage, const Mapping *mapping, PyObject *plain,
                         PyObject *plain_cache, bool pooled) {
     struct geometry geometry, cache;
     bool cached = plain_cache != Py_None;
-    if (!parse_geometry(store, mapping, plain, &geometry) ||
-        (cached && !(PyArg_Parse(plain_cache, "(OK)", &plain, &store->unwritten_bytes) &&
-                     parse_geometry(store, mapping, plain, &cache)))) {
+    if (!parse_geometry(storage, mapping, plain, &geometry) ||
+        (cached && !(PyArg_Parse(plain_cache, "(OK)", &plain, &storage->unwritten_bytes) &&
+                     parse_geometry(storage, mapping, plain, &cache)))) {
         return false;
     }
-    store_set_geometry(store, &geometry, cached ? &cache : NULL, pooled || cached);
+    storage_set_geometry(storage, &geometry, cached ? &cache : NULL, pooled || cached);
     return true;
 }
 
 /* `files` is (the directory of its log, that log's salt, the opening of the store's manifest). */
-static bool open_files(struct store *store, PyObject *files) {
+static bool open_files(struct storage *storage, PyObject *files) {
     const char *directory, *opening;
     uint32_t salt;
     if (!PyArg_Parse(files, "(yIy)", &directory, &salt, &opening)) {
@@ -224,10 +226,10 @@ static bool open_files(struct store *store, PyObject *files) {
     }
     struct manifest_opening manifest = {.size = strnlen(opening, sizeof manifest.bytes)};
     memcpy(manifest.bytes, opening, manifest.size);
-    return disk_open(store, directory, salt, manifest) || PyErr_NoMemory();
+    return disk_open(storage, directory, salt, manifest) || PyErr_NoMemory();
 }
 
-static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
+static bool storage_parse(Storage *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {"",
                             "",
                             "index",
@@ -253,7 +255,7 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
                             "updates",
                             "ticket",
                             NULL};
-    struct store *store = &self->store;
+    struct storage *storage = &self->storage;
     Mapping *mapping;
     Checklist *row_checks, *final_checks, *borrowed_checks;
     PyObject *regions, *columns, *nesting, *priority, *memory, *updates;
@@ -261,60 +263,62 @@ static bool store_parse(Store *self, PyObject *args, PyObject *keywords) {
     PyObject *geometry, *cache, *files;
     if (!PyArg_ParseTupleAndKeywords(
             args, keywords, "O!O!KnnOOOpOnnO!O!O!O!O!ppppOOK", names, mapping_type, &mapping,
-            &PyDict_Type, &regions, &store->buffer_index, &store->lane_count, &store->envs,
-            &geometry, &cache, &files, &pooled, &memory, &store->row_bytes, &store->final_bytes,
+            &PyDict_Type, &regions, &storage->buffer_index, &storage->lane_count, &storage->envs,
+            &geometry, &cache, &files, &pooled, &memory, &storage->row_bytes, &storage->final_bytes,
             &PyList_Type, &columns, &PyTuple_Type, &nesting, checklist_type, &row_checks,
             checklist_type, &final_checks, checklist_type, &borrowed_checks, &checks_differ,
-            &episodic, &pad_with_zeros, &checks_continuity, &priority, &updates, &store->ticket)) {
+            &episodic, &pad_with_zeros, &checks_continuity, &priority, &updates,
+            &storage->ticket)) {
         return false;
     }
-    if (!store->row_bytes || MAX(row_checks->extent, borrowed_checks->extent) > store->row_bytes ||
-        final_checks->extent > store->final_bytes) {
+    if (!storage->row_bytes ||
+        MAX(row_checks->extent, borrowed_checks->extent) > storage->row_bytes ||
+        final_checks->extent > storage->final_bytes) {
         PyErr_SetString(PyExc_ValueError, "the buffer's sizes do not agree");
         return false;
     }
-    if (!parse_pools(store, mapping, geometry, cache, pooled)) {
+    if (!parse_pools(storage, mapping, geometry, cache, pooled)) {
         return false;
     }
-    store->episodic = episodic;
-    store->pad_with_zeros = pad_with_zeros;
-    store->checks_continuity = checks_continuity;
-    store->row_checks = &row_checks->list;
-    store->final_checks = &final_checks->list;
-    store->borrowed_checks = &borrowed_checks->list;
-    store->borrowed_checks_differ = checks_differ;
-    if (!(store->leaf_cursors = new_items(store->lane_count, sizeof *store->leaf_cursors))) {
+    storage->episodic = episodic;
+    storage->pad_with_zeros = pad_with_zeros;
+    storage->checks_continuity = checks_continuity;
+    storage->row_checks = &row_checks->list;
+    storage->final_checks = &final_checks->list;
+    storage->borrowed_checks = &borrowed_checks->list;
+    storage->borrowed_checks_differ = checks_differ;
+    if (!(storage->leaf_cursors = new_items(storage->lane_count, sizeof *storage->leaf_cursors))) {
         return false;
     }
     if (!(self->checklists = PyTuple_Pack(4, row_checks, final_checks, borrowed_checks, columns)) ||
         !endpoint_open(&self->endpoint, mapping, regions) || !parse_columns(self, columns) ||
-        !parse_nesting(self, nesting) || !find_regions(store, mapping, regions) ||
-        (priority != Py_None && !store_open_priorities(self, mapping, regions, priority)) ||
-        (updates != Py_None && !store_open_updates(self, mapping, regions, updates)) ||
-        (store->cached && !find_store_regions(store, mapping, regions)) ||
-        !open_memory(store, mapping, regions, memory)) {
+        !parse_nesting(self, nesting) || !find_regions(storage, mapping, regions) ||
+        (priority != Py_None && !storage_open_priorities(self, mapping, regions, priority)) ||
+        (updates != Py_None && !storage_open_updates(self, mapping, regions, updates)) ||
+        (storage->cached && !find_store_regions(storage, mapping, regions)) ||
+        !open_memory(storage, mapping, regions, memory)) {
         return false;
     }
-    store_open_pools(store, mapping->descriptor);
-    return !store->cached || open_files(store, files);
+    storage_open_pools(storage, mapping->descriptor);
+    return !storage->cached || open_files(storage, files);
 }
 
-static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    Store *self = (Store *)PyType_GenericAlloc(type, 0);
+static PyObject *storage_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Storage *self = (Storage *)PyType_GenericAlloc(type, 0);
     if (self) {
-        pthread_mutex_init(&self->store.tree_mutex, NULL);
-        if (!store_parse(self, args, keywords)) {
+        pthread_mutex_init(&self->storage.tree_mutex, NULL);
+        if (!storage_parse(self, args, keywords)) {
             Py_CLEAR(self);
         }
     }
     return (PyObject *)self;
 }
 
-static void drop_memory(Store *self) {
+static void drop_memory(Storage *self) {
     Py_CLEAR(self->endpoint.mapping);
-    search_forget(&self->store);
-    disk_release(&self->store);
-    for (size_t c = 0; c < self->store.column_count; c++) {
+    search_forget(&self->storage);
+    disk_release(&self->storage);
+    for (size_t c = 0; c < self->storage.column_count; c++) {
         for (int i = 0; i < 2; i++) {
             Py_CLEAR(self->forms[c].blocks[i]);
             Py_CLEAR(self->forms[c].arrays[i]);
@@ -322,30 +326,30 @@ static void drop_memory(Store *self) {
     }
 }
 
-static void store_dealloc(Store *self) {
+static void storage_dealloc(Storage *self) {
     drop_memory(self);
-    for (size_t c = 0; c < self->store.column_count; c++) {
+    for (size_t c = 0; c < self->storage.column_count; c++) {
         Py_XDECREF((PyObject *)self->forms[c].dtype);
     }
     Py_XDECREF(self->nesting);
     Py_XDECREF(self->checklists);
-    disk_close(&self->store);
+    disk_close(&self->storage);
     free(self->nodes);
     free(self->forms);
-    free(self->store.columns);
-    free(self->store.leaf_cursors);
-    free(self->store.followed);
-    free((void *)self->store.nothing);
+    free(self->storage.columns);
+    free(self->storage.leaf_cursors);
+    free(self->storage.followed);
+    free((void *)self->storage.nothing);
     free_instance((PyObject *)self);
 }
 
-static PyObject *store_close(Store *self, PyObject *forked) {
+static PyObject *storage_close(Storage *self, PyObject *forked) {
     endpoint_close(&self->endpoint, forked == Py_True);
     drop_memory(self);
     return Py_NewRef(Py_None);
 }
 
-static PyObject *store_lane(Store *self, PyObject *args) {
+static PyObject *storage_lane(Storage *self, PyObject *args) {
     Py_ssize_t index;
     struct lane_counts counts;
     struct lane *lane = PyArg_ParseTuple(args, "n", &index) ? lane_at(self, index) : NULL;
@@ -354,7 +358,7 @@ static PyObject *store_lane(Store *self, PyObject *args) {
     }
     fence_acquire();                               /* [claim], for copies that Python has made */
     uint64_t synced = load_acquire(&lane->synced); /* [leaves] */
-    if (!count_lane(&self->store, (size_t)index, &counts)) {
+    if (!count_lane(&self->storage, (size_t)index, &counts)) {
         return raise_damaged_lane();
     }
     return Py_BuildValue(
@@ -365,26 +369,26 @@ static PyObject *store_lane(Store *self, PyObject *args) {
 }
 
 /* (lane, position) -> the age of that row's block */
-static PyObject *store_age(Store *self, PyObject *args) {
+static PyObject *storage_age(Storage *self, PyObject *args) {
     Py_ssize_t index;
     unsigned long long position;
     if (!PyArg_ParseTuple(args, "nK", &index, &position) || !lane_at(self, index)) {
         return NULL;
     }
-    const struct store *store = &self->store;
-    size_t block = block_of(store, locate(store, (size_t)index, position));
-    return PyLong_FromUnsignedLongLong(store->private_blocks ? 0
-                                                             : pool_age(&store->block_pool, block));
+    const struct storage *storage = &self->storage;
+    size_t block = block_of(storage, locate(storage, (size_t)index, position));
+    return PyLong_FromUnsignedLongLong(
+        storage->private_blocks ? 0 : pool_age(&storage->block_pool, block));
 }
 
-static PyObject *store_totals(Store *self, PyObject *unused) {
+static PyObject *storage_totals(Storage *self, PyObject *unused) {
     uint64_t held = 0, added = 0;
     if (!endpoint_is_open(&self->endpoint)) {
         return NULL;
     }
-    for (size_t index = 0; index < self->store.lane_count; index++) {
+    for (size_t index = 0; index < self->storage.lane_count; index++) {
         struct lane_counts counts;
-        if (!count_lane(&self->store, index, &counts)) {
+        if (!count_lane(&self->storage, index, &counts)) {
             return raise_damaged_lane();
         }
         added += counts.span.end - counts.invalid_ever;
@@ -394,14 +398,14 @@ static PyObject *store_totals(Store *self, PyObject *unused) {
 }
 
 /* () -> (bytes reserved, blocks of rows reserved) */
-static PyObject *store_reserved(Store *self, PyObject *unused) {
-    return endpoint_is_open(&self->endpoint) ? Py_BuildValue("Kn", elastic_bytes(&self->store),
-                                                             elastic_units(self->store.row_pool))
+static PyObject *storage_reserved(Storage *self, PyObject *unused) {
+    return endpoint_is_open(&self->endpoint) ? Py_BuildValue("Kn", elastic_bytes(&self->storage),
+                                                             elastic_units(self->storage.row_pool))
                                              : NULL;
 }
 
 /* (lane, position, invalid rows before it): an unused lane goes on as if those had aged out. */
-static PyObject *store_start_lane(Store *self, PyObject *args) {
+static PyObject *storage_start_lane(Storage *self, PyObject *args) {
     Py_ssize_t index;
     unsigned long long position, invalid;
     struct lane *lane =
@@ -409,11 +413,11 @@ static PyObject *store_start_lane(Store *self, PyObject *args) {
     if (!lane) {
         return NULL;
     }
-    lane_skip_to(&self->store, (size_t)index, position, invalid);
+    lane_skip_to(&self->storage, (size_t)index, position, invalid);
     return Py_NewRef(Py_None);
 }
 
-static PyObject *store_scan_ahead(Store *self, PyObject *args) {
+static PyObject *storage_scan_ahead(Storage *self, PyObject *args) {
     Py_ssize_t most_bytes;
     size_t scanned;
     enum outcome outcome;
@@ -421,38 +425,38 @@ static PyObject *store_scan_ahead(Store *self, PyObject *args) {
         return NULL;
     }
     RUN_ENDPOINT(&self->endpoint, true,
-                 outcome = scan_ahead(&self->store, (size_t)most_bytes, &scanned));
+                 outcome = scan_ahead(&self->storage, (size_t)most_bytes, &scanned));
     return outcome == DONE ? PyLong_FromSize_t(scanned) : raise_damaged_lane();
 }
 
 static PyMethodDef methods[] = {
-    METHOD("sample", store_sample, METH_FASTCALL),
-    METHOD("fill", store_fill, METH_VARARGS),
-    METHOD("fetch", store_fetch, METH_VARARGS),
-    METHOD("become_sampler", store_become_sampler, METH_O),
-    METHOD("choose_episodes", store_choose_episodes, METH_VARARGS),
-    METHOD("count_jumps", store_count_jumps, METH_NOARGS),
-    METHOD("lane", store_lane, METH_VARARGS),
-    METHOD("age", store_age, METH_VARARGS),
-    METHOD("read_raw", store_read_raw, METH_VARARGS),
-    METHOD("read_cells", store_read_cells, METH_VARARGS),
-    METHOD("read_newest", store_read_newest, METH_VARARGS),
-    METHOD("read_entries", store_read_entries, METH_VARARGS),
-    METHOD("totals", store_totals, METH_NOARGS),
-    METHOD("reserved", store_reserved, METH_NOARGS),
-    METHOD("start_lane", store_start_lane, METH_VARARGS),
-    METHOD("enter", store_enter, METH_VARARGS),
-    METHOD("drop_below", store_drop_below, METH_VARARGS),
-    METHOD("evict_below", store_evict_below, METH_VARARGS),
-    METHOD("unwritten", store_unwritten, METH_VARARGS),
-    METHOD("scan_ahead", store_scan_ahead, METH_VARARGS),
-    METHOD("update_priorities", store_update_priorities, METH_FASTCALL),
-    METHOD("update", store_update, METH_VARARGS),
-    METHOD("take_changes", store_take_changes, METH_VARARGS),
-    METHOD("apply_changes", store_apply_changes, METH_O),
-    METHOD("close", store_close, METH_O),
+    METHOD("sample", storage_sample, METH_FASTCALL),
+    METHOD("fill", storage_fill, METH_VARARGS),
+    METHOD("fetch", storage_fetch, METH_VARARGS),
+    METHOD("become_sampler", storage_become_sampler, METH_O),
+    METHOD("choose_episodes", storage_choose_episodes, METH_VARARGS),
+    METHOD("count_jumps", storage_count_jumps, METH_NOARGS),
+    METHOD("lane", storage_lane, METH_VARARGS),
+    METHOD("age", storage_age, METH_VARARGS),
+    METHOD("read_raw", storage_read_raw, METH_VARARGS),
+    METHOD("read_cells", storage_read_cells, METH_VARARGS),
+    METHOD("read_newest", storage_read_newest, METH_VARARGS),
+    METHOD("read_entries", storage_read_entries, METH_VARARGS),
+    METHOD("totals", storage_totals, METH_NOARGS),
+    METHOD("reserved", storage_reserved, METH_NOARGS),
+    METHOD("start_lane", storage_start_lane, METH_VARARGS),
+    METHOD("enter", storage_enter, METH_VARARGS),
+    METHOD("drop_below", storage_drop_below, METH_VARARGS),
+    METHOD("evict_below", storage_evict_below, METH_VARARGS),
+    METHOD("unwritten", storage_unwritten, METH_VARARGS),
+    METHOD("scan_ahead", storage_scan_ahead, METH_VARARGS),
+    METHOD("update_priorities", storage_update_priorities, METH_FASTCALL),
+    METHOD("update", storage_update, METH_VARARGS),
+    METHOD("take_changes", storage_take_changes, METH_VARARGS),
+    METHOD("apply_changes", storage_apply_changes, METH_O),
+    METHOD("close", storage_close, METH_O),
     {0},
 };
 
-TYPE_SPEC(store_spec, "Store", Store, 0, {Py_tp_new, store_new}, {Py_tp_dealloc, store_dealloc},
-          {Py_tp_methods, methods});
+TYPE_SPEC(storage_spec, "Storage", Storage, 0, {Py_tp_new, storage_new},
+          {Py_tp_dealloc, storage_dealloc}, {Py_tp_methods, methods});

@@ -1,4 +1,4 @@
-#include "store_failures.h"
+#include "storage_failures.h"
 
 #include "../disk/disk_read.h"
 
@@ -41,9 +41,9 @@ static PyObject *raise_bad_file(struct bad_file bad) {
     return NULL;
 }
 
-PyObject *raise_failure(Store *self, enum outcome outcome) {
+PyObject *raise_failure(Storage *self, enum outcome outcome) {
     if (outcome == BAD_FILE) {
-        return raise_bad_file(disk_bad_file(&self->store));
+        return raise_bad_file(disk_bad_file(&self->storage));
     }
     if (outcome == DISK_BEHIND) {
         return raise_shmbuf_error("SlowRead",

@@ -1,12 +1,12 @@
-#include "store_changes.h"
+#include "storage_changes.h"
 
 #include "../replay/changes.h"
 #include "../replay/updates.h"
 
-static char *bytes_for(Store *self, PyObject *array, size_t *size) {
+static char *bytes_for(Storage *self, PyObject *array, size_t *size) {
     *size = PyArray_Check(array) ? (size_t)PyArray_SIZE((PyArrayObject *)array) : 0;
     char *data = vector_data(array, NPY_UINT8, (npy_intp)*size);
-    if (!data || !self->store.changed) {
+    if (!data || !self->storage.changed) {
         PyErr_SetString(PyExc_ValueError, "expected a vector of bytes, and a buffer with a store");
         return NULL;
     }
@@ -15,8 +15,8 @@ static char *bytes_for(Store *self, PyObject *array, size_t *size) {
 
 /* (everything, place, out) -> (the place to go on from or None, the bytes used). The first place
  * is (0, 0). */
-PyObject *store_take_changes(Store *self, PyObject *args) {
-    struct store *store = &self->store;
+PyObject *storage_take_changes(Storage *self, PyObject *args) {
+    struct storage *storage = &self->storage;
     struct changes_pass pass;
     PyObject *out;
     int everything;
@@ -30,10 +30,10 @@ PyObject *store_take_changes(Store *self, PyObject *args) {
     }
     pass.everything = everything;
     enum outcome outcome = NO_ROOM;
-    if (pass.stop <= store->block_count * store->block_rows) {
+    if (pass.stop <= storage->block_count * storage->block_rows) {
         RUN_ENDPOINT(&self->endpoint, true, {
-            updates_recover(store); /* which marks an update that its dead maker could not */
-            outcome = changes_take(store, &pass, to, size, &used);
+            updates_recover(storage); /* which marks an update that its dead maker could not */
+            outcome = changes_take(storage, &pass, to, size, &used);
         });
     }
     return outcome == NO_ROOM ? PyErr_Format(PyExc_ValueError, "the output does not hold a row")
@@ -42,13 +42,13 @@ PyObject *store_take_changes(Store *self, PyObject *args) {
 }
 
 /* (changes) -> whether they made sense */
-PyObject *store_apply_changes(Store *self, PyObject *changes) {
+PyObject *storage_apply_changes(Storage *self, PyObject *changes) {
     size_t size;
     bool applied;
     const char *from = bytes_for(self, changes, &size);
     if (!from) {
         return NULL;
     }
-    RUN_ENDPOINT(&self->endpoint, true, applied = changes_apply(&self->store, from, size));
+    RUN_ENDPOINT(&self->endpoint, true, applied = changes_apply(&self->storage, from, size));
     return PyBool_FromLong(applied);
 }

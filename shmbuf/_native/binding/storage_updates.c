@@ -1,6 +1,6 @@
-#include "store_updates.h"
+#include "storage_updates.h"
 
-#include "store_failures.h"
+#include "storage_failures.h"
 
 #include "../replay/given_ids.h"
 #include "../replay/priority.h"
@@ -13,54 +13,57 @@ static bool sizes_disagree(void) {
 }
 
 /* The options are (alpha, epsilon, samplers, the entries of a sampler's log). */
-bool store_open_priorities(Store *self, Mapping *mapping, PyObject *regions, PyObject *options) {
-    struct store *store = &self->store;
-    size_t rows = store->block_count * store->block_rows, *samplers = &store->sampler_count;
-    if (!PyArg_ParseTuple(options, "ddnn", &store->alpha, &store->epsilon, samplers,
-                          &store->log_entries)) {
+bool storage_open_priorities(Storage *self, Mapping *mapping, PyObject *regions,
+                             PyObject *options) {
+    struct storage *storage = &self->storage;
+    size_t rows = storage->block_count * storage->block_rows, *samplers = &storage->sampler_count;
+    if (!PyArg_ParseTuple(options, "ddnn", &storage->alpha, &storage->epsilon, samplers,
+                          &storage->log_entries)) {
         return false;
     }
-    if (!*samplers || *samplers > MOST_SAMPLERS || store->log_entries <= MOST_LOGGED ||
-        store->log_entries & (store->log_entries - 1)) {
+    if (!*samplers || *samplers > MOST_SAMPLERS || storage->log_entries <= MOST_LOGGED ||
+        storage->log_entries & (storage->log_entries - 1)) {
         return sizes_disagree();
     }
     float *nodes = mapping_region(mapping, regions, "tree", rows, sizeof(float));
     if (!nodes) {
         return false;
     }
-    store->tree_nodes = tree_init(&store->first_tree, nodes, rows);
-    store->tree = store->first_tree;
-    return mapping_region(mapping, regions, "tree", store->tree_nodes, *samplers * sizeof(float)) &&
-           (store->first_priorities =
+    storage->tree_nodes = tree_init(&storage->first_tree, nodes, rows);
+    storage->tree = storage->first_tree;
+    return mapping_region(mapping, regions, "tree", storage->tree_nodes,
+                          *samplers * sizeof(float)) &&
+           (storage->first_priorities =
                 mapping_region(mapping, regions, "first_priorities", rows, sizeof(float))) &&
-           (!leaves_are_shared(store) ||
-            ((store->shared_leaves =
+           (!leaves_are_shared(storage) ||
+            ((storage->shared_leaves =
                   mapping_region(mapping, regions, "shared_leaves", rows, sizeof(word))) &&
-             (store->samplers = mapping_region(mapping, regions, "samplers", *samplers,
-                                               sizeof(struct sampler))) &&
-             (store->priority_logs =
-                  mapping_region(mapping, regions, "priority_logs", store->log_entries,
+             (storage->samplers = mapping_region(mapping, regions, "samplers", *samplers,
+                                                 sizeof(struct sampler))) &&
+             (storage->priority_logs =
+                  mapping_region(mapping, regions, "priority_logs", storage->log_entries,
                                  *samplers * sizeof(word)))));
 }
 
 /* The options are (a cell's bytes, a journal's bytes, the journals, each column's offset or None).
  */
-bool store_open_updates(Store *self, Mapping *mapping, PyObject *regions, PyObject *options) {
-    struct store *store = &self->store;
+bool storage_open_updates(Storage *self, Mapping *mapping, PyObject *regions, PyObject *options) {
+    struct storage *storage = &self->storage;
     PyObject *offsets;
-    if (!PyArg_ParseTuple(options, "nnnO!", &store->update_bytes, &store->journal_bytes,
-                          &store->journal_count, &PyList_Type, &offsets)) {
+    if (!PyArg_ParseTuple(options, "nnnO!", &storage->update_bytes, &storage->journal_bytes,
+                          &storage->journal_count, &PyList_Type, &offsets)) {
         return false;
     }
-    size_t room = store->update_bytes - sizeof(struct update);
-    if (room > store->update_bytes || (store->update_bytes | store->journal_bytes) % sizeof(word) ||
-        store->journal_bytes < sizeof(struct journal) + room || !store->journal_count ||
-        store->journal_count > MOST_JOURNALS ||
-        (size_t)PyList_Size(offsets) != store->column_count) {
+    size_t room = storage->update_bytes - sizeof(struct update);
+    if (room > storage->update_bytes ||
+        (storage->update_bytes | storage->journal_bytes) % sizeof(word) ||
+        storage->journal_bytes < sizeof(struct journal) + room || !storage->journal_count ||
+        storage->journal_count > MOST_JOURNALS ||
+        (size_t)PyList_Size(offsets) != storage->column_count) {
         return sizes_disagree();
     }
-    for (size_t c = 0; c < store->column_count; c++) {
-        struct column *column = &store->columns[c];
+    for (size_t c = 0; c < storage->column_count; c++) {
+        struct column *column = &storage->columns[c];
         PyObject *offset = PyList_GetItem(offsets, (Py_ssize_t)c);
         if ((column->mutable = offset != Py_None) &&
             ((column->update_offset = PyLong_AsSize_t(offset)) > room ||
@@ -69,47 +72,47 @@ bool store_open_updates(Store *self, Mapping *mapping, PyObject *regions, PyObje
             return sizes_disagree();
         }
     }
-    return (store->updates =
-                mapping_region(mapping, regions, "updates", store->block_count * store->block_rows,
-                               store->update_bytes)) &&
-           (store->journals = mapping_region(mapping, regions, "journals", store->journal_count,
-                                             store->journal_bytes));
+    return (storage->updates = mapping_region(mapping, regions, "updates",
+                                              storage->block_count * storage->block_rows,
+                                              storage->update_bytes)) &&
+           (storage->journals = mapping_region(mapping, regions, "journals", storage->journal_count,
+                                               storage->journal_bytes));
 }
 
-static bool has(Store *self, const void *region, const char *otherwise) {
+static bool has(Storage *self, const void *region, const char *otherwise) {
     if (!region) {
         PyErr_SetString(PyExc_ValueError, otherwise);
     }
     return region && endpoint_is_open(&self->endpoint);
 }
 
-static bool has_priorities(Store *self) {
-    return has(self, self->store.first_priorities, "the buffer has no priorities");
+static bool has_priorities(Storage *self) {
+    return has(self, self->storage.first_priorities, "the buffer has no priorities");
 }
 
-static bool has_updates(Store *self) {
-    return has(self, self->store.updates, "the buffer has no mutable field");
+static bool has_updates(Storage *self) {
+    return has(self, self->storage.updates, "the buffer has no mutable field");
 }
 
-PyObject *store_become_sampler(Store *self, PyObject *sampler) {
-    struct store *store = &self->store;
+PyObject *storage_become_sampler(Storage *self, PyObject *sampler) {
+    struct storage *storage = &self->storage;
     size_t index = PyLong_AsSize_t(sampler);
-    if (!has_priorities(self) || (index >= store->sampler_count && !sizes_disagree())) {
+    if (!has_priorities(self) || (index >= storage->sampler_count && !sizes_disagree())) {
         return NULL;
     }
-    if (!store->is_sampler && leaves_are_shared(store) && !shared_leaves_join(store, index)) {
+    if (!storage->is_sampler && leaves_are_shared(storage) && !shared_leaves_join(storage, index)) {
         return PyErr_NoMemory();
     }
-    store->is_sampler = true;
+    storage->is_sampler = true;
     return Py_NewRef(Py_None);
 }
 
 /* The result of an update: its `late` ids, and those whose rows nobody can read. */
-static PyObject *count_in_vain(Store *self, const int64_t *ids, size_t count, size_t late) {
+static PyObject *count_in_vain(Storage *self, const int64_t *ids, size_t count, size_t late) {
     enum outcome outcome = DONE;
     if (endpoint_is_usable(&self->endpoint)) { /* another thread may have closed it meanwhile */
         RUN_ENDPOINT(&self->endpoint, count > 2048,
-                     outcome = ids_count_unreadable(&self->store, ids, count, &late));
+                     outcome = ids_count_unreadable(&self->storage, ids, count, &late));
     }
     return outcome == DONE        ? PyLong_FromSize_t(MIN(late, count))
            : outcome == NO_MEMORY ? PyErr_NoMemory()
@@ -118,7 +121,7 @@ static PyObject *count_in_vain(Store *self, const int64_t *ids, size_t count, si
 
 /* (ids, priorities) -> how many came too late, -1 to be called again, or None if Python must check
  * the arguments and the handle. */
-PyObject *store_update_priorities(Store *self, PyObject *const *args, Py_ssize_t given) {
+PyObject *storage_update_priorities(Storage *self, PyObject *const *args, Py_ssize_t given) {
     if (!has_arguments(given, 2)) {
         return NULL;
     }
@@ -129,14 +132,14 @@ PyObject *store_update_priorities(Store *self, PyObject *const *args, Py_ssize_t
     for (npy_intp i = 0; ids && i < count; i++) {
         signs |= ids[i];
     }
-    if (!ids || signs < 0 || !priorities || !self->store.is_sampler ||
+    if (!ids || signs < 0 || !priorities || !self->storage.is_sampler ||
         !endpoint_is_usable(&self->endpoint)) {
         return Py_NewRef(Py_None);
     }
     size_t late;
     enum outcome outcome;
     RUN_ENDPOINT(&self->endpoint, count > 2048,
-                 outcome = priority_update(&self->store, ids, priorities, (size_t)count, &late,
+                 outcome = priority_update(&self->storage, ids, priorities, (size_t)count, &late,
                                            &call.effort));
     if (outcome == UNFINISHED) {
         return PyLong_FromLong(-1);
@@ -144,14 +147,14 @@ PyObject *store_update_priorities(Store *self, PyObject *const *args, Py_ssize_t
     return outcome == DONE ? count_in_vain(self, ids, (size_t)count, late) : raise_damaged_lane();
 }
 
-static PyObject *write_hearing_signals(Store *self, const int64_t *ids, size_t count,
+static PyObject *write_hearing_signals(Storage *self, const int64_t *ids, size_t count,
                                        const char *const *values) {
     struct update_progress progress = {0};
-    bool without_gil = count * (self->store.update_bytes + CACHE_LINE) >= GIL_FREE_BYTES;
+    bool without_gil = count * (self->storage.update_bytes + CACHE_LINE) >= GIL_FREE_BYTES;
     for (enum outcome outcome;; without_gil = true) {
-        RUN_ENDPOINT(&self->endpoint, without_gil,
-                     outcome =
-                         updates_write(&self->store, ids, count, values, &progress, &call.effort));
+        RUN_ENDPOINT(
+            &self->endpoint, without_gil,
+            outcome = updates_write(&self->storage, ids, count, values, &progress, &call.effort));
         if (outcome != UNFINISHED) {
             return outcome == DONE      ? count_in_vain(self, ids, count, progress.late)
                    : outcome == STARVED ? Py_NewRef(Py_None)
@@ -165,8 +168,8 @@ static PyObject *write_hearing_signals(Store *self, const int64_t *ids, size_t c
 
 /* (ids, an array or None for each column) -> how many came too late, or None if no journal is
  * free. */
-PyObject *store_update(Store *self, PyObject *args) {
-    struct store *store = &self->store;
+PyObject *storage_update(Storage *self, PyObject *args) {
+    struct storage *storage = &self->storage;
     PyObject *id_array, *arrays;
     if (!PyArg_ParseTuple(args, "O!O!", &PyArray_Type, &id_array, &PyTuple_Type, &arrays) ||
         !has_updates(self)) {
@@ -174,18 +177,18 @@ PyObject *store_update(Store *self, PyObject *args) {
     }
     size_t count = (size_t)PyArray_SIZE((PyArrayObject *)id_array);
     const int64_t *ids = vector_data(id_array, NPY_INT64, (npy_intp)count);
-    const char **values = calloc(store->column_count, sizeof *values);
+    const char **values = calloc(storage->column_count, sizeof *values);
     if (!values) {
         return PyErr_NoMemory();
     }
-    bool fits = ids && (size_t)PyTuple_Size(arrays) == store->column_count;
-    for (size_t c = 0; fits && c < store->column_count; c++) {
+    bool fits = ids && (size_t)PyTuple_Size(arrays) == storage->column_count;
+    for (size_t c = 0; fits && c < storage->column_count; c++) {
         PyObject *given = PyTuple_GetItem(arrays, (Py_ssize_t)c);
         PyArrayObject *array = (PyArrayObject *)given;
         if (given != Py_None) {
-            fits = store->columns[c].mutable && PyArray_Check(given) &&
+            fits = storage->columns[c].mutable && PyArray_Check(given) &&
                    PyArray_IS_C_CONTIGUOUS(array) &&
-                   (size_t)PyArray_NBYTES(array) == count * store->columns[c].size;
+                   (size_t)PyArray_NBYTES(array) == count * storage->columns[c].size;
             values[c] = fits ? PyArray_DATA(array) : NULL;
         }
     }

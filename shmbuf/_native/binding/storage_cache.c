@@ -1,9 +1,9 @@
-#include "store_cache.h"
+#include "storage_cache.h"
 
 #include "../replay/cache.h"
 
-static bool has_stored_lane(Store *self, size_t lane) {
-    if (!self->store.cached || lane >= self->store.lane_count) {
+static bool has_stored_lane(Storage *self, size_t lane) {
+    if (!self->storage.cached || lane >= self->storage.lane_count) {
         PyErr_SetString(PyExc_IndexError, "no such lane has a store");
         return false;
     }
@@ -11,7 +11,7 @@ static bool has_stored_lane(Store *self, size_t lane) {
 }
 
 /* (lane, position, flags, first priorities or None, locations): see `cache_enter`. */
-PyObject *store_enter(Store *self, PyObject *args) {
+PyObject *storage_enter(Storage *self, PyObject *args) {
     struct rows_on_disk rows = {0};
     PyArrayObject *flags;
     PyObject *priorities, *locations;
@@ -30,37 +30,37 @@ PyObject *store_enter(Store *self, PyObject *args) {
     }
     enum outcome outcome;
     RUN_ENDPOINT(&self->endpoint, true,
-                 outcome = cache_enter(&self->store, self->store.ticket, &rows));
+                 outcome = cache_enter(&self->storage, self->storage.ticket, &rows));
     return outcome == DONE ? Py_NewRef(Py_None) : raise_damaged_lane();
 }
 
-static PyObject *move_floor(Store *self, PyObject *args,
-                            void (*move)(const struct store *, size_t, uint64_t)) {
+static PyObject *move_floor(Storage *self, PyObject *args,
+                            void (*move)(const struct storage *, size_t, uint64_t)) {
     size_t lane;
     unsigned long long position;
     if (!PyArg_ParseTuple(args, "nK", &lane, &position) || !has_stored_lane(self, lane)) {
         return NULL;
     }
-    move(&self->store, lane, position);
+    move(&self->storage, lane, position);
     return Py_NewRef(Py_None);
 }
 
 /* (lane, position) */
-PyObject *store_drop_below(Store *self, PyObject *args) {
+PyObject *storage_drop_below(Storage *self, PyObject *args) {
     return move_floor(self, args, cache_drop_below);
 }
 
 /* (lane, position) */
-PyObject *store_evict_below(Store *self, PyObject *args) {
+PyObject *storage_evict_below(Storage *self, PyObject *args) {
     return move_floor(self, args, cache_evict_below);
 }
 
 /* (lane) -> the first and the end of the rows that the flusher may write now */
-PyObject *store_unwritten(Store *self, PyObject *args) {
+PyObject *storage_unwritten(Storage *self, PyObject *args) {
     size_t lane;
     if (!PyArg_ParseTuple(args, "n", &lane) || !has_stored_lane(self, lane)) {
         return NULL;
     }
-    struct span span = cache_unwritten(&self->store, lane);
+    struct span span = cache_unwritten(&self->storage, lane);
     return Py_BuildValue("KK", span.oldest, span.end);
 }
