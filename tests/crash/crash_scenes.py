@@ -202,6 +202,8 @@ class Leasing(Scene):
 
     spec = RingSpec(FIELDS, slots=4)
 
+    patience = 0.002
+
     def __init__(self, stack):
         super().__init__(stack)
         self.ring, self.drained = self.arena.ring(), []
@@ -218,7 +220,7 @@ class Leasing(Scene):
             self.written[number] = 1
         with contextlib.suppress(shmbuf.Timeout):
             while True:
-                with self.ring.read(timeout=0.002) as slot:
+                with self.ring.read(timeout=self.patience) as slot:
                     self.read[numbers_in(slot)] += 1
 
     def while_stopped(self):
@@ -234,6 +236,12 @@ class Leasing(Scene):
         assert times_read.max() <= 1, "read twice"
         assert (self.written > times_read).sum() <= killed, "lost, beyond the one in its hands"
         assert_all_slots_are_free(self.ring)
+
+
+class Sleeping(Leasing):
+    """On busy cores, a brief wait can be over before its first yield returns."""
+
+    patience = 0.3
 
 
 class Dropping(Scene):

@@ -78,6 +78,7 @@ SCENES = {
     "publish": weights.PUBLISHING,
     "pin": weights.READING,
     "signal": [scenes.Leasing],
+    "signal.asleep": [scenes.Sleeping],
     "scan": [scenes.Guarding],
     "findings": [scenes.Guarding],
 }
