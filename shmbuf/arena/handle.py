@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from shmbuf.buffers.base import BufferState, finding_listeners
-from shmbuf.errors import SchemaError
+from shmbuf.errors import SchemaError, ShmbufError, Timeout
 from shmbuf.format.layout import Backing
 from shmbuf.memory.names import Address, checked_name
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure, open_live
@@ -338,7 +338,14 @@ class Arena:
         with importing:
             from shmbuf.persistence.checkpoint.requests import ask_for_checkpoint
 
-        return ask_for_checkpoint(self._ref.session(), timeout)
+        session = self._ref.session()
+        try:
+            number = ask_for_checkpoint(session, timeout)
+        except ShmbufError as error:
+            session.was_told_of_disk |= not isinstance(error, Timeout)
+            raise
+        session.was_told_of_disk = False
+        return number
 
     def close(self) -> None:
         """Detaches this process from the arena. Calling it again does nothing.
@@ -348,9 +355,15 @@ class Arena:
 
         When the owner closes an arena that is not kept, the name is removed, and the other
         processes' adds and waits raise `Closed`. An owner with a store first writes all that the
-        store lacks, for ``resume="latest"``. It logs an error if it cannot.
+        store lacks, for ``resume="latest"``.
+
+        Raises:
+            OSError: The store could not be written, so it lacks the latest rows, priorities or
+                weights. The arena is closed all the same, and its checkpoints are still good.
+                If `checkpoint` or ``add`` has already raised the failure, it is only logged.
         """
-        self._ref.close()
+        if unsaved := self._ref.close():
+            raise unsaved
 
     def __enter__(self) -> Self:
         return self
@@ -361,7 +374,8 @@ class Arena:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._ref.close(by_error=is_failure(error))
+        if (unsaved := self._ref.close(by_error=is_failure(error))) and error is None:
+            raise unsaved
 
     def __repr__(self) -> str:
         return f"<shmbuf.Arena {self.name!r}{' (closed)' if self.closed else ''}>"

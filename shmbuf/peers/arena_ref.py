@@ -140,21 +140,25 @@ class ArenaRef:
             )
         return segment
 
-    def close(self, *, by_error: bool = False) -> None:
+    def close(self, *, by_error: bool = False) -> Exception | None:
+        """Returns the error that kept a store from getting everything, if no call has raised it."""
         # A forked child finalises the other threads' locals before it runs the fork hooks.
         if self._fork_depth != fork_depth():
             self._forget()
         elif isinstance(threading.current_thread(), ClosingNeedsThread):
             close = functools.partial(self.close, by_error=by_error)
             threading.Thread(target=close, name="shmbuf-exit", daemon=False).start()
-            return
+            return None
         with self._mutex:
             self.closed = True
             session = self._leaving = self._session or self._leaving
             self._session = self._inherited = None
-        if session is not None:
-            session.close(by_error=by_error)
-            self._leaving = None
+        if session is None:
+            return None
+        session.close(by_error=by_error)
+        self._leaving = None
+        unsaved, session.unsaved = session.unsaved, None
+        return None if session.was_told_of_disk else unsaved
 
     def __del__(self) -> None:
         if self._session or self._leaving:

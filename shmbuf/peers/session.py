@@ -43,6 +43,8 @@ class Session:
         self.entry: Any = None
         self.is_owner = False
         self.closed = False
+        self.was_told_of_disk = False  # a call has raised its failure, since the last checkpoint
+        self.unsaved: Exception | None = None  # why closing could not write all to the store
         self._is_onlooker = False
         # Reentrant, since a signal handler or the garbage collector may close at any point.
         self._mutex = Mutex()

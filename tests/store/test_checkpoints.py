@@ -310,9 +310,9 @@ def test_what_a_failed_checkpoint_had_is_in_the_next(tmp_path):
 def test_close_saves_the_rows_even_if_the_rest_fails_and_says_so(tmp_path, caplog):
     full = OSError(errno.ENOSPC, "full")
     with mock.patch.object(contents.RecordWriter, "finish", side_effect=full):
-        with opened(EVERYTHING, tmp_path) as arena:
+        with pytest.raises(OSError, match="disk is full"), opened(EVERYTHING, tmp_path) as arena:
             step(arena, 0)
-        assert "may lack" in caplog.text and "disk is full" in caplog.text
+        assert arena.closed and "may lack" in caplog.text and "disk is full" in caplog.text
     with opened(EVERYTHING, tmp_path, "latest") as arena:
         assert numbers(arena.replay()) == [*range(40)]
 

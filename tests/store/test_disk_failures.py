@@ -134,6 +134,8 @@ def test_a_checkpoint_raises_when_the_disk_cannot_even_be_read(tmp_path, monkeyp
         shutil.rmtree(tmp_path / "store" / "0")
         with pytest.raises(OSError, match="Input/output error"):
             keeper_of(arena).flush(Deadline(60))
+        with pytest.raises(OSError, match="Input/output error"):
+            arena.close()
 
 
 def run_into_a_quota(folder):

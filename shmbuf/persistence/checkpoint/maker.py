@@ -139,7 +139,7 @@ class CheckpointMaker:
             self._started = False
             self._directory.close()
         if error := self._failure_at_close:
-            self._failure_at_close = None
+            self._failure_at_close, self._session.unsaved = None, error
             logger().error(
                 "the store %s may lack the last rows, priorities and weights of arena %r: %s",
                 printable(self._directory.path),
