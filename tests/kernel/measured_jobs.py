@@ -88,6 +88,7 @@ def play(scene):
             heaps = []
             while True:
                 heaps.append(heap(8))
+                time.sleep(0.05)  # a faster leak ends between two samples
 
 
 def measured(scene):
