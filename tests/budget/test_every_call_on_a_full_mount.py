@@ -63,6 +63,7 @@ def handle():
         ("handle(); read(); send(); read(); send()", 0, 2),
     ],
 )
+@pytest.mark.exhaustive
 def test_any_other_sigbus_goes_where_it_went_before(program, status, reports, tmp_path):
     environment = {name: text for name, text in os.environ.items() if name != "PYTHONFAULTHANDLER"}
     command = [sys.executable, "-c", _OTHER_SIGBUS.format(program)]

@@ -111,6 +111,7 @@ def test_a_fork_is_no_growth_and_its_end_makes_no_room(run):
     """)
 
 
+@pytest.mark.exhaustive
 def test_what_a_fork_adds_or_copies_on_write_is_growth(run):
     run("""
         heap = np.ones(64 * MIB, "u1")

@@ -182,6 +182,7 @@ def test_ctrl_c_or_a_kill_in_mid_reservation_leaves_nothing(with_own_mounts):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_long_allocation_shows_progress_on_a_terminal_only(with_own_mounts):
     done = with_own_mounts(
         MIDWAY

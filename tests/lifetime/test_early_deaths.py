@@ -87,6 +87,7 @@ def fail_to_make_the_env(*unused):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.exhaustive
 def test_a_child_that_fails_before_it_touches_the_arena_is_missed(arena, method):
     with running(fail_to_make_the_env, arena.replay("replay"), method=method) as worker:
         with pytest.raises(shmbuf.PeerDied, match=EARLY):

@@ -12,6 +12,7 @@ from processes import eventually
 import shmbuf
 
 
+@pytest.mark.exhaustive
 def test_a_container_restarts_with_the_same_name_and_pid_on_a_mount_that_fits_one_run(tmp_path):
     (tmp_path / "container.py").write_text("""if True:
         import os, shmbuf

@@ -107,6 +107,7 @@ def test_a_replacement_that_fails_costs_nothing(kept, tmp_path):
         assert held(restored.replay()) == [1]
 
 
+@pytest.mark.exhaustive
 def test_on_a_mount_that_fits_one_the_old_arena_goes_first_and_only_if_that_helps():
     in_container("""
         import multiprocessing, time
@@ -138,6 +139,7 @@ def test_on_a_mount_that_fits_one_the_old_arena_goes_first_and_only_if_that_help
 
 
 @pytest.mark.parametrize("kept", [False, True])
+@pytest.mark.exhaustive
 def test_on_a_mount_that_fits_one_a_damaged_snapshot_leaves_the_old_arena(kept, tmp_path):
     in_container(f"""
         path, options = {str(tmp_path / "snapshot")!r}, {{"backing": "shm", "keep": {kept}}}

@@ -23,6 +23,7 @@ def near(size, mebibytes, above):
 
 
 @pytest.mark.parametrize("backing", ["shm", pytest.param("anonymous", marks=exhaustive)])
+@pytest.mark.exhaustive
 def test_an_arena_counts_once_beside_each_heap(backing, shm_dir):
     report = measured(f"""{ALLOCATE}
         early = heap(40)

@@ -253,6 +253,7 @@ def test_a_wrong_name_lists_the_arenas_there():
 
 
 @pytest.mark.parametrize("ending", ["closed", "killed", "interrupted"])
+@pytest.mark.exhaustive
 def test_the_live_view_leaves_with_the_job_and_restores_the_terminal(ending):
     def job():
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())

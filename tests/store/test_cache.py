@@ -254,6 +254,8 @@ def test_the_cache_makes_room_for_the_index():
         shmbuf.allocate(None, {"replay": spec}, guard=False, cushion=0, processes=2) as arena,
     ):
         limit.set(12 * MIB)
+        control = arena.replay()._state().control
+        eventually(lambda: 0 < control[words.HARD_CEILING] <= 12 * MIB)
         add_numbers(replay := arena.replay(), 400_000)
         assert len(replay) == 400_000 and replay._storage().lane(0).cache_floor > 300_000
 
@@ -267,7 +269,7 @@ def test_an_index_with_no_room_drops_its_oldest_rows():
     ):
         limit.set(3 * MIB)
         control = arena.replay()._state().control
-        eventually(lambda: control[words.HARD_CEILING] <= 3 * MIB)
+        eventually(lambda: 0 < control[words.HARD_CEILING] <= 3 * MIB)
         add_numbers(replay := arena.replay(), 300_000)
         assert 30_000 < len(replay) < 200_000 and reserved(replay) <= 3 * MIB
 

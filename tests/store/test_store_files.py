@@ -96,6 +96,7 @@ def test_a_store_deletes_only_its_own_files(tmp_path):
     assert (tmp_path / "lost+found").is_dir()
 
 
+@pytest.mark.exhaustive
 def test_a_store_that_another_run_holds_is_refused_even_without_its_lock_file(tmp_path):
     owner = Owner("other", PLAIN, store=tmp_path)
     try:

@@ -210,6 +210,7 @@ def act(name, lane):
 
 
 @pytest.mark.filterwarnings("ignore::shmbuf.BudgetWarning")  # that it leaves the mount
+@pytest.mark.exhaustive
 def test_an_unsized_buffer_for_ten_million_frames_runs_in_a_default_container():
     stacked = Episodes(terminated="done", truncated=None, store_once=True, stack={"obs": 4})
     spec = ReplaySpec(GAME, capacity=10_000_000, min_capacity=50_000, writers=64, episodes=stacked)

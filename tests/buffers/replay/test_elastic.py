@@ -62,6 +62,7 @@ def resident(arena):
 @both_backings
 @pytest.mark.parametrize("fields", [FIELDS, STEPS], ids=["plain", "once"])
 @pytest.mark.parametrize("priority", [None, Priority()], ids=["uniform", "prioritized"])
+@pytest.mark.exhaustive
 def test_it_grows_gives_back_and_grows_again(backing, fields, priority):
     options = {"episodes": episodes(store_once=True)} if fields is STEPS else {}
     specs = elastic(fields, priority=priority, writers=2, **options)
