@@ -51,6 +51,7 @@ class Session:
         self._parts: dict[object, Part] = {}
         self._role_tables: set[RoleTable] = set()
         self._parts_to_close: list[Part] = []
+        self.released_last: list[Callable[[], object]] = []  # once this peer has left
         self._closing = False
         self._by_error = False
 
@@ -170,11 +171,17 @@ class Session:
             del self._parts_to_close[-1]
         if self.liveness_lock:
             self._leave(by_error)
+        self._release_last()
         # The last peer removes the name. If two leave at once, each has unlocked before it looks,
         # so at least one of them sees no peer.
         segment = self.segment
         if self.ticket and not (segment.header.kept or has_peers(segment.descriptor)):
             segment.address.remove(segment.descriptor)
+
+    def _release_last(self) -> None:
+        while self.released_last:
+            self.released_last[-1]()
+            del self.released_last[-1]
 
     def tell_peers_of_end(self) -> None:
         """While closing, makes the other peers' calls raise, if the arena ends with this one."""
@@ -208,3 +215,4 @@ class Session:
         self._parts_to_close, self._parts = [], {}
         for part in reversed(parts):
             part.close(True)
+        self._release_last()

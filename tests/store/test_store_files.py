@@ -16,6 +16,7 @@ from store_kit import EVERYTHING, PLAIN, Owner, files_of, numbers, opened, rows,
 import shmbuf
 from shmbuf.cli import _shmbuf
 from shmbuf.format import words
+from shmbuf.peers.session import Session
 from shmbuf.persistence.store.directory import StoreDirectory
 from shmbuf.persistence.store.keeper import Keeper
 from shmbuf.support.atomic_write import UncachedFile
@@ -288,3 +289,18 @@ def test_inspect_says_which_checkpoints_are_whole_and_they_resume(full_store):
     with opened(EVERYTHING, store, 2, max_disk="512KiB") as arena:
         assert len(arena.replay()) == 360
     inspect(store)
+
+
+def test_the_store_stays_locked_for_as_long_as_the_arena_has_an_owner(tmp_path, monkeypatch):
+    """Or a peer could take another run's rows for its own, since it checks only without one."""
+
+    def leave(session, by_error, really=Session._leave):
+        monkeypatch.undo()
+        with pytest.raises(shmbuf.NameTaken, match="store"):
+            shmbuf.allocate(None, PLAIN, store=tmp_path, resume="latest").close()
+        really(session, by_error)
+
+    with opened(PLAIN, tmp_path) as arena:
+        arena.replay().add(rows(0, 30))
+        monkeypatch.setattr(Session, "_leave", leave)
+    assert resumed_numbers(tmp_path) == list(range(30))

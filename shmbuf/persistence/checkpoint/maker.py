@@ -136,8 +136,11 @@ class CheckpointMaker:
             self._finish()
         self._keeper.close(forked)
         if self._started:
+            if forked:
+                self._directory.close()
+            else:  # peers trust the store's files for as long as the arena has an owner
+                self._session.released_last.append(self._directory.close)
             self._started = False
-            self._directory.close()
         if error := self._failure_at_close:
             self._failure_at_close, self._session.unsaved = None, error
             logger().error(
