@@ -21,18 +21,21 @@ class Asking(Scene):
         self.server, self.other = self.arena.exchange(), self.arena.exchange(client=1)
         self.rows = []
         self.first_is_over = shared_numbers(1)
+        self.other_asks = in_thread(self.ask_as_the_other)  # so that some client is always alive
         self.serving = in_thread(self.keep_serving)
         stack.callback(self.serving.result)
         stack.callback(self.arena.close)
 
+    def ask_as_the_other(self):
+        eventually(lambda: self.first_is_over[0])
+        ask(self.other, 50, 50)
+
     def keep_serving(self):
         with contextlib.suppress(shmbuf.Closed):
             eventually(lambda: self.first_is_over[0])
-            ask_once = in_thread(ask, self.other, 50, 50)  # so that some client is always alive
             eventually(lambda: self.arena.stats()["buffer"].client_pids[1])
             while True:
                 self.rows += serve(self.server, timeout=None)
-        ask_once.result()
 
     def act(self, arm):
         client = self.arena.exchange(client=0)
@@ -44,12 +47,14 @@ class Asking(Scene):
 
     def while_stopped(self):
         self.first_is_over[0] = 1
+        self.other_asks.result()
         ask(self.other, 51, 51)
         with pytest.raises(shmbuf.NoFreeLane):
             ask(self.arena.exchange(client=0), 0, 0)
 
     def afterwards(self, killed):
         self.first_is_over[0] = 1
+        self.other_asks.result()
         successor = self.arena.exchange(client=0)
         for number in (3, 4):
             ask(successor, number, number)
