@@ -27,7 +27,7 @@ _TABLE_GROWTH = 36
 MOST_ROOM_BYTES = 1 << 42  # the addresses that a buffer maps if no limit is known
 _CACHE_BLOCK_BYTES = 1 << 20  # preferred, since fewer blocks make lookups faster
 _CACHE_SPARE_DIVISOR = 8  # of the room for unwritten rows
-_MOST_PIECE_ROWS = 4096  # as in _native/replay/append.c
+_MOST_PIECE_ROWS = 4096  # as in _native/replay/appender.c
 # The regions that have an equal part for each block of rows. With a store, those in BY_CACHED_ROW
 # belong to the cache, and the others to the index.
 BY_CACHED_ROW = "final_offsets", "rows"

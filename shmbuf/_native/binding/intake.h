@@ -4,7 +4,7 @@
 
 #include "schema.h"
 
-#include "../replay/append.h"
+#include "../replay/appender.h"
 
 #define COLUMNS_ON_STACK 32
 #define ROOM_ON_STACK 4096
@@ -37,9 +37,6 @@ struct intake {
     _Alignas(8) char room[ROOM_ON_STACK];
 };
 
-/* The kernels' name for one of NumPy's type numbers. */
-enum number number_of(int type);
-
 /* Finds the data of each column. False if it declines, or with an error set. `intake_close` follows
  * in either case. It may run Python code, and so may the next two. */
 bool intake_open(struct intake *intake, struct schema schema, const struct storage *storage,
@@ -50,6 +47,3 @@ const uint8_t *intake_valid(struct intake *intake, PyObject *value);
 const float *intake_priorities(struct intake *intake, PyObject *value);
 
 void intake_close(struct intake *intake);
-
-/* (array or scalar, count) -> a float32 vector of finite magnitudes, or None if it declines. */
-PyObject *py_magnitudes(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -5,7 +5,7 @@
 #include "array_turns.h"
 #include "checklist.h"
 #include "endpoint.h"
-#include "intake.h"
+#include "numbers.h"
 
 PyTypeObject *weights_type;
 

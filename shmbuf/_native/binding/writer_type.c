@@ -4,6 +4,8 @@
 #include "limit_types.h"
 #include "storage_object.h"
 
+#include "../replay/append.h"
+
 #include <stdio.h>
 
 #define FIRST_SLEEP_NS 1000000

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shmbuf.buffers.replay.cursor import Origin
 
 LINK_FLAGS = words.ROW_CUT | words.ROW_STARTS | words.ROW_JUMPS
-LINK_CHECKED, LINK_NO_NEXT, LINK_EXACT = 16, 32, 128  # as in append.h
+LINK_CHECKED, LINK_NO_NEXT, LINK_EXACT = 16, 32, 128  # as in links.h
 
 
 def forget_jumps(flags: NDArray[np.uint8], old: Episodes | None, target: ReplaySpec) -> None:
