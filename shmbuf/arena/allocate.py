@@ -13,6 +13,7 @@ from shmbuf.arena.adoption import check_same_specs, kept_arena, take_over
 from shmbuf.arena.handle import Arena
 from shmbuf.arena.maintenance import MaintenanceThread
 from shmbuf.arena.memory_monitor import MemoryMonitor
+from shmbuf.arena.opening import Opening
 from shmbuf.arena.options import CheckedOptions, Options, check_options, checked_resume
 from shmbuf.arena.replacement import Predecessor
 from shmbuf.budget.admission import Admission, admit
@@ -20,7 +21,7 @@ from shmbuf.budget.limits.disk import store_path
 from shmbuf.budget.limits.limit import Held, Limit
 from shmbuf.budget.plan import warn_caller
 from shmbuf.buffers.replay.storage import require_lz4
-from shmbuf.errors import NameTaken, SchemaError
+from shmbuf.errors import SchemaError
 from shmbuf.format import words
 from shmbuf.guard.settings import read_settings, write_settings
 from shmbuf.memory.collection import collect_garbage, free_name
@@ -34,10 +35,9 @@ from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import ReplaySpec, Specs, is_compressed, is_elastic
 from shmbuf.support.locks import importing
-from shmbuf.support.text import logger, printable
+from shmbuf.support.text import logger
 
 if TYPE_CHECKING:
-    from shmbuf.arena.storing import StoreOpening
     from shmbuf.arena.upgrade import Upgrade
     from shmbuf.persistence.loading import Snapshot
 
@@ -224,94 +224,63 @@ def _create_or_adopt(
     if any(map(is_compressed, specs.values())):
         require_lz4()
     if options.store is None:
-        return _become_owner(address, specs, options, snapshot, None)
+        return _become_owner(address, options, Opening(specs, snapshot))
     with importing:
         from shmbuf.arena.storing import StoreOpening
 
-    with StoreOpening(options.store, address, specs, options, snapshot) as store:
-        store.open()
-        return _become_owner(address, specs, options, snapshot, store)
+    with StoreOpening(options.store, address, specs, options, snapshot) as opening:
+        opening.open()
+        return _become_owner(address, options, opening)
 
 
-def _become_owner(
-    address: Address,
-    specs: Specs,
-    options: CheckedOptions,
-    snapshot: Snapshot | None,
-    store: StoreOpening | None,
-) -> Arena:
+def _become_owner(address: Address, options: CheckedOptions, opening: Opening) -> Arena:
     if options.if_exists == "adopt" and (session := kept_arena(address)):
-        if _may_adopt(session.segment, store):
-            check_same_specs(address, session.segment.layout.specs, specs)
-            options = options.remembering(read_settings(session.segment))
-            return _adopt(session, options, snapshot, store)
+        if opening.may_adopt(session.segment):
+            check_same_specs(address, session.segment.layout.specs, opening.specs)
+            return _adopt(session, options.remembering(read_settings(session.segment)), opening)
         options = replace(options, if_exists="replace", keep=True)
         del session  # or it would keep the old arena's memory in use
-    if store:
-        store.choose_point()
-        if store.point:
-            return _create(address, store.specs, options.remembering(store.guard), None, store)
-    if options.if_exists == "adopt":
+    opening.choose_point()
+    if options.if_exists == "adopt" and not opening.resumes:
         with importing:
             from shmbuf.arena.upgrade import upgrade_at
 
-        with upgrade_at(address, specs, snapshot) as upgrade:
+        with upgrade_at(address, opening.specs, opening.snapshot) as upgrade:
             if upgrade:
                 backing = "anonymous" if upgrade.header.anonymous else options.backing
                 options = replace(options.remembering(upgrade.guard), keep=True, backing=backing)
-                return _create(address, specs, options, upgrade.contents, store, upgrade)
-    options = options.remembering(snapshot.guard if snapshot else None)
-    return _create(address, specs, options, snapshot, store)
+                opening.snapshot = upgrade.contents
+                return _create(address, options, opening, upgrade)
+    return _create(address, options.remembering(opening.guard), opening)
 
 
-def _may_adopt(kept: Segment, store: StoreOpening | None) -> bool:
-    """Returns False if the kept arena has to be replaced, and raises if it must be left alone."""
-    if store:
-        return store.may_adopt(kept)
-    if note := kept.store:
-        raise NameTaken(
-            f"the kept arena {kept.address.name!r} has the store {printable(note.path)}. To adopt "
-            'it, pass that as store=, with resume="latest"'
-        )
-    return True
-
-
-def _adopt(
-    session: Session, options: CheckedOptions, snapshot: Snapshot | None, store: StoreOpening | None
-) -> Arena:
+def _adopt(session: Session, options: CheckedOptions, opening: Opening) -> Arena:
     with closed_on_failure(ArenaRef.of(session)) as ref:
-        if snapshot:
-            snapshot.check_not_newer_than(session)
+        if opening.snapshot:
+            opening.snapshot.check_not_newer_than(session)
         take_over(session, options.guard)
         _start_memory_monitor(session, options)
-        if store:
-            store.adopt(session)
+        opening.adopt(session)
         _start_maintenance(session, options)
     return Arena(ref)
 
 
 def _create(
-    address: Address,
-    specs: Specs,
-    options: CheckedOptions,
-    snapshot: Snapshot | None,
-    store: StoreOpening | None,
-    upgrade: Upgrade | None = None,
+    address: Address, options: CheckedOptions, opening: Opening, upgrade: Upgrade | None = None
 ) -> Arena:
     """Makes a new arena. It gets its name last, so no peer can attach before it is complete."""
     old = Predecessor.at(address) if options.if_exists == "replace" else None
     if not (old or upgrade):
         free_name(address)
-    admit_new = functools.partial(_admit, specs, options, snapshot, store)
+    admit_new = functools.partial(_admit, options, opening)
     # After a failure the arena is closed before its draft is discarded. It is also closed if
     # something fails once the draft has become the arena.
     with contextlib.ExitStack() as on_failure:
         with contextlib.ExitStack() as drafting:
             with allocators_turn(options.directory):
                 collect_garbage(directory=options.directory)
-                admission = old.admit_successor(admit_new, snapshot) if old else admit_new()
-                if store:
-                    store.own()
+                admission = old.admit_successor(admit_new, opening.snapshot) if old else admit_new()
+                opening.lock()
                 made = drafting.enter_context(
                     draft(address, options.keep, admission, upgrade.header if upgrade else None)
                 )
@@ -323,13 +292,9 @@ def _create(
                 session.become_owner()
             write_settings(session.segment, options.guard)
             _check_giving_back(session.segment)
-            if store:
-                store.bind(session.segment, snapshot)
+            opening.bind(session.segment)
             _start_memory_monitor(session, options, admission.plan.limits)
-            if store:
-                losses = store.fill(session, admission, snapshot)
-            else:
-                losses = snapshot.load_into(session) if snapshot else []
+            losses = opening.fill(session, admission)
             on_failure.enter_context(closed_on_failure(ref))
             if old:
                 old.remove()
@@ -337,8 +302,7 @@ def _create(
                 upgrade.finish(made, session, losses)
             else:
                 made.publish()
-        if store:
-            store.start(session, admission)
+        opening.start(session, admission)
         for loss in losses:
             logger().warning("%s", loss)
         _start_maintenance(session, options)
@@ -346,13 +310,9 @@ def _create(
 
 
 def _admit(
-    specs: Specs,
-    options: CheckedOptions,
-    snapshot: Snapshot | None,
-    store: StoreOpening | None,
-    freeing: Held | None = None,
-    quiet: bool = False,
+    options: CheckedOptions, opening: Opening, freeing: Held | None = None, quiet: bool = False
 ) -> Admission:
+    specs, snapshot = opening.specs, opening.snapshot
     return admit(
         specs,
         over_budget=options.over_budget,
@@ -369,7 +329,7 @@ def _admit(
         cushion=options.cushion if _uses_cushion(specs, options) else None,
         store=options.store,
         max_disk=options.max_disk,
-        resumed_rows=store.resumed_rows if store else None,
+        resumed_rows=opening.resumed_rows,
     )
 
 

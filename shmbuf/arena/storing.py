@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 from shmbuf.arena.adoption import differences
+from shmbuf.arena.opening import Opening
 from shmbuf.arena.options import CheckedOptions
 from shmbuf.arena.replacement import Predecessor
 from shmbuf.budget.admission import Admission
@@ -72,14 +73,13 @@ def _resumed_as(stored: Spec, wanted: Spec | None) -> Spec:
     return stored
 
 
-class StoreOpening:
+class StoreOpening(Opening):
     """Holds the store during one `allocate`, until the new arena's checkpoint thread takes over.
 
-    Call `open` first. To adopt a kept arena, then call `may_adopt` and `adopt`. For a new arena,
-    call `choose_point`, `own`, `bind`, `fill` and `start`, in that order.
+    Call `open` first, and then the steps of `Opening`. A resumed store's data takes the place of
+    the snapshot, and its buffers and fields keep the store's order.
 
     Attributes:
-        specs: The specs given, with the buffers and fields in the store's order.
         point: The state that is resumed, or None if the store starts empty.
     """
 
@@ -89,11 +89,13 @@ class StoreOpening:
         address: Address,
         specs: Specs,
         options: CheckedOptions,
-        source: Snapshot | None,
+        snapshot: Snapshot | None,
     ) -> None:
-        self.path, self.specs = path, specs
+        super().__init__(specs, snapshot)
+        self.path = path
         self.point: Point | None = None
-        self._address, self._options, self._source = address, options, source
+        self._address, self._options = address, options
+        self._offered = snapshot  # the one that `restore` was given, even if it is not used
         self._holder: Predecessor | None = None  # this process's own arena, which has the lock
         self._directory: StoreDirectory | None = None
         self._maker: CheckpointMaker | None = None
@@ -122,19 +124,19 @@ class StoreOpening:
             self._holder = old
             self._directory = StoreDirectory.read(self.path, beside_owner=True)
         else:
-            self._lock()
+            self._take_lock()
 
-    def _lock(self) -> None:
+    def _take_lock(self) -> None:
         self._directory = StoreDirectory.own(self.path, self._address.name)
         self._is_owned, self._is_disposable = True, not self._directory.manifest
 
     def choose_point(self) -> None:
         """Chooses the state to resume. Raises if ``resume`` or the specs do not suit the store."""
         directory, path, resume = self._directory, printable(self.path), self._options.resume
-        if directory and not self._source:
+        if directory and not self._offered:
             check_whole(directory)
         if not (directory and directory.has_data):
-            if isinstance(resume, int) and not (self._source and self._source.number == resume):
+            if isinstance(resume, int) and not (self._offered and self._offered.number == resume):
                 raise NotFound(
                     f"there is no checkpoint {resume} at {path}, which has no data. Check the "
                     'path and that its disk is mounted, or pass resume="latest" to start empty'
@@ -149,6 +151,7 @@ class StoreOpening:
             )
         self.specs = self._checked_specs(directory.current.specs)
         self.point = directory.point(None if resume == "latest" else resume)
+        self.snapshot = None
 
     def _checked_specs(self, stored: Specs) -> Specs:
         resumed = {key: _resumed_as(spec, self.specs.get(key)) for key, spec in stored.items()}
@@ -164,8 +167,14 @@ class StoreOpening:
         return resumed
 
     @property
+    def resumes(self) -> bool:
+        return self.point is not None
+
+    @property
     def guard(self) -> Guard | None:
-        return guard_at(self._directory, self.point) if self._directory and self.point else None
+        if self._directory and self.point:
+            return guard_at(self._directory, self.point)
+        return super().guard
 
     @property
     def resumed_rows(self) -> dict[str, int]:
@@ -209,36 +218,34 @@ class StoreOpening:
         self._keep(session, functools.partial(Keeper.adopt, self._owned(), *arguments), {})
         self._hand_over()
 
-    def own(self) -> None:
+    def lock(self) -> None:
         """Takes the lock, if `open` could not, and looks at the store again."""
         if self._is_owned:
             return
         if self._holder and self._directory:
             self._directory.close()
             self._holder.remove()
-        self._lock()
+        self._take_lock()
         admitted = encode_specs(self.specs)
         self.choose_point()
-        if encode_specs(self.specs) != admitted or (self.point and self._source):
+        if encode_specs(self.specs) != admitted or (self.point and self._offered):
             raise NameTaken(
                 f"the store {printable(self.path)} got data while this arena was being planned. "
                 "Call again"
             )
 
-    def bind(self, segment: Segment, source: Snapshot | None) -> None:
-        """Tells a new arena which store it has. Its buffers look for that when they are opened."""
-        directory = self._owned()
+    def bind(self, segment: Segment) -> None:
+        directory, snapshot = self._owned(), self.snapshot
         if not self.point:
             self._is_disposable = True
-            directory.create(self.specs, read_settings(segment), whole=not source)
-            if source and source.next_number > directory.current.next_number:
-                directory.write_manifest(replace(directory.current, next_number=source.next_number))
+            directory.create(self.specs, read_settings(segment), whole=not snapshot)
+            if snapshot and (number := snapshot.next_number) > directory.current.next_number:
+                directory.write_manifest(replace(directory.current, next_number=number))
         epoch = directory.current.epoch + 1 if self.point else 0
         note = StoreNote(self.path, directory.current.id, epoch)
         segment.write_note("store_note", note._asdict())
 
-    def fill(self, session: Session, admission: Admission, source: Snapshot | None) -> list[str]:
-        """Fills a new arena that has no name yet. Returns a sentence for each kind of loss."""
+    def fill(self, session: Session, admission: Admission) -> list[str]:
         directory, point = self._owned(), self.point
         if point:
             session.segment.control[words.OPENING] = 1
@@ -247,17 +254,13 @@ class StoreOpening:
         assert admission.disk
         start_keeper = functools.partial(Keeper, directory, session, admission.disk)
         maker = self._keep(session, start_keeper, {})
-        if not source:
-            return []
-        losses = source.load_into(session)
-        maker.make(source.number)
+        losses = super().fill(session, admission)
+        if self.snapshot:
+            maker.make(self.snapshot.number)
         return losses
 
     def start(self, session: Session, admission: Admission) -> None:
-        """Cuts the store back to the resumed state, and starts writing to it.
-
-        Call it once the new arena has its name.
-        """
+        """Cuts the store back to the resumed state, and starts writing to it."""
         assert admission.disk
         if point := self.point:
             segment = session.segment
