@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 from shmbuf.buffers.base import BufferState, finding_listeners
-from shmbuf.errors import SchemaError, ShmbufError, Timeout
+from shmbuf.errors import SchemaError
 from shmbuf.format.layout import Backing
 from shmbuf.memory.names import Address, checked_name
 from shmbuf.peers.arena_ref import ArenaRef, closed_on_failure, open_live
@@ -338,14 +338,7 @@ class Arena:
         with importing:
             from shmbuf.persistence.checkpoint.requests import ask_for_checkpoint
 
-        session = self._ref.session()
-        try:
-            number = ask_for_checkpoint(session, timeout)
-        except ShmbufError as error:
-            session.was_told_of_disk |= not isinstance(error, Timeout)
-            raise
-        session.was_told_of_disk = False
-        return number
+        return ask_for_checkpoint(self._ref.session(), timeout)
 
     def close(self) -> None:
         """Detaches this process from the arena. Calling it again does nothing.

@@ -157,8 +157,7 @@ class ArenaRef:
             return None
         session.close(by_error=by_error)
         self._leaving = None
-        unsaved, session.unsaved = session.unsaved, None
-        return None if session.was_told_of_disk else unsaved
+        return session.store.take_failure() if session.store else None
 
     def __del__(self) -> None:
         if self._session or self._leaving:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from shmbuf.errors import Closed, CorruptSegment, PeerDied
 from shmbuf.format import words
@@ -14,6 +14,9 @@ from shmbuf.peers import peer_table
 from shmbuf.peers.roles import RoleTable
 from shmbuf.support.locks import Mutex
 from shmbuf.support.text import logger
+
+if TYPE_CHECKING:
+    from shmbuf.peers.held_store import HeldStore
 
 
 class Part(Protocol):
@@ -43,15 +46,13 @@ class Session:
         self.entry: Any = None
         self.is_owner = False
         self.closed = False
-        self.was_told_of_disk = False  # a call has raised its failure, since the last checkpoint
-        self.unsaved: Exception | None = None  # why closing could not write all to the store
+        self.store: HeldStore | None = None  # in the owner of an arena that has one
         self._is_onlooker = False
         # Reentrant, since a signal handler or the garbage collector may close at any point.
         self._mutex = Mutex()
         self._parts: dict[object, Part] = {}
         self._role_tables: set[RoleTable] = set()
         self._parts_to_close: list[Part] = []
-        self.released_last: list[Callable[[], object]] = []  # once this peer has left
         self._closing = False
         self._by_error = False
 
@@ -158,7 +159,7 @@ class Session:
             self._closing = False
 
     def _shut_down(self, by_error: bool) -> None:
-        """Closes the parts, then releases the locks. After an interrupt it can be resumed."""
+        """Closes the parts, leaves, and then releases the store. It can resume after Ctrl-C."""
         with self._mutex:
             self.closed, self._by_error = True, by_error
             self._parts_to_close += self._parts.values()
@@ -171,17 +172,13 @@ class Session:
             del self._parts_to_close[-1]
         if self.liveness_lock:
             self._leave(by_error)
-        self._release_last()
+        if self.store:
+            self.store.release()
         # The last peer removes the name. If two leave at once, each has unlocked before it looks,
         # so at least one of them sees no peer.
         segment = self.segment
         if self.ticket and not (segment.header.kept or has_peers(segment.descriptor)):
             segment.address.remove(segment.descriptor)
-
-    def _release_last(self) -> None:
-        while self.released_last:
-            self.released_last[-1]()
-            del self.released_last[-1]
 
     def tell_peers_of_end(self) -> None:
         """While closing, makes the other peers' calls raise, if the arena ends with this one."""
@@ -215,4 +212,5 @@ class Session:
         self._parts_to_close, self._parts = [], {}
         for part in reversed(parts):
             part.close(True)
-        self._release_last()
+        if self.store:
+            self.store.release()

@@ -36,8 +36,8 @@ class DiskWait:
             with importing:
                 from shmbuf.support.disk_errors import DiskError, disk_error
 
-            if session:
-                session.was_told_of_disk = True
+            if session and session.store:
+                session.store.failure_was_raised = True
             error = disk_error(cause, segment.store.path if segment.store else "")
             raise _after(added, DiskError(error.errno, f"{error.strerror}. {outcome}"))
         if waited >= timeout:

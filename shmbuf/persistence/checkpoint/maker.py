@@ -10,6 +10,7 @@ from shmbuf.buffers.kinds import all_states
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.errors import ShmbufError
 from shmbuf.peers.arena_ref import ClosingNeedsThread
+from shmbuf.peers.held_store import HeldStore
 from shmbuf.peers.session import Session
 from shmbuf.persistence.checkpoint.contents import Notes, files_of, write_contents
 from shmbuf.persistence.checkpoint.requests import Requests
@@ -22,7 +23,7 @@ from shmbuf.support.text import logger, printable
 
 
 class CheckpointMaker:
-    """A part of the owner's session. It closes the keeper and, once it has started, the store.
+    """A part of the owner's session. It closes the keeper.
 
     A signal handler may be waiting for its thread, which must therefore not import anything or
     take the session's lock.
@@ -54,10 +55,13 @@ class CheckpointMaker:
         self._thread = ClosingNeedsThread(target=self._serve, name="shmbuf-checkpoint", daemon=True)
         self._started = self._closing = self._ended = False
         self._failure_at_close: Exception | None = None
+        self._held = HeldStore(directory.close)
         self._keeper = start_keeper()
 
     def start(self) -> None:
+        """Starts the thread. From now on it is the session that unlocks the store."""
         self._thread.start()
+        self._session.store = self._held
         self._started = True
 
     def make(self, number: int | None) -> None:
@@ -135,14 +139,9 @@ class CheckpointMaker:
         if not forked:
             self._finish()
         self._keeper.close(forked)
-        if self._started:
-            if forked:
-                self._directory.close()
-            else:  # peers trust the store's files for as long as the arena has an owner
-                self._session.released_last.append(self._directory.close)
-            self._started = False
+        self._started = False
         if error := self._failure_at_close:
-            self._failure_at_close, self._session.unsaved = None, error
+            self._failure_at_close, self._held.failure_at_close = None, error
             logger().error(
                 "the store %s may lack the last rows, priorities and weights of arena %r: %s",
                 printable(self._directory.path),

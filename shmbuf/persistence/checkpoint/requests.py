@@ -23,6 +23,18 @@ _MOST_MESSAGE_CHARACTERS = 1000
 
 
 def ask_for_checkpoint(session: Session, timeout: float | None) -> int:
+    try:
+        number = _ask(session, timeout)
+    except ShmbufError as error:
+        if session.store and not isinstance(error, Timeout):
+            session.store.failure_was_raised = True
+        raise
+    if session.store:
+        session.store.failure_was_raised = False
+    return number
+
+
+def _ask(session: Session, timeout: float | None) -> int:
     segment, deadline = session.segment, Deadline(timeout)
     control, name = segment.control, segment.address.name
     if not segment.store:
