@@ -29,7 +29,7 @@ _JOB = Job(Pendulums, envs=1024, steps=2000, rollouts=80)
 @directory_option
 def command(as_json: bool, directory: str | None) -> None:
     """Run small actor-learner jobs from plan to clean-up, and check their results."""
-    logging.getLogger("shmbuf").setLevel(logging.ERROR)  # the demo tells of the NaN itself
+    logging.getLogger("shmbuf").setLevel(logging.ERROR)  # the demo reports the NaN itself
     for number in (signal.SIGTERM, signal.SIGHUP):  # as on Ctrl-C, it removes its store first
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
@@ -105,7 +105,7 @@ def _run(directory: str | None, say: Callable[[str], None]) -> dict[str, Any]:
 def _show_elastic(
     directory: str | None, say: Callable[[str], None]
 ) -> tuple[dict[str, bool], dict[str, int] | None]:
-    """Returns the scene's checks and figures, which it lacks where it cannot run."""
+    """Runs the scene, and returns its checks and figures. It has none if it cannot run here."""
     say(f"{ACTORS} actors fill a buffer that has a store and no capacity. Then the learner leaks.")
     try:
         run = elastic.run(directory)
@@ -134,7 +134,7 @@ def _show_elastic(
 
 
 def _refusal(plan: shmbuf.Plan, directory: str | None) -> str:
-    """Asks for the G1 humanoid task, with enough steps to pass every memory limit here."""
+    """Asks for the G1 humanoid task, with enough steps to exceed this machine's memory."""
     rooms = [limit.headroom_bytes or 0 for limit in plan.limits if limit.kind == "memory"]
     envs, row_bytes = 2048, 1720
     steps = 1 << (2 * min(filter(None, rooms), default=1 << 40) // (envs * row_bytes)).bit_length()

@@ -55,7 +55,7 @@ class CannotShow(Exception):
 
 
 def _folder_on_a_disk() -> str:
-    """The temporary directory is often a tmpfs, where no store can be."""
+    """Finds a place for the store. The temporary directory is often a tmpfs, which will not do."""
     folders = (tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~"), os.curdir)
     for folder in filter(os.path.isdir, folders):
         disk = disk_of(folder, DISK_BYTES)

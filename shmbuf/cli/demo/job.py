@@ -1,4 +1,4 @@
-"""An actor-learner job, first off-policy through the double buffer and then APPO's way."""
+"""An actor-learner job, first off-policy with a double buffer, then on-policy with a ring."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Job:
 
     @property
     def spoiled(self) -> tuple[int, int]:
-        """The env and the step at which actor 0 writes a NaN: late, so that the row stays."""
+        """The env and step of actor 0's NaN. It comes late, so that its row is not overwritten."""
         return self.envs // 3, self.steps - 10
 
 
@@ -56,7 +56,7 @@ class Outcome:
 
 
 def transitions_of(job: Job, seed: int) -> Iterator[tuple[dict[str, Any], Any]]:
-    """Each step's fields, and for which envs it is a real step."""
+    """Yields each step's fields, and a mask that is false for envs that were only reset."""
     envs, random = job.make_envs(job.envs), np.random.default_rng(seed)
     obs, _ = envs.reset(seed=seed)
     done = np.zeros(job.envs, bool)
@@ -100,7 +100,7 @@ def _act(work: Callable[..., None], name: str, job: Job, actor: int, ready: Any)
 
 @contextlib.contextmanager
 def running_actors(work: Callable[..., None], arena: shmbuf.Arena, job: Job) -> Iterator[list[Any]]:
-    """Fresh interpreters, which know only the arena's name. They start together."""
+    """Spawns the actors, which attach by the arena's name and then all start work together."""
     context = multiprocessing.get_context("spawn")
     processes, pipes = [], []
     try:

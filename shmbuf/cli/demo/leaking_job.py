@@ -1,4 +1,4 @@
-"""A job whose heap outgrows what its replay buffer left free, and the same job once resumed."""
+"""A job that leaks more memory than its replay buffer left free, and is then resumed."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ SPECS = {
 
 
 class Setting(NamedTuple):
-    """Where the job runs. Its limit leaves it `ROOM_BYTES` beside what others hold at first."""
+    """Where the job runs. Its limit is `ROOM_BYTES` more than other processes use at the start."""
 
     name: str
     directory: str
@@ -51,7 +51,7 @@ class Setting(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those that `plan` and `allocate` share."""
+        """The options that `plan` and `allocate` both take."""
         return {
             "directory": self.directory,
             "backing": "auto",
@@ -75,7 +75,7 @@ class Moment(NamedTuple):
 
 @dataclass
 class Progress:
-    """What the learner saves beside its checkpoint, and goes on from."""
+    """The learner's own state, which it saves with its checkpoint and resumes from."""
 
     fit: GravityFit = field(default_factory=GravityFit)
     spoiled_images: int = 0
@@ -99,7 +99,7 @@ def counted_bytes(directory: str) -> int:
 
 
 def _shade(obs: NDArray[Any]) -> NDArray[np.uint8]:
-    """The one shade of each row's image. It is never 0, which a freed page reads as."""
+    """The value of every pixel in a row's image. It is never 0, since a freed page reads as 0."""
     return np.asarray(128 + 100 * obs[:, 0], np.uint8)[:, None, None]
 
 
@@ -132,8 +132,8 @@ def _train(
         due = time.monotonic() + _UPDATE_SECONDS
         progress.learn(replay.sample(_BATCH_SIZE, timeout=PATIENCE_SECONDS))
         stats, own = arena.stats()["replay"], held_bytes(processes, arena.directory)
-        if others > INTERPRETER_BYTES:  # which is more than the demo's own process
-            # The buffer may take what others free. What they add is no part of the scene.
+        if others > INTERPRETER_BYTES:  # so the limit also counts processes besides the demo's
+            # The buffer may take memory that those processes free, so leave that out.
             freed = max(freed, others - max(0, counted_bytes(arena.directory) - own))
         sizes = (own - freed, stats.reserved_bytes, stats.held, stats.rows_in_memory)
         progress.moments.append(Moment(time.monotonic(), phase, *sizes))
@@ -141,7 +141,7 @@ def _train(
 
 
 def learner(setting: Setting, progress: Progress, parent: Connection) -> None:
-    """Sends its progress, or the warning that kept it from starting. A first run is then killed."""
+    """Runs the learner, and sends the parent its progress, or the reason why it cannot start."""
     os.setsid()  # so that one signal kills the whole job
     logging.getLogger("shmbuf").setLevel(logging.ERROR)
     try:
@@ -175,7 +175,7 @@ def _run_until_killed(
         progress.rows_before_kill = arena.replay().added
         progress.checkpoint = arena.checkpoint(PATIENCE_SECONDS)
         parent.send(progress)
-        parent.recv()  # nothing comes but the kill
+        parent.recv()  # waits to be killed
 
 
 def _run_resumed(arena: shmbuf.Arena, others: int, progress: Progress) -> None:

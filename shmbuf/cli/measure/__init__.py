@@ -50,7 +50,7 @@ def command(words: tuple[str, ...], picture: str | None, as_json: bool) -> None:
         job.follow(_tell_of_orphans)
         facts, status = facts_of(job), job.exit_status
         text = json.dumps(facts, indent=2) if as_json else f"\n{describe(facts)}"
-        if not _write(_STDOUT, text):  # Ctrl-C has ended the `tee` that it goes to, say
+        if not _write(_STDOUT, text):  # as when Ctrl-C has ended a `tee` that reads it
             _tell(text)
         if target:
             try:
@@ -59,14 +59,18 @@ def command(words: tuple[str, ...], picture: str | None, as_json: bool) -> None:
             except (OSError, ImportError) as error:
                 _tell(f"Error: cannot write the plot: {printable(error)}")
                 status = status or 1
-    if job.interrupted and job.return_code == -signal.SIGINT:  # only this ends a shell's loop
+    # A shell stops its loop only if we die of SIGINT too.
+    if job.interrupted and job.return_code == -signal.SIGINT:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
     sys.exit(status)
 
 
 def _write(descriptor: int, text: str) -> bool:
-    """Returns whether it could. A terminal that has hung up must not cost the job's exit status."""
+    """Prints a text, and returns whether that worked.
+
+    It never raises, so that we still exit with the job's status if the terminal has hung up.
+    """
     with contextlib.suppress(OSError):
         with open(descriptor, "w", errors="backslashreplace", closefd=False) as stream:
             print(text, file=stream)
@@ -81,5 +85,5 @@ def _tell(text: str) -> None:
 def _tell_of_orphans(count: int) -> None:
     _tell(
         f"shmbuf measure: the command has ended, and {count} process(es) that it started are still "
-        "being measured. Ctrl-C or SIGTERM is passed on to them, and brings the report."
+        "being measured. Ctrl-C or SIGTERM goes to them too, and then you get the report."
     )

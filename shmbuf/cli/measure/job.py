@@ -54,7 +54,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _die_with_parent() -> None:
-    """Has the kernel kill this child when its parent dies, as by a SIGKILL that it cannot relay."""
+    """Asks the kernel to kill this child when its parent dies, since SIGKILL cannot be relayed."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -63,7 +63,7 @@ def _oom_kills() -> int:
 
 
 class Job(contextlib.ExitStack):
-    """A started command. Until this is closed, no signal that can be passed on ends this process.
+    """A running command. Until this is closed, our signals are passed on to it and do not end us.
 
     ``stdout`` is the descriptor for the command's standard output, if not this process's.
     """
@@ -141,7 +141,7 @@ class Job(contextlib.ExitStack):
         return ended
 
     def _pass_on(self, received: Received) -> None:
-        """Signals the command, or once that has ended, the orphans that stand in for it."""
+        """Sends a signal on to the command or, if that has ended, to the orphans that it left."""
         targets = [self._child.pid]
         if self.return_code is not None:
             targets = self.meter.tree.own_children()

@@ -1,4 +1,4 @@
-"""Samples a job's memory, and keeps its peak and its course over time."""
+"""Samples a job's memory, and records its peak and its history."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ MOST_POINTS = 512
 # Shares of a core: for reading the counters, finding shared memory, and walking page tables.
 _SAMPLE_SHARE, _SCAN_SHARE, _WALK_SHARE = 0.007, 0.002, 0.005
 _STEADY_SECONDS, _RISING_SECONDS = 0.1, 0.02
-_MARKED_SHARE = 0.01  # of the peak
-_MARKED_BYTES = 8 << 20  # more than importing adds between two samples
+_MARKED_SHARE = 0.01  # a rise of this share of the peak counts as significant
+_MARKED_BYTES = 8 << 20  # more than imports add between two samples
 _WALK_ANYWAY_SECONDS = 60.0
 _STARTING_SECONDS = 0.5
 _WALKED_BYTES_PER_SECOND = 50e9  # roughly, in small pages
@@ -28,7 +28,7 @@ CLEANUP_PROCESS = "shmbuf's clean-up process"
 
 
 class Usage(NamedTuple):
-    """The job's memory at one time. No page is in two parts."""
+    """The job's memory at one time. Each page is counted in only one of the parts."""
 
     seconds: float = 0.0
     arena_bytes: int = 0
@@ -80,8 +80,8 @@ class Meter:
     """Measures the descendants that this process starts from now on."""
 
     def __init__(self) -> None:
-        # The bursts scale with the CPU time that starting Python took, so that a slow machine gets
-        # as many samples as a fast one.
+        # The allowances' bursts scale with the CPU time that starting Python took, so that a slow
+        # machine gets as many samples as a fast one.
         start_up = time.thread_time()
         self._sampling = Allowance(_SAMPLE_SHARE, 0.1 * start_up)
         self._walking = Allowance(_WALK_SHARE, 0.25 * start_up)
@@ -92,7 +92,7 @@ class Meter:
         # See `heap_accuracy` in _native/memory/job_heaps.h.
         self._missing_bytes = self._unwalked = 0
         self.overcounts = False
-        self._settled = True  # whether the last reading added next to nothing to what is missing
+        self._settled = True  # whether `_missing_bytes` has nearly stopped growing
         self._started = self._walked_at = time.monotonic()
         self._grew_at = 0.0  # when the number of processes last reached a new high
         self._cpu_at_start = self._cpu_charged = start_up
@@ -131,7 +131,7 @@ class Meter:
         self.samples += 1
         gap = moment.usage.seconds - last.usage.seconds
         self._last, self.longest_gap_seconds = moment, max(self.longest_gap_seconds, gap)
-        # All else that this thread does is charged to sampling, such as reaping orphans.
+        # The rest of this thread's work, such as reaping orphans, is charged to sampling.
         spent_elsewhere = self._scanning.spent + self._walking.spent - spent_elsewhere
         charged, self._cpu_charged = self._cpu_charged, time.thread_time()
         self._sampling.spend(self._cpu_charged - charged - spent_elsewhere)
@@ -140,8 +140,8 @@ class Meter:
     def _pause_after(self, last: Moment, moment: Moment) -> float:
         marked = max(_MARKED_BYTES, _MARKED_SHARE * _total(self.peak))
         rising = _total(moment) > max(_total(last) + marked, _total(self.peak) - marked)
-        # The longest pause between samples. On an ordinary machine, the allowance never asks for
-        # more. On an emulated one it would, and peaks would be missed.
+        # The longest pause between samples. On an ordinary machine, the allowance never needs a
+        # longer one. On an emulated machine it would, and peaks would be missed.
         longest = 0.2 + 0.03 * len(self.tree.processes) + 0.001 * self.tree.pids_on_host
         in_debt = min(longest, self._sampling.seconds_in_debt())
         return max(_RISING_SECONDS if rising else _STEADY_SECONDS, in_debt)
@@ -195,11 +195,11 @@ class Meter:
             heaps[largest] += max(0, largest.now.anonymous - sum(heaps.values()))
         sizes = {each: each.size_bytes or 0 for each in self._shared.objects.values()}
         arenas = sum(size for each, size in sizes.items() if each.arena)
-        # What one process has touched exists, even if no scan has found it yet.
+        # Shared memory that a process has touched counts, even if no scan has found it yet.
         touched = max((process.now.shared for process in processes), default=0)
         shared = max(sum(sizes.values()) + self._shared.unsized_bytes(), touched)
-        # Processes share their libraries. File pages beyond the size of the code are taken for
-        # mapped data, which the kernel can drop.
+        # Processes share their libraries. File pages beyond the size of the code count as mapped
+        # data, which the kernel can drop.
         libraries = max((min(p.now.files, p.now.code) for p in processes), default=0)
         kernel = sum(process.now.kernel for process in processes) + page_index_bytes(shared)
         usage = Usage(self.seconds, arenas, shared - arenas, sum(heaps.values()), libraries, kernel)
@@ -235,7 +235,7 @@ class Meter:
             return False
         starting = time.clock_gettime(CLOCK_BOOTTIME) < self._grew_at + _STARTING_SECONDS
         if starting and not self._is_walk_cheap(balance):
-            return False  # it would be out of date before it ended, and leave a long debt
+            return False  # the walk would soon be out of date, and use up the allowance
         if total + self._missing_bytes > (1 + _MARKED_SHARE) * max(total, _total(self.peak)):
             return self._settled or balance > 1.5 * self._walking.last_cost
         return time.monotonic() > self._walked_at + _WALK_ANYWAY_SECONDS

@@ -1,4 +1,4 @@
-"""What a measured job took, and the settings that follow, as JSON, as text and as a picture."""
+"""Reports a job's memory and the settings that it needs, as JSON, as text and as a plot."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def facts_of(job: Job) -> dict[str, Any]:
             "peak_bytes": size,
         }
         for process, size in meter.own_peaks.items()
-        # It starts by way of a second process, which need not be listed too.
+        # The clean-up process is started through a short-lived one, which is not listed.
         if process in peak.own_bytes or helper_name(process) != CLEANUP_PROCESS
     ]
     return {
@@ -112,7 +112,7 @@ def _reserve_bytes(meter: Meter) -> int | None:
 
 
 def _room(meter: Meter) -> Room:
-    """Returns the limits that the job needs, with the room that its plan keeps for a NaN dump."""
+    """Returns the limits that the job needs, including room for a guard and its dump."""
     with_arena = [each.directory for each in meter.peak.shared_bytes if each.arena]
     directory = next(filter(None, with_arena), DEFAULT_DIRECTORY)
     memory = meter.peak.usage.total_bytes
@@ -130,7 +130,7 @@ def _notes(job: Job) -> list[str]:
         likely = "probably" if job.exit_status == 128 + signal.SIGKILL else "perhaps"
         notes.append(
             f"The kernel killed {job.oom_kills} process(es) for lack of memory, {likely} this "
-            "job's. It then needs more than it reached here: raise the limit, and measure again."
+            "job's. If so, it needs more than is shown here: raise the limit, and measure again."
         )
     elif job.exit_status:
         notes.append("The job did not end normally, so a whole run may need more.")
@@ -140,11 +140,11 @@ def _notes(job: Job) -> list[str]:
     if meter.overcounts:
         notes.append(
             "The kernel did not tell what forked processes share, so each is counted in full, and "
-            "the peak is too high. That takes Linux 5.3, and processes that this user may trace."
+            "the peak is too high. For an exact peak, use Linux 5.3 or later, and allow ptrace."
         )
     if meter.unwalked_at_peak:
         notes.append(
-            f"{meter.unwalked_at_peak} forked process(es) ended too soon to be looked into, so the "
+            f"{meter.unwalked_at_peak} forked process(es) ended too soon to be measured, so the "
             "peak lacks the pages that they copied from their parent."
         )
     if meter.samples <= 3:
@@ -153,7 +153,7 @@ def _notes(job: Job) -> list[str]:
 
 
 def describe(facts: dict[str, Any]) -> str:
-    """Words the result of `facts_of` for a terminal."""
+    """Formats the result of `facts_of` for a terminal."""
     end = f"exited with {facts['exit_status']}"
     end = f"was killed by {facts['signal']}" if facts["signal"] else end
     rows = []
@@ -181,7 +181,7 @@ def describe(facts: dict[str, Any]) -> str:
 
 
 def _process_table(processes: list[dict[str, Any]]) -> list[str]:
-    """One row for each process, or if they are many, for each name."""
+    """Makes a row for each process. If there are many, it groups them by name."""
     groups: dict[object, list[dict[str, Any]]] = {}
     for process in processes:
         key = process["name"] if len(processes) > _MOST_ROWS else len(groups)
@@ -224,7 +224,10 @@ def _duration(seconds: float) -> str:
 
 
 def check_can_plot(path: Path) -> None:
-    """Refuses before the job runs. It leaves matplotlib unloaded, which would share its limit."""
+    """Raises before the job runs if the plot could not be made afterwards.
+
+    It does not import matplotlib, whose memory would count against the job's limit.
+    """
     if importlib.util.find_spec("matplotlib") is None:
         raise ShmbufError("--plot needs matplotlib: pip install matplotlib")
     existed = os.path.lexists(path)

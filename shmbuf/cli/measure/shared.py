@@ -1,7 +1,8 @@
 """The job's shared memory, with each file or segment counted once and whole.
 
 A page that is reserved but untouched is in nobody's RSS, so sizes come from the objects: a file's
-blocks, or a System V segment's pages. None is held open here, which would keep it alive.
+blocks, or a System V segment's pages. This module holds none of them open, because that would keep
+its memory alive.
 """
 
 from __future__ import annotations
@@ -37,11 +38,11 @@ class SharedObject:
 
     key: _Key
     path: str
-    size_bytes: int | None = None  # None if only its mappings tell of it
+    size_bytes: int | None = None  # None if we know of it only from its mappings
     mapped_bytes: int = 0
     # The processes that hold it, each with the /proc path of a descriptor if it has one.
     holders: dict[Process, str | None] = field(default_factory=dict)
-    follows: SharedObject | None = None  # an anonymous arena's segment lies behind its file
+    follows: SharedObject | None = None  # for an anonymous arena's segment, that arena's file
     heap_before: int | None = None  # the job's other memory just before it appeared
 
     @property
@@ -77,7 +78,7 @@ class SharedMemory:
         self._grew_at = 0.0
 
     def refresh(self, processes: Mapping[int, Process]) -> None:
-        """Updates the sizes, and looks for new objects as far as the allowance goes."""
+        """Updates the sizes, and looks for new objects until the CPU allowance is used up."""
         for process in [p for p in self._scans if processes.get(p.pid) is not p]:
             del self._scans[process]
             self._forget(process)
@@ -100,13 +101,13 @@ class SharedMemory:
             self._update_sizes()
 
     def unsized_bytes(self) -> int:
-        """Bounds the objects that have no size by their mappings, and by their holders' RSS."""
+        """Estimates the objects of unknown size, from their mappings and their holders' RSS."""
         unsized = [each for each in self.objects.values() if each.size_bytes is None]
         holders = {holder for each in unsized for holder in each.holders}
         return min(sum(each.mapped_bytes for each in unsized), sum(p.now.shared for p in holders))
 
     def _due(self, processes: Mapping[int, Process], now: float) -> list[Process]:
-        """Lists those that may hold something new, the likeliest first."""
+        """Lists the processes that may hold a new object, the likeliest first."""
         due = []
         for process in processes.values():
             scan, counters = self._scans.get(process, _Scan()), process.now
@@ -143,7 +144,7 @@ class SharedMemory:
         return self.objects.setdefault(key, SharedObject(key, path.removesuffix(_DELETED)))
 
     def _is_in_memory(self, device: int, pid: int) -> bool:
-        """Goes by that process's mounts, since it may have a namespace of its own."""
+        """Whether a device is a tmpfs or ramfs. That process's mounts may differ from ours."""
         if device not in self._in_memory and (mounts := read_text(f"/proc/{pid}/mountinfo")):
             self._in_memory[device] = False
             for major, minor in _MEMORY_MOUNT.findall(mounts):
@@ -151,7 +152,7 @@ class SharedMemory:
         return self._in_memory.get(device, False)
 
     def _update_sizes(self) -> None:
-        """An object that outlives its holders, such as a kept arena, goes on counting."""
+        """Reads each object's size. One that outlives its holders, as a kept arena does, stays."""
         segments = system_v_segments() if any(key[2] for key in self.objects) else {}
         for key, each in list(self.objects.items()):
             if key[2]:
@@ -189,7 +190,7 @@ def _open_files(pid: int) -> Iterator[tuple[str, str, os.stat_result]]:
 
 
 def _file_bytes(file: SharedObject) -> int | None:
-    """Reads its size through a holder's descriptor or its name, and notes a name that it gains."""
+    """Reads a file's size, by a holder's descriptor or by name. It also notes any new name."""
     for path in (*filter(None, file.holders.values()), file.path):
         with contextlib.suppress(OSError):
             if ((status := os.stat(path)).st_dev, status.st_ino) == file.key[:2]:

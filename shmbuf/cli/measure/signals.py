@@ -1,4 +1,4 @@
-"""Passes signals on to a job, but not those that reached it by themselves.
+"""Passes signals on to a job, except those that the job has received directly.
 
 The job stays in this process's group, so that it can read the terminal. Ctrl-C, `killpg` and a
 scheduler that signals all of a job then reach both, and a second copy could cut short the job's
@@ -21,7 +21,7 @@ from typing import NamedTuple
 ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PASSED_ON = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
 _PING = signal.SIGRTMIN  # delivered after any of the others that is pending
-# A scheduler signals one process after another.
+# A scheduler signals one process after another. Signals this close count as one.
 _SAME_SENDING_SECONDS = 0.1
 _WITNESS_TIMEOUT_SECONDS = 30.0
 _WITNESS = """
@@ -40,7 +40,7 @@ class SignalRelay(contextlib.ExitStack):
 
     def __init__(self, prepare: Callable[[], None]) -> None:
         super().__init__()
-        # One that is ignored, as under nohup, stays so for the job to inherit.
+        # A signal that is ignored, as under nohup, stays ignored so that the job inherits that.
         caught = [n for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN]
         self._own, wake = os.pipe()
         for descriptor in (self._own, wake):

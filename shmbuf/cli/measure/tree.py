@@ -36,7 +36,7 @@ def read_proc(path: str, most_bytes: int = 4096) -> bytes:
 class Counters(NamedTuple):
     """A process's /proc/PID/status, in bytes."""
 
-    anonymous: int = 0  # resident, with what it shares since a fork
+    anonymous: int = 0  # resident, including pages that it shares with a fork
     swapped: int = 0
     files: int = 0
     shared: int = 0
@@ -134,8 +134,8 @@ class ProcessTree:
                 "`unshare --mount-proc` does"
             )
         self.processes: dict[int, Process] = {}
-        self._known = _list_pids()  # the job's processes, and those known to be strangers
-        self._members = {self._own}  # with those that are ending, and may still have children
+        self._known = _list_pids()  # the job's processes, and those known not to be the job's
+        self._members = {self._own}  # including those that are ending, which may have children
         self._last_pid, self._listed_at = b"", 0.0
 
     @property
@@ -163,7 +163,7 @@ class ProcessTree:
         return [pid for pid, stat in stats.items() if stat and stat.parent == self._own]
 
     def _discover(self) -> None:
-        """Lists /proc only if a pid was handed out, since a host can have thousands."""
+        """Finds new processes. Listing /proc is slow, so it first checks for a new pid."""
         last_pid, now = read_proc("loadavg").rpartition(b" ")[2], time.monotonic()
         if last_pid == self._last_pid and now < self._listed_at + _RELIST_SECONDS:
             return
@@ -175,9 +175,10 @@ class ProcessTree:
         for pid in sorted(listed - self._known):
             if stat := _read_stat(pid):
                 children.setdefault(stat.parent, []).append(Process(pid, stat))
-        # One whose parent has just ended is left for the next listing, which shows its new parent.
+        # A process whose parent has just ended is left for the next listing, which shows its new
+        # parent.
         parents = [pid for pid in children if pid in self._known or not pid]
-        for parent in parents:  # which grows meanwhile
+        for parent in parents:  # the list grows during the loop
             for child in children.pop(parent, ()):
                 if parent in self._members:
                     self._members.add(child.pid)

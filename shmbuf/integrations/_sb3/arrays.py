@@ -23,7 +23,7 @@ _FETCH_ROWS = 256
 class StockArray(np.lib.mixins.NDArrayOperatorsMixin):
     """One array of the stock buffer, shaped (buffer_size, n_envs, ...).
 
-    Indexing it calls ``fetch`` for the steps that are wanted, of which ``filled()`` are held.
+    Indexing it calls ``fetch`` for the chosen steps. Steps from ``filled()`` on read as zero.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class StockArray(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 class StockArrays(dict[Any, StockArray]):
-    """The arrays of a Dict observation. A change to this dict would reach no buffer."""
+    """The arrays of a Dict observation. It refuses changes, which would not reach the buffer."""
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise SchemaError(READ_ONLY)

@@ -326,7 +326,7 @@ class ShmReplayBuffer(ReplayBuffer):
         self._follow_assignments()
         places = as_array("batch_inds", batch_inds)
         steps, n_envs = self._steps_at(places), self.n_envs
-        # With one env, the stock buffer's draw takes nothing from the generator.
+        # With one env, SB3's own buffer draws no random number for the env, so neither do we.
         ids = steps if n_envs == 1 else steps * n_envs + np.random.randint(0, n_envs, len(steps))
         rows, missing = self._transitions(ids, env)
         while len(missing):
@@ -349,7 +349,7 @@ class ShmReplayBuffer(ReplayBuffer):
         )
 
     def _steps_at(self, places: NDArray[Any]) -> NDArray[np.int64]:
-        """Returns the steps that the stock buffer would hold there, negative where it has none."""
+        """Turns SB3's indices into step numbers, which are negative where there is no step yet."""
         length, pos = self.buffer_size, int(self.pos)
         if places.ndim != 1 or places.dtype.kind not in "iu":
             raise SchemaError(f"expected a vector of indices, got {places!r:.200}")
@@ -362,7 +362,7 @@ class ShmReplayBuffer(ReplayBuffer):
     def _transitions(
         self, ids: NDArray[np.int64], env: VecNormalize | None
     ) -> tuple[dict[str, Any], NDArray[np.intp]]:
-        """Returns the rows with their normalized rewards or returns, and which are not held."""
+        """Returns the rows, with normalized rewards or returns, and the indices of missing rows."""
         read = self._steps.read
         if self.n_steps == 1:
             rows, missing = read(ids, ("obs", "action", "reward", "next_obs", "terminated"))
@@ -390,7 +390,7 @@ class ShmReplayBuffer(ReplayBuffer):
         return {key: self._tensor(array) for key, array in normalized.items()}
 
     def _tensor(self, array: Any) -> torch.Tensor:
-        return self.to_torch(array, copy=False)  # a sample's arrays are its own already
+        return self.to_torch(array, copy=False)  # a sample's arrays are already copies
 
     def _stock_array(self, name: str) -> Any:
         self._follow_assignments()

@@ -26,7 +26,7 @@ PADDING_FIELDS = {"frames": Field(dtype="uint16"), "repeats": Field(dtype="bool"
 
 
 class FrameStack:
-    """The methods take the rows of a buffer, and change ``obs`` and ``next_obs``.
+    """Converts the ``obs`` and ``next_obs`` of a buffer's rows between stacks and single frames.
 
     ``axes`` has the axis of the frames for each part of an observation, by its path below ``obs``.
     """
@@ -61,7 +61,7 @@ class FrameStack:
         return [axis for axis, size in enumerate(shape) if size % self.depth == 0]
 
     def find_axes(self, rows: Mapping[str, Any]) -> None:
-        """Chooses the axes along which this step shifts the stacks, if it shows that."""
+        """Finds the frames' axes from how the stacks shift in this step, if the step shows it."""
         arrays = dict(leaves(rows))
         for path, assumed in self.axes.items():
             obs, later = arrays["obs", *path], arrays["next_obs", *path]
@@ -71,7 +71,7 @@ class FrameStack:
                     break
 
     def take_axes(self, stacked: Mapping[str, Any], stored: Mapping[str, Any]) -> None:
-        """Chooses the axes by the fields of a store, which `fields` gave for these stacks."""
+        """Finds the frames' axes by comparing the stacks' fields with those in a store."""
         stacks, frames = dict(leaves(stacked)), dict(leaves(stored))
         for path in self.axes:
             whole, frame = stacks["obs", *path], frames.get(("obs", *path))

@@ -25,7 +25,7 @@ from shmbuf.integrations._store_internals import (
     set_store_aside,
 )
 
-# A buffer's right to the store that it names. "own" uses the store, and "copy" never does.
+# What a buffer may do with the store that it names. "own" uses the store, and "copy" never does.
 # "loading" uses it only if it is empty. "replacing" will rename it, and start a new one.
 Claim = Literal["own", "copy", "loading", "replacing"]
 
@@ -33,7 +33,7 @@ _log = logging.getLogger("shmbuf")
 
 
 class Opened:
-    """An arena. A temporary store is deleted when this is closed or dropped."""
+    """An open arena. If its store is temporary, closing or dropping this deletes that store."""
 
     def __init__(self, arena: Arena, store: str | None, *, is_temporary: bool = False) -> None:
         self.arena, self._store, self._pid = arena, store, os.getpid()
@@ -45,7 +45,7 @@ class Opened:
         (self._remove or self.arena.close)()
 
     def discard(self) -> None:
-        """Closes it, and deletes a store that it was filling from elsewhere."""
+        """Closes the arena and deletes its store, after a failure to fill it with loaded rows."""
         self.close()
         if self._store and not self._remove and self._pid == os.getpid():
             remove_store(self._store)
@@ -58,7 +58,10 @@ def _remove_temporary(arena: Arena, store: str, pid: int) -> None:
 
 
 class Home:
-    """``path`` is None for a buffer with no store. ``resume`` applies to the next opening only."""
+    """Decides which store a buffer's arena uses, and allocates that arena.
+
+    ``path`` is None for a buffer with no store. ``resume`` applies only to the next `open`.
+    """
 
     def __init__(self, path: str | None, resume: object = None, claim: Claim = "own") -> None:
         self.path, self.resume = path, checked_resume(resume)
@@ -72,10 +75,11 @@ class Home:
             return self._open_here(spec, options)
         assert self.path
         if self.claim != "copy":
-            with contextlib.suppress(ShmbufError):  # the first add raises it, if it lasts
+            with contextlib.suppress(ShmbufError):  # if the error persists, the first add raises it
                 if not ((found := look_at_store(self.path)) and (found.has_data or found.in_use)):
                     return self._open_here(spec, options)
-        # Compressed rows may need far more memory than their plan, so for them that comes last.
+        # None stands for memory, with no store. Compressed rows may need far more memory than their
+        # plan says, so for them memory is the last choice.
         places = [os.path.dirname(self.path), None]
         places.insert(1 if options.compress else 2, tempfile.gettempdir())
         refusals = {}
@@ -107,7 +111,7 @@ class Home:
     def _open_elsewhere(self, spec: ReplaySpec, options: Options, parent: str | None) -> Opened:
         assert self.path
         keywords = options.for_allocate()
-        if parent is None:  # in memory alone, where the bounds of a cache would drop rows
+        if parent is None:  # with no store, min_capacity and max_bytes would drop rows
             spec = dataclasses.replace(spec, min_capacity=None, max_bytes=None)
             keywords |= {"store": None, "max_disk": None, "over_budget": "refuse"}
             return Opened(allocate(None, {"replay": spec}, **keywords), None)
@@ -134,7 +138,7 @@ class Home:
         return self.claim == "own" and self.path == path
 
     def leave(self) -> None:
-        """Notes that the buffer was emptied. It may replace only rows that were its own."""
+        """Notes that the buffer was emptied. If it was using the store, it will set that aside."""
         if self.path and self.claim == "own" and (self._was_used or self.resume):
             self.claim, self.resume = "replacing", None
 
@@ -150,7 +154,7 @@ class Home:
 
     @contextlib.contextmanager
     def vacated(self) -> Iterator[str | None]:
-        """Yields where the store's rows have gone. After an error they are put back."""
+        """Renames the store, and yields its new path. If the block raises, it renames it back."""
         assert self.path
         try:
             aside = set_store_aside(self.path)

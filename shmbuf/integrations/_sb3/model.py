@@ -16,12 +16,12 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from shmbuf import BatchSpec, SchemaError
 from shmbuf.adapter import real_number, whole_number
 
-# SB3 says this of every custom class. It is not true of this one.
+# SB3 gives this warning for every custom class, but this one does use n_steps.
 warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored because .*\(`ShmReplayBuffer`\)")
 
 
 def _callers(method: str, variable: str) -> Iterator[Any]:
-    """Yields a local variable of each running function of that name, innermost first."""
+    """Yields that local variable from each caller with that name, innermost first."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name == method:
@@ -52,9 +52,10 @@ def is_being_loaded(model: OffPolicyAlgorithm | None) -> bool:
 
 
 def forget_checkpoint(model: OffPolicyAlgorithm | None) -> None:
-    """A saved model must not name the checkpoint that this run began at.
+    """Changes the model's ``resume`` to "latest", in case the model is saved.
 
-    Loading it would go back there, and forget all the rows that have come since.
+    If a saved model named the checkpoint that this run began at, loading it would go back there,
+    and discard all the rows that have been added since.
     """
     if model is not None and model.replay_buffer_kwargs.get("resume") is not None:
         model.replay_buffer_kwargs = {**model.replay_buffer_kwargs, "resume": "latest"}

@@ -64,14 +64,14 @@ class Options:
         if changes.get("guard") is None:  # as for `restore`, only False turns a saved guard off
             changes.pop("guard", None)
         if self.store and changes.get("store", self.store) is None:
-            # They bounded a cache, and would now drop rows.
+            # With the store these limited only its cache. Without it they would drop rows.
             changes = dict.fromkeys(("min_capacity", "max_bytes", "max_disk")) | changes
         if self.frame_stack > 1:  # the file has single frames
             changes |= {"frame_stack": self.frame_stack, "channels_order": self.channels_order}
         return dataclasses.replace(self, **changes)
 
     def without_lost_paths(self) -> Options:
-        """Returns these saved options, less the directories that this machine does not have."""
+        """Returns these saved options, without any directories that this machine does not have."""
         directory, guard = self.directory, self.guard
         if directory and not _is_writable(Path(directory).expanduser()):
             _warn_of_lost("directory", directory, "the buffer goes to the default place")

@@ -1,7 +1,7 @@
 """Pickles a `ShmReplayBuffer` with its rows, and loads the pickles of every release.
 
-The rows go as integers, because a pickler and an unpickler hold on to all the bytes and arrays that
-pass through them. That would double the memory of a buffer that was sized to fit once.
+The rows are pickled as large integers, because a pickler and an unpickler hold on to all the bytes
+and arrays that pass through them. That would need memory for a second copy of the buffer.
 """
 
 from __future__ import annotations
@@ -60,7 +60,10 @@ class _Contents:
 
 
 class _Loader:
-    """Makes the buffer, and takes its rows as a list would. Pickles name it, and `_loaded`."""
+    """Rebuilds the buffer. The unpickler appends the rows to it, as it would to a list.
+
+    Saved pickles refer to this class and to `_loaded` by name, so neither can be renamed.
+    """
 
     def __init__(self, version: int, kind: Any, state: dict[str, Any]) -> None:
         if version > _VERSION:
@@ -141,7 +144,7 @@ def _sliced(rows: Mapping[str, Any], part: slice) -> dict[str, Any]:
 
 
 def _follow_model(buffer: Any) -> Mapping[str, Any]:
-    """Gives the buffer the returns that the loading model asks for, and returns its keywords."""
+    """Gives the buffer the loading model's n_steps and gamma. Returns that model's keywords."""
     if (model := model_loading_buffer()) is None:
         return {}
     asked = model.replay_buffer_kwargs

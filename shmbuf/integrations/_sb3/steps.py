@@ -89,7 +89,8 @@ class Steps:
                 stack=dict.fromkeys(("obs", "frames"), options.frame_stack) if self.stack else None,
                 pad="zero",
             )
-            # The oldest steps need the frames before them. So do those frames, to be saved.
+            # Extra rows: the oldest steps' stacks need the frames before them, and those rows can
+            # be read for saving only if their own earlier frames are held too.
             rows = max(rows, 2 * self.n_envs) + 2 * (options.frame_stack - 1) * self.n_envs
         return ReplaySpec(
             {**fields, "follows": Field(dtype="bool")},
@@ -102,7 +103,7 @@ class Steps:
 
     @property
     def arena(self) -> Arena:
-        self._move_home()  # or a checkpoint would not be in the store
+        self._move_home()  # so that a checkpoint goes to the real store
         return (self._opened or self._open())[0].arena
 
     @property
@@ -148,12 +149,13 @@ class Steps:
         )
 
     def resume(self) -> int:
-        """Takes up the steps that the store has. Returns how many of them can be read."""
+        """Opens the store, and continues from its steps. Returns how many of them can be read."""
         assert self.home.path
         _free_finished_models()
         found = look_at_store(self.home.path)
         if self.home.resume == "latest" and not (found and (found.has_data or found.in_use)):
-            self.home.resume = None  # the first step may yet have to show the frames' axes
+            # Allocate later, when the first step has shown the frames' axes.
+            self.home.resume = None
             return 0
         if self.stack and found and isinstance(stored := found.specs.get("replay"), ReplaySpec):
             self.stack.take_axes(self.given, stored.fields)
@@ -165,7 +167,7 @@ class Steps:
         return max(0, self.count - oldest - (self.options.frame_stack - 1) * (oldest > 0))
 
     def finish_loading(self, replaced: Steps | None) -> None:
-        """``replaced`` belongs to the buffer that the loading model had."""
+        """Completes a load. ``replaced`` belongs to the loading model's previous buffer."""
         self._end_last_step()
         if self.home.claim == "loading":
             self.home.claim = "replacing"
@@ -264,7 +266,7 @@ class Steps:
     def read(
         self, ids: NDArray[np.int64], names: tuple[str, ...]
     ) -> tuple[dict[str, Any], NDArray[np.intp]]:
-        """Returns those fields of each row, and which rows are not held. Those are zero."""
+        """Returns those fields of each row, and the indices of the missing rows, which are zero."""
         if names not in self._readers:
             fields = (*names, *PADDING_FIELDS) if self.stack else names
             self._readers[names] = row_reader(self.replay, fields, threads=self.options.threads)
@@ -279,7 +281,7 @@ class Steps:
     def _in_place(
         self, ids: NDArray[np.int64], rows: dict[str, Any], found: NDArray[np.int64]
     ) -> tuple[dict[str, Any], NDArray[np.intp]]:
-        """Puts the rows that were ``found`` where ``ids`` has them, and adds those that wait."""
+        """Puts the rows that were ``found`` in the order of ``ids``, with any from `newest`."""
         held = (ids >= 0) & np.isin(ids, found)
         order = np.argsort(found)
         sources = order[np.searchsorted(found, ids[held], sorter=order)]
@@ -331,7 +333,7 @@ class Steps:
         return held
 
     def draw_held(self, count: int) -> NDArray[np.int64]:
-        """Draws steps that have a row which is held, and out of quarantine."""
+        """Draws steps that have at least one row that can be sampled."""
         try:
             batch = finish_draw(
                 lambda wait: self.replay.sample(count, fields=["follows"], timeout=wait)
@@ -341,7 +343,7 @@ class Steps:
         return batch.ids // self.n_envs
 
     def runs(self) -> Iterator[Run]:
-        """Yields the arena's rows, with a step that waits for its successor taken from `newest`."""
+        """Yields the arena's rows. With ``store_once``, the last step comes from `newest`."""
         for run in read_runs(self.replay):
             is_last = run.ids[-1] == self.count * self.n_envs - 1
             if is_last and self.options.store_once and self.newest is not None:
@@ -354,7 +356,7 @@ class Steps:
 
 def _free_finished_models() -> None:
     if _with_arenas:
-        gc.collect()  # a finished model is in a cycle, and holds its arena and store until then
+        gc.collect()  # a finished model is in a reference cycle, which keeps its arena and store
 
 
 def ends(rows: Mapping[str, Any]) -> NDArray[np.bool_]:

@@ -1,4 +1,4 @@
-"""A TorchRL replay buffer that is sampled in shmbuf's ways."""
+"""A TorchRL replay buffer with shmbuf's priorities, n-step returns and sequences."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class ShmReplayBuffer(TensorDictReplayBuffer):  # type: ignore[misc]
         timeout: float | None = None,
         cancel_event: Any = None,
     ) -> Any:
-        """As TorchRL's. With ``wait``, it also waits for pacing, and for a slice that is full."""
+        """Samples as TorchRL does. ``wait`` also waits for pacing, and for unpadded slices."""
         deadline, pause = Deadline(timeout) if wait else None, POLL_SECONDS / 32
         while not (wait and cancel_event is not None and cancel_event.is_set()):
             was_prefetched = bool(self._prefetch_queue)  # and so may have been drawn too early

@@ -49,9 +49,10 @@ class Checkpointer(StorageCheckpointerBase):  # type: ignore[misc]
 
 
 def _keep_if_fuller(rows: Path, new_bytes: int) -> None:
-    """Sets the rows of the last checkpoint aside if the next has under half of them.
+    """Keeps the previous checkpoint's file if the new one has under half as many rows.
 
-    The file's size stands for its rows, which are not compressed. Only the fullest file is kept.
+    Rows are not compressed there, so the files' sizes can be compared. Only the fullest file is
+    kept.
     """
     kept = rows.with_name(f"{rows.name}.earlier")
     old_bytes, kept_bytes = (file.stat().st_size if file.is_file() else 0 for file in (rows, kept))
@@ -82,7 +83,7 @@ def load_records(replay: Replay, pieces: Callable[[], Iterable[bytes]]) -> None:
         )
     if replay.added:
         raise SchemaError("a checkpoint loads only into a new arena, before its writers start")
-    # As a peer of its own, whose leaving frees the lanes for the writers.
+    # Attach separately, so that closing this attachment frees the lanes for the writers.
     with attach(shared.name, directory=shared.directory) as arena:
         lanes = [arena.replay(key, lane=lane) for lane in range(spec.writers)]
         # The first pass only checks, so that a damaged checkpoint adds nothing.

@@ -38,7 +38,7 @@ def guess_group_shapes(spec: ReplaySpec) -> GroupShapes:
 
 
 def _that_fit(spec: ReplaySpec, shapes: GroupShapes) -> GroupShapes:
-    """Keeps the batch sizes that the shapes of all of a group's fields begin with when sampled.
+    """Keeps a group's batch size only if the sampled shape of each of its fields begins with it.
 
     A stacked field is sampled with its frames as the first axis.
     """

@@ -1,8 +1,9 @@
-"""Works out which env and step each row of a TorchRL batch is, and where time breaks.
+"""Works out which env and step each row of a TorchRL batch is, and where the breaks are.
 
 A collector's batch is ``[envs, time]``, and flattening it puts one env after the other. The buffer
-takes one step after the other. A flat batch does not say which it is, but its rows do: a row's
-``next`` is the root of the row that follows it, and its trajectory's id is the same.
+takes one step after the other. A flat batch can be in either order, so we look for clues in its
+rows. A row's ``next`` values equal the top-level values of the row that follows it, and the two
+rows have the same trajectory id.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ END_FLAGS = ("done", "terminated", "truncated")
 
 
 class Timeline:
-    """One writer's batches, each as flat arrays by path. It remembers the last step."""
+    """Orders one writer's batches, given as flat arrays by path. It remembers the last step."""
 
     def __init__(self, spec: ReplaySpec, end_flags: Sequence[str] = ()) -> None:
         self._envs, self._is_timed = spec.envs_per_writer, spec.episodes is not None
@@ -107,7 +108,7 @@ class Timeline:
         return float(min(shares, default=0.0))
 
     def breaks(self, arrays: Mapping[Path, Any], count: int) -> list[int]:
-        """The first rows of the steps where an env starts afresh with no end flag before.
+        """Finds the steps where an env was reset with no end flag, and returns their first rows.
 
         ``arrays`` are in the order of `Replay.add`.
         """
@@ -130,9 +131,9 @@ class Timeline:
     def trajectory_starts(
         self, arrays: Mapping[Path, Any], known: NDArray[np.bool_]
     ) -> NDArray[np.bool_]:
-        """Which rows begin a trajectory, where each env's rows lie together.
+        """Marks the rows that begin a trajectory. Each env's rows must lie together.
 
-        Besides those that are ``known`` to, they are the rows after an end flag or a jump.
+        They are the ``known`` starts, and the rows after an end flag or a jump in the observations.
         """
         starts = known.copy()
         starts[1:] |= ~self._goes_on(arrays, len(starts))[:-1]

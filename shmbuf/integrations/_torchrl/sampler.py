@@ -55,7 +55,7 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
     def _refuse_with_priorities(self) -> None:
         if self._spec.priority:
             raise SchemaError(
-                "shmbuf gives new rows the highest priority so far, and does not tell it. To "
+                "shmbuf gives new rows the highest priority so far, which cannot be read. To "
                 "change a row's priority, use update_priority(index, priority)"
             )
 
@@ -102,7 +102,7 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
         return samples.sum_windows(self._spec, windows, options)
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
-        """A slice gets the largest of its steps' priorities, and a row the largest of its own."""
+        """Sets priorities. If a row or a slice is given several, it gets the largest."""
         if self._spec.priority is None:
             super().update_priority(index, priority, storage=storage)
             return
@@ -128,7 +128,7 @@ class ShmSampler(RandomSampler):  # type: ignore[misc]
         storage.replay.update_priorities(ids, given)
 
     def state_dict(self) -> dict[str, Any]:
-        """The priorities themselves are saved with the rows."""
+        """Returns only ``beta``, because the priorities are saved with the rows."""
         return {} if self.beta is None else {"beta": float(self.beta)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -70,7 +70,7 @@ def _is_picked(path: Path, options: BatchSpec) -> bool:
 
 
 def _is_reward(spec: ReplaySpec, path: Path) -> bool:
-    """Whether the field is a reward. Each group of agents has one, but `Episodes` names one."""
+    """Whether the field is a reward. `Episodes` names only one, but agent groups have more."""
     assert spec.episodes
     if _is_in(path, spec.episodes.reward):
         return True
@@ -84,7 +84,7 @@ def _discounts_tell_steps(options: BatchSpec) -> bool:
 
 
 def needs_whole_windows(spec: ReplaySpec, options: BatchSpec) -> bool:
-    """Whether the buffer's own n-step rows fall short, so that `sum_windows` has to make them."""
+    """Whether `sum_windows` must make the n-step rows, because the buffer's own would be wrong."""
     if options.n_step == 1 or "next" not in spec.fields:
         return False
     assert spec.episodes
@@ -107,7 +107,7 @@ def steps_summed(batch: Batch, options: BatchSpec) -> NDArray[np.int64] | None:
 def sum_windows(
     spec: ReplaySpec, windows: Batch, options: BatchSpec
 ) -> tuple[Batch, NDArray[np.int64]]:
-    """Sums each sequence up to its first end flag. All else under ``next`` is its last step's.
+    """Sums each sequence up to its first end flag. The rest of ``next`` is from its last step.
 
     Returns the n-step rows, and the number of steps in each.
     """
@@ -149,7 +149,7 @@ def groups_with_time_axes(spec: ReplaySpec, options: BatchSpec) -> set[Path]:
 
 
 def needs_step_ids(spec: ReplaySpec) -> bool:
-    """Whether slices name their steps, for `Replay.update`."""
+    """Whether slices need each step's id, for `Replay.update`."""
     return "step_ids" not in spec.fields and any(field.mutable for _, field in leaves(spec.fields))
 
 
@@ -168,7 +168,7 @@ def marked_slices(spec: ReplaySpec, slices: Batch, *, with_ids: bool) -> Batch:
     # A slice can stop in mid-episode, as at the newest step. GAE and TD(lambda) would go on into
     # the padding unless that step is truncated.
     if (done := rows.get(("next", "done"))) is not None:
-        if ("next", "terminated") not in rows:  # or estimators read it off "done"
+        if ("next", "terminated") not in rows:  # or estimators would use "done" as termination
             rows["next", "terminated"] = done.copy()
         cut = np.zeros(real.shape, bool)
         cut[:, :-1] = real[:, :-1] > real[:, 1:]

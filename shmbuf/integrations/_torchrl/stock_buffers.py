@@ -1,4 +1,4 @@
-"""Fits any of TorchRL's buffers to a `ShmStorage`, or says why it cannot have one.
+"""Makes any of TorchRL's own buffers work with a `ShmStorage`, or raises if it cannot.
 
 Only the buffer that is given the storage changes. TorchRL's classes stay as they are.
 """
@@ -59,7 +59,7 @@ def check_sampler(sampler: Any) -> None:
 
 def _refuse_picking_by_place(what: str) -> NoReturn:
     raise SchemaError(
-        f"{what} picks rows by their place, which other processes change under it. Use "
+        f"{what} picks rows by their place, which other processes' adds can change. Use "
         "ShmReplayBuffer: it samples by the spec's priorities, and takes length= for slices and "
         "n_step= for returns"
     )
@@ -109,7 +109,7 @@ def _wait_until_sampleable(
         count = min_items or buffer.batch_size
         if is_ready and storage._can_sample(count):
             return True
-        expect_rows(storage.replay, count)  # which tells of writers that have died
+        expect_rows(storage.replay, count)  # which raises if the writers have died
         if deadline.expired:
             return False
         time.sleep(min(POLL_SECONDS, deadline.left))
@@ -144,7 +144,7 @@ def _query(buffer: Any, predicate: Any = None, *, trajectory_key: Any = None) ->
 
 
 def _env_by_env(replay: Replay) -> tuple[Batch, NDArray[np.bool_]]:
-    """All rows, and which of them come after another env's row, a break or a missing row."""
+    """Returns all rows, and marks those that follow another env's row, a break or a missing row."""
     envs, lanes = replay.spec.envs_per_writer, defaultdict(list)
     for run in read_runs(replay):
         starts = np.zeros(len(run.ids), bool)

@@ -28,13 +28,13 @@ from shmbuf.integrations._torchrl.groups import guess_group_shapes
 from shmbuf.integrations._torchrl.order import Path
 from shmbuf.integrations.torch import as_tensors
 
-_NO_CAPACITY = 1 << 48  # TorchRL needs a number, and an ensemble adds its members' up
+_NO_CAPACITY = 1 << 48  # TorchRL needs a number, and an ensemble sums those of its members
 _MOST_DRAWS_HELD = 16
 _CPU = torch.device("cpu")
 
 
 class _Draws(threading.local):
-    """Each thread's indices that a sampler has handed out, with the rows not yet fetched."""
+    """For each thread, the indices that a sampler has drawn, with their rows until fetched."""
 
     def __init__(self) -> None:
         self.held: deque[tuple[torch.Tensor, TensorDict]] = deque(maxlen=_MOST_DRAWS_HELD)
@@ -231,7 +231,7 @@ class ShmStorage(Storage):  # type: ignore[misc]
 
 
 def _wrapped(arrays: Mapping[str, Any], size: torch.Size) -> TensorDict:
-    """Skips TensorDict's checks of each array, which take longer than the draw."""
+    """Makes a TensorDict without its checks of each array, which take longer than the draw."""
     members: dict[Any, Any] = {}
     for name, value in arrays.items():
         if isinstance(value, dict):

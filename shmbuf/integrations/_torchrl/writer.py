@@ -31,7 +31,7 @@ class ShmWriter(Writer):  # type: ignore[misc]
     """Adds to this process's lane of the `ShmStorage`, which the first add claims.
 
     ``extend`` takes a TensorDict shaped ``[envs_per_writer, time]``, as collectors give, or a flat
-    one, whose order it reads off the rows.
+    one, whose order it works out from the rows.
 
     Args:
         timeout: How many seconds pacing may hold an add back. None waits without limit. A store's

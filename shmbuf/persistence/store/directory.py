@@ -1,6 +1,6 @@
 """A store's directory: opening it, making it, and going back to an earlier state of it.
 
-The manifest is the one file whose replacement commits anything other than rows.
+Rows are committed by replacing a head. Everything else is committed by replacing the manifest.
 """
 
 from __future__ import annotations
@@ -47,16 +47,16 @@ _Closable = TypeVar("_Closable", bound="StoreDirectory | BinaryIO")
 
 
 class Point(NamedTuple):
-    """A state that a run can go on from."""
+    """A state of the store from which a run can resume."""
 
     number: int | None  # None for the latest
-    # The checkpoint that has everything but the replay rows, which may be newer than it.
+    # This has everything except the replay rows. For the latest state, the rows may be newer.
     checkpoint: Checkpoint | None
     cuts: Mapping[str, Cut]
 
 
 def is_store(path: str) -> bool:
-    """Whether that is a store's directory, be it whole or damaged."""
+    """Whether that is a store's directory, even a damaged one."""
     try:
         return peek(path) is not None
     except NameTaken:
@@ -223,7 +223,7 @@ class StoreDirectory:
         return Point(number, manifest.latest if number is None else manifest.find(number), cuts)
 
     def cut(self, key: str, number: int | None) -> Cut:
-        """One log's part of `point`."""
+        """Finds one replay buffer's part of `point`."""
         number = self.current.going_back_to if number is None else number
         with explaining(self.path, "read"):
             log = self.log(key)
@@ -256,15 +256,16 @@ class StoreDirectory:
         self.unsettled.clear()
 
     def create(self, specs: Specs, guard: Guard | None, *, whole: bool = True) -> None:
-        """Makes the store empty, with a new id. Without ``whole``, only a checkpoint finishes it.
+        """Makes the store empty, with a new id.
 
-        The manifest comes first, so that the other files are never there without one.
+        With ``whole=False``, the store cannot be resumed until it has a checkpoint. The manifest is
+        written first, so that the other files are never there without one.
         """
         next_number = self.manifest.next_number if self.manifest else 1
         manifest = Manifest(os.urandom(16).hex(), dict(specs), guard, False, next_number)
         with explaining(self.path):
             _sync_parents(self.path)
-            self.root.sync()  # the lock's name, by which a draft of the manifest is known as ours
+            self.root.sync()  # the lock file is what shows that a draft manifest is ours
             self.write_manifest(manifest)
             self._lock.sign(self._arena)
             self._remove_contents()
@@ -277,7 +278,7 @@ class StoreDirectory:
                 self.write_manifest(dataclasses.replace(manifest, whole=True))
 
     def go_back(self, point: Point, specs: Specs, guard: Guard | None) -> None:
-        """Begins a new epoch at that point, and forgets what came after it."""
+        """Begins a new epoch at that point, and discards what came after it."""
         old, number = self.current, point.number
         lanes = {
             key: tuple((lane.end, lane.invalid_ever) for lane in cut.head.lanes)

@@ -86,13 +86,13 @@ class Flushing:
 
     @property
     def next_round_bytes(self) -> int:
-        """About the room that the flusher needs to get any further."""
+        """Roughly the disk space that the flusher's next round needs."""
         spec, storage = self.state.spec, self.state.storage
         rows = sum(lane.end - max(lane.oldest, lane.written) for lane in storage.lanes())
         return min(rows * field_bytes(spec.fields), self._round_bytes) + self._heads_bytes
 
     def _old_segments(self) -> list[int]:
-        """Those that the durable head has left behind, oldest first."""
+        """Lists the segments before the one that the durable head ends in, oldest first."""
         return [segment for segment in self._sizes if segment < self.head.place.segment]
 
     @property
@@ -114,7 +114,7 @@ class Flushing:
         self.state.control[words.DISK_PINNED_BYTES] = pinned_bytes
 
     def drop_oldest(self) -> bool:
-        """Gives up the oldest segment, unless that would leave too few rows to sample."""
+        """Drops the oldest segment, unless that would leave too few rows to sample."""
         if not self.droppable_bytes:
             return False
         segment, storage = self._old_segments()[0], self.state.storage

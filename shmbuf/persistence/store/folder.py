@@ -88,7 +88,7 @@ class Folder:
             raise damaged(self.path_of(name), "the directory is missing") from None
 
     def open(self, name: str, flags: int) -> int:
-        """Returns a descriptor. Opening a FIFO must not block."""
+        """Returns a descriptor. It does not block if the name turns out to be a FIFO."""
         return os.open(name, flags | os.O_NONBLOCK, 0o600, dir_fd=self.descriptor)
 
     def read(self, name: str) -> BinaryIO:

@@ -41,7 +41,7 @@ class Inspection(NamedTuple):
 
 
 def inspect_store(path: str) -> Inspection:
-    """It takes no lock, so it also serves a store that is in use."""
+    """Verifies a store. It takes no lock, so it also works on a store that is in use."""
     with StoreDirectory.read(path, beside_owner=True) as directory, explaining(path, "read"):
         manifest, owner = directory.current, lock.owner_of(directory.root)
         if not manifest.whole:
@@ -64,7 +64,7 @@ def _log_bytes(directory: StoreDirectory, key: str) -> int:
 
 
 def _without_deleted(directory: StoreDirectory, states: list[State]) -> list[State]:
-    """An owner deletes files while they are being verified. Only those it still needs count."""
+    """Leaves out the problems of files that a running owner no longer needs, and has deleted."""
     directory.manifest = manifest = peek(directory.path) or directory.current
     needed = {
         directory.checkpoints.path_of(file.name)
@@ -113,7 +113,7 @@ class _Verifier:
         return state
 
     def _once(self, what: object, verify: Callable[..., None], *arguments: object) -> Problems:
-        """The states share most of their files."""
+        """Calls ``verify`` only once for each file, since the states share most of their files."""
         if what not in self._verdicts:
             self._verdicts[what] = {}
             try:

@@ -23,7 +23,7 @@ from shmbuf.support.text import logger, printable
 
 
 def load(directory: StoreDirectory, point: Point, session: Session) -> None:
-    """Gives each replay buffer its rows and its counters. One that is smaller keeps the newest."""
+    """Gives each replay buffer its rows and counters. A smaller buffer keeps the newest rows."""
     for key, cut in point.cuts.items():
         with explaining(directory.path, "read"):
             _load_log(directory.log(key), cut, ReplayState.of(session, key))

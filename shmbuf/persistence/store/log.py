@@ -1,4 +1,8 @@
-"""One replay buffer's directory in a store: its segments and its head."""
+"""One replay buffer's directory in a store: its segments and its head.
+
+The store's code calls this the buffer's *log*. It is unrelated to the log in the arena, which has
+the finals and the compressed values.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +62,7 @@ class Cut(NamedTuple):
     head: Head
     folder: Folder  # where that file is, which has the tails
     name: str
-    dropped_rows: int = 0  # that it once had, and were given up when the disk was short
+    dropped_rows: int = 0  # rows that it had, but that were dropped for lack of disk space
 
 
 class Log:
@@ -69,13 +73,13 @@ class Log:
         self.folder = root.folder(str(self.index), make=make)
 
     def segments(self, suffix: str = "") -> list[int]:
-        """Lists the numbers that have a file with that suffix, or else rows or an index."""
+        """Lists the segments that have a file with that suffix, by default rows or an index."""
         wanted = (suffix,) if suffix else ("rows", "index")
         matches = filter(None, map(SEGMENT_FILE.fullmatch, self.folder.names()))
         return sorted({int(match[1]) for match in matches if match[2] in wanted})
 
     def first_kept(self) -> int:
-        """The segments below this one were given up for lack of room."""
+        """Returns the first segment that was not dropped for lack of room."""
         return max(self.segments("dropped"), default=-1) + 1
 
     def decode_head(self, file: BinaryIO, path: str) -> Head:
@@ -181,7 +185,7 @@ class Log:
         return damaged(self.folder.path_of(name), problem)
 
     def end_of_written(self, head: Head, written: Sequence[int]) -> tuple[Place, list[int]]:
-        """Finds where the log of a kept arena ends, and how far each lane has come there.
+        """Finds where the log of a kept arena ends, and each lane's position at that end.
 
         Its last owner synced rows before it moved a lane's ``written``, and wrote a head only now
         and then. So all is durable up to the last extent that lies below any lane's ``written``.
