@@ -28,7 +28,7 @@ _MOST_SECONDS = 180
 _FEW_PEERS = (
     "aimed=True storage=private capacity=750 guard=quarantine guard_process=False mutable=0 "
     "samplers=0 pacing=False batches=None ring=None weights=False snapshots=False follower=False "
-    "exchange=0 store=False"
+    "exchange=0 store=False check_continuity=True"
 )
 _STORED_ONCE = "episodes=True store_once=True"
 
@@ -134,6 +134,11 @@ BREAKAGES = {
     ),
     "a sequence's padding is not cleared": Breakage(
         "!real && c <", "false && c <", *_campaign("wrong sequences", "episodes=True")
+    ),
+    "a chunk's padding is not cleared": Breakage(
+        "memset(to, 0, (reading->request->n_step - steps) * size);",
+        "",
+        *_campaign("wrong chunks", "episodes=True"),
     ),
     "a stored-once break goes unnoticed": Breakage(
         "!continues(&appender", "false && !continues(&appender", *_campaign("torn", _STORED_ONCE)

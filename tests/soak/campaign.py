@@ -30,6 +30,7 @@ from rounds import FAULTS, AimedCampaign, Campaign, name_of
 
 _PR_SET_CHILD_SUBREAPER = 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PACKAGES = ("arena", "budget", "buffers", "format", "guard", "memory", "peers", "persistence")
 
 
 class Results:
@@ -100,11 +101,12 @@ def run_combinations(options, results):
 
 def _warm_up():
     """So that no successor spends its time on imports and page faults."""
-    for package in ("arena", "budget", "buffers", "guard", "snapshot"):
+    for package in _PACKAGES:
         path = importlib.import_module(f"shmbuf.{package}").__path__
         for module in pkgutil.walk_packages(path, f"shmbuf.{package}."):
             importlib.import_module(module.name)
-    importlib.import_module("numpy.ma")  # which the set routines ask for
+    for name in ("numpy.ma", "fractions", "lz4.block"):  # which are imported at their first use
+        importlib.import_module(name)
     for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):  # or each large array has new pages
         ctypes.CDLL(None).mallopt(option, 16 << 20)
     gc.freeze()

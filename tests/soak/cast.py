@@ -20,6 +20,9 @@ from roles import Guard, Owner, Tally
 from saver import Saver
 from slot_roles import RINGS, Publisher, WeightsReader
 
+from shmbuf.budget.disk import plan_disk
+from shmbuf.budget.limits.disk import disk_of
+
 
 def cast_for(combination):
     """Returns how many processes play each role."""
@@ -47,10 +50,14 @@ def cast_for(combination):
 class Stage:
     def __init__(self, combination, scratch, disk):
         self.combination, self.scratch, self.disk = combination, scratch, disk
+        self.specs, self.rows = combination.specs(), Rows(combination)
         self.store_options = {}
         if combination.store:
-            self.store_options = {"store": f"{disk}/store", "resume": "latest", "max_disk": "1GiB"}
-        self.specs, self.rows = combination.specs(), Rows(combination)
+            size = 1 << 30
+            # So that it fills its disk and drops segments. Demonstrations would be refused there.
+            if combination.storage == "unsized" and combination.batches != "mixed":
+                size = plan_disk(self.specs, disk_of(disk, size), ()).needed_bytes + (256 << 10)
+            self.store_options = {"store": f"{disk}/store", "resume": "latest", "max_disk": size}
         self.timeout = 0.002 if combination.aimed else 0.05
         self.tallies = {}
         for kind, count in cast_for(combination).items():

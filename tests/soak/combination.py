@@ -31,6 +31,7 @@ _ROLLOUT = {
     "attempt": Field(dtype="int64"),
     "acknowledged": Field(dtype="int64"),
     "obs": Field((4, 1024)),
+    "steps": Field(64, "int64"),  # which a writer may fill only in part
 }
 
 # So that the log of finals has to grow on demand.
@@ -48,7 +49,9 @@ class Combination:
     """A choice that is listed twice is drawn twice as often."""
 
     aimed: bool = _one_of(True, True, True, False)  # or else all processes run flat out
-    storage: str = _one_of("elastic", "private", "pooled", "promised", "compressed", "max_bytes")
+    storage: str = _one_of(
+        "elastic", "private", "pooled", "promised", "compressed", "max_bytes", "unsized"
+    )
     backing: str = _one_of("shm", "anonymous")
     guard: str | None = _one_of("quarantine", "quarantine", "observe", "halt", None)
     guard_process: bool = _one_of(True, False)  # or else a role stands in for it
@@ -66,7 +69,7 @@ class Combination:
     pacing: bool = _one_of(False, False, False, True)
     mutable: int = _one_of(64, 0, 0, 1, 1100)  # the floats of a latent
     batches: str | None = _one_of("mixed", "single", None)
-    batch_way: str = _one_of("stride", "rows", "n_step", "sequences", "full")
+    batch_way: str = _one_of("stride", "rows", "n_step", "along", "sequences", "full")
     batch_fields: bool = _one_of(False, True)
     batch_threads: int = _one_of(2, 1)
     ring: str | None = _one_of("masked", "blocking", "dropping", "masked_dropping", None, None)
@@ -75,6 +78,8 @@ class Combination:
     follower: bool = _one_of(True, True, False)
     exchange: int = _one_of(0, 0, 0, 0, 3, 20_000)  # the floats of a request
     store: bool = _one_of(False, False, True)
+    last_step: bool = _one_of(False, True)
+    check_continuity: bool = _one_of(True, True, False)
 
     @classmethod
     def drawn(cls, random, pinned):
@@ -87,7 +92,7 @@ class Combination:
         elif chosen["storage"] == "private" and chosen["store"]:
             chosen["storage"] = "pooled"
         if not chosen["episodes"]:
-            chosen |= {"store_once": False, "frames": 1, "batch_way": "rows"}
+            chosen |= {"store_once": False, "frames": 1, "batch_way": "rows", "last_step": False}
         if chosen["mutable"] > 1000 and "capacity" not in pinned:
             chosen["capacity"] = 750  # each new process must fault all its pages in
         return cls(**chosen)
@@ -135,12 +140,17 @@ class Combination:
             fields |= {f"own{n}": Field(2, "int64", mutable=True) for n in range(UPDATERS)}
         return fields
 
+    def of_last_step(self):
+        """The fields that an n-step row is told to take from its last step."""
+        return ["id", *["ballast"] * bool(self.has_ballast)] * self.last_step
+
     def sampling(self, way):
         """The options that `BatchSpec` shares with `sample` or `sample_sequences`."""
         sequences = {"length": LENGTH, "burn_in": BURN_IN}
         return {
             "rows": {"gamma": GAMMA},
             "n_step": {"n_step": N_STEP, "gamma": GAMMA},
+            "along": {"n_step": N_STEP, "gamma": GAMMA, "along": ("next_obs", "reward")},
             "sequences": sequences,
             "stride": sequences | {"stride": 3},
             "full": sequences | {"full": True},
@@ -153,6 +163,8 @@ class Combination:
             stack={"obs": self.frames} if self.frames > 1 else None,
             pad=self.pad,
             mean_length=self.mean_length,
+            last_step=self.of_last_step() or None,
+            check_continuity=self.check_continuity,
         )
         simple = ReplaySpec(
             self.fields(),
@@ -173,6 +185,8 @@ class Combination:
             row_bytes = sum(field.nbytes for field in self.fields().values()) + 4 * self.mutable
             most = self.capacity * row_bytes + (1 << 20)
             replay = dataclasses.replace(replay, capacity=100 * self.capacity, max_bytes=most)
+        elif self.storage == "unsized":
+            replay = dataclasses.replace(replay, capacity=None)
         specs = {KEY: replay}
         if self.batches == "mixed":
             specs[DEMOS] = simple

@@ -76,12 +76,13 @@ class Rows:
     def __init__(self, combination):
         self.combination = combination
         self.step = combination.envs * combination.writers
-        self.last = ENDS | BREAKS
+        notices_breaks = combination.check_continuity or combination.store_once
+        self.last = ENDS | BREAKS & notices_breaks  # the rows at which a window stops
         # A NaN that halts the run stops every reader, so those are rarer.
         self.poisoned = _DRAWS[0] < (1 / 4096 if combination.guard == "halt" else 1 / 256)
         self.obs = np.where(self.poisoned, np.nan, np.arange(_TAGS)).astype(np.float32)
         self.next_obs = np.where(
-            self.last, -np.roll(self.obs, 1) - 1, np.roll(self.obs, -self.step)
+            ENDS | BREAKS, -np.roll(self.obs, 1) - 1, np.roll(self.obs, -self.step)
         )
         self.clean = np.isfinite(self.obs) & np.isfinite(self.next_obs)
 
@@ -131,12 +132,13 @@ class Rows:
             reward = reward + (k < steps) * GAMMA**k * tags
             wrong = wrong | (k < steps) & INVALID[tags] | (k < steps - 1) & self.last[tags]
         last = ids + (steps - 1) * self.step
-        expected = {"id": ids, "source": sources, "reward": reward}
+        chosen = last if self.combination.last_step else ids
+        expected = {"id": chosen, "source": sources, "reward": reward}
         expected["terminated"] = ENDS[tags_of(last)]
         for name in expected.keys() & fields.keys():
             wrong |= fields[name] != expected[name]
         if "ballast" in fields:
-            wrong |= _any_by_row(fields["ballast"] != ballast(ids))
+            wrong |= _any_by_row(fields["ballast"] != ballast(chosen))
         for name in {"obs", "next_obs"} & fields.keys():
             stacks = fields[name].reshape(len(ids), self.combination.frames, self.combination.width)
             wrong |= _any_by_row(differ(stacks, stacks[:, :, :1]))
@@ -179,21 +181,43 @@ class Rows:
         span = np.arange(ids[0], ids[-1] + 1, self.combination.writers)
         return np.count_nonzero(~INVALID[tags_of(span)]) - len(ids)
 
+    def _steps(self, batch):
+        if batch.discounts is None or not self.combination.episodes:
+            return 1
+        return np.int64(np.rint(np.log(batch.discounts) / np.log(GAMMA)))
+
     def wrong_transitions(self, batch, sources):
-        steps = 1
-        if batch.discounts is not None and self.combination.episodes:
-            steps = np.int64(np.rint(np.log(batch.discounts) / np.log(GAMMA)))
-        return self.wrong(batch, batch.ids, steps, sources)
+        return self.wrong(batch, batch.ids, self._steps(batch), sources)
+
+    def chunk_ids(self, batch):
+        """The id of each step of each n-step window, and -1 for padding."""
+        return np.where(batch.mask, batch.ids[:, None] + self.step * np.arange(N_STEP), -1)
+
+    def wrong_chunks(self, batch, sources, along):
+        """The mask has the window's steps. The fields not in `along` are as in any n-step row."""
+        steps = self._steps(batch)
+        chunks = {name: batch[name] for name in along}
+        others = {name: values for name, values in batch.items() if name not in along}
+        wrong = batch.mask != (np.arange(N_STEP) < steps[:, None])
+        wrong |= self._wrong_steps(chunks, self.chunk_ids(batch), batch.mask, sources)
+        wrong[:, 0] |= self._mixed(others | {n: v[:, 0] for n, v in chunks.items()}, batch.ids)
+        return wrong.any(axis=1) | self.wrong(others, batch.ids, steps, sources)
+
+    def _wrong_steps(self, fields, ids, real, sources):
+        """By step. Each real one is as a sample of that row alone, and the others are zero."""
+        sources = np.broadcast_to(np.reshape(sources, (-1, 1)), real.shape)
+        wrong = np.zeros(real.shape, bool)
+        of_real_steps = {name: values[real] for name, values in fields.items()}
+        wrong[real] = self.wrong(of_real_steps, ids[real], 1, sources[real])
+        for values in fields.values():
+            wrong[~real] |= _any_by_row(values[~real] != 0)
+        return wrong
 
     def wrong_sequences(self, batch, sources):
         """The real steps are one unbroken run through the drawn row, and the others are zero."""
         ids, real = batch.ids[:, None] + self.step * np.arange(-BURN_IN, LENGTH), batch.mask
-        sources = np.broadcast_to(np.reshape(sources, (-1, 1)), real.shape)
         wrong = batch.step_ids != np.where(real, ids, -1)
-        fields = {name: values[real] for name, values in batch.items()}
-        wrong[real] |= self.wrong(fields, ids[real], 1, sources[real])
-        for values in batch.values():
-            wrong[~real] |= _any_by_row(values[~real] != 0)
+        wrong |= self._wrong_steps(batch, ids, real, sources)
         wrong[:, :-1] |= real[:, :-1] & real[:, 1:] & self.last[tags_of(ids[:, :-1])]
         runs = real[:, 0] + np.count_nonzero(real[:, 1:] & ~real[:, :-1], axis=1)
         return wrong.any(axis=1) | (runs != 1) | ~real[:, BURN_IN]

@@ -16,7 +16,7 @@ MOST_ADDED, MOST_SAMPLED = 200, 384
 _LARGE_BATCH = 1024
 _SYNC_SECONDS = 0.03
 _UPDATED_AT_EACH_END = 24
-_WAYS = ("rows", "n_step", "sequences", "stride", "full")
+_WAYS = ("rows", "n_step", "along", "sequences", "stride", "full")
 
 
 class ReplayRole(Role):
@@ -36,13 +36,15 @@ class ReplayRole(Role):
         """The updates that have been acknowledged so far."""
         return [marks.copy() for marks in self.marks(Updater)]
 
-    def some_fields(self):
-        names = list(self.replay.spec.fields)
-        some = self.random.sample(names, self.random.randint(1, len(names)))
-        return self.random.choice((None, some))
+    def some_of(self, names):
+        return self.random.sample(list(names), self.random.randint(1, len(names)))
 
-    def check(self, batch, way="rows", written=(), sources=0):
+    def some_fields(self):
+        return self.random.choice((None, self.some_of(self.replay.spec.fields)))
+
+    def check(self, batch, way="rows", written=(), sources=0, along=None):
         options, tally = self.combination.sampling(way), self.tally
+        fields, ids = batch, batch.ids if batch.step_ids is None else batch.step_ids
         arrays = [batch[name] for name in ("obs", "next_obs", "latent") if name in batch]
         if "length" in options:
             self.count_faults(False, *arrays)
@@ -53,12 +55,18 @@ class ReplayRole(Role):
                 wrong |= self.off_stride(batch.ids, options["stride"], sources)
             tally.wrong_sequences += np.count_nonzero(wrong)
             tally.sequences += len(batch.ids)
+        elif along := along or options.get("along"):
+            self.count_faults(False, *arrays)
+            tally.wrong_chunks += np.count_nonzero(self.rows.wrong_chunks(batch, sources, along))
+            tally.chunks += len(batch.ids)
+            chunks = {name: batch[name] for name in along}
+            tally.undone_updates += undone_updates(chunks, self.rows.chunk_ids(batch), written)
+            fields = {name: values for name, values in batch.items() if name not in along}
         else:
             self.count_faults(self.rows.wrong_transitions(batch, sources), *arrays)
             tally.windows += len(batch.ids) * (way == "n_step")
             tally.rows += len(batch.ids) * (way == "rows")
-        ids = batch.ids if batch.step_ids is None else batch.step_ids
-        tally.undone_updates += undone_updates(batch, ids, written)
+        tally.undone_updates += undone_updates(fields, ids, written)
 
     def off_stride(self, ids, stride, sources):
         wrong = np.zeros(len(ids), bool)
@@ -106,7 +114,8 @@ class Writer(ReplayRole):
         self.tally.acknowledged = self.unbroken_to = end + count
         self.tally.poisoned += np.count_nonzero(self.rows.poisoned[tags])
         self.tally.out_of_order += not np.array_equal(self.replay.last_ids, ids)
-        if spec.pooled and (self.combination.store or not self.combination.elastic):
+        is_promised = self.combination.store or not self.combination.elastic
+        if spec.pooled and spec.capacity and is_promised:
             self.check_floor(end, added)
         if (chance := self.random.random()) < 1 / 6:
             self.audit(end + count)
@@ -172,6 +181,8 @@ class Reader(ReplayRole):
         options, written = self.combination.sampling(way), self.written()
         sample = self.replay.sample_sequences if "length" in options else self.replay.sample
         fields = self.some_fields()
+        if "along" in options:
+            options["along"] = self.some_of(fields or self.replay.spec.fields)
         with self.refused_if_halted():
             batch = self.call(
                 sample,
@@ -185,7 +196,7 @@ class Reader(ReplayRole):
         self.tally.attempts += len(batch.ids)
         self.tally.from_disk += self.count_on_disk(batch.ids)
         self.tally.torn += batch.keys() != set(fields or self.replay.spec.fields)
-        self.check(batch, way, written)
+        self.check(batch, way, written, along=options.get("along"))
         if self.combination.pacing:
             readers = [
                 t for kind in (Reader, LargeReader, Rank) for t in self.tallies.get(kind, ())
@@ -340,14 +351,13 @@ class BatchLearner(ReplayRole):
 def lost_blocks(arena, key):
     """With every other peer gone, one writer must be able to take every block."""
     replay = arena.replay(key, lane=0)
-    if not replay.spec.pooled or replay.spec.pacing or replay.spec.max_bytes:
+    spec = replay.spec
+    if not (spec.pooled and spec.capacity) or spec.pacing or spec.max_bytes:
         return 0
     let_grow(replay)
     storage = replay._state().storage
     count = 2 * storage.geometry.rows
-    replay.add(
-        {name: np.zeros((count, *f.shape), f.dtype) for name, f in replay.spec.fields.items()}
-    )
+    replay.add({name: np.zeros((count, *f.shape), f.dtype) for name, f in spec.fields.items()})
     owners = storage.region("blocks", "uint64")[words.UNIT_OWNER :: words.BLOCK_BYTES // 8]
     first = storage.lane(0).end - count
     return int(

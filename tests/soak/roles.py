@@ -9,6 +9,7 @@ import time
 from unittest import mock
 
 import numpy as np
+from combination import KEY
 from elastic_kit import UNBOUNDED, let_grow, look, vise
 
 import shmbuf
@@ -23,7 +24,9 @@ _CHECKPOINT_SECONDS = 0.5
 VIOLATIONS = {
     "torn": "torn",
     "wrong_sequences": "wrong sequences",
+    "wrong_chunks": "wrong chunks",
     "wrong_in_snapshots": "wrong or missing in snapshots",
+    "wrong_checkpoints": "checkpoints of another time",
     "lost": "acknowledged and lost",
     "undone_updates": "updates undone",
     "wrong_priorities": "wrong priorities",
@@ -39,6 +42,7 @@ VIOLATIONS = {
 FIGURES = {
     "rows": "rows checked",
     "windows": "n-step windows checked",
+    "chunks": "chunks checked",
     "sequences": "sequences checked",
     "audited": "acknowledged rows looked up",
     "breaks": "  of them before a break",
@@ -52,6 +56,7 @@ FIGURES = {
     "replies": "replies checked",
     "from_disk": "rows sampled from disk",
     "checkpoints": "checkpoints made",
+    "gone_back": "  of them resumed by number",
     "resumed": "rows checked after a resume",
     "given_back": "MiB given back",
     "poisoned": "NaNs injected",
@@ -67,6 +72,7 @@ class Tally(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("calls", "successes", "guard_pid", "in_lift")),
         *((name, ctypes.c_int64) for name in ("attempts", "acknowledged", "in_read", "in_save")),
         *((name, ctypes.c_int64 * 2) for name in ("last_attempt", "last_acknowledged", "excused")),
+        *((name, ctypes.c_int64) for name in ("checkpoint", "added_before", "added_after")),
         ("marks", ctypes.c_int64 * 2048),
         *((name, ctypes.c_int64) for name in ("granted", "order")),  # see aim.py
         ("seconds", ctypes.c_double * 16),
@@ -182,8 +188,17 @@ class Owner(Role):
         for key in self.elastic:
             let_grow(self.arena.replay(key))
         if self.combination.store and self.random.random() < 1 / 8:
-            self.call(self.arena.checkpoint, timeout=_CHECKPOINT_SECONDS)
-            self.tally.checkpoints += 1
+            self.checkpoint()
+
+    def checkpoint(self):
+        """Notes its number, and between which two counts of added rows it was made."""
+        tally, replay = self.tally, self.arena.replay(KEY)
+        before = replay.added
+        number = self.call(self.arena.checkpoint, timeout=_CHECKPOINT_SECONDS)
+        tally.checkpoint = 0  # since a kill may come between the lines below
+        tally.added_before, tally.added_after = before, replay.added
+        tally.checkpoint = number
+        tally.checkpoints += 1
 
 
 class Guard(Role):

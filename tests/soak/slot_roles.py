@@ -14,6 +14,11 @@ def _is_poisoned(attempt):
     return content.ENDS[content.tags_of(attempt)]
 
 
+def _steps_of(attempt):
+    """Those after the last that is filled are zero. One rollout in four has none."""
+    return np.where(np.arange(64) < attempt % 4 * 16, attempt, 0)
+
+
 class DroppingWriter(Role):
     key, bursts = "dropping", True
 
@@ -27,12 +32,15 @@ class DroppingWriter(Role):
         tally = self.tally
         tally.attempts += 1
         poisoned = self.quarantine and _is_poisoned(tally.attempts)
-        with self.ring.write(timeout=self.timeout) as self.lease:
+        steps, clear = _steps_of(tally.attempts), self.random.random() < 3 / 4
+        with self.ring.write(timeout=self.timeout, clear=clear) as self.lease:
             slot = self.lease
             slot["writer"][...], slot["attempt"][...] = self.number, tally.attempts
             slot["acknowledged"][...] = tally.acknowledged
             for env in range(len(slot["obs"])):
                 slot["obs"][env] = content.tags_of(tally.attempts)
+            if filled := np.count_nonzero(steps) if clear else len(steps):
+                slot["steps"][:filled] = steps[:filled]
             old_view = slot["obs"][1:] if self.random.random() < 1 / 4 else np.empty(0)
             if not self.combination.aimed and self.random.random() < 1 / 8:
                 time.sleep(0.002)  # so that many faults strike a writer that holds a slot
@@ -87,6 +95,7 @@ class DroppingReader(Role):
         tally.last_attempt[writer] = attempt
         self.check_none_lost(writer, int(slot["acknowledged"]))
         self.check_values(slot, attempt)
+        tally.torn += (slot["steps"] != _steps_of(attempt)).any()
         if self.random.random() < 1 / 2:
             self.kept.append((view := slot["obs"][1:], view.tobytes()))
         tally.rollouts += 1
@@ -182,13 +191,18 @@ class WeightsReader(Role):
         self.weights, self.arrays = self.arena.weights(), _weight_arrays()
 
     def step(self):
-        self.check()  # also after a call that raised
+        self.check(self.arrays)  # also after a call that raised
         newest = max(tally.acknowledged for tally in self.tallies[Publisher])
-        self.tally.lost += (
-            self.call(self.weights.read_into, self.arrays, timeout=self.timeout) < newest
-        )
+        if self.random.random() < 2 / 3:
+            version = self.call(self.weights.read_into, self.arrays, timeout=self.timeout)
+        else:
+            names = self.random.sample(list(POLICY.fields), 2)
+            version, arrays = self.call(self.weights.read, fields=names, timeout=self.timeout)
+            self.tally.torn += arrays.keys() != set(names)
+            self.check(arrays)
+        self.tally.lost += version < newest
         self.tally.weights += 1
 
-    def check(self):
-        arrays = list(self.arrays.values())
+    def check(self, named_arrays):
+        arrays = list(named_arrays.values())
         self.count_faults(any((array != arrays[0][0]).any() for array in arrays), *arrays)
