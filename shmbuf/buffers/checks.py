@@ -1,7 +1,5 @@
 """Turns fields into the integer tests that the scan kernel runs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import NamedTuple

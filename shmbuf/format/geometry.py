@@ -1,7 +1,5 @@
 """A replay buffer's blocks: how many and how large, and which have memory from the start."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

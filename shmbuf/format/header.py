@@ -3,12 +3,9 @@
 They are the same in every format, as are the lock bytes, so any arena can be listed and collected.
 """
 
-from __future__ import annotations
-
 import os
 import struct
 import zlib
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from shmbuf.errors import CorruptSegment
@@ -34,8 +31,7 @@ class Anonymous(NamedTuple):
     size: int  # the whole arena's
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     """What an arena says of itself."""
 
     kept: bool

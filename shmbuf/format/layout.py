@@ -71,7 +71,7 @@ from shmbuf.spec.specs import (
     max_bytes_problem,
     usable_rows,
 )
-from shmbuf.support.arguments import MAX_BYTES
+from shmbuf.support.arguments import MAX_BYTES, ValueObject
 
 FILE_ALIGNMENT = 4096
 LARGEST_PAGE = 64 << 10
@@ -94,8 +94,8 @@ class EarlierFormat(CorruptSegment):
     """Peers of different formats never share an arena."""
 
 
-@dataclass(frozen=True)
-class BufferLayout:
+@dataclass(frozen=True, eq=False, repr=False)
+class BufferLayout(ValueObject):
     """Where one buffer lies in its arena, and what it takes."""
 
     spec: Spec
@@ -159,8 +159,8 @@ class BufferLayout:
         return most - missing, most
 
 
-@dataclass(frozen=True)
-class Layout:
+@dataclass(frozen=True, eq=False, repr=False)
+class Layout(ValueObject):
     """Where everything lies in an arena."""
 
     specs: Specs

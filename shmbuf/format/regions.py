@@ -1,7 +1,5 @@
 """Regions of an arena, and how a kind of buffer asks for its own."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 

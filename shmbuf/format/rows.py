@@ -1,7 +1,5 @@
 """How a replay buffer's fields are packed into rows, and where each comes from in a sample."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The layouts of rings, weights, exchanges and double buffers, and of the fields in their slots."""
 
-from __future__ import annotations
-
 from typing import NamedTuple, cast
 
 from shmbuf.format.regions import (

@@ -1,7 +1,5 @@
 """The regions that let rows change after they were added: mutable fields and shared priorities."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from shmbuf.format import words

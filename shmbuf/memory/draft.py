@@ -7,7 +7,6 @@ import errno
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 from shmbuf import _native
 from shmbuf.budget.admission import Admission
@@ -89,7 +88,7 @@ def draft(
     layout = admission.layout
     header = Header(keep, layout.file_bytes, time.time_ns(), os.urandom(16), layout.description)
     if continued:
-        header = replace(header, created_ns=continued.created_ns, uuid=continued.uuid)
+        header = header._replace(created_ns=continued.created_ns, uuid=continued.uuid)
     anonymous = layout.backing == "anonymous"
     temporary = _temporary_name(address.directory, PENDING_PREFIX if anonymous else DRAFT_PREFIX)
     registration = cleanup.register(header.uuid, None if keep else address, temporary)
@@ -100,7 +99,7 @@ def draft(
                 descriptor, path = stack.enter_context(_draft_file(temporary))
                 os.ftruncate(descriptor, layout.file_bytes)
                 if anonymous:
-                    header = replace(header, anonymous=system_v.new_record(layout.segment_bytes))
+                    header = header._replace(anonymous=system_v.new_record(layout.segment_bytes))
                     mapping, header = stack.enter_context(
                         _pending_segment(temporary, path, descriptor, header)
                     )

@@ -1,7 +1,5 @@
 """Arenas' names, and opening and removing the files that have them."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import io
@@ -9,8 +7,8 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 import posix_ipc
 
@@ -56,8 +54,7 @@ def names_in(directory: str, prefix: str = PREFIX) -> list[str]:
     return sorted(entry.removeprefix(prefix) for entry in entries if entry.startswith(prefix))
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     directory: str
     name: str
     prefix: str = PREFIX

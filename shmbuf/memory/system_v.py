@@ -12,7 +12,6 @@ import contextlib
 import errno
 import os
 import zlib
-from dataclasses import replace
 
 from shmbuf import _native
 from shmbuf.errors import ShmbufError
@@ -72,7 +71,7 @@ def create(descriptor: int, header: Header) -> tuple[_native.Mapping, Header]:
         ) from None
     memoryview(mapping)[: len(header.uuid)] = header.uuid
     mapping.overlay_file(header.segment_bytes)
-    return mapping, replace(header, anonymous=record._replace(id=segment_id))
+    return mapping, header._replace(anonymous=record._replace(id=segment_id))
 
 
 def attach(

@@ -6,8 +6,6 @@ has a handle of, and whether it has only looked at statistics. A waiter reports 
 the hints are clear. It waits longer if they are weak, or if another process may still be starting.
 """
 
-from __future__ import annotations
-
 import math
 import os
 import time

@@ -1,7 +1,5 @@
 """Works out from `Episodes` which step of a window each of a replay buffer's fields comes from."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

@@ -15,6 +15,7 @@ from shmbuf.spec.foreign import dtype_name, to_mapping, to_numpy
 from shmbuf.support.arguments import (
     MAX_BYTES,
     FrozenMap,
+    ValueObject,
     flag,
     label,
     real_number,
@@ -41,8 +42,8 @@ Path: TypeAlias = tuple[str, ...]
 Fields: TypeAlias = Mapping[str, "Field | Fields"]
 
 
-@dataclass(frozen=True, init=False)
-class Field:
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Field(ValueObject):
     """The shape and dtype of one named value, such as an observation or a reward.
 
     A spec takes a dict of fields, and such dicts can be nested. A nested dict is called a group.

@@ -1,7 +1,5 @@
 """What the names of a replay buffer's fields say about the step that each one describes."""
 
-from __future__ import annotations
-
 import functools
 import re
 from enum import Enum

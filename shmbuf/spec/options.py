@@ -10,6 +10,7 @@ from shmbuf.errors import SchemaError
 from shmbuf.spec.foreign import to_mapping
 from shmbuf.support.arguments import (
     FrozenMap,
+    ValueObject,
     flag,
     label,
     one_of,
@@ -24,8 +25,8 @@ MAX_SAMPLERS = 64
 MAX_THREADS = 64
 
 
-@dataclass(frozen=True, kw_only=True)
-class Episodes:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Episodes(ValueObject):
     """Tells a replay buffer where episodes end, for n-step returns, sequences and frame stacks.
 
     Each name is that of a field or of a group of fields, with "/" between the levels.
@@ -116,8 +117,8 @@ def _entries(option: str, mapping: object, example: str) -> list[tuple[str, obje
     return [(label(f"a name in {option}", key), value) for key, value in entries.items()]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Priority:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Priority(ValueObject):
     """Turns on prioritized sampling in a replay buffer.
 
     A row is drawn in proportion to ``(abs(priority) + epsilon) ** alpha``. A new row gets the
@@ -150,8 +151,8 @@ class Priority:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pacing:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Pacing(ValueObject):
     """Holds a replay buffer to a fixed replay ratio, by making the faster side wait.
 
     The number of rows sampled follows ``samples_per_insert * (rows added - min_size)``.

@@ -1,7 +1,5 @@
 """Finds the fields that are others' next values, such as ``next_obs``, from their names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 

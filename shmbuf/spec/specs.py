@@ -24,6 +24,7 @@ from shmbuf.spec.options import MAX_THREADS, MAX_WINDOW, OPTION_TYPES, Episodes,
 from shmbuf.spec.shares import checked_shares
 from shmbuf.support.arguments import (
     MAX_BYTES,
+    ValueObject,
     flag,
     label,
     one_of,
@@ -42,7 +43,7 @@ MAX_COMPRESSED_STEP_BYTES = 512 << 20  # so that a block of the log is under 4 G
 KINDS: dict[str, type[Spec]] = {}
 
 
-class Spec:
+class Spec(ValueObject):
     """The description of one buffer. A subclass names its kind, as files and reports spell it."""
 
     def __init_subclass__(cls, kind: str = "") -> None:
@@ -50,7 +51,7 @@ class Spec:
             KINDS[kind] = cls
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ReplaySpec(Spec, kind="replay"):
     """Describes a replay buffer, which holds the newest rows that its writers have added.
 
@@ -190,7 +191,7 @@ class ReplaySpec(Spec, kind="replay"):
             raise SchemaError(max_bytes_problem(self, math.ceil(enough)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class BatchSpec(Spec, kind="batches"):
     """Describes a double buffer, which samples a replay buffer in the background.
 
@@ -273,7 +274,7 @@ class BatchSpec(Spec, kind="batches"):
             raise SchemaError(f"{option} is for sequences: give length too")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class RingSpec(Spec, kind="ring"):
     """Describes a ring: a queue of rollouts, which are written and read without a copy.
 
@@ -346,7 +347,7 @@ class RingSpec(Spec, kind="ring"):
         settle(self, envs=envs, steps=steps)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class WeightsSpec(Spec, kind="weights"):
     """Describes a set of arrays, such as a policy's parameters, whose newest version is shared.
 
@@ -369,7 +370,7 @@ class WeightsSpec(Spec, kind="weights"):
         _check_size("two copies", 2, self.fields)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ExchangeSpec(Spec, kind="exchange"):
     """Describes an exchange, on which clients send requests and one server replies.
 

@@ -1,4 +1,4 @@
-"""Checks of single arguments, which return the value in its plain Python form."""
+"""Checks of single arguments, and the immutable objects that keep the checked values."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numbers
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -122,6 +122,31 @@ def settle(frozen: object, **values: object) -> None:
     """Stores checked values on a frozen dataclass, from its ``__post_init__``."""
     for name, value in values.items():
         object.__setattr__(frozen, name, value)
+
+
+class ValueObject:
+    """Gives a frozen dataclass the usual ``==``, hash and repr, which go by its fields.
+
+    Declare the class with ``eq=False, repr=False``. Otherwise `dataclasses` compiles those three
+    methods for each class, and every actor pays for that when it imports shmbuf.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def _values(self) -> tuple[object, ...]:
+        return tuple([getattr(self, name) for name in self.__dataclass_fields__])
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        return self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash(self._values())
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={getattr(self, name)!r}" for name in self.__dataclass_fields__)
+        return f"{type(self).__qualname__}({', '.join(shown)})"
 
 
 class FrozenMap(Mapping[str, _Value]):

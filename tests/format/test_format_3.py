@@ -76,7 +76,7 @@ def test_regions_that_overlap_or_are_too_small_are_refused(change):
 
 def test_a_later_format_is_refused_but_can_be_collected(shm_dir):
     with shmbuf.allocate("now", SPECS), open(os.path.join(shm_dir, "shmbuf.now"), "rb") as file:
-        later = dataclasses.replace(read_header(file.fileno()), version=99, description=b"?")
+        later = read_header(file.fileno())._replace(version=99, description=b"?")
     with open(os.path.join(shm_dir, "shmbuf.later"), "wb") as file:
         file.write(later.encode())
     with pytest.raises(CorruptSegment, match=r"format 99.*upgrade shmbuf"):

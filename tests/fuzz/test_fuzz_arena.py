@@ -1,6 +1,5 @@
 """A damaged arena gives a result or one of shmbuf's errors."""
 
-import dataclasses
 import os
 import struct
 import zlib
@@ -110,7 +109,7 @@ def test_description_with_a_valid_checksum(shm_dir, image, kind):
 
     def case(chance):
         description = fuzzing.garbled_description(chance, header.description)
-        start = dataclasses.replace(header, description=description).encode()
+        start = header._replace(description=description).encode()
         lay_out(shm_dir, start + image[len(start) :])
         with clear_error(), shmbuf.attach("fuzzed") as arena:
             arena.stats()

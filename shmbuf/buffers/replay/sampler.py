@@ -1,7 +1,5 @@
 """The reader's side of a replay buffer: its options and seeds, and the waits around a draw."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Iterator, Set
