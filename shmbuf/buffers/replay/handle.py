@@ -1,9 +1,12 @@
-"""The replay buffer, as its writers and readers use it."""
+"""The replay buffer, as its writers and readers use it.
+
+Most calls go straight to the native code. When that declines one, `writer` checks the rows to add,
+and `drawing` checks the arguments of a sample and waits for it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from itertools import compress
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,17 +15,16 @@ from shmbuf import _native
 from shmbuf.buffers import values
 from shmbuf.buffers.base import Handle
 from shmbuf.buffers.batch import Batch
+from shmbuf.buffers.replay.drawing import draw_batch, draw_episodes
 from shmbuf.buffers.replay.ids import id_vector
 from shmbuf.buffers.replay.sampler import Options, seeds
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.buffers.replay.writer import Addition, require_priorities
 from shmbuf.errors import SchemaError
-from shmbuf.format import words
 from shmbuf.peers.arena_ref import ArenaRef
-from shmbuf.spec.fields import for_each_step, leaves, nest, path_name
-from shmbuf.spec.specs import ReplaySpec, check_pacing
-from shmbuf.support.arguments import real_number, whole_number
+from shmbuf.spec.specs import ReplaySpec
+from shmbuf.support.arguments import whole_number
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.locks import importing
 
@@ -387,48 +389,16 @@ class Replay(Handle, _native.Adder):
         if type(result) is tuple:
             batch = Batch(*result)
         else:
-            batch = self._sample_slowly(batch_size, (stream, seed), options, beta, out, timeout)
+            state, batch_size = self._state(), whole_number("batch_size", batch_size)
+            if self._seeds is not stream:  # this is a forked child, with seeds of its own
+                seed = next(self._seeds)
+            is_repeat = self._last_size == batch_size
+            batch = draw_batch(state, batch_size, seed, options, beta, out, timeout, is_repeat)
+            self._native_storage = None if state.spec.pacing else state.storage.native
+            self._last_size = batch_size
         if type(out) is Batch:
             out._take_extras(batch)
         return batch
-
-    def _sample_slowly(
-        self,
-        batch_size: int,
-        seeded: tuple[Iterator[int], int],
-        options: Options,
-        beta: float | None,
-        out: Mapping[str, Any] | None,
-        timeout: float | None,
-    ) -> Batch:
-        state, batch_size = self._state(), whole_number("batch_size", batch_size)
-        seed = seeded[1] if self._seeds is seeded[0] else next(self._seeds)
-        native, arrays = state.storage.native, out._fields if type(out) is Batch else out
-
-        def attempt(checked_peers: bool = True) -> tuple[Any, ...] | int:
-            nonlocal arrays
-            result = native.sample(batch_size, seed, options, beta, arrays, checked_peers, timeout)
-            if result == _native.NEEDS_CONVERSION:
-                arrays = _checked_outputs(state, out, batch_size, options)
-                result = native.sample(
-                    batch_size, seed, options, beta, arrays, checked_peers, timeout
-                )
-            return result
-
-        if self._last_size == batch_size and (
-            drawn := state.sampler.draw_at_once(attempt, batch_size)
-        ):
-            return Batch(*drawn)
-        deadline = Deadline(timeout)
-        beta = None if beta is None else real_number("beta", beta, 0, 1)
-        check_pacing(state.spec, batch_size)
-        if out is not None and not state.sampler.reached_min_size:
-            arrays = _checked_outputs(state, out, batch_size, options)  # before any wait
-        if options.by_priority:
-            state.sampler.own_priorities()
-        drawn = self._draw(state, attempt, batch_size, deadline, options)
-        self._native_storage, self._last_size = None if state.spec.pacing else native, batch_size
-        return Batch(*drawn)
 
     def _remember(self, given: tuple[Any, ...], options: Options) -> None:
         """Caches checked options, so that later calls with the same arguments skip the checks."""
@@ -436,19 +406,6 @@ class Replay(Handle, _native.Adder):
             self._known_options.clear()
         if all(type(part) in _CONSTANTS or isinstance(part, np.number) for part in given):
             self._known_options[given] = options
-
-    def _draw(
-        self,
-        state: ReplayState,
-        attempt: Any,
-        rows: int,
-        deadline: Deadline,
-        options: Options | None = None,
-    ) -> Any:
-        try:
-            return state.sampler.draw(attempt, rows, deadline, options=options)
-        finally:
-            state.tell_of_findings()
 
     def sample_episodes(self, min_steps: int, *, timeout: float | None = None) -> list[Batch]:
         """Draws whole episodes, with replacement, until they have enough steps together.
@@ -467,33 +424,7 @@ class Replay(Handle, _native.Adder):
             ShmbufError: The same errors as `sample`.
         """
         state, min_steps = self._state(), whole_number("min_steps", min_steps)
-        state.sampler.check_sampling(n_step=1, sequences=True, beta=None)
-        check_pacing(state.spec, min_steps)
-        storage, deadline = state.storage, Deadline(timeout)
-        episodes: list[Batch] = []
-
-        def attempt() -> list[Batch] | int:
-            state.sampler.check_continuity(whole_episodes=True)
-            steps = sum(len(episode.ids) for episode in episodes)
-            while steps < min_steps:
-                chosen = storage.native.choose_episodes(
-                    next(self._seeds), min_steps - steps, deadline.left
-                )
-                if isinstance(chosen, int):
-                    return chosen
-                for _ in chosen[1:]:  # the native call has used one seed for each episode
-                    next(self._seeds)
-                for first_id, length in chosen:
-                    episode = storage.fetch(storage.episode_ids(first_id, length), None, deadline)
-                    if len(episode.ids) < length:
-                        return _native.OVERTAKEN
-                    episodes.append(episode)
-                    steps += length
-            state.control.add(words.DELIVERED, steps)
-            return episodes
-
-        self._draw(state, attempt, min_steps, deadline)
-        return episodes
+        return draw_episodes(state, min_steps, self._seeds, timeout)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> int:
         """Sets the priorities of rows.
@@ -631,21 +562,3 @@ class Replay(Handle, _native.Adder):
 def _names(fields: object) -> object:
     """Turns a list of names into a tuple, so that it can be a key of the cache of options."""
     return tuple(fields) if type(fields) is list and fields else fields
-
-
-def _checked_outputs(
-    state: ReplayState, out: object, count: int, options: Options
-) -> dict[str, Any]:
-    leading = (count, options.burn_in + options.length) if options.length else (count,)
-    fields, arrays = dict(leaves(state.storage.sampled_fields(options.picked))), []
-    for column in compress(state.storage.form.columns, options.along or b""):
-        fields[column.path] = for_each_step(column.sampled, options.n_step)
-    try:
-        given = list(values.matched(nest(fields.items()), out))
-    except SchemaError as error:
-        raise SchemaError(f"out must have the fields that fields= picks, or all: {error}") from None
-    for path, field, value in given:
-        if not (array := values.destination(path, field, value, leading)).flags.carray:
-            raise SchemaError(f"out[{path_name(path)!r}] must be C-contiguous and aligned")
-        arrays.append((path, array))
-    return nest(arrays)
