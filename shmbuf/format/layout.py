@@ -32,29 +32,22 @@ from shmbuf.format.geometry import (
     holes,
     index_of,
     is_possible,
-    tables_bytes,
-    tree_levels,
 )
 from shmbuf.format.header import ANONYMOUS_BYTES, HEADER_BYTES, Header
 from shmbuf.format.regions import (
-    CACHE_LINE,
     REGION_ALIGNMENT,
-    ROLE_TABLE_BYTES,
     Needs,
     Region,
     place,
 )
-from shmbuf.format.rows import RowFormat, round_up, row_format, worst_log_bytes
+from shmbuf.format.replay_needs import replay_needs
+from shmbuf.format.rows import round_up, row_format
 from shmbuf.format.slots import batches_needs, exchange_needs, ring_needs, weights_needs
-from shmbuf.format.updates import samplers_of, update_sizes
 from shmbuf.format.words import (
-    BLOCK_BYTES,
     CONTROL_BYTES,
     FINDINGS_BYTES,
-    LANE_BYTES,
     NOTE_BYTES,
     PEER_BYTES,
-    PENDING_HEAD_BYTES,
 )
 from shmbuf.spec.cross_checks import checked_specs
 from shmbuf.spec.specs import (
@@ -67,9 +60,7 @@ from shmbuf.spec.specs import (
     Specs,
     WeightsSpec,
     is_elastic,
-    least_rows,
     max_bytes_problem,
-    usable_rows,
 )
 from shmbuf.support.arguments import MAX_BYTES, ValueObject
 
@@ -80,13 +71,10 @@ Backing = Literal["shm", "anonymous"]
 
 # Slack for the pages that a buffer's holes lose to alignment, which depends on where it is placed.
 _PAGES_SHARED_BYTES = 32 << 10
-_ROWS_RECORD_BYTES = 4 << 20
-_ROW_EXTRA_BYTES = 32  # a saved row's flags and priorities, and the indices that saving works with
 _CACHE_REGIONS = {
     *("cache_blocks", "cache_tables", "reserved_cache_blocks", "rows", "final_offsets"),
     *("log", "log_blocks", "reserved_log_blocks"),
 }
-_CELLS_PER_MARK = 16  # in the region "changed"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -234,9 +222,9 @@ def _needs_within(spec: Spec, specs: Specs, room_bytes: int, stored: Stored | No
     while True:  # a larger max_bytes needs larger tables, so repeat until one suffices
         if stored:
             cache = cache_of(tried, form, stored, room_bytes)
-            needs = _replay_needs(tried, specs, index_of(tried, form, stored), cache)
+            needs = replay_needs(tried, specs, index_of(tried, form, stored), cache)
         else:
-            needs = _replay_needs(tried, specs, geometry_of(tried, form, room_bytes))
+            needs = replay_needs(tried, specs, geometry_of(tried, form, room_bytes))
         if spec.max_bytes is None:
             return needs
         alone = _buffer_layout(tried, 0, needs, *place(_buffer_sizes(needs)))
@@ -349,7 +337,7 @@ def _stored_needs(spec: Spec, specs: Specs, stored: Mapping[str, Any]) -> Needs:
         cache = Cache(_stored_geometry(plain), operator.index(plain["unwritten_bytes"]))
     if not is_possible(geometry, spec, row_format(spec.fields, spec.episodes), cache):
         raise CorruptSegment("its blocks do not suit its buffers")
-    return _replay_needs(spec, specs, geometry, cache)
+    return replay_needs(spec, specs, geometry, cache)
 
 
 def _stored_regions(
@@ -374,105 +362,6 @@ def needs_of(spec: Spec, specs: Specs) -> Needs:
 
 needs_of.register(BatchSpec, batches_needs)
 needs_of.register(ExchangeSpec, exchange_needs)
+needs_of.register(ReplaySpec, replay_needs)
 needs_of.register(RingSpec, ring_needs)
 needs_of.register(WeightsSpec, weights_needs)
-
-
-@needs_of.register
-def _replay_needs(
-    spec: ReplaySpec, specs: Specs, geometry: Geometry | None = None, cache: Cache | None = None
-) -> Needs:
-    form = row_format(spec.fields, spec.episodes)
-    geometry = geometry or geometry_of(spec, form)
-    in_memory = cache.geometry if cache else geometry
-    rows, once = geometry.rows, bool(form.final_bytes)
-    pending = PENDING_HEAD_BYTES + round_up(spec.envs_per_writer * form.pending_bytes, CACHE_LINE)
-    sizes = {
-        "writers": 8 * spec.writers,
-        "readers": ROLE_TABLE_BYTES,
-        "lanes": LANE_BYTES * spec.writers,
-        "pending": 2 * pending * spec.writers * once,
-        "blocks": BLOCK_BYTES * geometry.blocks,
-        "tables": tables_bytes(spec, geometry),
-        "reserved_blocks": round_up(geometry.blocks, 64) // 8,
-        "reserved_log_blocks": round_up(in_memory.log_blocks, 64) // 8,
-        "log_blocks": BLOCK_BYTES * in_memory.log_blocks,
-        **(_store_sizes(spec, form, rows, in_memory) if cache else {}),
-        "flags": rows,
-        "verdicts": rows,
-        "first_priorities": 4 * rows if spec.priority else 0,
-        "tree": 4 * sum(tree_levels(rows)) * samplers_of(spec),
-        "final_offsets": 8 * in_memory.rows * once,
-        "log": in_memory.log_block_bytes * in_memory.log_blocks,
-        **update_sizes(spec, form, rows),
-        "rows": form.row_bytes * in_memory.rows,
-    }
-    least = least_rows(spec)
-    if cache:
-        rows = least = min(geometry.lane_rows, in_memory.least_blocks * in_memory.block_rows)
-    elif not is_elastic(spec):
-        rows = usable_rows(spec)
-    else:
-        rows = least if form.compressed else geometry.least_blocks * geometry.block_rows
-    payload = sum(
-        column.field.nbytes * (least if column.compressed else rows)
-        for column in form.columns
-        if column.in_row
-    )
-    saved = min(geometry.lane_rows, saved_together(spec, form))
-    return Needs(
-        sizes,
-        payload,
-        (rows, "rows"),
-        spec.writers,
-        private_bytes=_writers_heap(spec, form),
-        private_to="writers",
-        record_bytes=saved * _saving_bytes_per_row(form),
-        geometry=geometry,
-        learners=max(1, samplers_of(spec)),
-        cache=cache,
-    )
-
-
-def _store_sizes(spec: ReplaySpec, form: RowFormat, rows: int, cache: Geometry) -> dict[str, int]:
-    """The regions that only a buffer with a store has. Its index has room for ``rows``."""
-    return {
-        "cache_blocks": BLOCK_BYTES * cache.blocks,
-        "cache_tables": tables_bytes(spec, cache),
-        "reserved_cache_blocks": round_up(cache.blocks, 64) // 8,
-        "changed": -(-rows // _CELLS_PER_MARK),
-        "changed_updates": rows * any(column.field.mutable for column in form.columns),
-        "locations": 8 * rows,
-    }
-
-
-def _writers_heap(spec: ReplaySpec, form: RowFormat) -> int:
-    """Returns the private memory of one writer.
-
-    That is its last step's next observations and, with compression, each env's keys and some
-    scratch.
-    """
-    expected = sum(
-        column.field.nbytes for column in form.columns if column.compared and column.in_row
-    )
-    sizes = [column.field.nbytes for column in form.compressed if column.in_row]
-    scratch = 5 * max(sizes, default=0)  # with a sampler's
-    return spec.envs_per_writer * (expected + 3 * sum(sizes)) + scratch
-
-
-def saved_together(spec: ReplaySpec, form: RowFormat) -> int:
-    """The most rows in one record of a snapshot."""
-    step_bytes = (
-        form.row_bytes + form.final_bytes + _ROW_EXTRA_BYTES + worst_log_bytes(form)[0]
-    ) * spec.envs_per_writer
-    return max(1, _ROWS_RECORD_BYTES // step_bytes) * spec.envs_per_writer
-
-
-def _saving_bytes_per_row(form: RowFormat) -> int:
-    logged = worst_log_bytes(form)[0] + 4 * _ROW_EXTRA_BYTES * len(form.compressed)
-    return (
-        logged
-        + form.row_bytes
-        + form.final_bytes
-        + _ROW_EXTRA_BYTES * (3 if form.final_bytes else 1)
-    )

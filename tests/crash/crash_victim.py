@@ -22,6 +22,7 @@ PACKAGE = os.path.dirname(shmbuf.__file__) + os.sep
 _PURE = (
     *("spec/", "budget/", "format/layout", "format/rows", "format/description", "buffers/values"),
     *("support/text", "support/progress", "support/arguments", "support/sizes", "buffers/checks"),
+    "format/replay_needs",
 )
 _PURE = tuple(PACKAGE + part for part in _PURE)
 

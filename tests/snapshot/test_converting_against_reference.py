@@ -12,7 +12,7 @@ import pytest
 
 import shmbuf
 from shmbuf import Episodes, Field, Priority, ReplaySpec
-from shmbuf.format import geometry, layout
+from shmbuf.format import geometry, replay_needs
 from shmbuf.format.rows import row_format
 from shmbuf.persistence.replay import conversion, placement, saved_rows
 
@@ -283,7 +283,7 @@ def test_drawn_histories_restore_into_drawn_specs(seeds, tmp_path, monkeypatch, 
     for seed in seeds:
         rng = np.random.default_rng(seed)
         # So that small buffers have many records, chunks and pieces too.
-        monkeypatch.setattr(layout, "_ROWS_RECORD_BYTES", int(rng.choice([1, 900, 1 << 20])))
+        monkeypatch.setattr(replay_needs, "_ROWS_RECORD_BYTES", int(rng.choice([1, 900, 1 << 20])))
         monkeypatch.setattr(conversion, "_CHUNK_BYTES", int(rng.choice([1, 900, 1 << 20])))
         monkeypatch.setattr(placement, "_LEAST_STEPS", int(rng.choice([1, 256])))
         monkeypatch.setattr(saved_rows, "_SMALL_STEP_BYTES", int(rng.choice([1, 100, 8192])))

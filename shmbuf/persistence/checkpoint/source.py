@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shmbuf.buffers.replay.row_range import RowRange, lane_ranges, rows_of_one_age
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.format import words
-from shmbuf.format.layout import saved_together
+from shmbuf.format.replay_needs import saved_together
 from shmbuf.format.snapshot import Record, RecordReader, RowCounts
 from shmbuf.format.updates import samplers_of
 from shmbuf.peers.session import Session

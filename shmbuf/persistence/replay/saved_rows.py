@@ -29,7 +29,7 @@ from shmbuf.buffers.replay.storage import require_lz4
 from shmbuf.buffers.values import field_view
 from shmbuf.format import words
 from shmbuf.format.geometry import geometry_of
-from shmbuf.format.layout import saved_together
+from shmbuf.format.replay_needs import saved_together
 from shmbuf.format.rows import Column, row_format, worst_log_bytes
 from shmbuf.format.snapshot import Kind, Record, RecordReader, require
 from shmbuf.persistence.replay.log_entries import SavedEntries, skip_entries

@@ -18,7 +18,7 @@ from shmbuf.buffers.replay.sampler import WAIT_REASONS
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.format import words
-from shmbuf.format.layout import saved_together
+from shmbuf.format.replay_needs import saved_together
 from shmbuf.format.snapshot import Kind, Record, RecordWriter
 from shmbuf.format.updates import samplers_of
 from shmbuf.persistence.replay.log_entries import span_table
