@@ -108,7 +108,7 @@ def read_runs(replay: Replay) -> Iterator[Run]:
     most = max(1, _RUN_BYTES // max(step_bytes, 8 * envs)) * envs
     for whole in ranges_by_age(storage, most):
         lane, start, end = whole.lane, whole.start, whole.stop
-        # Before the rows, whose copy validates the flags.
+        # Read the flags before the rows, so that the check after copying the rows covers them too.
         breaks = {start + place for place in _breaks(storage, lane, start, end)}
         for first, last in pairwise(sorted({start, *breaks, end})):
             run = RowRange(storage, lane, first, last)
@@ -134,7 +134,7 @@ def _breaks(storage: ReplayStorage, lane: int, start: int, stop: int) -> list[in
     ended = flags[:-1] & (words.ROW_ENDS | words.ROW_BREAKS) == words.ROW_ENDS
     going_on = ~ended & (flags[:-1] & words.ROW_INVALID == 0)
     if any(column.compared for column in storage.form.columns):
-        going_on &= flags[1:] & words.ROW_JUMPS == 0  # adding the rows finds those again
+        going_on &= flags[1:] & words.ROW_JUMPS == 0  # `add` will find these jumps again by itself
     steps = np.flatnonzero((flags[1:] & words.ROW_CUT != 0).all(1) & going_on.any(1))
     return [(int(step) + (start == 0)) * envs for step in steps]
 
@@ -260,7 +260,7 @@ def local_state(
 def current_limits(
     directory: str | os.PathLike[str] | None = None, *, only_pretended: bool = False
 ) -> tuple[Limit, ...]:
-    """Reads the limits that an arena would be held against, without making a plan.
+    """Reads the limits that would apply to an arena, without making a plan.
 
     Args:
         directory: The tmpfs that the arena would be on, as for `shmbuf.allocate`.
@@ -283,7 +283,7 @@ def atomic_write(path: str | os.PathLike[str]) -> AbstractContextManager[BinaryI
         A context manager that gives the open file.
 
     Raises:
-        ShmbufError: The file cannot be written, or is on a tmpfs and would pass a memory limit.
+        ShmbufError: The file cannot be written, or is on a tmpfs and would exceed a memory limit.
     """
     return _atomic_write(path, room_for_snapshot, room_for_dirty_cache())
 
@@ -320,7 +320,7 @@ def write_nan_dump(
         The path of the dump, which is an ``.npz`` file.
 
     Raises:
-        OSError: The file cannot be written, or is on a tmpfs and would pass a memory limit.
+        OSError: The file cannot be written, or is on a tmpfs and would exceed a memory limit.
     """
     evidence = Evidence(
         step=step,

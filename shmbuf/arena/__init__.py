@@ -1,1 +1,1 @@
-"""Arenas as users hold them: allocating, attaching, statistics and upkeep."""
+"""The `Arena`: allocating it, attaching to it, its statistics, and its owner's threads."""

@@ -19,7 +19,7 @@ def kept_arena(address: Address) -> Session | None:
     try:
         segment = Segment.open(address)
     except (NotFound, CorruptSegment) as error:
-        if type(error) is OutOfReach:  # another user's file is for `free_name` to explain
+        if type(error) is OutOfReach:  # `free_name` raises the error for another user's file
             raise
         return None
     return Session(segment) if segment.header.kept else None

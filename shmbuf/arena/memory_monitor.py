@@ -37,8 +37,8 @@ _log = logging.getLogger("shmbuf")
 # is shrinking fast.
 LOW_SHARE, FALLING_SHARE = 0.10, 0.25
 _SOON_SECONDS, _TREND_SECONDS, _QUIET_SECONDS = 60.0, 10.0, 300.0
-# The search for new limits may use this share of a core. The pause between searches is chosen to
-# that end, within these bounds.
+# The search for new limits may use this share of a core. The pause between searches follows from
+# that, within these bounds.
 _SEARCH_SHARE, _SEARCH_PAUSE_SECONDS = 0.001, (2.0, 60.0)
 _FLOOR_DIVISOR = 10
 

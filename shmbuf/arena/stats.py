@@ -1,4 +1,4 @@
-"""What an arena can say about itself: its buffers' counters, its guard and its peers."""
+"""An arena's statistics: its buffers' counters, its guard and its peers."""
 
 from __future__ import annotations
 

@@ -167,7 +167,7 @@ class StepTracker:
         )
 
     def _elastic_figures(self) -> dict[str, Any]:
-        with contextlib.suppress(ShmbufError):  # the arena's end is not the loop's
+        with contextlib.suppress(ShmbufError):  # the loop goes on even if the arena has closed
             if self._arena is not None and _any_yields(self._arena):
                 buffers = [each for each in self._arena.stats().buffers.values() if each.limited_by]
                 return {

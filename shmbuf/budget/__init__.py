@@ -1,1 +1,1 @@
-"""Reads the memory limits, holds specs against them, and says what to do when they do not fit."""
+"""Reads the memory limits, checks specs against them, and says what to do when they do not fit."""

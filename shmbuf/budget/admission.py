@@ -43,8 +43,8 @@ class Admission:
     def _refuses(self, limit: Limit, reserved_bytes: int = 0) -> bool:
         """Whether the limit rules the arena out.
 
-        ``over_budget="warn"`` overrides only memory limits. Past any other, reserving is sure to
-        fail.
+        ``over_budget="warn"`` overrides only memory limits. Beyond any other limit, reserving would
+        certainly fail.
         """
         if self._at_own_risk and limit.kind == "memory":
             return False

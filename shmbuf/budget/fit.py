@@ -26,7 +26,7 @@ from shmbuf.spec.specs import (
 from shmbuf.support.arguments import MAX_BYTES, one_of
 from shmbuf.support.text import listing, suggestion
 
-# Under the share at which a plan warns, so that the answer stays quiet when headroom drifts.
+# Below the share at which a plan warns, so that a small change of headroom causes no warning.
 DEFAULT_SHARE = 0.75
 # An estimate of the heaps can be wrong, so it never squeezes the arena out altogether.
 _MOST_FOR_HEAPS = 0.75

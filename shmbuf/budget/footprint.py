@@ -27,7 +27,7 @@ from shmbuf.support.sizes import MIB, Size, parse_reserve
 
 GUARD_BYTES = 32 * MIB
 CLEANUP_BYTES = 4 * MIB
-# Whichever peer makes the dump: its spool, the pieces in flight, its modules, and unwritten cache.
+# What making the dump costs: its spool, the pieces being copied, imports, and dirty page cache.
 DUMP_BYTES = 16 * MIB
 _HUGE_PAGE = 2 * MIB
 _MARGIN_BYTES = 2 * MIB  # the owner's objects and thread, and the kernel's lagging counters
@@ -35,7 +35,7 @@ DRIFT_BYTES = _MARGIN_BYTES // 2
 # Attaching, adding and sampling make a forked worker copy 2.1 MiB of its parent's pages.
 _MARGIN_BYTES_PER_WORKER = 9 * MIB // 4
 _SAVING_BYTES = 2 * MIB  # besides its staging buffer: imports, and a little dirty page cache
-# A buffer maps enough addresses to grow on if its limit is raised, up to this many times.
+# A buffer maps enough addresses to keep growing if its limit is raised by up to this factor.
 _RAISED = 4
 _MOST_LAYOUTS = 4
 
@@ -94,7 +94,7 @@ class Footprint:
                 "arena file" if usage.backing == "shm" else "anonymous arena", self.file_bytes, True
             ),
             Part("page index", page_index_bytes(self.file_bytes), False),
-            # Eight bytes a page in each process. Huge pages save them, but are never promised.
+            # Eight bytes a page in each process. Huge pages need fewer, but we may not get any.
             Part("page tables", attached * (self.file_bytes * 8 // mmap.PAGESIZE), False),
             Part("private staging", staging, False),
             Part("disk buffers", scratch_bytes(specs) if self.disk else 0, False),

@@ -34,7 +34,7 @@ class Cushion(NamedTuple):
             if percent:
                 return cls(0, float(percent[1]) / 100)
             raise SchemaError(
-                f"cushion={cushion!r:.100} is no share that leaves room; pass one from '0%' to "
+                f"cushion={cushion!r:.100} is not a usable share; pass one from '0%' to "
                 "below '100%', such as '10%', or a size, such as '512MiB'"
             )
         if (size := parse_size(cushion, "cushion")) < 1024 and str(cushion).strip() != "0":

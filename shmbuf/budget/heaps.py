@@ -22,7 +22,8 @@ INTERPRETER_BYTES = 32 * MIB
 # The least that a new interpreter with NumPy and shmbuf holds beyond a forked one. It is 15 MiB
 # with Python 3.11 and NumPy 2.
 _LEAST_INTERPRETER_BYTES = 10 * MIB
-# Importing takes 70 to 115 KiB a module, from NumPy to torch. Well past that, a heap holds data.
+# Importing takes 70 to 115 KiB a module, from NumPy to torch. A heap much larger than that holds
+# data.
 _MOST_BYTES_PER_MODULE = 160 << 10
 # Reference counts and the cycle collector write to this much of what a fork shares.
 _COPIED_SHARE = 0.15
@@ -182,7 +183,7 @@ def estimate_heaps(program: Program, processes: int, weights_bytes: int, elsewhe
             basis.append(f"the fork server takes {format_bytes(program.imports_bytes)}")
     if elsewhere:
         size = max(0, size + program.heap_bytes - processes * INTERPRETER_BYTES)
-        basis.append("less the bare interpreters, which the limit has as in use")
+        basis.append("minus the bare interpreters, which already count as in use")
     resident = learner + waiting * (working + weights_bytes + program.resident_bytes)
     return Heaps(max(size, least), tuple(basis), max(resident, least), least)
 

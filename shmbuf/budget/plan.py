@@ -1,4 +1,4 @@
-"""Holds specs against the limits, and gives a verdict or the largest specs that pass."""
+"""Checks specs against the limits, and gives a verdict or the largest specs that fit."""
 
 from __future__ import annotations
 
@@ -67,12 +67,12 @@ class Plan:
 
     Attributes:
         verdict: ``"ok"``, ``"warn"`` or ``"refuse"``, for what `allocate` would do. It warns above
-            80% of a limit's headroom, or if a limit that it cannot see for sure might be passed.
+            80% of a limit's headroom, or if a limit that it cannot see for sure might be exceeded.
         payload_bytes: The size of the fields' data alone.
         segment_bytes: The exact size of the arena's shared memory.
         memory_bytes: An estimate of all that counts against a memory limit, such as page tables and
             the guard's process. It includes a ``reserve`` that you gave, but not an estimated one.
-        limits: Each `Limit` that the arena was held against.
+        limits: Each `Limit` that was checked.
     """
 
     __module__ = "shmbuf"
@@ -109,7 +109,7 @@ class Plan:
         vars(self).update({"_possible": state.pop("_doubts", ()), **state})
 
     def _tight(self) -> list[Limit]:
-        """The limits that the plan comes near or passes, the tightest first."""
+        """The limits that the plan comes near or exceeds, the tightest first."""
         footprint = self._footprint
         tight = [
             limit
@@ -121,7 +121,7 @@ class Plan:
         return sorted(tight, key=lambda limit: not footprint.exceeds(limit))
 
     def _risks(self) -> list[str]:
-        """Returns a sentence for each hidden limit that the plan would pass."""
+        """Returns a sentence for each hidden limit that the plan would exceed."""
         footprint = self._footprint
         return [
             f"{reason}, the job needs {format_bytes(footprint.expected(limit))} of the "

@@ -150,7 +150,7 @@ def limit_dict(limit: Limit) -> dict[str, Any]:
 
 
 def strain_sentence(footprint: Footprint, limit: Limit, directory: str) -> str:
-    """Says how near the arena comes to the limit, or by how much it passes it."""
+    """Says how near the arena comes to the limit, or by how much it exceeds it."""
     if limit.name == FORBIDDEN:
         return f"An anonymous arena cannot be made: {limit.note} ({limit.source})."
     needed, headroom = footprint.needed(limit), limit.headroom_bytes or 0

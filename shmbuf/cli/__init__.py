@@ -43,7 +43,7 @@ class _Commands(click.Group):
 def _shmbuf() -> None:
     """Shared memory for async actor-learner RL trainers.
 
-    Exits with 0 for fine, 1 for refused or failed, and 2 for a wrong call.
+    Exits with 1 after a refusal or a failure, and with 2 after wrong arguments.
     """
 
 

@@ -41,5 +41,5 @@ def existing_directory(directory: str | None) -> str:
         raise NotFound(
             f"{resolved} is not a directory; give --directory the mount that holds the arenas"
         )
-    os.listdir(resolved)  # one that may not be read must not pass for an empty one
+    os.listdir(resolved)  # so that an unreadable directory does not look empty
     return resolved

@@ -36,8 +36,8 @@ _SHARE_OF_HEADROOM = 0.125
 def command(path: Path, env: int | None, picture: str | None, as_json: bool) -> None:
     """Say what in a NaN dump went bad first, or list and verify a store.
 
-    A dump is a nan_dump_*.npz file, or the directory whose latest dump is meant. For a store, it
-    reads every byte, and exits with 1 if any file is damaged.
+    A dump is a nan_dump_*.npz file, or a directory, which stands for its latest dump. For a store,
+    it reads every byte, and exits with 1 if any file is damaged.
     """
     if is_store(store := os.path.realpath(path.expanduser())):
         if env is not None or picture is not None:

@@ -91,5 +91,5 @@ def _state(state: State) -> tuple[str, ...]:
     rows = ", ".join(f"{printable(key)} {cut.head.held:,}" for key, cut in state.cuts.items())
     verdict = "DAMAGED" if state.problems else "whole"
     if dropped := sum(cut.dropped_rows for cut in state.cuts.values()):
-        verdict += f", but for {dropped:,} rows that were dropped for lack of room"
+        verdict += f", except for {dropped:,} rows that were dropped for lack of room"
     return str(_resume(state)), made, rows, verdict

@@ -50,7 +50,7 @@ class _Row:
 
 
 def _row(directory: str, file: ArenaFile, other_users: bool) -> _Row:
-    """It looks without joining, so that listing an arena does not keep it alive."""
+    """Describes one arena. It does not join it, so that listing does not keep it alive."""
     if (header := file.header) is None:
         return _Row(file.name, file.state, file.size, user_name(file.uid))
     backing = "anonymous" if header.anonymous else "shm"

@@ -170,7 +170,7 @@ def command(
     if not (elsewhere or settings) and (dead := sum(dead_arena_sizes(judged._directory))):
         note = f"Dead arenas hold {format_bytes(dead)}, which `allocate` or `shmbuf gc` will free."
         click.echo(f"\n{note}", err=True)
-    # Settings are for a job that does not exist yet, so this machine's verdict is beside the point.
+    # Settings are for a job that does not exist yet, so this machine's verdict does not matter.
     if judged.verdict == "refuse" and not settings:
         raise SystemExit(1)
 

@@ -14,8 +14,8 @@ _log = logging.getLogger("shmbuf")
 _PRIORITY_KEYS = ("alpha", "beta", *(f"prioritized_replay_{x}" for x in ("alpha", "beta", "eps")))
 _PACING = "pace the writers with ReplaySpec(pacing=shmbuf.Pacing(...))"
 _SEQUENCES = f"set 'replay_sequence_length' and 'replay_burn_in' in {SECTION}"
-# Keys that no spec follows, outside and inside the section. Each has the value at which it would
-# change nothing, and the advice to give for any other value.
+# Keys that shmbuf's specs cannot follow, outside and inside ``replay_buffer_config``. Each has the
+# value at which it would change nothing, and the advice to give for any other value.
 _UNUSED_OUTSIDE = {
     "training_intensity": (None, _PACING),
     "training_ratio": (None, _PACING),

@@ -222,7 +222,7 @@ class RecordReader:
         check_version(version)
         self.description = self._take(min(length, MAX_DESCRIPTION_BYTES))
         self._verify()
-        # A file that was cut short is told at once, and not after allocating and reading it all.
+        # Report a truncated file at once, and not after allocating and reading it all.
         tail = _peek(file, max(0, self.size - _BARE_RECORD_BYTES), _RECORD.size)
         if tail != _RECORD.pack(*Record(Kind.END, first=self.size)):
             raise CorruptSegment("it is cut short, or its end is damaged")
@@ -284,7 +284,7 @@ class RecordReader:
         return self._file.tell()
 
     def skip(self, count: int) -> None:
-        """Passes that many bytes, which the checksum covers all the same."""
+        """Skips that many bytes, but still adds them to the checksum."""
         scratch = np.empty(min(count, _SKIPPED_TOGETHER), np.uint8)
         for done in range(0, count, _SKIPPED_TOGETHER):
             self.read_into(scratch[: count - done])

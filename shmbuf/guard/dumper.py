@@ -138,7 +138,7 @@ class _Dumper:
 
         def settled() -> bool:
             with self.mutex:
-                self._attempt()  # each time, since the peer that was at it may have died
+                self._attempt()  # each time, since the peer that was making it may have died
             return not (_can_advance(self._segment) and _is_elsewhere(self._session))
 
         poll_while_dump_advances(self._segment, settled, _STALL_SECONDS)
@@ -157,7 +157,7 @@ class _Dumper:
             self._dumping = True
             if control.compare_exchange(words.DUMP_HOLDER, holder, session.ticket):
                 self._copy_and_write(read_settings(segment) or Guard())
-        except Exception as error:  # noted before the turn is free, or the next peer would try too
+        except Exception as error:  # record it before unlocking, or the next peer would try too
             if self._take_turn_to_write():
                 self._conclude({"error": f"{str(error) or repr(error):.1000}"})
         finally:

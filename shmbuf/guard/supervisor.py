@@ -45,8 +45,9 @@ class GuardSupervisor:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 env=environment,
-                # Ctrl-C is the owner's to act on. A session of its own would undo the guard's low
-                # priority: Linux's autogroups share the processors equally among sessions.
+                # Only the owner should get Ctrl-C. But a Unix session of its own would undo the
+                # guard's low priority: Linux's autogroups share the processors equally among
+                # sessions.
                 process_group=0,
             )
         except OSError as error:

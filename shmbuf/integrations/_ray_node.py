@@ -55,7 +55,7 @@ class Node:
         return f"node {self.node_id[:8]} ({self.host})"
 
     def call(self, method: str, *arguments: Any) -> Future[Reply]:
-        """Unlike a bare reference, a future has Ray bring the answer over as soon as it exists."""
+        """Starts a call. It returns a future, so that Ray fetches the answer once it exists."""
         future: Future[Reply] = getattr(self.server, method).remote(*arguments).future()
         return future
 

@@ -216,7 +216,7 @@ class Pool:
                 node.send_probe()  # a node that is asked for nothing would never report new rows
 
     def _gather(self, draw: _Draw) -> None:
-        """What a node fails to bring goes back to ``unasked``, for the others to make up."""
+        """Collects the nodes' rows. Those that a node fails to send are asked of the others."""
         for call in list(draw.calls):
             node, done = self._nodes[call.node], call.future.done()
             if not done and node.state == "up" and not call.patience.expired:
@@ -230,7 +230,7 @@ class Pool:
                 draw.unasked -= call.rows
 
     def _merged(self, parts: list[tuple[int, Batch]], key: str) -> Batch:
-        """In random order, so that any slice of a batch is a fair sample of the pool."""
+        """Joins the parts in random order, so that any slice is a fair sample of the pool."""
         counts = [len(part.ids) for _, part in parts]
         places = np.split(self._random.permutation(sum(counts)), np.cumsum(counts)[:-1])
 

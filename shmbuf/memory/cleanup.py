@@ -119,7 +119,7 @@ _process = _CleanupProcess()
 
 
 def register(uuid: bytes, address: Address | None, draft: Address) -> Registration:
-    """Has these names removed if this process dies. A kept arena has no ``address`` to remove."""
+    """Asks for these names to be removed if this process dies. A kept arena has no ``address``."""
     with recording_descriptor:
         registration = _process.register(uuid, (address.path if address else None, draft.path))
     keep_running()

@@ -164,7 +164,7 @@ def has_only_this_name(address: Address, descriptor: int) -> bool:
 
 
 def free_name(address: Address) -> None:
-    """Clears the way for a new arena, or says why the name cannot be had."""
+    """Frees a name for a new arena, or raises with the reason why it is taken."""
     try:
         with address.opened() as descriptor:
             state = state_of(descriptor)

@@ -38,7 +38,7 @@ def watch_child_of_multiprocessing() -> None:
     if monitoring is None or process.parent_process() is None:
         return
     if (tool := _own_tool_id(monitoring)) is None:
-        _child_failed = True  # a false alarm is better than a crash that passes for an end
+        _child_failed = True  # a false alarm is better than taking a crash for a normal exit
         return
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None:

@@ -190,7 +190,8 @@ class Session:
         segment = self.segment
         self.tell_peers_of_end()
         if self.is_owner and not segment.header.kept:
-            # Out of descriptors, say. The name is then collected like a killed owner's.
+            # This can fail, as when there are no descriptors left. The name is then collected like
+            # a killed owner's.
             with contextlib.suppress(OSError):
                 segment.address.remove(segment.descriptor)
         if not by_error:

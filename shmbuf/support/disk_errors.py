@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from shmbuf.errors import ShmbufError
 from shmbuf.support.text import printable
 
-# A cause is an error number, or one of these, whose low bits are the number that it passes for.
+# A cause is an error number, or one of these, whose low bits are the errno that the user sees.
 _ERRNO_BITS = 16
 MAX_DISK_REACHED = 1 << _ERRNO_BITS | errno.ENOSPC
 DISK_NEARLY_FULL = 2 << _ERRNO_BITS | errno.ENOSPC

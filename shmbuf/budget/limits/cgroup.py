@@ -236,7 +236,7 @@ def _components(path: str) -> list[str]:
 
 
 def _below(mount: Mount, path: list[str]) -> list[str] | None:
-    """Returns the way from the mount point down to this process's cgroup."""
+    """Returns the path from the mount point down to this process's cgroup."""
     root = _components(mount.root)
     if path[: len(root)] == root:
         return None if ".." in path[len(root) :] else path[len(root) :]

@@ -22,7 +22,7 @@ _STORE_DEPTH = 2
 
 
 class Disk(NamedTuple):
-    """A store's place. What the store already has there counts as its own room."""
+    """The disk that a store is on. Space that the store already uses counts as available to it."""
 
     path: str
     limit: Limit

@@ -11,7 +11,7 @@ Kind: TypeAlias = Literal["memory", "mount", "address_space", "file_size", "syst
 
 @dataclass(frozen=True)
 class Limit:
-    """One limit that an arena is held against, and how much of it is in use.
+    """One limit that applies to an arena, and how much of it is in use.
 
     Attributes:
         name: A short name, such as ``"cgroup"``, ``"host"``, ``"mount"`` or ``"slurm"``.

@@ -47,7 +47,7 @@ def remove_ipc_risk(directory: str, uid: int) -> RemoveIpc:
 
 
 def _setting() -> tuple[str, str]:
-    """The last word of the main file, and then of the drop-ins in the order of their names."""
+    """Returns the last value that is set, reading the main file and then the sorted drop-ins."""
     main = [path for d in _CONFIG_DIRECTORIES if not is_absent(path := f"{d}/logind.conf")][-1:]
     drop_ins = {
         name: f"{directory}/logind.conf.d/{name}"

@@ -103,7 +103,7 @@ class Machine:
         return isinstance(self.cgroup, Cgroup) and self.cgroup.job_level is not None
 
     def kernel_sources(self) -> list[LimitSource]:
-        """Returns the kernel's limits whose headroom others can take. The mount's is the last."""
+        """Returns the kernel's limits that other processes share. The mount's is the last."""
         cgroup, freed, protected = self.cgroup, self._dead_in_memory(), 0
         sources = cgroup.sources() if isinstance(cgroup, Cgroup) else []
         sources = [self._with_leftovers(x) if x.limit.name == HIDDEN_PARENT else x for x in sources]

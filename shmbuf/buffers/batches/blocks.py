@@ -56,7 +56,7 @@ class Blocks:
     def __init__(
         self, mapping: _native.Mapping, slots: Region, on_release: Callable[[Any], None]
     ) -> None:
-        """``on_release`` must be native: Ctrl-C is lost if it strikes a Python weakref callback."""
+        """``on_release`` must be native: Ctrl-C is lost inside a Python weakref callback."""
         self._size = size = slots.size // 2
         self._on_release = on_release
         self._slots = [_Room(_native.Alias(mapping, slots.offset + at, size)) for at in (0, size)]

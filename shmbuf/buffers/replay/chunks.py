@@ -122,7 +122,7 @@ def arrange(chunk: ExportedBatch, spec: ReplaySpec, continues: bool) -> Arrangem
         advance = np.diff(step, prepend=step[0] - (1 if continues else 2))
     else:
         order = np.argsort(env, kind="stable")
-        # Each env's steps get a stretch of time of their own.
+        # The envs' steps go one env after another.
         advance = np.diff((step + env * (step[-1] - step[0] + 2))[order], prepend=step[0] - 2)
         env, envs = np.zeros_like(env), 1
     # If a seam were only marked as a cut, stacks after it would be padded as at an episode's start,

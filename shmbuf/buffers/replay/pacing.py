@@ -11,7 +11,7 @@ from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.format import words
 from shmbuf.spec.options import Pacing
 
-# A waiter renews its place at each look. One that has not for this long is stopped or dead.
+# A waiter renews its place each time it checks. If it has not for this long, it is stopped or dead.
 _PLACE_KEPT_NS = 200_000_000
 
 
@@ -42,7 +42,7 @@ class Pacer:
         return f"pacing holds writers back until {math.ceil(excess):,} more rows are sampled"
 
     def grant_a_step(self) -> bool:
-        """Lets writers add one step beyond the tolerance, for a sampler that cannot go on without.
+        """Lets writers add one step beyond the tolerance, for a sampler that needs more rows.
 
         Returns False if the last such grant is still unused.
         """

@@ -128,7 +128,7 @@ class ReplayState(BufferState[ReplaySpec]):
                 self._writers[held].release()
                 del self._writers[held]
             table, ticket = self.role_tables["writers"], self.session.ticket
-            # This also mends a call that was interrupted just above.
+            # This also finishes a call that was interrupted just above.
             for entry, holder in table.holders().items():
                 if holder == ticket and entry not in self._writers:
                     table.release(ticket, entry)

@@ -259,7 +259,7 @@ class ReplayStorage:
             raise Timeout(f"waited {deadline.timeout:g} s on {self._key!r}: {CONTENDED_REASON}")
 
     def raise_if_broken(self, outcome: int) -> None:
-        """Raises for a native outcome that waiting cannot mend."""
+        """Raises if the native code has reported an error that waiting cannot fix."""
         if outcome == _native.NO_MEMORY:
             raise MemoryError(f"no memory to work on {self._key!r}")
         if outcome == _native.CORRUPT:

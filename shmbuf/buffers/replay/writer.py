@@ -1,4 +1,4 @@
-"""A process's hold on one lane, and the checks of what is added to it."""
+"""The writer of one lane, and the checks of what is added to it."""
 
 from __future__ import annotations
 

@@ -79,7 +79,8 @@ class RingState(BufferState[RingSpec]):
             (offset, array.dtype, array.shape)
             for offset, array in zip([*offsets, 0], [*arrays.values(), self.memory[0]], strict=True)
         ]
-        # Each writer needs a slot, and so does a reader. Dropping needs one more, to drop.
+        # Each writer needs a slot, and so does a reader. "drop_oldest" needs one more, with a
+        # rollout to drop.
         needed = spec.writers + 1 + (spec.when_full == "drop_oldest")
         self.core = _native.Ring(
             self.segment.mapping,

@@ -105,7 +105,7 @@ class WeightsState(BufferState[WeightsSpec]):
             return version
         if outcome == _native.ALL_BAD:
             raise BadValue(
-                f"version {version} of {self.key!r} was published before the guard came, and is "
+                f"version {version} of {self.key!r} was published before the guard started, and is "
                 f"withheld: {self.describe(*detail)}. Publish good weights, or wait with "
                 f"newer_than={version}"
             )
@@ -123,7 +123,7 @@ class WeightsState(BufferState[WeightsSpec]):
         seen = self.signal("readers")
         self.session.check_open()
         status = self.role_tables["writers"].status()
-        # Read after the status, since a publisher's last version comes before the news of its end.
+        # Read the version after the status. A publisher may have published just before it ended.
         if (version := self.version) > newer_than:
             return
         self.raise_for("writers", status)

@@ -94,7 +94,7 @@ class Job(contextlib.ExitStack):
 
     @property
     def exit_status(self) -> int:
-        """The command's exit status, which as in a shell is 128 plus the signal that killed it."""
+        """The command's exit status, or 128 plus the number of the signal that killed it."""
         assert self.return_code is not None
         return self.return_code if self.return_code >= 0 else 128 - self.return_code
 

@@ -43,7 +43,7 @@ class Usage(NamedTuple):
 
 
 class UsageHistory:
-    """Keeps the highest usage of each span of time, and doubles the spans when they are many."""
+    """Keeps the highest usage in each interval. With too many intervals, it doubles them."""
 
     def __init__(self) -> None:
         self.points: list[Usage] = []

@@ -41,7 +41,7 @@ def command(
 ) -> None:
     """Watch a running job's buffers, peers and memory.
 
-    It only reads, and leaves with the job or at Ctrl-C. --json implies --once.
+    It only reads, and exits when the job ends or at Ctrl-C. --json implies --once.
     """
     if math.isnan(interval):
         raise click.BadParameter("nan is not a number of seconds", param_hint="--interval")

@@ -22,7 +22,7 @@ from shmbuf.spec.guard import Guard
 
 @contextlib.contextmanager
 def blaming(path: str) -> Iterator[None]:
-    """Names the store's file whose contents make no sense."""
+    """Turns an error in a store's file into one that names that file."""
     try:
         yield
     except (CorruptSegment, SchemaError) as error:

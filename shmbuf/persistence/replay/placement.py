@@ -80,7 +80,7 @@ class LanePlan(NamedTuple):
 
 
 class _Vacancy(NamedTuple):
-    """Envs of a new lane, whose last ``taken`` steps are spoken for."""
+    """Envs of a new lane, whose last ``taken`` steps are already filled."""
 
     taken: int
     lane: int

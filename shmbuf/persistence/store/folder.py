@@ -40,7 +40,10 @@ def pieces(file: BinaryIO, start: int = 0, stop: int = sys.maxsize) -> Iterator[
 
 
 class Folder:
-    """Files are found through a descriptor, so a `chdir` or a rename cannot misdirect a write."""
+    """An open directory.
+
+    Files are found through its descriptor, so a `chdir` or a rename cannot misdirect a write.
+    """
 
     descriptor = -1
 
