@@ -10,7 +10,7 @@ from shmbuf.format import words
 from shmbuf.format.rows import RowFormat, entry_bytes, round_up, worst_log_bytes
 from shmbuf.spec.specs import ReplaySpec, is_elastic, lane_rows, least_rows
 
-_PLANNED_FINALS_BYTES = 1 << 20  # at least, so that a small buffer never has to grow
+_PLANNED_FINALS_BYTES = 1 << 20  # at least, so that a small buffer's log never has to grow
 _MOST_BLOCKS = 1 << 31  # a table names blocks and its own entries in 32 bits
 _SPARE_SHARE_DIVISOR = 100
 _SMALL_TABLES_BYTES = 4 << 20

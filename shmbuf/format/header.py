@@ -32,7 +32,7 @@ class Anonymous(NamedTuple):
 
 
 class Header(NamedTuple):
-    """What an arena says of itself."""
+    """An arena's header, as parsed."""
 
     kept: bool
     segment_bytes: int

@@ -9,7 +9,7 @@ from shmbuf.spec.fields import Field, Fields, Path, leaves, path_name, storage_d
 from shmbuf.spec.options import Episodes
 
 _REFERENCE = Field(dtype="uint64")
-_LEAST_COMPRESSED_BYTES = 64  # a smaller value cannot make up for its reference and its head
+_LEAST_COMPRESSED_BYTES = 64  # a smaller value would save less than its overhead
 
 
 class Column(NamedTuple):
@@ -68,7 +68,7 @@ def row_format(fields: Fields, episodes: Episodes | None, *, plain: bool = False
     declared: list[tuple[Path, Field]] = list(leaves(fields))
     roles, sources, stacks, rebuilt, compared = resolve_parts(fields, episodes)
     asked = {index for index, (_, field) in enumerate(declared) if field.compress and not plain}
-    # A stored-once value is its source's, so the two are stored alike.
+    # A stored-once next value is read from its source, so both are compressed or neither is.
     asked |= {sources[index] for index in rebuilt if index in asked}
     asked |= {index for index in rebuilt if sources[index] in asked}
     compressed = {

@@ -181,7 +181,7 @@ def _link(path: str, address: Address, descriptor: int) -> None:
 
 
 def huge_pages_work(directory: str) -> bool:
-    """Tries it, on one huge page that is given back at once."""
+    """Finds out whether huge pages are available, by taking one and freeing it at once."""
     try:
         with _draft_file(_temporary_name(directory, DRAFT_PREFIX)) as (descriptor, _):
             os.ftruncate(descriptor, HUGE_PAGE)

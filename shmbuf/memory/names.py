@@ -103,7 +103,7 @@ class Address(NamedTuple):
             yield file.fileno()
 
     def _open(self) -> io.FileIO:
-        """No bytecode runs while the descriptor is bare, so Ctrl-C cannot leak it."""
+        """Opens the file and wraps its descriptor in one step, so that Ctrl-C cannot leak it."""
         if self._posix_name:
             opening = map(attrgetter("fd"), map(posix_ipc.SharedMemory, [self._posix_name]))
         else:
@@ -129,7 +129,7 @@ class Address(NamedTuple):
             return False
 
     def remove(self, descriptor: int) -> bool:
-        """Unlinks the name if it still is that file's, and not by now a successor's.
+        """Unlinks the name, unless it has meanwhile been given to a newer arena.
 
         All who remove a name hold the file's name lock, so it cannot change between check and act.
         """

@@ -85,7 +85,7 @@ def attach(
         if mapping and memoryview(mapping)[: len(header.uuid)] == header.uuid:
             mapping.overlay_file(header.segment_bytes)
             return mapping
-        del mapping  # a stranger's, which the traceback must not hold
+        del mapping  # it is not ours, so the traceback must not keep it
     except OSError as error:
         if error.errno == errno.ENOMEM:
             raise
@@ -120,7 +120,7 @@ def remove(descriptor: int, header: Header) -> bool:
         if (found := _find(record)) is None:
             return True
         segment_id, maker = found
-        if maker != os.fstat(descriptor).st_uid:  # one user's file cannot doom another's memory
+        if maker != os.fstat(descriptor).st_uid:  # one user's file must not free another's memory
             return False
         _native.shm_remove(segment_id)
     except OSError as error:

@@ -93,7 +93,7 @@ def find_unclear_fields(fields: Fields, episodes: Episodes, *, n_step: bool) -> 
     elif parts.compared or not episodes.check_continuity:
         pairs = {}
     pairs = {a: b for a, b in pairs.items() if parts.roles.keys().isdisjoint(finder.indices([a]))}
-    # What cannot be a pair can still come from the last step.
+    # A field that cannot be paired can still come from the last step.
     unlike = [name for name, earlier in pairs.items() if finder.form(name) != finder.form(earlier)]
     pairs = {name: earlier for name, earlier in pairs.items() if name not in unlike}
     if not (pairs or parts.compared) and episodes.next_of is None and episodes.check_continuity:
@@ -118,7 +118,7 @@ class _Finder(FieldTable):
     def __init__(self, declared: Sequence[tuple[Path, Field]], episodes: Episodes) -> None:
         super().__init__(declared)
         self._episodes, ends = episodes, (episodes.terminated, episodes.truncated)
-        # Where "next/done" ends an episode, a plain "done" tells of the step before.
+        # Where "next/done" ends an episode, a plain "done" describes the step before.
         times = {self.names[name].time for name in ends if name and name in self.names}
         self._has_plain_ends = bool(times) and Time.NEXT not in times
         if episodes.next_of is None:

@@ -56,7 +56,8 @@ def guess_pairs(table: FieldTable, reserved: Iterable[str | None]) -> Pairs:
     by_stem: dict[Words, dict[str, Name]] = {}
     for name, parsed in table.names.items():
         by_stem.setdefault(parsed.loose_stem, {})[name] = parsed
-    # The surest words pair first. A group comes before its members, so it pairs as a whole.
+    # The least ambiguous words are paired first. A group comes before its members, so it pairs as a
+    # whole.
     rank = {time: place for place, time in enumerate(Time)}
     for later, parsed in sorted(table.names.items(), key=lambda item: rank[item[1].time]):
         own = table.indices([later])

@@ -109,7 +109,7 @@ class BatchesState(BufferState[BatchSpec]):
             self._news.put(None)
 
     def _wait_for_news(self, seconds: float) -> bool:
-        """Waits for the packer's next signal, and returns False if none came."""
+        """Makes the packer wait to be woken, and returns False if the time ran out first."""
         began = time.monotonic_ns()
         try:
             self._news.get(True, seconds)

@@ -62,7 +62,7 @@ class Options(NamedTuple):
     along: bytes | None  # a bool for each column, or None if no column comes for every step
 
     def why_starved(self) -> str:
-        """Returns the further reasons, due to these options, why no row may be sampleable."""
+        """Returns the reasons why these options may leave no row to sample."""
         steps = self.burn_in + self.length
         return self.full * f"; full=True needs {steps:,} steps of one episode" + (
             self.stride > 1

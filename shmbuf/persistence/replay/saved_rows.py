@@ -36,7 +36,8 @@ from shmbuf.persistence.replay.log_entries import SavedEntries, skip_entries
 from shmbuf.persistence.replay.placement import LaneAges
 from shmbuf.spec.specs import ReplaySpec
 
-# To get some envs of each step, whole steps up to this size are read, since that beats more calls.
+# To get some envs of each step, whole steps up to this size are read, since that is faster than
+# more calls.
 _SMALL_STEP_BYTES = 8 << 10
 _SMALL_STEPS_TOGETHER = 16
 _INDEX_BYTES_PER_RECORD = 400  # a `RowsRecord` and its part of a `LaneAges`
