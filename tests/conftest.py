@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
+from processes import wait_out_slow_dumps
 
 import shmbuf
 from shmbuf.guard.supervisor import GuardSupervisor
@@ -16,6 +18,11 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+# Hypothesis also draws the constants that it finds in the project's imported modules. A test's
+# examples would then depend on which tests had run before it, even with `derandomize`.
+providers.is_local_module_file = lambda path: False
+
+wait_out_slow_dumps()
 
 # In every Python that a test starts, OpenBLAS's idle threads would spin for a while.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -38,6 +45,13 @@ def no_guard_process(monkeypatch):
     """Readers scan for themselves, so a test need not pay for the start of another Python."""
     monkeypatch.setattr(GuardSupervisor, "start", lambda self: None)
     monkeypatch.setattr(GuardSupervisor, "restart_if_dead", lambda self: None)
+
+
+@pytest.fixture
+def no_owner_threads(monkeypatch):
+    """For a test that traces memory, which would count what those threads allocate or import."""
+    monkeypatch.setattr("shmbuf.arena.maintenance.MaintenanceThread.start", lambda self: None)
+    monkeypatch.setattr("shmbuf.arena.memory_monitor.MemoryMonitor.start", lambda self: None)
 
 
 @pytest.fixture(autouse=True)

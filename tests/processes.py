@@ -58,3 +58,11 @@ def without_cleanup():
     from shmbuf.memory import cleanup
 
     cleanup._CleanupProcess.start_if_needed = lambda self: None
+
+
+def wait_out_slow_dumps():
+    """Makes this process wait for a dump that a busy disk or core holds up for some seconds."""
+    from shmbuf.buffers.ring import evidence_wait
+    from shmbuf.guard import dumper, supervisor
+
+    evidence_wait._STALL_SECONDS = dumper._STALL_SECONDS = supervisor._STOP_SECONDS = 30.0

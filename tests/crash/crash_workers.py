@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from processes import wait_out_slow_dumps
 
 ROOT = Path(__file__).parents[2]
 NATIVE = ROOT / "shmbuf" / "_native"
@@ -50,7 +51,8 @@ def _built_extension():
 
 def copy_with_crash_points(folder):
     """The Python is copied afresh, and the extension is compiled only when its source changed."""
-    shutil.copytree(ROOT / "shmbuf", folder / "shmbuf", ignore=shutil.ignore_patterns("*.so"))
+    left_out = shutil.ignore_patterns("*.so", "*.pyc.*")  # another process may be writing bytecode
+    shutil.copytree(ROOT / "shmbuf", folder / "shmbuf", ignore=left_out)
     shutil.copy(_built_extension(), folder / "shmbuf" / "_native" / "_core.abi3.so")
 
 
@@ -58,6 +60,7 @@ def _warm_up():
     import zipfile  # noqa: F401  (each victim that writes a dump would import it)
 
     os.setpgrp()
+    wait_out_slow_dumps()
     logging.getLogger("shmbuf").setLevel(logging.ERROR)
 
 
