@@ -15,6 +15,7 @@ from processes import eventually, finish, run_to_end, running
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec
+from shmbuf.buffers.batches import state
 from shmbuf.buffers.batches.blocks import Blocks
 from shmbuf.testing import pretend_limits
 
@@ -40,6 +41,12 @@ def is_whole(batch):
 def take_steps(arena, count=8):
     for step in itertools.islice(arena.batches(timeout=60), count):
         assert is_whole(step.whole)
+
+
+def is_one_step_ahead(arena):
+    """The packer then has nothing to do until the learner asks for another step."""
+    stats = arena.stats()["batches"]
+    return stats.written == stats.read + 1
 
 
 def mapping_at(address):
@@ -176,27 +183,37 @@ def test_a_forked_child_maps_no_slot_even_while_the_packer_waits_in_one():
         run_to_end(child)
 
 
-def test_a_nested_loop_uses_only_the_two_slots_and_fills_one_while_the_learner_works():
+def test_a_nested_loop_uses_only_the_two_slots_and_fills_one_while_the_learner_works(monkeypatch):
+    monkeypatch.setattr(state, "_RELEASE_SECONDS", 60)  # the loop may lose its core between steps
     with filled() as arena:
         addresses = set()
-        for number, step in zip(range(1, 30), arena.batches(timeout=60), strict=False):
+        for step in itertools.islice(arena.batches(timeout=60), 30):
             for batch in step:
                 x = batch["x"]
-            eventually(lambda n=number: arena.stats()["batches"].written == n + 1)
+            eventually(lambda: is_one_step_ahead(arena))
             assert is_shared(x)
             addresses.add(step.block.ctypes.data)
         assert len(addresses) == 2
 
 
 @pytest.mark.parametrize("habit", ["the first", "the last, until late", "all"])
-def test_a_learner_that_keeps_steps_is_still_served_in_the_background(habit):
+def test_a_learner_that_keeps_steps_is_still_served_in_the_background(habit, monkeypatch):
+    wait_for_news, waited_in_vain_at = state.BatchesState._wait_for_news, set()
+
+    def wait_and_tell(batches, seconds):
+        taken, heard = batches._taken, wait_for_news(batches, seconds)
+        if seconds == state._RELEASE_SECONDS and not heard:
+            waited_in_vain_at.add(taken)
+        return heard
+
+    monkeypatch.setattr(state.BatchesState, "_wait_for_news", wait_and_tell)
     with filled() as arena:
         kept = []
         for number, step in zip(range(1, 16), arena.batches(timeout=60), strict=False):
-            if number > 6:
-                eventually(lambda n=number: arena.stats()["batches"].written == n + 1)
-            else:
-                time.sleep(0.05)
+            # At first the packer only waits for a slot, and learns that it comes late.
+            eventually(
+                lambda n=number: is_one_step_ahead(arena) or (n <= 6 and n in waited_in_vain_at)
+            )
             if habit == "the last, until late":
                 kept.clear()
             if habit != "the first" or not kept:
@@ -204,13 +221,16 @@ def test_a_learner_that_keeps_steps_is_still_served_in_the_background(habit):
         assert all(is_whole(step.whole) for step in kept)
 
 
+@pytest.mark.usefixtures("no_owner_threads")
 def test_dropped_steps_free_their_memory_and_the_loop_goes_back_to_the_slots():
     with filled(batch_size=1000) as arena:
         batches = arena.batches(timeout=60)
         size = next(batches).block.nbytes
+        eventually(lambda: is_one_step_ahead(arena))
         tracemalloc.start()
         try:
             kept = list(itertools.islice(batches, 12))
+            eventually(lambda: is_one_step_ahead(arena))
             assert tracemalloc.get_traced_memory()[0] > 10 * size
             del kept
             planned = arena._ref.session().segment.layout.buffers["batches"].private_bytes
@@ -223,9 +243,11 @@ def test_dropped_steps_free_their_memory_and_the_loop_goes_back_to_the_slots():
 
 def test_collecting_a_small_field_raises_before_its_steps_fill_the_memory():
     with filled(batch_size=2000) as arena:
-        batches, rewards = arena.batches(timeout=60), []
-        steps = itertools.islice(batches, 40)
-        assert len([step[0]["reward"] for step in steps]) == 40  # 80 MiB, for which there is room
+        batches = arena.batches(timeout=60)
+        rewards = [step[0]["reward"] for step in itertools.islice(batches, 40)]
+        assert len(rewards) == 40  # 80 MiB, for which there is room
+        eventually(lambda: is_one_step_ahead(arena))
+        rewards.clear()
         with pretend_limits(memory_limit="1GiB", memory_used="1014MiB"):
             with pytest.raises(shmbuf.BudgetExceeded, match=r"\.copy\(\)"):
                 rewards.extend(step[0]["reward"] for step in itertools.islice(batches, 100))

@@ -206,13 +206,13 @@ def test_a_full_ring_blocks_its_writer_until_a_slot_is_read():
         put(ring, 0), put(ring, 1)
         with pytest.raises(shmbuf.Timeout, match="all 2 slots"):
             ring.write(timeout=0.02)
+        before = arena.stats()["ring"].writers_waited
         writer = threading.Thread(target=put, args=(ring, 2))
         writer.start()
-        writer.join(0.1)
+        eventually(lambda: arena.stats()["ring"].writers_waited > before)
         assert writer.is_alive()
         assert [take(ring, timeout=60) for _ in range(3)] == [0, 1, 2]
         writer.join()
-        assert arena.stats()["ring"].writers_waited > 0
 
 
 def test_drop_oldest_spares_the_leased_slot():

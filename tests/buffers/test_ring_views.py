@@ -124,6 +124,7 @@ def test_random_use_by_several_readers(allocate, seed):
             assert all((view == expected).all() for expected, view in kept)
 
 
+@pytest.mark.usefixtures("no_guard_process")
 def test_a_masked_rollout_stays_masked(tmp_path):
     spec = RingSpec({"obs": Field((4, 8))}, 3, envs=4, on_bad="mask")
     with shmbuf.allocate(None, {"ring": spec}, guard=shmbuf.Guard(dump_dir=tmp_path)) as arena:
@@ -241,7 +242,8 @@ def test_after_close_no_view_maps_the_arena(allocate):
             with arena.ring().write() as slot:
                 written = slot["obs"]
             read = keep(arena.ring(), "n")
-        assert count_shared() <= before and not written.any() and not read
+        eventually(lambda: count_shared() <= before)  # once the owner's last thread has ended
+        assert not written.any() and not read
 
     run_to_end(scene)
 

@@ -125,6 +125,7 @@ def test_a_fill_value_is_checked_too(tmp_path):
         shmbuf.restore(None, tmp_path / "saved", specs=specs, fill={"r": {"x": 70_000}})
 
 
+@pytest.mark.usefixtures("no_guard_process")
 def test_under_a_guard_an_overflow_is_a_finding(tmp_path):
     guard = shmbuf.Guard(dump_dir=tmp_path)
     with every_buffer(Field((), "float16", mutable=True), guard=guard) as arena:
@@ -138,6 +139,7 @@ def test_under_a_guard_an_overflow_is_a_finding(tmp_path):
             write["publish"]()
 
 
+@pytest.mark.usefixtures("no_guard_process")
 def test_a_field_that_the_guard_skips_does_not_overflow_either(tmp_path):
     field = Field((), "float16", mutable=True, check=False)
     assert_refused_everywhere(field, 7e4, "stored as Inf", guard=shmbuf.Guard(dump_dir=tmp_path))

@@ -87,6 +87,7 @@ def test_weights_are_never_torn_by_two_publishers_flat_out(weights):
             seen.add(value_of(mine))
 
 
+@pytest.mark.usefixtures("no_guard_process")
 def test_a_guard_refuses_weights_that_are_not_finite(tmp_path):
     spec = WeightsSpec(
         {"w": Field((2, 3)), "half": Field(2, "bfloat16"), "mask": Field(check=False)}
@@ -195,6 +196,7 @@ def test_every_16_bit_float_is_cast_as_numpy_casts_it(given, stored):
         (np.float64(1e39), "float32", False),
     ],
 )
+@pytest.mark.usefixtures("no_guard_process")
 def test_a_value_that_would_become_inf_is_refused(value, stored, guarded, tmp_path):
     spec = WeightsSpec({"first": Field(), "w": Field(3000, stored)})
     guard = guarded and shmbuf.Guard(dump_dir=tmp_path)
@@ -208,6 +210,7 @@ def test_a_value_that_would_become_inf_is_refused(value, stored, guarded, tmp_pa
         assert version == read["first"] == 1 and (read["w"] == 1).all()
 
 
+@pytest.mark.usefixtures("no_owner_threads")
 def test_neither_side_makes_a_private_copy():
     count = 3 << 20
     with shmbuf.allocate(None, {"w": WeightsSpec({"w": Field(count)})}) as arena:
@@ -222,6 +225,7 @@ def test_neither_side_makes_a_private_copy():
         assert np.array_equal(mine, wide)
 
 
+@pytest.mark.usefixtures("no_owner_threads")
 def test_a_small_array_that_is_kept_from_a_read_does_not_keep_the_others():
     with shmbuf.allocate(None, {"weights": WeightsSpec(FIELDS)}) as arena:
         weights = arena.weights()

@@ -38,9 +38,15 @@ def forgotten_unraisables(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def quick_collections():
+    """Leaves only explicit collections, and spares them the objects that exist already.
+
+    One that came by itself could swallow an interrupt, or be under way in another thread.
+    """
+    gc.collect()
     gc.freeze()
+    gc.disable()
     yield
-    gc.unfreeze()
+    gc.enable()
 
 
 def interrupt(step, act, prepared):
@@ -80,10 +86,19 @@ def interrupted_everywhere(record_property):
     return sweep
 
 
-def bytes_held_open(folder):
-    gc.collect()
-    links = [f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd")]
-    return sum(os.stat(link).st_blocks for link in links if f"{folder}/" in os.path.realpath(link))
+def until_no_memory_is_held(folder):
+    """Closing does not wait for the thread that reports on memory, which may still use the file."""
+
+    def holds_memory(number):
+        with contextlib.suppress(FileNotFoundError):
+            link = f"/proc/self/fd/{number}"
+            return f"{folder}/" in os.readlink(link) and os.stat(link).st_blocks
+
+    def holds_none():
+        gc.collect()
+        return not any(map(holds_memory, os.listdir("/proc/self/fd")))
+
+    eventually(holds_none)
 
 
 def background_threads():
@@ -201,7 +216,7 @@ def test_an_allocation_leaves_no_name_lock_or_thread(interrupted_everywhere, shm
         for thread in set(background_threads()) - set(before):
             thread.join(30)
             assert not thread.is_alive()
-    assert not bytes_held_open(shm_dir)
+    until_no_memory_is_held(shm_dir)
 
 
 @pytest.mark.exhaustive
@@ -214,21 +229,21 @@ def test_an_elastic_allocation_leaves_no_monitor(interrupted_everywhere, shm_dir
         return names.count("shmbuf-monitor\n")
 
     specs = {"replay": shmbuf.ReplaySpec(FIELDS, 1000, min_capacity=10)}
-    before = set(background_threads())
+    before, monitors_before = set(background_threads()), native_monitors()
     for _ in interrupted_everywhere(lambda _: shmbuf.allocate("run", specs).close()):
         assert os.listdir(shm_dir) == []
-        eventually(lambda: not native_monitors())
+        eventually(lambda: native_monitors() <= monitors_before)
         for thread in set(background_threads()) - before:
             thread.join(30)
             assert not thread.is_alive()
-    assert not bytes_held_open(shm_dir)
+    until_no_memory_is_held(shm_dir)
 
 
 def test_an_attachment_leaves_no_peer(interrupted_everywhere, shm_dir):
     with shmbuf.allocate("run", SPECS) as arena:
         for _ in interrupted_everywhere(lambda _: shmbuf.attach("run").close()):
             assert sum(peer.alive for peer in arena.peers()) == 1
-    assert not bytes_held_open(shm_dir)
+    until_no_memory_is_held(shm_dir)
 
 
 @pytest.mark.exhaustive

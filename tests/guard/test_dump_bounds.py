@@ -257,6 +257,7 @@ def test_a_dump_to_a_tmpfs_is_cut_to_fit_the_memory_that_is_free(shm_dir):
 
 
 @pytest.mark.parametrize("way", ["restored", "adopted"])
+@pytest.mark.usefixtures("no_guard_process")
 def test_bad_weights_from_before_the_guard_are_not_handed_out(tmp_path, caplog, way):
     specs, guard = {"policy": shmbuf.WeightsSpec(X)}, shmbuf.Guard(dump_dir=tmp_path)
     with shmbuf.allocate("run", specs, keep=way == "adopted") as arena:

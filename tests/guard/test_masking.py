@@ -175,6 +175,7 @@ def test_halt_masks_nothing(tmp_path):
     assert_dumped(tmp_path, 1, [5])
 
 
+@pytest.mark.usefixtures("no_owner_threads")
 def test_more_bad_envs_than_the_log_keeps_are_masked_with_no_copy(tmp_path):
     spec = RingSpec({"x": Field((3000, 200))}, envs=3000, on_bad="mask")
     with without_scanner({"ring": spec}, dump_dir=tmp_path) as arena:
@@ -353,7 +354,8 @@ def write_many(arena):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("when_full", ["block", "drop_oldest"])
-def test_several_readers_mask_beside_the_guard(tmp_path, when_full):
+def test_several_readers_mask_beside_the_guard(tmp_path, when_full, monkeypatch):
+    monkeypatch.setattr(evidence_wait, "_REPORT_SECONDS", 30)  # so that nothing is logged twice
     fork, guard = multiprocessing.get_context("fork"), shmbuf.Guard(dump_dir=tmp_path)
     counts = fork.Array("q", 2)
     with shmbuf.allocate(None, masking(slots=5, when_full=when_full), guard=guard) as arena:

@@ -127,6 +127,7 @@ def test_chunks_need_no_reward_that_can_be_summed():
             replay.sample(1, n_step=2, along=["action"])
 
 
+@pytest.mark.usefixtures("no_guard_process")
 def test_a_chunk_stops_where_quarantine_stops_the_sum(tmp_path):
     guard = Guard(dump_dir=tmp_path)
     with one_replay(STEP_FIELDS, 4, episodes=episodes(), guard=guard) as (_, replay):

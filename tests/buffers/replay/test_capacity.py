@@ -55,9 +55,18 @@ def test_neither_short_episodes_nor_noise_cost_a_row(compress, once, length):
         assert planned < needed < arena.stats()["replay"].reserved_bytes < 1.2 * needed + 2 * MIB
 
 
+def hard_ceiling(arena):
+    return arena.replay()._state().control[words.HARD_CEILING]
+
+
 def leave_little_room(arena, limit):
     limit.set(most := arena.stats()["r"].reserved_bytes + 2 * MIB)
-    eventually(lambda: arena.replay()._state().control[words.CEILING] <= most)
+    eventually(lambda: hard_ceiling(arena) <= most)
+
+
+def lift(arena, limit):
+    limit.set(UNBOUNDED)
+    eventually(lambda: hard_ceiling(arena) > UNBOUNDED / 2)
 
 
 def test_writers_that_fail_and_are_replaced_cost_no_row():
@@ -67,7 +76,7 @@ def test_writers_that_fail_and_are_replaced_cost_no_row():
             with pytest.raises(shmbuf.BudgetExceeded):
                 (replay := arena.replay()).add(steps(replay.added, 3000, 1))
             replay.release_lane()
-        limit.set(UNBOUNDED)
+        lift(arena, limit)
         arena.replay().add(steps(replay.added, 3000, 1))
         assert_holds(replay, 0, 3000, 1)
 
@@ -84,11 +93,11 @@ def test_without_room_add_raises_and_can_go_on_later(compress, once):
         held = len(replay)
         assert f"the first {held - start} of this call" in str(raised.value) and held < 3000
         rest_from = functools.lru_cache(1)(lambda first: steps(first, 3000))
-        for _ in range(300):  # more often than the pool has blocks
+        for _ in range(replay._state().storage.geometry.blocks + 1):  # each could lose one
             with pytest.raises(shmbuf.BudgetExceeded):
                 replay.add(rest_from(len(replay)))
         assert len(replay) == replay.added >= held
-        limit.set(UNBOUNDED)
+        lift(arena, limit)
         replay.add(steps(len(replay), 3000))
         assert_holds(replay, 0, 3000)
 

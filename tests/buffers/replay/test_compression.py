@@ -134,9 +134,8 @@ def test_the_guard_names_the_element_and_dumps_the_values(tmp_path):
     with one_replay(fields, 1000, **options) as (arena, replay):
         replay.add({"obs": obs[:-1], "next_obs": obs[1:], "done": np.arange(40) == 39})
         assert set(replay.sample(3000)["obs"][:, 0]) == set(range(40)) - {19, 20, 29}
-        events = eventually(
-            lambda: any(e.dump for e in arena.guard_events()) and arena.guard_events()
-        )
+        eventually(lambda: not arena.stats()["replay"].guard_lag)
+        events = arena.guard_events()
         found = {(event.field, event.step, event.element) for event in events}
         assert found == {("next_obs", 19, (77,)), ("obs", 20, (77,)), ("next_obs", 29, (5,))}
         dumped = np.load(next(event.dump for event in events if event.dump))["field_obs"][:, 0]

@@ -15,6 +15,7 @@ from replay_kit import episodes
 
 import shmbuf
 from shmbuf import BudgetExceeded, Field, Priority, ReplaySpec, SchemaError
+from shmbuf.arena.memory_monitor import MemoryMonitor
 from shmbuf.budget.limits.shared_memory import system_v_segments
 from shmbuf.testing import pretend_limits
 
@@ -213,6 +214,13 @@ def test_the_monitor_acts_by_itself_and_the_first_shrink_is_logged(caplog):
         assert figures.rows_held == len(replay) and figures.given_back_bytes > 30 * MIB
 
 
+def last_look(arena, limit):
+    """The limit that the monitor last saw, and how many alarms it has raised."""
+    never_seen = 1 << 30  # as a count of reports, so that `wait` returns at once
+    _, levels, _, alarms, *_ = arena._ref.session()._parts[MemoryMonitor].native.wait(never_seen)
+    return limit.describe(levels)[0].limit_bytes, alarms
+
+
 @pytest.mark.parametrize("is_elastic", [False, True])
 def test_the_last_call_comes_once_until_memory_recovers(is_elastic, caplog, tmp_path):
     specs = elastic() if is_elastic else {"replay": ReplaySpec(FIELDS, 1000)}
@@ -229,11 +237,10 @@ def test_the_last_call_comes_once_until_memory_recovers(is_elastic, caplog, tmp_
         for count in (1, 2):
             limit.set(16 * MIB)
             eventually(lambda count=count: caplog.text.count("on_low_memory of") == count)
-            limit.set(15 * MIB)
-            threading.Event().wait(0.15)
-            assert len(calls) == count
-            limit.set(UNBOUNDED)
-            threading.Event().wait(0.15)
+            for size in (15 * MIB, UNBOUNDED):
+                limit.set(size)
+                eventually(lambda size=size: last_look(arena, limit)[0] == size)
+            assert len(calls) == last_look(arena, limit)[1] == count
     assert calls[0][0].limit_bytes == 16 * MIB and calls[0][1] < 3000
     with shmbuf.restore(None, tmp_path / "last") as restored:
         assert_holds_the_newest(restored.replay())

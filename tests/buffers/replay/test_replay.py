@@ -1,4 +1,5 @@
 import array
+import contextlib
 import itertools
 import sys
 import threading
@@ -6,7 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from processes import finish, running
+from processes import eventually, finish, running
 
 import shmbuf
 from shmbuf import Field, ReplaySpec, _native
@@ -41,9 +42,19 @@ def assert_whole(batch):
         assert np.array_equal(got, wanted), path
 
 
+_arenas = contextlib.ExitStack()
+
+
+@pytest.fixture(autouse=True)
+def arenas_closed_afterwards():
+    """Or their threads would run on into later tests, until the garbage collector came."""
+    with _arenas:
+        yield
+
+
 def replay_of(capacity=100, fields=FIELDS, seed=0, **options):
     arena = shmbuf.allocate(None, {"replay": ReplaySpec(fields, capacity, **options)})
-    return arena.replay(seed=seed)
+    return _arenas.enter_context(arena).replay(seed=seed)
 
 
 def test_the_newest_rows_are_held_and_come_back_nested():
@@ -319,6 +330,7 @@ def test_several_buffers_of_one_kind_are_told_apart_by_key():
             arena.ring()
 
 
+@pytest.mark.usefixtures("no_owner_threads")
 def test_no_memory_grows_with_the_number_of_calls():
     specs = shmbuf.offpolicy(2, 50, 3, 1, 0, 4, 2, priority=shmbuf.Priority(), n_step=2)
     specs |= {"ring": shmbuf.RingSpec({"x": Field()}), "w": shmbuf.WeightsSpec({"x": Field()})}
@@ -359,28 +371,29 @@ def test_large_copies_let_other_threads_run():
     replay.add(rows)
     replay.sample(1)
     for call in (lambda: replay.add(rows), lambda: replay.sample(64)):
-        assert runs_beside(call)
+        until_another_thread_runs_beside(call)
 
 
-def runs_beside(call):
+def until_another_thread_runs_beside(call):
     """With switching by the clock put off, another thread runs only if the GIL is given up."""
-    turns, stop, interval = [], threading.Event(), sys.getswitchinterval()
+    turns, shared, stop, interval = [], [], threading.Event(), sys.getswitchinterval()
 
     def take_turns():
         while not stop.wait(0.0001):
             turns.append(None)
 
+    def has_shared_often():
+        before = len(turns)
+        call()
+        shared.append(len(turns) > before)
+        return sum(shared) > 3
+
     thread = threading.Thread(target=take_turns)
     thread.start()
     sys.setswitchinterval(1000)
     try:
-        rounds_shared = 0
-        for _ in range(30):
-            before = len(turns)
-            call()
-            rounds_shared += len(turns) > before
+        eventually(has_shared_often)
     finally:
         sys.setswitchinterval(interval)
         stop.set()
         thread.join()
-    return rounds_shared > 3

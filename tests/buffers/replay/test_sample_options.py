@@ -1,5 +1,6 @@
 """`fields=`, `uniform=`, `stride=`, `full=`, `threads=`, `out=` and `last_ids`."""
 
+import gc
 import os
 import signal
 import weakref
@@ -279,6 +280,7 @@ def test_threads_start_at_first_use_keep_to_the_jobs_cpus_and_start_again_after_
 @several_cpus
 def test_ctrl_c_reaches_a_threaded_sampler_and_spoils_nothing():
     def child():
+        gc.disable()  # Python drops an interrupt that lands in a collection
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         for _ in range(20):
             with pytest.raises(KeyboardInterrupt):

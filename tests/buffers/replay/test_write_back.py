@@ -140,6 +140,7 @@ def test_other_buffers_ignore_mutable_and_a_plain_replay_says_how_to_get_it():
         replay.update([0], {"reward": [1.0]})
 
 
+@pytest.mark.usefixtures("no_guard_process")
 def test_quarantine_turns_a_bad_update_down_and_dumps_it(tmp_path):
     with one_replay(FIELDS, 8, guard=shmbuf.Guard(dump_dir=tmp_path)) as (arena, replay):
         add(replay, range(4))
