@@ -159,16 +159,16 @@ static void restore_leaf(struct storage *storage, struct row row, float leaf) {
     }
 }
 
+/* A later change may take back an earlier one's verdict or report. */
 static void restore_row(struct storage *storage, struct row row, const char *from) {
     struct lane *lane = &storage->lanes[row.lane];
     uint8_t bits = (uint8_t)*from;
+    storage->verdicts[row.cell] = bits & IS_BAD;
     if (bits & IS_BAD) {
-        storage->verdicts[row.cell] = 1;
         store_relaxed(&lane->bad_end, MAX(load_relaxed(&lane->bad_end), row.position + 1));
     }
-    if (bits & IS_REPORTED) {
-        __atomic_fetch_or(&storage->flags[row.cell], ROW_REPORTED, __ATOMIC_RELAXED);
-    }
+    storage->flags[row.cell] &= (uint8_t)~ROW_REPORTED;
+    storage->flags[row.cell] |= bits & IS_REPORTED ? ROW_REPORTED : 0;
     if (storage->first_priorities) {
         float leaf;
         memcpy(&leaf, from + 1, sizeof leaf);

@@ -14,6 +14,7 @@
 static void unmark_successor(struct storage *storage, struct row marked) {
     __atomic_fetch_and(&storage->flags[marked.cell], (uint8_t)~ROW_REPORTED,
                        __ATOMIC_ACQ_REL); /* [mark] */
+    changes_mark(storage, marked.cell);
     struct span span;
     struct row row;
     if (row_in_cell(storage, marked.cell, &row) &&
@@ -205,7 +206,11 @@ static inline bool settles_predecessor(const struct storage *storage, uint64_t p
            (storage->borrowed_checks_differ || flags & (ROW_CUT | ROW_INVALID));
 }
 
+/* A row below `bad_end` is being scanned again, as after a scan of bytes that were overwritten
+ * meanwhile. A checkpoint may have saved a bad verdict for it, so even a clean one is a change. */
 static void scan_block(struct storage *storage, struct row first, size_t count, struct span span) {
+    word *bad_end = &storage->lanes[first.lane].bad_end;
+    uint64_t rescanned_end = load_relaxed(bad_end);
     bool all_clean = checklist_passes_all(storage->row_checks, row_at(storage, first),
                                           storage->row_bytes, count);
     for (size_t i = 0; i < count; i++) {
@@ -216,12 +221,12 @@ static void scan_block(struct storage *storage, struct row first, size_t count, 
         bool settled =
             flags & ROW_INVALID || (all_clean && !(storage->final_bytes && flags & ROW_ENDS));
         bool bad = !settled && !row_is_clean(storage, row_plus(storage, first, i));
-        if (bad) {
-            store_release(&storage->lanes[first.lane].bad_end,
-                          first.position + i + 1); /* [verdict] */
+        bool is_rescanned = first.position + i < rescanned_end;
+        if (bad && !is_rescanned) {
+            store_release(bad_end, first.position + i + 1); /* [verdict] */
         }
         __atomic_store_n(&storage->verdicts[first.cell + i], bad, __ATOMIC_RELEASE); /* [verdict] */
-        changes_mark_range(storage, first.cell + i, bad);
+        changes_mark_range(storage, first.cell + i, bad || is_rescanned);
     }
 }
 
