@@ -228,7 +228,8 @@ def test_min_capacity_keeps_that_many_rows_in_memory():
 
 def add_numbers(replay, count):
     for _ in range(count // 10_000):
-        replay.add({"x": np.zeros((10_000, *replay.spec.fields["x"].shape), np.float32)}, timeout=0)
+        rows = {"x": np.zeros((10_000, *replay.spec.fields["x"].shape), np.float32)}
+        replay.add(rows, timeout=60)
         mark_written(replay)
 
 
@@ -246,7 +247,7 @@ def test_a_row_on_disk_takes_at_most_24_bytes(capacity):
         assert resident(arena) <= 24 * 400_000
 
 
-def test_the_cache_makes_room_for_the_index():
+def test_the_cache_makes_room_for_the_index(caplog):
     spec = ReplaySpec({"x": Field(16)}, priority=Priority())
     with (
         vise() as limit,
@@ -258,9 +259,10 @@ def test_the_cache_makes_room_for_the_index():
         eventually(lambda: 0 < control[words.HARD_CEILING] <= 12 * MIB)
         add_numbers(replay := arena.replay(), 400_000)
         assert len(replay) == 400_000 and replay._storage().lane(0).cache_floor > 300_000
+    assert "their index" not in caplog.text
 
 
-def test_an_index_with_no_room_drops_its_oldest_rows():
+def test_an_index_with_no_room_drops_its_oldest_rows_and_says_so(caplog):
     spec = ReplaySpec({"x": Field()}, priority=Priority())
     with (
         vise() as limit,
@@ -272,6 +274,7 @@ def test_an_index_with_no_room_drops_its_oldest_rows():
         eventually(lambda: 0 < control[words.HARD_CEILING] <= 3 * MIB)
         add_numbers(replay := arena.replay(), 300_000)
         assert 30_000 < len(replay) < 200_000 and reserved(replay) <= 3 * MIB
+    assert "no memory is left for their index" in caplog.text
 
 
 def test_rows_on_disk_enter_the_index_and_a_gap_drops_those_before_it():

@@ -1,5 +1,6 @@
 #include "blocks.h"
 
+#include "elastic.h"
 #include "unwritten.h"
 
 /* Retry limit. Only a moving floor causes a retry, so reaching it means that the lane is
@@ -78,6 +79,9 @@ enum outcome block_take(struct storage *storage, const struct pool *pool, const 
          * before the table leads elsewhere, and the taker may have been stopped short of that. */
         lane_raise_floor(pool_floor(pool, next->lane), next->position);
         CRASH_POINT("block.given_up");
+    }
+    if (pool->kind == POOL_INDEX && !elastic_ready_index((struct grower *)taker)) {
+        return DISK_BEHIND;
     }
     size_t block;
     uint64_t committed, invalid, number = unit_number(pool, next->position);

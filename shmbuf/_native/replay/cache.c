@@ -69,6 +69,7 @@ enum outcome cache_enter(struct storage *storage, uint64_t ticket,
     }
     struct grower grower;
     grower_init(&grower, storage, rows->lane, ticket, NULL);
+    grower.is_patient = true;
     for (size_t done = 0, count; done < rows->count; done += count) {
         enum outcome outcome = block_hold(storage, pool, &grower.taker, &next, false);
         if (outcome != DONE) {

@@ -231,11 +231,6 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
     store_relaxed(reserving, unit_bytes(storage, pool));
     CRASH_POINT("elastic.announced");
     int64_t room = room_after_growing(grower, pool);
-    if (room < 0 && pool->kind == POOL_INDEX && cache_has_owner(storage)) {
-        /* The monitor takes that room from the cache. */
-        wait_for_room(storage, unit_bytes(storage, pool));
-        room = room_after_growing(grower, pool);
-    }
     if (pool == &storage->log_pool && storage->largest_compressed && storage->elastic) {
         /* Reusing one block of rows would evict many blocks of the log, so the last room is kept
          * for rows. */
@@ -252,9 +247,19 @@ static bool grow(const struct taker *taker, const struct pool *pool, size_t inde
     return grown;
 }
 
+/* Every writer may be about to take a block, so it looks that far ahead. */
+bool elastic_ready_index(struct grower *grower) {
+    const struct pool *pool = &grower->storage->block_pool;
+    size_t next = load_relaxed(pool->cursor) % pool->count;
+    uint64_t bytes = pool->lane_count * unit_bytes(grower->storage, pool);
+    return (pool_has_memory(pool, next) &&
+            pool_has_memory(pool, MIN(next + pool->lane_count, pool->count) - 1)) ||
+           room_after_growing(grower, pool) >= (int64_t)bytes || ask_for_room(grower, bytes);
+}
+
 void grower_init(struct grower *grower, struct storage *storage, size_t lane, uint64_t ticket,
                  struct limit_reader *limits) {
-    *grower = (struct grower){{ticket, grow}, storage, lane, limits, 0, DONE, false};
+    *grower = (struct grower){{ticket, grow}, storage, lane, limits, .failure = DONE};
     store_relaxed(&storage->lanes[lane].reserving, 0); /* a dead writer's */
     log_free_uncommitted(storage, ticket, lane);
     pool_take_back(&storage->log_pool, lane);

@@ -12,6 +12,10 @@
 void grower_init(struct grower *grower, struct storage *storage, size_t lane, uint64_t ticket,
                  struct limit_reader *limits);
 
+/* Call it before taking a block of a store's index, which drops its oldest rows if it cannot grow.
+ * It has the monitor take the room from the cache. False as for `ask_for_room`. */
+bool elastic_ready_index(struct grower *grower);
+
 /* What the buffer has reserved, and its writers are reserving. */
 uint64_t elastic_bytes(const struct storage *storage);
 

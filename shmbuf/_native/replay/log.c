@@ -9,7 +9,8 @@
 #define MOST_ATTEMPTS 100000
 #define ATTEMPTS_BEFORE_WAITING 4
 #define NEVER (~(unsigned __int128)0) /* the age of a block that must stay */
-#define LONGEST_WAIT_FOR_ROOM_NS UINT64_C(2000000000)
+/* Enough for the monitor's next look, and less than a call may overrun its timeout. */
+#define LONGEST_WAIT_FOR_ROOM_NS (LONGEST_SLEEP_NS * 3 / 2)
 
 static bool is_unused(const struct storage *storage, size_t block) {
     struct owner last;
@@ -114,15 +115,19 @@ static bool find_unused(struct storage *storage, struct grower *grower, size_t *
     return false;
 }
 
-void wait_for_room(struct storage *storage, uint64_t bytes) {
-    word *wanted = &storage->control[ROOM_WANTED];
-    count_up(wanted, bytes + ROUNDING_BYTES);
-    for (uint64_t deadline = clock_ns() + LONGEST_WAIT_FOR_ROOM_NS; load_relaxed(wanted);) {
-        if (clock_ns() >= deadline) {
-            store_relaxed(wanted, 0);
-        }
+bool ask_for_room(struct grower *grower, uint64_t bytes) {
+    word *control = grower->storage->control, *wanted = &control[ROOM_WANTED];
+    if (!load_relaxed(&control[HARD_CEILING]) || !cache_has_owner(grower->storage)) {
+        return true; /* there is no monitor */
+    }
+    if (!grower->has_asked || !load_relaxed(wanted)) {
+        count_up(wanted, bytes + ROUNDING_BYTES);
+    }
+    uint64_t deadline = grower->is_patient ? UINT64_MAX : clock_ns() + LONGEST_WAIT_FOR_ROOM_NS;
+    while ((grower->has_asked = load_relaxed(wanted)) && clock_ns() < deadline) {
         nanosleep(&(struct timespec){.tv_nsec = 500000}, NULL);
     }
+    return !grower->has_asked;
 }
 
 /* If the flusher has rows to write, the writer waits for it. Otherwise the log holds only newest
@@ -145,8 +150,11 @@ static bool lock_another(struct storage *storage, struct grower *grower, size_t 
                 grower->failure = NO_ROOM;
                 return false;
             }
-            wait_for_room(storage, storage->log_block_bytes);
             grower->floors_searched = 0;
+            if (!ask_for_room(grower, storage->log_block_bytes)) {
+                grower->failure = DISK_BEHIND;
+                return false;
+            }
         } else if (!found && (found = log_lock_oldest(storage, grower->taker.ticket, block))) {
             count_up(&storage->control[LOG_SHORTAGE], storage->log_block_bytes);
         } else if (!found && storage->cached && attempt == ATTEMPTS_BEFORE_WAITING &&

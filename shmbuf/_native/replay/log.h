@@ -25,6 +25,8 @@ struct grower {
     uint64_t floors_searched;
     enum outcome failure; /* NO_ROOM or DISK_BEHIND, if that is why the log failed to open */
     bool insists;         /* it must grow now, so it may take most of the cushion */
+    bool has_asked;       /* for room, and the monitor had not answered when it last looked */
+    bool is_patient;      /* it has no timeout, and runs in the monitor's own process */
 };
 
 /* A locked block, with room at its end. */
@@ -53,9 +55,10 @@ static inline void log_close(const struct storage *storage, const struct log_pla
  * committed. Those rows will not be written, so nobody else could evict them. */
 void log_free_uncommitted(const struct storage *storage, uint64_t ticket, size_t lane);
 
-/* For a writer that must grow to keep a stated capacity. Asks the monitor for that much room, and
- * returns once elastic buffers have freed what they can, or after two seconds without an answer. */
-void wait_for_room(struct storage *storage, uint64_t bytes);
+/* For a writer that must grow to keep its rows. Asks the monitor for that much room, and returns
+ * once elastic buffers have freed what they can. False if the monitor has not answered soon, as
+ * when the owner is stopped. The add must then wait under its timeout, as it does for the disk. */
+bool ask_for_room(struct grower *grower, uint64_t bytes);
 
 /* Locks the block whose rows are the oldest, and evicts them. */
 bool log_lock_oldest(struct storage *storage, uint64_t ticket, size_t *block);

@@ -1,4 +1,4 @@
-"""The checks that a writer makes while `add` waits for the store's disk."""
+"""The checks that a writer makes while `add` waits for the store's disk, or for memory."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import weakref
 from typing import TYPE_CHECKING
 
 from shmbuf.errors import Closed, Timeout
+from shmbuf.format import words
 from shmbuf.support.locks import importing
 
 if TYPE_CHECKING:
@@ -41,14 +42,21 @@ class DiskWait:
             error = disk_error(cause, segment.store.path if segment.store else "")
             raise _after(added, DiskError(error.errno, f"{error.strerror}. {outcome}"))
         if waited >= timeout:
-            reason = (
-                "rows are added faster than the store's disk takes them"
-                if segment.has_owner
-                else "the arena has no owner to write its rows to the store, and memory has no "
-                "room for more of them. Start its owner again"
-            )
+            reason = _obstacle(segment, self._key)
             message = f"waited {round(waited, 2):g} s on {self._key!r}: {reason}. {outcome}"
             raise _after(added, Timeout(message))
+
+
+def _obstacle(segment: Segment, key: str) -> str:
+    if not segment.has_owner:
+        return (
+            "the arena has no owner to write its rows to the store, and memory has no room for "
+            "more of them. Start its owner again"
+        )
+    buffer = segment.layout.buffers[key]
+    if not buffer.cache or segment.words(buffer.regions["control"])[words.ROOM_WANTED]:
+        return "it needs memory that only the arena's owner can free, and that is slow or stopped"
+    return "rows are added faster than the store's disk takes them"
 
 
 def _after(added: int, error: Exception) -> Exception:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from shmbuf import _native
 from shmbuf.buffers.replay.storage import LaneState, ReplayStorage
 from shmbuf.format import words
@@ -98,6 +100,18 @@ def _evicted_early(storage: ReplayStorage, lanes: Sequence[LaneState]) -> int:
     return max(0, due - sum(lane.end - lane.oldest for lane in lanes))
 
 
+def _index_shortfall(storage: ReplayStorage) -> int:
+    """The rows that a store's index lacks, if it began to reuse its blocks before it had all."""
+    geometry = storage.geometry
+    if (
+        not storage.cache
+        or storage.region("control", "uint64")[words.NEXT_BLOCK] <= geometry.blocks
+    ):
+        return 0
+    reserved = np.count_nonzero(np.unpackbits(storage.region("reserved_blocks")))
+    return (geometry.blocks - int(reserved)) * geometry.block_rows
+
+
 def _unsampleable(storage: ReplayStorage, lanes: Sequence[LaneState]) -> int:
     """The invalid rows, and the most that can lack the frames of their stack or their successor."""
     older = max(max(column.stack for column in storage.form.columns) - 1, 0)
@@ -133,6 +147,14 @@ def explain_losses(storage: ReplayStorage, lanes: Sequence[LaneState]) -> Iterat
         early := _evicted_early(storage, lanes)
     ) > _MARKED * capacity and not storage.form.compressed:
         yield "evicted_early", f"holds {early:,} rows fewer than it could: {_FINALS_ADVICE}"
+    if _index_shortfall(storage) > _MARKED * capacity:
+        held = sum(lane.end - lane.oldest for lane in lanes)
+        yield (
+            "index",
+            f"drops its oldest rows to stay at about {held:,}, though its store has room for "
+            f"{capacity:,}, since no memory is left for their index. Give the job more memory, or "
+            "state a capacity, whose index is reserved at the start",
+        )
     if (
         breaks := sum(lane.breaks for lane in lanes)
     ) > _LARGE * added and added >= 100 * storage.envs:
