@@ -30,8 +30,8 @@ _SEGMENTS = 64
 _SPARE_SEGMENTS = 3  # the oldest and the newest are part empty, and the sizes are estimates
 _LEAST_SEGMENT_BYTES, _MOST_SEGMENT_BYTES = MIB, GIB
 _GROUP_FRAMING_BYTES, _LEAST_GROUP_BYTES = 40, 1 << 10
-# An extent's own framing, which is shared by eight steps if a writer adds ten in a second.
-_STEP_FRAMING_BYTES = 12
+# Each step of a slow writer is an extent of its own, with an entry in the index file and a group.
+_STEP_FRAMING_BYTES = 44 + _GROUP_FRAMING_BYTES
 _RESERVE_FACTOR = 9 / 8  # for framing, and for the blocks that writers have begun
 _FLAG_BYTES, _PRIORITY_BYTES, _LOCATION_BYTES, _SHARED_LEAF_BYTES = 1, 4, 8, 8
 _TREE_BYTES = 4.5  # a leaf, and its share of the sums
