@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
@@ -20,6 +21,8 @@ from shmbuf.support.locks import importing
 from shmbuf.support.text import listing, suggestion
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from shmbuf.arena.stats import Peer, Stats
     from shmbuf.buffers.batches.handle import Batches
     from shmbuf.buffers.events import GuardEvent
@@ -43,8 +46,16 @@ class Arena:
     """
 
     def __init__(self, ref: ArenaRef) -> None:
-        self._ref = ref
-        self._backing = ref.session().segment.layout.backing
+        segment = ref.session().segment
+        self.__setstate__((ref, segment.layout.backing, bool(segment.store)))
+
+    def __getstate__(self) -> tuple[ArenaRef, Backing, bool]:
+        return self._ref, self._backing, self._has_store
+
+    def __setstate__(self, state: tuple[ArenaRef, Backing, bool]) -> None:
+        self._ref, self._backing, self._has_store = state
+        if self._has_store:
+            _checkpoint_asker()
 
     @property
     def name(self) -> str:
@@ -335,10 +346,7 @@ class Arena:
             ...     len(arena.replay())
             100
         """
-        with importing:
-            from shmbuf.persistence.checkpoint.requests import ask_for_checkpoint
-
-        return ask_for_checkpoint(self._ref.session(), timeout)
+        return _checkpoint_asker()(self._ref.session(), timeout)
 
     def close(self) -> None:
         """Detaches this process from the arena. Calling it again does nothing.
@@ -412,6 +420,15 @@ def attach(
     with closed_on_failure(ArenaRef.of(session, other_users)) as ref:
         session.join()
     return Arena(ref)
+
+
+@functools.cache
+def _checkpoint_asker() -> Callable[[Session, float | None], int]:
+    """An arena with a store loads this at once, since an import in a signal handler could hang."""
+    with importing:
+        from shmbuf.persistence.checkpoint.requests import ask_for_checkpoint
+
+    return ask_for_checkpoint
 
 
 def _start_dump(state: BufferState[Any]) -> None:

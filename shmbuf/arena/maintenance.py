@@ -13,12 +13,16 @@ from shmbuf.errors import Closed, CorruptSegment
 from shmbuf.guard.event_log import EventLog
 from shmbuf.guard.supervisor import GuardSupervisor
 from shmbuf.memory import cleanup
+from shmbuf.peers.pending_log import PendingLog
 from shmbuf.peers.session import Session
 from shmbuf.support.deadline import Deadline
 
 _LOSS_CHECK_SECONDS = 0.5
 _log = logging.getLogger("shmbuf")
 _ROUND_SECONDS = 0.2
+# The thread logs and imports. If a signal handler closes the arena, the code that it interrupted
+# may hold a lock that the thread is waiting for.
+_LONGEST_JOIN_SECONDS = 5.0
 
 
 class LossWatch:
@@ -52,6 +56,7 @@ class MaintenanceThread:
         self._chores: list[Callable[[], None]] = [
             self._events.catch_up,
             self._losses.check,
+            PendingLog.of(session).flush,
             FailedWorkers(session.segment).check,
             cleanup.keep_running,
         ]
@@ -79,7 +84,7 @@ class MaintenanceThread:
             with contextlib.suppress(RuntimeError):  # Ctrl-C makes closing start over
                 self._running.release()
             if self._thread.is_alive() and self._thread is not threading.current_thread():
-                self._thread.join()
+                self._thread.join(_LONGEST_JOIN_SECONDS)
         finally:
             self._chores.clear()
             self._supervisor.stop()
@@ -92,7 +97,8 @@ def _run(running: threading.Lock, chores: list[Callable[[], None]]) -> None:
     while not running.acquire(timeout=_ROUND_SECONDS):
         for chore in list(chores):
             try:
-                chore()
+                if chores:  # closing may not have waited for the last one
+                    chore()
             except Closed:
                 return
             except Exception:

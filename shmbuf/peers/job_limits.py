@@ -52,9 +52,16 @@ def owners_limits(segment: Segment) -> list[Limit]:
     ]
 
 
-def room_for_dirty_cache() -> int:
-    """Returns how much of a file may wait to be written out. The plan counts only the least."""
-    return int(min(max(least_headroom() / 16, _LEAST_DIRTY_BYTES), MOST_DIRTY_BYTES))
+def room_for_dirty_cache(segment: Segment | None = None) -> int:
+    """Returns how much of a file may wait to be written out. The plan counts only the least.
+
+    Given an arena, it goes by the limits that the owner has published, and so takes no lock.
+    """
+    if segment:
+        headroom = min((x.headroom_bytes or 0 for x in owners_limits(segment)), default=math.inf)
+    else:
+        headroom = least_headroom()
+    return int(min(max(headroom / 16, _LEAST_DIRTY_BYTES), MOST_DIRTY_BYTES))
 
 
 def room_for_snapshot(path: Path, written_bytes: int) -> float:

@@ -11,6 +11,7 @@ from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.errors import ShmbufError
 from shmbuf.peers.arena_ref import ClosingNeedsThread
 from shmbuf.peers.held_store import HeldStore
+from shmbuf.peers.pending_log import PendingLog
 from shmbuf.peers.session import Session
 from shmbuf.persistence.checkpoint.contents import Notes, files_of, write_contents
 from shmbuf.persistence.checkpoint.requests import Requests
@@ -25,8 +26,8 @@ from shmbuf.support.text import logger, printable
 class CheckpointMaker:
     """A part of the owner's session. It closes the keeper.
 
-    A signal handler may be waiting for its thread, which must therefore not import anything or
-    take the session's lock.
+    A signal handler may be waiting for its thread, which must therefore take no lock that the
+    interrupted code may hold. So it does not import, log, or use the session's lock.
 
     Args:
         last: The notes of the checkpoint that the arena was loaded from, or else empty.
@@ -48,6 +49,7 @@ class CheckpointMaker:
         self._session, self._directory, self._read_guard = session, directory, read_guard
         self._states = all_states(session)
         self._requests = Requests(session.segment)
+        self._pending_log = PendingLog.of(session)
         self._last = last
         self._untaken: int | None = None
         self.next_number = directory.current.next_number
@@ -121,7 +123,7 @@ class CheckpointMaker:
         except Exception as error:
             self._requests.refuse(error)
             if not isinstance(error, ShmbufError):
-                logger().exception("a checkpoint failed")
+                self._pending_log.add("a checkpoint failed", error)
         else:
             self._requests.offer(number)
 

@@ -8,7 +8,6 @@ import zlib
 from typing import TYPE_CHECKING
 
 from shmbuf.format.store import StoredFile
-from shmbuf.peers.job_limits import room_for_dirty_cache
 from shmbuf.persistence.store.folder import Folder, pieces
 from shmbuf.support.atomic_write import UncachedFile
 from shmbuf.support.disk_errors import explaining
@@ -20,8 +19,7 @@ if TYPE_CHECKING:
 class CheckpointFile(UncachedFile):
     """It keeps its own checksum, so that it need not be read back unless its writer seeks."""
 
-    def __init__(self, folder: Folder, name: str) -> None:
-        most_dirty_bytes = room_for_dirty_cache()
+    def __init__(self, folder: Folder, name: str, most_dirty_bytes: int) -> None:
         super().__init__(folder.create(name), most_dirty_bytes)
         self._store, self._name = os.path.dirname(folder.path), name
         self._checksum, self._summed_bytes = 0, 0

@@ -15,6 +15,8 @@ from shmbuf.errors import Closed, CorruptSegment, ShmbufError, Timeout
 from shmbuf.format import words
 from shmbuf.format.store import CHECKPOINT_FILE, HEAD, MANIFEST, Checkpoint, StoredFile
 from shmbuf.peers.arena_ref import ClosingNeedsThread
+from shmbuf.peers.job_limits import room_for_dirty_cache
+from shmbuf.peers.pending_log import PendingLog
 from shmbuf.peers.session import Session
 from shmbuf.persistence.store.checkpoint_file import CheckpointFile
 from shmbuf.persistence.store.directory import Point, StoreDirectory
@@ -26,7 +28,7 @@ from shmbuf.spec.specs import Specs
 from shmbuf.support.deadline import Deadline
 from shmbuf.support.disk_errors import disk_error, explaining
 from shmbuf.support.locks import Mutex
-from shmbuf.support.text import logger, printable
+from shmbuf.support.text import printable
 
 _LOOK_SECONDS = 0.5  # between looks at the disk, while the flushers have no news
 
@@ -40,7 +42,8 @@ class Keeper:
     """
 
     def __init__(self, directory: StoreDirectory, session: Session, plan: DiskPlan) -> None:
-        self._directory, self._control = directory, session.segment.control
+        self._directory, self._segment = directory, session.segment
+        self._pending_log = PendingLog.of(session)
         self._mutex = Mutex()  # for the logs, the pins and the manifest
         self._logs: list[Flushing] = []
         # By the name of a checkpoint's head: its buffer, and its segments.
@@ -103,7 +106,7 @@ class Keeper:
             state.control[words.DISK_DURABLE_ROWS] = sum(lane.end for lane in head.lanes)
             state.control[words.DISK_DURABLE_NS] = time.monotonic_ns()
             state.control[words.DISK_ERROR] = 0
-        self._space = Space(directory.root, plan, self._logs)
+        self._space = Space(directory.root, plan, self._logs, self._pending_log)
         self._settle()
         matches = filter(None, map(CHECKPOINT_FILE.fullmatch, directory.checkpoints.names()))
         self._serial = max((int(match[1]) for match in matches), default=0)
@@ -136,8 +139,10 @@ class Keeper:
                     self._look()
                 except Closed:
                     return
-                except Exception:
-                    logger().exception("could not look after the store, and will try again")
+                except Exception as error:
+                    self._pending_log.add(
+                        "could not look after the store, and will try again", error
+                    )
 
     def _look(self) -> None:
         """Deletes old segments, and shares out the room."""
@@ -156,12 +161,12 @@ class Keeper:
                 for log in self._logs:
                     log.refuse(getattr(error, "errno", None) or errno.EBADMSG)
             total = self._other_bytes + sum(log.disk_bytes for log in self._logs)
-            self._control[words.STORE_BYTES] = total
+            self._segment.control[words.STORE_BYTES] = total
             for log, before in zip(self._logs, refusals, strict=True):
                 if log.refusal and not before:
                     problem = disk_error(log.refusal, self._directory.path).strerror
-                    logger().warning(
-                        "%r takes no more rows for now, since %s", log.log.key, problem
+                    self._pending_log.add(
+                        f"{log.log.key!r} takes no more rows for now, since {problem}"
                     )
 
     def _settle(self) -> None:
@@ -219,7 +224,8 @@ class Keeper:
         self._serial += 1
         name = f"{self._serial}.{kind}"
         with explaining(self._directory.path):
-            self._drafts[name] = CheckpointFile(self._directory.checkpoints, name)
+            most_dirty_bytes = room_for_dirty_cache(self._segment)
+            self._drafts[name] = CheckpointFile(self._directory.checkpoints, name, most_dirty_bytes)
         return name, self._drafts[name]
 
     def commit(

@@ -13,10 +13,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shmbuf.budget.disk import DiskPlan
+from shmbuf.peers.pending_log import PendingLog
 from shmbuf.persistence.store.flushing import Flushing
 from shmbuf.persistence.store.folder import Folder
 from shmbuf.support.disk_errors import DISK_NEARLY_FULL, MAX_DISK_REACHED, NO_SPACE
-from shmbuf.support.text import format_bytes, logger, printable
+from shmbuf.support.text import format_bytes, printable
 
 _CHECKPOINTS_PLANNED = 4  # see budget/disk.py
 _NO_LIMIT = 1 << 62
@@ -56,8 +57,10 @@ def room_of(plan: DiskPlan, held: int, checkpoints: int, reserved: int, free: fl
 
 
 class Space:
-    def __init__(self, root: Folder, plan: DiskPlan, logs: Sequence[Flushing]) -> None:
-        self._root, self._plan, self._logs = root, plan, logs
+    def __init__(
+        self, root: Folder, plan: DiskPlan, logs: Sequence[Flushing], pending_log: PendingLog
+    ) -> None:
+        self._root, self._plan, self._logs, self._pending_log = root, plan, logs, pending_log
         self._reserved_bytes = sum(log.reserved_bytes for log in logs)
         self._left_free_bytes = plan.left_free_bytes + self._reserved_bytes
         self._appended = dict.fromkeys(logs, 0)
@@ -136,9 +139,9 @@ class Space:
             return False
         if log not in self._warned:
             self._warned.add(log)
-            logger().warning(
-                "the store %s is short of room, so %r drops its oldest rows, from checkpoints too, "
-                "to stay at about %s. To keep more, free some space or raise max_disk",
-                *(printable(self._root.path), log.log.key, format_bytes(log.disk_bytes)),
+            self._pending_log.add(
+                f"the store {printable(self._root.path)} is short of room, so {log.log.key!r} "
+                "drops its oldest rows, from checkpoints too, to stay at about "
+                f"{format_bytes(log.disk_bytes)}. To keep more, free some space or raise max_disk"
             )
         return True
