@@ -22,15 +22,18 @@ from shmbuf.budget.limits.limit import memory_limits
 from shmbuf.budget.limits.machine import Machine
 from shmbuf.buffers.batches.handle import Batches
 from shmbuf.buffers.batches.minibatches import Minibatches
+from shmbuf.buffers.replay.chunks import LINK_EXACT
 from shmbuf.buffers.replay.disk_wait import rows_added_before as rows_added_before
 from shmbuf.buffers.replay.handle import Replay
 from shmbuf.buffers.replay.row_range import leaf_bits, priorities_of, ranges_by_age
 from shmbuf.buffers.replay.sampler import Unfinished
+from shmbuf.buffers.replay.writer import Addition
 from shmbuf.buffers.ring.slot import Slot
 from shmbuf.errors import BudgetExceeded, ShmbufError, SlowRead, Timeout
 from shmbuf.format import words
 from shmbuf.guard.settings import read_settings
 from shmbuf.peers.job_limits import owners_limits, room_for_snapshot
+from shmbuf.peers.session import closed_error
 from shmbuf.spec.fields import storage_dtype as storage_dtype
 from shmbuf.spec.guard import Guard
 from shmbuf.spec.specs import check_pacing
@@ -112,6 +115,20 @@ def add_under_pacing(
     """As `add_rows`, but only pacing can time out, so a slow disk never leaves half a batch."""
     replay._add_slow(rows, valid, priority, False, timeout, outlasts_disk=True)
     return replay.last_ids
+
+
+def add_continuing(replay: Replay, step: Mapping[str, Any], follows: NDArray[np.bool_]) -> None:
+    """Adds a new writer's first step, which would otherwise begin an episode in every env.
+
+    The caller has made sure that the envs in ``follows`` go on from the lane's last step.
+    """
+    state = replay._state()
+    addition = Addition(state, step, None, None, False)
+    starts = np.where(follows, 0, words.ROW_CUT | words.ROW_STARTS)
+    addition.links = (starts | LINK_EXACT).astype(np.uint8)
+    if isinstance(outcome := state.writer(None).add(addition, replay, math.inf), int):
+        state.storage.raise_if_broken(outcome)
+        raise closed_error()
 
 
 def store_of(arena: Arena) -> str | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import glob
 import logging
 import os
 import shutil
@@ -21,6 +22,7 @@ from shmbuf.integrations._sb3.options import Options
 from shmbuf.integrations._store_internals import (
     checked_resume,
     look_at_store,
+    remove_if_abandoned,
     remove_store,
     set_store_aside,
 )
@@ -28,6 +30,9 @@ from shmbuf.integrations._store_internals import (
 # What a buffer may do with the store that it names. "own" uses the store, and "copy" never does.
 # "loading" uses it only if it is empty. "replacing" will rename it, and start a new one.
 Claim = Literal["own", "copy", "loading", "replacing"]
+
+# In a temporary store's name. No user would give it to a copy that is to be kept.
+_TEMPORARY = ".copy-shmbuf-temporary-"
 
 _log = logging.getLogger("shmbuf")
 
@@ -57,6 +62,15 @@ def _remove_temporary(arena: Arena, store: str, pid: int) -> None:
         shutil.rmtree(store, ignore_errors=True)
 
 
+def _remove_killed_jobs_copies(store: str) -> None:
+    parents = {os.path.dirname(store)}
+    with contextlib.suppress(FileNotFoundError):  # a read-only container may have none
+        parents.add(tempfile.gettempdir())
+    for parent in parents:
+        for name in glob.glob(f"*{_TEMPORARY}*", root_dir=parent, include_hidden=True):
+            remove_if_abandoned(os.path.join(parent, name))
+
+
 class Home:
     """Decides which store a buffer's arena uses, and allocates that arena.
 
@@ -71,6 +85,8 @@ class Home:
         self._was_used = self._was_warned = False
 
     def open(self, spec: ReplaySpec, options: Options) -> Opened:
+        if self.path:
+            _remove_killed_jobs_copies(self.path)
         if self.claim == "own":
             return self._open_here(spec, options)
         assert self.path
@@ -115,7 +131,7 @@ class Home:
             spec = dataclasses.replace(spec, min_capacity=None, max_bytes=None)
             keywords |= {"store": None, "max_disk": None, "over_budget": "refuse"}
             return Opened(allocate(None, {"replay": spec}, **keywords), None)
-        store = tempfile.mkdtemp(prefix=f"{os.path.basename(self.path)}.copy-", dir=parent)
+        store = tempfile.mkdtemp(prefix=os.path.basename(self.path) + _TEMPORARY, dir=parent)
         keywords.update(store=store)
         try:
             arena = allocate(None, {"replay": spec}, **keywords)

@@ -31,7 +31,13 @@ from shmbuf import (
     largest_fit,
 )
 from shmbuf.adapter import Run, leaves, nest, read_runs
-from shmbuf.integrations._internals import finish_draw, first_lane_span, guard_of, row_reader
+from shmbuf.integrations._internals import (
+    add_continuing,
+    finish_draw,
+    first_lane_span,
+    guard_of,
+    row_reader,
+)
 from shmbuf.integrations._sb3.frames import PADDING_FIELDS, FrameStack
 from shmbuf.integrations._sb3.home import Home, Opened
 from shmbuf.integrations._sb3.options import Options
@@ -68,7 +74,7 @@ class Steps:
         if options.frame_stack > 1:
             space = buffer.observation_space
             self.stack = FrameStack(space, options.frame_stack, options.channels_order)
-        self.count = 0
+        self.count = self._count_at_opening = 0
         self.newest: dict[str, Any] | None = None
         self._opened: tuple[Opened, Replay] | None = None
         self._readers: dict[tuple[str, ...], Callable[..., Any]] = {}  # by their fields
@@ -121,6 +127,7 @@ class Steps:
         # The model has seeded NumPy's global generator. A draw from it would change the run.
         seed = zlib.crc32(pickle.dumps(np.random.get_state()))
         self._opened = opened, opened.arena.replay(seed=seed)
+        self._count_at_opening = first_lane_span(self._opened[1])[1] // self.n_envs
         _with_arenas.add(self)
         return self._opened
 
@@ -245,10 +252,15 @@ class Steps:
         if self.newest is not None:
             starts, follows = ends(self.newest), continues(self.newest, rows)
         rows["follows"] = follows
+        is_first = self.count == self._count_at_opening  # a kill may have lost the steps before it
         if self.stack:
-            self.stack.check(rows, starts, ~ends(rows))
+            self.stack.check(rows, starts & (not is_first), ~ends(rows))
         was_reset = self.newest is not None and not (starts | follows).all()
-        self.append(self._as_stored(rows), valid, after_break=was_reset)
+        if self.stack and is_first and follows.any():
+            add_continuing(self.replay, self._as_stored(rows), follows)  # so stacks reach back
+            self.count += 1
+        else:
+            self.append(self._as_stored(rows), valid, after_break=was_reset)
         self.newest = rows
 
     def _as_stored(self, rows: dict[str, Any]) -> dict[str, Any]:
