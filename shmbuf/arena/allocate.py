@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -38,6 +39,7 @@ from shmbuf.support.locks import importing
 from shmbuf.support.text import logger
 
 if TYPE_CHECKING:
+    from shmbuf.arena.storing import StoreOpening
     from shmbuf.arena.upgrade import Upgrade
     from shmbuf.persistence.loading import Snapshot
 
@@ -209,8 +211,22 @@ def restore(
         return _create_or_adopt(name, snapshot.specs, options, snapshot)
 
 
+def check_resume(name: str, specs: Specs, options: Options) -> None:
+    """Raises what `allocate` would for a numbered ``resume``, and leaves the store as it is."""
+    with importing:
+        from shmbuf.arena.storing import ResumeTrial, TrialPassed
+
+    with contextlib.suppress(TrialPassed):
+        _create_or_adopt(name, specs, options, store_opening=ResumeTrial)
+    gc.collect()  # or the trial's memory could count against the real arena
+
+
 def _create_or_adopt(
-    name: str | None, specs: Specs, given: Options, snapshot: Snapshot | None = None
+    name: str | None,
+    specs: Specs,
+    given: Options,
+    snapshot: Snapshot | None = None,
+    store_opening: type[StoreOpening] | None = None,
 ) -> Arena:
     """The body of `allocate` and `restore`. A new arena is filled from ``snapshot``."""
     specs = checked_specs(specs)
@@ -228,7 +244,8 @@ def _create_or_adopt(
     with importing:
         from shmbuf.arena.storing import StoreOpening
 
-    with StoreOpening(options.store, address, specs, options, snapshot) as opening:
+    kind = store_opening or StoreOpening
+    with kind(options.store, address, specs, options, snapshot) as opening:
         opening.open()
         return _become_owner(address, options, opening)
 

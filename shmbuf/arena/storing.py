@@ -63,8 +63,6 @@ def _stores_nothing(spec: Spec) -> bool:
 
 def _resumed_as(stored: Spec, wanted: Spec | None) -> Spec:
     """The stored spec, with those of the wanted one's changes that a resume accepts."""
-    if wanted and _stores_nothing(stored) and _stores_nothing(wanted):
-        return wanted
     if not (isinstance(stored, ReplaySpec) and isinstance(wanted, ReplaySpec)):
         return stored
     sizes = {name: getattr(wanted, name) for name in ("capacity", "min_capacity", "max_bytes")}
@@ -91,7 +89,9 @@ class StoreOpening(Opening):
         options: CheckedOptions,
         snapshot: Snapshot | None,
     ) -> None:
-        super().__init__(specs, snapshot)
+        # A buffer's files are named by its place. So those that store nothing come last, where a
+        # resume can add or remove them.
+        super().__init__(dict(sorted(specs.items(), key=lambda x: _stores_nothing(x[1]))), snapshot)
         self.path = path
         self.point: Point | None = None
         self._address, self._options = address, options
@@ -154,15 +154,19 @@ class StoreOpening(Opening):
         self.snapshot = None
 
     def _checked_specs(self, stored: Specs) -> Specs:
-        resumed = {key: _resumed_as(spec, self.specs.get(key)) for key, spec in stored.items()}
-        # New buffers come last, since a buffer's files are named by its place.
-        resumed |= {k: x for k, x in self.specs.items() if k not in stored and _stores_nothing(x)}
+        resumed = {
+            key: _resumed_as(spec, self.specs.get(key))
+            for key, spec in stored.items()
+            if not _stores_nothing(spec)
+        }
+        resumed |= {k: x for k, x in self.specs.items() if k not in resumed and _stores_nothing(x)}
         if found := list(differences(resumed, self.specs, "the store")):
             raise SchemaError(
                 f"the store {printable(self.path)} was made from other specs: "
                 f"{'; '.join(found[:5])}. A resume can change only capacity, min_capacity and "
-                "max_bytes, and change or add an ExchangeSpec or a BatchSpec. To convert it, call "
-                f"shmbuf.restore(name, {self.path!r}, specs=specs, store=...) with a new directory"
+                "max_bytes, and add, change or remove an ExchangeSpec or a BatchSpec. To convert "
+                f"it, call shmbuf.restore(name, {self.path!r}, specs=specs, store=...) with a new "
+                "directory"
             )
         return resumed
 
@@ -293,3 +297,15 @@ class StoreOpening(Opening):
         arguments = session, self._owned(), start_keeper, last, read_guard
         self._maker = session.part(CheckpointMaker, lambda: CheckpointMaker(*arguments))
         return self._maker
+
+
+class TrialPassed(Exception):
+    """Ends a `ResumeTrial` that nothing has refused."""
+
+
+class ResumeTrial(StoreOpening):
+    """Loads a checkpoint into a new arena, and stops before that arena would get its name."""
+
+    def fill(self, session: Session, admission: Admission) -> list[str]:
+        super().fill(session, admission)
+        raise TrialPassed

@@ -8,7 +8,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ray
 
@@ -31,7 +31,7 @@ from shmbuf.adapter import format_bytes, parse_size
 from shmbuf.integrations._internals import finish_draw, store_of
 from shmbuf.integrations._ray_stores import Found, find_stores, remove_empty_stores
 from shmbuf.integrations._sampling import Sampling
-from shmbuf.integrations._store_internals import keep_checkpoint, next_checkpoint
+from shmbuf.integrations._store_internals import check_resume, keep_checkpoint, next_checkpoint
 
 
 class Reply(NamedTuple):
@@ -78,6 +78,7 @@ class ShardServer:
         object_store_bytes: int,
         seed: int | None,
         options: dict[str, Any],
+        only_checks: bool = False,
     ) -> Reply:
         reserve = parse_size(options.get("reserve") or 0, "reserve") + object_store_bytes
         options = {**options, "reserve": reserve}
@@ -86,6 +87,9 @@ class ShardServer:
             # A kept arena that is about to be adopted has its room already.
             if options.get("if_exists") != "adopt" or not _exists(name, options):
                 options |= _backing_beside_object_store(specs, object_store_bytes, options)
+            if only_checks:
+                check_resume(name, specs, cast(Any, options))
+                return Reply({}, {})
             self._arena = allocate(name, specs, **options)
         for key, spec in specs.items():
             if isinstance(spec, ReplaySpec):

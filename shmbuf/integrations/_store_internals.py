@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import stat
 from typing import NamedTuple
 
+from shmbuf.arena.allocate import check_resume as check_resume
 from shmbuf.arena.handle import Arena
 from shmbuf.arena.options import checked_resume as checked_resume
 from shmbuf.budget.limits.disk import store_path as store_path
@@ -13,6 +16,7 @@ from shmbuf.errors import BudgetExceeded, NameTaken, ShmbufError
 from shmbuf.persistence.checkpoint.maker import CheckpointMaker
 from shmbuf.persistence.store.directory import StoreDirectory
 from shmbuf.persistence.store.directory import is_store as is_store
+from shmbuf.persistence.store.folder import Folder
 from shmbuf.persistence.store.lock import owner_of
 from shmbuf.spec.specs import Specs
 from shmbuf.support.deadline import poll
@@ -67,6 +71,19 @@ def remove_store(path: str, *, only_if_empty: bool = False) -> None:
     with explaining(path), StoreDirectory.own(path, "") as directory:
         if not (only_if_empty and directory.has_data):
             directory.discard()
+
+
+def remove_if_abandoned(path: str) -> None:
+    """Deletes a store and its directory, if that is this user's and no run holds it."""
+    with contextlib.suppress(OSError, ShmbufError):
+        status = os.lstat(path)
+        if not (stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and is_store(path)):
+            return
+        with contextlib.closing(Folder(path)) as root:
+            if owner_of(root):
+                return
+        remove_store(path)
+        os.rmdir(path)
 
 
 def is_refused_for_disk(error: BudgetExceeded) -> bool:

@@ -82,7 +82,7 @@ def allocate(
         placements, last = _place_stores(name, members, options, resume, deadline)
         # A row's id has its node's place in the pool, which therefore goes with the store.
         members[:] = [members[each.node] for each in placements]
-        calls = {}
+        openings = {}
         for node, placement in zip(members, placements, strict=True):
             own_seed = None if seed is None else int(random.integers(1 << 62))
             own_options = dict(options)
@@ -90,7 +90,14 @@ def allocate(
                 own_store = os.path.join(options["store"], placement.name)
                 own_options.update(store=own_store, resume=placement.resume)
             arguments = specs, object_store_bytes[node], own_seed, own_options
-            calls[node] = node.call("open", arena_name(name, node.node_id), *arguments)
+            openings[node] = arena_name(name, node.node_id), *arguments
+        # Going back forgets rows, so no node does that until all the others are known to fit.
+        going_back = [
+            x for x, each in zip(members, placements, strict=True) if isinstance(each.resume, int)
+        ]
+        calls = {node: node.call("open", *openings[node], node in going_back) for node in members}
+        _answers(calls, deadline, object_store_bytes)
+        calls = {node: node.call("open", *openings[node]) for node in going_back}
         _answers(calls, deadline, object_store_bytes)
         empty = [node for node, each in zip(members, placements, strict=True) if each.is_empty]
         for node in empty:

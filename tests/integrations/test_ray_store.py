@@ -182,6 +182,24 @@ def test_other_nodes_are_refused_and_a_lost_disk_can_be_given_up(cluster):
         assert held(pool) == [[1], []]
 
 
+@pytest.mark.parametrize("node", [0, 1])
+def test_no_node_goes_back_if_another_refuses(cluster, node):
+    with cluster.start("AB") as pool:
+        step(pool, 1)
+        number = pool.checkpoint()
+        step(pool, 2)
+    (rows_index,) = (cluster.root / "AB"[node]).glob("*/0/0.index")
+    whole, other = rows_index.read_bytes(), cluster.root / "BA"[node]
+    rows_index.write_bytes(bytes(len(whole)))
+    before = files_of(other)
+    with pytest.raises(shmbuf.CorruptSegment, match=r"0\.index"):
+        cluster.start("AB", number)
+    assert files_of(other) == before
+    rows_index.write_bytes(whole)
+    with cluster.start("AB", "latest") as pool:
+        assert held(pool) == [[1, 2], [11, 12]]
+
+
 def test_the_newest_copy_of_each_store_is_taken():
     first, second = (f"node-{place}-of-2.0123abcd" for place in range(2))
     old, new = Found(True, [1], (2, 0)), Found(True, [1, 2], (3, 0))
