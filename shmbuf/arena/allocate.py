@@ -75,7 +75,7 @@ def allocate(
         guard: A `Guard`, True for ``Guard()``, or False for no guard. By default an adopted or
             resumed arena keeps the guard that it had. Any other arena gets one if a field has a
             ``bound`` or a ring has ``on_bad="mask"``.
-        over_budget: What to do if the arena would pass a memory limit. ``"refuse"`` raises.
+        over_budget: What to do if the arena would exceed a memory limit. ``"refuse"`` raises.
             ``"warn"`` goes on, at the risk that the kernel kills the job. The default is
             ``SHMBUF_OVER_BUDGET``, or else ``"refuse"``.
         processes: How many processes will attach, this one included. The default is the specs'

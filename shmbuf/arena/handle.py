@@ -1,4 +1,4 @@
-"""An arena as its peers hold it, and the way to join one."""
+"""The `Arena` class, and `attach`."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The store's part in `allocate` and `restore`: starting one, resuming one, or adopting its arena.
 
-A store that has data is not changed until nothing can refuse the new arena any more.
+A store that has data is changed only once the new arena has passed every check.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def _stores_nothing(spec: Spec) -> bool:
 
 
 def _resumed_as(stored: Spec, wanted: Spec | None) -> Spec:
-    """The stored spec, with those of the wanted one's changes that a resume accepts."""
+    """Returns the stored spec, changed towards the wanted one as far as a resume allows."""
     if not (isinstance(stored, ReplaySpec) and isinstance(wanted, ReplaySpec)):
         return stored
     sizes = {name: getattr(wanted, name) for name in ("capacity", "min_capacity", "max_bytes")}

@@ -151,7 +151,7 @@ class ShardServer:
         return self.count()._replace(late=late)
 
     def keep_checkpoint(self, number: int | None) -> Reply:
-        """Keeps the last one that all nodes made, and tells the number that comes next."""
+        """Keeps the last checkpoint that all nodes made, and returns the next number."""
         keep_checkpoint(self._arena, number)
         return self.count()._replace(checkpoint=next_checkpoint(self._arena))
 
@@ -206,7 +206,7 @@ def _backing_beside_object_store(
 
 
 def _object_store_device() -> int:
-    """Ray has no call that tells, but a worker that has stored an object maps the store's file."""
+    """Finds the device of the object store, from the file that a worker maps to use it."""
     ray.put(b"")
     with open("/proc/self/maps", errors="replace") as maps:
         found = re.search(r" ([0-9a-f]+):([0-9a-f]+) \d+ +/.*plasma\w+ \(deleted\)", maps.read())

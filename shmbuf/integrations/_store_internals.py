@@ -1,4 +1,4 @@
-"""What the adapters need of a store's insides. It goes with `_internals`."""
+"""The store's internals that adapters need. The other internals are in `_internals`."""
 
 from __future__ import annotations
 

@@ -178,7 +178,7 @@ class _Finder(FieldTable):
         taken = {*sources, *sources.values()}
         if clash := named & {*sources.values(), *self.indices([episodes.reward])}:
             raise SchemaError(
-                f"{path_name(self.paths[min(clash)])!r} has another part in Episodes, so it cannot "
+                f"{path_name(self.paths[min(clash)])!r} has another role in Episodes, so it cannot "
                 "come from a window's last step; leave it out of last_step"
             )
         for option in ("reward", "terminated", "truncated"):
@@ -187,7 +187,7 @@ class _Finder(FieldTable):
             remedy = f" Pass {option}=None if there is no such field."
             for index in self.members(option, name, remedy).values():
                 if index in taken:
-                    raise SchemaError(f"{name!r} has two parts in Episodes; it can have one only")
+                    raise SchemaError(f"{name!r} has two roles in Episodes; it can have one only")
                 if option != "reward" and math.prod(self.fields[index].shape) != 1:
                     raise SchemaError(
                         f"{option} must be one value per row, but {name!r} has shape "

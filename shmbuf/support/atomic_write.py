@@ -80,7 +80,7 @@ class PartFile(UncachedFile):
             fcntl.flock(self, fcntl.LOCK_EX)
 
     def write(self, data: Buffer, /) -> int:
-        """Asks for room each `MOST_DIRTY_BYTES`, since others may be taking it too."""
+        """Rechecks the room after each `MOST_DIRTY_BYTES`, since others may be taking it too."""
         if (end := self.tell() + memoryview(data).nbytes) > self._allowed_bytes:
             if end > (most := self._room(self.tell())):
                 raise OSError(

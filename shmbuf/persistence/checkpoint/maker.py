@@ -93,7 +93,7 @@ class CheckpointMaker:
         self._last = notes
 
     def _is_empty(self, notes: Notes) -> bool:
-        """Whether the store has never had anything, so that any run may still have it."""
+        """Whether the store has never had any data, so that a new run may still use it."""
         replays = (state for state in self._states if isinstance(state, ReplayState))
         manifest = self._directory.current
         return (

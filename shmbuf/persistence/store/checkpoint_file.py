@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class CheckpointFile(UncachedFile):
-    """It keeps its own checksum, so that it need not be read back unless its writer seeks."""
+    """A file that computes its checksum as it is written. It is reread only after a seek."""
 
     def __init__(self, folder: Folder, name: str, most_dirty_bytes: int) -> None:
         super().__init__(folder.create(name), most_dirty_bytes)

@@ -1,4 +1,4 @@
-"""The owner's care of its store: flushing rows, cleaning up, and committing checkpoints."""
+"""What the owner does for its store: flushing rows, cleaning up, and committing checkpoints."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class Keeper:
         specs: Specs,
         guard: Guard | None,
     ) -> Self:
-        """Forgets what came after the point that the arena was loaded from, and starts."""
+        """Discards what the store has after the arena's ``point``, and starts a keeper."""
         directory.go_back(point, specs, guard)
         return cls(directory, session, plan)
 
@@ -76,7 +76,7 @@ class Keeper:
     def adopt(
         cls, directory: StoreDirectory, session: Session, plan: DiskPlan, guard: Guard | None
     ) -> Self:
-        """Starts for a kept arena, whose id and epoch are the store's."""
+        """Starts a keeper for a kept arena, which must have the store's id and epoch."""
         directory.write_manifest(dataclasses.replace(directory.current, guard=guard))
         return cls(directory, session, plan)
 
@@ -97,7 +97,7 @@ class Keeper:
             found.append((log, state, cut.head, end, reached))
         for log, state, head, end, reached in found:
             log.cut_off(end)
-            # The last owner may have died between one lane's `written` and the next.
+            # The last owner may have died when it had moved only some lanes' `written`.
             lane_words = state.segment.words(state.layout.regions["lanes"])
             for number, position in enumerate(reached):
                 written = number * words.LANE_BYTES // 8 + words.LANE_WRITTEN
@@ -145,7 +145,7 @@ class Keeper:
                     )
 
     def _look(self) -> None:
-        """Deletes old segments, and shares out the room."""
+        """Deletes old segments, and tells each flusher how much it may write."""
         with self._mutex:
             if self._closed:
                 raise Closed("the store has been closed")
@@ -204,7 +204,8 @@ class Keeper:
                 elif status.tried >= request:
                     with self._mutex:
                         self._look()
-                        # A refusal frees the reserve, so go on as long as rows get written.
+                        # Once adds are refused, the flusher may use the reserve. So keep trying as
+                        # long as rows get written.
                         if log.refusal and (status.error or refused_at.get(log) == status.appended):
                             raise disk_error(log.refusal, self._directory.path)
                         if log.refusal:
@@ -236,7 +237,7 @@ class Keeper:
         keep: Collection[int],
         deadline: Deadline,
     ) -> None:
-        """Cuts each log at its present end, and makes that and the files durable as a checkpoint.
+        """Makes a durable checkpoint of the rows added so far, and of the given files.
 
         Args:
             number: The checkpoint's, or None for the one that `close` makes.
@@ -291,7 +292,7 @@ class Keeper:
         return self._drafts[name].finish()
 
     def _check_files(self, files: Iterable[StoredFile]) -> None:
-        """A checkpoint must not rest on files that somebody has deleted."""
+        """Raises if somebody has deleted a file that the new checkpoint needs."""
         if not self._directory.root.is_in_place():
             raise disk_error(errno.ENOENT, self._directory.path)
         for file in files:

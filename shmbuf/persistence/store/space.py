@@ -77,7 +77,7 @@ class Space:
     def share_out(self, other_bytes: int, trouble: int) -> None:
         """Makes room if need be, and tells each flusher and its writers what they may do.
 
-        ``other_bytes`` is what the store takes besides its logs. ``trouble`` is a cause for which
+        ``other_bytes`` is what the store takes besides its logs. ``trouble`` is an errno with which
         every `add` must be refused, or 0.
         """
         waiting = [log for log in self._logs if log.status.is_held or log.refusal]
@@ -122,8 +122,8 @@ class Space:
         """Reacts to a write that found no space. Returns the cause to refuse `add` for, or 0.
 
         A quota, or a disk that filled suddenly, shows only in this way. This drops only as much as
-        the write needed, and has it tried again. If it fails again, others have gone further beyond
-        the limit, and dropping more might lose all the rows for nothing.
+        the write needed, and has it tried again. If it fails again, other files are taking the
+        space, and dropping more might lose all the rows for nothing.
         """
         if self._failures_seen[log] == log.status.commits:
             return log.refusal
