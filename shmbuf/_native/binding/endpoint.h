@@ -1,4 +1,4 @@
-/* What Store and Ring share: whether a call may go ahead, and running it without the GIL. */
+/* What Storage and Ring share: whether a call may go ahead, and running it without the GIL. */
 #pragma once
 
 #include "mapping.h"

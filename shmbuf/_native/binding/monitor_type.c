@@ -14,7 +14,7 @@ typedef struct {
     bool running;
 } Monitor;
 
-/* `item` is (a store that can grow, whether it yields, whether it has a share of the floor). */
+/* `item` is (a Storage that can grow, whether it yields, whether it has a share of the floor). */
 static bool add_buffer(Monitor *self, PyObject *item, bool may_grow) {
     Storage *storage;
     int yields, has_floor;

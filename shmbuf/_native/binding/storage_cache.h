@@ -1,4 +1,4 @@
-/* The methods of Store that only a buffer with a store has. See replay/cache.h. */
+/* The methods of Storage that only a buffer with a store has. See replay/cache.h. */
 #pragma once
 
 #include "storage_object.h"

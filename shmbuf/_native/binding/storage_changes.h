@@ -1,4 +1,4 @@
-/* What Store has for checkpoints: taking the changes of its rows, and putting them back. */
+/* What Storage has for checkpoints: taking the changes of its rows, and putting them back. */
 #pragma once
 
 #include "storage_object.h"

@@ -1,4 +1,4 @@
-/* Store: one process's view of a replay buffer. */
+/* Storage: one process's view of a replay buffer. */
 #pragma once
 
 #include "endpoint.h"

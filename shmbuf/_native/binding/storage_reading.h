@@ -1,4 +1,4 @@
-/* Store's methods that read rows as they are stored. See buffers/replay/row_range.py. */
+/* Storage's methods that read rows as they are stored. See buffers/replay/row_range.py. */
 #pragma once
 
 #include "storage_object.h"

@@ -1,4 +1,4 @@
-/* Store's methods that read rows, and the arrays that they return. */
+/* Storage's methods that read rows, and the arrays that they return. */
 #pragma once
 
 #include "storage_object.h"

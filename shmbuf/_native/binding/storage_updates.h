@@ -1,4 +1,4 @@
-/* What Store has for changing rows after they were added: their priorities and mutable fields. */
+/* Storage's methods that change rows after they were added: priorities and mutable fields. */
 #pragma once
 
 #include "storage_object.h"

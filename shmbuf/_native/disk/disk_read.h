@@ -37,7 +37,7 @@ enum outcome disk_read(const struct storage *storage, const struct row_task *tas
 /* Asks the kernel for those that are on disk, since they will be read one by one. */
 void disk_prefetch(const struct storage *storage, struct steps steps, struct effort *effort);
 
-/* Lets a store that has a cache read its log, which lies in that directory. Call it last. */
+/* Lets a buffer with a store read its log, which lies in that directory. Call it last. */
 bool disk_open(struct storage *storage, const char *directory, uint32_t salt,
                struct manifest_opening manifest);
 void disk_close(struct storage *storage);
