@@ -20,6 +20,9 @@ from shmbuf.peers import peer_table
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
 
+# SIGTERM is the parent's own `terminate`, as at the end of `with Pool()`.
+_NO_FAILURE = (None, 0, -signal.SIGTERM)
+
 
 class FailedWorkers:
     def __init__(self, segment: Segment) -> None:
@@ -47,12 +50,9 @@ class FailedWorkers:
             self._segment.control.add(FAILED_WORKERS, len(new))
 
     def _check_processes(self) -> None:
-        # Asking for an exit code reaps the child, which could upset another thread's `join` on it.
-        # These children ended a round ago, so any such `join` has returned by now.
         for child in self._ended:
             with contextlib.suppress(ValueError):  # the user has closed it
-                # SIGTERM is the parent's own `terminate`, as at the end of `with Pool()`.
-                if child.exitcode not in (None, 0, -signal.SIGTERM):
+                if _exit_code(child) not in _NO_FAILURE:
                     self._segment.control.add(FAILED_WORKERS, 1)
         self._ended = []
         self._running |= {c: pid for c, pid in _children().items() if c not in self._settled}
@@ -80,6 +80,26 @@ def _children() -> dict[BaseProcess, int]:
     return found
 
 
+def _exit_code(child: BaseProcess) -> int | None:
+    """Reads it without reaping the child, which would leave another thread's `join` without it.
+
+    Only a fork server's child has to be asked. It ended a round ago, so a `join` that was waiting
+    for it has returned by now.
+    """
+    try:
+        return _peek_exit_code(child.pid or 0)
+    except ChildProcessError:
+        return child.exitcode
+
+
+def _peek_exit_code(pid: int) -> int | None:
+    """Returns None while the child runs, and the negative number of a signal that ended it."""
+    end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if end is None:
+        return None
+    return end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+
+
 def _failed_zombies() -> set[int]:
     """The children that ran Python and failed, and that nobody has waited for."""
     try:
@@ -93,10 +113,9 @@ def _failed_zombies() -> set[int]:
 
 def _is_failed_python(pid: int) -> bool:
     try:
-        end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if _peek_exit_code(pid) in _NO_FAILURE:
+            return False
     except ChildProcessError:
-        return False
-    if not end or end.si_status == (0 if end.si_code == os.CLD_EXITED else signal.SIGTERM):
         return False
     name = read_text(f"/proc/{pid}/comm") or ""
     return name.startswith("python") or name == read_text("/proc/self/comm")

@@ -117,6 +117,12 @@ def test_other_programs_and_scripts_that_end_in_order_are_no_failed_workers(aren
     assert not segment.control[FAILED_WORKERS]
 
 
+def test_a_failed_child_is_left_for_the_programs_own_join(arena):
+    with running(fail_to_make_the_env) as worker:
+        await_failure(arena)
+        assert os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT).si_status == 3
+
+
 def test_a_learner_that_is_not_the_owner_hears_of_its_sibling(arena):
     def learner():
         with pytest.raises(shmbuf.PeerDied, match=EARLY):
