@@ -6,9 +6,10 @@ import logging
 import signal
 import subprocess
 
-from shmbuf.format.words import GUARD_RESTARTS
+from shmbuf.format.words import GUARD_RESTARTS, PEER_IS_GUARD, PEER_TICKET
 from shmbuf.guard.dumper import poll_while_dump_advances
 from shmbuf.memory.segment import Segment
+from shmbuf.peers import peer_table
 from shmbuf.support.deadline import Deadline, poll
 from shmbuf.support.own_python import own_python
 
@@ -32,7 +33,14 @@ class GuardSupervisor:
         """Starts the guard and waits until it runs, unless an adopted arena still has one."""
         if not self._segment.has_guard:
             self._spawn()
-            poll(lambda: self._segment.has_guard or not self._running(), _START_SECONDS)
+            poll(lambda: self._is_listed() or not self._running(), _START_SECONDS)
+
+    def _is_listed(self) -> bool:
+        """Whether the table of peers shows a live guard, which it does after the guard's lock."""
+        return any(
+            entry[PEER_IS_GUARD] and self._segment.is_alive(entry[PEER_TICKET])
+            for entry in peer_table.entries(self._segment)
+        )
 
     def _spawn(self) -> None:
         address = self._segment.address
