@@ -38,6 +38,7 @@ class Job:
         return shmbuf.offpolicy(
             *(ACTORS * self.envs, self.steps // 8, *sizes, 2 * self.envs, 4),
             writers=ACTORS,
+            pooled=False,  # or a late actor could overwrite the NaN before the guard has seen it
             min_size=8 * self.envs,
             pacing=pacing,
         ) | shmbuf.appo(self.envs, _ROLLOUT_STEPS, *sizes, writers=ACTORS)
