@@ -29,16 +29,19 @@ RATES = (250e6, 500e6, 1e9, 2e9, 4e9, 8e9)
 def idle_share():
     """Of the memory monitor's threads."""
     others = {x.native_id for x in threading.enumerate() if x.name != "shmbuf-memory"}
-    tasks = [x for x in Path("/proc/self/task").iterdir() if int(x.name) not in others]
 
     def seconds():
-        in_threads = sum(int((task / "schedstat").read_text().split()[0]) for task in tasks)
-        return in_threads / 1e9
+        by_thread = {}
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+                by_thread[int(task.name)] = int((task / "schedstat").read_text().split()[0]) / 1e9
+        return by_thread
 
     time.sleep(0.3)
     before = seconds()
     time.sleep(IDLE_SECONDS)
-    return (seconds() - before) / IDLE_SECONDS
+    after = seconds()
+    return sum(after[x] - before.get(x, 0) for x in after.keys() - others) / IDLE_SECONDS
 
 
 def file_of(arena):

@@ -41,7 +41,8 @@ def file_bytes(run):
 
 def for_each_file(folder, act):
     for path in filter(Path.is_file, folder.rglob("*")):
-        with open(path, "rb") as file:
+        # A store deletes files in the background.
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
             act(file.fileno())
 
 

@@ -1,5 +1,6 @@
 """Appending to a store for longer than memory can hide the disk, and the space that rows take."""
 
+import contextlib
 import os
 import shutil
 import time
@@ -29,7 +30,11 @@ def noise(fields, count):
 
 
 def size_on_disk(store):
-    return sum(512 * path.stat().st_blocks for path in store.rglob("*"))
+    size = 0
+    for path in store.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):  # the store has just deleted it
+            size += 512 * path.stat().st_blocks
+    return size
 
 
 def test_sustained_appending(run, race, tmp_path):

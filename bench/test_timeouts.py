@@ -32,7 +32,8 @@ def ticking():
 
     def tick():
         last = time.perf_counter()
-        while not stop.wait(0.001):
+        while not (gaps and stop.is_set()):
+            stop.wait(0.001)
             gaps.append(time.perf_counter() - last)
             last += gaps[-1]
 
