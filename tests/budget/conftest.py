@@ -96,7 +96,7 @@ def can_mount():
 
 
 _PRELUDE = """
-import os, subprocess, shmbuf
+import os, subprocess, time, shmbuf
 os.environ["SHMBUF_BACKING"] = "shm"
 MIB = 1 << 20
 def rows(size):
@@ -106,6 +106,18 @@ def mount(options):
 def used():
     status = os.statvfs("/dev/shm")
     return (status.f_blocks - status.f_bfree) * status.f_frsize
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never became true"
+        time.sleep(0.005)
+
+def address_space():
+    "Returns its size once closed arenas' threads have ended, whose stacks the next ones reuse."
+    until(lambda: len(os.listdir("/proc/self/task")) == 1)
+    with open("/proc/self/statm") as sizes:
+        return int(sizes.read().split()[0]) * os.sysconf("SC_PAGESIZE")
 """
 
 

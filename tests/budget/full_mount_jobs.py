@@ -15,6 +15,7 @@ import traceback
 
 import numpy as np
 from elastic_kit import UNBOUNDED, let_grow, look, vise
+from processes import eventually
 
 import shmbuf
 from shmbuf import Field, _native
@@ -74,7 +75,7 @@ class Job:
         self.session = self.arena._ref.session()
         self.replay = self.arena.replay("replay", seed=seed)
         self.lanes = [self.arena.replay("replay", lane=lane) for lane in range(spec.writers)]
-        self.ends = [0] * spec.writers
+        self.ends, self.step = [0] * spec.writers, None
         self.neighbour = os.open("/dev/shm/neighbour", os.O_CREAT | os.O_RDWR | os.O_TRUNC)
         stack.callback(os.close, self.neighbour)
         stack.callback(self.free_the_mount)
@@ -119,6 +120,11 @@ class Job:
         self.add(self.spec.writers - 1, rows=self.spec.capacity // 50)
         self.add(0, rows=int(self.spec.capacity * self.rng.uniform(0.5, 0.9)))
 
+    def wait_for_own_threads(self):
+        """Waits for the dump and the packer. A shrink would take either for a stopped reader."""
+        self.arena.guard_events()
+        eventually(lambda: self.step is None or self.arena.stats()["batches"].held)
+
     def shrink(self, share):
         self.limit.set(int(share * self.arena.stats()["replay"].reserved_bytes))
         look(self.arena)
@@ -161,7 +167,8 @@ class Job:
             self.check(episode)
 
     def batches(self):
-        for minibatch in next(self.arena.batches("batches", timeout=PATIENCE)):
+        self.step = next(self.arena.batches("batches", timeout=PATIENCE))
+        for minibatch in self.step:
             self.check(minibatch)
 
     def get(self):
@@ -247,6 +254,7 @@ def call_everything_after_a_shrink(seed):
             job.fill()
             job.sample()
             job.leave_a_lane_idle()
+            job.wait_for_own_threads()
             job.shrink(share)
             assert job.arena.stats()["replay"].given_back_bytes
             job.fill_the_mount()

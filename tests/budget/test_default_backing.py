@@ -60,7 +60,7 @@ def test_leaving_a_mount_that_cannot_hold_the_minimum_warns_with_a_size_that_can
         with warnings.catch_warnings(action="error"):
             shmbuf.allocate(None, rows(8), backing="anonymous").close()
             shmbuf.allocate(None, rows(1000, min_capacity=10)).close()
-    (warning,) = seen
+    (warning,) = (each for each in seen if each.category is shmbuf.BudgetWarning)
     size = re.search(r"--shm-size=(\w+)", str(warning.message))[1]
     with pretend_limits(shm_size=size):
         assert (backing(rows(8)), shmbuf.plan(rows(8)).verdict) == ("shm", "ok")

@@ -39,6 +39,9 @@ def until(condition, meanwhile=lambda: time.sleep(0.005)):
         assert time.monotonic() < deadline
         meanwhile()
 
+def stats():
+    return arena.stats()["replay"]
+
 def size():
     return os.fstat(other).st_size
 
@@ -66,9 +69,9 @@ try:
             os.kill(peers[1].pid, signal.SIGCONT)
         until(lambda: size() > 43 * MIB, take_what_is_free)
         all_go_on()
-        stats = arena.stats()["replay"]
-        assert stats.held >= 64 and stats.given_back_bytes > (turn + 1) * 35 * MIB
-        assert stats.limited_by == "mount"
+        until(lambda: stats().given_back_bytes > (turn + 1) * 35 * MIB)  # counted after the fact
+        until(lambda: stats().held >= 64)  # the writer can overtake one count
+        assert stats().limited_by == "mount"
 finally:
     for peer in peers:
         peer.kill()

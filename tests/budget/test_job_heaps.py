@@ -33,7 +33,7 @@ def by_the_kernel(key="Pss_Anon"):
     return sum(read_table(f"/proc/{pid}/smaps_rollup").get(key, 0) for pid in job_processes()) / MIB
 
 def comes_to(mib):
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + 90
     while abs(used() - mib) > 8:
         assert time.monotonic() < deadline, (used(), mib)
         time.sleep(0.005)

@@ -1,5 +1,6 @@
 """Limits as the monitor and writers follow them, on the files of other machines."""
 
+import gc
 import os
 import resource
 import subprocess
@@ -7,10 +8,11 @@ import sys
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from processes import eventually
+from processes import eventually, run_to_end
 from test_hidden_limits import beside_a_sibling, container_on_v1, strict_overcommit, two_nodes
 
 import shmbuf
@@ -239,6 +241,11 @@ def test_a_writer_loads_no_planner_and_can_lose_its_descriptors():
 @pytest.mark.parametrize("spare", [0, 1, 2])
 def test_running_out_of_descriptors_changes_no_limit(tree, searching_always, spare):
     tree.container(8, heap=2)
+    run_to_end(run_out_of_descriptors, spare)
+
+
+def run_out_of_descriptors(spare):
+    gc.disable()  # so that in this process, which has no other thread, nothing closes a file
     owner, limits = Owner("7g"), resource.getrlimit(resource.RLIMIT_NOFILE)
     before = tightest(owner)
     free = [os.dup(0) for _ in range(spare + 1)]
@@ -290,8 +297,7 @@ def test_growth_leaves_room_for_the_lag_of_the_figure_for_the_cache(tree, monkey
 
 def test_an_arena_that_cannot_grow_keeps_none_of_the_limits_files_open(tree):
     def open_in_tree():
-        paths = [os.path.realpath(f"/proc/self/fd/{x}") for x in os.listdir("/proc/self/fd")]
-        return [path for path in paths if path.startswith(str(tree.root))]
+        return [x for x in psutil.Process().open_files() if x.path.startswith(str(tree.root))]
 
     tree.container(8, heap=2)
     with shmbuf.allocate(None, {"replay": shmbuf.ReplaySpec({"x": shmbuf.Field()}, 8)}):

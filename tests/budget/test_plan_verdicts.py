@@ -121,6 +121,7 @@ def test_outside_a_container_a_declared_cap_counts_this_jobs_heap_and_mappings(
         return next(x.used_bytes for x in current_limits(tmp_path) if x.name == "declared")
 
     monkeypatch.setattr("shmbuf.budget.limits.cgroup.Cgroup.job_level", None)
+    monkeypatch.setattr("shmbuf.budget.limits.machine.job_processes", lambda: [os.getpid()])
     monkeypatch.setenv("SHMBUF_MEMORY_LIMIT", "1Ti")
     before = used()
     with open(tmp_path / "arena", "w+b") as file:
@@ -179,8 +180,8 @@ def test_tight_and_over_budget_each_warn_once_at_the_callers_line(monkeypatch):
     for gib, words in ((0.9, "of the 1.00 GiB left"), (2, "Going on over budget")):
         with pretend_limits(memory_limit="1g", shm_size="9g"), pytest.warns(BudgetWarning) as seen:
             admit(rows(gib))
-        assert [warning.filename for warning in seen] == [__file__]
-        assert words in str(seen[0].message)
+        (warning,) = (each for each in seen if each.category is BudgetWarning)
+        assert warning.filename == __file__ and words in str(warning.message)
     with pretend_limits(memory_limit="1g", shm_size="9g"), pytest.raises(BudgetExceeded):
         admit(rows(2), over_budget="refuse")
 

@@ -176,7 +176,8 @@ def test_ctrl_c_or_a_kill_in_mid_reservation_leaves_nothing(with_own_mounts):
         midway(lambda: os.kill(os.getpid(), signal.SIGKILL))
         shmbuf.allocate("run", rows(96 * MIB))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert (os.listdir("/dev/shm"), used()) == ([], 0)
+    assert os.listdir("/dev/shm") == []
+    until(lambda: used() == 0)  # a reader of the child's files in /proc delays that
     shmbuf.allocate("run", rows(96 * MIB)).close()
     """
     )
@@ -233,11 +234,12 @@ def test_odd_mounts(with_own_mounts):
 
 def test_resource_limits_refuse_what_the_kernel_would_and_admit_the_rest(with_own_mounts):
     with_own_mounts("""
-    import resource, warnings, psutil
+    import resource, warnings
     warnings.simplefilter("ignore")
     mount("size=256m")
     shmbuf.allocate("run", rows(MIB)).close()
-    for name, base in (("RLIMIT_FSIZE", 0), ("RLIMIT_AS", psutil.Process().memory_info().vms)):
+    for name in ("RLIMIT_FSIZE", "RLIMIT_AS"):
+        base = address_space() if name == "RLIMIT_AS" else 0
         resource.setrlimit(getattr(resource, name), (base + 64 * MIB, resource.RLIM_INFINITY))
         with pytest.raises(shmbuf.BudgetExceeded, match=f"Lift {name}"):
             shmbuf.allocate("run", rows(65 * MIB), over_budget="warn")
@@ -248,13 +250,13 @@ def test_resource_limits_refuse_what_the_kernel_would_and_admit_the_rest(with_ow
 
 def test_a_ring_that_is_admitted_under_an_address_space_limit_can_map_its_slots(with_own_mounts):
     with_own_mounts("""
-    import resource, warnings, psutil
+    import resource, warnings
     warnings.simplefilter("ignore")
     mount("size=256m")
     def ring(size):
         return {"ring": shmbuf.RingSpec({"x": shmbuf.Field(size // 4, "uint8")}, slots=4)}
     shmbuf.allocate("run", ring(MIB)).close()
-    cap = psutil.Process().memory_info().vms + 64 * MIB
+    cap = address_space() + 64 * MIB
     resource.setrlimit(resource.RLIMIT_AS, (cap, resource.RLIM_INFINITY))
     with pytest.raises(shmbuf.BudgetExceeded, match="Lift RLIMIT_AS"):
         shmbuf.allocate("run", ring(40 * MIB))

@@ -1,5 +1,6 @@
 """What the plan makes of real processes: those to come, siblings, and arenas that were left."""
 
+import gc
 import json
 import os
 import re
@@ -109,7 +110,7 @@ def test_an_estimate_that_leaves_no_room_shrinks_the_fit_only_so_far_and_says_so
     with pytest.warns(shmbuf.BudgetWarning, match="reserve= replaces it") as seen:
         fit = shmbuf.largest_fit(rows(1, writers=8))
     assert 159 << 10 < fit < 192 << 10
-    assert [warning.filename for warning in seen] == [__file__]
+    assert [each.filename for each in seen if each.category is shmbuf.BudgetWarning] == [__file__]
 
 
 def test_the_weights_count_for_each_actor_and_thrice_for_the_learner(heavy_workers):
@@ -219,7 +220,10 @@ def test_a_dead_arena_is_room_and_a_kept_or_live_one_is_not(with_own_mounts):
 
 
 @pytest.mark.parametrize("backing", ["shm", "anonymous"])
-def test_a_refusal_names_the_arena_that_this_process_still_holds(backing):
+def test_a_refusal_names_the_arena_that_this_process_still_holds(backing, shm_dir, monkeypatch):
+    monkeypatch.setenv("SHMBUF_DIR", shm_dir)
+    gc.collect()  # what earlier tests have left would be named first
+
     def refusal():
         with pytest.raises(shmbuf.BudgetExceeded) as refused:
             shmbuf.allocate("again", rows(64), memory_limit="32m")

@@ -6,6 +6,7 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+from processes import run_as_own_job
 
 import shmbuf
 from shmbuf.cli.demo import elastic
@@ -42,6 +43,10 @@ while not os.listdir(folder):
 
 @pytest.mark.exhaustive
 def test_the_elastic_scene_passes_when_a_neighbour_under_its_limit_leaves():
+    run_as_own_job(play_beside_a_neighbour)
+
+
+def play_beside_a_neighbour():
     with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], stdout=subprocess.PIPE) as neighbour:
         try:
             neighbour.stdout.readline()

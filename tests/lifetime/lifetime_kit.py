@@ -80,6 +80,13 @@ def kill(process):
     process.join()
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def python(source, *prefix):
     """Runs a program that shares nothing with this one but the environment."""
     start = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
@@ -109,7 +116,10 @@ def sized(size):
 
 
 def segments():
-    """The resident bytes of each System V segment, by its id."""
+    """The resident bytes of each System V segment, by its id.
+
+    A process's segments outlast even its `join` while somebody reads its files in /proc.
+    """
     heading, *lines = map(str.split, Path("/proc/sysvipc/shm").read_text().splitlines())
     return {int(line[1]): int(line[heading.index("rss")]) for line in lines}
 
@@ -118,6 +128,9 @@ _CONTAINER = """
 import contextlib, json, os, subprocess
 import numpy as np, shmbuf
 from lifetime_kit import *
+from processes import eventually
+from shmbuf.budget.limits.cgroup import Cgroup
+Cgroup.job_level = None  # or in a real container a declared limit would count the other tests
 os.environ.pop("SHMBUF_DIR")
 os.environ.pop("SHMBUF_BACKING", None)
 subprocess.run("mount -t tmpfs -o size=64m tmpfs /dev/shm".split(), check=True)
@@ -154,8 +167,9 @@ def file_bytes(specs):
 def cleanup_processes():
     """The clean-up processes that have this test's directory in their environment."""
     found = []
-    for process in psutil.process_iter():
+    for pid in psutil.pids():
         with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
             is_one = "".join(process.cmdline()).endswith("/cleanup_process.py")
             if is_one and process.environ().get("SHMBUF_DIR") == os.environ["SHMBUF_DIR"]:
                 found.append(process)

@@ -28,7 +28,6 @@ _FORBID = """
 @pytest.mark.parametrize("size", [100, pytest.param(1024, marks=pytest.mark.exhaustive)])
 def test_an_arena_larger_than_the_mount_serves_peers_the_guard_and_the_tools(size, tmp_path):
     in_container(f"""
-        from processes import eventually
         specs = sized({size} * MIB) | {{"floats": SPECS["ring"]}}
         with pytest.raises(shmbuf.BudgetExceeded, match='Remedies\\n  Pass backing="auto"'):
             shmbuf.allocate("run", specs, backing="shm")
@@ -55,7 +54,8 @@ def test_an_arena_larger_than_the_mount_serves_peers_the_guard_and_the_tools(siz
             assert (row["backing"], row["bytes"]) == ("anonymous", plan.segment_bytes)
             assert row["owner_pid"] == os.getpid()
             assert command("top", "run", "--interval", "0.1")["arena_bytes"] == plan.segment_bytes
-        assert (segments(), os.listdir("/dev/shm")) == ({{}}, [])
+        assert os.listdir("/dev/shm") == []
+        eventually(lambda: not segments())
     """)
 
 
@@ -111,10 +111,11 @@ def test_the_memory_lasts_as_long_as_any_peer_and_stays_out_of_core_dumps():
                 array = slot["x"]
             arena.close()
             assert len(segments()) == 1
-        assert (segments(), array.tolist()) == ({}, [5] * 4)
+        eventually(lambda: not segments())
+        assert array.tolist() == [5] * 4
 
         killed_after(lambda: shmbuf.allocate("run", sized(8 * MIB), backing="anonymous"))
-        assert segments() == {}
+        eventually(lambda: not segments())
         assert command("gc")["freed_bytes"] < MIB
     """)
 

@@ -1,5 +1,6 @@
 """Getting to an arena: by name, by pickled handle and through /dev/shm itself."""
 
+import contextlib
 import gc
 import mmap
 import os
@@ -117,7 +118,9 @@ def test_handles_of_a_closed_arena_hold_no_memory_or_descriptor(shm_dir):
         put(ring, 1)
         take(ring)
     assert shm_dir not in Path("/proc/self/maps").read_text()
-    assert not [fd for fd in Path("/proc/self/fd").iterdir() if shm_dir in os.path.realpath(fd)]
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # it was closed meanwhile
+            assert shm_dir not in os.readlink(descriptor)
     for call in (lambda: replay.add(rows(1)), lambda: replay.sample(1), ring.read, ring.write):
         with pytest.raises(shmbuf.Closed):
             call()

@@ -252,8 +252,8 @@ def test_without_unnamed_files_a_save_removes_a_killed_ones_part_but_not_a_live_
         with running(save_until, arena, signal.SIGKILL, tmp_path / "killed") as killed:
             killed.join()
         assert parts() == ["killed"]
-        with running(save_until, arena, signal.SIGSTOP, tmp_path / "live"):
-            eventually(lambda: "live" in parts())
+        with running(save_until, arena, signal.SIGSTOP, tmp_path / "live") as live:
+            os.waitid(os.P_PID, live.pid, os.WSTOPPED)
             arena.save(tmp_path / "next")
             assert parts() == ["live"]
 
@@ -304,7 +304,7 @@ def test_ctrl_c_anywhere_in_the_start_of_a_thread_keeps_no_memory(shm_dir, tmp_p
             pass
         finally:
             sys.setprofile(None)
-        eventually(lambda: not mapped(shm_dir), 2)
+        eventually(lambda: not mapped(shm_dir))
     assert step > 2
 
 
@@ -335,9 +335,10 @@ def test_only_an_error_makes_a_childs_end_a_death(method, error, news, shm_dir):
             take(arena.ring())
 
 
-def add_one_row(replay):
+def add_one_row(replay, idle_seconds=0):
     KEPT.append(replay)
     replay.add(rows(1))
+    time.sleep(idle_seconds)
 
 
 KEPT = []
@@ -351,8 +352,7 @@ def test_the_death_of_a_pools_idle_worker_names_its_cause_and_the_cure_works():
             pool.join()
         arena.replay().sample(1, timeout=PATIENCE)
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            pool.apply(add_one_row, (arena.replay(),))
-            pool.apply_async(time.sleep, (PATIENCE,))
-            time.sleep(0.1)
+            pool.apply_async(add_one_row, (arena.replay(), 10 * PATIENCE))
+            eventually(lambda: arena.replay().added == 2)
         with pytest.raises(shmbuf.PeerDied, match=r"Pool.*SIGTERM.*pool\.close\(\)"):
-            arena.replay().sample(1, timeout=PATIENCE)
+            eventually(lambda: arena.replay().sample(1, timeout=PATIENCE) is None)

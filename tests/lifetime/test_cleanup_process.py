@@ -1,16 +1,15 @@
 """However an owner is ended, the clean-up process frees its arenas, and touches nothing else."""
 
 import contextlib
+import multiprocessing
 import os
 import resource
 import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 from lifetime_kit import (
     MIB,
@@ -30,7 +29,7 @@ import shmbuf
 from shmbuf.budget.footprint import CLEANUP_BYTES
 from shmbuf.format import words
 from shmbuf.format.header import Header
-from shmbuf.memory import cleanup_process
+from shmbuf.memory import cleanup, cleanup_process
 from shmbuf.support import linux
 
 _START = """
@@ -86,7 +85,7 @@ def test_sigkill_to_the_process_group_frees_every_arena_but_the_kept_one(shm_dir
         owners = {int(line.split()[4]) for line in maps if "/SYSV" in line} - before
         assert owners
     await_cleanup()
-    assert os.listdir(shm_dir) == ["shmbuf.kept"]
+    eventually(lambda: os.listdir(shm_dir) == ["shmbuf.kept"])  # the guard may be removing one
     eventually(lambda: owners.isdisjoint(segments()))
     assert held(shmbuf.attach("kept").replay()) == [7]
 
@@ -131,17 +130,21 @@ def test_a_live_owners_arena_is_spared_when_the_socket_closes(shm_dir):
 
 
 def test_one_that_was_killed_is_replaced(shm_dir):
-    with holding(lambda: shmbuf.allocate("run", SPECS), cleaned_up=True) as owner:
+    replaced = multiprocessing.get_context("fork").RawValue("b")
+
+    def own():
+        def start_and_tell(process):
+            start(process)
+            replaced.value = True
+
+        arena, start = shmbuf.allocate("run", SPECS), cleanup._CleanupProcess._start
+        cleanup._CleanupProcess._start = start_and_tell
+        return arena
+
+    with holding(own, cleaned_up=True) as owner:
         (first,) = cleanup_processes()
         first.kill()
-
-        def has_listened():
-            new = [each for each in cleanup_processes() if each != first]
-            return len(new) == 1 and new[0].ppid() != owner.pid and new[0].status() == "sleeping"
-
-        eventually(has_listened)
-        eventually(lambda: not psutil.Process(owner.pid).children())
-        time.sleep(0.2)  # for the owner to describe its arena
+        eventually(lambda: replaced.value)
         kill(owner)
         await_cleanup()
     assert os.listdir(shm_dir) == []
@@ -181,7 +184,7 @@ def test_the_owner_has_no_child_to_wait_for_and_many_arenas_share_one_process():
 def test_a_kill_inside_allocate_leaves_nothing():
     in_container("""
         import signal
-        from processes import eventually, running
+        from processes import running
         from shmbuf.memory import draft
 
         def die_before_publishing(backing, keep, has_tmpfile):
@@ -198,26 +201,37 @@ def test_a_kill_inside_allocate_leaves_nothing():
     """)
 
 
-def test_a_restart_waits_for_the_killed_runs_actors_to_give_up_its_memory():
-    in_container("""
-        import time
-        from processes import eventually
+def test_a_restart_waits_for_the_killed_runs_actors_to_give_up_its_memory(tmp_path):
+    """The actor ends only once the restart has been held back."""
+    script = Path(cleanup_process.__file__).read_text()
+    (patient := tmp_path / "patient.py").write_text(
+        script.replace("\n_PATIENCE_SECONDS = ", "\n_PATIENCE_SECONDS = 30 * ")
+    )
+    in_container(f"""
+        from shmbuf.memory import cleanup, reservation
+        cleanup._SCRIPT, try_flock = {str(patient)!r}, reservation._try_flock
 
         def run():
             arena = shmbuf.allocate("run", sized(40 * MIB), backing="shm")
-            if not os.fork():
-                with contextlib.suppress(shmbuf.PeerDied):
-                    arena.replay().sample(1)
-                time.sleep(0.5)
-                os._exit(0)
-            eventually(lambda: len(arena.peers()) == 2)
-            return arena
+            actor = holding(arena.replay)
+            actor.__enter__()
+            return arena, actor
 
-        shmbuf.allocate("warm-up", SPECS).close()
+        def end_the_actor_if_held_back(descriptor):
+            if not (has_turn := try_flock(descriptor)) and not has_ended(actor):
+                actor.kill()
+                eventually(lambda: has_ended(actor))
+            return has_turn
+
         with holding(run, cleaned_up=True) as owner:
-            owner.kill()
+            (actor,) = psutil.Process(owner.pid).children()
+        try:
             eventually(lambda: "shmbuf.run" not in os.listdir("/dev/shm"))
+            reservation._try_flock = end_the_actor_if_held_back
             shmbuf.allocate("run", sized(40 * MIB), backing="shm").close()
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                actor.kill()
     """)
 
 

@@ -18,7 +18,6 @@ BACKINGS = pytest.mark.parametrize("backing", ["shm", "anonymous"])
 def test_neither_an_idle_child_nor_a_kept_array_holds_a_closed_arenas_memory():
     in_container("""
         import time
-        from processes import eventually
 
         def check(backing):
             specs = {**SPECS, "large": sized(16 * MIB)["replay"]}

@@ -79,7 +79,8 @@ def test_gc_frees_the_dead_alone_and_a_dry_run_nothing(one_of_each, shm_dir):
     assert "Left alone: 1 foreign, 1 kept, 1 live, 1 orphaned" in run("gc")
 
 
-def test_gc_fails_if_it_cannot_remove_a_dead_arena(shm_dir):
+def test_gc_fails_if_it_cannot_remove_a_dead_arena(shm_dir, monkeypatch):
+    monkeypatch.setattr("shmbuf.memory.names._NAME_LOCK_SECONDS", 0.01)
     killed_after(lambda: shmbuf.allocate("run", SPECS))
     with open(Path(shm_dir, "shmbuf.run"), "rb") as file:
         remover = LockHolder(file.fileno())

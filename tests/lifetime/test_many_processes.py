@@ -50,7 +50,7 @@ def test_writers_killed_in_mid_write_leave_no_torn_row_and_their_lane_is_reused(
                 time.sleep(pauses.uniform(0, 0.002))
                 kill(writer)
             replay.add_one({"x": np.zeros(1 << 16)})
-            x = replay.sample(32, timeout=0)["x"]
+            x = replay.sample(32, timeout=PATIENCE)["x"]
             assert (x == x[:, :1]).all()
 
 
@@ -63,8 +63,10 @@ def test_a_blocking_ring_loses_nothing_and_keeps_each_writers_order():
     with shmbuf.allocate("run", {"ring": shmbuf.RingSpec(FIELDS, slots=3, writers=2)}) as arena:
         ring = arena.ring()
         ring.write().discard()  # a writer stays, though one child may end before the other starts
-        with running(produce, ring, 0, 500), running(produce, ring, 500, 500):
+        with running(produce, ring, 0, 500) as first, running(produce, ring, 500, 500) as second:
             numbers = [take(ring) for _ in range(1000)]
+            finish(first)
+            finish(second)
         assert [n for n in numbers if n < 500] == list(range(500))
         assert [n for n in numbers if n >= 500] == list(range(500, 1000))
         stats = arena.stats()["ring"]

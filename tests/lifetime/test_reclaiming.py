@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lifetime_kit import SPECS, held, holding, kill, killed_after, python, rows, unshare
+from lifetime_kit import SPECS, has_ended, held, holding, kill, killed_after, python, rows, unshare
 from processes import eventually
 
 import shmbuf
@@ -76,13 +76,6 @@ def test_twenty_killed_runs_are_freed_to_the_byte_and_their_neighbours_are_spare
     """
     result = python(source, *unshare("--mount"))
     assert (result.returncode, result.stderr) == (0, "")
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_the_guard_of_a_killed_trainer_leaves_and_takes_the_arena_along(shm_dir):

@@ -9,7 +9,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from lifetime_kit import FIELDS, SPECS, held, holding, kill, killed_after, put, python, rows, take
+from lifetime_kit import (
+    FIELDS,
+    PATIENCE,
+    SPECS,
+    held,
+    holding,
+    kill,
+    killed_after,
+    put,
+    python,
+    rows,
+    take,
+)
 from processes import eventually, running
 
 import shmbuf
@@ -45,6 +57,7 @@ def test_a_learner_that_crashed_comes_back_to_a_full_buffer_and_actors_that_neve
 
     with holding(adopt) as learner, running(act) as first, running(act) as second:
         with shmbuf.attach("run") as onlooker:
+            eventually(lambda: sum(bool(peer.writes) for peer in onlooker.peers()) == 2)
             eventually(lambda: len(onlooker.replay()) >= 64)
             kill(learner)
             time.sleep(0.15)  # the actors look for their owner ten times a second
@@ -52,8 +65,9 @@ def test_a_learner_that_crashed_comes_back_to_a_full_buffer_and_actors_that_neve
             eventually(lambda: onlooker.replay().added > added + 64)
         assert shmbuf.collect_garbage() == []
         with adopt() as arena:
-            assert len(arena.replay()) >= 64
-            arena.replay().sample(32, timeout=0)
+            assert arena.replay().added > added + 64
+            eventually(lambda: len(arena.replay()) >= 64)  # a writer can overtake one count
+            arena.replay().sample(32, timeout=PATIENCE)
             writers = {peer.pid for peer in arena.peers() if peer.alive and peer.writes}
             assert writers == {first.pid, second.pid}
             assert [peer.pid for peer in arena.peers() if peer.owner] == [os.getpid()]

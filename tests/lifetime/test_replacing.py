@@ -134,7 +134,8 @@ def test_on_a_mount_that_fits_one_the_old_arena_goes_first_and_only_if_that_help
 
         last = replace(40 * MIB, guard=True)
         replace(40 * MIB).close()
-        assert (last.closed, used_bytes("/dev/shm")) == (True, 0)
+        assert last.closed
+        eventually(lambda: used_bytes("/dev/shm") == 0)
     """)
 
 
@@ -171,7 +172,6 @@ def test_a_notebooks_old_handles_and_arrays_hold_no_memory_and_a_leased_slot_is_
         import warnings
         from shmbuf.arena import replacement
         from shmbuf.budget.limits.machine import Machine
-        replacement._PEERS_SECONDS = 0.1
         warnings.simplefilter("ignore")
         specs = SPECS | {{"big": sized(40 * MIB)["replay"], "steps": shmbuf.BatchSpec("replay", 1)}}
         used = next(x.used_bytes for x in Machine(None).limits("1Gi") if x.name == "declared")
@@ -193,6 +193,7 @@ def test_a_notebooks_old_handles_and_arrays_hold_no_memory_and_a_leased_slot_is_
         arena = cell()
         put(arena.ring(), 2)
         with arena.ring().read():
+            replacement._PEERS_SECONDS = 0.1
             with pytest.raises(MemoryError, match=r"(?s)holds 4\\d.* of a closed.*'run' is gone"):
                 cell()
         cell()

@@ -14,7 +14,17 @@ PRELUDE = """
 import mmap, os, signal, subprocess, sys, time
 MIB = 1 << 20
 def heap(mebibytes): return bytearray(b"x") * (mebibytes * MIB)
-def hold(): time.sleep(1.5)
+MEASURING = os.getppid()
+def sleeps():
+    with open(f"/proc/{MEASURING}/status") as status:
+        return [line for line in status if line.startswith("voluntary")]
+def hold():
+    "Lasts for 1.5 s, and for five of the command's sleeps, of which one follows each sample."
+    for _ in range(5):
+        before = sleeps()
+        time.sleep(0.3)
+        while sleeps() == before:
+            time.sleep(0.01)
 def child(work):
     if not (pid := os.fork()):
         work()

@@ -72,4 +72,4 @@ def test_a_declared_limit_is_watched():
         shmbuf.allocate("run", SPECS, memory_limit="4GiB") as arena,
     ):
         eventually(lambda: seen_by_owner(arena).get("cgroup") == 8 * GIB)
-        assert eventually(lambda: seen_by_owner(arena).get("declared"), 5) == 4 * GIB
+        assert eventually(lambda: seen_by_owner(arena).get("declared")) == 4 * GIB

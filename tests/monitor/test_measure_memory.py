@@ -34,8 +34,14 @@ def test_an_arena_counts_once_beside_each_heap(backing, shm_dir):
                 for _ in range(32):
                     replay.add({{"x": rows}})
                 own = heap(30)
-                hold()
-            for pid in [child(actor), child(actor)]:
+                os.write(readying, b".")
+                os.read(end, 1)
+            (ready, readying), (end, ending) = os.pipe(), os.pipe()
+            actors = [child(actor), child(actor)]
+            os.read(ready, 1), os.read(ready, 1)
+            hold()
+            os.write(ending, b"..")
+            for pid in actors:
                 assert os.waitpid(pid, 0)[1] == 0
     """)
     (arena,) = report["arenas"]

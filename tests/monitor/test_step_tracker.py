@@ -1,7 +1,8 @@
+import gc
+import mmap
 import pickle
 import time
 
-import numpy as np
 import pytest
 from processes import eventually, run_to_end
 
@@ -66,12 +67,14 @@ def test_memory_is_the_heap_without_the_arena_and_its_peak_stays(advance):
         return tracker.stats()
 
     with shmbuf.allocate(None, SPECS) as arena:
+        gc.collect()
         tracker = StepTracker(arena)
         start = sampled().memory_bytes
         with arena.ring().write() as slot:
             slot["x"][:] = 1
         assert sampled().memory_bytes < start + 8 * MIB
-        heap = np.ones(64 * MIB, np.uint8)
+        heap = mmap.mmap(-1, 64 * MIB, mmap.MAP_PRIVATE)  # malloc might have that much at hand
+        heap[:: mmap.PAGESIZE] = bytes(64 * MIB // mmap.PAGESIZE)
         assert (high := sampled().memory_bytes) > start + 32 * MIB
         del heap
         assert sampled().memory_bytes < high - 32 * MIB

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import json
 import multiprocessing
@@ -114,8 +115,8 @@ PACED = ReplaySpec(X, 100, pacing=Pacing(samples_per_insert=1, tolerance=2))
 def test_the_bottleneck_is_the_side_that_is_waited_for(specs, work, side):
     with shmbuf.allocate(None, specs) as arena, running(work, arena):
         watcher = watch(arena)
-        found = eventually(lambda: time.sleep(0.15) or watcher.report().bottleneck.side)
-    assert found == side
+        # While a packer is only starting, it is rightly blamed for the learner's wait.
+        eventually(lambda: time.sleep(0.15) or watcher.report().bottleneck.side == side)
 
 
 def test_a_learner_that_waits_for_a_fed_packer_is_bound_by_sampling():
@@ -138,6 +139,7 @@ def test_ten_attached_processes_count_the_data_once():
         ready.wait(60)
         signal.pause()
 
+    gc.collect()  # or it might shrink this heap meanwhile, or make every child copy it
     inherited = np.ones(size, np.uint8)
     with (
         shmbuf.allocate(None, {"ring": RingSpec({"x": Field(size, "uint8")}, 1)}) as arena,
@@ -216,6 +218,8 @@ def test_findings_and_a_dead_guard_show_and_long_odd_names_keep_to_80_columns(tm
     guard = Guard(dump_dir=tmp_path)
     with shmbuf.allocate("run", {key: ReplaySpec(X, 10)}, guard=guard, keep=True) as arena:
         arena.replay().add({"x": np.array([np.nan, 1, np.inf])})
+        eventually(lambda: len(arena.guard_events()) == 2)
+        eventually(lambda: arena.guard_events()[0].dump)
     report = json.loads(top("run", "--json"))
     assert (report["buffers"][key]["findings"], report["guard"]["alive"]) == (2, False)
     assert os.path.dirname(report["dump"]) == str(tmp_path)
@@ -292,9 +296,7 @@ def test_each_lane_and_the_rows_lost_are_shown():
     spec = shmbuf.ReplaySpec({"x": shmbuf.Field()}, 200, writers=2)
     with shmbuf.allocate(None, {"replay": spec}) as arena:
         arena.replay().add({"x": np.zeros(150)}, valid=np.arange(150) >= 50)
-        command = [sys.executable, "-m", "shmbuf", "top", arena.name, "--interval", "0.1"]
-        shown = subprocess.check_output([*command, "--once"], text=True)
-        report = json.loads(subprocess.check_output([*command, "--json"]))
+        shown, report = top(arena.name, "--once"), json.loads(top(arena.name, "--json"))
     assert "100% of held, 100% of added" in shown and "0% of added, no writer" in shown
     assert "replay rows: 50 unsampleable" in shown
     assert [lane["held"] for lane in report["buffers"]["replay"]["lanes"]] == [100, 0]
