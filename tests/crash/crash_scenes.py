@@ -51,6 +51,11 @@ def drain(ring):
     return numbers
 
 
+def has_slept(ring):
+    """Whether a reader has gone to sleep since the last rollout was published."""
+    return ring._state().signal("readers") & 1
+
+
 def assert_all_slots_are_free(ring):
     for slot in [ring.write(timeout=0) for _ in range(ring.spec.slots)]:
         slot.discard()
@@ -198,11 +203,9 @@ class Prioritizing(Scene):
 
 
 class Leasing(Scene):
-    """The victim takes back a dead peer's slot, writes 1 to 3, and reads until it has to wait."""
+    """The victim takes back a dead peer's slot, writes 1 to 3, and reads until it has slept."""
 
     spec = RingSpec(FIELDS, slots=4)
-
-    patience = 0.002
 
     def __init__(self, stack):
         super().__init__(stack)
@@ -218,10 +221,9 @@ class Leasing(Scene):
         for number in (1, 2, 3):
             write_rollout(self.ring, number)
             self.written[number] = 1
-        with contextlib.suppress(shmbuf.Timeout):
-            while True:
-                with self.ring.read(timeout=self.patience) as slot:
-                    self.read[numbers_in(slot)] += 1
+        while not has_slept(self.ring):
+            with contextlib.suppress(shmbuf.Timeout), self.ring.read(timeout=0.002) as slot:
+                self.read[numbers_in(slot)] += 1
 
     def while_stopped(self):
         self.drained += drain(self.ring)
@@ -236,12 +238,6 @@ class Leasing(Scene):
         assert times_read.max() <= 1, "read twice"
         assert (self.written > times_read).sum() <= killed, "lost, beyond the one in its hands"
         assert_all_slots_are_free(self.ring)
-
-
-class Sleeping(Leasing):
-    """On busy cores, a brief wait can be over before its first yield returns."""
-
-    patience = 0.3
 
 
 class Dropping(Scene):
@@ -289,7 +285,7 @@ class Waking(Scene):
             return numbers_in(slot)
 
     def act(self, arm):
-        while not self.ring._state().signal("readers") & 1:  # set by a reader that goes to sleep
+        while not has_slept(self.ring):
             pass
         arm()
         write_rollout(self.ring, 7)

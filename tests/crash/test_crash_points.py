@@ -1,5 +1,10 @@
-"""SIGKILL and SIGSTOP at every visit to every crash point in the C source."""
+"""SIGKILL and SIGSTOP at every crash point in the C source.
 
+A point in a loop is visited hundreds of times. `make test-every-step` strikes at every visit.
+Otherwise it is each of the first twelve, and then every seventh.
+"""
+
+import os
 import signal
 from functools import partial
 from pathlib import Path
@@ -21,7 +26,10 @@ from crash_workers import copy_with_crash_points, crash_point_names, warm_proces
 
 from shmbuf._native import _core
 
-pytestmark = pytest.mark.exhaustive  # they need a build of their own
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(600)]  # they need a build of their own
+
+_STRIDE = 1 if os.environ.get("SHMBUF_TEST_EVERY_STEP") else 7
+VISITS = [*range(1, 12), *range(12, 10_000, _STRIDE)]
 
 # By a point's name, or else its first word. A point that no scene reaches fails its test.
 SCENES = {
@@ -78,7 +86,6 @@ SCENES = {
     "publish": weights.PUBLISHING,
     "pin": weights.READING,
     "signal": [scenes.Leasing],
-    "signal.asleep": [scenes.Sleeping],
     "scan": [scenes.Guarding],
     "findings": [scenes.Guarding],
 }
@@ -97,11 +104,19 @@ def call(tmp_path_factory):
         yield call
 
 
+@pytest.fixture
+def strikes_at(call, shm_dir):
+    def strikes_at(point, scene, number):
+        return call(sweep, scene, partial(at_crash_point, point), number, shm_dir, VISITS)
+
+    return strikes_at
+
+
 @each_signal
 @pytest.mark.parametrize("point", crash_point_names())
-def test_the_promises_hold(call, point, number, shm_dir, record_property):
+def test_the_promises_hold(strikes_at, point, number, record_property):
     strikes = sum(
-        call(sweep, scene, partial(at_crash_point, point), number, shm_dir)
+        strikes_at(point, scene, number)
         for scene in SCENES.get(point) or SCENES[point.partition(".")[0]]
     )
     record_property("strikes", strikes)
@@ -110,9 +125,9 @@ def test_the_promises_hold(call, point, number, shm_dir, record_property):
 
 @each_signal
 @pytest.mark.parametrize("point", ["ring.published", "signal.changed"])
-def test_a_lost_wake_up_strands_no_reader(call, point, number, shm_dir, record_property):
+def test_a_lost_wake_up_strands_no_reader(strikes_at, point, number, record_property):
     record_property("strikes", 1)
-    assert call(sweep, scenes.Waking, partial(at_crash_point, point), number, shm_dir) == 1
+    assert strikes_at(point, scenes.Waking, number) == 1
 
 
 @pytest.mark.parametrize("scene", [pool.KeepingTheCapacity, pool.KeepingASharedCapacity])
@@ -123,23 +138,23 @@ def test_a_lost_wake_up_strands_no_reader(call, point, number, shm_dir, record_p
         *("block.counted", "block.entered", "append.written", "append.committed"),
     ],
 )
-def test_deaths_while_taking_a_block_cost_no_capacity(call, scene, point, shm_dir):
-    assert call(sweep, scene, partial(at_crash_point, point), signal.SIGKILL, shm_dir)
+def test_deaths_while_taking_a_block_cost_no_capacity(strikes_at, scene, point):
+    assert strikes_at(point, scene, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(
     ("scene", "point"), [(LateMark, "scan.found"), (LateSlotMark, "ring.reporting")]
 )
-def test_a_late_mark_costs_no_event(call, scene, point, shm_dir):
-    assert call(sweep, scene, partial(at_crash_point, point), signal.SIGSTOP, shm_dir) == 1
+def test_a_late_mark_costs_no_event(strikes_at, scene, point):
+    assert strikes_at(point, scene, signal.SIGSTOP) == 1
 
 
 @each_signal
 @pytest.mark.parametrize(
     "point", ["ring.scanned", "ring.reporting", "findings.unsealed", "ring.storing_verdict"]
 )
-def test_a_reader_masks_wherever_the_guard_is(call, point, number, shm_dir):
-    assert call(sweep, mask.MaskingUnderTheGuard, partial(at_crash_point, point), number, shm_dir)
+def test_a_reader_masks_wherever_the_guard_is(strikes_at, point, number):
+    assert strikes_at(point, mask.MaskingUnderTheGuard, number)
 
 
 @each_signal
@@ -147,13 +162,13 @@ def test_a_reader_masks_wherever_the_guard_is(call, point, number, shm_dir):
     ("scene", "point"),
     [(updates.Updating, "update.half_copied"), (updates.Sharing, "leaves.listed")],
 )
-def test_what_is_half_written_back_is_whole_to_the_others(call, scene, point, number, shm_dir):
-    assert call(sweep, scene, partial(at_crash_point, point), number, shm_dir)
+def test_what_is_half_written_back_is_whole_to_the_others(strikes_at, scene, point, number):
+    assert strikes_at(point, scene, number)
 
 
 @pytest.mark.parametrize("scene", [updates.Overslept, updates.OversleptByColumn])
-def test_a_reader_that_resumes_takes_no_page_back(call, scene, shm_dir):
-    assert call(sweep, scene, partial(at_crash_point, "sample.drawn"), signal.SIGSTOP, shm_dir)
+def test_a_reader_that_resumes_takes_no_page_back(strikes_at, scene):
+    assert strikes_at("sample.drawn", scene, signal.SIGSTOP)
 
 
 @pytest.mark.parametrize(
@@ -164,13 +179,12 @@ def test_a_reader_that_resumes_takes_no_page_back(call, scene, shm_dir):
         (disk.Deleting, "disk.read"),
     ],
 )
-def test_rows_leave_the_cache_or_the_disk_under_a_stopped_reader(call, scene, point, shm_dir):
-    assert call(sweep, scene, partial(at_crash_point, point), signal.SIGSTOP, shm_dir)
+def test_rows_leave_the_cache_or_the_disk_under_a_stopped_reader(strikes_at, scene, point):
+    assert strikes_at(point, scene, signal.SIGSTOP)
 
 
-def test_a_stopped_updater_keeps_one_cell_which_is_not_counted_as_given_back(call, shm_dir):
-    arm = partial(at_crash_point, "update.half_copied")
-    assert call(sweep, updates.KeepingACell, arm, signal.SIGSTOP, shm_dir)
+def test_a_stopped_updater_keeps_one_cell_which_is_not_counted_as_given_back(strikes_at):
+    assert strikes_at("update.half_copied", updates.KeepingACell, signal.SIGSTOP)
 
 
 def test_the_normal_build_has_no_crash_points():
