@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -67,10 +68,24 @@ def _plan_options(top: dict[str, Any]) -> dict[str, Any]:
         "reserve": lambda value, key: parse_reserve(str(value), key),
         "guard": _flag,
         "backing": lambda value, key: checked_backing(value),
-        "store": lambda value, key: store_path(value),
+        "store": _store,
         "max_disk": lambda value, key: cap_bytes(str(value), key),
     }
-    return {key: read(top[key], key) for key, read in readers.items() if top.get(key) is not None}
+    given = {key: top[key] for key in readers if not _is_nothing(top.get(key))}
+    return {key: readers[key](value, key) for key, value in given.items()}
+
+
+def _store(value: object, name: str) -> str:
+    """A path, in which variables such as ``$SCRATCH`` are expanded."""
+    if isinstance(value, str) and not value.isdecimal():
+        # YAML's `store: false` arrives as text, and is as little a path as TOML's.
+        value = _FLAGS.get(value.lower(), os.path.expandvars(value))
+        if unset := re.search(r"\$[\w{][^/]*", str(value)):
+            raise SchemaError(
+                f"{name} has the variable {unset[0]:.100}, which is not set. Set it, or write the "
+                "path out"
+            )
+    return store_path(value)
 
 
 def _specs(top: dict[str, Any]) -> dict[str, Spec]:
@@ -117,7 +132,7 @@ def _call(function: Callable[..., Any], described: object, also: Iterable[str] =
 
 
 def _value(value: Any, name: str, annotation: str) -> object:
-    if annotation.endswith("| None") and (value is None or _word(value) in _NOTHING):
+    if annotation.endswith("| None") and _is_nothing(value):
         return None
     if annotation == "Fields":
         with _at(name):
@@ -193,6 +208,10 @@ def _word(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _is_nothing(value: object) -> bool:
+    return value is None or _word(value) in _NOTHING
+
+
 def _count(value: object, name: str) -> int:
     return parse_count(value, name, 0) if isinstance(value, str) else whole_number(name, value, 0)
 
@@ -223,6 +242,8 @@ def _table(value: object) -> dict[str, Any]:
 def _check_keys(table: dict[str, Any], known: Iterable[str], remedy: str = "") -> None:
     known = sorted(known)
     for key in table:
+        if key in _PLAN_OPTIONS and key not in known:
+            raise SchemaError(f"{key!r} is for the whole arena, so put it at the top of the file")
         if key not in known:
             hint = suggestion(key.lower(), known) or f" The keys are {listing(known, 30)}."
             raise SchemaError(f"unknown key {key!r:.100}.{hint}{remedy}")

@@ -10,12 +10,19 @@ from click.testing import CliRunner
 
 import shmbuf
 from shmbuf import Field, ReplaySpec
+from shmbuf.budget.disk import plan_disk
+from shmbuf.budget.limits.disk import disk_of
 from shmbuf.cli.plan import command
+from shmbuf.cli.spec_file import read_spec_file
 from shmbuf.testing import pretend_limits
 
 MIB, GIB = 1 << 20, 1 << 30
 CAMERA = {"obs": Field((2, 128, 128, 3), "uint8"), "action": Field(7)}
 ROW_BYTES = 2 * 128 * 128 * 3 + 28
+ONE_BUFFER = {
+    ".toml": "[buffers.replay.fields]\nobs = 4",
+    ".yaml": "buffers: {replay: {fields: {obs: 4}}}",
+}
 
 
 @pytest.fixture
@@ -154,3 +161,40 @@ def test_a_spec_file_and_flags_take_a_store(disk, tmp_path):
     for flags, size in (([], 2 * GIB), (["--max-disk", "8g", "--memory-limit", "4g"], 8 * GIB)):
         result = CliRunner().invoke(command, [str(path), "--json", *flags])
         assert json.loads(result.stdout)["store"]["max_bytes"] == size
+
+
+def read_options(path, text):
+    path.write_text(f"{text}\n{ONE_BUFFER[path.suffix]}")
+    return read_spec_file(str(path)).plan_options
+
+
+def test_a_spec_files_store_is_read_as_a_shell_would(tmp_path, monkeypatch):
+    monkeypatch.chdir(home := tmp_path.resolve())
+    monkeypatch.setenv("HOME", f"{home}/me")
+    monkeypatch.setenv("SCRATCH", f"{home}/scratch")
+    for typed, meant in (("7", "7"), ("~/runs", "me/runs"), ("${SCRATCH}/7/", "scratch/7")):
+        assert read_options(home / "run.yaml", f"store: {typed}") == {"store": f"{home}/{meant}"}
+
+
+def test_none_in_a_spec_file_is_no_store(tmp_path):
+    assert read_options(tmp_path / "run.toml", 'store = "none"\nmax_disk = "None"') == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("run.yaml", "store: false", "must be the path of a directory .* got False"),
+        ("run.yaml", "store: /scratch/$NO_SUCH_USER/7", r"\$NO_SUCH_USER, which is not set"),
+        ("run.toml", '[buffers.replay]\nstore = "runs"', "put it at the top of the file"),
+    ],
+)
+def test_a_spec_files_mistaken_store_is_refused(tmp_path, name, text, cause):
+    with pytest.raises(shmbuf.SchemaError, match=cause):
+        read_options(tmp_path / name, text)
+
+
+def test_a_store_of_terabytes_has_few_enough_segments_to_keep_them_open(disk):
+    specs = {"r": ReplaySpec(CAMERA, 2048 * GIB // ROW_BYTES)}
+    planned = plan_disk(specs, disk_of(disk(4096 * GIB, 4096 * GIB), None), ()).buffers["r"]
+    assert planned.full_bytes / planned.segment_bytes < 1024 / 4
+    assert planned.full_bytes < 1.1 * 2048 * GIB
