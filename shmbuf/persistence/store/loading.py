@@ -37,7 +37,8 @@ def load(directory: StoreDirectory, point: Point, session: Session) -> None:
 
 def _load_log(log: Log, cut: Cut, state: ReplayState) -> None:
     storage, head = state.storage, cut.head
-    for number, (lane, invalid) in enumerate(zip(head.lanes, _invalid_held(log, cut), strict=True)):
+    invalid_held = _invalid_held(log, cut).tolist()
+    for number, (lane, invalid) in enumerate(zip(head.lanes, invalid_held, strict=True)):
         if not 0 <= lane.invalid_ever - invalid <= lane.floor:
             raise damaged(cut.folder.path_of(cut.name), "it miscounts the invalid rows")
         if lane.floor:
@@ -47,7 +48,7 @@ def _load_log(log: Log, cut: Cut, state: ReplayState) -> None:
         flags, priorities, locations = index_rows(
             segment.entries, log.salt, segment.number, storage.envs
         )
-        for number, position, start, stop in runs:
+        for number, position, start, stop in zip(*(x.tolist() for x in runs), strict=True):
             first = priorities[start:stop] if state.spec.priority else None
             storage.native.enter(number, position, flags[start:stop], first, locations[start:stop])
     for number, tail in log.tails(cut):
@@ -57,19 +58,19 @@ def _load_log(log: Log, cut: Cut, state: ReplayState) -> None:
     state.control[words.TOP_LEAF] = head.top_leaf_bits
 
 
-def _invalid_held(log: Log, cut: Cut) -> list[int]:
+def _invalid_held(log: Log, cut: Cut) -> NDArray[np.int64]:
     head: Head = cut.head
-    counts = [0] * len(head.lanes)
+    counts = np.zeros(len(head.lanes), np.int64)
     if not any(lane.invalid_ever for lane in head.lanes):
         return counts
     for segment, runs in log.held(head):
         flags = index_rows(
             segment.entries, log.salt, segment.number, log.spec.envs_per_writer
         ).flags
-        for run in runs:
-            counts[run.lane] += int(
-                np.count_nonzero(flags[run.start : run.stop] & words.ROW_INVALID)
-            )
+        invalid = np.flatnonzero(flags & words.ROW_INVALID)
+        np.add.at(
+            counts, runs.lane, invalid.searchsorted(runs.stop) - invalid.searchsorted(runs.start)
+        )
     for number, tail in log.tails(cut):
         counts[number] += int(
             np.count_nonzero(decode_tail(tail, log.spec).flags & words.ROW_INVALID)

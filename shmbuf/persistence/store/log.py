@@ -13,6 +13,9 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shmbuf.errors import CorruptSegment
 from shmbuf.format.extents import Extents, log_salt, read_index
 from shmbuf.format.store import (
@@ -32,6 +35,19 @@ from shmbuf.format.store import (
 from shmbuf.persistence.store.folder import Folder, damaged, pieces
 
 
+class Runs(NamedTuple):
+    """Runs of consecutive rows of one lane, with an item in each array for each run.
+
+    A run has the rows from ``start`` to ``stop`` of its segment. Slow writers make millions of runs
+    in a week, so they are handled as arrays.
+    """
+
+    lane: NDArray[np.int64]
+    position: NDArray[np.int64]
+    start: NDArray[np.int64]
+    stop: NDArray[np.int64]
+
+
 class Segment(NamedTuple):
     number: int
     entries: bytes  # of its N.index
@@ -42,18 +58,26 @@ class Segment(NamedTuple):
         lane, position, rows = (each.tolist() for each in self.extents[:3])
         return zip(lane, position, map(operator.add, position, rows), strict=True)
 
+    def runs_from(self, floors: NDArray[np.int64]) -> Runs:
+        """Returns a run for each extent, without the rows that lie below their lane's floor."""
+        lane, position, rows = self.extents[:3]
+        gone, stop = np.maximum(0, floors[lane] - position), rows.cumsum()
+        return Runs._make(x[gone < rows] for x in (lane, position + gone, stop - rows + gone, stop))
+
     def place_after(self, extent: int) -> Place:
         rows_bytes = self.extents.offset[extent] + self.extents.size[extent]
         return Place(self.number, int(rows_bytes), int(self.extents.index_end[extent]))
 
 
-class Run(NamedTuple):
-    """Consecutive rows of one lane, which are those from ``start`` to ``stop`` in their segment."""
-
-    lane: int
-    position: int
-    start: int
-    stop: int
+def _expected_positions(
+    lanes: NDArray[np.int64], ends: NDArray[np.int64], reached: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """Each run must begin where its lane's last one ended, or else where the lane had reached."""
+    expected, by_lane = reached[lanes], np.argsort(lanes, kind="stable")
+    earlier, later = by_lane[:-1], by_lane[1:]
+    follows = lanes[earlier] == lanes[later]
+    expected[later[follows]] = ends[earlier[follows]]
+    return expected
 
 
 class Cut(NamedTuple):
@@ -156,29 +180,24 @@ class Log:
             raise damaged(index, "its entries make no sense")
         return segment
 
-    def held(self, head: Head) -> Iterator[tuple[Segment, list[Run]]]:
+    def held(self, head: Head) -> Iterator[tuple[Segment, Runs]]:
         """Yields the segments that a head needs, oldest first, with the rows that it holds in each.
 
         It raises if any lane's rows have a gap.
         """
-        expected = [min(lane.floor, lane.written) for lane in head.lanes]
+        floors, written = np.array([(lane.floor, lane.written) for lane in head.lanes]).T
+        reached = np.minimum(floors, written)
         for number in head.segments:
-            segment, offset = self.segment(number, head.place), 0
-            runs: list[Run] = []
-            for lane, start, stop in segment.spans():
-                first, offset = max(start, head.lanes[lane].floor), offset + stop - start
-                if first >= stop:
-                    continue
-                if first != expected[lane] or stop > head.lanes[lane].written:
-                    raise self._gap(f"{number}.index", lane, expected[lane])
-                expected[lane], run = stop, Run(lane, first, offset - (stop - first), offset)
-                if runs and (runs[-1].lane, runs[-1].stop) == (lane, run.start):
-                    run = runs.pop()._replace(stop=offset)
-                runs.append(run)
+            segment = self.segment(number, head.place)
+            runs = segment.runs_from(floors)
+            ends = runs.position + runs.stop - runs.start
+            expected = _expected_positions(runs.lane, ends, reached)
+            for run in np.flatnonzero((runs.position != expected) | (ends > written[runs.lane])):
+                raise self._gap(f"{number}.index", runs.lane[run], expected[run])
+            np.maximum.at(reached, runs.lane, ends)
             yield segment, runs
-        for lane, position in enumerate(expected):
-            if position != head.lanes[lane].written:
-                raise self._gap(f"{head.lanes[lane].last_segment}.index", lane, position)
+        for lane in np.flatnonzero(reached != written).tolist():
+            raise self._gap(f"{head.lanes[lane].last_segment}.index", lane, reached[lane])
 
     def _gap(self, name: str, lane: int, position: int) -> CorruptSegment:
         problem = f"it lacks the rows of lane {lane} from position {position:,} on"
