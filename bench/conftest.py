@@ -12,7 +12,7 @@ RUN = pytest.StashKey[Run]()
 ORDER = (
     *("small_rows", "large_rows", "contention", "ring_hand_over"),
     *("guard_cost", "replay_features", "pool", "elastic", "compression"),
-    *("inputs", "scaling", "growth", "startup"),
+    *("inputs", "scaling", "growth", "store_growth", "startup"),
 )
 
 

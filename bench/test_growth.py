@@ -15,7 +15,7 @@ import pytest
 import shmbuf
 from bench.lines import Line
 from bench.run import OURS, allocate
-from bench.timing import Turn, time_calls
+from bench.timing import Turn, timed
 
 pytestmark = [
     pytest.mark.usefixtures("one_core"),
@@ -51,17 +51,6 @@ def specs_of(kind, shape):
         for place in range(shape.fields)
     }
     return {"replay": shmbuf.ReplaySpec(fields, shape.rows, writers=shape.writers, **KINDS[kind])}
-
-
-def timed(call, count, check=lambda result: None):
-    """A turn's figure is its fastest call, since it has too few for a median."""
-
-    def play():
-        seconds, result = time_calls(call, count)
-        check(result)
-        return seconds.min()
-
-    return Turn(play)
 
 
 def turns_of(stack, kind, shape, path):

@@ -49,6 +49,17 @@ def time_calls(call, count):
     return np.diff(stamps) / 1e9, result
 
 
+def timed(call, count, check=lambda result: None):
+    """A turn's figure is its fastest call, since it has too few for a median."""
+
+    def play():
+        seconds, result = time_calls(call, count)
+        check(result)
+        return seconds.min()
+
+    return Turn(play)
+
+
 def time_calls_until(deadline, call, check=lambda result: None, burst=128):
     """The seconds of each call. The last result of each burst is checked between the timings."""
     bursts = []
