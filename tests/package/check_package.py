@@ -1,4 +1,4 @@
-"""Builds the wheel and the sdist, installs each away from the checkout, and runs the demo there."""
+"""Installs the wheel, the sdist and the git URL away from the checkout, and runs the demo there."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from conda_python import conda_python
 
 ROOT = Path(__file__).resolve().parents[2]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+RELEASE = re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
 
 
 def run(*command, cwd, **options):
@@ -52,16 +53,17 @@ def oldest_numpy():
 
 
 def check_contents(wheel, sdist):
-    assert "-cp311-abi3-" in wheel.name, wheel.name
-    shipped = set(zipfile.ZipFile(wheel).namelist())
-    assert {
-        "shmbuf/py.typed",
-        "shmbuf/_native/_core.pyi",
-        "shmbuf/_native/_core.abi3.so",
-    } <= shipped
-    assert all(name.startswith("shmbuf") for name in shipped)
+    """The sdist has every file of the package. The wheel has the extension in place of the C."""
+    assert wheel.name.startswith(f"shmbuf-{RELEASE}-cp311-abi3-"), wheel.name
+    sources = set(run("git", "ls-files", "shmbuf", cwd=ROOT).splitlines())
+    wanted = {name for name in sources if not name.endswith((".c", ".h"))}
+    wanted.add("shmbuf/_native/_core.abi3.so")
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert shipped == wanted, f"the wheel and git differ in {sorted(shipped ^ wanted)}"
     with tarfile.open(sdist) as archive:
-        assert any(name.endswith("binding/python.h") for name in archive.getnames())
+        lacking = sources - {name.removeprefix(f"shmbuf-{RELEASE}/") for name in archive.getnames()}
+    assert not lacking, f"the sdist lacks {sorted(lacking)}"
 
 
 def check_install(folder, version, source, *requirements, find=find_python):
@@ -84,6 +86,7 @@ def check_install(folder, version, source, *requirements, find=find_python):
     report = run(python.with_name("shmbuf"), "demo", "--json", cwd=folder, process_group=0)
     checks = json.loads(report)["checks"]
     assert checks and all(checks.values()), checks
+    assert run(python.with_name("shmbuf"), "--version", cwd=folder).split()[-1] == RELEASE
     probe = "import numpy, shmbuf; print(numpy.__version__, shmbuf.__file__)"
     numpy_version, location = run(python, "-c", probe, cwd=folder).split(maxsplit=1)
     assert location.startswith(str(folder)), location
