@@ -85,6 +85,7 @@ def turns_of(stack, shape, path):
     arena = stack.enter_context(open_store(shape, path / "live"))
     replay, held = arena.replay("replay0"), len(arena.replay("replay0"))
     assert held > 0.9 * shape.rows
+    assert sum(len(chunk.ids) for chunk in replay.export()) == held  # which warms the page cache
 
     def check(batch):
         assert (batch["x"] == one["x"]).all()
@@ -109,7 +110,7 @@ def turns_of(stack, shape, path):
 
     return {
         "add": timed(partial(replay.add, one), 50),
-        "sample from disk": timed(partial(replay.sample, BATCH, uniform=True), 8, check),
+        "sample from disk": timed(partial(replay.sample, BATCH, uniform=True), 20, check),
         "checkpoint": timed(arena.checkpoint, 2),
         "clean-up": timed(arena._ref.session()._parts[CheckpointMaker]._keeper._look, 10),
         "attach": timed(attach, 4),

@@ -9,7 +9,7 @@ from shmbuf.persistence.store.directory import StoreDirectory
 
 @pytest.fixture
 def log(tmp_path):
-    """Two lanes take turns, and each has three extents. Those are single steps, which never split."""
+    """Two lanes take turns, with three extents each. Those are single steps, which never split."""
     spec = ReplaySpec(FIELDS, 1000, writers=2, envs_per_writer=10)
     with opened({"replay": spec}, tmp_path / "store") as arena:
         lanes = [arena.replay(lane=lane) for lane in range(2)]
