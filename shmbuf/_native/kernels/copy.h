@@ -16,7 +16,9 @@
     }
 
 #define COPY_BY_SIZE(source)                                                                       \
-    if (size > 128) {                                                                              \
+    if (size == 4) { /* the commonest, such as a reward */                                         \
+        COPY_EACH(source, 4, 0)                                                                    \
+    } else if (size > 128) {                                                                       \
         for (size_t i = 0; i < count; i++, to += to_stride) {                                      \
             memcpy(to, source, size);                                                              \
         }                                                                                          \
@@ -34,7 +36,7 @@
         COPY_EACH(source, 16, 16)                                                                  \
     } else if (size >= 8) {                                                                        \
         COPY_EACH(source, 8, 8)                                                                    \
-    } else if (size >= 4) {                                                                        \
+    } else if (size > 4) {                                                                         \
         COPY_EACH(source, 4, 4)                                                                    \
     } else if (size >= 2) {                                                                        \
         COPY_EACH(source, 2, 2)                                                                    \

@@ -146,7 +146,8 @@ static bool append_piece(struct storage *storage, struct appender *appender,
 
 enum outcome append_rows(struct storage *storage, struct appender *appender,
                          const struct addition *addition, size_t *added) {
-    if (!seek(storage, appender) || (appender->cut && !settle_last_step(storage, appender, NULL))) {
+    if (!seek(storage, appender) ||
+        (storage->final_bytes && appender->cut && !settle_last_step(storage, appender, NULL))) {
         return failure(appender);
     }
     appender->packing.total_rows = addition->count;

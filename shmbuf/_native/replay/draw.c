@@ -9,7 +9,8 @@
 
 #define REJECTION_COST 64
 #define DROP_COST 500
-#define PREFETCHED_TOGETHER 16
+#define PREFETCHED_TOGETHER 32
+#define MOST_EARLY_BYTES (4 * CACHE_LINE)
 /* Each accepted pick refunds this much effort, so a larger sample may reject more rows. */
 #define PICK_CREDIT (16 * REJECTION_COST)
 /* Retry limit. Each empty round repairs some sums, so reaching it means that the tree is
@@ -48,40 +49,48 @@ static bool gives_up(struct drawing *drawing, uint64_t rows) {
            reading->effort->spent > EFFORT_MOST / 2;
 }
 
-static inline void pick_uniform(const struct reading *reading, const uint64_t *rows_through,
-                                uint64_t *random, uint64_t total, struct pick *restrict pick) {
-    const struct storage *storage = reading->storage;
-    uint64_t rank = random_below(random, total);
+static inline size_t lane_of_rank(const uint64_t *rows_through, size_t lanes, uint64_t rank) {
     size_t lane = 0;
-    for (size_t among = storage->lane_count; among > 1; among -= among / 2) {
+    for (size_t among = lanes; among > 1; among -= among / 2) {
         lane += rows_through[lane + among / 2 - 1] <= rank ? among / 2 : 0;
     }
-    const struct view *view = &reading->views[lane];
-    uint64_t position = view->span.end - (rows_through[lane] - rank);
-    *pick = (struct pick){locate(storage, lane, position), .ahead = 1};
-    pick_place(storage, pick);
+    return lane;
 }
 
-/* Memory latency limits a sample, so rows are prefetched while the rest are drawn. There are two
- * exceptions. With several threads, the drawing thread would stall on rows that others copy. And a
- * contiguous n-step window is faster if the copy prefetches all of it at once. */
-static bool prefetches_while_drawing(const struct reading *reading) {
-    return reading->threads == 1 && (reading->request->n_step == 1 || reading->storage->envs > 1);
+/* The part of each row to prefetch as soon as it is drawn, so that memory is busy while the rest
+ * are. With several threads there is none, since the drawing thread would stall on rows that others
+ * copy. */
+static struct stretch prefetched_while_drawing(const struct reading *reading) {
+    size_t size = reading->threads == 1 ? MIN(reading->wanted.size, MOST_EARLY_BYTES) : 0;
+    return (struct stretch){reading->wanted.offset, size};
 }
 
 /* A prefetch that misses the TLB holds up all that follows it, so several are issued together, and
- * then wait together. */
-static inline void pick_uniformly(const struct reading *reading, const uint64_t *rows_through,
-                                  uint64_t random, uint64_t total, struct pick *picks,
-                                  size_t count) {
-    bool prefetches = prefetches_while_drawing(reading);
+ * then wait together. With `flags`, the picks' flags are prefetched too. */
+static void pick_uniformly(const struct drawing *drawing, uint64_t total, struct pick *picks,
+                           size_t count, bool flags) {
+    const struct reading *reading = drawing->reading;
+    const struct storage *storage = reading->storage;
+    /* These are copies, or the compiler would read them again for each pick. */
+    const struct view *views = reading->views;
+    const struct pool pool = storage->block_pool;
+    const struct stretch early = prefetched_while_drawing(reading);
+    const uint64_t *rows_through = drawing->rows_through;
+    uint64_t random = drawing->random;
     for (size_t first = 0; first < count; first += PREFETCHED_TOGETHER) {
         size_t end = MIN(first + PREFETCHED_TOGETHER, count);
         for (size_t i = first; i < end; i++) {
-            pick_uniform(reading, rows_through, &random, total, &picks[i]);
+            uint64_t rank = random_below(&random, total);
+            size_t lane = lane_of_rank(rows_through, pool.lane_count, rank);
+            uint64_t position = views[lane].span.end - (rows_through[lane] - rank);
+            picks[i] = (struct pick){locate_in(&pool, lane, position), .ahead = 1};
         }
-        for (size_t i = first; prefetches && i < end; i++) {
-            prefetch_line(picks[i].bytes + reading->first_byte);
+        picks_place(storage, picks + first, end - first);
+        for (size_t i = first; flags && i < end; i++) {
+            prefetch_line((const char *)storage->flags + picks[i].row.cell);
+        }
+        for (size_t i = first; i < end; i++) {
+            prefetch_stretch(picks[i].bytes, early);
         }
     }
 }
@@ -134,7 +143,7 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
     }
     bool searching = drawing->search || search_is_pending(reading);
     if (!resolve && !searching && all_usable) {
-        pick_uniformly(reading, drawing->rows_through, drawing->random, total, picks, count);
+        pick_uniformly(drawing, total, picks, count, false);
         random_skip(&drawing->random, count);
         return DONE;
     }
@@ -148,11 +157,7 @@ static enum outcome draw_uniformly(struct drawing *drawing, struct pick *picks, 
         /* All that are missing are drawn before any is judged, so that their flags arrive together.
          */
         size_t first = made, judged = made;
-        pick_uniformly(reading, drawing->rows_through, drawing->random, total, picks + first,
-                       count - first);
-        for (size_t i = first; i < count; i++) {
-            __builtin_prefetch(reading->storage->flags + picks[i].row.cell);
-        }
+        pick_uniformly(drawing, total, picks + first, count - first, true);
         for (size_t i = first; resolve && may_scan_on_disk(reading) && i < count; i++) {
             window_foresee(reading, picks[i].row);
         }
@@ -256,8 +261,7 @@ static enum outcome draw_by_priority(struct drawing *drawing, struct pick *picks
             empty_rounds = leaves[made] > 0 ? 0 : empty_rounds;
             bool held = leaves[made] > 0 && priority_row(storage, cells[i], &pick->row) &&
                         view_has(reading, pick->row);
-            pick_place(storage, pick);
-            prefetch_line(pick->bytes + reading->first_byte);
+            picks_place(storage, pick, 1);
             enum fit fit = held ? fit_of(reading, pick, resolve) : UNUSABLE;
             if (fit != UNUSABLE) {
                 made += fit == ACCEPTED;

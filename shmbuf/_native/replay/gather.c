@@ -19,6 +19,7 @@
 #define LEAST_STREAMED_BYTES ((size_t)1 << 20)
 #define MOST_STREAMS 32
 #define WINDOWS_AHEAD 4
+#define MOST_PREFETCHED_STEPS 16
 /* Copying less than this takes no longer than waking another thread. */
 #define LEAST_TASK_BYTES ((size_t)32 << 10)
 #define TASKS_PER_THREAD 2
@@ -53,17 +54,19 @@ static inline struct row last_step(const struct storage *storage, const struct p
     return row_plus(storage, pick->row, (pick->ahead - 1) * storage->envs);
 }
 
-/* With one env and small rows, the steps of a short window take few cache lines besides those of
- * its first and last. */
+/* Asks for just the bytes that the window's columns need, since memory limits such a sample. */
 static inline void prefetch_steps(const struct reading *reading, const struct pick *pick,
-                                  const char *first) {
+                                  const char *first, const char *last) {
     const struct storage *storage = reading->storage;
-    if (storage->envs == 1 && storage->row_bytes <= 4 * CACHE_LINE) {
-        size_t steps = pick->ahead - 1 + (storage->final_bytes != 0);
-        steps = steps < pick->nearby ? steps : 0;
-        prefetch_row(first + reading->first_byte, steps * storage->row_bytes + reading->byte_count);
-    } else {
-        window_prefetch(reading, pick);
+    prefetch_stretch(first, reading->wanted);
+    if (pick->ahead > 1) {
+        for (size_t k = 1; k < MIN(pick->ahead - 1, MOST_PREFETCHED_STEPS); k++) {
+            prefetch_stretch(pick_step_at(storage, pick, k), reading->of_every_step);
+        }
+        prefetch_stretch(last, reading->of_last_step);
+    }
+    if (reading->borrows) {
+        prefetch_stretch(pick_step_at(storage, pick, pick->ahead), reading->wanted);
     }
 }
 
@@ -83,13 +86,16 @@ struct columns {
 
 static inline void prefetch_picks(struct columns *all, size_t end) {
     const struct reading *reading = all->reading;
-    size_t i = all->prefetched, first_byte = reading->first_byte, size = reading->byte_count;
-    bool one_row = !all->n_step && !reading->borrows;
+    const struct stretch wanted = reading->wanted;
+    /* Rows from disk have just been read, and finding their later steps would cost a search. */
+    bool one_row = reading->storage->scratch || (!all->n_step && !reading->borrows);
+    size_t i = all->prefetched;
     for (end = MIN(end, all->count); i < end; i++) {
         if (one_row) {
-            prefetch_row(all->firsts[i] + first_byte, size);
+            prefetch_stretch(all->firsts[i], wanted);
         } else {
-            prefetch_steps(reading, &all->picks[i], all->firsts[i]);
+            prefetch_steps(reading, &all->picks[i], all->firsts[i],
+                           all->n_step ? all->lasts[i] : NULL);
         }
     }
     all->prefetched = i;
@@ -170,7 +176,7 @@ static bool copy_columns(struct reading *reading, struct pick *picks, size_t ind
     all.sums_finite = true;
     all.streaming = false;
     all.prefetched = 0;
-    size_t parts = all.packed ? 1 : storage->column_count, size = reading->byte_count;
+    size_t parts = all.packed ? 1 : storage->column_count, size = reading->wanted.size;
     for (size_t p = 0; p < MIN(parts, MOST_STREAMS); p++) {
         all.streaming |= request->targets[p].data && part_of(reading, p, 0, all.packed).streamed;
     }
@@ -275,10 +281,8 @@ static enum outcome copy_some(void *context, struct storage *storage, size_t fir
     struct task some = {all->reading, all->picks + first, all->index + first, end - first,
                         all->clean + first};
     some.reading.storage = storage;
-    for (size_t i = 0; i < some.count; i++) {
-        some.clean[i] = true;
-        pick_place(storage, &some.picks[i]);
-    }
+    memset(some.clean, true, some.count);
+    picks_place(storage, some.picks, some.count);
     copy_task(&some);
     return DONE;
 }

@@ -20,11 +20,21 @@
 
 #define DECODING_WORK 8 /* times that of a plain copy */
 
+static void stretch_cover(struct stretch *stretch, struct stretch more) {
+    if (!stretch->size) {
+        *stretch = more;
+    } else if (more.size) {
+        size_t end = MAX(stretch->offset + stretch->size, more.offset + more.size);
+        stretch->offset = MIN(stretch->offset, more.offset);
+        stretch->size = end - stretch->offset;
+    }
+}
+
 /* Works out what the wanted columns need, and returns whether any is compressed. */
 static bool survey_columns(struct reading *reading) {
     const struct storage *storage = reading->storage;
     const struct request *request = reading->request;
-    size_t first = storage->row_bytes - 1, end = 0, work = CACHE_LINE;
+    size_t work = CACHE_LINE;
     bool decodes = false;
     reading->by_column = !request->length;
     for (size_t c = 0; request->targets && c < storage->column_count; c++) {
@@ -35,8 +45,15 @@ static bool survey_columns(struct reading *reading) {
         }
         const struct column *stored = column->in_row ? column : source;
         bool compressed = column->compressed || (column->frames > 1 && source->compressed);
-        first = MIN(first, stored->offset);
-        end = MAX(end, stored->offset + (stored->compressed ? sizeof(uint64_t) : stored->size));
+        struct stretch own = {stored->offset, stored->compressed ? sizeof(uint64_t) : stored->size};
+        bool at_every_step = request->targets[c].along || column->role == ROLE_REWARD;
+        stretch_cover(&reading->wanted, own);
+        if (at_every_step) {
+            stretch_cover(&reading->of_every_step, own);
+        }
+        if (column->in_row && (at_every_step || column->role != ROLE_FIRST)) {
+            stretch_cover(&reading->of_last_step, own);
+        }
         size_t values = column->frames * (request->targets[c].along ? request->n_step : 1);
         work += column->size * values * (compressed ? DECODING_WORK : 1);
         decodes |= compressed;
@@ -44,8 +61,7 @@ static bool survey_columns(struct reading *reading) {
         reading->mutable |= column->mutable || (column->frames > 1 && source->mutable);
         reading->by_column &= !compressed && column->frames == 1 && !column->mutable;
     }
-    reading->first_byte = first;
-    reading->byte_count = MAX(end, first + 1) - first;
+    reading->wanted.size = MAX(reading->wanted.size, 1);
     reading->work_per_pick = work * (request->length ? request->burn_in + request->length : 1);
     return decodes;
 }
@@ -251,7 +267,7 @@ static inline bool pick_by_id(struct reading *reading, int64_t given, struct pic
         return false;
     }
     *pick = (struct pick){.row = row_of_id(reading->storage, (uint64_t)id), .ahead = 1};
-    pick_place(reading->storage, pick);
+    picks_place(reading->storage, pick, 1);
     return view_has(reading, pick->row) && !row_was_retired(reading, pick->row) &&
            (request_is_plain(reading->storage, reading->request)
                 ? row_is_usable(reading, pick->row, true)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "../disk/disk_read.h"
+#include "../kernels/copy.h"
 #include "decoder.h"
 
 /* One lane, as it was when a reader last looked. */
@@ -37,6 +38,17 @@ struct request {
     int64_t *step_ids;          /* may be NULL */
 };
 
+/* Some bytes of a row. */
+struct stretch {
+    size_t offset, size;
+};
+
+static inline void prefetch_stretch(const char *row, struct stretch stretch) {
+    if (stretch.size) {
+        prefetch_row(row + stretch.offset, stretch.size);
+    }
+}
+
 struct reading {
     struct storage *storage;
     const struct request *request;
@@ -50,10 +62,11 @@ struct reading {
     struct decoder *decoder; /* one for each thread; NULL unless a wanted column is compressed */
     struct stride_memory *stride_memory;
     /* What follows from the wanted columns. */
-    size_t first_byte, byte_count; /* the part of a row that they lie in */
-    size_t work_per_pick;          /* in bytes of a plain copy */
-    bool borrows, mutable;         /* some are stored once, or can be updated */
-    bool by_column;                /* each is one stored value, or a sum */
+    struct stretch wanted; /* the part of a row that they lie in; never empty */
+    struct stretch of_every_step, of_last_step; /* what an n-step window needs of its later rows */
+    size_t work_per_pick;                       /* in bytes of a plain copy */
+    bool borrows, mutable;                      /* some are stored once, or can be updated */
+    bool by_column;                             /* each is one stored value, or a sum */
 };
 
 struct pick {
@@ -66,16 +79,22 @@ struct pick {
     const char *bytes;
 };
 
-/* Caches the address of the pick's bytes, since with a store each lookup costs a division. */
-static inline void pick_place(const struct storage *storage, struct pick *pick) {
+/* Caches the addresses of the picks' bytes, since with a store each lookup costs a division. */
+static inline void picks_place(const struct storage *storage, struct pick *picks, size_t count) {
     if (storage->scratch) {
-        pick->bytes = row_at(storage, pick->row);
-        pick->nearby = 1;
+        for (struct pick *pick = picks; pick < picks + count; pick++) {
+            pick->bytes = row_at(storage, pick->row);
+            pick->nearby = 1;
+        }
         return;
     }
-    struct row cached = cached_row(storage, pick->row);
-    pick->bytes = storage->rows + cached.cell * storage->row_bytes;
-    pick->nearby = (uint16_t)MIN(storage->row_pool->unit_rows - cached.offset, (size_t)UINT16_MAX);
+    const char *rows = storage->rows;
+    const size_t row_bytes = storage->row_bytes, block_rows = storage->row_pool->unit_rows;
+    for (struct pick *pick = picks; pick < picks + count; pick++) {
+        struct row cached = cached_row(storage, pick->row);
+        pick->bytes = rows + cached.cell * row_bytes;
+        pick->nearby = (uint16_t)MIN(block_rows - cached.offset, (size_t)UINT16_MAX);
+    }
 }
 
 /* The bytes of the row that many steps after the pick's. */

@@ -14,7 +14,7 @@ void window_prefetch(const struct reading *reading, const struct pick *pick) {
     const struct storage *storage = reading->storage;
     size_t steps = storage->scratch ? 0 : MIN(pick->ahead + reading->borrows, PREFETCH_STEPS);
     for (struct row row = pick->row; steps--; row = step_after(storage, row)) {
-        prefetch_row(row_at(storage, row) + reading->first_byte, reading->byte_count);
+        prefetch_stretch(row_at(storage, row), reading->wanted);
         if (reading->mutable) {
             prefetch_row((const char *)update_at(storage, row.cell), storage->update_bytes);
         }
@@ -142,13 +142,15 @@ bool windows_sum_rewards(const struct reading *reading, size_t number, const str
                          size_t index, size_t count) {
     const struct column *column = &reading->storage->columns[number];
     const struct storage *storage = reading->storage;
-    const size_t step_bytes = storage->envs * storage->row_bytes;
+    const size_t envs = storage->envs, step_bytes = envs * storage->row_bytes,
+                 offset = column->offset;
+    const ptrdiff_t stride = reading->request->targets[number].stride;
     const double gamma = reading->request->gamma;
     bool finite = true, one_float = column->size == sizeof(float) && !column->mutable;
-    for (const struct pick *pick = picks; pick < picks + count; pick++) {
-        char *to = item_at(reading, number, index++);
-        if (one_float && pick->ahead > 1 && (pick->ahead - 1) * storage->envs < pick->nearby) {
-            const char *at = pick->bytes + column->offset;
+    char *to = item_at(reading, number, index);
+    for (const struct pick *pick = picks; pick < picks + count; pick++, to += stride) {
+        if (one_float && pick->ahead > 1 && (pick->ahead - 1) * envs < pick->nearby) {
+            const char *at = pick->bytes + offset;
             double sum = 0, factor = 1;
             for (size_t k = 0; k < pick->ahead; k++, at += step_bytes, factor *= gamma) {
                 sum += factor * load_real(at, sizeof(float));
