@@ -67,10 +67,10 @@ def one_core():
 
 
 @pytest.fixture
-def bytecode(monkeypatch, tmp_path):
+def bytecode(monkeypatch, tmp_path_factory):
     """An installed package has its bytecode. Here the round of warming up writes it."""
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -44,14 +44,11 @@ CASES = {"4 workers": (4, 0), "8 that last 0.1 s each": (8, 0.1), "200 workers":
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_measure(race, run, benchmark, case, monkeypatch, tmp_path):
+def test_measure(race, run, benchmark, case, bytecode):
     if not run.full and case != "200 workers":
         pytest.skip("only in the full set")
-    # An installed package has its bytecode, and the command's first burst goes by its start-up.
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path))
     measure = [sys.executable, "-m", "shmbuf", "measure", "--json", "--"]
-    subprocess.check_output([*measure, "true"])
+    subprocess.check_output([*measure, "true"])  # for the bytecode: a burst goes by the start-up
     job = [sys.executable, "-c", JOB, *map(str, CASES[case]), "60" if run.full else "15"]
     report = json.loads(benchmark.pedantic(subprocess.check_output, [measure + job]))
     assert report["arena_bytes"] >= 32 << 20 and report["heap_bytes"] >= 128 << 20
