@@ -13,6 +13,7 @@ from processes import wait_out_slow_dumps
 
 import shmbuf
 from shmbuf.guard.supervisor import GuardSupervisor
+from shmbuf.peers.arena_ref import open_segments
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -67,8 +68,11 @@ def shm_dir(monkeypatch):
     monkeypatch.setenv("SHMBUF_DIR", folder)
     if backing := os.environ.get("SHMBUF_TEST_BACKING"):
         monkeypatch.setenv("SHMBUF_BACKING", backing)
+    open_before = len(open_segments())
     yield folder
+    if len(open_segments()) > open_before:
+        gc.collect()  # or a dropped arena's threads would log and allocate during later tests
     for path in Path(folder).rglob("shmbuf.*"):  # a kept segment would outlive its file
         with contextlib.suppress(shmbuf.ShmbufError, OSError):
             shmbuf.unlink(path.name.removeprefix("shmbuf."), directory=path.parent)
-    shutil.rmtree(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # a clean-up process may be removing files too

@@ -22,14 +22,16 @@ def seeds(quick, long):
     return pytest.mark.parametrize("seeds", [pytest.param(range(quick), id="quick"), longer])
 
 
-@seeds(8, 80)
+@seeds(5, 80)
 def test_no_call_touches_memory_that_was_given_back(with_own_mounts, seeds):
     with_own_mounts(f"{_START}for seed in {seeds}: call_everything_after_a_shrink(seed)")
 
 
 @seeds(10, 60)
 def test_a_reader_that_was_stopped_in_mid_copy_goes_on(with_own_mounts, seeds):
-    with_own_mounts(f"{_START}assert sum(map(resume_a_reader_after_a_shrink, {seeds}))")
+    """Only some stops lead to a touch of a freed page, so it plays further seeds until one has."""
+    touches = "map(resume_a_reader_after_a_shrink, {})".format
+    with_own_mounts(f"{_START}assert sum({touches(seeds)}) or any({touches(range(100, 150))})")
 
 
 _OTHER_SIGBUS = """

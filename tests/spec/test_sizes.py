@@ -62,7 +62,7 @@ def everything():
     }
 
 
-def test_the_plan_gives_the_files_exact_size_and_every_page_is_reserved(shm_dir):
+def test_the_plan_gives_the_files_exact_size_and_every_page_is_reserved(shm_dir, no_guard_process):
     with shmbuf.allocate("run", everything()):
         status = os.stat(f"{shm_dir}/shmbuf.run")
     assert status.st_size == shmbuf.plan(everything()).segment_bytes <= status.st_blocks * 512
