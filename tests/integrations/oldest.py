@@ -28,11 +28,7 @@ TESTS = {
         "guard/test_inspect_command.py",
     ],
     "torchrl": [
-        "integrations/test_torchrl.py",
-        "integrations/test_torchrl_collectors.py",
-        "integrations/test_torchrl_inherited.py",
-        "integrations/test_torchrl_losses.py",
-        "integrations/test_torchrl_routes.py",
+        *sorted(ROOT.glob("tests/integrations/test_torchrl*.py")),
         "integrations/test_foreign_values.py",
     ],
 }
