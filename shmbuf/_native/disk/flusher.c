@@ -212,6 +212,14 @@ static bool segment_of(const struct flusher *flusher, size_t lane, uint64_t posi
     return row_is_intact(storage, lane, position);
 }
 
+/* Reads a lane's end into the head, and raises its floor as far as that end demands. */
+static int read_end(struct flusher *flusher, size_t number) {
+    struct lane_head *lane = &flusher->head->lanes[number];
+    int error = aim(flusher, number, &lane->end, &lane->invalid_ever);
+    lane->floor = MIN(oldest_held(lane->floor, lane->end, flusher->storage->lane_rows), lane->end);
+    return error;
+}
+
 /* Fills the head with the state that this commit aims at. */
 static int take_aim(struct flusher *flusher) {
     const struct storage *storage = flusher->storage;
@@ -234,7 +242,13 @@ static int take_aim(struct flusher *flusher) {
         } while (lane->floor < written_of(storage, number) &&
                  !segment_of(flusher, number, lane->floor, &lane->first_segment));
     }
-    return 0;
+    /* The ends are read again after all the floors. Otherwise the head could lack both the rows
+     * that were added meanwhile and the rows that those have evicted. */
+    int error = 0;
+    for (size_t number = 0; !error && number < storage->lane_count; number++) {
+        error = read_end(flusher, number);
+    }
+    return error;
 }
 
 /* Makes the head say what was reached. A lane that fell short of its goal ends earlier. */
