@@ -1,5 +1,7 @@
 import gc
+import sys
 
+import numpy as np
 import pytest
 
 
@@ -10,3 +12,11 @@ def frozen_imports():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def seeded_frameworks():
+    """The frameworks draw from global generators, whose state would depend on earlier tests."""
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)

@@ -102,6 +102,10 @@ def states(pool):
     return [shard.state for shard in pool.shards]
 
 
+def categories(caught):
+    return {warning.category for warning in caught}
+
+
 def test_sampling_waits_for_min_size_and_goes_on_after_a_timeout(shared):
     pool, near, _ = shared
     near.add(range(9))
@@ -123,7 +127,7 @@ def test_nodes_are_sampled_in_proportion_to_their_rows(shared):
     assert next(batches)["x"].max() < SECOND
     ray.get(far.add.remote(range(SECOND, SECOND + 3000)))
     eventually(lambda: next(batches)["x"].max() >= SECOND)  # a running learner hears of new rows
-    drawn = [next(batches) for _ in range(12)][2:]
+    drawn = [next(batches) for _ in range(26)][2:]
     for batch in drawn:
         assert batch["seen"]["wide"].shape == (1000, 256) and batch["x"].flags.writeable
         assert (batch["seen"]["wide"] == batch["x"][:, None]).all()
@@ -252,7 +256,7 @@ def test_a_nodes_dead_writer_is_reported_and_its_rows_stay(shared):
     batches = pool.batches(400, key="replay", timeout=60)
     with pytest.warns(NodeWarning, match="last writer of 'replay' died") as caught:
         os.kill(ray.get(far.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
-        eventually(lambda: len(next(batches).ids) == 400 and len(caught))
+        eventually(lambda: len(next(batches).ids) == 400 and NodeWarning in categories(caught))
     eventually(lambda: next(batches)["x"].max() >= SECOND)
 
 
@@ -361,7 +365,7 @@ def test_the_manuals_example_runs(cluster):
 
 
 def test_a_stalled_node_is_left_out_and_a_lost_one_shrinks_the_pool(cluster, node_ids):
-    with pool_and_writers("frail", node_ids, patience=3) as (pool, near, far):
+    with pool_and_writers("frail", node_ids, patience=60) as (pool, near, far):
         near.add(range(100))
         ray.get(far.add.remote(range(SECOND, SECOND + 100)))
         eventually(lambda: [shard.rows["replay"] for shard in pool.shards] == [100, 100])
@@ -369,7 +373,10 @@ def test_a_stalled_node_is_left_out_and_a_lost_one_shrinks_the_pool(cluster, nod
 
         os.kill(far_owner, signal.SIGSTOP)
         batches = pool.batches(200, key="replay", timeout=60)
-        with pytest.warns(NodeWarning, match=f"{node_ids[1][:8]}.*no answer in 3 s"):
+        with (
+            mock.patch.object(pool, "_patience", 2),
+            pytest.warns(NodeWarning, match=f"{node_ids[1][:8]}.*no answer in 2 s"),
+        ):
             batch = next(batches)
         assert len(batch.ids) == 200 and batch["x"].max() < SECOND
         pool.publish({"w": np.full(50_000, 5.0)})
@@ -381,8 +388,11 @@ def test_a_stalled_node_is_left_out_and_a_lost_one_shrinks_the_pool(cluster, nod
         assert ray.get(far.weights.remote(0)) == 5
 
         cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
-        with pytest.warns(NodeWarning, match=f"{node_ids[1][:8]}.*is lost"):
-            eventually(lambda: len(next(batches).ids) == 200 and states(pool)[1] == "lost", 60)
+        with (
+            mock.patch.object(pool, "_patience", 2),
+            pytest.warns(NodeWarning, match=f"{node_ids[1][:8]}.*is lost"),
+        ):
+            eventually(lambda: len(next(batches).ids) == 200 and states(pool) == ["up", "lost"], 60)
         assert max([next(batches)["x"].max() for _ in range(5)][3:]) < SECOND
         pool.publish({"w": np.full(50_000, 6.0)})
         assert near.weights(1) == 6

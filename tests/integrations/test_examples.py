@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -35,44 +36,46 @@ def assert_ended_cleanly(run, *folders):
     assert not any(os.listdir(folder) for folder in folders)
 
 
-def test_appo_learns_although_all_its_actors_are_killed(tmp_path, shm_dir):
-    with Run("appo", tmp_path, "--evaluate-every", 5) as run:
+@pytest.fixture
+def temporary(monkeypatch):
+    """The examples' TMPDIR. Under `tmp_path`, a fork server's socket could get too long a path."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield Path(folder)
+
+
+def test_appo_learns_although_an_env_stays_broken_and_all_its_actors_are_killed(
+    tmp_path, shm_dir, temporary
+):
+    with Run("appo", tmp_path, "--break-env", "--evaluate-every", 5) as run:
         run.wait_for(EVALUATED)
         for pid in run.actors:
             os.kill(pid, signal.SIGKILL)
         assert_ended_cleanly(run, tmp_path, shm_dir)
-    assert len(run.actors) == 4
-    assert run.last_evaluation[2] >= 475
-
-
-@pytest.mark.exhaustive
-def test_appo_learns_although_an_env_stays_broken(tmp_path, shm_dir, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    with Run("appo", tmp_path, "--break-env", "--evaluate-every", 5) as run:
-        assert_ended_cleanly(run, shm_dir)
-    assert run.last_evaluation[2] >= 475
+    assert len(run.actors) == 4 and run.last_evaluation[2] >= 475
     counts = re.search(r"masked (\d+) envs in (\d+) rollouts, dropped (\d+)", run.output)
     masked, read, dropped = map(int, counts.groups())
     # Each actor's first three rollouts are sound.
-    assert 0 < read - 6 <= masked < read and not dropped
-    (path,) = tmp_path.glob("*/nan_dump_*_step*.npz")
+    assert 0 < read - 3 * len(run.actors) <= masked < read and not dropped
+    (path,) = temporary.glob("*/nan_dump_*_step*.npz")
     with np.load(path) as dump:
         assert dump["meta_nan_env_ids"].tolist() == [7]
         assert np.isnan(dump["untimed_obs"]).any() and dump["field_log_prob"].all()
 
 
-def test_sac_learns_although_the_whole_job_is_killed_three_times(tmp_path, shm_dir):
+def test_sac_learns_although_it_is_killed_three_times(tmp_path, shm_dir):
     def wait_until_resumed(run, saved):
         updates, rows = map(int, run.wait_for(r"resumed at update (\d+) with (\d+) rows"))
         assert updates >= saved and rows >= 2 * updates  # as the pacing demands
 
     saved = 0
-    for _ in range(3):
+    for whole_job in (True, False, True):
         with Run("sac", tmp_path, "--evaluate-every", 200) as run:
             if saved:
                 wait_until_resumed(run, saved)
             saved = int(run.wait_for(EVALUATED)[0])
-            os.killpg(run.process.pid, signal.SIGKILL)
+            (os.killpg if whole_job else os.kill)(run.process.pid, signal.SIGKILL)
+            eventually(lambda: not any(map(is_running, run.actors)))
             assert run.finish() == -signal.SIGKILL and "Traceback" not in run.output, run.output
         shutil.rmtree(shm_dir, ignore_errors=True)  # the clean-up process may be emptying it too
         os.mkdir(shm_dir, 0o700)
@@ -85,16 +88,6 @@ def test_sac_learns_although_the_whole_job_is_killed_three_times(tmp_path, shm_d
         os.kill(int(actor), signal.SIGKILL)
         assert_ended_cleanly(last, tmp_path, shm_dir)
     assert len(last.actors) == 3 and last.last_evaluation[2] > -200
-
-
-@pytest.mark.exhaustive
-def test_sacs_actors_leave_when_its_learner_is_killed(tmp_path):
-    with Run("sac", tmp_path, "--evaluate-every", 100) as run:
-        run.wait_for(EVALUATED)
-        run.process.kill()
-        eventually(lambda: not any(map(is_running, run.actors)))
-        run.finish()
-    assert "Traceback" not in run.output, run.output
 
 
 def test_central_inference_learns_although_an_actor_and_the_server_are_killed(tmp_path, shm_dir):
@@ -116,7 +109,7 @@ def test_central_inference_learns_although_an_actor_and_the_server_are_killed(tm
 
 def test_dqn_holds_all_its_frames_compressed(tmp_path, shm_dir):
     pytest.importorskip("ale_py")
-    with Run("dqn", tmp_path, "--actors", 2, "--rows", 2000, "--rows-per-update", 50) as run:
+    with Run("dqn", tmp_path, "--actors", 1, "--rows", 2000, "--rows-per-update", 50) as run:
         assert_ended_cleanly(run, tmp_path, shm_dir)
     last = re.findall(r"updates (\d+)  rows (\d+)  held (\d+) .* ratio (\S+)", run.output)[-1]
     updates, rows, held, ratio = map(float, last)

@@ -1,9 +1,9 @@
 # ruff: noqa: E402
-import tracemalloc
-
 import pytest
 
 jax = pytest.importorskip("jax")
+
+from heap_kit import peak_bytes
 
 import shmbuf
 from shmbuf import Field, WeightsSpec
@@ -17,13 +17,7 @@ def test_weights_on_the_cpu_go_in_and_out_without_a_copy(given, stored):
     params = jax.device_put({"b": jax.numpy.ones(3), "w": jax.numpy.ones(1 << 20, given)}, cpu)
     with shmbuf.allocate(None, {"policy": spec}) as arena:
         weights = arena.weights()
-        assert weights.version == 0
-        tracemalloc.start()
-        try:
-            weights.publish(params)
-            assert tracemalloc.get_traced_memory()[1] < 1 << 20
-        finally:
-            tracemalloc.stop()
+        assert peak_bytes(lambda: weights.publish(params)) < 1 << 20
         read = weights.read()[1]
     moved = as_arrays(read, device=cpu, copy=False)
     assert moved["w"].unsafe_buffer_pointer() == read["w"].ctypes.data

@@ -3,6 +3,7 @@
 The shards are real, but run in this process. Their calls fail with Ray's own exceptions.
 """
 
+import contextlib
 import os
 import signal
 
@@ -81,7 +82,12 @@ def test_a_batch_that_the_object_store_lost_costs_no_node(pool, actors):
             next(batches := pool.batches(3, timeout=0.1))
         actors[0].errors.clear()
         eventually(lambda: states(pool) == ["up", "up"])
-        assert len(next(batches).ids) == 3
+
+        def batch_or_none():
+            with contextlib.suppress(shmbuf.Timeout):
+                return next(batches)
+
+        assert len(eventually(batch_or_none).ids) == 3
 
 
 def test_weights_stay_owed_until_a_node_has_taken_them(pool, actors):
@@ -109,8 +115,10 @@ def test_a_learner_does_not_wait_for_writers_that_died_before_min_size(pool):
         os.waitpid(pid, 0)
 
     add_one_and_die(0)
-    with pytest.warns(NodeWarning, match="last writer"), pytest.raises(shmbuf.Timeout):
-        next(pool.batches(1, timeout=0.3))  # the other node may still get a writer
+    with pytest.warns(NodeWarning, match="last writer") as caught:
+        eventually(lambda: pool.shards and any(x.category is NodeWarning for x in caught))
+    with pytest.raises(shmbuf.Timeout):
+        next(pool.batches(1, timeout=0.1))  # the other node may still get a writer
     add_one_and_die(1)
     with pytest.raises(shmbuf.PeerDied, match=r"on every node.*start others"):
         next(pool.batches(1, timeout=60))

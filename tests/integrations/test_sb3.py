@@ -4,7 +4,6 @@ import io
 import os
 import pickle
 import re
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ import gymnasium
 import torch
 from elastic_kit import vise
 from gymnasium import spaces
+from heap_kit import peak_bytes
 from processes import eventually
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
@@ -229,20 +229,15 @@ def test_saving_and_loading_take_no_second_copy(tmp_path):
     obs = np.ones((8, 1 << 14), np.float32)
     for step in range(64):
         buffer.add(obs * step, obs, np.zeros(8), np.zeros(8), np.zeros(8), [{}] * 8)
-    peaks = []
-    for _ in range(2):  # any one round may also grow a table of Python's own, such as its strings
-        tracemalloc.start()
-        try:
-            with open(tmp_path / "buffer.pkl", "w+b") as file:
-                pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
-                assert file.tell() > 64 << 20
-                file.seek(0)
-                loaded = pickle.load(file)
-            peaks.append(tracemalloc.get_traced_memory()[1])
-        finally:
-            tracemalloc.stop()
-    assert min(peaks) < 24 << 20
-    assert loaded.arena.replay().get([511])["obs"].min() == 63
+
+    def save_and_load():
+        with open(tmp_path / "buffer.pkl", "w+b") as file:
+            pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)
+            assert file.tell() > 64 << 20
+            file.seek(0)
+            assert pickle.load(file).arena.replay().get([511])["obs"].min() == 63
+
+    assert peak_bytes(save_and_load) < 24 << 20
 
 
 def test_a_save_to_a_tmpfs_stops_before_the_memory_limit_and_gives_its_memory_back(shm_dir):
@@ -341,7 +336,7 @@ def test_a_guard_keeps_a_nan_from_the_learner():
     for reward in (1, np.nan):
         buffer.add(np.ones((1, 2)), np.ones((1, 2)), np.zeros(1), [reward], [False], [{}])
     assert buffer.sample(100).rewards.eq(1).all()
-    assert buffer.arena.guard_events()[0].field == "reward"
+    assert eventually(buffer.arena.guard_events)[0].field == "reward"
 
 
 @pytest.mark.parametrize("options", [{}, {"store_once": True}], ids=str)

@@ -309,10 +309,11 @@ def test_a_loaded_model_does_without_the_directories_that_are_gone(tmp_path, shm
             if with_rows:
                 model.load_replay_buffer(tmp_path / "rows")
             buffer = model.learn(4).replay_buffer
-        assert len(caught) == 2 and buffer.size() == 2 + 5 * with_rows
+        assert sum("not here" in str(warning.message) for warning in caught) == 2
+        assert buffer.size() == 2 + 5 * with_rows
     buffer.add(np.ones((2, 2)), np.ones((2, 2)), np.zeros(2), np.nan, False, [{}, {}])
     assert buffer.sample(100).rewards.isfinite().all()
-    dump = eventually(lambda: buffer.arena.guard_events()[0].dump)
+    dump = eventually(lambda: eventually(buffer.arena.guard_events)[0].dump)
     assert dump.is_file()
     shutil.rmtree(dump.parent)
     with pytest.raises(shmbuf.ShmbufError, match="gone"):  # a new model's is a mistake

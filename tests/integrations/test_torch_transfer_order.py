@@ -16,7 +16,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from processes import run_to_end
+from processes import eventually, run_to_end
 
 import shmbuf
 from shmbuf import BatchSpec, Field, ReplaySpec, RingSpec
@@ -191,4 +191,6 @@ def test_small_buffers_that_share_a_page_are_all_pinned_and_then_unmapped(cuda, 
         assert len(cuda.pinned) == 4
     del arena, slot
     gc.collect()
-    assert not cuda.pinned and str(shm_dir) not in Path("/proc/self/maps").read_text()
+    assert not cuda.pinned
+    # Closing does not wait for the thread that reports on memory.
+    eventually(lambda: str(shm_dir) not in Path("/proc/self/maps").read_text())

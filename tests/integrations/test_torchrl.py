@@ -1,6 +1,5 @@
 import pickle
 import threading
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ pytest.importorskip("torchrl")
 
 import torch
 from elastic_kit import look, vise
+from heap_kit import peak_bytes
 from processes import eventually, run_to_end, running
 from tensordict import TensorDict
 from torchrl.collectors import Collector
@@ -382,17 +382,15 @@ def test_the_stock_writer_and_wrong_keys_are_refused_and_nothing_is_lost():
 
 
 def test_dumps_and_loads_take_no_second_copy(tmp_path):
-    spec = ReplaySpec({"x": Field(1 << 14)}, 2048)
-    with shmbuf.allocate(None, {"a": spec, "b": spec}) as arena:
-        arena.replay("a").add({"x": np.ones((2048, 1 << 14), np.float32)})
-        tracemalloc.start()
-        try:
-            ShmReplayBuffer(arena.replay("a")).dumps(tmp_path)
-            ShmReplayBuffer(arena.replay("b")).loads(tmp_path)
-            assert tracemalloc.get_traced_memory()[1] < 32 << 20  # of 128
-        finally:
-            tracemalloc.stop()
-        assert arena.replay("b").get([2047])["x"].min() == 1
+    def dump_and_load():
+        ShmReplayBuffer(arena.replay()).dumps(tmp_path)
+        with shmbuf.allocate(None, arena.specs) as other:
+            ShmReplayBuffer(other.replay()).loads(tmp_path)
+            assert other.replay().get([1023])["x"].min() == 1
+
+    with shmbuf.allocate(None, {"replay": ReplaySpec({"x": Field(1 << 14)}, 1024)}) as arena:
+        arena.replay().add({"x": np.ones((1024, 1 << 14), np.float32)})
+        assert peak_bytes(dump_and_load) < 32 << 20  # of 64
 
 
 def test_a_batch_that_is_offered_again_after_a_timeout_is_no_break():

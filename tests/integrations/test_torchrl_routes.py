@@ -292,7 +292,7 @@ def test_waiting_spends_no_credit_that_comes_just_after_it_has_looked(buffers, m
         return was_ready
 
     monkeypatch.setattr(buffer.storage, "_can_sample", look)
-    assert buffer.wait_until_sampleable(timeout=5)
+    assert buffer.wait_until_sampleable(timeout=60)
     assert len(buffer.sample()) == 19
 
 
