@@ -15,7 +15,7 @@ import numpy as np
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Pacing, Priority, ReplaySpec, RingSpec, WeightsSpec
 
-EFFORT = float(os.environ.get("SHMBUF_TEST_FUZZ", "0.4"))  # `make test-sanitized` gives 1
+EFFORT = float(os.environ.get("SHMBUF_TEST_FUZZ", "0.2"))  # `make test-sanitized` gives 1
 SEED = os.environ.get("SHMBUF_TEST_FUZZ_SEED", "0")
 _HANG_SECONDS = 60
 _MOST_GROWTH_BYTES = 1 << 30

@@ -158,7 +158,9 @@ def test_a_live_snapshot_has_whole_rows_while_unequal_writers_evict_each_other(p
         for lane, steps in enumerate((200, 20, 1)):
             writers.enter_context(running(write_ids, arena, lane, steps))
         eventually(lambda: all(lane.written for lane in arena.stats()["replay"].lanes))
-        for _ in range(4):
+        # A lane has no rows if the others have lapped the pool just before its turn to be saved.
+        with_rows = 0
+        while with_rows < 4:
             before = arena.replay().added
             arena.save(path)
             with shmbuf.restore(None, path) as copy:
@@ -171,4 +173,4 @@ def test_a_live_snapshot_has_whole_rows_while_unequal_writers_evict_each_other(p
                 # Stored once, a row of the newest step may wait for its successor.
                 whole = [n for n in range(ids[0], ids[-1] - 5, 3) if n % 11]
                 assert ids[: len(whole)].tolist() == whole
-            assert chunks
+            with_rows += bool(chunks)

@@ -3,12 +3,12 @@ import os
 import signal
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 from golden_run import GOLDEN, SPECS, assert_filled, fill
+from heap_kit import peak_bytes
 from processes import eventually, running
 
 import shmbuf
@@ -82,22 +82,19 @@ def test_restoring_is_budgeted(shm_dir):
 
 
 def test_saving_and_restoring_need_little_memory_even_for_huge_rows(tmp_path):
-    row = {"x": np.arange(9 << 20, dtype=np.float32)}
+    row, path = {"x": np.arange(3 << 20, dtype=np.float32)}, tmp_path / "big"
     specs = {
-        "replay": ReplaySpec({"x": Field(9 << 20)}, 2),
-        "w": WeightsSpec({"x": Field(9 << 20)}),
+        "replay": ReplaySpec({"x": Field(3 << 20)}, 2),
+        "w": WeightsSpec({"x": Field(3 << 20)}),
     }
     with shmbuf.allocate(None, specs) as arena:
         for _ in range(4):
             arena.replay().add_one(row)
         arena.weights().publish(row)
-        tracemalloc.start()
-        arena.save(tmp_path / "big")
-        assert tracemalloc.get_traced_memory()[1] < 4 << 20
-    with shmbuf.restore(None, tmp_path / "big") as arena:
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert peak < 40 << 20  # one step, which the plan counts
+        assert peak_bytes(lambda: arena.save(path)) < 4 << 20
+    # One step of 12 MiB, which the plan counts.
+    assert peak_bytes(lambda: shmbuf.restore(None, path).close()) < 16 << 20
+    with shmbuf.restore(None, path) as arena:
         assert len(arena.replay()) == 2
         assert np.array_equal(arena.replay().sample(1, timeout=0)["x"][0], row["x"])
         assert np.array_equal(arena.weights().read()[1]["x"], row["x"])

@@ -142,12 +142,12 @@ class Life:
             self.add(1, 0).flush()  # so that the next rows share a segment with durable ones
         self._run_up_to(Call.RENAME, "/0/head.new")
         self.add(1, 0)._run_up_to(Call.SYNC, ".index")
-        os._exit(0)
+        self._shim.exit()
 
     def die_before_the_head_is_durable(self):
         self._run_up_to(Call.RENAME, "/0/head.new")
         self._run_up_to(Call.SYNC, "/store/0")
-        os._exit(0)
+        self._shim.exit()
 
 
 def _ends(history):
@@ -209,7 +209,7 @@ def live(number, root, journal, kill_at=0):
             directory.discard()
         resume, script = LIVES[number]
         script(Life(number, store_in(root), shim, promise, resume))
-        os._exit(0)
+        shim.exit()
     except BaseException:
         traceback.print_exc()
         os._exit(1)

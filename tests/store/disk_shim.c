@@ -66,6 +66,20 @@ void shim_mark(const char *text) {
     pthread_mutex_unlock(&mutex);
 }
 
+/* Ends the process while no thread is between making a change and recording it. */
+void shim_exit(void) {
+    pthread_mutex_lock(&mutex);
+    _exit(0);
+}
+
+/* The journal's size while no record is half written. */
+int32_t shim_journal_bytes(void) {
+    pthread_mutex_lock(&mutex);
+    int32_t size = lseek(shim.journal, 0, SEEK_END);
+    pthread_mutex_unlock(&mutex);
+    return size;
+}
+
 void shim_stall(int32_t kinds, const char *suffix) {
     pthread_mutex_lock(&mutex);
     snprintf(shim.suffix, sizeof shim.suffix, "%s", suffix);

@@ -52,6 +52,14 @@ class Shim(ctypes.Structure):
     def mark(self, **facts):
         ctypes.CDLL(None).shim_mark(json.dumps(facts).encode())
 
+    def exit(self):
+        """As `os._exit`, which could keep another thread's last change out of the journal."""
+        ctypes.CDLL(None).shim_exit()
+
+    def journal_bytes(self):
+        """How much of the journal can be read while other threads go on writing it."""
+        return ctypes.CDLL(None).shim_journal_bytes()
+
     def label_syncs(self):
         """Makes the journal say from which lines of shmbuf each of Python's syncs comes."""
         label, sync = ctypes.CDLL(None).shim_label, os.fsync
@@ -85,13 +93,13 @@ class Shim(ctypes.Structure):
             self.mend()
 
 
-def read_journal(path):
-    data, at, changes = Path(path).read_bytes(), 0, []
+def read_journal(path, size=None):
+    data, at, changes = Path(path).read_bytes()[:size], 0, []
     while at < len(data):
-        call, by_flusher, number, path_bytes, size = struct.unpack_from("<5Q", data, at)
-        name, at = data[at + 40 : at + 40 + path_bytes], at + 40 + path_bytes + size
+        call, by_flusher, number, path_bytes, count = struct.unpack_from("<5Q", data, at)
+        name, at = data[at + 40 : at + 40 + path_bytes], at + 40 + path_bytes + count
         path = os.path.normpath(os.fsdecode(name))
-        changes.append(Change(Call(call), bool(by_flusher), number, path, data[at - size : at]))
+        changes.append(Change(Call(call), bool(by_flusher), number, path, data[at - count : at]))
     return changes
 
 

@@ -36,13 +36,6 @@ static int is_rows_file(int descriptor) {
     return readlink(link, path, sizeof path - 1) > 0 && strstr(path, ".rows");
 }
 
-/* Depending on how it was compiled, the library reads the kernel's files with this call too. */
-static int is_segment(int descriptor) {
-    char link[32], path[4096] = {0};
-    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
-    return readlink(link, path, sizeof path - 1) > 0 && strstr(path, ".rows");
-}
-
 /* Python itself calls pread64, which is left alone. */
 ssize_t pread(int descriptor, void *to, size_t size, off_t offset) {
     if (slow_disk.on && is_rows_file(descriptor)) {

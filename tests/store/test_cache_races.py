@@ -33,7 +33,11 @@ def test_no_row_is_wrong_or_lost_while_writers_die_and_memory_comes_and_goes(
     with contextlib.ExitStack() as stack:
 
         def start(lane):
-            return stack.enter_context(running(add_for_ever, stream, lane))
+            """Waits for its first rows, since `sample` raises when all the writers are dead."""
+            before = replay._storage().lane(lane).end
+            writer = stack.enter_context(running(add_for_ever, stream, lane))
+            eventually(lambda: replay._storage().lane(lane).end > before)
+            return writer
 
         def check(batch):
             for name, wanted in stream.rows(spec, batch.ids).items():

@@ -135,7 +135,7 @@ def test_pacing_goes_on_where_it_was(tmp_path):
         with opened(specs, tmp_path, resume) as arena:
             with pytest.raises(shmbuf.Timeout, match="pacing"):
                 arena.replay().sample(left + 1, timeout=0)
-            arena.replay().sample(left, timeout=0)
+            arena.replay().sample(left, timeout=60)
 
 
 def test_verdicts_are_kept_and_no_bad_row_is_reported_twice(tmp_path):

@@ -43,10 +43,10 @@ def add_before_failure(shim, replay, batch, *failure, **options):
     shim.stalling = 0
 
 
-def after_power_loss(root, journal, folder):
+def after_power_loss(shim, root, journal, folder):
     """The store as it is on the disk itself, whatever the page cache says."""
     disk = Disk(root)
-    for change in read_journal(journal):
+    for change in read_journal(journal, shim.journal_bytes()):
         disk.apply(change)
     shutil.rmtree(folder, ignore_errors=True)
     write_image(disk.top.image(ways_to_lose_power(random.Random(0), 0)[0]), folder)
@@ -76,13 +76,13 @@ def fail_each_call_once(folder, stride):
                 assert isinstance(error, shmbuf.ShmbufError) and error.errno == errno.EIO
             has_failed = shim.failures < 1
             shim.mend()
-            store = after_power_loss(root, journal, Path(folder, "image"))
+            store = after_power_loss(shim, root, journal, Path(folder, "image"))
             assert not inspect_store(str(store)).problems
             assert all(stored_numbers(store, n) == list(range(end)) for n, end in made.items())
             number = arena.checkpoint()
             eventually(lambda replay=replay: not refusal(replay))
             assert numbers(replay) == list(range(1400))
-            store = after_power_loss(root, journal, Path(folder, "image"))
+            store = after_power_loss(shim, root, journal, Path(folder, "image"))
             assert not inspect_store(str(store)).problems
             assert stored_numbers(store, number) == list(range(1400))
         os.close(shim.journal)
@@ -144,8 +144,8 @@ def run_into_a_quota(folder):
     with opened({"replay": ReplaySpec(FIELDS)}, Path(folder, "store"), **SMALL) as arena:
         (replay := arena.replay()).add(rows(0, 5000))
         arena.checkpoint()
-        shim.fail(errno.EDQUOT, Call.WRITE)  # others have gone far beyond a quota that is shared
-        replay.add(rows(5000, 5100))
+        # Others have gone far beyond a quota that is shared.
+        add_before_failure(shim, replay, rows(5000, 5100), errno.EDQUOT, Call.WRITE)
         for _ in range(3):
             with pytest.raises(OSError, match="quota"):
                 keeper_of(arena).flush(Deadline(60))

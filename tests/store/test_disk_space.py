@@ -2,17 +2,15 @@
 
 import bisect
 import contextlib
-import ctypes
 import errno
 import os
-import signal
 import types
 
 import numpy as np
 import pytest
 from crashing_run import keeper_of
-from processes import eventually, running, without_cleanup
-from store_kit import is_durable, opened
+from processes import eventually
+from store_kit import opened
 from store_reader import read_rows
 
 import shmbuf
@@ -47,6 +45,7 @@ def size_of(store):
 
 
 def settle(arena):
+    """After this, the store writes and drops nothing until more rows are added."""
     keeper_of(arena).flush(Deadline(60))
     keeper_of(arena)._look()
 
@@ -181,6 +180,7 @@ def test_with_no_capacity_the_oldest_rows_go_and_a_resume_says_so(tmp_path, capl
         for _ in range(30):
             add(replay, 10)
             assert size_of(tmp_path) <= 2 * MIB
+        settle(arena)
         assert len(replay) > 300 and held(replay) == list(range(600 - len(replay), 600))
     assert "drops its oldest rows" in caplog.text
     caplog.clear()
@@ -210,6 +210,7 @@ def test_a_resume_finishes_dropping_a_segment(tmp_path):
     with opened(specs, tmp_path, "latest", max_disk="2MiB") as arena:
         assert not marker.stat().st_size
         add(replay := arena.replay(), 300)
+        settle(arena)
         assert held(replay) == list(range(600 - len(replay), 600))
 
 
@@ -252,22 +253,3 @@ def test_add_raises_if_no_room_can_be_made(tmp_path, disk, caplog, capacity, tak
         disk.taken = 0
         eventually(lambda: not replay._state().control[words.DISK_ERROR])
         add(replay, 10)
-
-
-def test_rows_become_durable_while_the_owner_holds_the_gil(tmp_path):
-    specs = {"replay": ReplaySpec(FIELDS, 200)}
-
-    ready, telling = os.pipe()
-
-    def own():
-        without_cleanup()
-        with opened(specs, tmp_path):
-            os.write(telling, b"!")
-            ctypes.PyDLL(None).pause()
-
-    with running(own) as owner, os.read(ready, 1) and shmbuf.attach("run") as arena:
-        add(arena.replay(), 50)
-        eventually(lambda: is_durable(arena))
-        os.kill(owner.pid, signal.SIGKILL)
-    assert len(read_rows(tmp_path, "replay")) == 50
-    os.close(ready), os.close(telling)

@@ -89,7 +89,13 @@ def test_each_way_of_reading_names_a_bad_file_and_recovers(damage, said, tmp_pat
             lambda: replay.update(ids, {"value": np.zeros(600)}),
             lambda: arena.save(tmp_path / "snapshot"),
         ]
-        for way in [*ways, lambda: next(iter(arena.batches()))]:
+
+        def take_a_step():
+            """Closing ends the packer, which would go on opening the bad file."""
+            with shmbuf.attach(arena.name) as learner:
+                next(learner.batches())
+
+        for way in [*ways, take_a_step]:
             with pytest.raises(CorruptSegment, match=f"{re.escape(str(path))}.* {said}"):
                 way()
         assert not (tmp_path / "snapshot").exists()

@@ -192,7 +192,8 @@ def test_a_closed_arena_leaves_no_thread_or_descriptor(store):
         arena.checkpoint()
     with pytest.raises(NameTaken):
         opened(PLAIN, store)
-    assert in_use()[0] <= descriptors and in_use()[1] <= threads
+    # Closing does not wait for the thread that reports on memory.
+    eventually(lambda: (now := in_use())[0] <= descriptors and now[1] <= threads)
 
 
 class Tensor:
@@ -300,7 +301,7 @@ def test_nobody_attaches_before_the_store_has_gone_back(store):
     assert tried
 
 
-def test_a_store_that_another_run_holds_is_refused(store):
+def test_a_store_that_another_run_holds_is_refused(store, no_patience):
     with opened(PLAIN, store, "latest") as arena:
         with pytest.raises(NameTaken, match="in use by arena 'run'"):
             shmbuf.allocate("other", PLAIN, store=store, resume=1, if_exists="replace")

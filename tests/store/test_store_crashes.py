@@ -73,13 +73,13 @@ def test_the_model_of_the_disk_has_seen_every_change(recording, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "share", [0.003, pytest.param(1, marks=[pytest.mark.exhaustive, pytest.mark.timeout(1800)])]
+    "stride", [331, pytest.param(1, marks=[pytest.mark.exhaustive, pytest.mark.timeout(1800)])]
 )
-def test_the_power_may_go_at_any_moment(recording, tmp_path, share):
-    chance, seen = random.Random(1), set()
+def test_the_power_may_go_at_any_moment(recording, tmp_path, stride):
+    chance, seen, turns = random.Random(1), set(), itertools.count()
     for number, disk, promise in moments(*recording):
         for way in ways_to_lose_power(chance, at_random=2):
-            if chance.random() >= share:
+            if next(turns) % stride:
                 continue
             image = disk.top.image(way)
             if (key := hash((image, json.dumps(promise)))) not in seen:

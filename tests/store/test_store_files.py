@@ -98,7 +98,9 @@ def test_a_store_deletes_only_its_own_files(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_a_store_that_another_run_holds_is_refused_even_without_its_lock_file(tmp_path):
+def test_a_store_that_another_run_holds_is_refused_even_without_its_lock_file(
+    tmp_path, no_patience
+):
     owner = Owner("other", PLAIN, store=tmp_path)
     try:
         who = f"in use by arena 'other' \\(process {owner.process.pid} on "
@@ -113,8 +115,7 @@ def test_a_store_that_another_run_holds_is_refused_even_without_its_lock_file(tm
     assert resumed_numbers(tmp_path) == []
 
 
-def test_readers_and_an_owner_exclude_each_other(tmp_path, monkeypatch):
-    monkeypatch.setattr("shmbuf.persistence.store.lock._PATIENCE_SECONDS", 0)
+def test_readers_and_an_owner_exclude_each_other(tmp_path, no_patience):
     made(tmp_path)
     with (
         StoreDirectory.read(str(tmp_path)),
@@ -291,16 +292,16 @@ def test_inspect_says_which_checkpoints_are_whole_and_they_resume(full_store):
     inspect(store)
 
 
-def test_the_store_stays_locked_for_as_long_as_the_arena_has_an_owner(tmp_path, monkeypatch):
+def test_the_store_stays_locked_for_as_long_as_the_arena_has_an_owner(tmp_path, no_patience):
     """Or a peer could take another run's rows for its own, since it checks only without one."""
 
     def leave(session, by_error, really=Session._leave):
-        monkeypatch.undo()
+        patch.undo()
         with pytest.raises(shmbuf.NameTaken, match="store"):
             shmbuf.allocate(None, PLAIN, store=tmp_path, resume="latest").close()
         really(session, by_error)
 
-    with opened(PLAIN, tmp_path) as arena:
+    with pytest.MonkeyPatch.context() as patch, opened(PLAIN, tmp_path) as arena:
         arena.replay().add(rows(0, 30))
-        monkeypatch.setattr(Session, "_leave", leave)
+        patch.setattr(Session, "_leave", leave)
     assert resumed_numbers(tmp_path) == list(range(30))

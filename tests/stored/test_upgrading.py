@@ -15,6 +15,7 @@ import numpy as np
 import pickled_objects
 import pytest
 import runs
+from processes import eventually
 from test_golden_files import GOLDEN, assert_gives, unpacked
 
 import shmbuf
@@ -102,6 +103,11 @@ def _own_segments(pids):
     return [line[1] for line in lines if int(line[4]) in pids]
 
 
+def _await_no_more_segments(pids, before):
+    """A killed child's clean-up process may be in the midst of removing one."""
+    eventually(lambda: set(_own_segments(pids)) <= before)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["fixed", "anonymous"])
 def test_a_kill_during_the_swap_leaves_one_whole_arena(shm_dir, name):
@@ -117,7 +123,7 @@ def test_a_kill_during_the_swap_leaves_one_whole_arena(shm_dir, name):
         assert_whole(name)
         shmbuf.collect_garbage()
         shmbuf.unlink("old")
-        assert set(_own_segments({os.getpid(), child})) <= before, line
+        _await_no_more_segments({os.getpid(), child}, before)
         if status != -signal.SIGKILL:
             assert status == 0 and line > 8
             return
