@@ -20,7 +20,7 @@ from shmbuf.integrations.torch import TensorSteps
 
 TURNS, DIGITS, ENVS = 12, 4, 16
 CODE = np.random.default_rng(0).integers(DIGITS, size=TURNS)
-BATCH_SIZE, UPDATES_PER_STEP, N_STEP, GAMMA, LEARNING_RATE, EPSILON = 64, 4, 3, 0.95, 0.05, 0.1
+BATCH_SIZE, UPDATES_PER_STEP, N_STEP, GAMMA, LEARNING_RATE, EPSILON = 64, 4, 3, 0.95, 0.01, 0.1
 NUMBER = Field(dtype="int64")
 FIELDS = {"obs": NUMBER, "next_obs": NUMBER, "action": NUMBER, "reward": Field()}
 
