@@ -96,7 +96,7 @@ enum { CONTROL_WORDS(AS_ENUMERATOR) CONTROL_WORD_COUNT = 64 };
  * CONTENDED: concurrent updates kept spoiling the copy, or another thread's add is under way.
  * DISJOINT: most steps do not join up, so windows are refused (replay/continuity.h).
  * NO_ROOM: the limits do not let the log grow.
- * DISK_BEHIND: a writer must wait for the flusher, or a read from disk has passed its timeout.
+ * DISK_BEHIND: a writer must wait for the flusher or the monitor, or a disk read has timed out.
  * DISK_FAILED: the store cannot be written.
  * BAD_FILE: a file of the store cannot be read, or is damaged. */
 #define OUTCOMES(X)                                                                                \

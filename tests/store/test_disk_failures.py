@@ -27,7 +27,7 @@ from shmbuf.persistence.store.inspection import inspect_store
 from shmbuf.support.deadline import Deadline
 
 FIELDS = {"obs": Field(3), "reward": Field()}
-SPECS = {"replay": ReplaySpec(FIELDS, 20_000)}
+SPECS = {"replay": ReplaySpec(FIELDS, 5000)}
 SMALL = {"max_disk": "1MiB"}  # so that its segments are small too
 
 
@@ -179,7 +179,7 @@ def stall(folder):
         replay = arena.replay()
         with shim.stall(Call.SYNC, suffix=".rows"):
             with pytest.raises(shmbuf.Timeout, match="disk"):
-                while added < 20_000:
+                while added < 5000:
                     replay.add(rows(added, added + 1), timeout=0.01)
                     added += 1
             with pytest.raises(shmbuf.Timeout):
@@ -220,8 +220,8 @@ def test_the_dirty_page_cache_stays_below_the_room_for_unwritten_rows(shim, tmp_
 
 def kill_a_kept_arenas_owner(folder, stride):
     """Its writers' `written` may be ahead of the head, or differ from lane to lane."""
-    specs = {"replay": ReplaySpec(FIELDS, 20_000, writers=2)}
-    options = {**SMALL, "keep": True, "if_exists": "adopt"}
+    specs = {"replay": ReplaySpec(FIELDS, 8100, writers=2)}
+    options = {"max_disk": "1536KiB", "keep": True, "if_exists": "adopt"}
     for call in itertools.count(int(stride), int(stride)):
         shutil.rmtree(store := Path(folder, "store"), ignore_errors=True)
         if not (child := os.fork()):

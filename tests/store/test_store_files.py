@@ -222,7 +222,7 @@ def test_a_newer_format_and_an_unknown_checkpoint_are_refused(tmp_path):
 @pytest.fixture
 def full_store(tmp_path):
     """It has several segments, two checkpoints, and the one that `close` makes."""
-    with opened(EVERYTHING, tmp_path / "store", max_disk="512KiB") as arena:
+    with opened(EVERYTHING, tmp_path / "store", max_disk="640KiB") as arena:
         for number in range(12):
             step(arena, number)
             if number in (5, 8):
@@ -261,7 +261,7 @@ def test_damage_to_any_file_is_named_and_a_copy_of_it_mends_the_store(full_store
             assert str(store / name) in str(error)
         assert files_of(store) == before
         (store / name).write_bytes(contents)
-    with opened(EVERYTHING, store, "latest", max_disk="512KiB") as arena:
+    with opened(EVERYTHING, store, "latest", max_disk="640KiB") as arena:
         assert state_of(arena) == state
 
 
@@ -286,8 +286,8 @@ def test_inspect_says_which_checkpoints_are_whole_and_they_resume(full_store):
     flip(store / "1" / "head")
     assert "pass resume=2 or 1" in inspect(store, status=1)
     with pytest.raises(shmbuf.CorruptSegment, match="1/head"):
-        opened(EVERYTHING, store, "latest", max_disk="512KiB")
-    with opened(EVERYTHING, store, 2, max_disk="512KiB") as arena:
+        opened(EVERYTHING, store, "latest", max_disk="640KiB")
+    with opened(EVERYTHING, store, 2, max_disk="640KiB") as arena:
         assert len(arena.replay()) == 360
     inspect(store)
 

@@ -4,7 +4,7 @@
 #include "appender.h"
 
 /* Goes on from row `*added`, and counts there the rows that it commits. NO_ROOM if the log cannot
- * grow. After DISK_BEHIND or DISK_FAILED, call it again once the flusher has moved. */
+ * grow. After DISK_BEHIND or DISK_FAILED, call it again once the owner has made room. */
 enum outcome append_rows(struct storage *storage, struct appender *appender,
                          const struct addition *addition, size_t *added);
 

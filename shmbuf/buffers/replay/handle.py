@@ -126,7 +126,8 @@ class Replay(Handle, _native.Adder):
                 one that follows an autoreset. It still takes up room.
             priority: A number for each row, if the buffer has priorities. By default a row gets the
                 highest priority so far.
-            timeout: The most seconds to wait. Only pacing, or a store's disk, makes this call wait.
+            timeout: The most seconds to wait for pacing, for a store's disk, or for the owner to
+                free memory that a growing buffer needs.
 
         Raises:
             SchemaError: A name or a shape is wrong, or a value does not fit its field's dtype.
@@ -134,7 +135,7 @@ class Replay(Handle, _native.Adder):
             NoFreeLane: Other live processes hold all the lanes, or the one that was asked for.
             BudgetExceeded: There is no memory for compressed values or final observations, and the
                 buffer is not elastic. The message says how many of the rows were added.
-            Timeout: Pacing or a slow disk held the rows back for all of ``timeout``.
+            Timeout: Pacing, a slow disk or a stopped owner held the rows back for too long.
             OSError: The store cannot be written, as when its disk is full. No earlier row is lost,
                 and the message says how many of these rows were added.
             PeerDied: The arena's owner has died, or pacing waits for a learner that has died.
