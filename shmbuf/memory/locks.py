@@ -86,7 +86,8 @@ class LockHolder:
         return True
 
     def release(self, byte: int) -> None:
-        self._set(fcntl.F_UNLCK, byte)
+        if self._descriptor >= 0:  # in a cycle, the garbage collector may have closed this first
+            self._set(fcntl.F_UNLCK, byte)
 
     def _set(self, kind: int, byte: int, count: int = 1) -> None:
         fcntl.fcntl(self._descriptor, F_OFD_SETLK, _FLOCK.pack(kind, 0, byte, count, 0))

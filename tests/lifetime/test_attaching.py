@@ -91,6 +91,19 @@ def test_attach_waits_past_a_dead_arena_for_its_successor():
             assert held(arena.replay()) == [1]
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_peer_that_the_cycle_collector_frees_leaves_in_order():
+    with shmbuf.allocate("run", SPECS) as arena:
+        cycle = [shmbuf.attach("run")]
+        cycle[0].ring().write().discard()
+        cycle.append(cycle)
+        session = cycle[0]._ref.session()
+        session.liveness_lock.close()  # whose finaliser may be the first to run
+        del cycle
+        gc.collect()
+        assert session.liveness_lock is None and len(arena.peers()) == 1
+
+
 def test_arrays_outlive_their_closed_arena_and_hold_none_of_it(shm_dir):
     def mapped():
         return shm_dir in Path("/proc/self/maps").read_text()
