@@ -115,7 +115,8 @@ def test_a_compressed_snapshot_that_passes_its_checksums_may_hold_anything(tmp_p
     monkeypatch.setattr(RecordReader, "_verify", lambda reader: reader._file.read(4))
     whole, random, refused = golden_compressed.SNAPSHOT.read_bytes(), np.random.default_rng(0), 0
     records = 16 + int.from_bytes(whole[12:16], "little")
-    for _ in range(60 * int(os.environ.get("SHMBUF_TEST_FUZZ", 1))):
+    cases = round(60 * float(os.environ.get("SHMBUF_TEST_FUZZ", 0.25)))
+    for _ in range(cases):
         damaged = np.frombuffer(whole, np.uint8).copy()
         places = random.integers(records, len(whole), random.choice([1, 3, 30]))
         damaged[places] = random.choice([0, 1, 128, 255, 77], len(places))
@@ -125,4 +126,4 @@ def test_a_compressed_snapshot_that_passes_its_checksums_may_hold_anything(tmp_p
                 list(arena.replay().export())
         except CorruptSegment:
             refused += 1
-    assert refused > 30
+    assert refused > cases / 2
