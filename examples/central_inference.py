@@ -19,7 +19,7 @@ import shmbuf
 from shmbuf import Field
 
 SYMBOLS, STEPS, TARGET_RETURN = 4, 8, 7.6  # a policy without memory gets 2.75
-ENVS, HIDDEN, LEARNING_RATE = 32, 32, 5e-3
+ENVS, HIDDEN, LEARNING_RATE, ENTROPY_BONUS = 32, 32, 2e-3, 0.15
 EVALUATE_EVERY = 10
 
 REQUEST = {"obs": Field(SYMBOLS), "first": Field(dtype="bool")}
@@ -105,8 +105,10 @@ def update(policy, optimizer, episodes):
     gru, head = policy
     log_probs = head(gru(episodes["obs"].transpose(0, 1))[0]).transpose(0, 1).log_softmax(-1)
     chosen = log_probs.gather(-1, episodes["action"][..., None])[..., 0]
+    gain = chosen * (episodes["reward"] - episodes["reward"].mean(0))
+    entropy = -(log_probs.exp() * log_probs).sum(-1)  # or it may give up on one symbol for long
     optimizer.zero_grad()
-    (-chosen * (episodes["reward"] - episodes["reward"].mean(0))).mean().backward()
+    (-gain - ENTROPY_BONUS * entropy).mean().backward()
     optimizer.step()
 
 
