@@ -233,6 +233,9 @@ static void copy_windows(struct reading *reading, struct pick *picks, size_t ind
         for (; prefetched < MIN(i + WINDOWS_AHEAD, count); prefetched++) {
             window_prefetch(reading, &picks[prefetched]);
         }
+        if (reading->decoder && i + 1 < count && !view_is_stale(reading)) {
+            window_prefetch_entries(reading, &picks[i + 1]);
+        }
         if (window_was_retired(reading, &picks[i])) {
             clean[i] = false;
             continue;

@@ -89,11 +89,14 @@ static inline void picks_place(const struct storage *storage, struct pick *picks
         return;
     }
     const char *rows = storage->rows;
-    const size_t row_bytes = storage->row_bytes, block_rows = storage->row_pool->unit_rows;
+    const size_t row_bytes = storage->row_bytes;
+    const struct pool pool = *storage->row_pool;
+    const bool has_store = storage->cached;
     for (struct pick *pick = picks; pick < picks + count; pick++) {
-        struct row cached = cached_row(storage, pick->row);
+        struct row cached =
+            has_store ? locate_in(&pool, pick->row.lane, pick->row.position) : pick->row;
         pick->bytes = rows + cached.cell * row_bytes;
-        pick->nearby = (uint16_t)MIN(block_rows - cached.offset, (size_t)UINT16_MAX);
+        pick->nearby = (uint16_t)MIN(pool.unit_rows - cached.offset, (size_t)UINT16_MAX);
     }
 }
 

@@ -36,6 +36,15 @@ static inline void prefetch_entry(const struct storage *storage, const struct co
     }
 }
 
+void window_prefetch_entries(const struct reading *reading, const struct pick *pick) {
+    const struct storage *storage = reading->storage;
+    for (size_t c = 0; c < storage->column_count; c++) {
+        if (reading->request->targets[c].data && storage->columns[c].in_row) {
+            prefetch_entry(storage, &storage->columns[c], pick->row);
+        }
+    }
+}
+
 /* Writes the `frames` latest values of a column up to the step, oldest first. */
 static void copy_frames(const struct reading *reading, const struct column *column,
                         const struct step *step, size_t frames, char *to) {

@@ -5,6 +5,9 @@
 
 void window_prefetch(const struct reading *reading, const struct pick *pick);
 
+/* Prefetches the compressed values of the pick's own row. It reads that row to find them. */
+void window_prefetch_entries(const struct reading *reading, const struct pick *pick);
+
 /* Under quarantine it shortens a window whose sum of rewards overflows. */
 void window_copy(const struct reading *reading, struct pick *pick, size_t index);
 
