@@ -374,7 +374,7 @@ def test_a_stalled_node_is_left_out_and_a_lost_one_shrinks_the_pool(cluster, nod
         os.kill(far_owner, signal.SIGSTOP)
         batches = pool.batches(200, key="replay", timeout=60)
         with (
-            mock.patch.object(pool, "_patience", 2),
+            mock.patch.object(pool._sampler, "_patience", 2),
             pytest.warns(NodeWarning, match=f"{node_ids[1][:8]}.*no answer in 2 s"),
         ):
             batch = next(batches)
@@ -389,7 +389,7 @@ def test_a_stalled_node_is_left_out_and_a_lost_one_shrinks_the_pool(cluster, nod
 
         cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
         with (
-            mock.patch.object(pool, "_patience", 2),
+            mock.patch.object(pool._sampler, "_patience", 2),
             pytest.warns(NodeWarning, match=f"{node_ids[1][:8]}.*is lost"),
         ):
             eventually(lambda: len(next(batches).ids) == 200 and states(pool) == ["up", "lost"], 60)
