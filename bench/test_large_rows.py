@@ -15,6 +15,7 @@ from bench.timing import Turn, spin
 from bench.workloads import G1, g1_capacity, g1_specs
 
 ROW_BYTES = 4 * G1.width
+BARE_ALONE = "bare C loop, one thread"
 HEADLINE = {"held_to": (Cpprb.name,), "near_limit": 1.1, "charted": True}
 
 
@@ -57,11 +58,12 @@ def test_g1_sample_with_threads(run, race, buffers):
     }
     if bare := buffers.get(LIMIT):
         ways[LIMIT] = bare, partial(bare.sampler, threads=2)
+        ways[BARE_ALONE] = bare, bare.sampler
     times = race.times(
         {n: turns.sampling(race, OURS, b, count, 12, s) for n, (b, s) in ways.items()}
     )
     case, size = f"G1: sample {count:,} rows with threads=2", sized(buffers, g1_capacity(run))
-    race.record(Line.of(case, times, faster=1.7, **size))
+    race.record(Line.of(case, times, against="one thread", faster=1.7, **size))
 
 
 def test_g1_fill_slot(run, race, buffers, memory, one_core):

@@ -50,13 +50,14 @@ def test_store_speed(run, race, tmp_path, workload):
             OURS: filled(stack, workload, capacity, {"store": tmp_path}, min_capacity=capacity),
             PLAIN: filled(stack, workload, capacity, {}),
         }
-        plays = {}
-        for name, buffer in both.items():
-            plays["sample", name] = turns.sampling(race, OURS, buffer, sampled, samples)
-        for name, buffer in both.items():
-            turn = turns.adding(race, OURS, buffer, added, adds)
-            plays["add", name] = at_the_disks_pace(buffer, turn) if name == OURS else turn
-        times = race.times(plays, run.many_rounds)
+        # The samples race first. Among the adds, one of the two would follow the flusher's turn
+        # more often than the other.
+        both[OURS].arena.checkpoint()
+        plays = {n: turns.sampling(race, OURS, b, sampled, samples) for n, b in both.items()}
+        times = {"sample": race.times(plays, run.many_rounds)}
+        plays = {n: turns.adding(race, OURS, b, added, adds) for n, b in both.items()}
+        plays[OURS] = at_the_disks_pace(both[OURS], plays[OURS])
+        times["add"] = race.times(plays, run.many_rounds)
         lane = both[OURS].replay._storage().lane(0)
         assert lane.cache_floor <= lane.oldest, "some rows were not in memory"
     size = {"size": workload.describe(capacity), "reduced": capacity < CAPACITY}
@@ -65,8 +66,7 @@ def test_store_speed(run, race, tmp_path, workload):
         "sample": (f"sample {sampled:,} with all rows in memory", 1.05),
     }
     for what, (case, within) in cases.items():
-        figures = {name: times[what, name] for name in both}
-        race.record(Line.of(f"Store, {workload.name}: {case}", figures, within=within, **size))
+        race.record(Line.of(f"Store, {workload.name}: {case}", times[what], within=within, **size))
 
 
 def test_memory_for_a_row_on_disk(run, tmp_path):
