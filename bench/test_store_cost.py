@@ -1,6 +1,7 @@
 """A buffer with a store beside one without: the time of an add and of a sample, and the memory."""
 
 import contextlib
+import shutil
 
 import pytest
 
@@ -40,33 +41,38 @@ def at_the_disks_pace(buffer, turn):
     return Turn(turn.play, check)
 
 
-@pytest.mark.parametrize("workload", CALLS, ids=lambda workload: workload.name)
-def test_store_speed(run, race, tmp_path, workload):
+@pytest.fixture(scope="module", params=CALLS, ids=lambda workload: workload.name)
+def both(request, run, tmp_path_factory):
+    workload, store = request.param, tmp_path_factory.mktemp("store")
     wanted = CAPACITY // (1 if run.full else 2 if workload is SMALL else 16)
     capacity = run.fit(workload.specs, wanted, copies=3, step=8 * POOL_ROWS)
-    (added, adds), (sampled, samples) = CALLS[workload]
     with contextlib.ExitStack() as stack:
-        both = {
-            OURS: filled(stack, workload, capacity, {"store": tmp_path}, min_capacity=capacity),
-            PLAIN: filled(stack, workload, capacity, {}),
-        }
-        # The samples race first. Among the adds, one of the two would follow the flusher's turn
-        # more often than the other.
-        both[OURS].arena.checkpoint()
-        plays = {n: turns.sampling(race, OURS, b, sampled, samples) for n, b in both.items()}
-        times = {"sample": race.times(plays, run.many_rounds)}
-        plays = {n: turns.adding(race, OURS, b, added, adds) for n, b in both.items()}
-        plays[OURS] = at_the_disks_pace(both[OURS], plays[OURS])
-        times["add"] = race.times(plays, run.many_rounds)
-        lane = both[OURS].replay._storage().lane(0)
-        assert lane.cache_floor <= lane.oldest, "some rows were not in memory"
+        stack.callback(shutil.rmtree, store)
+        stored = filled(stack, workload, capacity, {"store": store}, min_capacity=capacity)
+        yield {OURS: stored, PLAIN: filled(stack, workload, capacity, {})}
+
+
+def record(run, race, both, plays, case, within):
+    workload, capacity = both[OURS].workload, both[OURS].capacity
+    times = race.times(plays, run.many_rounds)
+    lane = both[OURS].replay._storage().lane(0)
+    assert lane.cache_floor <= lane.oldest, "some rows were not in memory"
     size = {"size": workload.describe(capacity), "reduced": capacity < CAPACITY}
-    cases = {
-        "add": (f"add {added:,} while the disk keeps up", 1.1),
-        "sample": (f"sample {sampled:,} with all rows in memory", 1.05),
-    }
-    for what, (case, within) in cases.items():
-        race.record(Line.of(f"Store, {workload.name}: {case}", times[what], within=within, **size))
+    race.record(Line.of(f"Store, {workload.name}: {case}", times, within=within, **size))
+
+
+def test_store_sample(run, race, both):
+    rows, calls = CALLS[both[OURS].workload][1]
+    both[OURS].arena.checkpoint()  # so that the flusher rests
+    plays = {name: turns.sampling(race, OURS, each, rows, calls) for name, each in both.items()}
+    record(run, race, both, plays, f"sample {rows:,} with all rows in memory", 1.05)
+
+
+def test_store_add(run, race, both):
+    rows, calls = CALLS[both[OURS].workload][0]
+    plays = {name: turns.adding(race, OURS, each, rows, calls) for name, each in both.items()}
+    plays[OURS] = at_the_disks_pace(both[OURS], plays[OURS])
+    record(run, race, both, plays, f"add {rows:,} while the disk keeps up", 1.1)
 
 
 def test_memory_for_a_row_on_disk(run, tmp_path):
