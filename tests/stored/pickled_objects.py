@@ -125,6 +125,21 @@ def _of_format_2(arena):
     }
 
 
+def _of_format_3(arena):
+    episodes = Episodes(**_EPISODES, last_step=["done"], check_continuity=False)
+    exchange = shmbuf.ExchangeSpec({"x": Field(3)}, {"y": Field()}, clients=2, envs_per_client=4)
+    with shmbuf.allocate(None, {"exchange": exchange}) as other:
+        exchange_stats = other.stats()
+    return {
+        "unsized": ReplaySpec(_FIELDS, writers=2, episodes=episodes),
+        "private": ReplaySpec({"x": Field()}, 10, writers=2, pooled=False),
+        "chunks": BatchSpec("replay", 4, n_step=3, along=["gain"]),
+        "batch of chunks": arena.replay().sample(4, n_step=3, along=["gain"]),
+        "exchange": exchange,
+        "an exchange's stats": exchange_stats,
+    }
+
+
 def _half_batch():
     with shmbuf.allocate(None, {"replay": ReplaySpec({"x": Field(dtype="bfloat16")}, 4)}) as arena:
         arena.replay().add({"x": np.array([1.5], bfloat16)})
@@ -139,8 +154,11 @@ def described(value):
 
 def everything(dump_dir):
     with shmbuf.allocate(None, specs(), guard=shmbuf.Guard(dump_dir=dump_dir)) as arena:
-        later = hasattr(shmbuf.Replay, "cursor")
-        objects = settings() | results(arena) | (_of_format_2(arena) if later else {})
+        objects = settings() | results(arena)
+        if hasattr(shmbuf.Replay, "cursor"):
+            objects |= _of_format_2(arena)
+        if hasattr(shmbuf, "ExchangeSpec"):
+            objects |= _of_format_3(arena)
     return objects | {"batch of bfloat16": _half_batch()}
 
 

@@ -4,6 +4,7 @@ Every release runs this module, so it uses only the public interface.
 """
 
 import contextlib
+import math
 import multiprocessing
 import os
 from collections.abc import Callable
@@ -24,6 +25,7 @@ class Run(NamedTuple):
     specs: Callable[[], dict]
     since: int = 1  # the first format that could store it
     options: tuple = ()  # for `allocate`
+    until: float = math.inf  # the last format that it is written in
 
 
 def _replay(*, episodes=None, camera=None, more=None, capacity=90, **options):
@@ -63,6 +65,14 @@ def _mixed():
     return _replay(pooled=True) | {"demos": _replay()["replay"], "batches": mix, "ring": ring}
 
 
+def _chunks():
+    episodes = {"last_step": ["done"], "check_continuity": False}
+    return _replay(episodes=episodes, more={"done": FLAG}) | {
+        "batches": BatchSpec("replay", 4, n_step=3, along=["action"]),
+        "exchange": shmbuf.ExchangeSpec({"x": Field(3)}, {"y": Field()}, clients=2),
+    }
+
+
 _ONCE = {"store_once": True}
 _STACKED = {"store_once": True, "stack": {"obs/camera": 3}, "pad": "zero"}
 _LZ4 = {"compress": True}
@@ -72,7 +82,7 @@ RUNS = {
     "fixed": Run(_every_kind),
     "paced": Run(_paced),
     "stored_once": Run(lambda: _replay(episodes=_STACKED)),
-    "other_names": Run(lambda: _replay(episodes=_ONCE, more=_OTHER_NAMES)),
+    "other_names": Run(lambda: _replay(episodes=_ONCE, more=_OTHER_NAMES), until=2),
     "killed": Run(lambda: _replay(episodes=_ONCE)),
     "guarded": Run(lambda: _replay(episodes={}), options=(("guard", True),)),
     "pooled": Run(lambda: _replay(pooled=True, episodes={}, priority=Priority(**PRIORITY)), 2),
@@ -88,6 +98,9 @@ RUNS = {
     "mutable_pooled": Run(lambda: _mutable(pooled=True), 2),
     "mixed": Run(_mixed, 2),
     "anonymous": Run(_every_kind, 2, (("backing", "anonymous"),)),
+    "private": Run(lambda: _replay(pooled=False, episodes=_STACKED), 3),
+    "unsized": Run(lambda: _replay(capacity=None, max_bytes="8MiB", episodes=_ONCE), 3),
+    "chunks": Run(_chunks, 3),
 }
 
 
@@ -130,10 +143,15 @@ def _write(name, key, run_name, lane, start, stop):
             os._exit(1)
 
 
+def _capacity(spec):
+    """A buffer with no capacity gets as many rows as the others."""
+    return spec.capacity or 90
+
+
 def _fill_replay(arena, key, run_name):
     """Returns a cursor from the middle of the run, if the release has cursors."""
     replay, cursor = arena.replay(key), None
-    laps = max(1, replay.spec.capacity // 90)
+    laps = max(1, _capacity(replay.spec) // 90)
     for lane, start, stop in (0, 0, 18 * laps), (1, 0, 8 * laps), (0, 18 * laps, 26 * laps):
         cursor = replay.cursor() if hasattr(replay, "cursor") else None
         arguments = arena.name, key, run_name, lane, start, stop
@@ -191,13 +209,13 @@ def _replay_contents(arena, key):
     spec, stats = replay.spec, arena.stats()[key]
     values = flat(key, {"held": len(replay), "added": replay.added, "read": stats.read})
     values |= rows_by_id(f"{key}/rows", replay.export())
-    draws = 60 * spec.capacity  # so that every row comes up
+    draws = 60 * _capacity(spec)  # so that every row comes up
     with contextlib.suppress(shmbuf.PeerDied):  # the news of a killed writer, which comes once
         replay.sample(1, timeout=60)
     if spec.priority:
         drawn = rows_by_id(key, [replay.sample(draws, timeout=60)], ["weights"])
         values[f"{key}/priorities"] = np.round(1 / drawn[f"{key}/weights"], 2)
-    if spec.episodes and spec.capacity < 100:
+    if spec.episodes and _capacity(spec) < 100:
         sequences = replay.sample_sequences(draws, 3, burn_in=1, timeout=60)
         values |= rows_by_id(f"{key}/sequences", [sequences], ["mask"])
     if spec.episodes and "done" not in spec.fields:

@@ -45,6 +45,8 @@ def assert_gives(path, found, *, leaving_out="none"):
 def test_a_snapshot_opens_whole_and_is_saved_again(path, tmp_path):
     (tmp_path / "old").write_bytes(unpacked(path.with_suffix(".snapshot.xz")))
     options = dict(runs.RUNS[path.stem].options)
+    if path.with_suffix(".restored").exists():  # where it gives more than the kept arena
+        path = path.with_suffix(".restored")
     with shmbuf.restore(None, tmp_path / "old", **options) as arena:
         arena.save(tmp_path / "new")
         assert_gives(path, runs.contents(arena), leaving_out="/since")

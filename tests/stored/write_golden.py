@@ -2,7 +2,7 @@
 
 Run it once for each release, with that release's package on PYTHONPATH, and never again:
 
-    python tests/stored/write_golden.py COMMIT FORMAT
+    python tests/stored/write_golden.py RELEASE FORMAT
 """
 
 import json
@@ -37,8 +37,13 @@ def write_run(folder, name):
         arena.guard_events()
         arena.save(snapshot := path.with_suffix(".snapshot"))
     write_compressed(path.with_suffix(".snapshot.xz"), snapshot.read_bytes())
+    if name == "killed":
+        # A restore makes the newest step of a dead writer readable. In the kept arena, that step
+        # waits for the lane's next writer.
+        with shmbuf.restore(None, snapshot) as arena, open(f"{path}.restored", "wb") as file:
+            np.savez_compressed(file, **runs.contents(arena))
     snapshot.unlink()
-    image = arena_images.image_of(Path(arena.directory, f"shmbuf.{name}"))
+    image = arena_images.image_of(Path(os.environ["SHMBUF_DIR"], f"shmbuf.{name}"))
     write_compressed(path.with_suffix(".arena.xz"), image)
     with shmbuf.allocate(name, run.specs(), if_exists="adopt", **dict(run.options)) as arena:
         values = runs.rows_since(arena, cursors) | runs.contents(arena)
@@ -66,12 +71,12 @@ def write_checkpoints(folder, version):
         np.savez_compressed(folder / "torchrl.npz", **checkpoints.torchrl_contents(arena))
 
 
-def main(commit, version, scratch):
-    root = Path(__file__).with_name("golden") / commit
+def main(release, version, scratch):
+    root = Path(__file__).with_name("golden") / release
     for part in ("runs", "dumps", "checkpoints"):
         (root / part).mkdir(parents=True)
     for name, run in runs.RUNS.items():
-        if run.since <= version:
+        if run.since <= version <= run.until:
             write_run(root / "runs", name)
     for name in dumps.WRITERS:
         write_dump(root / "dumps", name, scratch)
