@@ -83,4 +83,6 @@ if __name__ == "__main__":
     run = elastic.run()
     if not all(run.checks.values()):
         sys.exit(f"the scene failed its checks: {run.checks}")
+    if run.peak_bytes > elastic.ROOM_BYTES:
+        sys.exit("the job went over its limit for a moment; try again on an idle machine")
     draw(run, sys.argv[1])

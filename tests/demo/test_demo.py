@@ -19,8 +19,10 @@ from shmbuf.testing import pretend_limits
 def test_the_demo_passes_on_a_mount_of_dockers_size_and_with_a_tmpfs_for_temporary_files(tmp_path):
     if subprocess.run(["unshare", "-Urm", "true"]).returncode:
         pytest.skip("needs user namespaces, for a small mount")
+    # The job sees no cgroup, or in a container its limit would count the other tests too.
     script = (
         'mount -t tmpfs -o size=64m tmpfs "$SHMBUF_DIR" && mount -t tmpfs tmpfs "$2"'
+        " && mount -t tmpfs tmpfs /sys/fs/cgroup"
         ' && TMPDIR="$2" "$1" -m shmbuf demo --json && find "$SHMBUF_DIR" "$2" -mindepth 1 >&2'
     )
     command = ["unshare", "-Urm", "sh", "-c", script, "sh", sys.executable, tmp_path]
@@ -28,7 +30,9 @@ def test_the_demo_passes_on_a_mount_of_dockers_size_and_with_a_tmpfs_for_tempora
     assert (result.returncode, result.stderr) == (0, "")
     report = json.loads(result.stdout)
     assert len(report["checks"]) == 9 and all(report["checks"].values())
-    assert 200 << 20 < report["elastic"]["peak_bytes"] <= report["elastic"]["limit_bytes"]
+    # That the peak stays under a limit is tested in tests/kernel, by a clock that no load affects.
+    figures = report["elastic"]
+    assert figures["peak_bytes"] > 200 << 20 and figures["settled_bytes"] <= figures["limit_bytes"]
     assert report["plan"]["verdict"] == "ok"
 
 

@@ -118,6 +118,12 @@ def _show_elastic(
         f"The job peaked at {format_bytes(run.peak_bytes)} of its {format_bytes(ROOM_BYTES)}. "
         f"With a fixed buffer it would have taken {format_bytes(run.peak_without_yielding)}."
     )
+    if run.peak_bytes > ROOM_BYTES:
+        say(
+            "That is over the limit, so a real one would have killed it. The buffer shrank too "
+            "late, as happens when a busy machine holds up the memory monitor. A larger cushion "
+            "gives it more time."
+        )
     say(
         f"It had added {done.rows_before_kill:,} rows when its checkpoint began, and resumed with "
         f"{done.rows_resumed:,}. In the end it read back {done.rows_read_back:,} of the "
@@ -129,6 +135,7 @@ def _show_elastic(
         "rows_added": done.rows_added,
         "rows_read_back": done.rows_read_back,
         "peak_bytes": run.peak_bytes,
+        "settled_bytes": run.settled_bytes,
         "peak_bytes_without_yielding": run.peak_without_yielding,
     }
 

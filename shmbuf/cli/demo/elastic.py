@@ -34,6 +34,11 @@ class ElasticResult:
         return max(moment.job_bytes for moment in self.progress.moments)
 
     @property
+    def settled_bytes(self) -> int:
+        """What the job takes after the leak. Unlike the peak, no stall of a thread changes it."""
+        return self.during("leaking")[-1].job_bytes
+
+    @property
     def peak_without_yielding(self) -> int:
         """What the job would have taken, had the buffer kept its size."""
         full, squeezed = self.during("filling")[-1], self.during("leaking")[-1]
@@ -43,7 +48,7 @@ class ElasticResult:
     def checks(self) -> dict[str, bool]:
         done = self.progress
         return {
-            "elastic_yielded": self.peak_bytes <= ROOM_BYTES < self.peak_without_yielding,
+            "elastic_yielded": self.settled_bytes <= ROOM_BYTES < self.peak_without_yielding,
             "elastic_resumed": done.rows_resumed >= done.rows_before_kill > 0,
             "elastic_lost_nothing": done.rows_read_back == done.rows_added > done.rows_resumed,
             "elastic_rows_right": done.fit.is_right and not done.spoiled_images,

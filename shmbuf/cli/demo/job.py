@@ -150,7 +150,7 @@ def learn_off_policy(arena: shmbuf.Arena, job: Job) -> Outcome:
         started = time.perf_counter()
         _until_all_have_left(actors, learn_once)
         seconds = time.perf_counter() - started
-    poll(lambda: bool(arena.guard_events()), PATIENCE_SECONDS)
+    poll(lambda: any(event.dump for event in arena.guard_events()), PATIENCE_SECONDS)
     return Outcome(fit, arena.replay().added, seconds)
 
 

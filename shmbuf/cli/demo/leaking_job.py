@@ -29,6 +29,7 @@ _CUSHION_BYTES, _LEAK_BYTES, _BURST_BYTES = 32 * MIB, 96 * MIB, 3 * MIB
 _JOB = Job(Pendulums, envs=256, steps=0, rollouts=0)
 _BATCH_SIZE, _UPDATE_SECONDS = 256, 0.025
 _MOST_UPDATES_TO_FILL, _UPDATES_AT_REST, _UPDATES_RESUMED = 200, 10, 30
+_MOST_UPDATES_TO_SETTLE = 120
 _FIELDS = {
     "obs": Field(OBS_DIM),
     "actions": Field(ACTION_DIM),
@@ -110,8 +111,8 @@ def _add_rows(arena: shmbuf.Arena, job: Job, actor: int) -> None:
         replay.add({name: rows.get(name, images) for name in _FIELDS}, valid=real)
 
 
-def _filling_and_leaking(arena: shmbuf.Arena, leak: mmap.mmap) -> Iterator[str]:
-    """Yields the phase before each update."""
+def _filling_and_leaking(arena: shmbuf.Arena, leak: mmap.mmap, progress: Progress) -> Iterator[str]:
+    """Yields the phase before each update. The leak never waits for the buffer to shrink."""
     for _ in range(_MOST_UPDATES_TO_FILL):
         yield "filling"
         stats = arena.stats()["replay"]
@@ -121,6 +122,10 @@ def _filling_and_leaking(arena: shmbuf.Arena, leak: mmap.mmap) -> Iterator[str]:
         leak.write(bytes(_BURST_BYTES))
         yield "leaking"
     yield from ["leaking"] * _UPDATES_AT_REST
+    for _ in range(_MOST_UPDATES_TO_SETTLE):  # the memory monitor may have had no processor
+        if progress.moments[-1].job_bytes <= ROOM_BYTES:
+            break
+        yield "leaking"
 
 
 def _train(
@@ -171,7 +176,7 @@ def _run_until_killed(
         running_actors(_add_rows, arena, _JOB) as actors,
         mmap.mmap(-1, _LEAK_BYTES, mmap.MAP_PRIVATE) as leak,
     ):
-        _train(arena, _filling_and_leaking(arena, leak), actors, others, progress)
+        _train(arena, _filling_and_leaking(arena, leak, progress), actors, others, progress)
         progress.rows_before_kill = arena.replay().added
         progress.checkpoint = arena.checkpoint(PATIENCE_SECONDS)
         parent.send(progress)
