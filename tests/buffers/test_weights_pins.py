@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from processes import eventually, finish, running
 import shmbuf
 from shmbuf import Field, WeightsSpec, _native
 from shmbuf.buffers.weights import state as weights_state
+from shmbuf.format import words
 from shmbuf.format.snapshot import RecordWriter
 
 SMALL = {"w": Field(3, "int64")}
@@ -47,6 +49,13 @@ def pinned(weights):
     return pin
 
 
+def prolong_pins(weights):
+    """Makes them last for 7 s, since they could expire while this process has no core."""
+    state = weights._state()
+    copies = state.segment.array(state.layout.regions["states"], np.uint64)
+    copies[words.COPY_EXPIRES_NS :: words.COPY_STATE_BYTES // 8] = time.monotonic_ns() + 7 * 10**9
+
+
 def publish_without_end(weights):
     while True:
         publish(weights)
@@ -68,7 +77,7 @@ def test_one_pinned_copy_is_never_taken_and_never_waited_for(long_wait_for_reade
 
 @pytest.mark.parametrize("senior_was_overtaken", [False, True])
 def test_the_reader_that_began_first_keeps_its_copy(senior_was_overtaken):
-    def trial(weights):
+    with published(SMALL) as (_, weights):
         senior = pinned(weights)
         publish(weights)
         junior = pinned(weights)
@@ -76,27 +85,21 @@ def test_the_reader_that_began_first_keeps_its_copy(senior_was_overtaken):
             publish(weights)
             senior.move_to_newest()
         for _ in range(5):
-            senior.renew(), junior.renew()
+            prolong_pins(weights)
             publish(weights)
-        return senior.renew(), junior.renew()
-
-    with published(SMALL) as (_, weights):
-        # A pause of this process lets both pins expire, so one of three trials may differ.
-        assert [trial(weights) for _ in range(3)].count((True, False)) >= 2
+        assert (senior.renew(), junior.renew()) == (True, False)
 
 
 def test_a_publisher_waits_for_a_reader_that_is_about_to_finish(long_wait_for_readers):
-    def trial(weights):
+    with published(SMALL) as (_, weights):
         senior = pinned(weights)
         publish(weights)
         juniors, waits = [pinned(weights)], []
         publish(weights)
         weights._state().wait = lambda *_: waits.append(juniors.pop().renew())
+        prolong_pins(weights)
         publish(weights, timeout=None)
-        return waits == [True] and senior.renew()
-
-    with published(SMALL) as (_, weights):
-        assert any(trial(weights) for _ in range(3))  # a pause could let the pins expire
+        assert waits == [True] and senior.renew()
 
 
 def test_stopped_readers_hold_a_publisher_up_once_and_lose_their_priority(long_wait_for_readers):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from crash_scenes import FIELDS, numbers_in, rows_of
 from crash_victim import Victim, disarm
+from processes import eventually
 
 import shmbuf
 
@@ -28,6 +29,11 @@ def leave_dead_arena(name):
 def segments():
     """The ids of the System V segments. Only in an IPC namespace of one's own are they stable."""
     return [line.split()[1] for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
+
+
+def until_segments_are(expected):
+    """A killed process stays attached to its own while somebody reads its files in /proc."""
+    eventually(lambda: segments() == expected)
 
 
 def assert_works(arena):
@@ -89,7 +95,7 @@ class AllocatingAnonymously:
             with shmbuf.attach("run") as arena:
                 assert_works(arena)
             shmbuf.unlink("run")
-        assert segments() == self.before
+        until_segments_are(self.before)
 
 
 class AllocatingAnonymouslyToKeep(AllocatingAnonymously):
@@ -119,7 +125,7 @@ class Replacing:
         self.while_stopped()
         with contextlib.suppress(shmbuf.NotFound), shmbuf.attach("run"):
             shmbuf.unlink("run")
-        assert segments() == self.before
+        until_segments_are(self.before)
 
 
 class Attaching:

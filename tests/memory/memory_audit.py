@@ -14,7 +14,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1]))
+
 import numpy as np
+from processes import wait_out_slow_dumps
 
 import shmbuf
 from shmbuf import BatchSpec, Episodes, Field, Priority, ReplaySpec, RingSpec, WeightsSpec
@@ -221,6 +224,7 @@ def measure(make):
 
 
 if __name__ == "__main__":
+    wait_out_slow_dumps()
     # What the first calls import and cache is the same for any buffer, and is not measured.
     measure(lambda stack: replay_scene(stack, (2,), 2, 8, 1, latent=1))
     print(json.dumps(measure(lambda stack: SCENES[sys.argv[1]](stack, int(sys.argv[2])))))

@@ -262,8 +262,11 @@ def test_the_live_view_leaves_with_the_job_and_restores_the_terminal(ending):
     def job():
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         with shmbuf.allocate("run", SPECS):
-            signal.pause()
+            allocated.value = True
+            while True:
+                time.sleep(0.05)  # `pause` would miss a signal that came just before it
 
+    allocated = multiprocessing.get_context("fork").RawValue("b")
     command = [sys.executable, "-m", "shmbuf", "top", "run", "--interval=0.1", "--timeout=60"]
     with running(job) as owner:
         ours, theirs = pty.openpty()
@@ -274,6 +277,7 @@ def test_the_live_view_leaves_with_the_job_and_restores_the_terminal(ending):
             shown = b""
             while b"HEADROOM" not in shown:
                 shown += os.read(ours, 4096)
+            eventually(lambda: allocated.value)
             if ending == "interrupted":
                 viewer.send_signal(signal.SIGINT)
             else:
