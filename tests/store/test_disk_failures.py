@@ -9,6 +9,7 @@ import os
 import random
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from store_kit import numbers, opened, rows
 from store_reader import read_rows
 
 import shmbuf
-from shmbuf import Field, ReplaySpec
+from shmbuf import Episodes, Field, ReplaySpec
 from shmbuf.format import words
 from shmbuf.persistence.store.inspection import inspect_store
 from shmbuf.support.deadline import Deadline
@@ -193,6 +194,35 @@ def stall(folder):
 
 def test_a_slow_disk_holds_writers_back_under_their_timeouts(shim, tmp_path):
     run_with_shim(shim, stall, tmp_path)
+
+
+def evict_a_tail_during_a_checkpoint(folder):
+    shim, store = Shim.watch(folder), Path(folder, "store")
+    fields = {**FIELDS, "next_obs": Field(3), "done": Field(dtype="bool")}
+    episodes = Episodes(terminated="done", truncated=None, store_once=True)
+    specs = {"replay": ReplaySpec(fields, 1000, writers=2, episodes=episodes)}
+
+    def steps(first, stop):
+        later = rows(first + 1, stop + 1)["obs"]
+        return {**rows(first, stop), "next_obs": later, "done": np.zeros(stop - first, bool)}
+
+    with opened(specs, store) as arena, ThreadPoolExecutor(1) as pool:
+        idle, busy = (arena.replay(lane=lane) for lane in range(2))
+        idle.add(steps(0, 100))
+        busy.add(steps(0, 900))
+        arena.checkpoint()
+        with shim.stall(Call.CREATE, suffix="head.new"):
+            number = pool.submit(arena.checkpoint)
+            eventually(lambda: shim.stalled)
+            busy.add(steps(900, 1100))
+            assert idle._storage().lane(0).oldest == 100
+        number.result()
+    with opened(specs, store, number.result()) as arena:
+        assert len(arena.replay()) >= 1000
+
+
+def test_a_checkpoint_has_the_rows_that_replaced_an_idle_writers(shim, tmp_path):
+    run_with_shim(shim, evict_a_tail_during_a_checkpoint, tmp_path)
 
 
 def most_unsynced_bytes(folder):

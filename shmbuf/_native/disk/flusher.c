@@ -16,7 +16,8 @@
 #define COMMIT_INTERVAL_NS UINT64_C(750000000)
 #define EXTENT_BYTES (UINT64_C(4) << 20)
 
-#define ROWS_WERE_EVICTED (-1) /* in place of an error number */
+/* Of one commit. Writers that keep evicting each other's tails must not put off every head. */
+#define MOST_ATTEMPTS 4
 
 word flusher_news;
 
@@ -272,9 +273,10 @@ static void settle_head(struct flusher *flusher) {
     }
 }
 
-static int write_head(struct flusher *flusher) {
+static int write_head(struct flusher *flusher, bool insists) {
     int descriptor;
-    int error = head_write(flusher->head, flusher->storage, flusher->files.folder, &descriptor);
+    int error =
+        head_write(flusher->head, flusher->storage, insists, flusher->files.folder, &descriptor);
     if (error) {
         return error;
     }
@@ -294,7 +296,18 @@ static int write_head(struct flusher *flusher) {
     return 0;
 }
 
-static void commit(struct flusher *flusher, uint64_t started_ns) {
+/* Whether a round has skipped rows that the head was aimed at. */
+static bool has_new_gap(const struct flusher *flusher) {
+    bool any = false;
+    for (size_t number = 0; number < flusher->storage->lane_count; number++) {
+        any |= flusher->lanes[number].gap_end > flusher->head->lanes[number].floor;
+    }
+    return any;
+}
+
+/* False if it must be made again, because a lane's last step aged out before it was written. The
+ * head would lack that lane's rows, and also the rows that replaced them. */
+static bool commit(struct flusher *flusher, uint64_t started_ns, bool is_last_attempt) {
     struct flusher_status *status = &flusher->status;
     uint64_t request = load_acquire(&flusher->requested); /* [request] */
     enum progress progress = ROUND_IS_FULL;
@@ -304,12 +317,19 @@ static void commit(struct flusher *flusher, uint64_t started_ns) {
         while (!error && progress == ROUND_IS_FULL && !load_relaxed(&flusher->stopping)) {
             error = run_round(flusher, &progress);
         }
+        bool insists = is_last_attempt || error || progress != REACHED;
+        if (!insists && has_new_gap(flusher)) {
+            return false;
+        }
         /* Even after a failed round, a new head saves the earlier ones and frees old segments. */
         settle_head(flusher);
         has_news |=
             error || progress != REACHED ||
             memcmp(flusher->head, flusher->last_head, head_size(flusher->storage->lane_count));
-        int head_error = has_news ? write_head(flusher) : 0;
+        int head_error = has_news ? write_head(flusher, insists) : 0;
+        if (head_error == ROWS_WERE_EVICTED) {
+            return false;
+        }
         error = error ? error : head_error;
     }
     bool is_whole = !error && progress == REACHED;
@@ -326,6 +346,7 @@ static void commit(struct flusher *flusher, uint64_t started_ns) {
         pthread_mutex_unlock(&flusher->mutex);
         signal_notify(&flusher_news);
     }
+    return true;
 }
 
 /* A round between commits, for writers that are running out of room. */
@@ -357,7 +378,8 @@ static void *run(void *argument) {
             load_relaxed(&flusher->requested) > status->tried) {
             due_ns = now_ns + COMMIT_INTERVAL_NS;
             progress = REACHED;
-            commit(flusher, now_ns);
+            for (int attempt = 1; !commit(flusher, now_ns, attempt == MOST_ATTEMPTS); attempt++) {
+            }
         } else if (!status->error && !status->is_held &&
                    (seen != answered || progress == ROUND_IS_FULL)) {
             answered = seen;

@@ -88,7 +88,8 @@ static enum outcome read_tail(struct tail *tail, const struct storage *storage, 
     return outcome;
 }
 
-static int write_tails(struct head *head, const struct storage *storage, int descriptor) {
+static int write_tails(struct head *head, const struct storage *storage, bool insists,
+                       int descriptor) {
     struct tail tail = {0};
     uint64_t offset = head_size(storage->lane_count) + sizeof(uint32_t);
     uint32_t checksum = 0;
@@ -102,6 +103,7 @@ static int write_tails(struct head *head, const struct storage *storage, int des
                                    : NO_MEMORY;
         if (!row_is_intact(storage, lane, head->lanes[lane].written)) { /* it has just aged out */
             head->lanes[lane].floor = head->lanes[lane].written = head->lanes[lane].end;
+            error = insists ? 0 : ROWS_WERE_EVICTED;
         } else if (outcome == DONE) {
             checksum = crc32_of(checksum, tail.bytes, tail.size);
             error = write_at(descriptor, tail.bytes, tail.size, offset);
@@ -115,21 +117,23 @@ static int write_tails(struct head *head, const struct storage *storage, int des
     return error;
 }
 
-static int write_draft(struct head *head, const struct storage *storage, int descriptor) {
+static int write_draft(struct head *head, const struct storage *storage, bool insists,
+                       int descriptor) {
     size_t size = head_size(storage->lane_count);
-    int error = write_tails(head, storage, descriptor);
+    int error = write_tails(head, storage, insists, descriptor);
     uint32_t checksum = crc32_of(0, head, size);
     error = error ? error : write_at(descriptor, head, size, 0);
     error = error ? error : write_at(descriptor, &checksum, sizeof checksum, size);
     return error ? error : fdatasync(descriptor) != 0 ? errno : 0;
 }
 
-int head_write(struct head *head, const struct storage *storage, int folder, int *descriptor) {
+int head_write(struct head *head, const struct storage *storage, bool insists, int folder,
+               int *descriptor) {
     int error = create_file(folder, DRAFT_NAME, descriptor);
     if (error) {
         return error;
     }
-    error = write_draft(head, storage, *descriptor);
+    error = write_draft(head, storage, insists, *descriptor);
     if (!error) {
         error = renameat(folder, DRAFT_NAME, folder, HEAD_NAME) != 0 ? errno : sync_folder(folder);
     }

@@ -8,6 +8,7 @@
 #include "log_files.h"
 
 #define STORE_ID_BYTES 16
+#define ROWS_WERE_EVICTED (-1) /* in place of an error number */
 
 struct lane_head {
     uint64_t floor, written, end; /* the rows from `written` to `end` are its tail */
@@ -32,5 +33,7 @@ static inline size_t head_size(size_t lane_count) {
 struct head *head_new(const struct storage *storage, const char *store_id);
 
 /* Replaces the file durably, and gives a descriptor of the new one. The tails are read from memory.
- * Returns an error number. */
-int head_write(struct head *head, const struct storage *storage, int folder, int *descriptor);
+ * Returns an error number. If a tail has aged out, the file stays as it was, unless the caller
+ * `insists`. That lane then has no rows in the new head. */
+int head_write(struct head *head, const struct storage *storage, bool insists, int folder,
+               int *descriptor);
