@@ -28,8 +28,8 @@ _INDEX_DIVISOR = 10  # of the memory headroom, for the buffers with no capacity
 _RESUMED_INDEX_DIVISOR = 2  # so that a resume with less headroom still has all its rows
 _SEGMENTS = 64
 _SPARE_SEGMENTS = 3  # the oldest and the newest are part empty, and the sizes are estimates
-# Under the usual limit on open files, a process keeps 256 segments open, and so up to 4 TiB.
-_LEAST_SEGMENT_BYTES, _LARGE_SEGMENT_BYTES, _MOST_SEGMENT_BYTES = MIB, GIB, 16 * GIB
+# Under the usual limit on open files, a process keeps 256 segments open, and so over 3 TiB.
+_LEAST_SEGMENT_BYTES, LARGE_SEGMENT_BYTES, _MOST_SEGMENT_BYTES = MIB, GIB, 16 * GIB
 _GROUP_FRAMING_BYTES, _LEAST_GROUP_BYTES = 40, 1 << 10
 # Each step of a slow writer is an extent of its own, with an entry in the index file and a group.
 _STEP_FRAMING_BYTES = 44 + _GROUP_FRAMING_BYTES
@@ -127,7 +127,7 @@ class _Sizer:
 
         # A resume reads a whole segment's index into the heap. So a segment may be very large only
         # if it still holds a small part of the rows when they compress well.
-        largest = max(_LARGE_SEGMENT_BYTES, rows * self._compressed / _SEGMENTS)
+        largest = max(LARGE_SEGMENT_BYTES, rows * self._compressed / _SEGMENTS)
 
         def segment_bytes(log_bytes: float) -> int:
             size = max(log_bytes / _SEGMENTS, self._least_segment_bytes, step)

@@ -16,7 +16,7 @@ from store_reader import read_rows
 import shmbuf
 from shmbuf import Field, ReplaySpec
 from shmbuf.format import words
-from shmbuf.persistence.store import space
+from shmbuf.persistence.store import flushing, space
 from shmbuf.persistence.store.inspection import inspect_store
 from shmbuf.support.deadline import Deadline
 
@@ -253,3 +253,16 @@ def test_add_raises_if_no_room_can_be_made(tmp_path, disk, caplog, capacity, tak
         disk.taken = 0
         eventually(lambda: not replay._state().control[words.DISK_ERROR])
         add(replay, 10)
+
+
+def test_a_store_far_below_its_plan_has_small_segments_to_drop(tmp_path, monkeypatch):
+    """A quota can stop it there, and only a segment that is complete can be dropped."""
+    monkeypatch.setattr(flushing, "LARGE_SEGMENT_BYTES", small := 10 * ROW_BYTES)
+    with opened({"replay": ReplaySpec(FIELDS)}, tmp_path / "store", max_disk="64MiB") as arena:
+        for _ in range(8):
+            add(arena.replay(), 50)
+            settle(arena)
+        (log,) = keeper_of(arena)._logs
+        sizes = [log.log.segment_bytes(number) for number in log.log.segments()]
+    assert max(sizes[:8]) < 1.2 * small
+    assert 1.5 * small < max(sizes) < sum(sizes) / 12

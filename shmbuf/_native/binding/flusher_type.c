@@ -28,13 +28,14 @@ static PyObject *flusher_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     struct log_place end;
     const char *store_id;
     Py_ssize_t id_bytes;
+    unsigned long long segment_bytes;
     self->fork_depth = fork_depth;
     if (!PyArg_ParseTuple(args, "O!i(KKK)y#IKK", storage_type, &storage, &folder, &end.segment,
                           &end.rows_bytes, &end.index_bytes, &store_id, &id_bytes, &flusher->salt,
-                          &flusher->segment_bytes, &flusher->round_bytes) ||
+                          &segment_bytes, &flusher->round_bytes) ||
         !endpoint_is_open(&storage->endpoint)) {
-    } else if (id_bytes != STORE_ID_BYTES || !storage->storage.locations ||
-               !flusher->segment_bytes || !flusher->round_bytes) {
+    } else if (id_bytes != STORE_ID_BYTES || !storage->storage.locations || !segment_bytes ||
+               !flusher->round_bytes) {
         PyErr_SetString(PyExc_ValueError, "no flusher can be made with these arguments");
     } else if ((folder = fcntl(folder, F_DUPFD_CLOEXEC, 0)) < 0) {
         raise_from("fcntl");
@@ -42,6 +43,7 @@ static PyObject *flusher_new(PyTypeObject *type, PyObject *args, PyObject *keywo
         close(folder);
     } else {
         flusher->storage = &storage->storage;
+        store_relaxed(&flusher->segment_bytes, segment_bytes);
         if (flusher_init(flusher, folder, end, store_id)) {
             return (PyObject *)self;
         }
@@ -94,16 +96,17 @@ static PyObject *py_request(Flusher *self, PyObject *unused) {
     return is_usable(self) ? PyLong_FromUnsignedLongLong(flusher_request(&self->flusher)) : NULL;
 }
 
-/* (the bytes that it may have appended in all, those that it must leave free) */
+/* (the bytes that it may have appended in all, those that it must leave free, a segment's) */
 static PyObject *py_allow(Flusher *self, PyObject *args) {
-    unsigned long long bytes, left_free;
-    if (!PyArg_ParseTuple(args, "KK", &bytes, &left_free) || !is_usable(self)) {
+    unsigned long long bytes, left_free, segment_bytes;
+    if (!PyArg_ParseTuple(args, "KKK", &bytes, &left_free, &segment_bytes) || !is_usable(self)) {
         return NULL;
     }
     struct flusher *flusher = &self->flusher;
     pthread_mutex_lock(&flusher->mutex);
     store_relaxed(&flusher->allowed, bytes);
     store_relaxed(&flusher->left_free, left_free);
+    store_relaxed(&flusher->segment_bytes, MAX(segment_bytes, 1u));
     bool is_held = flusher->status.is_held;
     pthread_mutex_unlock(&flusher->mutex);
     if (is_held) {

@@ -82,11 +82,12 @@ static int append_extent(struct flusher *flusher, size_t lane, uint64_t most_byt
                          uint64_t *round_bytes) {
     struct log_files *files = &flusher->files;
     struct lane_progress *progress = &flusher->lanes[lane];
-    int error = log_files_prepare(files, flusher->segment_bytes);
+    uint64_t segment_bytes = load_relaxed(&flusher->segment_bytes);
+    int error = log_files_prepare(files, segment_bytes);
     if (error) {
         return error;
     }
-    most_bytes = MIN(most_bytes, flusher->segment_bytes - files->end.rows_bytes);
+    most_bytes = MIN(most_bytes, segment_bytes - files->end.rows_bytes);
     struct encoding encoding = {flusher, lane, .most_bytes = most_bytes};
     enum outcome outcome;
     while ((outcome = readers_run_counted(&flusher->storage->readers, encode_piece, &encoding)) ==

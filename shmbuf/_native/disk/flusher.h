@@ -28,7 +28,8 @@ struct lane_progress {
 struct flusher {
     struct storage *storage;
     uint32_t salt;
-    uint64_t segment_bytes, round_bytes;
+    uint64_t round_bytes;
+    word segment_bytes;
     word requested; /* counts requests for a commit */
     word allowed;   /* it begins no extent once it has appended that many bytes */
     word left_free; /* nor once the file system has only that many free */

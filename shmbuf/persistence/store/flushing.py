@@ -7,7 +7,7 @@ from collections.abc import Set as AbstractSet
 from typing import BinaryIO, NamedTuple
 
 from shmbuf import _native
-from shmbuf.budget.disk import BufferOnDisk, reserved_bytes
+from shmbuf.budget.disk import LARGE_SEGMENT_BYTES, BufferOnDisk, reserved_bytes
 from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.format import words
 from shmbuf.format.store import HEAD, Head, Place, head_bytes, tail_bytes
@@ -17,6 +17,7 @@ from shmbuf.spec.specs import field_bytes, least_rows
 # A round's bytes are dirty in the page cache until it ends.
 _MOST_ROUND_BYTES = 16 << 20
 _BLOCK_BYTES = 4096
+_LARGE_SEGMENT_DIVISOR = 16  # of the log's present size
 
 
 class Status(NamedTuple):
@@ -85,6 +86,16 @@ class Flushing:
         return sum(self._sizes.values()) + sum(self.status.place[1:]) + self._heads_bytes
 
     @property
+    def segment_bytes(self) -> int:
+        """The size at which the flusher begins a new segment.
+
+        A quota can stop the log far short of its plan, and rows are then dropped a whole segment at
+        a time. So segments become very large only once the log is.
+        """
+        grown = max(LARGE_SEGMENT_BYTES, self.disk_bytes // _LARGE_SEGMENT_DIVISOR)
+        return min(self.plan.segment_bytes, grown) if self.may_drop else self.plan.segment_bytes
+
+    @property
     def next_round_bytes(self) -> int:
         """Roughly the disk space that the flusher's next round needs."""
         spec, storage = self.state.spec, self.state.storage
@@ -150,4 +161,4 @@ class Flushing:
             self.state.control.notify(words.ROOM_SIGNAL)
 
     def allow(self, more_bytes: int, left_free_bytes: int) -> None:
-        self.flusher.allow(self.status.appended + more_bytes, left_free_bytes)
+        self.flusher.allow(self.status.appended + more_bytes, left_free_bytes, self.segment_bytes)

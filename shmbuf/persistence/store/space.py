@@ -105,7 +105,7 @@ class Space:
         other files have filled the disk so far that dropping all it may would not help, nothing is
         dropped.
         """
-        wanted, freed = max(log.plan.segment_bytes for log in writing) - room.for_new_rows, 0
+        wanted, freed = max(log.segment_bytes for log in writing) - room.for_new_rows, 0
         logs = [log for log in self._logs if log in writing or log.disk_bytes > log.plan.max_bytes]
         if room.for_new_rows + sum(log.droppable_bytes for log in logs) <= 0:
             return room
