@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from crash_replay_scenes import AddingBreaks
-from crash_scenes import Adding, AddingEpisodes, Scene, rows_of
+from crash_scenes import FIELDS, Adding, AddingEpisodes, Scene, rows_of
 from crash_victim import Victim, at_crash_point
 
 import shmbuf
@@ -286,3 +286,30 @@ class ReusingADeadWritersFinals(_AfterADeath):
     def afterwards(self, killed):
         first = self.succeed() if self.first is None else self.first
         assert self.lane(0).oldest <= first, "the successor's rows were evicted"
+
+
+class Counting(Scene):
+    """The writers replace the rows of a full buffer while the victim counts them."""
+
+    spec = shmbuf.ReplaySpec(FIELDS, 32, writers=2)
+
+    def __init__(self, stack):
+        super().__init__(stack)
+        self.lanes = [self.arena.replay(lane=lane) for lane in range(2)]
+        self.while_stopped()
+
+    def act(self, arm):
+        replay = self.arena.replay()
+        arm()
+        assert len(replay) >= self.spec.capacity
+
+    def while_stopped(self):
+        for replay in self.lanes:
+            replay.add(rows_of(range(24)))
+
+    def afterwards(self, killed):
+        assert len(self.lanes[0]) >= self.spec.capacity
+
+
+class CountingPrivateLanes(Counting):
+    spec = dataclasses.replace(Counting.spec, pooled=False)

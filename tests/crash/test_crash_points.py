@@ -70,6 +70,7 @@ SCENES = {
         cache.CachingEpisodes,
     ],
     "successor": [pool.Succeeding, cache.FreeingADeadWritersLog],
+    "count": [pool.Counting, pool.CountingPrivateLanes],
     "lane": [scenes.Adding, scenes.AddingEpisodes],
     "sample": [scenes.Sampling, scenes.Prioritizing, *updates.READING, *updates.SAVING],
     "raw": [*updates.SAVING, SavingEpisodes],

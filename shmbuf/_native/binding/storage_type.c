@@ -95,19 +95,38 @@ static PyObject *storage_age(Storage *self, PyObject *args) {
         storage->private_blocks ? 0 : pool_age(&storage->block_pool, block));
 }
 
+/* A count is made again if a floor rose during it. It could otherwise lack both the rows that were
+ * evicted and those that replaced them. Busy writers must not hold it up for ever, though. */
+#define MOST_COUNTS 8
+
+static uint64_t sum_of_floors(const struct storage *storage) {
+    uint64_t sum = 0;
+    for (size_t index = 0; index < storage->lane_count; index++) {
+        sum += lane_floor_word(&storage->lanes[index].floor);
+    }
+    return sum;
+}
+
 static PyObject *storage_totals(Storage *self, PyObject *unused) {
-    uint64_t held = 0, added = 0;
     if (!endpoint_is_open(&self->endpoint)) {
         return NULL;
     }
-    for (size_t index = 0; index < self->storage.lane_count; index++) {
-        struct lane_counts counts;
-        if (!count_lane(&self->storage, index, &counts)) {
-            return raise_damaged_lane();
+    uint64_t held, added, floors_before, floors = sum_of_floors(&self->storage);
+    int attempts = 0;
+    do {
+        held = added = 0;
+        for (size_t index = 0; index < self->storage.lane_count; index++) {
+            struct lane_counts counts;
+            if (!count_lane(&self->storage, index, &counts)) {
+                return raise_damaged_lane();
+            }
+            added += counts.span.end - counts.invalid_ever;
+            held +=
+                counts.span.end - counts.span.oldest - (counts.invalid_ever - counts.invalid_gone);
         }
-        added += counts.span.end - counts.invalid_ever;
-        held += counts.span.end - counts.span.oldest - (counts.invalid_ever - counts.invalid_gone);
-    }
+        floors_before = floors;
+        floors = sum_of_floors(&self->storage);
+    } while (floors != floors_before && ++attempts < MOST_COUNTS);
     return Py_BuildValue("KK", held, added);
 }
 

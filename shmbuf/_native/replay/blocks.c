@@ -171,6 +171,7 @@ bool count_lane(const struct storage *storage, size_t index, struct lane_counts 
         if (!lane_committed(lane, &counts->span.end, &counts->invalid_ever)) {
             return false;
         }
+        CRASH_POINT("count.end_read");
         uint64_t end = counts->span.end;
         counts->span.oldest =
             MIN(oldest_held(lane_oldest_intact(lane), end, storage->lane_rows), end);
