@@ -72,6 +72,14 @@ def test_it_goes_on_with_every_step_and_leaves_no_temporary_store(store):
         buffer.reset()
 
 
+def test_a_temporary_store_that_is_named_as_the_store_is_kept(store):
+    (left,) = store.parent.glob("store.copy-*")
+    named = store.rename(f"{left}2")
+    resumed = buffer_of(store=named, frame_stack=DEPTH, resume=1)
+    assert resumed.size() == 10 and not left.exists()
+    resumed.reset()
+
+
 def test_after_a_gap_it_samples_only_stacks_that_the_envs_gave(store):
     steps = [*range(10), *range(12, 18)]
     resumed = fill(buffer_of(store=store, frame_stack=DEPTH, resume=1), steps[10:])

@@ -68,7 +68,8 @@ def _remove_killed_jobs_copies(store: str) -> None:
         parents.add(tempfile.gettempdir())
     for parent in parents:
         for name in glob.glob(f"*{_TEMPORARY}*", root_dir=parent, include_hidden=True):
-            remove_if_abandoned(os.path.join(parent, name))
+            if os.path.realpath(path := os.path.join(parent, name)) != store:  # one being rescued
+                remove_if_abandoned(path)
 
 
 class Home:
