@@ -53,7 +53,7 @@ class Stage:
         self.specs, self.rows = combination.specs(), Rows(combination)
         self.store_options = {}
         if combination.store:
-            size = 1 << 30
+            size = 4 << 30
             # So that it fills its disk and drops segments. Demonstrations would be refused there.
             if combination.storage == "unsized" and combination.batches != "mixed":
                 size = plan_disk(self.specs, disk_of(disk, size), ()).needed_bytes + (256 << 10)
