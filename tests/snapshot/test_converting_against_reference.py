@@ -232,11 +232,8 @@ class Restored:
             assert (batch.weights == 1).all()
             return
         rows = [self.rows[serial] for serial in batch["serial"]]
-        # Stored once, the newest step's rows get their first priority again, as in any restore.
-        newest = {row.lane: row.step for row in self.rows.values()}
-        known = [not stores_once(self.old) or row.step < newest[row.lane] for row in rows]
         leaves = np.array([row.priority + 0.01 for row in rows]) ** self.new.priority.alpha
-        least = (batch.weights * leaves)[known]
+        least = batch.weights * leaves
         assert np.allclose(least, least[:1], rtol=1e-4)
 
 

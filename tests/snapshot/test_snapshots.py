@@ -12,6 +12,7 @@ from heap_kit import peak_bytes
 from processes import eventually, running
 
 import shmbuf
+import shmbuf.adapter
 from shmbuf import Field, ReplaySpec, WeightsSpec
 from shmbuf.format import snapshot as records
 
@@ -25,6 +26,32 @@ def test_a_restored_arena_holds_all_that_was_saved(tmp_path):
         arena.save(tmp_path / "new folder" / "run.snapshot")
     with shmbuf.restore("again", tmp_path / "new folder" / "run.snapshot") as arena:
         assert_filled(arena, newest=True)
+
+
+@pytest.mark.parametrize("samplers", [1, 2])
+def test_the_newest_stored_once_step_keeps_its_priorities(tmp_path, samplers):
+    """Env 0's newest row ends an episode and was updated. Env 1's still waits for its next row."""
+    fields = {"obs": Field(()), "next_obs": Field(()), "terminated": Field((), "bool")}
+    spec = ReplaySpec(
+        fields,
+        capacity=100,
+        envs_per_writer=2,
+        episodes=shmbuf.Episodes(reward=None, truncated=None, store_once=True),
+        priority=shmbuf.Priority(alpha=1, epsilon=1e-9, samplers=samplers),
+    )
+    obs, ends = np.arange(6, dtype=np.float32), np.array([0, 0, 1, 0], bool)
+    with shmbuf.allocate(None, {"replay": spec}) as arena:
+        replay = arena.replay(lane=0)
+        first = np.array([1, 1, 1, 8], np.float32)
+        replay.add({"obs": obs[:4], "next_obs": obs[2:], "terminated": ends}, priority=first)
+        replay.update_priorities(np.arange(3), np.array([4, 1, 2], np.float32))
+        (run,) = shmbuf.adapter.read_runs(replay)
+        assert np.allclose(run.priorities, [4, 1, 2, 8])
+        arena.save(tmp_path / "snapshot")
+    with shmbuf.restore(None, tmp_path / "snapshot") as arena:
+        batch = arena.replay(seed=0).sample(500, beta=1)
+        assert set(batch.ids) == {0, 1, 2, 3}
+        assert np.allclose(1 / batch.weights, np.array([4, 1, 2, 8])[batch.ids])
 
 
 def test_the_golden_snapshot_opens_whole():

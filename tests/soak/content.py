@@ -240,11 +240,14 @@ class Rows:
 
 def undone_updates(fields, ids, written):
     """Counts the rows that lack an update which was acknowledged before they were read."""
-    return sum(
-        np.count_nonzero(fields[name][..., 1] < marks.get(ids))
-        for updater, marks in enumerate(written)
-        if (name := f"own{updater}") in fields
-    )
+    total = 0
+    for updater, marks in enumerate(written):
+        if (name := f"own{updater}") in fields:
+            found, due = fields[name][..., 1], marks.get(ids)
+            if (undone := found < due).any():
+                print(f"Rows {ids[undone]} have {name} at {found[undone]}, not at {due[undone]}")
+            total += np.count_nonzero(undone)
+    return total
 
 
 def ranks_disagree(batch, acknowledged, first_priorities):
@@ -256,4 +259,6 @@ def ranks_disagree(batch, acknowledged, first_priorities):
         as_added = abs(batch.weights / least - 1) < 1e-3 if first_priorities else True
         if ((abs(as_set / least - 1) < 1e-3) | ~known & as_added).all():
             return False
+    odd = abs(as_set / np.median(as_set[known] if known.any() else as_set) - 1) >= 1e-3
+    print(f"The priorities disagree. These may be wrong: rows {_distinct(batch.ids[odd & known])}")
     return True

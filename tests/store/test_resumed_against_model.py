@@ -109,9 +109,6 @@ class ResumedMachine(plain.ReplayMachine):
         self.stop(killed=False)
         source, self.store = self.store, tempfile.mkdtemp(dir=self.disk)
         shmbuf.restore(None, source, store=self.store, guard=False, cushion=0).close()
-        for envs in self.model.history if self.model.store_once else ():
-            for row in (rows[-1] for rows in envs if rows):
-                row.leaf = None  # as in a snapshot, the newest step's leaves are given again
         self.checkpoints, self.last = [], self.state()
         self.resume("latest")
         self.age_out(0)

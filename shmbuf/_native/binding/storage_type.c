@@ -70,14 +70,13 @@ static PyObject *storage_lane(Storage *self, PyObject *args) {
     if (!lane) {
         return NULL;
     }
-    fence_acquire();                               /* [claim], for copies that Python has made */
-    uint64_t synced = load_acquire(&lane->synced); /* [leaves] */
+    fence_acquire(); /* [claim], for copies that Python has made */
     if (!count_lane(&self->storage, (size_t)index, &counts)) {
         return raise_damaged_lane();
     }
     return Py_BuildValue(
-        "KKKKKKKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
-        load_relaxed(&lane->scanned_end), synced, counts.invalid_ever - counts.invalid_gone,
+        "KKKKKKKKK", counts.span.oldest, counts.span.end, counts.invalid_ever,
+        load_relaxed(&lane->scanned_end), counts.invalid_ever - counts.invalid_gone,
         (uint64_t)(counts.span.oldest && load_relaxed(&lane->early_floor) >= counts.span.oldest),
         load_relaxed(&lane->breaks), lane_oldest_cached(lane), lane_written(lane));
 }

@@ -380,8 +380,8 @@ enum outcome priority_update(struct storage *storage, const int64_t *ids, const 
     return outcome;
 }
 
-void priority_read_shared(const struct storage *storage, struct row first, size_t count,
-                          float *leaves) {
+static void read_shared_leaves(const struct storage *storage, struct row first, size_t count,
+                               float *leaves) {
     for (size_t i = 0; i < count; i++) {
         float given = storage->first_priorities[first.cell + i];
         if (!shared_leaf_load(storage, row_plus(storage, first, i), &leaves[i])) {
@@ -389,6 +389,23 @@ void priority_read_shared(const struct storage *storage, struct row first, size_
                         : given == BEFORE_ANY_PRIORITY ? 1
                                                        : -1;
         }
+    }
+}
+
+void priority_read_leaves(const struct storage *storage, struct row first, size_t count,
+                          float *leaves) {
+    if (leaves_are_shared(storage)) {
+        read_shared_leaves(storage, first, count, leaves);
+        return;
+    }
+    struct lane *lane = &storage->lanes[first.lane];
+    uint64_t synced = load_acquire(&lane->synced);         /* [leaves] */
+    uint64_t leaves_end = load_acquire(&lane->leaves_end); /* [leaves] */
+    for (size_t i = 0; i < count; i++) {
+        uint64_t position = first.position + i;
+        float leaf = storage->first_tree.levels[0][first.cell + i];
+        /* A provisional leaf of 0 belongs to a row that is still waiting for its next row. */
+        leaves[i] = position < synced || (position < leaves_end && leaf > 0) ? leaf : -1;
     }
 }
 

@@ -19,8 +19,8 @@ bool priority_drop(struct storage *storage, size_t cell);
 enum outcome priority_update(struct storage *storage, const int64_t *ids, const float *priorities,
                              size_t count, size_t *late, struct effort *effort);
 
-/* With several samplers, the leaves of contiguous rows, and -1 where a row has yet to get one. */
-void priority_read_shared(const struct storage *storage, struct row first, size_t count,
+/* Copies the leaves of contiguous rows, with -1 where a row has yet to get one. */
+void priority_read_leaves(const struct storage *storage, struct row first, size_t count,
                           float *leaves);
 
 /* Turns the leaves of sampled rows into importance weights, the largest of them 1. */

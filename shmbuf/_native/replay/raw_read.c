@@ -164,8 +164,8 @@ static enum outcome read_cells(void *context) {
             continue;
         }
         CRASH_POINT("raw.cells_found");
-        if (storage->shared_leaves && cells->array == (char *)storage->first_tree.levels[0]) {
-            priority_read_shared(storage, first, count, (float *)to);
+        if (storage->first_priorities && cells->array == (char *)storage->first_tree.levels[0]) {
+            priority_read_leaves(storage, first, count, (float *)to);
         } else {
             memcpy(to, cells->array + first.cell * cells->item_bytes, count * cells->item_bytes);
         }

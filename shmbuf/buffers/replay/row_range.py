@@ -66,9 +66,7 @@ class RowRange:
         """The priority that each row is sampled by. One that has none gets the highest so far."""
         storage, priority = self.storage, self.storage.spec.priority
         assert priority
-        synced = self.stop if priority.samplers > 1 else storage.lane(self.lane).synced
         leaves = self.stored("tree", np.float32)
-        leaves[max(0, synced - self.start) :] = -1
         given = self.stored("first_priorities", np.float32)
         top = max(priorities_of(priority, np.array([storage.top_leaf()], np.float32))[0], 0)
         latest = priorities_of(priority, leaves)

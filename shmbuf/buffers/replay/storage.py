@@ -60,7 +60,6 @@ class LaneState(NamedTuple):
     end: int
     invalid_ever: int
     scanned_end: int
-    synced: int
     invalid_held: int
     evicted_early: int  # 1 if its latest eviction was for lack of room in the log
     breaks: int

@@ -15,7 +15,6 @@ from shmbuf.buffers.replay.state import ReplayState
 from shmbuf.format import words
 from shmbuf.format.replay_needs import saved_together
 from shmbuf.format.snapshot import Record, RecordReader, RowCounts
-from shmbuf.format.updates import samplers_of
 from shmbuf.peers.session import Session
 from shmbuf.persistence.checkpoint.resuming import blaming, files_at, guard_at
 from shmbuf.persistence.replay.saved_rows import SavedReplay
@@ -70,8 +69,7 @@ def _saved_replay(state: ReplayState, records: _RowsRecords) -> SavedReplay:
             saved.lanes[rows.lane], rows.start, rows.age(), number << _RECORD_BITS, flags
         )
     for own, lane in zip(saved.lanes, state.storage.lanes(), strict=True):
-        synced = lane.end if samplers_of(state.spec) > 1 else lane.synced
-        saved.complete(own, lane.end, lane.invalid_ever, synced)
+        saved.complete(own, lane.end, lane.invalid_ever, lane.end)
     return saved
 
 

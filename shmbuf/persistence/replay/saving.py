@@ -20,7 +20,6 @@ from shmbuf.buffers.replay.storage import ReplayStorage
 from shmbuf.format import words
 from shmbuf.format.replay_needs import saved_together
 from shmbuf.format.snapshot import Kind, Record, RecordWriter
-from shmbuf.format.updates import samplers_of
 from shmbuf.persistence.replay.log_entries import span_table
 from shmbuf.support.deadline import Deadline
 
@@ -63,7 +62,7 @@ def _save_lane(
         record = Record(Kind.ROWS, index, lane, rows.start, len(rows), rows.age())
         return writer.write(record, parts_of(rows, deadline), lambda: not rows.lost())
 
-    envs, before = storage.envs, storage.lane(lane)
+    envs = storage.envs
     pending = np.empty(envs * storage.form.pending_bytes, np.uint8)
     if not (newest := storage.native.read_newest(lane, pending)):
         return False
@@ -80,8 +79,7 @@ def _save_lane(
         return False
     if has_pending:
         writer.write(Record(Kind.PENDING, index, lane, end), [pending])
-    synced = end if samplers_of(storage.spec) > 1 else before.synced
-    return writer.write(Record(Kind.LANE, index, lane, end, invalid_ever, synced))
+    return writer.write(Record(Kind.LANE, index, lane, end, invalid_ever, end))
 
 
 def parts_of(rows: RowRange, deadline: Deadline) -> Iterator[NDArray[Any]]:

@@ -277,9 +277,6 @@ class ReplayMachine(RuleBasedStateMachine):
         self.adopt(shmbuf.restore(None, path, guard=False, cushion=0))
         for lane in range(self.model.lanes):
             self.model.settle(lane)
-        for envs in self.model.history if self.model.store_once else ():
-            for row in (rows[-1] for rows in envs if rows):
-                row.leaf = None  # the newest step's leaves are given again
 
     def is_or_will_be_readable(self, row):
         """Stored once, an env's newest row may yet get its next observation."""
