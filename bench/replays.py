@@ -388,4 +388,6 @@ def opened(run, workload, wanted, peers, *, ours=BOTH_PAGE_SIZES, specs_for=None
 def sized(buffers, wanted):
     """The options of a `Line` that say how large these buffers are."""
     ours = buffers[OURS]
-    return {"size": ours.workload.describe(ours.capacity), "reduced": ours.capacity < wanted}
+    # A buffer that is only a tenth smaller than planned is still far too large for a cache.
+    reduced = ours.capacity < 0.9 * wanted
+    return {"size": ours.workload.describe(ours.capacity), "reduced": reduced}
