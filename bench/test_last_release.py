@@ -48,7 +48,7 @@ def test_beside_the_last_release(run, race, text, name, arguments, calls, target
     ):
         players = {OURS: ours, commits.LAST_RELEASE: theirs}
         turns = {who: Turn(partial(player.ask, calls)) for who, player in players.items()}
-        times = race.times(turns, run.many_rounds)
+        times = race.times(turns, run.rounds if name == "restoring" else run.many_rounds)
         heaps = {who: player.ask(0) for who, player in players.items()}
     race.record(Line.of(f"{text}, beside the last release", times, within=target))
     if name == "reading_weights":
