@@ -111,6 +111,43 @@ def test_a_fork_is_no_growth_and_its_end_makes_no_room(run):
     """)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "del heap",
+        # Once its first thread has ended, a process shows no memory, as one that is exiting does.
+        "threading.Thread(target=time.sleep, args=[99]).start(); ctypes.CDLL(None).pthread_exit(0)",
+    ],
+    ids=["frees", "exits"],
+)
+def test_a_fork_still_shares_a_heap_that_its_parent_lost_before_the_fork_was_seen(run, loss):
+    run(f"""
+        import threading
+        def total(walk):
+            heaps = meter.follow(sorted(job_processes()), walk)[0]
+            return sum(size for size, _ in heaps) / MIB
+        def resident(pid):
+            return int(open(f"/proc/{{pid}}/statm").read().split()[1]) * mmap.PAGESIZE / MIB
+
+        heap = np.ones(64 * MIB, "u1")
+        meter, parent = shmbuf._native.HeapMeter(), Fork()
+        try:
+            start, before = start_reading(), resident(parent.pid)
+            total(walk=True)
+            parent.run("child = Fork()")
+            os.write(parent.orders, {loss!r}.encode())
+            while resident(parent.pid) > before - 32:
+                time.sleep(0.005)
+            assert total(walk=False) < start + 16
+            deadline = time.monotonic() + 90
+            while abs(total(walk=True) - by_the_kernel()) > 8 or used() > start + 16:
+                assert time.monotonic() < deadline, (total(walk=True), used(), start)
+                time.sleep(0.005)
+        finally:
+            parent.end()
+    """)
+
+
 @pytest.mark.exhaustive
 def test_what_a_fork_adds_or_copies_on_write_is_growth(run):
     run("""

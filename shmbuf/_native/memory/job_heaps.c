@@ -118,9 +118,12 @@ static void guess_excess(struct job_heaps *job, struct member *child, uint64_t i
 }
 
 static void share(struct job_heaps *job, struct member *parent, struct member *child) {
+    uint64_t before = parent->size.heap;
     update(job, parent);
     child->shared = MIN(child->size.heap, parent->size.heap);
-    guess_excess(job, child, child->shared);
+    /* The parent may have shrunk since it forked, and one that is exiting shows no heap at all. */
+    uint64_t inherited = parent->size.heap ? MAX(before, parent->size.heap) : UNLIMITED;
+    guess_excess(job, child, MIN(child->size.heap, inherited));
     if (!parent->shared) {
         start_over(parent);
     }
@@ -246,7 +249,7 @@ static void measure(struct job_heaps *job) {
     for (size_t i = 0; i < job->count; i++) {
         struct member *member = &job->members[i];
         if (member->forked_ns && now < member->forked_ns + NEWBORN_NS) {
-            newborn += member->shared;
+            newborn += member->excess;
         } else if (member->highest && (member->lowest || !job->has_measured)) {
             samples[count++].pid = member->pid;
             member->lowest = job->has_measured ? member->lowest : member->size.heap;
