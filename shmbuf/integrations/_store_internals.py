@@ -17,7 +17,7 @@ from shmbuf.persistence.checkpoint.maker import CheckpointMaker
 from shmbuf.persistence.store.directory import StoreDirectory
 from shmbuf.persistence.store.directory import is_store as is_store
 from shmbuf.persistence.store.folder import Folder
-from shmbuf.persistence.store.lock import owner_of
+from shmbuf.persistence.store.lock import may_have_unseen_owner, owner_of
 from shmbuf.spec.specs import Specs
 from shmbuf.support.deadline import poll
 from shmbuf.support.disk_errors import explaining
@@ -80,7 +80,7 @@ def remove_if_abandoned(path: str) -> None:
         if not (stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and is_store(path)):
             return
         with contextlib.closing(Folder(path)) as root:
-            if owner_of(root):
+            if owner_of(root) or may_have_unseen_owner(root):
                 return
         remove_store(path)
         os.rmdir(path)

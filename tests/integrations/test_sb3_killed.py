@@ -1,6 +1,7 @@
 """A Stable-Baselines3 job with a store is killed in the middle of an episode, and resumes."""
 
 import copy
+import json
 import os
 import shutil
 import signal
@@ -16,7 +17,9 @@ from processes import running, without_cleanup
 from stable_baselines3.common.buffers import ReplayBuffer
 from test_sb3 import PUSH, assert_alike
 
+from shmbuf.budget.limits.kernel_files import Mount
 from shmbuf.integrations.sb3 import ShmReplayBuffer
+from shmbuf.persistence.store import lock
 
 DEPTH, LENGTHS = 3, (7, 10)  # of a stack, and of each env's episodes
 
@@ -77,6 +80,29 @@ def test_a_temporary_store_that_is_named_as_the_store_is_kept(store):
     named = store.rename(f"{left}2")
     resumed = buffer_of(store=named, frame_stack=DEPTH, resume=1)
     assert resumed.size() == 10 and not left.exists()
+    resumed.reset()
+
+
+@pytest.mark.parametrize(
+    ("option", "host", "is_kept"),
+    [
+        ("localflock", "another-node", True),
+        ("local_lock=all", "another-node", True),
+        ("localflock", os.uname().nodename, False),
+        ("local_lock=none", "another-node", False),
+    ],
+    ids=["lustre", "nfs", "this node", "locks that reach other nodes"],
+)
+def test_a_temporary_store_is_kept_if_its_lock_cannot_be_seen_from_here(
+    store, monkeypatch, option, host, is_kept
+):
+    (left,) = store.parent.glob("store.copy-*")
+    (left / "lock").write_text(json.dumps({"shmbuf_store_owner": ["theirs", 7, host]}))
+    device = f"{os.major(left.stat().st_dev)}:{os.minor(left.stat().st_dev)}"
+    mount = Mount(device, "/", str(store.parent), "shared", ("rw", option))
+    monkeypatch.setattr(lock, "read_mounts", lambda: [mount])
+    resumed = buffer_of(store=store, frame_stack=DEPTH, resume=1)
+    assert resumed.size() == 10 and (left / "manifest").exists() == is_kept
     resumed.reset()
 
 

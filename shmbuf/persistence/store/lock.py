@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 
 from shmbuf._native import fork_depth
+from shmbuf.budget.limits.kernel_files import mount_of, read_mounts
 from shmbuf.errors import NameTaken, ShmbufError
 from shmbuf.format.store import LOCK
 from shmbuf.memory.locks import LockHolder, is_locked
@@ -24,6 +25,8 @@ _NOTE_START = b'{"shmbuf_store_owner":'
 _MOST_NOTE_BYTES = 4096
 _PATIENCE_SECONDS = 1.0  # for the lock of an owner that has just been killed
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
+# With these options of Lustre and NFS, one node does not see another's locks.
+_LOCAL_LOCKS = frozenset({"localflock", "nolock", "local_lock=all", "local_lock=posix"})
 
 _held: weakref.WeakSet[StoreLock] = weakref.WeakSet()
 
@@ -49,10 +52,27 @@ def owner_of(root: Folder) -> str | None:
                 return None
     except (OSError, ShmbufError):
         return None
+    if not (signature := _signature(root)):
+        return "another run"
+    arena, pid, host = signature
+    return printable(f"arena {arena!r} (process {pid} on {host})")
+
+
+def may_have_unseen_owner(root: Folder) -> bool:
+    """Whether the store's last owner may be on another node, whose locks do not reach this one."""
+    mount = mount_of(root.path, read_mounts())
+    if not (mount and _LOCAL_LOCKS.intersection(mount.options)):
+        return False
+    signature = _signature(root)
+    return not signature or signature[2] != os.uname().nodename
+
+
+def _signature(root: Folder) -> tuple[str, int, str] | None:
+    """The arena, process and host of the store's last owner, if its note can be read."""
     with contextlib.suppress(OSError, ShmbufError, ValueError, LookupError, TypeError):
         arena, pid, host = json.loads(_note(root))["shmbuf_store_owner"]
-        return printable(f"arena {arena!r} (process {pid} on {host})")
-    return "another run"
+        return arena, pid, host
+    return None
 
 
 class StoreLock:
@@ -84,14 +104,14 @@ class StoreLock:
             ) from None
 
     def sign(self, arena: str) -> None:
-        """Writes the owner's name into the lock file, for error messages.
+        """Writes the owner's name into the lock file, so that other runs can tell who it is.
 
         Call it only once there is a manifest. After a torn write, only that shows the file to be a
         store's.
         """
         note = json.dumps({"shmbuf_store_owner": [arena, os.getpid(), os.uname().nodename]})
         with (
-            contextlib.suppress(OSError),  # it only improves a message
+            contextlib.suppress(OSError),  # readers cope with a missing note
             open(self._root.open(LOCK, os.O_WRONLY | os.O_TRUNC), "w") as written,
         ):
             written.write(note + "\n")
