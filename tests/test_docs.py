@@ -83,6 +83,8 @@ def test_the_tutorial_resumes_after_its_kill(tmp_path):
 
 def test_the_readme_quotes_a_real_refusal(shm_dir, monkeypatch):
     monkeypatch.setattr("shmbuf.budget.remedies.DEFAULT_DIRECTORY", shm_dir)
+    # The README's program sets no start method, but importing TorchRL in another test does.
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda **_: None)
     readme = ROOT / "README.md"
     names = {"shmbuf": shmbuf, "Field": shmbuf.Field, "ReplaySpec": shmbuf.ReplaySpec}
     with (
